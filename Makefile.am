@@ -1,0 +1,33 @@
+AM_CPPFLAGS = -I$(srcdir) -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 $(UV_CFLAGS) $(URING_CFLAGS) \
+	$(PCRE2_CFLAGS) $(JANSSON_CFLAGS) $(CURL_CFLAGS) $(CMOCKA_CFLAGS) $(CUDA_CFLAGS)
+# Without contraction the compiler never changes a rounding, so every build gives the same logits.
+AM_CFLAGS = -std=c11 -pthread -ffp-contract=off -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes \
+	-Wmissing-prototypes $(WERROR)
+AM_LDFLAGS = -pthread -Wl,--as-needed
+ARFLAGS = cr
+
+bin_PROGRAMS =
+noinst_LIBRARIES =
+check_PROGRAMS =
+TESTS =
+CLEANFILES =
+EXTRA_DIST = LICENSE README.md docs scripts
+
+include shared/local.mk
+include kernels/cpu/local.mk
+include kernels/cuda/local.mk
+include ioserver/local.mk
+include gpuworker/backend/local.mk
+include gpuworker/local.mk
+include frontend/text/local.mk
+include frontend/hub/local.mk
+include frontend/local.mk
+
+if HAVE_CMOCKA
+include tests/kernels/local.mk
+include tests/io/local.mk
+include tests/text/local.mk
+include tests/hub/local.mk
+include tests/worker/local.mk
+include tests/tools/local.mk
+endif

@@ -1,0 +1,60 @@
+AC_INIT([ntx], [0.1.0])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_SRCDIR([shared/err.h])
+AM_INIT_AUTOMAKE([foreign subdir-objects -Wall])
+AM_SILENT_RULES([yes])
+
+AC_PROG_CC
+AM_PROG_AR
+AC_PROG_RANLIB
+
+PKG_CHECK_MODULES([UV], [libuv])
+PKG_CHECK_MODULES([URING], [liburing])
+PKG_CHECK_MODULES([PCRE2], [libpcre2-8])
+PKG_CHECK_MODULES([JANSSON], [jansson])
+PKG_CHECK_MODULES([CURL], [libcurl])
+PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
+AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
+
+AC_ARG_ENABLE([werror], AS_HELP_STRING([--enable-werror], [treat warnings as errors]))
+AS_IF([test "$enable_werror" = yes], [
+    AC_SUBST([WERROR], [-Werror])
+    AC_SUBST([NVCC_WERROR], ["-Werror all-warnings -Xcompiler -Werror"])
+])
+
+AC_ARG_WITH([cuda], AS_HELP_STRING([--without-cuda], [build the CPU back end only]))
+AC_ARG_WITH([cuda-arch],
+    AS_HELP_STRING([--with-cuda-arch=LIST],
+                   [compute capabilities to compile for, such as "86 89"
+                    (default: those of 80 86 89 90 120 that nvcc knows)]))
+AC_ARG_VAR([NVCC], [CUDA compiler])
+AC_ARG_VAR([NVCCFLAGS], [CUDA compiler flags])
+AS_IF([test "$with_cuda" = no], [NVCC=],
+      [AC_PATH_PROG([NVCC], [nvcc], [], [$PATH:/usr/local/cuda/bin:/opt/cuda/bin])])
+AS_IF([test -n "$NVCC"], [
+    cuda_root=$(dirname "$(dirname "$(readlink -f "$NVCC")")")
+    AS_IF([test -z "$with_cuda_arch"], [
+        for arch in 80 86 89 90 120; do
+            "$NVCC" --list-gpu-code | grep -qx "sm_$arch" && with_cuda_arch="$with_cuda_arch $arch"
+        done
+    ])
+    AS_IF([test -z "$with_cuda_arch"], [AC_MSG_ERROR([$NVCC is too old: ntx needs CUDA 11.8 or later])])
+    for arch in $with_cuda_arch; do
+        CUDA_GENCODE="$CUDA_GENCODE -gencode=arch=compute_$arch,code=sm_$arch"
+    done
+    # PTX of the last one lets the driver compile for later cards.
+    AC_SUBST([CUDA_GENCODE], ["$CUDA_GENCODE -gencode=arch=compute_$arch,code=compute_$arch"])
+    AS_IF([test "$cuda_root" != /usr], [CUDA_CFLAGS="-isystem $cuda_root/include"])
+    AC_SUBST([CUDA_CFLAGS])
+    AC_SUBST([CUDA_LIBS], ["-L$cuda_root/lib64 -L$cuda_root/lib -lcudart_static -lstdc++ -ldl -lrt"])
+    AC_DEFINE([HAVE_CUDA], [1])
+], [test "$with_cuda" = yes], [AC_MSG_ERROR([--with-cuda was given, but there is no nvcc])])
+AM_CONDITIONAL([HAVE_CUDA], [test -n "$NVCC"])
+
+AC_CONFIG_FILES([Makefile])
+AC_OUTPUT
+
+AS_IF([test -n "$NVCC"], [AC_MSG_NOTICE([back ends: CPU, and CUDA for compute capability $with_cuda_arch])],
+      [test "$with_cuda" = no], [AC_MSG_NOTICE([back ends: CPU])],
+      [AC_MSG_NOTICE([no nvcc: building the CPU back end only. For the GPU, install the CUDA Toolkit
+from https://developer.nvidia.com/cuda-downloads and configure again.])])

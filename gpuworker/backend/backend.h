@@ -1,0 +1,86 @@
+/* A device to compute on: its memory, two streams with events between them, and its kernels.
+ *
+ * The CPU back end has the same shape, with plain memory as device memory and a thread as its copy
+ * engine, so the weight pipeline is the same code with and without a GPU. One thread uses a back
+ * end, from its opening on. Work on a stream may still be running when the call returns. */
+#ifndef NTX_GPUWORKER_BACKEND_BACKEND_H
+#define NTX_GPUWORKER_BACKEND_BACKEND_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "kernels/kernels.h"
+#include "shared/err.h"
+
+enum backend_stream { BACKEND_COMPUTE, BACKEND_COPY };
+
+struct backend_event;
+
+struct backend {
+    const struct backend_ops *ops;
+    char device_name[80];
+    size_t page_bytes;       /* addresses and sizes of reserve and map are multiples of it */
+    uint64_t free_bytes;     /* device memory on opening; 0 if that is the host's */
+    uint64_t overhead_bytes; /* device memory that this process holds without mapping any */
+    double memory_gb_s;      /* what a decoding pass can be expected to read weights at */
+    bool pins_read_only;
+};
+
+struct backend_ops {
+    const char *name;
+    void (*close)(struct backend *b);
+
+    /* Device memory is addresses, reserved once, with memory mapped behind them as needed. unmap
+     * takes exactly a range that map got, and no stream may still be using it. */
+    void *(*reserve)(struct backend *b, size_t size, struct err *err);
+    void (*unreserve)(struct backend *b, void *device, size_t size);
+    int (*map)(struct backend *b, void *device, size_t size, struct err *err);
+    void (*unmap)(struct backend *b, void *device, size_t size);
+
+    /* Host memory for upload and download, aligned to KERN_ALIGN. */
+    void *(*host_alloc)(struct backend *b, size_t size, struct err *err);
+    void (*host_free)(struct backend *b, void *host);
+
+    /* Makes copies from whole host pages fast. Copies work without it, and failing does no harm. */
+    int (*pin)(struct backend *b, const void *host, size_t size, struct err *err);
+    void (*unpin)(struct backend *b, const void *host);
+
+    /* On the copy stream, with any alignment. */
+    int (*copy)(struct backend *b, void *device, const void *host, size_t size, struct err *err);
+
+    /* On the compute stream, without queueing behind the copy stream's transfers. Addresses and
+     * sizes are multiples of 4, and `host` lies in memory from host_alloc. */
+    int (*upload)(struct backend *b, void *device, const void *host, size_t size, struct err *err);
+    int (*download)(struct backend *b, void *host, const void *device, size_t size,
+                    struct err *err);
+
+    /* An event stands for what its stream had been given at the latest record; a new one is done.
+     * `wait` holds back the stream's later work, `query` returns 1 when done, and `sync` blocks. */
+    struct backend_event *(*event_new)(struct backend *b, struct err *err);
+    void (*event_free)(struct backend *b, struct backend_event *event);
+    int (*record)(struct backend *b, enum backend_stream stream, struct backend_event *event,
+                  struct err *err);
+    int (*wait)(struct backend *b, enum backend_stream stream, struct backend_event *event,
+                struct err *err);
+    int (*query)(struct backend *b, struct backend_event *event, struct err *err);
+    int (*sync)(struct backend *b, struct backend_event *event, struct err *err);
+
+    /* On the compute stream. scratch_bytes needs no device. */
+    size_t (*scratch_bytes)(const struct kern_limits *limits);
+    int (*matmul)(struct backend *b, const struct kern_matmul *op, struct err *err);
+    int (*attention)(struct backend *b, const struct kern_attention *op, struct err *err);
+    int (*kv_move)(struct backend *b, const struct kern_kv_move *op, struct err *err);
+};
+
+/* 0 threads means one for each physical core that this process may use. */
+struct backend *backend_cpu_open(unsigned n_threads, struct err *err);
+extern const struct backend_ops backend_cpu_ops;
+
+#ifdef HAVE_CUDA
+/* Fails with ENODEV if the machine has no usable GPU at all. */
+struct backend *backend_cuda_open(unsigned device, struct err *err);
+extern const struct backend_ops backend_cuda_ops;
+#endif
+
+#endif

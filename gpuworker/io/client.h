@@ -1,0 +1,79 @@
+/* The worker's end of the channel to the ioserver: its sources, regions of shared memory, and reads
+ * from the one into the other. One thread uses a client, except where noted. After any failure
+ * other than of io_regions_new, every later call fails with the same error. */
+#ifndef NTX_GPUWORKER_IO_CLIENT_H
+#define NTX_GPUWORKER_IO_CLIENT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/socket.h>
+
+#include "shared/err.h"
+
+/* Of a read's offset, size and place in its region, and of a region's size. */
+enum { IO_ALIGN = 4096 };
+
+struct io_source {
+    char name[256];  /* for messages; the end of the path if that is longer */
+    char method[16]; /* "direct", "buffered" or "mmap" */
+    uint64_t size_bytes, device, inode;
+};
+
+struct io_region {
+    uint8_t *data; /* NULL while there is no region */
+    size_t size_bytes;
+    uint32_t id;
+};
+
+/* The caller's, and must stay in place until it is done. It may have any size, and may end past the
+ * end of the source by less than IO_ALIGN. */
+struct io_read {
+    uint32_t source;
+    uint64_t offset, size_bytes;
+    const struct io_region *region;
+    size_t at;
+    bool bypass_cache; /* O_DIRECT if the source allows it, whatever its method: for measuring */
+    bool is_done;      /* set by io_poll */
+    /* The client's own. */
+    struct io_read *next;
+    uint64_t sent_bytes, done_bytes;
+};
+
+struct io_client;
+
+struct io_client *io_connect(const char *address, struct err *err);
+void io_close(struct io_client *io); /* forgets unfinished reads; free the regions first */
+
+const struct io_source *io_sources(const struct io_client *io, uint32_t *count);
+
+/* What the ioserver could still reserve when the client connected: MemAvailable, or the room in its
+ * cgroup if that is less. */
+uint64_t io_memory_available(const struct io_client *io);
+
+/* Any thread may call these three. */
+struct ucred io_peer(const struct io_client *io);
+int io_socket(const struct io_client *io);          /* hangs up when the ioserver is gone */
+uint64_t io_read_bytes(const struct io_client *io); /* finished so far */
+
+/* Makes a region of each `size_bytes`, all or none, and blocks until they are reserved and mapped;
+ * the ioserver reserves them in parallel, and reads go on meanwhile. The mappings are read-only
+ * unless `writable`, which is for drivers that cannot pin read-only memory. */
+int io_regions_new(struct io_client *io, struct io_region *const *regions, size_t count,
+                   bool writable, struct err *err);
+
+/* Unmaps it and waits until the ioserver has let go of the memory. Accepts one that was never made.
+ * No read into it may be unfinished, unless the client has failed. */
+void io_region_free(struct io_client *io, struct io_region *region);
+
+/* Never blocks. Reads start in the order submitted, and any number may wait. */
+int io_submit(struct io_client *io, struct io_read *read, struct err *err);
+
+/* Collects finished reads and sends waiting ones. If nothing has arrived, it first waits for up to
+ * `timeout_us`, or without limit if that is negative. */
+int io_poll(struct io_client *io, int64_t timeout_us, struct err *err);
+
+/* Polls until `read` is done. */
+int io_wait(struct io_client *io, const struct io_read *read, struct err *err);
+
+#endif

@@ -1,0 +1,114 @@
+/* The operations of a forward pass, as arguments that every set of kernels takes.
+ *
+ * They are coarse, so that each back end can fuse as it likes. Pointers are device memory unless
+ * marked, and arrays are row-major. Results depend on the arguments' values alone: never on an
+ * address, on timing or on what scratch memory held. CPU results also do not depend on how tokens
+ * are batched, or on the number of threads. */
+#ifndef NTX_KERNELS_KERNELS_H
+#define NTX_KERNELS_KERNELS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "shared/model/quant.h"
+
+enum {
+    KERN_ALIGN = 256,      /* of every device array, and readable to the next multiple of it */
+    KERN_COL_MULTIPLE = 8, /* of n_cols, besides whole blocks */
+    KERN_MAX_COLS = 1 << 16,
+    KERN_MAX_MATRICES = 3,
+    KERN_MAX_HEAD_SIZE = 256, /* and even */
+    KERN_PAGE_SLOTS = 64,     /* tokens in a page of the KV cache */
+};
+
+/* The largest operations of a model, from which a back end sizes its scratch memory. */
+struct kern_limits {
+    uint32_t n_tokens;
+    uint32_t n_cols, n_rows; /* of any matrix; the output matrix's rows do not count */
+    uint32_t n_heads, n_kv_heads, head_size;
+};
+
+enum kern_epilogue {
+    KERN_STORE,  /* y[i] = w[i] x, for each matrix */
+    KERN_ADD,    /* y[0] += w[0] x */
+    KERN_SWIGLU, /* y[0] = silu(w[0] x) * (w[1] x) */
+};
+
+struct kern_matrix {
+    const void *data; /* [n_rows][n_cols] in GGUF's own layout */
+    enum quant_type type;
+    uint32_t n_rows;
+};
+
+/* One input through up to three matrices, which may differ in type. Any finite x is fine, also far
+ * beyond the range of a half. No y overlaps x. */
+struct kern_matmul {
+    uint32_t n_tokens, n_cols;
+    const float *x;    /* [n_tokens][n_cols] */
+    const float *norm; /* [n_cols], or NULL: x first goes through RMSNorm with this gain */
+    float norm_eps;
+    enum kern_epilogue epilogue;
+    uint32_t n_matrices;
+    struct kern_matrix w[KERN_MAX_MATRICES];
+    float *y[KERN_MAX_MATRICES]; /* [n_tokens][w[i].n_rows] */
+    void *scratch;
+};
+
+/* The paged KV cache holds halves as [page][layer][key, value][kv head][slot][row], so it grows at
+ * its end. A row is head_size rounded up to 8, filled with zeros. Values saturate at HALF_MAX.
+ * Slots that were never stored hold anything, NaNs too. */
+struct kern_kv {
+    void *data;
+    uint32_t n_layers, n_kv_heads, head_size;
+};
+
+static inline uint32_t kern_kv_row_halves(const struct kern_kv *kv) {
+    return (kv->head_size + 7) / 8 * 8;
+}
+
+static inline size_t kern_kv_layer_bytes(const struct kern_kv *kv) { /* within one page */
+    return (size_t)2 * kv->n_kv_heads * KERN_PAGE_SLOTS * kern_kv_row_halves(kv) * sizeof(uint16_t);
+}
+
+static inline size_t kern_kv_page_bytes(const struct kern_kv *kv) {
+    return kv->n_layers * kern_kv_layer_bytes(kv);
+}
+
+/* The tokens of a batch that belong to one sequence. Its slot s lies in page
+ * tables[pages_at + s / KERN_PAGE_SLOTS]. Token i of the span is stored in slot first_slot + i and
+ * sees the slots up to its own. In a tree it sees slot tree_slot + j only if bit j of its mask is
+ * set; the mask is mask_words words from tables[masks_at + i * mask_words], lowest bit first. */
+struct kern_span {
+    uint32_t first_token, n_tokens;
+    uint32_t first_slot, pages_at;
+    uint32_t tree_slot, masks_at, mask_words; /* mask_words is 0 for a chain */
+};
+
+/* Rotates q and k, stores k and v in the cache, and attends. It may overwrite q, k and v. */
+struct kern_attention {
+    uint32_t n_tokens, n_heads; /* any multiple of kv.n_kv_heads */
+    float *q;                   /* [n_tokens][n_heads][head_size] */
+    float *k, *v;               /* [n_tokens][n_kv_heads][head_size] */
+    float *out;                 /* as q */
+    float scale;                /* of the scores */
+
+    uint32_t n_rope_pairs; /* a head's elements 2i and 2i + 1 turn together, for i below this */
+    const float *rope;     /* [n_tokens][n_rope_pairs][cosine, sine] */
+
+    struct kern_kv kv;
+    uint32_t layer;
+    uint32_t n_spans; /* in order, covering all tokens */
+    const struct kern_span *spans;
+    const struct kern_span *host_spans; /* the same in host memory, valid during the call */
+    const uint32_t *tables;
+    void *scratch;
+};
+
+/* Copies slots in all layers, one move after the other. A cell is page * KERN_PAGE_SLOTS + slot. */
+struct kern_kv_move {
+    struct kern_kv kv;
+    uint32_t n_moves;
+    const uint32_t *cells; /* [n_moves][from, to] */
+};
+
+#endif

@@ -1,0 +1,1 @@
+shared_libshared_a_SOURCES += shared/ipc/work_proto.h

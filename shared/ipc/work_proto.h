@@ -1,0 +1,150 @@
+/* The messages between a frontend and the worker.
+ *
+ * Every request gets exactly one WORK_DONE or WORK_FAILED with its id, and perhaps WORK_PROGRESS
+ * before that. Bulk data lies in the channel's arena, at offsets that the frontend chooses
+ * (multiples of 8) and leaves alone until the reply.
+ *
+ * A sequence is a committed run of tokens plus a pending tree of nodes that hangs from its end. A
+ * prompt is a chain of nodes, a decode step is one node, and a draft is a tree. */
+#ifndef NTX_SHARED_IPC_WORK_PROTO_H
+#define NTX_SHARED_IPC_WORK_PROTO_H
+
+#include <stdint.h>
+
+#include "shared/err.h"
+#include "shared/ipc/channel.h"
+
+enum {
+    WORK_VERSION = 1,
+    WORK_ARENA_BYTES = 32 << 20,
+    WORK_MAX_CTX = 1 << 20,
+    WORK_MAX_VOCAB = 1 << 20,
+    WORK_MAX_IN_FLIGHT = 64,    /* requests of one frontend; of one sequence, only one */
+    WORK_MAX_TREE_NODES = 1024, /* pending nodes of a tree that is not a chain */
+    WORK_MAX_TOP = 1024,        /* candidates in a row; ask for the whole row beyond that */
+};
+
+static const struct channel_protocol work_protocol = {"ntx-gpuworker", WORK_VERSION,
+                                                      WORK_ARENA_BYTES};
+
+#define WORK_SIZE_AUTO UINT64_MAX
+
+enum work_request_kind {
+    /* Answered without waiting for loading or a pass. */
+    WORK_DESCRIBE = 1, /* -> model, and a descriptor of the first shard's GGUF header */
+    WORK_STATS,        /* -> stats */
+    WORK_CANCEL,       /* cancel: that request fails with ECANCELED, unless it is done first */
+    WORK_SHUTDOWN,     /* the worker exits after replying */
+    /* Answered once the weights are loaded; WORK_PROGRESS counts bytes until then. */
+    WORK_AWAIT,
+    WORK_OPEN,    /* open -> opened */
+    WORK_CLOSE,   /* close; the tokens, with any pending chain, stay cached for this user */
+    WORK_STEP,    /* step; WORK_PROGRESS counts nodes */
+    WORK_REPLAN,  /* replan -> model; moves weights between passes, and sequences go on */
+    WORK_MEASURE, /* -> ceilings; takes a few seconds */
+};
+
+enum {
+    WORK_ROOT = -1,      /* as a parent: the last committed token. As a commit: keep no node */
+    WORK_NO_COMMIT = -2, /* the pending tree stays and grows */
+};
+
+/* Pending nodes are numbered from 0 in the order added since the last commit. */
+struct work_node {
+    int32_t token;
+    int32_t parent; /* an earlier node, or WORK_ROOT */
+};
+
+/* Commit, then eval, then logits, each optional, in one round trip. A refused step changes nothing.
+ * One that is cancelled, or finds the KV cache full, has committed and keeps some of its nodes. */
+struct work_step {
+    uint32_t sequence;
+    int32_t commit; /* the path from the root to this node is kept, and the rest dropped */
+
+    uint32_t n_nodes, nodes_at; /* struct work_node[n_nodes] */
+    uint32_t n_keep;            /* so many of the last of them can give logits, until a commit */
+
+    uint32_t n_rows, rows_at; /* int32_t[n_rows]: the nodes whose logits are wanted */
+    uint32_t n_top;           /* 0: float[n_vocab] a row. Else a struct work_top a row */
+    uint32_t want_log_sum;    /* it costs an exponential for each token of the vocabulary */
+    uint32_t logits_at;
+};
+
+struct work_candidate {
+    int32_t token;
+    float logit;
+};
+
+struct work_top {
+    double log_sum_exp;           /* over the whole row, if asked for */
+    struct work_candidate best[]; /* n_top <= n_vocab, falling; the lower token first in a tie */
+};
+
+struct work_request {
+    uint32_t kind, id;
+    union {
+        struct {
+            uint32_t n_tokens, tokens_at; /* int32_t[n_tokens], only to look for a cached prefix */
+        } open;
+        struct {
+            uint32_t sequence;
+        } close;
+        struct work_step step;
+        struct {
+            uint32_t id;
+        } cancel;
+        struct {
+            uint64_t vram_bytes, ram_bytes; /* WORK_SIZE_AUTO leaves that budget as it is */
+        } replan;
+    };
+};
+
+enum work_tier { WORK_TIER_VRAM, WORK_TIER_RAM, WORK_TIER_STORAGE, WORK_N_TIERS };
+
+struct work_model {
+    uint32_t n_vocab, n_layers, ctx_size, train_ctx_size;
+    uint64_t header_bytes;
+    uint64_t source_device, source_inode; /* of the first shard: which model is up */
+    uint64_t weight_bytes[WORK_N_TIERS];
+    uint64_t vram_total_bytes; /* with KV cache, staging, activations and the CUDA context */
+    uint64_t ram_total_bytes;  /* weights and rings */
+    uint64_t kv_bytes, staging_bytes;
+    double expected_decode_tok_s; /* a projection from nominal bandwidths */
+    char backend[16], device[80], io_method[16], source_name[256];
+};
+
+struct work_stats {
+    int32_t worker_pid, ioserver_pid;
+    uint32_t worker_uid, ioserver_uid;
+    uint32_t is_loaded, n_sequences;
+    uint64_t passes, pass_ns, nodes; /* totals since the start */
+    uint64_t h2d_bytes, read_bytes;  /* weights copied to the device, and read by the ioserver */
+};
+
+struct work_ceilings { /* 0 where this set-up has no such path */
+    double h2d_gb_s, storage_gb_s;
+};
+
+enum work_reply_kind { WORK_DONE = 1, WORK_FAILED, WORK_PROGRESS };
+
+struct work_reply {
+    uint32_t kind, id;
+    union {
+        struct err err;
+        struct {
+            uint64_t done, total;
+        } progress;
+        struct {
+            uint32_t sequence;
+            uint32_t n_cached; /* committed already; at most n_tokens - 1 */
+        } opened;
+        struct work_model model;
+        struct work_stats stats;
+        struct work_ceilings ceilings;
+    };
+};
+
+_Static_assert(sizeof(struct work_request) == 48, "a change of layout needs a new WORK_VERSION");
+_Static_assert(sizeof(struct work_reply) == 776, "a change of layout needs a new WORK_VERSION");
+
+#endif

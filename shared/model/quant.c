@@ -1,0 +1,158 @@
+#include "shared/model/quant.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#include "shared/model/half.h"
+
+static void decode_f32(const void *block, float *weights) {
+    memcpy(weights, block, sizeof *weights);
+}
+
+static void decode_f16(const void *block, float *weights) {
+    *weights = half_to_float(*(const uint16_t *)block);
+}
+
+static void decode_bf16(const void *block, float *weights) {
+    *weights = bf16_to_float(*(const uint16_t *)block);
+}
+
+static int nibble(const uint8_t q[16], int i) {
+    return q[i % 16] >> i / 16 * 4 & 15;
+}
+
+static int five_bits(const uint8_t q[16], const uint8_t high[4], int i) {
+    return nibble(q, i) | (high[i / 8] >> i % 8 & 1) << 4;
+}
+
+static void decode_q4_0(const void *block, float *weights) {
+    const struct block_q4_0 *b = block;
+    float scale = half_to_float(b->scale);
+    for (int i = 0; i < 32; i++) weights[i] = scale * (float)(nibble(b->q, i) - 8);
+}
+
+static void decode_q4_1(const void *block, float *weights) {
+    const struct block_q4_1 *b = block;
+    float scale = half_to_float(b->scale), offset = half_to_float(b->offset);
+    for (int i = 0; i < 32; i++) weights[i] = scale * (float)nibble(b->q, i) + offset;
+}
+
+static void decode_q5_0(const void *block, float *weights) {
+    const struct block_q5_0 *b = block;
+    float scale = half_to_float(b->scale);
+    for (int i = 0; i < 32; i++) weights[i] = scale * (float)(five_bits(b->q, b->high, i) - 16);
+}
+
+static void decode_q5_1(const void *block, float *weights) {
+    const struct block_q5_1 *b = block;
+    float scale = half_to_float(b->scale), offset = half_to_float(b->offset);
+    for (int i = 0; i < 32; i++) weights[i] = scale * (float)five_bits(b->q, b->high, i) + offset;
+}
+
+static void decode_q8_0(const void *block, float *weights) {
+    const struct block_q8_0 *b = block;
+    float scale = half_to_float(b->scale);
+    for (int i = 0; i < 32; i++) weights[i] = scale * (float)b->q[i];
+}
+
+/* Q4_K is Q5_K without `high`. */
+static void decode_k(uint16_t block_scale, uint16_t min_scale, const uint8_t *groups,
+                     const uint8_t *q, const uint8_t *high, float *weights) {
+    for (int g = 0; g < 8; g++) {
+        int group_scale, group_min;
+        quant_k_group(groups, g, &group_scale, &group_min);
+        float scale = half_to_float(block_scale) * (float)group_scale;
+        float min = half_to_float(min_scale) * (float)group_min;
+        for (int i = 0; i < 32; i++) {
+            int value = (q[g / 2 * 32 + i] >> g % 2 * 4 & 15) | (high ? high[i] >> g & 1 : 0) << 4;
+            *weights++ = scale * (float)value - min;
+        }
+    }
+}
+
+static void decode_q4_k(const void *block, float *weights) {
+    const struct block_q4_k *b = block;
+    decode_k(b->scale, b->min_scale, b->groups, b->q, NULL, weights);
+}
+
+static void decode_q5_k(const void *block, float *weights) {
+    const struct block_q5_k *b = block;
+    decode_k(b->scale, b->min_scale, b->groups, b->q, b->high, weights);
+}
+
+static void decode_q6_k(const void *block, float *weights) {
+    const struct block_q6_k *b = block;
+    float scale = half_to_float(b->scale);
+    for (int w = 0; w < 256; w++) {
+        int h = w / 128, j = w / 32 % 4, i = w % 32, g = w / 16;
+        int low = b->low[64 * h + 32 * (j % 2) + i] >> j / 2 * 4 & 15;
+        int high = b->high[32 * h + i] >> 2 * j & 3;
+        weights[w] = scale * (float)b->groups[g] * (float)((low | high << 4) - 32);
+    }
+}
+
+static const struct quant_info types[QUANT_TYPE_END] = {
+    [QUANT_F32] = {"F32", 1, 4, decode_f32},
+    [QUANT_F16] = {"F16", 1, 2, decode_f16},
+    [QUANT_BF16] = {"BF16", 1, 2, decode_bf16},
+    [QUANT_Q4_0] = {"Q4_0", 32, sizeof(struct block_q4_0), decode_q4_0},
+    [QUANT_Q4_1] = {"Q4_1", 32, sizeof(struct block_q4_1), decode_q4_1},
+    [QUANT_Q5_0] = {"Q5_0", 32, sizeof(struct block_q5_0), decode_q5_0},
+    [QUANT_Q5_1] = {"Q5_1", 32, sizeof(struct block_q5_1), decode_q5_1},
+    [QUANT_Q8_0] = {"Q8_0", 32, sizeof(struct block_q8_0), decode_q8_0},
+    [QUANT_Q4_K] = {"Q4_K", 256, sizeof(struct block_q4_k), decode_q4_k},
+    [QUANT_Q5_K] = {"Q5_K", 256, sizeof(struct block_q5_k), decode_q5_k},
+    [QUANT_Q6_K] = {"Q6_K", 256, sizeof(struct block_q6_k), decode_q6_k},
+    /* Known only so that a header can be checked and the type refused by name. */
+    [9] = {"Q8_1", 32, 36, NULL},
+    [10] = {"Q2_K", 256, 84, NULL},
+    [11] = {"Q3_K", 256, 110, NULL},
+    [15] = {"Q8_K", 256, 292, NULL},
+    [16] = {"IQ2_XXS", 256, 66, NULL},
+    [17] = {"IQ2_XS", 256, 74, NULL},
+    [18] = {"IQ3_XXS", 256, 98, NULL},
+    [19] = {"IQ1_S", 256, 50, NULL},
+    [20] = {"IQ4_NL", 32, 18, NULL},
+    [21] = {"IQ3_S", 256, 110, NULL},
+    [22] = {"IQ2_S", 256, 82, NULL},
+    [23] = {"IQ4_XS", 256, 136, NULL},
+    [24] = {"I8", 1, 1, NULL},
+    [25] = {"I16", 1, 2, NULL},
+    [26] = {"I32", 1, 4, NULL},
+    [27] = {"I64", 1, 8, NULL},
+    [28] = {"F64", 1, 8, NULL},
+    [29] = {"IQ1_M", 256, 56, NULL},
+    [34] = {"TQ1_0", 256, 54, NULL},
+    [35] = {"TQ2_0", 256, 66, NULL},
+    [39] = {"MXFP4", 32, 17, NULL},
+};
+
+const struct quant_info *quant_info(uint32_t type) {
+    return type < QUANT_TYPE_END && types[type].name ? &types[type] : NULL;
+}
+
+static char supported_names[QUANT_TYPE_END * sizeof "IQ2_XXS, "];
+
+static void list_supported_names(void) {
+    char *end = supported_names;
+    for (int type = 0; type < QUANT_TYPE_END; type++)
+        if (types[type].decode_block)
+            end = stpcpy(stpcpy(end, end > supported_names ? ", " : ""), types[type].name);
+}
+
+const char *quant_supported_names(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, list_supported_names);
+    return supported_names;
+}
+
+size_t quant_bytes(enum quant_type type, size_t n_weights) {
+    return n_weights / types[type].block_weights * types[type].block_bytes;
+}
+
+void quant_decode(enum quant_type type, const void *blocks, float *weights, size_t n_weights) {
+    const struct quant_info *info = &types[type];
+    const uint8_t *block = blocks;
+    for (size_t i = 0; i < n_weights; i += info->block_weights, block += info->block_bytes)
+        info->decode_block(block, weights + i);
+}

@@ -1,0 +1,97 @@
+/* GGUF's tensor types: their block layouts, and the plain decoder that defines each one. */
+#ifndef NTX_SHARED_MODEL_QUANT_H
+#define NTX_SHARED_MODEL_QUANT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The types that ntx computes with, by GGUF's numbers. */
+enum quant_type {
+    QUANT_F32 = 0,
+    QUANT_F16 = 1,
+    QUANT_Q4_0 = 2,
+    QUANT_Q4_1 = 3,
+    QUANT_Q5_0 = 6,
+    QUANT_Q5_1 = 7,
+    QUANT_Q8_0 = 8,
+    QUANT_Q4_K = 12,
+    QUANT_Q5_K = 13,
+    QUANT_Q6_K = 14,
+    QUANT_BF16 = 30,
+    QUANT_TYPE_END = 40, /* above every number that quant_info knows */
+};
+
+/* Blocks of 32 weights. `scale` and `offset` are halves. Weight i < 16 is the low nibble of
+ * q[i], weight 16 + i its high nibble, and bit i of `high` is weight i's fifth bit. */
+struct block_q4_0 { /* scale * (q - 8) */
+    uint16_t scale;
+    uint8_t q[16];
+};
+struct block_q4_1 { /* scale * q + offset */
+    uint16_t scale, offset;
+    uint8_t q[16];
+};
+struct block_q5_0 { /* scale * (q - 16) */
+    uint16_t scale;
+    uint8_t high[4], q[16];
+};
+struct block_q5_1 { /* scale * q + offset */
+    uint16_t scale, offset;
+    uint8_t high[4], q[16];
+};
+struct block_q8_0 { /* scale * q */
+    uint16_t scale;
+    int8_t q[32];
+};
+
+/* Blocks of 256 weights in 8 groups of 32: scale * group scale * q - min_scale * group min.
+ * Groups 2j and 2j + 1 are the low and high nibbles of q[32j ...], and bit g of high[i] is the
+ * fifth bit of weight i in group g. quant_k_group unpacks `groups`. */
+struct block_q4_k {
+    uint16_t scale, min_scale;
+    uint8_t groups[12], q[128];
+};
+struct block_q5_k {
+    uint16_t scale, min_scale;
+    uint8_t groups[12], high[32], q[128];
+};
+
+/* 256 weights in 16 groups of 16: scale * groups[g] * (q - 32). Weight 128h + 32j + i has nibble
+ * j / 2 of low[64h + 32(j % 2) + i] under bits 2j and 2j + 1 of high[32h + i]. */
+struct block_q6_k {
+    uint8_t low[128], high[64];
+    int8_t groups[16];
+    uint16_t scale;
+};
+
+/* The 6-bit scale and min of group g of a Q4_K or Q5_K block. */
+static inline void quant_k_group(const uint8_t groups[12], int g, int *scale, int *min) {
+    *scale = g < 4 ? groups[g] & 63 : (groups[g + 4] & 15) | (groups[g - 4] >> 6) << 4;
+    *min = g < 4 ? groups[g + 4] & 63 : groups[g + 4] >> 4 | (groups[g] >> 6) << 4;
+}
+
+struct quant_info {
+    const char *name;
+    uint32_t block_weights, block_bytes;
+    void (*decode_block)(const void *block, float *weights); /* NULL if ntx cannot run the type */
+};
+
+/* Knows every type that GGUF defines, supported or not; NULL for any other number. */
+const struct quant_info *quant_info(uint32_t type);
+
+/* "F32, F16, ...", for messages. */
+const char *quant_supported_names(void);
+
+/* For supported types and whole blocks. */
+size_t quant_bytes(enum quant_type type, size_t n_weights);
+void quant_decode(enum quant_type type, const void *blocks, float *weights, size_t n_weights);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
