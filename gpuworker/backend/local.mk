@@ -1,0 +1,8 @@
+noinst_LIBRARIES += gpuworker/backend/libbackend.a
+gpuworker_backend_libbackend_a_SOURCES = \
+	gpuworker/backend/backend.h
+
+# What a program that uses a back end links, before shared/libshared.a. cuda.mk adds to both lists.
+BACKEND_LIBS = gpuworker/backend/libbackend.a kernels/cpu/libcpu.a
+include gpuworker/backend/cuda.mk
+BACKEND_LIBS += -lm
