@@ -1,3 +1,5 @@
 shared_libshared_a_SOURCES += \
+	shared/model/gguf.c shared/model/gguf.h \
+	shared/model/gguf_sniff.c shared/model/gguf_sniff.h \
 	shared/model/half.h \
 	shared/model/quant.c shared/model/quant.h
