@@ -1,6 +1,7 @@
 /* A link between two ntx processes. A Unix socket carries the handshake and file descriptors, and
  * its closing means that the peer is gone. Messages travel through two rings in shared memory,
- * each with an eventfd. The peer is untrusted: nothing that it does can block or crash this side.
+ * each with an eventfd. Nothing that a client does can block or crash the server. A client checks
+ * all that it receives too, and talks only to root or its own user, who could stop it anyway.
  * One thread at a time may use a channel. */
 #ifndef NTX_SHARED_IPC_CHANNEL_H
 #define NTX_SHARED_IPC_CHANNEL_H
@@ -23,7 +24,8 @@ struct channel;
 
 /* An address is a path, or "@name" in the abstract namespace, which leaves nothing on disk. */
 
-/* The client's side; blocks for the handshake. ECONNREFUSED or ENOENT: nobody listens there. */
+/* The client's side; blocks for the handshake, up to 10 s. ECONNREFUSED or ENOENT: nobody listens
+ * there. */
 struct channel *channel_connect(const char *address, const struct channel_protocol *protocol,
                                 struct err *err);
 
