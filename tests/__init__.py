@@ -1,0 +1,1 @@
+"""End-to-end tests. docs/testing.md describes the fixtures and the environment variables."""

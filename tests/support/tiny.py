@@ -1,0 +1,210 @@
+"""Writes small `llama` models with random weights, through the `gguf` package.
+
+TinyModel(type="Q4_K", n_layers=4).write(tmp_path / "model.gguf")
+"""
+
+import string
+import struct
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType, TokenType
+
+TYPES = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+
+UNKNOWN, BOS, EOS, FIRST_BYTE = 0, 1, 2, 3
+PIECES = ["▁", *string.ascii_lowercase, "▁t", "he", "▁the", "▁a", "in", "ing", "er", "on"]
+MIN_VOCAB = FIRST_BYTE + 256 + len(PIECES)
+
+# Where a K-quant block holds halves, and their ratio when its weights have a mean of zero.
+K_QUANT_SCALES = {"Q4_K": {0: 1, 2: 7.5}, "Q5_K": {0: 1, 2: 15.5}, "Q6_K": {208: 1}}
+
+
+@dataclass
+class Tensor:
+    """`data` is as the `gguf` package holds it: floats for F32 and F16, else rows of bytes."""
+
+    data: np.ndarray
+    type: str
+
+    @classmethod
+    def encode(cls, values, type="F32"):
+        """Any type but the K-quants, which the package can only decode."""
+        return cls(gguf.quantize(np.asarray(values, np.float32), GGMLQuantizationType[type]), type)
+
+    @classmethod
+    def random(cls, rng, shape, type, spread):
+        """Weights with a mean near 0 and a standard deviation near `spread`."""
+        if type not in K_QUANT_SCALES:
+            return cls.encode(rng.standard_normal(shape, np.float32) * spread, type)
+        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type]]
+        if shape[-1] % block_weights:
+            raise ValueError(f"a row of {shape[-1]} is not whole blocks of {type}")
+        blocks = rng.integers(0, 256, (np.prod(shape) // block_weights, block_bytes), np.uint8)
+        scales = rng.uniform(0.5, 1.5, (len(blocks), 1))
+
+        def scaled(factor):
+            for at, ratio in K_QUANT_SCALES[type].items():
+                blocks[:, at : at + 2] = (scales * factor * ratio).astype("<f2").view(np.uint8)
+            return cls(blocks.reshape(*shape[:-1], -1), type)
+
+        return scaled(spread / scaled(1).values().std())
+
+    def values(self):
+        return gguf.dequantize(self.data, GGMLQuantizationType[self.type]).astype(np.float64)
+
+
+@dataclass
+class TinyModel:
+    n_layers: int = 2
+    hidden: int = 256
+    ffn: int = 512
+    n_heads: int = 4
+    n_kv_heads: int = 2
+    head_size: int | None = None  # hidden / n_heads
+    n_vocab: int = 512  # at least MIN_VOCAB
+    ctx_size: int = 4096
+    type: str = "Q8_0"  # of the matrices
+    types: dict = field(default_factory=dict)  # exceptions, by "attn_v" or "blk.0.attn_v"
+    tied: bool = False
+    rope_base: float = 10000.0
+    rope_freqs: bool = False
+    rope_scale: float | None = None  # linear
+    seed: int = 1
+    # Overrides, in which None leaves an entry out. A value is a bool, int, float, str, list or
+    # (value, GGUFValueType). A tensor is a Tensor, or an array to be stored as F32.
+    metadata: dict = field(default_factory=dict)
+    tensors: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        self.head_size = self.head_size or self.hidden // self.n_heads
+
+    def vocabulary(self):
+        """(text, TokenType) for each id: <unk>, <s>, </s>, the bytes, PIECES, and then words."""
+        if self.n_vocab < MIN_VOCAB:
+            raise ValueError(f"the vocabulary needs {MIN_VOCAB} tokens")
+        return [
+            ("<unk>", TokenType.UNKNOWN),
+            *((text, TokenType.CONTROL) for text in ("<s>", "</s>")),
+            *((f"<0x{byte:02X}>", TokenType.BYTE) for byte in range(256)),
+            *((text, TokenType.NORMAL) for text in PIECES),
+            *((f"▁w{token}", TokenType.NORMAL) for token in range(MIN_VOCAB, self.n_vocab)),
+        ]
+
+    def all_metadata(self):
+        vocabulary = self.vocabulary()
+        entries = {
+            "general.architecture": "llama",
+            "general.name": "tiny",
+            "llama.block_count": self.n_layers,
+            "llama.context_length": self.ctx_size,
+            "llama.embedding_length": self.hidden,
+            "llama.feed_forward_length": self.ffn,
+            "llama.attention.head_count": self.n_heads,
+            "llama.attention.head_count_kv": self.n_kv_heads,
+            "llama.attention.key_length": self.head_size,
+            "llama.attention.value_length": self.head_size,
+            "llama.attention.layer_norm_rms_epsilon": 1e-5,
+            "llama.rope.dimension_count": self.head_size,
+            "llama.rope.freq_base": float(self.rope_base),
+            "llama.rope.scaling.type": self.rope_scale and "linear",
+            "llama.rope.scaling.factor": self.rope_scale and float(self.rope_scale),
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.tokens": [text for text, _ in vocabulary],
+            "tokenizer.ggml.scores": [-float(token) for token in range(self.n_vocab)],
+            "tokenizer.ggml.token_type": [int(kind) for _, kind in vocabulary],
+            "tokenizer.ggml.unknown_token_id": UNKNOWN,
+            "tokenizer.ggml.bos_token_id": BOS,
+            "tokenizer.ggml.eos_token_id": EOS,
+        }
+        return {key: value for key, value in (entries | self.metadata).items() if value is not None}
+
+    def all_tensors(self):
+        """{name: Tensor}. Each depends on the seed, its name, its shape and its type alone."""
+        entries = {f"{name}.weight": self._tensor(name, shape) for name, shape in self._shapes()}
+        return {
+            name: tensor if isinstance(tensor, Tensor) else Tensor.encode(tensor)
+            for name, tensor in (entries | self.tensors).items()
+            if tensor is not None
+        }
+
+    def write(self, path, *, n_shards=1, bare_first_shard=False, alignment=None, version=3):
+        """Returns the path of the first shard; shard_paths gives them all."""
+        tensors = self.all_tensors()
+        groups = list(np.array_split(list(tensors), n_shards - bare_first_shard))
+        groups = [[]] * bare_first_shard + groups
+        paths = shard_paths(path, n_shards)
+        for number, (shard, names) in enumerate(zip(paths, groups, strict=True)):
+            metadata = self.all_metadata() if number == 0 else {}
+            if n_shards > 1:
+                metadata["split.no"] = (number, GGUFValueType.UINT16)
+                metadata["split.count"] = (n_shards, GGUFValueType.UINT16)
+                metadata["split.tensors.count"] = (len(tensors), GGUFValueType.INT32)
+            write_gguf(shard, metadata, {str(n): tensors[n] for n in names}, alignment, version)
+        return paths[0]
+
+    def _shapes(self):
+        q_size, kv_size = self.n_heads * self.head_size, self.n_kv_heads * self.head_size
+        layer = {
+            "attn_norm": (self.hidden,),
+            "attn_q": (q_size, self.hidden),
+            "attn_k": (kv_size, self.hidden),
+            "attn_v": (kv_size, self.hidden),
+            "attn_output": (self.hidden, q_size),
+            "ffn_norm": (self.hidden,),
+            "ffn_gate": (self.ffn, self.hidden),
+            "ffn_up": (self.ffn, self.hidden),
+            "ffn_down": (self.hidden, self.ffn),
+        }
+        if self.rope_freqs:
+            yield "rope_freqs", (self.head_size // 2,)
+        yield "token_embd", (self.n_vocab, self.hidden)
+        for number in range(self.n_layers):
+            yield from ((f"blk.{number}.{role}", shape) for role, shape in layer.items())
+        yield "output_norm", (self.hidden,)
+        if not self.tied:
+            yield "output", (self.n_vocab, self.hidden)
+
+    def _tensor(self, name, shape):
+        rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        role = name.split(".")[-1]
+        if role == "rope_freqs":  # as in Llama 3.1: 1 for the fast pairs, rising to 8 for the slow
+            return Tensor.encode(np.clip(np.linspace(-6, 15, shape[0]), 1, 8))
+        if role.endswith("norm"):
+            return Tensor.encode(rng.uniform(0.5, 1.5, shape))
+        type = self.types.get(name) or self.types.get(role) or self.type
+        # This spread keeps every product near 1, so that each matrix matters to the logits.
+        return Tensor.random(rng, shape, type, shape[-1] ** -0.5)
+
+
+def shard_paths(path, n_shards):
+    path = Path(path)
+    if n_shards == 1:
+        return [path]
+    return [path.with_stem(f"{path.stem}-{n + 1:05}-of-{n_shards:05}") for n in range(n_shards)]
+
+
+def write_gguf(path, metadata, tensors, alignment=None, version=3):
+    """Any GGUF file, from values as in TinyModel.metadata and from Tensors."""
+    writer = gguf.GGUFWriter(path, "")
+    writer.kv_data[0].clear()  # the constructor adds an architecture, which later shards lack
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    for key, value in metadata.items():
+        if type(value) is int and value >= 0:
+            value = (value, GGUFValueType.UINT32)
+        elif not isinstance(value, tuple):
+            value = (value, GGUFValueType.get_type(value))
+        writer.add_key_value(key, *value)
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor.data, raw_dtype=GGMLQuantizationType[tensor.type])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with open(path, "r+b") as file:  # little-endian files of versions 2 and 3 differ only here
+        file.seek(4)
+        file.write(struct.pack("<I", version))
