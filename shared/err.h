@@ -16,7 +16,7 @@ struct err {
     char text[ERR_TEXT_BYTES]; /* one line: the object, the cause and, if known, the cure */
 };
 
-#define ERR_PRINTF(at) __attribute__((cold, format(printf, (at), (at) + 1)))
+#define ERR_PRINTF(at) __attribute__((cold, nonnull(1), format(printf, (at), (at) + 1)))
 
 /* Text that does not fit loses its middle, and control characters become '?'. */
 void err_format(struct err *err, int code, const char *format, ...) ERR_PRINTF(3);
