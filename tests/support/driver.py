@@ -1,0 +1,139 @@
+"""Speaks the worker's protocol (shared/ipc/work_proto.h) through tests/tools/driver.
+
+with serving(ntx, model, "--backend", backend) as worker:
+    logits = worker.sequence().feed([1, 300, 301])
+"""
+
+import contextlib
+import json
+import threading
+
+import numpy as np
+
+from tests.support.programs import TIMEOUT_S
+
+ROOT, NO_COMMIT, SIZE_AUTO = -1, -2, -1
+CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32)])
+
+
+class WorkerError(Exception):
+    """A request that failed. `code` is an errno."""
+
+    def __init__(self, code, text):
+        super().__init__(text)
+        self.code = code
+
+
+class Worker:
+    """One connection to the worker that `ntx` has up. Several may be open at once."""
+
+    def __init__(self, ntx):
+        socket = ntx.run_dir / "gpuworker.sock"
+        self._process = ntx.start(socket, program="tests/tools/driver", stderr=None)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._process.__exit__(*exception)
+
+    def describe(self):
+        """The fields of struct work_model, with weight_bytes as in `ntx plan --json`."""
+        return self._call("describe")
+
+    def stats(self):
+        return self._call("stats")
+
+    def replan(self, vram=SIZE_AUTO, ram=SIZE_AUTO):
+        """Takes bytes, and answers as `describe` does."""
+        return self._call("replan", vram=vram, ram=ram)
+
+    def open(self, tokens=()):
+        """(sequence, n_cached)"""
+        answer = self._call("open", tokens=[int(token) for token in tokens])
+        return answer["sequence"], answer["n_cached"]
+
+    def close(self, sequence):
+        self._call("close", sequence=sequence)
+
+    def step(
+        self, sequence, nodes=(), *, commit=NO_COMMIT, rows=(), n_keep=None, n_top=0, cancel=False
+    ):
+        """Commits, evaluates `nodes`, which are (token, parent), and returns the logits of `rows`.
+
+        They are float32[row][token]; or with `n_top` a pair of CANDIDATE[row][n_top] and each
+        row's log-sum-exp. `n_keep` defaults to all nodes. `cancel` cancels the step once sent.
+        """
+        payload = self._call(
+            "step",
+            sequence=sequence,
+            commit=int(commit),
+            nodes=[int(value) for node in nodes for value in node],
+            n_keep=len(nodes) if n_keep is None else n_keep,
+            rows=[int(row) for row in rows],
+            n_top=n_top,
+            cancel=int(cancel),
+        )["payload"]
+        if n_top:
+            log_sums = np.frombuffer(payload, np.float64, len(rows))
+            return np.frombuffer(payload[log_sums.nbytes :], CANDIDATE).reshape(-1, n_top), log_sums
+        return np.frombuffer(payload, np.float32).reshape(len(rows), -1 if payload else 0)
+
+    def sequence(self):
+        """A new Sequence, which takes nothing from the prefix cache."""
+        return Sequence(self)
+
+    def _call(self, command, **arguments):
+        watchdog = threading.Timer(TIMEOUT_S, self._process.kill)
+        watchdog.start()
+        try:
+            self._process.stdin.write(json.dumps({"command": command} | arguments).encode() + b"\n")
+            self._process.stdin.flush()
+            line = self._process.stdout.readline()
+            assert line, f"the driver died or timed out in {command}"
+            answer = json.loads(line)
+            if "payload_bytes" in answer:
+                answer["payload"] = self._process.stdout.read(answer["payload_bytes"])
+        finally:
+            watchdog.cancel()
+        if "code" in answer:
+            raise WorkerError(answer["code"], answer["error"])
+        return answer
+
+
+class Sequence:
+    """A plain run of tokens, without branches."""
+
+    def __init__(self, worker):
+        self.worker = worker
+        self.id, _ = worker.open()
+        self._last_node = NO_COMMIT
+
+    def feed(self, tokens, n_rows=None):
+        """Appends `tokens` in one step, and returns the logits of all or of the last `n_rows`."""
+        rows = range(0 if n_rows is None else len(tokens) - n_rows, len(tokens))
+        commit, self._last_node = self._last_node, len(tokens) - 1
+        return self.worker.step(self.id, chain(tokens), commit=commit, rows=rows, n_keep=len(rows))
+
+    def decode(self, tokens):
+        """Appends `tokens` one step at a time, and returns the logits of each."""
+        return np.concatenate([self.feed([token]) for token in tokens])
+
+    def close(self):
+        self.worker.close(self.id)
+
+
+def chain(tokens, first_node=0):
+    """Nodes that follow one another, the first of them after node `first_node - 1`."""
+    return [(token, first_node + i - 1) for i, token in enumerate(tokens)]
+
+
+@contextlib.contextmanager
+def serving(ntx, model, *options):
+    """Brings the daemons up with `model`, and yields a Worker."""
+    with ntx.up(model, *options), Worker(ntx) as worker:
+        yield worker
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32), strict=True)

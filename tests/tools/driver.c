@@ -1,0 +1,194 @@
+/* driver SOCKET: lets tests speak the worker's protocol. tests/support/driver.py is the other end.
+ *
+ * Each line of standard input is a JSON object with a "command". Each answer is a line of JSON,
+ * and after that of a step come the logits as they lie in memory, so that no bit is lost. */
+#include <errno.h>
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "frontend/client.h"
+#include "shared/util.h"
+
+struct exchange {
+    struct client *client;
+    const json_t *request;
+    json_t *answer;
+    void *payload;
+    size_t payload_bytes;
+};
+
+static json_int_t argument(const struct exchange *x, const char *key) {
+    return json_integer_value(json_object_get(x->request, key));
+}
+
+/* The caller frees it. */
+static int32_t *array_argument(const struct exchange *x, const char *key, uint32_t *count) {
+    const json_t *array = json_object_get(x->request, key);
+    *count = json_array_size(array);
+    int32_t *values = xcalloc(*count + 1, sizeof *values);
+    for (uint32_t i = 0; i < *count; i++) values[i] = json_integer_value(json_array_get(array, i));
+    return values;
+}
+
+static void put(json_t *object, const char *key, uint64_t value) {
+    json_object_set_new(object, key, json_integer((json_int_t)value));
+}
+
+#define PUT_FIELD(x, record, field) put((x)->answer, #field, (record)->field)
+
+static int do_describe(struct exchange *x, struct err *err) {
+    (void)err;
+    const struct work_model *model = client_model(x->client);
+    PUT_FIELD(x, model, n_vocab);
+    PUT_FIELD(x, model, n_layers);
+    PUT_FIELD(x, model, ctx_size);
+    PUT_FIELD(x, model, train_ctx_size);
+    PUT_FIELD(x, model, vram_total_bytes);
+    PUT_FIELD(x, model, ram_total_bytes);
+    PUT_FIELD(x, model, kv_bytes);
+    PUT_FIELD(x, model, staging_bytes);
+    json_object_set_new(x->answer, "backend", json_string(model->backend));
+    json_object_set_new(x->answer, "io_method", json_string(model->io_method));
+
+    json_t *tiers = json_object();
+    put(tiers, "vram", model->weight_bytes[WORK_TIER_VRAM]);
+    put(tiers, "ram", model->weight_bytes[WORK_TIER_RAM]);
+    put(tiers, "storage", model->weight_bytes[WORK_TIER_STORAGE]);
+    json_object_set_new(x->answer, "weight_bytes", tiers);
+    return 0;
+}
+
+static int do_stats(struct exchange *x, struct err *err) {
+    struct work_stats stats;
+    if (client_stats(x->client, &stats, err) < 0) return -1;
+    PUT_FIELD(x, &stats, worker_pid);
+    PUT_FIELD(x, &stats, ioserver_pid);
+    PUT_FIELD(x, &stats, is_loaded);
+    PUT_FIELD(x, &stats, n_sequences);
+    PUT_FIELD(x, &stats, passes);
+    PUT_FIELD(x, &stats, pass_ns);
+    PUT_FIELD(x, &stats, nodes);
+    PUT_FIELD(x, &stats, h2d_bytes);
+    PUT_FIELD(x, &stats, read_bytes);
+    return 0;
+}
+
+static int do_replan(struct exchange *x, struct err *err) {
+    if (client_replan(x->client, argument(x, "vram"), argument(x, "ram"), NULL, err) < 0) return -1;
+    return do_describe(x, err);
+}
+
+static int do_open(struct exchange *x, struct err *err) {
+    uint32_t n_tokens, sequence, n_cached;
+    int32_t *tokens = array_argument(x, "tokens", &n_tokens);
+    int status = client_open(x->client, tokens, n_tokens, &sequence, &n_cached, err);
+    free(tokens);
+    if (status < 0) return -1;
+    put(x->answer, "sequence", sequence);
+    put(x->answer, "n_cached", n_cached);
+    return 0;
+}
+
+static int do_close(struct exchange *x, struct err *err) {
+    return client_close(x->client, argument(x, "sequence"), err);
+}
+
+static struct work_node *nodes_argument(const struct exchange *x, uint32_t *n_nodes) {
+    uint32_t n_values;
+    int32_t *pairs = array_argument(x, "nodes", &n_values);
+    *n_nodes = n_values / 2;
+    struct work_node *nodes = xcalloc(*n_nodes + 1, sizeof *nodes);
+    for (size_t i = 0; i < *n_nodes; i++)
+        nodes[i] = (struct work_node){.token = pairs[2 * i], .parent = pairs[2 * i + 1]};
+    free(pairs);
+    return nodes;
+}
+
+/* The payload is the whole rows; or each row's log-sum-exp, and then each row's candidates. */
+static void point_at_payload(struct exchange *x, struct client_step *step) {
+    size_t row_bytes = step->n_top ? sizeof *step->log_sums + step->n_top * sizeof *step->top
+                                   : client_model(x->client)->n_vocab * sizeof *step->logits;
+    x->payload_bytes = step->n_rows * row_bytes;
+    x->payload = xcalloc(step->n_rows + 1, row_bytes);
+    if (step->n_top) {
+        step->log_sums = x->payload;
+        step->top = (struct work_candidate *)(step->log_sums + step->n_rows);
+    } else {
+        step->logits = x->payload;
+    }
+}
+
+static int do_step(struct exchange *x, struct err *err) {
+    struct client_step step = {
+        .sequence = argument(x, "sequence"),
+        .commit = argument(x, "commit"),
+        .n_keep = argument(x, "n_keep"),
+        .n_top = argument(x, "n_top"),
+    };
+    struct work_node *nodes = nodes_argument(x, &step.n_nodes);
+    int32_t *rows = array_argument(x, "rows", &step.n_rows);
+    step.nodes = nodes;
+    step.rows = rows;
+    point_at_payload(x, &step);
+
+    struct client_call call = {0};
+    int status = client_submit_step(x->client, &call, &step, err);
+    if (status == 0 && argument(x, "cancel")) client_cancel(x->client, &call);
+    if (status == 0) status = client_wait(x->client, &call, err);
+    free(rows);
+    free(nodes);
+    return status;
+}
+
+static int execute(struct exchange *x, struct err *err) {
+    static const struct {
+        const char *name;
+        int (*run)(struct exchange *x, struct err *err);
+    } commands[] = {
+        {"describe", do_describe}, {"stats", do_stats}, {"replan", do_replan},
+        {"open", do_open},         {"close", do_close}, {"step", do_step},
+    };
+    const char *name = json_string_value(json_object_get(x->request, "command"));
+    for (size_t i = 0; name && i < ARRAY_SIZE(commands); i++)
+        if (strcmp(name, commands[i].name) == 0) return commands[i].run(x, err);
+    return err_set(err, EINVAL, "the driver has no such command");
+}
+
+static void serve(struct client *client, const char *line) {
+    json_t *request = json_loads(line, 0, NULL);
+    struct exchange x = {.client = client, .request = request, .answer = json_object()};
+    struct err err;
+    if (execute(&x, &err) < 0) {
+        put(x.answer, "code", err.code);
+        json_object_set_new(x.answer, "error", json_string(err.text));
+    }
+    if (x.payload) put(x.answer, "payload_bytes", x.payload_bytes);
+    json_dumpf(x.answer, stdout, JSON_COMPACT);
+    putchar('\n');
+    if (x.payload) fwrite(x.payload, 1, x.payload_bytes, stdout);
+    fflush(stdout);
+    free(x.payload);
+    json_decref(x.answer);
+    json_decref(request);
+}
+
+int main(int argc, char **argv) {
+    if (argc != 2) {
+        fputs("usage: driver SOCKET\n", stderr);
+        return 2;
+    }
+    struct err err;
+    struct client *client = client_connect(argv[1], &err);
+    if (!client) {
+        fprintf(stderr, "driver: %s\n", err.text);
+        return 1;
+    }
+    char *line = NULL;
+    size_t capacity = 0;
+    while (getline(&line, &capacity, stdin) > 0) serve(client, line);
+    free(line);
+    client_free(client);
+    return 0;
+}
