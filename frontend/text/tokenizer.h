@@ -12,7 +12,7 @@
 #include "shared/err.h"
 #include "shared/model/gguf.h"
 
-enum { TOKENIZER_MAX_TEXT_BYTES = 64 << 20 };
+enum { TOKENIZER_MAX_TEXT_BYTES = 16 << 20 };
 
 enum tokenize_flag {
     /* BOS before the text and EOS after it, each only if the vocabulary asks for it. */
