@@ -17,9 +17,8 @@ REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture
 def ntx(tmp_path_factory):
     """Runs the programs, and afterwards fails the test if they left anything behind."""
-    runner = Ntx(tmp_path_factory.mktemp("ntx"))
-    yield runner
-    runner.close()
+    with Ntx(tmp_path_factory.mktemp("ntx")) as runner:
+        yield runner
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
@@ -71,12 +70,9 @@ def ready_model(quant):
 
 
 def pull(request, name):
-    runner = Ntx(request.getfixturevalue("tmp_path_factory").mktemp("pull"))
     cache = request.getfixturevalue("download_cache") / "models"
-    try:
+    with Ntx(request.getfixturevalue("tmp_path_factory").mktemp("pull")) as runner:
         return Path(runner.ok("pull", name, env={"NTX_CACHE": cache}, timeout_s=900).stdout.strip())
-    finally:
-        runner.close()
 
 
 @pytest.fixture(scope="session")

@@ -67,6 +67,12 @@ class Ntx:
         }
         self._shm_before = _shm_names()
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
     def start(self, *args, program="ntx", prefix=(), env=None, **options):
         """A Popen in a session of its own, with binary pipes unless `options` say otherwise.
 

@@ -50,6 +50,7 @@ static int do_describe(struct exchange *x, struct err *err) {
     PUT_FIELD(x, model, kv_bytes);
     PUT_FIELD(x, model, staging_bytes);
     json_object_set_new(x->answer, "backend", json_string(model->backend));
+    json_object_set_new(x->answer, "device", json_string(model->device));
     json_object_set_new(x->answer, "io_method", json_string(model->io_method));
 
     json_t *tiers = json_object();
