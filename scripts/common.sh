@@ -61,7 +61,7 @@ install_missing() {
             apt-get -qq -y --no-install-recommends install "${missing[@]}"
     else
         "${as_root[@]}" dnf -q -y install "${missing[@]}"
-    fi </dev/null >&2 || die "cannot install ${missing[*]}"
+    fi </dev/null >/dev/null || die "cannot install ${missing[*]}"
     missing=()
 }
 

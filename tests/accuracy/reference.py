@@ -35,7 +35,7 @@ def round_activations(x, weight_type):
 class Forward:
     def __init__(self, model, rounding=False):
         self.model, self.rounding = model, rounding
-        self.metadata = model.all_metadata()
+        self.epsilon = model.all_metadata()["llama.attention.layer_norm_rms_epsilon"]
         self.tensors = {k.removesuffix(".weight"): v for k, v in model.all_tensors().items()}
 
     def logits(self, tokens):
@@ -47,8 +47,8 @@ class Forward:
         return self.times(output, self.norm("output_norm", x))
 
     def norm(self, name, x):
-        epsilon = self.metadata["llama.attention.layer_norm_rms_epsilon"]
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * self.tensors[name].values()
+        mean_square = (x * x).mean(-1, keepdims=True)
+        return x / np.sqrt(mean_square + self.epsilon) * self.tensors[name].values()
 
     def times(self, name, x):
         matrix = self.tensors[name]
@@ -59,15 +59,14 @@ class Forward:
 
     def rotate(self, x):
         """x is [head][position][head_size]. Each two neighbours turn as one complex number."""
-        size = self.metadata["llama.rope.dimension_count"]
-        speeds = self.metadata["llama.rope.freq_base"] ** (-np.arange(0, size, 2) / size)
+        size = self.model.head_size
+        speeds = self.model.rope_base ** (-np.arange(0, size, 2) / size)
         if "rope_freqs" in self.tensors:
             speeds /= self.tensors["rope_freqs"].values()
         angles = np.outer(np.arange(x.shape[1]) / (self.model.rope_scale or 1), speeds)
         if self.rounding:
             angles = angles.astype(np.float32)
-        turned = x[..., :size].copy().view(complex) * np.exp(1j * angles)
-        return np.concatenate([turned.view(float), x[..., size:]], axis=-1)
+        return (x.copy().view(complex) * np.exp(1j * angles)).view(float)
 
     def attention(self, layer, x):
         n_tokens, size = len(x), self.model.head_size

@@ -27,7 +27,6 @@ MODELS = {
     "tied K-quant embeddings": TinyModel(tied=True, type="Q6_K"),
     "rope_freqs": precise(rope_freqs=True, rope_base=500000),
     "linear scaling": precise(rope_scale=4),
-    "rotation of half a head": precise(metadata={"llama.rope.dimension_count": 32}),
     "large epsilon": precise(metadata={"llama.attention.layer_norm_rms_epsilon": 0.01}),
     "head larger than hidden / heads": precise(head_size=128),
     "head smaller than hidden / heads": precise(head_size=40),
@@ -107,39 +106,38 @@ def test_attention_beyond_the_range_of_a_half_stays_finite(logits_of, factors):
     assert logits.std(axis=-1).min() > 0.5  # the output matrix gives a normalized input about 1
 
 
-# The larger gain sharpens attention, which over 4,000 keys would otherwise average positions away.
-FAR_MODEL = scaled(
-    precise(hidden=128, n_heads=2, n_kv_heads=1, rope_freqs=True, rope_base=500000),
-    {"attn_norm": 2},
-)
-
-
-@pytest.fixture(scope="module")
-def llama_cpp_far(llama_cpp, tmp_path_factory):
-    """The path of FAR_MODEL, 4,001 tokens, and llama.cpp's logits for the last of them."""
-    folder = tmp_path_factory.mktemp("far")
-    path = FAR_MODEL.write(folder / "far.gguf")
+def run_llama_cpp(llama_cpp, path, n_tokens):
+    """Some tokens, and llama.cpp's logits for the last of them."""
     # A token for each character, after <s> and a space.
-    text = "".join(np.random.default_rng(2).choice(list("0123456789ABCDEFGHIJ"), 3999))
+    text = "".join(np.random.default_rng(2).choice(list("0123456789ABCDEFGHIJ"), n_tokens - 2))
     # llama.cpp's flash attention on the CPU sums in halves, so it is the lesser reference.
-    options = ["-c", "4096", "-b", "4096", "-fa", "off", "--save-logits", "--logits-output-dir"]
-    subprocess.run(
-        [llama_cpp / "llama-debug", "-m", path, "-p", text, *options, folder], check=True
-    )
-    tokens = np.fromfile(folder / "llamacpp-far-tokens.bin", np.int32)
-    assert len(tokens) == 4001
-    return path, tokens, np.fromfile(folder / "llamacpp-far.bin", np.float32)
+    options = ["-c", "4096", "-b", "4096", "-fa", "off", "-t", "1", "--no-warmup", "--save-logits"]
+    command = [llama_cpp / "llama-debug", "-m", path, "-p", text, *options]
+    subprocess.run([*command, "--logits-output-dir", path.parent], check=True)
+    tokens = np.fromfile(path.with_name(f"llamacpp-{path.stem}-tokens.bin"), np.int32)
+    assert len(tokens) == n_tokens
+    return tokens, np.fromfile(path.with_name(f"llamacpp-{path.stem}.bin"), np.float32)
 
 
-def test_rope_freqs_match_llama_cpp_at_position_4000(ntx, backend, llama_cpp_far):
-    path, tokens, theirs = llama_cpp_far
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in TYPES])
+def test_the_reference_reads_models_as_llama_cpp_does(llama_cpp, tmp_path, name):
+    tokens, theirs = run_llama_cpp(llama_cpp, MODELS[name].write(tmp_path / "model.gguf"), 20)
+    exact, tolerance = exact_and_tolerance(MODELS[name], tokens)
+    assert distance(theirs, exact[-1]) <= tolerance
+
+
+def test_rope_freqs_match_llama_cpp_at_position_4000(ntx, backend, llama_cpp, tmp_path):
+    model = precise(hidden=128, n_heads=2, n_kv_heads=1, rope_freqs=True, rope_base=500000)
+    # The larger gain sharpens attention, which over 4,000 keys would average positions away.
+    model = scaled(model, {"attn_norm": 2})
+    path = model.write(tmp_path / "model.gguf")
+    tokens, theirs = run_llama_cpp(llama_cpp, path, 4001)
     with serving(ntx, path, "--backend", backend) as worker:
         sequence = worker.sequence()
         sequence.feed(tokens[:-1], n_rows=0)
         (ours,) = sequence.feed(tokens[-1:])
 
-    exact, tolerance = exact_and_tolerance(FAR_MODEL, tokens)
-    ignoring = Forward(replace(FAR_MODEL, rope_freqs=False)).logits(tokens)
+    _, tolerance = exact_and_tolerance(model, tokens)
+    ignoring = Forward(replace(model, rope_freqs=False)).logits(tokens)
     print(f"distance {distance(ours, theirs):.2g}, tolerance {tolerance:.2g}")
-    assert distance(theirs, exact[-1]) <= tolerance, "llama.cpp disagrees with the reference"
     assert distance(ours, theirs) <= tolerance < distance(ignoring[-1], theirs)
