@@ -1,0 +1,19 @@
+bin_PROGRAMS += ntx-ioserver
+ntx_ioserver_SOURCES = ioserver/main.c
+ntx_ioserver_LDADD = ioserver/libioserver.a shared/libshared.a $(UV_LIBS) $(URING_LIBS)
+
+noinst_LIBRARIES += ioserver/libioserver.a
+ioserver_libioserver_a_SOURCES = \
+	ioserver/file.c ioserver/file.h \
+	ioserver/file_source.c ioserver/file_source.h \
+	ioserver/memory.c ioserver/memory.h \
+	ioserver/options.c ioserver/options.h \
+	ioserver/page_cache.c ioserver/page_cache.h \
+	ioserver/pool.c ioserver/pool.h \
+	ioserver/queue.h \
+	ioserver/region.c ioserver/region.h \
+	ioserver/server.c ioserver/server.h \
+	ioserver/source.h \
+	ioserver/uring.c ioserver/uring.h
+
+include gpuworker/io/local.mk

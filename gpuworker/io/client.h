@@ -10,15 +10,7 @@
 #include <sys/socket.h>
 
 #include "shared/err.h"
-
-/* Of a read's offset, size and place in its region, and of a region's size. */
-enum { IO_ALIGN = 4096 };
-
-struct io_source {
-    char name[256];  /* for messages; the end of the path if that is longer */
-    char method[16]; /* "direct", "buffered" or "mmap" */
-    uint64_t size_bytes, device, inode;
-};
+#include "shared/ipc/io_proto.h"
 
 struct io_region {
     uint8_t *data; /* NULL while there is no region */

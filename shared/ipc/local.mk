@@ -1,6 +1,7 @@
 shared_libshared_a_SOURCES += \
 	shared/ipc/channel.c shared/ipc/channel.h \
 	shared/ipc/daemon.c shared/ipc/daemon.h \
+	shared/ipc/io_proto.h \
 	shared/ipc/ring.c shared/ipc/ring.h \
 	shared/ipc/shm.c shared/ipc/shm.h \
 	shared/ipc/socket.c shared/ipc/socket.h \

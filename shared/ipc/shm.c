@@ -50,13 +50,28 @@ int shm_seal_copy(const void *data, size_t size, struct err *err) {
     return -1;
 }
 
+/* The kernel maps a huge page whole only at an address that is a multiple of its size. */
+static void *map_aligned(int fd, size_t size, int protection) {
+    if (size < SHM_HUGE_PAGE_BYTES) return mmap(NULL, size, protection, MAP_SHARED, fd, 0);
+    size = round_up(size, (size_t)getpagesize());
+    uint8_t *room =
+        mmap(NULL, size + SHM_HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return MAP_FAILED;
+    size_t before = round_up((uintptr_t)room, SHM_HUGE_PAGE_BYTES) - (uintptr_t)room;
+    if (before > 0) munmap(room, before);
+    munmap(room + before + size, SHM_HUGE_PAGE_BYTES - before);
+    void *data = mmap(room + before, size, protection, MAP_SHARED | MAP_FIXED, fd, 0);
+    if (data == MAP_FAILED) munmap(room + before, size);
+    return data;
+}
+
 void *shm_map(int fd, size_t size, int protection, struct err *err) {
     struct stat status;
     if (fstat(fd, &status) < 0 || (uint64_t)status.st_size < size) {
         err_format(err, EPROTO, "shared memory is smaller than the %zu bytes promised", size);
         return NULL;
     }
-    void *data = mmap(NULL, size, protection, MAP_SHARED, fd, 0);
+    void *data = map_aligned(fd, size, protection);
     if (data != MAP_FAILED) return data;
     err_format_errno(err, "cannot map %s of shared memory", format_size(size).text);
     return NULL;

@@ -7,6 +7,8 @@
 
 #include "shared/err.h"
 
+enum { SHM_HUGE_PAGE_BYTES = 2 << 20 };
+
 /* A descriptor of `size` zero bytes that nobody can resize, so no mapping of them raises SIGBUS.
  * `label` shows in /proc/PID/maps. */
 int shm_create(const char *label, size_t size, struct err *err);

@@ -1,0 +1,133 @@
+/* ntx-ioserver: reads byte ranges of the sources on its command line into shared memory. It parses
+ * no model, takes no path from a peer, and writes to no source. */
+#include <fcntl.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <uv.h>
+
+#include "ioserver/file_source.h"
+#include "ioserver/options.h"
+#include "ioserver/server.h"
+#include "shared/ipc/daemon.h"
+#include "shared/log.h"
+#include "shared/util.h"
+
+enum { EXIT_USAGE = 2 };
+
+struct ioserver {
+    uv_loop_t loop;
+    struct file_readers *readers;
+    struct server server;
+    struct daemon *daemon;
+};
+
+static void on_peer(void *context, struct channel *channel) {
+    struct ioserver *self = context;
+    server_add_peer(&self->server, channel);
+}
+
+static void on_stop(void *context) {
+    struct ioserver *self = context;
+    daemon_close(self->daemon);
+    server_drop_peers(&self->server);
+}
+
+/* Shared memory counts for little in the OOM killer's choice, so it would kill bystanders first. */
+static void volunteer_for_oom_killer(void) {
+    int fd = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+    if (fd < 0) return;
+    dprintf(fd, "500");
+    close(fd);
+}
+
+static int count_reservers(void) {
+    cpu_set_t cpus;
+    if (sched_getaffinity(0, sizeof cpus, &cpus) < 0) return POOL_MAX_THREADS;
+    return (int)min_u64((uint64_t)CPU_COUNT(&cpus), POOL_MAX_THREADS);
+}
+
+static int open_server(struct ioserver *self, const struct options *options, struct err *err) {
+    struct server *server = &self->server;
+    server->loop = &self->loop;
+    server->reservers = pool_open(&self->loop, "ntx-reserve", count_reservers(), err);
+    if (!server->reservers) return -1;
+    self->readers = file_readers_open(&self->loop, err);
+    if (!self->readers) return -1;
+    for (int i = 0; i < options->n_sources; i++) {
+        struct source *source =
+            file_source_open(self->readers, options->sources[i], options->method, err);
+        if (!source) return -1;
+        server->sources[server->n_sources++] = source;
+    }
+    return 0;
+}
+
+static void close_server(struct ioserver *self) {
+    struct server *server = &self->server;
+    for (uint32_t i = 0; i < server->n_sources; i++)
+        server->sources[i]->ops->close(server->sources[i]);
+    file_readers_close(self->readers);
+    pool_close(server->reservers);
+}
+
+static char *make_default_address(struct err *err) {
+    char *dir = daemon_default_run_dir();
+    char *address =
+        daemon_make_run_dir(dir, err) < 0 ? NULL : xasprintf("%s/%s", dir, DAEMON_IOSERVER_SOCKET);
+    free(dir);
+    return address;
+}
+
+static int start_listening(struct ioserver *self, const struct options *options, struct err *err) {
+    char *address = options->address ? xstrdup(options->address) : make_default_address(err);
+    if (!address) return -1;
+    struct daemon_config config = {.address = address,
+                                   .protocol = &io_protocol,
+                                   .launcher_fd = options->launcher_fd,
+                                   .context = self,
+                                   .on_peer = on_peer,
+                                   .on_stop = on_stop};
+    self->daemon = daemon_open(&self->loop, &config, err);
+    if (self->daemon) log_debug("listening on %s", address);
+    free(address);
+    return self->daemon ? 0 : -1;
+}
+
+static int run(const struct options *options) {
+    struct ioserver self = {0};
+    struct err err;
+    int status = uv_loop_init(&self.loop);
+    if (status < 0) {
+        err_format(&err, -status, "cannot start an event loop: %s", strerror(-status));
+        daemon_report(options->launcher_fd, &err);
+        return EXIT_FAILURE;
+    }
+    volunteer_for_oom_killer();
+    bool is_up =
+        open_server(&self, options, &err) == 0 && start_listening(&self, options, &err) == 0;
+    daemon_report(options->launcher_fd, is_up ? NULL : &err);
+
+    uv_run(&self.loop, UV_RUN_DEFAULT); /* until on_stop has been called and all work has drained */
+
+    close_server(&self);
+    uv_run(&self.loop, UV_RUN_DEFAULT);
+    uv_loop_close(&self.loop);
+    return is_up ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+int main(int argc, char **argv) {
+    struct options options;
+    struct err err;
+    int parsed = options_parse(&options, argc, argv, &err);
+    log_init(options.launcher_fd >= 0 ? "ntx" : "ntx-ioserver", options.log_level);
+    if (parsed < 0) {
+        daemon_report(options.launcher_fd, &err);
+        return EXIT_USAGE;
+    }
+    if (!options.wants_help && !options.wants_version) return run(&options);
+    fputs(options.wants_help ? options_help : "ntx-ioserver " PACKAGE_VERSION "\n", stdout);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,28 @@
+/* Shared memory that reads land in. Every page exists and is mapped before a region is handed out,
+ * so no later access can raise SIGBUS or stall the loop. Both calls block; any thread may make
+ * them.
+ */
+#ifndef NTX_IOSERVER_REGION_H
+#define NTX_IOSERVER_REGION_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "shared/err.h"
+
+struct region {
+    size_t size_bytes;
+    bool is_writable; /* by the peer */
+    /* Only the kernel may touch this: a peer of the same user could shrink POSIX shm under us. */
+    uint8_t *data;
+};
+
+/* Sets `data` and returns a descriptor for the peer, which the caller closes. Fails with ENOMEM
+ * rather than exhaust the machine or the cgroup, and with ECANCELED soon after `*is_abandoned`. */
+int region_reserve(struct region *region, const atomic_bool *is_abandoned, struct err *err);
+
+void region_release(struct region *region);
+
+#endif

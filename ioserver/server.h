@@ -1,0 +1,27 @@
+/* Answers the requests of io_proto.h for any number of peers. Only the loop's thread may use it. */
+#ifndef NTX_IOSERVER_SERVER_H
+#define NTX_IOSERVER_SERVER_H
+
+#include <uv.h>
+
+#include "ioserver/pool.h"
+#include "ioserver/source.h"
+#include "shared/ipc/channel.h"
+
+/* The caller fills in and owns all but `peers`. */
+struct server {
+    uv_loop_t *loop;
+    struct pool *reservers; /* reserve and release regions */
+    struct source *sources[IO_MAX_SOURCES];
+    uint32_t n_sources;
+    struct peer *peers;
+};
+
+/* Takes the channel over. */
+void server_add_peer(struct server *server, struct channel *channel);
+
+/* Hangs up on every peer. The loop then runs until their reads have drained and their regions are
+ * released. */
+void server_drop_peers(struct server *server);
+
+#endif

@@ -1,0 +1,35 @@
+/* Something that holds a model's bytes. Only the loop's thread may use one. */
+#ifndef NTX_IOSERVER_SOURCE_H
+#define NTX_IOSERVER_SOURCE_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "shared/err.h"
+#include "shared/ipc/io_proto.h"
+
+/* Aligned to IO_ALIGN in every way, and starting inside the source. All of `data` may be written,
+ * also the part past the source's end. */
+struct source_read {
+    uint64_t offset;
+    uint32_t size_bytes;
+    uint8_t *data;
+    bool bypass_cache;
+    const atomic_bool *is_abandoned; /* once true, the source may skip the read and fail it */
+    void (*on_done)(struct source_read *read, const struct err *failure); /* NULL on success */
+};
+
+struct source {
+    const struct source_ops *ops;
+    struct io_source info;
+};
+
+struct source_ops {
+    /* Never blocks, and takes any number. Calls on_done exactly once, from the loop and never from
+     * within this call, when nothing will write to `data` any more. */
+    void (*submit)(struct source *source, struct source_read *read);
+    void (*close)(struct source *source); /* no read may be unfinished */
+};
+
+#endif

@@ -1,0 +1,129 @@
+#include "ioserver/uring.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <liburing.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shared/util.h"
+
+enum {
+    /* 9 ms of a 7 GB/s drive. More would only overflow the block layer's own queue, from where the
+     * kernel retries on threads and out of order. */
+    MAX_BYTES_IN_FLIGHT = 64 << 20,
+    MAX_READS_IN_FLIGHT = 128,
+    RETRY_MS = 1,
+};
+
+struct uring {
+    struct io_uring ring;
+    uv_poll_t completions;
+    uv_timer_t retry;
+    int n_handles;
+    struct queue waiting;
+    uint32_t n_in_flight;
+    uint64_t bytes_in_flight;
+};
+
+static bool has_room(const struct uring *uring) {
+    return uring->n_in_flight < MAX_READS_IN_FLIGHT && uring->bytes_in_flight < MAX_BYTES_IN_FLIGHT;
+}
+
+static void on_retry(uv_timer_t *timer);
+
+static void start_waiting_reads(struct uring *uring) {
+    while (uring->waiting.first && has_room(uring)) {
+        struct uring_read *read = CONTAINER_OF(queue_pop(&uring->waiting), struct uring_read, link);
+        if (atomic_load(read->is_abandoned)) read->size_bytes = 0;
+        struct io_uring_sqe *entry = io_uring_get_sqe(&uring->ring);
+        io_uring_prep_read(entry, read->fd, read->data, read->size_bytes, read->offset);
+        io_uring_sqe_set_data(entry, read);
+        uring->n_in_flight++;
+        uring->bytes_in_flight += read->size_bytes;
+    }
+    if (io_uring_sq_ready(&uring->ring) > 0) io_uring_submit(&uring->ring);
+    /* A kernel that is short of memory leaves entries in the ring. */
+    if (io_uring_sq_ready(&uring->ring) > 0) uv_timer_start(&uring->retry, on_retry, RETRY_MS, 0);
+
+    if (uring->n_in_flight > 0)
+        uv_ref((uv_handle_t *)&uring->completions);
+    else
+        uv_unref((uv_handle_t *)&uring->completions);
+}
+
+static void on_retry(uv_timer_t *timer) {
+    start_waiting_reads(timer->data);
+}
+
+static void on_completions(uv_poll_t *handle, int status, int events) {
+    (void)status, (void)events;
+    struct uring *uring = handle->data;
+    for (struct io_uring_cqe *entry; io_uring_peek_cqe(&uring->ring, &entry) == 0;) {
+        struct uring_read *read = io_uring_cqe_get_data(entry);
+        int result = entry->res;
+        io_uring_cqe_seen(&uring->ring, entry);
+        uring->n_in_flight--;
+        uring->bytes_in_flight -= read->size_bytes;
+        read->on_done(read, result);
+    }
+    start_waiting_reads(uring);
+}
+
+void uring_submit(struct uring *uring, struct uring_read *read) {
+    queue_push(&uring->waiting, &read->link);
+    start_waiting_reads(uring);
+}
+
+/* Returns minus an errno. Linux before 5.6 and some sandboxes make a ring, and then refuse to read
+ * through it; so try a read, which should get as far as finding its descriptor wrong. */
+static int try_reading(struct io_uring *ring) {
+    io_uring_prep_read(io_uring_get_sqe(ring), -1, NULL, 0, 0);
+    int status = io_uring_submit(ring);
+    struct io_uring_cqe *entry;
+    if (status < 0 || (status = io_uring_wait_cqe(ring, &entry)) < 0) return status;
+    status = entry->res == -EBADF ? 0 : -EOPNOTSUPP;
+    io_uring_cqe_seen(ring, entry);
+    return status;
+}
+
+static int start(struct uring *uring, uv_loop_t *loop) {
+    int status = io_uring_queue_init(MAX_READS_IN_FLIGHT, &uring->ring, 0);
+    if (status < 0) return status;
+    status = try_reading(&uring->ring);
+    if (status == 0) status = uv_poll_init(loop, &uring->completions, uring->ring.ring_fd);
+    if (status < 0) {
+        io_uring_queue_exit(&uring->ring);
+        return status;
+    }
+    uv_timer_init(loop, &uring->retry);
+    uring->completions.data = uring->retry.data = uring;
+    uring->n_handles = 2;
+    uv_unref((uv_handle_t *)&uring->completions);
+    uv_poll_start(&uring->completions, UV_READABLE, on_completions);
+    return 0;
+}
+
+struct uring *uring_open(uv_loop_t *loop, struct err *err) {
+    struct uring *uring = xcalloc(1, sizeof *uring);
+    int status = start(uring, loop);
+    if (status == 0) return uring;
+    free(uring);
+    err_format(err, -status, "io_uring is not available (%s)", strerror(-status));
+    return NULL;
+}
+
+static void on_closed(uv_handle_t *handle) {
+    struct uring *uring = handle->data;
+    if (--uring->n_handles > 0) return;
+    io_uring_queue_exit(&uring->ring);
+    free(uring);
+}
+
+void uring_close(struct uring *uring) {
+    if (!uring) return;
+    assert(uring->n_in_flight == 0);
+    uv_close((uv_handle_t *)&uring->completions, on_closed);
+    uv_close((uv_handle_t *)&uring->retry, on_closed);
+}

@@ -1,0 +1,74 @@
+/* The messages between the worker and the ioserver.
+ *
+ * Every request gets exactly one reply with its kind and id, in any order. A request that cannot be
+ * met fails alone. A peer with more than IO_MAX_IN_FLIGHT unanswered is dropped. */
+#ifndef NTX_SHARED_IPC_IO_PROTO_H
+#define NTX_SHARED_IPC_IO_PROTO_H
+
+#include <stdint.h>
+
+#include "shared/err.h"
+#include "shared/ipc/channel.h"
+
+enum {
+    IO_VERSION = 1,
+    IO_ALIGN = 4096, /* of a read's offset, size and place in its region, and of a region's size */
+    IO_MAX_SOURCES = 256,
+    IO_MAX_REGIONS = 32768, /* of one peer; Linux allows a process 65,530 mappings */
+    IO_MAX_READ_BYTES = 2 << 20,
+    IO_MAX_IN_FLIGHT = CHANNEL_SLOTS,
+};
+
+#define IO_MAX_REGION_BYTES (UINT64_C(16) << 30)
+
+static const struct channel_protocol io_protocol = {"ntx-ioserver", IO_VERSION, 0};
+
+enum io_request_kind {
+    IO_DESCRIBE = 1, /* -> server */
+    IO_SOURCE,       /* source -> source */
+    IO_REGION_NEW,   /* new_region -> region, and its descriptor */
+    IO_REGION_FREE,  /* region; answered once its reads have ended and the memory is let go */
+    IO_READ,         /* read; it may end past the source's end by less than IO_ALIGN */
+};
+
+struct io_request {
+    uint32_t kind, id;
+    union {
+        uint32_t source, region;
+        struct {
+            uint64_t size_bytes;
+            uint32_t is_writable;
+        } new_region;
+        struct {
+            uint32_t source, region;
+            uint64_t offset, at; /* in the source, and in the region */
+            uint32_t size_bytes;
+            uint32_t bypass_cache;
+        } read;
+    };
+};
+
+struct io_source {
+    char name[256];  /* for messages; the end of the path if that is longer */
+    char method[16]; /* "direct", "buffered" or "mmap" */
+    uint64_t size_bytes, device, inode;
+};
+
+struct io_reply {
+    uint32_t kind, id;
+    uint32_t has_failed;
+    union {
+        struct err err;
+        struct {
+            uint64_t available_bytes; /* of memory, now */
+            uint32_t n_sources;
+        } server;
+        struct io_source source;
+        uint32_t region;
+    };
+};
+
+_Static_assert(sizeof(struct io_request) == 40, "a change of layout needs a new IO_VERSION");
+_Static_assert(sizeof(struct io_reply) == 784, "a change of layout needs a new IO_VERSION");
+
+#endif
