@@ -1,0 +1,289 @@
+#include "frontend/hub/convert/convert.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "frontend/hub/convert/config.h"
+#include "frontend/hub/convert/encode.h"
+#include "frontend/hub/convert/safetensors.h"
+#include "frontend/hub/convert/vocab.h"
+#include "frontend/hub/files.h"
+#include "frontend/hub/progress.h"
+#include "shared/util.h"
+
+#define INDEX_FILE "model.safetensors.index.json"
+
+enum { NAME_BYTES = 64, MAX_WEIGHT_FILES = 512, QUANTIZATION_VERSION = 2, ROWS_A_REPORT = 1024 };
+
+struct tensor {
+    char source_name[NAME_BYTES];
+    uint64_t n_columns, n_rows; /* n_rows is 0 for a vector */
+    bool is_rotated;            /* by RoPE: the queries and keys */
+    enum quant_type type;
+    struct safetensor source;
+};
+
+struct convert {
+    const struct convert_source *source;
+    const struct convert_target *target;
+    struct config config;
+    struct header header;
+    struct hub_files weight_files;
+    struct safetensors *weights;
+    struct tensor *tensors;
+    size_t n_tensors;
+};
+
+struct output {
+    const char *path;
+    FILE *stream;
+    uint64_t size_bytes;
+    struct progress progress;
+};
+
+const struct convert_target *convert_find_target(const char *name) {
+    static const struct convert_target targets[] = {
+        {"Q8_0", QUANT_Q8_0, 7},
+        {"F16", QUANT_F16, 1},
+        {"BF16", QUANT_BF16, 32},
+        {"F32", QUANT_F32, 0},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(targets); i++)
+        if (!name || strcasecmp(name, targets[i].name) == 0) return &targets[i];
+    return NULL;
+}
+
+static int add_weight_file(struct hub_files *files, const char *name, struct err *err) {
+    if (!name || !path_has_suffix(name, ".safetensors"))
+        return err_set(err, EINVAL, INDEX_FILE " names something other than a safetensors file");
+    for (size_t i = 0; i < files->count; i++)
+        if (strcmp(files->paths[i], name) == 0) return 0;
+    if (files->count == MAX_WEIGHT_FILES)
+        return err_set(err, EFBIG, INDEX_FILE " names more than %d files", MAX_WEIGHT_FILES);
+    files_add(files, xstrdup(name));
+    return 0;
+}
+
+static int list_weight_files(const struct convert_source *source, struct hub_files *files,
+                             struct err *err) {
+    json_t *index = NULL, *file;
+    const char *tensor;
+    if (source_read_json(source, INDEX_FILE, &index, err) < 0) return -1;
+    int result = 0;
+    json_object_foreach(json_given(index, "weight_map"), tensor, file) {
+        if (result == 0) result = add_weight_file(files, json_string_value(file), err);
+    }
+    if (files->count == 0) files_add(files, xstrdup("model.safetensors"));
+    json_decref(index);
+    return result;
+}
+
+bool convert_is_complete(const struct convert_source *source) {
+    struct err ignored;
+    struct hub_files names = {0};
+    bool complete = list_weight_files(source, &names, &ignored) == 0;
+    files_add(&names, xstrdup("config.json"));
+    files_add(&names, xstrdup("tokenizer.json"));
+    files_add(&names, xstrdup("tokenizer_config.json"));
+    for (size_t i = 0; complete && i < names.count; i++) {
+        char *path = NULL;
+        complete = source->fetch(source->context, names.paths[i], &path, &ignored) > 0;
+        free(path);
+    }
+    hub_files_fini(&names);
+    return complete;
+}
+
+/* The names are given without ".weight", and for a layer, without its prefix. */
+struct role {
+    const char *name, *source_name;
+    uint64_t n_columns, n_rows;
+    bool is_rotated;
+};
+
+static void plan_tensor(struct convert *c, const char *prefix, const char *source_prefix,
+                        struct role role) {
+    c->tensors = xrealloc(c->tensors, c->n_tensors + 1, sizeof *c->tensors);
+    struct tensor *t = &c->tensors[c->n_tensors++];
+    *t = (struct tensor){
+        .n_columns = role.n_columns, .n_rows = role.n_rows, .is_rotated = role.is_rotated};
+    t->type = role.n_rows ? c->target->type : QUANT_F32;
+    if (t->n_columns % quant_info(t->type)->block_weights) t->type = QUANT_F16;
+    char name[NAME_BYTES];
+    snprintf(name, sizeof name, "%s%s.weight", prefix, role.name);
+    snprintf(t->source_name, sizeof t->source_name, "%s%s.weight", source_prefix, role.source_name);
+    header_add_tensor(&c->header, name, t->type, t->n_columns, t->n_rows);
+}
+
+static void plan_layer(struct convert *c, uint32_t layer) {
+    const struct config *m = &c->config;
+    uint64_t hidden = m->hidden_size, ffn = m->ffn_size;
+    uint64_t q = (uint64_t)m->n_heads * m->head_size, kv = (uint64_t)m->n_kv_heads * m->head_size;
+    const struct role roles[] = {
+        {"attn_norm", "input_layernorm", hidden, 0, false},
+        {"attn_q", "self_attn.q_proj", hidden, q, true},
+        {"attn_k", "self_attn.k_proj", hidden, kv, true},
+        {"attn_v", "self_attn.v_proj", hidden, kv, false},
+        {"attn_output", "self_attn.o_proj", q, hidden, false},
+        {"ffn_norm", "post_attention_layernorm", hidden, 0, false},
+        {"ffn_gate", "mlp.gate_proj", hidden, ffn, false},
+        {"ffn_up", "mlp.up_proj", hidden, ffn, false},
+        {"ffn_down", "mlp.down_proj", ffn, hidden, false},
+    };
+    char prefix[16], source_prefix[32];
+    snprintf(prefix, sizeof prefix, "blk.%" PRIu32 ".", layer);
+    snprintf(source_prefix, sizeof source_prefix, "model.layers.%" PRIu32 ".", layer);
+    for (size_t i = 0; i < ARRAY_SIZE(roles); i++) plan_tensor(c, prefix, source_prefix, roles[i]);
+}
+
+/* In the order of a pass, so that streaming the model reads the file from start to end. */
+static void plan_tensors(struct convert *c) {
+    const struct config *m = &c->config;
+    uint64_t hidden = m->hidden_size, vocab = m->vocab_size;
+    if (m->has_rope_freqs)
+        header_add_tensor(&c->header, "rope_freqs.weight", QUANT_F32, m->head_size / 2, 0);
+    plan_tensor(c, "", "model.", (struct role){"token_embd", "embed_tokens", hidden, vocab, false});
+    for (uint32_t layer = 0; layer < m->n_layers; layer++) plan_layer(c, layer);
+    plan_tensor(c, "", "model.", (struct role){"output_norm", "norm", hidden, 0, false});
+    if (!m->tied_embeddings)
+        plan_tensor(c, "", "", (struct role){"output", "lm_head", hidden, vocab, false});
+}
+
+static int plan_file(struct convert *c, const json_t *config, struct err *err) {
+    if (config_parse(&c->config, config, err) < 0) return -1;
+    header_add_string(&c->header, "general.architecture", "llama");
+    header_add_string(&c->header, "general.type", "model");
+    header_add_string(&c->header, "general.name", c->source->model_name);
+    header_add_u32(&c->header, "general.file_type", c->target->file_type);
+    header_add_u32(&c->header, "general.quantization_version", QUANTIZATION_VERSION);
+    config_write(&c->config, &c->header);
+    if (vocab_write(c->source, config, c->config.vocab_size, &c->header, err) < 0) return -1;
+    plan_tensors(c);
+    header_finish(&c->header);
+    return list_weight_files(c->source, &c->weight_files, err);
+}
+
+struct convert *convert_open(const struct convert_source *source,
+                             const struct convert_target *target, struct err *err) {
+    struct convert *c = xcalloc(1, sizeof *c);
+    *c = (struct convert){.source = source, .target = target, .weights = safetensors_new()};
+    header_init(&c->header);
+    json_t *config = NULL;
+    int found = source_read_json(source, "config.json", &config, err);
+    if (source_require(found, "config.json", err) < 0 || plan_file(c, config, err) < 0) {
+        convert_close(c);
+        c = NULL;
+    }
+    json_decref(config);
+    return c;
+}
+
+void convert_close(struct convert *convert) {
+    if (!convert) return;
+    free(convert->tensors);
+    safetensors_free(convert->weights);
+    hub_files_fini(&convert->weight_files);
+    header_fini(&convert->header);
+    free(convert);
+}
+
+const struct hub_files *convert_weight_files(const struct convert *convert) {
+    return &convert->weight_files;
+}
+
+uint64_t convert_output_bytes(const struct convert *convert) {
+    return convert->header.size + convert->header.data_bytes;
+}
+
+static int fetch_weights(struct convert *c, struct err *err) {
+    for (size_t i = 0; i < c->weight_files.count; i++) {
+        const char *name = c->weight_files.paths[i];
+        char *path = NULL;
+        if (source_require(c->source->fetch(c->source->context, name, &path, err), name, err) < 0)
+            return -1;
+        int result = safetensors_add_file(c->weights, path, err);
+        free(path);
+        if (result < 0) return err_wrap(err, "%s", name);
+    }
+    return 0;
+}
+
+static int match_tensors(struct convert *c, struct err *err) {
+    for (struct tensor *t = c->tensors; t < c->tensors + c->n_tensors; t++)
+        if (safetensors_take(c->weights, t->source_name, t->n_columns, t->n_rows, &t->source, err) <
+            0)
+            return -1;
+    /* Some checkpoints also save what follows from the rest. */
+    safetensors_drop(c->weights, ".rotary_emb.inv_freq");
+    safetensors_drop(c->weights, "lm_head.weight");
+    const char *extra = safetensors_any_left(c->weights);
+    if (extra) return err_set(err, ENOTSUP, "tensor %s has no place in a llama model", extra);
+    return 0;
+}
+
+static int put(struct output *out, const void *data, size_t size, struct err *err) {
+    if (fwrite(data, 1, size, out->stream) != size)
+        return err_sys(err, "cannot write %s", out->path);
+    out->size_bytes += size;
+    return 0;
+}
+
+static int pad(struct output *out, struct err *err) {
+    static const uint8_t zeros[HEADER_ALIGNMENT];
+    return put(out, zeros, round_up(out->size_bytes, HEADER_ALIGNMENT) - out->size_bytes, err);
+}
+
+/* Transformers rotates element i of a head with element i + size / 2; GGUF, 2i with 2i + 1. */
+static uint64_t unpaired_row(uint64_t row, uint64_t head_size) {
+    uint64_t within = row % head_size;
+    return row - within + within % 2 * (head_size / 2) + within / 2;
+}
+
+static int write_rows(const struct tensor *t, uint32_t head_size, float *weights, void *bytes,
+                      struct output *out, struct err *err) {
+    for (uint64_t row = 0; row < max_u64(t->n_rows, 1); row++) {
+        if (row % ROWS_A_REPORT == 0 && progress_report(&out->progress, out->size_bytes, err) < 0)
+            return -1;
+        uint64_t source_row = t->is_rotated ? unpaired_row(row, head_size) : row;
+        if (safetensors_read_row(&t->source, source_row, bytes, err) < 0) return -1;
+        quant_decode(t->source.type, bytes, weights, t->n_columns);
+        if (encode_weights(t->type, weights, t->n_columns, bytes, err) < 0 ||
+            put(out, bytes, quant_bytes(t->type, t->n_columns), err) < 0)
+            return -1;
+    }
+    return pad(out, err);
+}
+
+static int write_file(const struct convert *c, struct output *out, struct err *err) {
+    const struct config *m = &c->config;
+    size_t rope_bytes = m->has_rope_freqs ? m->head_size / 2 * sizeof(float) : 0;
+    if (put(out, c->header.bytes, c->header.size, err) < 0 ||
+        put(out, m->rope_freqs, rope_bytes, err) < 0 || pad(out, err) < 0)
+        return -1;
+    for (const struct tensor *t = c->tensors; t < c->tensors + c->n_tensors; t++) {
+        float *weights = xcalloc(t->n_columns, sizeof *weights);
+        void *bytes = xcalloc(t->n_columns, sizeof *weights); /* no type is wider */
+        int result = write_rows(t, m->head_size, weights, bytes, out, err);
+        free(bytes);
+        free(weights);
+        if (result < 0) return err_wrap(err, "tensor %s", t->source_name);
+    }
+    return progress_report(&out->progress, out->size_bytes, err);
+}
+
+int convert_write(struct convert *convert, const char *path, const struct hub_options *options,
+                  struct err *err) {
+    if (fetch_weights(convert, err) < 0 || match_tensors(convert, err) < 0) return -1;
+    FILE *stream = fopen(path, "wbe");
+    if (!stream) return err_sys(err, "cannot create %s", path);
+    char *label = xasprintf("converting to %s", convert->target->name);
+    struct output out = {path, stream, 0, {options, label, convert_output_bytes(convert)}};
+    int result = write_file(convert, &out, err);
+    if (fclose(stream) != 0 && result == 0) result = err_sys(err, "cannot write %s", path);
+    free(label);
+    return result;
+}
