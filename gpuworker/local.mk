@@ -1,0 +1,34 @@
+include gpuworker/io/local.mk
+
+noinst_LIBRARIES += gpuworker/libworker.a
+gpuworker_libworker_a_SOURCES = \
+	gpuworker/progress.h \
+	gpuworker/runner.c gpuworker/runner.h \
+	gpuworker/settings.c gpuworker/settings.h \
+	gpuworker/io/reader.c gpuworker/io/reader.h \
+	gpuworker/kv/cache.c gpuworker/kv/cache.h \
+	gpuworker/kv/sequence.c gpuworker/kv/sequence.h \
+	gpuworker/model/model.c gpuworker/model/model.h \
+	gpuworker/model/shards.c gpuworker/model/shards.h \
+	gpuworker/pass/batch.c gpuworker/pass/batch.h \
+	gpuworker/pass/forward.c gpuworker/pass/forward.h \
+	gpuworker/pass/pass.c gpuworker/pass/pass.h \
+	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
+	gpuworker/pass/top.c gpuworker/pass/top.h \
+	gpuworker/pass/workspace.c gpuworker/pass/workspace.h \
+	gpuworker/placement/ceilings.c gpuworker/placement/ceilings.h \
+	gpuworker/placement/feed.c gpuworker/placement/feed.h \
+	gpuworker/placement/home.c gpuworker/placement/home.h \
+	gpuworker/placement/link.c gpuworker/placement/link.h \
+	gpuworker/placement/machine.c gpuworker/placement/machine.h \
+	gpuworker/placement/move.c gpuworker/placement/move.h \
+	gpuworker/placement/planner.c gpuworker/placement/planner.h \
+	gpuworker/placement/pool.c gpuworker/placement/pool.h \
+	gpuworker/placement/stream.c gpuworker/placement/stream.h \
+	gpuworker/placement/weights.c gpuworker/placement/weights.h \
+	gpuworker/serve/engine.c gpuworker/serve/engine.h \
+	gpuworker/serve/job.c gpuworker/serve/job.h \
+	gpuworker/serve/scheduler.c gpuworker/serve/scheduler.h \
+	gpuworker/serve/server.c gpuworker/serve/server.h
+
+WORKER_LIBS = gpuworker/libworker.a gpuworker/io/libio.a $(BACKEND_LIBS) shared/libshared.a $(UV_LIBS)

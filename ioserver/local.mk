@@ -15,5 +15,3 @@ ioserver_libioserver_a_SOURCES = \
 	ioserver/server.c ioserver/server.h \
 	ioserver/source.h \
 	ioserver/uring.c ioserver/uring.h
-
-include gpuworker/io/local.mk

@@ -55,8 +55,9 @@ struct work_node {
     int32_t parent; /* an earlier node, or WORK_ROOT */
 };
 
-/* Commit, then eval, then logits, each optional, in one round trip. A refused step changes nothing.
- * One that is cancelled, or finds the KV cache full, has committed and keeps some of its nodes. */
+/* Commit, then eval, then logits, each optional, in one round trip. An invalid step changes
+ * nothing. One that finds the KV cache full (ENOSPC) has committed. One that is cancelled may have
+ * done any part of its work, so the sequence is best closed. */
 struct work_step {
     uint32_t sequence;
     int32_t commit; /* the path from the root to this node is kept, and the rest dropped */

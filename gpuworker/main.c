@@ -1,0 +1,69 @@
+/* ntx-gpuworker: keeps a model's weights in VRAM, RAM and storage, and runs passes for frontends.
+ */
+#include <stdlib.h>
+#include <uv.h>
+
+#include "gpuworker/serve/server.h"
+#include "shared/ipc/daemon.h"
+
+struct worker {
+    struct io_client *io;
+    struct model *model;
+    struct server *server;
+};
+
+static int start(struct worker *w, uv_loop_t *loop, const struct settings *settings,
+                 struct err *err) {
+    w->io = io_connect(settings->ioserver_address, err);
+    if (!w->io) return -1;
+    struct shards *shards = shards_read(w->io, err);
+    if (!shards) return -1;
+
+    uint32_t n_sources;
+    w->model = model_new(shards, err);
+    if (w->model)
+        w->server = server_open(loop, settings, w->io, w->model, shards_metadata(shards), err);
+    else
+        err_prefix(err, "%s", io_sources(w->io, &n_sources)->name);
+    shards_free(shards);
+    return w->server ? 0 : -1;
+}
+
+static int run(const struct settings *settings) {
+    struct worker worker = {0};
+    struct err err;
+    uv_loop_t loop;
+    int status = uv_loop_init(&loop);
+    if (status < 0) {
+        err_format(&err, -status, "cannot start an event loop: %s", uv_strerror(status));
+        daemon_report(settings->launcher_fd, &err);
+        return -1;
+    }
+
+    int result = start(&worker, &loop, settings, &err);
+    daemon_report(settings->launcher_fd, result < 0 ? &err : NULL);
+    if (result == 0) {
+        uv_run(&loop, UV_RUN_DEFAULT);
+        result = server_close(worker.server, &err);
+        if (result < 0 && settings->launcher_fd < 0) log_error("%s", err.text);
+    }
+    model_free(worker.model);
+    io_close(worker.io);
+    uv_loop_close(&loop);
+    return result;
+}
+
+int main(int argc, char **argv) {
+    struct settings settings;
+    struct err err;
+    int parsed = settings_parse(&settings, argc, argv, &err), status = EXIT_SUCCESS;
+    log_init(settings.launcher_fd < 0 ? "ntx-gpuworker" : "ntx", settings.log_level);
+    if (parsed < 0) {
+        log_error("%s", err.text);
+        status = 2;
+    } else if (parsed == 0 && run(&settings) < 0) {
+        status = EXIT_FAILURE;
+    }
+    settings_fini(&settings);
+    return status;
+}

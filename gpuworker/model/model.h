@@ -1,0 +1,54 @@
+/* A model as the worker sees it: its shape, and where each tensor lies in the ioserver's sources.
+ * It is made from the GGUF headers alone and never changes. */
+#ifndef NTX_GPUWORKER_MODEL_MODEL_H
+#define NTX_GPUWORKER_MODEL_MODEL_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "gpuworker/model/shards.h"
+#include "kernels/kernels.h"
+#include "shared/err.h"
+
+enum { MODEL_MAX_LAYERS = 1024 };
+
+/* The matrices of one matmul, which are placed and moved together. */
+struct unit {
+    uint32_t layer; /* n_layers for the output matrix */
+    uint32_t n_tensors;
+    struct tensor tensors[KERN_MAX_MATRICES];
+    uint64_t device_at[KERN_MAX_MATRICES], device_bytes; /* how they are packed on the device */
+};
+
+enum layer_unit { UNIT_QKV, UNIT_ATTN_OUT, UNIT_GATE_UP, UNIT_DOWN, UNITS_PER_LAYER };
+enum layer_norm { NORM_ATTN, NORM_FFN, NORMS_PER_LAYER };
+
+struct model {
+    uint32_t n_layers, n_embd, n_ffn, n_vocab, train_ctx_size;
+    uint32_t n_heads, n_kv_heads, head_size;
+    float norm_eps;
+
+    uint32_t n_rope_pairs;
+    float rope_base, rope_scale; /* positions are divided by the scale */
+    struct tensor rope_divisors; /* one for each pair's frequency; n_cols is 0 if absent */
+
+    struct tensor embedding;
+    bool is_tied; /* the output matrix is the embedding table */
+
+    /* Both in the order of a pass: the layers' own, then the output's. */
+    uint32_t n_units, n_norms;
+    struct unit *units;
+    struct tensor *norms;
+};
+
+/* Refuses, by name, whatever it would not compute correctly. */
+struct model *model_new(struct shards *shards, struct err *err);
+void model_free(struct model *model);
+
+static inline uint32_t model_output_unit(const struct model *model) {
+    return model->n_units - 1;
+}
+
+uint64_t unit_weight_bytes(const struct unit *unit);
+
+#endif

@@ -1,0 +1,138 @@
+#include "gpuworker/model/shards.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "shared/util.h"
+
+struct shard {
+    struct gguf *gguf;
+    bool *is_taken; /* for each of its tensors */
+};
+
+struct shards {
+    uint32_t count;
+    struct shard shard[];
+};
+
+struct header_source {
+    struct reader *reader;
+    uint32_t source;
+};
+
+static int read_header_bytes(void *context, void *buffer, uint64_t offset, size_t size,
+                             struct err *err) {
+    const struct header_source *from = context;
+    struct io_extent extent = {from->source, offset, size};
+    return reader_gather(from->reader, &extent, 1, buffer, err);
+}
+
+static int check_position(const struct gguf *gguf, uint32_t index, uint32_t count,
+                          struct err *err) {
+    uint32_t own_index = 0, own_count = 1;
+    if (gguf_get_u32(gguf, "split.no", &own_index, err) < 0 ||
+        gguf_get_u32(gguf, "split.count", &own_count, err) < 0)
+        return -1;
+    if (own_count == 0) own_count = 1; /* as llama-gguf-split leaves a merged file */
+    if (own_index == index && own_count == count) return 0;
+    return err_set(err, EINVAL,
+                   "it is shard %u of %u, but was found as %u of %u; a split model's files must "
+                   "keep their names, such as NAME-00001-of-%05u.gguf",
+                   own_index + 1, own_count, index + 1, count, own_count);
+}
+
+static int add_shard(struct shards *shards, struct reader *reader, const struct io_source *source,
+                     uint32_t count, struct err *err) {
+    struct header_source from = {reader, shards->count};
+    struct gguf *gguf = gguf_read(read_header_bytes, &from, source->size_bytes, err);
+    if (!gguf) return -1;
+
+    size_t n_tensors;
+    const struct gguf_tensor *tensors = gguf_tensors(gguf, &n_tensors);
+    int result = check_position(gguf, from.source, count, err);
+    for (size_t i = 0; result == 0 && i < n_tensors; i++)
+        if (shards_find(shards, tensors[i].name))
+            result = err_set(err, EINVAL, "tensor %s is in an earlier shard too", tensors[i].name);
+    shards->shard[shards->count++] = (struct shard){gguf, xcalloc(n_tensors, sizeof(bool))};
+    return result;
+}
+
+struct shards *shards_read(struct io_client *io, struct err *err) {
+    uint32_t count;
+    const struct io_source *sources = io_sources(io, &count);
+    struct shards *shards = xcalloc(1, sizeof *shards + count * sizeof *shards->shard);
+    struct reader *reader = reader_new(io, err);
+    int result = reader ? 0 : -1;
+    for (uint32_t i = 0; result == 0 && i < count; i++)
+        if (add_shard(shards, reader, &sources[i], count, err) < 0)
+            result = err_wrap(err, "%s", sources[i].name);
+    reader_free(reader);
+    if (result == 0) return shards;
+    shards_free(shards);
+    return NULL;
+}
+
+void shards_free(struct shards *shards) {
+    if (!shards) return;
+    for (uint32_t i = 0; i < shards->count; i++) {
+        gguf_free(shards->shard[i].gguf);
+        free(shards->shard[i].is_taken);
+    }
+    free(shards);
+}
+
+const struct gguf *shards_metadata(const struct shards *shards) {
+    return shards->shard[0].gguf;
+}
+
+static const struct gguf_tensor *locate(const struct shards *shards, const char *name,
+                                        uint32_t *source) {
+    for (*source = 0; *source < shards->count; ++*source) {
+        const struct gguf_tensor *found = gguf_find_tensor(shards->shard[*source].gguf, name);
+        if (found) return found;
+    }
+    return NULL;
+}
+
+const struct gguf_tensor *shards_find(const struct shards *shards, const char *name) {
+    uint32_t source;
+    return locate(shards, name, &source);
+}
+
+int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                struct tensor *tensor, struct err *err) {
+    uint32_t source;
+    const struct gguf_tensor *found = locate(shards, name, &source);
+    if (!found) return err_set(err, ENOENT, "tensor %s is missing", name);
+
+    const struct quant_info *type = quant_info(found->type);
+    if (!type->decode_block)
+        return err_set(err, ENOTSUP,
+                       "tensor %s has type %s, which is not supported (supported: %s)", name,
+                       type->name, quant_supported_names());
+    const uint64_t *dims = found->dims;
+    if (dims[0] != n_cols || dims[1] != n_rows || dims[2] != 1 || dims[3] != 1)
+        return err_set(
+            err, EINVAL,
+            "tensor %s has shape %" PRIu64 " x %" PRIu64 "%s, but the metadata calls for %u x %u",
+            name, dims[0], dims[1], dims[2] * dims[3] > 1 ? " x ..." : "", n_cols, n_rows);
+
+    size_t n_tensors;
+    struct shard *shard = &shards->shard[source];
+    shard->is_taken[found - gguf_tensors(shard->gguf, &n_tensors)] = true;
+    *tensor =
+        (struct tensor){found->type, n_cols, n_rows, {source, found->offset, found->size_bytes}};
+    return 0;
+}
+
+const char *shards_untaken(const struct shards *shards) {
+    for (const struct shard *shard = shards->shard; shard < shards->shard + shards->count;
+         shard++) {
+        size_t n_tensors;
+        const struct gguf_tensor *tensors = gguf_tensors(shard->gguf, &n_tensors);
+        for (size_t i = 0; i < n_tensors; i++)
+            if (!shard->is_taken[i]) return tensors[i].name;
+    }
+    return NULL;
+}

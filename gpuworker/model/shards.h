@@ -1,0 +1,37 @@
+/* The GGUF files of one model, as one set of metadata and one table of tensors. */
+#ifndef NTX_GPUWORKER_MODEL_SHARDS_H
+#define NTX_GPUWORKER_MODEL_SHARDS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "gpuworker/io/reader.h"
+#include "shared/err.h"
+#include "shared/model/gguf.h"
+#include "shared/model/quant.h"
+
+struct tensor {
+    enum quant_type type;
+    uint32_t n_cols, n_rows;
+    struct io_extent extent;
+};
+
+struct shards;
+
+/* Reads the header of each of the ioserver's sources, and checks that they form one model. */
+struct shards *shards_read(struct io_client *io, struct err *err);
+void shards_free(struct shards *shards);
+
+const struct gguf *shards_metadata(const struct shards *shards);
+
+/* NULL if no shard has it. */
+const struct gguf_tensor *shards_find(const struct shards *shards, const char *name);
+
+/* Looks up a tensor that must have this shape and a supported type, and marks it as taken. */
+int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                struct tensor *tensor, struct err *err);
+
+/* The name of a tensor that was never taken, or NULL. */
+const char *shards_untaken(const struct shards *shards);
+
+#endif

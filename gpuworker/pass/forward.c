@@ -1,0 +1,88 @@
+#include "gpuworker/pass/forward.h"
+
+#include <math.h>
+
+static float *floats(const struct forward *f, size_t at) {
+    return (float *)(f->device + at);
+}
+
+/* The residual stream goes through norm `norm` and then the matrices. */
+static struct kern_matmul from_residual(const struct forward *f, uint32_t n_tokens, uint32_t norm,
+                                        enum kern_epilogue epilogue, float *y) {
+    return (struct kern_matmul){
+        .n_tokens = n_tokens,
+        .x = floats(f, f->ws->input_at),
+        .norm = floats(f, f->ws->norms_at + norm * workspace_norm_bytes(f->model)),
+        .norm_eps = f->model->norm_eps,
+        .epilogue = epilogue,
+        .y = {y},
+        .scratch = f->device + f->ws->scratch_at,
+    };
+}
+
+/* The product is added to the residual stream. */
+static struct kern_matmul into_residual(const struct forward *f, uint32_t n_tokens,
+                                        const float *x) {
+    return (struct kern_matmul){
+        .n_tokens = n_tokens,
+        .x = x,
+        .epilogue = KERN_ADD,
+        .y = {floats(f, f->ws->input_at)},
+        .scratch = f->device + f->ws->scratch_at,
+    };
+}
+
+static void attention_block(const struct forward *f, const struct batch *batch,
+                            const uint8_t *input, uint32_t layer) {
+    const struct workspace *ws = f->ws;
+    const uint8_t *uploaded = f->device + ws->input_at;
+    struct kern_attention attention = {
+        .n_tokens = batch->n_tokens,
+        .n_heads = f->model->n_heads,
+        .q = floats(f, ws->q_at),
+        .k = floats(f, ws->k_at),
+        .v = floats(f, ws->v_at),
+        .out = floats(f, ws->attended_at),
+        .scale = 1 / sqrtf((float)f->model->head_size),
+        .n_rope_pairs = f->model->n_rope_pairs,
+        .rope = (const float *)(uploaded + batch->rope_at),
+        .kv = workspace_kv(f->model, f->device + ws->kv_at),
+        .layer = layer,
+        .n_spans = batch->n_parts,
+        .spans = (const struct kern_span *)(uploaded + batch->spans_at),
+        .host_spans = (const struct kern_span *)(input + batch->spans_at),
+        .tables = (const uint32_t *)(uploaded + batch->tables_at),
+        .scratch = f->device + ws->scratch_at,
+    };
+    struct kern_matmul qkv = from_residual(f, batch->n_tokens, layer * NORMS_PER_LAYER + NORM_ATTN,
+                                           KERN_STORE, attention.q);
+    qkv.y[1] = attention.k;
+    qkv.y[2] = attention.v;
+
+    schedule_matmul(f->schedule, layer * UNITS_PER_LAYER + UNIT_QKV, qkv);
+    schedule_attention(f->schedule, attention);
+    schedule_matmul(f->schedule, layer * UNITS_PER_LAYER + UNIT_ATTN_OUT,
+                    into_residual(f, batch->n_tokens, attention.out));
+}
+
+static void feed_forward_block(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
+    float *gated = floats(f, f->ws->ffn_at);
+    schedule_matmul(
+        f->schedule, layer * UNITS_PER_LAYER + UNIT_GATE_UP,
+        from_residual(f, n_tokens, layer * NORMS_PER_LAYER + NORM_FFN, KERN_SWIGLU, gated));
+    schedule_matmul(f->schedule, layer * UNITS_PER_LAYER + UNIT_DOWN,
+                    into_residual(f, n_tokens, gated));
+}
+
+void forward_layers(const struct forward *f, const struct batch *batch, const uint8_t *input) {
+    for (uint32_t layer = 0; layer < f->model->n_layers; layer++) {
+        attention_block(f, batch, input, layer);
+        feed_forward_block(f, batch->n_tokens, layer);
+    }
+}
+
+void forward_output(const struct forward *f, uint32_t n_rows) {
+    schedule_matmul(
+        f->schedule, model_output_unit(f->model),
+        from_residual(f, n_rows, f->model->n_norms - 1, KERN_STORE, floats(f, f->ws->logits_at)));
+}

@@ -1,0 +1,25 @@
+/* A pass as data: kernels in order, cut into segments by the plan.
+ *
+ * Inside a segment nothing waits and every address is known, so it can be launched as a whole. A
+ * streamed unit has a segment to itself: before it the compute stream waits for the unit's copy,
+ * and after it the unit's room in the staging ring is given back. */
+#ifndef NTX_GPUWORKER_PASS_SCHEDULE_H
+#define NTX_GPUWORKER_PASS_SCHEDULE_H
+
+#include "gpuworker/placement/weights.h"
+
+struct schedule;
+
+struct schedule *schedule_new(const struct model *model, struct weights *weights,
+                              struct backend *backend);
+void schedule_free(struct schedule *schedule);
+
+/* Appends a matmul with the matrices of `unit`, which are filled in here. */
+void schedule_matmul(struct schedule *schedule, uint32_t unit, struct kern_matmul op);
+void schedule_attention(struct schedule *schedule, struct kern_attention op);
+
+/* Gives it all to the compute stream, and leaves the schedule empty. Progress, which may be NULL,
+ * counts kernels. */
+int schedule_run(struct schedule *schedule, const struct progress *progress, struct err *err);
+
+#endif

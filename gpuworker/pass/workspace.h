@@ -1,0 +1,39 @@
+/* The device memory that passes need besides the units: norms, activations and the KV cache. It is
+ * one block of the pool, and its size follows from the model and the context alone. */
+#ifndef NTX_GPUWORKER_PASS_WORKSPACE_H
+#define NTX_GPUWORKER_PASS_WORKSPACE_H
+
+#include <stdint.h>
+
+#include "gpuworker/backend/backend.h"
+#include "gpuworker/model/model.h"
+#include "shared/util.h"
+
+enum {
+    /* A GPU picks its kernels by the size of the batch, so this does not depend on the budgets. */
+    WORKSPACE_MAX_TOKENS = 512,
+    WORKSPACE_LOGIT_ROWS = 32,
+};
+
+/* Offsets in the block. */
+struct workspace {
+    uint32_t n_tokens, n_kv_pages;
+    size_t input_at, input_bytes; /* see batch.h; it starts with the residual stream */
+    size_t q_at, k_at, v_at, attended_at, ffn_at;
+    size_t logits_at, logits_bytes;
+    size_t norms_at, scratch_at;
+    size_t kv_at, kv_bytes;
+    size_t size_bytes;
+};
+
+struct workspace workspace_lay_out(const struct model *model, uint32_t ctx_size,
+                                   const struct backend_ops *ops);
+
+struct kern_kv workspace_kv(const struct model *model, void *data);
+
+/* From one norm's gains to the next one's. */
+static inline size_t workspace_norm_bytes(const struct model *model) {
+    return round_up(sizeof(float) * model->n_embd, KERN_ALIGN);
+}
+
+#endif

@@ -1,0 +1,31 @@
+/* Where one unit of weights is now: in its block of VRAM, in its region of RAM, or in neither. */
+#ifndef NTX_GPUWORKER_PLACEMENT_HOME_H
+#define NTX_GPUWORKER_PLACEMENT_HOME_H
+
+#include "gpuworker/model/model.h"
+#include "gpuworker/placement/link.h"
+#include "gpuworker/placement/pool.h"
+
+struct home {
+    const struct unit *unit;
+    struct pool_block vram;
+    struct link_region ram; /* the tensors' aligned reads, one after the other */
+    struct io_read reads[KERN_MAX_MATRICES];
+};
+
+uint64_t unit_ram_bytes(const struct unit *unit);
+
+static inline bool home_is_in_ram(const struct home *home) {
+    return home->ram.io.data != NULL;
+}
+
+/* Starts reading the unit into its region, and waits for that. */
+int home_read(struct home *home, struct io_client *io, struct err *err);
+int home_wait(const struct home *home, struct io_client *io, struct err *err);
+
+const uint8_t *home_tensor_in_ram(const struct home *home, uint32_t tensor);
+
+/* Starts copying the unit from its region to `device`. */
+int home_copy(const struct home *home, struct link *link, uint8_t *device, struct err *err);
+
+#endif

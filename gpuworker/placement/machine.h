@@ -1,0 +1,34 @@
+/* What this machine offers, and the plan that follows from that and the user's budgets. */
+#ifndef NTX_GPUWORKER_PLACEMENT_MACHINE_H
+#define NTX_GPUWORKER_PLACEMENT_MACHINE_H
+
+#include "gpuworker/backend/backend.h"
+#include "gpuworker/model/model.h"
+#include "gpuworker/placement/planner.h"
+#include "gpuworker/settings.h"
+
+struct machine {
+    const struct backend *device; /* only its figures are used, so it need not be real */
+    uint64_t ram_available_bytes, vram_reserve_bytes;
+    double link_gb_s;
+    bool is_imagined; /* budgets may exceed what there is */
+};
+
+/* An RTX 4090 on PCIe 4 x16, for planning where there is no GPU. It has no ops. */
+extern const struct backend machine_typical_gpu;
+#define MACHINE_TYPICAL_LINK_GB_S 24.0
+
+static inline bool machine_has_gpu(const struct machine *machine) {
+    return machine->device->free_bytes > 0;
+}
+
+/* With no GPU, a VRAM budget sets aside that much host memory to stand for one. */
+static inline bool machine_is_one_memory(const struct machine *machine, struct budgets budgets) {
+    return !machine_has_gpu(machine) && budgets.vram_bytes == WORK_SIZE_AUTO;
+}
+
+/* Fills in automatic budgets, cuts those that exceed the machine (saying so), and plans. */
+struct plan *machine_plan(const struct machine *machine, const struct model *model,
+                          uint64_t workspace_bytes, struct budgets budgets, struct err *err);
+
+#endif

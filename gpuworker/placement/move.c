@@ -1,0 +1,149 @@
+#include "gpuworker/placement/move.h"
+
+#include <stdlib.h>
+
+#include "gpuworker/placement/feed.h"
+#include "shared/util.h"
+
+/* Regions asked for at once: the ioserver reserves them in parallel, while it reads the last lot.
+ */
+enum { MOVE_LOT = 16 };
+
+struct mover {
+    const struct move *move;
+    uint64_t done_bytes, total_bytes;
+    size_t n_arrivals;
+    struct home **arrivals; /* the homes that one tier lacks */
+};
+
+static bool is_home(const struct home *home, enum work_tier tier) {
+    return tier == WORK_TIER_VRAM  ? home->vram.is_filled
+           : tier == WORK_TIER_RAM ? home_is_in_ram(home)
+                                   : true;
+}
+
+static void list_arrivals(struct mover *m, enum work_tier tier) {
+    m->n_arrivals = 0;
+    for (size_t i = 0; i < m->move->n_homes; i++)
+        if (m->move->tiers[i] == tier && !is_home(&m->move->homes[i], tier))
+            m->arrivals[m->n_arrivals++] = &m->move->homes[i];
+}
+
+static int count_arrival(struct mover *m, const struct home *home, struct err *err) {
+    m->done_bytes += unit_weight_bytes(home->unit);
+    return progress_report(m->move->progress, m->done_bytes, m->total_bytes, err);
+}
+
+static void evict(const struct move *move) {
+    for (size_t i = 0; i < move->n_homes; i++) {
+        struct home *home = &move->homes[i];
+        if (move->tiers[i] != WORK_TIER_VRAM) pool_empty(move->pool, &home->vram);
+        if (move->tiers[i] == WORK_TIER_STORAGE) link_region_free(move->link, &home->ram);
+    }
+}
+
+static int promote_from_ram(struct mover *m, struct err *err) {
+    const struct move *move = m->move;
+    list_arrivals(m, WORK_TIER_VRAM);
+    for (size_t i = 0; i < m->n_arrivals; i++) {
+        struct home *home = m->arrivals[i];
+        if (!home_is_in_ram(home)) continue;
+        if (pool_fill(move->pool, &home->vram, err) < 0) return -1;
+        if (home_copy(home, move->link, home->vram.data, err) < 0 ||
+            link_drain(move->link, err) < 0) {
+            pool_empty(move->pool, &home->vram);
+            return -1;
+        }
+        link_region_free(move->link, &home->ram);
+        if (count_arrival(m, home, err) < 0) return -1;
+    }
+    return 0;
+}
+
+static int feed_unit(struct feed *feed, uint8_t *device, struct err *err) {
+    for (;;) {
+        if (feed_read(feed, err) < 0) return -1;
+        int is_whole = feed_copy(feed, device, err);
+        if (is_whole) return is_whole < 0 ? -1 : 0;
+        if (feed_wait(feed, err) < 0) return -1;
+    }
+}
+
+static int load_vram(struct mover *m, struct err *err) {
+    const struct move *move = m->move;
+    list_arrivals(m, WORK_TIER_VRAM);
+    if (m->n_arrivals == 0) return 0;
+
+    const struct unit **units = xcalloc(m->n_arrivals, sizeof(const struct unit *));
+    for (size_t i = 0; i < m->n_arrivals; i++) units[i] = m->arrivals[i]->unit;
+    struct feed *feed = feed_new(move->link, move->ring_bytes, units, m->n_arrivals, false, err);
+    free(units);
+    if (!feed) return -1;
+
+    size_t n_loaded = 0;
+    for (; n_loaded < m->n_arrivals; n_loaded++) {
+        struct home *home = m->arrivals[n_loaded];
+        if (pool_fill(move->pool, &home->vram, err) < 0 ||
+            feed_unit(feed, home->vram.data, err) < 0 || count_arrival(m, home, err) < 0)
+            break;
+    }
+    feed_free(feed);
+    if (n_loaded == m->n_arrivals) return link_drain(move->link, err);
+    pool_empty(move->pool, &m->arrivals[n_loaded]->vram);
+    return -1;
+}
+
+static int start_lot(struct link *link, struct home **lot, size_t count, struct err *err) {
+    struct io_region *regions[MOVE_LOT];
+    for (size_t i = 0; i < count; i++) {
+        regions[i] = &lot[i]->ram.io;
+        regions[i]->size_bytes = unit_ram_bytes(lot[i]->unit);
+    }
+    if (link_regions_new(link, regions, count, err) < 0) return -1;
+    for (size_t i = 0; i < count; i++)
+        if (home_read(lot[i], link->io, err) < 0) return -1;
+    return 0;
+}
+
+/* `n_started` and `n_loaded` count arrivals, and tell the caller what a failure left half done. */
+static int read_into_ram(struct mover *m, size_t *n_started, size_t *n_loaded, struct err *err) {
+    struct link *link = m->move->link;
+    while (*n_loaded < m->n_arrivals) {
+        size_t n_earlier = *n_started, count = min_u64(MOVE_LOT, m->n_arrivals - n_earlier);
+        *n_started += count;
+        if (count && start_lot(link, m->arrivals + n_earlier, count, err) < 0) return -1;
+        while (*n_loaded < n_earlier) {
+            struct home *home = m->arrivals[*n_loaded];
+            if (home_wait(home, link->io, err) < 0) return -1;
+            link_pin(link, &home->ram);
+            ++*n_loaded;
+            if (count_arrival(m, home, err) < 0) return -1;
+        }
+    }
+    return 0;
+}
+
+static int load_ram(struct mover *m, struct err *err) {
+    struct link *link = m->move->link;
+    size_t n_started = 0, n_loaded = 0;
+    list_arrivals(m, WORK_TIER_RAM);
+    if (read_into_ram(m, &n_started, &n_loaded, err) == 0) return 0;
+    for (size_t i = n_loaded; i < n_started; i++) {
+        struct err ignored; /* a failed client has nothing under way */
+        if (home_is_in_ram(m->arrivals[i])) home_wait(m->arrivals[i], link->io, &ignored);
+        link_region_free(link, &m->arrivals[i]->ram);
+    }
+    return -1;
+}
+
+int move_run(const struct move *move, struct err *err) {
+    struct mover m = {.move = move, .arrivals = xcalloc(move->n_homes, sizeof(struct home *))};
+    for (size_t i = 0; i < move->n_homes; i++)
+        if (!is_home(&move->homes[i], move->tiers[i]))
+            m.total_bytes += unit_weight_bytes(move->homes[i].unit);
+
+    evict(move);
+    bool failed = promote_from_ram(&m, err) < 0 || load_vram(&m, err) < 0 || load_ram(&m, err) < 0;
+    free(m.arrivals);
+    return failed ? -1 : 0;
+}

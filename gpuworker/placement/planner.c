@@ -1,0 +1,168 @@
+#include "gpuworker/placement/planner.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "gpuworker/io/client.h"
+#include "shared/util.h"
+
+#define RING_STEP_BYTES ((uint64_t)PLAN_RING_SLOTS * IO_ALIGN)
+
+/* Keeps a 7 GB/s drive reading for the 35 ms that a run of layers from other tiers may take. */
+#define RING_MAX_BYTES (256 * MIB)
+
+struct totals {
+    uint64_t resident_bytes, movable_bytes, largest_movable_bytes; /* in VRAM */
+};
+
+static struct totals add_up(const struct plan_input *in) {
+    struct totals totals = {0};
+    for (const struct plan_unit *unit = in->units; unit < in->units + in->n_units; unit++) {
+        if (unit->is_resident) {
+            totals.resident_bytes += unit->vram_bytes;
+        } else {
+            totals.movable_bytes += unit->vram_bytes;
+            totals.largest_movable_bytes = max_u64(totals.largest_movable_bytes, unit->vram_bytes);
+        }
+    }
+    return totals;
+}
+
+/* Multiples of the golden ratio, modulo 1. Any interval of these keys picks layers that are spread
+ * evenly through the model, so no path idles for long. And since the order does not depend on the
+ * budgets, a small change of budget moves few units. */
+static uint32_t spread_key(uint32_t layer) {
+    return (layer + 1) * UINT32_C(0x9e3779b9);
+}
+
+static int compare_claims(const void *left, const void *right) {
+    const struct plan_unit *a = *(const struct plan_unit *const *)left;
+    const struct plan_unit *b = *(const struct plan_unit *const *)right;
+    if (a->uses != b->uses) return a->uses > b->uses ? -1 : 1;
+    if (a->layer != b->layer) return spread_key(a->layer) < spread_key(b->layer) ? -1 : 1;
+    return a < b ? -1 : 1;
+}
+
+/* Moves units from storage to `tier`, strongest claim first, and returns the room that they take.
+ */
+static uint64_t fill_tier(struct plan *plan, const struct plan_input *in, enum work_tier tier,
+                          uint64_t room_bytes) {
+    const struct plan_unit **order = xcalloc(in->n_units, sizeof(const struct plan_unit *));
+    for (uint32_t i = 0; i < in->n_units; i++) order[i] = &in->units[i];
+    qsort(order, in->n_units, sizeof(const struct plan_unit *), compare_claims);
+
+    uint64_t used_bytes = 0;
+    for (uint32_t i = 0; i < in->n_units; i++) {
+        enum work_tier *home = &plan->tiers[order[i] - in->units];
+        uint64_t size = tier == WORK_TIER_VRAM ? order[i]->vram_bytes : order[i]->ram_bytes;
+        if (*home != WORK_TIER_STORAGE || size > room_bytes - used_bytes) continue;
+        *home = tier;
+        used_bytes += size;
+    }
+    free(order);
+    return used_bytes;
+}
+
+/* `room_bytes` is at least least_device_bytes. */
+static void fill_device(struct plan *plan, const struct plan_input *in, const struct totals *totals,
+                        uint64_t room_bytes) {
+    if (totals->resident_bytes + totals->movable_bytes > room_bytes)
+        plan->staging_bytes = 2 * totals->largest_movable_bytes;
+    plan->device_bytes = totals->resident_bytes + plan->staging_bytes;
+    plan->device_bytes += fill_tier(plan, in, WORK_TIER_VRAM, room_bytes - plan->device_bytes);
+}
+
+static uint64_t least_device_bytes(const struct totals *totals) {
+    return totals->resident_bytes +
+           min_u64(totals->movable_bytes, 2 * totals->largest_movable_bytes);
+}
+
+static uint64_t homeless_ram_bytes(const struct plan *plan, const struct plan_input *in) {
+    uint64_t total = 0;
+    for (uint32_t i = 0; i < in->n_units; i++)
+        if (plan->tiers[i] == WORK_TIER_STORAGE) total += in->units[i].ram_bytes;
+    return total;
+}
+
+static int refuse(const char *memory, const char *option, uint64_t budget_bytes,
+                  uint64_t least_bytes, struct err *err) {
+    return err_set(
+        err, ENOMEM,
+        "%s of %s is too little for this model and context: the least that works is %s %" PRIu64
+        "M",
+        format_size(budget_bytes).text, memory, option, div_up(least_bytes, MIB));
+}
+
+static int place_in_two_memories(struct plan *plan, const struct plan_input *in,
+                                 const struct totals *totals, struct err *err) {
+    uint64_t least_bytes = in->fixed_vram_bytes + least_device_bytes(totals);
+    uint64_t ram_bytes = in->ram_budget_bytes;
+    if (in->vram_budget_bytes < least_bytes)
+        return refuse("VRAM", "--vram", in->vram_budget_bytes, least_bytes, err);
+    if (ram_bytes > 0 && ram_bytes < RING_STEP_BYTES)
+        return refuse("RAM", "--ram", ram_bytes, RING_STEP_BYTES, err);
+    if (ram_bytes > 0)
+        plan->ring_bytes = min_u64(plan->ring_bytes, round_down(ram_bytes, RING_STEP_BYTES));
+
+    fill_device(plan, in, totals, in->vram_budget_bytes - in->fixed_vram_bytes);
+    plan->vram_total_bytes = in->fixed_vram_bytes + plan->device_bytes;
+    /* VRAM is loaded first, so the ring needs room of its own only if it stays. */
+    if (homeless_ram_bytes(plan, in) > ram_bytes) plan->ram_total_bytes = plan->ring_bytes;
+    plan->ram_total_bytes +=
+        fill_tier(plan, in, WORK_TIER_RAM, sub_or_zero(ram_bytes, plan->ram_total_bytes));
+    return 0;
+}
+
+static int place_in_one_memory(struct plan *plan, const struct plan_input *in,
+                               const struct totals *totals, struct err *err) {
+    uint64_t least_bytes = least_device_bytes(totals), room_bytes = least_bytes;
+    if (in->ram_budget_bytes > 0) {
+        uint64_t spare_bytes = sub_or_zero(in->ram_budget_bytes, least_bytes);
+        if (spare_bytes < RING_STEP_BYTES)
+            return refuse("RAM", "--ram", in->ram_budget_bytes, least_bytes + RING_STEP_BYTES, err);
+        plan->ring_bytes = min_u64(plan->ring_bytes, round_down(spare_bytes, RING_STEP_BYTES));
+        room_bytes = in->ram_budget_bytes - plan->ring_bytes;
+    }
+    fill_device(plan, in, totals, room_bytes);
+    plan->ram_total_bytes = plan->ring_bytes + plan->device_bytes;
+    return 0;
+}
+
+/* The paths overlap, so a pass takes as long as the slowest. */
+static void estimate(struct plan *plan, const struct plan_input *in) {
+    double gb[WORK_N_TIERS] = {0};
+    for (uint32_t i = 0; i < in->n_units; i++) {
+        plan->weight_bytes[plan->tiers[i]] += in->units[i].weight_bytes;
+        gb[plan->tiers[i]] += in->units[i].uses * 1e-9 * (double)in->units[i].weight_bytes;
+    }
+    double streamed_gb = gb[WORK_TIER_RAM] + gb[WORK_TIER_STORAGE];
+    plan->pass_s =
+        fmax((gb[WORK_TIER_VRAM] + streamed_gb) / in->device_gb_s,
+             fmax(streamed_gb / in->link_gb_s, gb[WORK_TIER_STORAGE] / in->storage_gb_s));
+}
+
+struct plan *plan_new(const struct plan_input *in, struct err *err) {
+    struct totals totals = add_up(in);
+    struct plan *plan = xcalloc(1, sizeof *plan + in->n_units * sizeof *plan->tiers);
+    for (uint32_t i = 0; i < in->n_units; i++)
+        plan->tiers[i] = in->units[i].is_resident ? WORK_TIER_VRAM : WORK_TIER_STORAGE;
+    plan->ring_bytes =
+        min_u64(RING_MAX_BYTES, round_up(2 * totals.largest_movable_bytes, RING_STEP_BYTES));
+
+    if ((in->is_one_memory ? place_in_one_memory : place_in_two_memories)(plan, in, &totals, err) <
+        0) {
+        free(plan);
+        return NULL;
+    }
+
+    /* A pass reads only a row of the table for each token, so it has the last claim on RAM. */
+    plan->embedding_tier = WORK_TIER_STORAGE;
+    if (plan->ram_total_bytes + in->embedding_ram_bytes <= in->ram_budget_bytes) {
+        plan->embedding_tier = WORK_TIER_RAM;
+        plan->ram_total_bytes += in->embedding_ram_bytes;
+    }
+    estimate(plan, in);
+    return plan;
+}

@@ -1,0 +1,35 @@
+/* The one pool of device memory, which weights, staging, the KV cache and activations all draw on.
+ *
+ * A block keeps its address for life, and holds memory only while it is filled. So what one block
+ * gives up another can take, with no fragmentation and no pointer to update. */
+#ifndef NTX_GPUWORKER_PLACEMENT_POOL_H
+#define NTX_GPUWORKER_PLACEMENT_POOL_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "gpuworker/backend/backend.h"
+
+struct pool {
+    struct backend *backend;
+    uint64_t limit_bytes, used_bytes;
+};
+
+struct pool_block {
+    uint8_t *data;
+    size_t size_bytes; /* whole pages */
+    bool is_filled;
+};
+
+/* Gives a zeroed block its address. */
+int pool_reserve(struct pool *pool, struct pool_block *block, size_t size_bytes, struct err *err);
+int pool_fill(struct pool *pool, struct pool_block *block, struct err *err);
+
+/* Both at once. */
+int pool_alloc(struct pool *pool, struct pool_block *block, size_t size_bytes, struct err *err);
+
+/* These accept a block in any state. No stream may still be using it. */
+void pool_empty(struct pool *pool, struct pool_block *block);
+void pool_free(struct pool *pool, struct pool_block *block);
+
+#endif

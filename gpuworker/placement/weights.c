@@ -1,0 +1,173 @@
+#include "gpuworker/placement/weights.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpuworker/placement/ceilings.h"
+#include "gpuworker/placement/move.h"
+#include "gpuworker/placement/stream.h"
+#include "shared/util.h"
+
+struct weights {
+    const struct model *model;
+    struct pool *pool;
+    struct link *link;
+    struct reader *reader;
+    struct backend_event *computed;
+
+    struct unit embedding;
+    struct home *homes; /* the model's units, then the embedding table */
+
+    struct pool_block staging;
+    size_t ring_bytes;
+    struct stream *stream; /* NULL if nothing is streamed, and after a rewind */
+};
+
+static struct home *embedding_home(const struct weights *w) {
+    return &w->homes[w->model->n_units];
+}
+
+struct weights *weights_new(const struct model *model, struct pool *pool, struct link *link,
+                            struct err *err) {
+    struct weights *w = xcalloc(1, sizeof *w);
+    w->model = model;
+    w->pool = pool;
+    w->link = link;
+    w->embedding = (struct unit){.n_tensors = 1, .tensors = {model->embedding}};
+    w->homes = xcalloc(model->n_units + 1, sizeof *w->homes);
+    embedding_home(w)->unit = &w->embedding;
+    for (uint32_t i = 0; i < model->n_units; i++) {
+        w->homes[i].unit = &model->units[i];
+        if (pool_reserve(pool, &w->homes[i].vram, model->units[i].device_bytes, err) < 0) goto fail;
+    }
+    w->computed = link->backend->ops->event_new(link->backend, err);
+    if (!w->computed) goto fail;
+    w->reader = reader_new(link->io, err);
+    if (w->reader) return w;
+fail:
+    weights_free(w);
+    return NULL;
+}
+
+void weights_free(struct weights *w) {
+    if (!w) return;
+    weights_rewind(w);
+    pool_free(w->pool, &w->staging);
+    reader_free(w->reader);
+    if (w->computed) w->link->backend->ops->event_free(w->link->backend, w->computed);
+    for (uint32_t i = 0; i <= w->model->n_units; i++) {
+        pool_free(w->pool, &w->homes[i].vram);
+        link_region_free(w->link, &w->homes[i].ram);
+    }
+    free(w->homes);
+    free(w);
+}
+
+void weights_rewind(struct weights *w) {
+    struct err ignored; /* a failed device has nothing under way */
+    link_drain(w->link, &ignored);
+    stream_free(w->stream);
+    w->stream = NULL;
+}
+
+static int start_stream(struct weights *w, struct err *err) {
+    if (w->stream || !w->staging.is_filled) return 0;
+    w->stream = stream_new(w->link, w->homes, w->model->n_units, &w->staging, w->ring_bytes, err);
+    return w->stream ? 0 : -1;
+}
+
+int weights_apply(struct weights *w, const struct plan *plan, const struct progress *progress,
+                  struct err *err) {
+    weights_rewind(w);
+    pool_free(w->pool, &w->staging);
+    w->ring_bytes = plan->ring_bytes;
+
+    uint32_t n_units = w->model->n_units;
+    enum work_tier *tiers = xcalloc(n_units + 1, sizeof *tiers);
+    memcpy(tiers, plan->tiers, n_units * sizeof *tiers);
+    tiers[n_units] = plan->embedding_tier;
+    struct move move = {w->pool, w->link, n_units + 1, w->homes, tiers, w->ring_bytes, progress};
+    int result = move_run(&move, err);
+    free(tiers);
+
+    if (result < 0 || plan->staging_bytes == 0) return result;
+    if (pool_alloc(w->pool, &w->staging, plan->staging_bytes, err) < 0) return -1;
+    return start_stream(w, err);
+}
+
+const uint8_t *weights_resident(const struct weights *w, uint32_t unit) {
+    return w->homes[unit].vram.is_filled ? w->homes[unit].vram.data : NULL;
+}
+
+const uint8_t *weights_acquire(struct weights *w, uint32_t unit, struct err *err) {
+    return start_stream(w, err) < 0 ? NULL : stream_acquire(w->stream, &w->homes[unit], err);
+}
+
+int weights_release(struct weights *w, struct err *err) {
+    return stream_release(w->stream, err);
+}
+
+int weights_pump(struct weights *w, struct err *err) {
+    return w->stream ? stream_pump(w->stream, err) : 0;
+}
+
+int weights_sync(struct weights *w, struct err *err) {
+    struct backend *b = w->link->backend;
+    if (b->ops->record(b, BACKEND_COMPUTE, w->computed, err) < 0) return -1;
+    return w->stream ? stream_sync(w->stream, w->computed, err) : b->ops->sync(b, w->computed, err);
+}
+
+int weights_measure(struct weights *w, struct work_ceilings *ceilings, struct err *err) {
+    *ceilings = (struct work_ceilings){0};
+    if (!w->staging.is_filled) return 0;
+    weights_rewind(w);
+    if (ceiling_h2d(w->link, &w->staging, 0.25, &ceilings->h2d_gb_s, err) < 0) return -1;
+    for (const struct home *home = w->homes; home < embedding_home(w); home++)
+        if (!home->vram.is_filled && !home_is_in_ram(home))
+            return ceiling_storage(w->link, 3, &ceilings->storage_gb_s, err);
+    return 0;
+}
+
+int weights_decode(struct weights *w, const struct tensor *tensors, size_t count, float *out,
+                   struct err *err) {
+    struct io_extent *extents = xcalloc(count, sizeof *extents);
+    size_t total_bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        extents[i] = tensors[i].extent;
+        total_bytes += extents[i].size_bytes;
+    }
+    uint8_t *blocks = xcalloc(total_bytes, 1);
+    int result = reader_gather(w->reader, extents, count, blocks, err);
+    for (size_t i = 0, at = 0; result == 0 && i < count; at += extents[i++].size_bytes) {
+        size_t n_weights = (size_t)tensors[i].n_cols * tensors[i].n_rows;
+        quant_decode(tensors[i].type, blocks + at, out, n_weights);
+        out += n_weights;
+    }
+    free(blocks);
+    free(extents);
+    return result;
+}
+
+int weights_embed(struct weights *w, const int32_t *tokens, uint32_t n_tokens, float *rows,
+                  struct err *err) {
+    const struct tensor *table = &w->model->embedding;
+    size_t row_bytes = table->extent.size_bytes / table->n_rows;
+    if (home_is_in_ram(embedding_home(w))) {
+        const uint8_t *blocks = home_tensor_in_ram(embedding_home(w), 0);
+        for (size_t i = 0; i < n_tokens; i++)
+            quant_decode(table->type, blocks + (size_t)tokens[i] * row_bytes,
+                         rows + i * table->n_cols, table->n_cols);
+        return 0;
+    }
+
+    struct tensor *wanted = xcalloc(n_tokens, sizeof *wanted);
+    for (uint32_t i = 0; i < n_tokens; i++) {
+        wanted[i] = *table;
+        wanted[i].n_rows = 1;
+        wanted[i].extent.offset += (size_t)tokens[i] * row_bytes;
+        wanted[i].extent.size_bytes = row_bytes;
+    }
+    int result = weights_decode(w, wanted, n_tokens, rows, err);
+    free(wanted);
+    return result;
+}

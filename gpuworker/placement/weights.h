@@ -1,0 +1,54 @@
+/* A model's weights, wherever the plan puts them. A pass asks for a unit without knowing its tier.
+ */
+#ifndef NTX_GPUWORKER_PLACEMENT_WEIGHTS_H
+#define NTX_GPUWORKER_PLACEMENT_WEIGHTS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "gpuworker/model/model.h"
+#include "gpuworker/placement/link.h"
+#include "gpuworker/placement/planner.h"
+#include "gpuworker/placement/pool.h"
+#include "gpuworker/progress.h"
+
+struct weights;
+
+/* Holds nothing until a plan is applied. */
+struct weights *weights_new(const struct model *model, struct pool *pool, struct link *link,
+                            struct err *err);
+void weights_free(struct weights *weights);
+
+/* Moves what differs from `plan`, between passes; progress counts bytes. After a failure no pass
+ * may run until some plan has been applied. */
+int weights_apply(struct weights *weights, const struct plan *plan, const struct progress *progress,
+                  struct err *err);
+
+/* The unit's address if it stays on the device, else NULL. */
+const uint8_t *weights_resident(const struct weights *weights, uint32_t unit);
+
+/* For the other units, each in its turn: see stream.h. */
+const uint8_t *weights_acquire(struct weights *weights, uint32_t unit, struct err *err);
+int weights_release(struct weights *weights, struct err *err);
+
+/* Keeps transfers going; call it now and then while resident units are computed. */
+int weights_pump(struct weights *weights, struct err *err);
+
+/* Blocks until the compute stream is idle, keeping transfers going. */
+int weights_sync(struct weights *weights, struct err *err);
+
+/* Waits for the device, stops all transfers, and forgets how far the pass had come. */
+void weights_rewind(struct weights *weights);
+
+/* Measures the paths that the plan uses, between passes. */
+int weights_measure(struct weights *weights, struct work_ceilings *ceilings, struct err *err);
+
+/* The tokens' rows of the embedding table, as [n_tokens][n_embd] in host memory. */
+int weights_embed(struct weights *weights, const int32_t *tokens, uint32_t n_tokens, float *rows,
+                  struct err *err);
+
+/* Decodes whole tensors from storage into host memory, one after the other. For small ones. */
+int weights_decode(struct weights *weights, const struct tensor *tensors, size_t count, float *out,
+                   struct err *err);
+
+#endif

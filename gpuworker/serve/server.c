@@ -1,0 +1,293 @@
+#include "gpuworker/serve/server.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "gpuworker/serve/engine.h"
+#include "shared/ipc/daemon.h"
+#include "shared/ipc/shm.h"
+#include "shared/util.h"
+
+enum { MAX_PEERS = 256, PROGRESS_PERIOD_MS = 100 };
+
+struct peer {
+    struct server *server;
+    struct peer *next;
+    struct cache_owner owner;
+    struct channel *channel;
+    uv_poll_t poll;
+    bool is_dropped; /* it stays until the engine has stopped writing to its arena */
+    uint32_t n_jobs;
+    struct {
+        struct job *job;
+        uint64_t reported_percent;
+    } jobs[WORK_MAX_IN_FLIGHT];
+};
+
+struct server {
+    uv_loop_t *loop;
+    const struct settings *settings;
+    const struct io_client *io;
+    uint32_t n_vocab;
+    int header_fd;
+    size_t header_bytes;
+
+    struct engine *engine;
+    struct daemon *daemon;
+    uv_async_t engine_news;
+    uv_timer_t progress_timer;
+
+    struct peer *peers;
+    uint32_t n_peers, n_jobs;
+    uint64_t last_peer_id;
+    bool is_stopping, is_broken;
+    struct err failure;
+};
+
+static void stop(void *context);
+
+static void finish_stopping(struct server *server) {
+    if (!server->is_stopping || server->peers || uv_is_closing((uv_handle_t *)&server->engine_news))
+        return;
+    engine_free(server->engine);
+    server->engine = NULL;
+    uv_close((uv_handle_t *)&server->engine_news, NULL);
+    uv_close((uv_handle_t *)&server->progress_timer, NULL);
+}
+
+static void on_peer_closed(uv_handle_t *handle) {
+    struct peer *peer = handle->data, **link = &peer->server->peers;
+    struct server *server = peer->server;
+    if (!server->is_stopping)
+        engine_submit(server->engine, job_new(&(struct work_request){.kind = JOB_RELEASE},
+                                              peer->owner, NULL, 0, NULL));
+    while (*link != peer) link = &(*link)->next;
+    *link = peer->next;
+    server->n_peers--;
+    channel_close(peer->channel);
+    free(peer);
+    finish_stopping(server);
+}
+
+static void drop(struct peer *peer, const char *reason) {
+    if (peer->is_dropped) return;
+    log_debug("frontend %d is gone: %s", channel_peer(peer->channel).pid, reason);
+    peer->is_dropped = true;
+    uv_poll_stop(&peer->poll);
+    for (uint32_t i = 0; i < peer->n_jobs; i++)
+        engine_cancel(peer->server->engine, peer->jobs[i].job);
+    if (peer->n_jobs == 0) uv_close((uv_handle_t *)&peer->poll, on_peer_closed);
+}
+
+static void reply(struct peer *peer, const struct work_reply *message, int fd) {
+    struct err err;
+    if (!peer->is_dropped && channel_send(peer->channel, message, sizeof *message, fd, &err) < 0)
+        drop(peer, err.text);
+}
+
+static void describe(struct server *server, struct work_model *model) {
+    struct engine_state state;
+    engine_state(server->engine, &state);
+    uint32_t count;
+    const struct io_source *source = io_sources(server->io, &count);
+    *model = state.model;
+    model->header_bytes = server->header_bytes;
+    model->source_device = source->device;
+    model->source_inode = source->inode;
+    snprintf(model->io_method, sizeof model->io_method, "%s", source->method);
+    snprintf(model->source_name, sizeof model->source_name, "%s", source->name);
+}
+
+static void take_stats(struct server *server, struct work_stats *stats) {
+    struct engine_state state;
+    engine_state(server->engine, &state);
+    *stats = state.stats;
+    stats->worker_pid = getpid();
+    stats->worker_uid = geteuid();
+    stats->ioserver_pid = io_peer(server->io).pid;
+    stats->ioserver_uid = io_peer(server->io).uid;
+    stats->read_bytes = io_read_bytes(server->io);
+}
+
+/* At most a hundred messages for a job, so that a frontend suspended with Ctrl-Z keeps its place.
+ */
+static void on_progress_due(uv_timer_t *timer) {
+    struct server *server = timer->data;
+    struct engine_state state;
+    engine_state(server->engine, &state);
+    for (struct peer *peer = server->peers; peer; peer = peer->next) {
+        for (uint32_t i = 0; i < peer->n_jobs; i++) {
+            struct job *job = peer->jobs[i].job;
+            bool waits_for_weights = !state.stats.is_loaded || job->request.kind == WORK_REPLAN;
+            struct work_reply message = {.kind = WORK_PROGRESS, .id = job->request.id, .err = {0}};
+            message.progress.done = waits_for_weights ? state.loaded_bytes : job->done;
+            message.progress.total = waits_for_weights ? state.load_bytes : job->total;
+            uint64_t percent = 100 * message.progress.done / max_u64(message.progress.total, 1);
+            if (percent == peer->jobs[i].reported_percent) continue;
+            peer->jobs[i].reported_percent = percent;
+            reply(peer, &message, -1);
+        }
+    }
+}
+
+static int submit(struct peer *peer, const struct work_request *request, struct err *err) {
+    struct server *server = peer->server;
+    if (peer->n_jobs == WORK_MAX_IN_FLIGHT)
+        return err_set(err, EAGAIN, "%d requests are under way, which is the limit",
+                       WORK_MAX_IN_FLIGHT);
+    struct job *job =
+        job_new(request, peer->owner, channel_arena(peer->channel), server->n_vocab, err);
+    if (!job) return -1;
+    peer->jobs[peer->n_jobs].job = job;
+    peer->jobs[peer->n_jobs++].reported_percent = 0;
+    if (server->n_jobs++ == 0)
+        uv_timer_start(&server->progress_timer, on_progress_due, PROGRESS_PERIOD_MS,
+                       PROGRESS_PERIOD_MS);
+    engine_submit(server->engine, job);
+    return 0;
+}
+
+static void cancel(struct peer *peer, uint32_t id) {
+    for (uint32_t i = 0; i < peer->n_jobs; i++)
+        if (peer->jobs[i].job->request.id == id)
+            engine_cancel(peer->server->engine, peer->jobs[i].job);
+}
+
+static void serve_request(struct peer *peer, const struct work_request *request) {
+    struct server *server = peer->server;
+    struct work_reply answer = {.kind = WORK_DONE, .id = request->id, .err = {0}};
+    int fd = -1;
+    switch (request->kind) {
+    case WORK_DESCRIBE:
+        describe(server, &answer.model);
+        fd = server->header_fd;
+        break;
+    case WORK_STATS: take_stats(server, &answer.stats); break;
+    case WORK_CANCEL: cancel(peer, request->cancel.id); break;
+    case WORK_SHUTDOWN: break;
+    case WORK_AWAIT:
+    case WORK_OPEN:
+    case WORK_CLOSE:
+    case WORK_STEP:
+    case WORK_REPLAN:
+    case WORK_MEASURE:
+        if (submit(peer, request, &answer.err) == 0) return;
+        answer.kind = WORK_FAILED;
+        break;
+    default:
+        err_format(&answer.err, ENOSYS, "request %u is unknown", request->kind);
+        answer.kind = WORK_FAILED;
+    }
+    reply(peer, &answer, fd);
+    if (request->kind == WORK_SHUTDOWN) stop(server);
+}
+
+static void on_peer_readable(uv_poll_t *handle, int status, int events) {
+    (void)status, (void)events;
+    struct peer *peer = handle->data;
+    struct work_request request;
+    struct err err;
+    while (!peer->is_dropped) {
+        int count = channel_receive(peer->channel, &request, sizeof request, NULL, &err);
+        if (count == 0) return;
+        if (count < 0)
+            drop(peer, err.text);
+        else
+            serve_request(peer, &request);
+    }
+}
+
+static void on_peer(void *context, struct channel *channel) {
+    struct server *server = context;
+    struct peer *peer = xcalloc(1, sizeof *peer);
+    if (server->n_peers == MAX_PEERS ||
+        uv_poll_init(server->loop, &peer->poll, channel_poll_fd(channel)) < 0) {
+        log_note("turned a frontend away: %u are attached", server->n_peers);
+        channel_close(channel);
+        free(peer);
+        return;
+    }
+    peer->server = server;
+    peer->owner = (struct cache_owner){++server->last_peer_id, channel_peer(channel).uid};
+    peer->channel = channel;
+    peer->poll.data = peer;
+    peer->next = server->peers;
+    server->peers = peer;
+    server->n_peers++;
+    uv_poll_start(&peer->poll, UV_READABLE, on_peer_readable);
+}
+
+static void deliver(struct server *server, struct job *job) {
+    struct peer *peer = server->peers;
+    while (peer->owner.peer != job->owner.peer) peer = peer->next;
+    if (job->request.kind == WORK_REPLAN && job->reply.kind == WORK_DONE)
+        describe(server, &job->reply.model);
+    reply(peer, &job->reply, -1);
+
+    uint32_t i = 0;
+    while (peer->jobs[i].job != job) i++;
+    peer->jobs[i] = peer->jobs[--peer->n_jobs];
+    if (--server->n_jobs == 0) uv_timer_stop(&server->progress_timer);
+    if (peer->is_dropped && peer->n_jobs == 0) uv_close((uv_handle_t *)&peer->poll, on_peer_closed);
+}
+
+static void on_engine_news(uv_async_t *handle) {
+    struct server *server = handle->data;
+    struct job_list jobs = engine_collect(server->engine);
+    for (struct job *job; (job = job_pop(&jobs)); job_free(job))
+        if (job->request.kind != JOB_RELEASE) deliver(server, job);
+
+    if (server->is_stopping || !engine_failure(server->engine, &server->failure)) return;
+    server->is_broken = true;
+    /* Under a launcher it stays, so that a frontend can fetch the error and be the one to say it.
+     */
+    if (server->settings->launcher_fd < 0) stop(server);
+}
+
+static void notify(void *context) {
+    uv_async_send(&((struct server *)context)->engine_news);
+}
+
+static void stop(void *context) {
+    struct server *server = context;
+    if (server->is_stopping) return;
+    server->is_stopping = true;
+    daemon_close(server->daemon);
+    if (server->engine) engine_stop(server->engine);
+    for (struct peer *peer = server->peers; peer; peer = peer->next) drop(peer, "the worker stops");
+    finish_stopping(server);
+}
+
+struct server *server_open(uv_loop_t *loop, const struct settings *settings, struct io_client *io,
+                           const struct model *model, const struct gguf *metadata,
+                           struct err *err) {
+    struct server *server = xcalloc(1, sizeof *server);
+    *server =
+        (struct server){.loop = loop, .settings = settings, .io = io, .n_vocab = model->n_vocab};
+    const void *header = gguf_header(metadata, &server->header_bytes);
+    server->header_fd = shm_seal_copy(header, server->header_bytes, err);
+    uv_timer_init(loop, &server->progress_timer);
+    uv_async_init(loop, &server->engine_news,
+                  on_engine_news); /* on a descriptor of the loop's own */
+    server->progress_timer.data = server->engine_news.data = server;
+
+    struct daemon_config config = {
+        settings->address, &work_protocol, settings->launcher_fd, server, on_peer, stop};
+    if (server->header_fd >= 0) server->daemon = daemon_open(loop, &config, err);
+    if (server->daemon) server->engine = engine_start(settings, io, model, notify, server, err);
+    if (server->engine) return server;
+
+    stop(server);
+    uv_run(loop, UV_RUN_DEFAULT);
+    server_close(server, err);
+    return NULL;
+}
+
+int server_close(struct server *server, struct err *err) {
+    int result = server->is_broken ? err_adopt(err, &server->failure) : 0;
+    if (server->header_fd >= 0) close(server->header_fd);
+    free(server);
+    return result;
+}

@@ -1,0 +1,22 @@
+/* The worker's face to its frontends, on the libuv loop: it checks requests, answers those that
+ * need no device, and passes the rest to the engine. */
+#ifndef NTX_GPUWORKER_SERVE_SERVER_H
+#define NTX_GPUWORKER_SERVE_SERVER_H
+
+#include <uv.h>
+
+#include "gpuworker/io/client.h"
+#include "gpuworker/model/model.h"
+#include "gpuworker/settings.h"
+
+struct server;
+
+/* Starts the engine and listens. The loop then runs until the server is told to stop. `metadata` is
+ * copied. */
+struct server *server_open(uv_loop_t *loop, const struct settings *settings, struct io_client *io,
+                           const struct model *model, const struct gguf *metadata, struct err *err);
+
+/* For when the loop has run out. Fails if the engine broke. */
+int server_close(struct server *server, struct err *err);
+
+#endif

@@ -1,0 +1,138 @@
+#include "gpuworker/settings.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shared/ipc/daemon.h"
+#include "shared/ipc/work_proto.h"
+#include "shared/util.h"
+
+static const char help[] =
+    "Usage: ntx-gpuworker [OPTION]...\n"
+    "Runs the model that an ntx-ioserver serves, for any number of ntx-frontends.\n"
+    "`ntx` starts it for you.\n"
+    "\n"
+    "  --listen ADDRESS       its socket (" DAEMON_GPUWORKER_SOCKET " in the run directory)\n"
+    "  --ioserver ADDRESS     the ioserver's (" DAEMON_IOSERVER_SOCKET " in the run directory)\n"
+    "  --backend NAME         auto, cuda or cpu (auto)\n"
+    "  --device N             which GPU (0)\n"
+    "  --vram SIZE            all the VRAM that it may use (what is free, less the reserve)\n"
+    "  --vram-reserve SIZE    left free when --vram is not given (1G)\n"
+    "  --ram SIZE             host memory for weights and rings (most of what is available)\n"
+    "  --pin-limit SIZE       pin no more host memory than this (no limit)\n"
+    "  --threads N            of the CPU back end (one for each core)\n"
+    "  -c, --ctx-size N       tokens in a sequence (4096, or the model's own if less)\n"
+    "  --plan-only            describe the placement, and load nothing\n"
+    "  --launcher-fd N        report the start there, and stop when it closes\n"
+    "  -q, -v                 say less, or more\n"
+    "  --help, --version\n";
+
+enum {
+    OPT_LISTEN = 256,
+    OPT_IOSERVER,
+    OPT_BACKEND,
+    OPT_DEVICE,
+    OPT_VRAM,
+    OPT_VRAM_RESERVE,
+    OPT_RAM,
+    OPT_PIN_LIMIT,
+    OPT_THREADS,
+    OPT_PLAN_ONLY,
+    OPT_LAUNCHER_FD,
+    OPT_HELP,
+    OPT_VERSION
+};
+
+static const struct option options[] = {
+    {"listen", required_argument, NULL, OPT_LISTEN},
+    {"ioserver", required_argument, NULL, OPT_IOSERVER},
+    {"backend", required_argument, NULL, OPT_BACKEND},
+    {"device", required_argument, NULL, OPT_DEVICE},
+    {"vram", required_argument, NULL, OPT_VRAM},
+    {"vram-reserve", required_argument, NULL, OPT_VRAM_RESERVE},
+    {"ram", required_argument, NULL, OPT_RAM},
+    {"pin-limit", required_argument, NULL, OPT_PIN_LIMIT},
+    {"threads", required_argument, NULL, OPT_THREADS},
+    {"ctx-size", required_argument, NULL, 'c'},
+    {"plan-only", no_argument, NULL, OPT_PLAN_ONLY},
+    {"launcher-fd", required_argument, NULL, OPT_LAUNCHER_FD},
+    {"help", no_argument, NULL, OPT_HELP},
+    {"version", no_argument, NULL, OPT_VERSION},
+    {0},
+};
+
+static int parse_count(const char *text, unsigned most, unsigned *count, struct err *err) {
+    int64_t value;
+    if (parse_int(text, 0, most, &value, err) < 0) return -1;
+    *count = (unsigned)value;
+    return 0;
+}
+
+static int parse_backend(struct settings *s, const char *name, struct err *err) {
+    static const char *const names[] = {"auto", "cuda", "cpu"};
+    for (s->backend = SETTINGS_AUTO; s->backend <= SETTINGS_CPU; s->backend++)
+        if (strcmp(name, names[s->backend]) == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not auto, cuda or cpu", name);
+}
+
+static int replace(char **text, const char *with) {
+    free(*text);
+    *text = xstrdup(with);
+    return 0;
+}
+
+static int take_option(struct settings *s, int option, const char *value, struct err *err) {
+    switch (option) {
+    case OPT_LISTEN: return replace(&s->address, value);
+    case OPT_IOSERVER: return replace(&s->ioserver_address, value);
+    case OPT_BACKEND: return parse_backend(s, value, err);
+    case OPT_DEVICE: return parse_count(value, INT_MAX, &s->device, err);
+    case OPT_VRAM: return parse_size(value, &s->budgets.vram_bytes, err);
+    case OPT_VRAM_RESERVE: return parse_size(value, &s->vram_reserve_bytes, err);
+    case OPT_RAM: return parse_size(value, &s->budgets.ram_bytes, err);
+    case OPT_PIN_LIMIT: return parse_size(value, &s->pin_limit_bytes, err);
+    case OPT_THREADS: return parse_count(value, 1024, &s->n_threads, err);
+    case 'c': return parse_count(value, WORK_MAX_CTX, &s->ctx_size, err);
+    case OPT_LAUNCHER_FD: return parse_count(value, INT_MAX, (unsigned *)&s->launcher_fd, err);
+    case OPT_PLAN_ONLY: s->plan_only = true; return 0;
+    case 'q': s->log_level = LOG_QUIET; return 0;
+    case 'v': s->log_level = LOG_VERBOSE; return 0;
+    case OPT_HELP: fputs(help, stdout); return 1;
+    case OPT_VERSION: puts("ntx-gpuworker " PACKAGE_VERSION); return 1;
+    case ':': return err_set(err, EINVAL, "it needs a value");
+    default: return err_set(err, EINVAL, "no such option; see --help");
+    }
+}
+
+int settings_parse(struct settings *s, int argc, char **argv, struct err *err) {
+    char *run_dir = daemon_default_run_dir();
+    *s = (struct settings){.address = xasprintf("%s/%s", run_dir, DAEMON_GPUWORKER_SOCKET),
+                           .ioserver_address = xasprintf("%s/%s", run_dir, DAEMON_IOSERVER_SOCKET),
+                           .launcher_fd = -1,
+                           .log_level = LOG_NORMAL,
+                           .budgets = {WORK_SIZE_AUTO, WORK_SIZE_AUTO},
+                           .vram_reserve_bytes = GIB,
+                           .pin_limit_bytes = UINT64_MAX};
+    free(run_dir);
+
+    for (;;) {
+        const char *word = argv[optind];
+        int option = getopt_long(argc, argv, "+:c:qv", options, NULL);
+        if (option == -1) break;
+        int result = take_option(s, option, optarg, err);
+        if (result) return result < 0 ? err_wrap(err, "%s", word) : result;
+    }
+    if (optind < argc)
+        return err_set(err, EINVAL, "unexpected argument '%s': the ioserver names the model",
+                       argv[optind]);
+    return 0;
+}
+
+void settings_fini(struct settings *s) {
+    free(s->address);
+    free(s->ioserver_address);
+}

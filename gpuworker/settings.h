@@ -1,0 +1,33 @@
+/* The worker's command line. */
+#ifndef NTX_GPUWORKER_SETTINGS_H
+#define NTX_GPUWORKER_SETTINGS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "shared/err.h"
+#include "shared/log.h"
+
+struct budgets { /* each may be WORK_SIZE_AUTO */
+    uint64_t vram_bytes, ram_bytes;
+};
+
+struct settings {
+    char *address, *ioserver_address;
+    int launcher_fd;
+    enum log_level log_level;
+
+    enum { SETTINGS_AUTO, SETTINGS_CUDA, SETTINGS_CPU } backend;
+    unsigned device, n_threads;
+    struct budgets budgets;
+    uint64_t vram_reserve_bytes, pin_limit_bytes;
+    uint32_t ctx_size; /* 0: automatic */
+    bool plan_only;
+};
+
+/* Returns 0, or 1 if it has printed the help or the version, or -1. Call settings_fini in any case.
+ */
+int settings_parse(struct settings *settings, int argc, char **argv, struct err *err);
+void settings_fini(struct settings *settings);
+
+#endif
