@@ -1,3 +1,11 @@
 noinst_LIBRARIES += kernels/cpu/libcpu.a
 kernels_cpu_libcpu_a_SOURCES = \
-	kernels/kernels.h
+	kernels/kernels.h \
+	kernels/cpu/attention.c \
+	kernels/cpu/avx2.c kernels/cpu/avx2.h \
+	kernels/cpu/avx2_tiles.c \
+	kernels/cpu/isa.h \
+	kernels/cpu/matmul.c \
+	kernels/cpu/ops.h \
+	kernels/cpu/pool.c kernels/cpu/pool.h \
+	kernels/cpu/portable.c

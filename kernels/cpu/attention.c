@@ -1,0 +1,236 @@
+/* Attention over the paged cache, with a running softmax. A query takes the keys that it sees in
+ * runs of 64, however they lie in the cache, so a path in a tree gets the same bits as a chain. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/ops.h"
+#include "shared/util.h"
+
+enum side { KEYS, VALUES };
+
+/* An item is some tokens with some query heads of one KV head: at most ISA_TOKENS queries. */
+struct job {
+    const struct isa *isa;
+    const struct kern_attention *op;
+    uint32_t width; /* of a row of the cache */
+    uint32_t group; /* query heads for each KV head */
+    uint32_t item_tokens, item_heads, n_token_parts, n_head_parts;
+};
+
+/* An item's queries within one span, as [token][head], and what they have gathered so far. */
+struct queries {
+    const struct job *job;
+    const struct kern_span *span;
+    uint32_t first_token, n_tokens, first_head, n_heads, kv_head;
+    struct softmax softmax[ISA_TOKENS];
+    _Alignas(64) float q[ISA_TOKENS * KERN_MAX_HEAD_SIZE], sums[ISA_TOKENS * KERN_MAX_HEAD_SIZE];
+};
+
+static uint16_t *cell_row(const struct kern_kv *kv, uint32_t cell, uint32_t layer, enum side side,
+                          uint32_t head) {
+    char *page = (char *)kv->data + cell / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv);
+    size_t row = (size_t)(side * kv->n_kv_heads + head) * KERN_PAGE_SLOTS + cell % KERN_PAGE_SLOTS;
+    return (uint16_t *)(page + layer * kern_kv_layer_bytes(kv)) + row * kern_kv_row_halves(kv);
+}
+
+static uint16_t *slot_row(const struct kern_attention *op, const struct kern_span *span,
+                          uint32_t slot, enum side side, uint32_t head) {
+    uint32_t page = op->tables[span->pages_at + slot / KERN_PAGE_SLOTS];
+    return cell_row(&op->kv, page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS, op->layer, side,
+                    head);
+}
+
+static const struct kern_span *span_of(const struct kern_attention *op, uint32_t token) {
+    const struct kern_span *span = op->host_spans;
+    while (token >= span->first_token + span->n_tokens) span++;
+    return span;
+}
+
+static uint32_t slot_of(const struct kern_span *span, uint32_t token) {
+    return span->first_slot + token - span->first_token;
+}
+
+/* Copies a head into a row as wide as the cache's. */
+static void widen(const struct job *job, const float *head, float *row) {
+    uint32_t size = job->op->kv.head_size;
+    memcpy(row, head, size * sizeof *row);
+    memset(row + size, 0, (job->width - size) * sizeof *row);
+}
+
+static void rotate(const struct kern_attention *op, uint32_t token, float *row) {
+    for (size_t i = 0; i < op->n_rope_pairs; i++) {
+        const float *turn = op->rope + 2 * ((size_t)token * op->n_rope_pairs + i);
+        float cosine = turn[0], sine = turn[1], a = row[2 * i], b = row[2 * i + 1];
+        row[2 * i] = a * cosine - b * sine;
+        row[2 * i + 1] = a * sine + b * cosine;
+    }
+}
+
+static void store_tokens(const void *argument, uint32_t begin, uint32_t end) {
+    const struct job *job = argument;
+    const struct kern_attention *op = job->op;
+    float row[KERN_MAX_HEAD_SIZE];
+    for (uint32_t token = begin; token < end; token++) {
+        const struct kern_span *span = span_of(op, token);
+        uint32_t slot = slot_of(span, token);
+        for (uint32_t head = 0; head < op->kv.n_kv_heads; head++) {
+            size_t at = ((size_t)token * op->kv.n_kv_heads + head) * op->kv.head_size;
+            widen(job, op->k + at, row);
+            rotate(op, token, row);
+            job->isa->to_halves(row, slot_row(op, span, slot, KEYS, head), job->width);
+            widen(job, op->v + at, row);
+            job->isa->to_halves(row, slot_row(op, span, slot, VALUES, head), job->width);
+        }
+    }
+}
+
+/* Where query i lies in q and out. */
+static size_t query_at(const struct queries *qs, uint32_t i) {
+    const struct kern_attention *op = qs->job->op;
+    size_t token = qs->first_token + i / qs->n_heads, head = qs->first_head + i % qs->n_heads;
+    return (token * op->n_heads + head) * op->kv.head_size;
+}
+
+static void load_queries(struct queries *qs) {
+    const struct kern_attention *op = qs->job->op;
+    size_t width = qs->job->width, count = (size_t)qs->n_tokens * qs->n_heads;
+    for (uint32_t i = 0; i < count; i++) {
+        float *row = qs->q + i * width, scale = op->scale;
+        widen(qs->job, op->q + query_at(qs, i), row);
+        rotate(op, qs->first_token + i / qs->n_heads, row);
+        for (size_t d = 0; d < width; d++) row[d] *= scale;
+        qs->softmax[i] = (struct softmax){.most = -INFINITY};
+    }
+    memset(qs->sums, 0, count * width * sizeof *qs->sums);
+}
+
+static void store_results(const struct queries *qs) {
+    const struct kern_attention *op = qs->job->op;
+    for (uint32_t i = 0; i < qs->n_tokens * qs->n_heads; i++) {
+        const float *sums = qs->sums + (size_t)i * qs->job->width;
+        float *out = op->out + query_at(qs, i), factor = 1 / qs->softmax[i].total;
+        for (uint32_t d = 0; d < op->kv.head_size; d++) out[d] = sums[d] * factor;
+    }
+}
+
+/* Shows a run of keys and values to `count` queries from `first`. */
+static void take_run(struct queries *qs, uint32_t first, uint32_t count, const uint16_t *keys,
+                     const uint16_t *values, uint32_t n_keys) {
+    const struct isa *isa = qs->job->isa;
+    uint32_t width = qs->job->width;
+    size_t at = (size_t)first * width;
+    _Alignas(64) float scores[ISA_TOKENS][ISA_ROWS];
+    isa->dot_floats(
+        &(struct dots){keys, QUANT_F16, n_keys, width, count, qs->q + at, NULL, scores});
+    for (size_t i = 0; i < count; i++)
+        isa->soften(&qs->softmax[first + i], scores[i], n_keys, qs->sums + at + i * width, width);
+    isa->blend(&(struct blend){values, n_keys, width, count, scores, qs->sums + at});
+}
+
+/* The slots from `begin`, which starts a page, where they lie. */
+static void take_slots(struct queries *qs, uint32_t first, uint32_t count, uint32_t begin,
+                       uint32_t end) {
+    const struct kern_attention *op = qs->job->op;
+    for (uint32_t slot = begin; slot < end; slot += KERN_PAGE_SLOTS)
+        take_run(qs, first, count, slot_row(op, qs->span, slot, KEYS, qs->kv_head),
+                 slot_row(op, qs->span, slot, VALUES, qs->kv_head),
+                 (uint32_t)min_u64(KERN_PAGE_SLOTS, end - slot));
+}
+
+/* The slots from `begin` that one token of a tree sees, closed up into runs. */
+static void take_path(struct queries *qs, uint32_t token, uint32_t begin) {
+    const struct kern_attention *op = qs->job->op;
+    const struct kern_span *span = qs->span;
+    const uint32_t *mask =
+        op->tables + span->masks_at + (size_t)(token - span->first_token) * span->mask_words;
+    uint32_t first = (token - qs->first_token) * qs->n_heads, n_keys = 0;
+    size_t width = qs->job->width;
+    _Alignas(64) uint16_t run[2][ISA_ROWS * KERN_MAX_HEAD_SIZE];
+    for (uint32_t slot = begin; slot <= slot_of(span, token); slot++) {
+        uint32_t node = slot - span->tree_slot;
+        if (slot >= span->tree_slot && !(mask[node / 32] >> node % 32 & 1)) continue;
+        for (enum side side = KEYS; side <= VALUES; side++)
+            memcpy(run[side] + n_keys * width, slot_row(op, span, slot, side, qs->kv_head),
+                   width * sizeof **run);
+        if (++n_keys < ISA_ROWS) continue;
+        take_run(qs, first, qs->n_heads, run[KEYS], run[VALUES], n_keys);
+        n_keys = 0;
+    }
+    if (n_keys) take_run(qs, first, qs->n_heads, run[KEYS], run[VALUES], n_keys);
+}
+
+/* The pages that all the tokens see in full are read once for all of them. */
+static void attend(struct queries *qs) {
+    const struct kern_span *span = qs->span;
+    uint32_t common = slot_of(span, qs->first_token) + 1;
+    if (span->mask_words && span->tree_slot < common) common = span->tree_slot;
+    common -= common % KERN_PAGE_SLOTS;
+
+    load_queries(qs);
+    take_slots(qs, 0, qs->n_tokens * qs->n_heads, 0, common);
+    for (uint32_t i = 0, token = qs->first_token; i < qs->n_tokens; i++, token++) {
+        if (span->mask_words)
+            take_path(qs, token, common);
+        else
+            take_slots(qs, i * qs->n_heads, qs->n_heads, common, slot_of(span, token) + 1);
+    }
+    store_results(qs);
+}
+
+static void attend_items(const void *argument, uint32_t begin, uint32_t end) {
+    const struct job *job = argument;
+    struct queries qs;
+    qs.job = job;
+    for (uint32_t item = begin; item < end; item++) {
+        uint32_t head_part = item / job->n_token_parts;
+        uint32_t head = head_part % job->n_head_parts * job->item_heads;
+        qs.kv_head = head_part / job->n_head_parts;
+        qs.first_head = qs.kv_head * job->group + head;
+        qs.n_heads = (uint32_t)min_u64(job->item_heads, job->group - head);
+
+        /* Late tokens cost most, so they go first. */
+        qs.first_token = (job->n_token_parts - 1 - item % job->n_token_parts) * job->item_tokens;
+        uint64_t end_token = min_u64(qs.first_token + job->item_tokens, job->op->n_tokens);
+        for (; qs.first_token < end_token; qs.first_token += qs.n_tokens) {
+            qs.span = span_of(job->op, qs.first_token);
+            qs.n_tokens = (uint32_t)min_u64(end_token, qs.span->first_token + qs.span->n_tokens) -
+                          qs.first_token;
+            attend(&qs);
+        }
+    }
+}
+
+static uint32_t count_items(struct job *job) {
+    job->n_token_parts = (uint32_t)div_up(job->op->n_tokens, job->item_tokens);
+    job->n_head_parts = (uint32_t)div_up(job->group, job->item_heads);
+    return job->op->kv.n_kv_heads * job->n_head_parts * job->n_token_parts;
+}
+
+void cpu_attention(const struct cpu *cpu, const struct kern_attention *op) {
+    struct job job = {.isa = cpu->isa,
+                      .op = op,
+                      .width = kern_kv_row_halves(&op->kv),
+                      .group = op->n_heads / op->kv.n_kv_heads};
+    job.item_heads = (uint32_t)min_u64(job.group, ISA_TOKENS);
+    job.item_tokens = ISA_TOKENS / job.item_heads;
+
+    /* Large items read the cache least often, but every thread should have one. */
+    uint32_t n_threads = pool_n_threads(cpu->pool);
+    while (count_items(&job) < n_threads && job.item_tokens > 1) job.item_tokens /= 2;
+    while (count_items(&job) < n_threads && job.item_heads > 1)
+        job.item_heads = (job.item_heads + 1) / 2;
+
+    pool_run(cpu->pool, op->n_tokens, store_tokens, &job);
+    pool_run(cpu->pool, count_items(&job), attend_items, &job);
+}
+
+void cpu_kv_move(const struct kern_kv_move *op) {
+    const struct kern_kv *kv = &op->kv;
+    for (const uint32_t *move = op->cells; move < op->cells + (size_t)2 * op->n_moves; move += 2)
+        for (uint32_t layer = 0; layer < kv->n_layers; layer++)
+            for (enum side side = KEYS; side <= VALUES; side++)
+                for (uint32_t head = 0; head < kv->n_kv_heads; head++)
+                    memmove(cell_row(kv, move[1], layer, side, head),
+                            cell_row(kv, move[0], layer, side, head),
+                            kern_kv_row_halves(kv) * sizeof(uint16_t));
+}
