@@ -1,0 +1,20 @@
+kernel_rig_sources = \
+	tests/kernels/attention_case.c tests/kernels/attention_case.h \
+	tests/kernels/matmul_case.c tests/kernels/matmul_case.h \
+	tests/kernels/rig.c tests/kernels/rig.h
+kernel_suite_sources = $(kernel_rig_sources) tests/kernels/suite.c tests/kernels/suite.h
+kernel_rig_libs = $(BACKEND_LIBS) shared/libshared.a
+
+kernel_tests = tests/kernels/test_attention tests/kernels/test_matmul tests/kernels/test_streams
+check_PROGRAMS += $(kernel_tests) tests/kernels/bench
+TESTS += $(kernel_tests) tests/kernels/test_cuda.sh
+EXTRA_DIST += tests/kernels/test_cuda.sh
+
+tests_kernels_test_attention_SOURCES = tests/kernels/test_attention.c $(kernel_suite_sources)
+tests_kernels_test_attention_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_test_matmul_SOURCES = tests/kernels/test_matmul.c $(kernel_suite_sources)
+tests_kernels_test_matmul_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_test_streams_SOURCES = tests/kernels/test_streams.c $(kernel_suite_sources)
+tests_kernels_test_streams_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_bench_SOURCES = tests/kernels/bench.c $(kernel_rig_sources)
+tests_kernels_bench_LDADD = $(kernel_rig_libs)

@@ -1,0 +1,338 @@
+#include "tests/kernels/attention_case.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shared/model/half.h"
+#include "shared/util.h"
+
+enum { N_LAYERS = 3, LAYER = 1, N_SPARE_PAGES = 2 };
+
+#define DEVIATIONS 6
+#define REFERENCE_TERMS 4000000 /* in a span; beyond it, queries are sampled */
+
+/* Of q, k and v. Ordinary scores deviate by 2, so that even in a deep context few keys matter. */
+static const float input_sizes[ATTEND_END][3] = {
+    [ATTEND_NORMAL] = {2, 1, 1},
+    [ATTEND_HUGE_SCORES] = {1000, 1000, 1},
+    [ATTEND_HUGE_Q] = {100000, 0x1p-15f, 1},
+    [ATTEND_HUGE_ALL] = {100000, 50000, 50000},
+};
+
+size_t kv_row_at(const struct kern_kv *kv, uint32_t cell, uint32_t layer, uint32_t side,
+                 uint32_t head) {
+    size_t plane = ((size_t)cell / KERN_PAGE_SLOTS * kv->n_layers + layer) * 2 + side;
+    return ((plane * kv->n_kv_heads + head) * KERN_PAGE_SLOTS + cell % KERN_PAGE_SLOTS) *
+           kern_kv_row_halves(kv);
+}
+
+static size_t row_at(const struct attention_case *c, const struct kern_span *span, uint32_t slot,
+                     uint32_t side, uint32_t head) {
+    uint32_t page = c->tables[span->pages_at + slot / KERN_PAGE_SLOTS];
+    return kv_row_at(&c->op.kv, page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS, LAYER, side, head);
+}
+
+bool attention_case_sees(const struct attention_case *c, const struct kern_span *span,
+                         uint32_t index, uint32_t slot) {
+    if (slot > span->first_slot + index) return false;
+    if (!span->mask_words || slot < span->tree_slot) return true;
+    uint32_t node = slot - span->tree_slot;
+    return c->tables[span->masks_at + index * span->mask_words + node / 32] >> node % 32 & 1;
+}
+
+static double saturate(double value) {
+    return value > HALF_MAX ? HALF_MAX : value < -HALF_MAX ? -HALF_MAX : value;
+}
+
+/* The tables are all spans' pages, and then all their masks. */
+static void lay_out_spans(struct attention_case *c, const struct attention_spec *spec) {
+    for (uint32_t i = 0; i < ATTENTION_MAX_SPANS && spec->spans[i].n_tokens; i++) {
+        struct span_spec s = spec->spans[i];
+        c->spans[c->op.n_spans++] = (struct kern_span){
+            .first_token = c->op.n_tokens,
+            .n_tokens = s.n_tokens,
+            .first_slot = s.depth,
+            .pages_at = (uint32_t)c->n_pages,
+            .tree_slot = s.n_nodes ? s.depth + s.n_tokens - s.n_nodes : 0,
+            .mask_words = (uint32_t)div_up(s.n_nodes, 32),
+        };
+        c->op.n_tokens += s.n_tokens;
+        c->n_pages += div_up(s.depth + s.n_tokens, KERN_PAGE_SLOTS);
+    }
+    c->n_table_words = c->n_pages += N_SPARE_PAGES;
+    for (uint32_t i = 0; i < c->op.n_spans; i++) {
+        c->spans[i].masks_at = (uint32_t)c->n_table_words;
+        c->n_table_words += (size_t)c->spans[i].n_tokens * c->spans[i].mask_words;
+    }
+}
+
+static void shuffle_pages(struct attention_case *c, uint64_t *seed) {
+    for (uint32_t i = 0; i < c->n_pages; i++) {
+        size_t other = random_next(seed) % (i + 1);
+        c->tables[i] = c->tables[other];
+        c->tables[other] = i;
+    }
+}
+
+/* Parents are mostly recent, which makes paths long. A few nodes hang from the trunk itself. */
+static void grow_tree(struct attention_case *c, const struct kern_span *span, uint64_t *seed) {
+    size_t n_nodes = span->first_slot + span->n_tokens - span->tree_slot, words = span->mask_words;
+    uint32_t *masks = xcalloc(n_nodes * words, sizeof *masks);
+    for (size_t node = 0; node < n_nodes; node++) {
+        uint32_t *mask = masks + node * words;
+        size_t back = 1 + random_next(seed) % (node % 16 == 9 ? 2 * node : 3);
+        if (back <= node) memcpy(mask, mask - back * words, words * sizeof *mask);
+        mask[node / 32] |= 1u << node % 32;
+        size_t slot = span->tree_slot + node;
+        if (slot >= span->first_slot)
+            memcpy(c->tables + span->masks_at + (slot - span->first_slot) * words, mask,
+                   words * sizeof *mask);
+    }
+    free(masks);
+}
+
+static void store_past(struct attention_case *c, const struct kern_span *span, const float sizes[2],
+                       uint64_t *seed) {
+    const struct kern_kv *kv = &c->op.kv;
+    for (uint32_t slot = 0; slot < span->first_slot; slot++)
+        for (uint32_t i = 0; i < 2 * kv->n_kv_heads; i++) {
+            uint16_t *row = (uint16_t *)kv->data + row_at(c, span, slot, i % 2, i / 2);
+            memset(row, 0, kern_kv_row_halves(kv) * sizeof *row);
+            for (uint32_t d = 0; d < kv->head_size; d++)
+                row[d] = half_from_float((float)saturate(random_normal(seed) * sizes[i % 2]));
+        }
+}
+
+static float *random_floats(size_t count, float size, uint64_t *seed) {
+    float *values = xcalloc(count, sizeof *values);
+    for (size_t i = 0; i < count; i++) values[i] = random_normal(seed) * size;
+    return values;
+}
+
+static float *random_turns(size_t count, uint64_t *seed) {
+    float *turns = xcalloc(2 * count + 1, sizeof *turns);
+    for (size_t i = 0; i < count; i++) {
+        float angle = random_uniform(seed) * (float)M_PI;
+        turns[2 * i] = cosf(angle);
+        turns[2 * i + 1] = sinf(angle);
+    }
+    return turns;
+}
+
+static void make_name(struct attention_case *c, const struct attention_spec *s) {
+    static const char *const inputs[] = {"normal", "huge scores", "huge q", "huge q, k and v"};
+    int at = snprintf(c->name, sizeof c->name,
+                      "%u x %u heads of %u, %u pairs turn, %s; depth+tokens/nodes", s->n_kv_heads,
+                      s->group, s->head_size, c->op.n_rope_pairs, inputs[s->input]);
+    for (uint32_t i = 0; i < c->op.n_spans; i++)
+        at += snprintf(c->name + at, sizeof c->name - (size_t)at, " %u+%u/%u", s->spans[i].depth,
+                       s->spans[i].n_tokens, s->spans[i].n_nodes);
+}
+
+static size_t cache_bytes(const struct attention_case *c) {
+    return c->n_pages * kern_kv_page_bytes(&c->op.kv);
+}
+
+struct attention_case *attention_case_new(const struct attention_spec *spec) {
+    struct attention_case *c = xcalloc(1, sizeof *c);
+    struct kern_attention *op = &c->op;
+    uint64_t seed = (uint64_t)spec->spans[0].depth << 32 | spec->head_size << 8 | spec->group;
+    const float *sizes = input_sizes[spec->input];
+    *op = (struct kern_attention){
+        .n_heads = spec->n_kv_heads * spec->group,
+        .scale = 1 / sqrtf((float)spec->head_size),
+        .n_rope_pairs = spec->head_size / 2 - spec->n_unturned_pairs,
+        .kv = {NULL, N_LAYERS, spec->n_kv_heads, spec->head_size},
+        .layer = LAYER,
+        .host_spans = c->spans,
+    };
+    lay_out_spans(c, spec);
+    make_name(c, spec);
+
+    c->tables = xcalloc(c->n_table_words, sizeof *c->tables);
+    shuffle_pages(c, &seed);
+    op->kv.data = memset(xcalloc(cache_bytes(c), 1), RIG_POISON, cache_bytes(c));
+    for (uint32_t i = 0; i < op->n_spans; i++) {
+        if (c->spans[i].mask_words) grow_tree(c, &c->spans[i], &seed);
+        store_past(c, &c->spans[i], sizes + 1, &seed);
+    }
+
+    size_t kv_count = (size_t)op->n_tokens * spec->n_kv_heads * spec->head_size;
+    op->q = random_floats(kv_count * spec->group, sizes[0], &seed);
+    op->k = random_floats(kv_count, sizes[1], &seed);
+    op->v = random_floats(kv_count, sizes[2], &seed);
+    op->rope = random_turns((size_t)op->n_tokens * op->n_rope_pairs, &seed);
+    return c;
+}
+
+void attention_case_free(struct attention_case *c) {
+    free((void *)c->op.rope);
+    free(c->op.v);
+    free(c->op.k);
+    free(c->op.q);
+    free(c->op.kv.data);
+    free(c->tables);
+    free(c);
+}
+
+struct kern_attention attention_case_place(const struct attention_case *c, struct rig *rig) {
+    struct kern_attention op = c->op;
+    uint32_t width = op.n_heads * op.kv.head_size;
+    struct kern_limits limits = {op.n_tokens,      width,          width, op.n_heads,
+                                 op.kv.n_kv_heads, op.kv.head_size};
+    size_t head_bytes = (size_t)op.n_tokens * op.kv.head_size * sizeof(float);
+    op.q = rig_put(rig, op.q, op.n_heads * head_bytes);
+    op.k = rig_put(rig, op.k, op.kv.n_kv_heads * head_bytes);
+    op.v = rig_put(rig, op.v, op.kv.n_kv_heads * head_bytes);
+    op.out = rig_put(rig, NULL, op.n_heads * head_bytes);
+    op.rope = rig_put(rig, op.rope, (size_t)op.n_tokens * op.n_rope_pairs * 2 * sizeof(float));
+    op.kv.data = rig_put(rig, op.kv.data, cache_bytes(c));
+    op.spans = rig_put(rig, c->spans, op.n_spans * sizeof *c->spans);
+    op.tables = rig_put(rig, c->tables, c->n_table_words * sizeof *c->tables);
+    op.scratch = rig_put(rig, NULL, rig->backend->ops->scratch_bytes(&limits));
+    return op;
+}
+
+static void rotate(const struct kern_attention *op, size_t token, const float *head,
+                   double *turned) {
+    const float *turns = op->rope + token * op->n_rope_pairs * 2;
+    for (uint32_t d = 0; d < op->kv.head_size; d += 2) {
+        bool turns_here = d / 2 < op->n_rope_pairs;
+        double cosine = turns_here ? turns[d] : 1, sine = turns_here ? turns[d + 1] : 0;
+        turned[d] = head[d] * cosine - head[d + 1] * sine;
+        turned[d + 1] = head[d] * sine + head[d + 1] * cosine;
+    }
+}
+
+/* A half is within 2^-11 of its value, or 2^-25 if subnormal. The rotation adds a few roundings of
+ * floats as large as the pair. Checked rows are poisoned again. */
+static void check_stored(const struct attention_case *c, const struct kern_span *span,
+                         uint32_t index, uint16_t *cache, struct verdict verdicts[2]) {
+    const struct kern_kv *kv = &c->op.kv;
+    size_t token = span->first_token + index, width = kern_kv_row_halves(kv);
+    for (uint32_t head = 0; head < kv->n_kv_heads; head++) {
+        size_t at = token * kv->n_kv_heads + head;
+        double wanted[2][KERN_MAX_HEAD_SIZE] = {{0}};
+        rotate(&c->op, token, c->op.k + at * kv->head_size, wanted[0]);
+        for (size_t d = 0; d < kv->head_size; d++) wanted[1][d] = c->op.v[at * kv->head_size + d];
+        for (uint32_t side = 0; side < 2; side++) {
+            uint16_t *row = cache + row_at(c, span, span->first_slot + index, side, head);
+            for (size_t d = 0; d < width; d++) {
+                double value = saturate(wanted[side][d]);
+                double pair = fabs(wanted[side][d]) + fabs(wanted[side][d ^ 1]);
+                verdict_add(&verdicts[side], at * width + d, half_to_float(row[d]), value,
+                            0x1p-11 * fabs(value) + 0x1p-25 + 0x1p-22 * pair);
+            }
+            memset(row, RIG_POISON, width * sizeof *row);
+        }
+    }
+}
+
+static bool check_cache(const struct attention_case *c, uint16_t *cache) {
+    struct verdict verdicts[2] = {{0}};
+    for (const struct kern_span *span = c->spans; span < c->spans + c->op.n_spans; span++)
+        for (uint32_t i = 0; i < span->n_tokens; i++) check_stored(c, span, i, cache, verdicts);
+    size_t width = (size_t)c->op.kv.n_kv_heads * kern_kv_row_halves(&c->op.kv);
+    bool passed = verdict_passes(&verdicts[0], "stored keys", width);
+    passed &= verdict_passes(&verdicts[1], "stored values", width);
+    if (memcmp(cache, c->op.kv.data, cache_bytes(c)) == 0) return passed;
+    printf("  the cache changed outside the new tokens' slots\n");
+    return false;
+}
+
+struct key {
+    const uint16_t *value;
+    double score, deviation;
+};
+
+/* A score is off by the rounding of each of its terms. */
+static size_t score_keys(const struct attention_case *c, const struct rig *rig,
+                         const uint16_t *cache, const struct kern_span *span, uint32_t index,
+                         uint32_t head, struct key *keys) {
+    const struct kern_attention *op = &c->op;
+    size_t token = span->first_token + index, n_keys = 0;
+    uint32_t kv_head = head / (op->n_heads / op->kv.n_kv_heads);
+    double q[KERN_MAX_HEAD_SIZE] = {0};
+    rotate(op, token, op->q + (token * op->n_heads + head) * op->kv.head_size, q);
+    for (uint32_t slot = 0; slot <= span->first_slot + index; slot++) {
+        if (!attention_case_sees(c, span, index, slot)) continue;
+        const uint16_t *k = cache + row_at(c, span, slot, 0, kv_head);
+        double score = 0, squares = 0;
+        for (uint32_t d = 0; d < op->kv.head_size; d++) {
+            double term = q[d] * half_to_float(k[d]) * op->scale;
+            score += term;
+            squares += term * term;
+        }
+        keys[n_keys++] = (struct key){cache + row_at(c, span, slot, 1, kv_head), score,
+                                      rig->rounding * sqrt(squares)};
+    }
+    return n_keys;
+}
+
+/* An error e in the score of a key with weight p moves the output by p e (v - output), and rounding
+ * p moves it by a fraction of p v; the largest p sets a floor, where halves turn subnormal. Huge
+ * scores have errors that can change which key wins, so p is taken as large as they could make it.
+ */
+static void check_query(const struct rig *rig, const struct key *keys, size_t n_keys, size_t size,
+                        const float *out, size_t at, struct verdict *verdict) {
+    double most = -INFINITY, worst = 0, total = 0;
+    double wanted[KERN_MAX_HEAD_SIZE] = {0}, variances[KERN_MAX_HEAD_SIZE] = {0};
+    for (const struct key *k = keys; k < keys + n_keys; k++) {
+        most = fmax(most, k->score);
+        worst = fmax(worst, k->deviation);
+    }
+    for (const struct key *k = keys; k < keys + n_keys; k++) total += exp(k->score - most);
+    for (const struct key *k = keys; k < keys + n_keys; k++) {
+        double p = exp(k->score - most) / total;
+        for (size_t d = 0; d < size; d++) wanted[d] += p * half_to_float(k->value[d]);
+    }
+    for (const struct key *k = keys; k < keys + n_keys; k++) {
+        double p = fmin(1, exp(k->score - most + 2 * DEVIATIONS * worst) / total);
+        double by_score = p * fmin(1, k->deviation),
+               by_weight = rig->rounding * (p + 0x1p-14 / total);
+        for (size_t d = 0; d < size; d++) {
+            double v = half_to_float(k->value[d]), a = by_score * (v - wanted[d]),
+                   b = by_weight * v;
+            variances[d] += a * a + b * b;
+        }
+    }
+    for (size_t d = 0; d < size; d++)
+        verdict_add(verdict, at + d, out[at + d], wanted[d], DEVIATIONS * sqrt(variances[d]));
+}
+
+/* The reference reads the cache as the kernel left it, so the rounding of k and v does not count.
+ */
+static void check_span(const struct attention_case *c, const struct rig *rig, const uint16_t *cache,
+                       const struct kern_span *span, const float *out, struct verdict *verdict) {
+    size_t n_slots = span->first_slot + span->n_tokens, size = c->op.kv.head_size;
+    uint32_t n_heads = c->op.n_heads, n_queries = span->n_tokens * n_heads;
+    uint64_t one_in = div_up(n_queries * n_slots * size, REFERENCE_TERMS), seed = n_slots;
+    struct key *keys = xcalloc(n_slots, sizeof *keys);
+    for (uint32_t query = 0; query < n_queries; query++) {
+        size_t at = ((size_t)span->first_token * n_heads + query) * size;
+        if (query == 0 || query == n_queries - 1 || random_next(&seed) % one_in == 0) {
+            size_t n_keys = score_keys(c, rig, cache, span, query / n_heads, query % n_heads, keys);
+            check_query(rig, keys, n_keys, size, out, at, verdict);
+        }
+        for (size_t d = 0; d < size; d++)
+            if (!isfinite(out[at + d])) verdict_add(verdict, at + d, out[at + d], 0, INFINITY);
+    }
+    free(keys);
+}
+
+bool attention_case_check(const struct attention_case *c, struct rig *rig,
+                          const struct kern_attention *op) {
+    size_t width = (size_t)op->n_heads * op->kv.head_size;
+    uint16_t *cache = rig_get(rig, op->kv.data, cache_bytes(c));
+    float *out = rig_get(rig, op->out, op->n_tokens * width * sizeof *out);
+    struct verdict verdict = {0};
+    for (uint32_t i = 0; i < op->n_spans; i++)
+        check_span(c, rig, cache, &c->spans[i], out, &verdict);
+    bool passed = verdict_passes(&verdict, "out", width);
+    passed &= check_cache(c, cache);
+    free(out);
+    free(cache);
+    return passed;
+}

@@ -1,0 +1,56 @@
+/* Random attention problems, and their reference in float64. */
+#ifndef NTX_TESTS_KERNELS_ATTENTION_CASE_H
+#define NTX_TESTS_KERNELS_ATTENTION_CASE_H
+
+#include "tests/kernels/rig.h"
+
+enum { ATTENTION_MAX_SPANS = 6 };
+
+enum attention_input {
+    ATTEND_NORMAL,
+    ATTEND_HUGE_SCORES, /* from q and k that fit halves */
+    ATTEND_HUGE_Q,      /* with k so small that the scores are ordinary */
+    ATTEND_HUGE_ALL,    /* k and v saturate */
+    ATTEND_END,
+};
+
+struct span_spec {
+    uint32_t depth, n_tokens; /* slots that are already stored, and new ones */
+    uint32_t n_nodes;         /* how many of all those slots, from the last, form a random tree */
+};
+
+struct attention_spec {
+    uint32_t n_kv_heads, group, head_size; /* group: query heads for each KV head */
+    uint32_t n_unturned_pairs;
+    enum attention_input input;
+    struct span_spec spans[ATTENTION_MAX_SPANS]; /* up to the first without tokens */
+};
+
+/* The operation is in host memory. Its pages are shuffled, and the cache is poison wherever the
+ * spans have stored nothing, also in the other layers. */
+struct attention_case {
+    struct kern_attention op;
+    struct kern_span spans[ATTENTION_MAX_SPANS];
+    uint32_t *tables;
+    size_t n_table_words, n_pages;
+    char name[256];
+};
+
+struct attention_case *attention_case_new(const struct attention_spec *spec);
+void attention_case_free(struct attention_case *c);
+
+/* Puts a new copy of all arrays on the device. */
+struct kern_attention attention_case_place(const struct attention_case *c, struct rig *rig);
+
+/* Compares the cache and the output of an operation that has run once with the reference. */
+bool attention_case_check(const struct attention_case *c, struct rig *rig,
+                          const struct kern_attention *op);
+
+bool attention_case_sees(const struct attention_case *c, const struct kern_span *span,
+                         uint32_t index, uint32_t slot);
+
+/* Where a row starts in the cache, in halves. `side` is 0 for keys and 1 for values. */
+size_t kv_row_at(const struct kern_kv *kv, uint32_t cell, uint32_t layer, uint32_t side,
+                 uint32_t head);
+
+#endif

@@ -1,0 +1,312 @@
+/* Times a back end's kernels on the shapes of Llama 3, each after checking it against the
+ * reference. Operations take turns on enough copies of their arrays that none is found in a cache.
+ */
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shared/util.h"
+#include "tests/kernels/attention_case.h"
+#include "tests/kernels/matmul_case.h"
+
+static const char usage[] =
+    "usage: bench [-m 135m|8b|70b] [-q TYPE,...] [-n TOKENS,...] [-d DEPTH,...] [-t THREADS]\n"
+    "             [-s MILLISECONDS] cpu|portable|cuda [matmul] [attention] [layer]\n"
+    "default: -m 8b -q Q8_0,Q4_K,Q6_K -n 1,512 -d 0,512,4096,8192 -s 100, and all three parts\n";
+
+#define ROTATION_BYTES (256 * MIB)
+
+enum { MAX_LIST = 16, MAX_COPIES = 64 };
+enum part { QKV, ATTENTION_OUT, GATE_UP, DOWN, OUTPUT, N_PARTS };
+
+static const struct model {
+    const char *name;
+    uint32_t n_layers, width, hidden, n_heads, n_kv_heads, n_vocab;
+} models[] = {
+    {"8b", 32, 4096, 14336, 32, 8, 128256},
+    {"70b", 80, 8192, 28672, 64, 8, 128256},
+    {"135m", 30, 576, 1536, 9, 3, 49152},
+};
+
+struct list {
+    uint32_t items[MAX_LIST], count;
+};
+
+struct bench {
+    struct rig *rig;
+    const struct model *model;
+    struct list types, batches, depths;
+    uint32_t duration_ms;
+    bool failed;
+};
+
+/* Attention, if any, follows the first product. */
+struct sequence {
+    struct kern_matmul products[N_PARTS];
+    uint32_t n_products;
+    struct kern_attention attention;
+};
+
+static void run_sequence(struct rig *rig, const struct sequence *s) {
+    if (s->n_products) RIG_DO(rig, matmul, &s->products[0]);
+    if (s->attention.n_tokens) RIG_DO(rig, attention, &s->attention);
+    for (uint32_t i = 1; i < s->n_products; i++) RIG_DO(rig, matmul, &s->products[i]);
+}
+
+/* Seconds for one sequence in the best of four rounds, after those that find the rounds' length. */
+static double measure(struct bench *b, const struct sequence *copies, size_t n_copies) {
+    double best = 1e9;
+    size_t turn = 0, n_runs = 1;
+    for (int n_rounds = 0; n_rounds < 4;) {
+        uint64_t start_ns = now_ns();
+        for (size_t i = 0; i < n_runs; i++) run_sequence(b->rig, &copies[turn++ % n_copies]);
+        rig_sync(b->rig);
+        double seconds = (double)(now_ns() - start_ns) * 1e-9;
+        if (n_rounds == 0 && seconds < b->duration_ms * 1e-3 / 8) {
+            n_runs *= 2;
+            continue;
+        }
+        if (seconds / (double)n_runs < best) best = seconds / (double)n_runs;
+        n_rounds++;
+    }
+    b->failed |= !rig_clear(b->rig);
+    return best;
+}
+
+static size_t copies_for(size_t size_bytes) {
+    return min_u64(MAX_COPIES, div_up(ROTATION_BYTES, size_bytes));
+}
+
+static void report(const char *name, double seconds, size_t size_bytes, double n_products) {
+    printf("%10.1f us %8.1f GB/s %8.3f TFLOP/s  %s\n", seconds * 1e6,
+           (double)size_bytes / seconds * 1e-9, 2 * n_products / seconds * 1e-12, name);
+}
+
+static struct matmul_spec part_spec(const struct model *m, enum part part, enum quant_type type,
+                                    uint32_t n_tokens) {
+    uint32_t kv_width = m->width / m->n_heads * m->n_kv_heads;
+    const struct {
+        enum kern_epilogue epilogue;
+        uint32_t n_cols, n_rows[KERN_MAX_MATRICES];
+    } parts[N_PARTS] = {
+        [QKV] = {KERN_STORE, m->width, {m->width, kv_width, kv_width}},
+        [ATTENTION_OUT] = {KERN_ADD, m->width, {m->width}},
+        [GATE_UP] = {KERN_SWIGLU, m->width, {m->hidden, m->hidden}},
+        [DOWN] = {KERN_ADD, m->hidden, {m->width}},
+        [OUTPUT] = {KERN_STORE, m->width, {m->n_vocab}},
+    };
+    struct matmul_spec spec = {
+        .n_tokens = part == OUTPUT ? 1 : n_tokens,
+        .n_cols = (uint32_t)round_up(parts[part].n_cols, quant_info(type)->block_weights),
+        .input = INPUT_NORMAL,
+        .has_norm = parts[part].epilogue != KERN_ADD,
+        .epilogue = parts[part].epilogue,
+    };
+    for (uint32_t i = 0; i < KERN_MAX_MATRICES && parts[part].n_rows[i]; i++)
+        spec.w[spec.n_matrices++] = (struct kern_matrix){NULL, type, parts[part].n_rows[i]};
+    return spec;
+}
+
+static size_t count_weights(const struct matmul_spec *spec) {
+    return (size_t)spec->n_cols * (spec->w[0].n_rows + spec->w[1].n_rows + spec->w[2].n_rows);
+}
+
+/* Appends a checked product to each copy. */
+static void add_product(struct bench *b, const struct matmul_case *c, struct sequence *copies,
+                        size_t n_copies) {
+    for (struct sequence *s = copies; s < copies + n_copies; s++) {
+        struct kern_matmul *op = &s->products[s->n_products++];
+        *op = matmul_case_place(c, b->rig);
+        if (s > copies) {
+            const struct kern_matmul *first = &copies->products[s->n_products - 1];
+            op->x = first->x; /* as in a real pass, only the weights are cold */
+            op->scratch = first->scratch;
+            memcpy(op->y, first->y, sizeof op->y);
+            continue;
+        }
+        RIG_DO(b->rig, matmul, op);
+        if (matmul_case_check(c, b->rig, op)) continue;
+        printf("WRONG: %s\n", matmul_case_name(c));
+        b->failed = true;
+    }
+}
+
+/* Returns the case, which the copies refer to. */
+static struct attention_case *add_attention(struct bench *b, uint32_t n_tokens, uint32_t depth,
+                                            struct sequence *copies, size_t n_copies) {
+    const struct model *m = b->model;
+    struct attention_case *c = attention_case_new(
+        &(struct attention_spec){m->n_kv_heads, m->n_heads / m->n_kv_heads, m->width / m->n_heads,
+                                 .spans = {{depth, n_tokens, 0}}});
+    for (size_t i = 0; i < n_copies; i++) {
+        struct kern_attention op = attention_case_place(c, b->rig);
+        copies[i].attention = i ? copies->attention : op;
+        copies[i].attention.kv = op.kv;
+    }
+    RIG_DO(b->rig, attention, &copies->attention);
+    if (!attention_case_check(c, b->rig, &copies->attention)) {
+        printf("WRONG: %s\n", c->name);
+        b->failed = true;
+    }
+    return c;
+}
+
+static double bench_product(struct bench *b, enum part part, enum quant_type type,
+                            uint32_t n_tokens) {
+    struct matmul_spec spec = part_spec(b->model, part, type, n_tokens);
+    struct matmul_case *c = matmul_case_new(&spec);
+    struct sequence copies[MAX_COPIES] = {0};
+    size_t size = quant_bytes(type, count_weights(&spec)), n_copies = copies_for(size);
+    add_product(b, c, copies, n_copies);
+    double seconds = measure(b, copies, n_copies);
+    report(matmul_case_name(c), seconds, size, (double)count_weights(&spec) * spec.n_tokens);
+    matmul_case_free(c);
+    return seconds;
+}
+
+static void bench_attention(struct bench *b, uint32_t n_tokens, uint32_t depth) {
+    const struct model *m = b->model;
+    struct sequence copies[MAX_COPIES] = {0};
+    size_t size =
+        (size_t)(depth + n_tokens) * 2 * m->n_kv_heads * (m->width / m->n_heads) * sizeof(uint16_t);
+    size_t n_copies = copies_for(2 * size);
+    struct attention_case *c = add_attention(b, n_tokens, depth, copies, n_copies);
+    report(c->name, measure(b, copies, n_copies), size,
+           2.0 * m->width * n_tokens * (depth + (n_tokens + 1) / 2.0));
+    attention_case_free(c);
+}
+
+static void bench_layer(struct bench *b, enum quant_type type, uint32_t n_tokens, uint32_t depth,
+                        double output_seconds) {
+    struct sequence copies[MAX_COPIES] = {0};
+    struct matmul_spec specs[OUTPUT];
+    size_t n_weights = 0;
+    for (enum part part = 0; part < OUTPUT; part++) {
+        specs[part] = part_spec(b->model, part, type, n_tokens);
+        n_weights += count_weights(&specs[part]);
+    }
+    size_t size = quant_bytes(type, n_weights), n_copies = copies_for(size);
+    for (enum part part = 0; part < OUTPUT; part++) {
+        struct matmul_case *c = matmul_case_new(&specs[part]);
+        add_product(b, c, copies, n_copies);
+        matmul_case_free(c);
+    }
+    struct attention_case *c = add_attention(b, n_tokens, depth, copies, n_copies);
+    for (struct sequence *s = copies; s < copies + n_copies; s++) {
+        s->attention.q = s->products[QKV].y[0];
+        s->attention.k = s->products[QKV].y[1];
+        s->attention.v = s->products[QKV].y[2];
+    }
+
+    double seconds = measure(b, copies, n_copies);
+    char *name = xasprintf("%s %s layer, %u tokens at depth %u: %.1f tok/s", b->model->name,
+                           quant_info(type)->name, n_tokens, depth,
+                           n_tokens / (b->model->n_layers * seconds + output_seconds));
+    report(name, seconds, size, (double)n_weights * n_tokens);
+    free(name);
+    attention_case_free(c);
+}
+
+static void bench_products(struct bench *b) {
+    for (uint32_t t = 0; t < b->types.count; t++)
+        for (uint32_t n = 0; n < b->batches.count; n++)
+            for (enum part part = 0; part < OUTPUT; part++)
+                bench_product(b, part, b->types.items[t], b->batches.items[n]);
+}
+
+static void bench_attentions(struct bench *b) {
+    for (uint32_t n = 0; n < b->batches.count; n++)
+        for (uint32_t d = 0; d < b->depths.count; d++)
+            bench_attention(b, b->batches.items[n], b->depths.items[d]);
+}
+
+/* At the first depth only. */
+static void bench_layers(struct bench *b) {
+    for (uint32_t t = 0; t < b->types.count; t++) {
+        double output_seconds = bench_product(b, OUTPUT, b->types.items[t], 1);
+        for (uint32_t n = 0; n < b->batches.count; n++)
+            bench_layer(b, b->types.items[t], b->batches.items[n], b->depths.items[0],
+                        output_seconds);
+    }
+}
+
+static _Noreturn void refuse(void) {
+    fputs(usage, stderr);
+    exit(2);
+}
+
+static uint32_t parse_depth(const char *text) {
+    int64_t value;
+    struct err err;
+    if (parse_int(text, 0, 1 << 20, &value, &err) < 0) refuse();
+    return (uint32_t)value;
+}
+
+static uint32_t parse_count(const char *text) {
+    uint32_t count = parse_depth(text);
+    if (count == 0) refuse();
+    return count;
+}
+
+static uint32_t parse_type(const char *text) {
+    for (uint32_t type = 0; type < QUANT_TYPE_END; type++) {
+        const struct quant_info *info = quant_info(type);
+        if (info && info->decode_block && strcasecmp(text, info->name) == 0) return type;
+    }
+    refuse();
+}
+
+static const struct model *parse_model(const char *text) {
+    for (size_t i = 0; i < ARRAY_SIZE(models); i++)
+        if (strcasecmp(text, models[i].name) == 0) return &models[i];
+    refuse();
+}
+
+static struct list parse_list(char *text, uint32_t (*parse)(const char *)) {
+    struct list list = {0};
+    while (text) {
+        if (list.count == MAX_LIST) refuse();
+        list.items[list.count++] = parse(strsep(&text, ","));
+    }
+    return list;
+}
+
+static bool is_wanted(const char *part, char **names) {
+    if (!*names) return true;
+    while (*names && strcmp(*names, part) != 0) names++;
+    return *names != NULL;
+}
+
+int main(int argc, char **argv) {
+    struct bench b = {
+        .model = models,
+        .types = {{QUANT_Q8_0, QUANT_Q4_K, QUANT_Q6_K}, 3},
+        .batches = {{1, 512}, 2},
+        .depths = {{0, 512, 4096, 8192}, 4},
+        .duration_ms = 100,
+    };
+    uint32_t n_threads = 0;
+    for (int option; (option = getopt(argc, argv, "m:q:n:d:t:s:")) != -1;) {
+        switch (option) {
+        case 'm': b.model = parse_model(optarg); break;
+        case 'q': b.types = parse_list(optarg, parse_type); break;
+        case 'n': b.batches = parse_list(optarg, parse_count); break;
+        case 'd': b.depths = parse_list(optarg, parse_depth); break;
+        case 't': n_threads = parse_count(optarg); break;
+        case 's': b.duration_ms = parse_count(optarg); break;
+        default: refuse();
+        }
+    }
+    if (optind == argc) refuse();
+    char **parts = argv + optind + 1;
+
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    b.rig = rig_open(argv[optind], n_threads);
+    puts(b.rig->backend->device_name);
+    if (is_wanted("matmul", parts)) bench_products(&b);
+    if (is_wanted("attention", parts)) bench_attentions(&b);
+    if (is_wanted("layer", parts)) bench_layers(&b);
+    rig_close(b.rig);
+    return b.failed;
+}

@@ -1,0 +1,31 @@
+/* What the test programs share: each runs its cmocka tests on one back end after another.
+ *
+ *     test_matmul [--quick] [cpu|portable|cuda [PATTERN]]
+ *
+ * The default is cpu, then portable. PATTERN selects tests by name, with * and ?. --quick keeps to
+ * cases that are small enough for compute-sanitizer's racecheck. */
+#ifndef NTX_TESTS_KERNELS_SUITE_H
+#define NTX_TESTS_KERNELS_SUITE_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "shared/util.h"
+#include "tests/kernels/rig.h"
+
+#define foreach(item, array)                                                                       \
+    for (__typeof__(&*(array)) item = (array); (item) < (array) + ARRAY_SIZE(array); (item)++)
+
+/* Each test's state is the rig. */
+int suite_main(int argc, char **argv, const struct CMUnitTest *tests, size_t n_tests);
+
+/* A test goes on after a case that failed, so that one run shows the pattern, and ends with
+ * suite_finish, which fails if any case did. */
+void suite_count(bool passed, const char *description);
+void suite_finish(void);
+
+#endif

@@ -1,0 +1,255 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/kernels/attention_case.h"
+#include "tests/kernels/suite.h"
+
+static void run(struct rig *rig, const struct attention_spec *spec) {
+    struct attention_case *c = attention_case_new(spec);
+    struct kern_attention op = attention_case_place(c, rig);
+    RIG_DO(rig, attention, &op);
+    bool passed = attention_case_check(c, rig, &op);
+    suite_count(rig_clear(rig) && passed, c->name);
+    attention_case_free(c);
+}
+
+static void head_shapes(void **state) {
+    static const uint32_t sizes[] = {2, 16, 32, 64, 80, 96, 100, 128, 160, 256};
+    static const uint32_t groups[] = {1, 3, 4, 7, 8};
+    static const struct span_spec spans[] = {{70, 1, 0}, {45, 21, 0}};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (size, sizes)
+        foreach (group, groups)
+            foreach (span, spans) {
+                if (++turn % 7 && rig->is_quick) continue;
+                uint32_t n_unturned_pairs = turn % 3 ? 0 : turn % 9 ? *size / 4 : *size / 2;
+                run(rig,
+                    &(struct attention_spec){2, *group, *size, n_unturned_pairs, .spans = {*span}});
+            }
+    run(rig, &(struct attention_spec){1, 71, 64, .spans = {{66, 1, 0}}});
+    run(rig, &(struct attention_spec){1, 40, 32, .spans = {{60, 9, 0}}});
+    suite_finish();
+}
+
+static void page_edges(void **state) {
+    static const uint32_t depths[] = {0, 1, 31, 63, 64, 127, 128, 257};
+    static const uint32_t batches[] = {1, 2, 5, 16, 64, 65, 130};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (depth, depths)
+        foreach (n_tokens, batches) {
+            if (++turn % 11 && rig->is_quick) continue;
+            run(rig,
+                &(struct attention_spec){1 + turn % 2, 3, 64, .spans = {{*depth, *n_tokens, 0}}});
+        }
+    suite_finish();
+}
+
+static const struct attention_spec mixtures[] = {
+    {2, 4, 64, .spans = {{10, 1, 0}, {200, 1, 0}, {0, 1, 0}, {63, 1, 0}, {64, 1, 0}, {700, 1, 0}}},
+    {3, 3, 80, .spans = {{130, 1, 0}, {0, 70, 0}, {61, 5, 0}, {300, 1, 0}}},
+    {1, 7, 128, .spans = {{100, 9, 9}, {5, 33, 0}, {190, 1, 0}, {62, 40, 45}}},
+};
+
+static void several_spans(void **state) {
+    foreach (spec, mixtures) run(*state, spec);
+    suite_finish();
+}
+
+static void trees(void **state) {
+    static const struct span_spec spans[] = {
+        {0, 7, 7},    {64, 32, 32},    {50, 33, 33},   {100, 1, 20},   {130, 4, 70},
+        {40, 30, 12}, {120, 200, 200}, {300, 60, 256}, {1000, 16, 16},
+    };
+    struct rig *rig = *state;
+    foreach (span, spans) {
+        if (rig->is_quick && span->depth + span->n_tokens > 150) continue;
+        run(rig, &(struct attention_spec){2, 4, 128, .spans = {*span}});
+        run(rig, &(struct attention_spec){3, 1, 20, .spans = {*span}});
+    }
+    suite_finish();
+}
+
+static void deep_contexts(void **state) {
+    static const struct attention_spec specs[] = {
+        {8, 4, 128, .spans = {{4095, 1, 0}}},  {2, 8, 128, .spans = {{8192, 1, 0}, {3, 1, 0}}},
+        {1, 3, 64, .spans = {{70000, 1, 0}}},  {1, 4, 128, .spans = {{4000, 70, 0}}},
+        {1, 7, 64, .spans = {{5000, 24, 40}}}, {2, 4, 128, .spans = {{0, 512, 0}}},
+        {1, 2, 256, .spans = {{2100, 3, 0}}},
+    };
+    struct rig *rig = *state;
+    if (rig->is_quick) skip();
+    foreach (spec, specs) run(rig, spec);
+    suite_finish();
+}
+
+static void beyond_halves(void **state) {
+    static const struct span_spec spans[] = {{0, 1, 0}, {300, 1, 0}, {90, 40, 0}, {70, 12, 12}};
+    struct rig *rig = *state;
+    for (uint32_t input = ATTEND_HUGE_SCORES; input < ATTEND_END; input++)
+        foreach (span, spans) {
+            run(rig, &(struct attention_spec){1, 4, 128, 0, input, {*span}});
+            if (!rig->is_quick) run(rig, &(struct attention_spec){2, 3, 36, 4, input, {*span}});
+        }
+    suite_finish();
+}
+
+static size_t out_count(const struct kern_attention *op) {
+    return (size_t)op->n_tokens * op->n_heads * op->kv.head_size;
+}
+
+static bool out_equals(struct rig *rig, const struct kern_attention *op, const char *what,
+                       const float *wanted) {
+    float *got = rig_get(rig, op->out, out_count(op) * sizeof *got);
+    bool same = same_bits(what, got, wanted, out_count(op));
+    free(got);
+    return same;
+}
+
+static void same_bits_elsewhere_and_again(void **state) {
+    struct rig *rig = *state;
+    foreach (spec, mixtures) {
+        struct attention_case *c = attention_case_new(spec);
+        struct kern_attention first = attention_case_place(c, rig),
+                              second = attention_case_place(c, rig);
+        second.scratch = first.scratch;
+        RIG_DO(rig, attention, &first);
+        RIG_DO(rig, attention, &second);
+        float *wanted = rig_get(rig, first.out, out_count(&first) * sizeof *wanted);
+        bool passed = out_equals(rig, &second, "at another address", wanted);
+        suite_count(rig_clear(rig) && passed, c->name);
+        free(wanted);
+        attention_case_free(c);
+    }
+    suite_finish();
+}
+
+/* Runs one token of a placed operation alone, as a chain that ends in `slot`. */
+static void attend_alone(struct rig *rig, const struct kern_attention *whole, size_t token,
+                         uint32_t pages_at, uint32_t slot) {
+    struct kern_span span = {.n_tokens = 1, .first_slot = slot, .pages_at = pages_at};
+    struct kern_attention op = *whole;
+    size_t q_at = token * op.n_heads * op.kv.head_size;
+    size_t kv_at = token * op.kv.n_kv_heads * op.kv.head_size;
+    op.n_tokens = op.n_spans = 1;
+    op.host_spans = &span;
+    op.spans = rig_put(rig, &span, sizeof span);
+    op.q += q_at;
+    op.out += q_at;
+    op.k += kv_at;
+    op.v += kv_at;
+    op.rope += token * op.n_rope_pairs * 2;
+    RIG_DO(rig, attention, &op);
+}
+
+/* Depth first, so that the slots before a token's own hold its ancestors when its turn comes. The
+ * span is a chain, or a tree of new tokens only. */
+static void attend_descendants(struct rig *rig, const struct attention_case *c,
+                               const struct kern_attention *op, const struct kern_span *span) {
+    struct step {
+        uint32_t index, slot;
+    } *stack = xcalloc(span->n_tokens, sizeof *stack);
+    size_t height = 0;
+    for (struct step parent = {UINT32_MAX, span->first_slot - 1};; parent = stack[--height]) {
+        bool is_trunk = parent.index == UINT32_MAX;
+        if (!is_trunk)
+            attend_alone(rig, op, span->first_token + parent.index, span->pages_at, parent.slot);
+        for (uint32_t child = parent.index + 1; child < span->n_tokens; child++) {
+            uint32_t nearest = child - 1;
+            while (nearest != UINT32_MAX &&
+                   !attention_case_sees(c, span, child, span->first_slot + nearest))
+                nearest--;
+            if (nearest == parent.index) stack[height++] = (struct step){child, parent.slot + 1};
+        }
+        if (height == 0) break;
+    }
+    free(stack);
+}
+
+static void cpu_ignores_batching_trees_and_threads(void **state) {
+    static const struct attention_spec specs[] = {
+        {2, 4, 64, .spans = {{100, 90, 0}, {0, 3, 0}}},
+        {3, 3, 100, .spans = {{50, 150, 150}, {128, 9, 9}, {0, 20, 20}}},
+        {2, 1, 128, .spans = {{7, 1, 0}, {190, 40, 40}, {60, 70, 0}}},
+    };
+    struct rig *rig = *state;
+    if (!rig->is_cpu) skip();
+    struct rig *others[] = {rig_open(rig->name, 1), rig_open(rig->name, 7)};
+    foreach (spec, specs)
+        foreach (other, others) {
+            struct attention_case *c = attention_case_new(spec);
+            struct kern_attention whole = attention_case_place(c, rig),
+                                  op = attention_case_place(c, *other);
+            RIG_DO(rig, attention, &whole);
+            float *wanted = rig_get(rig, whole.out, out_count(&whole) * sizeof *wanted);
+            for (uint32_t i = 0; i < op.n_spans; i++)
+                attend_descendants(*other, c, &op, &c->spans[i]);
+            bool passed = out_equals(*other, &op, "token by token", wanted);
+            passed &= rig_clear(*other);
+            suite_count(rig_clear(rig) && passed, c->name);
+            free(wanted);
+            attention_case_free(c);
+        }
+    foreach (other, others) rig_close(*other);
+    suite_finish();
+}
+
+static void move_on_host(const struct kern_kv *kv, uint16_t *cache, uint32_t from, uint32_t to) {
+    for (uint32_t layer = 0; layer < kv->n_layers; layer++)
+        for (uint32_t i = 0; i < 2 * kv->n_kv_heads; i++)
+            memmove(cache + kv_row_at(kv, to, layer, i % 2, i / 2),
+                    cache + kv_row_at(kv, from, layer, i % 2, i / 2),
+                    kern_kv_row_halves(kv) * sizeof *cache);
+}
+
+/* Later moves read and overwrite what earlier ones wrote, and some stay in place. */
+static void run_moves(struct rig *rig, struct kern_kv kv, uint32_t n_moves) {
+    enum { N_PAGES = 3, N_CELLS = N_PAGES * KERN_PAGE_SLOTS };
+    uint64_t seed = n_moves;
+    size_t size = N_PAGES * kern_kv_page_bytes(&kv);
+    uint16_t *wanted = xcalloc(size, 1);
+    uint32_t(*cells)[2] = xcalloc(n_moves + 1, sizeof *cells);
+    for (size_t i = 0; i < size / sizeof *wanted; i++) wanted[i] = (uint16_t)random_next(&seed);
+    kv.data = rig_put(rig, wanted, size);
+    for (uint32_t i = 0; i < n_moves; i++) {
+        cells[i][0] = i % 3 == 1 ? cells[i - 1][1] : (uint32_t)(random_next(&seed) % N_CELLS);
+        cells[i][1] = i % 7 == 4 ? cells[i][0] : (uint32_t)(random_next(&seed) % N_CELLS);
+        move_on_host(&kv, wanted, cells[i][0], cells[i][1]);
+    }
+    struct kern_kv_move op = {kv, n_moves, rig_put(rig, cells, n_moves * sizeof *cells)};
+    RIG_DO(rig, kv_move, &op);
+
+    uint16_t *got = rig_get(rig, kv.data, size);
+    char *name = xasprintf("%u moves in %u layers of %u heads of %u", n_moves, kv.n_layers,
+                           kv.n_kv_heads, kv.head_size);
+    suite_count(rig_clear(rig) && memcmp(got, wanted, size) == 0, name);
+    free(name);
+    free(got);
+    free(cells);
+    free(wanted);
+}
+
+static void kv_moves(void **state) {
+    static const struct kern_kv caches[] = {{NULL, 1, 1, 2}, {NULL, 5, 3, 100}, {NULL, 2, 8, 256}};
+    static const uint32_t counts[] = {0, 1, 6, 300};
+    foreach (kv, caches)
+        foreach (n_moves, counts) run_moves(*state, *kv, *n_moves);
+    suite_finish();
+}
+
+int main(int argc, char **argv) {
+    static const struct CMUnitTest tests[] = {
+        cmocka_unit_test(head_shapes),
+        cmocka_unit_test(page_edges),
+        cmocka_unit_test(several_spans),
+        cmocka_unit_test(trees),
+        cmocka_unit_test(deep_contexts),
+        cmocka_unit_test(beyond_halves),
+        cmocka_unit_test(same_bits_elsewhere_and_again),
+        cmocka_unit_test(cpu_ignores_batching_trees_and_threads),
+        cmocka_unit_test(kv_moves),
+    };
+    return suite_main(argc, argv, tests, ARRAY_SIZE(tests));
+}
