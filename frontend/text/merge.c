@@ -153,13 +153,24 @@ static uint64_t heap_pop(struct merger *merger) {
     return least;
 }
 
-static void consider_pair(struct merger *merger, uint32_t index) {
+static void rank_with_next(struct merger *merger, uint32_t index) {
     struct symbol *left = &merger->symbols[index], *right = &merger->symbols[left->next];
     left->rank = NO_MERGE;
     if (right->start == merger->word.size) return;
     struct span pair = span_slice(merger->word, left->start, merger->symbols[right->next].start);
     left->rank = rank_of_pair(merger->rules, pair, right->start - left->start);
-    if (left->rank != NO_MERGE) heap_push(merger, (uint64_t)left->rank << 32 | index);
+}
+
+/* The best pair of all beats both its neighbours, so only such pairs need be in the heap. That
+ * keeps it tiny in a long run of one character. */
+static void offer(struct merger *merger, uint32_t index) {
+    const struct symbol *symbol = &merger->symbols[index];
+    if (symbol->rank == NO_MERGE) return;
+    uint32_t before = index > 0 ? merger->symbols[symbol->previous].rank : NO_MERGE;
+    uint32_t after = merger->symbols[symbol->next].rank;
+    if (before != NO_MERGE && before <= symbol->rank) return;
+    if (after != NO_MERGE && after < symbol->rank) return;
+    heap_push(merger, (uint64_t)symbol->rank << 32 | index);
 }
 
 static void start_from_characters(struct merger *merger, struct span word) {
@@ -173,16 +184,24 @@ static void start_from_characters(struct merger *merger, struct span word) {
         merger->symbols[count] = (struct symbol){at, count - 1, count + 1, NO_MERGE};
         if (at == word.size) break;
     }
-    for (uint32_t i = 0; i < count; i++) consider_pair(merger, i);
+    for (uint32_t i = 0; i < count; i++) rank_with_next(merger, i);
+    for (uint32_t i = 0; i < count; i++) offer(merger, i);
 }
 
+/* Two ranks change, and with them the standing of the pair on either side. */
 static void join_with_next(struct merger *merger, uint32_t index) {
     struct symbol *left = &merger->symbols[index], *right = &merger->symbols[left->next];
     right->rank = NO_MERGE;
     left->next = right->next;
     merger->symbols[left->next].previous = index;
-    if (index > 0) consider_pair(merger, left->previous);
-    consider_pair(merger, index);
+    rank_with_next(merger, index);
+    if (index > 0) {
+        rank_with_next(merger, left->previous);
+        if (left->previous > 0) offer(merger, merger->symbols[left->previous].previous);
+        offer(merger, left->previous);
+    }
+    offer(merger, index);
+    offer(merger, left->next);
 }
 
 static int fail_on_byte(enum alphabet alphabet, struct span spelling, struct err *err) {

@@ -74,9 +74,13 @@ static bool is_text_character(uint32_t code) {
     return code >= ' ' ? code <= UTF8_LAST_CODE : code >= '\t' && code <= '\r';
 }
 
-/* Without a mark, UTF-16 and UTF-32 are plain to see when no unit is a control character, and
- * most have a high half from 0 to 8, which is no character in text of a narrower encoding. For
- * UTF-16, that covers the alphabets from Latin to Arabic. */
+/* Whether a character could hardly be text in a narrower encoding or the other byte order, because
+ * its high half would be a control character there. In UTF-16, those from Latin to Arabic. */
+static bool is_telling(uint32_t unit, size_t width) {
+    return width == 4 ? unit >> 16 == 0 : unit >> 8 < '\t' && (unit & 0xFF) >= '\t';
+}
+
+/* UTF-16 or UTF-32: marked, or free of control characters and mostly telling. */
 static bool is_wide_text(struct span bytes, size_t width, enum byte_order order) {
     if (starts_with_mark(bytes, width, order)) return true;
     if (bytes.size % width != 0) return false;
@@ -84,7 +88,7 @@ static bool is_wide_text(struct span bytes, size_t width, enum byte_order order)
     for (size_t at = 0; at < bytes.size; at += width) {
         uint32_t unit = unit_at(bytes, at, width, order);
         if (!is_text_character(unit)) return false;
-        n_telling += unit < (width == 2 ? 0x900 : 0x90000);
+        n_telling += is_telling(unit, width);
     }
     return 2 * n_telling > bytes.size / width;
 }
