@@ -1,0 +1,223 @@
+"""`ntx tokenize` against llama.cpp's vectors, against llama.cpp itself, and on bad input."""
+
+import random
+import resource
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import places
+from tests.support.programs import assert_refused
+from tests.text.vocabularies import (
+    SPECIALS,
+    byte_level,
+    random_text,
+    relabel,
+    sentencepiece,
+    write,
+)
+
+REAL = ("llama-spm", "llama-bpe", "gpt-2", "qwen2")
+FAMILIES = ("default", "gpt-2", "llama-bpe", "qwen2", "smollm", "tekken")
+TEXT = random_text(seed=1, n_parts=6000)
+SMALL = {"bpe": byte_level("aaaa    1111\n\n\n\n"), "spm": sentencepiece("aaaa    1111\n\n\n\n")}
+
+
+@pytest.fixture(scope="module")
+def made_bpe(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("made") / "bpe.gguf", **byte_level(TEXT))
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Writes one of SMALL with some keys changed; None removes one."""
+    return lambda kind, **changes: write(tmp_path / "small.gguf", **SMALL[kind] | changes)
+
+
+@pytest.fixture
+def assert_as_llama_cpp(llama, tokenize):
+    def check(model, *texts):
+        with llama.vocabulary(model) as reference:
+            for text in texts:
+                for options in ({}, {"bos": False, "special": False}):
+                    expected = reference.tokenize(text, **options)
+                    assert tokenize(model, text, **options) == expected, (model.name, options)
+
+    return check
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_vectors(shared, real_vocabulary, tokenize, name):
+    stem = shared / "data" / "tokenizers" / name
+    cases = stem.with_suffix(".inp").read_bytes().split(b"\n__ggml_vocab_test__\n")[:-1]
+    lines = stem.with_suffix(".out").read_text().splitlines()
+    assert len(cases) == len(lines) > 40
+    for case, line in zip(cases, lines, strict=True):
+        ids = tokenize(real_vocabulary(name), case, bos=False, special=False)
+        assert ids == [int(word) for word in line.split()], case
+
+
+def test_llama_3_groups_digits_and_looks_up_whole_words(real_vocabulary, tokenize):
+    model = real_vocabulary("llama-bpe")
+    expected = [3923, 374, 220, 8765, 18, 10, 15831, 30]
+    assert tokenize(model, "What is 3333+777?") == [128000, *expected]
+    assert tokenize(model, " Việt", bos=False) == [101798]
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_vocabularies_on_random_text(real_vocabulary, assert_as_llama_cpp, name):
+    assert_as_llama_cpp(real_vocabulary(name), random_text(seed=2, n_parts=6000))
+
+
+def test_smollm2(real_model, assert_as_llama_cpp):
+    # Its vocabulary lacks some control bytes. llama.cpp drops those in silence, and we refuse them.
+    text = "".join(c for c in TEXT if c >= " " or c in "\t\r\n")
+    assert_as_llama_cpp(real_model, f"<|im_start|>user\n{text}<|im_end|>")
+
+
+def test_synthetic_models(shared, tmp_path, assert_as_llama_cpp):
+    model = tmp_path / "synthetic.gguf"
+    tool = shared / "tools" / "synth_gguf.py"
+    subprocess.run([sys.executable, tool, "tiny", "Q8_0", model, "--layers", "1"], check=True)
+    assert_as_llama_cpp(model, "Hello w300 <s> 世界")
+
+
+@pytest.mark.parametrize("name", REAL[:3])
+def test_pieces_and_end_tokens(real_vocabulary, llama, entries, name):
+    with llama.vocabulary(real_vocabulary(name)) as reference:
+        assert entries(real_vocabulary(name)) == list(reference.entries())
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_end_tokens_are_known_by_spelling(small, entries, kind):
+    ends = ["<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"]
+    tokens = [*SMALL[kind]["tokens"], *ends, "<|start_header_id|>"]
+    model = small(kind, tokens=tokens, token_type=None, scores=None)
+    found = [token for token, (is_end, _) in zip(tokens, entries(model), strict=True) if is_end]
+    assert found == ["</s>", "<|eot_id|>", "<|im_end|>", *ends]
+
+
+def test_every_supported_pre_tokenizer(ntx, made_bpe, tmp_path, assert_as_llama_cpp):
+    refusal = ntx.run("tokenize", "-m", relabel(made_bpe, tmp_path / "new.gguf", "new-pre"))
+    names = assert_refused(refusal, "new.gguf", '"new-pre"').split("these are: ")[1].split(", ")
+    assert {*FAMILIES, "llama3"} <= set(names)
+    for name in names:
+        assert_as_llama_cpp(relabel(made_bpe, tmp_path / f"{name}.gguf", name), TEXT)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True},
+        {"scores": None, "bos_token_id": None, "eos_token_id": None, "pre": "ignored"},
+    ],
+    ids=str,
+)
+def test_sentencepiece(tmp_path, assert_as_llama_cpp, changes):
+    model = write(tmp_path / "spm.gguf", **sentencepiece(TEXT) | changes)
+    assert_as_llama_cpp(model, TEXT, "", " ", "<s> a</s>b")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"pre": None},
+        {"pre": "llama-bpe", "add_bos_token": False},
+        {"add_bos_token": True, "add_eos_token": True, "add_space_prefix": True},
+    ],
+    ids=str,
+)
+def test_byte_level_keys(small, assert_as_llama_cpp, changes):
+    assert_as_llama_cpp(small("bpe", **changes), "aaa 1111111 <s>\n\n", "")
+
+
+def test_a_missing_pre_tokenizer_is_noted(ntx, small):
+    assert (
+        "tokenizer.ggml.pre is missing" in ntx.ok("tokenize", "-m", small("bpe", pre=None)).stderr
+    )
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_no_special_keeps_control_tokens_as_text(small, tokenize, entries, kind):
+    model = small(kind, add_space_prefix=False)
+    text = "<|eot_id|><tool><|im_end|>"
+    assert tokenize(model, text, bos=False) == [3, 5, 4]
+    ids, table = tokenize(model, text, bos=False, special=False), entries(model)
+    assert [token for token in ids if token < len(SPECIALS)] == [5]
+    assert b"".join(table[token][1] for token in ids) == text.encode()
+
+
+@pytest.mark.parametrize("pre", [None, *FAMILIES])
+def test_any_bytes_survive(small, tokenize, entries, pre):
+    model = small("bpe", pre=pre) if pre else small("spm", add_space_prefix=False)
+    table = entries(model)
+    for data in (b"\xe6\xad", b"\0", b"a\xe6 b\xef\xbb\xbf\r\n", random.Random(3).randbytes(20000)):
+        ids = tokenize(model, data, bos=False, special=False)
+        assert b"".join(table[token][1] for token in ids) == data
+
+
+def cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def assert_long_runs_are_quick(ntx, model):
+    makefile = places.BUILD / "Makefile"
+    is_sanitized = makefile.exists() and "-fsanitize" in makefile.read_text()
+    for unit in ("a", "A", " ", "1", "\n", " \n", "<>"):
+        before = cpu_seconds()
+        ntx.ok("tokenize", "-m", model, input=unit * (1_000_000 // len(unit)))
+        assert is_sanitized or cpu_seconds() - before < 1, repr(unit)
+
+
+@pytest.mark.parametrize("pre", [None, *FAMILIES])
+def test_a_megabyte_of_one_character_takes_under_a_second(ntx, small, pre):
+    assert_long_runs_are_quick(ntx, small("bpe", pre=pre) if pre else small("spm"))
+
+
+@pytest.mark.parametrize("name", REAL[:2])
+def test_so_it_does_with_a_real_vocabulary(ntx, real_vocabulary, name):
+    assert_long_runs_are_quick(ntx, real_vocabulary(name))
+
+
+def test_text_beyond_the_limit_is_refused(ntx, small):
+    result = ntx.run("tokenize", "-m", small("spm"), input=b"a" * ((16 << 20) + 1))
+    assert_refused(result, "limit is 16")
+
+
+def replaced(kind, key, index, value):
+    values = list(SMALL[kind][key])
+    values[index] = value
+    return {key: values}
+
+
+BYTE_Z = len(SPECIALS) + ord("z")
+MALFORMED = [
+    ("spm", {"model": None}, "no vocabulary"),
+    ("spm", {"model": "bert"}, '"bert" is not supported; these are: llama'),
+    ("spm", {"tokens": None}, "tokens is missing"),
+    ("spm", {"tokens": [1, 2]}, "tokenizer.ggml.tokens"),
+    ("spm", {"scores": [0.0] * 3}, "scores has 3 entries"),
+    ("spm", replaced("spm", "scores", 20, float("nan")), "NaN for token 20"),
+    ("spm", {"token_type": [1] * 999}, "token_type has 999 entries"),
+    ("spm", replaced("spm", "token_type", 20, 7), "unknown type 7"),
+    ("spm", {"bos_token_id": 999}, "bos_token_id is 999"),
+    ("spm", {"eot_token_id": 999}, "eot_token_id is 999"),
+    ("spm", {"add_bos_token": "yes"}, "add_bos_token"),
+    ("spm", replaced("spm", "tokens", 20, "<0xZZ>"), '"<0xZZ>"'),
+    ("spm", replaced("spm", "tokens", 5, "x" * 1025), "the limit is 1024"),
+    ("spm", replaced("spm", "tokens", BYTE_Z, "<0x00>"), "no token for the byte 0x7A"),
+    ("bpe", replaced("bpe", "tokens", BYTE_Z, "zz"), "no token for the byte 0x7A"),
+    ("bpe", {"merges": None}, "merges is missing"),
+    ("bpe", {"merges": ["a a", "aa"]}, 'entry 1 ("aa"): not two tokens'),
+    ("bpe", {"merges": ["x y"]}, 'entry 0 ("x y"): what it makes is not a token'),
+    ("bpe", {"pre": "llama-bpe", "bos_token_id": None}, "bos_token_id is missing"),
+    ("bpe", {"pre": "two\nlines"}, "is not supported"),
+]
+
+
+@pytest.mark.parametrize(("kind", "changes", "words"), MALFORMED, ids=[m[2] for m in MALFORMED])
+def test_malformed_vocabularies_are_named(ntx, small, kind, changes, words):
+    assert_refused(ntx.run("tokenize", "-m", small(kind, **changes), input="z"), words, status=1)
