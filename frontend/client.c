@@ -82,17 +82,11 @@ static struct flight *reserve(struct client *client, uint64_t size, struct err *
     return NULL;
 }
 
-static int explain_link_error(struct err *err) {
-    if (err->code == EPIPE) return err_set(err, EPIPE, "ntx-gpuworker has gone away");
-    return err_wrap(err, "the link to ntx-gpuworker");
-}
-
 static int launch(struct client *client, struct flight *flight, struct client_call *call,
                   struct work_request request, struct err *err) {
     if (++client->last_id == CANCEL_ID) client->last_id++;
     request.id = client->last_id;
-    if (channel_send(client->channel, &request, sizeof request, -1, err) < 0)
-        return explain_link_error(err);
+    if (channel_send(client->channel, &request, sizeof request, -1, err) < 0) return -1;
     flight->request = request;
     flight->call = call;
     call->is_done = false;
@@ -315,9 +309,13 @@ static int take_reply(struct client *client, struct work_reply *reply, struct er
 static int take_replies(struct client *client, struct err *err) {
     for (;;) {
         struct work_reply reply;
-        int *fd = client->header_fd < 0 ? &client->header_fd : NULL;
-        int got = channel_receive(client->channel, &reply, sizeof reply, fd, err);
-        if (got <= 0) return got < 0 ? explain_link_error(err) : 0;
+        int fd;
+        int got = channel_receive(client->channel, &reply, sizeof reply, &fd, err);
+        if (got <= 0) return got;
+        if (client->header_fd < 0)
+            client->header_fd = fd;
+        else if (fd >= 0)
+            close(fd);
         if (take_reply(client, &reply, err) < 0) return -1;
     }
 }

@@ -1,2 +1,38 @@
-noinst_LIBRARIES += frontend/libclient.a
+noinst_LIBRARIES += frontend/libclient.a frontend/cli/libcli.a
 frontend_libclient_a_SOURCES = frontend/client.c frontend/client.h
+
+frontend_cli_libcli_a_SOURCES = \
+	frontend/cli/attach.c frontend/cli/attach.h \
+	frontend/cli/help.c frontend/cli/help.h \
+	frontend/cli/options.c frontend/cli/options.h \
+	frontend/cli/outcome.c frontend/cli/outcome.h \
+	frontend/cli/output.c frontend/cli/output.h \
+	frontend/cli/progress.c frontend/cli/progress.h \
+	frontend/cli/table.c frontend/cli/table.h
+CLI_LIBS = frontend/cli/libcli.a frontend/libclient.a $(JANSSON_LIBS) $(TEXT_LIBS)
+
+bin_PROGRAMS += ntx ntx-frontend
+
+ntx_SOURCES = \
+	frontend/launcher/child.c frontend/launcher/child.h \
+	frontend/launcher/daemons.c frontend/launcher/daemons.h \
+	frontend/launcher/down.c frontend/launcher/down.h \
+	frontend/launcher/frontend.c frontend/launcher/frontend.h \
+	frontend/launcher/main.c \
+	frontend/launcher/models.c frontend/launcher/models.h \
+	frontend/launcher/signals.c frontend/launcher/signals.h \
+	frontend/launcher/up.c frontend/launcher/up.h
+ntx_LDADD = $(HUB_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
+
+ntx_frontend_SOURCES = \
+	frontend/commands/bench.c \
+	frontend/commands/commands.h \
+	frontend/commands/perplexity.c \
+	frontend/commands/placement.c \
+	frontend/commands/run.c \
+	frontend/commands/setup.c frontend/commands/setup.h \
+	frontend/commands/tokenize.c \
+	frontend/main.c \
+	frontend/sequence.c frontend/sequence.h \
+	frontend/session.c frontend/session.h
+ntx_frontend_LDADD = $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm

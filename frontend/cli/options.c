@@ -1,0 +1,250 @@
+#include "frontend/cli/options.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "frontend/cli/outcome.h"
+#include "frontend/cli/table.h"
+#include "shared/ipc/daemon.h"
+#include "shared/util.h"
+
+#define usage(err, ...) err_set(err, OUTCOME_USAGE, __VA_ARGS__)
+
+/* One option with its value, or one bare word. */
+struct argument {
+    const char *word;
+    const struct option_spec *spec; /* NULL for a bare word or an unknown option */
+    const char *name;               /* the table's spelling that matched */
+    const char *value;              /* or NULL */
+};
+
+static bool is_option(const char *word) {
+    return word[0] == '-' && word[1] != '\0';
+}
+
+/* Prefers the entry that serves `command`, but finds others' too, for a better refusal. */
+static void look_up(struct argument *argument, size_t length, enum command command) {
+    for (const struct option_spec *spec = option_specs; spec->names[0]; spec++) {
+        for (int i = 0; i < OPTION_MAX_NAMES && spec->names[i]; i++) {
+            const char *name = spec->names[i];
+            if (strlen(name) != length || memcmp(name, argument->word, length) != 0) continue;
+            argument->spec = spec;
+            argument->name = name;
+            if (option_applies(spec, command)) return;
+        }
+    }
+}
+
+/* Takes "word", "--flag", "--name value" or "--name=value" off a list that ends in NULL. */
+static struct argument next_argument(char ***rest, enum command command) {
+    struct argument argument = {.word = *(*rest)++};
+    if (!is_option(argument.word)) return argument;
+    size_t length = strcspn(argument.word, "=");
+    look_up(&argument, length, command);
+    if (argument.word[length] == '=')
+        argument.value = argument.word + length + 1;
+    else if (argument.spec && argument.spec->value && **rest)
+        argument.value = *(*rest)++;
+    return argument;
+}
+
+static int parse_real(const char *text, int64_t least, int64_t most, double *value,
+                      struct err *err) {
+    char *end;
+    *value = strtod(text, &end);
+    if (end > text && !*end && *value >= (double)least && *value <= (double)most) return 0;
+    return err_set(err, EINVAL, "'%s' is not a number from %" PRId64 " to %" PRId64, text, least,
+                   most);
+}
+
+static int check_choice(const char *text, const char *choices, struct err *err) {
+    for (const char *rest = choices; *rest;) {
+        size_t length = strcspn(rest, "|");
+        if (strlen(text) == length && memcmp(text, rest, length) == 0) return 0;
+        rest += length + (rest[length] == '|');
+    }
+    return err_set(err, EINVAL, "'%s' is not one of %s", text, choices);
+}
+
+static int add_stop(struct options *options, const char *text, struct err *err) {
+    if (options->n_stops == STREAM_MAX_STOPS)
+        return err_set(err, EINVAL, "at most %d stop strings may be given", STREAM_MAX_STOPS);
+    options->stops[options->n_stops++] = text;
+    return 0;
+}
+
+static int store(struct options *options, const struct option_spec *spec, const char *text,
+                 struct err *err) {
+    if (spec->kind == OPTION_STOP) return add_stop(options, text, err);
+    if (spec->kind == OPTION_COMMAND || spec->kind == OPTION_IGNORED) return 0;
+    struct setting *setting = (struct setting *)((char *)options + spec->offset);
+    setting->text = text;
+    switch (spec->kind) {
+    case OPTION_CHOICE: return check_choice(text, spec->value, err);
+    case OPTION_INTEGER: return parse_int(text, spec->least, spec->most, &setting->integer, err);
+    case OPTION_REAL: return parse_real(text, spec->least, spec->most, &setting->real, err);
+    case OPTION_SIZE: return parse_size(text, &setting->size_bytes, err);
+    default: return 0;
+    }
+}
+
+/* In llama.cpp -t counts threads, and a temperature of 8 would give nonsense without a word. */
+static bool is_thread_count(const struct options *options, struct argument argument) {
+    return strcmp(argument.name, "-t") == 0 && argument.value &&
+           (strtod(argument.value, NULL) > 2 || !option_applies(argument.spec, options->command));
+}
+
+static int take_option(struct options *options, struct argument argument, struct err *err) {
+    const struct option_spec *spec = argument.spec;
+    const char *name = argument.name, *command = command_specs[options->command].name;
+    if (!spec || (spec->group == GROUP_INTERNAL && options->program != PROGRAM_FRONTEND))
+        return usage(err, "unknown option '%s'; see `ntx %s --help`", argument.word, command);
+    if (spec->kind == OPTION_REFUSED) return usage(err, "%s: %s", name, spec->help);
+    if (is_thread_count(options, argument))
+        return usage(err,
+                     "-t is the temperature in ntx: for threads give --threads %s, and for "
+                     "such a temperature, --temp %s",
+                     argument.value, argument.value);
+    if (!option_applies(spec, options->command))
+        return usage(err, "%s does not apply to `ntx %s`; see `ntx %s --help`", name, command,
+                     command);
+    if (spec->value && !argument.value)
+        return usage(err, "%s needs a value: %s", name, spec->value);
+    if (!spec->value && argument.value) return usage(err, "%s takes no value", name);
+
+    if (spec->group == GROUP_PLACEMENT) options->placement = name;
+    if (store(options, spec, spec->value ? argument.value : name, err) == 0) return 0;
+    err->code = OUTCOME_USAGE;
+    return err_wrap(err, "%s", name);
+}
+
+static int take_word(struct options *options, const char *word, struct err *err) {
+    if (options->command == COMMAND_PULL && !is_given(options->model_name)) {
+        options->model_name.text = word;
+        return 0;
+    }
+    const char *command = command_specs[options->command].name;
+    return usage(err, "unexpected argument '%s'; see `ntx %s --help`", word, command);
+}
+
+static int name_command(struct options *options, const char *word, struct err *err) {
+    for (enum command command = 0; command < N_COMMANDS; command++) {
+        if (strcmp(word, command_specs[command].name) != 0) continue;
+        options->command = command;
+        options->is_command_named = true;
+        return 0;
+    }
+    return usage(err,
+                 "unknown command '%s' (a model goes after -m, a prompt after -p); see "
+                 "`ntx --help`",
+                 word);
+}
+
+/* The first pass finds what decides how the rest is read and reported: the command and --json.
+ * Returns the word that names the command, if any. */
+static const char *preview(struct options *options, char **rest) {
+    const char *command_word = NULL;
+    bool is_lost = false; /* what follows an unknown option may be its value */
+    while (*rest) {
+        struct argument argument = next_argument(&rest, COMMAND_RUN);
+        const struct option_spec *spec = argument.spec;
+        if (!is_option(argument.word)) {
+            if (!command_word && !is_lost) command_word = argument.word;
+        } else if (!spec) {
+            is_lost = true;
+        } else if (spec->kind == OPTION_COMMAND) {
+            options->command = (enum command)__builtin_ctz(spec->commands);
+        } else if (spec->offset == offsetof(struct options, json)) {
+            options->json.text = argument.name;
+        }
+    }
+    return command_word;
+}
+
+static bool is_no_share(const char *text) {
+    char *end;
+    return strcmp(text, "auto") == 0 || (strtod(text, &end) == 0 && end > text && !*end);
+}
+
+static bool is_empty(struct setting setting) {
+    return is_given(setting) && !*setting.text;
+}
+
+/* What no single entry of the table can say. */
+static int check_together(const struct options *options, struct err *err) {
+    if (is_given(options->model_name) && is_given(options->hf_repo))
+        return usage(err, "-m and -hf both name a model: give one");
+    if (is_empty(options->model_name)) return usage(err, "the model's name is empty");
+    if (is_empty(options->run_dir_name)) return usage(err, "--run-dir is empty");
+    if (is_given(options->prompt) && is_given(options->file))
+        return usage(err, "-p and -f both give a prompt: give one");
+    if (is_given(options->cpu_share) && !is_no_share(options->cpu_share.text))
+        return usage(err,
+                     "--cpu-share %s: the CPU takes no share of a GPU run in this version, so "
+                     "only 0 and auto are accepted",
+                     options->cpu_share.text);
+    if (is_given(options->repeat_penalty) && (float)options->repeat_penalty.real <= 0)
+        return usage(err, "--repeat-penalty must be above 0; 1 turns it off");
+    if (is_given(options->logprobs) && !is_given(options->json))
+        return usage(err, "--logprobs needs --json");
+    return 0;
+}
+
+static int check_complete(const struct options *options, struct err *err) {
+    bool has_text = is_given(options->prompt) || is_given(options->file) || !isatty(STDIN_FILENO);
+    switch (options->command) {
+    case COMMAND_RUN:
+        if (has_text) return 0;
+        return usage(err, "no prompt: give -p TEXT or -f FILE, or pipe it in; see `ntx --help`");
+    case COMMAND_PERPLEXITY:
+        if (!has_text) return usage(err, "no text to score: give -f FILE");
+        return integer_or(options->chunks, -1) ? 0 : usage(err, "--chunks 0 would score nothing");
+    case COMMAND_UP: return options->model ? 0 : usage(err, "`ntx up` needs -m MODEL");
+    case COMMAND_REPLAN:
+        if (is_given(options->new_vram) || is_given(options->new_ram)) return 0;
+        return usage(err, "`ntx replan` needs --vram SIZE, --ram SIZE or both");
+    case COMMAND_BENCH:
+        if (integer_or(options->n_prefill, 1) || integer_or(options->n_decode, 1)) return 0;
+        return usage(err, "-p 0 and -n 0 leave nothing to measure");
+    default: return 0;
+    }
+}
+
+static void settle(struct options *options) {
+    if (is_given(options->model_file))
+        options->model = xstrdup(options->model_file.text);
+    else if (is_given(options->model_name))
+        options->model = xstrdup(options->model_name.text);
+    else if (is_given(options->hf_repo))
+        options->model = xasprintf("hf:%s", options->hf_repo.text);
+    options->run_dir = is_given(options->run_dir_name) ? xstrdup(options->run_dir_name.text)
+                                                       : daemon_default_run_dir();
+    if (is_given(options->quiet)) options->log_level = LOG_QUIET;
+    if (is_given(options->verbose)) options->log_level = LOG_VERBOSE;
+}
+
+int options_parse(struct options *options, enum program program, int argc, char **argv,
+                  struct err *err) {
+    *options = (struct options){.program = program, .log_level = LOG_NORMAL};
+    char **rest = options->arguments = argv + (argc > 0);
+    const char *command_word = preview(options, rest);
+    if (command_word && name_command(options, command_word, err) < 0) return -1;
+    while (*rest) {
+        struct argument argument = next_argument(&rest, options->command);
+        if (argument.word == command_word) continue;
+        if (is_option(argument.word) ? take_option(options, argument, err) < 0
+                                     : take_word(options, argument.word, err) < 0)
+            return -1;
+    }
+    settle(options);
+    if (is_given(options->help) || is_given(options->version)) return 0;
+    return check_together(options, err) < 0 ? -1 : check_complete(options, err);
+}
+
+void options_fini(struct options *options) {
+    free(options->run_dir);
+    free(options->model);
+}

@@ -1,0 +1,86 @@
+/* The command line, which `ntx` and `ntx-frontend` both read through one table (table.h). */
+#ifndef NTX_FRONTEND_CLI_OPTIONS_H
+#define NTX_FRONTEND_CLI_OPTIONS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "frontend/text/stream.h"
+#include "shared/err.h"
+#include "shared/log.h"
+
+enum program { PROGRAM_LAUNCHER, PROGRAM_FRONTEND };
+
+enum command {
+    COMMAND_RUN,
+    COMMAND_UP,
+    COMMAND_DOWN,
+    COMMAND_STATUS,
+    COMMAND_PLAN,
+    COMMAND_REPLAN,
+    COMMAND_BENCH,
+    COMMAND_PERPLEXITY,
+    COMMAND_TOKENIZE,
+    COMMAND_PULL,
+    COMMAND_LIST,
+    N_COMMANDS,
+};
+
+enum {
+    DEFAULT_RUN_TOKENS = 256,
+    DEFAULT_PERPLEXITY_CTX = 512,
+    DEFAULT_BENCH_PREFILL = 512,
+    DEFAULT_BENCH_DECODE = 128,
+};
+
+/* One option's checked value. */
+struct setting {
+    const char *text; /* as typed, or NULL if the option was not given; a flag has its name here */
+    union {
+        int64_t integer;
+        double real;
+        uint64_t size_bytes;
+    };
+};
+
+struct options {
+    enum program program;
+    char **arguments; /* all but the program's name, ending in NULL */
+    enum command command;
+    bool is_command_named;
+    const char *placement; /* the name of a placement or storage option that was given, or NULL */
+
+    /* These three are settled from several options and the environment. */
+    char *model; /* or NULL */
+    char *run_dir;
+    enum log_level log_level;
+
+    const char *stops[STREAM_MAX_STOPS];
+    size_t n_stops;
+
+    struct setting model_name, hf_repo, offline, run_dir_name;
+    struct setting prompt, file, detach, no_bos, no_special, chunks, chunk_size;
+    struct setting n_prefill, n_decode, depth, repetitions, parallel, new_vram, new_ram;
+    struct setting backend, device, vram, vram_reserve, ram, pin_limit, cpu_share, threads;
+    struct setting ctx_size, io;
+    struct setting n_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, ignore_eos;
+    struct setting json, logprobs, quiet, verbose, help, version;
+    struct setting worker, model_file, launcher_fd; /* from the launcher to the frontend */
+};
+
+/* Points into `argv`. Fails with OUTCOME_USAGE; `json` is right even then, so that the failure can
+ * be reported as asked. Call options_fini either way. */
+int options_parse(struct options *options, enum program program, int argc, char **argv,
+                  struct err *err);
+void options_fini(struct options *options);
+
+static inline bool is_given(struct setting setting) {
+    return setting.text != NULL;
+}
+
+static inline int64_t integer_or(struct setting setting, int64_t fallback) {
+    return is_given(setting) ? setting.integer : fallback;
+}
+
+#endif

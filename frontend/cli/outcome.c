@@ -1,0 +1,31 @@
+#include "frontend/cli/outcome.h"
+
+#include <signal.h>
+
+#include "frontend/cli/output.h"
+#include "shared/log.h"
+
+enum { STATUS_FAILED = 1, STATUS_USAGE = 2 };
+
+int outcome_interrupted(struct err *err) {
+    return err_set(err, OUTCOME_INTERRUPTED, "interrupted");
+}
+
+int outcome_status(const struct err *failure, int signal_number) {
+    if (signal_number) return OUTCOME_SIGNALLED + signal_number;
+    if (!failure) return 0;
+    switch (failure->code) {
+    case OUTCOME_USAGE: return STATUS_USAGE;
+    case OUTCOME_INTERRUPTED: return OUTCOME_SIGNALLED + SIGINT;
+    case OUTCOME_NO_READER: return OUTCOME_SIGNALLED + SIGPIPE;
+    default: return STATUS_FAILED;
+    }
+}
+
+void outcome_report(const struct options *options, const struct err *failure) {
+    if (failure->code == OUTCOME_NO_READER) return;
+    if (failure->code != OUTCOME_INTERRUPTED) log_error("%s", failure->text);
+    struct err ignored; /* the first failure is the one to tell */
+    if (is_given(options->json))
+        output_json(json_pack("{s:o}", "error", output_json_text(failure->text)), &ignored);
+}

@@ -1,0 +1,60 @@
+/* A process that the launcher starts. It gets one end of a socket, on which it may send one report
+ * (see daemon_report), and whose closing tells it that the launcher is done, or dead. */
+#ifndef NTX_FRONTEND_LAUNCHER_CHILD_H
+#define NTX_FRONTEND_LAUNCHER_CHILD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "shared/err.h"
+
+/* Start from CHILD(name). Every call accepts a child that was never started. */
+struct child {
+    const char *name; /* of its program, which lies beside the running one */
+    char **arguments;
+    size_t n_arguments;
+
+    pid_t pid; /* 0 unless it runs, or has ended and is still to be reaped */
+    int link;
+    int wait_status;
+    bool was_killed; /* by us */
+};
+
+#define CHILD(program) ((struct child){.name = (program), .link = -1})
+
+/* Both copy. The second adds nothing if `value` is NULL. */
+void child_add(struct child *child, const char *argument);
+void child_add_option(struct child *child, const char *name, const char *value);
+
+/* The child shares our terminal, its signals and the standard descriptors. */
+int child_start(struct child *child, struct err *err);
+
+/* The child is out of reach of the terminal's signals, and has only `error_fd` to write to. */
+int child_start_daemon(struct child *child, int error_fd, struct err *err);
+
+/* Waits for the report that a daemon has started. Fails with the daemon's own error if it has not,
+ * or with OUTCOME_INTERRUPTED. */
+int child_await_report(struct child *child, struct err *err);
+
+/* Fails with the error that an ended child has reported, if any. */
+int child_check_report(struct child *child, struct err *err);
+
+/* Never blocks. */
+bool child_is_running(struct child *child);
+
+/* Waits until the child ends, and kills it at the deadline, or soon after a signal to stop. */
+void child_finish(struct child *child, uint64_t deadline_ns);
+
+/* Closes the socket, which asks a daemon to exit, and waits as child_finish does. */
+void child_dismiss(struct child *child);
+
+/* For an ended child. The first fails if a signal other than ours killed it; the second also if it
+ * exited with a status other than 0. */
+int child_check_crash(const struct child *child, struct err *err);
+int child_check_exit(const struct child *child, struct err *err);
+
+void child_fini(struct child *child);
+
+#endif

@@ -1,0 +1,111 @@
+#include "frontend/launcher/daemons.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "frontend/cli/attach.h"
+#include "frontend/launcher/signals.h"
+#include "shared/ipc/daemon.h"
+#include "shared/util.h"
+
+/* Anyone may take a name in the abstract namespace, so ours must not be guessable. */
+static char *choose_address(const struct options *options, const char *name) {
+    if (options->command == COMMAND_UP) return attach_address(options, name);
+    uint64_t nonce;
+    if (getrandom(&nonce, sizeof nonce, 0) != sizeof nonce) nonce = now_ns();
+    return xasprintf("@ntx-%d-%016" PRIx64 "-%s", getpid(), nonce, name);
+}
+
+static void add_log_level(struct child *child) {
+    if (log_level() == LOG_QUIET) child_add(child, "-q");
+    if (log_level() == LOG_VERBOSE) child_add(child, "-v");
+}
+
+/* Perplexity and a benchmark know how much context they need. 0 leaves it to the worker. */
+static int64_t context_size(const struct options *options) {
+    if (options->command == COMMAND_PERPLEXITY)
+        return integer_or(options->chunk_size, DEFAULT_PERPLEXITY_CTX);
+    int64_t given = integer_or(options->ctx_size, 0);
+    if (options->command != COMMAND_BENCH || given) return given;
+
+    /* Sequences share one KV cache of this size, in whole pages. It takes its room from the
+     * weights, so asking for less than usual would flatter the rates. */
+    enum { USUAL_CTX = 4096, PAGE_MULTIPLE = 256 };
+    uint64_t length = (uint64_t)integer_or(options->depth, 0) +
+                      max_u64((uint64_t)integer_or(options->n_prefill, DEFAULT_BENCH_PREFILL),
+                              (uint64_t)integer_or(options->n_decode, DEFAULT_BENCH_DECODE));
+    uint64_t total = round_up(length, PAGE_MULTIPLE) * (uint64_t)integer_or(options->parallel, 1);
+    return total > USUAL_CTX ? (int64_t)min_u64(total, WORK_MAX_CTX) : 0;
+}
+
+static void describe_ioserver(struct daemons *daemons, const struct options *options,
+                              const struct hub_files *model) {
+    struct child *ioserver = &daemons->ioserver;
+    child_add_option(ioserver, "--listen", daemons->ioserver_address);
+    child_add_option(ioserver, "--io", options->io.text);
+    add_log_level(ioserver);
+    child_add(ioserver, "--");
+    for (size_t i = 0; i < model->count; i++) child_add(ioserver, model->paths[i]);
+}
+
+static void describe_worker(struct daemons *daemons, const struct options *options) {
+    struct child *worker = &daemons->worker;
+    child_add_option(worker, "--listen", daemons->worker_address);
+    child_add_option(worker, "--ioserver", daemons->ioserver_address);
+    child_add_option(worker, "--backend", options->backend.text);
+    child_add_option(worker, "--device", options->device.text);
+    child_add_option(worker, "--vram", options->vram.text);
+    child_add_option(worker, "--vram-reserve", options->vram_reserve.text);
+    child_add_option(worker, "--ram", options->ram.text);
+    child_add_option(worker, "--pin-limit", options->pin_limit.text);
+    child_add_option(worker, "--threads", options->threads.text);
+    char number[24];
+    int64_t ctx_size = context_size(options);
+    snprintf(number, sizeof number, "%" PRId64, ctx_size);
+    child_add_option(worker, "--ctx-size", ctx_size ? number : NULL);
+    if (options->command == COMMAND_PLAN) child_add(worker, "--plan-only");
+    add_log_level(worker);
+}
+
+static int start_one(struct child *child, int error_fd, struct err *err) {
+    return child_start_daemon(child, error_fd, err) < 0 ? -1 : child_await_report(child, err);
+}
+
+int daemons_start(struct daemons *daemons, const struct options *options,
+                  const struct hub_files *model, int error_fd, struct err *err) {
+    *daemons = (struct daemons){
+        .ioserver = CHILD("ntx-ioserver"),
+        .worker = CHILD("ntx-gpuworker"),
+        .ioserver_address = choose_address(options, DAEMON_IOSERVER_SOCKET),
+        .worker_address = choose_address(options, DAEMON_GPUWORKER_SOCKET),
+    };
+    describe_ioserver(daemons, options, model);
+    describe_worker(daemons, options);
+    if (start_one(&daemons->ioserver, error_fd, err) < 0) return -1;
+    return start_one(&daemons->worker, error_fd, err);
+}
+
+bool daemons_are_running(struct daemons *daemons) {
+    return child_is_running(&daemons->ioserver) && child_is_running(&daemons->worker);
+}
+
+/* A crash is the cause of whatever else went wrong, and the ioserver's of the worker's. A daemon
+ * that has reported a failure exits with 1, which is no news. */
+static int find_cause(const struct daemons *daemons, int status, struct err *err) {
+    if (child_check_crash(&daemons->ioserver, err) < 0) return -1;
+    if (child_check_crash(&daemons->worker, err) < 0 || status < 0) return -1;
+    if (child_check_exit(&daemons->ioserver, err) < 0) return -1;
+    return child_check_exit(&daemons->worker, err);
+}
+
+int daemons_stop(struct daemons *daemons, int status, struct err *err) {
+    child_fini(&daemons->worker);
+    child_fini(&daemons->ioserver);
+    free(daemons->worker_address);
+    free(daemons->ioserver_address);
+    /* After a signal to stop, their ends are no surprise: a service manager signals everyone. */
+    return signals_stop() ? status : find_cause(daemons, status, err);
+}

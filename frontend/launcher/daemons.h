@@ -1,0 +1,29 @@
+/* The ioserver and the worker, as children of the launcher. */
+#ifndef NTX_FRONTEND_LAUNCHER_DAEMONS_H
+#define NTX_FRONTEND_LAUNCHER_DAEMONS_H
+
+#include <stdbool.h>
+
+#include "frontend/cli/options.h"
+#include "frontend/hub/hub.h"
+#include "frontend/launcher/child.h"
+#include "shared/err.h"
+
+struct daemons {
+    struct child ioserver, worker;
+    char *ioserver_address, *worker_address;
+};
+
+/* Returns once the worker has planned; it then loads in the background. For `ntx up` they listen in
+ * the run directory; otherwise at private addresses, which leave nothing on disk. They write to
+ * `error_fd`. Call daemons_stop even after a failure. */
+int daemons_start(struct daemons *daemons, const struct options *options,
+                  const struct hub_files *model, int error_fd, struct err *err);
+
+bool daemons_are_running(struct daemons *daemons);
+
+/* Returns when both have exited. `status` and `err` say how the command has gone so far, and come
+ * back unchanged unless a daemon's end is a failure too, or explains that one. */
+int daemons_stop(struct daemons *daemons, int status, struct err *err);
+
+#endif

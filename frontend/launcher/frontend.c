@@ -1,0 +1,43 @@
+#include "frontend/launcher/frontend.h"
+
+#include <signal.h>
+#include <sys/wait.h>
+
+#include "frontend/cli/outcome.h"
+#include "frontend/launcher/child.h"
+#include "frontend/launcher/signals.h"
+
+static void supervise(struct child *frontend) {
+    while (child_is_running(frontend) && !signals_stop()) signals_wait(-1, SIGNALS_NO_DEADLINE);
+    /* The terminal signals us both, but `kill` only the launcher. */
+    if (child_is_running(frontend)) kill(frontend->pid, signals_stop());
+    child_finish(frontend, SIGNALS_NO_DEADLINE);
+}
+
+static int judge(struct child *frontend, struct err *err) {
+    int status = frontend->wait_status;
+    int number = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status) - OUTCOME_SIGNALLED;
+    bool was_stopped = number == SIGINT || number == SIGTERM || number == SIGHUP;
+    if (was_stopped) signals_adopt(number);
+
+    if (child_check_report(frontend, err) < 0) return -1;
+    if (WIFSIGNALED(status) && signals_stop()) return outcome_interrupted(err);
+    return was_stopped ? 0 : child_check_exit(frontend, err);
+}
+
+int frontend_run(struct options *options, const char *model_file, const char *worker,
+                 struct err *err) {
+    struct child frontend = CHILD("ntx-frontend");
+    for (char **argument = options->arguments; *argument; argument++)
+        child_add(&frontend, *argument);
+    child_add_option(&frontend, "--model-file", model_file);
+    child_add_option(&frontend, "--worker", worker);
+    int status = child_start(&frontend, err);
+    if (status == 0) {
+        supervise(&frontend);
+        status = judge(&frontend, err);
+    }
+    child_fini(&frontend);
+    if (status == 0) options->json.text = NULL;
+    return status;
+}

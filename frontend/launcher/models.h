@@ -1,0 +1,15 @@
+/* The launcher's use of the model hub: resolving -m, `ntx pull` and `ntx list`. */
+#ifndef NTX_FRONTEND_LAUNCHER_MODELS_H
+#define NTX_FRONTEND_LAUNCHER_MODELS_H
+
+#include "frontend/cli/options.h"
+#include "frontend/hub/hub.h"
+#include "shared/err.h"
+
+/* Finds or downloads options->model, or the default one, with a progress bar. A signal ends it. */
+int models_resolve(const struct options *options, struct hub_files *files, struct err *err);
+
+int models_pull(const struct options *options, struct err *err);
+int models_list(const struct options *options, struct err *err);
+
+#endif

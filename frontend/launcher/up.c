@@ -1,0 +1,131 @@
+#include "frontend/launcher/up.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "frontend/cli/attach.h"
+#include "frontend/cli/outcome.h"
+#include "frontend/launcher/daemons.h"
+#include "frontend/launcher/frontend.h"
+#include "frontend/launcher/models.h"
+#include "frontend/launcher/signals.h"
+#include "shared/ipc/daemon.h"
+
+#define LOG_NAME "ntx.log"
+
+struct supervisor {
+    struct options *options;
+    int dir_fd;
+    int log_fd;    /* with --detach; else -1 */
+    int caller_fd; /* with --detach, until the caller has its report; else -1 */
+};
+
+static int claim_run_dir(struct supervisor *up, struct err *err) {
+    const char *dir = up->options->run_dir;
+    if (daemon_make_run_dir(dir, err) < 0 || attach_check_nothing_up(up->options, err) < 0)
+        return -1;
+    up->dir_fd = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (up->dir_fd < 0) return err_sys(err, "cannot open the run directory %s", dir);
+    /* Some file systems have no locks. The daemons' sockets then keep a second start out. */
+    if (flock(up->dir_fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK)
+        return err_set(err, EEXIST, "another `ntx up` is starting or stopping in %s", dir);
+    if (up->caller_fd < 0) return 0;
+
+    unlinkat(up->dir_fd, LOG_NAME, 0);
+    up->log_fd = openat(up->dir_fd, LOG_NAME, O_RDWR | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC,
+                        S_IRUSR | S_IWUSR);
+    return up->log_fd < 0 ? err_sys(err, "cannot create %s/" LOG_NAME, dir) : 0;
+}
+
+/* What the daemons noted while loading, such as a fallback, is for the user to see. */
+static void replay_log(int log_fd) {
+    char notes[16384];
+    ssize_t size = pread(log_fd, notes, sizeof notes, 0);
+    if (size > 0) dprintf(STDERR_FILENO, "%.*s", (int)size, notes);
+}
+
+/* Lets go of the caller's terminal and pipes, and then of the caller. */
+static int detach(struct supervisor *up, struct err *err) {
+    replay_log(up->log_fd);
+    int null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+    if (null_fd < 0) return err_sys(err, "cannot open /dev/null");
+    dup2(null_fd, STDIN_FILENO);
+    dup2(null_fd, STDOUT_FILENO);
+    dup2(up->log_fd, STDERR_FILENO);
+    close(null_fd);
+    prctl(PR_SET_PDEATHSIG, 0);
+    daemon_report(up->caller_fd, NULL);
+    close(up->caller_fd);
+    up->caller_fd = -1;
+    return 0;
+}
+
+static int serve(struct supervisor *up, const struct hub_files *model, struct err *err) {
+    struct daemons daemons;
+    int error_fd = up->log_fd >= 0 ? up->log_fd : STDERR_FILENO;
+    int status = daemons_start(&daemons, up->options, model, error_fd, err);
+    if (status == 0) status = frontend_run(up->options, NULL, daemons.worker_address, err);
+    if (status == 0 && up->caller_fd >= 0)
+        status = signals_stop() ? outcome_interrupted(err) : detach(up, err);
+    while (status == 0 && !signals_stop() && daemons_are_running(&daemons))
+        signals_wait(-1, SIGNALS_NO_DEADLINE);
+    return daemons_stop(&daemons, status, err);
+}
+
+/* The directory stays open, and so locked, until we exit: that is what `ntx down` waits for. */
+static int supervise(struct supervisor *up, struct err *err) {
+    struct hub_files model = {0};
+    /* The first check spares a download that could not be used. */
+    int status = attach_check_nothing_up(up->options, err);
+    if (status == 0) status = models_resolve(up->options, &model, err);
+    if (status == 0) status = claim_run_dir(up, err);
+    if (status == 0) status = serve(up, &model, err);
+    hub_files_fini(&model);
+    bool has_last_word = status < 0 && up->caller_fd < 0;
+    if (up->log_fd >= 0 && !has_last_word && lseek(up->log_fd, 0, SEEK_END) == 0)
+        unlinkat(up->dir_fd, LOG_NAME, 0);
+    return status;
+}
+
+static int supervise_detached(struct options *options, int caller_fd, pid_t caller,
+                              struct err *err) {
+    setsid();
+    /* Until the weights are loaded, killing the caller takes everything with it. */
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (getppid() != caller) return outcome_interrupted(err);
+    struct supervisor up = {options, .dir_fd = -1, .log_fd = -1, .caller_fd = caller_fd};
+    int status = supervise(&up, err);
+    if (status == 0 || up.caller_fd < 0) return status;
+    daemon_report(up.caller_fd, err); /* the caller tells the user */
+    return 0;
+}
+
+static int await_supervisor(struct child *supervisor, struct err *err) {
+    if (child_await_report(supervisor, err) == 0) return 0;
+    if (signals_stop() && child_is_running(supervisor)) kill(supervisor->pid, SIGTERM);
+    /* It is never killed, since it has children of its own to see off. */
+    while (child_is_running(supervisor)) signals_wait(-1, SIGNALS_NO_DEADLINE);
+    return -1;
+}
+
+int up_run(struct options *options, struct err *err) {
+    if (!is_given(options->detach))
+        return supervise(&(struct supervisor){options, -1, -1, -1}, err);
+
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return err_sys(err, "cannot detach");
+    pid_t caller = getpid(), pid = fork();
+    if (pid < 0) return err_sys(err, "cannot detach");
+    close(ends[pid == 0 ? 0 : 1]);
+    if (pid == 0) return supervise_detached(options, ends[1], caller, err);
+    return await_supervisor(&(struct child){.name = "the supervisor", .pid = pid, .link = ends[0]},
+                            err);
+}

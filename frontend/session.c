@@ -1,0 +1,138 @@
+#include "frontend/session.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <uv.h>
+
+#include "frontend/cli/attach.h"
+#include "frontend/cli/outcome.h"
+#include "shared/util.h"
+
+/* A hang-up is left out: with the terminal gone there is nothing to finish. */
+static const int stop_signals[] = {SIGINT, SIGTERM};
+
+struct session {
+    uv_loop_t loop;
+    uv_signal_t signals[ARRAY_SIZE(stop_signals)];
+    uv_poll_t channel;
+    uv_timer_t repaint;
+
+    struct client *client;
+    int signal_number;
+    struct progress bar;
+    struct client_progress bar_feed;
+};
+
+static int loop_failed(int status, struct err *err) {
+    return err_set(err, -status, "cannot set up the event loop: %s", strerror(-status));
+}
+
+struct session *session_new(struct err *err) {
+    struct session *session = xcalloc(1, sizeof *session);
+    int status = uv_loop_init(&session->loop);
+    if (status < 0) {
+        loop_failed(status, err);
+        free(session);
+        return NULL;
+    }
+    session->loop.data = session;
+    uv_timer_init(&session->loop, &session->repaint);
+    return session;
+}
+
+static void close_handle(uv_handle_t *handle, void *unused) {
+    (void)unused;
+    uv_close(handle, NULL);
+}
+
+void session_free(struct session *session) {
+    if (!session) return;
+    progress_end(&session->bar);
+    /* Closing the handles brings back the signals' default action, and Ctrl-C arrives twice: from
+     * the terminal and from the launcher. */
+    sigset_t signals;
+    sigemptyset(&signals);
+    for (size_t i = 0; i < ARRAY_SIZE(stop_signals); i++) sigaddset(&signals, stop_signals[i]);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+
+    uv_walk(&session->loop, close_handle, NULL);
+    uv_run(&session->loop, UV_RUN_DEFAULT);
+    uv_loop_close(&session->loop);
+    client_free(session->client);
+    free(session);
+}
+
+static void on_signal(uv_signal_t *handle, int number) {
+    struct session *session = handle->loop->data;
+    if (!session->signal_number) session->signal_number = number;
+}
+
+static void on_channel(uv_poll_t *handle, int status, int events) {
+    (void)status, (void)events;
+    struct session *session = handle->loop->data;
+    struct err lost; /* every call, now or later, fails with it */
+    if (client_dispatch(session->client, &lost) < 0) uv_poll_stop(handle);
+}
+
+static int run_loop_once(void *context, struct err *err) {
+    struct session *session = context;
+    if (session->signal_number) return outcome_interrupted(err);
+    uv_run(&session->loop, UV_RUN_ONCE);
+    return 0;
+}
+
+static int watch(struct session *session, struct err *err) {
+    int status = uv_poll_init(&session->loop, &session->channel, client_poll_fd(session->client));
+    if (status == 0) status = uv_poll_start(&session->channel, UV_READABLE, on_channel);
+    for (size_t i = 0; status == 0 && i < ARRAY_SIZE(stop_signals); i++) {
+        status = uv_signal_init(&session->loop, &session->signals[i]);
+        if (status == 0) status = uv_signal_start(&session->signals[i], on_signal, stop_signals[i]);
+    }
+    if (status < 0) return loop_failed(status, err);
+    client_set_waiter(session->client, run_loop_once, session);
+    return 0;
+}
+
+struct client *session_connect(struct session *session, const struct options *options,
+                               struct err *err) {
+    session->client = is_given(options->worker) ? client_connect(options->worker.text, err)
+                                                : attach(options, err);
+    return session->client && watch(session, err) == 0 ? session->client : NULL;
+}
+
+int session_signal(const struct session *session) {
+    return session->signal_number;
+}
+
+static void on_progress(void *bar, uint64_t done, uint64_t total) {
+    progress_update(bar, done, total);
+}
+
+static void on_repaint(uv_timer_t *timer) {
+    struct session *session = timer->loop->data;
+    progress_tick(&session->bar);
+}
+
+const struct client_progress *session_begin_progress(struct session *session, const char *label,
+                                                     enum progress_unit unit, uint64_t total) {
+    progress_begin(&session->bar, label, unit);
+    if (total) progress_update(&session->bar, 0, total);
+    if (session->bar.start_ns)
+        uv_timer_start(&session->repaint, on_repaint, PROGRESS_INTERVAL_MS, PROGRESS_INTERVAL_MS);
+    session->bar_feed = (struct client_progress){on_progress, &session->bar};
+    return &session->bar_feed;
+}
+
+void session_end_progress(struct session *session) {
+    uv_timer_stop(&session->repaint);
+    progress_end(&session->bar);
+}
+
+int session_await(struct session *session, struct err *err) {
+    int status = client_await(session->client,
+                              session_begin_progress(session, "loading", PROGRESS_BYTES, 0), err);
+    session_end_progress(session);
+    return status;
+}
