@@ -32,3 +32,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/server.c gpuworker/serve/server.h
 
 WORKER_LIBS = gpuworker/libworker.a gpuworker/io/libio.a $(BACKEND_LIBS) shared/libshared.a $(UV_LIBS)
+
+bin_PROGRAMS += ntx-gpuworker
+ntx_gpuworker_SOURCES = gpuworker/main.c
+ntx_gpuworker_LDADD = $(WORKER_LIBS)

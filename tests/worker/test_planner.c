@@ -1,0 +1,177 @@
+#include "gpuworker/placement/planner.h"
+
+#include <errno.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "shared/util.h"
+#include "tests/worker/random.h"
+
+enum { N_LAYERS = 80, N_UNITS = 4 * N_LAYERS + 1 };
+
+static struct plan_unit units[N_UNITS];
+
+/* The sizes of Llama 70B in Q4_K. */
+static struct plan_input seventy_b(uint64_t vram_bytes, uint64_t ram_bytes) {
+    static const uint64_t layer_mib[] = {46, 36, 252, 126};
+    for (uint32_t i = 0; i < N_UNITS; i++) {
+        bool is_output = i == N_UNITS - 1;
+        uint64_t size = (is_output ? 822 : layer_mib[i % 4]) * MIB;
+        units[i] = (struct plan_unit){size, size, size + 4096, i / 4, 1, is_output};
+    }
+    return (struct plan_input){.n_units = N_UNITS,
+                               .units = units,
+                               .embedding_ram_bytes = 564 * MIB,
+                               .fixed_vram_bytes = 2 * GIB,
+                               .vram_budget_bytes = vram_bytes,
+                               .ram_budget_bytes = ram_bytes,
+                               .device_gb_s = 900,
+                               .link_gb_s = 25,
+                               .storage_gb_s = 2};
+}
+
+static struct plan *must_plan(const struct plan_input *in) {
+    struct err err;
+    struct plan *plan = plan_new(in, &err);
+    if (!plan) fail_msg("%s", err.text);
+    return plan;
+}
+
+static void check_budgets(const struct plan_input *in, const struct plan *plan) {
+    uint64_t taken[WORK_N_TIERS] = {plan->staging_bytes, 0, 0}, smallest_homeless = UINT64_MAX;
+    for (uint32_t i = 0; i < N_UNITS; i++) {
+        enum work_tier tier = plan->tiers[i];
+        taken[tier] += tier == WORK_TIER_RAM ? units[i].ram_bytes : units[i].vram_bytes;
+        if (tier == WORK_TIER_VRAM) continue;
+        assert_true(plan->staging_bytes >= 2 * units[i].vram_bytes);
+        smallest_homeless = min_u64(smallest_homeless, units[i].vram_bytes);
+    }
+    assert_int_equal(plan->tiers[N_UNITS - 1], WORK_TIER_VRAM);
+    assert_int_equal(plan->device_bytes, taken[WORK_TIER_VRAM]);
+
+    uint64_t ram_bytes = taken[WORK_TIER_RAM];
+    if (plan->embedding_tier == WORK_TIER_RAM) ram_bytes += in->embedding_ram_bytes;
+    if (taken[WORK_TIER_STORAGE] || in->is_one_memory) ram_bytes += plan->ring_bytes;
+    if (in->is_one_memory) {
+        assert_int_equal(taken[WORK_TIER_RAM], 0);
+        ram_bytes += taken[WORK_TIER_VRAM];
+    } else {
+        assert_int_equal(plan->vram_total_bytes, in->fixed_vram_bytes + taken[WORK_TIER_VRAM]);
+        assert_true(plan->vram_total_bytes <= in->vram_budget_bytes);
+        assert_true(in->vram_budget_bytes - plan->vram_total_bytes < smallest_homeless);
+    }
+    assert_int_equal(plan->ram_total_bytes, ram_bytes);
+    if (in->ram_budget_bytes)
+        assert_true(ram_bytes <= in->ram_budget_bytes);
+    else
+        assert_int_equal(taken[WORK_TIER_RAM], 0);
+}
+
+static void keeps_to_any_budgets_and_wastes_no_vram(void **state) {
+    (void)state;
+    uint64_t seed = 1;
+    for (int round = 0; round < 2000; round++) {
+        uint64_t vram_bytes = (3500 + random_below(&seed, 45000)) * MIB;
+        uint64_t ram_bytes = round % 10 ? (1400 + random_below(&seed, 45000)) * MIB : 0;
+        struct plan_input in = seventy_b(vram_bytes, ram_bytes);
+        in.is_one_memory = round % 3 == 0;
+        struct plan *plan = must_plan(&in);
+        check_budgets(&in, plan);
+        free(plan);
+    }
+}
+
+static void names_the_least_budget_that_works(void **state) {
+    (void)state;
+    for (int is_one_memory = 0; is_one_memory < 2; is_one_memory++) {
+        struct plan_input in = seventy_b(GIB, GIB);
+        in.is_one_memory = is_one_memory;
+        uint64_t *budget = is_one_memory ? &in.ram_budget_bytes : &in.vram_budget_bytes;
+        struct err err;
+        assert_null(plan_new(&in, &err));
+        assert_int_equal(err.code, ENOMEM);
+        assert_non_null(strstr(err.text, is_one_memory ? "--ram" : "--vram"));
+
+        assert_int_equal(parse_size(strrchr(err.text, ' ') + 1, budget, &err), 0);
+        free(must_plan(&in));
+        *budget -= MIB;
+        assert_null(plan_new(&in, &err));
+    }
+}
+
+static uint32_t longest_run_without(const struct plan *plan, enum work_tier tier) {
+    uint32_t longest = 0, run = 0;
+    for (uint32_t i = 0; i < 2 * N_UNITS; i++) { /* twice, since passes follow one another */
+        run = plan->tiers[i % N_UNITS] == tier ? 0 : run + 1;
+        longest = (uint32_t)max_u64(longest, run);
+    }
+    return longest / 4;
+}
+
+static void spreads_each_tier_through_the_layers(void **state) {
+    (void)state;
+    struct plan_input in = seventy_b(24 * GIB, 10 * GIB);
+    struct plan *plan = must_plan(&in);
+    for (enum work_tier tier = WORK_TIER_VRAM; tier < WORK_N_TIERS; tier++) {
+        double even_gap = (double)(460 * MIB * N_LAYERS) / (double)plan->weight_bytes[tier];
+        assert_true(longest_run_without(plan, tier) <= 2 * even_gap);
+    }
+    free(plan);
+}
+
+static void moves_little_for_a_small_change_of_budget(void **state) {
+    (void)state;
+    struct plan_input in = seventy_b(24 * GIB, 64 * GIB);
+    struct plan *before = must_plan(&in);
+    in.vram_budget_bytes -= GIB;
+    struct plan *after = must_plan(&in);
+    uint64_t moved_bytes = 0;
+    for (uint32_t i = 0; i < N_UNITS; i++)
+        if (before->tiers[i] != after->tiers[i]) moved_bytes += units[i].weight_bytes;
+    assert_in_range(moved_bytes, GIB - 36 * MIB, GIB + 2 * 252 * MIB);
+    free(before);
+    free(after);
+}
+
+static void gives_the_most_used_units_the_best_tier(void **state) {
+    (void)state;
+    struct plan_input in = seventy_b(8 * GIB, 0);
+    for (uint32_t i = 40; i < 72; i++) units[i].uses = 2;
+    struct plan *plan = must_plan(&in);
+    for (uint32_t i = 40; i < 72; i++) assert_int_equal(plan->tiers[i], WORK_TIER_VRAM);
+    free(plan);
+}
+
+static void expects_the_pace_of_the_slowest_path(void **state) {
+    (void)state;
+    static const struct {
+        uint64_t vram_gib, ram_gib;
+        enum work_tier tier;
+        double gb_s;
+    } cases[] = {
+        {48, 64, WORK_TIER_VRAM, 900}, {24, 64, WORK_TIER_RAM, 25}, {24, 8, WORK_TIER_STORAGE, 2}};
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        struct plan_input in = seventy_b(cases[i].vram_gib * GIB, cases[i].ram_gib * GIB);
+        struct plan *plan = must_plan(&in);
+        assert_float_equal(plan->pass_s, plan->weight_bytes[cases[i].tier] / 1e9 / cases[i].gb_s,
+                           1e-6);
+        assert_int_equal(plan->embedding_tier == WORK_TIER_RAM, cases[i].tier != WORK_TIER_STORAGE);
+        free(plan);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(keeps_to_any_budgets_and_wastes_no_vram),
+        cmocka_unit_test(names_the_least_budget_that_works),
+        cmocka_unit_test(spreads_each_tier_through_the_layers),
+        cmocka_unit_test(moves_little_for_a_small_change_of_budget),
+        cmocka_unit_test(gives_the_most_used_units_the_best_tier),
+        cmocka_unit_test(expects_the_pace_of_the_slowest_path),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
