@@ -29,10 +29,10 @@ static void sink(struct work_candidate *heap, uint32_t size, uint32_t at,
     heap[at] = item;
 }
 
-void logits_keep_best(struct work_candidate *candidates, uint32_t count, uint32_t n_best) {
+void logits_keep_best(struct work_candidate *candidates, uint32_t n_all, uint32_t n_best) {
     if (n_best == 0) return;
     for (uint32_t i = n_best / 2; i-- > 0;) sink(candidates, n_best, i, candidates[i]);
-    for (uint32_t i = n_best; i < count; i++)
+    for (uint32_t i = n_best; i < n_all; i++)
         if (is_better(candidates[i], candidates[0])) sink(candidates, n_best, 0, candidates[i]);
     for (uint32_t size = n_best - 1; size > 0; size--) {
         struct work_candidate worst = candidates[0];

@@ -25,8 +25,8 @@ double logits_log_sum_exp(const float *logits, uint32_t n_vocab);
 /* Fails, naming the token, on NaN or +infinity: the model or the computation is broken. */
 int logits_check(struct work_candidate candidate, struct err *err);
 
-/* Puts the best `n_best` of `count` candidates first, ordered as in struct work_top. The rest are
+/* Puts the best `n_best` of `n_all` candidates first, ordered as in struct work_top. The rest are
  * lost. No logit may be NaN. */
-void logits_keep_best(struct work_candidate *candidates, uint32_t count, uint32_t n_best);
+void logits_keep_best(struct work_candidate *candidates, uint32_t n_all, uint32_t n_best);
 
 #endif

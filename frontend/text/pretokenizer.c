@@ -29,7 +29,8 @@ enum { MAX_STAGES = 4, MAX_NAMES = 8 };
     "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|" BEFORE_WORD "\\p{L}+|" number "| ?" SYMBOL              \
     "+[\\r\\n]*|" LINES_OR_SPACES
 
-/* Tekken ends a word where a capital follows. Like llama.cpp, we see case only in ASCII. */
+/* Tekken ends a word where a capital follows. These are the classes of llama.cpp b9222, which sees
+ * case only in ASCII and, unlike Mistral's own pattern, does not count marks as letters. */
 #define UPPER "[^\\P{L}a-z]"
 #define LOWER "[^\\P{L}A-Z]"
 #define TEKKEN_WORDS                                                                               \

@@ -84,13 +84,13 @@ static bool is_telling(uint32_t unit, size_t width) {
 static bool is_wide_text(struct span bytes, size_t width, enum byte_order order) {
     if (starts_with_mark(bytes, width, order)) return true;
     if (bytes.size % width != 0) return false;
-    size_t n_telling = 0;
-    for (size_t at = 0; at < bytes.size; at += width) {
+    size_t n_units = 0, n_telling = 0;
+    for (size_t at = 0; at < bytes.size; at += width, n_units++) {
         uint32_t unit = unit_at(bytes, at, width, order);
         if (!is_text_character(unit)) return false;
         n_telling += is_telling(unit, width);
     }
-    return 2 * n_telling > bytes.size / width;
+    return 2 * n_telling > n_units;
 }
 
 static int convert_utf16(struct span bytes, enum byte_order order, struct buffer *out,

@@ -12,9 +12,9 @@ static void assert_chunks(const char *stop, const char *pieces, const char *chun
     struct err err;
     struct stream *stream = stream_new(&stop, stop != NULL, &err);
     struct buffer out = {0};
-    for (const char *end = NULL; !end || *end; pieces = end + 1) {
-        end = strchrnul(pieces, '|');
-        buffer_append(&out, stream_push(stream, (struct span){pieces, (size_t)(end - pieces)}));
+    for (size_t at = 0, size; at <= strlen(pieces); at += size + 1) {
+        size = strcspn(pieces + at, "|");
+        buffer_append(&out, stream_push(stream, (struct span){pieces + at, size}));
         buffer_push(&out, '|');
     }
     buffer_append(&out, stream_finish(stream));
@@ -114,8 +114,8 @@ static void any_split_gives_the_same_text_in_valid_chunks(void **state) {
         assert_span(buffer_span(&actual), buffer_span(&expected));
 
         stream_free(stream);
-        struct buffer *all[] = {&first, &second, &bytes, &expected, &actual};
-        for (size_t i = 0; i < ARRAY_SIZE(all); i++) buffer_fini(all[i]);
+        struct buffer all[] = {first, second, bytes, expected, actual};
+        for (size_t i = 0; i < ARRAY_SIZE(all); i++) buffer_fini(&all[i]);
     }
 }
 
