@@ -59,8 +59,7 @@ char *variant_label(const char *name) {
 }
 
 static bool matches(const char *name, const char *wanted) {
-    if (path_has_suffix(wanted, ".gguf"))
-        return strcasecmp(name, wanted) == 0 || strcasecmp(path_base(name), wanted) == 0;
+    if (path_has_suffix(wanted, ".gguf")) return strcasecmp(name, wanted) == 0;
     size_t size = strlen(wanted), quant_size;
     if (starts_quant(wanted)) {
         const char *quant = find_quant(name, &quant_size);
