@@ -1,0 +1,27 @@
+cuda_headers = \
+	kernels/cuda/cuda.h \
+	kernels/cuda/device.cuh \
+	kernels/cuda/formats.cuh \
+	kernels/cuda/launch.cuh \
+	kernels/cuda/matmul.cuh
+
+SUFFIXES = .cu
+
+if HAVE_CUDA
+noinst_LIBRARIES += kernels/cuda/libcuda_kernels.a
+kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
+	kernels/cuda/attention.cu \
+	kernels/cuda/copy.cu \
+	kernels/cuda/gemm.cu \
+	kernels/cuda/gemv.cu \
+	kernels/cuda/launch.cu \
+	kernels/cuda/matmul.cu
+
+# Automake does not track what .cu files include.
+$(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h shared/err.h \
+	shared/model/half.h shared/model/quant.h shared/util.h
+
+.cu.o:
+	$(AM_V_GEN)$(MKDIR_P) $(@D) && $(NVCC) -std=c++17 -O2 -I$(srcdir) -Xcompiler -Wall,-Wextra \
+		$(CUDA_GENCODE) $(NVCC_WERROR) $(NVCCFLAGS) -c -o $@ $<
+endif

@@ -1,0 +1,424 @@
+/* Flash attention on the paged KV cache. Tensor cores limit it for a prompt, and memory bandwidth
+ * or latency for a single token.
+ *
+ * A query row is one token's one head. A block takes a KV head and a tile of up to 64 rows that
+ * use it, 16 to a warp, and walks through the pages that they see. If that gives too few blocks,
+ * they share the pages too, and `merge` joins their results. */
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/launch.cuh"
+
+#include <float.h>
+#include <math.h>
+
+#include "shared/model/half.h"
+
+namespace {
+
+constexpr int PAGE = KERN_PAGE_SLOTS;
+constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP;
+constexpr int WARP_ROWS = 16, TILE_ROWS = N_WARPS * WARP_ROWS;
+constexpr int MAX_SPLITS = WARP;      /* `merge` has a lane for each */
+constexpr int MAX_SPLIT_BLOCKS = 288; /* bounds scratch memory */
+constexpr int PAD = 8;                /* halves after a row in shared memory, to spread banks */
+static_assert(PAGE == 64, "a row's visible slots are the bits of one word");
+
+struct attention_job {
+    kern_attention op;
+    uint32_t group;      /* query heads for each KV head */
+    uint32_t row_halves; /* in the cache */
+    size_t layer_halves, page_halves;
+    uint32_t n_splits, split_pages;
+    bool stores; /* whether `attend` also does the work of `store` */
+
+    DEVICE uint32_t page(const kern_span &span, uint32_t index) const {
+        return op.tables[span.pages_at + index];
+    }
+
+    DEVICE half *keys(uint32_t page, uint32_t kv_head) const {
+        return (half *)op.kv.data + page * page_halves + op.layer * layer_halves +
+               (size_t)kv_head * PAGE * row_halves;
+    }
+
+    DEVICE half *values(uint32_t page, uint32_t kv_head) const {
+        return keys(page, kv_head) + layer_halves / 2;
+    }
+
+    /* A split's result for a row: the weighted sum of values, the highest score, the weights' sum.
+     */
+    DEVICE float *partial(size_t row, uint32_t split) const {
+        return (float *)op.scratch + (row * n_splits + split) * (op.kv.head_size + 2);
+    }
+};
+
+/* Elements 2 * pair and the next of a head, or zeros past its end. */
+DEVICE float2 load_pair(const kern_attention &op, const float *heads, size_t head, uint32_t pair) {
+    if (2 * pair >= op.kv.head_size) return {0, 0};
+    return ((const float2 *)(heads + head * op.kv.head_size))[pair];
+}
+
+DEVICE float2 rotate(const kern_attention &op, uint32_t token, uint32_t pair, float2 x) {
+    float2 turn = {1, 0};
+    if (pair < op.n_rope_pairs)
+        turn = ((const float2 *)op.rope)[(size_t)token * op.n_rope_pairs + pair];
+    return {x.x * turn.x - x.y * turn.y, x.x * turn.y + x.y * turn.x};
+}
+
+DEVICE uint32_t saturate(float2 x) {
+    return half_pair(fminf(fmaxf(x.x, -HALF_MAX), HALF_MAX),
+                     fminf(fmaxf(x.y, -HALF_MAX), HALF_MAX));
+}
+
+/* Puts one pair of the key and of the value of a span's token i into the cache. */
+DEVICE void store_pair(const attention_job &job, const kern_span &span, uint32_t i,
+                       uint32_t kv_head, uint32_t pair) {
+    const kern_attention &op = job.op;
+    uint32_t token = span.first_token + i, slot = span.first_slot + i;
+    uint32_t page = job.page(span, slot / PAGE), at = slot % PAGE * job.row_halves + 2 * pair;
+    size_t head = (size_t)token * op.kv.n_kv_heads + kv_head;
+    float2 key = rotate(op, token, pair, load_pair(op, op.k, head, pair));
+    float2 value = load_pair(op, op.v, head, pair);
+    *(uint32_t *)(job.keys(page, kv_head) + at) = saturate(key);
+    *(uint32_t *)(job.values(page, kv_head) + at) = saturate(value);
+}
+
+/* One block a token. */
+constexpr int STORE_THREADS = 512;
+
+__global__ __launch_bounds__(STORE_THREADS) void store(const __grid_constant__ attention_job job) {
+    const kern_span *found = job.op.spans;
+    while (blockIdx.x >= found->first_token + found->n_tokens) found++;
+    kern_span span = *found;
+    await_inputs();
+    uint32_t n_pairs = job.row_halves / 2;
+    for (uint32_t i = threadIdx.x; i < job.op.kv.n_kv_heads * n_pairs; i += STORE_THREADS)
+        store_pair(job, span, blockIdx.x - span.first_token, i / n_pairs, i % n_pairs);
+}
+
+/* A block's share of the work. The grid is [split][KV head][tile], last tile first, since later
+ * tokens take longer. */
+struct tile {
+    kern_span span;
+    uint32_t group, kv_head;
+    uint32_t first_row, n_rows; /* in the span */
+    uint32_t end_slot;          /* after the last that any row sees */
+    uint32_t first_page, end_page;
+
+    DEVICE explicit tile(const attention_job &job) : group(job.group), kv_head(blockIdx.y) {
+        uint32_t index = gridDim.x - 1 - blockIdx.x;
+        for (const kern_span *next = job.op.spans;; next++) {
+            span = *next;
+            uint32_t n_tiles = ceil_div(span.n_tokens * group, TILE_ROWS);
+            if (index < n_tiles) break;
+            index -= n_tiles;
+        }
+        first_row = index * TILE_ROWS;
+        n_rows = min(span.n_tokens * group - first_row, TILE_ROWS);
+        end_slot = span.first_slot + token(n_rows - 1) + 1;
+        first_page = blockIdx.z * job.split_pages;
+        end_page = min(first_page + job.split_pages, ceil_div(end_slot, PAGE));
+    }
+
+    /* In the span. Rows past the end repeat the last one's. */
+    DEVICE uint32_t token(uint32_t row) const { return (first_row + min(row, n_rows - 1)) / group; }
+
+    /* In q and out. */
+    DEVICE size_t head(const kern_attention &op, uint32_t row) const {
+        return (size_t)(span.first_token + token(row)) * op.n_heads + kv_head * group +
+               (first_row + row) % group;
+    }
+
+    /* A bit for each slot of the page that the span's token i sees. */
+    DEVICE uint64_t visible(const uint32_t *tables, uint32_t i, uint32_t page) const {
+        int n_seen = span.first_slot + i + 1 - page * PAGE;
+        uint64_t bits = n_seen >= PAGE ? ~0ull : (1ull << max(n_seen, 0)) - 1;
+        if (span.mask_words == 0) return bits;
+
+        const uint32_t *mask = tables + span.masks_at + i * span.mask_words;
+        auto word = [&](int w) { return w < 0 ? ~0u : w < (int)span.mask_words ? mask[w] : 0; };
+        int first = page * PAGE - span.tree_slot, w = first >> 5;
+        return bits & (__funnelshift_r(word(w), word(w + 1), first) |
+                       (uint64_t)__funnelshift_r(word(w + 1), word(w + 2), first) << 32);
+    }
+};
+
+/* Stores the new tokens whose slots lie in this block's pages, which no other block reads. */
+DEVICE void store_own(const attention_job &job, const tile &t) {
+    uint32_t first = max(t.first_page * PAGE, t.span.first_slot);
+    uint32_t end = min(t.end_page * PAGE, t.end_slot), n_pairs = job.row_halves / 2;
+    if (first >= end) return;
+    for (uint32_t i = threadIdx.x; i < (end - first) * n_pairs; i += N_THREADS)
+        store_pair(job, t.span, first - t.span.first_slot + i / n_pairs, t.kv_head, i % n_pairs);
+    __syncthreads();
+}
+
+/* D is the head size, rounded up. */
+template <int D>
+struct shared_tiles {
+    half keys[PAGE][D + PAD], values[PAGE][D + PAD], queries[TILE_ROWS][D + PAD];
+
+    /* What turns a row's products with the keys into scores in base 2. It lives in the padding. */
+    DEVICE float &factor(uint32_t row) { return *(float *)&queries[row][D]; }
+};
+
+/* Slots from n_slots on become zeros: they may hold NaNs, which no weight of 0 would hide. */
+template <int D>
+DEVICE void fetch_page(half (&to)[PAGE][D + PAD], const half *from, uint32_t row_halves,
+                       uint32_t n_slots) {
+    constexpr int ROW_CHUNKS = D * sizeof(half) / CHUNK;
+    uint32_t first = threadIdx.x / ROW_CHUNKS, col = threadIdx.x % ROW_CHUNKS * 8;
+    if (col >= row_halves) n_slots = 0;
+    from += first * row_halves + min(col, row_halves - 8);
+#pragma unroll
+    for (int i = 0; i < PAGE; i += N_THREADS / ROW_CHUNKS)
+        fetch_chunk(&to[first + i][col], from + i * row_halves, first + i < n_slots ? CHUNK : 0);
+}
+
+/* A warp rotates a row at a time, and scales it so that any float fits a half. */
+template <int D>
+DEVICE void load_queries(const attention_job &job, const tile &t, shared_tiles<D> &shared) {
+    constexpr int LANE_PAIRS = D / 2 / WARP, BATCH = 4; /* rows in flight */
+    uint32_t lane = threadIdx.x % WARP;
+    for (uint32_t first = threadIdx.x / WARP; first < t.n_rows; first += BATCH * N_WARPS) {
+        float2 q[BATCH][LANE_PAIRS];
+#pragma unroll
+        for (int b = 0; b < BATCH; b++) {
+            uint32_t row = min(first + b * N_WARPS, t.n_rows - 1);
+#pragma unroll
+            for (int i = 0; i < LANE_PAIRS; i++)
+                q[b][i] = rotate(job.op, t.span.first_token + t.token(row), i * WARP + lane,
+                                 load_pair(job.op, job.op.q, t.head(job.op, row), i * WARP + lane));
+        }
+#pragma unroll
+        for (int b = 0; b < BATCH; b++) {
+            float largest = 0;
+#pragma unroll
+            for (float2 pair : q[b]) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+            float scale = power_of_two_below(lanes_max(largest)) * 0x1p-8f;
+            float inverse = __frcp_rn(scale);
+            uint32_t row = first + b * N_WARPS;
+#pragma unroll
+            for (int i = 0; i < LANE_PAIRS; i++)
+                ((uint32_t *)shared.queries[row])[i * WARP + lane] =
+                    half_pair(q[b][i].x * inverse, q[b][i].y * inverse);
+            /* Products stay below 2^33, so the cap keeps scores finite. */
+            if (lane == 0)
+                shared.factor(row) = fminf(scale * job.op.scale * (float)M_LOG2E, 0x1p90f);
+        }
+    }
+}
+
+/* A warp's 16 rows in the tensor cores' layout: lane 4g + t has a part of rows g and g + 8. */
+template <int D>
+struct warp_rows {
+    float out[D / 8][4] = {};
+    float highest[2] = {-FLT_MAX, -FLT_MAX}; /* finite, for rows that have seen nothing yet */
+    float total[2] = {};                     /* of this lane's weights */
+    float scores[PAGE / 8][4];
+
+    static DEVICE uint32_t row(int r) {
+        return threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4 + 8 * r;
+    }
+
+    DEVICE void score(const shared_tiles<D> &shared) {
+        uint32_t lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * WARP_ROWS;
+        memset(scores, 0, sizeof scores);
+#pragma unroll
+        for (int d = 0; d < D; d += 16) {
+            uint4 q = load_tile_rows(&shared.queries[first_row + lane % 16][d + lane / 16 * 8]);
+#pragma unroll
+            for (int n = 0; n < PAGE / 8; n += 2) {
+                uint4 k = load_tile_rows(
+                    &shared.keys[8 * n + lane / 16 * 8 + lane % 8][d + lane / 8 % 2 * 8]);
+                mma_halves(scores[n], q, k.x, k.y);
+                mma_halves(scores[n + 1], q, k.z, k.w);
+            }
+        }
+    }
+
+    /* Turns row r's scores into weights, relative to the highest score so far. */
+    DEVICE void weigh(int r, float factor, uint64_t visible) {
+        visible >>= threadIdx.x % 4 * 2;
+        float top = highest[r];
+#pragma unroll
+        for (int i = 0; i < PAGE / 4; i++) {
+            float &s = scores[i / 2][2 * r + i % 2];
+            s = visible >> (i / 2 * 8 + i % 2) & 1 ? s * factor : -INFINITY;
+            top = fmaxf(top, s);
+        }
+        top = lanes_max<4>(top);
+        float fade = fast_exp2(highest[r] - top);
+        highest[r] = top;
+        total[r] *= fade;
+#pragma unroll
+        for (int i = 0; i < PAGE / 4; i++) {
+            float &s = scores[i / 2][2 * r + i % 2];
+            total[r] += s = fast_exp2(s - top);
+        }
+#pragma unroll
+        for (int n = 0; n < D / 8; n++) out[n][2 * r] *= fade, out[n][2 * r + 1] *= fade;
+    }
+
+    DEVICE void add_values(const shared_tiles<D> &shared) {
+        uint32_t lane = threadIdx.x % WARP;
+#pragma unroll
+        for (int s = 0; s < PAGE / 8; s += 2) {
+            const float *left = scores[s], *right = scores[s + 1];
+            uint4 weights = {half_pair(left[0], left[1]), half_pair(left[2], left[3]),
+                             half_pair(right[0], right[1]), half_pair(right[2], right[3])};
+#pragma unroll
+            for (int n = 0; n < D / 8; n += 2) {
+                uint4 v =
+                    load_tile_columns(&shared.values[8 * s + lane % 16][8 * n + lane / 16 * 8]);
+                mma_halves(out[n], weights, v.x, v.y);
+                mma_halves(out[n + 1], weights, v.z, v.w);
+            }
+        }
+    }
+
+    DEVICE void finish(const attention_job &job, const tile &t, int r) const {
+        uint32_t head_size = job.op.kv.head_size, first = threadIdx.x % 4 * 2;
+        float sum = lanes_sum<4>(total[r]);
+        if (row(r) >= t.n_rows) return;
+        bool split = job.n_splits > 1;
+        size_t head = t.head(job.op, row(r));
+        float *to = split ? job.partial(head, blockIdx.z) : job.op.out + head * head_size;
+        float factor = split ? 1 : __fdividef(1, sum);
+#pragma unroll
+        for (int n = 0; n < D / 8; n++)
+            if (8 * n + first < head_size)
+                *(float2 *)(to + 8 * n + first) = {out[n][2 * r] * factor,
+                                                   out[n][2 * r + 1] * factor};
+        if (split && first == 0) *(float2 *)(to + head_size) = {highest[r], sum};
+    }
+};
+
+/* The next keys arrive while values are added, and the next values while keys are scored. */
+template <int D>
+__global__ __launch_bounds__(N_THREADS,
+                             D <= 128 ? 3
+                                      : 1) void attend(const __grid_constant__ attention_job job) {
+    extern __shared__ uint4 memory[];
+    shared_tiles<D> &shared = *(shared_tiles<D> *)memory;
+    tile t(job);
+    uint32_t page = t.first_page < t.end_page ? job.page(t.span, t.first_page) : 0;
+    auto fetch = [&](half(&to)[PAGE][D + PAD], const half *from, uint32_t index) {
+        if (index < t.end_page) fetch_page<D>(to, from, job.row_halves, t.end_slot - index * PAGE);
+        fetch_commit();
+    };
+    if (t.first_page < t.end_page) {
+        prefetch(job.keys(page, t.kv_head), PAGE * job.row_halves * sizeof(half));
+        prefetch(job.values(page, t.kv_head), PAGE * job.row_halves * sizeof(half));
+    }
+    await_inputs();
+
+    if (job.stores) store_own(job, t);
+    fetch(shared.keys, job.keys(page, t.kv_head), t.first_page);
+    fetch(shared.values, job.values(page, t.kv_head), t.first_page);
+    load_queries(job, t, shared);
+
+    warp_rows<D> rows;
+    bool has_rows = threadIdx.x / WARP * WARP_ROWS < t.n_rows;
+    uint32_t tokens[2] = {t.token(rows.row(0)), t.token(rows.row(1))};
+    for (uint32_t index = t.first_page; index < t.end_page; index++) {
+        if (index + 1 < t.end_page) page = job.page(t.span, index + 1);
+        fetch_wait<1>();
+        __syncthreads();
+        if (has_rows) rows.score(shared);
+        __syncthreads();
+        fetch(shared.keys, job.keys(page, t.kv_head), index + 1);
+#pragma unroll
+        for (int r = 0; r < 2; r++)
+            if (has_rows)
+                rows.weigh(r, shared.factor(rows.row(r)),
+                           t.visible(job.op.tables, tokens[r], index));
+        fetch_wait<1>();
+        __syncthreads();
+        if (has_rows) rows.add_values(shared);
+        __syncthreads();
+        fetch(shared.values, job.values(page, t.kv_head), index + 1);
+    }
+    rows.finish(job, t, 0);
+    rows.finish(job, t, 1);
+}
+
+/* One block a row, and one thread an element of it. */
+__global__
+__launch_bounds__(KERN_MAX_HEAD_SIZE) void merge(const __grid_constant__ attention_job job) {
+    constexpr int BATCH = 16; /* loads in flight */
+    uint32_t head_size = job.op.kv.head_size, lane = threadIdx.x % WARP;
+    uint32_t element = min(threadIdx.x, head_size - 1);
+    await_inputs();
+
+    float2 mine = {-FLT_MAX, 0};
+    if (lane < job.n_splits) mine = *(const float2 *)(job.partial(blockIdx.x, lane) + head_size);
+    float sum = 0, weight = 0;
+    for (uint32_t first = 0; first < job.n_splits; first += BATCH) {
+        float parts[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            parts[i] = first + i < job.n_splits ? job.partial(blockIdx.x, first + i)[element] : 0;
+        weight = fast_exp2(mine.x - lanes_max(mine.x));
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) sum += parts[i] * __shfl_sync(ALL_LANES, weight, first + i);
+    }
+    float result = __fdividef(sum, lanes_sum(weight * mine.y));
+    if (threadIdx.x < head_size) job.op.out[(size_t)blockIdx.x * head_size + element] = result;
+}
+
+template <int D>
+int launch_attend(kern_cuda *gpu, dim3 grid, const attention_job &job, err *err) {
+    static_assert(sizeof(shared_tiles<D>) <= 99 << 10, "the least that a supported card has");
+    return launch(gpu, attend<D>, {grid, N_THREADS, sizeof(shared_tiles<D>)}, job, err);
+}
+
+/* Fills in the job's splits, and returns the grid. */
+dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
+    const kern_attention &op = job->op;
+    uint32_t n_tiles = 0, n_pages = 1;
+    for (uint32_t i = 0; i < op.n_spans; i++) {
+        const kern_span &span = op.host_spans[i];
+        n_tiles += div_up(span.n_tokens * job->group, TILE_ROWS);
+        n_pages = max_u64(n_pages, div_up(span.first_slot + span.n_tokens, PAGE));
+    }
+    uint64_t n_blocks = min_u64(2 * gpu->n_multiprocessors, MAX_SPLIT_BLOCKS);
+    uint64_t wanted = min_u64(n_blocks / (n_tiles * op.kv.n_kv_heads), MAX_SPLITS);
+    if (n_pages <= 2) wanted = 1; /* a page more takes less time than `merge` */
+    job->split_pages = div_up(n_pages, max_u64(wanted, 1));
+    job->n_splits = div_up(n_pages, job->split_pages);
+    job->stores = n_tiles == 1;
+    return {n_tiles, op.kv.n_kv_heads, job->n_splits};
+}
+
+} // namespace
+
+int attention_load(kern_cuda *gpu, err *err) {
+    return load_kernels(gpu, err, store, attend<64>, attend<128>, attend<256>, merge);
+}
+
+size_t attention_scratch_bytes(const kern_limits *limits) {
+    size_t n_rows = min_u64((size_t)limits->n_tokens * limits->n_heads * MAX_SPLITS,
+                            MAX_SPLIT_BLOCKS * TILE_ROWS);
+    return n_rows * (limits->head_size + 2) * sizeof(float);
+}
+
+int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
+    if (op->n_tokens == 0) return 0;
+    attention_job job = {};
+    job.op = *op;
+    job.group = op->n_heads / op->kv.n_kv_heads;
+    job.row_halves = kern_kv_row_halves(&op->kv);
+    job.layer_halves = kern_kv_layer_bytes(&op->kv) / sizeof(half);
+    job.page_halves = kern_kv_page_bytes(&op->kv) / sizeof(half);
+    dim3 grid = plan_blocks(gpu, &job);
+
+    uint32_t head_size = op->kv.head_size;
+    auto attend_all = head_size <= 64    ? launch_attend<64>
+                      : head_size <= 128 ? launch_attend<128>
+                                         : launch_attend<256>;
+    if (!job.stores && launch(gpu, store, {op->n_tokens, STORE_THREADS, 0}, job, err) < 0)
+        return -1;
+    if (attend_all(gpu, grid, job, err) < 0) return -1;
+    if (job.n_splits == 1) return 0;
+    return launch(gpu, merge, {op->n_tokens * op->n_heads, ceil_div(head_size, WARP) * WARP, 0},
+                  job, err);
+}

@@ -1,0 +1,49 @@
+/* The operations of kernels.h on an NVIDIA GPU of compute capability 8.0 or later.
+ *
+ * Calls queue kernels on the current device, and neither allocate nor wait. */
+#ifndef NTX_KERNELS_CUDA_CUDA_H
+#define NTX_KERNELS_CUDA_CUDA_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "kernels/kernels.h"
+#include "shared/err.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A stream, and what its kernels need to know of the card.
+ *
+ * From compute capability 9.0 on, a kernel starts while the one before it still runs, and reads
+ * ahead in what no operation writes: matrices, spans and tables. So whoever puts anything else
+ * into the stream, such as a wait for new weights, must clear `follows_operation`. */
+struct kern_cuda {
+    void *stream;
+    bool follows_operation;
+
+    bool can_overlap;
+    unsigned n_multiprocessors;
+    size_t block_shared_bytes, multiprocessor_shared_bytes;
+    size_t stack_bytes; /* the most that a thread of any kernel needs */
+};
+
+/* Loads every kernel, so that none takes device memory later. */
+int kern_cuda_init(struct kern_cuda *gpu, void *stream, struct err *err);
+
+size_t kern_cuda_scratch_bytes(const struct kern_limits *limits);
+
+int kern_cuda_matmul(struct kern_cuda *gpu, const struct kern_matmul *op, struct err *err);
+int kern_cuda_attention(struct kern_cuda *gpu, const struct kern_attention *op, struct err *err);
+int kern_cuda_kv_move(struct kern_cuda *gpu, const struct kern_kv_move *op, struct err *err);
+
+/* Copies without a copy engine, between device memory and mapped host memory in either direction.
+ * Addresses and size are multiples of 4. */
+int kern_cuda_copy(struct kern_cuda *gpu, void *to, const void *from, size_t size, struct err *err);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

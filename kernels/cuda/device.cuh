@@ -1,0 +1,147 @@
+/* The instructions that CUDA C++ has no words for, and sums over lanes. */
+#ifndef NTX_KERNELS_CUDA_DEVICE_CUH
+#define NTX_KERNELS_CUDA_DEVICE_CUH
+
+#include <cuda_fp16.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Arrays stay in registers only if everything that touches them is inlined. */
+#define DEVICE __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = ~0u;
+
+__host__ __device__ constexpr uint32_t ceil_div(uint32_t value, uint32_t step) {
+    return (value + step - 1) / step;
+}
+
+template <class To, class From>
+DEVICE To bit_cast(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy((void *)&to, &from, sizeof to);
+    return to;
+}
+
+/* The largest power of two that is at most `magnitude`, but large enough to divide by. */
+DEVICE float power_of_two_below(float magnitude) {
+    return __uint_as_float(__float_as_uint(fmaxf(magnitude, 0x1p-100f)) & 0x7f800000);
+}
+
+/* exp2f without its detour for results that are all but zero. */
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* Over each N neighbouring lanes, all of which get the same bits. */
+template <int N = WARP, class T>
+DEVICE T lanes_sum(T value) {
+#pragma unroll
+    for (int step = N / 2; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+    return value;
+}
+
+template <int N = WARP>
+DEVICE float lanes_max(float value) {
+#pragma unroll
+    for (int step = N / 2; step; step /= 2)
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, step));
+    return value;
+}
+
+/* Lets the next kernel start, and waits until the earlier ones have ended. Before this a kernel
+ * writes no device memory, and reads only what struct kern_cuda allows. */
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+constexpr int CACHE_LINE_BYTES = 128;
+
+/* By the whole block. L2 is coherent, so this is safe whoever is still writing there. */
+DEVICE void prefetch(const void *data, uint32_t size) {
+    for (uint32_t at = threadIdx.x * CACHE_LINE_BYTES; at < size;
+         at += blockDim.x * CACHE_LINE_BYTES)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)data + at));
+}
+
+DEVICE uint32_t shared_address(const void *shared) {
+    return (uint32_t)__cvta_generic_to_shared(shared);
+}
+
+/* Copies to shared memory move aligned chunks, and run in the background. A thread closes a batch
+ * of them with fetch_commit, and fetch_wait<N> waits for all but its last N batches. */
+constexpr int CHUNK = 16;
+
+DEVICE void fetch_chunk(void *shared, const void *global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+                 "l"(global)
+                 : "memory");
+}
+
+/* Reads only the first n_bytes, and fills up with zeros. */
+DEVICE void fetch_chunk(void *shared, const void *global, int n_bytes) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+        "l"(global), "r"(n_bytes)
+        : "memory");
+}
+
+DEVICE void fetch_commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int N>
+DEVICE void fetch_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory");
+}
+
+DEVICE uint32_t half_pair(float first, float second) {
+    return bit_cast<uint32_t>(__floats2half2_rn(first, second));
+}
+
+/* Tensor cores: c[16][8] += a[16][16] * b[16][8], on pairs of halves.
+ * Lane 4g + t holds, with k = 2t and 2t + 1 in each pair,
+ *     a[g][k], a[g + 8][k], a[g][k + 8], a[g + 8][k + 8];  b[k][g], b[k + 8][g];
+ *     c[g][2t], c[g][2t + 1], c[g + 8][2t], c[g + 8][2t + 1]. */
+DEVICE void mma_halves(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+/* The same with one TF32 number in place of each pair: a float, cut to a half's precision. */
+DEVICE void mma_tf32(float (&c)[4], uint4 a, float2 b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(__float_as_uint(b.x)),
+          "r"(__float_as_uint(b.y)));
+}
+
+/* Four 8 x 8 tiles of halves. Lane 8i + r names row r of tile i; lane 4g + t gets elements 2t and
+ * 2t + 1 of each tile's row g, or of its column g. */
+DEVICE uint4 load_tile_rows(const void *shared) {
+    uint4 tiles;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tiles.x), "=r"(tiles.y), "=r"(tiles.z), "=r"(tiles.w)
+                 : "r"(shared_address(shared))
+                 : "memory");
+    return tiles;
+}
+
+DEVICE uint4 load_tile_columns(const void *shared) {
+    uint4 tiles;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tiles.x), "=r"(tiles.y), "=r"(tiles.z), "=r"(tiles.w)
+                 : "r"(shared_address(shared))
+                 : "memory");
+    return tiles;
+}
+
+#endif

@@ -1,0 +1,436 @@
+/* Matrices times a batch of tokens, on tensor cores. Memory bandwidth limits it up to about 64
+ * tokens, and the tensor cores beyond.
+ *
+ * `prepare` rounds x to halves, with a scale for each token. In `multiply`, a warp takes 32 rows
+ * and a tile of tokens, 128 columns a step. A product does not care in which order columns come, so
+ * each lane decodes whole groups straight into its operand registers, and x is laid out to match.
+ * If that gives too few blocks, they share the columns too, and `reduce` adds up their sums. */
+#include "kernels/cuda/matmul.cuh"
+
+#include <errno.h>
+
+namespace {
+
+constexpr int STEP = 4 * GROUP; /* columns: a group for each lane of a quad */
+constexpr int WARP_ROWS = 32;
+constexpr int LANE_ROWS = 4; /* lane 4g + t has rows g, g + 8, g + 16 and g + 24 */
+constexpr int MAX_WARPS = 8;
+constexpr int N_TILE_SIZES = 3;
+constexpr int TILE_SIZES[N_TILE_SIZES] = {16, 64, 128}; /* tokens */
+constexpr int MIN_SPLIT_STEPS = 4;
+constexpr int PREPARE_WARPS = 16, REDUCE_THREADS = 256;
+
+/* x for the tensor cores, in scratch memory. A token's chunk of columns 32t + 8j ... of a step is
+ * chunks[step][token / 8][j][token % 8][t], so a tile is one run, and a warp reads it in order. */
+struct packed_x {
+    uint4 *chunks;
+    float *factors;    /* [token]: undoes the scale and applies RMSNorm */
+    uint32_t n_tokens; /* in whole tiles; what the extra ones hold reaches no result */
+
+    static constexpr int TOKEN_CHUNKS = STEP / 8;
+
+    DEVICE uint4 *tile(uint32_t step, uint32_t first_token) const {
+        return chunks + ((size_t)step * n_tokens + first_token) * TOKEN_CHUNKS;
+    }
+};
+
+struct prepare_job {
+    kern_matmul op;
+    packed_x x;
+};
+
+/* What becomes of a product: SwiGLU is one product stored, and a second one gated by it. */
+enum class outcome { store, add, gate };
+
+/* Matrices of one type. */
+struct gemm_job {
+    packed_x x;
+    uint32_t n_tokens, n_cols;
+    outcome result;
+    struct {
+        const uint8_t *data;
+        float *y;
+        uint32_t n_rows;
+        uint32_t end_tile; /* counting through the matrices */
+        float *partial;    /* [split][token][n_rows] */
+    } w[KERN_MAX_MATRICES];
+    uint32_t n_splits, split_steps;
+};
+
+DEVICE float combine(outcome result, float old, float product) {
+    return result == outcome::gate ? swiglu(old, product) : old + product;
+}
+
+/* One block a token. */
+__global__
+__launch_bounds__(PREPARE_WARPS *WARP) void prepare(const __grid_constant__ prepare_job job) {
+    __shared__ square_sum warp_squares[PREPARE_WARPS];
+    __shared__ float warp_largest[PREPARE_WARPS];
+    const kern_matmul &op = job.op;
+    uint32_t token = blockIdx.x, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    await_inputs();
+
+    octet in;
+    square_sum squares = {};
+    float largest = 0;
+    for (uint32_t col = threadIdx.x * 8; col < op.n_cols; col += blockDim.x * 8) {
+        in.load(op, token, col);
+        largest = fmaxf(largest, in.apply_gain(squares));
+    }
+    squares = squares.over_lanes(), largest = lanes_max(largest);
+    if (lane == 0) warp_squares[warp] = squares, warp_largest[warp] = largest;
+    __syncthreads();
+    squares = (lane < PREPARE_WARPS ? warp_squares[lane] : square_sum{}).over_lanes();
+    largest = lanes_max(warp_largest[lane % PREPARE_WARPS]);
+
+    /* An outlier goes to the top of a half's range, which leaves the most room below it. */
+    float scale = power_of_two_below(largest) * 0x1p-14f;
+    if (threadIdx.x == 0) job.x.factors[token] = scale * squares.norm_factor(op);
+    float inverse = __frcp_rn(scale);
+    for (uint32_t col = threadIdx.x * 8; col < ceil_div(op.n_cols, STEP) * STEP;
+         col += blockDim.x * 8) {
+        in.load(op, token, col);
+        in.apply_gain(squares);
+        auto pair = [&](int i) { return half_pair(in.x[i] * inverse, in.x[i + 1] * inverse); };
+        uint4 *eight_tokens = job.x.tile(col / STEP, token / 8 * 8);
+        eight_tokens[col / 8 % 4 * WARP + token % 8 * 4 + col / GROUP % 4] = {pair(0), pair(2),
+                                                                              pair(4), pair(6)};
+    }
+}
+
+/* A quad's rows in shared memory, one piece of each. A single buffer is enough: a step's weights
+ * are in registers before its products begin, so the next piece arrives during those. */
+template <class F>
+struct quad_rows {
+    static constexpr int PIECE = F::block_weights > STEP ? F::block_weights : STEP;
+    static constexpr int PIECE_STEPS = PIECE / STEP;
+    static constexpr int SLOT_BYTES = (F::chunks(PIECE) | 1) * CHUNK; /* odd, to spread banks */
+
+    uint8_t *slots;      /* of the first row */
+    const uint8_t *base; /* the chunk in which that starts */
+    uint32_t first_skew, row_bytes;
+    uint32_t last_row; /* of the matrix, counted from the first; later rows repeat it */
+
+    DEVICE quad_rows(uint8_t *first_slot, const uint8_t *matrix, uint32_t n_rows, uint32_t n_cols,
+                     uint32_t first_row)
+        : slots(first_slot), row_bytes(F::bytes(n_cols)) {
+        first_row = min(first_row, n_rows - 1);
+        size_t start = (size_t)first_row * row_bytes;
+        first_skew = F::aligned ? 0 : start % CHUNK;
+        base = matrix + start - first_skew;
+        last_row = n_rows - 1 - first_row;
+    }
+
+    DEVICE uint32_t offset(int i, uint32_t step) const {
+        return first_skew + min(8 * i, last_row) * row_bytes + step / PIECE_STEPS * F::bytes(PIECE);
+    }
+
+    /* Past the end of a row come zero bytes, which are zero weights in every format. */
+    DEVICE void fetch(uint32_t step) const {
+        int mine = threadIdx.x % 4 * CHUNK, size = F::bytes(PIECE);
+        if (F::block_weights < PIECE) size = min(size, row_bytes - step * size);
+#pragma unroll
+        for (int i = 0; i < LANE_ROWS; i++) {
+            uint32_t start = offset(i, step);
+            int skew = F::aligned ? 0 : start % CHUNK;
+            const uint8_t *from = base + (start - skew + mine);
+            uint8_t *to = slots + 8 * i * SLOT_BYTES + mine;
+#pragma unroll
+            for (int at = 0; at < F::chunks(PIECE) * CHUNK; at += 4 * CHUNK)
+                if (mine + at < F::chunks(PIECE) * CHUNK)
+                    fetch_chunk(to + at, from + at, max(0, min(skew + size - mine - at, CHUNK)));
+        }
+    }
+
+    DEVICE auto unpack(int i, uint32_t step) const {
+        const uint8_t *piece =
+            slots + 8 * i * SLOT_BYTES + (F::aligned ? 0 : offset(i, step) % CHUNK);
+        return F::unpack((const typename F::block *)piece,
+                         step % PIECE_STEPS * 4 + threadIdx.x % 4);
+    }
+};
+
+template <int TILE>
+DEVICE void fetch_tile(uint4 *shared, const uint4 *tile) {
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x; i < TILE * packed_x::TOKEN_CHUNKS; i += blockDim.x)
+        fetch_chunk(shared + i, tile + i);
+}
+
+/* Four columns of two of a lane's rows, times its four halves of x. */
+DEVICE void add_products(float (&c)[4], four_halves upper, four_halves lower, uint2 x) {
+    mma_halves(c, {upper.pairs[0], lower.pairs[0], upper.pairs[1], lower.pairs[1]}, x.x, x.y);
+}
+
+DEVICE void add_products(float (&c)[4], four_tf32 upper, four_tf32 lower, uint2 x) {
+    const uint32_t *u = upper.bits, *l = lower.bits;
+    mma_tf32(c, {u[0], l[0], u[1], l[1]}, __half22float2(bit_cast<half2>(x.x)));
+    mma_tf32(c, {u[2], l[2], u[3], l[3]}, __half22float2(bit_cast<half2>(x.y)));
+}
+
+/* sums[n][h] are the tensor cores' c for tokens 8n ... and rows 16h ... of a warp. */
+template <class F, int N, class Group>
+DEVICE void multiply_step(float (&sums)[N][2][4], const Group (&w)[LANE_ROWS], const uint4 *tile) {
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+        decltype(F::four(w[0], 0)) first[LANE_ROWS], last[LANE_ROWS];
+#pragma unroll
+        for (int i = 0; i < LANE_ROWS; i++)
+            first[i] = F::four(w[i], 2 * j), last[i] = F::four(w[i], 2 * j + 1);
+#pragma unroll
+        for (int n = 0; n < N; n++) {
+            uint4 x = tile[(4 * n + j) * WARP + threadIdx.x % WARP];
+            add_products(sums[n][0], first[0], first[1], {x.x, x.y});
+            add_products(sums[n][1], first[2], first[3], {x.x, x.y});
+            add_products(sums[n][0], last[0], last[1], {x.z, x.w});
+            add_products(sums[n][1], last[2], last[3], {x.z, x.w});
+        }
+    }
+}
+
+/* Loads come in batches before the stores, past which the compiler could not move them. */
+template <int N>
+DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2][4],
+                       uint32_t first_row) {
+    constexpr int BATCH = N < 4 ? 2 * N : 8; /* tokens */
+    uint32_t n_rows = job.w[m].n_rows, first_token = blockIdx.x * 8 * N + threadIdx.x % 4 * 2;
+    bool split = job.n_splits > 1;
+    outcome result = split ? outcome::store : job.result;
+    float *y = split ? job.w[m].partial + (size_t)blockIdx.z * job.n_tokens * n_rows : job.w[m].y;
+#pragma unroll
+    for (int first = 0; first < 2 * N; first += BATCH) {
+        float old[BATCH][LANE_ROWS], factors[BATCH];
+        auto for_each_result = [&](auto visit) {
+#pragma unroll
+            for (int t = 0; t < BATCH; t++) {
+                uint32_t token = first_token + (first + t) / 2 * 8 + t % 2;
+                float *rows = y + (size_t)token * n_rows + first_row;
+#pragma unroll
+                for (int i = 0; i < LANE_ROWS; i++)
+                    visit(t, i, rows + 8 * i, token < job.n_tokens && first_row + 8 * i < n_rows);
+            }
+        };
+#pragma unroll
+        for (int t = 0; t < BATCH; t++)
+            factors[t] = job.x.factors[first_token + (first + t) / 2 * 8 + t % 2];
+        for_each_result([&](int t, int i, const float *at, bool exists) {
+            old[t][i] = exists && result != outcome::store ? *at : 0;
+        });
+        for_each_result([&](int t, int i, float *at, bool exists) {
+            float product = sums[(first + t) / 2][i / 2][i % 2 * 2 + t % 2] * factors[t];
+            float value = combine(result, old[t][i], product);
+            if (exists) *at = value;
+        });
+    }
+}
+
+/* The warps that a multiprocessor's registers are shared among. */
+template <class F, int TILE>
+constexpr int N_RESIDENT_WARPS = TILE <= 16 && F::block_weights > 1 ? 2 * MAX_WARPS : MAX_WARPS;
+
+/* The grid is [split][tile of rows][tile of tokens], so blocks that run together share weights. */
+template <class F, int TILE>
+__global__ __launch_bounds__(MAX_WARPS *WARP,
+                             N_RESIDENT_WARPS<F, TILE> /
+                                 MAX_WARPS) void multiply(const __grid_constant__ gemm_job job) {
+    constexpr int TILE_CHUNKS = TILE * packed_x::TOKEN_CHUNKS;
+    extern __shared__ uint4 tiles[]; /* two of x, then the rows' slots */
+    uint32_t m = 0;
+    while (blockIdx.y >= job.w[m].end_tile) m++;
+    uint32_t row_tile = blockIdx.y - (m ? job.w[m - 1].end_tile : 0);
+    uint32_t block_row = threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4;
+    uint32_t first_row = row_tile * (blockDim.x / WARP * WARP_ROWS) + block_row;
+    uint8_t *slots = (uint8_t *)(tiles + 2 * TILE_CHUNKS) + block_row * quad_rows<F>::SLOT_BYTES;
+    quad_rows<F> rows(slots, job.w[m].data, job.w[m].n_rows, job.n_cols, first_row);
+
+    uint32_t step = blockIdx.z * job.split_steps; /* even */
+    uint32_t end_step = min(step + job.split_steps, ceil_div(job.n_cols, STEP));
+    rows.fetch(step);
+    await_inputs();
+    fetch_tile<TILE>(tiles, job.x.tile(step, blockIdx.x * TILE));
+
+    float sums[TILE / 8][2][4] = {};
+#pragma unroll 1
+    for (; step < end_step; step++) {
+        fetch_commit();
+        fetch_wait<0>();
+        __syncthreads();
+        uint32_t next = step + 1;
+        if (next < end_step)
+            fetch_tile<TILE>(tiles + next % 2 * TILE_CHUNKS, job.x.tile(next, blockIdx.x * TILE));
+
+        decltype(rows.unpack(0, 0)) w[LANE_ROWS];
+#pragma unroll
+        for (int i = 0; i < LANE_ROWS; i++) w[i] = rows.unpack(i, step);
+        __syncwarp();
+        if (next < end_step && next % rows.PIECE_STEPS == 0) rows.fetch(next);
+        multiply_step<F>(sums, w, tiles + step % 2 * TILE_CHUNKS);
+    }
+    store_sums(job, m, sums, first_row);
+}
+
+/* The grid is [matrix][results / (REDUCE_RESULTS * REDUCE_THREADS)]. */
+constexpr int REDUCE_RESULTS = 4;
+
+__global__ __launch_bounds__(REDUCE_THREADS) void reduce(const __grid_constant__ gemm_job job) {
+    const auto &w = job.w[blockIdx.y];
+    uint32_t n_results = job.n_tokens * w.n_rows; /* few, or there would be no splits */
+    uint32_t first = blockIdx.x * REDUCE_RESULTS * REDUCE_THREADS + threadIdx.x;
+    await_inputs();
+    if (first >= n_results) return;
+
+    uint32_t at[REDUCE_RESULTS];
+    float old[REDUCE_RESULTS], sums[REDUCE_RESULTS] = {};
+#pragma unroll
+    for (int i = 0; i < REDUCE_RESULTS; i++) {
+        at[i] = first + i * REDUCE_THREADS < n_results ? first + i * REDUCE_THREADS : first;
+        old[i] = job.result == outcome::store ? 0 : w.y[at[i]];
+    }
+#pragma unroll 4
+    for (uint32_t split = 0; split < job.n_splits; split++)
+#pragma unroll
+        for (int i = 0; i < REDUCE_RESULTS; i++) sums[i] += w.partial[split * n_results + at[i]];
+#pragma unroll
+    for (int i = 0; i < REDUCE_RESULTS; i++) w.y[at[i]] = combine(job.result, old[i], sums[i]);
+}
+
+struct variant {
+    void (*kernel)(gemm_job);
+    unsigned tile, n_resident_warps;
+};
+
+struct format_kernels {
+    quant_type type;
+    size_t slot_bytes;
+    variant variants[N_TILE_SIZES];
+};
+
+template <class F, int INDEX>
+constexpr variant variant_of() {
+    /* F32's groups leave no registers for the largest tile. */
+    constexpr int TILE = TILE_SIZES[F::bytes(GROUP) > 2 * GROUP && INDEX == 2 ? 1 : INDEX];
+    return {multiply<F, TILE>, TILE, N_RESIDENT_WARPS<F, TILE>};
+}
+
+#define KERNELS(type, F)                                                                           \
+    {type, quad_rows<F>::SLOT_BYTES, {variant_of<F, 0>(), variant_of<F, 1>(), variant_of<F, 2>()}},
+const format_kernels all_kernels[] = {INT_FORMATS(KERNELS) FLOAT_FORMATS(KERNELS)};
+#undef KERNELS
+
+const format_kernels *find_kernels(quant_type type) {
+    for (const format_kernels &kernels : all_kernels)
+        if (kernels.type == type) return &kernels;
+    return nullptr;
+}
+
+/* The smallest tile that holds the batch, or the largest. */
+int tile_for(uint32_t n_tokens) {
+    int tile = 0;
+    while (tile < N_TILE_SIZES - 1 && n_tokens > (uint32_t)TILE_SIZES[tile]) tile++;
+    return tile;
+}
+
+/* Offsets in scratch memory, which starts with x's chunks. They grow with tokens and columns. */
+struct scratch_layout {
+    uint32_t n_padded_tokens;
+    size_t factors_at, partial_at, n_partial_sums;
+
+    scratch_layout(uint32_t n_tokens, uint32_t n_cols) {
+        /* Enough for the splits that fill the largest cards, with small tiles and with large. */
+        constexpr size_t TOKEN_SUMS = 96 << 10, MAX_SUMS = 4 << 20;
+        n_padded_tokens = round_up(n_tokens, TILE_SIZES[tile_for(n_tokens)]);
+        factors_at = n_padded_tokens * round_up(n_cols, STEP) * sizeof(half);
+        partial_at = factors_at + round_up(n_padded_tokens * sizeof(float), KERN_ALIGN);
+        bool may_split = n_cols >= 2 * MIN_SPLIT_STEPS * STEP;
+        n_partial_sums = may_split ? min_u64(n_tokens * TOKEN_SUMS, MAX_SUMS) : 0;
+    }
+};
+
+struct block_shape : variant {
+    unsigned n_warps;
+    size_t shared_bytes;
+    unsigned n_at_once; /* on the whole card */
+};
+
+block_shape shape_blocks(const kern_cuda *gpu, const format_kernels *kernels, uint32_t n_tokens) {
+    constexpr size_t RESERVED_SHARED_BYTES = 1024; /* CUDA's own, in each block */
+    block_shape shape = {kernels->variants[tile_for(n_tokens)], 4, 0, 0};
+    shape.shared_bytes =
+        2 * shape.tile * STEP * sizeof(half) + shape.n_warps * WARP_ROWS * kernels->slot_bytes;
+    size_t by_memory =
+        gpu->multiprocessor_shared_bytes / (shape.shared_bytes + RESERVED_SHARED_BYTES);
+    shape.n_at_once =
+        gpu->n_multiprocessors * min_u64(shape.n_resident_warps / shape.n_warps, by_memory);
+    return shape;
+}
+
+/* Matrices `first` to `end` of the operation, which have one type. */
+int multiply_matrices(kern_cuda *gpu, const prepare_job &input, uint32_t first, uint32_t end,
+                      outcome result, err *err) {
+    const kern_matmul &op = input.op;
+    const format_kernels *kernels = find_kernels(op.w[first].type);
+    if (!kernels) return err_set(err, ENOTSUP, "no GPU kernel for type %d", op.w[first].type);
+    block_shape shape = shape_blocks(gpu, kernels, op.n_tokens);
+    gemm_job job = {input.x, op.n_tokens, op.n_cols, result, {}, 0, 0};
+
+    dim3 grid(div_up(op.n_tokens, shape.tile), 0);
+    uint64_t n_results = 0, most_results = 0;
+    for (uint32_t m = first; m < end; m++) {
+        grid.y += div_up(op.w[m].n_rows, shape.n_warps * WARP_ROWS);
+        job.w[m - first] = {(const uint8_t *)op.w[m].data, op.y[result == outcome::store ? m : 0],
+                            op.w[m].n_rows, grid.y, nullptr};
+        n_results += (uint64_t)op.n_tokens * op.w[m].n_rows;
+        most_results = max_u64(most_results, (uint64_t)op.n_tokens * op.w[m].n_rows);
+    }
+    if (n_results == 0) return 0;
+
+    scratch_layout layout(op.n_tokens, op.n_cols);
+    uint32_t n_steps = div_up(op.n_cols, STEP);
+    uint64_t wanted = min_u64(shape.n_at_once / (grid.x * grid.y), n_steps / MIN_SPLIT_STEPS);
+    uint64_t allowed = max_u64(min_u64(wanted, layout.n_partial_sums / n_results), 1);
+    job.split_steps = round_up(div_up(n_steps, allowed), 2);
+    job.n_splits = grid.z = div_up(n_steps, job.split_steps);
+    float *partial = (float *)((uint8_t *)op.scratch + layout.partial_at);
+    for (uint32_t m = 0; m < end - first && job.n_splits > 1; m++) {
+        job.w[m].partial = partial;
+        partial += (size_t)job.n_splits * op.n_tokens * job.w[m].n_rows;
+    }
+
+    if (launch(gpu, shape.kernel, {grid, shape.n_warps * WARP, shape.shared_bytes}, job, err) < 0)
+        return -1;
+    if (job.n_splits == 1) return 0;
+    dim3 reduce_grid(div_up(most_results, REDUCE_RESULTS * REDUCE_THREADS), end - first);
+    return launch(gpu, reduce, {reduce_grid, REDUCE_THREADS, 0}, job, err);
+}
+
+} // namespace
+
+int gemm_load(kern_cuda *gpu, err *err) {
+    for (const format_kernels &kernels : all_kernels)
+        for (const variant &v : kernels.variants)
+            if (load_kernels(gpu, err, v.kernel) < 0) return -1;
+    return load_kernels(gpu, err, prepare, reduce);
+}
+
+size_t gemm_scratch_bytes(const kern_limits *limits) {
+    scratch_layout layout(limits->n_tokens, limits->n_cols);
+    return layout.partial_at + layout.n_partial_sums * sizeof(float);
+}
+
+int gemm(kern_cuda *gpu, const kern_matmul *op, err *err) {
+    scratch_layout layout(op->n_tokens, op->n_cols);
+    float *factors = (float *)((uint8_t *)op->scratch + layout.factors_at);
+    prepare_job input = {*op, {(uint4 *)op->scratch, factors, layout.n_padded_tokens}};
+    if (launch(gpu, prepare, {op->n_tokens, PREPARE_WARPS * WARP, 0}, input, err) < 0) return -1;
+
+    for (uint32_t first = 0, end; first < op->n_matrices; first = end) {
+        quant_type type = op->w[first].type;
+        end = first + 1;
+        while (op->epilogue == KERN_STORE && end < op->n_matrices && op->w[end].type == type) end++;
+        outcome result = op->epilogue == KERN_ADD                    ? outcome::add
+                         : op->epilogue == KERN_SWIGLU && first == 1 ? outcome::gate
+                                                                     : outcome::store;
+        if (multiply_matrices(gpu, input, first, end, result, err) < 0) return -1;
+    }
+    return 0;
+}

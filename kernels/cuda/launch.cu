@@ -1,0 +1,72 @@
+#include "kernels/cuda/launch.cuh"
+
+#include <errno.h>
+#include <initializer_list>
+
+static int check(cudaError_t status, const char *what, err *err) {
+    if (status == cudaSuccess) return 0;
+    cudaGetLastError();
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction)
+        return err_set(err, ENOTSUP,
+                       "this build has no kernels for the card; configure it again with the "
+                       "card's compute capability in --with-cuda-arch");
+    return err_set(err, EIO, "cannot %s a GPU kernel: %s", what, cudaGetErrorString(status));
+}
+
+int load_kernel(kern_cuda *gpu, const void *kernel, err *err) {
+    cudaFuncAttributes has;
+    if (check(cudaFuncGetAttributes(&has, kernel), "load", err) < 0) return -1;
+    gpu->stack_bytes = max_u64(gpu->stack_bytes, has.localSizeBytes);
+    /* It is the code that counts: a new card may be running what was compiled for an old one. */
+    if (has.ptxVersion < 90) gpu->can_overlap = false;
+
+    /* Kernels can share a multiprocessor only if they divide its memory alike. */
+    cudaError_t status = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+    if (status == cudaSuccess)
+        status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      (int)(gpu->block_shared_bytes - has.sharedSizeBytes));
+    return check(status, "load", err);
+}
+
+int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const void *job,
+                  err *err) {
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+
+    cudaLaunchConfig_t config = {};
+    config.gridDim = shape.grid;
+    config.blockDim = shape.n_threads;
+    config.dynamicSmemBytes = shape.shared_bytes;
+    config.stream = (cudaStream_t)gpu->stream;
+    config.attrs = &overlap;
+    config.numAttrs = gpu->can_overlap && gpu->follows_operation;
+    gpu->follows_operation = true;
+
+    void *arguments[] = {const_cast<void *>(job)};
+    return check(cudaLaunchKernelExC(&config, kernel, arguments), "launch", err);
+}
+
+int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
+    int device;
+    cudaDeviceProp card;
+    if (check(cudaGetDevice(&device), "load", err) < 0 ||
+        check(cudaGetDeviceProperties(&card, device), "load", err) < 0)
+        return -1;
+
+    *gpu = {};
+    gpu->stream = stream;
+    gpu->can_overlap = true;
+    gpu->n_multiprocessors = card.multiProcessorCount;
+    gpu->block_shared_bytes = card.sharedMemPerBlockOptin;
+    gpu->multiprocessor_shared_bytes = card.sharedMemPerMultiprocessor;
+    for (auto load : {gemv_load, gemm_load, attention_load, copy_load})
+        if (load(gpu, err) < 0) return -1;
+    return 0;
+}
+
+size_t kern_cuda_scratch_bytes(const kern_limits *limits) {
+    return round_up(max_u64(gemm_scratch_bytes(limits), attention_scratch_bytes(limits)),
+                    KERN_ALIGN);
+}

@@ -1,0 +1,37 @@
+/* Loading and launching kernels: the host side that all operations share. */
+#ifndef NTX_KERNELS_CUDA_LAUNCH_CUH
+#define NTX_KERNELS_CUDA_LAUNCH_CUH
+
+#include "kernels/cuda/cuda.h"
+#include "shared/util.h"
+
+struct launch_shape {
+    dim3 grid;
+    unsigned n_threads;
+    size_t shared_bytes;
+};
+
+/* A kernel that is launched must have been loaded, and must call await_inputs. */
+int load_kernel(kern_cuda *gpu, const void *kernel, err *err);
+int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const void *job,
+                  err *err);
+
+template <class Job>
+int launch(kern_cuda *gpu, void (*kernel)(Job), launch_shape shape, const Job &job, err *err) {
+    return launch_kernel(gpu, (const void *)kernel, shape, &job, err);
+}
+
+template <class... Jobs>
+int load_kernels(kern_cuda *gpu, err *err, void (*...kernels)(Jobs)) {
+    return ((load_kernel(gpu, (const void *)kernels, err) < 0) || ...) ? -1 : 0;
+}
+
+/* What each file with kernels adds to kern_cuda_init and kern_cuda_scratch_bytes. */
+int gemv_load(kern_cuda *gpu, err *err);
+int gemm_load(kern_cuda *gpu, err *err);
+int attention_load(kern_cuda *gpu, err *err);
+int copy_load(kern_cuda *gpu, err *err);
+size_t gemm_scratch_bytes(const kern_limits *limits);
+size_t attention_scratch_bytes(const kern_limits *limits);
+
+#endif
