@@ -1,0 +1,4 @@
+if HAVE_CUDA
+gpuworker_backend_libbackend_a_SOURCES += gpuworker/backend/cuda.c
+BACKEND_LIBS += kernels/cuda/libcuda_kernels.a $(CUDA_LIBS)
+endif

@@ -1,0 +1,372 @@
+/* The back end for NVIDIA GPUs.
+ *
+ * It links only the static runtime, and gets the driver's functions for virtual memory from that,
+ * so the program also starts on a machine with no driver. */
+#include "gpuworker/backend/backend.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernels/cuda/cuda.h"
+#include "shared/util.h"
+
+enum { MIN_MAJOR = 8 }; /* compute capability */
+
+#define DRIVER_FUNCTIONS(X)                                                                        \
+    X(cuGetErrorString)                                                                            \
+    X(cuMemAddressFree)                                                                            \
+    X(cuMemAddressReserve)                                                                         \
+    X(cuMemCreate)                                                                                 \
+    X(cuMemGetAllocationGranularity)                                                               \
+    X(cuMemMap)                                                                                    \
+    X(cuMemRelease)                                                                                \
+    X(cuMemSetAccess)                                                                              \
+    X(cuMemUnmap)
+
+struct driver {
+#define DECLARE(name) __typeof__(name) *(name);
+    DRIVER_FUNCTIONS(DECLARE)
+#undef DECLARE
+};
+
+struct pinned_range {
+    uintptr_t start, end;
+};
+
+struct cuda_backend {
+    struct backend base;
+    struct driver driver;
+    CUmemAllocationProp memory_kind;
+    cudaStream_t streams[2]; /* by enum backend_stream */
+    struct kern_cuda kernels;
+    struct pinned_range *pins;
+    size_t n_pins;
+};
+
+static struct cuda_backend *cuda_of(struct backend *b) {
+    return CONTAINER_OF(b, struct cuda_backend, base);
+}
+
+static int check(cudaError_t status, const char *what, struct err *err) {
+    if (status == cudaSuccess) return 0;
+    cudaGetLastError(); /* or a later call would report it again */
+    return err_set(err, status == cudaErrorMemoryAllocation ? ENOMEM : EIO, "%s: %s", what,
+                   cudaGetErrorString(status));
+}
+
+static int check_driver(const struct cuda_backend *c, CUresult status, const char *what,
+                        size_t size, struct err *err) {
+    if (status == CUDA_SUCCESS) return 0;
+    const char *cause = NULL;
+    c->driver.cuGetErrorString(status, &cause);
+    return err_set(err, status == CUDA_ERROR_OUT_OF_MEMORY ? ENOMEM : EIO,
+                   "cannot %s %s of GPU memory: %s", what, format_size(size).text,
+                   cause ? cause : "unknown error");
+}
+
+static void *cuda_reserve(struct backend *b, size_t size, struct err *err) {
+    struct cuda_backend *c = cuda_of(b);
+    CUdeviceptr address = 0;
+    CUresult status = c->driver.cuMemAddressReserve(&address, size, b->page_bytes, 0, 0);
+    if (check_driver(c, status, "reserve addresses for", size, err) < 0) return NULL;
+    return (void *)address; /* NOLINT(performance-no-int-to-ptr): the driver's type for pointers */
+}
+
+static void cuda_unreserve(struct backend *b, void *device, size_t size) {
+    cuda_of(b)->driver.cuMemAddressFree((CUdeviceptr)device, size);
+}
+
+static void cuda_unmap(struct backend *b, void *device, size_t size) {
+    cuda_of(b)->driver.cuMemUnmap((CUdeviceptr)device, size);
+}
+
+static int cuda_map(struct backend *b, void *device, size_t size, struct err *err) {
+    struct cuda_backend *c = cuda_of(b);
+    CUmemGenericAllocationHandle memory;
+    CUresult status = c->driver.cuMemCreate(&memory, size, &c->memory_kind, 0);
+    if (check_driver(c, status, "allocate", size, err) < 0) return -1;
+    status = c->driver.cuMemMap((CUdeviceptr)device, size, 0, memory, 0);
+    c->driver.cuMemRelease(memory); /* it now lives as long as the mapping */
+    if (check_driver(c, status, "map", size, err) < 0) return -1;
+
+    CUmemAccessDesc access = {c->memory_kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    status = c->driver.cuMemSetAccess((CUdeviceptr)device, size, &access, 1);
+    if (status != CUDA_SUCCESS) cuda_unmap(b, device, size);
+    return check_driver(c, status, "map", size, err);
+}
+
+static void *cuda_host_alloc(struct backend *b, size_t size, struct err *err) {
+    (void)b;
+    void *host = NULL;
+    cudaError_t status = cudaHostAlloc(&host, max_u64(size, 1), cudaHostAllocMapped);
+    return check(status, "cannot allocate pinned host memory", err) < 0 ? NULL : host;
+}
+
+static void cuda_host_free(struct backend *b, void *host) {
+    (void)b;
+    cudaFreeHost(host);
+}
+
+static int cuda_pin(struct backend *b, const void *host, size_t size, struct err *err) {
+    struct cuda_backend *c = cuda_of(b);
+    /* Copies only read, so the flag suits writable mappings too. */
+    unsigned flags = b->pins_read_only ? cudaHostRegisterReadOnly : cudaHostRegisterDefault;
+    if (check(cudaHostRegister((void *)host, size, flags), "cannot pin host memory", err) < 0)
+        return -1;
+    c->pins = xrealloc(c->pins, c->n_pins + 1, sizeof *c->pins);
+    c->pins[c->n_pins++] = (struct pinned_range){(uintptr_t)host, (uintptr_t)host + size};
+    return 0;
+}
+
+static void cuda_unpin(struct backend *b, const void *host) {
+    struct cuda_backend *c = cuda_of(b);
+    for (size_t i = 0; i < c->n_pins; i++) {
+        if (c->pins[i].start != (uintptr_t)host) continue;
+        cudaHostUnregister((void *)host);
+        c->pins[i] = c->pins[--c->n_pins];
+        return;
+    }
+}
+
+/* How many of the bytes come before the next edge of a pinned range, which no copy may cross. */
+static size_t bytes_before_edge(const struct cuda_backend *c, uintptr_t start, size_t size) {
+    for (size_t i = 0; i < c->n_pins; i++) {
+        uintptr_t edge = c->pins[i].start > start ? c->pins[i].start : c->pins[i].end;
+        if (edge > start) size = min_u64(size, edge - start);
+    }
+    return size;
+}
+
+static int cuda_copy(struct backend *b, void *device, const void *host, size_t size,
+                     struct err *err) {
+    struct cuda_backend *c = cuda_of(b);
+    for (size_t done = 0, part; done < size; done += part) {
+        part = bytes_before_edge(c, (uintptr_t)host + done, size - done);
+        cudaError_t status = cudaMemcpyAsync((char *)device + done, (const char *)host + done, part,
+                                             cudaMemcpyHostToDevice, c->streams[BACKEND_COPY]);
+        if (check(status, "cannot copy to the GPU", err) < 0) return -1;
+    }
+    return 0;
+}
+
+/* Both upload and download: mapped host memory has the same address on the device. */
+static int cuda_transfer(struct backend *b, void *to, const void *from, size_t size,
+                         struct err *err) {
+    return kern_cuda_copy(&cuda_of(b)->kernels, to, from, size, err);
+}
+
+static struct backend_event *cuda_event_new(struct backend *b, struct err *err) {
+    (void)b;
+    cudaEvent_t event = NULL;
+    cudaError_t status = cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+    return check(status, "cannot create a GPU event", err) < 0 ? NULL
+                                                               : (struct backend_event *)event;
+}
+
+static void cuda_event_free(struct backend *b, struct backend_event *event) {
+    (void)b;
+    if (event) cudaEventDestroy((cudaEvent_t)event);
+}
+
+/* The stream, for an event. No kernel after that may overlap those before it. */
+static cudaStream_t fenced_stream(struct backend *b, enum backend_stream stream) {
+    struct cuda_backend *c = cuda_of(b);
+    if (stream == BACKEND_COMPUTE) c->kernels.follows_operation = false;
+    return c->streams[stream];
+}
+
+static int cuda_record(struct backend *b, enum backend_stream stream, struct backend_event *event,
+                       struct err *err) {
+    cudaError_t status = cudaEventRecord((cudaEvent_t)event, fenced_stream(b, stream));
+    return check(status, "the GPU failed", err);
+}
+
+static int cuda_wait(struct backend *b, enum backend_stream stream, struct backend_event *event,
+                     struct err *err) {
+    cudaError_t status = cudaStreamWaitEvent(fenced_stream(b, stream), (cudaEvent_t)event, 0);
+    return check(status, "the GPU failed", err);
+}
+
+static int cuda_query(struct backend *b, struct backend_event *event, struct err *err) {
+    (void)b;
+    cudaError_t status = cudaEventQuery((cudaEvent_t)event);
+    if (status == cudaErrorNotReady) return 0;
+    return check(status, "the GPU failed", err) < 0 ? -1 : 1;
+}
+
+/* The runtime spins here, as long as the machine has more processors than we have GPUs. */
+static int cuda_sync(struct backend *b, struct backend_event *event, struct err *err) {
+    (void)b;
+    return check(cudaEventSynchronize((cudaEvent_t)event), "the GPU failed", err);
+}
+
+static int cuda_matmul(struct backend *b, const struct kern_matmul *op, struct err *err) {
+    return kern_cuda_matmul(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_attention(struct backend *b, const struct kern_attention *op, struct err *err) {
+    return kern_cuda_attention(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_kv_move(struct backend *b, const struct kern_kv_move *op, struct err *err) {
+    return kern_cuda_kv_move(&cuda_of(b)->kernels, op, err);
+}
+
+static void cuda_close(struct backend *b) {
+    if (!b) return;
+    struct cuda_backend *c = cuda_of(b);
+    for (size_t i = 0; i < ARRAY_SIZE(c->streams); i++) {
+        if (!c->streams[i]) continue;
+        cudaStreamSynchronize(c->streams[i]);
+        cudaStreamDestroy(c->streams[i]);
+    }
+    free(c->pins);
+    free(c);
+}
+
+const struct backend_ops backend_cuda_ops = {
+    .name = "cuda",
+    .close = cuda_close,
+    .reserve = cuda_reserve,
+    .unreserve = cuda_unreserve,
+    .map = cuda_map,
+    .unmap = cuda_unmap,
+    .host_alloc = cuda_host_alloc,
+    .host_free = cuda_host_free,
+    .pin = cuda_pin,
+    .unpin = cuda_unpin,
+    .copy = cuda_copy,
+    .upload = cuda_transfer,
+    .download = cuda_transfer,
+    .event_new = cuda_event_new,
+    .event_free = cuda_event_free,
+    .record = cuda_record,
+    .wait = cuda_wait,
+    .query = cuda_query,
+    .sync = cuda_sync,
+    .scratch_bytes = kern_cuda_scratch_bytes,
+    .matmul = cuda_matmul,
+    .attention = cuda_attention,
+    .kv_move = cuda_kv_move,
+};
+
+static int count_devices(unsigned *n_devices, struct err *err) {
+    int count = 0, version = 0;
+    cudaError_t status = cudaGetDeviceCount(&count);
+    *n_devices = (unsigned)count;
+    if (status == cudaSuccess && count > 0) return 0;
+    cudaGetLastError();
+    cudaDriverGetVersion(&version);
+    if (version == 0) return err_set(err, ENODEV, "no NVIDIA driver is installed");
+    if (status == cudaErrorInsufficientDriver)
+        return err_set(err, ENODEV,
+                       "the NVIDIA driver supports CUDA %d.%d, but this build needs %d; update the "
+                       "driver, or build with an older CUDA Toolkit",
+                       version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
+    return err_set(err, ENODEV, "no usable NVIDIA GPU: %s",
+                   cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status));
+}
+
+static int choose_device(unsigned device, struct cudaDeviceProp *card, struct err *err) {
+    unsigned n_devices;
+    if (count_devices(&n_devices, err) < 0) return -1;
+    if (device >= n_devices)
+        return err_set(err, EINVAL, "there is no GPU %u: this machine has %u, counted from 0",
+                       device, n_devices);
+    if (check(cudaGetDeviceProperties(card, (int)device), "cannot query the GPU", err) < 0)
+        return -1;
+    if (card->major < MIN_MAJOR)
+        return err_set(err, n_devices == 1 ? ENODEV : ENOTSUP,
+                       "GPU %u, %s, has compute capability %d.%d, and ntx needs %d.0 or later",
+                       device, card->name, card->major, card->minor, MIN_MAJOR);
+    return check(cudaSetDevice((int)device), "cannot use the GPU", err);
+}
+
+static int find_function(const char *name, void *function, struct err *err) {
+    void **found = function;
+#if CUDART_VERSION >= 12050
+    enum { API_VERSION = 12000 }; /* none of these functions has changed since */
+    cudaError_t status =
+        cudaGetDriverEntryPointByVersion(name, found, API_VERSION, cudaEnableDefault, NULL);
+#elif CUDART_VERSION >= 12000
+    cudaError_t status = cudaGetDriverEntryPoint(name, found, cudaEnableDefault, NULL);
+#else
+    cudaError_t status = cudaGetDriverEntryPoint(name, found, cudaEnableDefault);
+#endif
+    if (check(status, name, err) < 0) return -1;
+    return *found ? 0 : err_set(err, ENOTSUP, "the NVIDIA driver lacks %s; update it", name);
+}
+
+static int open_virtual_memory(struct cuda_backend *c, int device, struct err *err) {
+#define FIND(name)                                                                                 \
+    if (find_function(#name, (void *)&c->driver.name, err) < 0) return -1;
+    DRIVER_FUNCTIONS(FIND)
+#undef FIND
+    c->memory_kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    c->memory_kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    c->memory_kind.location.id = device;
+    if (c->driver.cuMemGetAllocationGranularity(&c->base.page_bytes, &c->memory_kind,
+                                                CU_MEM_ALLOC_GRANULARITY_MINIMUM) != CUDA_SUCCESS)
+        return err_set(err, ENOTSUP, "the driver offers no virtual memory management");
+    return 0;
+}
+
+static int open_kernels(struct cuda_backend *c, struct err *err) {
+    for (size_t i = 0; i < ARRAY_SIZE(c->streams); i++)
+        if (check(cudaStreamCreateWithFlags(&c->streams[i], cudaStreamNonBlocking),
+                  "cannot create a stream", err) < 0)
+            return -1;
+    if (kern_cuda_init(&c->kernels, c->streams[BACKEND_COMPUTE], err) < 0) return -1;
+    /* By default every thread that the card can hold gets 1 KiB, hundreds of MiB in all. */
+    return check(cudaDeviceSetLimit(cudaLimitStackSize, c->kernels.stack_bytes),
+                 "cannot size the kernels' stacks", err);
+}
+
+static int attribute(enum cudaDeviceAttr which, int device) {
+    int value = 0;
+    if (cudaDeviceGetAttribute(&value, which, device) != cudaSuccess) cudaGetLastError();
+    return value;
+}
+
+/* What is in use now is ours, or also a desktop's, so a generous size for a context caps it. The
+ * driver's later tables for mappings, pins and events come on top. */
+static int measure_memory(struct cuda_backend *c, const struct cudaDeviceProp *card,
+                          struct err *err) {
+    size_t free_bytes, total_bytes;
+    if (check(cudaMemGetInfo(&free_bytes, &total_bytes), "cannot query its memory", err) < 0)
+        return -1;
+    uint64_t n_threads = (uint64_t)card->multiProcessorCount * card->maxThreadsPerMultiProcessor;
+    uint64_t context_bytes = 320 * MIB + n_threads * (KIB + c->kernels.stack_bytes);
+    c->base.free_bytes = free_bytes;
+    c->base.overhead_bytes = min_u64(total_bytes - free_bytes, context_bytes) + 64 * MIB;
+    return 0;
+}
+
+static double estimate_gb_s(int device) {
+    const double share_of_peak = 0.8;
+    double transfers_s = 2e3 * attribute(cudaDevAttrMemoryClockRate, device); /* from kHz */
+    return share_of_peak * transfers_s * attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8e9;
+}
+
+struct backend *backend_cuda_open(unsigned device, struct err *err) {
+    struct cudaDeviceProp card;
+    if (choose_device(device, &card, err) < 0) return NULL;
+
+    struct cuda_backend *c = xcalloc(1, sizeof *c);
+    struct backend *b = &c->base;
+    b->ops = &backend_cuda_ops;
+    snprintf(b->device_name, sizeof b->device_name, "%.*s", (int)sizeof b->device_name - 1,
+             card.name);
+    b->memory_gb_s = estimate_gb_s((int)device);
+    b->pins_read_only = attribute(cudaDevAttrHostRegisterReadOnlySupported, (int)device);
+    if (open_kernels(c, err) < 0 || open_virtual_memory(c, (int)device, err) < 0 ||
+        measure_memory(c, &card, err) < 0) {
+        err_prefix(err, "GPU %u, %s", device, b->device_name);
+        cuda_close(b);
+        return NULL;
+    }
+    return b;
+}
