@@ -42,7 +42,7 @@ static double probe_link_gb_s(struct runner *r) {
     if (pool_alloc(&r->pool, &block, r->pool.limit_bytes, &ignored) < 0 ||
         ceiling_h2d(&r->link, &block, 0, &gb_s, &ignored) < 0)
         gb_s = MACHINE_TYPICAL_LINK_GB_S;
-    pool_free(&r->pool, &block);
+    pool_release(&r->pool, &block);
     return gb_s;
 }
 

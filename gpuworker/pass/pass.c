@@ -86,7 +86,7 @@ void pass_free(struct pass *p) {
     if (p->logits) p->backend->ops->host_free(p->backend, p->logits);
     if (p->input) p->backend->ops->host_free(p->backend, p->input);
     schedule_free(p->forward.schedule);
-    pool_free(p->pool, &p->block);
+    pool_release(p->pool, &p->block);
     free(p);
 }
 

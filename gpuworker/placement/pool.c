@@ -33,7 +33,7 @@ void pool_empty(struct pool *pool, struct pool_block *block) {
     pool->used_bytes -= block->size_bytes;
 }
 
-void pool_free(struct pool *pool, struct pool_block *block) {
+void pool_release(struct pool *pool, struct pool_block *block) {
     pool_empty(pool, block);
     if (block->data) pool->backend->ops->unreserve(pool->backend, block->data, block->size_bytes);
     *block = (struct pool_block){0};

@@ -30,6 +30,6 @@ int pool_alloc(struct pool *pool, struct pool_block *block, size_t size_bytes, s
 
 /* These accept a block in any state. No stream may still be using it. */
 void pool_empty(struct pool *pool, struct pool_block *block);
-void pool_free(struct pool *pool, struct pool_block *block);
+void pool_release(struct pool *pool, struct pool_block *block);
 
 #endif

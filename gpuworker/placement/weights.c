@@ -52,11 +52,11 @@ fail:
 void weights_free(struct weights *w) {
     if (!w) return;
     weights_rewind(w);
-    pool_free(w->pool, &w->staging);
+    pool_release(w->pool, &w->staging);
     reader_free(w->reader);
     if (w->computed) w->link->backend->ops->event_free(w->link->backend, w->computed);
     for (uint32_t i = 0; i <= w->model->n_units; i++) {
-        pool_free(w->pool, &w->homes[i].vram);
+        pool_release(w->pool, &w->homes[i].vram);
         link_region_free(w->link, &w->homes[i].ram);
     }
     free(w->homes);
@@ -79,7 +79,7 @@ static int start_stream(struct weights *w, struct err *err) {
 int weights_apply(struct weights *w, const struct plan *plan, const struct progress *progress,
                   struct err *err) {
     weights_rewind(w);
-    pool_free(w->pool, &w->staging);
+    pool_release(w->pool, &w->staging);
     w->ring_bytes = plan->ring_bytes;
 
     uint32_t n_units = w->model->n_units;
