@@ -107,7 +107,7 @@ static int map_and_populate(struct reservation *reservation, int fd, struct err 
 /* Gives two descriptors of one new object, which has a name for only as long as that takes. */
 static int open_posix(int *read_write, int *read_only, struct err *err) {
     char name[64];
-    snprintf(name, sizeof name, "/ntx-%d-%" PRIx64, gettid(), now_ns());
+    snprintf(name, sizeof name, "/ntx-%d-%d-%" PRIx64, getpid(), gettid(), now_ns());
     *read_write = shm_open(name, O_RDWR | O_CREAT | O_EXCL, S_IRUSR);
     if (*read_write < 0) return err_sys(err, "cannot use /dev/shm");
     *read_only = shm_open(name, O_RDONLY, 0);
