@@ -113,28 +113,46 @@ static void store_results(const struct queries *qs) {
     }
 }
 
-/* Shows a run of keys and values to `count` queries from `first`. */
-static void take_run(struct queries *qs, uint32_t first, uint32_t count, const uint16_t *keys,
-                     const uint16_t *values, uint32_t n_keys) {
+struct run {
+    const uint16_t *keys, *values, *next_keys;
+    uint32_t n_keys;
+};
+
+/* Shows a run to `count` queries from `first`. */
+static void take_run(struct queries *qs, uint32_t first, uint32_t count, struct run run) {
     const struct isa *isa = qs->job->isa;
     uint32_t width = qs->job->width;
     size_t at = (size_t)first * width;
     _Alignas(64) float scores[ISA_TOKENS][ISA_ROWS];
-    isa->dot_floats(
-        &(struct dots){keys, QUANT_F16, n_keys, width, count, qs->q + at, NULL, scores});
+    isa->dot_floats(&(struct dots){.rows = run.keys,
+                                   .next = run.values,
+                                   .type = QUANT_F16,
+                                   .n_rows = run.n_keys,
+                                   .n_cols = width,
+                                   .n_tokens = count,
+                                   .floats = qs->q + at,
+                                   .out = scores});
     for (size_t i = 0; i < count; i++)
-        isa->soften(&qs->softmax[first + i], scores[i], n_keys, qs->sums + at + i * width, width);
-    isa->blend(&(struct blend){values, n_keys, width, count, scores, qs->sums + at});
+        isa->soften(&qs->softmax[first + i], scores[i], run.n_keys, qs->sums + at + i * width,
+                    width);
+    isa->blend(&(struct blend){run.values, run.next_keys, run.n_keys, width, count, scores,
+                               qs->sums + at});
 }
 
 /* The slots from `begin`, which starts a page, where they lie. */
 static void take_slots(struct queries *qs, uint32_t first, uint32_t count, uint32_t begin,
                        uint32_t end) {
     const struct kern_attention *op = qs->job->op;
-    for (uint32_t slot = begin; slot < end; slot += KERN_PAGE_SLOTS)
-        take_run(qs, first, count, slot_row(op, qs->span, slot, KEYS, qs->kv_head),
-                 slot_row(op, qs->span, slot, VALUES, qs->kv_head),
-                 (uint32_t)min_u64(KERN_PAGE_SLOTS, end - slot));
+    for (uint32_t slot = begin; slot < end; slot += KERN_PAGE_SLOTS) {
+        uint32_t next_slot = slot + KERN_PAGE_SLOTS < end ? slot + KERN_PAGE_SLOTS : slot;
+        struct run run = {
+            .keys = slot_row(op, qs->span, slot, KEYS, qs->kv_head),
+            .values = slot_row(op, qs->span, slot, VALUES, qs->kv_head),
+            .next_keys = slot_row(op, qs->span, next_slot, KEYS, qs->kv_head),
+            .n_keys = (uint32_t)min_u64(KERN_PAGE_SLOTS, end - slot),
+        };
+        take_run(qs, first, count, run);
+    }
 }
 
 /* The slots from `begin` that one token of a tree sees, closed up into runs. */
@@ -143,20 +161,21 @@ static void take_path(struct queries *qs, uint32_t token, uint32_t begin) {
     const struct kern_span *span = qs->span;
     const uint32_t *mask =
         op->tables + span->masks_at + (size_t)(token - span->first_token) * span->mask_words;
-    uint32_t first = (token - qs->first_token) * qs->n_heads, n_keys = 0;
+    uint32_t first = (token - qs->first_token) * qs->n_heads;
     size_t width = qs->job->width;
-    _Alignas(64) uint16_t run[2][ISA_ROWS * KERN_MAX_HEAD_SIZE];
+    _Alignas(64) uint16_t rows[2][ISA_ROWS * KERN_MAX_HEAD_SIZE];
+    struct run run = {rows[KEYS], rows[VALUES], rows[KEYS], 0};
     for (uint32_t slot = begin; slot <= slot_of(span, token); slot++) {
         uint32_t node = slot - span->tree_slot;
         if (slot >= span->tree_slot && !(mask[node / 32] >> node % 32 & 1)) continue;
         for (enum side side = KEYS; side <= VALUES; side++)
-            memcpy(run[side] + n_keys * width, slot_row(op, span, slot, side, qs->kv_head),
-                   width * sizeof **run);
-        if (++n_keys < ISA_ROWS) continue;
-        take_run(qs, first, qs->n_heads, run[KEYS], run[VALUES], n_keys);
-        n_keys = 0;
+            memcpy(rows[side] + run.n_keys * width, slot_row(op, span, slot, side, qs->kv_head),
+                   width * sizeof **rows);
+        if (++run.n_keys < ISA_ROWS) continue;
+        take_run(qs, first, qs->n_heads, run);
+        run.n_keys = 0;
     }
-    if (n_keys) take_run(qs, first, qs->n_heads, run[KEYS], run[VALUES], n_keys);
+    if (run.n_keys) take_run(qs, first, qs->n_heads, run);
 }
 
 /* The pages that all the tokens see in full are read once for all of them. */

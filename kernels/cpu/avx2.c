@@ -34,7 +34,11 @@ AVX2_INLINE void dot_block(enum quant_type type, const struct dots *d, size_t ro
         starts[r] = min_u64(row + r, d->n_rows - 1) * n_cols;
         UNROLL for (size_t t = 0; t < n_tokens; t++) sums[t][r] = _mm256_setzero_ps();
     }
+    size_t weight_bytes = type == QUANT_F32 ? sizeof(float) : sizeof(uint16_t);
+    const char *next = (const char *)d->next + row * n_cols * weight_bytes;
     for (size_t at = 0; at < n_cols; at += LANES) {
+        UNROLL for (size_t i = 0; i < weight_bytes / 2; i++, next += CACHE_LINE)
+            __builtin_prefetch(next);
         UNROLL for (size_t r = 0; r < BLOCK_VECTORS; r++) {
             __m256 w = load_floats(type, d->rows, starts[r] + at);
             UNROLL for (size_t t = 0; t < n_tokens; t++) sums[t][r] =
@@ -75,6 +79,7 @@ AVX2_INLINE void blend_block(const struct blend *b, size_t col, size_t n_vectors
             _mm256_loadu_ps(out + t * n_cols + i * LANES);
     }
     for (size_t r = 0; r < b->n_rows; r++) {
+        __builtin_prefetch(b->next + r * n_cols + col);
         UNROLL for (size_t i = 0; i < n_vectors; i++) {
             __m256 v = load_floats(QUANT_F16, b->rows, r * n_cols + col + i * LANES);
             UNROLL for (size_t t = 0; t < n_tokens; t++) sums[t][i] =

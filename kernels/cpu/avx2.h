@@ -4,6 +4,7 @@
 #define NTX_KERNELS_CPU_AVX2_H
 
 #include "kernels/cpu/isa.h"
+#include "kernels/cpu/pool.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

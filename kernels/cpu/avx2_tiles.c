@@ -12,9 +12,8 @@
 #include "shared/util.h"
 
 enum {
-    PANEL_ROWS = 8,        /* their sums and one tile of each token fit the L1 cache together */
-    PREFETCH_BYTES = 2048, /* ahead of a single token's row */
-    CACHE_LINE = 64,
+    PANEL_ROWS = ISA_PANEL_ROWS, /* their sums and one tile of each token fit the L1 cache */
+
 };
 
 /* A tile of weights, each of them scales * q + offsets. */
@@ -265,23 +264,25 @@ AVX2_INLINE __m256 accumulate(enum quant_type type, const struct weights *w, con
                            _mm256_mul_ps(w->scales, _mm256_loadu_ps(x->scales)), sums);
 }
 
-AVX2_INLINE void prefetch_tile(enum quant_type type, const uint8_t *tile, size_t ahead_bytes) {
+AVX2_INLINE void prefetch_tile(enum quant_type type, const struct dots *d, const uint8_t *tile) {
+    const uint8_t *next = (const uint8_t *)d->next + (tile - (const uint8_t *)d->rows);
     UNROLL for (size_t at = 0; at < tile_bytes(type); at += CACHE_LINE)
-        __builtin_prefetch(tile + ahead_bytes + at);
+        __builtin_prefetch(next + at);
 }
 
 /* For one token, which is limited by memory: straight through the row. */
-AVX2_INLINE __m256 dot_row(enum quant_type type, const uint8_t *row, const struct tile *x,
-                           size_t n_groups) {
+AVX2_INLINE __m256 dot_row(enum quant_type type, const struct dots *d, const uint8_t *row) {
+    const struct tile *x = d->tiles;
+    size_t n_groups = d->n_cols / GROUP_COLS;
     __m256 sums = _mm256_setzero_ps();
     struct weights w;
     for (; n_groups >= TILE_GROUPS; n_groups -= TILE_GROUPS, row += tile_bytes(type), x++) {
-        prefetch_tile(type, row, PREFETCH_BYTES);
+        prefetch_tile(type, d, row);
         unpack(type, row, TILE_GROUPS, &w);
         sums = accumulate(type, &w, x, sums);
     }
     if (n_groups == 0) return sums;
-    prefetch_tile(type, row, PREFETCH_BYTES);
+    prefetch_tile(type, d, row);
     unpack(type, row, n_groups, &w);
     return accumulate(type, &w, x, sums);
 }
@@ -294,7 +295,7 @@ AVX2_INLINE void dot_panel(enum quant_type type, const struct dots *d, const uin
     for (size_t g = 0; g < n_groups; g += TILE_GROUPS, rows += tile_bytes(type), x += n_tokens)
         for (size_t r = 0; r < n_rows; r++) {
             struct weights w;
-            prefetch_tile(type, rows + r * row_bytes, PANEL_ROWS * row_bytes);
+            prefetch_tile(type, d, rows + r * row_bytes);
             unpack(type, rows + r * row_bytes, n_groups - g, &w);
             for (size_t t = 0; t < n_tokens; t++)
                 sums[t][r] = accumulate(type, &w, &x[t], sums[t][r]);
@@ -309,8 +310,7 @@ AVX2_INLINE void dot_type(enum quant_type type, const struct dots *d) {
         __m256 sums[ISA_TOKENS][PANEL_ROWS];
         memset(sums, 0, d->n_tokens * sizeof *sums);
         if (d->n_tokens == 1)
-            for (size_t r = 0; r < n_rows; r++)
-                sums[0][r] = dot_row(type, rows + r * row_bytes, d->tiles, n_groups);
+            for (size_t r = 0; r < n_rows; r++) sums[0][r] = dot_row(type, d, rows + r * row_bytes);
         else
             dot_panel(type, d, rows, n_rows, row_bytes, sums);
         for (size_t t = 0; t < d->n_tokens; t++)

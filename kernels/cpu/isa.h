@@ -13,6 +13,7 @@
 enum {
     ISA_ROWS = KERN_PAGE_SLOTS, /* the most rows of weights, or keys, in a call */
     ISA_TOKENS = 32,            /* the most tokens, or queries */
+    ISA_PANEL_ROWS = 8, /* the most that are read side by side; one quantized token reads one */
     GROUP_COLS = 32,
     TILE_GROUPS = 8,
     TILE_COLS = TILE_GROUPS * GROUP_COLS,
@@ -32,6 +33,7 @@ struct tile {
 /* out[t][r] = row r . token t. The rest of out[t] may be overwritten. */
 struct dots {
     const void *rows;
+    const void *next; /* as many bytes that are worth prefetching meanwhile; never read */
     enum quant_type type;
     uint32_t n_rows, n_cols, n_tokens;
     const float *floats;      /* for float types: [n_tokens][n_cols] */
@@ -41,7 +43,7 @@ struct dots {
 
 /* sums[t] += weights[t][r] * row r, for one row after the other. */
 struct blend {
-    const uint16_t *rows; /* halves */
+    const uint16_t *rows, *next; /* halves; `next` as above */
     uint32_t n_rows, n_cols, n_tokens;
     float (*weights)[ISA_ROWS];
     float *sums; /* [n_tokens][n_cols] */

@@ -7,8 +7,9 @@
 
 enum {
     SLAB_TOKENS =
-        4 * ISA_TOKENS, /* enough to hide reading the weights, and its tiles stay cached */
-    ITEM_ROWS = 16,     /* a cache line of outputs */
+        4 * ISA_TOKENS,     /* enough to hide reading the weights, and its tiles stay cached */
+    ITEM_ROWS = 16,         /* a cache line of outputs */
+    LOOKAHEAD_BYTES = 2048, /* covers memory's latency */
 };
 
 struct slab {
@@ -66,8 +67,12 @@ struct patch {
 static void multiply(const struct slab *s, const struct kern_matrix *w, struct patch p,
                      float (*out)[ISA_ROWS]) {
     size_t n_cols = s->op->n_cols;
+    size_t row_bytes = quant_bytes(w->type, n_cols);
+    const char *rows = (const char *)w->data + p.first_row * row_bytes;
+    bool streams = p.n_tokens == 1 && is_quantized(w->type);
     struct dots dots = {
-        .rows = (const char *)w->data + quant_bytes(w->type, p.first_row * n_cols),
+        .rows = rows,
+        .next = rows + (streams ? LOOKAHEAD_BYTES : ISA_PANEL_ROWS * row_bytes),
         .type = w->type,
         .n_rows = p.n_rows,
         .n_cols = s->op->n_cols,

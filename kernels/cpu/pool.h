@@ -7,7 +7,7 @@
 
 #include "shared/err.h"
 
-enum { POOL_MAX_THREADS = 1024 };
+enum { POOL_MAX_THREADS = 1024, CACHE_LINE = 64 };
 
 struct pool;
 
