@@ -31,6 +31,21 @@ struct matmul_case {
     struct product products[KERN_MAX_MATRICES][N_TOKEN_KINDS][N_ROW_KINDS];
 };
 
+const enum quant_type matmul_types[] = {QUANT_F32,  QUANT_F16,  QUANT_BF16, QUANT_Q4_0,
+                                        QUANT_Q4_1, QUANT_Q5_0, QUANT_Q5_1, QUANT_Q8_0,
+                                        QUANT_Q4_K, QUANT_Q5_K, QUANT_Q6_K};
+
+struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,
+                                  uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols) {
+    return (struct matmul_spec){
+        .n_tokens = n_tokens,
+        .n_cols = (uint32_t)round_up(n_cols, quant_info(type)->block_weights),
+        .epilogue = epilogue,
+        .n_matrices = epilogue == KERN_SWIGLU ? 2 : 1,
+        .w = {{.type = type, .n_rows = n_rows}, {.type = type, .n_rows = n_rows}},
+    };
+}
+
 static uint32_t kind_of(uint32_t index, uint32_t n_kinds) {
     uint64_t state = index;
     return index < n_kinds ? index : (uint32_t)(random_next(&state) % n_kinds);

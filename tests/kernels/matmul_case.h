@@ -22,6 +22,12 @@ struct matmul_spec {
     struct kern_matrix w[KERN_MAX_MATRICES]; /* without data */
 };
 
+extern const enum quant_type matmul_types[11];
+
+/* With exact input and no norm. Columns are rounded up to whole blocks. */
+struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,
+                                  uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols);
+
 struct matmul_case;
 
 struct matmul_case *matmul_case_new(const struct matmul_spec *spec);

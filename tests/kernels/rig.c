@@ -62,7 +62,7 @@ struct rig *rig_open(const char *name, unsigned n_threads) {
     rig->name = name;
     rig->backend = rig_require_new(rig, "opening", open_backend(name, n_threads, &rig->err));
     rig->is_cpu = rig->backend->ops == &backend_cpu_ops;
-    rig->rounding = rig->is_cpu ? 0x1p-17 : 0x1p-11;
+    rig->rounding = rig->is_cpu ? RIG_CPU_ROUNDING : RIG_GPU_ROUNDING;
 
     struct rig_memory *m = rig->memory = xcalloc(1, sizeof *m);
     m->arena = RIG_NEW(rig, reserve, ARENA_BYTES);

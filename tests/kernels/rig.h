@@ -7,18 +7,19 @@
 
 enum { RIG_POISON = 0xff, RIG_SKIP = 77 }; /* the poison is a NaN as a half and as a float */
 
+/* The relative error of one term of a sum, as a standard deviation. A GPU may round both
+ * factors and a scale to halves, each by at most 2^-11 and so by 2^-11 / sqrt(3) on average.
+ * The CPU keeps floats, and 2^16 roundings of up to 2^-24 in one sum stay below 2^-17. */
+#define RIG_GPU_ROUNDING 0x1p-11
+#define RIG_CPU_ROUNDING 0x1p-17
+
 struct rig {
     const char *name;
     struct backend *backend;
     struct err err;
     bool is_cpu;
-    bool is_quick; /* the run is limited to what a race checker gets through */
-
-    /* The relative error of one term of a sum, as a standard deviation. A GPU may round both
-     * factors and a scale to halves, each by at most 2^-11 and so by 2^-11 / sqrt(3) on average.
-     * The CPU keeps floats, and 2^16 roundings of up to 2^-24 in one sum stay below 2^-17. */
-    double rounding;
-
+    bool is_quick;   /* the run is limited to what a race checker gets through */
+    double rounding; /* one of the two above */
     struct rig_memory *memory;
 };
 

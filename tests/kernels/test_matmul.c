@@ -4,21 +4,6 @@
 #include "tests/kernels/matmul_case.h"
 #include "tests/kernels/suite.h"
 
-static const enum quant_type types[] = {QUANT_F32,  QUANT_F16,  QUANT_BF16, QUANT_Q4_0,
-                                        QUANT_Q4_1, QUANT_Q5_0, QUANT_Q5_1, QUANT_Q8_0,
-                                        QUANT_Q4_K, QUANT_Q5_K, QUANT_Q6_K};
-
-static struct matmul_spec spec_of(enum quant_type type, enum kern_epilogue epilogue,
-                                  uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols) {
-    return (struct matmul_spec){
-        .n_tokens = n_tokens,
-        .n_cols = (uint32_t)round_up(n_cols, quant_info(type)->block_weights),
-        .epilogue = epilogue,
-        .n_matrices = epilogue == KERN_SWIGLU ? 2 : 1,
-        .w = {{.type = type, .n_rows = n_rows}, {.type = type, .n_rows = n_rows}},
-    };
-}
-
 static void run(struct rig *rig, const struct matmul_spec *spec) {
     struct matmul_case *c = matmul_case_new(spec);
     struct kern_matmul op = matmul_case_place(c, rig);
@@ -31,12 +16,12 @@ static void run(struct rig *rig, const struct matmul_spec *spec) {
 static void types_epilogues_and_batches(void **state) {
     static const uint32_t batches[] = {1, 2, 3, 4, 5, 8, 9, 17, 64, 65, 130, 512};
     struct rig *rig = *state;
-    foreach (type, types)
+    foreach (type, matmul_types)
         foreach (n_tokens, batches) {
             if (rig->is_quick && *n_tokens != 1 && *n_tokens != 5 && *n_tokens != 65) continue;
             for (uint32_t variant = 0; variant < 6; variant++) {
                 if (rig->is_quick && variant != (*type + *n_tokens) % 6) continue;
-                struct matmul_spec spec = spec_of(*type, variant / 2, *n_tokens, 37, 328);
+                struct matmul_spec spec = matmul_spec_of(*type, variant / 2, *n_tokens, 37, 328);
                 spec.has_norm = variant % 2;
                 run(rig, &spec);
             }
@@ -52,12 +37,12 @@ static void awkward_shapes(void **state) {
     static const uint32_t batches[] = {1, 3, 8, 35};
     struct rig *rig = *state;
     uint32_t turn = 0;
-    foreach (type, types)
+    foreach (type, matmul_types)
         foreach (shape, shapes)
             foreach (n_tokens, batches) {
                 if (++turn % 17 && rig->is_quick) continue;
                 struct matmul_spec spec =
-                    spec_of(*type, turn % 3, *n_tokens, shape->n_rows, shape->n_cols);
+                    matmul_spec_of(*type, turn % 3, *n_tokens, shape->n_rows, shape->n_cols);
                 spec.has_norm = turn % 5 < 2;
                 run(rig, &spec);
             }
@@ -68,11 +53,11 @@ static void mixed_types(void **state) {
     static const uint32_t batches[] = {1, 6, 40};
     struct rig *rig = *state;
     uint32_t turn = 0;
-    foreach (first, types)
-        foreach (second, types)
+    foreach (first, matmul_types)
+        foreach (second, matmul_types)
             foreach (n_tokens, batches) {
                 if (++turn % 31 && rig->is_quick) continue;
-                struct matmul_spec spec = spec_of(*first, KERN_SWIGLU, *n_tokens, 21, 256);
+                struct matmul_spec spec = matmul_spec_of(*first, KERN_SWIGLU, *n_tokens, 21, 256);
                 spec.w[1].type = *second;
                 spec.has_norm = turn % 2;
                 run(rig, &spec);
@@ -80,8 +65,8 @@ static void mixed_types(void **state) {
                 spec.epilogue = KERN_STORE;
                 spec.n_matrices = turn % 4 ? 3 : 2;
                 spec.w[1].n_rows = 70;
-                spec.w[2] =
-                    (struct kern_matrix){.type = types[turn % ARRAY_SIZE(types)], .n_rows = 9};
+                spec.w[2] = (struct kern_matrix){
+                    .type = matmul_types[turn % ARRAY_SIZE(matmul_types)], .n_rows = 9};
                 run(rig, &spec);
             }
     suite_finish();
@@ -91,12 +76,13 @@ static void hard_inputs(void **state) {
     static const uint32_t batches[] = {1, 4, 33};
     struct rig *rig = *state;
     uint32_t turn = 0;
-    foreach (type, types)
+    foreach (type, matmul_types)
         foreach (n_tokens, batches) {
             for (uint32_t input = INPUT_NORMAL; input < INPUT_END; input++)
                 for (uint32_t variant = 0; variant < 6; variant++) {
                     if (++turn % 41 && rig->is_quick) continue;
-                    struct matmul_spec spec = spec_of(*type, variant / 2, *n_tokens, 19, 480);
+                    struct matmul_spec spec =
+                        matmul_spec_of(*type, variant / 2, *n_tokens, 19, 480);
                     spec.input = input;
                     spec.has_norm = variant % 2;
                     run(rig, &spec);
@@ -120,12 +106,12 @@ static void real_sizes(void **state) {
     };
     struct rig *rig = *state;
     if (rig->is_quick) skip();
-    foreach (type, types)
+    foreach (type, matmul_types)
         foreach (real, reals) {
             uint32_t few_rows = 9 + (1 << 20) / real->n_cols / real->n_tokens;
             uint32_t n_rows = rig->is_cpu && few_rows < real->n_rows ? few_rows : real->n_rows;
             struct matmul_spec spec =
-                spec_of(*type, real->epilogue, real->n_tokens, n_rows, real->n_cols);
+                matmul_spec_of(*type, real->epilogue, real->n_tokens, n_rows, real->n_cols);
             spec.has_norm = real->epilogue != KERN_ADD;
             run(rig, &spec);
         }
@@ -157,10 +143,11 @@ static void same_bits_elsewhere_and_again(void **state) {
     static const uint32_t batches[] = {1, 7, 70};
     struct rig *rig = *state;
     uint32_t turn = 0;
-    foreach (type, types)
+    foreach (type, matmul_types)
         foreach (n_tokens, batches) {
             if (++turn % 11 && rig->is_quick) continue;
-            struct matmul_spec spec = spec_of(*type, (turn + *type) % 3, *n_tokens, 75, 2048);
+            struct matmul_spec spec =
+                matmul_spec_of(*type, (turn + *type) % 3, *n_tokens, 75, 2048);
             spec.input = INPUT_NORMAL;
             spec.has_norm = turn % 2;
             struct matmul_case *c = matmul_case_new(&spec);
@@ -183,9 +170,9 @@ static void cpu_ignores_batching_and_threads(void **state) {
     struct rig *rig = *state;
     if (!rig->is_cpu) skip();
     struct rig *others[] = {rig_open(rig->name, 1), rig_open(rig->name, 7)};
-    foreach (type, types)
+    foreach (type, matmul_types)
         for (uint32_t epilogue = 0; epilogue < 3; epilogue++) {
-            struct matmul_spec spec = spec_of(*type, epilogue, 150, 77, 328);
+            struct matmul_spec spec = matmul_spec_of(*type, epilogue, 150, 77, 328);
             spec.input = INPUT_NORMAL;
             spec.has_norm = epilogue != KERN_ADD;
             struct matmul_case *c = matmul_case_new(&spec);

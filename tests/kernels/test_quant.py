@@ -1,0 +1,64 @@
+"""The block decoders against the gguf package's, and halves against NumPy's."""
+
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support import places
+
+SUPPORTED = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+
+
+def run_filter(mode, data=b""):
+    program = places.BUILD / "tests/kernels/quant_filter"
+    return subprocess.run([program, mode], input=data, stdout=subprocess.PIPE, check=True).stdout
+
+
+def decode(kind, blocks):
+    return np.frombuffer(run_filter(str(kind.value), blocks.tobytes()), np.float32)
+
+
+def assert_same_bits(got, wanted):
+    """A NaN need only be a NaN: its payload depends on the order of operands."""
+    is_nan = np.isnan(wanted)
+    np.testing.assert_array_equal(np.isnan(got), is_nan)
+    bits = f"u{wanted.itemsize}"
+    np.testing.assert_array_equal(got[~is_nan].view(bits), wanted[~is_nan].view(bits))
+
+
+def test_names_and_sizes():
+    rows = [line.split() for line in run_filter("types").decode().splitlines()]
+    ours = {int(number): (name, int(weights), int(size)) for number, name, weights, size, _ in rows}
+    theirs = {kind.value: (kind.name, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
+    assert ours == theirs
+    assert sorted(row[1] for row in rows if row[4] == "1") == sorted(SUPPORTED)
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_random_blocks(name):
+    """Any bytes, so scales are also negative, subnormal, infinite and NaN."""
+    kind = gguf.GGMLQuantizationType[name]
+    shape = (4096, gguf.GGML_QUANT_SIZES[kind][1])
+    blocks = np.random.default_rng(kind.value).integers(0, 256, shape, np.uint8)
+    with np.errstate(invalid="ignore"):
+        wanted = gguf.quants.dequantize(blocks, kind).ravel()
+    assert_same_bits(decode(kind, blocks), wanted)
+
+
+def test_every_half_to_float():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    assert_same_bits(decode(gguf.GGMLQuantizationType.F16, halves), halves.astype(np.float32))
+
+
+def test_floats_to_halves():
+    """Every half, every tie between two, the floats next to those, and random ones."""
+    halves = np.append(np.arange(0x7C00, dtype=np.uint16).view(np.float16), np.float32([65536]))
+    edges = np.concatenate([halves, (halves[:-1] + halves[1:]) / 2, np.float32([np.inf])])
+    near = np.concatenate([edges.view(np.int32) + step for step in (-1, 0, 1)]).view(np.uint32)
+    random = np.random.default_rng(1).integers(0, 1 << 32, 1 << 20, np.uint32)
+    floats = np.concatenate([near, near | 1 << 31, random]).view(np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        wanted = floats.astype(np.float16)
+    assert_same_bits(np.frombuffer(run_filter("halves", floats.tobytes()), np.float16), wanted)
