@@ -125,6 +125,8 @@ static const struct quant_info types[QUANT_TYPE_END] = {
     [34] = {"TQ1_0", 256, 54, NULL},
     [35] = {"TQ2_0", 256, 66, NULL},
     [39] = {"MXFP4", 32, 17, NULL},
+    [40] = {"NVFP4", 64, 36, NULL},
+    [41] = {"Q1_0", 128, 18, NULL},
 };
 
 const struct quant_info *quant_info(uint32_t type) {

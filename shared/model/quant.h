@@ -22,7 +22,7 @@ enum quant_type {
     QUANT_Q5_K = 13,
     QUANT_Q6_K = 14,
     QUANT_BF16 = 30,
-    QUANT_TYPE_END = 40, /* above every number that quant_info knows */
+    QUANT_TYPE_END = 42, /* above every number that quant_info knows */
 };
 
 /* Blocks of 32 weights. `scale` and `offset` are halves. Weight i < 16 is the low nibble of

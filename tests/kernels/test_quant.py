@@ -32,6 +32,8 @@ def test_names_and_sizes():
     rows = [line.split() for line in run_filter("types").decode().splitlines()]
     ours = {int(number): (name, int(weights), int(size)) for number, name, weights, size, _ in rows}
     theirs = {kind.value: (kind.name, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
+    # The package counts two floats in a Q8_1 block; ggml_type_size says that they are halves.
+    theirs[gguf.GGMLQuantizationType.Q8_1] = ("Q8_1", 32, 36)
     assert ours == theirs
     assert sorted(row[1] for row in rows if row[4] == "1") == sorted(SUPPORTED)
 
