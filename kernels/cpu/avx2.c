@@ -30,23 +30,29 @@ AVX2_INLINE void dot_block(enum quant_type type, const struct dots *d, size_t ro
     size_t n_cols = d->n_cols, starts[BLOCK_VECTORS];
     const float *x = d->floats + token * n_cols;
     __m256 sums[BLOCK_TOKENS][BLOCK_VECTORS];
-    UNROLL for (size_t r = 0; r < BLOCK_VECTORS; r++) {
+    UNROLL
+    for (size_t r = 0; r < BLOCK_VECTORS; r++) {
         starts[r] = min_u64(row + r, d->n_rows - 1) * n_cols;
-        UNROLL for (size_t t = 0; t < n_tokens; t++) sums[t][r] = _mm256_setzero_ps();
+        UNROLL
+        for (size_t t = 0; t < n_tokens; t++) sums[t][r] = _mm256_setzero_ps();
     }
     size_t weight_bytes = type == QUANT_F32 ? sizeof(float) : sizeof(uint16_t);
     const char *next = (const char *)d->next + row * n_cols * weight_bytes;
     for (size_t at = 0; at < n_cols; at += LANES) {
-        UNROLL for (size_t i = 0; i < weight_bytes / 2; i++, next += CACHE_LINE)
-            __builtin_prefetch(next);
-        UNROLL for (size_t r = 0; r < BLOCK_VECTORS; r++) {
+        UNROLL
+        for (size_t i = 0; i < weight_bytes / 2; i++, next += CACHE_LINE) __builtin_prefetch(next);
+        UNROLL
+        for (size_t r = 0; r < BLOCK_VECTORS; r++) {
             __m256 w = load_floats(type, d->rows, starts[r] + at);
-            UNROLL for (size_t t = 0; t < n_tokens; t++) sums[t][r] =
-                _mm256_fmadd_ps(w, _mm256_loadu_ps(x + t * n_cols + at), sums[t][r]);
+            UNROLL
+            for (size_t t = 0; t < n_tokens; t++)
+                sums[t][r] = _mm256_fmadd_ps(w, _mm256_loadu_ps(x + t * n_cols + at), sums[t][r]);
         }
     }
-    UNROLL for (size_t t = 0; t < n_tokens; t++) _mm_storeu_ps(
-        &d->out[token + t][row], avx2_sum_four(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
+    UNROLL
+    for (size_t t = 0; t < n_tokens; t++)
+        _mm_storeu_ps(&d->out[token + t][row],
+                      avx2_sum_four(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
 }
 
 AVX2_INLINE void dot_type(enum quant_type type, const struct dots *d) {
@@ -74,20 +80,27 @@ AVX2_INLINE void blend_block(const struct blend *b, size_t col, size_t n_vectors
     size_t n_cols = b->n_cols;
     float *out = b->sums + token * n_cols + col;
     __m256 sums[BLOCK_TOKENS][BLOCK_VECTORS];
-    UNROLL for (size_t t = 0; t < n_tokens; t++) {
-        UNROLL for (size_t i = 0; i < n_vectors; i++) sums[t][i] =
-            _mm256_loadu_ps(out + t * n_cols + i * LANES);
+    UNROLL
+    for (size_t t = 0; t < n_tokens; t++) {
+        UNROLL
+        for (size_t i = 0; i < n_vectors; i++)
+            sums[t][i] = _mm256_loadu_ps(out + t * n_cols + i * LANES);
     }
     for (size_t r = 0; r < b->n_rows; r++) {
         __builtin_prefetch(b->next + r * n_cols + col);
-        UNROLL for (size_t i = 0; i < n_vectors; i++) {
+        UNROLL
+        for (size_t i = 0; i < n_vectors; i++) {
             __m256 v = load_floats(QUANT_F16, b->rows, r * n_cols + col + i * LANES);
-            UNROLL for (size_t t = 0; t < n_tokens; t++) sums[t][i] =
-                _mm256_fmadd_ps(v, _mm256_set1_ps(b->weights[token + t][r]), sums[t][i]);
+            UNROLL
+            for (size_t t = 0; t < n_tokens; t++)
+                sums[t][i] =
+                    _mm256_fmadd_ps(v, _mm256_set1_ps(b->weights[token + t][r]), sums[t][i]);
         }
     }
-    UNROLL for (size_t t = 0; t < n_tokens; t++) {
-        UNROLL for (size_t i = 0; i < n_vectors; i++)
+    UNROLL
+    for (size_t t = 0; t < n_tokens; t++) {
+        UNROLL
+        for (size_t i = 0; i < n_vectors; i++)
             _mm256_storeu_ps(out + t * n_cols + i * LANES, sums[t][i]);
     }
 }
@@ -126,8 +139,9 @@ AVX2_INLINE __m256 exponential(__m256 x) {
     __m256 r = _mm256_fnmadd_ps(_mm256_cvtepi32_ps(n), _mm256_set1_ps(ln2_high), x);
     r = _mm256_fnmadd_ps(_mm256_cvtepi32_ps(n), _mm256_set1_ps(ln2_low), r);
     __m256 sum = _mm256_set1_ps(1.f / 720);
-    UNROLL for (size_t i = 0; i < ARRAY_SIZE(series); i++) sum =
-        _mm256_fmadd_ps(sum, r, _mm256_set1_ps(series[i]));
+    UNROLL
+    for (size_t i = 0; i < ARRAY_SIZE(series); i++)
+        sum = _mm256_fmadd_ps(sum, r, _mm256_set1_ps(series[i]));
     return _mm256_castsi256_ps(
         _mm256_add_epi32(_mm256_castps_si256(sum), _mm256_slli_epi32(n, 23)));
 }

@@ -68,17 +68,19 @@ AVX2_INLINE const uint8_t *block_at(struct blocks b, size_t g) {
 
 /* Lane g of v[k] becomes word k of the 16 bytes at `offset` in block g. */
 AVX2_INLINE void gather_bytes(struct blocks b, size_t offset, __m256i v[4]) {
-    UNROLL for (size_t g = 0; g < 4; g++) v[g] =
-        load_pair(block_at(b, g) + offset, block_at(b, g + 4) + offset);
+    UNROLL
+    for (size_t g = 0; g < 4; g++)
+        v[g] = load_pair(block_at(b, g) + offset, block_at(b, g + 4) + offset);
     transpose(v);
 }
 
 /* Lane g becomes the word at `offset` in block g. */
 AVX2_INLINE __m256i gather_words(struct blocks b, size_t offset) {
     __m256i pairs[4];
-    UNROLL for (size_t i = 0; i < 4; i++) pairs[i] =
-        _mm256_blend_epi32(broadcast_word(block_at(b, 2 * i) + offset),
-                           broadcast_word(block_at(b, 2 * i + 1) + offset), 0xaa);
+    UNROLL
+    for (size_t i = 0; i < 4; i++)
+        pairs[i] = _mm256_blend_epi32(broadcast_word(block_at(b, 2 * i) + offset),
+                                      broadcast_word(block_at(b, 2 * i + 1) + offset), 0xaa);
     return _mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xcc),
                               _mm256_blend_epi32(pairs[2], pairs[3], 0xcc), 0xf0);
 }
@@ -101,7 +103,8 @@ AVX2_INLINE __m256i add_fifth_bits(__m256i q, __m256i bits, __m256i mask) {
 /* Q4_0, Q4_1, Q5_0 and Q5_1 all end in their nibbles, after the fifth bits if there are any. */
 AVX2_INLINE void unpack_nibbles(enum quant_type type, struct blocks b, struct weights *w) {
     gather_bytes(b, b.stride - 16, w->q);
-    UNROLL for (int k = 0; k < 4; k++) {
+    UNROLL
+    for (int k = 0; k < 4; k++) {
         w->q[k + 4] = mask_bytes(_mm256_srli_epi16(w->q[k], 4), 15);
         w->q[k] = mask_bytes(w->q[k], 15);
     }
@@ -109,7 +112,8 @@ AVX2_INLINE void unpack_nibbles(enum quant_type type, struct blocks b, struct we
         const __m256i first_bytes = _mm256_setr_epi32(0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0,
                                                       0x04040404, 0x08080808, 0x0c0c0c0c);
         __m256i high = gather_words(b, b.stride - 20);
-        UNROLL for (int k = 0; k < 8; k++) {
+        UNROLL
+        for (int k = 0; k < 8; k++) {
             __m256i bits = _mm256_shuffle_epi8(_mm256_srli_epi32(high, k / 2 * 8), first_bytes);
             w->q[k] =
                 add_fifth_bits(w->q[k], bits, _mm256_set1_epi32((int)(0x08040201u << k % 2 * 4)));
@@ -147,15 +151,18 @@ AVX2_INLINE void unpack_k_scales(const uint16_t *scale, const uint16_t *min_scal
 
 /* Two neighbouring groups share their bytes, so each word goes to two lanes. */
 AVX2_INLINE void unpack_k_nibbles(const uint8_t *q, struct weights *w) {
-    UNROLL for (size_t half = 0; half < 2; half++, q += 16) {
+    UNROLL
+    for (size_t half = 0; half < 2; half++, q += 16) {
         __m256 a = _mm256_castsi256_ps(load_pair(q, q + 64)),
                b = _mm256_castsi256_ps(load_pair(q + 32, q + 96));
         __m256 words[4] = {_mm256_shuffle_ps(a, b, 0x00), _mm256_shuffle_ps(a, b, 0x55),
                            _mm256_shuffle_ps(a, b, 0xaa), _mm256_shuffle_ps(a, b, 0xff)};
-        UNROLL for (size_t k = 0; k < 4; k++) w->q[4 * half + k] =
-            mask_bytes(_mm256_srlv_epi32(_mm256_castps_si256(words[k]),
-                                         _mm256_setr_epi32(0, 4, 0, 4, 0, 4, 0, 4)),
-                       15);
+        UNROLL
+        for (size_t k = 0; k < 4; k++)
+            w->q[4 * half + k] =
+                mask_bytes(_mm256_srlv_epi32(_mm256_castps_si256(words[k]),
+                                             _mm256_setr_epi32(0, 4, 0, 4, 0, 4, 0, 4)),
+                           15);
     }
 }
 
@@ -168,8 +175,9 @@ AVX2_INLINE void unpack_q5_k(const struct block_q5_k *b, struct weights *w) {
     __m256i own_bit =
         _mm256_sllv_epi32(_mm256_set1_epi8(1), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
     unpack_k_nibbles(b->q, w);
-    UNROLL for (size_t k = 0; k < 8; k++) w->q[k] =
-        add_fifth_bits(w->q[k], broadcast_word(b->high + 4 * k), own_bit);
+    UNROLL
+    for (size_t k = 0; k < 8; k++)
+        w->q[k] = add_fifth_bits(w->q[k], broadcast_word(b->high + 4 * k), own_bit);
     unpack_k_scales(&b->scale, &b->min_scale, b->groups, w);
 }
 
@@ -178,7 +186,8 @@ AVX2_INLINE __m256i join_six_bits(__m256i low, __m256i high) {
 }
 
 AVX2_INLINE void unpack_q6_k(const struct block_q6_k *b, struct weights *w) {
-    UNROLL for (size_t half = 0; half < 2; half++) {
+    UNROLL
+    for (size_t half = 0; half < 2; half++) {
         const uint8_t *low = b->low + 16 * half, *high = b->high + 16 * half;
         __m256i even = load_pair(low, low + 64), odd = load_pair(low + 32, low + 96);
         __m256i top = load_pair(high, high + 32), *q = w->q + 4 * half;
@@ -252,7 +261,8 @@ AVX2_INLINE __m256 accumulate(enum quant_type type, const struct weights *w, con
         totals = _mm256_madd_epi16(load(x->half_sums),
                                    _mm256_mullo_epi16(w->half_scales, _mm256_set1_epi16(-32)));
     __m256i run = _mm256_setzero_si256();
-    UNROLL for (int k = 0; k < 8; k++) {
+    UNROLL
+    for (int k = 0; k < 8; k++) {
         run = _mm256_add_epi16(run, multiply(type, w, x, k));
         if ((k + 1) % run_length(type)) continue;
         totals = _mm256_add_epi32(totals, _mm256_madd_epi16(run, run_factors(type, w, k)));
@@ -266,8 +276,8 @@ AVX2_INLINE __m256 accumulate(enum quant_type type, const struct weights *w, con
 
 AVX2_INLINE void prefetch_tile(enum quant_type type, const struct dots *d, const uint8_t *tile) {
     const uint8_t *next = (const uint8_t *)d->next + (tile - (const uint8_t *)d->rows);
-    UNROLL for (size_t at = 0; at < tile_bytes(type); at += CACHE_LINE)
-        __builtin_prefetch(next + at);
+    UNROLL
+    for (size_t at = 0; at < tile_bytes(type); at += CACHE_LINE) __builtin_prefetch(next + at);
 }
 
 /* For one token, which is limited by memory: straight through the row. */
@@ -337,14 +347,18 @@ AVX2 void avx2_dot_tiles(const struct dots *dots) {
 /* Magnitudes are compared as integers, so that a NaN wins and reaches the result. */
 AVX2_INLINE __m256 group_magnitudes(const float *x) {
     __m256i most[TILE_GROUPS];
-    UNROLL for (size_t g = 0; g < TILE_GROUPS; g++) {
+    UNROLL
+    for (size_t g = 0; g < TILE_GROUPS; g++) {
         most[g] = _mm256_setzero_si256();
-        UNROLL for (size_t at = 0; at < GROUP_COLS; at += 8) most[g] = _mm256_max_epi32(
-            most[g], _mm256_and_si256(load(x + g * GROUP_COLS + at), _mm256_set1_epi32(INT32_MAX)));
+        UNROLL
+        for (size_t at = 0; at < GROUP_COLS; at += 8)
+            most[g] = _mm256_max_epi32(most[g], _mm256_and_si256(load(x + g * GROUP_COLS + at),
+                                                                 _mm256_set1_epi32(INT32_MAX)));
     }
-    UNROLL for (size_t g = 0; g < 4; g++) most[g] =
-        _mm256_max_epi32(_mm256_permute2x128_si256(most[g], most[g + 4], 0x20),
-                         _mm256_permute2x128_si256(most[g], most[g + 4], 0x31));
+    UNROLL
+    for (size_t g = 0; g < 4; g++)
+        most[g] = _mm256_max_epi32(_mm256_permute2x128_si256(most[g], most[g + 4], 0x20),
+                                   _mm256_permute2x128_si256(most[g], most[g + 4], 0x31));
     transpose(most);
     return _mm256_castsi256_ps(
         _mm256_max_epi32(_mm256_max_epi32(most[0], most[1]), _mm256_max_epi32(most[2], most[3])));
@@ -352,8 +366,10 @@ AVX2_INLINE __m256 group_magnitudes(const float *x) {
 
 AVX2_INLINE __m256i round_group(const float *x, float factor) {
     __m256i v[4];
-    UNROLL for (size_t i = 0; i < 4; i++) v[i] =
-        _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x + 8 * i), _mm256_set1_ps(factor)));
+    UNROLL
+    for (size_t i = 0; i < 4; i++)
+        v[i] =
+            _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x + 8 * i), _mm256_set1_ps(factor)));
     __m256i bytes =
         _mm256_packs_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
     return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
@@ -369,11 +385,13 @@ AVX2 void avx2_quantize(const float x[TILE_COLS], struct tile *tile) {
     for (size_t g = 0; g < TILE_GROUPS; g++)
         groups[g] = round_group(x + g * GROUP_COLS, factors[g]);
 
-    UNROLL for (size_t half = 0; half < 2; half++) {
+    UNROLL
+    for (size_t half = 0; half < 2; half++) {
         __m256i q[4], pairs = _mm256_setzero_si256();
         gather_bytes((struct blocks){(const uint8_t *)groups, sizeof *groups, TILE_GROUPS},
                      16 * half, q);
-        UNROLL for (size_t k = 0; k < 4; k++) {
+        UNROLL
+        for (size_t k = 0; k < 4; k++) {
             _mm256_storeu_si256((__m256i *)tile->q + 4 * half + k, q[k]);
             pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(_mm256_set1_epi8(1), q[k]));
         }

@@ -7,6 +7,8 @@
 
 enum { LANES = 8, HALF_GROUP = GROUP_COLS / 2 };
 
+#define EACH_BYTE UINT64_C(0x0101010101010101)
+
 static void normalize(const float *x, const float *gain, float eps, float *out, uint32_t n_cols) {
     double squares = 0; /* in a float they overflow from 2^64 */
     for (uint32_t i = 0; i < n_cols; i++) squares += (double)x[i] * x[i];
@@ -44,39 +46,48 @@ static void set_scale(struct group *w, float scale, float offset) {
     w->offset = offset;
 }
 
-static void unpack_nibbles(struct group *restrict w, const uint8_t *restrict q,
-                           const uint8_t *high) {
-    for (int i = 0; i < HALF_GROUP; i++) {
-        w->q[i] = (int8_t)(q[i] & 15);
-        w->q[HALF_GROUP + i] = (int8_t)(q[i] >> 4);
+/* Takes `width` bits from bit `from` of each source byte and sets them at bit `to` of each q. Whole
+ * words shift as well as bytes do, and more processors have a vector instruction for them. */
+static inline void add_bits(int8_t *q, const void *source, size_t count, size_t from, int width,
+                            int to) {
+    uint64_t mask = EACH_BYTE * ((1u << width) - 1), bits[2], words[2];
+    for (size_t at = 0; at < count; at += sizeof words) {
+        memcpy(bits, (const char *)source + at, sizeof bits);
+        memcpy(words, q + at, sizeof words);
+        for (int i = 0; i < 2; i++) words[i] |= (bits[i] >> from & mask) << to;
+        memcpy(q + at, words, sizeof words);
     }
-    for (int i = 0; high && i < GROUP_COLS; i++)
-        w->q[i] = (int8_t)(w->q[i] | (high[i / 8] >> i % 8 & 1) << 4);
 }
 
-static void unpack_k(struct group *restrict w, uint16_t block_scale, uint16_t min_scale,
-                     const uint8_t *groups, const uint8_t *restrict q, const uint8_t *restrict high,
-                     int g) {
+static inline void unpack_nibbles(struct group *w, const uint8_t *q, const uint8_t *high) {
+    add_bits(w->q, q, HALF_GROUP, 0, 4, 0);
+    add_bits(w->q + HALF_GROUP, q, HALF_GROUP, 4, 4, 0);
+    for (size_t at = 0; high && at < GROUP_COLS; at += HALF_GROUP) {
+        uint64_t spread[2]; /* byte j keeps bit j, and the addition carries that up to bit 7 */
+        for (int i = 0; i < 2; i++)
+            spread[i] = (EACH_BYTE * *high++ & 0x8040201008040201) + EACH_BYTE * 0x7f;
+        add_bits(w->q + at, spread, HALF_GROUP, 7, 1, 4);
+    }
+}
+
+static void unpack_k(struct group *w, uint16_t block_scale, uint16_t min_scale,
+                     const uint8_t *groups, const uint8_t *q, const uint8_t *high, size_t g) {
     int scale, min;
-    quant_k_group(groups, g, &scale, &min);
+    quant_k_group(groups, (int)g, &scale, &min);
     set_scale(w, half_to_float(block_scale) * (float)scale, -half_to_float(min_scale) * (float)min);
-    q += (size_t)g / 2 * GROUP_COLS;
-    for (int i = 0; i < GROUP_COLS; i++) w->q[i] = (int8_t)(q[i] >> g % 2 * 4 & 15);
-    if (!high) return;
-    for (int i = 0; i < GROUP_COLS; i++) w->q[i] = (int8_t)(w->q[i] | (high[i] >> g & 1) << 4);
+    add_bits(w->q, q + g / 2 * GROUP_COLS, GROUP_COLS, g % 2 * 4, 4, 0);
+    if (high) add_bits(w->q, high, GROUP_COLS, g, 1, 4);
 }
 
-static void unpack_q6_k(struct group *restrict w, const struct block_q6_k *restrict b, size_t g) {
-    const uint8_t *low = b->low + g / 4 * 64 + g % 2 * 32, *high = b->high + g / 4 * 32;
-    int low_shift = (int)(g % 4 / 2 * 4), high_shift = (int)(g % 4 * 2);
-    for (int i = 0; i < GROUP_COLS; i++)
-        w->q[i] = (int8_t)(((low[i] >> low_shift & 15) | (high[i] >> high_shift & 3) << 4) - 32);
+static void unpack_q6_k(struct group *w, const struct block_q6_k *b, size_t g) {
+    add_bits(w->q, b->low + g / 4 * 64 + g % 2 * 32, GROUP_COLS, g % 4 / 2 * 4, 4, 0);
+    add_bits(w->q, b->high + g / 4 * 32, GROUP_COLS, g % 4 * 2, 2, 4);
+    for (int i = 0; i < GROUP_COLS; i++) w->q[i] -= 32;
     for (size_t i = 0; i < 2; i++)
         w->scales[i] = half_to_float(b->scale) * (float)b->groups[2 * g + i];
-    w->offset = 0;
 }
 
-/* Group `index` of a row. */
+/* Group `index` of a row, into zeros. */
 static void unpack(struct group *w, enum quant_type type, const void *row, size_t index) {
     size_t block = index / TILE_GROUPS, g = index % TILE_GROUPS;
     switch (type) {
@@ -112,12 +123,12 @@ static void unpack(struct group *w, enum quant_type type, const void *row, size_
     }
     case QUANT_Q4_K: {
         const struct block_q4_k *b = (const struct block_q4_k *)row + block;
-        unpack_k(w, b->scale, b->min_scale, b->groups, b->q, NULL, (int)g);
+        unpack_k(w, b->scale, b->min_scale, b->groups, b->q, NULL, g);
         break;
     }
     case QUANT_Q5_K: {
         const struct block_q5_k *b = (const struct block_q5_k *)row + block;
-        unpack_k(w, b->scale, b->min_scale, b->groups, b->q, b->high, (int)g);
+        unpack_k(w, b->scale, b->min_scale, b->groups, b->q, b->high, g);
         break;
     }
     default: unpack_q6_k(w, (const struct block_q6_k *)row + block, g);
@@ -143,7 +154,7 @@ static void dot_tiles(const struct dots *d) {
         for (uint32_t t = 0; t < d->n_tokens; t++) d->out[t][r] = 0;
         for (size_t g = 0; g < d->n_cols / GROUP_COLS; g++) {
             const struct tile *tiles = d->tiles + g / TILE_GROUPS * d->n_tokens;
-            struct group w;
+            struct group w = {0};
             unpack(&w, d->type, row, g);
             for (uint32_t t = 0; t < d->n_tokens; t++)
                 d->out[t][r] += dot_group(&w, &tiles[t], g % TILE_GROUPS);
