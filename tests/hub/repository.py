@@ -46,7 +46,9 @@ PRE_TOKENIZERS = {
 def tokenizer_json(vocab, merges, specials, **parts):
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     model = {"type": "BPE", "vocab": {text: i for i, text in enumerate(vocab)}, "merges": merges}
-    added = [{"id": vocab.index(text), "content": text, "special": True} | flags for text in specials]
+    added = [
+        {"id": vocab.index(text), "content": text, "special": True} | flags for text in specials
+    ]
     stages = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
     model |= parts.pop("model", {})
     return {"version": "1.0", "added_tokens": added, "model": model} | stages | parts
@@ -103,7 +105,8 @@ class Repository:
         } | config
         rng = np.random.default_rng(1)
         self.tensors = {
-            f"{name}.weight": rng.standard_normal(shape, np.float32) for name, shape in self._shapes()
+            f"{name}.weight": rng.standard_normal(shape, np.float32)
+            for name, shape in self._shapes()
         }
 
     def _shapes(self):

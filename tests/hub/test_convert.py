@@ -120,7 +120,10 @@ def test_llama3_scaling_becomes_rope_freqs(ntx, hub, key):
 @pytest.mark.parametrize("pre", repository.PRE_TOKENIZERS)
 def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, tmp_path, pre):
     tokenizer = repository.byte_level_tokenizer(pre)
-    text, bos = {"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    text, bos = (
+        {"Sequence": {"id": "A", "type_id": 0}},
+        {"SpecialToken": {"id": "<s>", "type_id": 0}},
+    )
     tokenizer["post_processor"] = {
         "type": "TemplateProcessing",
         "single": [bos, text],
@@ -129,7 +132,9 @@ def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, tmp_path, pre
     }
     path = convert(ntx, hub, Repository(tokenizer).files())
     assert metadata(path)["tokenizer.ggml.pre"] == pre
-    assert tokenize(ntx, path, TEXT + "</s>") == reference_tokens(tokenizer, TEXT + "</s>", tmp_path)
+    assert tokenize(ntx, path, TEXT + "</s>") == reference_tokens(
+        tokenizer, TEXT + "</s>", tmp_path
+    )
 
 
 def sentencepiece_tokenizer(vocab, scores):
@@ -228,7 +233,9 @@ def test_refuses_unfit_weights(ntx, hub, damage, words):
 def test_refuses_a_cut_file(ntx, hub, name, size):
     hub.files = Repository().files()
     hub.files[name] = hub.files[name][:size]
-    assert_refused(ntx.run("pull", NAME), "outside the file" if size < 0 and "model" in name else name)
+    assert_refused(
+        ntx.run("pull", NAME), "outside the file" if size < 0 and "model" in name else name
+    )
 
 
 def test_converts_from_the_hugging_face_cache_offline(ntx, hub):
@@ -244,7 +251,16 @@ def test_converts_from_the_hugging_face_cache_offline(ntx, hub):
 
 
 def test_llama_cpp_continues_sensibly_with_the_real_model(real_model, llama_cpp):
-    command = [llama_cpp / "llama-completion", "-m", real_model, "-no-cnv", "--temp", "0", "-n", "3"]
+    command = [
+        llama_cpp / "llama-completion",
+        "-m",
+        real_model,
+        "-no-cnv",
+        "--temp",
+        "0",
+        "-n",
+        "3",
+    ]
     output = subprocess.check_output(
         [*command, "-t", "1", "-p", "The capital of France is"], stdin=subprocess.DEVNULL
     )
