@@ -214,15 +214,12 @@ void catalog_fini(struct catalog *catalog) {
 const struct catalog_entry *catalog_choose(const struct catalog *catalog, const char *repo,
                                            const char *wanted) {
     struct hub_files names = {xcalloc(catalog->count, sizeof *names.paths), 0};
-    size_t *indices = xcalloc(catalog->count, sizeof *indices);
-    for (size_t i = 0; i < catalog->count; i++) {
-        if (strcasecmp(catalog->entries[i].repo, repo) != 0) continue;
-        indices[names.count] = i;
-        names.paths[names.count++] = catalog->entries[i].name;
-    }
-    long chosen = variant_choose(&names, wanted);
-    const struct catalog_entry *entry = chosen < 0 ? NULL : &catalog->entries[indices[chosen]];
-    free(indices);
+    for (size_t i = 0; i < catalog->count; i++)
+        if (strcasecmp(catalog->entries[i].repo, repo) == 0)
+            names.paths[names.count++] = catalog->entries[i].name;
+    const char *chosen = variant_choose(&names, wanted);
     free(names.paths);
-    return entry;
+    for (size_t i = 0; i < catalog->count; i++)
+        if (catalog->entries[i].name == chosen) return &catalog->entries[i];
+    return NULL;
 }

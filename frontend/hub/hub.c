@@ -18,15 +18,14 @@
 
 static int explain_folder(const char *path, struct err *err) {
     struct hub_files names = files_in(path);
-    long chosen = -1;
+    const char *chosen = NULL;
     bool has_safetensors = false;
     for (size_t i = 0; i < names.count; i++) {
-        if (chosen < 0 && variant_is_model(names.paths[i])) chosen = (long)i;
+        if (!chosen && variant_is_model(names.paths[i])) chosen = names.paths[i];
         has_safetensors |= path_has_suffix(names.paths[i], ".safetensors");
     }
-    if (chosen >= 0)
-        err_format(err, EISDIR, "%s is a folder; name a GGUF file in it, such as %s", path,
-                   names.paths[chosen]);
+    if (chosen)
+        err_format(err, EISDIR, "%s is a folder; name a GGUF file in it, such as %s", path, chosen);
     else if (has_safetensors)
         err_format(err, EISDIR,
                    "%s is a folder of safetensors files; 'ntx pull hf:ORG/REPO' converts the "

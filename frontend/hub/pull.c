@@ -191,10 +191,10 @@ static int pull_listed(struct pull *p, struct err *err) {
     for (size_t i = 0; i < p->remote.count; i++)
         if (variant_is_model(p->remote.files[i].name))
             files_add(&names, xstrdup(p->remote.files[i].name));
-    long chosen = variant_choose(&names, p->wanted);
+    const char *chosen = variant_choose(&names, p->wanted);
     int result;
-    if (chosen >= 0)
-        result = produce(p, names.paths[chosen], download_shards, err);
+    if (chosen)
+        result = produce(p, chosen, download_shards, err);
     else if (names.count == 0 && remote_has_safetensors(&p->remote))
         result = pull_converted(p, err);
     else

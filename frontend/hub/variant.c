@@ -61,7 +61,7 @@ char *variant_label(const char *name) {
 static bool matches(const char *name, const char *wanted) {
     if (path_has_suffix(wanted, ".gguf")) return strcasecmp(name, wanted) == 0;
     size_t size = strlen(wanted), quant_size;
-    if (starts_quant(wanted)) {
+    if (find_quant(wanted, &quant_size) == wanted && quant_size == size) {
         const char *quant = find_quant(name, &quant_size);
         return quant && quant_size == size && strncasecmp(quant, wanted, size) == 0;
     }
@@ -71,22 +71,21 @@ static bool matches(const char *name, const char *wanted) {
 }
 
 /* The shortest name is the plain model rather than a special edition, and whole if offered so. */
-static long choose_match(const struct hub_files *names, const char *wanted) {
-    long best = -1;
+static const char *choose_match(const struct hub_files *names, const char *wanted) {
+    const char *best = NULL;
     for (size_t i = 0; i < names->count; i++)
-        if (matches(names->paths[i], wanted) &&
-            (best < 0 || strlen(names->paths[i]) < strlen(names->paths[best])))
-            best = (long)i;
+        if (matches(names->paths[i], wanted) && (!best || strlen(names->paths[i]) < strlen(best)))
+            best = names->paths[i];
     return best;
 }
 
-long variant_choose(const struct hub_files *names, const char *wanted) {
+const char *variant_choose(const struct hub_files *names, const char *wanted) {
     if (wanted) return choose_match(names, wanted);
     for (size_t i = 0; i < ARRAY_SIZE(preferred); i++) {
-        long index = choose_match(names, preferred[i]);
-        if (index >= 0) return index;
+        const char *name = choose_match(names, preferred[i]);
+        if (name) return name;
     }
-    return names->count == 1 ? 0 : -1;
+    return names->count == 1 ? names->paths[0] : NULL;
 }
 
 char *variant_labels(const struct hub_files *names) {

@@ -12,9 +12,9 @@ bool variant_is_model(const char *name);
 /* The quantization in a name, such as "Q4_K_M", else the name itself. The caller frees it. */
 char *variant_label(const char *name);
 
-/* The index of the name that `wanted` asks for, or -1. It may be a quantization, a file's name or
+/* The one of `names` that `wanted` asks for, or NULL. It may be a quantization, a file's name or
  * a word in one; NULL takes the best that there is. Of equal names, the first wins. */
-long variant_choose(const struct hub_files *names, const char *wanted);
+const char *variant_choose(const struct hub_files *names, const char *wanted);
 
 /* "Q4_K_M, Q8_0, ...", for messages. The caller frees it. */
 char *variant_labels(const struct hub_files *names);

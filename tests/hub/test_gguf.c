@@ -160,7 +160,7 @@ static void places_tensors_alike_from_file_and_header(void **state) {
     const void *header = gguf_header(first, &size);
     assert_int_equal(size, at.header_end);
     struct gguf *both[] = {first, gguf_read_header(header, size, &err)};
-    for (size_t i = 0; i < ARRAY_SIZE(both); i++) {
+    for (size_t i = 0; i < 2; i++) {
         const struct gguf_tensor *t = gguf_tensors(both[i], &count);
         assert_int_equal(count, 2);
         assert_memory_equal(t->dims, ((uint64_t[]){32, 3, 1, 1}), sizeof t->dims);
