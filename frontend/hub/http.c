@@ -154,7 +154,7 @@ struct http *http_open(struct err *err) {
         return NULL;
     }
     set_certificates(curl);
-    curl_easy_setopt(curl, CURLOPT_USERAGENT, "ntx/" PACKAGE_VERSION);
+    curl_easy_setopt(curl, CURLOPT_USERAGENT, "ntx");
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, http->detail);
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)MAX_REDIRECTS);

@@ -73,9 +73,11 @@ static bool matches(const char *name, const char *wanted) {
 /* The shortest name is the plain model rather than a special edition, and whole if offered so. */
 static const char *choose_match(const struct hub_files *names, const char *wanted) {
     const char *best = NULL;
-    for (size_t i = 0; i < names->count; i++)
-        if (matches(names->paths[i], wanted) && (!best || strlen(names->paths[i]) < strlen(best)))
-            best = names->paths[i];
+    for (size_t i = 0; i < names->count; i++) {
+        const char *name = names->paths[i];
+        size_t size = strlen(name);
+        if (matches(name, wanted) && (!best || size < strlen(best))) best = name;
+    }
     return best;
 }
 
