@@ -5,6 +5,7 @@
 top=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 build=$(realpath -m "${NTX_BUILD:-$top/build}")
 cache=$(realpath -m "${NTX_TEST_CACHE:-${XDG_CACHE_HOME:-${HOME:-$build}/.cache}/ntx-tests}")
+jobs=${NTX_JOBS:-$(nproc)}
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
 die() {
@@ -144,15 +145,18 @@ configure_build() { locked "$build" configure_unlocked; }
 
 build_unlocked() {
     configure_unlocked
-    make -C "$build" -q </dev/null &>/dev/null && return
+    make -C "$build" -q "$@" </dev/null &>/dev/null && return
     say "building"
-    logged "$build/make.log" make -C "$build" -j"${NTX_JOBS:-$(nproc)}"
+    logged "$build/make.log" make -C "$build" -j"$jobs" "$@"
 }
 
-build_programs() { locked "$build" build_unlocked; }
+build_targets() { locked "$build" build_unlocked "$@"; }
 
 # make_value EXPRESSION: prints it as the configured Makefile expands it.
-make_value() { make -s -C "$build" --eval="value: ; \$(info $1)" value; }
+make_value() {
+    make -C "$build" Makefile </dev/null &>/dev/null # or its remaking would print into the value
+    make -s -C "$build" --eval="value: ; \$(info $1)" value
+}
 
 # Python
 

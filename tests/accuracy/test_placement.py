@@ -17,7 +17,7 @@ from tests.support.tiny import TinyModel
 TINY = TinyModel(
     n_layers=12, hidden=512, ffn=1536, n_heads=8, type="Q4_K", types={"attn_v": "Q6_K"}
 )
-TOKENS = np.random.default_rng(3).integers(TINY.n_vocab, size=78)
+TOKENS = np.random.default_rng(3).integers(TINY.n_vocab, size=72)
 PROMPT, DECODED = TOKENS[:60], TOKENS[60:]  # decoding enters a new page of the KV cache
 PLENTY = 2 << 30
 
@@ -34,15 +34,19 @@ def generate(worker):
     return np.concatenate([sequence.feed(PROMPT, n_rows=4), sequence.decode(DECODED)])
 
 
-def tiers_in_use(plan):
-    return {tier for tier, size in plan["weight_bytes"].items() if size}
-
-
 class Subject:
     """A model on a back end, the budgets of each of TIERS, and its logits when resident."""
 
     def __init__(self, ntx, path, backend):
         self.path, self.backend = path, backend
+        with serving(ntx, path, *self.options(PLENTY, PLENTY)) as worker:
+            # Of a resident model, only the embedding table is on the host.
+            self.table_bytes = worker.describe()["weight_bytes"]["ram"]
+            before = worker.stats()
+            self.logits = generate(worker)
+            for counter in ("h2d_bytes", "read_bytes"):
+                assert worker.stats()[counter] == before[counter]
+
         vram = self._halving_budget(ntx, "vram", "ram", lambda size: (size, PLENTY))
         ram = self._halving_budget(ntx, "ram", "storage", lambda size: (vram, size))
         self.budgets = {
@@ -51,9 +55,10 @@ class Subject:
             "half in storage": (vram, 0),
             "three tiers": (vram, ram),
         }
-        with serving(ntx, path, *self.options(*self.budgets["resident"])) as worker:
-            assert tiers_in_use(worker.describe()) == TIERS["resident"]
-            self.logits = generate(worker)
+
+    def tiers_in_use(self, plan):
+        """Those that hold more than the embedding table."""
+        return {t for t, size in plan["weight_bytes"].items() if size not in (0, self.table_bytes)}
 
     def options(self, vram, ram):
         return "--backend", self.backend, "-c", 256, "--vram", vram, "--ram", ram
@@ -65,7 +70,8 @@ class Subject:
             size = (low + high) // 2
             result = ntx.run("plan", "--json", "-m", self.path, *self.options(*budgets(size)))
             held = json.loads(result.stdout).get("weight_bytes")  # none if the size is refused
-            share = held[tier] / (held[tier] + held[next_tier]) if held else 0
+            here, there = (held[tier], held[next_tier] - self.table_bytes) if held else (0, 1)
+            share = here / (here + max(there, 1))
             if 0.35 < share < 0.65:
                 return size
             low, high = (size, high) if share < 0.5 else (low, size)
@@ -86,14 +92,15 @@ def check(ntx, subject, setup, *options, path=None):
     budgets = subject.options(*subject.budgets[setup])
     with serving(ntx, path or subject.path, *budgets, *options) as worker:
         plan, before = worker.describe(), worker.stats()
-        assert tiers_in_use(plan) == TIERS[setup]
+        assert subject.tiers_in_use(plan) == TIERS[setup]
         assert_same_bits(generate(worker), subject.logits)
         after = worker.stats()
 
     # Every pass moved its weights, but for the few that were on their way before we looked.
     held, n_passes = plan["weight_bytes"], len(DECODED)
-    assert after["h2d_bytes"] - before["h2d_bytes"] >= n_passes * (held["ram"] + held["storage"])
-    assert after["read_bytes"] - before["read_bytes"] >= n_passes * held["storage"]
+    stored_bytes = held["storage"] - subject.table_bytes
+    assert after["h2d_bytes"] - before["h2d_bytes"] >= n_passes * (held["ram"] + stored_bytes)
+    assert after["read_bytes"] - before["read_bytes"] >= n_passes * stored_bytes
     return plan
 
 
@@ -160,6 +167,6 @@ def test_replanning_in_the_middle_of_a_generation(ntx, subject, setups):
         sequence = worker.sequence()
         rows = [sequence.feed(PROMPT, n_rows=4)]
         for setup, tokens in zip(setups, np.split(DECODED, len(setups)), strict=True):
-            assert tiers_in_use(worker.replan(*subject.budgets[setup])) == TIERS[setup]
+            assert subject.tiers_in_use(worker.replan(*subject.budgets[setup])) == TIERS[setup]
             rows.append(sequence.decode(tokens))
     assert_same_bits(np.concatenate(rows), subject.logits)

@@ -48,7 +48,7 @@ def perform(ntx, model, options, n_prompt, n_decoded):
         tokens = np.random.default_rng(5).integers(plan["n_vocab"], size=N_PROMPT + N_DECODED)
         rows = [sequence.feed(tokens[:N_PROMPT], n_rows=2), sequence.decode(tokens[N_PROMPT:])]
         sequence.close()
-        bench = ntx.json("bench", "-p", n_prompt, "-n", n_decoded, timeout_s=300)
+        bench = ntx.json("bench", "-p", n_prompt, "-n", n_decoded, "-r", 1, timeout_s=300)
     return Run(plan, np.concatenate(rows), bench, peaks)
 
 
@@ -78,9 +78,8 @@ def run(ntx, runs, capsys):
 @pytest.mark.parametrize("setup", ["RAM", "storage"])
 def test_logits_equal_the_resident_ones(run, setup):
     resident, tiered = run("resident"), run(setup)
-    assert resident.plan["weight_bytes"]["storage"] == 0
-    assert resident.plan["weight_bytes"]["ram"] == 0 or BACKEND == "cpu"
-    assert tiered.plan["weight_bytes"]["ram"] > 0
+    assert resident.plan["staging_bytes"] == 0 < tiered.plan["staging_bytes"]
+    assert tiered.plan["weight_bytes"]["ram"] > resident.plan["weight_bytes"]["ram"]
     assert (tiered.plan["weight_bytes"]["storage"] > 0) == (setup == "storage")
     assert len(np.unique(resident.logits, axis=0)) == len(resident.logits)
     assert_same_bits(tiered.logits, resident.logits)

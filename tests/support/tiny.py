@@ -49,9 +49,10 @@ class Tensor:
         def scaled(factor):
             for at, ratio in K_QUANT_SCALES[type].items():
                 blocks[:, at : at + 2] = (scales * factor * ratio).astype("<f2").view(np.uint8)
-            return cls(blocks.reshape(*shape[:-1], -1), type)
+            return blocks
 
-        return scaled(spread / scaled(1).values().std())
+        unit_spread = cls(scaled(1)[:512], type).values().std()
+        return cls(scaled(spread / unit_spread).reshape(*shape[:-1], -1), type)
 
     def values(self):
         return gguf.dequantize(self.data, GGMLQuantizationType[self.type]).astype(np.float64)
