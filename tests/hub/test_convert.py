@@ -32,9 +32,8 @@ def tokenize(ntx, path, text):
     return json.loads(ntx.ok("tokenize", "-m", path, input=text).stdout)
 
 
-def reference_tokens(tokenizer, text, folder):
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return list(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
+def reference_tokens(tokenizer, text):
+    return list(Tokenizer.from_str(json.dumps(tokenizer)).compile().encode(text).ids)
 
 
 def expected_tensors(repo, dtype, target):
@@ -118,7 +117,7 @@ def test_llama3_scaling_becomes_rope_freqs(ntx, hub, key):
 
 
 @pytest.mark.parametrize("pre", repository.PRE_TOKENIZERS)
-def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, tmp_path, pre):
+def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, pre):
     tokenizer = repository.byte_level_tokenizer(pre)
     text, bos = (
         {"Sequence": {"id": "A", "type_id": 0}},
@@ -132,9 +131,7 @@ def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, tmp_path, pre
     }
     path = convert(ntx, hub, Repository(tokenizer).files())
     assert metadata(path)["tokenizer.ggml.pre"] == pre
-    assert tokenize(ntx, path, TEXT + "</s>") == reference_tokens(
-        tokenizer, TEXT + "</s>", tmp_path
-    )
+    assert tokenize(ntx, path, TEXT + "</s>") == reference_tokens(tokenizer, TEXT + "</s>")
 
 
 def sentencepiece_tokenizer(vocab, scores):
@@ -169,12 +166,12 @@ def test_llama2_vocabulary_passes_llama_cpps_vectors(ntx, hub, shared):
         assert tokenize(ntx, path, case) == [int(word) for word in line.split()]
 
 
-def test_sentencepiece_needs_every_merge(ntx, hub, tmp_path):
+def test_sentencepiece_needs_every_merge(ntx, hub):
     pieces = ["bc", "ab", "▁a", "abc", "▁abc", "▁", "a", "b", "c"]
     vocab = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     tokenizer = sentencepiece_tokenizer(vocab, range(0, -len(vocab), -1))
     path, text = convert(ntx, hub, Repository(tokenizer).files()), "abc cab  abbc é"
-    assert tokenize(ntx, path, text) == reference_tokens(tokenizer, text, tmp_path)
+    assert tokenize(ntx, path, text) == reference_tokens(tokenizer, text)
 
     tokenizer["model"]["merges"].remove(["a", "bc"])
     hub.files = Repository(tokenizer).files()
