@@ -93,7 +93,8 @@ static size_t query_at(const struct queries *qs, uint32_t i) {
 
 static void load_queries(struct queries *qs) {
     const struct kern_attention *op = qs->job->op;
-    size_t width = qs->job->width, count = (size_t)qs->n_tokens * qs->n_heads;
+    size_t width = qs->job->width;
+    uint32_t count = qs->n_tokens * qs->n_heads;
     for (uint32_t i = 0; i < count; i++) {
         float *row = qs->q + i * width, scale = op->scale;
         widen(qs->job, op->q + query_at(qs, i), row);

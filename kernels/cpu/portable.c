@@ -7,6 +7,8 @@
 
 enum { LANES = 8, HALF_GROUP = GROUP_COLS / 2 };
 
+/* Compilers map this to any processor's vectors, but will not vectorize shifts of bytes unasked. */
+typedef uint64_t word_pair __attribute__((vector_size(16)));
 #define EACH_BYTE UINT64_C(0x0101010101010101)
 
 static void normalize(const float *x, const float *gain, float eps, float *out, uint32_t n_cols) {
@@ -24,8 +26,8 @@ static void quantize(const float x[TILE_COLS], struct tile *tile) {
         float most = float_from_bits(most_bits), factor = most >= GROUP_FLOOR ? 127 / most : 0;
         int sums[2] = {0};
         for (size_t i = 0; i < GROUP_COLS; i++) {
-            int q = (int8_t)lrintf(x[i] * factor);
-            tile->q[g * GROUP_COLS + i] = (int8_t)q;
+            int8_t q = (int8_t)lrintf(x[i] * factor);
+            tile->q[g * GROUP_COLS + i] = q;
             sums[i / HALF_GROUP] += q;
         }
         tile->scales[g] = most / 127;
@@ -46,27 +48,26 @@ static void set_scale(struct group *w, float scale, float offset) {
     w->offset = offset;
 }
 
-/* Takes `width` bits from bit `from` of each source byte and sets them at bit `to` of each q. Whole
- * words shift as well as bytes do, and more processors have a vector instruction for them. */
+/* Takes `width` bits from bit `from` of each source byte and sets them at bit `to` of each q. */
 static inline void add_bits(int8_t *q, const void *source, size_t count, size_t from, int width,
                             int to) {
-    uint64_t mask = EACH_BYTE * ((1u << width) - 1), bits[2], words[2];
-    for (size_t at = 0; at < count; at += sizeof words) {
-        memcpy(bits, (const char *)source + at, sizeof bits);
-        memcpy(words, q + at, sizeof words);
-        for (int i = 0; i < 2; i++) words[i] |= (bits[i] >> from & mask) << to;
-        memcpy(q + at, words, sizeof words);
+    for (size_t at = 0; at < count; at += sizeof(word_pair)) {
+        word_pair bits, words;
+        memcpy(&bits, (const char *)source + at, sizeof bits);
+        memcpy(&words, q + at, sizeof words);
+        words |= (bits >> from & EACH_BYTE * ((1u << width) - 1)) << to;
+        memcpy(q + at, &words, sizeof words);
     }
 }
 
 static inline void unpack_nibbles(struct group *w, const uint8_t *q, const uint8_t *high) {
     add_bits(w->q, q, HALF_GROUP, 0, 4, 0);
     add_bits(w->q + HALF_GROUP, q, HALF_GROUP, 4, 4, 0);
-    for (size_t at = 0; high && at < GROUP_COLS; at += HALF_GROUP) {
-        uint64_t spread[2]; /* byte j keeps bit j, and the addition carries that up to bit 7 */
-        for (int i = 0; i < 2; i++)
-            spread[i] = (EACH_BYTE * *high++ & 0x8040201008040201) + EACH_BYTE * 0x7f;
-        add_bits(w->q + at, spread, HALF_GROUP, 7, 1, 4);
+    for (size_t at = 0; high && at < GROUP_COLS; at += HALF_GROUP, high += 2) {
+        /* Byte j keeps bit j, and the addition carries that up to bit 7. */
+        word_pair spread = {EACH_BYTE * high[0], EACH_BYTE * high[1]};
+        spread = (spread & 0x8040201008040201) + EACH_BYTE * 0x7f;
+        add_bits(w->q + at, &spread, HALF_GROUP, 7, 1, 4);
     }
 }
 

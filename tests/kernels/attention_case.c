@@ -308,7 +308,7 @@ static void check_span(const struct attention_case *c, const struct rig *rig, co
                        const struct kern_span *span, const float *out, struct verdict *verdict) {
     size_t n_slots = span->first_slot + span->n_tokens, size = c->op.kv.head_size;
     uint32_t n_heads = c->op.n_heads, n_queries = span->n_tokens * n_heads;
-    uint64_t one_in = div_up(n_queries * n_slots * size, REFERENCE_TERMS), seed = n_slots;
+    uint64_t one_in = 1 + n_queries * n_slots * size / REFERENCE_TERMS, seed = n_slots;
     struct key *keys = xcalloc(n_slots, sizeof *keys);
     for (uint32_t query = 0; query < n_queries; query++) {
         size_t at = ((size_t)span->first_token * n_heads + query) * size;

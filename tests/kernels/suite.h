@@ -17,8 +17,8 @@
 #include "shared/util.h"
 #include "tests/kernels/rig.h"
 
-#define foreach(item, array)                                                                       \
-    for (__typeof__(&*(array)) item = (array); (item) < (array) + ARRAY_SIZE(array); (item)++)
+/* `item` points to each element in turn. */
+#define foreach(item, array) for (__auto_type(item) = (array); (item) < (&(array))[1]; (item)++)
 
 /* Each test's state is the rig. */
 int suite_main(int argc, char **argv, const struct CMUnitTest *tests, size_t n_tests);
