@@ -45,7 +45,7 @@ static struct io_reply await_reply(struct channel *channel) {
 }
 
 static uint32_t new_raw_region(struct channel *channel, uint64_t size_bytes) {
-    send_request(channel, (struct io_request){IO_REGION_NEW, .new_region = {size_bytes}});
+    send_request(channel, (struct io_request){IO_REGION_NEW, .new_region.size_bytes = size_bytes});
     struct io_reply reply = await_reply(channel);
     assert_false(reply.has_failed);
     return reply.region;
@@ -87,16 +87,23 @@ TEST(a_request_that_makes_no_sense_fails_alone) {
     assert_others_are_served();
 }
 
+enum { N_READS = 200, READ_BYTES = 256 << 10 };
+
+static void send_reads(struct channel *channel, uint32_t region, uint64_t count) {
+    for (uint64_t i = 0; i < count; i++)
+        send_request(channel, (struct io_request){IO_READ, .read = {.region = region,
+                                                                    .at = i * READ_BYTES,
+                                                                    .size_bytes = READ_BYTES}});
+}
+
 TEST(a_region_is_freed_only_after_its_reads) {
-    enum { N_READS = 100 };
     start("direct");
     struct channel *channel = connect_raw();
-    uint32_t region = new_raw_region(channel, IO_MAX_READ_BYTES);
-    struct io_request read = {IO_READ, .read = {.region = region, .size_bytes = IO_MAX_READ_BYTES}};
-    for (int i = 0; i < N_READS; i++) send_request(channel, read);
+    uint32_t region = new_raw_region(channel, (uint64_t)N_READS * READ_BYTES);
+    send_reads(channel, region, N_READS);
     send_request(channel, (struct io_request){IO_REGION_FREE, .region = region});
     send_request(channel, (struct io_request){IO_REGION_FREE, .region = region});
-    send_request(channel, read);
+    send_reads(channel, region, 1);
     int n_read = 0, n_refused = 0;
     for (int i = 0; i < N_READS + 3; i++) {
         struct io_reply reply = await_reply(channel);
@@ -114,13 +121,11 @@ TEST(a_region_is_freed_only_after_its_reads) {
 /* Leaves reads and reservations under way. */
 static struct channel *connect_busy_peer(void) {
     struct channel *channel = connect_raw();
-    uint32_t region = new_raw_region(channel, IO_MAX_READ_BYTES);
+    uint32_t region = new_raw_region(channel, (uint64_t)N_READS * READ_BYTES);
     for (int i = 0; i < 4; i++)
-        send_request(channel, (struct io_request){IO_REGION_NEW, .new_region = {64 * MIB}});
-    for (int i = 0; i < 200; i++)
         send_request(channel,
-                     (struct io_request){
-                         IO_READ, .read = {.region = region, .size_bytes = IO_MAX_READ_BYTES}});
+                     (struct io_request){IO_REGION_NEW, .new_region.size_bytes = 64 * MIB});
+    send_reads(channel, region, N_READS);
     return channel;
 }
 
@@ -140,7 +145,7 @@ TEST(a_peer_that_dies_at_work_leaves_nothing_behind) {
             assert_int_equal(await_exit(peer), 128 + SIGKILL);
         }
         assert_others_are_served();
-        for (int ms = 0; ms < PATIENCE_MS && !holds_only(n_descriptors); ms++) usleep(1000);
+        for (int ms = 0; ms < PATIENCE_MS && !holds_only(n_descriptors); ms += 20) usleep(20000);
         assert_true(holds_only(n_descriptors));
         rig_stop();
     }

@@ -4,12 +4,11 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "shared/util.h"
-#include "tests/io/forbid.h"
 #include "tests/io/rig.h"
 
 enum { MODEL_BYTES = 20 << 20, MAX_BATCH = 1500 };
@@ -72,7 +71,7 @@ TEST(a_writable_region_is_a_memfd) {
 }
 
 static bool forbid_huge_pages(void) {
-    return forbid_call(SYS_madvise, EINVAL);
+    return prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0;
 }
 
 TEST(every_page_exists_before_the_first_read_with_or_without_huge_pages) {
