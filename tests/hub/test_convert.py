@@ -32,6 +32,18 @@ def tokenize(ntx, path, text):
     return json.loads(ntx.ok("tokenize", "-m", path, input=text).stdout)
 
 
+@pytest.fixture(params=["1.0", "2.0"])
+def in_format(request):
+    """Gives a tokenizer.json of version 1.0 as it is, or as the tokenizers package saves it."""
+
+    def resave(tokenizer):
+        saved = json.loads(Tokenizer.from_str(json.dumps(tokenizer)).to_str())
+        assert saved["version"] == request.param
+        return saved
+
+    return resave if request.param == "2.0" else dict
+
+
 def reference_tokens(tokenizer, text):
     return list(Tokenizer.from_str(json.dumps(tokenizer)).compile().encode(text).ids)
 
@@ -117,7 +129,7 @@ def test_llama3_scaling_becomes_rope_freqs(ntx, hub, key):
 
 
 @pytest.mark.parametrize("pre", repository.PRE_TOKENIZERS)
-def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, pre):
+def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, in_format, pre):
     tokenizer = repository.byte_level_tokenizer(pre)
     text, bos = (
         {"Sequence": {"id": "A", "type_id": 0}},
@@ -129,7 +141,7 @@ def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, pre):
         "pair": [bos, text, {"Sequence": {"id": "B", "type_id": 1}}],
         "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
     }
-    path = convert(ntx, hub, Repository(tokenizer).files())
+    path = convert(ntx, hub, Repository(in_format(tokenizer)).files())
     assert metadata(path)["tokenizer.ggml.pre"] == pre
     assert tokenize(ntx, path, TEXT + "</s>") == reference_tokens(tokenizer, TEXT + "</s>")
 
@@ -166,11 +178,15 @@ def test_llama2_vocabulary_passes_llama_cpps_vectors(ntx, hub, shared):
         assert tokenize(ntx, path, case) == [int(word) for word in line.split()]
 
 
-def test_sentencepiece_needs_every_merge(ntx, hub):
+@pytest.mark.parametrize("prepend", [None, "first", "never"])
+def test_sentencepiece_needs_every_merge(ntx, hub, in_format, prepend):
     pieces = ["bc", "ab", "▁a", "abc", "▁abc", "▁", "a", "b", "c"]
     vocab = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     tokenizer = sentencepiece_tokenizer(vocab, range(0, -len(vocab), -1))
-    path, text = convert(ntx, hub, Repository(tokenizer).files()), "abc cab  abbc é"
+    if prepend:
+        metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend}
+        tokenizer |= {"normalizer": None, "pre_tokenizer": metaspace | {"split": False}}
+    path, text = convert(ntx, hub, Repository(in_format(tokenizer)).files()), "abc cab  abbc é"
     assert tokenize(ntx, path, text) == reference_tokens(tokenizer, text)
 
     tokenizer["model"]["merges"].remove(["a", "bc"])

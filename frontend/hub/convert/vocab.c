@@ -49,7 +49,9 @@ static bool is_byte_token(const char *text) {
 static int set_added_token(struct vocab *v, const json_t *id, const json_t *added,
                            struct err *err) {
     const char *text = json_text(added, "content");
-    enum token_type type = json_is_true(json_given(added, "special")) ? CONTROL : USER_DEFINED;
+    bool is_control =
+        json_is_true(json_given(added, "special")) || json_is_true(json_given(added, "control"));
+    enum token_type type = is_control ? CONTROL : USER_DEFINED;
     if (v->scheme.is_sentencepiece && json_text_is(v->model, "unk_token", text)) type = UNKNOWN;
     return set_token(v, id, text, type, err);
 }
@@ -195,6 +197,9 @@ static int64_t find_added_by_template(const struct vocab *v, bool at_end) {
             processor = json_array_get(steps, i);
     const json_t *parts = json_given(processor, "single");
     const json_t *part = json_array_get(parts, at_end ? json_array_size(parts) - 1 : 0);
+    uint64_t id; /* version 2.0 of the format gives ids instead of names */
+    if (json_whole(json_array_get(json_given(part, "ids"), 0), v->count - 1, &id))
+        return (int64_t)id;
     return find_token(v, json_text(json_given(part, "SpecialToken"), "id"));
 }
 
