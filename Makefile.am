@@ -28,6 +28,7 @@ include tests/kernels/local.mk
 include tests/io/local.mk
 include tests/text/local.mk
 include tests/hub/local.mk
+include tests/cli/local.mk
 include tests/worker/local.mk
 include tests/tools/local.mk
 endif

@@ -4,6 +4,7 @@
 
 #include "frontend/cli/output.h"
 #include "frontend/commands/commands.h"
+#include "frontend/commands/setup.h"
 #include "shared/util.h"
 
 static json_t *plan_json(const struct work_model *model) {
@@ -27,7 +28,7 @@ static void print_plan(const struct work_model *model) {
     const uint64_t *weights = model->weight_bytes;
     printf("model      ");
     output_name(model->source_name);
-    printf("\nback end   %s (%s), reading with --io %s\n", model->backend, model->device,
+    printf("\ndevice     %s, with --backend %s --io %s\n", model->device, model->backend,
            model->io_method);
     printf("context    %u tokens (trained for %u)\n", model->ctx_size, model->train_ctx_size);
     printf("weights    %s in VRAM, %s in RAM, %s on storage\n",
@@ -67,9 +68,19 @@ int command_replan(struct session *session, const struct options *options, struc
     return status < 0 ? -1 : report_plan(client, options, err);
 }
 
+/* Better now than from every command after minutes of loading. */
+static int check_tokenizer(const struct client *client, struct err *err) {
+    struct gguf *header = client_read_header(client, err);
+    struct tokenizer *tokenizer = header ? setup_tokenizer(client, header, err) : NULL;
+    int status = tokenizer ? 0 : -1;
+    tokenizer_free(tokenizer);
+    gguf_free(header);
+    return status;
+}
+
 int command_up(struct session *session, const struct options *options, struct err *err) {
     struct client *client = session_connect(session, options, err);
-    if (!client || session_await(session, err) < 0) return -1;
+    if (!client || check_tokenizer(client, err) < 0 || session_await(session, err) < 0) return -1;
     const struct work_model *model = client_model(client);
     if (is_given(options->json) && output_json(plan_json(model), err) < 0) return -1;
     log_note("%s is up; `ntx down` stops it", model->source_name);

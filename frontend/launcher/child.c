@@ -19,7 +19,7 @@
 
 enum {
     DISMISS_GRACE_MS = 10000,
-    SIGNAL_GRACE_MS = 500, /* enough to print what there is, and too short to feel like a hang */
+    HURRIED_GRACE_MS = 500, /* after a signal: a daemon has nothing to save */
 };
 
 /* The list keeps its first place for the program's path, and ends in NULL. */
@@ -139,9 +139,10 @@ bool child_is_running(struct child *child) {
     return child->pid != 0;
 }
 
-void child_finish(struct child *child, uint64_t deadline_ns) {
+void child_finish(struct child *child, unsigned grace_ms, unsigned hurried_grace_ms) {
+    uint64_t deadline_ns = signals_deadline(grace_ms);
     while (child_is_running(child)) {
-        if (signals_stop()) deadline_ns = min_u64(deadline_ns, signals_deadline(SIGNAL_GRACE_MS));
+        if (signals_stop()) deadline_ns = min_u64(deadline_ns, signals_deadline(hurried_grace_ms));
         if (now_ns() < deadline_ns) {
             signals_wait(-1, deadline_ns);
             continue;
@@ -157,7 +158,7 @@ void child_finish(struct child *child, uint64_t deadline_ns) {
 void child_dismiss(struct child *child) {
     if (child->link >= 0) close(child->link);
     child->link = -1;
-    child_finish(child, signals_deadline(DISMISS_GRACE_MS));
+    child_finish(child, DISMISS_GRACE_MS, HURRIED_GRACE_MS);
 }
 
 int child_check_crash(const struct child *child, struct err *err) {

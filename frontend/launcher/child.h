@@ -5,7 +5,6 @@
 
 #include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
 #include <sys/types.h>
 
 #include "shared/err.h"
@@ -44,8 +43,8 @@ int child_check_report(struct child *child, struct err *err);
 /* Never blocks. */
 bool child_is_running(struct child *child);
 
-/* Waits until the child ends, and kills it at the deadline, or soon after a signal to stop. */
-void child_finish(struct child *child, uint64_t deadline_ns);
+/* Waits until the child ends. Kills it after `grace_ms`, or `hurried_grace_ms` after a signal. */
+void child_finish(struct child *child, unsigned grace_ms, unsigned hurried_grace_ms);
 
 /* Closes the socket, which asks a daemon to exit, and waits as child_finish does. */
 void child_dismiss(struct child *child);

@@ -7,11 +7,14 @@
 #include "frontend/launcher/child.h"
 #include "frontend/launcher/signals.h"
 
+/* Time for an interrupted frontend to print what it has; its reader may never take it. */
+enum { PRINT_GRACE_MS = 2000 };
+
 static void supervise(struct child *frontend) {
     while (child_is_running(frontend) && !signals_stop()) signals_wait(-1, SIGNALS_NO_DEADLINE);
     /* The terminal signals us both, but `kill` only the launcher. */
     if (child_is_running(frontend)) kill(frontend->pid, signals_stop());
-    child_finish(frontend, SIGNALS_NO_DEADLINE);
+    child_finish(frontend, PRINT_GRACE_MS, PRINT_GRACE_MS);
 }
 
 static int judge(struct child *frontend, struct err *err) {

@@ -1,0 +1,86 @@
+"""`ntx bench` and `ntx perplexity`."""
+
+import math
+import re
+import subprocess
+
+import pytest
+
+from tests.cli.models import N_VOCAB, SCRIPTED_LOGIT, byte_tokens, write_scripted
+from tests.support.places import SOURCE
+from tests.support.programs import assert_refused
+from tests.support.tiny import TinyModel
+
+CPU = ("--backend", "cpu")
+
+
+def test_bench_gives_null_for_what_it_skips(ntx, tiny_model):
+    with ntx.up(tiny_model):
+        prefill = ntx.json("bench", "-p", 32, "-n", 0)
+        decode = ntx.json("bench", "-p", 0, "-n", 8)
+        text = ntx.ok("bench", "-r", 2).stdout
+    assert prefill["prefill_tok_s"] > 0
+    assert [prefill[k] for k in ("decode_tok_s", "pass_ms", "h2d_gb_s", "storage_gb_s")] == [
+        None
+    ] * 4
+    assert decode["prefill_tok_s"] is None
+    assert decode["storage_gb_s"] == 0
+    assert re.match(r"prefill .* 512 tokens\)\ndecode .* 128 tokens\)\npass ", text)
+
+
+def test_bench_rates_agree_with_the_plan(ntx, tmp_path):
+    model = TinyModel(n_layers=24, type="F32").write(tmp_path / "m.gguf")
+    with ntx.up(model, "--vram", "40M", "--ram", 0, "-c", 512, *CPU):
+        streamed = ntx.json("plan")["weight_bytes"]["storage"]
+        result = ntx.json("bench", "-p", 8, "-n", 20, "-d", 70, "-r", 1, "--parallel", 4)
+    pass_s = result["pass_ms"] / 1000
+    # Four tokens a pass, but on a busy machine a sequence can come too late for one.
+    assert 2 < round(result["decode_tok_s"] * pass_s, 6) <= 4
+    # Less than a pass, of 20, is read ahead at either end.
+    assert result["h2d_gb_s"] * 1e9 * pass_s == pytest.approx(streamed, rel=0.1)
+    assert result["storage_gb_s"] * 1e9 * pass_s == pytest.approx(streamed, rel=0.1)
+    assert result["h2d_ceiling_gb_s"] > 0
+    assert result["storage_ceiling_gb_s"] > 0
+
+
+def test_bench_finds_the_context_it_needs(ntx, endless_model):
+    command = ("bench", "-m", endless_model, "-d", 4090, "-p", 0, "-n", 16, "-r", 1, *CPU)
+    assert ntx.json(*command)["decode_tok_s"] > 0
+    assert_refused(ntx.run(*command, "-c", 4100), 4106, 4100, status=1)
+
+
+@pytest.mark.parametrize("chunk", [16, 2500])
+def test_perplexity_scores_the_second_half_of_each_chunk(ntx, tmp_path, chunk):
+    """The model expects "#$%" for ever, so the text's surprises can be counted."""
+    write_scripted(tmp_path / "m.gguf", byte_tokens("#$%"))
+    text = "".join("&" if n % 7 == 0 else "#$%"[n % 3] for n in range(3 * chunk + 5))
+    result = ntx.json("perplexity", "-m", tmp_path / "m.gguf", "-c", chunk, input=text)
+
+    tokens = "^ " + text  # BOS and the leading space
+    scored = [n for n in range(3 * chunk) if n % chunk > chunk // 2]
+    n_expected = sum(tokens[n] == {"#": "$", "$": "%"}.get(tokens[n - 1], "#") for n in scored)
+    log_sum = math.log(math.exp(SCRIPTED_LOGIT) + N_VOCAB - 1)
+    mean_loss = log_sum - SCRIPTED_LOGIT * n_expected / len(scored)
+    assert (result["chunks"], result["scored_tokens"]) == (3, len(scored))
+    # Half precision on a GPU; one token more or less would move the smaller case by 5%.
+    assert math.log(result["perplexity"]) == pytest.approx(mean_loss, rel=1e-3)
+
+
+def test_perplexity_equals_llama_cpps(ntx, llama_cpp, tmp_path):
+    model = TinyModel(type="F32").write(tmp_path / "m.gguf")
+    text = tmp_path / "text.txt"
+    text.write_text((SOURCE / "LICENSE").read_text().replace("\n", "</s>\\n\n"))
+    options = ["-m", model, "-f", text, "-c", "64", "--chunks", "12"]
+    theirs = subprocess.run(
+        [llama_cpp / "llama-perplexity", *options, "-t", "1"], capture_output=True, text=True
+    )
+    value, error = re.search(r"PPL = (\S+) \+/- (\S+)", theirs.stdout + theirs.stderr).groups()
+    ours = ntx.json("perplexity", *options, *CPU)
+    # Only rounding differs with F32 weights. Any change of method moves it by a percent or more.
+    assert ours["perplexity"] == pytest.approx(float(value), rel=1e-3)
+    assert ours["standard_error"] == pytest.approx(float(error), rel=1e-3)
+
+
+def test_perplexity_needs_two_chunks(ntx, tiny_model):
+    result = ntx.run("perplexity", "-m", tiny_model, *CPU, input="#" * 1000)
+    assert_refused(result, 1002, 1024, status=1)

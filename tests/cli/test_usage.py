@@ -1,0 +1,117 @@
+"""The command line: help, spellings and refusals."""
+
+import json
+import re
+
+import pytest
+
+from tests.cli.terminal import Terminal
+from tests.support.places import SOURCE
+from tests.support.programs import assert_refused
+
+COMMANDS = "run up down status plan replan bench perplexity tokenize pull list".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("frobnicate", ["unknown command", "frobnicate"]),
+        ("--frobnicate 3", ["unknown option", "--frobnicate"]),
+        ("run stray", ["stray"]),
+        ("run --worker @a", ["unknown option"]),
+        ("-m", ["-m needs a value"]),
+        ("--ignore-eos=1", ["takes no value"]),
+        ("-n many", ["-n", "many"]),
+        ("-n -2", ["-n", "-1"]),
+        ("-n 99999999999999999999", ["-n"]),
+        ("--top-p 1.5", ["--top-p", "0 to 1"]),
+        ("--temp nan", ["--temp"]),
+        ("--temp -1", ["--temp"]),
+        ("--repeat-penalty 0", ["--repeat-penalty"]),
+        ("--vram 24Q", ["--vram", "24G"]),
+        ("--ram -1", ["--ram"]),
+        ("--backend metal", ["auto|cuda|cpu"]),
+        ("--backend auto|cuda", ["--backend"]),
+        ("--io fast", ["mmap"]),
+        ("--threads 0", ["--threads"]),
+        ("--cpu-share 0.5", ["--cpu-share", "no share"]),
+        ("-c 2000000", ["-c", "1048576"]),
+        ("-t 8", ["--threads", "--temp"]),
+        ("bench -t 16", ["--threads"]),
+        ("perplexity -t 2", ["--threads"]),
+        ("-ngl 99", ["-ngl", "--vram"]),
+        ("-ot exps=CPU", ["--vram"]),
+        ("bench -ncmoe 3", ["--vram"]),
+        ("-p a -f b", ["-p", "-f"]),
+        ("-m a -hf b/c", ["-m", "-hf"]),
+        ("--model=", ["empty"]),
+        ("-p a --logprobs 2", ["--json"]),
+        ("-p a --stop=", ["--stop"]),
+        ("-p a" + " --stop x" * 65, ["64"]),
+        ("-p a", ["-m MODEL", "ntx up"]),
+        ("list --top-k 3", ["--top-k", "list"]),
+        ("up", ["-m"]),
+        ("replan", ["--vram", "--ram"]),
+        ("bench -p 0 -n 0", ["nothing"]),
+        ("bench --parallel 65", ["64"]),
+        ("perplexity --chunks 0", ["--chunks"]),
+        ("pull a b", ["'b'"]),
+    ],
+)
+def test_wrong_usage_is_one_line_and_status_2(ntx, line, words):
+    assert assert_refused(ntx.run(*line.split()), *words, status=2).startswith("ntx: ")
+
+
+def test_json_errors_stay_valid_whatever_the_text(ntx):
+    result = ntx.run("--bad", "--json")
+    assert result.returncode == 2
+    assert result.stderr == f"ntx: {json.loads(result.stdout)['error']}\n"
+
+    result = ntx.run("-m", b'/no/"caf\xe9\\\n\x1b.gguf', "-p", "a", "--json", binary=True)
+    assert result.returncode == 1
+    assert '"caf\ufffd\\??.gguf' in json.loads(result.stdout.decode())["error"]
+    assert result.stderr.count(b"\n") == 1
+
+
+def test_a_value_may_look_like_an_option_or_a_command(ntx, tiny_model):
+    for prompt in ("--json", "status"):
+        ids = json.loads(ntx.ok("tokenize", "-m", tiny_model, input=prompt).stdout)
+        assert ntx.json("-p", prompt, "-m", tiny_model, "run", "-n=1")["prompt_ids"] == ids
+
+
+def test_other_programs_spellings(ntx, tiny_model):
+    common = ("-m", tiny_model, "-p", "the", "--ignore-eos")
+    ours = ntx.json(*common, "--n-tokens", 8, "--seed", 5, "--temperature", 1.5)
+    theirs = ntx.json(*common, "--n-predict", 8, "-s", 5, "-t", 1.5, "--streaming", "--no-spec")
+    assert ours["output_ids"] == theirs["output_ids"]
+    assert ntx.json("--benchmark", "-m", tiny_model, "-n", 2, "-p", 0, "--cpu-share", 0)["pass_ms"]
+    assert_refused(ntx.run("-hf", "org/repo", "--offline", "-p", "a"), "org/repo", status=1)
+
+
+def test_a_bare_ntx_does_not_wait_for_the_keyboard(ntx):
+    with Terminal(ntx) as terminal:
+        assert terminal.finish() == 2
+    assert "--help" in terminal.screen()[0]
+
+
+@pytest.mark.parametrize("program", ["ntx", "ntx-frontend"])
+def test_version_and_help(ntx, program):
+    assert re.fullmatch(rf"{program} \d+\.\d+\.\d+\n", ntx.ok("--version", program=program).stdout)
+    lines = ntx.ok("--help", program=program).stdout.splitlines()
+    assert lines[0].startswith(f"Usage: {program} ")
+    assert max(map(len, lines)) <= 100
+
+
+def test_a_commands_help_has_its_own_options(ntx):
+    text = ntx.ok("bench", "--help").stdout
+    assert "--parallel" in text
+    assert "--stop" not in text
+
+
+def test_the_manual_covers_every_command_and_option(ntx):
+    manual = (SOURCE / "docs/commands.md").read_text()
+    text = ntx.ok("--help").stdout
+    assert re.findall(r"^  ([a-z]+) ", text, re.MULTILINE) == COMMANDS
+    assert [command for command in COMMANDS if f"`ntx {command}" not in manual] == []
+    pattern = r"(?<![\w-])--?[a-z][a-z-]*"
+    assert set(re.findall(pattern, text)) - set(re.findall(pattern, manual)) == set()
