@@ -8,6 +8,7 @@
 
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
+#include "frontend/cli/output.h"
 #include "shared/util.h"
 
 /* A hang-up is left out: with the terminal gone there is nothing to finish. */
@@ -16,10 +17,11 @@ static const int stop_signals[] = {SIGINT, SIGTERM};
 struct session {
     uv_loop_t loop;
     uv_signal_t signals[ARRAY_SIZE(stop_signals)];
-    uv_poll_t channel;
+    uv_poll_t channel, notes;
     uv_timer_t repaint;
 
     struct client *client;
+    int notes_fd; /* or -1 */
     int signal_number;
     struct progress bar;
     struct client_progress bar_feed;
@@ -97,6 +99,7 @@ static int watch(struct session *session, struct err *err) {
 
 struct client *session_connect(struct session *session, const struct options *options,
                                struct err *err) {
+    session->notes_fd = (int)integer_or(options->notes_fd, -1);
     session->client = is_given(options->worker) ? client_connect(options->worker.text, err)
                                                 : attach(options, err);
     return session->client && watch(session, err) == 0 ? session->client : NULL;
@@ -130,7 +133,21 @@ void session_end_progress(struct session *session) {
     progress_end(&session->bar);
 }
 
+static void on_notes(uv_poll_t *handle, int status, int events) {
+    (void)status, (void)events;
+    struct session *session = handle->loop->data;
+    if (!output_relay_notes(session->notes_fd)) uv_poll_stop(handle);
+}
+
+static int show_notes(struct session *session, struct err *err) {
+    if (session->notes_fd < 0) return 0;
+    int status = uv_poll_init(&session->loop, &session->notes, session->notes_fd);
+    if (status == 0) status = uv_poll_start(&session->notes, UV_READABLE, on_notes);
+    return status < 0 ? loop_failed(status, err) : 0;
+}
+
 int session_await(struct session *session, struct err *err) {
+    if (show_notes(session, err) < 0) return -1;
     int status = client_await(session->client,
                               session_begin_progress(session, "loading", PROGRESS_BYTES, 0), err);
     session_end_progress(session);

@@ -66,7 +66,8 @@ struct options {
     struct setting ctx_size, io;
     struct setting n_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, ignore_eos;
     struct setting json, logprobs, quiet, verbose, help, version;
-    struct setting worker, model_file, launcher_fd; /* from the launcher to the frontend */
+    struct setting worker, model_file, launcher_fd,
+        notes_fd; /* from the launcher to the frontend */
 };
 
 /* Points into `argv`. Fails with OUTCOME_USAGE; `json` is right even then, so that the failure can

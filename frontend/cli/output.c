@@ -106,6 +106,17 @@ void output_end_text(void) {
     is_mid_line = false;
 }
 
+bool output_relay_notes(int fd) {
+    char notes[4096];
+    ssize_t size;
+    for (bool is_first = true; (size = read(fd, notes, sizeof notes)) > 0; is_first = false) {
+        if (is_first) output_end_text();
+        const char *erase_bar = is_first && isatty(STDERR_FILENO) ? "\r\033[K" : "";
+        dprintf(STDERR_FILENO, "%s%.*s", erase_bar, (int)size, notes);
+    }
+    return size < 0 && errno == EAGAIN;
+}
+
 void output_name(const char *name) {
     struct buffer safe = {0};
     transcribe(&safe, span_of(name), reveal);

@@ -3,6 +3,7 @@
 #define NTX_FRONTEND_CLI_OUTPUT_H
 
 #include <jansson.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 #include "frontend/text/span.h"
@@ -21,6 +22,9 @@ int output_text(struct span text, struct err *err);
 
 /* Ends the text's last line wherever a person reads it, and adds nothing to a file or pipe. */
 void output_end_text(void);
+
+/* Copies to standard error the daemons' lines that `fd` has ready. Returns false at its end. */
+bool output_relay_notes(int fd);
 
 /* printf for a name from the disk, which must not pass for a line's end or a terminal's command. */
 void output_name(const char *name);

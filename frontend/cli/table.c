@@ -155,6 +155,8 @@ const struct option_spec option_specs[] = {
      GROUP_INTERNAL, ALL, TEXT(model_file)},
     {{"--launcher-fd"}, "N", "report failure to the launcher on this socket",
      GROUP_INTERNAL, ALL, INTEGER(launcher_fd, 3, INT32_MAX)},
+    {{"--notes-fd"}, "N", "show the daemons' notes from this pipe",
+     GROUP_INTERNAL, ALL, INTEGER(notes_fd, 3, INT32_MAX)},
     {.names = {NULL}},
 };
 /* clang-format on */

@@ -35,6 +35,12 @@ void child_add_option(struct child *child, const char *name, const char *value) 
     child_add(child, value);
 }
 
+void child_add_number(struct child *child, const char *name, int value) {
+    char text[16];
+    snprintf(text, sizeof text, "%d", value);
+    child_add_option(child, name, text);
+}
+
 /* The caller frees the result. */
 static char *find_program(const char *name, struct err *err) {
     char self[PATH_MAX];
@@ -77,10 +83,8 @@ static int spawn(struct child *child, int link, int error_fd) {
 
 /* The socket's option goes first: a daemon's arguments may end in a list after "--". */
 static void name_link(struct child *child, int link) {
-    char number[16];
-    snprintf(number, sizeof number, "%d", link);
     size_t count = child->n_arguments;
-    child_add_option(child, "--launcher-fd", number);
+    child_add_number(child, "--launcher-fd", link);
     char **list = child->arguments + 1, *option[] = {list[count], list[count + 1]};
     memmove(list + 2, list, count * sizeof *list);
     memcpy(list, option, sizeof option);
@@ -164,7 +168,8 @@ void child_dismiss(struct child *child) {
 int child_check_crash(const struct child *child, struct err *err) {
     if (!WIFSIGNALED(child->wait_status)) return 0;
     int number = WTERMSIG(child->wait_status);
-    if (number == SIGKILL && child->was_killed) return 0;
+    /* `ntx down` can catch a daemon that is already leaving and no longer handles the signal. */
+    if (number == SIGTERM || (number == SIGKILL && child->was_killed)) return 0;
     const char *name = sigabbrev_np(number);
     return err_set(err, ECHILD, "%s was killed by signal %d (SIG%s)%s", child->name, number,
                    name ? name : "RT", number == SIGKILL ? ", perhaps for lack of memory" : "");

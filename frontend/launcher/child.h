@@ -23,9 +23,10 @@ struct child {
 
 #define CHILD(program) ((struct child){.name = (program), .link = -1})
 
-/* Both copy. The second adds nothing if `value` is NULL. */
+/* These copy. An option whose `value` is NULL is left out. */
 void child_add(struct child *child, const char *argument);
 void child_add_option(struct child *child, const char *name, const char *value);
+void child_add_number(struct child *child, const char *name, int value);
 
 /* The child shares our terminal, its signals and the standard descriptors. */
 int child_start(struct child *child, struct err *err);
@@ -49,8 +50,8 @@ void child_finish(struct child *child, unsigned grace_ms, unsigned hurried_grace
 /* Closes the socket, which asks a daemon to exit, and waits as child_finish does. */
 void child_dismiss(struct child *child);
 
-/* For an ended child. The first fails if a signal other than ours killed it; the second also if it
- * exited with a status other than 0. */
+/* For an ended child. The first fails if it was killed, other than by us or by SIGTERM; the second
+ * also if it exited with a status other than 0. Both fail with ECHILD. */
 int child_check_crash(const struct child *child, struct err *err);
 int child_check_exit(const struct child *child, struct err *err);
 

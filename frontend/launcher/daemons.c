@@ -1,7 +1,6 @@
 #include "frontend/launcher/daemons.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -62,10 +61,8 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     child_add_option(worker, "--ram", options->ram.text);
     child_add_option(worker, "--pin-limit", options->pin_limit.text);
     child_add_option(worker, "--threads", options->threads.text);
-    char number[24];
-    int64_t ctx_size = context_size(options);
-    snprintf(number, sizeof number, "%" PRId64, ctx_size);
-    child_add_option(worker, "--ctx-size", ctx_size ? number : NULL);
+    int ctx_size = (int)context_size(options);
+    if (ctx_size) child_add_number(worker, "--ctx-size", ctx_size);
     if (options->command == COMMAND_PLAN) child_add(worker, "--plan-only");
     add_log_level(worker);
 }

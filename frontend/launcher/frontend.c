@@ -28,13 +28,13 @@ static int judge(struct child *frontend, struct err *err) {
     return was_stopped ? 0 : child_check_exit(frontend, err);
 }
 
-int frontend_run(struct options *options, const char *model_file, const char *worker,
-                 struct err *err) {
+int frontend_run(struct options *options, struct frontend_target target, struct err *err) {
     struct child frontend = CHILD("ntx-frontend");
     for (char **argument = options->arguments; *argument; argument++)
         child_add(&frontend, *argument);
-    child_add_option(&frontend, "--model-file", model_file);
-    child_add_option(&frontend, "--worker", worker);
+    child_add_option(&frontend, "--model-file", target.model_file);
+    child_add_option(&frontend, "--worker", target.worker);
+    if (target.notes_fd) child_add_number(&frontend, "--notes-fd", target.notes_fd);
     int status = child_start(&frontend, err);
     if (status == 0) {
         supervise(&frontend);

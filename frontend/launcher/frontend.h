@@ -5,10 +5,15 @@
 #include "frontend/cli/options.h"
 #include "shared/err.h"
 
-/* `model_file` is what the model's name was resolved to, and `worker` an address; without one the
- * frontend attaches. Both may be NULL. Success means that the frontend has printed its result, so
- * options->json is cleared: a later failure must not print a second object. */
-int frontend_run(struct options *options, const char *model_file, const char *worker,
-                 struct err *err);
+/* What the frontend works on. With no worker it attaches. Any field may be 0. */
+struct frontend_target {
+    const char *model_file; /* what the model's name was resolved to */
+    const char *worker;     /* an address */
+    int notes_fd;           /* an inheritable pipe from the daemons' standard error */
+};
+
+/* Success means that the frontend has printed its result, so options->json is cleared: a later
+ * failure must not print a second object. */
+int frontend_run(struct options *options, struct frontend_target target, struct err *err);
 
 #endif

@@ -1,4 +1,6 @@
 /* ntx: finds the model, then starts, watches and stops the three programs that run it. */
+#include <errno.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "frontend/cli/attach.h"
@@ -14,20 +16,35 @@
 
 static int run_with_private_daemons(struct options *options, const struct hub_files *model,
                                     struct err *err) {
+    /* Their notes wait in a pipe until the frontend has accepted its input, and it then fits them
+     * around its own output. With -v they come at once. */
+    int notes[2];
+    if (pipe2(notes, O_CLOEXEC) < 0) return err_sys(err, "cannot make a pipe");
+    fcntl(notes[0], F_SETFL, O_NONBLOCK);
     struct daemons daemons;
-    int status = daemons_start(&daemons, options, model, STDERR_FILENO, err);
-    if (status == 0) status = frontend_run(options, NULL, daemons.worker_address, err);
-    return daemons_stop(&daemons, status, err);
+    int error_fd = log_level() == LOG_VERBOSE ? STDERR_FILENO : notes[1];
+    int status = daemons_start(&daemons, options, model, error_fd, err);
+    close(notes[1]);
+
+    fcntl(notes[0], F_SETFD, 0);
+    struct frontend_target target = {.worker = daemons.worker_address, .notes_fd = notes[0]};
+    if (status == 0) status = frontend_run(options, target, err);
+    status = daemons_stop(&daemons, status, err);
+    bool has_crashed = status < 0 && err->code == ECHILD; /* its last words may say why */
+    if (status == 0 || has_crashed) output_relay_notes(notes[0]);
+    close(notes[0]);
+    return status;
 }
 
 static int run_frontend_command(struct options *options, struct err *err) {
-    if (!options->model) return frontend_run(options, NULL, NULL, err);
+    if (!options->model) return frontend_run(options, (struct frontend_target){0}, err);
     struct hub_files model;
     if (models_resolve(options, &model, err) < 0) return -1;
-    const char *path = model.paths[0];
-    bool needs_daemons = options->command != COMMAND_TOKENIZE && !attach_finds(options, path);
+    struct frontend_target target = {.model_file = model.paths[0]};
+    bool needs_daemons =
+        options->command != COMMAND_TOKENIZE && !attach_finds(options, target.model_file);
     int status = needs_daemons ? run_with_private_daemons(options, &model, err)
-                               : frontend_run(options, path, NULL, err);
+                               : frontend_run(options, target, err);
     hub_files_fini(&model);
     return status;
 }

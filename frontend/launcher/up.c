@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/file.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -12,6 +11,7 @@
 
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
+#include "frontend/cli/output.h"
 #include "frontend/launcher/daemons.h"
 #include "frontend/launcher/frontend.h"
 #include "frontend/launcher/models.h"
@@ -44,16 +44,10 @@ static int claim_run_dir(struct supervisor *up, struct err *err) {
     return up->log_fd < 0 ? err_sys(err, "cannot create %s/" LOG_NAME, dir) : 0;
 }
 
-/* What the daemons noted while loading, such as a fallback, is for the user to see. */
-static void replay_log(int log_fd) {
-    char notes[16384];
-    ssize_t size = pread(log_fd, notes, sizeof notes, 0);
-    if (size > 0) dprintf(STDERR_FILENO, "%.*s", (int)size, notes);
-}
-
 /* Lets go of the caller's terminal and pipes, and then of the caller. */
 static int detach(struct supervisor *up, struct err *err) {
-    replay_log(up->log_fd);
+    /* What the daemons noted while loading, such as a fallback, is for the user to see. */
+    if (lseek(up->log_fd, 0, SEEK_SET) == 0) output_relay_notes(up->log_fd);
     int null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
     if (null_fd < 0) return err_sys(err, "cannot open /dev/null");
     dup2(null_fd, STDIN_FILENO);
@@ -71,7 +65,8 @@ static int serve(struct supervisor *up, const struct hub_files *model, struct er
     struct daemons daemons;
     int error_fd = up->log_fd >= 0 ? up->log_fd : STDERR_FILENO;
     int status = daemons_start(&daemons, up->options, model, error_fd, err);
-    if (status == 0) status = frontend_run(up->options, NULL, daemons.worker_address, err);
+    struct frontend_target target = {.worker = daemons.worker_address};
+    if (status == 0) status = frontend_run(up->options, target, err);
     if (status == 0 && up->caller_fd >= 0)
         status = signals_stop() ? outcome_interrupted(err) : detach(up, err);
     while (status == 0 && !signals_stop() && daemons_are_running(&daemons))

@@ -184,11 +184,22 @@ def test_a_prompt_reads_the_same_however_it_comes(ntx, tiny_model, tmp_path):
 def test_unreadable_prompts_are_named(ntx, tiny_model, tmp_path):
     latin = tmp_path / "latin.txt"
     latin.write_bytes("un café noir".encode("latin-1"))
-    command = ("-m", tiny_model, "--backend", "cpu")
+    command = ("-m", tiny_model)
     assert_refused(ntx.run(*command, "-f", latin), latin, "UTF-8", status=1)
     assert_refused(ntx.run(*command, "-f", tmp_path / "absent"), "absent", status=1)
     assert_refused(ntx.run(*command, "-f", tmp_path), tmp_path, status=1)
     assert_refused(ntx.run(*command, "-p", b"caf\xe9"), "-p", "UTF-8", status=2)
+
+
+def test_notes_come_before_the_text_and_never_with_a_refusal(ntx, tmp_path):
+    note = "trained"  # the worker's, for a context beyond the model's own
+    short = tmp_path / "short.gguf"
+    write_scripted(short, [" tick", " tock"], metadata={"llama.context_length": 4})
+    command = ("-m", short, "-c", 8, "-n", 2, "--backend", "cpu")
+    lines = ntx.ok(*command, "-p", "a", stderr=subprocess.STDOUT).stdout.splitlines()
+    assert (note in lines[0], lines[1]) == (True, " tick tock")
+    assert note not in assert_refused(ntx.run(*command, "-p", "#" * 20), 22, 8)
+    assert note in ntx.ok("plan", "-m", short, "-c", 8).stderr
 
 
 def test_an_empty_prompt_starts_from_bos(ntx, tiny_model, tmp_path):
@@ -204,7 +215,7 @@ def test_a_prompt_that_brings_its_bos_gets_no_second(ntx, tiny_model):
 
 def test_a_bad_model_is_one_line(ntx, tiny_model, tmp_path):
     def refusal(model, *options):
-        return assert_refused(ntx.run("-m", model, "-p", "a", "--backend", "cpu", *options))
+        return assert_refused(ntx.run("-m", model, "-p", "a", *options))
 
     def variant(metadata):
         return TinyModel(metadata=metadata).write(tmp_path / "variant.gguf")
@@ -215,7 +226,7 @@ def test_a_bad_model_is_one_line(ntx, tiny_model, tmp_path):
     assert "absent.gguf" in refusal(tmp_path / "absent.gguf")
     assert "mamba" in refusal(variant({"general.architecture": "mamba"}))
     assert "rwkv" in refusal(variant({"tokenizer.ggml.model": "rwkv"}))
-    assert "--vram" in refusal(tiny_model, "--vram", "1K")
+    assert "--vram" in refusal(tiny_model, "--vram", "1K", "--backend", "cpu")
 
 
 def test_weights_that_are_not_numbers_are_an_error(ntx, tmp_path):
