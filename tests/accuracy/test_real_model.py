@@ -9,7 +9,7 @@ import pytest
 
 # English prose that has not changed since 2007, and that Debian and Ubuntu always install.
 TEXT = Path("/usr/share/common-licenses/GPL-3")
-CHUNKS = ("-c", "512", "--chunks", "3")
+CHUNKS = ("-c", "512", "--chunks", "8")
 
 
 @pytest.fixture(scope="module", params=["real_model", "real_model_q4_k_m"], ids=["Q8_0", "Q4_K_M"])
