@@ -58,7 +58,7 @@ def test_tensors(ntx, tmp_path, case):
 
 def test_a_renamed_shard(ntx, tmp_path):
     first = TinyModel().write(tmp_path / "model.gguf", n_shards=3)
-    assert_refused(run(ntx, first.rename(tmp_path / "alone.gguf")), "shard 1 of 3", status=1)
+    assert_refused(run(ntx, first.rename(tmp_path / "alone.gguf")), "00001-of-00003", status=1)
 
 
 def test_swapped_shards(ntx, tmp_path):

@@ -1,0 +1,103 @@
+"""With less memory than it would like, ntx runs all the same and says what it did instead."""
+
+import json
+import os
+import re
+import subprocess
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import assert_refused
+from tests.support.tiny import TinyModel
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """About 350 MB, of which the layers are all but 2."""
+    shape = TinyModel(n_layers=12, hidden=1024, ffn=4096, n_heads=8, type="F16")
+    return shape.write(tmp_path_factory.mktemp("memory") / "model.gguf")
+
+
+def generate(ntx, model, *options, **how):
+    words = "-m", model, "-p", "the", "-n", 3, "-t", 0, "-c", 64, "--logprobs", 3, "--json"
+    return ntx.run(*words, *options, **how)
+
+
+def logprobs(result):
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["logprobs"]
+
+
+@pytest.fixture
+def expected(ntx, model):
+    return logprobs(generate(ntx, model, "--backend", "cpu"))
+
+
+@pytest.fixture
+def memory_cgroup():
+    """A child of this process's memory cgroup, as (its list of processes, its limit)."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, own = line.split(":", 2)
+        limit = {"memory": "memory.limit_in_bytes", "": "memory.max"}.get(controllers)
+        folder = Path(f"/sys/fs/cgroup/{controllers}{own}") / f"ntx-test-{uuid.uuid4().hex}"
+        if not limit or not os.access(folder.parent / "cgroup.procs", os.W_OK):
+            continue
+        folder.mkdir()
+        try:
+            if (folder / limit).exists():
+                yield folder / "cgroup.procs", folder / limit
+                return
+        finally:
+            folder.rmdir()
+    pytest.skip("cannot make a memory cgroup")
+
+
+@pytest.mark.parametrize("pool", [(), ("--vram", "80M")], ids=["plain", "with a device pool"])
+def test_a_cgroup_limit_far_below_the_free_memory(memory_cgroup, ntx, model, expected, pool):
+    processes, limit = memory_cgroup
+    limit.write_text(str(256 * MIB))
+    enter = "sh", "-c", 'echo $$ > "$0" && exec "$@"', processes
+    result = generate(ntx, model, "--backend", "cpu", *pool, prefix=enter)
+    assert logprobs(result) == expected
+    assert "read from storage" in result.stderr
+
+
+def test_a_dev_shm_of_64_mb(ntx, model, expected):
+    script = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
+    docker_like = "unshare", "--mount", "sh", "-c", script, "sh"
+    if subprocess.run([*docker_like, "true"], check=False).returncode:
+        pytest.skip("cannot make a mount namespace")
+    result = generate(ntx, model, "--backend", "cpu", "--vram", "80M", prefix=docker_like)
+    assert logprobs(result) == expected
+    assert result.stderr.count("/dev/shm") == 1
+
+
+def least_budget(ntx, model, option, *options):
+    result = ntx.run("-m", model, "-p", "a", "-c", 64, *options, option, "1M")
+    line = assert_refused(result, "the least that works", status=1)
+    return int(re.search(rf"{option} (\d+)M", line).group(1))
+
+
+def test_too_little_vram_is_refused_with_the_least_that_works(ntx, model, backend):
+    least = least_budget(ntx, model, "--vram", "--backend", backend)
+    result = generate(ntx, model, "--backend", backend, "--vram", f"{least}M")
+    assert logprobs(result) == logprobs(generate(ntx, model, "--backend", backend))
+    assert generate(ntx, model, "--backend", backend, "--vram", f"{least - 1}M").returncode == 1
+
+
+def test_too_little_ram_is_refused_with_the_least_that_works(ntx, model, expected):
+    least = least_budget(ntx, model, "--ram", "--backend", "cpu")
+    assert logprobs(generate(ntx, model, "--backend", "cpu", "--ram", f"{least}M")) == expected
+    assert generate(ntx, model, "--backend", "cpu", "--ram", f"{least - 1}M").returncode == 1
+
+
+def test_memory_that_is_not_pinned_gives_the_same_logits(ntx, model, backend):
+    least = least_budget(ntx, model, "--vram", "--backend", backend)
+    streamed = "--backend", backend, "--vram", f"{least + 50}M", "--ram", "200M"
+    result = generate(ntx, model, *streamed, "--pin-limit", "60M")
+    assert logprobs(result) == logprobs(generate(ntx, model, "--backend", backend))
+    assert result.stderr.count("cannot pin more than") == 1
