@@ -147,7 +147,7 @@ static int prefill(struct run *run, int32_t *first_token, struct err *err) {
 }
 
 static int generate(struct run *run, struct err *err) {
-    int32_t token;
+    int32_t token = TOKEN_NONE;
     if (prefill(run, &token, err) < 0) return -1;
     check_length(run);
     for (uint64_t start_ns = now_ns(); !run->finish_reason;) {
