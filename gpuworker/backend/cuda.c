@@ -319,10 +319,7 @@ static int open_kernels(struct cuda_backend *c, struct err *err) {
         if (check(cudaStreamCreateWithFlags(&c->streams[i], cudaStreamNonBlocking),
                   "cannot create a stream", err) < 0)
             return -1;
-    if (kern_cuda_init(&c->kernels, c->streams[BACKEND_COMPUTE], err) < 0) return -1;
-    /* By default every thread that the card can hold gets 1 KiB, hundreds of MiB in all. */
-    return check(cudaDeviceSetLimit(cudaLimitStackSize, c->kernels.stack_bytes),
-                 "cannot size the kernels' stacks", err);
+    return kern_cuda_init(&c->kernels, c->streams[BACKEND_COMPUTE], err);
 }
 
 static int attribute(enum cudaDeviceAttr which, int device) {
@@ -332,7 +329,7 @@ static int attribute(enum cudaDeviceAttr which, int device) {
 }
 
 /* What is in use now is ours, or also a desktop's, so a generous size for a context caps it. The
- * driver's later tables for mappings, pins and events come on top. */
+ * margin is for events and the like, which come later. Page tables for pinned memory are extra. */
 static int measure_memory(struct cuda_backend *c, const struct cudaDeviceProp *card,
                           struct err *err) {
     size_t free_bytes, total_bytes;
@@ -341,7 +338,7 @@ static int measure_memory(struct cuda_backend *c, const struct cudaDeviceProp *c
     uint64_t n_threads = (uint64_t)card->multiProcessorCount * card->maxThreadsPerMultiProcessor;
     uint64_t context_bytes = 320 * MIB + n_threads * (KIB + c->kernels.stack_bytes);
     c->base.free_bytes = free_bytes;
-    c->base.overhead_bytes = min_u64(total_bytes - free_bytes, context_bytes) + 64 * MIB;
+    c->base.overhead_bytes = min_u64(total_bytes - free_bytes, context_bytes) + 32 * MIB;
     return 0;
 }
 

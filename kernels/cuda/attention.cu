@@ -2,11 +2,13 @@
  * or latency for a single token.
  *
  * A query row is one token's one head. A block takes a KV head and a tile of up to 64 rows that
- * use it, 16 to a warp, and walks through the pages that they see. If that gives too few blocks,
- * they share the pages too, and `merge` joins their results. */
+ * use it, 16 to a warp, and walks through the pages that they see. With at most 16 rows, its warps
+ * share each page's slots instead. If there are too few blocks, they share the pages too, and
+ * `merge` joins their results. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
 
+#include <errno.h>
 #include <float.h>
 #include <math.h>
 
@@ -19,6 +21,7 @@ constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP;
 constexpr int WARP_ROWS = 16, TILE_ROWS = N_WARPS * WARP_ROWS;
 constexpr int MAX_SPLITS = WARP;      /* `merge` has a lane for each */
 constexpr int MAX_SPLIT_BLOCKS = 288; /* bounds scratch memory */
+constexpr int MAX_UNSPLIT_PAGES = 3;  /* which take less time than one page and `merge` */
 constexpr int PAD = 8;                /* halves after a row in shared memory, to spread banks */
 static_assert(PAGE == 64, "a row's visible slots are the bits of one word");
 
@@ -84,7 +87,8 @@ DEVICE void store_pair(const attention_job &job, const kern_span &span, uint32_t
 /* One block a token. */
 constexpr int STORE_THREADS = 512;
 
-__global__ __launch_bounds__(STORE_THREADS) void store(const __grid_constant__ attention_job job) {
+KERNEL(STORE_THREADS, 4)
+void store(JOB(attention_job) job) {
     const kern_span *found = job.op.spans;
     while (blockIdx.x >= found->first_token + found->n_tokens) found++;
     kern_span span = *found;
@@ -151,10 +155,16 @@ DEVICE void store_own(const attention_job &job, const tile &t) {
     __syncthreads();
 }
 
-/* D is the head size, rounded up. */
-template <int D>
+/* D is the head size, rounded up, and ROWS the most that a tile has: WARP_ROWS or TILE_ROWS. */
+template <int D, int ROWS>
 struct shared_tiles {
-    half keys[PAGE][D + PAD], values[PAGE][D + PAD], queries[TILE_ROWS][D + PAD];
+    union {
+        struct {
+            half keys[PAGE][D + PAD], values[PAGE][D + PAD];
+        };
+        float4 warp_results[N_WARPS - 1][D / 8 + 1][WARP]; /* after the last page */
+    };
+    half queries[ROWS][D + PAD];
 
     /* What turns a row's products with the keys into scores in base 2. It lives in the padding. */
     DEVICE float &factor(uint32_t row) { return *(float *)&queries[row][D]; }
@@ -174,9 +184,9 @@ DEVICE void fetch_page(half (&to)[PAGE][D + PAD], const half *from, uint32_t row
 }
 
 /* A warp rotates a row at a time, and scales it so that any float fits a half. */
-template <int D>
-DEVICE void load_queries(const attention_job &job, const tile &t, shared_tiles<D> &shared) {
-    constexpr int LANE_PAIRS = D / 2 / WARP, BATCH = 4; /* rows in flight */
+template <int D, int ROWS>
+DEVICE void load_queries(const attention_job &job, const tile &t, shared_tiles<D, ROWS> &shared) {
+    constexpr int LANE_PAIRS = D / 2 / WARP, BATCH = ROWS / WARP_ROWS; /* rows in flight */
     uint32_t lane = threadIdx.x % WARP;
     for (uint32_t first = threadIdx.x / WARP; first < t.n_rows; first += BATCH * N_WARPS) {
         float2 q[BATCH][LANE_PAIRS];
@@ -208,27 +218,30 @@ DEVICE void load_queries(const attention_job &job, const tile &t, shared_tiles<D
 }
 
 /* A warp's 16 rows in the tensor cores' layout: lane 4g + t has a part of rows g and g + 8. */
-template <int D>
+template <int D, int ROWS>
 struct warp_rows {
+    using tiles = shared_tiles<D, ROWS>;
+    static constexpr bool SHARES_ROWS = ROWS == WARP_ROWS;
+    static constexpr int SLOTS = SHARES_ROWS ? PAGE / N_WARPS : PAGE; /* its part of a page */
+
     float out[D / 8][4] = {};
     float highest[2] = {-FLT_MAX, -FLT_MAX}; /* finite, for rows that have seen nothing yet */
     float total[2] = {};                     /* of this lane's weights */
-    float scores[PAGE / 8][4];
+    float scores[SLOTS / 8][4];
 
-    static DEVICE uint32_t row(int r) {
-        return threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4 + 8 * r;
-    }
+    static DEVICE uint32_t first_row() { return SHARES_ROWS ? 0 : threadIdx.x / WARP * WARP_ROWS; }
+    static DEVICE uint32_t first_slot() { return SHARES_ROWS ? threadIdx.x / WARP * SLOTS : 0; }
+    static DEVICE uint32_t row(int r) { return first_row() + threadIdx.x % WARP / 4 + 8 * r; }
 
-    DEVICE void score(const shared_tiles<D> &shared) {
-        uint32_t lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * WARP_ROWS;
+    DEVICE void score(const tiles &shared) {
+        uint32_t lane = threadIdx.x % WARP, slot = first_slot() + lane / 16 * 8 + lane % 8;
         memset(scores, 0, sizeof scores);
 #pragma unroll
         for (int d = 0; d < D; d += 16) {
-            uint4 q = load_tile_rows(&shared.queries[first_row + lane % 16][d + lane / 16 * 8]);
+            uint4 q = load_tile_rows(&shared.queries[first_row() + lane % 16][d + lane / 16 * 8]);
 #pragma unroll
-            for (int n = 0; n < PAGE / 8; n += 2) {
-                uint4 k = load_tile_rows(
-                    &shared.keys[8 * n + lane / 16 * 8 + lane % 8][d + lane / 8 % 2 * 8]);
+            for (int n = 0; n < SLOTS / 8; n += 2) {
+                uint4 k = load_tile_rows(&shared.keys[slot + 8 * n][d + lane / 8 % 2 * 8]);
                 mma_halves(scores[n], q, k.x, k.y);
                 mma_halves(scores[n + 1], q, k.z, k.w);
             }
@@ -237,10 +250,10 @@ struct warp_rows {
 
     /* Turns row r's scores into weights, relative to the highest score so far. */
     DEVICE void weigh(int r, float factor, uint64_t visible) {
-        visible >>= threadIdx.x % 4 * 2;
+        visible >>= first_slot() + threadIdx.x % 4 * 2;
         float top = highest[r];
 #pragma unroll
-        for (int i = 0; i < PAGE / 4; i++) {
+        for (int i = 0; i < SLOTS / 4; i++) {
             float &s = scores[i / 2][2 * r + i % 2];
             s = visible >> (i / 2 * 8 + i % 2) & 1 ? s * factor : -INFINITY;
             top = fmaxf(top, s);
@@ -250,7 +263,7 @@ struct warp_rows {
         highest[r] = top;
         total[r] *= fade;
 #pragma unroll
-        for (int i = 0; i < PAGE / 4; i++) {
+        for (int i = 0; i < SLOTS / 4; i++) {
             float &s = scores[i / 2][2 * r + i % 2];
             total[r] += s = fast_exp2(s - top);
         }
@@ -258,20 +271,49 @@ struct warp_rows {
         for (int n = 0; n < D / 8; n++) out[n][2 * r] *= fade, out[n][2 * r + 1] *= fade;
     }
 
-    DEVICE void add_values(const shared_tiles<D> &shared) {
-        uint32_t lane = threadIdx.x % WARP;
+    DEVICE void add_values(const tiles &shared) {
+        uint32_t lane = threadIdx.x % WARP, slot = first_slot() + lane % 16;
 #pragma unroll
-        for (int s = 0; s < PAGE / 8; s += 2) {
+        for (int s = 0; s < SLOTS / 8; s += 2) {
             const float *left = scores[s], *right = scores[s + 1];
             uint4 weights = {half_pair(left[0], left[1]), half_pair(left[2], left[3]),
                              half_pair(right[0], right[1]), half_pair(right[2], right[3])};
 #pragma unroll
             for (int n = 0; n < D / 8; n += 2) {
-                uint4 v =
-                    load_tile_columns(&shared.values[8 * s + lane % 16][8 * n + lane / 16 * 8]);
+                uint4 v = load_tile_columns(&shared.values[slot + 8 * s][8 * n + lane / 16 * 8]);
                 mma_halves(out[n], weights, v.x, v.y);
                 mma_halves(out[n + 1], weights, v.z, v.w);
             }
+        }
+    }
+
+    /* Hands this warp's results to the first, which has the same rows. */
+    DEVICE void hand_over(float4 (&to)[D / 8 + 1][WARP]) const {
+        uint32_t lane = threadIdx.x % WARP;
+#pragma unroll
+        for (int n = 0; n < D / 8; n++) to[n][lane] = {out[n][0], out[n][1], out[n][2], out[n][3]};
+        to[D / 8][lane] = {highest[0], highest[1], total[0], total[1]};
+    }
+
+    DEVICE void take_over(const float4 (&from)[D / 8 + 1][WARP]) {
+        uint32_t lane = threadIdx.x % WARP;
+        float4 other = from[D / 8][lane];
+        float other_highest[] = {other.x, other.y}, other_total[] = {other.z, other.w};
+        float mine[2], theirs[2];
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float top = fmaxf(highest[r], other_highest[r]);
+            mine[r] = fast_exp2(highest[r] - top), theirs[r] = fast_exp2(other_highest[r] - top);
+            highest[r] = top;
+            total[r] = total[r] * mine[r] + other_total[r] * theirs[r];
+        }
+#pragma unroll
+        for (int n = 0; n < D / 8; n++) {
+            float4 four = from[n][lane];
+            float parts[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                out[n][i] = out[n][i] * mine[i / 2] + parts[i] * theirs[i / 2];
         }
     }
 
@@ -292,23 +334,29 @@ struct warp_rows {
     }
 };
 
+/* While the kernel before still runs. */
+DEVICE void prefetch_pages(const attention_job &job, const tile &t) {
+    uint32_t index = t.first_page + threadIdx.x / WARP;
+    if (index >= t.end_page) return;
+    uint32_t page = job.page(t.span, index);
+    uint32_t size = min(t.end_slot - index * PAGE, PAGE) * job.row_halves * sizeof(half);
+    prefetch(job.keys(page, t.kv_head), size);
+    prefetch(job.values(page, t.kv_head), size);
+}
+
 /* The next keys arrive while values are added, and the next values while keys are scored. */
-template <int D>
-__global__ __launch_bounds__(N_THREADS,
-                             D <= 128 ? 3
-                                      : 1) void attend(const __grid_constant__ attention_job job) {
+template <int D, int ROWS>
+KERNEL(N_THREADS, D <= 128 ? 3 : 1)
+void attend(JOB(attention_job) job) {
     extern __shared__ uint4 memory[];
-    shared_tiles<D> &shared = *(shared_tiles<D> *)memory;
+    auto &shared = *(shared_tiles<D, ROWS> *)memory;
     tile t(job);
     uint32_t page = t.first_page < t.end_page ? job.page(t.span, t.first_page) : 0;
     auto fetch = [&](half(&to)[PAGE][D + PAD], const half *from, uint32_t index) {
         if (index < t.end_page) fetch_page<D>(to, from, job.row_halves, t.end_slot - index * PAGE);
         fetch_commit();
     };
-    if (t.first_page < t.end_page) {
-        prefetch(job.keys(page, t.kv_head), PAGE * job.row_halves * sizeof(half));
-        prefetch(job.values(page, t.kv_head), PAGE * job.row_halves * sizeof(half));
-    }
+    prefetch_pages(job, t);
     await_inputs();
 
     if (job.stores) store_own(job, t);
@@ -316,8 +364,8 @@ __global__ __launch_bounds__(N_THREADS,
     fetch(shared.values, job.values(page, t.kv_head), t.first_page);
     load_queries(job, t, shared);
 
-    warp_rows<D> rows;
-    bool has_rows = threadIdx.x / WARP * WARP_ROWS < t.n_rows;
+    warp_rows<D, ROWS> rows;
+    bool has_rows = rows.SHARES_ROWS || rows.first_row() < t.n_rows;
     uint32_t tokens[2] = {t.token(rows.row(0)), t.token(rows.row(1))};
     for (uint32_t index = t.first_page; index < t.end_page; index++) {
         if (index + 1 < t.end_page) page = job.page(t.span, index + 1);
@@ -337,13 +385,21 @@ __global__ __launch_bounds__(N_THREADS,
         __syncthreads();
         fetch(shared.values, job.values(page, t.kv_head), index + 1);
     }
+
+    if constexpr (ROWS == WARP_ROWS) {
+        if (threadIdx.x >= WARP) rows.hand_over(shared.warp_results[threadIdx.x / WARP - 1]);
+        __syncthreads();
+        if (threadIdx.x >= WARP) return;
+#pragma unroll 1
+        for (int i = 0; i < N_WARPS - 1; i++) rows.take_over(shared.warp_results[i]);
+    }
     rows.finish(job, t, 0);
     rows.finish(job, t, 1);
 }
 
 /* One block a row, and one thread an element of it. */
-__global__
-__launch_bounds__(KERN_MAX_HEAD_SIZE) void merge(const __grid_constant__ attention_job job) {
+KERNEL(KERN_MAX_HEAD_SIZE, 4)
+void merge(JOB(attention_job) job) {
     constexpr int BATCH = 16; /* loads in flight */
     uint32_t head_size = job.op.kv.head_size, lane = threadIdx.x % WARP;
     uint32_t element = min(threadIdx.x, head_size - 1);
@@ -365,10 +421,30 @@ __launch_bounds__(KERN_MAX_HEAD_SIZE) void merge(const __grid_constant__ attenti
     if (threadIdx.x < head_size) job.op.out[(size_t)blockIdx.x * head_size + element] = result;
 }
 
-template <int D>
-int launch_attend(kern_cuda *gpu, dim3 grid, const attention_job &job, err *err) {
-    static_assert(sizeof(shared_tiles<D>) <= 99 << 10, "the least that a supported card has");
-    return launch(gpu, attend<D>, {grid, N_THREADS, sizeof(shared_tiles<D>)}, job, err);
+struct variant {
+    uint32_t head_size, n_rows; /* at most */
+    void (*kernel)(attention_job);
+    size_t shared_bytes;
+};
+
+template <int D, int ROWS>
+constexpr variant variant_of() {
+    static_assert(sizeof(shared_tiles<D, ROWS>) <= MIN_SHARED_BYTES);
+    return {D, ROWS, attend<D, ROWS>, sizeof(shared_tiles<D, ROWS>)};
+}
+
+const variant variants[] = {
+    variant_of<64, WARP_ROWS>(),  variant_of<64, TILE_ROWS>(),  variant_of<128, WARP_ROWS>(),
+    variant_of<128, TILE_ROWS>(), variant_of<256, WARP_ROWS>(), variant_of<256, TILE_ROWS>(),
+};
+
+const variant *choose_variant(const attention_job &job) {
+    uint32_t n_rows = 0;
+    for (uint32_t i = 0; i < job.op.n_spans; i++)
+        n_rows = max_u64(n_rows, min_u64(job.op.host_spans[i].n_tokens * job.group, TILE_ROWS));
+    for (const variant &v : variants)
+        if (job.op.kv.head_size <= v.head_size && n_rows <= v.n_rows) return &v;
+    return nullptr;
 }
 
 /* Fills in the job's splits, and returns the grid. */
@@ -382,7 +458,7 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
     }
     uint64_t n_blocks = min_u64(2 * gpu->n_multiprocessors, MAX_SPLIT_BLOCKS);
     uint64_t wanted = min_u64(n_blocks / (n_tiles * op.kv.n_kv_heads), MAX_SPLITS);
-    if (n_pages <= 2) wanted = 1; /* a page more takes less time than `merge` */
+    if (n_pages <= MAX_UNSPLIT_PAGES) wanted = 1;
     job->split_pages = div_up(n_pages, max_u64(wanted, 1));
     job->n_splits = div_up(n_pages, job->split_pages);
     job->stores = n_tiles == 1;
@@ -392,7 +468,9 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
 } // namespace
 
 int attention_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, store, attend<64>, attend<128>, attend<256>, merge);
+    for (const variant &v : variants)
+        if (load_kernels(gpu, err, v.kernel) < 0) return -1;
+    return load_kernels(gpu, err, store, merge);
 }
 
 size_t attention_scratch_bytes(const kern_limits *limits) {
@@ -412,12 +490,11 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     dim3 grid = plan_blocks(gpu, &job);
 
     uint32_t head_size = op->kv.head_size;
-    auto attend_all = head_size <= 64    ? launch_attend<64>
-                      : head_size <= 128 ? launch_attend<128>
-                                         : launch_attend<256>;
+    const variant *v = choose_variant(job);
+    if (!v) return err_set(err, ENOTSUP, "no GPU kernel for heads of size %u", head_size);
     if (!job.stores && launch(gpu, store, {op->n_tokens, STORE_THREADS, 0}, job, err) < 0)
         return -1;
-    if (attend_all(gpu, grid, job, err) < 0) return -1;
+    if (launch(gpu, v->kernel, {grid, N_THREADS, v->shared_bytes}, job, err) < 0) return -1;
     if (job.n_splits == 1) return 0;
     return launch(gpu, merge, {op->n_tokens * op->n_heads, ceil_div(head_size, WARP) * WARP, 0},
                   job, err);

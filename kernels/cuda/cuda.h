@@ -1,6 +1,6 @@
 /* The operations of kernels.h on an NVIDIA GPU of compute capability 8.0 or later.
  *
- * Calls queue kernels on the current device, and neither allocate nor wait. */
+ * Operations queue kernels on the current device, and neither allocate nor wait. */
 #ifndef NTX_KERNELS_CUDA_CUDA_H
 #define NTX_KERNELS_CUDA_CUDA_H
 
@@ -29,7 +29,7 @@ struct kern_cuda {
     size_t stack_bytes; /* the most that a thread of any kernel needs */
 };
 
-/* Loads every kernel, so that none takes device memory later. */
+/* Loads every kernel and allocates their stacks, so that none takes device memory later. */
 int kern_cuda_init(struct kern_cuda *gpu, void *stream, struct err *err);
 
 size_t kern_cuda_scratch_bytes(const struct kern_limits *limits);

@@ -9,6 +9,10 @@
 /* Arrays stay in registers only if everything that touches them is inlined. */
 #define DEVICE __device__ __forceinline__
 
+/* Limits a kernel's registers so that n_blocks of its blocks fit on a multiprocessor. */
+#define KERNEL(n_threads, n_blocks) __global__ __launch_bounds__(n_threads, n_blocks)
+#define JOB(type) const __grid_constant__ type
+
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = ~0u;
 
@@ -27,6 +31,12 @@ DEVICE To bit_cast(From from) {
 /* The largest power of two that is at most `magnitude`, but large enough to divide by. */
 DEVICE float power_of_two_below(float magnitude) {
     return __uint_as_float(__float_as_uint(fmaxf(magnitude, 0x1p-100f)) & 0x7f800000);
+}
+
+/* (set & mask) | (clear & ~mask), as one instruction that the compiler will not take apart. */
+DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xca;" : "+r"(mask) : "r"(set), "r"(clear));
+    return mask;
 }
 
 /* exp2f without its detour for results that are all but zero. */
@@ -51,21 +61,23 @@ DEVICE float lanes_max(float value) {
     return value;
 }
 
-/* Lets the next kernel start, and waits until the earlier ones have ended. Before this a kernel
- * writes no device memory, and reads only what struct kern_cuda allows. */
+/* Waits until the kernel before has ended, and lets the next one start. Until then a kernel writes
+ * no device memory, and reads only what struct kern_cuda allows. The other order would let three
+ * kernels compete for multiprocessors, and spreads their blocks unevenly. */
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
     asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 constexpr int CACHE_LINE_BYTES = 128;
 
-/* By the whole block. L2 is coherent, so this is safe whoever is still writing there. */
+/* By one warp. L2 is coherent, so this is safe whoever still writes there. */
 DEVICE void prefetch(const void *data, uint32_t size) {
-    for (uint32_t at = threadIdx.x * CACHE_LINE_BYTES; at < size;
-         at += blockDim.x * CACHE_LINE_BYTES)
+#pragma unroll 1
+    for (uint32_t at = threadIdx.x % WARP * CACHE_LINE_BYTES; at < size;
+         at += WARP * CACHE_LINE_BYTES)
         asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)data + at));
 }
 

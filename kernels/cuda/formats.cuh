@@ -63,13 +63,21 @@ struct int_format : format<Block, N_WEIGHTS> {
     }
 };
 
-/* From an address that is only even. Reads up to 4 bytes more. */
+/* From an address that is only even, and moved right by `shift` bits, from -15 to 15. The bits that
+ * this brings in are anything. Reads up to 4 bytes more. */
 template <int N>
-DEVICE void load_words(uint32_t (&words)[N], const void *shared) {
-    uint32_t skew = shared_address(shared) & 2;
+DEVICE void load_words(uint32_t (&words)[N], const void *shared, int shift = 0) {
+    int skew = shared_address(shared) & 2;
     const uint32_t *whole = (const uint32_t *)((const uint8_t *)shared - skew);
+    shift += 8 * skew;
+    const uint32_t *rest = whole + (shift >= 0);
+    uint32_t lower = whole[0];
 #pragma unroll
-    for (int i = 0; i < N; i++) words[i] = __funnelshift_r(whole[i], whole[i + 1], 8 * skew);
+    for (int i = 0; i < N; i++) {
+        uint32_t upper = rest[i];
+        words[i] = __funnelshift_r(lower, upper, shift);
+        lower = upper;
+    }
 }
 
 template <int N>
@@ -182,17 +190,18 @@ struct q6_k : int_format<block_q6_k, 256, no_offset> {
     static constexpr bool has_two_scales = true;
     static DEVICE int_group unpack(const block *blocks, uint32_t g) {
         const block &b = blocks[g / 8];
-        uint32_t h = g / 4 % 2, j = g % 4, low[8], high[8];
-        load_words(low, b.low + 64 * h + 32 * (j % 2));
-        load_words(high, b.high + 32 * h);
+        int h = g / 4 % 2, j = g % 4;
+        uint32_t low[8], high[8];
+        load_words(low, b.low + 64 * h + 32 * (j % 2), j / 2 * 4 - 2);
+        load_words(high, b.high + 32 * h, 2 * j - 6);
 
         /* Six bits at the top of a byte, with the highest flipped, are 4 * (q - 32). */
         float scale = from_half(b.scale) / 4;
         int_group group = {{}, {scale * b.groups[g % 8 * 2], scale * b.groups[g % 8 * 2 + 1]}, 0};
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            group.q[i] = (__funnelshift_r(low[i], low[i], j / 2 * 4 - 2) & 0x3c * EACH_BYTE) |
-                         ((high[i] << (6 - 2 * j) ^ 0x80 * EACH_BYTE) & 0xc0 * EACH_BYTE);
+            group.q[i] = (select_bits(0xc0 * EACH_BYTE, high[i], low[i]) & 0xfc * EACH_BYTE) ^
+                         0x80 * EACH_BYTE;
         return group;
     }
 };
@@ -214,12 +223,18 @@ struct f16 : float_format<uint16_t> {
     static DEVICE four_halves four(const group &g, int i) {
         return {g.words[2 * i], g.words[2 * i + 1]};
     }
+    static DEVICE float weight(const uint32_t *words, int i) {
+        return from_half(words[i / 2] >> i % 2 * 16);
+    }
 };
 
 struct bf16 : float_format<uint16_t> {
     static DEVICE four_tf32 four(const group &g, int i) {
         uint32_t first = g.words[2 * i], last = g.words[2 * i + 1];
         return {first << 16, first & 0xffff0000, last << 16, last & 0xffff0000};
+    }
+    static DEVICE float weight(const uint32_t *words, int i) {
+        return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     }
 };
 
@@ -229,6 +244,7 @@ struct f32 : float_format<float> {
         const uint32_t *w = g.words + 4 * i;
         return {w[0] + ROUND, w[1] + ROUND, w[2] + ROUND, w[3] + ROUND};
     }
+    static DEVICE float weight(const uint32_t *words, int i) { return __uint_as_float(words[i]); }
 };
 
 /* X(type, format) for each of them. */

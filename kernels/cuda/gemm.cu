@@ -14,11 +14,12 @@ namespace {
 constexpr int STEP = 4 * GROUP; /* columns: a group for each lane of a quad */
 constexpr int WARP_ROWS = 32;
 constexpr int LANE_ROWS = 4; /* lane 4g + t has rows g, g + 8, g + 16 and g + 24 */
-constexpr int MAX_WARPS = 8;
+constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP, BLOCK_ROWS = N_WARPS * WARP_ROWS;
 constexpr int N_TILE_SIZES = 3;
 constexpr int TILE_SIZES[N_TILE_SIZES] = {16, 64, 128}; /* tokens */
 constexpr int MIN_SPLIT_STEPS = 4;
-constexpr int PREPARE_WARPS = 16, REDUCE_THREADS = 256;
+constexpr int PREPARE_WARPS = 16, PREPARE_THREADS = PREPARE_WARPS * WARP;
+constexpr int REDUCE_THREADS = 256;
 
 /* x for the tensor cores, in scratch memory. A token's chunk of columns 32t + 8j ... of a step is
  * chunks[step][token / 8][j][token % 8][t], so a tile is one run, and a warp reads it in order. */
@@ -62,8 +63,8 @@ DEVICE float combine(outcome result, float old, float product) {
 }
 
 /* One block a token. */
-__global__
-__launch_bounds__(PREPARE_WARPS *WARP) void prepare(const __grid_constant__ prepare_job job) {
+KERNEL(PREPARE_THREADS, 4)
+void prepare(JOB(prepare_job) job) {
     __shared__ square_sum warp_squares[PREPARE_WARPS];
     __shared__ float warp_largest[PREPARE_WARPS];
     const kern_matmul &op = job.op;
@@ -152,9 +153,9 @@ struct quad_rows {
 
 template <int TILE>
 DEVICE void fetch_tile(uint4 *shared, const uint4 *tile) {
-#pragma unroll 4
-    for (uint32_t i = threadIdx.x; i < TILE * packed_x::TOKEN_CHUNKS; i += blockDim.x)
-        fetch_chunk(shared + i, tile + i);
+#pragma unroll
+    for (int i = 0; i < TILE * packed_x::TOKEN_CHUNKS; i += N_THREADS)
+        fetch_chunk(shared + threadIdx.x + i, tile + threadIdx.x + i);
 }
 
 /* Four columns of two of a lane's rows, times its four halves of x. */
@@ -224,22 +225,23 @@ DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2
     }
 }
 
-/* The warps that a multiprocessor's registers are shared among. */
+/* The blocks that a multiprocessor's registers hold. */
 template <class F, int TILE>
-constexpr int N_RESIDENT_WARPS = TILE <= 16 && F::block_weights > 1 ? 2 * MAX_WARPS : MAX_WARPS;
+constexpr int N_RESIDENT = F::block_weights == 1 || TILE > 64 ? 2
+                           : TILE > 16                        ? 3
+                                                              : 4;
 
 /* The grid is [split][tile of rows][tile of tokens], so blocks that run together share weights. */
 template <class F, int TILE>
-__global__ __launch_bounds__(MAX_WARPS *WARP,
-                             N_RESIDENT_WARPS<F, TILE> /
-                                 MAX_WARPS) void multiply(const __grid_constant__ gemm_job job) {
+KERNEL(N_THREADS, (N_RESIDENT<F, TILE>))
+void multiply(JOB(gemm_job) job) {
     constexpr int TILE_CHUNKS = TILE * packed_x::TOKEN_CHUNKS;
     extern __shared__ uint4 tiles[]; /* two of x, then the rows' slots */
     uint32_t m = 0;
     while (blockIdx.y >= job.w[m].end_tile) m++;
     uint32_t row_tile = blockIdx.y - (m ? job.w[m - 1].end_tile : 0);
     uint32_t block_row = threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4;
-    uint32_t first_row = row_tile * (blockDim.x / WARP * WARP_ROWS) + block_row;
+    uint32_t first_row = row_tile * BLOCK_ROWS + block_row;
     uint8_t *slots = (uint8_t *)(tiles + 2 * TILE_CHUNKS) + block_row * quad_rows<F>::SLOT_BYTES;
     quad_rows<F> rows(slots, job.w[m].data, job.w[m].n_rows, job.n_cols, first_row);
 
@@ -272,7 +274,8 @@ __global__ __launch_bounds__(MAX_WARPS *WARP,
 /* The grid is [matrix][results / (REDUCE_RESULTS * REDUCE_THREADS)]. */
 constexpr int REDUCE_RESULTS = 4;
 
-__global__ __launch_bounds__(REDUCE_THREADS) void reduce(const __grid_constant__ gemm_job job) {
+KERNEL(REDUCE_THREADS, 4)
+void reduce(JOB(gemm_job) job) {
     const auto &w = job.w[blockIdx.y];
     uint32_t n_results = job.n_tokens * w.n_rows; /* few, or there would be no splits */
     uint32_t first = blockIdx.x * REDUCE_RESULTS * REDUCE_THREADS + threadIdx.x;
@@ -296,24 +299,25 @@ __global__ __launch_bounds__(REDUCE_THREADS) void reduce(const __grid_constant__
 
 struct variant {
     void (*kernel)(gemm_job);
-    unsigned tile, n_resident_warps;
-};
-
-struct format_kernels {
-    quant_type type;
-    size_t slot_bytes;
-    variant variants[N_TILE_SIZES];
+    unsigned tile, n_resident;
+    size_t shared_bytes;
 };
 
 template <class F, int INDEX>
 constexpr variant variant_of() {
     /* F32's groups leave no registers for the largest tile. */
     constexpr int TILE = TILE_SIZES[F::bytes(GROUP) > 2 * GROUP && INDEX == 2 ? 1 : INDEX];
-    return {multiply<F, TILE>, TILE, N_RESIDENT_WARPS<F, TILE>};
+    constexpr size_t SIZE = 2 * TILE * STEP * sizeof(half) + BLOCK_ROWS * quad_rows<F>::SLOT_BYTES;
+    static_assert(SIZE <= MIN_SHARED_BYTES);
+    return {multiply<F, TILE>, TILE, N_RESIDENT<F, TILE>, SIZE};
 }
 
-#define KERNELS(type, F)                                                                           \
-    {type, quad_rows<F>::SLOT_BYTES, {variant_of<F, 0>(), variant_of<F, 1>(), variant_of<F, 2>()}},
+struct format_kernels {
+    quant_type type;
+    variant variants[N_TILE_SIZES];
+};
+
+#define KERNELS(type, F) {type, {variant_of<F, 0>(), variant_of<F, 1>(), variant_of<F, 2>()}},
 const format_kernels all_kernels[] = {INT_FORMATS(KERNELS) FLOAT_FORMATS(KERNELS)};
 #undef KERNELS
 
@@ -346,22 +350,27 @@ struct scratch_layout {
     }
 };
 
-struct block_shape : variant {
-    unsigned n_warps;
-    size_t shared_bytes;
-    unsigned n_at_once; /* on the whole card */
-};
+/* Splits the columns among as many blocks as the card runs at once. */
+void plan_splits(const kern_cuda *gpu, const variant &v, uint32_t n_blocks, void *scratch,
+                 gemm_job *job) {
+    scratch_layout layout(job->n_tokens, job->n_cols);
+    uint64_t n_results = 0;
+    for (const auto &w : job->w) n_results += (uint64_t)job->n_tokens * w.n_rows;
+    size_t by_memory = gpu->multiprocessor_shared_bytes / (v.shared_bytes + RESERVED_SHARED_BYTES);
+    uint64_t n_at_once = gpu->n_multiprocessors * min_u64(v.n_resident, by_memory);
 
-block_shape shape_blocks(const kern_cuda *gpu, const format_kernels *kernels, uint32_t n_tokens) {
-    constexpr size_t RESERVED_SHARED_BYTES = 1024; /* CUDA's own, in each block */
-    block_shape shape = {kernels->variants[tile_for(n_tokens)], 4, 0, 0};
-    shape.shared_bytes =
-        2 * shape.tile * STEP * sizeof(half) + shape.n_warps * WARP_ROWS * kernels->slot_bytes;
-    size_t by_memory =
-        gpu->multiprocessor_shared_bytes / (shape.shared_bytes + RESERVED_SHARED_BYTES);
-    shape.n_at_once =
-        gpu->n_multiprocessors * min_u64(shape.n_resident_warps / shape.n_warps, by_memory);
-    return shape;
+    uint32_t n_steps = div_up(job->n_cols, STEP);
+    uint64_t wanted = min_u64(n_at_once / n_blocks, n_steps / MIN_SPLIT_STEPS);
+    uint64_t allowed = max_u64(min_u64(wanted, layout.n_partial_sums / n_results), 1);
+    job->split_steps = round_up(div_up(n_steps, allowed), 2); /* whole blocks of 256 */
+    job->n_splits = div_up(n_steps, job->split_steps);
+    if (job->n_splits == 1) return;
+
+    float *partial = (float *)((uint8_t *)scratch + layout.partial_at);
+    for (auto &w : job->w) {
+        w.partial = partial;
+        partial += (size_t)job->n_splits * job->n_tokens * w.n_rows;
+    }
 }
 
 /* Matrices `first` to `end` of the operation, which have one type. */
@@ -370,34 +379,22 @@ int multiply_matrices(kern_cuda *gpu, const prepare_job &input, uint32_t first, 
     const kern_matmul &op = input.op;
     const format_kernels *kernels = find_kernels(op.w[first].type);
     if (!kernels) return err_set(err, ENOTSUP, "no GPU kernel for type %d", op.w[first].type);
-    block_shape shape = shape_blocks(gpu, kernels, op.n_tokens);
+    const variant &v = kernels->variants[tile_for(op.n_tokens)];
     gemm_job job = {input.x, op.n_tokens, op.n_cols, result, {}, 0, 0};
 
-    dim3 grid(div_up(op.n_tokens, shape.tile), 0);
-    uint64_t n_results = 0, most_results = 0;
+    dim3 grid(div_up(op.n_tokens, v.tile), 0);
+    uint64_t most_results = 0;
     for (uint32_t m = first; m < end; m++) {
-        grid.y += div_up(op.w[m].n_rows, shape.n_warps * WARP_ROWS);
+        grid.y += div_up(op.w[m].n_rows, BLOCK_ROWS);
         job.w[m - first] = {(const uint8_t *)op.w[m].data, op.y[result == outcome::store ? m : 0],
                             op.w[m].n_rows, grid.y, nullptr};
-        n_results += (uint64_t)op.n_tokens * op.w[m].n_rows;
         most_results = max_u64(most_results, (uint64_t)op.n_tokens * op.w[m].n_rows);
     }
-    if (n_results == 0) return 0;
+    if (most_results == 0) return 0;
+    plan_splits(gpu, v, grid.x * grid.y, op.scratch, &job);
+    grid.z = job.n_splits;
 
-    scratch_layout layout(op.n_tokens, op.n_cols);
-    uint32_t n_steps = div_up(op.n_cols, STEP);
-    uint64_t wanted = min_u64(shape.n_at_once / (grid.x * grid.y), n_steps / MIN_SPLIT_STEPS);
-    uint64_t allowed = max_u64(min_u64(wanted, layout.n_partial_sums / n_results), 1);
-    job.split_steps = round_up(div_up(n_steps, allowed), 2);
-    job.n_splits = grid.z = div_up(n_steps, job.split_steps);
-    float *partial = (float *)((uint8_t *)op.scratch + layout.partial_at);
-    for (uint32_t m = 0; m < end - first && job.n_splits > 1; m++) {
-        job.w[m].partial = partial;
-        partial += (size_t)job.n_splits * op.n_tokens * job.w[m].n_rows;
-    }
-
-    if (launch(gpu, shape.kernel, {grid, shape.n_warps * WARP, shape.shared_bytes}, job, err) < 0)
-        return -1;
+    if (launch(gpu, v.kernel, {grid, N_THREADS, v.shared_bytes}, job, err) < 0) return -1;
     if (job.n_splits == 1) return 0;
     dim3 reduce_grid(div_up(most_results, REDUCE_RESULTS * REDUCE_THREADS), end - first);
     return launch(gpu, reduce, {reduce_grid, REDUCE_THREADS, 0}, job, err);
@@ -421,7 +418,7 @@ int gemm(kern_cuda *gpu, const kern_matmul *op, err *err) {
     scratch_layout layout(op->n_tokens, op->n_cols);
     float *factors = (float *)((uint8_t *)op->scratch + layout.factors_at);
     prepare_job input = {*op, {(uint4 *)op->scratch, factors, layout.n_padded_tokens}};
-    if (launch(gpu, prepare, {op->n_tokens, PREPARE_WARPS * WARP, 0}, input, err) < 0) return -1;
+    if (launch(gpu, prepare, {op->n_tokens, PREPARE_THREADS, 0}, input, err) < 0) return -1;
 
     for (uint32_t first = 0, end; first < op->n_matrices; first = end) {
         quant_type type = op->w[first].type;

@@ -1,15 +1,19 @@
-/* Quantized matrices times a few tokens, in one launch. Memory bandwidth limits it.
+/* Matrices times a few tokens, in one launch. Memory bandwidth limits it.
  *
  * Each multiprocessor runs one block, on one of the matrices. The block rounds x to bytes in shared
  * memory, with a scale for each group. Each warp then takes two rows at a time (for SwiGLU, one of
  * each matrix) and streams them through a ring of its own, in pieces of one group a lane. The rings
- * fill while the kernel before is still running. */
+ * start to fill before the kernel before has ended.
+ *
+ * Unquantized matrices take only one token, which stays in floats, and need no rings.
+ *
+ * On an H100, more warps, deeper rings and prefetching further into L2 all measured no faster. */
 #include "kernels/cuda/matmul.cuh"
 
 namespace {
 
 constexpr int MAX_TOKENS = 4;
-constexpr int MAX_WARPS = 16, MIN_WARPS = 6;
+constexpr int MIN_WARPS = 6, MAX_WARPS = 16, MAX_THREADS = MAX_WARPS * WARP;
 constexpr int PIECE = WARP * GROUP; /* weights */
 constexpr int RING_BYTES = 4608;    /* a warp's: two pieces of two Q8_0 rows, four of Q4_K */
 constexpr int ROW_LANES = WARP / 2; /* half a warp fetches each row, and stores its results */
@@ -19,22 +23,22 @@ struct gemv_job {
     uint32_t first_block[KERN_MAX_MATRICES + 1]; /* of each matrix */
 };
 
-/* The rounded x. It is split so that lanes with neighbouring groups use different banks. */
+/* Each warp's sum of squares for each token. */
+using warp_squares = square_sum[MAX_TOKENS][MAX_WARPS];
+
+/* x for quantized matrices. It is split so that neighbouring groups lie in different banks. */
 struct rounded_x {
-    square_sum *squares; /* [MAX_TOKENS][MAX_WARPS] */
-    int4 *bytes;         /* [token][first 16, last 16][group] */
-    float2 *scales;      /* [token][group]: the scale, and the sum of the bytes */
+    int4 *bytes;    /* [token][first 16, last 16][group] */
+    float2 *scales; /* [token][group]: the scale, and the sum of the bytes */
     uint32_t n_groups;
 
     static size_t size(const kern_matmul &op) {
-        return MAX_TOKENS * MAX_WARPS * sizeof(square_sum) +
-               op.n_tokens * (op.n_cols / GROUP) * (GROUP + sizeof(float2));
+        return op.n_tokens * (op.n_cols / GROUP) * (GROUP + sizeof(float2));
     }
 
     DEVICE rounded_x(const kern_matmul &op, uint8_t *shared) {
         n_groups = op.n_cols / GROUP;
-        squares = (square_sum *)shared;
-        bytes = (int4 *)(squares + MAX_TOKENS * MAX_WARPS);
+        bytes = (int4 *)shared;
         scales = (float2 *)(bytes + op.n_tokens * 2 * n_groups);
     }
 
@@ -55,34 +59,47 @@ struct rounded_x {
         ((uint2 *)sixteen)[col / 8 % 2] = {words[0], words[1]};
         if (col % GROUP == 0) scales[token * n_groups + g] = {scale, (float)sum};
     }
+};
 
-    /* By the whole block. RMSNorm's factor is left for later, so one pass over x is enough. */
-    DEVICE void fill(const kern_matmul &op, uint32_t token) {
-        constexpr int BATCH = 2; /* loads in flight */
-        uint32_t stride = blockDim.x * 8, lane = threadIdx.x % WARP;
-        square_sum sum = {};
-        for (uint32_t col = (threadIdx.x - lane) * 8; col < op.n_cols; col += BATCH * stride) {
-            octet in[BATCH];
-#pragma unroll
-            for (int i = 0; i < BATCH; i++) in[i].load(op, token, col + i * stride + lane * 8);
-#pragma unroll
-            for (int i = 0; i < BATCH; i++)
-                if (col + i * stride < op.n_cols)
-                    store(token, col + i * stride + lane * 8, in[i].x, in[i].apply_gain(sum));
-        }
-        if (!op.norm) return;
-        sum = sum.over_lanes();
-        if (lane == 0) squares[token * MAX_WARPS + threadIdx.x / WARP] = sum;
-    }
+struct float_x {
+    float *values;
+    uint32_t n_cols;
 
-    DEVICE float norm_factor(const kern_matmul &op, uint32_t token) const {
-        if (!op.norm) return 1;
-        uint32_t lane = threadIdx.x % WARP;
-        square_sum sum = {};
-        if (lane < blockDim.x / WARP) sum = squares[token * MAX_WARPS + lane];
-        return sum.over_lanes().norm_factor(op);
+    static size_t size(const kern_matmul &op) { return op.n_cols * sizeof(float); }
+
+    DEVICE void store(uint32_t, uint32_t col, const float (&x)[8], float) {
+        if (col >= n_cols) return;
+        ((float4 *)(values + col))[0] = {x[0], x[1], x[2], x[3]};
+        ((float4 *)(values + col))[1] = {x[4], x[5], x[6], x[7]};
     }
 };
+
+/* By the whole block. RMSNorm's factor is left for later, so one pass over x is enough. */
+template <class X>
+DEVICE void load_token(const kern_matmul &op, uint32_t token, X &x, warp_squares &squares) {
+    constexpr int BATCH = 2; /* loads in flight */
+    uint32_t stride = blockDim.x * 8, lane = threadIdx.x % WARP;
+    square_sum sum = {};
+    for (uint32_t col = (threadIdx.x - lane) * 8; col < op.n_cols; col += BATCH * stride) {
+        octet in[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) in[i].load(op, token, col + i * stride + lane * 8);
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (col + i * stride < op.n_cols)
+                x.store(token, col + i * stride + lane * 8, in[i].x, in[i].apply_gain(sum));
+    }
+    if (!op.norm) return;
+    sum = sum.over_lanes();
+    if (lane == 0) squares[token][threadIdx.x / WARP] = sum;
+}
+
+DEVICE float norm_factor(const kern_matmul &op, uint32_t token, const warp_squares &squares) {
+    if (!op.norm) return 1;
+    uint32_t lane = threadIdx.x % WARP;
+    square_sum sum = lane < blockDim.x / WARP ? squares[token][lane] : square_sum{};
+    return sum.over_lanes().norm_factor(op);
+}
 
 /* The pairs of rows that fall to one warp. */
 struct row_pairs {
@@ -181,30 +198,46 @@ DEVICE float gather(const float (&sums)[N_TOKENS][2]) {
     return result;
 }
 
+/* The result of a pair of rows that `gather` gives this lane. It is made before the products, which
+ * hide the residual's load. */
+struct lane_result {
+    float *y;
+    float residual;
+    bool exists;
+
+    DEVICE lane_result(const kern_matmul &op, const row_pairs &pairs, uint32_t pair) {
+        uint32_t token = threadIdx.x % ROW_LANES, which = threadIdx.x / ROW_LANES % 2;
+        exists = token < op.n_tokens && !(which && pairs.row(pair, 0) == pairs.row(pair, 1));
+        y = pairs.y + (size_t)token * pairs.n_rows + pairs.row(pair, which);
+        residual = exists && op.epilogue == KERN_ADD ? *y : 0;
+    }
+
+    DEVICE void store(const row_pairs &pairs, float sum) const {
+        if (pairs.gated) sum = swiglu(sum, __shfl_xor_sync(ALL_LANES, sum, ROW_LANES));
+        if (exists) *y = residual + sum;
+    }
+};
+
 template <class F, int N_TOKENS>
-DEVICE void multiply(const kern_matmul &op, const row_pairs &pairs, uint8_t *shared) {
+DEVICE void multiply_ints(const kern_matmul &op, const row_pairs &pairs, uint8_t *shared,
+                          warp_squares &squares) {
     uint32_t lane = threadIdx.x % WARP, n_tokens = N_TOKENS == 1 ? 1 : op.n_tokens;
     ring<F> weights = {shared + threadIdx.x / WARP * RING_BYTES, F::bytes(op.n_cols), pairs.first};
-    if (op.norm && blockIdx.x == 0) prefetch(op.norm, op.n_cols * sizeof(float));
 #pragma unroll 1
     for (int i = 0; i < weights.N_STAGES; i++) weights.fetch(pairs);
     await_inputs();
 
     rounded_x x(op, shared + blockDim.x / WARP * RING_BYTES);
 #pragma unroll 1
-    for (uint32_t t = 0; t < n_tokens; t++) x.fill(op, t);
+    for (uint32_t t = 0; t < n_tokens; t++) load_token(op, t, x, squares);
     __syncthreads();
     float factors[N_TOKENS];
 #pragma unroll
-    for (int t = 0; t < N_TOKENS; t++) factors[t] = t < n_tokens ? x.norm_factor(op, t) : 0;
+    for (int t = 0; t < N_TOKENS; t++) factors[t] = t < n_tokens ? norm_factor(op, t, squares) : 0;
 
     for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
         uint32_t rows[2] = {pairs.row(pair, 0), pairs.row(pair, 1)};
-        bool second = lane >= ROW_LANES;
-        bool stores = lane % ROW_LANES < n_tokens && !(second && rows[0] == rows[1]);
-        float *y = pairs.y + (size_t)(lane % ROW_LANES) * pairs.n_rows + rows[0] + second;
-        float residual = stores && op.epilogue == KERN_ADD ? *y : 0;
-
+        lane_result result(op, pairs, pair);
         float sums[N_TOKENS][2] = {};
 #pragma unroll 1
         for (uint32_t col = 0; col < op.n_cols; col += PIECE) {
@@ -224,34 +257,89 @@ DEVICE void multiply(const kern_matmul &op, const row_pairs &pairs, uint8_t *sha
                 sums[t][1] += scale.x * factors[t] * dot<F>(w[1], first, last, scale.y);
             }
         }
-
-        float result = gather(sums);
-        if (pairs.gated) result = swiglu(result, __shfl_xor_sync(ALL_LANES, result, ROW_LANES));
-        if (stores) *y = residual + result;
+        result.store(pairs, gather(sums));
     }
 }
 
-/* For one token, registers and shared memory leave room for a block of the next kernel. */
+template <class F>
+DEVICE float dot_chunk(uint4 chunk, const float *x, float sum) {
+    constexpr int N = CHUNK / F::block_bytes;
+    uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w}, x_bits[N];
+    load_chunks(x_bits, x);
+#pragma unroll
+    for (int i = 0; i < N; i++) sum += F::weight(words, i) * __uint_as_float(x_bits[i]);
+    return sum;
+}
+
+/* Here half a warp takes each row, a chunk a lane. */
+template <class F>
+DEVICE void multiply_floats(const kern_matmul &op, const row_pairs &pairs, uint8_t *shared,
+                            warp_squares &squares) {
+    constexpr int BATCH = 8, CHUNK_WEIGHTS = CHUNK / F::block_bytes;
+    uint32_t n_chunks = op.n_cols / CHUNK_WEIGHTS, which = threadIdx.x / ROW_LANES % 2;
+    auto row = [&](uint32_t pair) {
+        return (const uint4 *)pairs.data + (size_t)pairs.row(pair, which) * n_chunks;
+    };
+    await_inputs();
+
+    float_x x = {(float *)shared, op.n_cols};
+    load_token(op, 0, x, squares);
+    __syncthreads();
+    float factor = norm_factor(op, 0, squares);
+
+    for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
+        lane_result result(op, pairs, pair);
+        const uint4 *chunks = row(pair);
+        float sum = 0;
+#pragma unroll 1
+        for (uint32_t at = threadIdx.x % ROW_LANES; at < n_chunks; at += BATCH * ROW_LANES) {
+            uint4 w[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                w[i] = __ldcs(chunks + min(at + i * ROW_LANES, n_chunks - 1));
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                if (at + i * ROW_LANES < n_chunks)
+                    sum = dot_chunk<F>(w[i], x.values + (at + i * ROW_LANES) * CHUNK_WEIGHTS, sum);
+        }
+        result.store(pairs, factor * lanes_sum<ROW_LANES>(sum));
+    }
+}
+
+/* For one token, the bound leaves registers for a block of attention to start early. */
 template <int N_TOKENS>
-__global__
-__launch_bounds__(MAX_WARPS *WARP,
-                  N_TOKENS == 1 ? 2 : 1) void gemv_kernel(const __grid_constant__ gemv_job job) {
-    extern __shared__ uint4 shared[];
+KERNEL(N_TOKENS == 1 ? MAX_THREADS * 3 / 2 : MAX_THREADS, 1)
+void multiply(JOB(gemv_job) job) {
+    extern __shared__ uint4 memory[];
+    warp_squares &squares = *(warp_squares *)memory;
+    uint8_t *rest = (uint8_t *)memory + sizeof squares;
+    const kern_matmul &op = job.op;
+    if (op.norm && blockIdx.x == 0 && threadIdx.x < WARP)
+        prefetch(op.norm, op.n_cols * sizeof(float));
+
     uint32_t m = 0;
     while (blockIdx.x >= job.first_block[m + 1]) m++;
     row_pairs pairs(job, m);
-    switch (job.op.w[m].type) {
-#define CASE(type, F)                                                                              \
-    case type: return multiply<F, N_TOKENS>(job.op, pairs, (uint8_t *)shared);
-        INT_FORMATS(CASE)
-#undef CASE
-    default: __builtin_unreachable();
-    }
+#define INT_CASE(TYPE, F)                                                                          \
+    if (op.w[m].type == TYPE) return multiply_ints<F, N_TOKENS>(op, pairs, rest, squares);
+#define FLOAT_CASE(TYPE, F)                                                                        \
+    if (N_TOKENS == 1 && op.w[m].type == TYPE) return multiply_floats<F>(op, pairs, rest, squares);
+    INT_FORMATS(INT_CASE)
+    FLOAT_FORMATS(FLOAT_CASE)
+#undef INT_CASE
+#undef FLOAT_CASE
 }
 
-unsigned count_warps(const kern_cuda *gpu, const kern_matmul *op) {
-    size_t room = sub_or_zero(gpu->block_shared_bytes, rounded_x::size(*op));
-    return min_u64(room / RING_BYTES, MAX_WARPS);
+bool is_quantized(const kern_matrix &w) {
+    return quant_info(w.type)->block_weights > 1;
+}
+
+size_t shared_bytes(const kern_matmul &op, unsigned n_warps) {
+    size_t most = 0;
+    for (uint32_t m = 0; m < op.n_matrices; m++)
+        most = max_u64(most, is_quantized(op.w[m]) ? n_warps * RING_BYTES + rounded_x::size(op)
+                                                   : float_x::size(op));
+    return sizeof(warp_squares) + most;
 }
 
 /* Shares out the multiprocessors by the matrices' bytes. Returns the number of blocks. */
@@ -275,20 +363,23 @@ unsigned assign_blocks(const kern_cuda *gpu, gemv_job *job) {
 } // namespace
 
 int gemv_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, gemv_kernel<1>, gemv_kernel<MAX_TOKENS>);
+    return load_kernels(gpu, err, multiply<1>, multiply<MAX_TOKENS>);
 }
 
 bool gemv_suits(const kern_cuda *gpu, const kern_matmul *op) {
     for (uint32_t m = 0; m < op->n_matrices; m++)
-        if (quant_info(op->w[m].type)->block_weights < GROUP) return false;
+        if (op->n_tokens > (is_quantized(op->w[m]) ? MAX_TOKENS : 1)) return false;
     if (op->epilogue == KERN_SWIGLU && op->w[0].type != op->w[1].type) return false;
-    return op->n_tokens <= MAX_TOKENS && count_warps(gpu, op) >= MIN_WARPS;
+    return shared_bytes(*op, MIN_WARPS) <= gpu->block_shared_bytes;
 }
 
 int gemv(kern_cuda *gpu, const kern_matmul *op, err *err) {
     gemv_job job = {*op, {}};
-    unsigned n_blocks = assign_blocks(gpu, &job), n_warps = count_warps(gpu, op);
-    return launch(gpu, op->n_tokens == 1 ? gemv_kernel<1> : gemv_kernel<MAX_TOKENS>,
-                  {n_blocks, n_warps * WARP, n_warps * RING_BYTES + rounded_x::size(*op)}, job,
-                  err);
+    unsigned n_blocks = assign_blocks(gpu, &job), n_warps = MAX_WARPS;
+    while (shared_bytes(*op, n_warps) > gpu->block_shared_bytes) n_warps--;
+    /* No two blocks may share a multiprocessor, or it would hold up the rest. This also keeps the
+     * next product's blocks out until these end, so that their first fetches fill the gap. */
+    size_t size = max_u64(shared_bytes(*op, n_warps), gpu->multiprocessor_shared_bytes / 2);
+    return launch(gpu, op->n_tokens == 1 ? multiply<1> : multiply<MAX_TOKENS>,
+                  {n_blocks, n_warps * WARP, size}, job, err);
 }

@@ -48,6 +48,18 @@ int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const 
     return check(cudaLaunchKernelExC(&config, kernel, arguments), "launch", err);
 }
 
+static __global__ void idle() {}
+
+/* By default each thread that the card can hold gets 1 KiB, 250 MiB in all on an H100. The first
+ * launch then waits for all queued copies, so it had better be now. */
+static int allocate_stacks(const kern_cuda *gpu, err *err) {
+    cudaStream_t stream = (cudaStream_t)gpu->stream;
+    if (check(cudaDeviceSetLimit(cudaLimitStackSize, gpu->stack_bytes), "load", err) < 0 ||
+        check(cudaLaunchKernel((const void *)idle, 1, 1, nullptr, 0, stream), "launch", err) < 0)
+        return -1;
+    return check(cudaStreamSynchronize(stream), "run", err);
+}
+
 int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
     int device;
     cudaDeviceProp card;
@@ -63,7 +75,7 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
     gpu->multiprocessor_shared_bytes = card.sharedMemPerMultiprocessor;
     for (auto load : {gemv_load, gemm_load, attention_load, copy_load})
         if (load(gpu, err) < 0) return -1;
-    return 0;
+    return allocate_stacks(gpu, err);
 }
 
 size_t kern_cuda_scratch_bytes(const kern_limits *limits) {

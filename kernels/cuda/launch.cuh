@@ -5,6 +5,9 @@
 #include "kernels/cuda/cuda.h"
 #include "shared/util.h"
 
+constexpr size_t MIN_SHARED_BYTES = 99 << 10;     /* that every supported card gives a block */
+constexpr size_t RESERVED_SHARED_BYTES = 1 << 10; /* that CUDA adds to each block's */
+
 struct launch_shape {
     dim3 grid;
     unsigned n_threads;

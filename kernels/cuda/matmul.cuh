@@ -5,7 +5,7 @@
 #include "kernels/cuda/formats.cuh"
 #include "kernels/cuda/launch.cuh"
 
-/* gemv is for a few tokens on quantized matrices, and gemm for anything. */
+/* gemv is for one token or a few, and gemm for anything. */
 bool gemv_suits(const kern_cuda *gpu, const kern_matmul *op);
 int gemv(kern_cuda *gpu, const kern_matmul *op, err *err);
 int gemm(kern_cuda *gpu, const kern_matmul *op, err *err);
