@@ -1,11 +1,13 @@
 /* A back end's memory, transfers and events. */
 #include <fcntl.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "tests/kernels/matmul_case.h"
 #include "tests/kernels/suite.h"
 
 static void *fill(void *memory, size_t size, uint64_t seed) {
@@ -174,6 +176,78 @@ static void events_order_a_double_buffer(void **state) {
     b->ops->host_free(b, source);
 }
 
+enum delivery { RESIDENT, COPIED, UPLOADED };
+enum { N_LINKS = 6, LINK_ROWS = 8 }; /* so many rows keep a matrix aligned */
+
+/* Multiplies x by square parts of the matrix, each twice and each LINK_ROWS further down. Resident
+ * parts are used one operation at a time; the others all pass through one buffer, with no pause. */
+static float *run_chain(struct rig *rig, const struct matmul_case *c, enum delivery delivery) {
+    struct backend *b = rig->backend;
+    struct kern_matmul op = matmul_case_place(c, rig);
+    const char *resident = op.w[0].data;
+    size_t row_bytes = quant_bytes(op.w[0].type, op.n_cols), size = op.n_cols * row_bytes;
+    char *host = RIG_NEW(rig, host_alloc, op.w[0].n_rows * row_bytes);
+    void *buffer = rig_put(rig, NULL, size);
+    float *vectors[] = {(float *)op.x, op.y[0]};
+    struct backend_event *filled = new_event(rig), *drained = new_event(rig);
+    RIG_DO(rig, download, host, resident, op.w[0].n_rows * row_bytes);
+    rig_sync(rig);
+
+    op.w[0].n_rows = op.n_cols;
+    for (size_t link = 0; link < N_LINKS; link++) {
+        size_t at = link * LINK_ROWS * row_bytes;
+        if (delivery == UPLOADED) RIG_DO(rig, upload, buffer, host + at, size);
+        if (delivery == COPIED) {
+            RIG_DO(rig, record, BACKEND_COMPUTE, drained);
+            RIG_DO(rig, wait, BACKEND_COPY, drained);
+            RIG_DO(rig, copy, buffer, host + at, size);
+            RIG_DO(rig, record, BACKEND_COPY, filled);
+            RIG_DO(rig, wait, BACKEND_COMPUTE, filled);
+        }
+        op.w[0].data = delivery == RESIDENT ? resident + at : buffer;
+        for (int i = 0; i < 2; i++) {
+            op.x = vectors[i];
+            op.y[0] = vectors[1 - i];
+            RIG_DO(rig, matmul, &op);
+            if (delivery == RESIDENT) rig_sync(rig);
+        }
+    }
+    float *result = rig_get(rig, vectors[0], (size_t)op.n_tokens * op.n_cols * sizeof *result);
+    b->ops->event_free(b, drained);
+    b->ops->event_free(b, filled);
+    b->ops->host_free(b, host);
+    return result;
+}
+
+/* A GPU starts a kernel, and reads its weights, before the one before has ended. */
+static void operations_wait_for_inputs_and_weights(void **state) {
+    static const uint32_t batches[] = {1, 3, 20, 130};
+    struct rig *rig = *state;
+    uint32_t n = rig->is_cpu || rig->is_quick ? 256 : 4096;
+    foreach (n_tokens, batches) {
+        struct matmul_case *c = matmul_case_new(&(struct matmul_spec){
+            .n_tokens = *n_tokens,
+            .n_cols = n,
+            .input = INPUT_NORMAL,
+            .has_norm = true,
+            .n_matrices = 1,
+            .w = {{.type = QUANT_Q8_0, .n_rows = n + N_LINKS * LINK_ROWS}},
+        });
+        float *wanted = run_chain(rig, c, RESIDENT);
+        bool passed = isnormal(wanted[0]);
+        for (enum delivery delivery = COPIED; delivery <= UPLOADED; delivery++) {
+            float *got = run_chain(rig, c, delivery);
+            passed &= same_bits(delivery == COPIED ? "copied" : "uploaded", got, wanted,
+                                (size_t)*n_tokens * n);
+            free(got);
+        }
+        suite_count(rig_clear(rig) && passed, matmul_case_name(c));
+        free(wanted);
+        matmul_case_free(c);
+    }
+    suite_finish();
+}
+
 int main(int argc, char **argv) {
     static const struct CMUnitTest tests[] = {
         cmocka_unit_test(mappings_come_and_go_beside_each_other),
@@ -182,6 +256,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(copies_from_a_read_only_mapping),
         cmocka_unit_test(a_new_event_is_done),
         cmocka_unit_test(events_order_a_double_buffer),
+        cmocka_unit_test(operations_wait_for_inputs_and_weights),
     };
     return suite_main(argc, argv, tests, ARRAY_SIZE(tests));
 }
