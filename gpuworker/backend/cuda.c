@@ -13,7 +13,10 @@
 #include "kernels/cuda/cuda.h"
 #include "shared/util.h"
 
-enum { MIN_MAJOR = 8 }; /* compute capability */
+enum {
+    MIN_MAJOR = 8, /* of the compute capability */
+    N_STREAMS = BACKEND_COPY + 1,
+};
 
 #define DRIVER_FUNCTIONS(X)                                                                        \
     X(cuGetErrorString)                                                                            \
@@ -40,7 +43,7 @@ struct cuda_backend {
     struct backend base;
     struct driver driver;
     CUmemAllocationProp memory_kind;
-    cudaStream_t streams[2]; /* by enum backend_stream */
+    cudaStream_t streams[N_STREAMS]; /* by enum backend_stream */
     struct kern_cuda kernels;
     struct pinned_range *pins;
     size_t n_pins;
@@ -218,7 +221,7 @@ static int cuda_kv_move(struct backend *b, const struct kern_kv_move *op, struct
 static void cuda_close(struct backend *b) {
     if (!b) return;
     struct cuda_backend *c = cuda_of(b);
-    for (size_t i = 0; i < ARRAY_SIZE(c->streams); i++) {
+    for (int i = 0; i < N_STREAMS; i++) {
         if (!c->streams[i]) continue;
         cudaStreamSynchronize(c->streams[i]);
         cudaStreamDestroy(c->streams[i]);
@@ -315,7 +318,7 @@ static int open_virtual_memory(struct cuda_backend *c, int device, struct err *e
 }
 
 static int open_kernels(struct cuda_backend *c, struct err *err) {
-    for (size_t i = 0; i < ARRAY_SIZE(c->streams); i++)
+    for (int i = 0; i < N_STREAMS; i++)
         if (check(cudaStreamCreateWithFlags(&c->streams[i], cudaStreamNonBlocking),
                   "cannot create a stream", err) < 0)
             return -1;

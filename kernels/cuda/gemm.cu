@@ -181,10 +181,11 @@ DEVICE void multiply_step(float (&sums)[N][2][4], const Group (&w)[LANE_ROWS], c
 #pragma unroll
         for (int n = 0; n < N; n++) {
             uint4 x = tile[(4 * n + j) * WARP + threadIdx.x % WARP];
-            add_products(sums[n][0], first[0], first[1], {x.x, x.y});
-            add_products(sums[n][1], first[2], first[3], {x.x, x.y});
-            add_products(sums[n][0], last[0], last[1], {x.z, x.w});
-            add_products(sums[n][1], last[2], last[3], {x.z, x.w});
+            uint2 x_first = make_uint2(x.x, x.y), x_last = make_uint2(x.z, x.w);
+            add_products(sums[n][0], first[0], first[1], x_first);
+            add_products(sums[n][1], first[2], first[3], x_first);
+            add_products(sums[n][0], last[0], last[1], x_last);
+            add_products(sums[n][1], last[2], last[3], x_last);
         }
     }
 }

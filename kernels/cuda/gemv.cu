@@ -3,7 +3,7 @@
  * Each multiprocessor runs one block, on one of the matrices. The block rounds x to bytes in shared
  * memory, with a scale for each group. Each warp then takes two rows at a time (for SwiGLU, one of
  * each matrix) and streams them through a ring of its own, in pieces of one group a lane. The rings
- * start to fill before the kernel before has ended.
+ * start to fill while the previous kernel is still ending.
  *
  * Unquantized matrices take only one token, which stays in floats, and need no rings.
  *
