@@ -87,7 +87,7 @@ DEVICE void store_pair(const attention_job &job, const kern_span &span, uint32_t
 /* One block a token. */
 constexpr int STORE_THREADS = 512;
 
-KERNEL(STORE_THREADS, 4)
+KERNEL(STORE_THREADS, 3)
 void store(JOB(attention_job) job) {
     const kern_span *found = job.op.spans;
     while (blockIdx.x >= found->first_token + found->n_tokens) found++;

@@ -9,7 +9,8 @@
 /* Arrays stay in registers only if everything that touches them is inlined. */
 #define DEVICE __device__ __forceinline__
 
-/* Limits a kernel's registers so that n_blocks of its blocks fit on a multiprocessor. */
+/* Limits a kernel's registers so that n_blocks of its blocks fit on a multiprocessor, which on some
+ * cards holds only 1,536 threads. */
 #define KERNEL(n_threads, n_blocks) __global__ __launch_bounds__(n_threads, n_blocks)
 #define JOB(type) const __grid_constant__ type
 

@@ -63,7 +63,7 @@ DEVICE float combine(outcome result, float old, float product) {
 }
 
 /* One block a token. */
-KERNEL(PREPARE_THREADS, 4)
+KERNEL(PREPARE_THREADS, 3)
 void prepare(JOB(prepare_job) job) {
     __shared__ square_sum warp_squares[PREPARE_WARPS];
     __shared__ float warp_largest[PREPARE_WARPS];
