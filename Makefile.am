@@ -1,5 +1,6 @@
 AM_CPPFLAGS = -I$(srcdir) -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 $(UV_CFLAGS) $(URING_CFLAGS) \
-	$(PCRE2_CFLAGS) $(JANSSON_CFLAGS) $(CURL_CFLAGS) $(CMOCKA_CFLAGS) $(CUDA_CFLAGS)
+	$(PCRE2_CFLAGS) $(JANSSON_CFLAGS) $(CURL_CFLAGS) $(MHD_CFLAGS) $(CMOCKA_CFLAGS) \
+	$(CUDA_CFLAGS)
 # Without contraction the compiler never changes a rounding, so every build gives the same logits.
 AM_CFLAGS = -std=c11 -pthread -ffp-contract=off -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes \
 	-Wmissing-prototypes $(WERROR)
@@ -30,5 +31,9 @@ include tests/text/local.mk
 include tests/hub/local.mk
 include tests/cli/local.mk
 include tests/worker/local.mk
+include tests/template/local.mk
+include tests/grammar/local.mk
+include tests/generate/local.mk
+include tests/package/local.mk
 include tests/tools/local.mk
 endif

@@ -13,6 +13,8 @@ PKG_CHECK_MODULES([URING], [liburing])
 PKG_CHECK_MODULES([PCRE2], [libpcre2-8])
 PKG_CHECK_MODULES([JANSSON], [jansson])
 PKG_CHECK_MODULES([CURL], [libcurl])
+PKG_CHECK_MODULES([MHD], [libmicrohttpd])
+PKG_CHECK_MODULES([EDIT], [libedit])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 

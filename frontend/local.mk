@@ -25,14 +25,33 @@ ntx_SOURCES = \
 ntx_LDADD = $(HUB_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
 
 ntx_frontend_SOURCES = \
+	frontend/commands/batch.c \
 	frontend/commands/bench.c \
+	frontend/commands/chat.c \
 	frontend/commands/commands.h \
 	frontend/commands/perplexity.c \
 	frontend/commands/placement.c \
 	frontend/commands/run.c \
+	frontend/commands/serve.c \
 	frontend/commands/setup.c frontend/commands/setup.h \
+	frontend/commands/template.c \
 	frontend/commands/tokenize.c \
 	frontend/main.c \
 	frontend/sequence.c frontend/sequence.h \
 	frontend/session.c frontend/session.h
-ntx_frontend_LDADD = $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
+
+# Each of these may use those after it.
+ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(HTTP_LIBS) $(OPENAI_LIBS) $(GENERATE_LIBS) \
+	$(REPLY_LIBS) $(GRAMMAR_LIBS) $(PROMPT_LIBS) $(JINJA_LIBS) $(CLI_LIBS) shared/libshared.a \
+	$(UV_LIBS) -lm
+
+include frontend/jinja/local.mk
+include frontend/prompt/local.mk
+include frontend/grammar/local.mk
+include frontend/reply/local.mk
+include frontend/generate/local.mk
+include frontend/openai/local.mk
+include frontend/http/local.mk
+include frontend/batch/local.mk
+include frontend/chat/local.mk
+include frontend/libntx/local.mk

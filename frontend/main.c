@@ -12,6 +12,10 @@
 
 static command_fn *const commands[N_COMMANDS] = {
     [COMMAND_RUN] = command_run,
+    [COMMAND_CHAT] = command_chat,
+    [COMMAND_SERVE] = command_serve,
+    [COMMAND_BATCH] = command_batch,
+    [COMMAND_TEMPLATE] = command_template,
     [COMMAND_UP] = command_up,
     [COMMAND_STATUS] = command_status,
     [COMMAND_PLAN] = command_plan,

@@ -14,6 +14,9 @@ enum program { PROGRAM_LAUNCHER, PROGRAM_FRONTEND };
 
 enum command {
     COMMAND_RUN,
+    COMMAND_CHAT,
+    COMMAND_SERVE,
+    COMMAND_BATCH,
     COMMAND_UP,
     COMMAND_DOWN,
     COMMAND_STATUS,
@@ -22,6 +25,7 @@ enum command {
     COMMAND_BENCH,
     COMMAND_PERPLEXITY,
     COMMAND_TOKENIZE,
+    COMMAND_TEMPLATE,
     COMMAND_PULL,
     COMMAND_LIST,
     N_COMMANDS,
@@ -61,6 +65,9 @@ struct options {
 
     struct setting model_name, hf_repo, offline, run_dir_name;
     struct setting prompt, file, detach, no_bos, no_special, chunks, chunk_size;
+    struct setting system, template_file;
+    struct setting host, port, alias, api_key, cors_origin, idle_unload;
+    struct setting input, output, overwrite, shard;
     struct setting n_prefill, n_decode, depth, repetitions, parallel, new_vram, new_ram;
     struct setting backend, device, vram, vram_reserve, ram, pin_limit, cpu_share, threads;
     struct setting ctx_size, io;

@@ -5,7 +5,7 @@
 #include "frontend/cli/output.h"
 #include "shared/log.h"
 
-enum { STATUS_FAILED = 1, STATUS_USAGE = 2 };
+enum { STATUS_FAILED = 1, STATUS_USAGE = 2, STATUS_FAILED_LINES = 3 };
 
 int outcome_interrupted(struct err *err) {
     return err_set(err, OUTCOME_INTERRUPTED, "interrupted");
@@ -16,6 +16,7 @@ int outcome_status(const struct err *failure, int signal_number) {
     if (!failure) return 0;
     switch (failure->code) {
     case OUTCOME_USAGE: return STATUS_USAGE;
+    case OUTCOME_FAILED_LINES: return STATUS_FAILED_LINES;
     case OUTCOME_INTERRUPTED: return OUTCOME_SIGNALLED + SIGINT;
     case OUTCOME_NO_READER: return OUTCOME_SIGNALLED + SIGPIPE;
     default: return STATUS_FAILED;

@@ -41,8 +41,9 @@ static int run_frontend_command(struct options *options, struct err *err) {
     struct hub_files model;
     if (models_resolve(options, &model, err) < 0) return -1;
     struct frontend_target target = {.model_file = model.paths[0]};
-    bool needs_daemons =
-        options->command != COMMAND_TOKENIZE && !attach_finds(options, target.model_file);
+    bool needs_only_header =
+        options->command == COMMAND_TOKENIZE || options->command == COMMAND_TEMPLATE;
+    bool needs_daemons = !needs_only_header && !attach_finds(options, target.model_file);
     int status = needs_daemons ? run_with_private_daemons(options, &model, err)
                                : frontend_run(options, target, err);
     hub_files_fini(&model);

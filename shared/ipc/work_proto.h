@@ -42,6 +42,9 @@ enum work_request_kind {
     WORK_STEP,    /* step; WORK_PROGRESS counts nodes */
     WORK_REPLAN,  /* replan -> model; moves weights between passes, and sequences go on */
     WORK_MEASURE, /* -> ceilings; takes a few seconds */
+    /* Gives back the weights' memory and the KV cache, or fails with EBUSY if a sequence is open.
+     * The next request that needs them loads them again, and fails alone if it cannot. */
+    WORK_UNLOAD,
 };
 
 enum {
@@ -86,6 +89,9 @@ struct work_request {
     union {
         struct {
             uint32_t n_tokens, tokens_at; /* int32_t[n_tokens], only to look for a cached prefix */
+            /* Its steps yield to others. If another sequence needs its pages it loses them, and its
+             * steps fail with ENOSPC from then on: close it, and open it again later. */
+            uint32_t is_background;
         } open;
         struct {
             uint32_t sequence;

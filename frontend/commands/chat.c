@@ -1,0 +1,8 @@
+#include <errno.h>
+
+#include "frontend/commands/commands.h"
+
+int command_chat(struct session *session, const struct options *options, struct err *err) {
+    (void)session, (void)options;
+    return err_set(err, ENOSYS, "`chat` is not implemented");
+}

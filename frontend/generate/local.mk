@@ -1,0 +1,1 @@
+GENERATE_LIBS =

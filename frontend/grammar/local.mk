@@ -1,0 +1,1 @@
+GRAMMAR_LIBS =

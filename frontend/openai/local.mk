@@ -1,0 +1,1 @@
+OPENAI_LIBS =
