@@ -1,0 +1,77 @@
+/* Splits a model's answer, as it is generated, into reasoning, content and tool calls. How the text
+ * is cut into chunks never changes the result. White space beside a marker or a call is dropped;
+ * what looked like a call but is malformed, cut off or names no offered tool is content. */
+#ifndef NTX_FRONTEND_REPLY_REPLY_H
+#define NTX_FRONTEND_REPLY_REPLY_H
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "frontend/grammar/grammar.h"
+#include "frontend/text/span.h"
+#include "frontend/text/tokenizer.h"
+#include "shared/err.h"
+
+enum reply_style {
+    REPLY_STYLE_NONE,   /* the template has no tool calls, or none that we can read */
+    REPLY_STYLE_LLAMA3, /* {"name": ..., "parameters": ...}, perhaps after <|python_tag|> */
+    REPLY_STYLE_HERMES, /* <tool_call>{"name": ..., "arguments": ...}</tool_call> */
+    REPLY_STYLE_XML,    /* <tool_call><function=NAME><parameter=KEY>...</tool_call> */
+};
+
+/* How a chat template, given as its source, writes tool calls. */
+enum reply_style reply_style_of(struct span template_source);
+
+/* OPEN if the rendered prompt (its end is enough) stops inside <think>; OPTIONAL if the template
+ * knows of reasoning and the prompt has not just closed it; otherwise NONE. */
+enum grammar_reasoning reply_reasoning_of(struct span template_source, struct span prompt);
+
+/* What a generated token adds to the text for reply_push: its piece, or the name of a control token
+ * that is one of the markers, such as </think> or <|python_tag|>. */
+struct span reply_token_text(const struct tokenizer *tokenizer, int32_t token);
+
+struct reply_options {
+    enum reply_style style;
+    /* OpenAI's array of {"type": "function", "function": {"name", "parameters"}}, which is only
+     * read. With NULL nothing is a call. */
+    json_t *tools;
+    /* Unless it is OPEN, a <think> that begins the answer starts the reasoning. */
+    enum grammar_reasoning reasoning;
+};
+
+enum reply_kind { REPLY_REASONING, REPLY_CONTENT, REPLY_CALL };
+
+/* Text is never empty, and is valid UTF-8 if the chunks were. A call comes whole, in one delta. */
+struct reply_delta {
+    enum reply_kind kind;
+    struct span text; /* for a call, its arguments: a JSON object */
+    const char *name; /* of the function called */
+    uint32_t index;   /* of the call, from 0 */
+};
+
+struct reply;
+
+/* Holds a reference to the tools. */
+struct reply *reply_new(const struct reply_options *options);
+void reply_free(struct reply *reply);
+
+void reply_push(struct reply *reply, struct span text);
+
+/* At the end of generation, for whatever reason: releases what was held back. */
+void reply_finish(struct reply *reply);
+
+/* After either of those, call this until it returns false. A delta is valid until the next call of
+ * any function on `reply`. */
+bool reply_next(struct reply *reply, struct reply_delta *delta);
+
+/* How many calls reply_next has returned. */
+uint32_t reply_n_calls(const struct reply *reply);
+
+/* The grammar of an answer that is one call of the tool `name`, or of any of the tools if that is
+ * NULL. Fails with EINVAL if there is no such tool, if the style is NONE, or as grammar_new. */
+struct grammar *reply_call_grammar(const struct reply_options *options, const char *name,
+                                   struct err *err);
+
+#endif
