@@ -1,9 +1,11 @@
 AM_CPPFLAGS = -I$(srcdir) -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 $(UV_CFLAGS) $(URING_CFLAGS) \
-	$(PCRE2_CFLAGS) $(JANSSON_CFLAGS) $(CURL_CFLAGS) $(MHD_CFLAGS) $(CMOCKA_CFLAGS) \
-	$(CUDA_CFLAGS)
+	$(PCRE2_CFLAGS) $(JANSSON_CFLAGS) $(CURL_CFLAGS) $(MHD_CFLAGS) $(EDIT_CFLAGS) \
+	$(CMOCKA_CFLAGS) $(CUDA_CFLAGS)
 # Without contraction the compiler never changes a rounding, so every build gives the same logits.
-AM_CFLAGS = -std=c11 -pthread -ffp-contract=off -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes \
-	-Wmissing-prototypes $(WERROR)
+# libntx.so is linked from the programs' own libraries, hence -fPIC. It exports none of their
+# functions, so the compiler may still inline them.
+AM_CFLAGS = -std=c11 -pthread -ffp-contract=off -fPIC -fno-semantic-interposition \
+	-Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes -Wmissing-prototypes $(WERROR)
 AM_LDFLAGS = -pthread -Wl,--as-needed
 ARFLAGS = cr
 

@@ -46,22 +46,24 @@ need() {
     fi
 }
 
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
 install_missing() {
     ((${#missing[@]})) || return 0
     have apt-get || have dnf || die "install these or their equivalents first: ${missing[*]}"
-    local as_root=()
-    if ((EUID != 0)); then
+    if ((EUID == 0)); then
+        say "installing: ${missing[*]}"
+    else
         have sudo || die "there is no sudo; install these packages as root first: ${missing[*]}"
-        as_root=(sudo)
+        say "installing with sudo: ${missing[*]}"
     fi
-    say "installing${as_root[*]:+ with sudo}: ${missing[*]}"
     if have apt-get; then
         # One unreachable source fails the update, though the others may have all that we need.
-        "${as_root[@]}" apt-get -qq update || true
-        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        as_root apt-get -qq update || true
+        as_root env DEBIAN_FRONTEND=noninteractive \
             apt-get -qq -y --no-install-recommends install "${missing[@]}"
     else
-        "${as_root[@]}" dnf -q -y install "${missing[@]}"
+        as_root dnf -q -y install "${missing[@]}"
     fi </dev/null >/dev/null || die "cannot install ${missing[*]}"
     missing=()
 }
@@ -80,6 +82,8 @@ need_build_packages() {
     need libpcre2-dev pcre2-devel pkg-config --exists libpcre2-8
     need libjansson-dev jansson-devel pkg-config --exists jansson
     need libcurl4-openssl-dev libcurl-devel pkg-config --exists libcurl
+    need libmicrohttpd-dev libmicrohttpd-devel pkg-config --exists libmicrohttpd
+    need libedit-dev libedit-devel pkg-config --exists libedit
     need ca-certificates ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
     if find_nvcc >/dev/null; then need g++ gcc-c++ have g++; fi
 }
