@@ -67,7 +67,7 @@ uint32_t client_max_rows(const struct client *client, uint32_t n_nodes, uint32_t
 /* Submitting never blocks. If it fails the call has not started, and on_done does not run. EAGAIN
  * means that the calls in flight fill the channel or its arena: try again when one is done. */
 
-/* Any request that has no bulk data. The client picks its id. */
+/* Any request that has no bulk data, such as WORK_UNLOAD. The client picks its id. */
 int client_submit(struct client *client, struct client_call *call, struct work_request request,
                   struct err *err);
 int client_submit_open(struct client *client, struct client_call *call, const int32_t *tokens,

@@ -4,7 +4,6 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <uv.h>
 
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
@@ -23,6 +22,9 @@ struct session {
     struct client *client;
     int notes_fd; /* or -1 */
     int signal_number;
+    void (*on_signal)(void *context, int number);
+    void (*on_lost)(void *context, const struct err *why);
+    void *signal_context, *lost_context;
     struct progress bar;
     struct client_progress bar_feed;
 };
@@ -46,7 +48,7 @@ struct session *session_new(struct err *err) {
 
 static void close_handle(uv_handle_t *handle, void *unused) {
     (void)unused;
-    uv_close(handle, NULL);
+    if (!uv_is_closing(handle)) uv_close(handle, NULL);
 }
 
 void session_free(struct session *session) {
@@ -68,14 +70,19 @@ void session_free(struct session *session) {
 
 static void on_signal(uv_signal_t *handle, int number) {
     struct session *session = handle->loop->data;
-    if (!session->signal_number) session->signal_number = number;
+    if (session->on_signal)
+        session->on_signal(session->signal_context, number);
+    else if (!session->signal_number)
+        session->signal_number = number;
 }
 
 static void on_channel(uv_poll_t *handle, int status, int events) {
     (void)status, (void)events;
     struct session *session = handle->loop->data;
     struct err lost; /* every call, now or later, fails with it */
-    if (client_dispatch(session->client, &lost) < 0) uv_poll_stop(handle);
+    if (client_dispatch(session->client, &lost) == 0) return;
+    uv_poll_stop(handle);
+    if (session->on_lost) session->on_lost(session->lost_context, &lost);
 }
 
 static int run_loop_once(void *context, struct err *err) {
@@ -107,6 +114,22 @@ struct client *session_connect(struct session *session, const struct options *op
 
 int session_signal(const struct session *session) {
     return session->signal_number;
+}
+
+void session_take_signals(struct session *session, void (*handler)(void *context, int number),
+                          void *context) {
+    session->on_signal = handler;
+    session->signal_context = context;
+}
+
+void session_on_lost(struct session *session, void (*handler)(void *context, const struct err *why),
+                     void *context) {
+    session->on_lost = handler;
+    session->lost_context = context;
+}
+
+uv_loop_t *session_loop(struct session *session) {
+    return &session->loop;
 }
 
 static void on_progress(void *bar, uint64_t done, uint64_t total) {

@@ -4,6 +4,7 @@
 #define NTX_FRONTEND_SESSION_H
 
 #include <stdint.h>
+#include <uv.h>
 
 #include "frontend/cli/options.h"
 #include "frontend/cli/progress.h"
@@ -23,6 +24,18 @@ struct client *session_connect(struct session *session, const struct options *op
 
 /* The first signal that asked us to stop, or 0. */
 int session_signal(const struct session *session);
+
+/* From now on SIGINT and SIGTERM go to `handler`, on the loop, and neither end a wait nor count for
+ * session_signal. NULL brings back the usual. */
+void session_take_signals(struct session *session, void (*handler)(void *context, int number),
+                          void *context);
+
+/* `handler` runs once if the worker is lost, after the calls in flight have failed. */
+void session_on_lost(struct session *session, void (*handler)(void *context, const struct err *why),
+                     void *context);
+
+/* For a command's own handles, which it closes before it returns. The loop's `data` is taken. */
+uv_loop_t *session_loop(struct session *session);
 
 /* Shows a bar until session_end_progress. The result feeds it, from a client's call or by hand. */
 const struct client_progress *session_begin_progress(struct session *session, const char *label,
