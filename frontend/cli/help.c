@@ -81,7 +81,7 @@ static void print_help(const struct options *options) {
     print_group("Sampling (a model's own values replace these defaults)", GROUP_SAMPLING,
                 options->command);
     print_group("Output", GROUP_OUTPUT, options->command);
-    puts("\nExit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted.");
+    puts("\nExit status: 0 done, 1 failed, 2 wrong usage, 3 failed batch lines, 130 interrupted.");
 }
 
 bool help_is_wanted(const struct options *options) {

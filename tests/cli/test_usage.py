@@ -9,7 +9,10 @@ from tests.cli.terminal import Terminal
 from tests.support.places import SOURCE
 from tests.support.programs import assert_refused
 
-COMMANDS = "run up down status plan replan bench perplexity tokenize pull list".split()  # noqa: SIM905
+COMMANDS = [
+    *("run", "chat", "serve", "batch", "up", "down", "status", "plan", "replan", "bench"),
+    *("perplexity", "tokenize", "template", "pull", "list"),
+]
 
 
 @pytest.mark.parametrize(
