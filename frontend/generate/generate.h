@@ -26,7 +26,7 @@ enum { GENERATOR_MAX_RUNNING = WORK_MAX_IN_FLIGHT - 8 };
 
 #define GENERATION_NO_LIMIT UINT32_MAX
 
-struct constraint;
+struct grammar;
 
 /* All that it points to is valid only during the callback. */
 struct generation_token {
@@ -35,7 +35,7 @@ struct generation_token {
      * perhaps in part from earlier tokens. An end token adds none. */
     struct span text;
 
-    /* With `want_logprobs`: as the model gave them, before any sampler or constraint. */
+    /* With `want_logprobs`: as the model gave them, before any sampler or grammar. */
     double logprob;
     const struct logprob *top; /* the likeliest first */
     uint32_t n_top;
@@ -63,7 +63,7 @@ struct generation_end {
     uint64_t queue_ns, prefill_ns, decode_ns;
 };
 
-/* Start from {0}. All that it points to is copied, but for the constraint and the context. */
+/* Start from {0}. All that it points to is copied, but for the grammar and the context. */
 struct generation_request {
     const int32_t *prompt;
     size_t n_prompt;     /* at least 1, and less than the context's size */
@@ -75,11 +75,11 @@ struct generation_request {
     bool want_logprobs;
     uint32_t n_top_logprobs; /* more than the vocabulary means all of it */
 
-    /* Or NULL. The generation takes it over, even if it fails to start. */
-    struct constraint *constraint;
-    /* Or NULL: control tokens that are spelled out in the text, such as <|python_tag|>. The others
-     * add no text. User-defined tokens, as <think> usually is, are always spelled out. */
-    const struct tokens *markers;
+    /* Or NULL. It must live as long as the handle is valid; on_end may free it. */
+    const struct grammar *grammar;
+    /* What a token adds to the text. NULL is tokenizer_piece; reply_token_text also spells out the
+     * control tokens that mark reasoning and tool calls. */
+    struct span (*token_text)(const struct tokenizer *tokenizer, int32_t token);
 
     /* Yields to other frontends' generations, and to those of this generator that are not. */
     bool is_background;
@@ -96,8 +96,12 @@ struct generation_request {
 struct generator;
 struct generation;
 
-/* A client has at most one generator. The client and the tokenizer must outlive it. */
+/* A client has at most one generator. The client and the tokenizer must outlive it. Without a
+ * tokenizer there is no text, no end token and no grammar. */
 struct generator *generator_new(struct client *client, const struct tokenizer *tokenizer);
+
+/* In place of GENERATOR_MAX_RUNNING: from 1 to WORK_MAX_IN_FLIGHT. */
+void generator_set_max_running(struct generator *generator, uint32_t max_running);
 
 /* Drops what is left without callbacks. The worker keeps their sequences until we disconnect. */
 void generator_free(struct generator *generator);
