@@ -6,8 +6,10 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include "shared/ipc/channel.h"
@@ -17,6 +19,7 @@ enum {
     CANCEL_ID = 0,    /* nobody waits for the answer to a cancel, so they all share one id */
     ARENA_ALIGN = 64, /* no two arrays share a cache line */
     DESCRIBE_TIMEOUT_MS = 30000,
+    DISPATCH_SLICE_NS = 5000000,
 };
 
 /* A request in flight. It outlives an abandoned call: the worker still owns its arena range. */
@@ -30,12 +33,16 @@ struct flight {
 
 struct client {
     struct channel *channel;
+    int poller, timer; /* an epoll of the channel and this timerfd */
     char *arena;
     struct work_model model;
     int header_fd;
     struct err failure; /* code 0 while the link is good */
     int (*wait)(void *context, struct err *err);
     void *wait_context;
+    uint64_t alarm_ns, timer_ns; /* when each is due, or 0; the timer is never the later */
+    void (*ring)(void *context);
+    void *ring_context;
     uint32_t last_id;
     struct flight flights[WORK_MAX_IN_FLIGHT];
 };
@@ -108,12 +115,13 @@ static uint32_t put_input(struct client *client, uint32_t *at, const void *input
 }
 
 int client_submit_open(struct client *client, struct client_call *call, const int32_t *tokens,
-                       uint32_t n_tokens, struct err *err) {
+                       uint32_t n_tokens, bool is_background, struct err *err) {
     size_t size = n_tokens * sizeof *tokens;
     struct flight *flight = reserve(client, size, err);
     if (!flight) return -1;
     uint32_t at = flight->arena_at;
-    struct work_request request = {.kind = WORK_OPEN, .open.n_tokens = n_tokens};
+    struct work_request request = {.kind = WORK_OPEN,
+                                   .open = {n_tokens, .is_background = is_background}};
     request.open.tokens_at = put_input(client, &at, tokens, size);
     return launch(client, flight, call, request, err);
 }
@@ -178,6 +186,36 @@ void client_abandon(struct client *client, struct client_call *call) {
         struct flight *flight = &client->flights[i];
         if (flight->call == call) flight->call = NULL;
     }
+}
+
+/* The alarm */
+
+/* Makes client_poll_fd readable from `time_ns` on, or with 0, no longer. */
+static void set_timer(struct client *client, uint64_t time_ns) {
+    struct itimerspec when = {
+        .it_value = {(time_t)(time_ns / 1000000000), (long)(time_ns % 1000000000)}};
+    timerfd_settime(client->timer, TFD_TIMER_ABSTIME, &when, NULL);
+    client->timer_ns = time_ns;
+}
+
+void client_set_alarm(struct client *client, uint64_t time_ns, void (*ring)(void *context),
+                      void *context) {
+    client->ring = ring;
+    client->ring_context = context;
+    if (!client->alarm_ns || time_ns < client->alarm_ns) client->alarm_ns = time_ns;
+    if (!client->timer_ns || time_ns < client->timer_ns) set_timer(client, time_ns);
+}
+
+void client_clear_alarm(struct client *client) {
+    client->alarm_ns = 0;
+}
+
+static void check_alarm(struct client *client) {
+    if (client->alarm_ns && now_ns() >= client->alarm_ns) {
+        client->alarm_ns = 0;
+        client->ring(client->ring_context);
+    }
+    if (client->timer_ns != client->alarm_ns) set_timer(client, client->alarm_ns);
 }
 
 /* Taking replies */
@@ -306,8 +344,10 @@ static int take_reply(struct client *client, struct work_reply *reply, struct er
     }
 }
 
+/* Returns 1 if it left some. Callbacks that submit calls could otherwise keep it going for ever,
+ * and the event loop from its signals and sockets. */
 static int take_replies(struct client *client, struct err *err) {
-    for (;;) {
+    for (uint64_t until_ns = now_ns() + DISPATCH_SLICE_NS; now_ns() < until_ns;) {
         struct work_reply reply;
         int fd;
         int got = channel_receive(client->channel, &reply, sizeof reply, &fd, err);
@@ -318,29 +358,37 @@ static int take_replies(struct client *client, struct err *err) {
             close(fd);
         if (take_reply(client, &reply, err) < 0) return -1;
     }
+    return 1;
+}
+
+static void lose_worker(struct client *client, const struct err *why) {
+    client->failure = *why;
+    epoll_ctl(client->poller, EPOLL_CTL_DEL, channel_poll_fd(client->channel), NULL);
+    for (int i = 0; i < WORK_MAX_IN_FLIGHT; i++) {
+        struct flight *flight = &client->flights[i];
+        if (flight->request.kind) fail(flight, &client->failure);
+    }
 }
 
 int client_dispatch(struct client *client, struct err *err) {
-    if (!client->failure.code) {
-        if (take_replies(client, err) == 0) return 0;
-        client->failure = *err;
-        for (int i = 0; i < WORK_MAX_IN_FLIGHT; i++) {
-            struct flight *flight = &client->flights[i];
-            if (flight->request.kind) fail(flight, &client->failure);
-        }
-    }
+    int status = client->failure.code ? 0 : take_replies(client, err);
+    if (status < 0) lose_worker(client, err);
+    check_alarm(client);
+    if (status > 0) set_timer(client, now_ns());
+    if (!client->failure.code) return 0;
     *err = client->failure;
     return -1;
 }
 
 int client_poll_fd(const struct client *client) {
-    return channel_poll_fd(client->channel);
+    return client->poller;
 }
 
 /* Waiting */
 
 static int wait_on_channel(void *context, struct err *err) {
     struct client *client = context;
+    if (client->failure.code) return client_dispatch(client, err);
     /* Only the first answer is sure to be prompt; a pass may take any time. */
     int timeout_ms = client->model.n_vocab ? -1 : DESCRIBE_TIMEOUT_MS;
     int n_ready = poll(&(struct pollfd){client_poll_fd(client), POLLIN, 0}, 1, timeout_ms);
@@ -355,9 +403,13 @@ void client_set_waiter(struct client *client, int (*wait)(void *context, struct 
     client->wait_context = context;
 }
 
+int client_wait_once(struct client *client, struct err *err) {
+    return client->wait(client->wait_context, err);
+}
+
 int client_wait(struct client *client, struct client_call *call, struct err *err) {
     while (!call->is_done) {
-        if (client->wait(client->wait_context, err) < 0 && !call->is_done) {
+        if (client_wait_once(client, err) < 0 && !call->is_done) {
             client_abandon(client, call);
             return -1;
         }
@@ -384,7 +436,7 @@ int client_await(struct client *client, const struct client_progress *progress, 
 int client_open(struct client *client, const int32_t *tokens, uint32_t n_tokens, uint32_t *sequence,
                 uint32_t *n_cached, struct err *err) {
     struct client_call call = {0};
-    if (client_submit_open(client, &call, tokens, n_tokens, err) < 0 ||
+    if (client_submit_open(client, &call, tokens, n_tokens, false, err) < 0 ||
         client_wait(client, &call, err) < 0)
         return -1;
     *sequence = call.reply.opened.sequence;
@@ -431,12 +483,25 @@ int client_shutdown(struct client *client, struct err *err) {
 
 /* The connection */
 
+static int watch(const struct client *client, int fd) {
+    return epoll_ctl(client->poller, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN});
+}
+
+static int open_poller(struct client *client, struct err *err) {
+    client->poller = epoll_create1(EPOLL_CLOEXEC);
+    if (client->poller >= 0) client->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
+    if (client->timer < 0 || watch(client, client->timer) < 0 ||
+        watch(client, channel_poll_fd(client->channel)) < 0)
+        return err_sys(err, "cannot watch the link to ntx-gpuworker");
+    return 0;
+}
+
 struct client *client_connect(const char *address, struct err *err) {
     struct client *client = xcalloc(1, sizeof *client);
-    client->header_fd = -1;
+    client->header_fd = client->poller = client->timer = -1;
     client_set_waiter(client, wait_on_channel, client);
     client->channel = channel_connect(address, &work_protocol, err);
-    if (!client->channel) goto fail;
+    if (!client->channel || open_poller(client, err) < 0) goto fail;
     client->arena = channel_arena(client->channel);
     struct client_call call = {0};
     if (ask(client, &call, (struct work_request){.kind = WORK_DESCRIBE}, err) < 0) goto fail;
@@ -449,6 +514,8 @@ fail:
 void client_free(struct client *client) {
     if (!client) return;
     if (client->header_fd >= 0) close(client->header_fd);
+    if (client->timer >= 0) close(client->timer);
+    if (client->poller >= 0) close(client->poller);
     if (client->channel) channel_close(client->channel);
     free(client);
 }

@@ -71,7 +71,7 @@ uint32_t client_max_rows(const struct client *client, uint32_t n_nodes, uint32_t
 int client_submit(struct client *client, struct client_call *call, struct work_request request,
                   struct err *err);
 int client_submit_open(struct client *client, struct client_call *call, const int32_t *tokens,
-                       uint32_t n_tokens, struct err *err);
+                       uint32_t n_tokens, bool is_background, struct err *err);
 int client_submit_step(struct client *client, struct client_call *call,
                        const struct client_step *step, struct err *err);
 
@@ -89,11 +89,20 @@ int client_poll_fd(const struct client *client);
  * or has broken the protocol (EPROTO), after failing the calls that were in flight. */
 int client_dispatch(struct client *client, struct err *err);
 
+/* Has client_dispatch call `ring` once, when now_ns() has reached `time_ns`, even if the worker is
+ * lost. There is one alarm, which keeps the earliest time that it was set to. */
+void client_set_alarm(struct client *client, uint64_t time_ns, void (*ring)(void *context),
+                      void *context);
+void client_clear_alarm(struct client *client);
+
 /* How the waiting forms pass the time. `wait` blocks until something has happened, having called
  * client_dispatch if that was due; its failure abandons the call and becomes the result. This lets
  * an event loop go on serving signals. The default waits on the channel alone. */
 void client_set_waiter(struct client *client, int (*wait)(void *context, struct err *err),
                        void *context);
+
+/* Runs the waiter once. */
+int client_wait_once(struct client *client, struct err *err);
 
 /* Waits for a submitted call, and fails if it does. */
 int client_wait(struct client *client, struct client_call *call, struct err *err);

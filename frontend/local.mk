@@ -37,7 +37,6 @@ ntx_frontend_SOURCES = \
 	frontend/commands/template.c \
 	frontend/commands/tokenize.c \
 	frontend/main.c \
-	frontend/sequence.c frontend/sequence.h \
 	frontend/session.c frontend/session.h
 
 # Each of these may use those after it.

@@ -22,6 +22,7 @@ struct session {
     struct client *client;
     int notes_fd; /* or -1 */
     int signal_number;
+    bool is_lost;
     void (*on_signal)(void *context, int number);
     void (*on_lost)(void *context, const struct err *why);
     void *signal_context, *lost_context;
@@ -80,8 +81,8 @@ static void on_channel(uv_poll_t *handle, int status, int events) {
     (void)status, (void)events;
     struct session *session = handle->loop->data;
     struct err lost; /* every call, now or later, fails with it */
-    if (client_dispatch(session->client, &lost) == 0) return;
-    uv_poll_stop(handle);
+    if (client_dispatch(session->client, &lost) == 0 || session->is_lost) return;
+    session->is_lost = true;
     if (session->on_lost) session->on_lost(session->lost_context, &lost);
 }
 

@@ -9,16 +9,10 @@
 #include "frontend/cli/output.h"
 #include "frontend/commands/commands.h"
 #include "frontend/commands/setup.h"
-#include "frontend/sequence.h"
+#include "frontend/generate/generate.h"
 #include "shared/util.h"
 
 enum { DEFAULT_REPETITIONS = 5, DEFAULT_PATIENCE_S = 10 };
-
-/* One of the sequences that run side by side. */
-struct lane {
-    struct sequence *sequence;
-    int32_t *tokens; /* the depth, which repetitions share, and then what the next step feeds */
-};
 
 /* Totals over the timed repetitions of one part. */
 struct tally {
@@ -27,20 +21,34 @@ struct tally {
     uint64_t time_ns, passes, h2d_bytes, read_bytes;
 };
 
-/* A repetition is n_steps steps of n_tokens in each lane. */
+/* A repetition is n_steps steps of n_tokens in each lane; one of the two numbers is 1. */
 struct part {
     const char *name;
     uint32_t n_steps, n_tokens;
     struct tally tally;
 };
 
+/* One generation in each lane, side by side. */
+struct round {
+    const struct client_progress *bar;
+    uint32_t n_running;
+    uint64_t n_chosen, n_to_choose;
+    uint64_t n_evaluated; /* tokens that went through the model */
+    uint64_t start_ns, end_ns;
+    struct err failure; /* code 0 if there was none */
+};
+
 struct bench {
     const struct options *options;
     struct session *session;
     struct client *client;
+    struct generator *generator;
+    struct sampler_params sampling;
     uint32_t depth, n_lanes;
-    struct lane lanes[WORK_MAX_IN_FLIGHT];
+    /* For each lane: the depth, which repetitions share, and then what the first step feeds. */
+    int32_t *prompts[WORK_MAX_IN_FLIGHT];
     unsigned short random[3];
+    struct round round;
     struct part prefill, decode;
     struct work_ceilings ceilings;
 };
@@ -51,63 +59,88 @@ static void randomize(struct bench *bench, int32_t *tokens, uint32_t count) {
 }
 
 static int prepare(struct bench *bench, struct err *err) {
+    /* Lanes share the context, and take whole pages of it. */
     uint64_t length = bench->depth + max_u64(bench->prefill.n_tokens, bench->decode.n_steps);
+    uint64_t lane_tokens = round_up(length, GENERATOR_PAGE_TOKENS);
+    uint64_t total = bench->n_lanes > 1 ? bench->n_lanes * lane_tokens : length;
     char need[64];
-    snprintf(need, sizeof need, "the test needs %" PRIu64 " tokens", length);
-    if (setup_check_context(bench->client, bench->options, length, need, err) < 0) return -1;
+    snprintf(need, sizeof need, "the test needs %" PRIu64 " tokens", total);
+    if (setup_check_context(bench->client, bench->options, total, need, err) < 0) return -1;
 
-    struct sampler_params params;
     struct gguf *header = client_read_header(bench->client, err);
-    int status = header ? setup_sampling(bench->options, header, &params, err) : -1;
+    int status = header ? setup_sampling(bench->options, header, &bench->sampling, err) : -1;
     gguf_free(header);
     if (status < 0) return -1;
-    for (uint32_t i = 0; i < bench->n_lanes; i++, params.seed++) {
-        struct lane *lane = &bench->lanes[i];
-        lane->sequence = sequence_new(bench->client, &params, 0, err);
-        if (!lane->sequence) return -1;
-        lane->tokens = xcalloc(length, sizeof *lane->tokens);
-        randomize(bench, lane->tokens, bench->depth);
+    bench->generator = generator_new(bench->client, NULL);
+    generator_set_max_running(bench->generator, bench->n_lanes);
+    for (uint32_t i = 0; i < bench->n_lanes; i++) {
+        bench->prompts[i] = xcalloc(length, sizeof *bench->prompts[i]);
+        randomize(bench, bench->prompts[i], bench->depth);
     }
     return 0;
 }
 
-/* Only the depth may come from the cache: the worker is shown nothing beyond it. */
-static int open_at_depth(struct bench *bench, struct lane *lane, struct err *err) {
-    uint32_t n_cached, n_shown = (uint32_t)max_u64(bench->depth, 1);
-    if (sequence_open(lane->sequence, lane->tokens, n_shown, &n_cached, err) < 0) return -1;
-    if (bench->depth == 0) return 0;
-    int32_t unused;
-    if (sequence_feed(lane->sequence, lane->tokens + n_cached, bench->depth - n_cached, NULL, err) <
-        0)
-        return -1;
-    return sequence_sample(lane->sequence, &unused, err);
+static void on_prefill(void *context, uint64_t done, uint64_t total) {
+    (void)done, (void)total;
+    struct round *round = context;
+    if (!round->start_ns) round->start_ns = now_ns();
 }
 
-/* Every lane submits before any waits, so that the worker can put them all in one pass. */
-static int step_lanes(struct bench *bench, uint32_t n_tokens, struct err *err) {
-    for (struct lane *lane = bench->lanes; lane < bench->lanes + bench->n_lanes; lane++)
-        if (sequence_feed(lane->sequence, lane->tokens + bench->depth, n_tokens, NULL, err) < 0)
-            return -1;
-    for (struct lane *lane = bench->lanes; lane < bench->lanes + bench->n_lanes; lane++)
-        if (sequence_sample(lane->sequence, &lane->tokens[bench->depth], err) < 0) return -1;
-    return 0;
+static bool on_token(void *context, const struct generation_token *token) {
+    (void)token;
+    struct round *round = context;
+    round->end_ns = now_ns();
+    round->bar->report(round->bar->context, ++round->n_chosen, round->n_to_choose);
+    return true;
 }
 
-static int time_steps(struct bench *bench, struct part *part, const struct client_progress *bar,
+static void on_end(void *context, const struct generation_end *end) {
+    struct round *round = context;
+    round->n_running--;
+    round->n_evaluated += end->n_prompt - end->n_cached + sub_or_zero(end->n_generated, 1);
+    if (end->reason == GENERATION_FAILED) round->failure = end->err;
+}
+
+static int run_round(struct bench *bench, const struct client_progress *bar, uint32_t n_prompt,
+                     uint32_t n_steps, struct err *err) {
+    struct round *round = &bench->round;
+    *round = (struct round){bar, .n_to_choose = (uint64_t)n_steps * bench->n_lanes};
+    for (uint32_t i = 0; i < bench->n_lanes; i++, bench->sampling.seed++) {
+        struct generation_request request = {
+            .prompt = bench->prompts[i],
+            .n_prompt = n_prompt,
+            .max_tokens = n_steps,
+            .sampling = bench->sampling,
+            .may_overhang = true,
+            .on_prefill = on_prefill,
+            .on_token = on_token,
+            .on_end = on_end,
+            .context = round,
+        };
+        if (!generation_start(bench->generator, &request, err)) return -1;
+        round->n_running++;
+    }
+    /* Until the sequences are closed too, so that the next round starts with every lane free. */
+    while (round->n_running > 0 || generator_load(bench->generator).n_running > 0)
+        if (client_wait_once(bench->client, err) < 0) return -1;
+    if (!round->failure.code) return 0;
+    *err = round->failure;
+    return -1;
+}
+
+static int time_round(struct bench *bench, struct part *part, const struct client_progress *bar,
                       struct err *err) {
-    uint64_t step_tokens = (uint64_t)part->n_tokens * bench->n_lanes;
+    for (uint32_t i = 0; i < bench->n_lanes; i++)
+        randomize(bench, bench->prompts[i] + bench->depth, part->n_tokens);
     struct work_stats before, after;
-    if (client_stats(bench->client, &before, err) < 0) return -1;
-    uint64_t start_ns = now_ns();
-    for (uint32_t step = 1; step <= part->n_steps; step++) {
-        if (step_lanes(bench, part->n_tokens, err) < 0) return -1;
-        bar->report(bar->context, step * step_tokens, part->n_steps * step_tokens);
-    }
-    uint64_t time_ns = now_ns() - start_ns;
-    if (client_stats(bench->client, &after, err) < 0) return -1;
+    if (client_stats(bench->client, &before, err) < 0 ||
+        run_round(bench, bar, bench->depth + part->n_tokens, part->n_steps, err) < 0 ||
+        client_stats(bench->client, &after, err) < 0)
+        return -1;
 
     struct tally *tally = &part->tally;
-    double rate = (double)(part->n_steps * step_tokens) * 1e9 / (double)time_ns;
+    uint64_t time_ns = bench->round.end_ns - bench->round.start_ns;
+    double rate = (double)bench->round.n_evaluated * 1e9 / (double)time_ns;
     tally->n_repetitions++;
     tally->rate_sum += rate;
     tally->rate_square_sum += rate * rate;
@@ -118,17 +151,12 @@ static int time_steps(struct bench *bench, struct part *part, const struct clien
     return 0;
 }
 
+/* The first round leaves the depth in the worker's cache, where the timed one finds it. */
 static int repeat_once(struct bench *bench, struct part *part, struct err *err) {
     const struct client_progress *bar =
         session_begin_progress(bench->session, part->name, PROGRESS_TOKENS, 0);
-    int status = 0;
-    for (uint32_t i = 0; status == 0 && i < bench->n_lanes; i++) {
-        randomize(bench, bench->lanes[i].tokens + bench->depth, part->n_tokens);
-        status = open_at_depth(bench, &bench->lanes[i], err);
-    }
-    if (status == 0) status = time_steps(bench, part, bar, err);
-    for (uint32_t i = 0; status == 0 && i < bench->n_lanes; i++)
-        status = sequence_close(bench->lanes[i].sequence, err);
+    int status = bench->depth ? run_round(bench, bar, bench->depth, 0, err) : 0;
+    if (status == 0) status = time_round(bench, part, bar, err);
     session_end_progress(bench->session);
     return status;
 }
@@ -242,9 +270,7 @@ int command_bench(struct session *session, const struct options *options, struct
     if (status == 0) status = run_part(&bench, &bench.decode, err);
     if (status == 0) status = measure_ceilings(&bench, err);
     if (status == 0) status = report(&bench, err);
-    for (uint32_t i = 0; i < bench.n_lanes; i++) {
-        free(bench.lanes[i].tokens);
-        sequence_free(bench.lanes[i].sequence);
-    }
+    generator_free(bench.generator);
+    for (uint32_t i = 0; i < bench.n_lanes; i++) free(bench.prompts[i]);
     return status;
 }

@@ -21,8 +21,10 @@
 #include "frontend/text/tokenizer.h"
 #include "shared/err.h"
 
-/* Admitted at once. The client's other calls are left for its owner. */
-enum { GENERATOR_MAX_RUNNING = WORK_MAX_IN_FLIGHT - 8 };
+enum {
+    GENERATOR_MAX_RUNNING = WORK_MAX_IN_FLIGHT - 8, /* the client's other calls are its owner's */
+    GENERATOR_PAGE_TOKENS = 64,                     /* the worker's unit of the KV cache */
+};
 
 #define GENERATION_NO_LIMIT UINT32_MAX
 
@@ -83,6 +85,8 @@ struct generation_request {
 
     /* Yields to other frontends' generations, and to those of this generator that are not. */
     bool is_background;
+    /* The last token, which is never fed to the model, need not fit the context. */
+    bool may_overhang;
 
     /* Each is optional. on_prefill counts the prompt's tokens that were not cached, from 0 on.
      * on_token returns whether to go on: false is generation_cancel. on_end runs exactly once,
@@ -131,7 +135,8 @@ void generation_resume(struct generation *generation);
 
 /* Runs the client's waiter until on_end has run, and fails if the generation does. If the waiter
  * fails, that is the result, and the generation ends at once as cancelled. Either way the handle is
- * invalid afterwards. `end` may be NULL; it gets what on_end got, less the text. */
+ * invalid afterwards. `end` may be NULL; it gets what on_end got, less the text. A generation
+ * that is waited for may be cancelled, but not abandoned. */
 int generation_wait(struct generation *generation, struct generation_end *end, struct err *err);
 
 #endif

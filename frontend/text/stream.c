@@ -24,7 +24,7 @@ struct stream {
     struct stop stops[STREAM_MAX_STOPS];
 };
 
-static int check_stops(const char *const *stops, size_t n_stops, struct err *err) {
+int stream_check_stops(const char *const *stops, size_t n_stops, struct err *err) {
     if (n_stops > STREAM_MAX_STOPS)
         return err_set(err, E2BIG, "there are %zu stop strings; the limit is %d", n_stops,
                        STREAM_MAX_STOPS);
@@ -41,7 +41,7 @@ static int check_stops(const char *const *stops, size_t n_stops, struct err *err
 }
 
 struct stream *stream_new(const char *const *stops, size_t n_stops, struct err *err) {
-    if (check_stops(stops, n_stops, err) < 0) return NULL;
+    if (stream_check_stops(stops, n_stops, err) < 0) return NULL;
     struct stream *stream = xcalloc(1, sizeof *stream);
     stream->n_stops = n_stops;
     for (size_t i = 0; i < n_stops; i++)

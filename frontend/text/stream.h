@@ -14,7 +14,10 @@ enum { STREAM_MAX_STOPS = 64, STREAM_MAX_STOP_BYTES = 1024 };
 
 struct stream;
 
-/* Copies the stop strings. Refuses one that is empty, too long or not UTF-8. */
+/* Refuses a stop string that is empty, too long or not UTF-8. */
+int stream_check_stops(const char *const *stops, size_t n_stops, struct err *err);
+
+/* Checks and copies the stop strings. */
 struct stream *stream_new(const char *const *stops, size_t n_stops, struct err *err);
 void stream_free(struct stream *stream);
 

@@ -1,0 +1,30 @@
+/* From a step's logits to the next token: the grammar, the sampler and the log-probabilities. It
+ * asks the worker for as few logits as give the token that the whole row would. */
+#ifndef NTX_FRONTEND_GENERATE_CHOOSER_H
+#define NTX_FRONTEND_GENERATE_CHOOSER_H
+
+#include <stdint.h>
+
+#include "frontend/client.h"
+#include "frontend/generate/generate.h"
+#include "frontend/grammar/grammar.h"
+#include "shared/err.h"
+
+struct chooser;
+
+/* `vocab` is needed only if the request has a grammar. */
+struct chooser *chooser_new(const struct generation_request *request, uint32_t n_vocab,
+                            const struct grammar_vocab *vocab, struct err *err);
+void chooser_free(struct chooser *chooser);
+
+/* Lets go of the grammar but keeps the outputs of a step in flight. No choice may follow. */
+void chooser_retire(struct chooser *chooser);
+
+/* Points the outputs of a step of one row at the chooser. */
+void chooser_aim(struct chooser *chooser, struct client_step *step);
+
+/* After that step. Returns 1 and fills all of `token` but its text; or 0 if the grammar left too
+ * few candidates, in which case the same row must be asked for again; or -1. */
+int chooser_choose(struct chooser *chooser, struct generation_token *token, struct err *err);
+
+#endif

@@ -1,0 +1,307 @@
+/* One generation: open a sequence, step and choose until the end, close. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "frontend/generate/internal.h"
+#include "shared/util.h"
+
+static void conclude(struct generation *g, enum generation_reason reason) {
+    if (g->is_over) return;
+    g->is_over = true;
+    g->end.reason = reason;
+}
+
+static void fail(struct generation *g, const struct err *why) {
+    if (!g->is_over) g->end.err = *why;
+    conclude(g, GENERATION_FAILED);
+}
+
+static void fall_silent(struct generation *g) {
+    g->is_reported = true;
+    chooser_retire(g->chooser);
+}
+
+static void report_end(struct generation *g) {
+    if (g->is_reported) return;
+    fall_silent(g);
+    if (g->generator->awaited == g) {
+        g->generator->awaited = NULL;
+        g->generator->awaited_end = g->end;
+    }
+    g->end.text = stream_finish(g->stream);
+    if (g->request.on_end) g->request.on_end(g->request.context, &g->end);
+}
+
+/* Submitting */
+
+/* Moves on to `phase` if the call went out. If the client was only full, it is tried again. */
+static bool has_submitted(struct generation *g, int status, enum phase phase,
+                          const struct err *err) {
+    if (status == 0) {
+        g->phase = phase;
+        g->n_closes = g->generator->n_closes;
+    } else if (err->code == EAGAIN) {
+        g->generator->is_congested = true;
+    } else {
+        fail(g, err);
+    }
+    return status == 0;
+}
+
+void generation_open(struct generation *g) {
+    struct err err;
+    int status = client_submit_open(g->generator->client, &g->call, g->tokens.ids,
+                                    (uint32_t)g->tokens.count, g->request.is_background, &err);
+    has_submitted(g, status, PHASE_OPENING, &err);
+}
+
+static void on_progress(void *context, uint64_t done, uint64_t total) {
+    struct generation *g = context;
+    if (g->request.on_prefill && !g->is_over && !g->decode_start_ns)
+        g->request.on_prefill(g->request.context, done, total);
+}
+
+/* Feeds the tokens that the sequence lacks. If it lacks none, this asks for the last row again. */
+static void submit_step(struct generation *g) {
+    uint32_t n_nodes = (uint32_t)g->tokens.count - g->n_held;
+    int32_t row = n_nodes ? (int32_t)n_nodes - 1 : g->last_node;
+    struct work_node *nodes = xcalloc(n_nodes, sizeof *nodes);
+    client_chain(nodes, g->tokens.ids + g->n_held, n_nodes);
+    struct client_step step = {
+        .sequence = g->sequence,
+        .commit = n_nodes ? g->last_node : WORK_NO_COMMIT,
+        .nodes = nodes,
+        .n_nodes = n_nodes,
+        .n_keep = n_nodes > 0,
+        .rows = &row,
+        .n_rows = 1,
+    };
+    chooser_aim(g->chooser, &step);
+    struct err err;
+    int status = client_submit_step(g->generator->client, &g->call, &step, &err);
+    free(nodes);
+    if (!has_submitted(g, status, PHASE_STEPPING, &err)) return;
+    g->last_node = row;
+    on_progress(g, 0, n_nodes);
+}
+
+static void submit_close(struct generation *g) {
+    struct err err;
+    struct work_request request = {WORK_CLOSE, .close.sequence = g->sequence};
+    int status = client_submit(g->generator->client, &g->call, request, &err);
+    if (has_submitted(g, status, PHASE_CLOSING, &err))
+        g->generator->n_closes++;
+    else if (err.code != EAGAIN)
+        g->phase = PHASE_WAITING; /* the sequence is gone with the worker */
+}
+
+/* Choosing */
+
+static void check_length(struct generation *g) {
+    if (g->end.n_generated == g->request.max_tokens)
+        conclude(g, GENERATION_LENGTH);
+    else if (g->tokens.count >=
+             client_model(g->generator->client)->ctx_size + g->request.may_overhang)
+        conclude(g, GENERATION_CONTEXT_FULL);
+}
+
+/* Adds a token to the answer, decides whether it is the last, and returns the text to show. */
+static struct span take_token(struct generation *g, int32_t token) {
+    const struct tokenizer *tokenizer = g->generator->tokenizer;
+    tokens_push(&g->tokens, token);
+    if (g->end.n_generated++ > 0) g->end.decode_ns = now_ns() - g->decode_start_ns;
+
+    bool is_end = tokenizer && tokenizer_is_end(tokenizer, token);
+    struct span piece =
+        tokenizer && !is_end ? g->request.token_text(tokenizer, token) : span_of("");
+    struct span text = stream_push(g->stream, piece);
+    if (is_end || stream_stopped(g->stream)) conclude(g, GENERATION_STOP);
+    check_length(g);
+    return text;
+}
+
+static void choose(struct generation *g) {
+    struct generation_token token;
+    struct err err;
+    g->phase = PHASE_TO_STEP;
+    int status = chooser_choose(g->chooser, &token, &err);
+    if (status < 0) fail(g, &err);
+    if (status <= 0) return;
+    token.text = take_token(g, token.id);
+    /* The worker starts on the next token while the caller deals with this one. */
+    if (!g->is_over) submit_step(g);
+    if (g->request.on_token && !g->request.on_token(g->request.context, &token))
+        generation_cancel(g);
+}
+
+static bool is_leaving(const struct generation *g) {
+    return g->is_over || g->is_yielding;
+}
+
+static bool has_idle_sequence(const struct generation *g) {
+    return g->phase == PHASE_TO_STEP || g->phase == PHASE_TO_CHOOSE || g->phase == PHASE_STALLED;
+}
+
+static bool may_go_on(const struct generation *g) {
+    return !is_leaving(g) && !g->is_paused;
+}
+
+void generation_advance(struct generation *g) {
+    if (g->phase == PHASE_TO_CHOOSE && may_go_on(g)) choose(g);
+    if (g->phase == PHASE_TO_STEP && may_go_on(g)) submit_step(g);
+    if (has_idle_sequence(g) && is_leaving(g)) submit_close(g);
+    /* Only behind the close, so that a prompt which continues this one finds it cached. */
+    if (g->is_over && (g->phase == PHASE_WAITING || g->phase == PHASE_CLOSING)) report_end(g);
+}
+
+/* Taking replies */
+
+static void take_opened(struct generation *g) {
+    g->phase = PHASE_TO_STEP;
+    g->sequence = g->call.reply.opened.sequence;
+    g->n_held = g->call.reply.opened.n_cached;
+    g->last_node = WORK_ROOT;
+    if (g->decode_start_ns) return;
+    g->prefill_start_ns = now_ns();
+    g->end.queue_ns = g->prefill_start_ns - g->start_ns;
+    g->end.n_cached = g->n_held;
+}
+
+static void take_logits(struct generation *g) {
+    g->phase = PHASE_TO_CHOOSE;
+    g->n_held = (uint32_t)g->tokens.count;
+    if (g->decode_start_ns) return;
+    g->decode_start_ns = now_ns();
+    g->end.prefill_ns = g->decode_start_ns - g->prefill_start_ns;
+    check_length(g);
+}
+
+static void take_failure(struct generation *g, const struct err *why) {
+    g->phase = g->phase == PHASE_OPENING ? PHASE_WAITING : PHASE_TO_STEP;
+    g->last_node = WORK_ROOT; /* a step that finds no room has committed */
+    if (is_leaving(g)) return;
+    if (why->code == ENOSPC || (why->code == EMFILE && g->phase == PHASE_WAITING))
+        generator_make_room(g->generator, g);
+    else
+        fail(g, why);
+}
+
+static void on_reply(struct client_call *call) {
+    struct generation *g = CONTAINER_OF(call, struct generation, call);
+    if (g->phase == PHASE_CLOSING)
+        g->phase = PHASE_WAITING;
+    else if (call->reply.kind == WORK_FAILED)
+        take_failure(g, &call->reply.err);
+    else if (g->phase == PHASE_OPENING)
+        take_opened(g);
+    else
+        take_logits(g);
+    if (g->phase == PHASE_WAITING) g->is_yielding = false;
+
+    /* When calls are scarce, the schedule hands them out, oldest first. */
+    if (!g->generator->is_congested) generation_advance(g);
+    if (g->phase != PHASE_STEPPING) generator_wake(g->generator);
+}
+
+/* From outside */
+
+static int check_prompt(const struct work_model *model, const struct generation_request *request,
+                        struct err *err) {
+    if (request->n_prompt == 0) return err_set(err, EINVAL, "the prompt has no tokens");
+    if (request->n_prompt >= model->ctx_size + request->may_overhang)
+        return err_set(err, E2BIG,
+                       "the prompt has %zu tokens and needs room for one more, but the context "
+                       "holds %u",
+                       request->n_prompt, model->ctx_size);
+    for (size_t i = 0; i < request->n_prompt; i++)
+        if ((uint32_t)request->prompt[i] >= model->n_vocab)
+            return err_set(err, EINVAL, "the prompt has token %d, but there are only %u",
+                           request->prompt[i], model->n_vocab);
+    return 0;
+}
+
+struct generation *generation_start(struct generator *generator,
+                                    const struct generation_request *request, struct err *err) {
+    const struct work_model *model = client_model(generator->client);
+    if (check_prompt(model, request, err) < 0) return NULL;
+    if (request->grammar && !generator->grammar_vocab)
+        generator->grammar_vocab = grammar_vocab_new(generator->tokenizer);
+
+    struct generation *g = xcalloc(1, sizeof *g);
+    g->generator = generator;
+    g->stream = stream_new(request->stops, request->n_stops, err);
+    if (g->stream) g->chooser = chooser_new(request, model->n_vocab, generator->grammar_vocab, err);
+    if (!g->chooser) {
+        generation_free(g);
+        return NULL;
+    }
+    g->request = *request;
+    if (!request->token_text) g->request.token_text = tokenizer_piece;
+    for (size_t i = 0; i < request->n_prompt; i++) tokens_push(&g->tokens, request->prompt[i]);
+    g->call = (struct client_call){.on_done = on_reply, .progress = {on_progress, g}};
+    g->end.text = span_of("");
+    g->end.n_prompt = (uint32_t)request->n_prompt;
+    g->start_ns = now_ns();
+    generator_add(generator, g);
+    return g;
+}
+
+void generation_free(struct generation *g) {
+    client_abandon(g->generator->client, &g->call);
+    tokens_fini(&g->tokens);
+    chooser_free(g->chooser);
+    stream_free(g->stream);
+    free(g);
+}
+
+static void interrupt(struct generation *g) {
+    if (g->phase == PHASE_OPENING || g->phase == PHASE_STEPPING)
+        client_cancel(g->generator->client, &g->call);
+    generator_wake(g->generator);
+}
+
+void generation_preempt(struct generation *g) {
+    g->is_yielding = g->phase != PHASE_WAITING;
+    g->end.n_preemptions++;
+    g->generator->n_preemptions++;
+    interrupt(g);
+}
+
+void generation_cancel(struct generation *g) {
+    conclude(g, GENERATION_CANCELLED);
+    interrupt(g);
+}
+
+void generation_abandon(struct generation *g) {
+    generation_cancel(g);
+    fall_silent(g);
+}
+
+void generation_pause(struct generation *g) {
+    if (g->is_paused) return;
+    g->is_paused = true;
+    g->pause_ns = now_ns();
+    generator_wake(g->generator);
+}
+
+void generation_resume(struct generation *g) {
+    if (!g->is_paused) return;
+    g->is_paused = false;
+    generator_wake(g->generator);
+}
+
+int generation_wait(struct generation *g, struct generation_end *end, struct err *err) {
+    struct generator *generator = g->generator;
+    int status = 0;
+    generator->awaited = g;
+    while (generator->awaited) {
+        if (client_wait_once(generator->client, err) == 0 || !generator->awaited) continue;
+        status = -1;
+        generation_cancel(g);
+        report_end(g);
+    }
+    if (end) *end = generator->awaited_end;
+    if (generator->awaited_end.reason != GENERATION_FAILED) return status;
+    *err = generator->awaited_end.err;
+    return -1;
+}
