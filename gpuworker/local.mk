@@ -14,8 +14,9 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/pass/forward.c gpuworker/pass/forward.h \
 	gpuworker/pass/pass.c gpuworker/pass/pass.h \
 	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
-	gpuworker/pass/top.c gpuworker/pass/top.h \
+	gpuworker/pass/share.c gpuworker/pass/share.h \
 	gpuworker/pass/workspace.c gpuworker/pass/workspace.h \
+	gpuworker/placement/balance.c gpuworker/placement/balance.h \
 	gpuworker/placement/ceilings.c gpuworker/placement/ceilings.h \
 	gpuworker/placement/feed.c gpuworker/placement/feed.h \
 	gpuworker/placement/home.c gpuworker/placement/home.h \

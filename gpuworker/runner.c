@@ -21,7 +21,8 @@ static struct backend *backend_cuda_open(unsigned device, struct err *err) {
 }
 #endif
 
-static int open_backend(struct runner *r, const struct settings *settings, struct err *err) {
+static int open_backend(struct runner *r, struct err *err) {
+    const struct settings *settings = r->settings;
     if (settings->backend != SETTINGS_CPU) {
         r->backend = backend_cuda_open(settings->device, err);
         if (r->backend) return 0;
@@ -49,12 +50,15 @@ static double probe_link_gb_s(struct runner *r) {
 static int plan_for(struct runner *r, const struct backend *device, const struct backend_ops *ops,
                     struct err *err) {
     r->machine.device = device;
+    bool may_share = machine_has_gpu(&r->machine) && r->settings->cpu_share != 0;
+    r->machine.cpu_gb_s = may_share ? backend_cpu_gb_s(r->settings->n_threads) : 0;
     r->ws = workspace_lay_out(r->model, r->ctx_size, ops);
     r->plan = machine_plan(&r->machine, r->model, r->ws.size_bytes, r->budgets, err);
     return r->plan ? 0 : -1;
 }
 
-static int make_first_plan(struct runner *r, const struct settings *settings, struct err *err) {
+static int make_first_plan(struct runner *r, struct err *err) {
+    const struct settings *settings = r->settings;
     r->machine = (struct machine){.device = r->backend,
                                   .ram_available_bytes = io_memory_available(r->link.io),
                                   .vram_reserve_bytes = settings->vram_reserve_bytes,
@@ -81,24 +85,33 @@ static uint32_t choose_ctx_size(const struct model *model, uint32_t wanted) {
 struct runner *runner_open(const struct settings *settings, struct io_client *io,
                            const struct model *model, struct err *err) {
     struct runner *r = xcalloc(1, sizeof *r);
+    r->settings = settings;
     r->model = model;
     r->budgets = settings->budgets;
     r->ctx_size = choose_ctx_size(model, settings->ctx_size);
-    if (open_backend(r, settings, err) < 0) goto fail;
+    if (open_backend(r, err) < 0) goto fail;
     r->pool.backend = r->backend;
     if (link_init(&r->link, r->backend, io, settings->pin_limit_bytes, err) == 0 &&
-        make_first_plan(r, settings, err) == 0)
+        make_first_plan(r, err) == 0)
         return r;
 fail:
     runner_close(r);
     return NULL;
 }
 
-void runner_close(struct runner *r) {
-    if (!r) return;
+void runner_unload(struct runner *r) {
     if (r->weights) weights_rewind(r->weights);
     pass_free(r->pass);
+    share_free(r->share);
     weights_free(r->weights);
+    r->pass = NULL;
+    r->share = NULL;
+    r->weights = NULL;
+}
+
+void runner_close(struct runner *r) {
+    if (!r) return;
+    runner_unload(r);
     link_fini(&r->link);
     if (r->backend) r->backend->ops->close(r->backend);
     free(r->plan);
@@ -115,15 +128,25 @@ static int apply(struct runner *r, const struct plan *plan, const struct progres
               format_size(plan->weight_bytes[WORK_TIER_VRAM]).text, r->backend->device_name,
               format_size(plan->weight_bytes[WORK_TIER_RAM]).text,
               format_size(plan->weight_bytes[WORK_TIER_STORAGE]).text);
-    return 0;
+    struct balance_rates rates = machine_rates(&r->machine);
+    return r->share ? share_calibrate(r->share, r->weights, &rates, err) : 0;
 }
 
 int runner_load(struct runner *r, const struct progress *progress, struct err *err) {
+    const struct settings *settings = r->settings;
     r->weights = weights_new(r->model, &r->pool, &r->link, err);
-    if (!r->weights) return -1;
+    if (!r->weights) goto fail;
+    /* Where the CPU stands for the device too, a share gains nothing and has to be asked for. */
+    if (r->machine.cpu_gb_s > 0 || settings->cpu_share > 0) {
+        r->share = share_new(r->model, r->backend, settings->cpu_share, settings->n_threads, err);
+        if (!r->share) goto fail;
+    }
     r->pool.limit_bytes = round_up(r->ws.size_bytes, r->backend->page_bytes);
-    r->pass = pass_new(r->model, &r->ws, &r->pool, r->weights, err);
-    return r->pass ? apply(r, r->plan, progress, err) : -1;
+    r->pass = pass_new(r->model, &r->ws, &r->pool, r->weights, r->share, err);
+    if (r->pass && apply(r, r->plan, progress, err) == 0) return 0;
+fail:
+    runner_unload(r);
+    return -1;
 }
 
 int runner_replan(struct runner *r, struct budgets budgets, const struct progress *progress,

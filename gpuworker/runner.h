@@ -8,6 +8,7 @@
 #include "gpuworker/settings.h"
 
 struct runner {
+    const struct settings *settings;
     const struct model *model;
     uint32_t ctx_size;
     struct backend *backend;
@@ -17,7 +18,8 @@ struct runner {
     struct plan *plan;
     struct pool pool;
     struct link link;
-    struct weights *weights; /* these two once it is loaded */
+    struct weights *weights; /* these while it is loaded */
+    struct share *share;     /* NULL if the CPU takes none */
     struct pass *pass;
 };
 
@@ -26,7 +28,11 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
                            const struct model *model, struct err *err);
 void runner_close(struct runner *runner);
 
+/* If it fails, nothing is loaded. */
 int runner_load(struct runner *runner, const struct progress *progress, struct err *err);
+
+/* Gives back all memory but the back end's own. */
+void runner_unload(struct runner *runner);
 
 /* Plans with new budgets, of which WORK_SIZE_AUTO keeps the old, and moves what differs. On failure
  * the old plan holds, unless that could not be restored either, which sets `*is_broken`. */

@@ -24,7 +24,8 @@ static const char help[] =
     "  --vram-reserve SIZE    left free when --vram is not given (1G)\n"
     "  --ram SIZE             host memory for weights and rings (most of what is available)\n"
     "  --pin-limit SIZE       pin no more host memory than this (no limit)\n"
-    "  --threads N            of the CPU back end (one for each core)\n"
+    "  --cpu-share X          auto, or from 0 to 1: what the CPU computes of the weights in RAM\n"
+    "  --threads N            for the CPU (one for each core)\n"
     "  -c, --ctx-size N       tokens in a sequence (4096, or the model's own if less)\n"
     "  --plan-only            describe the placement, and load nothing\n"
     "  --launcher-fd N        report the start there, and stop when it closes\n"
@@ -40,6 +41,7 @@ enum {
     OPT_VRAM_RESERVE,
     OPT_RAM,
     OPT_PIN_LIMIT,
+    OPT_CPU_SHARE,
     OPT_THREADS,
     OPT_PLAN_ONLY,
     OPT_LAUNCHER_FD,
@@ -56,6 +58,7 @@ static const struct option options[] = {
     {"vram-reserve", required_argument, NULL, OPT_VRAM_RESERVE},
     {"ram", required_argument, NULL, OPT_RAM},
     {"pin-limit", required_argument, NULL, OPT_PIN_LIMIT},
+    {"cpu-share", required_argument, NULL, OPT_CPU_SHARE},
     {"threads", required_argument, NULL, OPT_THREADS},
     {"ctx-size", required_argument, NULL, 'c'},
     {"plan-only", no_argument, NULL, OPT_PLAN_ONLY},
@@ -79,6 +82,16 @@ static int parse_backend(struct settings *s, const char *name, struct err *err) 
     return err_set(err, EINVAL, "'%s' is not auto, cuda or cpu", name);
 }
 
+static int parse_share(const char *text, double *share, struct err *err) {
+    char *end;
+    *share = strtod(text, &end);
+    if (end > text && !*end && *share >= 0 && *share <= 1) return 0;
+    *share = -1;
+    return strcmp(text, "auto") == 0
+               ? 0
+               : err_set(err, EINVAL, "'%s' is not auto or a number from 0 to 1", text);
+}
+
 static int replace(char **text, const char *with) {
     free(*text);
     *text = xstrdup(with);
@@ -95,6 +108,7 @@ static int take_option(struct settings *s, int option, const char *value, struct
     case OPT_VRAM_RESERVE: return parse_size(value, &s->vram_reserve_bytes, err);
     case OPT_RAM: return parse_size(value, &s->budgets.ram_bytes, err);
     case OPT_PIN_LIMIT: return parse_size(value, &s->pin_limit_bytes, err);
+    case OPT_CPU_SHARE: return parse_share(value, &s->cpu_share, err);
     case OPT_THREADS: return parse_count(value, 1024, &s->n_threads, err);
     case 'c': return parse_count(value, WORK_MAX_CTX, &s->ctx_size, err);
     case OPT_LAUNCHER_FD: return parse_count(value, INT_MAX, (unsigned *)&s->launcher_fd, err);
@@ -116,6 +130,7 @@ int settings_parse(struct settings *s, int argc, char **argv, struct err *err) {
                            .log_level = LOG_NORMAL,
                            .budgets = {WORK_SIZE_AUTO, WORK_SIZE_AUTO},
                            .vram_reserve_bytes = GIB,
+                           .cpu_share = -1,
                            .pin_limit_bytes = UINT64_MAX};
     free(run_dir);
 

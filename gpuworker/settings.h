@@ -21,6 +21,7 @@ struct settings {
     unsigned device, n_threads;
     struct budgets budgets;
     uint64_t vram_reserve_bytes, pin_limit_bytes;
+    double cpu_share;  /* of the RAM tier; negative: automatic */
     uint32_t ctx_size; /* 0: automatic */
     bool plan_only;
 };

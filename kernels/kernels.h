@@ -17,6 +17,7 @@ enum {
     KERN_COL_MULTIPLE = 8, /* of n_cols, besides whole blocks */
     KERN_MAX_COLS = 1 << 16,
     KERN_MAX_MATRICES = 3,
+    KERN_MAX_TOP = 1024,
     KERN_MAX_HEAD_SIZE = 256, /* and even */
     KERN_PAGE_SLOTS = 64,     /* tokens in a page of the KV cache */
 };
@@ -110,5 +111,25 @@ struct kern_kv_move {
     uint32_t n_moves;
     const uint32_t *cells; /* [n_moves][from, to] */
 };
+
+struct kern_candidate {
+    int32_t token;
+    float logit;
+};
+
+/* The best of each row of logits. A row of `out` is a double, the log of the row's sum of
+ * exponentials or 0 if that is not wanted, and then n_top candidates: falling, the lower token
+ * first in a tie. If the row holds a NaN, which no order could show, the first token is -1. */
+struct kern_top {
+    uint32_t n_rows, n_cols;
+    uint32_t n_top; /* from 1 to n_cols, and at most KERN_MAX_TOP */
+    uint32_t wants_log_sum;
+    const float *logits;
+    void *out;
+};
+
+static inline size_t kern_top_row_bytes(uint32_t n_top) {
+    return sizeof(double) + n_top * sizeof(struct kern_candidate);
+}
 
 #endif

@@ -29,6 +29,7 @@ struct backend {
 
 struct backend_ops {
     const char *name;
+    uint32_t batch_tokens; /* a larger pass would gain little */
     void (*close)(struct backend *b);
 
     /* Device memory is addresses, reserved once, with memory mapped behind them as needed. unmap
@@ -70,11 +71,13 @@ struct backend_ops {
     size_t (*scratch_bytes)(const struct kern_limits *limits);
     int (*matmul)(struct backend *b, const struct kern_matmul *op, struct err *err);
     int (*attention)(struct backend *b, const struct kern_attention *op, struct err *err);
+    int (*top)(struct backend *b, const struct kern_top *op, struct err *err);
     int (*kv_move)(struct backend *b, const struct kern_kv_move *op, struct err *err);
 };
 
 /* 0 threads means one for each physical core that this process may use. */
 struct backend *backend_cpu_open(unsigned n_threads, struct err *err);
+double backend_cpu_gb_s(unsigned n_threads); /* its memory_gb_s, without opening it */
 extern const struct backend_ops backend_cpu_ops;
 
 #ifdef HAVE_CUDA

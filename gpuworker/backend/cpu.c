@@ -159,6 +159,12 @@ static int run_kv_move(struct backend *b, const struct kern_kv_move *op, struct 
     return 0;
 }
 
+static int run_top(struct backend *b, const struct kern_top *op, struct err *err) {
+    (void)err;
+    cpu_top(&self(b)->cpu, op);
+    return 0;
+}
+
 static void cpu_close(struct backend *b) {
     if (!b) return;
     copier_free(self(b)->copier);
@@ -168,6 +174,7 @@ static void cpu_close(struct backend *b) {
 
 const struct backend_ops backend_cpu_ops = {
     .name = "cpu",
+    .batch_tokens = 512,
     .close = cpu_close,
     .reserve = cpu_reserve,
     .unreserve = cpu_unreserve,
@@ -189,6 +196,7 @@ const struct backend_ops backend_cpu_ops = {
     .scratch_bytes = cpu_scratch_bytes,
     .matmul = run_matmul,
     .attention = run_attention,
+    .top = run_top,
     .kv_move = run_kv_move,
 };
 
@@ -199,13 +207,18 @@ static unsigned default_threads(void) {
     return cores_count("", &allowed);
 }
 
+double backend_cpu_gb_s(unsigned n_threads) {
+    return (double)min_u64((uint64_t)(n_threads ? n_threads : default_threads()) * THREAD_GB_S,
+                           MEMORY_GB_S);
+}
+
 static struct backend *open_with(const struct isa *isa, unsigned n_threads, struct err *err) {
     if (n_threads == 0) n_threads = default_threads();
     struct cpu_backend *c = xcalloc(1, sizeof *c);
     c->base = (struct backend){
         .ops = &backend_cpu_ops,
         .page_bytes = (size_t)sysconf(_SC_PAGESIZE),
-        .memory_gb_s = (double)min_u64((uint64_t)n_threads * THREAD_GB_S, MEMORY_GB_S),
+        .memory_gb_s = backend_cpu_gb_s(n_threads),
         .pins_read_only = true,
     };
     snprintf(c->base.device_name, sizeof c->base.device_name, "CPU (%u thread%s, %s)", n_threads,

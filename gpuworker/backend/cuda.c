@@ -214,6 +214,10 @@ static int cuda_attention(struct backend *b, const struct kern_attention *op, st
     return kern_cuda_attention(&cuda_of(b)->kernels, op, err);
 }
 
+static int cuda_top(struct backend *b, const struct kern_top *op, struct err *err) {
+    return kern_cuda_top(&cuda_of(b)->kernels, op, err);
+}
+
 static int cuda_kv_move(struct backend *b, const struct kern_kv_move *op, struct err *err) {
     return kern_cuda_kv_move(&cuda_of(b)->kernels, op, err);
 }
@@ -232,6 +236,7 @@ static void cuda_close(struct backend *b) {
 
 const struct backend_ops backend_cuda_ops = {
     .name = "cuda",
+    .batch_tokens = 2048, /* computing them takes about twice as long as streaming the weights */
     .close = cuda_close,
     .reserve = cuda_reserve,
     .unreserve = cuda_unreserve,
@@ -253,6 +258,7 @@ const struct backend_ops backend_cuda_ops = {
     .scratch_bytes = kern_cuda_scratch_bytes,
     .matmul = cuda_matmul,
     .attention = cuda_attention,
+    .top = cuda_top,
     .kv_move = cuda_kv_move,
 };
 

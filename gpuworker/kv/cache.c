@@ -1,5 +1,6 @@
 #include "gpuworker/kv/cache.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 
@@ -9,7 +10,7 @@
 struct entry {
     struct sequence seq;
     struct cache_owner owner; /* peer 0 once it is closed */
-    uint64_t closed_at;       /* by the cache's clock; 0 if it was never used */
+    uint64_t changed_at;      /* opened or closed, by the cache's clock; 0 if it was never used */
 };
 
 struct cache {
@@ -54,7 +55,7 @@ static struct entry *longest_closed(struct cache *cache, uint32_t least_pages) {
     struct entry *oldest = NULL;
     FOR_EACH_ENTRY(entry, cache) {
         if (is_open(entry) || entry->seq.n_pages < least_pages) continue;
-        if (!oldest || entry->closed_at < oldest->closed_at) oldest = entry;
+        if (!oldest || entry->changed_at < oldest->changed_at) oldest = entry;
     }
     return oldest;
 }
@@ -84,6 +85,8 @@ struct sequence *cache_open(struct cache *cache, struct cache_owner owner, const
     }
     cut(cache, &best->seq, n_cached);
     best->owner = owner;
+    best->changed_at = ++cache->clock;
+    best->seq.is_background = best->seq.is_evicted = false;
     *id = (uint32_t)(best - cache->entries);
     return &best->seq;
 }
@@ -101,7 +104,7 @@ void cache_close(struct cache *cache, struct sequence *seq) {
     sequence_settle(seq);
     cut(cache, seq, seq->n_committed);
     entry->owner.peer = 0;
-    entry->closed_at = ++cache->clock;
+    entry->changed_at = ++cache->clock;
 }
 
 void cache_close_all(struct cache *cache, struct cache_owner owner) {
@@ -110,13 +113,33 @@ void cache_close_all(struct cache *cache, struct cache_owner owner) {
     }
 }
 
+static bool yields_to(const struct entry *entry, const struct sequence *seq) {
+    return !is_open(entry) || (entry->seq.is_background && !seq->is_background);
+}
+
+static void take_pages_back(struct cache *cache) {
+    struct entry *victim = longest_closed(cache, 1);
+    if (victim) { /* a prefix is of use from its start, so it loses its end */
+        cut(cache, &victim->seq, (victim->seq.n_pages - 1) * KERN_PAGE_SLOTS);
+        return;
+    }
+    FOR_EACH_ENTRY(entry, cache) {
+        if (!entry->seq.is_background || entry->seq.n_pages == 0) continue;
+        if (!victim || entry->changed_at > victim->changed_at) victim = entry;
+    }
+    assert(victim);
+    sequence_settle(&victim->seq);
+    cut(cache, &victim->seq, 0);
+    victim->seq.is_evicted = true;
+}
+
 int cache_resize(struct cache *cache, struct sequence *seq, uint32_t n_slots, struct err *err) {
     uint32_t n_pages = (uint32_t)div_up(n_slots, KERN_PAGE_SLOTS), n_others = 0;
     shrink(cache, seq, n_pages);
     if (seq->n_pages == n_pages) return 0;
 
     FOR_EACH_ENTRY(entry, cache) {
-        if (is_open(entry) && &entry->seq != seq) n_others += entry->seq.n_pages;
+        if (!yields_to(entry, seq) && &entry->seq != seq) n_others += entry->seq.n_pages;
     }
     if (n_others + n_pages > cache->n_pages)
         return err_set(err, ENOSPC,
@@ -126,10 +149,7 @@ int cache_resize(struct cache *cache, struct sequence *seq, uint32_t n_slots, st
 
     seq->pages = xrealloc(seq->pages, n_pages, sizeof *seq->pages);
     while (seq->n_pages < n_pages) {
-        if (cache->n_free == 0) { /* a prefix is of use from its start, so it loses its end */
-            struct sequence *victim = &longest_closed(cache, 1)->seq;
-            cut(cache, victim, (victim->n_pages - 1) * KERN_PAGE_SLOTS);
-        }
+        if (cache->n_free == 0) take_pages_back(cache);
         seq->pages[seq->n_pages++] = cache->free_pages[--cache->n_free];
     }
     return 0;

@@ -28,8 +28,9 @@ struct sequence *cache_find(struct cache *cache, struct cache_owner owner, uint3
 void cache_close(struct cache *cache, struct sequence *seq);
 void cache_close_all(struct cache *cache, struct cache_owner owner);
 
-/* Gives `seq` pages for exactly `n_slots`, taking them from the longest closed if none is free.
- * Fails, changing nothing, if open sequences hold too many. */
+/* Gives `seq` pages for exactly `n_slots`. If none is free they come from the longest closed
+ * sequences, and then, unless `seq` is one too, by evicting the youngest in the background. Fails,
+ * changing nothing, if the others hold too many. */
 int cache_resize(struct cache *cache, struct sequence *seq, uint32_t n_slots, struct err *err);
 
 uint32_t cache_n_open(const struct cache *cache);

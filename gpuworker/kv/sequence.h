@@ -25,7 +25,9 @@ struct sequence {
     struct node *nodes;
 
     uint32_t n_pages;
-    uint32_t *pages; /* the KV cache's */
+    uint32_t *pages;    /* the KV cache's */
+    bool is_background; /* others may take them */
+    bool is_evicted;    /* and have, so it is empty */
 };
 
 struct sequence_limits {

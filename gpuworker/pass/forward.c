@@ -3,7 +3,7 @@
 #include <math.h>
 
 static float *floats(const struct forward *f, size_t at) {
-    return (float *)(f->device + at);
+    return (float *)(f->memory + at);
 }
 
 /* The residual stream goes through norm `norm` and then the matrices. */
@@ -16,7 +16,7 @@ static struct kern_matmul from_residual(const struct forward *f, uint32_t n_toke
         .norm_eps = f->model->norm_eps,
         .epilogue = epilogue,
         .y = {y},
-        .scratch = f->device + f->ws->scratch_at,
+        .scratch = f->memory + f->ws->scratch_at,
     };
 }
 
@@ -28,14 +28,14 @@ static struct kern_matmul into_residual(const struct forward *f, uint32_t n_toke
         .x = x,
         .epilogue = KERN_ADD,
         .y = {floats(f, f->ws->input_at)},
-        .scratch = f->device + f->ws->scratch_at,
+        .scratch = f->memory + f->ws->scratch_at,
     };
 }
 
 static void attention_block(const struct forward *f, const struct batch *batch,
                             const uint8_t *input, uint32_t layer) {
     const struct workspace *ws = f->ws;
-    const uint8_t *uploaded = f->device + ws->input_at;
+    const uint8_t *uploaded = f->memory + ws->input_at;
     struct kern_attention attention = {
         .n_tokens = batch->n_tokens,
         .n_heads = f->model->n_heads,
@@ -46,43 +46,57 @@ static void attention_block(const struct forward *f, const struct batch *batch,
         .scale = 1 / sqrtf((float)f->model->head_size),
         .n_rope_pairs = f->model->n_rope_pairs,
         .rope = (const float *)(uploaded + batch->rope_at),
-        .kv = workspace_kv(f->model, f->device + ws->kv_at),
+        .kv = workspace_kv(f->model, f->memory + ws->kv_at),
         .layer = layer,
         .n_spans = batch->n_parts,
         .spans = (const struct kern_span *)(uploaded + batch->spans_at),
         .host_spans = (const struct kern_span *)(input + batch->spans_at),
         .tables = (const uint32_t *)(uploaded + batch->tables_at),
-        .scratch = f->device + ws->scratch_at,
+        .scratch = f->memory + ws->scratch_at,
     };
     struct kern_matmul qkv = from_residual(f, batch->n_tokens, layer * NORMS_PER_LAYER + NORM_ATTN,
                                            KERN_STORE, attention.q);
     qkv.y[1] = attention.k;
     qkv.y[2] = attention.v;
 
-    schedule_matmul(f->schedule, layer * UNITS_PER_LAYER + UNIT_QKV, qkv);
+    schedule_matmul(f->schedule, NULL, layer * UNITS_PER_LAYER + UNIT_QKV, qkv);
     schedule_attention(f->schedule, attention);
-    schedule_matmul(f->schedule, layer * UNITS_PER_LAYER + UNIT_ATTN_OUT,
+    schedule_matmul(f->schedule, NULL, layer * UNITS_PER_LAYER + UNIT_ATTN_OUT,
                     into_residual(f, batch->n_tokens, attention.out));
 }
 
-static void feed_forward_block(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
+static void feed_forward_block(const struct forward *f, struct backend *cpu, uint32_t n_tokens,
+                               uint32_t layer) {
     float *gated = floats(f, f->ws->ffn_at);
-    schedule_matmul(
-        f->schedule, layer * UNITS_PER_LAYER + UNIT_GATE_UP,
-        from_residual(f, n_tokens, layer * NORMS_PER_LAYER + NORM_FFN, KERN_SWIGLU, gated));
-    schedule_matmul(f->schedule, layer * UNITS_PER_LAYER + UNIT_DOWN,
+    uint32_t norm = layer * NORMS_PER_LAYER + NORM_FFN;
+    schedule_matmul(f->schedule, cpu, layer * UNITS_PER_LAYER + UNIT_GATE_UP,
+                    from_residual(f, n_tokens, norm, KERN_SWIGLU, gated));
+    schedule_matmul(f->schedule, cpu, layer * UNITS_PER_LAYER + UNIT_DOWN,
                     into_residual(f, n_tokens, gated));
+}
+
+/* The same block, in the CPU's workspace. */
+static void feed_forward_block_on_cpu(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
+    struct forward host = {f->model, &f->share->ws, f->share->memory, .schedule = f->schedule};
+    float *device_x = floats(f, f->ws->input_at), *host_x = floats(&host, host.ws->input_at);
+    size_t size = sizeof(float) * n_tokens * f->model->n_embd;
+    schedule_to_host(f->schedule, host_x, device_x, size);
+    feed_forward_block(&host, f->share->cpu, n_tokens, layer);
+    schedule_to_device(f->schedule, device_x, host_x, size);
 }
 
 void forward_layers(const struct forward *f, const struct batch *batch, const uint8_t *input) {
     for (uint32_t layer = 0; layer < f->model->n_layers; layer++) {
         attention_block(f, batch, input, layer);
-        feed_forward_block(f, batch->n_tokens, layer);
+        if (weights_is_on_cpu(f->weights, layer * UNITS_PER_LAYER + UNIT_GATE_UP))
+            feed_forward_block_on_cpu(f, batch->n_tokens, layer);
+        else
+            feed_forward_block(f, NULL, batch->n_tokens, layer);
     }
 }
 
 void forward_output(const struct forward *f, uint32_t n_rows) {
     schedule_matmul(
-        f->schedule, model_output_unit(f->model),
+        f->schedule, NULL, model_output_unit(f->model),
         from_residual(f, n_rows, f->model->n_norms - 1, KERN_STORE, floats(f, f->ws->logits_at)));
 }

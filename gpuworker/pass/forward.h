@@ -4,13 +4,16 @@
 
 #include "gpuworker/pass/batch.h"
 #include "gpuworker/pass/schedule.h"
+#include "gpuworker/pass/share.h"
 #include "gpuworker/pass/workspace.h"
 
 struct forward {
     const struct model *model;
     const struct workspace *ws;
-    uint8_t *device; /* the workspace's block */
+    uint8_t *memory; /* the workspace's */
     struct schedule *schedule;
+    const struct weights *weights;
+    const struct share *share; /* needed if the weights have units on the CPU */
 };
 
 /* Schedules the layers, which turn the uploaded embeddings into hidden states in place.

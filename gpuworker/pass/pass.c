@@ -8,6 +8,11 @@
 #include "gpuworker/pass/forward.h"
 #include "shared/util.h"
 
+_Static_assert((int)WORK_MAX_TOP <= (int)KERN_MAX_TOP &&
+                   sizeof(struct work_top) == sizeof(double) &&
+                   sizeof(struct work_candidate) == sizeof(struct kern_candidate),
+               "the kernels' top candidates go to the frontend as they are");
+
 struct pass {
     struct forward forward;
     struct backend *backend;
@@ -15,8 +20,8 @@ struct pass {
     struct weights *weights;
     struct pool_block block;
     uint8_t *input; /* the host's side of the workspace's input and logits */
-    float *logits;
-    int32_t tokens[WORKSPACE_MAX_TOKENS];
+    void *logits;
+    int32_t *tokens;
     double rope_turns[KERN_MAX_HEAD_SIZE / 2];
 };
 
@@ -54,27 +59,34 @@ static int load_norms(struct pass *p, struct err *err) {
     struct backend *b = p->backend;
     float *gains = b->ops->host_alloc(b, m->n_norms * row_bytes(p), err);
     if (!gains) return -1;
-    uint8_t *device = p->block.data + p->forward.ws->norms_at;
+    const struct share *share = p->forward.share;
     int result = weights_decode(p->weights, m->norms, m->n_norms, gains, err);
-    for (size_t i = 0; result == 0 && i < m->n_norms; i++, device += workspace_norm_bytes(m))
-        result = b->ops->upload(b, device, gains + i * m->n_embd, row_bytes(p), err);
+    for (size_t i = 0; result == 0 && i < m->n_norms; i++) {
+        size_t at = i * workspace_norm_bytes(m);
+        const float *row = gains + i * m->n_embd;
+        if (share) memcpy(share->memory + share->ws.norms_at + at, row, row_bytes(p));
+        result =
+            b->ops->upload(b, p->block.data + p->forward.ws->norms_at + at, row, row_bytes(p), err);
+    }
     if (result == 0) result = weights_sync(p->weights, err);
     b->ops->host_free(b, gains);
     return result;
 }
 
 struct pass *pass_new(const struct model *model, const struct workspace *ws, struct pool *pool,
-                      struct weights *weights, struct err *err) {
+                      struct weights *weights, const struct share *share, struct err *err) {
     struct backend *b = pool->backend;
     struct pass *p = xcalloc(1, sizeof *p);
     p->backend = b;
     p->pool = pool;
     p->weights = weights;
     if (pool_alloc(pool, &p->block, ws->size_bytes, err) < 0) goto fail;
-    p->forward = (struct forward){model, ws, p->block.data, schedule_new(model, weights, b)};
+    p->forward =
+        (struct forward){model, ws, p->block.data, schedule_new(model, weights, b), weights, share};
+    p->tokens = xcalloc(ws->n_tokens, sizeof *p->tokens);
     p->input = b->ops->host_alloc(b, ws->input_bytes, err);
     if (!p->input) goto fail;
-    p->logits = b->ops->host_alloc(b, ws->logits_bytes, err);
+    p->logits = b->ops->host_alloc(b, max_u64(ws->logits_bytes, workspace_top_bytes()), err);
     if (p->logits && load_rope(p, err) == 0 && load_norms(p, err) == 0) return p;
 fail:
     pass_free(p);
@@ -85,6 +97,7 @@ void pass_free(struct pass *p) {
     if (!p) return;
     if (p->logits) p->backend->ops->host_free(p->backend, p->logits);
     if (p->input) p->backend->ops->host_free(p->backend, p->input);
+    free(p->tokens);
     schedule_free(p->forward.schedule);
     pool_release(p->pool, &p->block);
     free(p);
@@ -126,6 +139,8 @@ int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
               const struct progress *progress, struct err *err) {
     struct batch batch =
         batch_describe(p->forward.model, p->rope_turns, parts, n_parts, p->input, p->tokens);
+    if (p->forward.share)
+        weights_share(p->weights, share_gb(p->forward.share, p->weights, batch.n_tokens));
     if (weights_embed(p->weights, p->tokens, batch.n_tokens, (float *)p->input, err) < 0 ||
         upload_input(p, batch.size_bytes, err) < 0)
         return -1;
@@ -139,16 +154,28 @@ int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
     return 0;
 }
 
-const float *pass_logits(struct pass *p, const struct sequence *seq, const int32_t *nodes,
-                         uint32_t n_nodes, struct err *err) {
+static int download_logits(struct pass *p, const struct pass_rows *rows, struct err *err) {
     struct backend *b = p->backend;
-    for (uint32_t i = 0; i < n_nodes; i++)
-        memcpy(p->input + i * row_bytes(p), seq->nodes[nodes[i]].hidden, row_bytes(p));
-    if (upload_input(p, n_nodes * row_bytes(p), err) < 0) return NULL;
-    forward_output(&p->forward, n_nodes);
-    if (schedule_run(p->forward.schedule, NULL, err) < 0 ||
-        b->ops->download(b, p->logits, p->block.data + p->forward.ws->logits_at,
-                         sizeof(float) * n_nodes * p->forward.model->n_vocab, err) < 0 ||
+    const struct workspace *ws = p->forward.ws;
+    struct kern_top top = {rows->n_nodes,
+                           p->forward.model->n_vocab,
+                           rows->n_top,
+                           rows->wants_log_sum,
+                           (const float *)(p->block.data + ws->logits_at),
+                           p->block.data + ws->top_at};
+    if (rows->n_top == 0)
+        return b->ops->download(b, p->logits, top.logits, sizeof(float) * top.n_rows * top.n_cols,
+                                err);
+    if (b->ops->top(b, &top, err) < 0) return -1;
+    return b->ops->download(b, p->logits, top.out, top.n_rows * kern_top_row_bytes(top.n_top), err);
+}
+
+const void *pass_logits(struct pass *p, const struct pass_rows *rows, struct err *err) {
+    for (uint32_t i = 0; i < rows->n_nodes; i++)
+        memcpy(p->input + i * row_bytes(p), rows->seq->nodes[rows->nodes[i]].hidden, row_bytes(p));
+    if (upload_input(p, rows->n_nodes * row_bytes(p), err) < 0) return NULL;
+    forward_output(&p->forward, rows->n_nodes);
+    if (schedule_run(p->forward.schedule, NULL, err) < 0 || download_logits(p, rows, err) < 0 ||
         weights_sync(p->weights, err) < 0)
         return NULL;
     return p->logits;

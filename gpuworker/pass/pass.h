@@ -4,14 +4,16 @@
 #define NTX_GPUWORKER_PASS_PASS_H
 
 #include "gpuworker/pass/batch.h"
+#include "gpuworker/pass/share.h"
 #include "gpuworker/pass/workspace.h"
 #include "gpuworker/placement/weights.h"
 
 struct pass;
 
-/* Takes the workspace from the pool, and loads the norms into it. */
+/* Takes the workspace from the pool, and loads the norms into it and into `share`, which may be
+ * NULL. */
 struct pass *pass_new(const struct model *model, const struct workspace *ws, struct pool *pool,
-                      struct weights *weights, struct err *err);
+                      struct weights *weights, const struct share *share, struct err *err);
 void pass_free(struct pass *pass);
 
 /* Evaluates at most ws->n_tokens nodes, whose sequences have their pages. If `progress` cancels it,
@@ -19,9 +21,17 @@ void pass_free(struct pass *pass);
 int pass_eval(struct pass *pass, const struct batch_part *parts, uint32_t n_parts,
               const struct progress *progress, struct err *err);
 
-/* [n_nodes][n_vocab] for up to WORKSPACE_LOGIT_ROWS kept nodes, valid until the next call. */
-const float *pass_logits(struct pass *pass, const struct sequence *seq, const int32_t *nodes,
-                         uint32_t n_nodes, struct err *err);
+struct pass_rows {
+    const struct sequence *seq;
+    const int32_t *nodes; /* that were kept */
+    uint32_t n_nodes;     /* at most WORKSPACE_LOGIT_ROWS */
+    uint32_t n_top;
+    bool wants_log_sum;
+};
+
+/* For each node n_vocab floats, or with n_top a struct work_top whose first token is -1 if the
+ * logits are not numbers. Valid until the next call. */
+const void *pass_logits(struct pass *pass, const struct pass_rows *rows, struct err *err);
 
 /* sequence_commit, with the keys and values. */
 int pass_commit(struct pass *pass, struct sequence *seq, int32_t node, struct err *err);

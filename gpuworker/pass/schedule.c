@@ -5,16 +5,24 @@
 #include "shared/util.h"
 
 struct step {
-    enum { STEP_MATMUL, STEP_ATTENTION } kind;
+    enum { STEP_MATMUL, STEP_ATTENTION, STEP_TO_HOST, STEP_TO_DEVICE } kind;
+    struct backend *backend;
     union {
         struct kern_matmul matmul;
         struct kern_attention attention;
+        struct {
+            void *to;
+            const void *from;
+            size_t size;
+        } hand_off;
     };
 };
 
+enum segment_kind { SEGMENT_RESIDENT, SEGMENT_STREAMED, SEGMENT_CPU };
+
 struct segment {
+    enum segment_kind kind;
     uint32_t first_step, n_steps;
-    bool is_streamed;
     uint32_t unit; /* if it is streamed */
 };
 
@@ -41,44 +49,67 @@ void schedule_free(struct schedule *s) {
     free(s);
 }
 
-static void append(struct schedule *s, const struct step *step, bool is_streamed, uint32_t unit) {
+static void append(struct schedule *s, struct step step, enum segment_kind kind, uint32_t unit) {
     if (s->n_steps == s->capacity) {
         s->capacity = 2 * s->capacity + 16;
         s->steps = xrealloc(s->steps, s->capacity, sizeof *s->steps);
         s->segments = xrealloc(s->segments, s->capacity, sizeof *s->segments);
     }
-    if (s->n_segments == 0 || is_streamed || s->segments[s->n_segments - 1].is_streamed)
-        s->segments[s->n_segments++] = (struct segment){s->n_steps, 0, is_streamed, unit};
+    if (s->n_segments == 0 || kind == SEGMENT_STREAMED ||
+        kind != s->segments[s->n_segments - 1].kind)
+        s->segments[s->n_segments++] = (struct segment){kind, s->n_steps, 0, unit};
     s->segments[s->n_segments - 1].n_steps++;
-    s->steps[s->n_steps++] = *step;
+    s->steps[s->n_steps++] = step;
 }
 
 static void bind_unit(struct kern_matmul *op, const struct unit *unit, const uint8_t *device) {
-    op->n_cols = unit->tensors[0].n_cols;
-    op->n_matrices = unit->n_tensors;
-    for (uint32_t i = 0; i < unit->n_tensors; i++)
-        op->w[i] = (struct kern_matrix){device + unit->device_at[i], unit->tensors[i].type,
-                                        unit->tensors[i].n_rows};
+    for (uint32_t i = 0; i < unit->n_tensors; i++) op->w[i].data = device + unit->device_at[i];
 }
 
-void schedule_matmul(struct schedule *s, uint32_t unit, struct kern_matmul op) {
-    const uint8_t *device = weights_resident(s->weights, unit);
-    if (device) bind_unit(&op, &s->model->units[unit], device);
-    append(s, &(struct step){STEP_MATMUL, .matmul = op}, !device, unit);
+void schedule_matmul(struct schedule *s, struct backend *cpu, uint32_t index,
+                     struct kern_matmul op) {
+    const struct unit *unit = &s->model->units[index];
+    op.n_cols = unit->tensors[0].n_cols;
+    op.n_matrices = unit->n_tensors;
+    for (uint32_t i = 0; i < unit->n_tensors; i++)
+        op.w[i] = (struct kern_matrix){cpu ? weights_in_ram(s->weights, index, i) : NULL,
+                                       unit->tensors[i].type, unit->tensors[i].n_rows};
+    const uint8_t *device = weights_resident(s->weights, index);
+    if (device) bind_unit(&op, unit, device);
+    append(s, (struct step){STEP_MATMUL, cpu ? cpu : s->backend, .matmul = op},
+           cpu      ? SEGMENT_CPU
+           : device ? SEGMENT_RESIDENT
+                    : SEGMENT_STREAMED,
+           index);
 }
 
 void schedule_attention(struct schedule *s, struct kern_attention op) {
-    append(s, &(struct step){STEP_ATTENTION, .attention = op}, false, 0);
+    append(s, (struct step){STEP_ATTENTION, s->backend, .attention = op}, SEGMENT_RESIDENT, 0);
 }
 
-static int launch(struct backend *b, const struct step *step, struct err *err) {
-    return step->kind == STEP_MATMUL ? b->ops->matmul(b, &step->matmul, err)
-                                     : b->ops->attention(b, &step->attention, err);
+void schedule_to_host(struct schedule *s, void *host, const void *device, size_t size) {
+    append(s, (struct step){STEP_TO_HOST, s->backend, .hand_off = {host, device, size}},
+           SEGMENT_CPU, 0);
+}
+
+void schedule_to_device(struct schedule *s, void *device, const void *host, size_t size) {
+    append(s, (struct step){STEP_TO_DEVICE, s->backend, .hand_off = {device, host, size}},
+           SEGMENT_CPU, 0);
+}
+
+static int launch(struct schedule *s, const struct step *step, struct err *err) {
+    struct backend *b = step->backend;
+    if (step->kind == STEP_MATMUL) return b->ops->matmul(b, &step->matmul, err);
+    if (step->kind == STEP_ATTENTION) return b->ops->attention(b, &step->attention, err);
+    if ((step->kind == STEP_TO_HOST ? b->ops->download : b->ops->upload)(
+            b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err) < 0)
+        return -1;
+    return step->kind == STEP_TO_HOST ? weights_sync(s->weights, err) : 0;
 }
 
 static int run_segment(struct schedule *s, const struct segment *segment,
                        const struct progress *progress, struct err *err) {
-    if (segment->is_streamed) {
+    if (segment->kind == SEGMENT_STREAMED) {
         const uint8_t *device = weights_acquire(s->weights, segment->unit, err);
         if (!device) return -1;
         bind_unit(&s->steps[segment->first_step].matmul, &s->model->units[segment->unit], device);
@@ -86,9 +117,9 @@ static int run_segment(struct schedule *s, const struct segment *segment,
     /* On the CPU a launch is the work itself, and a segment may take minutes. */
     for (uint32_t i = segment->first_step; i < segment->first_step + segment->n_steps; i++)
         if ((progress && progress_report(progress, i, s->n_steps, err) < 0) ||
-            weights_pump(s->weights, err) < 0 || launch(s->backend, &s->steps[i], err) < 0)
+            weights_pump(s->weights, err) < 0 || launch(s, &s->steps[i], err) < 0)
             return -1;
-    return segment->is_streamed ? weights_release(s->weights, err) : 0;
+    return segment->kind == SEGMENT_STREAMED ? weights_release(s->weights, err) : 0;
 }
 
 int schedule_run(struct schedule *s, const struct progress *progress, struct err *err) {

@@ -9,27 +9,32 @@
 #include "gpuworker/model/model.h"
 #include "shared/util.h"
 
-enum {
-    /* A GPU picks its kernels by the size of the batch, so this does not depend on the budgets. */
-    WORKSPACE_MAX_TOKENS = 512,
-    WORKSPACE_LOGIT_ROWS = 32,
-};
+enum { WORKSPACE_LOGIT_ROWS = 32 };
 
 /* Offsets in the block. */
 struct workspace {
     uint32_t n_tokens, n_kv_pages;
     size_t input_at, input_bytes; /* see batch.h; it starts with the residual stream */
     size_t q_at, k_at, v_at, attended_at, ffn_at;
-    size_t logits_at, logits_bytes;
+    size_t logits_at, logits_bytes, top_at;
     size_t norms_at, scratch_at;
     size_t kv_at, kv_bytes;
     size_t size_bytes;
 };
 
+/* A GPU picks its kernels by the size of the batch, so that does not depend on the budgets. */
 struct workspace workspace_lay_out(const struct model *model, uint32_t ctx_size,
                                    const struct backend_ops *ops);
 
+/* Just what feed-forward blocks need. */
+struct workspace workspace_lay_out_share(const struct model *model, uint32_t n_tokens,
+                                         const struct backend_ops *ops);
+
 struct kern_kv workspace_kv(const struct model *model, void *data);
+
+static inline size_t workspace_top_bytes(void) {
+    return WORKSPACE_LOGIT_ROWS * kern_top_row_bytes(KERN_MAX_TOP);
+}
 
 /* From one norm's gains to the next one's. */
 static inline size_t workspace_norm_bytes(const struct model *model) {

@@ -11,12 +11,17 @@ struct home {
     struct pool_block vram;
     struct link_region ram; /* the tensors' aligned reads, one after the other */
     struct io_read reads[KERN_MAX_MATRICES];
+    bool is_on_cpu; /* it is in RAM, and passes compute it there */
 };
 
 uint64_t unit_ram_bytes(const struct unit *unit);
 
 static inline bool home_is_in_ram(const struct home *home) {
     return home->ram.io.data != NULL;
+}
+
+static inline bool home_is_streamed(const struct home *home) {
+    return !home->vram.is_filled && !home->is_on_cpu;
 }
 
 /* Starts reading the unit into its region, and waits for that. */

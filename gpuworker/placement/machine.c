@@ -16,6 +16,14 @@ const struct backend machine_typical_gpu = {
     .memory_gb_s = 850,
 };
 
+struct balance_rates machine_rates(const struct machine *machine) {
+    return (struct balance_rates){.device = machine->device->memory_gb_s,
+                                  .storage = TYPICAL_STORAGE_GB_S,
+                                  .link = machine->link_gb_s,
+                                  .cpu = 0.75 * machine->cpu_gb_s, /* each gives way to the other */
+                                  .link_beside_cpu = 0.75 * machine->link_gb_s};
+}
+
 /* Pinned memory cannot be dropped as page cache can, so the system is left room. */
 static uint64_t usable_ram_bytes(uint64_t available_bytes) {
     return available_bytes - min_u64(available_bytes / 2, GIB + available_bytes / 16);
@@ -71,9 +79,7 @@ struct plan *machine_plan(const struct machine *machine, const struct model *mod
                             (machine_has_gpu(machine) ? page_table_bytes(model) : 0),
         .vram_budget_bytes = vram_budget(machine, budgets.vram_bytes),
         .is_one_memory = machine_is_one_memory(machine, budgets),
-        .device_gb_s = device->memory_gb_s,
-        .link_gb_s = machine->link_gb_s,
-        .storage_gb_s = TYPICAL_STORAGE_GB_S,
+        .rates = machine_rates(machine),
     };
     uint64_t whole_bytes = in.fixed_vram_bytes;
     for (uint32_t i = 0; i < model->n_units; i++) {
@@ -84,6 +90,7 @@ struct plan *machine_plan(const struct machine *machine, const struct model *mod
             .ram_bytes = unit_ram_bytes(unit),
             .layer = unit->layer,
             .uses = 1,
+            .is_shareable = i % UNITS_PER_LAYER >= UNIT_GATE_UP,
             .is_resident = i == model_output_unit(model), /* logits are asked for between passes */
         };
         whole_bytes += units[i].vram_bytes;

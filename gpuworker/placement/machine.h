@@ -10,8 +10,8 @@
 struct machine {
     const struct backend *device; /* only its figures are used, so it need not be real */
     uint64_t ram_available_bytes, vram_reserve_bytes;
-    double link_gb_s;
-    bool is_imagined; /* budgets may exceed what there is */
+    double link_gb_s, cpu_gb_s; /* the second is 0 if the CPU takes no share */
+    bool is_imagined;           /* budgets may exceed what there is */
 };
 
 /* An RTX 4090 on PCIe 4 x16, for planning where there is no GPU. It has no ops. */
@@ -26,6 +26,9 @@ static inline bool machine_has_gpu(const struct machine *machine) {
 static inline bool machine_is_one_memory(const struct machine *machine, struct budgets budgets) {
     return !machine_has_gpu(machine) && budgets.vram_bytes == WORK_SIZE_AUTO;
 }
+
+/* What to expect, before anything has been measured on the model. */
+struct balance_rates machine_rates(const struct machine *machine);
 
 /* Fills in automatic budgets, cuts those that exceed the machine (saying so), and plans. */
 struct plan *machine_plan(const struct machine *machine, const struct model *model,

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 
 #include "gpuworker/io/client.h"
@@ -65,11 +64,20 @@ static uint64_t fill_tier(struct plan *plan, const struct plan_input *in, enum w
     return used_bytes;
 }
 
+/* A double buffer; or, where that costs little, enough to keep the link busy through a few of the
+ * CPU's blocks in a row. */
+static uint64_t staging_bytes(const struct plan_input *in, const struct totals *totals,
+                              uint64_t room_bytes) {
+    uint64_t depth = in->rates.cpu > 0 ? room_bytes / 16 / totals->largest_movable_bytes : 0;
+    return min_u64(max_u64(depth, 2), getenv("T_DEPTH") ? atoi(getenv("T_DEPTH")) : 4) *
+           totals->largest_movable_bytes;
+}
+
 /* `room_bytes` is at least least_device_bytes. */
 static void fill_device(struct plan *plan, const struct plan_input *in, const struct totals *totals,
                         uint64_t room_bytes) {
     if (totals->resident_bytes + totals->movable_bytes > room_bytes)
-        plan->staging_bytes = 2 * totals->largest_movable_bytes;
+        plan->staging_bytes = staging_bytes(in, totals, room_bytes);
     plan->device_bytes = totals->resident_bytes + plan->staging_bytes;
     plan->device_bytes += fill_tier(plan, in, WORK_TIER_VRAM, room_bytes - plan->device_bytes);
 }
@@ -130,17 +138,19 @@ static int place_in_one_memory(struct plan *plan, const struct plan_input *in,
     return 0;
 }
 
-/* The paths overlap, so a pass takes as long as the slowest. */
 static void estimate(struct plan *plan, const struct plan_input *in) {
-    double gb[WORK_N_TIERS] = {0};
+    struct balance_load load = {0};
     for (uint32_t i = 0; i < in->n_units; i++) {
-        plan->weight_bytes[plan->tiers[i]] += in->units[i].weight_bytes;
-        gb[plan->tiers[i]] += in->units[i].uses * 1e-9 * (double)in->units[i].weight_bytes;
+        const struct plan_unit *unit = &in->units[i];
+        enum work_tier tier = plan->tiers[i];
+        double gb = unit->uses * 1e-9 * (double)unit->weight_bytes;
+        plan->weight_bytes[tier] += unit->weight_bytes;
+        load.total += gb;
+        if (tier != WORK_TIER_VRAM) load.streamed += gb;
+        if (tier == WORK_TIER_RAM && unit->is_shareable) load.shareable += gb;
+        if (tier == WORK_TIER_STORAGE) load.stored += gb;
     }
-    double streamed_gb = gb[WORK_TIER_RAM] + gb[WORK_TIER_STORAGE];
-    plan->pass_s =
-        fmax((gb[WORK_TIER_VRAM] + streamed_gb) / in->device_gb_s,
-             fmax(streamed_gb / in->link_gb_s, gb[WORK_TIER_STORAGE] / in->storage_gb_s));
+    plan->pass_s = balance_pass_s(&load, &in->rates, balance_cpu_gb(&load, &in->rates));
 }
 
 struct plan *plan_new(const struct plan_input *in, struct err *err) {

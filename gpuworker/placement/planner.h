@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "gpuworker/placement/balance.h"
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
 
@@ -14,8 +15,9 @@ struct plan_unit {
     uint64_t weight_bytes;
     uint64_t vram_bytes, ram_bytes; /* what it takes up in either */
     uint32_t layer;
-    float uses;       /* in a pass */
-    bool is_resident; /* must be in VRAM */
+    float uses;        /* in a pass */
+    bool is_resident;  /* must be in VRAM */
+    bool is_shareable; /* the CPU may compute it in RAM */
 };
 
 struct plan_input {
@@ -29,7 +31,7 @@ struct plan_input {
      * budget, and no unit goes to the RAM tier, which would only add a copy. */
     bool is_one_memory;
 
-    double device_gb_s, link_gb_s, storage_gb_s;
+    struct balance_rates rates; /* `cpu` is 0 if the CPU takes no share */
 };
 
 struct plan {

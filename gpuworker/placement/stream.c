@@ -57,7 +57,7 @@ struct stream *stream_new(struct link *link, const struct home *homes, size_t n_
     s->staging = staging->data;
     s->staging_bytes = staging->size_bytes;
     for (size_t i = 0; i < n_homes; i++)
-        if (!homes[i].vram.is_filled) s->homes[s->n_homes++] = &homes[i];
+        if (home_is_streamed(&homes[i])) s->homes[s->n_homes++] = &homes[i];
     assert(s->n_homes > 0);
 
     for (struct fetch *fetch = s->fetches; fetch < s->fetches + STREAM_MAX_FETCHES; fetch++) {

@@ -11,7 +11,7 @@
 
 struct stream;
 
-/* Streams those of `homes` that are not in VRAM; there must be some. `staging` must hold the
+/* Streams those of `homes` that need it; there must be some. `staging` must hold the
  * largest of them twice. */
 struct stream *stream_new(struct link *link, const struct home *homes, size_t n_homes,
                           const struct pool_block *staging, size_t ring_bytes, struct err *err);

@@ -1,5 +1,6 @@
 #include "gpuworker/placement/weights.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,11 +14,12 @@ struct weights {
     struct pool *pool;
     struct link *link;
     struct reader *reader;
-    struct backend_event *computed;
+    struct backend_event *finished;
 
     struct unit embedding;
     struct home *homes; /* the model's units, then the embedding table */
 
+    struct balance_load load;
     struct pool_block staging;
     size_t ring_bytes;
     struct stream *stream; /* NULL if nothing is streamed, and after a rewind */
@@ -40,8 +42,8 @@ struct weights *weights_new(const struct model *model, struct pool *pool, struct
         w->homes[i].unit = &model->units[i];
         if (pool_reserve(pool, &w->homes[i].vram, model->units[i].device_bytes, err) < 0) goto fail;
     }
-    w->computed = link->backend->ops->event_new(link->backend, err);
-    if (!w->computed) goto fail;
+    w->finished = link->backend->ops->event_new(link->backend, err);
+    if (!w->finished) goto fail;
     w->reader = reader_new(link->io, err);
     if (w->reader) return w;
 fail:
@@ -54,7 +56,7 @@ void weights_free(struct weights *w) {
     weights_rewind(w);
     pool_release(w->pool, &w->staging);
     reader_free(w->reader);
-    if (w->computed) w->link->backend->ops->event_free(w->link->backend, w->computed);
+    if (w->finished) w->link->backend->ops->event_free(w->link->backend, w->finished);
     for (uint32_t i = 0; i <= w->model->n_units; i++) {
         pool_release(w->pool, &w->homes[i].vram);
         link_region_free(w->link, &w->homes[i].ram);
@@ -71,14 +73,64 @@ void weights_rewind(struct weights *w) {
 }
 
 static int start_stream(struct weights *w, struct err *err) {
-    if (w->stream || !w->staging.is_filled) return 0;
-    w->stream = stream_new(w->link, w->homes, w->model->n_units, &w->staging, w->ring_bytes, err);
+    if (!w->stream)
+        w->stream =
+            stream_new(w->link, w->homes, w->model->n_units, &w->staging, w->ring_bytes, err);
     return w->stream ? 0 : -1;
+}
+
+static double unit_gb(const struct weights *w, uint32_t unit) {
+    return 1e-9 * (double)unit_weight_bytes(&w->model->units[unit]);
+}
+
+bool weights_is_shareable(const struct weights *w, uint32_t unit) {
+    const struct home *layer = &w->homes[round_down(unit, UNITS_PER_LAYER)];
+    return unit % UNITS_PER_LAYER >= UNIT_GATE_UP && home_is_in_ram(&layer[UNIT_GATE_UP]) &&
+           home_is_in_ram(&layer[UNIT_DOWN]);
+}
+
+static struct balance_load add_up_load(const struct weights *w) {
+    struct balance_load load = {0};
+    for (uint32_t i = 0; i < w->model->n_units; i++) {
+        bool is_resident = w->homes[i].vram.is_filled;
+        load.total += unit_gb(w, i);
+        if (!is_resident) load.streamed += unit_gb(w, i);
+        if (!is_resident && !home_is_in_ram(&w->homes[i])) load.stored += unit_gb(w, i);
+        if (weights_is_shareable(w, i)) load.shareable += unit_gb(w, i);
+    }
+    return load;
+}
+
+struct balance_load weights_load(const struct weights *w) {
+    return w->load;
+}
+
+void weights_share(struct weights *w, double gb) {
+    double fraction = gb > 0 ? fmin(gb / w->load.shareable, 1) : 0, owed_gb = 0;
+    for (uint32_t unit = UNIT_GATE_UP; unit < w->model->n_units; unit += UNITS_PER_LAYER) {
+        double block_gb =
+            weights_is_shareable(w, unit) ? unit_gb(w, unit) + unit_gb(w, unit + 1) : 0;
+        owed_gb += fraction * block_gb;
+        bool is_on_cpu = block_gb > 0 && owed_gb > block_gb / 2;
+        if (is_on_cpu) owed_gb -= block_gb;
+        if (is_on_cpu == w->homes[unit].is_on_cpu) continue;
+        if (w->stream) weights_rewind(w); /* what it fetched ahead was for another schedule */
+        w->homes[unit].is_on_cpu = w->homes[unit + 1].is_on_cpu = is_on_cpu;
+    }
+}
+
+bool weights_is_on_cpu(const struct weights *w, uint32_t unit) {
+    return w->homes[unit].is_on_cpu;
+}
+
+const uint8_t *weights_in_ram(const struct weights *w, uint32_t unit, uint32_t tensor) {
+    return home_tensor_in_ram(&w->homes[unit], tensor);
 }
 
 int weights_apply(struct weights *w, const struct plan *plan, const struct progress *progress,
                   struct err *err) {
     weights_rewind(w);
+    weights_share(w, 0);
     pool_release(w->pool, &w->staging);
     w->ring_bytes = plan->ring_bytes;
 
@@ -89,10 +141,11 @@ int weights_apply(struct weights *w, const struct plan *plan, const struct progr
     struct move move = {w->pool, w->link, n_units + 1, w->homes, tiers, w->ring_bytes, progress};
     int result = move_run(&move, err);
     free(tiers);
+    w->load = add_up_load(w);
 
     if (result < 0 || plan->staging_bytes == 0) return result;
     if (pool_alloc(w->pool, &w->staging, plan->staging_bytes, err) < 0) return -1;
-    return start_stream(w, err);
+    return start_stream(w, err); /* now, so that a lack of memory for its ring fails the plan */
 }
 
 const uint8_t *weights_resident(const struct weights *w, uint32_t unit) {
@@ -113,8 +166,8 @@ int weights_pump(struct weights *w, struct err *err) {
 
 int weights_sync(struct weights *w, struct err *err) {
     struct backend *b = w->link->backend;
-    if (b->ops->record(b, BACKEND_COMPUTE, w->computed, err) < 0) return -1;
-    return w->stream ? stream_sync(w->stream, w->computed, err) : b->ops->sync(b, w->computed, err);
+    if (b->ops->record(b, BACKEND_COMPUTE, w->finished, err) < 0) return -1;
+    return w->stream ? stream_sync(w->stream, w->finished, err) : b->ops->sync(b, w->finished, err);
 }
 
 int weights_measure(struct weights *w, struct work_ceilings *ceilings, struct err *err) {
@@ -122,10 +175,32 @@ int weights_measure(struct weights *w, struct work_ceilings *ceilings, struct er
     if (!w->staging.is_filled) return 0;
     weights_rewind(w);
     if (ceiling_h2d(w->link, &w->staging, 0.25, &ceilings->h2d_gb_s, err) < 0) return -1;
-    for (const struct home *home = w->homes; home < embedding_home(w); home++)
-        if (!home->vram.is_filled && !home_is_in_ram(home))
-            return ceiling_storage(w->link, 3, &ceilings->storage_gb_s, err);
-    return 0;
+    return w->load.stored > 0 ? ceiling_storage(w->link, 3, &ceilings->storage_gb_s, err) : 0;
+}
+
+int weights_time_link(struct weights *w, double *gb,
+                      int (*meanwhile)(void *context, struct err *err), void *context,
+                      double *seconds, struct err *err) {
+    enum { MAX_UNITS = 128 }; /* the driver's queue must hold them all */
+    struct backend *b = w->link->backend;
+    weights_rewind(w);
+    uint64_t start_ns = now_ns();
+    double wanted_gb = *gb;
+    *gb = 0;
+    /* From the far end, so as not to fill the CPU's caches with what `meanwhile` is about to read.
+     */
+    for (uint32_t unit = 0, count = 0; *gb < wanted_gb && count < MAX_UNITS;) {
+        unit = (unit ? unit : w->model->n_units) - 1;
+        if (!home_is_in_ram(&w->homes[unit])) continue;
+        if (home_copy(&w->homes[unit], w->link, w->staging.data, err) < 0) return -1;
+        *gb += unit_gb(w, unit);
+        count++;
+    }
+    int is_done = b->ops->record(b, BACKEND_COPY, w->finished, err);
+    while (is_done == 0)
+        is_done = meanwhile(context, err) < 0 ? -1 : b->ops->query(b, w->finished, err);
+    *seconds = 1e-9 * (double)(now_ns() - start_ns);
+    return is_done < 0 ? -1 : 0;
 }
 
 int weights_decode(struct weights *w, const struct tensor *tensors, size_t count, float *out,

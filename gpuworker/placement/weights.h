@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "gpuworker/model/model.h"
+#include "gpuworker/placement/balance.h"
 #include "gpuworker/placement/link.h"
 #include "gpuworker/placement/planner.h"
 #include "gpuworker/placement/pool.h"
@@ -27,6 +28,13 @@ int weights_apply(struct weights *weights, const struct plan *plan, const struct
 /* The unit's address if it stays on the device, else NULL. */
 const uint8_t *weights_resident(const struct weights *weights, uint32_t unit);
 
+/* Gives the CPU about `gb` of feed-forward blocks in RAM, spread evenly, for the coming passes. */
+void weights_share(struct weights *weights, double gb);
+bool weights_is_shareable(const struct weights *weights, uint32_t unit);
+bool weights_is_on_cpu(const struct weights *weights, uint32_t unit);
+const uint8_t *weights_in_ram(const struct weights *weights, uint32_t unit, uint32_t tensor);
+struct balance_load weights_load(const struct weights *weights);
+
 /* For the other units, each in its turn: see stream.h. */
 const uint8_t *weights_acquire(struct weights *weights, uint32_t unit, struct err *err);
 int weights_release(struct weights *weights, struct err *err);
@@ -42,6 +50,12 @@ void weights_rewind(struct weights *weights);
 
 /* Measures the paths that the plan uses, between passes. */
 int weights_measure(struct weights *weights, struct work_ceilings *ceilings, struct err *err);
+
+/* Copies about `*gb` of the RAM tier to the device, and calls `meanwhile` again and again until
+ * that is done. Gives what was copied, and the time. */
+int weights_time_link(struct weights *weights, double *gb,
+                      int (*meanwhile)(void *context, struct err *err), void *context,
+                      double *seconds, struct err *err);
 
 /* The tokens' rows of the embedding table, as [n_tokens][n_embd] in host memory. */
 int weights_embed(struct weights *weights, const int32_t *tokens, uint32_t n_tokens, float *rows,

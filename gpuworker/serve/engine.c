@@ -1,11 +1,14 @@
 #include "gpuworker/serve/engine.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <uv.h>
 
 #include "gpuworker/serve/scheduler.h"
 #include "shared/util.h"
+
+enum { LINGER_NS = 300000 };
 
 struct engine {
     const struct settings *settings;
@@ -14,6 +17,7 @@ struct engine {
     void (*notify)(void *context);
     void *context;
     uv_thread_t thread;
+    atomic_bool has_mail; /* only a hint: the lock orders the inbox itself */
 
     uv_mutex_t lock; /* guards the rest; the thread reads what only it writes without */
     uv_cond_t changed;
@@ -44,37 +48,64 @@ static bool is_load_wanted(void *context, uint64_t done, uint64_t total) {
     return is_wanted;
 }
 
-static int replan(struct engine *e, struct job *job, bool *is_broken, struct err *err) {
+static int replan(struct engine *e, struct job *job, struct err *err) {
     struct budgets budgets = {job->request.replan.vram_bytes, job->request.replan.ram_bytes};
-    if (runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e}, is_broken, err) <
-        0)
+    bool is_broken = false;
+    if (runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e}, &is_broken, err) <
+        0) {
+        if (is_broken) set_broken(e, err);
         return -1;
+    }
     uv_mutex_lock(&e->lock);
     runner_describe(e->runner, &e->state.model);
     uv_mutex_unlock(&e->lock);
     return 0;
 }
 
+static void set_loaded(struct engine *e, bool is_loaded) {
+    uv_mutex_lock(&e->lock);
+    e->state.stats.is_loaded = is_loaded;
+    e->state.loaded_bytes = 0;
+    uv_mutex_unlock(&e->lock);
+}
+
+static int load(struct engine *e, struct err *err) {
+    if (e->state.stats.is_loaded) return 0;
+    if (runner_load(e->runner, &(struct progress){is_load_wanted, e}, err) < 0) return -1;
+    set_loaded(e, true);
+    return 0;
+}
+
+static int unload(struct engine *e, struct scheduler *s, struct err *err) {
+    if (scheduler_clear(s, err) < 0) return -1;
+    runner_unload(e->runner);
+    set_loaded(e, false);
+    return 0;
+}
+
+/* Returns 1 if the job is for the scheduler, and otherwise does it. */
+static int attend(struct engine *e, struct scheduler *s, struct job *job, struct err *err) {
+    uint32_t kind = job->request.kind;
+    if (e->is_broken) return err_adopt(err, &e->failure);
+    if (e->settings->plan_only)
+        return err_set(err, ENOTSUP, "this worker was started with --plan-only");
+    if (kind == WORK_UNLOAD) return unload(e, s, err);
+    if (kind == WORK_STEP || kind == WORK_CLOSE || kind == JOB_RELEASE) return 1;
+
+    if (load(e, err) < 0) return -1;
+    if (kind == WORK_REPLAN) return replan(e, job, err);
+    if (kind == WORK_MEASURE) return weights_measure(e->runner->weights, &job->reply.ceilings, err);
+    return kind == WORK_OPEN;
+}
+
 static void handle(struct engine *e, struct scheduler *s, struct job *job) {
     struct err err;
-    bool is_broken = false;
-    uint32_t kind = job->request.kind;
-    int result = 0;
-    if (e->is_broken) {
-        result = err_adopt(&err, &e->failure);
-    } else if (e->settings->plan_only) {
-        result = err_set(&err, ENOTSUP, "this worker was started with --plan-only");
-    } else if (kind == WORK_REPLAN) {
-        result = replan(e, job, &is_broken, &err);
-    } else if (kind == WORK_MEASURE) {
-        result = weights_measure(e->runner->weights, &job->reply.ceilings, &err);
-    } else if (kind != WORK_AWAIT) {
-        if (scheduler_admit(s, job, &err) < 0) set_broken(e, &err);
-        return;
-    }
-    if (is_broken) set_broken(e, &err);
+    int result = attend(e, s, job, &err);
     if (result < 0) job_fail(job, &err);
-    job_push(&s->finished, job);
+    if (result <= 0)
+        job_push(&s->finished, job);
+    else if (scheduler_admit(s, job, &err) < 0)
+        set_broken(e, &err);
 }
 
 static void publish(struct engine *e, struct scheduler *s) {
@@ -90,47 +121,40 @@ static void publish(struct engine *e, struct scheduler *s) {
     if (has_news) e->notify(e->context);
 }
 
-/* Returns false when it is time to stop. With steps under way it waits only until `until_ns`. */
-static bool take_inbox(struct engine *e, const struct scheduler *s, uint64_t until_ns,
-                       struct job_list *jobs) {
+/* Returns false when it is time to stop. It waits for jobs until `due_ns`. */
+static bool take_inbox(struct engine *e, uint64_t due_ns, struct job_list *jobs) {
     uv_mutex_lock(&e->lock);
-    while (!e->inbox.first && !e->is_stopping) {
-        if (s->n_stepping == 0)
+    for (uint64_t now; !e->inbox.first && !e->is_stopping && (now = now_ns()) < due_ns;) {
+        if (due_ns == UINT64_MAX)
             uv_cond_wait(&e->changed, &e->lock);
-        else if (until_ns == 0 ||
-                 uv_cond_timedwait(&e->changed, &e->lock, sub_or_zero(until_ns, now_ns())) < 0)
-            break;
+        else
+            uv_cond_timedwait(&e->changed, &e->lock, due_ns - now);
     }
     *jobs = job_take_all(&e->inbox);
-    bool goes_on = !e->is_stopping || jobs->first || s->n_stepping > 0;
+    atomic_store_explicit(&e->has_mail, false, memory_order_relaxed);
+    bool goes_on = !e->is_stopping || jobs->first || due_ns != UINT64_MAX;
     uv_mutex_unlock(&e->lock);
     return goes_on;
 }
 
-static void serve(struct engine *e, struct scheduler *s) {
-    /* The sequences of the last pass get a sixteenth of its time to come back. Without that they
-     * would settle into two groups that take turns, at half the throughput. */
-    uint64_t patience_ns = 0;
-    struct job_list jobs;
-    while (take_inbox(e, s, s->n_stepping < s->n_last_parts ? patience_ns : 0, &jobs)) {
-        for (struct job *job; (job = job_pop(&jobs));) handle(e, s, job);
-        publish(e, s);
-        if (s->n_stepping == 0 || (s->n_stepping < s->n_last_parts && now_ns() < patience_ns))
-            continue;
-        struct err err;
-        if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
-        patience_ns = now_ns() + s->last_pass_ns / 16;
-        publish(e, s);
-    }
+/* While decoding, the next step is back sooner than a sleeping thread would wake. */
+static void linger(struct engine *e) {
+    uint64_t until_ns = now_ns() + LINGER_NS;
+    while (!atomic_load_explicit(&e->has_mail, memory_order_relaxed) && now_ns() < until_ns)
+        sched_yield();
 }
 
-static void load(struct engine *e) {
-    struct err err;
-    if (runner_load(e->runner, &(struct progress){is_load_wanted, e}, &err) < 0)
-        set_broken(e, &err);
-    uv_mutex_lock(&e->lock);
-    e->state.stats.is_loaded = !e->is_broken;
-    uv_mutex_unlock(&e->lock);
+static void serve(struct engine *e, struct scheduler *s) {
+    struct job_list jobs;
+    while (take_inbox(e, scheduler_due_ns(s), &jobs)) {
+        for (struct job *job; (job = job_pop(&jobs));) handle(e, s, job);
+        publish(e, s);
+        if (now_ns() < scheduler_due_ns(s)) continue;
+        struct err err;
+        if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
+        publish(e, s);
+        if (!s->stepping.first) linger(e);
+    }
 }
 
 static void engine_main(void *context) {
@@ -149,7 +173,7 @@ static void engine_main(void *context) {
 
     struct scheduler scheduler;
     scheduler_init(&scheduler, runner);
-    if (!e->settings->plan_only) load(e);
+    if (!e->settings->plan_only && load(e, &err) < 0) set_broken(e, &err);
     publish(e, &scheduler);
     serve(e, &scheduler);
     scheduler_fini(&scheduler);
@@ -208,6 +232,7 @@ void engine_submit(struct engine *e, struct job *job) {
     job_push(&e->inbox, job);
     uv_cond_signal(&e->changed);
     uv_mutex_unlock(&e->lock);
+    atomic_store_explicit(&e->has_mail, true, memory_order_relaxed);
 }
 
 void engine_cancel(struct engine *e, struct job *job) {

@@ -173,6 +173,7 @@ static void serve_request(struct peer *peer, const struct work_request *request)
     case WORK_STEP:
     case WORK_REPLAN:
     case WORK_MEASURE:
+    case WORK_UNLOAD:
         if (submit(peer, request, &answer.err) == 0) return;
         answer.kind = WORK_FAILED;
         break;

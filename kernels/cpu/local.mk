@@ -8,4 +8,5 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/matmul.c \
 	kernels/cpu/ops.h \
 	kernels/cpu/pool.c kernels/cpu/pool.h \
-	kernels/cpu/portable.c
+	kernels/cpu/portable.c \
+	kernels/cpu/top.c

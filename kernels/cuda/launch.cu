@@ -73,7 +73,7 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
     gpu->n_multiprocessors = card.multiProcessorCount;
     gpu->block_shared_bytes = card.sharedMemPerBlockOptin;
     gpu->multiprocessor_shared_bytes = card.sharedMemPerMultiprocessor;
-    for (auto load : {gemv_load, gemm_load, attention_load, copy_load})
+    for (auto load : {gemv_load, gemm_load, attention_load, top_load, copy_load})
         if (load(gpu, err) < 0) return -1;
     return allocate_stacks(gpu, err);
 }

@@ -33,6 +33,7 @@ int load_kernels(kern_cuda *gpu, err *err, void (*...kernels)(Jobs)) {
 int gemv_load(kern_cuda *gpu, err *err);
 int gemm_load(kern_cuda *gpu, err *err);
 int attention_load(kern_cuda *gpu, err *err);
+int top_load(kern_cuda *gpu, err *err);
 int copy_load(kern_cuda *gpu, err *err);
 size_t gemm_scratch_bytes(const kern_limits *limits);
 size_t attention_scratch_bytes(const kern_limits *limits);

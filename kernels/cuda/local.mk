@@ -15,7 +15,8 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/gemm.cu \
 	kernels/cuda/gemv.cu \
 	kernels/cuda/launch.cu \
-	kernels/cuda/matmul.cu
+	kernels/cuda/matmul.cu \
+	kernels/cuda/top.cu
 
 # Automake does not track what .cu files include.
 $(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h shared/err.h \

@@ -6,7 +6,7 @@ kernel_suite_sources = $(kernel_rig_sources) tests/kernels/suite.c tests/kernels
 kernel_rig_libs = $(BACKEND_LIBS) shared/libshared.a
 
 kernel_tests = tests/kernels/test_attention tests/kernels/test_cpu tests/kernels/test_matmul \
-	tests/kernels/test_streams
+	tests/kernels/test_streams tests/kernels/test_top
 check_PROGRAMS += $(kernel_tests) tests/kernels/bench tests/kernels/quant_filter
 TESTS += $(kernel_tests) tests/kernels/test_cuda.sh
 EXTRA_DIST += tests/kernels/test_cuda.sh tests/kernels/test_quant.py
@@ -19,6 +19,8 @@ tests_kernels_test_matmul_SOURCES = tests/kernels/test_matmul.c $(kernel_suite_s
 tests_kernels_test_matmul_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_streams_SOURCES = tests/kernels/test_streams.c $(kernel_suite_sources)
 tests_kernels_test_streams_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_test_top_SOURCES = tests/kernels/test_top.c $(kernel_suite_sources)
+tests_kernels_test_top_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_bench_SOURCES = tests/kernels/bench.c $(kernel_rig_sources)
 tests_kernels_bench_LDADD = $(kernel_rig_libs)
 tests_kernels_quant_filter_SOURCES = tests/kernels/quant_filter.c

@@ -59,6 +59,26 @@ static void refuses_more_sequences_than_the_limit(void **state) {
     cache_free(cache);
 }
 
+static void the_youngest_in_the_background_makes_room(void **state) {
+    (void)state;
+    static const int32_t tokens[N_SLOTS];
+    struct err err;
+    struct cache *cache = cache_new(N_PAGES);
+    struct sequence *seqs[3];
+    for (int i = 0; i < 3; i++) {
+        seqs[i] = open_with(cache, first_user, NULL, 0);
+        seqs[i]->is_background = true;
+        assert_int_equal(extend(cache, seqs[i], tokens, 3 * KERN_PAGE_SLOTS, &err), i < 2 ? 0 : -1);
+    }
+    struct sequence *urgent = open_with(cache, other_user, NULL, 0);
+    assert_int_equal(cache_resize(cache, urgent, 2 * KERN_PAGE_SLOTS, &err), 0);
+    assert_false(seqs[1]->is_evicted);
+    assert_int_equal(cache_resize(cache, urgent, 2 * KERN_PAGE_SLOTS + 1, &err), 0);
+    assert_true(!seqs[0]->is_evicted && seqs[1]->is_evicted && !seqs[2]->is_evicted);
+    assert_int_equal(seqs[1]->n_committed + seqs[1]->n_pending + seqs[1]->n_pages, 0);
+    cache_free(cache);
+}
+
 /* A cell stands for a key and a value: it holds a hash of all the tokens up to its own. */
 static void check_or_store(uint32_t *cells, const struct sequence *seq, const int32_t *tokens,
                            uint32_t n_checked, uint32_t n_tokens) {
@@ -112,6 +132,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_prefix_serves_only_its_own_user),
         cmocka_unit_test(refuses_more_sequences_than_the_limit),
+        cmocka_unit_test(the_youngest_in_the_background_makes_room),
         cmocka_unit_test(sequences_never_see_a_wrong_page),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -21,7 +21,7 @@ static struct plan_input seventy_b(uint64_t vram_bytes, uint64_t ram_bytes) {
     for (uint32_t i = 0; i < N_UNITS; i++) {
         bool is_output = i == N_UNITS - 1;
         uint64_t size = (is_output ? 822 : layer_mib[i % 4]) * MIB;
-        units[i] = (struct plan_unit){size, size, size + 4096, i / 4, 1, is_output};
+        units[i] = (struct plan_unit){size, size, size + 4096, i / 4, 1, is_output, i % 4 >= 2};
     }
     return (struct plan_input){.n_units = N_UNITS,
                                .units = units,
@@ -29,9 +29,7 @@ static struct plan_input seventy_b(uint64_t vram_bytes, uint64_t ram_bytes) {
                                .fixed_vram_bytes = 2 * GIB,
                                .vram_budget_bytes = vram_bytes,
                                .ram_budget_bytes = ram_bytes,
-                               .device_gb_s = 900,
-                               .link_gb_s = 25,
-                               .storage_gb_s = 2};
+                               .rates = {.device = 900, .storage = 2, .link = 25}};
 }
 
 static struct plan *must_plan(const struct plan_input *in) {
@@ -79,6 +77,7 @@ static void keeps_to_any_budgets_and_wastes_no_vram(void **state) {
         uint64_t ram_bytes = round % 10 ? (1400 + random_below(&seed, 45000)) * MIB : 0;
         struct plan_input in = seventy_b(vram_bytes, ram_bytes);
         in.is_one_memory = round % 3 == 0;
+        in.rates.cpu = round % 3 == 1 ? 50 : 0;
         struct plan *plan = must_plan(&in);
         check_budgets(&in, plan);
         free(plan);

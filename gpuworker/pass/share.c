@@ -1,0 +1,111 @@
+#include "gpuworker/pass/share.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "shared/log.h"
+
+#define TRIAL_S 0.06
+#define HAND_OFF_S 100e-6 /* for a block: x to the host and back, and waking the threads */
+
+/* Short against a trial, and long against starting the threads. */
+#define SLICE_BYTES (64 * MIB)
+
+struct share *share_new(const struct model *model, struct backend *device, double fraction,
+                        unsigned n_threads, struct err *err) {
+    struct share *share = xcalloc(1, sizeof *share);
+    share->model = model;
+    share->device = device;
+    share->fraction = fraction;
+    share->ws = workspace_lay_out_share(model, SHARE_MAX_TOKENS, &backend_cpu_ops);
+    share->cpu = backend_cpu_open(n_threads, err);
+    if (share->cpu) share->memory = device->ops->host_alloc(device, share->ws.size_bytes, err);
+    if (share->memory) return share;
+    share_free(share);
+    return NULL;
+}
+
+void share_free(struct share *share) {
+    if (!share) return;
+    if (share->memory) share->device->ops->host_free(share->device, share->memory);
+    if (share->cpu) share->cpu->ops->close(share->cpu);
+    free(share);
+}
+
+/* The CPU's side of a trial: slice after slice of the matrices that it could be given. */
+struct trial {
+    const struct share *share;
+    const struct weights *weights;
+    struct kern_matmul op;
+    uint32_t unit, tensor, row;
+    double done_gb, n_blocks;
+};
+
+static int compute_slice(void *context, struct err *err) {
+    struct trial *t = context;
+    while (!weights_is_shareable(t->weights, t->unit))
+        t->unit = (t->unit + 1) % t->share->model->n_units;
+    const struct unit *unit = &t->share->model->units[t->unit];
+    const struct tensor *tensor = &unit->tensors[t->tensor];
+    size_t row_bytes = tensor->extent.size_bytes / tensor->n_rows;
+    uint32_t n_rows = (uint32_t)min_u64(tensor->n_rows - t->row, SLICE_BYTES / row_bytes);
+    const uint8_t *rows = weights_in_ram(t->weights, t->unit, t->tensor) + t->row * row_bytes;
+    t->op.n_cols = tensor->n_cols;
+    t->op.w[0] = (struct kern_matrix){rows, tensor->type, n_rows};
+
+    t->done_gb += 1e-9 * (double)(n_rows * row_bytes);
+    t->n_blocks += n_rows / 3.0 / tensor->n_rows; /* a block has three matrices */
+    t->row = (t->row + n_rows) % tensor->n_rows;
+    if (t->row == 0) t->tensor = (t->tensor + 1) % unit->n_tensors;
+    if (t->row == 0 && t->tensor == 0) t->unit++;
+    return t->share->cpu->ops->matmul(t->share->cpu, &t->op, err);
+}
+
+static int run_trial(struct trial *t, struct weights *weights, uint32_t n_tokens,
+                     struct balance_rates *rates, struct err *err) {
+    t->op.n_tokens = n_tokens;
+    t->done_gb = t->n_blocks = 0;
+    double link_gb = TRIAL_S * rates->link, seconds;
+    if (weights_time_link(weights, &link_gb, compute_slice, t, &seconds, err) < 0) return -1;
+    rates->link_beside_cpu = fmin(link_gb / seconds, rates->link);
+    rates->cpu = t->done_gb / (seconds + t->n_blocks * HAND_OFF_S);
+    log_debug("for %u token%s the CPU reads %.1f GB/s while the link carries %.1f of its %.1f",
+              n_tokens, n_tokens == 1 ? "" : "s", rates->cpu, rates->link_beside_cpu, rates->link);
+    return 0;
+}
+
+int share_calibrate(struct share *share, struct weights *weights,
+                    const struct balance_rates *nominal, struct err *err) {
+    share->one_token = *nominal;
+    share->one_token.cpu = 0;
+    share->most_tokens = share->one_token;
+    if (share->fraction >= 0 || weights_load(weights).shareable == 0) return 0;
+
+    const struct model *model = share->model;
+    size_t n_values = (size_t)SHARE_MAX_TOKENS * max_u64(model->n_embd, model->n_ffn);
+    float *x = xcalloc(2 * n_values, sizeof *x);
+    for (size_t i = 0; i < n_values; i++) x[i] = 1;
+    struct trial trial = {share, weights,
+                          .op = {.x = x,
+                                 .n_matrices = 1,
+                                 .y = {x + n_values},
+                                 .scratch = share->memory + share->ws.scratch_at}};
+    /* The one that matters most goes last, when the cores are up to speed. */
+    int result = run_trial(&trial, weights, SHARE_MAX_TOKENS, &share->most_tokens, err);
+    if (result == 0) result = run_trial(&trial, weights, 1, &share->one_token, err);
+    free(x);
+    return result;
+}
+
+double share_gb(const struct share *share, const struct weights *weights, uint32_t n_tokens) {
+    struct balance_load load = weights_load(weights);
+    if (n_tokens > SHARE_MAX_TOKENS) return 0;
+    if (share->fraction >= 0) return share->fraction * (load.streamed - load.stored);
+    if (share->one_token.cpu == 0) return 0;
+
+    /* The time that a byte takes grows evenly with the tokens. */
+    double along = (n_tokens - 1.0) / (SHARE_MAX_TOKENS - 1);
+    struct balance_rates rates = share->one_token;
+    rates.cpu = 1 / ((1 - along) / rates.cpu + along / share->most_tokens.cpu);
+    return balance_cpu_gb(&load, &rates);
+}

@@ -1,0 +1,32 @@
+/* The CPU's share of a pass on a GPU. For a few tokens it reads RAM faster than the link does, so
+ * it computes some feed-forward blocks of the RAM tier in place while the link fetches the rest.
+ * Whole blocks keep the hand-offs few, and attention stays with the KV cache. */
+#ifndef NTX_GPUWORKER_PASS_SHARE_H
+#define NTX_GPUWORKER_PASS_SHARE_H
+
+#include "gpuworker/pass/workspace.h"
+#include "gpuworker/placement/weights.h"
+
+enum { SHARE_MAX_TOKENS = 8 }; /* larger batches stream everything */
+
+struct share {
+    const struct model *model;
+    struct backend *device, *cpu;
+    struct workspace ws;
+    uint8_t *memory; /* the workspace, in host memory that the device can reach */
+    double fraction; /* of the RAM tier, or negative to follow the rates */
+    struct balance_rates one_token, most_tokens;
+};
+
+struct share *share_new(const struct model *model, struct backend *device, double fraction,
+                        unsigned n_threads, struct err *err);
+void share_free(struct share *share);
+
+/* Measures the CPU and the link side by side, on the plan's own weights. It takes about 0.2 s. */
+int share_calibrate(struct share *share, struct weights *weights,
+                    const struct balance_rates *nominal, struct err *err);
+
+/* What the CPU should take of a pass, for weights_share. */
+double share_gb(const struct share *share, const struct weights *weights, uint32_t n_tokens);
+
+#endif
