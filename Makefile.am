@@ -10,11 +10,12 @@ AM_LDFLAGS = -pthread -Wl,--as-needed
 ARFLAGS = cr
 
 bin_PROGRAMS =
+noinst_PROGRAMS =
 noinst_LIBRARIES =
 check_PROGRAMS =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE README.md docs scripts
+EXTRA_DIST = .clang-format .clang-tidy .pytest.ini .ruff.toml LICENSE README.md docs scripts
 
 include shared/local.mk
 include kernels/cpu/local.mk
@@ -25,6 +26,7 @@ include gpuworker/local.mk
 include frontend/text/local.mk
 include frontend/hub/local.mk
 include frontend/local.mk
+include frontend/manual/local.mk
 
 if HAVE_CMOCKA
 include tests/kernels/local.mk
@@ -36,6 +38,27 @@ include tests/worker/local.mk
 include tests/template/local.mk
 include tests/grammar/local.mk
 include tests/generate/local.mk
-include tests/package/local.mk
 include tests/tools/local.mk
 endif
+
+include tests/package/local.mk
+
+# All of tests/ goes into the archive, less what a build in the source folder leaves there.
+dist-hook:
+	tar -C $(srcdir) -cf - --exclude='.*' --exclude=__pycache__ --exclude='*.[oa]' --exclude='*.log' \
+		--exclude='*.trs' $(check_PROGRAMS:%=--exclude=%) tests | tar -C $(distdir) -xf -
+
+# bash-completion loads a command's completion from a file of that command's name.
+completiondir = $(datadir)/bash-completion/completions
+completed_daemons = ntx-frontend ntx-gpuworker ntx-ioserver
+
+install-data-local:
+	$(MKDIR_P) "$(DESTDIR)$(docdir)/docs" "$(DESTDIR)$(completiondir)"
+	$(INSTALL_DATA) $(srcdir)/README.md "$(DESTDIR)$(docdir)"
+	$(INSTALL_DATA) $(srcdir)/docs/*.md "$(DESTDIR)$(docdir)/docs"
+	$(INSTALL_DATA) $(srcdir)/scripts/completion.bash "$(DESTDIR)$(completiondir)/ntx"
+	cd "$(DESTDIR)$(completiondir)" && for name in $(completed_daemons); do ln -sf ntx $$name; done
+
+uninstall-local:
+	cd $(srcdir) && for page in README.md docs/*.md; do rm -f "$(DESTDIR)$(docdir)/$$page"; done
+	for name in ntx $(completed_daemons); do rm -f "$(DESTDIR)$(completiondir)/$$name"; done

@@ -48,6 +48,17 @@ need() {
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
+install_packages() {
+    if have apt-get; then
+        # One unreachable source fails the update, though the others may have all that we need.
+        as_root apt-get -qq update || true
+        as_root env DEBIAN_FRONTEND=noninteractive \
+            apt-get -qq -y --no-install-recommends install "$@"
+    else
+        as_root dnf -q -y install "$@"
+    fi
+}
+
 install_missing() {
     ((${#missing[@]})) || return 0
     have apt-get || have dnf || die "install these or their equivalents first: ${missing[*]}"
@@ -57,14 +68,8 @@ install_missing() {
         have sudo || die "there is no sudo; install these packages as root first: ${missing[*]}"
         say "installing with sudo: ${missing[*]}"
     fi
-    if have apt-get; then
-        # One unreachable source fails the update, though the others may have all that we need.
-        as_root apt-get -qq update || true
-        as_root env DEBIAN_FRONTEND=noninteractive \
-            apt-get -qq -y --no-install-recommends install "${missing[@]}"
-    else
-        as_root dnf -q -y install "${missing[@]}"
-    fi </dev/null >/dev/null || die "cannot install ${missing[*]}"
+    locked "$top" install_packages "${missing[@]}" </dev/null >/dev/null ||
+        die "cannot install ${missing[*]}"
     missing=()
 }
 
@@ -92,6 +97,17 @@ need_test_packages() {
     need_build_packages
     need libcmocka-dev libcmocka-devel pkg-config --exists cmocka
     need python3-venv python3 python3 -c 'import ensurepip'
+}
+
+# Each release formats a little differently. This one is in both Debian 12 and Ubuntu 24.04.
+CLANG=14
+
+need_lint_packages() {
+    need_test_packages
+    need git git have git
+    need "clang-format-$CLANG" clang-tools-extra have "clang-format-$CLANG"
+    need "clang-tidy-$CLANG" clang-tools-extra have "clang-tidy-$CLANG"
+    need shellcheck ShellCheck have shellcheck
 }
 
 # Building
@@ -147,14 +163,16 @@ configure_unlocked() {
 
 configure_build() { locked "$build" configure_unlocked; }
 
-build_unlocked() {
-    configure_unlocked
+make_unlocked() {
     make -C "$build" -q "$@" </dev/null &>/dev/null && return
     say "building"
     logged "$build/make.log" make -C "$build" -j"$jobs" "$@"
 }
 
-build_targets() { locked "$build" build_unlocked "$@"; }
+build_targets() {
+    configure_build
+    locked "$build" make_unlocked "$@"
+}
 
 # make_value EXPRESSION: prints it as the configured Makefile expands it.
 make_value() {
