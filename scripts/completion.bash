@@ -34,7 +34,10 @@ _ntx_offer_values() {
         ;;
     FILE | PATH) _filedir ;;
     DIR) _filedir -d ;;
-    *'|'*) IFS='|' read -ra choices <<<"$1" && _ntx_offer "${choices[@]}" ;;
+    *'|'*)
+        IFS='|' read -ra choices <<<"${1%|*..*}" # a range such as 0..1 is no word to offer
+        _ntx_offer "${choices[@]}"
+        ;;
     esac
 }
 

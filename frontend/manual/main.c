@@ -82,15 +82,21 @@ static void print_commands(void) {
     }
 }
 
+/* An option that does something and has no help is one that only our own programs give. */
+static bool is_listed(const struct option_spec *spec, enum option_group group) {
+    return spec->group == group &&
+           (spec->help || spec->kind == OPTION_COMMAND || spec->kind == OPTION_IGNORED);
+}
+
 /* An option says which commands take it only if they are not those of the whole group. */
 static void print_group(enum option_group group) {
     unsigned takers = 0;
     for (const struct option_spec *spec = option_specs; spec->names[0]; spec++)
-        if (spec->group == group) takers |= spec->commands;
+        if (is_listed(spec, group)) takers |= spec->commands;
     if (takers != (1U << N_COMMANDS) - 1) print_command_set(".PP\nFor ", takers);
 
     for (const struct option_spec *spec = option_specs; spec->names[0]; spec++) {
-        if (spec->group != group) continue;
+        if (!is_listed(spec, group)) continue;
         print_option(spec);
         if (spec->commands == takers || spec->kind == OPTION_COMMAND) continue;
         unsigned others = takers & ~spec->commands;
