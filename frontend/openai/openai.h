@@ -59,7 +59,7 @@ json_t *openai_parse(struct span text, struct openai_error *error);
 /* A request that has been checked, rendered and tokenized. */
 struct openai_request;
 
-/* Takes its own reference to `body`, which must not change afterwards. */
+/* Keeps references to parts of `body`, which may be released but not changed afterwards. */
 struct openai_request *openai_request_new(struct openai *openai, enum openai_route route,
                                           json_t *body, struct openai_error *error);
 void openai_request_free(struct openai_request *request); /* accepts NULL */

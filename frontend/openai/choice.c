@@ -1,0 +1,129 @@
+#include "frontend/openai/choice.h"
+
+#include <inttypes.h>
+
+#include "frontend/openai/logprobs.h"
+
+void choice_init(struct choice *choice, const struct openai_request *request, uint32_t index) {
+    *choice = (struct choice){
+        .request = request,
+        .index = index,
+        .reply = request->route == OPENAI_CHAT ? reply_new(&request->form.reply) : NULL,
+        .text_offset = request->prompts[index / request->params.n].n_characters,
+    };
+}
+
+void choice_fini(struct choice *choice) {
+    json_decref(choice->logprobs);
+    json_decref(choice->calls);
+    buffer_fini(&choice->reasoning);
+    buffer_fini(&choice->content);
+    reply_free(choice->reply);
+}
+
+static bool is_complete(const struct choice *choice) {
+    return choice->n_calls > 0 && !choice->request->form.allows_many_calls;
+}
+
+static void add_call(struct choice *choice, const struct reply_delta *call) {
+    if (!choice->calls) choice->calls = json_array();
+    json_array_append_new(choice->calls,
+                          json_pack("{s:o,s:s,s:{s:s,s:s%}}", "id",
+                                    json_sprintf("call_%016" PRIx64, openai_random()), "type",
+                                    "function", "function", "name", call->name, "arguments",
+                                    call->text.data, call->text.size));
+    choice->n_calls++;
+}
+
+static void add_text(struct choice *choice, struct span text, bool is_last) {
+    if (!choice->reply) {
+        buffer_append(&choice->content, text);
+        return;
+    }
+    reply_push(choice->reply, text);
+    if (is_last) reply_finish(choice->reply);
+    for (struct reply_delta delta; reply_next(choice->reply, &delta) && !is_complete(choice);) {
+        switch (delta.kind) {
+        case REPLY_REASONING: buffer_append(&choice->reasoning, delta.text); break;
+        case REPLY_CONTENT: buffer_append(&choice->content, delta.text); break;
+        case REPLY_CALL: add_call(choice, &delta); break;
+        }
+    }
+}
+
+static void add_logprobs(struct choice *choice, const struct generation_token *token) {
+    const struct openai_request *request = choice->request;
+    const struct tokenizer *tokenizer = request->openai->tokenizer;
+    if (!request->params.want_logprobs || tokenizer_is_end(tokenizer, token->id)) return;
+    if (!choice->logprobs) choice->logprobs = logprobs_new(request->route);
+    if (request->route == OPENAI_CHAT)
+        logprobs_add_chat(choice->logprobs, tokenizer, token);
+    else
+        logprobs_add_text(choice->logprobs, tokenizer, token, &choice->text_offset);
+}
+
+bool choice_add(struct choice *choice, const struct generation_token *token) {
+    add_logprobs(choice, token);
+    add_text(choice, token->text, false);
+    return !is_complete(choice);
+}
+
+void choice_finish(struct choice *choice, const struct generation_end *end) {
+    add_text(choice, end->text, true);
+    bool was_cut = end->reason == GENERATION_LENGTH || end->reason == GENERATION_CONTEXT_FULL;
+    if (was_cut && !is_complete(choice))
+        choice->finish_reason = "length";
+    else
+        choice->finish_reason = choice->n_calls ? "tool_calls" : "stop";
+}
+
+static json_t *take_text(struct buffer *buffer) {
+    json_t *string = json_stringn(buffer_span(buffer).data, buffer->size);
+    buffer->size = 0;
+    return string;
+}
+
+static json_t *take(json_t **value) {
+    json_t *taken = *value;
+    *value = NULL;
+    return taken;
+}
+
+/* The fields that a message and a delta have in common, each only if there is something in it. */
+static json_t *take_message(struct choice *choice, json_t *message) {
+    if (choice->content.size) json_object_set_new(message, "content", take_text(&choice->content));
+    if (choice->reasoning.size)
+        json_object_set_new(message, "reasoning_content", take_text(&choice->reasoning));
+    if (choice->calls) json_object_set_new(message, "tool_calls", take(&choice->calls));
+    return message;
+}
+
+static json_t *take_entry(struct choice *choice, const char *key, json_t *value) {
+    return json_pack("{s:i,s:o,s:o?,s:s?}", "index", (int)choice->index, key, value, "logprobs",
+                     take(&choice->logprobs), "finish_reason", choice->finish_reason);
+}
+
+json_t *choice_take_chunk(struct choice *choice) {
+    if (!choice->content.size && !choice->reasoning.size && !choice->calls && !choice->logprobs &&
+        !choice->finish_reason)
+        return NULL;
+    if (!choice->reply) return take_entry(choice, "text", take_text(&choice->content));
+
+    size_t n_new = json_array_size(choice->calls);
+    for (size_t i = 0; i < n_new; i++)
+        json_object_set_new(json_array_get(choice->calls, i), "index",
+                            json_integer((json_int_t)(choice->n_calls - n_new + i)));
+    json_t *delta = choice->was_announced ? json_object() : json_pack("{s:s}", "role", "assistant");
+    choice->was_announced = true;
+    return take_entry(choice, "delta", take_message(choice, delta));
+}
+
+json_t *choice_take_whole(struct choice *choice) {
+    const struct openai_request *request = choice->request;
+    if (request->params.want_logprobs && !choice->logprobs)
+        choice->logprobs = logprobs_new(request->route);
+    if (!choice->reply) return take_entry(choice, "text", take_text(&choice->content));
+    json_t *message = json_pack("{s:s,s:s?,s:n}", "role", "assistant", "content",
+                                choice->calls ? NULL : "", "refusal");
+    return take_entry(choice, "message", take_message(choice, message));
+}

@@ -1,0 +1,33 @@
+/* One entry of a response's `choices`. Tokens gather in it until they are taken as JSON: after each
+ * token for a stream, and otherwise once, at the end. */
+#ifndef NTX_FRONTEND_OPENAI_CHOICE_H
+#define NTX_FRONTEND_OPENAI_CHOICE_H
+
+#include "frontend/openai/request.h"
+
+struct choice {
+    const struct openai_request *request;
+    uint32_t index;
+    struct reply *reply; /* only in a chat */
+    uint32_t n_calls;
+    size_t text_offset;
+    bool was_announced;        /* a chunk has named the role */
+    const char *finish_reason; /* NULL until the end */
+
+    /* What has not been taken yet. The last two are NULL if they would be empty. */
+    struct buffer content, reasoning;
+    json_t *calls, *logprobs;
+};
+
+void choice_init(struct choice *choice, const struct openai_request *request, uint32_t index);
+void choice_fini(struct choice *choice);
+
+/* Returns false if the choice is complete: it has made its call, and may make only one. */
+bool choice_add(struct choice *choice, const struct generation_token *token);
+void choice_finish(struct choice *choice, const struct generation_end *end);
+
+/* The caller releases either. A chunk's entry is NULL if there is nothing new. */
+json_t *choice_take_chunk(struct choice *choice);
+json_t *choice_take_whole(struct choice *choice);
+
+#endif
