@@ -1,0 +1,20 @@
+/* The text of /metrics, in Prometheus's exposition format. */
+#ifndef NTX_FRONTEND_HTTP_METRICS_H
+#define NTX_FRONTEND_HTTP_METRICS_H
+
+#include "frontend/http/exchange.h"
+#include "frontend/openai/openai.h"
+
+#define METRICS_CONTENT_TYPE "text/plain; version=0.0.4; charset=utf-8"
+
+struct metrics {
+    const uint64_t *n_requests; /* [HTTP_STATUS_END], by status */
+    unsigned n_connections;
+    uint64_t n_unloads;
+    struct generator_load load;
+    struct openai_totals totals;
+};
+
+void metrics_write(const struct metrics *metrics, struct buffer *text);
+
+#endif
