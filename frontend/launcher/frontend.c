@@ -10,8 +10,12 @@
 /* Time for an interrupted frontend to print what it has; its reader may never take it. */
 enum { PRINT_GRACE_MS = 2000 };
 
-static void supervise(struct child *frontend) {
-    while (child_is_running(frontend) && !signals_stop()) signals_wait(-1, SIGNALS_NO_DEADLINE);
+/* To a server SIGTERM is a request to drain: it limits that by itself, and ends with success. */
+static void supervise(struct child *frontend, bool is_server) {
+    while (child_is_running(frontend) && !signals_stop()) {
+        signals_wait(-1, SIGNALS_NO_DEADLINE);
+        if (is_server && signals_take(SIGTERM)) kill(frontend->pid, SIGTERM);
+    }
     /* The terminal signals us both, but `kill` only the launcher. */
     if (child_is_running(frontend)) kill(frontend->pid, signals_stop());
     child_finish(frontend, PRINT_GRACE_MS, PRINT_GRACE_MS);
@@ -37,7 +41,7 @@ int frontend_run(struct options *options, struct frontend_target target, struct 
     if (target.notes_fd) child_add_number(&frontend, "--notes-fd", target.notes_fd);
     int status = child_start(&frontend, err);
     if (status == 0) {
-        supervise(&frontend);
+        supervise(&frontend, options->command == COMMAND_SERVE);
         status = judge(&frontend, err);
     }
     child_fini(&frontend);

@@ -43,6 +43,12 @@ int signals_stop(void) {
     return stop_number;
 }
 
+bool signals_take(int number) {
+    if (stop_number != number) return false;
+    stop_number = 0;
+    return true;
+}
+
 void signals_adopt(int number) {
     if (!stop_number) stop_number = number;
 }

@@ -18,6 +18,9 @@ bool signals_wait(int fd, uint64_t deadline_ns);
 /* The first of SIGINT, SIGTERM and SIGHUP that signals_wait has seen, or 0. */
 int signals_stop(void);
 
+/* If signals_stop is `number`, forgets it and returns true. */
+bool signals_take(int number);
+
 /* Counts a signal that stopped a child as one that came to us. */
 void signals_adopt(int number);
 
