@@ -8,7 +8,9 @@ frontend_cli_libcli_a_SOURCES = \
 	frontend/cli/outcome.c frontend/cli/outcome.h \
 	frontend/cli/output.c frontend/cli/output.h \
 	frontend/cli/progress.c frontend/cli/progress.h \
-	frontend/cli/table.c frontend/cli/table.h
+	frontend/cli/result.c frontend/cli/result.h \
+	frontend/cli/table.c frontend/cli/table.h \
+	frontend/cli/terminal.c frontend/cli/terminal.h
 CLI_LIBS = frontend/cli/libcli.a frontend/libclient.a $(JANSSON_LIBS) $(TEXT_LIBS)
 
 bin_PROGRAMS += ntx ntx-frontend
@@ -18,6 +20,7 @@ ntx_SOURCES = \
 	frontend/launcher/daemons.c frontend/launcher/daemons.h \
 	frontend/launcher/down.c frontend/launcher/down.h \
 	frontend/launcher/frontend.c frontend/launcher/frontend.h \
+	frontend/launcher/library.c frontend/launcher/library.h \
 	frontend/launcher/main.c \
 	frontend/launcher/models.c frontend/launcher/models.h \
 	frontend/launcher/signals.c frontend/launcher/signals.h \

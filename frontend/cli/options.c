@@ -60,6 +60,11 @@ static int parse_real(const char *text, int64_t least, int64_t most, double *val
                    most);
 }
 
+static int parse_share(const char *text, double *value, struct err *err) {
+    if (strcmp(text, "auto") == 0 || parse_real(text, 0, 1, value, err) == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is neither auto nor a number from 0 to 1", text);
+}
+
 static int check_choice(const char *text, const char *choices, struct err *err) {
     for (const char *rest = choices; *rest;) {
         size_t length = strcspn(rest, "|");
@@ -72,6 +77,9 @@ static int check_choice(const char *text, const char *choices, struct err *err) 
 static int add_stop(struct options *options, const char *text, struct err *err) {
     if (options->n_stops == STREAM_MAX_STOPS)
         return err_set(err, EINVAL, "at most %d stop strings may be given", STREAM_MAX_STOPS);
+    struct stream *trial = stream_new(&text, 1, err);
+    if (!trial) return -1;
+    stream_free(trial);
     options->stops[options->n_stops++] = text;
     return 0;
 }
@@ -86,6 +94,7 @@ static int store(struct options *options, const struct option_spec *spec, const 
     case OPTION_CHOICE: return check_choice(text, spec->value, err);
     case OPTION_INTEGER: return parse_int(text, spec->least, spec->most, &setting->integer, err);
     case OPTION_REAL: return parse_real(text, spec->least, spec->most, &setting->real, err);
+    case OPTION_SHARE: return parse_share(text, &setting->real, err);
     case OPTION_SIZE: return parse_size(text, &setting->size_bytes, err);
     default: return 0;
     }
@@ -164,11 +173,6 @@ static const char *preview(struct options *options, char **rest) {
     return command_word;
 }
 
-static bool is_no_share(const char *text) {
-    char *end;
-    return strcmp(text, "auto") == 0 || (strtod(text, &end) == 0 && end > text && !*end);
-}
-
 static bool is_empty(struct setting setting) {
     return is_given(setting) && !*setting.text;
 }
@@ -181,11 +185,6 @@ static int check_together(const struct options *options, struct err *err) {
     if (is_empty(options->run_dir_name)) return usage(err, "--run-dir is empty");
     if (is_given(options->prompt) && is_given(options->file))
         return usage(err, "-p and -f both give a prompt: give one");
-    if (is_given(options->cpu_share) && !is_no_share(options->cpu_share.text))
-        return usage(err,
-                     "--cpu-share %s: the CPU takes no share of a GPU run in this version, so "
-                     "only 0 and auto are accepted",
-                     options->cpu_share.text);
     if (is_given(options->repeat_penalty) && (float)options->repeat_penalty.real <= 0)
         return usage(err, "--repeat-penalty must be above 0; 1 turns it off");
     if (is_given(options->logprobs) && !is_given(options->json))
@@ -193,12 +192,19 @@ static int check_together(const struct options *options, struct err *err) {
     return 0;
 }
 
+static bool is_text_given(const struct options *options) {
+    return is_given(options->prompt) || is_given(options->file) || !isatty(STDIN_FILENO);
+}
+
 static int check_complete(const struct options *options, struct err *err) {
-    bool has_text = is_given(options->prompt) || is_given(options->file) || !isatty(STDIN_FILENO);
+    bool has_text = is_text_given(options);
     switch (options->command) {
     case COMMAND_RUN:
         if (has_text) return 0;
         return usage(err, "no prompt: give -p TEXT or -f FILE, or pipe it in; see `ntx --help`");
+    case COMMAND_CHAT:
+        if (has_text || !is_given(options->json)) return 0;
+        return usage(err, "--json is for one answer: give -p TEXT or -f FILE, or pipe the text in");
     case COMMAND_PERPLEXITY:
         if (!has_text) return usage(err, "no text to score: give -f FILE");
         return integer_or(options->chunks, -1) ? 0 : usage(err, "--chunks 0 would score nothing");
@@ -214,6 +220,7 @@ static int check_complete(const struct options *options, struct err *err) {
 }
 
 static void settle(struct options *options) {
+    options->is_dialogue = options->command == COMMAND_CHAT && !is_text_given(options);
     if (is_given(options->model_file))
         options->model = xstrdup(options->model_file.text);
     else if (is_given(options->model_name))

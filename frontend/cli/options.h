@@ -53,6 +53,7 @@ struct options {
     char **arguments; /* all but the program's name, ending in NULL */
     enum command command;
     bool is_command_named;
+    bool is_dialogue;      /* `ntx chat` is to read its messages from the terminal */
     const char *placement; /* the name of a placement or storage option that was given, or NULL */
 
     /* These three are settled from several options and the environment. */
@@ -64,7 +65,7 @@ struct options {
     size_t n_stops;
 
     struct setting model_name, hf_repo, offline, run_dir_name;
-    struct setting prompt, file, detach, no_bos, no_special, chunks, chunk_size;
+    struct setting prompt, file, detach, for_library, no_bos, no_special, chunks, chunk_size;
     struct setting system, template_file;
     struct setting host, port, alias, api_key, cors_origin, idle_unload;
     struct setting input, output, overwrite, shard;

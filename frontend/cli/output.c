@@ -12,12 +12,14 @@
 #include <unistd.h>
 
 #include "frontend/cli/outcome.h"
+#include "frontend/cli/terminal.h"
 #include "frontend/text/buffer.h"
 #include "frontend/text/utf8.h"
 #include "shared/log.h"
 
 static bool is_terminal;
 static bool is_mid_line;
+static bool is_mid_reasoning;
 
 void output_init(void) {
     signal(SIGPIPE, SIG_IGN);
@@ -78,8 +80,31 @@ static void transcribe(struct buffer *out, struct span text, int32_t (*map)(int3
     }
 }
 
+static bool can_dim(void) {
+    const char *no_color = getenv("NO_COLOR");
+    return isatty(STDERR_FILENO) && terminal_has_escapes() && !(no_color && *no_color);
+}
+
+/* Each piece ends its own dimming, so that no way out can leave the terminal dim. */
+void output_reasoning(struct span text) {
+    if (log_level() == LOG_QUIET) return;
+    struct buffer safe = {0};
+    if (!is_mid_reasoning) buffer_append(&safe, span_of("[reasoning]\n"));
+    is_mid_reasoning = true;
+    transcribe(&safe, text, reveal_in_prose);
+    buffer_push(&safe, '\0');
+    dprintf(STDERR_FILENO, can_dim() ? "\033[2m%s\033[22m" : "%s", safe.data);
+    buffer_fini(&safe);
+}
+
+static void end_reasoning(void) {
+    if (is_mid_reasoning) output_reasoning(span_of("\n[end of reasoning]\n"));
+    is_mid_reasoning = false;
+}
+
 int output_text(struct span text, struct err *err) {
     if (text.size == 0) return 0;
+    end_reasoning();
     is_mid_line = text.data[text.size - 1] != '\n';
     if (!is_terminal) return write_all(text.data, text.size, err);
     struct buffer safe = {0};
@@ -99,6 +124,7 @@ static bool lines_may_follow_text(void) {
 }
 
 void output_end_text(void) {
+    end_reasoning();
     if (is_mid_line && is_terminal)
         dprintf(STDOUT_FILENO, "\n");
     else if (is_mid_line && lines_may_follow_text())

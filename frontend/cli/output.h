@@ -20,6 +20,10 @@ int output_flush(struct err *err);
 /* Generated text, written at once. A terminal gets control characters in a visible form. */
 int output_text(struct span text, struct err *err);
 
+/* What a model thinks before it answers. That goes to standard error, marked, unless -q is given.
+ */
+void output_reasoning(struct span text);
+
 /* Ends the text's last line wherever a person reads it, and adds nothing to a file or pipe. */
 void output_end_text(void);
 

@@ -137,8 +137,8 @@ const struct option_spec option_specs[] = {
      GROUP_PLACEMENT, PLACING, SIZE(ram)},
     {{"--pin-limit"}, "SIZE", "the most host memory to pin",
      GROUP_PLACEMENT, PLACING, SIZE(pin_limit)},
-    {{"--cpu-share"}, "auto|0", "the CPU's share of a GPU run; it takes none",
-     GROUP_PLACEMENT, PLACING, TEXT(cpu_share)},
+    {{"--cpu-share"}, "auto|0..1", "how much of the weights in RAM the CPU computes (auto)",
+     GROUP_PLACEMENT, PLACING, .kind = OPTION_SHARE, FIELD(cpu_share)},
     {{"--threads"}, "N", "CPU threads (one a core)",
      GROUP_PLACEMENT, PLACING, INTEGER(threads, 1, 1024)},
     {{"-c", "--ctx-size"}, "N", "tokens of context for each sequence (0: automatic)",
@@ -184,6 +184,7 @@ const struct option_spec option_specs[] = {
 
     {{"--chat"}, NULL, NULL, GROUP_HIDDEN, CHAT, .kind = OPTION_COMMAND},
     {{"--benchmark"}, NULL, NULL, GROUP_HIDDEN, BENCH, .kind = OPTION_COMMAND},
+    {{"--for-library"}, NULL, NULL, GROUP_HIDDEN, UP, FLAG(for_library)},
     {{"--streaming"}, NULL, NULL, GROUP_HIDDEN, ALL, .kind = OPTION_IGNORED},
     {{"-ngl", "--n-gpu-layers", "--gpu-layers"}, "N", use_vram,
      GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED},

@@ -19,7 +19,7 @@ enum option_group {
     GROUP_PLACEMENT, /* fixed when the daemons start */
     GROUP_SAMPLING,
     GROUP_OUTPUT,
-    GROUP_HIDDEN,   /* other programs' spellings */
+    GROUP_HIDDEN,   /* other programs' spellings, and what libntx asks of the launcher */
     GROUP_INTERNAL, /* for ntx-frontend alone */
 };
 
@@ -29,6 +29,7 @@ enum option_kind {
     OPTION_CHOICE,  /* one of the words in `value`, which are joined by '|' */
     OPTION_INTEGER, /* from `least` to `most` */
     OPTION_REAL,    /* likewise */
+    OPTION_SHARE,   /* "auto", or a real from 0 to 1 */
     OPTION_SIZE,
     OPTION_STOP,    /* adds to options.stops */
     OPTION_COMMAND, /* another way to name the one command in `commands` */

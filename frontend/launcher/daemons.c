@@ -12,7 +12,8 @@
 
 /* Anyone may take a name in the abstract namespace, so ours must not be guessable. */
 static char *choose_address(const struct options *options, const char *name) {
-    if (options->command == COMMAND_UP) return attach_address(options, name);
+    if (options->command == COMMAND_UP && !is_given(options->for_library))
+        return attach_address(options, name);
     uint64_t nonce;
     if (getrandom(&nonce, sizeof nonce, 0) != sizeof nonce) nonce = now_ns();
     return xasprintf("@ntx-%d-%016" PRIx64 "-%s", getpid(), nonce, name);
@@ -60,6 +61,7 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     child_add_option(worker, "--vram-reserve", options->vram_reserve.text);
     child_add_option(worker, "--ram", options->ram.text);
     child_add_option(worker, "--pin-limit", options->pin_limit.text);
+    child_add_option(worker, "--cpu-share", options->cpu_share.text);
     child_add_option(worker, "--threads", options->threads.text);
     int ctx_size = (int)context_size(options);
     if (ctx_size) child_add_number(worker, "--ctx-size", ctx_size);

@@ -4,18 +4,21 @@
 #include <sys/wait.h>
 
 #include "frontend/cli/outcome.h"
+#include "frontend/cli/terminal.h"
 #include "frontend/launcher/child.h"
 #include "frontend/launcher/signals.h"
 
 /* Time for an interrupted frontend to print what it has; its reader may never take it. */
 enum { PRINT_GRACE_MS = 2000 };
 
-/* To a server SIGTERM is a request to drain: it limits that by itself, and ends with success. */
-static void supervise(struct child *frontend, bool is_server) {
-    while (child_is_running(frontend) && !signals_stop()) {
-        signals_wait(-1, SIGNALS_NO_DEADLINE);
-        if (is_server && signals_take(SIGTERM)) kill(frontend->pid, SIGTERM);
-    }
+static void supervise(struct child *frontend, const struct options *options) {
+    signals_wait(-1, 0); /* for a Ctrl-C from before the frontend was there to get it */
+    /* Ctrl-C stops only a conversation's answer. To a server SIGTERM is a request to drain: it
+     * limits that by itself, and ends with success. */
+    if (options->is_dialogue) signals_leave_to(frontend->pid, SIGINT);
+    if (options->command == COMMAND_SERVE) signals_leave_to(frontend->pid, SIGTERM);
+    while (child_is_running(frontend) && !signals_stop()) signals_wait(-1, SIGNALS_NO_DEADLINE);
+    signals_leave_to(0, 0);
     /* The terminal signals us both, but `kill` only the launcher. */
     if (child_is_running(frontend)) kill(frontend->pid, signals_stop());
     child_finish(frontend, PRINT_GRACE_MS, PRINT_GRACE_MS);
@@ -39,9 +42,11 @@ int frontend_run(struct options *options, struct frontend_target target, struct 
     child_add_option(&frontend, "--model-file", target.model_file);
     child_add_option(&frontend, "--worker", target.worker);
     if (target.notes_fd) child_add_number(&frontend, "--notes-fd", target.notes_fd);
+    if (options->is_dialogue) terminal_save();
     int status = child_start(&frontend, err);
     if (status == 0) {
-        supervise(&frontend, options->command == COMMAND_SERVE);
+        supervise(&frontend, options);
+        if (options->is_dialogue) terminal_restore();
         status = judge(&frontend, err);
     }
     child_fini(&frontend);

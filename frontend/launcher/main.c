@@ -10,6 +10,7 @@
 #include "frontend/launcher/daemons.h"
 #include "frontend/launcher/down.h"
 #include "frontend/launcher/frontend.h"
+#include "frontend/launcher/library.h"
 #include "frontend/launcher/models.h"
 #include "frontend/launcher/signals.h"
 #include "frontend/launcher/up.h"
@@ -55,11 +56,12 @@ static int run_command(struct options *options, struct err *err) {
     if (options->command == COMMAND_LIST) return models_list(options, err);
 
     /* A caller may be waiting for the end of any pipe that we inherited. */
-    if (is_given(options->detach)) closefrom(STDERR_FILENO + 1);
+    if (is_given(options->detach) || is_given(options->for_library)) closefrom(STDERR_FILENO + 1);
     if (signals_init(err) < 0) return -1;
     switch (options->command) {
     case COMMAND_PULL: return models_pull(options, err);
-    case COMMAND_UP: return up_run(options, err);
+    case COMMAND_UP:
+        return is_given(options->for_library) ? library_serve(options, err) : up_run(options, err);
     case COMMAND_DOWN: return down_run(options, err);
     default: return run_frontend_command(options, err);
     }

@@ -10,7 +10,10 @@
 enum { NS_PER_MS = 1000000 };
 
 static int signal_fd = -1;
+static int lifeline_fd = -1;
 static int stop_number;
+static pid_t taker;
+static int takers_number;
 
 int signals_init(struct err *err) {
     signal(SIGCHLD, SIG_DFL); /* if our parent ignored it, children would leave no status */
@@ -29,24 +32,40 @@ int signals_init(struct err *err) {
     return 0;
 }
 
+void signals_follow(int fd) {
+    lifeline_fd = fd;
+}
+
+void signals_leave_to(pid_t child, int number) {
+    taker = child;
+    takers_number = number;
+}
+
+static void take(const struct signalfd_siginfo *info) {
+    int number = (int)info->ssi_signo;
+    if (number == takers_number) {
+        bool is_from_terminal = info->ssi_code == SI_KERNEL; /* so the child has it too */
+        if (!is_from_terminal) kill(taker, number);
+    } else if (number != SIGCHLD) {
+        signals_adopt(number);
+    }
+}
+
 bool signals_wait(int fd, uint64_t deadline_ns) {
     uint64_t left_ms = div_up(min_u64(sub_or_zero(deadline_ns, now_ns()), INT64_MAX), NS_PER_MS);
-    struct pollfd fds[] = {{fd, POLLIN, 0}, {signal_fd, POLLIN, 0}};
+    struct pollfd fds[] = {{fd, POLLIN, 0}, {signal_fd, POLLIN, 0}, {lifeline_fd, POLLIN, 0}};
     poll(fds, ARRAY_SIZE(fds), left_ms > INT32_MAX ? -1 : (int)left_ms);
     struct signalfd_siginfo info;
-    while (read(signal_fd, &info, sizeof info) == sizeof info)
-        if (info.ssi_signo != SIGCHLD) signals_adopt((int)info.ssi_signo);
+    while (read(signal_fd, &info, sizeof info) == sizeof info) take(&info);
+    if (fds[2].revents) {
+        lifeline_fd = -1;
+        signals_adopt(SIGHUP);
+    }
     return fds[0].revents != 0;
 }
 
 int signals_stop(void) {
     return stop_number;
-}
-
-bool signals_take(int number) {
-    if (stop_number != number) return false;
-    stop_number = 0;
-    return true;
 }
 
 void signals_adopt(int number) {

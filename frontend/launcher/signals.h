@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 #include "shared/err.h"
 
@@ -11,15 +12,18 @@
 
 int signals_init(struct err *err);
 
+/* The end of `fd`, to which nobody writes, counts as SIGHUP. */
+void signals_follow(int fd);
+
+/* Until this is called with zeros, that signal is for the child to act on, and does not stop us. */
+void signals_leave_to(pid_t child, int number);
+
 /* Sleeps until a signal comes, a child ends, `fd` (unless -1) is readable, or now_ns() reaches the
  * deadline. Returns whether `fd` is readable. */
 bool signals_wait(int fd, uint64_t deadline_ns);
 
 /* The first of SIGINT, SIGTERM and SIGHUP that signals_wait has seen, or 0. */
 int signals_stop(void);
-
-/* If signals_stop is `number`, forgets it and returns true. */
-bool signals_take(int number);
 
 /* Counts a signal that stopped a child as one that came to us. */
 void signals_adopt(int number);

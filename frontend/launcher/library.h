@@ -1,0 +1,12 @@
+/* `ntx up --for-library --json`, which ntx_start runs: private daemons for another program. */
+#ifndef NTX_FRONTEND_LAUNCHER_LIBRARY_H
+#define NTX_FRONTEND_LAUNCHER_LIBRARY_H
+
+#include "frontend/cli/options.h"
+#include "shared/err.h"
+
+/* Prints {"worker": ADDRESS} once the worker has planned, and keeps the daemons until standard
+ * input ends. That program holds its other end, so it ends however the program does. */
+int library_serve(const struct options *options, struct err *err);
+
+#endif
