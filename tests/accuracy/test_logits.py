@@ -1,5 +1,6 @@
 """Logits of tiny models against a float64 forward pass and against llama.cpp."""
 
+import hashlib
 import subprocess
 from dataclasses import replace
 from functools import partial
@@ -126,12 +127,18 @@ def test_the_reference_reads_models_as_llama_cpp_does(llama_cpp, tmp_path, name)
     assert distance(theirs, exact[-1]) <= tolerance
 
 
-def test_rope_freqs_match_llama_cpp_at_position_4000(ntx, backend, llama_cpp, tmp_path):
+def test_rope_freqs_match_llama_cpp_at_position_4000(
+    ntx, backend, request, download_cache, tmp_path
+):
     model = precise(hidden=128, n_heads=2, n_kv_heads=1, rope_freqs=True, rope_base=500000)
     # The larger gain sharpens attention, which over 4,000 keys would average positions away.
     model = scaled(model, {"attn_norm": 2})
     path = model.write(tmp_path / "model.gguf")
-    tokens, theirs = run_llama_cpp(llama_cpp, path, 4001)
+    # Kept under a digest of the model, so that a machine without llama.cpp can be given it.
+    kept = download_cache / f"llama-logits-{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}.npz"
+    if not kept.exists():
+        np.savez(kept, *run_llama_cpp(request.getfixturevalue("llama_cpp"), path, 4001))
+    tokens, theirs = np.load(kept).values()
     with serving(ntx, path, "--backend", backend) as worker:
         sequence = worker.sequence()
         sequence.feed(tokens[:-1], n_rows=0)

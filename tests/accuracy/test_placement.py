@@ -10,6 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.accuracy.reference import distance, exact_and_tolerance
 from tests.support.driver import assert_same_bits, serving
 from tests.support.programs import Ntx
 from tests.support.tiny import TinyModel
@@ -60,8 +61,9 @@ class Subject:
         """Those that hold more than the embedding table."""
         return {t for t, size in plan["weight_bytes"].items() if size not in (0, self.table_bytes)}
 
-    def options(self, vram, ram):
-        return "--backend", self.backend, "-c", 256, "--vram", vram, "--ram", ram
+    def options(self, vram, ram, cpu_share=0):
+        budgets = "--vram", vram, "--ram", ram, "--cpu-share", cpu_share
+        return "--backend", self.backend, "-c", 256, *budgets
 
     def _halving_budget(self, ntx, tier, next_tier, budgets):
         """Bisects for the size at which `tier` and `next_tier` hold about as much."""
@@ -112,6 +114,31 @@ def test_automatic_placement(ntx, subject):
 @pytest.mark.parametrize("setup", ["half in RAM", "half in storage", "three tiers"])
 def test_tiers(ntx, subject, setup):
     check(ntx, subject, setup)
+
+
+@pytest.mark.parametrize("subject", ["tiny"], indirect=True)
+@pytest.mark.parametrize(("setup", "share"), [("half in RAM", 0.4), ("three tiers", 1)])
+def test_the_cpu_takes_a_share_of_small_batches(ntx, subject, setup, share):
+    with serving(ntx, subject.path, *subject.options(*subject.budgets[setup], share)) as worker:
+        held = worker.describe()["weight_bytes"]
+        logits = generate(worker)
+        sequence = worker.sequence()
+        sequence.decode(DECODED[:1])
+        before = worker.stats()["h2d_bytes"]
+        sequence.decode(DECODED)
+        moved_bytes = (worker.stats()["h2d_bytes"] - before) / len(DECODED)
+        assert_same_bits(worker.sequence().feed(PROMPT, n_rows=4), subject.logits[:4])
+
+    # It takes whole blocks, of which there are only a few, and attention never.
+    ram_bytes = held["ram"] - (0 if held["storage"] else subject.table_bytes)
+    saved_bytes = held["ram"] + held["storage"] - subject.table_bytes - moved_bytes
+    assert share / 2 < saved_bytes / ram_bytes < share * 1.5
+    if subject.backend == "cpu":
+        assert_same_bits(logits, subject.logits)
+    else:
+        exact, tolerance = exact_and_tolerance(TINY, TOKENS)
+        assert distance(logits, subject.logits) > 0
+        assert distance(logits, exact[-len(logits) :]) <= tolerance
 
 
 @pytest.mark.parametrize("method", ["direct", "buffered", "mmap"])

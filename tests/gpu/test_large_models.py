@@ -24,9 +24,13 @@ N_PROMPT, N_DECODED = 40, 3
 # without --io direct a model that was just written would come from the page cache.
 SETUPS = {
     "resident": ("70B", (), (512, 32)),
-    "RAM": ("70B", ("--vram", VRAM), (512, 12)),
-    "storage": ("70B", ("--vram", VRAM, "--ram", RAM, "--io", "direct"), (512, 4)),
-    "Q6_K": ("70B_Q6_K", ("--vram", VRAM), (512, 4)),
+    "RAM": ("70B", ("--cpu-share", 0, "--vram", VRAM), (512, 12)),
+    "storage": (
+        "70B",
+        ("--cpu-share", 0, "--vram", VRAM, "--ram", RAM, "--io", "direct"),
+        (512, 4),
+    ),
+    "Q6_K": ("70B_Q6_K", ("--cpu-share", 0, "--vram", VRAM), (512, 4)),
     "8B": ("8B", (), (512, 128)),
 }
 

@@ -101,6 +101,7 @@ static void real_sizes(void **state) {
         {KERN_ADD, 1, 2048, 28672},         {KERN_ADD, 4, 4096, 14336},
         {KERN_STORE, 17, 1024, 8192},       {KERN_SWIGLU, 130, 3584, 4096},
         {KERN_ADD, 65, 1024, 28672},        {KERN_ADD, 512, 4096, 4096},
+        {KERN_SWIGLU, 2048, 256, 1024},     {KERN_ADD, 1900, 256, 1024},
         {KERN_STORE, 2, 128256, 512},       {KERN_STORE, 20, 128256, 256},
         {KERN_STORE, 1, 40, KERN_MAX_COLS}, {KERN_STORE, 9, 40, KERN_MAX_COLS},
     };

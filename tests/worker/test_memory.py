@@ -84,7 +84,7 @@ def least_budget(ntx, model, option, *options):
 
 def test_too_little_vram_is_refused_with_the_least_that_works(ntx, model, backend):
     least = least_budget(ntx, model, "--vram", "--backend", backend)
-    result = generate(ntx, model, "--backend", backend, "--vram", f"{least}M")
+    result = generate(ntx, model, "--backend", backend, "--vram", f"{least}M", "--cpu-share", 0)
     assert logprobs(result) == logprobs(generate(ntx, model, "--backend", backend))
     assert generate(ntx, model, "--backend", backend, "--vram", f"{least - 1}M").returncode == 1
 
@@ -97,7 +97,7 @@ def test_too_little_ram_is_refused_with_the_least_that_works(ntx, model, expecte
 
 def test_memory_that_is_not_pinned_gives_the_same_logits(ntx, model, backend):
     least = least_budget(ntx, model, "--vram", "--backend", backend)
-    streamed = "--backend", backend, "--vram", f"{least + 50}M", "--ram", "200M"
+    streamed = "--backend", backend, "--vram", f"{least + 50}M", "--ram", "200M", "--cpu-share", 0
     result = generate(ntx, model, *streamed, "--pin-limit", "60M")
     assert logprobs(result) == logprobs(generate(ntx, model, "--backend", backend))
     assert result.stderr.count("cannot pin more than") == 1
