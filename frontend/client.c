@@ -208,6 +208,7 @@ void client_set_alarm(struct client *client, uint64_t time_ns, void (*ring)(void
 
 void client_clear_alarm(struct client *client) {
     client->alarm_ns = 0;
+    client->ring = NULL;
 }
 
 static void check_alarm(struct client *client) {
@@ -363,6 +364,7 @@ static int take_replies(struct client *client, struct err *err) {
 
 static void lose_worker(struct client *client, const struct err *why) {
     client->failure = *why;
+    if (client->ring) client->alarm_ns = now_ns();
     epoll_ctl(client->poller, EPOLL_CTL_DEL, channel_poll_fd(client->channel), NULL);
     for (int i = 0; i < WORK_MAX_IN_FLIGHT; i++) {
         struct flight *flight = &client->flights[i];
@@ -378,6 +380,10 @@ int client_dispatch(struct client *client, struct err *err) {
     if (!client->failure.code) return 0;
     *err = client->failure;
     return -1;
+}
+
+const struct err *client_failure(const struct client *client) {
+    return client->failure.code ? &client->failure : NULL;
 }
 
 int client_poll_fd(const struct client *client) {

@@ -89,8 +89,12 @@ int client_poll_fd(const struct client *client);
  * or has broken the protocol (EPROTO), after failing the calls that were in flight. */
 int client_dispatch(struct client *client, struct err *err);
 
-/* Has client_dispatch call `ring` once, when now_ns() has reached `time_ns`, even if the worker is
- * lost. There is one alarm, which keeps the earliest time that it was set to. */
+/* Why the worker is lost, or NULL while it is not. */
+const struct err *client_failure(const struct client *client);
+
+/* Has client_dispatch call `ring` once, when now_ns() has reached `time_ns`. There is one alarm,
+ * which keeps the earliest time that it was set to. Until it is cleared it also rings when the
+ * worker is lost, and it still works afterwards. */
 void client_set_alarm(struct client *client, uint64_t time_ns, void (*ring)(void *context),
                       void *context);
 void client_clear_alarm(struct client *client);

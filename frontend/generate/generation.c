@@ -147,6 +147,8 @@ static bool may_go_on(const struct generation *g) {
 }
 
 void generation_advance(struct generation *g) {
+    const struct err *lost = client_failure(g->generator->client);
+    if (lost) fail(g, lost);
     if (g->phase == PHASE_TO_CHOOSE && may_go_on(g)) choose(g);
     if (g->phase == PHASE_TO_STEP && may_go_on(g)) submit_step(g);
     if (has_idle_sequence(g) && is_leaving(g)) submit_close(g);
