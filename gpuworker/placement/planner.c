@@ -68,9 +68,9 @@ static uint64_t fill_tier(struct plan *plan, const struct plan_input *in, enum w
  * CPU's blocks in a row. */
 static uint64_t staging_bytes(const struct plan_input *in, const struct totals *totals,
                               uint64_t room_bytes) {
-    uint64_t depth = in->rates.cpu > 0 ? room_bytes / 16 / totals->largest_movable_bytes : 0;
-    return min_u64(max_u64(depth, 2), getenv("T_DEPTH") ? atoi(getenv("T_DEPTH")) : 4) *
-           totals->largest_movable_bytes;
+    uint64_t unit_bytes = totals->largest_movable_bytes, depth = 2;
+    while (in->rates.cpu > 0 && depth < 4 && (depth + 1) * unit_bytes <= room_bytes / 16) depth++;
+    return depth * unit_bytes;
 }
 
 /* `room_bytes` is at least least_device_bytes. */
