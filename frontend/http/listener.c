@@ -11,11 +11,16 @@
 /* Otherwise the kernel would take megabytes for a slow reader before we noticed. */
 enum { MAX_UNSENT_BYTES = 64 << 10 };
 
-static bool is_loopback(const struct sockaddr *address) {
-    if (address->sa_family == AF_INET)
-        return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 ==
-               IN_LOOPBACKNET;
-    const struct in6_addr *ip = &((const struct sockaddr_in6 *)address)->sin6_addr;
+union address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+static bool is_loopback(const union address *address) {
+    if (address->any.sa_family == AF_INET)
+        return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    const struct in6_addr *ip = &address->v6.sin6_addr;
     return IN6_IS_ADDR_LOOPBACK(ip) ||
            (IN6_IS_ADDR_V4MAPPED(ip) && ip->s6_addr[12] == IN_LOOPBACKNET);
 }
@@ -28,20 +33,19 @@ static int listen_at(struct listener *listener, const struct addrinfo *address) 
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){MAX_UNSENT_BYTES}, sizeof(int));
 
-    struct sockaddr_storage storage = {0};
-    struct sockaddr *bound = (struct sockaddr *)&storage;
-    socklen_t size = sizeof storage;
+    union address bound = {.v6 = {0}};
+    socklen_t size = sizeof bound;
     if (bind(fd, address->ai_addr, address->ai_addrlen) < 0 || listen(fd, SOMAXCONN) < 0 ||
-        getsockname(fd, bound, &size) < 0)
+        getsockname(fd, &bound.any, &size) < 0)
         return errno;
 
     char host[96], port[8];
-    if (getnameinfo(bound, size, host, sizeof host, port, sizeof port,
+    if (getnameinfo(&bound.any, size, host, sizeof host, port, sizeof port,
                     NI_NUMERICHOST | NI_NUMERICSERV) != 0)
         return EINVAL;
     snprintf(listener->url, sizeof listener->url,
              address->ai_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
-    listener->is_loopback = is_loopback(bound);
+    listener->is_loopback = is_loopback(&bound);
     return 0;
 }
 

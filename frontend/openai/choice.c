@@ -2,19 +2,17 @@
 
 #include <inttypes.h>
 
-#include "frontend/openai/logprobs.h"
-
 void choice_init(struct choice *choice, const struct openai_request *request, uint32_t index) {
     *choice = (struct choice){
         .request = request,
         .index = index,
         .reply = request->route == OPENAI_CHAT ? reply_new(&request->form.reply) : NULL,
-        .text_offset = request->prompts[index / request->params.n].n_characters,
+        .logprobs.text_offset = request->prompts[index / request->params.n].n_characters,
     };
 }
 
 void choice_fini(struct choice *choice) {
-    json_decref(choice->logprobs);
+    logprobs_fini(&choice->logprobs);
     json_decref(choice->calls);
     buffer_fini(&choice->reasoning);
     buffer_fini(&choice->content);
@@ -51,19 +49,10 @@ static void add_text(struct choice *choice, struct span text, bool is_last) {
     }
 }
 
-static void add_logprobs(struct choice *choice, const struct generation_token *token) {
-    const struct openai_request *request = choice->request;
-    const struct tokenizer *tokenizer = request->openai->tokenizer;
-    if (!request->params.want_logprobs || tokenizer_is_end(tokenizer, token->id)) return;
-    if (!choice->logprobs) choice->logprobs = logprobs_new(request->route);
-    if (request->route == OPENAI_CHAT)
-        logprobs_add_chat(choice->logprobs, tokenizer, token);
-    else
-        logprobs_add_text(choice->logprobs, tokenizer, token, &choice->text_offset);
-}
-
 bool choice_add(struct choice *choice, const struct generation_token *token) {
-    add_logprobs(choice, token);
+    const struct openai_request *request = choice->request;
+    if (request->params.want_logprobs && !tokenizer_is_end(request->openai->tokenizer, token->id))
+        logprobs_add(&choice->logprobs, token);
     add_text(choice, token->text, false);
     return !is_complete(choice);
 }
@@ -83,45 +72,41 @@ static json_t *take_text(struct buffer *buffer) {
     return string;
 }
 
-static json_t *take(json_t **value) {
-    json_t *taken = *value;
-    *value = NULL;
-    return taken;
-}
-
 /* The fields that a message and a delta have in common, each only if there is something in it. */
 static json_t *take_message(struct choice *choice, json_t *message) {
     if (choice->content.size) json_object_set_new(message, "content", take_text(&choice->content));
     if (choice->reasoning.size)
         json_object_set_new(message, "reasoning_content", take_text(&choice->reasoning));
-    if (choice->calls) json_object_set_new(message, "tool_calls", take(&choice->calls));
+    if (choice->calls) json_object_set_new(message, "tool_calls", choice->calls);
+    choice->calls = NULL;
     return message;
 }
 
 static json_t *take_entry(struct choice *choice, const char *key, json_t *value) {
+    const struct openai_request *request = choice->request;
+    json_t *logprobs = NULL;
+    if (request->params.want_logprobs)
+        logprobs = logprobs_take(&choice->logprobs, request->route, request->openai->tokenizer);
     return json_pack("{s:i,s:o,s:o?,s:s?}", "index", (int)choice->index, key, value, "logprobs",
-                     take(&choice->logprobs), "finish_reason", choice->finish_reason);
+                     logprobs, "finish_reason", choice->finish_reason);
 }
 
 json_t *choice_take_chunk(struct choice *choice) {
-    if (!choice->content.size && !choice->reasoning.size && !choice->calls && !choice->logprobs &&
-        !choice->finish_reason)
+    if (!choice->content.size && !choice->reasoning.size && !choice->calls &&
+        !choice->logprobs.n_rows && !choice->finish_reason)
         return NULL;
     if (!choice->reply) return take_entry(choice, "text", take_text(&choice->content));
 
-    size_t n_new = json_array_size(choice->calls);
-    for (size_t i = 0; i < n_new; i++)
-        json_object_set_new(json_array_get(choice->calls, i), "index",
-                            json_integer((json_int_t)(choice->n_calls - n_new + i)));
+    json_int_t n_new = (json_int_t)json_array_size(choice->calls);
+    for (json_int_t i = 0; i < n_new; i++)
+        json_object_set_new(json_array_get(choice->calls, (size_t)i), "index",
+                            json_integer(choice->n_calls - n_new + i));
     json_t *delta = choice->was_announced ? json_object() : json_pack("{s:s}", "role", "assistant");
     choice->was_announced = true;
     return take_entry(choice, "delta", take_message(choice, delta));
 }
 
 json_t *choice_take_whole(struct choice *choice) {
-    const struct openai_request *request = choice->request;
-    if (request->params.want_logprobs && !choice->logprobs)
-        choice->logprobs = logprobs_new(request->route);
     if (!choice->reply) return take_entry(choice, "text", take_text(&choice->content));
     json_t *message = json_pack("{s:s,s:s?,s:n}", "role", "assistant", "content",
                                 choice->calls ? NULL : "", "refusal");

@@ -3,6 +3,7 @@
 #ifndef NTX_FRONTEND_OPENAI_CHOICE_H
 #define NTX_FRONTEND_OPENAI_CHOICE_H
 
+#include "frontend/openai/logprobs.h"
 #include "frontend/openai/request.h"
 
 struct choice {
@@ -10,13 +11,13 @@ struct choice {
     uint32_t index;
     struct reply *reply; /* only in a chat */
     uint32_t n_calls;
-    size_t text_offset;
     bool was_announced;        /* a chunk has named the role */
     const char *finish_reason; /* NULL until the end */
 
-    /* What has not been taken yet. The last two are NULL if they would be empty. */
+    /* What has not been taken yet. */
     struct buffer content, reasoning;
-    json_t *calls, *logprobs;
+    json_t *calls; /* or NULL */
+    struct logprobs logprobs;
 };
 
 void choice_init(struct choice *choice, const struct openai_request *request, uint32_t index);
