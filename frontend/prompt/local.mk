@@ -1,1 +1,7 @@
-PROMPT_LIBS =
+noinst_LIBRARIES += frontend/prompt/libprompt.a
+frontend_prompt_libprompt_a_SOURCES = \
+	frontend/prompt/conversation.c frontend/prompt/conversation.h \
+	frontend/prompt/template.c frontend/prompt/template.h
+
+# Link $(JINJA_LIBS) after this.
+PROMPT_LIBS = frontend/prompt/libprompt.a

@@ -44,4 +44,8 @@ int template_render(const struct template *template, const json_t *request,
                     struct chat_prompt *prompt, struct err *err);
 void chat_prompt_fini(struct chat_prompt *prompt);
 
+/* Appends only the text, to show what the template does, even if it drops a system message. */
+int template_render_text(const struct template *template, const json_t *request,
+                         struct buffer *text, struct err *err);
+
 #endif

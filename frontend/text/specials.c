@@ -122,12 +122,22 @@ static int32_t find_special(const struct specials *specials, struct span text, b
     return token;
 }
 
+static bool has_foreign_byte(const char *foreign, size_t size) {
+    for (size_t i = 0; i < size; i++)
+        if (foreign[i]) return true;
+    return false;
+}
+
+/* `foreign` is NULL or begins where `text` does. */
 static void split_at_size(const struct specials *specials, struct span text, size_t size,
-                          bool with_control, struct fragments *out) {
+                          bool with_control, const char *foreign, struct fragments *out) {
     size_t done = 0;
     for (size_t at = 0; at + size <= text.size;) {
         struct span window = span_slice(text, at, at + size);
         int32_t token = find_special(specials, window, with_control);
+        if (token != TOKEN_NONE && foreign && !is_special(specials->vocab, token, false) &&
+            has_foreign_byte(foreign + at, size))
+            token = TOKEN_NONE;
         if (token == TOKEN_NONE) {
             at++;
             continue;
@@ -141,7 +151,7 @@ static void split_at_size(const struct specials *specials, struct span text, siz
 }
 
 struct fragments specials_split(const struct specials *specials, struct span text,
-                                bool with_control) {
+                                bool with_control, const char *foreign) {
     struct fragments list = {0};
     add_fragment(&list, text, TOKEN_NONE);
     for (size_t size = specials->longest; size > 0; size--) {
@@ -150,7 +160,8 @@ struct fragments specials_split(const struct specials *specials, struct span tex
         for (size_t i = 0; i < list.count; i++) {
             struct fragment fragment = list.items[i];
             if (fragment.token == TOKEN_NONE)
-                split_at_size(specials, fragment.text, size, with_control, &finer);
+                split_at_size(specials, fragment.text, size, with_control,
+                              foreign ? foreign + (fragment.text.data - text.data) : NULL, &finer);
             else
                 add_fragment(&finer, fragment.text, fragment.token);
         }

@@ -41,8 +41,9 @@ struct fragments {
 };
 
 /* Cuts `text` at its user-defined tokens, and if asked at its control tokens too. Where two
- * overlap, the longer wins. */
+ * overlap, the longer wins. `foreign` is NULL, or is nonzero for each byte of the text that may be
+ * no part of a control token. */
 struct fragments specials_split(const struct specials *specials, struct span text,
-                                bool with_control);
+                                bool with_control, const char *foreign);
 
 #endif

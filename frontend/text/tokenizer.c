@@ -7,6 +7,7 @@
 #include "frontend/text/merge.h"
 #include "frontend/text/pretokenizer.h"
 #include "frontend/text/specials.h"
+#include "frontend/text/utf8.h"
 #include "frontend/text/vocab.h"
 #include "shared/log.h"
 #include "shared/util.h"
@@ -167,33 +168,103 @@ static int encode_fragment(struct encoder *encoder, struct fragment fragment, st
     return pretokenizer_split(pretokenizer, fragment.text, encode_byte_level_word, encoder, err);
 }
 
+static bool is_control(const struct vocab *vocab, int32_t token) {
+    return vocab->types[token] == TOKEN_CONTROL || vocab->types[token] == TOKEN_UNKNOWN;
+}
+
+static int encode_characters(struct encoder *encoder, struct span spelling, struct err *err) {
+    struct tokens *tokens = encoder->tokens;
+    for (size_t at = 0, end; at < spelling.size; at = end) {
+        end = at + utf8_decode(spelling, at).size;
+        if (merger_run(encoder->merger, span_slice(spelling, at, end), tokens, err) < 0) return -1;
+        if (is_control(&encoder->tokenizer->vocab, tokens->ids[tokens->count - 1]))
+            return err_set(err, EINVAL, "the vocabulary has \"%.*s\" only as a control token",
+                           QUOTED(spelling));
+    }
+    return 0;
+}
+
+/* Plain text can merge into a control token, as "<" and "s>" do, so those are spelled out. */
+static int encode_without_control(struct encoder *encoder, struct fragment fragment,
+                                  struct err *err) {
+    const struct vocab *vocab = &encoder->tokenizer->vocab;
+    struct tokens *tokens = encoder->tokens, merged = {0};
+    encoder->tokens = &merged;
+    int status = encode_fragment(encoder, fragment, err);
+    encoder->tokens = tokens;
+    for (size_t i = 0; i < merged.count && status == 0; i++) {
+        int32_t token = merged.ids[i];
+        if (is_control(vocab, token))
+            status = encode_characters(encoder, vocab_string(&vocab->spellings, token), err);
+        else
+            tokens_push(tokens, token);
+    }
+    tokens_fini(&merged);
+    return status;
+}
+
 static int encode_fragments(const struct tokenizer *tokenizer, const struct fragments *fragments,
-                            struct tokens *tokens, struct err *err) {
+                            bool guarded, struct tokens *tokens, struct err *err) {
     struct encoder encoder = {tokenizer, merger_new(tokenizer->rules), {0}, tokens};
     int status = 0;
-    for (size_t i = 0; i < fragments->count && status == 0; i++)
-        status = encode_fragment(&encoder, fragments->items[i], err);
+    for (size_t i = 0; i < fragments->count && status == 0; i++) {
+        struct fragment fragment = fragments->items[i];
+        status = guarded && fragment.token == TOKEN_NONE
+                     ? encode_without_control(&encoder, fragment, err)
+                     : encode_fragment(&encoder, fragment, err);
+    }
     buffer_fini(&encoder.spelling);
     merger_free(encoder.merger);
     return status;
 }
 
+static int check_size(size_t size, struct err *err) {
+    if (size <= TOKENIZER_MAX_TEXT_BYTES) return 0;
+    return err_set(err, E2BIG, "the text has %zu bytes; the tokenizer's limit is %s", size,
+                   format_size(TOKENIZER_MAX_TEXT_BYTES).text);
+}
+
 int tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t size,
                      unsigned flags, struct tokens *tokens, struct err *err) {
-    if (size > TOKENIZER_MAX_TEXT_BYTES)
-        return err_set(err, E2BIG, "the text has %zu bytes; the tokenizer's limit is %s", size,
-                       format_size(TOKENIZER_MAX_TEXT_BYTES).text);
+    if (check_size(size, err) < 0) return -1;
     const struct specials *specials = &tokenizer->specials;
     struct fragments fragments =
-        specials_split(specials, (struct span){text, size}, flags & TOKENIZE_PARSE_SPECIAL);
+        specials_split(specials, (struct span){text, size}, flags & TOKENIZE_PARSE_SPECIAL, NULL);
     bool has_bos = fragments.count > 0 && fragments.items[0].token == specials->bos;
     bool framed = flags & TOKENIZE_ADD_BOS;
 
     size_t old_count = tokens->count;
     if (framed && tokenizer->add_bos && !(has_bos && flags & TOKENIZE_SINGLE_BOS))
         tokens_push(tokens, specials->bos);
-    int status = encode_fragments(tokenizer, &fragments, tokens, err);
+    int status = encode_fragments(tokenizer, &fragments, false, tokens, err);
     if (framed && tokenizer->add_eos) tokens_push(tokens, specials->eos);
+    if (status < 0) tokens->count = old_count;
+    free(fragments.items);
+    return status;
+}
+
+static bool is_blank(struct span text) {
+    for (size_t i = 0; i < text.size; i++)
+        if (text.data[i] != ' ' && text.data[i] != '\t' && text.data[i] != '\n') return false;
+    return true;
+}
+
+/* A template that was laid out for reading may write white space first. */
+static bool opens_with(const struct fragments *fragments, int32_t token) {
+    size_t first = 0;
+    while (first < fragments->count && is_blank(fragments->items[first].text)) first++;
+    return first < fragments->count && fragments->items[first].token == token;
+}
+
+int tokenizer_encode_chat(const struct tokenizer *tokenizer, struct span text, const char *foreign,
+                          struct tokens *tokens, struct err *err) {
+    if (check_size(text.size, err) < 0) return -1;
+    const struct specials *specials = &tokenizer->specials;
+    struct fragments fragments = specials_split(specials, text, true, foreign);
+    size_t old_count = tokens->count;
+    if (tokenizer->add_bos && !opens_with(&fragments, specials->bos))
+        tokens_push(tokens, specials->bos);
+    int status = encode_fragments(tokenizer, &fragments, true, tokens, err);
     if (status < 0) tokens->count = old_count;
     free(fragments.items);
     return status;
@@ -201,8 +272,7 @@ int tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t
 
 static struct span token_text(const struct vocab *vocab, int32_t token, bool show_control) {
     if ((uint32_t)token >= vocab->n_tokens) return span_of("");
-    if (vocab->types[token] != TOKEN_CONTROL && vocab->types[token] != TOKEN_UNKNOWN)
-        return vocab_string(&vocab->pieces, token);
+    if (!is_control(vocab, token)) return vocab_string(&vocab->pieces, token);
     return show_control ? vocab_string(&vocab->spellings, token) : span_of("");
 }
 

@@ -35,6 +35,12 @@ void tokenizer_free(struct tokenizer *tokenizer);
 int tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t size,
                      unsigned flags, struct tokens *tokens, struct err *err);
 
+/* The same for what a chat template wrote. `foreign` is nonzero for each byte that came from a
+ * user, and no control token is made from one of those; otherwise the tokens are those of the whole
+ * text. BOS is added if the vocabulary asks for it and the template wrote none; EOS never is. */
+int tokenizer_encode_chat(const struct tokenizer *tokenizer, struct span text, const char *foreign,
+                          struct tokens *tokens, struct err *err);
+
 /* The bytes that a token adds to generated text, which may be part of a character. Control tokens
  * and ids outside the vocabulary (a model's padding) add none. Valid while the tokenizer lives. */
 struct span tokenizer_piece(const struct tokenizer *tokenizer, int32_t token);
