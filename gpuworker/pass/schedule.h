@@ -15,9 +15,9 @@ struct schedule *schedule_new(const struct model *model, struct weights *weights
                               struct backend *backend);
 void schedule_free(struct schedule *schedule);
 
-/* Appends a matmul with the matrices of `unit`, which are filled in here. With `cpu` it runs there,
- * on the matrices in RAM. */
-void schedule_matmul(struct schedule *schedule, struct backend *cpu, uint32_t unit,
+/* Appends a matmul with the matrices of unit `index`, which are filled in here. With `cpu` it runs
+ * there, on the matrices in RAM. */
+void schedule_matmul(struct schedule *schedule, struct backend *cpu, uint32_t index,
                      struct kern_matmul op);
 void schedule_attention(struct schedule *schedule, struct kern_attention op);
 
