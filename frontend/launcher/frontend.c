@@ -11,13 +11,32 @@
 /* Time for an interrupted frontend to print what it has; its reader may never take it. */
 enum { PRINT_GRACE_MS = 2000 };
 
+static void mask_suspension(int how) {
+    sigset_t suspension;
+    sigemptyset(&suspension);
+    sigaddset(&suspension, SIGTSTP);
+    sigprocmask(how, &suspension, NULL);
+}
+
+/* The shell takes the terminal as soon as we stop, so Ctrl-Z waits until the frontend has restored
+ * it and stopped. */
+static void suspend_after(const struct child *frontend) {
+    siginfo_t stop = {0};
+    waitid(P_PID, (id_t)frontend->pid, &stop, WSTOPPED | WNOHANG);
+    if (stop.si_pid) mask_suspension(SIG_UNBLOCK);
+    mask_suspension(SIG_BLOCK);
+}
+
 static void supervise(struct child *frontend, const struct options *options) {
     signals_wait(-1, 0); /* for a Ctrl-C from before the frontend was there to get it */
     /* Ctrl-C stops only a conversation's answer. To a server SIGTERM is a request to drain: it
      * limits that by itself, and ends with success. */
     if (options->is_dialogue) signals_leave_to(frontend->pid, SIGINT);
     if (options->command == COMMAND_SERVE) signals_leave_to(frontend->pid, SIGTERM);
-    while (child_is_running(frontend) && !signals_stop()) signals_wait(-1, SIGNALS_NO_DEADLINE);
+    while (child_is_running(frontend) && !signals_stop()) {
+        if (options->is_dialogue) suspend_after(frontend);
+        signals_wait(-1, SIGNALS_NO_DEADLINE);
+    }
     signals_leave_to(0, 0);
     /* The terminal signals us both, but `kill` only the launcher. */
     if (child_is_running(frontend)) kill(frontend->pid, signals_stop());
