@@ -48,24 +48,33 @@ class Worker:
         """Takes bytes, and answers as `describe` does."""
         return self._call("replan", vram=vram, ram=ram)
 
-    def open(self, tokens=()):
+    def unload(self):
+        self._call("unload")
+
+    def open(self, tokens=(), *, background=False):
         """(sequence, n_cached)"""
-        answer = self._call("open", tokens=[int(token) for token in tokens])
+        tokens = [int(token) for token in tokens]
+        answer = self._call("open", tokens=tokens, background=int(background))
         return answer["sequence"], answer["n_cached"]
 
     def close(self, sequence):
         self._call("close", sequence=sequence)
 
-    def step(
+    def step(self, *args, **options):
+        """Sends a step as `begin` does, and waits for its logits."""
+        return self.begin(*args, **options)()
+
+    def begin(
         self, sequence, nodes=(), *, commit=NO_COMMIT, rows=(), n_keep=None, n_top=0, cancel=False
     ):
-        """Commits, evaluates `nodes`, which are (token, parent), and returns the logits of `rows`.
+        """Sends a step that commits and then evaluates `nodes`, which are (token, parent).
 
-        They are float32[row][token]; or with `n_top` a pair of CANDIDATE[row][n_top] and each
-        row's log-sum-exp. `n_keep` defaults to all nodes. `cancel` cancels the step once sent.
+        Returns a function that waits for the logits of `rows`. They are float32[row][token]; or
+        with `n_top` a pair of CANDIDATE[row][n_top] and each row's log-sum-exp. `n_keep` defaults
+        to all nodes. `cancel` cancels the step once sent.
         """
-        payload = self._call(
-            "step",
+        ticket = self._call(
+            "begin",
             sequence=sequence,
             commit=int(commit),
             nodes=[int(value) for node in nodes for value in node],
@@ -73,15 +82,19 @@ class Worker:
             rows=[int(row) for row in rows],
             n_top=n_top,
             cancel=int(cancel),
-        )["payload"]
-        if n_top:
-            log_sums = np.frombuffer(payload, np.float64, len(rows))
-            return np.frombuffer(payload[log_sums.nbytes :], CANDIDATE).reshape(-1, n_top), log_sums
-        return np.frombuffer(payload, np.float32).reshape(len(rows), -1 if payload else 0)
+        )["ticket"]
+        return lambda: self._finish(ticket, len(rows), n_top)
 
-    def sequence(self):
+    def _finish(self, ticket, n_rows, n_top):
+        payload = self._call("finish", ticket=ticket)["payload"]
+        if n_top:
+            log_sums = np.frombuffer(payload, np.float64, n_rows)
+            return np.frombuffer(payload[log_sums.nbytes :], CANDIDATE).reshape(-1, n_top), log_sums
+        return np.frombuffer(payload, np.float32).reshape(n_rows, -1 if payload else 0)
+
+    def sequence(self, *, background=False):
         """A new Sequence, which takes nothing from the prefix cache."""
-        return Sequence(self)
+        return Sequence(self, background)
 
     def _call(self, command, **arguments):
         watchdog = threading.Timer(TIMEOUT_S, self._process.kill)
@@ -104,9 +117,9 @@ class Worker:
 class Sequence:
     """A plain run of tokens, without branches."""
 
-    def __init__(self, worker):
+    def __init__(self, worker, background):
         self.worker = worker
-        self.id, _ = worker.open()
+        self.id, _ = worker.open(background=background)
         self._last_node = NO_COMMIT
 
     def feed(self, tokens, n_rows=None):

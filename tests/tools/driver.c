@@ -1,7 +1,8 @@
 /* driver SOCKET: lets tests speak the worker's protocol. tests/support/driver.py is the other end.
  *
  * Each line of standard input is a JSON object with a "command". Each answer is a line of JSON,
- * and after that of a step come the logits as they lie in memory, so that no bit is lost. */
+ * and after that of "finish" come the step's logits as they lie in memory, so that no bit is lost.
+ */
 #include <errno.h>
 #include <jansson.h>
 #include <stdio.h>
@@ -11,8 +12,16 @@
 #include "frontend/client.h"
 #include "shared/util.h"
 
+/* A step between "begin" and "finish". */
+struct flight {
+    struct client_call call;
+    void *payload; /* NULL while the place is free */
+    size_t payload_bytes;
+};
+
 struct exchange {
     struct client *client;
+    struct flight *flights; /* WORK_MAX_IN_FLIGHT, by ticket */
     const json_t *request;
     json_t *answer;
     void *payload;
@@ -81,14 +90,23 @@ static int do_replan(struct exchange *x, struct err *err) {
     return do_describe(x, err);
 }
 
+static int do_unload(struct exchange *x, struct err *err) {
+    struct client_call call = {0};
+    if (client_submit(x->client, &call, (struct work_request){.kind = WORK_UNLOAD}, err) < 0)
+        return -1;
+    return client_wait(x->client, &call, err);
+}
+
 static int do_open(struct exchange *x, struct err *err) {
-    uint32_t n_tokens, sequence, n_cached;
+    struct client_call call = {0};
+    uint32_t n_tokens;
     int32_t *tokens = array_argument(x, "tokens", &n_tokens);
-    int status = client_open(x->client, tokens, n_tokens, &sequence, &n_cached, err);
+    int status =
+        client_submit_open(x->client, &call, tokens, n_tokens, argument(x, "background"), err);
     free(tokens);
-    if (status < 0) return -1;
-    put(x->answer, "sequence", sequence);
-    put(x->answer, "n_cached", n_cached);
+    if (status < 0 || client_wait(x->client, &call, err) < 0) return -1;
+    PUT_FIELD(x, &call.reply.opened, sequence);
+    PUT_FIELD(x, &call.reply.opened, n_cached);
     return 0;
 }
 
@@ -108,20 +126,24 @@ static struct work_node *nodes_argument(const struct exchange *x, uint32_t *n_no
 }
 
 /* The payload is the whole rows; or each row's log-sum-exp, and then each row's candidates. */
-static void point_at_payload(struct exchange *x, struct client_step *step) {
+static void point_at_payload(struct flight *flight, uint32_t n_vocab, struct client_step *step) {
     size_t row_bytes = step->n_top ? sizeof *step->log_sums + step->n_top * sizeof *step->top
-                                   : client_model(x->client)->n_vocab * sizeof *step->logits;
-    x->payload_bytes = step->n_rows * row_bytes;
-    x->payload = xcalloc(step->n_rows + 1, row_bytes);
+                                   : n_vocab * sizeof *step->logits;
+    flight->payload_bytes = step->n_rows * row_bytes;
+    flight->payload = xcalloc(step->n_rows + 1, row_bytes);
     if (step->n_top) {
-        step->log_sums = x->payload;
+        step->log_sums = flight->payload;
         step->top = (struct work_candidate *)(step->log_sums + step->n_rows);
     } else {
-        step->logits = x->payload;
+        step->logits = flight->payload;
     }
 }
 
-static int do_step(struct exchange *x, struct err *err) {
+static int do_begin(struct exchange *x, struct err *err) {
+    struct flight *flight = x->flights;
+    while (flight->payload)
+        if (++flight == x->flights + WORK_MAX_IN_FLIGHT)
+            return err_set(err, EAGAIN, "too many steps are unfinished");
     struct client_step step = {
         .sequence = argument(x, "sequence"),
         .commit = argument(x, "commit"),
@@ -132,14 +154,30 @@ static int do_step(struct exchange *x, struct err *err) {
     int32_t *rows = array_argument(x, "rows", &step.n_rows);
     step.nodes = nodes;
     step.rows = rows;
-    point_at_payload(x, &step);
+    point_at_payload(flight, client_model(x->client)->n_vocab, &step);
 
-    struct client_call call = {0};
-    int status = client_submit_step(x->client, &call, &step, err);
-    if (status == 0 && argument(x, "cancel")) client_cancel(x->client, &call);
-    if (status == 0) status = client_wait(x->client, &call, err);
+    int status = client_submit_step(x->client, &flight->call, &step, err);
     free(rows);
     free(nodes);
+    if (status < 0) {
+        free(flight->payload);
+        *flight = (struct flight){0};
+        return -1;
+    }
+    if (argument(x, "cancel")) client_cancel(x->client, &flight->call);
+    put(x->answer, "ticket", flight - x->flights);
+    return 0;
+}
+
+static int do_finish(struct exchange *x, struct err *err) {
+    uint64_t ticket = argument(x, "ticket");
+    if (ticket >= WORK_MAX_IN_FLIGHT || !x->flights[ticket].payload)
+        return err_set(err, EINVAL, "no step has this ticket");
+    struct flight *flight = &x->flights[ticket];
+    int status = client_wait(x->client, &flight->call, err);
+    x->payload = flight->payload;
+    x->payload_bytes = flight->payload_bytes;
+    *flight = (struct flight){0};
     return status;
 }
 
@@ -148,8 +186,9 @@ static int execute(struct exchange *x, struct err *err) {
         const char *name;
         int (*run)(struct exchange *x, struct err *err);
     } commands[] = {
-        {"describe", do_describe}, {"stats", do_stats}, {"replan", do_replan},
-        {"open", do_open},         {"close", do_close}, {"step", do_step},
+        {"describe", do_describe}, {"stats", do_stats},   {"replan", do_replan},
+        {"open", do_open},         {"close", do_close},   {"begin", do_begin},
+        {"finish", do_finish},     {"unload", do_unload},
     };
     const char *name = json_string_value(json_object_get(x->request, "command"));
     for (size_t i = 0; name && i < ARRAY_SIZE(commands); i++)
@@ -157,9 +196,10 @@ static int execute(struct exchange *x, struct err *err) {
     return err_set(err, EINVAL, "the driver has no such command");
 }
 
-static void serve(struct client *client, const char *line) {
+static void serve(struct client *client, struct flight *flights, const char *line) {
     json_t *request = json_loads(line, 0, NULL);
-    struct exchange x = {.client = client, .request = request, .answer = json_object()};
+    struct exchange x = {
+        .client = client, .flights = flights, .request = request, .answer = json_object()};
     struct err err;
     if (execute(&x, &err) < 0) {
         put(x.answer, "code", err.code);
@@ -186,10 +226,12 @@ int main(int argc, char **argv) {
         fprintf(stderr, "driver: %s\n", err.text);
         return 1;
     }
+    struct flight flights[WORK_MAX_IN_FLIGHT] = {0};
     char *line = NULL;
     size_t capacity = 0;
-    while (getline(&line, &capacity, stdin) > 0) serve(client, line);
+    while (getline(&line, &capacity, stdin) > 0) serve(client, flights, line);
     free(line);
     client_free(client);
+    for (size_t i = 0; i < ARRAY_SIZE(flights); i++) free(flights[i].payload);
     return 0;
 }
