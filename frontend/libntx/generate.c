@@ -1,0 +1,253 @@
+/* ntx_generate and its two siblings, with their parameters and result. */
+#include <errno.h>
+#include <sys/random.h>
+
+#include "frontend/libntx/handle.h"
+#include "frontend/text/prompt.h"
+#include "shared/util.h"
+
+/* Members that come later are read only if the caller's struct is large enough to hold them. */
+#define FIRST_PARAMS_BYTES (offsetof(struct ntx_params, ignore_eos) + sizeof(int32_t))
+
+struct job {
+    struct ntx *ntx;
+    const struct ntx_params *params;
+    ntx_callback callback;
+    void *context;
+
+    struct buffer chunk;
+    bool is_ended_by_callback;
+};
+
+/* Parameters */
+
+static struct ntx_params defaults_of(const struct ntx *ntx) {
+    return (struct ntx_params){
+        .size = sizeof(struct ntx_params),
+        .max_tokens = -1,
+        .seed = -1,
+        .temperature = ntx->sampling.temperature,
+        .top_p = ntx->sampling.top_p,
+        .min_p = ntx->sampling.min_p,
+        .repeat_penalty = ntx->sampling.repeat_penalty,
+        .top_k = (int32_t)min_u64(ntx->sampling.top_k, INT32_MAX),
+    };
+}
+
+static int check_params_size(size_t size, struct err *err) {
+    if (size < FIRST_PARAMS_BYTES)
+        return handle_refuse(err, "fill the parameters with ntx_default_params and their sizeof");
+    if (size > sizeof(struct ntx_params))
+        return handle_refuse(err,
+                             "the parameters are those of a later libntx than " PACKAGE_VERSION);
+    return 0;
+}
+
+int ntx_default_params(struct ntx *ntx, struct ntx_params *params, size_t size) {
+    struct err *err = &ntx->failure;
+    if (handle_check_connected(ntx, err) < 0 || check_params_size(params ? size : 0, err) < 0)
+        return handle_finish(ntx, -1);
+    struct ntx_params all = defaults_of(ntx);
+    all.size = size;
+    memcpy(params, &all, size);
+    return handle_finish(ntx, 0);
+}
+
+static uint64_t settle_seed(int64_t wanted) {
+    uint64_t seed = (uint64_t)wanted;
+    if (wanted < 0 && getrandom(&seed, sizeof seed, GRND_NONBLOCK) != sizeof seed) seed = now_ns();
+    return seed;
+}
+
+/* The generator checks the rest. */
+static int apply_params(const struct job *job, struct generation_request *request,
+                        struct err *err) {
+    struct ntx_params params = defaults_of(job->ntx);
+    if (job->params && check_params_size(job->params->size, err) < 0) return -1;
+    if (job->params) memcpy(&params, job->params, job->params->size);
+    if (params.top_k < 0) return handle_refuse(err, "top_k is %d; 0 keeps all", params.top_k);
+
+    request->max_tokens = (uint32_t)min_u64((uint64_t)params.max_tokens, GENERATION_NO_LIMIT);
+    request->stops = params.stops;
+    while (params.stops && params.stops[request->n_stops]) request->n_stops++;
+    struct sampler_params *sampling = &request->sampling;
+    *sampling = job->ntx->sampling;
+    sampling->temperature = (float)params.temperature;
+    sampling->top_k = (uint32_t)params.top_k;
+    sampling->top_p = (float)params.top_p;
+    sampling->min_p = (float)params.min_p;
+    sampling->repeat_penalty = (float)params.repeat_penalty;
+    sampling->seed = settle_seed(params.seed);
+    if (params.ignore_eos) sampling->banned = tokenizer_end_tokens(job->ntx->tokenizer);
+    return 0;
+}
+
+/* Chunks */
+
+static void deliver(struct job *job, int32_t token, struct span text, bool is_reasoning) {
+    if (job->is_ended_by_callback || (token == TOKEN_NONE && text.size == 0)) return;
+    if (!is_reasoning) buffer_append(&job->ntx->answer, text);
+    if (!job->callback) return;
+    job->chunk.size = 0;
+    buffer_append(&job->chunk, text);
+    struct ntx_chunk chunk = {handle_lend(&job->chunk), text.size, token, is_reasoning};
+    job->is_ended_by_callback = job->callback(job->context, &chunk) != 0;
+}
+
+static bool on_token(void *context, const struct generation_token *token) {
+    struct job *job = context;
+    deliver(job, token->id, token->text, false);
+    return !job->is_ended_by_callback && !job->ntx->is_cancelled;
+}
+
+static void on_end(void *context, const struct generation_end *end) {
+    struct job *job = context;
+    deliver(job, TOKEN_NONE, end->text, false);
+}
+
+/* One generation */
+
+static enum ntx_finish finish_of(const struct job *job, enum generation_reason reason) {
+    if (job->is_ended_by_callback) return NTX_FINISH_CALLBACK;
+    switch (reason) {
+    case GENERATION_STOP: return NTX_FINISH_STOP;
+    case GENERATION_LENGTH: return NTX_FINISH_MAX_TOKENS;
+    case GENERATION_CONTEXT_FULL: return NTX_FINISH_CONTEXT_FULL;
+    default: return NTX_FINISH_NONE;
+    }
+}
+
+static int run(struct job *job, const int32_t *prompt, size_t n_prompt, struct err *err) {
+    struct ntx *ntx = job->ntx;
+    struct generation_request request = {
+        .prompt = prompt,
+        .n_prompt = n_prompt,
+        .on_token = on_token,
+        .on_end = on_end,
+        .context = job,
+    };
+    if (apply_params(job, &request, err) < 0) return -1;
+    struct generation *generation = generation_start(ntx->generator, &request, err);
+    if (!generation) return handle_blame_input(err);
+
+    struct generation_end end = {0};
+    ntx->is_generating = true;
+    int status = generation_wait(generation, &end, err);
+    ntx->is_generating = false;
+    buffer_fini(&job->chunk);
+    enum ntx_finish finish = status < 0 ? NTX_FINISH_NONE : finish_of(job, end.reason);
+    ntx->result = (struct ntx_result){
+        .text = handle_lend(&ntx->answer),
+        .size = ntx->answer.size,
+        .n_prompt = end.n_prompt,
+        .n_cached = end.n_cached,
+        .n_generated = end.n_generated,
+        .prefill_seconds = (double)end.prefill_ns / 1e9,
+        .decode_seconds = (double)end.decode_ns / 1e9,
+        .finish = finish,
+    };
+    return status == 0 && finish == NTX_FINISH_NONE ? handle_cancelled(err) : status;
+}
+
+/* The last answer's bytes stay until the first chunk, since the prompt may point to them. */
+static int begin(struct ntx *ntx, struct err *err) {
+    if (handle_check_connected(ntx, err) < 0) return -1;
+    if (ntx->is_generating) return handle_refuse(err, "a callback cannot generate on its handle");
+    handle_arm(ntx);
+    ntx->answer.size = 0;
+    ntx->result = (struct ntx_result){.text = ""};
+    return 0;
+}
+
+/* A callback's own calls write ntx->failure, so these three keep theirs apart until the end. */
+static int finish_with(struct ntx *ntx, int status, const struct err *err) {
+    if (status < 0) ntx->failure = *err;
+    return handle_finish(ntx, status);
+}
+
+const struct ntx_result *ntx_last_result(const struct ntx *ntx) {
+    return &ntx->result;
+}
+
+/* From tokens */
+
+int ntx_generate_tokens(struct ntx *ntx, const int32_t *prompt, size_t n_prompt,
+                        const struct ntx_params *params, ntx_callback callback, void *context) {
+    struct job job = {.ntx = ntx, .params = params, .callback = callback, .context = context};
+    struct err err;
+    int status = begin(ntx, &err);
+    if (status == 0) status = handle_check_tokens(ntx, prompt, n_prompt, &err);
+    if (status == 0) status = run(&job, prompt, n_prompt, &err);
+    return finish_with(ntx, status, &err);
+}
+
+/* From text */
+
+static int check_text(const char *text, const char *name, struct err *err) {
+    if (!text) return handle_refuse(err, "%s is NULL", name);
+    if (prompt_check_utf8(text, strlen(text), err) == 0) return 0;
+    err_prefix(err, "%s", name);
+    return handle_blame_input(err);
+}
+
+static int encode_prompt(const struct tokenizer *tokenizer, const char *text, struct tokens *tokens,
+                         struct err *err) {
+    if (check_text(text, "the prompt", err) < 0) return -1;
+    if (tokenizer_encode(tokenizer, text, strlen(text),
+                         TOKENIZE_ADD_BOS | TOKENIZE_SINGLE_BOS | TOKENIZE_PARSE_SPECIAL, tokens,
+                         err) < 0)
+        return handle_blame_input(err);
+    if (tokens->count == 0 && tokenizer_bos(tokenizer) != TOKEN_NONE)
+        tokens_push(tokens, tokenizer_bos(tokenizer));
+    return 0;
+}
+
+int ntx_generate(struct ntx *ntx, const char *prompt, const struct ntx_params *params,
+                 ntx_callback callback, void *context) {
+    struct job job = {.ntx = ntx, .params = params, .callback = callback, .context = context};
+    struct tokens tokens = {0};
+    struct err err;
+    int status = begin(ntx, &err);
+    if (status == 0) status = encode_prompt(ntx->tokenizer, prompt, &tokens, &err);
+    if (status == 0) status = run(&job, tokens.ids, tokens.count, &err);
+    tokens_fini(&tokens);
+    return finish_with(ntx, status, &err);
+}
+
+/* From messages */
+
+static int add_messages(json_t *list, const struct ntx_message *messages, size_t n_messages,
+                        struct err *err) {
+    if (!messages && n_messages) return handle_refuse(err, "the messages are NULL");
+    for (size_t i = 0; i < n_messages; i++) {
+        const char *role = messages[i].role, *content = messages[i].content;
+        if (check_text(role, "its role", err) < 0 || check_text(content, "its content", err) < 0)
+            return err_wrap(err, "messages[%zu]", i);
+        if (json_array_append_new(list, json_pack("{s:s,s:s}", "role", role, "content", content)))
+            return err_set(err, ENOMEM, "out of memory for the messages");
+    }
+    return 0;
+}
+
+static int render(const struct ntx *ntx, const struct ntx_message *messages, size_t n_messages,
+                  struct chat_prompt *prompt, struct err *err) {
+    if (!ntx->template) return err_adopt(err, &ntx->template_failure);
+    json_t *request = json_pack("{s:[]}", "messages");
+    int status = add_messages(json_object_get(request, "messages"), messages, n_messages, err);
+    if (status == 0 && template_render(ntx->template, request, prompt, err) < 0)
+        status = handle_blame_input(err);
+    json_decref(request);
+    return status;
+}
+
+int ntx_chat(struct ntx *ntx, const struct ntx_message *messages, size_t n_messages,
+             const struct ntx_params *params, ntx_callback callback, void *context) {
+    struct job job = {.ntx = ntx, .params = params, .callback = callback, .context = context};
+    struct chat_prompt prompt = {0};
+    struct err err;
+    int status = begin(ntx, &err);
+    if (status == 0) status = render(ntx, messages, n_messages, &prompt, &err);
+    if (status == 0) status = run(&job, prompt.tokens.ids, prompt.tokens.count, &err);
+    chat_prompt_fini(&prompt);
+    return finish_with(ntx, status, &err);
+}
