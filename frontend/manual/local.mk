@@ -4,7 +4,7 @@ frontend_manual_fill_LDADD = frontend/cli/libcli.a
 
 filled_pages = ntx.1 ntx-frontend.1
 nodist_man_MANS = $(filled_pages)
-dist_man_MANS = docs/man/ntx-gpuworker.1 docs/man/ntx-ioserver.1
+dist_man_MANS = docs/man/ntx-gpuworker.1 docs/man/ntx-ioserver.1 docs/man/libntx.3
 CLEANFILES += $(filled_pages)
 
 ntx.1: docs/man/ntx.1.in

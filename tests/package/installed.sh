@@ -1,18 +1,24 @@
 #!/usr/bin/env bash
-# installed.sh BINDIR LIBDIR [MODEL]: uses an installed ntx from an empty folder, with nothing of
-# the source or the build in reach.
+# installed.sh BINDIR LIBDIR DOCDIR [MODEL]: uses an installed ntx from an empty folder, and builds
+# libntx's example there. A model must have a chat template.
 set -euo pipefail
-export PATH=$1:$PATH
-model=${3:+$(realpath -e "$3")}
+bindir=$1 libdir=$2 docdir=$3
+model=${4:+$(realpath -e "$4")}
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 export NTX_RUN_DIR=$work/run
 
-for program in ntx ntx-frontend ntx-gpuworker ntx-ioserver; do "$1/$program" --version; done
+for program in ntx ntx-frontend ntx-gpuworker ntx-ioserver; do "$bindir/$program" --version; done
+
+flags=$(PKG_CONFIG_LIBDIR=$libdir/pkgconfig pkg-config --cflags --libs ntx)
+# shellcheck disable=SC2086 # both are lists of words
+${CC:-cc} "$docdir/examples/example.c" $flags -Wl,-rpath,"$libdir" -o example
 [[ $model ]] || exit 0
 
-text=$(ntx -q -m "$model" -p "Once upon a time," -n 16 --temp 0 --ignore-eos)
-echo "ntx: $text"
-[[ $text ]]
+question="What is the capital of France?"
+by_program=$("$bindir/ntx" chat -q -m "$model" -p "$question" -n 256 --temp 0)
+by_library=$(./example "$model" "$question")
+printf 'ntx chat: %s\nexample:  %s\n' "$by_program" "$by_library"
+[[ $by_program && $by_library == "$by_program" ]]

@@ -1,3 +1,4 @@
-# With MODEL=FILE, it also generates from that model.
+# With MODEL=FILE, it also asks that model a question.
 installcheck-local:
-	$(srcdir)/tests/package/installed.sh "$(bindir)" "$(libdir)" "$(MODEL)"
+	CC="$(CC) $(LDFLAGS)" $(srcdir)/tests/package/installed.sh \
+		"$(bindir)" "$(libdir)" "$(docdir)" "$(MODEL)"

@@ -5,13 +5,21 @@ import subprocess
 
 import pytest
 
+from tests.package.model import write_model
 from tests.support.places import BUILD, SOURCE
 
-SHARED_FILES = {
+COMMON_FILES = {
+    "include/ntx.h",
+    "share/man/man3/libntx.3",
     "share/bash-completion/completions/ntx",
     "share/doc/ntx/docs/commands.md",
     *(f"share/man/man1/ntx{name}.1" for name in ("", "-frontend", "-gpuworker", "-ioserver")),
 }
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("package") / "tiny.gguf")
 
 
 def run(ntx, *argv, cwd=None, **env):
@@ -25,17 +33,17 @@ def files_under(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
 
 
-def test_install_use_and_uninstall(ntx, tmp_path, tiny_model):
+def test_install_use_and_uninstall(ntx, tmp_path, model):
     make = ("make", "-C", BUILD, f"prefix={tmp_path}")
     run(ntx, *make, "install")
-    assert files_under(tmp_path) > SHARED_FILES
-    run(ntx, *make, "installcheck", f"MODEL={tiny_model}")
+    assert files_under(tmp_path) > COMMON_FILES
+    run(ntx, *make, "installcheck", f"MODEL={model}")
     run(ntx, *make, "uninstall")
     assert files_under(tmp_path) == set()
 
 
 @pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="no dpkg-dev")
-def test_the_debian_package_unpacks_and_runs(ntx, tmp_path, tiny_model):
+def test_the_debian_package_unpacks_and_runs(ntx, tmp_path, model):
     package = run(ntx, SOURCE / "scripts/deb", BUILD, cwd=tmp_path).strip()
     version = run(ntx, "dpkg-deb", "--field", package, "Version")
     assert ntx.ok("--version").stdout == f"ntx {version}"
@@ -47,7 +55,7 @@ def test_the_debian_package_unpacks_and_runs(ntx, tmp_path, tiny_model):
     root = tmp_path / "root"
     run(ntx, "dpkg-deb", "--raw-extract", package, root)
     run(ntx, "md5sum", "--check", "DEBIAN/md5sums", cwd=root)
-    assert {name.removesuffix(".gz") for name in files_under(root / "usr")} > SHARED_FILES
+    assert {name.removesuffix(".gz") for name in files_under(root / "usr")} > COMMON_FILES
     libdir = root / "usr/lib" / run(ntx, "dpkg-architecture", "-qDEB_HOST_MULTIARCH").strip()
-    check = (SOURCE / "tests/package/installed.sh", root / "usr/bin", libdir, tiny_model)
-    run(ntx, *check, PKG_CONFIG_SYSROOT_DIR=root)
+    folders = (root / "usr/bin", libdir, root / "usr/share/doc/ntx")
+    run(ntx, SOURCE / "tests/package/installed.sh", *folders, model, PKG_CONFIG_SYSROOT_DIR=root)

@@ -13,6 +13,7 @@ PAGES = {
     "ntx-frontend": BUILD / "ntx-frontend.1",
     "ntx-gpuworker": SOURCE / "docs/man/ntx-gpuworker.1",
     "ntx-ioserver": SOURCE / "docs/man/ntx-ioserver.1",
+    "libntx": SOURCE / "docs/man/libntx.3",
 }
 OPTION = r"(?<![\w-])--?[a-z][a-z-]*"
 
@@ -66,3 +67,15 @@ def test_the_frontend_has_the_options_that_ntx_lacks(ntx):
 def test_a_daemon_has_exactly_its_options(ntx, daemon):
     assert "--listen" in options_in_page(daemon)
     assert options_in_page(daemon) == options_in_help(ntx, program=daemon)
+
+
+def test_libntx_has_the_declarations_and_constants_of_its_header():
+    header = re.sub(r"(?s)/\*.*?\*/", "", (SOURCE / "frontend/libntx/ntx.h").read_text())
+    synopsis = shown("libntx").partition("DESCRIPTION")[0]
+
+    def declarations(text):
+        return {" ".join(found.split()) for found in re.findall(r"\w[\w *]*\([^;{]*\);", text)}
+
+    assert "void ntx_free(struct ntx *ntx);" in declarations(header)
+    assert declarations(synopsis.partition("<ntx.h>")[2]) == declarations(header)
+    assert set(re.findall(r"NTX_\w+", shown("libntx"))) == set(re.findall(r"(NTX_\w+) =", header))
