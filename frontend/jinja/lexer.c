@@ -176,6 +176,8 @@ static void lex_number(struct lexer *lexer) {
         end == whole_end ? value_int(strtoll(plain, NULL, base)) : value_float(strtod(plain, NULL));
     if (number.kind == VALUE_INT && errno)
         vm_fail(lexer->vm, "integers of more than 64 bits are not supported");
+    if (number.kind == VALUE_INT && base == 10 && start[0] == '0' && number.integer != 0)
+        vm_fail(lexer->vm, "an integer cannot begin with 0");
     add_until(lexer, LEXEME_LITERAL, lexer->at + (size_t)(end - start))->literal = number;
 }
 

@@ -145,10 +145,10 @@ static int adapt_content(struct adapter *adapter, json_t *message, enum role rol
 /* What is not a JSON object stays a string: a model may have written it so. */
 static void decode_arguments(json_t *function) {
     struct span text = text_of(member(function, "arguments"));
-    json_t *object =
+    json_t *decoded =
         text.size ? json_loadb(text.data, text.size, JSON_ALLOW_NUL, NULL) : json_object();
-    if (json_is_object(object)) json_object_set(function, "arguments", object);
-    json_decref(object);
+    if (json_is_object(decoded)) json_object_set(function, "arguments", decoded);
+    json_decref(decoded);
 }
 
 static int adapt_call(struct adapter *adapter, json_t *call, struct err *err) {
