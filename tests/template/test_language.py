@@ -40,6 +40,7 @@ def read_sections():
 SECTIONS = read_sections()
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")  # one case has one on purpose
 @pytest.mark.parametrize("title", [title for title in SECTIONS if title != "errors"])
 def test_jinja2_gives_the_same_text(ntx, save, title):
     for source in SECTIONS[title]:
