@@ -111,8 +111,10 @@ static void count(struct lane *lane, const struct generation_end *outcome) {
 
 static int judge(const struct openai_answer *answer, const struct generation_end *outcome,
                  struct openai_error *error) {
-    if (outcome->reason == GENERATION_FAILED)
-        return openai_fail(error, OPENAI_SERVER_ERROR, NULL, NULL, "%s", outcome->err.text);
+    if (outcome->reason == GENERATION_FAILED) {
+        error->err = outcome->err;
+        return openai_error_mark(error, OPENAI_SERVER_ERROR, NULL, NULL);
+    }
     if (holds_too_much(answer))
         return openai_refuse(error, "logprobs",
                              "the response would hold more than %d logprobs; ask for fewer, or for "
