@@ -37,7 +37,8 @@ static void describe_counts(const struct progress *progress, char *text, size_t 
         snprintf(text, size, "%s / %s", format_size(progress->done).text,
                  format_size(progress->total).text);
     else
-        snprintf(text, size, "%" PRIu64 " / %" PRIu64 " tokens", progress->done, progress->total);
+        snprintf(text, size, "%" PRIu64 " / %" PRIu64 " %s", progress->done, progress->total,
+                 progress->unit == PROGRESS_LINES ? "lines" : "tokens");
 }
 
 static void describe_time(const struct progress *progress, uint64_t now, char *text, size_t size) {

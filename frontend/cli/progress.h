@@ -8,7 +8,7 @@
 
 enum { PROGRESS_INTERVAL_MS = 100 };
 
-enum progress_unit { PROGRESS_BYTES, PROGRESS_TOKENS };
+enum progress_unit { PROGRESS_BYTES, PROGRESS_TOKENS, PROGRESS_LINES };
 
 struct progress {
     char label[48];
