@@ -82,12 +82,13 @@ static struct node *parse_literal(struct parser *parser) {
 
 static struct node *parse_collection(struct parser *parser, enum node_kind kind, const char *end) {
     struct node *node = parser_node(parser, kind, NULL), **tail = &node->items;
-    for (; parser_has_item(parser, !node->items, end); tail = &(*tail)->next) {
-        *tail = parser_expression(parser);
-        if (kind != NODE_DICT) continue;
-        parser_expect(parser, ":");
-        tail = &(*tail)->next;
-        *tail = parser_expression(parser);
+    while (parser_has_item(parser, tail == &node->items, end)) {
+        struct node *last = *tail = parser_expression(parser);
+        if (kind == NODE_DICT) {
+            parser_expect(parser, ":");
+            last = last->next = parser_expression(parser);
+        }
+        tail = &last->next;
     }
     return node;
 }

@@ -23,7 +23,7 @@ bool parser_has_item(struct parser *parser, bool is_first, const char *closing);
 
 struct node *parser_primary(struct parser *parser);
 struct node *parser_or(struct parser *parser); /* an expression without `if` */
-struct node *parser_expression(struct parser *parser) __attribute__((returns_nonnull));
+struct node *parser_expression(struct parser *parser);
 
 /* One `item`, or several with commas and no brackets. */
 struct node *parser_tuple(struct parser *parser, struct node *(*item)(struct parser *));
