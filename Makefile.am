@@ -38,6 +38,7 @@ include tests/worker/local.mk
 include tests/template/local.mk
 include tests/grammar/local.mk
 include tests/generate/local.mk
+include tests/libntx/local.mk
 include tests/tools/local.mk
 endif
 
