@@ -13,6 +13,9 @@
 #include "frontend/text/tokenizer.h"
 #include "shared/err.h"
 
+#define GRAMMAR_THINK_OPEN "<think>"
+#define GRAMMAR_THINK_CLOSE "</think>"
+
 enum grammar_reasoning {
     GRAMMAR_REASONING_NONE,
     GRAMMAR_REASONING_OPTIONAL, /* the answer may begin with <think>, free text and </think> */
