@@ -41,7 +41,7 @@ struct chooser *chooser_new(const struct generation_request *request, uint32_t n
     struct chooser *chooser = xcalloc(1, sizeof *chooser);
     chooser->sampler = sampler;
     chooser->n_vocab = n_vocab;
-    (void)vocab;
+    if (request->grammar) chooser->grammar = grammar_state_new(request->grammar, vocab);
     if (request->want_logprobs) {
         chooser->want_logprobs = true;
         chooser->n_logprobs = (uint32_t)min_u64(request->n_top_logprobs, n_vocab);
@@ -54,6 +54,7 @@ struct chooser *chooser_new(const struct generation_request *request, uint32_t n
 }
 
 void chooser_retire(struct chooser *chooser) {
+    if (chooser->grammar) grammar_state_free(chooser->grammar);
     chooser->grammar = NULL;
 }
 
@@ -85,7 +86,8 @@ static uint32_t keep_allowed(struct chooser *chooser, struct work_candidate *all
     uint32_t count = 0;
     for (uint32_t i = 0; i < chooser->n_top && count < n_needed; i++) {
         struct work_candidate candidate = chooser->top->best[i];
-        allowed[count++] = candidate;
+        if (!chooser->grammar || grammar_allows(chooser->grammar, candidate.token))
+            allowed[count++] = candidate;
     }
     return count;
 }
@@ -111,6 +113,8 @@ static int choose_from_row(struct chooser *chooser, struct generation_token *tok
     if (chooser->n_logprobs &&
         logprobs_from_row(row, chooser->n_vocab, chooser->n_logprobs, chooser->logprobs, err) < 0)
         return -1;
+    if (chooser->grammar && grammar_mask(chooser->grammar, row, chooser->n_vocab) == 0)
+        return err_set(err, EDOM, "the model has no token for what the schema needs next");
     if (sampler_pick_row(chooser->sampler, row, &token->id, err) < 0) return -1;
     if (chooser->want_logprobs) token->logprob = row[token->id] - log_sum_exp;
     return 1;
@@ -122,5 +126,5 @@ int chooser_choose(struct chooser *chooser, struct generation_token *token, stru
     chooser->wants_row = status == 0 || chooser->n_top == 0;
     if (status <= 0) return status;
     sampler_accept(chooser->sampler, token->id);
-    return 1;
+    return chooser->grammar && grammar_accept(chooser->grammar, token->id, err) < 0 ? -1 : 1;
 }

@@ -226,10 +226,8 @@ struct generation *generation_start(struct generator *generator,
                                     const struct generation_request *request, struct err *err) {
     const struct work_model *model = client_model(generator->client);
     if (check_prompt(model, request, err) < 0) return NULL;
-    if (request->grammar) {
-        err_format(err, ENOSYS, "this build cannot hold an answer to a grammar");
-        return NULL;
-    }
+    if (request->grammar && !generator->grammar_vocab)
+        generator->grammar_vocab = grammar_vocab_new(generator->tokenizer);
 
     struct generation *g = xcalloc(1, sizeof *g);
     g->generator = generator;

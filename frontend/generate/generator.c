@@ -211,6 +211,7 @@ void generator_free(struct generator *generator) {
         generation_free(g);
     }
     client_clear_alarm(generator->client);
+    if (generator->grammar_vocab) grammar_vocab_free(generator->grammar_vocab);
     free(generator);
 }
 
