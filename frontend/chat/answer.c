@@ -7,10 +7,12 @@
 #include "frontend/cli/output.h"
 #include "frontend/cli/result.h"
 #include "frontend/commands/setup.h"
+#include "frontend/reply/reply.h"
 #include "shared/util.h"
 
 struct answer {
     struct answerer *answerer;
+    struct reply *reply;
     const struct client_progress *bar;
 
     struct result result;
@@ -84,11 +86,19 @@ int answerer_check(const struct answerer *answerer, json_t *messages, struct err
 
 /* While it answers */
 
-static void show(struct answer *answer, struct span text) {
+static void show(struct answer *answer, struct reply_delta delta) {
+    bool is_reasoning = delta.kind == REPLY_REASONING;
     struct answerer *answerer = answer->answerer;
-    buffer_append(&answer->result.text, text);
+    buffer_append(is_reasoning ? &answer->reasoning : &answer->result.text, delta.text);
     if (is_given(answerer->options->json) || answerer->has_lost_output) return;
-    answerer->has_lost_output = output_text(text, &answer->output_failure) < 0;
+    if (is_reasoning)
+        output_reasoning(delta.text);
+    else
+        answerer->has_lost_output = output_text(delta.text, &answer->output_failure) < 0;
+}
+
+static void show_all(struct answer *answer) {
+    for (struct reply_delta delta; reply_next(answer->reply, &delta);) show(answer, delta);
 }
 
 static void on_prefill(void *context, uint64_t done, uint64_t total) {
@@ -100,14 +110,18 @@ static bool on_token(void *context, const struct generation_token *token) {
     struct answer *answer = context;
     if (answer->result.output.count == 0) session_end_progress(answer->answerer->session);
     result_add_token(&answer->result, token);
-    show(answer, token->text);
+    reply_push(answer->reply, token->text);
+    show_all(answer);
     return !answer->answerer->has_lost_output;
 }
 
 static void on_end(void *context, const struct generation_end *end) {
     struct answer *answer = context;
     session_end_progress(answer->answerer->session);
-    show(answer, end->text);
+    reply_push(answer->reply, end->text);
+    show_all(answer);
+    reply_finish(answer->reply);
+    show_all(answer);
     output_end_text();
 }
 
@@ -124,6 +138,7 @@ static int generate(struct answer *answer, const struct tokens *prompt, struct e
         .n_stops = options->n_stops,
         .want_logprobs = is_given(options->logprobs),
         .n_top_logprobs = (uint32_t)integer_or(options->logprobs, 0),
+        .token_text = reply_token_text,
         .on_prefill = on_prefill,
         .on_token = on_token,
         .on_end = on_end,
@@ -166,8 +181,12 @@ static int report(const struct answer *answer, const struct tokens *prompt, stru
 
 int answerer_answer(struct answerer *answerer, const struct chat_prompt *prompt, json_t *messages,
                     struct err *err) {
+    struct span source = template_source(answerer->template, false);
+    struct reply_options how = {.reasoning =
+                                    reply_reasoning_of(source, buffer_span(&prompt->text))};
     struct answer answer = {
         .answerer = answerer,
+        .reply = reply_new(&how),
         .result.logprobs = is_given(answerer->options->logprobs) ? json_array() : NULL,
     };
     int status = generate(&answer, &prompt->tokens, err);
@@ -179,5 +198,6 @@ int answerer_answer(struct answerer *answerer, const struct chat_prompt *prompt,
 
     result_fini(&answer.result);
     buffer_fini(&answer.reasoning);
+    reply_free(answer.reply);
     return status;
 }

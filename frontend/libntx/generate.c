@@ -3,6 +3,7 @@
 #include <sys/random.h>
 
 #include "frontend/libntx/handle.h"
+#include "frontend/reply/reply.h"
 #include "frontend/text/prompt.h"
 #include "shared/util.h"
 
@@ -15,6 +16,7 @@ struct job {
     ntx_callback callback;
     void *context;
 
+    struct reply *reply; /* only for a chat */
     struct buffer chunk;
     bool is_ended_by_callback;
 };
@@ -94,15 +96,34 @@ static void deliver(struct job *job, int32_t token, struct span text, bool is_re
     job->is_ended_by_callback = job->callback(job->context, &chunk) != 0;
 }
 
+/* The token goes with the first piece of text, or alone if there is none. */
+static void deliver_deltas(struct job *job, int32_t token) {
+    for (struct reply_delta delta; reply_next(job->reply, &delta); token = TOKEN_NONE)
+        deliver(job, token, delta.text, delta.kind == REPLY_REASONING);
+    deliver(job, token, span_of(""), false);
+}
+
+static void take_text(struct job *job, int32_t token, struct span text) {
+    if (job->reply) {
+        reply_push(job->reply, text);
+        deliver_deltas(job, token);
+    } else {
+        deliver(job, token, text, false);
+    }
+}
+
 static bool on_token(void *context, const struct generation_token *token) {
     struct job *job = context;
-    deliver(job, token->id, token->text, false);
+    take_text(job, token->id, token->text);
     return !job->is_ended_by_callback && !job->ntx->is_cancelled;
 }
 
 static void on_end(void *context, const struct generation_end *end) {
     struct job *job = context;
-    deliver(job, TOKEN_NONE, end->text, false);
+    take_text(job, TOKEN_NONE, end->text);
+    if (!job->reply) return;
+    reply_finish(job->reply);
+    deliver_deltas(job, TOKEN_NONE);
 }
 
 /* One generation */
@@ -122,6 +143,7 @@ static int run(struct job *job, const int32_t *prompt, size_t n_prompt, struct e
     struct generation_request request = {
         .prompt = prompt,
         .n_prompt = n_prompt,
+        .token_text = job->reply ? reply_token_text : NULL,
         .on_token = on_token,
         .on_end = on_end,
         .context = job,
@@ -247,7 +269,13 @@ int ntx_chat(struct ntx *ntx, const struct ntx_message *messages, size_t n_messa
     struct err err;
     int status = begin(ntx, &err);
     if (status == 0) status = render(ntx, messages, n_messages, &prompt, &err);
-    if (status == 0) status = run(&job, prompt.tokens.ids, prompt.tokens.count, &err);
+    if (status == 0) {
+        struct span source = template_source(ntx->template, false);
+        job.reply = reply_new(&(struct reply_options){
+            .reasoning = reply_reasoning_of(source, buffer_span(&prompt.text))});
+        status = run(&job, prompt.tokens.ids, prompt.tokens.count, &err);
+        reply_free(job.reply);
+    }
     chat_prompt_fini(&prompt);
     return finish_with(ntx, status, &err);
 }

@@ -8,9 +8,11 @@ import termios
 import pytest
 
 from tests.chat.chat import PASTE_ON, PROMPT, Chat
+from tests.chat.models import write_talker
 from tests.cli.terminal import Terminal
 from tests.support.places import BUILD
 from tests.support.programs import wait_until
+from tests.support.tiny import EOS
 
 
 def pid_of(ntx, program):
@@ -103,6 +105,26 @@ def test_the_conversation_survives_a_full_context(ntx, rambler):
         assert chat.questions() == ["one"]
         chat.enter("/clear")
         assert " tick tock" in chat.enter("three")
+
+
+def test_reasoning_is_dimmed_and_saved_apart(ntx, thinker):
+    with Chat(ntx, thinker) as chat:
+        shown = chat.enter("hi")
+        dimmed = r"\x1b\[2m(.*?)\x1b\[22m"
+        assert "Let me see." in "".join(re.findall(dimmed, shown, re.DOTALL))
+        assert re.sub(dimmed, "", shown, flags=re.DOTALL).startswith("hi\nFine\n")
+        answer = {"role": "assistant", "content": "Fine", "reasoning_content": "Let me see."}
+        assert chat.messages()[1] == answer
+
+
+def test_a_model_cannot_command_the_terminal(ntx, tmp_path):
+    script = ["<think>", "\x1b]0;title\x07", "</think>", "\x1b[2J", "\x9b31m\x08", EOS]
+    with Chat(ntx, write_talker(tmp_path / "m.gguf", script), env={"NO_COLOR": "1"}) as chat:
+        shown = chat.enter("hi").replace("\r\x1b[K", "").rstrip("\r")
+        assert "␛]0;title␇" in shown
+        assert "␛[2J\ufffd31m␈" in shown
+        assert not re.search("[\0-\t\v-\x1f\x7f-\x9f]", shown)
+        assert chat.messages()[1]["content"] == "\x1b[2J\x9b31m\x08"
 
 
 @pytest.mark.parametrize(("keys", "status"), [("\x04", 0), ("/exit\r", 0), ('"""a\r\x04', 0)])

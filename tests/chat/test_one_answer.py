@@ -40,6 +40,16 @@ def test_a_file_or_a_pipe_is_one_message_and_never_a_command(ntx, greeter, tmp_p
     assert not (ntx.home / ".local").exists()
 
 
+def test_reasoning_is_kept_apart(ntx, thinker):
+    with ntx.up(thinker):
+        result = ntx.ok("chat", "-p", "hi")
+        assert result.stdout == "Fine"
+        assert result.stderr.startswith("[reasoning]\nLet me see.\n[end of reasoning]\n")
+        assert ntx.ok("chat", "-p", "hi", "-q").stderr == ""
+        answer = ntx.json("chat", "-p", "hi")
+    assert (answer["reasoning_content"], answer["text"]) == ("Let me see.", "Fine")
+
+
 def test_limits_stops_and_another_template(ntx, rambler, tmp_path):
     template = tmp_path / "plain.jinja"
     template.write_text("{{ messages[-1].content }}")

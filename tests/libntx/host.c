@@ -101,6 +101,17 @@ static void text_tokens_and_messages_all_generate(void **state) {
     assert_string_equal(ntx_last_result(ntx)->text, " there.");
 }
 
+static void reasoning_is_marked_and_every_token_comes(void **state) {
+    (void)state;
+    start(thinker, "256");
+    struct heard heard = {0};
+    assert_int_equal(ntx_chat(ntx, &(struct ntx_message){"user", "hi"}, 1, NULL, hear, &heard), 0);
+    assert_string_equal(heard.reasoning, "Let me see.");
+    assert_string_equal(heard.text, "Fine");
+    assert_string_equal(ntx_last_result(ntx)->text, "Fine");
+    assert_int_equal(heard.n_tokens, 6);
+}
+
 static void assert_ends(const struct ntx_params *params, size_t stop_after, const char *text,
                         int finish) {
     struct heard heard = {.stop_after = stop_after};
@@ -306,6 +317,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(tokens_go_there_and_back),
         TEST(text_tokens_and_messages_all_generate),
+        TEST(reasoning_is_marked_and_every_token_comes),
         TEST(each_ending_is_named),
         TEST(a_seed_repeats_an_answer),
         TEST(a_thread_or_a_signal_cancels_one_call),
