@@ -4,10 +4,8 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-#include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "frontend/commands/setup.h"
-#include "frontend/text/stream.h"
 #include "shared/util.h"
 
 bool openai_find_route(const char *path, enum openai_route *route) {
@@ -15,17 +13,6 @@ bool openai_find_route(const char *path, enum openai_route *route) {
     bool is_chat = strcmp(path, "/chat/completions") == 0;
     *route = is_chat ? OPENAI_CHAT : OPENAI_COMPLETIONS;
     return is_chat || strcmp(path, "/completions") == 0;
-}
-
-/* Otherwise every request would be blamed for them. */
-static int check_stop_options(const struct options *options, struct err *err) {
-    struct stream *stream = stream_new(options->stops, options->n_stops, err);
-    if (!stream) {
-        err->code = OUTCOME_USAGE;
-        return err_wrap(err, "--stop");
-    }
-    stream_free(stream);
-    return 0;
 }
 
 static json_t *name_model(const struct work_model *model, const struct options *options) {
@@ -61,7 +48,6 @@ static int load(struct openai *openai, struct client *client, const struct gguf 
 }
 
 struct openai *openai_new(struct client *client, const struct options *options, struct err *err) {
-    if (check_stop_options(options, err) < 0) return NULL;
     struct gguf *header = client_read_header(client, err);
     if (!header) return NULL;
     struct openai *openai = xcalloc(1, sizeof *openai);
