@@ -166,7 +166,10 @@ const struct pattern *pattern_new(struct span source, bool inverted, struct aren
                                     LIST_COUNT(&b.edges, struct pattern_edge)};
     }
     pool_fini(&b.subsets);
-    struct buffer *lists[] = {&b.states, &b.edges, &b.reached, &b.cuts, &b.subset};
-    for (size_t i = 0; i < ARRAY_SIZE(lists); i++) buffer_fini(lists[i]);
+    buffer_fini(&b.states);
+    buffer_fini(&b.edges);
+    buffer_fini(&b.reached);
+    buffer_fini(&b.cuts);
+    buffer_fini(&b.subset);
     return pattern;
 }
