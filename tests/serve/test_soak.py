@@ -12,8 +12,8 @@ from tests.serve.server import CHAT, CPU, Server, events, process_status, read_r
 
 DURATION_S = float(os.environ.get("NTX_TEST_SOAK_S", "15"))
 N_CLIENTS = 64
-# The allocator's free memory wanders by about this much. In five minutes a leak of 30 bytes for
-# each token would pass it; the sanitizers are there for smaller ones.
+# The allocator's free memory wanders by about this much. In five minutes a leak of 30 bytes
+# a token would exceed it; the sanitizers are there for smaller ones.
 FLAT_KIB = 4096
 
 
