@@ -44,8 +44,7 @@ static int run(const struct settings *settings) {
     daemon_report(settings->launcher_fd, result < 0 ? &err : NULL);
     if (result == 0) {
         uv_run(&loop, UV_RUN_DEFAULT);
-        result = server_close(worker.server, &err);
-        if (result < 0 && settings->launcher_fd < 0) log_error("%s", err.text);
+        result = server_close(worker.server);
     }
     model_free(worker.model);
     io_close(worker.io);

@@ -41,7 +41,7 @@ static double probe_link_gb_s(struct runner *r) {
     double gb_s;
     r->pool.limit_bytes = 16 * MIB;
     if (pool_alloc(&r->pool, &block, r->pool.limit_bytes, &ignored) < 0 ||
-        ceiling_h2d(&r->link, &block, 0, &gb_s, &ignored) < 0)
+        ceiling_h2d(&r->link, NULL, &block, 0, &gb_s, &ignored) < 0)
         gb_s = MACHINE_TYPICAL_LINK_GB_S;
     pool_release(&r->pool, &block);
     return gb_s;
@@ -51,6 +51,7 @@ static int plan_for(struct runner *r, const struct backend *device, const struct
                     struct err *err) {
     r->machine.device = device;
     bool may_share = machine_has_gpu(&r->machine) && r->settings->cpu_share != 0;
+    r->machine.cpu_share = r->settings->cpu_share;
     r->machine.cpu_gb_s = may_share ? backend_cpu_gb_s(r->settings->n_threads) : 0;
     r->ws = workspace_lay_out(r->model, r->ctx_size, ops);
     r->plan = machine_plan(&r->machine, r->model, r->ws.size_bytes, r->budgets, err);
@@ -70,7 +71,12 @@ static int make_first_plan(struct runner *r, struct err *err) {
                r->budgets.vram_bytes != WORK_SIZE_AUTO) {
         /* The question is about a GPU elsewhere, unless the budget is too small for any. */
         if (plan_for(r, &machine_typical_gpu, gpu_ops, err) == 0) return 0;
-        if (settings->backend == SETTINGS_CUDA || r->budgets.vram_bytes >= GIB) return -1;
+        struct err
+            ignored; /* a least budget would be taken as a GPU's, so that is the one to name */
+        if (settings->backend == SETTINGS_CUDA ||
+            r->budgets.vram_bytes >= machine_typical_gpu.overhead_bytes)
+            return -1;
+        return plan_for(r, r->backend, r->backend->ops, &ignored);
     }
     return plan_for(r, r->backend, r->backend->ops, err);
 }
@@ -155,7 +161,7 @@ int runner_replan(struct runner *r, struct budgets budgets, const struct progres
     if (budgets.ram_bytes == WORK_SIZE_AUTO) budgets.ram_bytes = r->budgets.ram_bytes;
     struct plan *plan = machine_plan(&r->machine, r->model, r->ws.size_bytes, budgets, err);
     if (!plan) return -1;
-    if (apply(r, plan, progress, err) < 0) {
+    if (r->weights && apply(r, plan, progress, err) < 0) {
         struct err again;
         free(plan);
         *is_broken = apply(r, r->plan, progress, &again) < 0;

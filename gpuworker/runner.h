@@ -34,8 +34,9 @@ int runner_load(struct runner *runner, const struct progress *progress, struct e
 /* Gives back all memory but the back end's own. */
 void runner_unload(struct runner *runner);
 
-/* Plans with new budgets, of which WORK_SIZE_AUTO keeps the old, and moves what differs. On failure
- * the old plan holds, unless that could not be restored either, which sets `*is_broken`. */
+/* Plans with new budgets, of which WORK_SIZE_AUTO keeps the old, and moves what differs if the
+ * weights are loaded. On failure the old plan holds, unless that could not be restored either,
+ * which sets `*is_broken`. */
 int runner_replan(struct runner *runner, struct budgets budgets, const struct progress *progress,
                   bool *is_broken, struct err *err);
 

@@ -135,6 +135,7 @@ static void describe(const struct file *file, struct io_source *info) {
     info->size_bytes = file->size_bytes;
     info->device = file->status.st_dev;
     info->inode = file->status.st_ino;
+    info->modified_ns = timespec_ns(file->status.st_mtim);
 }
 
 struct source *file_source_open(struct file_readers *readers, const char *path,

@@ -42,7 +42,7 @@ char *xasprintf(const char *format, ...) {
 uint64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    return timespec_ns(now);
 }
 
 int parse_int(const char *text, int64_t least, int64_t most, int64_t *value, struct err *err) {

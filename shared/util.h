@@ -4,6 +4,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 #include "shared/err.h"
 
@@ -45,6 +46,10 @@ void *xrealloc(void *memory, size_t count, size_t size) __attribute__((returns_n
 char *xstrdup(const char *text) __attribute__((malloc, returns_nonnull));
 char *xasprintf(const char *format, ...)
     __attribute__((malloc, returns_nonnull, format(printf, 1, 2)));
+
+static inline uint64_t timespec_ns(struct timespec time) {
+    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
 
 /* CLOCK_MONOTONIC, which all processes share. */
 uint64_t now_ns(void);

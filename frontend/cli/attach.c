@@ -32,6 +32,18 @@ static bool has_loaded(const struct client *client, const char *path) {
            file.st_ino == model->source_inode;
 }
 
+/* Weights that are resident would go on answering for a file that has been overwritten. */
+static int check_unchanged(const struct client *client, const char *path, struct err *err) {
+    const struct work_model *model = client_model(client);
+    struct stat file;
+    if (stat(path, &file) < 0 || !S_ISREG(file.st_mode) ||
+        ((uint64_t)file.st_size == model->source_bytes &&
+         timespec_ns(file.st_mtim) == model->source_modified_ns))
+        return 0;
+    return err_set(err, ESTALE,
+                   "%s has changed since `ntx up` loaded it; stop that with `ntx down`", path);
+}
+
 static void explain_absence(const struct options *options, struct err *err) {
     if (options->model || options->command == COMMAND_STATUS || options->command == COMMAND_REPLAN)
         err_format(err, ENOENT, "no daemons are up in %s; `ntx up -m MODEL` starts them",
@@ -47,6 +59,7 @@ static int check_fit(const struct options *options, const struct client *client,
     if (options->model && !has_loaded(client, options->model))
         return err_set(err, EEXIST, "the model that is up is %s, not %s",
                        client_model(client)->source_name, options->model);
+    if (options->model && check_unchanged(client, options->model, err) < 0) return -1;
     if (options->placement)
         return err_set(err, OUTCOME_USAGE,
                        "%s cannot apply, since this command attaches to the "

@@ -1,16 +1,15 @@
 /* `ntx run`: continues a text. */
 #include <errno.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/result.h"
 #include "frontend/commands/commands.h"
 #include "frontend/commands/setup.h"
 #include "frontend/generate/generate.h"
-#include "frontend/text/buffer.h"
 #include "frontend/text/prompt.h"
 #include "frontend/text/stream.h"
 #include "shared/util.h"
@@ -25,13 +24,11 @@ struct run {
     struct gguf *header;
     struct tokenizer *tokenizer;
     struct generator *generator;
-    struct tokens prompt, output;
+    struct tokens prompt;
 
     const struct client_progress *bar;
-    struct generation_end end;
+    struct result result;  /* its text only with --json */
     struct err output_err; /* code 0 while the text can be written */
-    struct buffer text;    /* these two only with --json */
-    json_t *logprobs;
 };
 
 static int as_usage_error(const char *option, struct err *err) {
@@ -74,7 +71,7 @@ static int tokenize_prompt(struct run *run, struct err *err) {
 
 static bool emit(struct run *run, struct span text) {
     if (is_given(run->options->json))
-        buffer_append(&run->text, text);
+        buffer_append(&run->result.text, text);
     else if (!run->output_err.code)
         output_text(text, &run->output_err);
     return !run->output_err.code;
@@ -88,19 +85,10 @@ static void on_prefill(void *context, uint64_t done, uint64_t total) {
     run->bar->report(run->bar->context, done, total);
 }
 
-static json_t *describe_logprobs(const struct generation_token *token) {
-    json_t *list = json_array();
-    for (const struct logprob *each = token->top; each < token->top + token->n_top; each++)
-        json_array_append_new(list, json_pack("{s:i,s:o}", "id", each->token, "logprob",
-                                              output_json_number(each->logprob)));
-    return list;
-}
-
 static bool on_token(void *context, const struct generation_token *token) {
     struct run *run = context;
-    if (run->output.count == 0) session_end_progress(run->session);
-    tokens_push(&run->output, token->id);
-    if (run->logprobs) json_array_append_new(run->logprobs, describe_logprobs(token));
+    if (run->result.output.count == 0) session_end_progress(run->session);
+    result_add_token(&run->result, token);
     return emit(run, token->text);
 }
 
@@ -119,7 +107,7 @@ static int prepare(struct run *run, struct generation_request *request, struct e
     if (run->header) run->tokenizer = setup_tokenizer(run->client, run->header, err);
     if (!run->tokenizer || tokenize_prompt(run, err) < 0) return -1;
     run->generator = generator_new(run->client, run->tokenizer);
-    if (is_given(options->logprobs)) run->logprobs = json_array();
+    if (is_given(options->logprobs)) run->result.logprobs = json_array();
 
     int64_t max_tokens = integer_or(options->n_tokens, DEFAULT_RUN_TOKENS);
     *request = (struct generation_request){
@@ -141,40 +129,14 @@ static int prepare(struct run *run, struct generation_request *request, struct e
     return 0;
 }
 
-static const char *finish_reason(enum generation_reason reason) {
-    if (reason == GENERATION_CANCELLED) return "interrupted";
-    return reason == GENERATION_STOP ? "stop" : "length";
-}
-
-static double rate(size_t count, uint64_t time_ns) {
-    return time_ns ? (double)count * 1e9 / (double)time_ns : NAN;
-}
-
 static int report(const struct run *run, struct err *err) {
-    const struct generation_end *end = &run->end;
-    /* The first token comes out of the prefill. */
-    size_t n_passes = sub_or_zero(run->output.count, 1);
-    double prefill_tok_s = rate(run->prompt.count - end->n_cached, end->prefill_ns);
-    double decode_tok_s = rate(n_passes, end->decode_ns);
-    if (is_given(run->options->json)) {
-        json_t *result = json_pack(
-            "{s:o,s:o,s:s%,s:s,s:O*,s:{s:o,s:o,s:I,s:I}}", "prompt_ids",
-            output_json_tokens(&run->prompt), "output_ids", output_json_tokens(&run->output),
-            "text", buffer_span(&run->text).data, run->text.size, "finish_reason",
-            finish_reason(end->reason), "logprobs", run->logprobs, "stats", "prefill_tok_s",
-            output_json_number(prefill_tok_s), "decode_tok_s", output_json_number(decode_tok_s),
-            "decode_passes", (json_int_t)n_passes, "cached_tokens", (json_int_t)end->n_cached);
-        if (output_json(result, err) < 0) return -1;
-    }
-    if (end->reason == GENERATION_CONTEXT_FULL)
+    if (is_given(run->options->json) &&
+        output_json(result_json(&run->result, &run->prompt), err) < 0)
+        return -1;
+    if (run->result.end.reason == GENERATION_CONTEXT_FULL)
         log_note("stopped because the context of %u tokens is full; -c sets its size",
                  client_model(run->client)->ctx_size);
-    if (!end->prefill_ns) return 0;
-    char cached[32] = "", speed[32] = "";
-    if (end->n_cached) snprintf(cached, sizeof cached, " (%u cached)", end->n_cached);
-    if (end->decode_ns) snprintf(speed, sizeof speed, " at %.2f tok/s", decode_tok_s);
-    log_note("prompt %zu tokens%s at %.1f tok/s; generated %zu%s", run->prompt.count, cached,
-             prefill_tok_s, run->output.count, speed);
+    result_note_speed(&run->result);
     return 0;
 }
 
@@ -182,7 +144,7 @@ static int generate_and_report(struct run *run, const struct generation_request 
                                struct err *err) {
     struct generation *generation = generation_start(run->generator, request, err);
     if (!generation) return -1;
-    int status = generation_wait(generation, &run->end, err);
+    int status = generation_wait(generation, &run->result.end, err);
     output_end_text();
     if (run->output_err.code) {
         *err = run->output_err;
@@ -198,9 +160,7 @@ int command_run(struct session *session, const struct options *options, struct e
     if (status == 0) status = session_await(session, err);
     if (status == 0) status = generate_and_report(&run, &request, err);
 
-    json_decref(run.logprobs);
-    buffer_fini(&run.text);
-    tokens_fini(&run.output);
+    result_fini(&run.result);
     generator_free(run.generator);
     tokens_fini(&run.prompt);
     tokenizer_free(run.tokenizer);

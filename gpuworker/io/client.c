@@ -320,10 +320,6 @@ struct ucred io_peer(const struct io_client *io) {
     return channel_peer(io->channel);
 }
 
-int io_socket(const struct io_client *io) {
-    return channel_socket(io->channel);
-}
-
 uint64_t io_read_bytes(const struct io_client *io) {
     return atomic_load_explicit(&io->read_bytes, memory_order_relaxed);
 }

@@ -43,9 +43,8 @@ const struct io_source *io_sources(const struct io_client *io, uint32_t *count);
  * cgroup if that is less. */
 uint64_t io_memory_available(const struct io_client *io);
 
-/* Any thread may call these three. */
+/* Any thread may call these two. */
 struct ucred io_peer(const struct io_client *io);
-int io_socket(const struct io_client *io);          /* hangs up when the ioserver is gone */
 uint64_t io_read_bytes(const struct io_client *io); /* finished so far */
 
 /* Makes a region of each `size_bytes`, all or none, and blocks until they are reserved and mapped;

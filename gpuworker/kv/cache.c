@@ -81,6 +81,8 @@ struct sequence *cache_open(struct cache *cache, struct cache_owner owner, const
     FOR_EACH_ENTRY(entry, cache) {
         if (is_open(entry) || entry->owner.user != owner.user) continue;
         uint32_t count = common_prefix(&entry->seq, tokens, n_usable);
+        /* Starting alike, as with a BOS token, is not worth the loss of another's long prefix. */
+        if (count < KERN_PAGE_SLOTS && count < n_usable / 2 && entry->seq.n_pages > 1) continue;
         if (count > n_cached) n_cached = count, best = entry;
     }
     cut(cache, &best->seq, n_cached);

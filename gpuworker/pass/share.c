@@ -100,12 +100,10 @@ int share_calibrate(struct share *share, struct weights *weights,
 double share_gb(const struct share *share, const struct weights *weights, uint32_t n_tokens) {
     struct balance_load load = weights_load(weights);
     if (n_tokens > SHARE_MAX_TOKENS) return 0;
-    if (share->fraction >= 0) return share->fraction * (load.streamed - load.stored);
-    if (share->one_token.cpu == 0) return 0;
 
     /* The time that a byte takes grows evenly with the tokens. */
     double along = (n_tokens - 1.0) / (SHARE_MAX_TOKENS - 1);
     struct balance_rates rates = share->one_token;
-    rates.cpu = 1 / ((1 - along) / rates.cpu + along / share->most_tokens.cpu);
-    return balance_cpu_gb(&load, &rates);
+    if (rates.cpu > 0) rates.cpu = 1 / ((1 - along) / rates.cpu + along / share->most_tokens.cpu);
+    return balance_cpu_gb(&load, &rates, share->fraction);
 }

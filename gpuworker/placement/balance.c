@@ -16,7 +16,9 @@ double balance_pass_s(const struct balance_load *load, const struct balance_rate
     return fmax(cpu_s + fmax(device_s, link_s), load->stored / rates->storage);
 }
 
-double balance_cpu_gb(const struct balance_load *load, const struct balance_rates *rates) {
+double balance_cpu_gb(const struct balance_load *load, const struct balance_rates *rates,
+                      double fraction) {
+    if (fraction >= 0) return fmin(fraction * (load->streamed - load->stored), load->shareable);
     if (rates->cpu <= 0) return 0;
     /* Where link_s, which falls faster, comes down to device_s. */
     double excess_s = load->streamed / rates->link - load->total / rates->device;

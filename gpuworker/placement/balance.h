@@ -18,7 +18,9 @@ struct balance_rates { /* GB/s */
 double balance_pass_s(const struct balance_load *load, const struct balance_rates *rates,
                       double cpu_gb);
 
-/* The CPU's share in GB that makes a pass shortest, or 0 if that would gain little. */
-double balance_cpu_gb(const struct balance_load *load, const struct balance_rates *rates);
+/* The CPU's share in GB: `fraction` of the RAM tier, as far as that is shareable. If `fraction` is
+ * negative, what makes a pass shortest, or 0 if that would gain little. */
+double balance_cpu_gb(const struct balance_load *load, const struct balance_rates *rates,
+                      double fraction);
 
 #endif

@@ -2,25 +2,27 @@
 
 #include <math.h>
 
+#include "gpuworker/placement/planner.h"
 #include "shared/util.h"
 
-#define REGION_BYTES (256 * MIB) /* beyond a processor's caches */
+#define REGION_BYTES (256 * MIB) /* beyond most processors' caches */
 
-enum { N_READS = 32 };
+enum { N_READS = PLAN_RING_SLOTS };
 
 static uint64_t deadline_ns(double seconds) {
     return now_ns() + (uint64_t)(seconds * 1e9);
 }
 
-static int time_copies(struct link *link, const struct io_region *from, uint8_t *device,
+static int time_copies(struct link *link, const struct io_region *from, const struct pool_block *to,
                        size_t piece_bytes, double seconds, double *gb_s, struct err *err) {
     struct backend *b = link->backend;
+    size_t size = min_u64(from->size_bytes, to->size_bytes);
     uint64_t start_ns = now_ns(), end_ns = deadline_ns(seconds), total_bytes = 0;
     do { /* four rounds at a time, so that waiting for their end hardly counts */
-        for (int round = 0; round < 4; round++, total_bytes += from->size_bytes)
-            for (size_t at = 0; at < from->size_bytes; at += piece_bytes)
-                if (b->ops->copy(b, device + at, from->data + at,
-                                 min_u64(piece_bytes, from->size_bytes - at), err) < 0)
+        for (int round = 0; round < 4; round++, total_bytes += size)
+            for (size_t at = 0; at < size; at += piece_bytes)
+                if (b->ops->copy(b, to->data + at, from->data + at, min_u64(piece_bytes, size - at),
+                                 err) < 0)
                     return -1;
         if (link_drain(link, err) < 0) return -1;
     } while (now_ns() < end_ns);
@@ -28,14 +30,15 @@ static int time_copies(struct link *link, const struct io_region *from, uint8_t 
     return 0;
 }
 
-int ceiling_h2d(struct link *link, const struct pool_block *device, double seconds, double *gb_s,
-                struct err *err) {
-    struct link_region region = {0};
-    int result = link_region_new(link, &region, min_u64(device->size_bytes, REGION_BYTES), err);
+int ceiling_h2d(struct link *link, const struct io_region *from, const struct pool_block *device,
+                double seconds, double *gb_s, struct err *err) {
+    struct link_region own = {0};
+    int result =
+        from ? 0 : link_region_new(link, &own, min_u64(device->size_bytes, REGION_BYTES), err);
     *gb_s = 0;
     for (size_t piece_bytes = 4 * MIB; result == 0 && piece_bytes <= REGION_BYTES; piece_bytes *= 8)
-        result = time_copies(link, &region.io, device->data, piece_bytes, seconds, gb_s, err);
-    link_region_free(link, &region);
+        result = time_copies(link, from ? from : &own.io, device, piece_bytes, seconds, gb_s, err);
+    link_region_free(link, &own);
     return result;
 }
 
@@ -48,9 +51,15 @@ static uint32_t largest_source(const struct io_client *io, uint64_t *size_bytes)
     return largest;
 }
 
-/* `read` is the first of them. A read that ends is replaced at once, until the time is up. */
-static int time_reads(struct io_client *io, struct io_read read, uint64_t source_bytes,
-                      double seconds, double *gb_s, struct err *err) {
+/* A read that ends is replaced at once, until the time is up. */
+int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
+                    double *gb_s, struct err *err) {
+    uint64_t source_bytes;
+    struct io_read read = {
+        .source = largest_source(io, &source_bytes), .region = ring, .bypass_cache = true};
+    source_bytes = round_up(source_bytes, IO_ALIGN);
+    read.size_bytes = min_u64(ring->size_bytes / N_READS, source_bytes);
+
     struct io_read reads[N_READS];
     uint64_t start_ns = now_ns(), end_ns = deadline_ns(seconds), n_sent = 0, n_done = 0;
     do {
@@ -64,18 +73,4 @@ static int time_reads(struct io_client *io, struct io_read read, uint64_t source
     } while (n_done < n_sent);
     *gb_s = (double)(n_done * read.size_bytes) / (double)(now_ns() - start_ns);
     return 0;
-}
-
-int ceiling_storage(struct link *link, double seconds, double *gb_s, struct err *err) {
-    uint64_t source_bytes;
-    struct link_region region = {0};
-    struct io_read read = {.source = largest_source(link->io, &source_bytes),
-                           .region = &region.io,
-                           .bypass_cache = true};
-    source_bytes = round_up(source_bytes, IO_ALIGN);
-    read.size_bytes = round_up(min_u64(source_bytes, REGION_BYTES) / N_READS, IO_ALIGN);
-    int result = link_region_new(link, &region, N_READS * read.size_bytes, err);
-    if (result == 0) result = time_reads(link->io, read, source_bytes, seconds, gb_s, err);
-    link_region_free(link, &region);
-    return result;
 }

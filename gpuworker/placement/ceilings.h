@@ -5,13 +5,14 @@
 #include "gpuworker/placement/link.h"
 #include "gpuworker/placement/pool.h"
 
-/* Copies from pinned shared memory into `device`, whose contents are lost, in pieces of several
- * sizes and for about `seconds` each. Gives the best rate. The device must be idle. */
-int ceiling_h2d(struct link *link, const struct pool_block *device, double seconds, double *gb_s,
-                struct err *err);
+/* Copies from `from`, or from a region of its own if that is NULL, into `device`, whose contents
+ * are lost. It tries pieces of several sizes for about `seconds` each, and gives the best rate. The
+ * device must be idle. */
+int ceiling_h2d(struct link *link, const struct io_region *from, const struct pool_block *device,
+                double seconds, double *gb_s, struct err *err);
 
-/* Reads the largest source in order, past the page cache and with a deep queue, for about
- * `seconds`. */
-int ceiling_storage(struct link *link, double seconds, double *gb_s, struct err *err);
+/* Reads the largest source in order into `ring`, past the page cache, for about `seconds`. */
+int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
+                    double *gb_s, struct err *err);
 
 #endif

@@ -19,7 +19,7 @@ struct slot {
 
 struct feed {
     struct link *link;
-    struct link_region ring;
+    const struct io_region *ring;
     struct slot slots[PLAN_RING_SLOTS];
     uint64_t n_read, n_copied; /* pieces started; piece i uses slot i % PLAN_RING_SLOTS */
 
@@ -33,22 +33,23 @@ struct feed {
     const struct unit *units[];
 };
 
-struct feed *feed_new(struct link *link, size_t ring_bytes, const struct unit *const *units,
-                      size_t n_units, bool repeats, struct err *err) {
+struct feed *feed_new(struct link *link, const struct io_region *ring,
+                      const struct unit *const *units, size_t n_units, bool repeats,
+                      struct err *err) {
     size_t list_bytes = n_units * sizeof(const struct unit *);
     struct feed *feed = xcalloc(1, sizeof *feed + list_bytes);
     feed->link = link;
+    feed->ring = ring;
     feed->repeats = repeats;
     feed->n_units = n_units;
     memcpy(feed->units, units, list_bytes);
     for (int i = 0; i < PLAN_RING_SLOTS; i++) {
         feed->slots[i].copied = link->backend->ops->event_new(link->backend, err);
-        if (!feed->slots[i].copied) goto fail;
+        if (feed->slots[i].copied) continue;
+        feed_free(feed);
+        return NULL;
     }
-    if (link_region_new(link, &feed->ring, ring_bytes, err) == 0) return feed;
-fail:
-    feed_free(feed);
-    return NULL;
+    return feed;
 }
 
 void feed_free(struct feed *feed) {
@@ -61,7 +62,6 @@ void feed_free(struct feed *feed) {
         b->ops->sync(b, feed->slots[i].copied, &ignored);
         b->ops->event_free(b, feed->slots[i].copied);
     }
-    link_region_free(feed->link, &feed->ring);
     free(feed);
 }
 
@@ -83,7 +83,7 @@ static void cut_next_piece(struct feed *feed, struct slot *slot, size_t slot_byt
 
 int feed_read(struct feed *feed, struct err *err) {
     struct backend *b = feed->link->backend;
-    size_t slot_bytes = feed->ring.io.size_bytes / PLAN_RING_SLOTS;
+    size_t slot_bytes = feed->ring->size_bytes / PLAN_RING_SLOTS;
     while (feed->unit < feed->n_units && feed->n_read - feed->n_copied < PLAN_RING_SLOTS) {
         size_t index = feed->n_read % PLAN_RING_SLOTS;
         struct slot *slot = &feed->slots[index];
@@ -91,7 +91,7 @@ int feed_read(struct feed *feed, struct err *err) {
         if (is_free < 0) return -1;
         if (!is_free) break;
         cut_next_piece(feed, slot, slot_bytes);
-        if (io_submit_extent(feed->link->io, &slot->read, slot->piece, &feed->ring.io,
+        if (io_submit_extent(feed->link->io, &slot->read, slot->piece, feed->ring,
                              index * slot_bytes, err) < 0)
             return -1;
         feed->n_read++;
@@ -104,7 +104,7 @@ int feed_copy(struct feed *feed, uint8_t *device, struct err *err) {
     while (feed->n_copied < feed->n_read) {
         struct slot *slot = &feed->slots[feed->n_copied % PLAN_RING_SLOTS];
         if (!slot->read.is_done) break;
-        const uint8_t *host = feed->ring.io.data + slot->read.at + io_extent_lead(slot->piece);
+        const uint8_t *host = feed->ring->data + slot->read.at + io_extent_lead(slot->piece);
         if (link_copy(feed->link, device + slot->device_at, host, slot->piece.size_bytes, err) <
                 0 ||
             b->ops->record(b, BACKEND_COPY, slot->copied, err) < 0)

@@ -11,9 +11,10 @@
 
 struct feed;
 
-/* Keeps its own copy of the list, which must not be empty. */
-struct feed *feed_new(struct link *link, size_t ring_bytes, const struct unit *const *units,
-                      size_t n_units, bool repeats, struct err *err);
+/* Borrows `ring`, and keeps its own copy of the list, which must not be empty. */
+struct feed *feed_new(struct link *link, const struct io_region *ring,
+                      const struct unit *const *units, size_t n_units, bool repeats,
+                      struct err *err);
 
 /* Waits for the reads and copies under way. */
 void feed_free(struct feed *feed);

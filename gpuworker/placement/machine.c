@@ -1,5 +1,6 @@
 #include "gpuworker/placement/machine.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #include "gpuworker/placement/home.h"
@@ -80,6 +81,7 @@ struct plan *machine_plan(const struct machine *machine, const struct model *mod
         .vram_budget_bytes = vram_budget(machine, budgets.vram_bytes),
         .is_one_memory = machine_is_one_memory(machine, budgets),
         .rates = machine_rates(machine),
+        .cpu_share = machine->cpu_share,
     };
     uint64_t whole_bytes = in.fixed_vram_bytes;
     for (uint32_t i = 0; i < model->n_units; i++) {
@@ -100,7 +102,14 @@ struct plan *machine_plan(const struct machine *machine, const struct model *mod
                                                     : min_u64(whole_bytes, in.vram_budget_bytes);
     in.ram_budget_bytes = ram_budget(machine, budgets.ram_bytes, other_bytes);
 
-    struct plan *plan = plan_new(&in, err);
+    struct plan *plan = NULL;
+    if (machine_has_gpu(machine) || workspace_bytes < machine->ram_available_bytes)
+        plan = plan_new(&in, err);
+    else
+        err_format(
+            err, ENOMEM,
+            "the KV cache and activations need %s, but %s of RAM is available; lower --ctx-size",
+            format_size(workspace_bytes).text, format_size(machine->ram_available_bytes).text);
     if (plan && !machine->is_imagined) explain(plan, &in, budgets);
     free(units);
     return plan;

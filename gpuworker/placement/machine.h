@@ -11,6 +11,7 @@ struct machine {
     const struct backend *device; /* only its figures are used, so it need not be real */
     uint64_t ram_available_bytes, vram_reserve_bytes;
     double link_gb_s, cpu_gb_s; /* the second is 0 if the CPU takes no share */
+    double cpu_share;           /* as in the settings */
     bool is_imagined;           /* budgets may exceed what there is */
 };
 

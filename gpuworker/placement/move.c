@@ -69,14 +69,11 @@ static int feed_unit(struct feed *feed, uint8_t *device, struct err *err) {
     }
 }
 
-static int load_vram(struct mover *m, struct err *err) {
+static int feed_arrivals(struct mover *m, const struct io_region *ring, struct err *err) {
     const struct move *move = m->move;
-    list_arrivals(m, WORK_TIER_VRAM);
-    if (m->n_arrivals == 0) return 0;
-
     const struct unit **units = xcalloc(m->n_arrivals, sizeof(const struct unit *));
     for (size_t i = 0; i < m->n_arrivals; i++) units[i] = m->arrivals[i]->unit;
-    struct feed *feed = feed_new(move->link, move->ring_bytes, units, m->n_arrivals, false, err);
+    struct feed *feed = feed_new(move->link, ring, units, m->n_arrivals, false, err);
     free(units);
     if (!feed) return -1;
 
@@ -91,6 +88,16 @@ static int load_vram(struct mover *m, struct err *err) {
     if (n_loaded == m->n_arrivals) return link_drain(move->link, err);
     pool_empty(move->pool, &m->arrivals[n_loaded]->vram);
     return -1;
+}
+
+static int load_vram(struct mover *m, struct err *err) {
+    struct link_region ring = {0};
+    list_arrivals(m, WORK_TIER_VRAM);
+    if (m->n_arrivals == 0) return 0;
+    int result = link_region_new(m->move->link, &ring, m->move->ring_bytes, err);
+    if (result == 0) result = feed_arrivals(m, &ring.io, err);
+    link_region_free(m->move->link, &ring);
+    return result;
 }
 
 static int start_lot(struct link *link, struct home **lot, size_t count, struct err *err) {

@@ -150,7 +150,9 @@ static void estimate(struct plan *plan, const struct plan_input *in) {
         if (tier == WORK_TIER_RAM && unit->is_shareable) load.shareable += gb;
         if (tier == WORK_TIER_STORAGE) load.stored += gb;
     }
-    plan->pass_s = balance_pass_s(&load, &in->rates, balance_cpu_gb(&load, &in->rates));
+    plan->pass_s =
+        balance_pass_s(&load, &in->rates,
+                       in->rates.cpu > 0 ? balance_cpu_gb(&load, &in->rates, in->cpu_share) : 0);
 }
 
 struct plan *plan_new(const struct plan_input *in, struct err *err) {

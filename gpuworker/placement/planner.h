@@ -32,6 +32,7 @@ struct plan_input {
     bool is_one_memory;
 
     struct balance_rates rates; /* `cpu` is 0 if the CPU takes no share */
+    double cpu_share;           /* as in balance_cpu_gb */
 };
 
 struct plan {

@@ -39,18 +39,19 @@ static const struct home *home_at(const struct stream *s, uint64_t index) {
     return s->homes[index % s->n_homes];
 }
 
-static int start_feed(struct stream *s, size_t ring_bytes, struct err *err) {
+static int start_feed(struct stream *s, const struct io_region *ring, struct err *err) {
     const struct unit **units = xcalloc(s->n_homes, sizeof(const struct unit *));
     size_t n_units = 0;
     for (size_t i = 0; i < s->n_homes; i++)
         if (!home_is_in_ram(s->homes[i])) units[n_units++] = s->homes[i]->unit;
-    if (n_units) s->feed = feed_new(s->link, ring_bytes, units, n_units, true, err);
+    if (n_units) s->feed = feed_new(s->link, ring, units, n_units, true, err);
     free(units);
     return n_units && !s->feed ? -1 : 0;
 }
 
 struct stream *stream_new(struct link *link, const struct home *homes, size_t n_homes,
-                          const struct pool_block *staging, size_t ring_bytes, struct err *err) {
+                          const struct pool_block *staging, const struct io_region *ring,
+                          struct err *err) {
     struct backend *b = link->backend;
     struct stream *s = xcalloc(1, sizeof *s + n_homes * sizeof(const struct home *));
     s->link = link;
@@ -65,7 +66,7 @@ struct stream *stream_new(struct link *link, const struct home *homes, size_t n_
         fetch->used = b->ops->event_new(b, err);
         if (!fetch->copied || !fetch->used) goto fail;
     }
-    if (start_feed(s, ring_bytes, err) == 0) return s;
+    if (start_feed(s, ring, err) == 0) return s;
 fail:
     stream_free(s);
     return NULL;

@@ -12,9 +12,10 @@
 struct stream;
 
 /* Streams those of `homes` that need it; there must be some. `staging` must hold the
- * largest of them twice. */
+ * largest of them twice, and `ring` is needed if any is not in RAM. */
 struct stream *stream_new(struct link *link, const struct home *homes, size_t n_homes,
-                          const struct pool_block *staging, size_t ring_bytes, struct err *err);
+                          const struct pool_block *staging, const struct io_region *ring,
+                          struct err *err);
 
 /* Discards what was fetched ahead. The device must be idle. */
 void stream_free(struct stream *stream);

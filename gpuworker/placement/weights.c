@@ -21,8 +21,8 @@ struct weights {
 
     struct balance_load load;
     struct pool_block staging;
-    size_t ring_bytes;
-    struct stream *stream; /* NULL if nothing is streamed, and after a rewind */
+    struct link_region ring; /* if units are on storage */
+    struct stream *stream;   /* started by the first pass that needs it */
 };
 
 static struct home *embedding_home(const struct weights *w) {
@@ -55,6 +55,7 @@ void weights_free(struct weights *w) {
     if (!w) return;
     weights_rewind(w);
     pool_release(w->pool, &w->staging);
+    link_region_free(w->link, &w->ring);
     reader_free(w->reader);
     if (w->finished) w->link->backend->ops->event_free(w->link->backend, w->finished);
     for (uint32_t i = 0; i <= w->model->n_units; i++) {
@@ -70,13 +71,6 @@ void weights_rewind(struct weights *w) {
     link_drain(w->link, &ignored);
     stream_free(w->stream);
     w->stream = NULL;
-}
-
-static int start_stream(struct weights *w, struct err *err) {
-    if (!w->stream)
-        w->stream =
-            stream_new(w->link, w->homes, w->model->n_units, &w->staging, w->ring_bytes, err);
-    return w->stream ? 0 : -1;
 }
 
 static double unit_gb(const struct weights *w, uint32_t unit) {
@@ -132,20 +126,20 @@ int weights_apply(struct weights *w, const struct plan *plan, const struct progr
     weights_rewind(w);
     weights_share(w, 0);
     pool_release(w->pool, &w->staging);
-    w->ring_bytes = plan->ring_bytes;
+    link_region_free(w->link, &w->ring);
 
     uint32_t n_units = w->model->n_units;
     enum work_tier *tiers = xcalloc(n_units + 1, sizeof *tiers);
     memcpy(tiers, plan->tiers, n_units * sizeof *tiers);
     tiers[n_units] = plan->embedding_tier;
-    struct move move = {w->pool, w->link, n_units + 1, w->homes, tiers, w->ring_bytes, progress};
+    struct move move = {w->pool, w->link, n_units + 1, w->homes, tiers, plan->ring_bytes, progress};
     int result = move_run(&move, err);
     free(tiers);
     w->load = add_up_load(w);
 
     if (result < 0 || plan->staging_bytes == 0) return result;
     if (pool_alloc(w->pool, &w->staging, plan->staging_bytes, err) < 0) return -1;
-    return start_stream(w, err); /* now, so that a lack of memory for its ring fails the plan */
+    return w->load.stored > 0 ? link_region_new(w->link, &w->ring, plan->ring_bytes, err) : 0;
 }
 
 const uint8_t *weights_resident(const struct weights *w, uint32_t unit) {
@@ -153,7 +147,9 @@ const uint8_t *weights_resident(const struct weights *w, uint32_t unit) {
 }
 
 const uint8_t *weights_acquire(struct weights *w, uint32_t unit, struct err *err) {
-    return start_stream(w, err) < 0 ? NULL : stream_acquire(w->stream, &w->homes[unit], err);
+    if (!w->stream)
+        w->stream = stream_new(w->link, w->homes, w->model->n_units, &w->staging, &w->ring.io, err);
+    return w->stream ? stream_acquire(w->stream, &w->homes[unit], err) : NULL;
 }
 
 int weights_release(struct weights *w, struct err *err) {
@@ -174,8 +170,10 @@ int weights_measure(struct weights *w, struct work_ceilings *ceilings, struct er
     *ceilings = (struct work_ceilings){0};
     if (!w->staging.is_filled) return 0;
     weights_rewind(w);
-    if (ceiling_h2d(w->link, &w->staging, 0.25, &ceilings->h2d_gb_s, err) < 0) return -1;
-    return w->load.stored > 0 ? ceiling_storage(w->link, 3, &ceilings->storage_gb_s, err) : 0;
+    if (w->load.stored == 0)
+        return ceiling_h2d(w->link, NULL, &w->staging, 0.25, &ceilings->h2d_gb_s, err);
+    if (ceiling_storage(w->link->io, &w->ring.io, 3, &ceilings->storage_gb_s, err) < 0) return -1;
+    return ceiling_h2d(w->link, &w->ring.io, &w->staging, 0.25, &ceilings->h2d_gb_s, err);
 }
 
 int weights_time_link(struct weights *w, double *gb,

@@ -90,10 +90,10 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
     if (e->settings->plan_only)
         return err_set(err, ENOTSUP, "this worker was started with --plan-only");
     if (kind == WORK_UNLOAD) return unload(e, s, err);
+    if (kind == WORK_REPLAN) return replan(e, job, err);
     if (kind == WORK_STEP || kind == WORK_CLOSE || kind == JOB_RELEASE) return 1;
 
     if (load(e, err) < 0) return -1;
-    if (kind == WORK_REPLAN) return replan(e, job, err);
     if (kind == WORK_MEASURE) return weights_measure(e->runner->weights, &job->reply.ceilings, err);
     return kind == WORK_OPEN;
 }
@@ -177,6 +177,9 @@ static void engine_main(void *context) {
     publish(e, &scheduler);
     serve(e, &scheduler);
     scheduler_fini(&scheduler);
+    uv_mutex_lock(&e->lock);
+    e->runner = NULL;
+    uv_mutex_unlock(&e->lock);
     runner_close(runner);
 }
 
@@ -261,8 +264,9 @@ struct job_list engine_collect(struct engine *e) {
 void engine_state(struct engine *e, struct engine_state *state) {
     uv_mutex_lock(&e->lock);
     *state = e->state;
-    state->stats.h2d_bytes =
-        atomic_load_explicit(&e->runner->link.copied_bytes, memory_order_relaxed);
+    if (e->runner)
+        state->stats.h2d_bytes =
+            atomic_load_explicit(&e->runner->link.copied_bytes, memory_order_relaxed);
     uv_mutex_unlock(&e->lock);
 }
 

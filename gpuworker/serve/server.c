@@ -43,6 +43,7 @@ struct server {
     uint32_t n_peers, n_jobs;
     uint64_t last_peer_id;
     bool is_stopping, is_broken;
+    bool has_served, has_told; /* a frontend has had a result, or the engine's failure */
     struct err failure;
 };
 
@@ -96,6 +97,8 @@ static void describe(struct server *server, struct work_model *model) {
     model->header_bytes = server->header_bytes;
     model->source_device = source->device;
     model->source_inode = source->inode;
+    model->source_bytes = source->size_bytes;
+    model->source_modified_ns = source->modified_ns;
     snprintf(model->io_method, sizeof model->io_method, "%s", source->method);
     snprintf(model->source_name, sizeof model->source_name, "%s", source->name);
 }
@@ -225,6 +228,8 @@ static void deliver(struct server *server, struct job *job) {
     while (peer->owner.peer != job->owner.peer) peer = peer->next;
     if (job->request.kind == WORK_REPLAN && job->reply.kind == WORK_DONE)
         describe(server, &job->reply.model);
+    server->has_served |= job->reply.kind == WORK_DONE;
+    server->has_told |= job->reply.kind == WORK_FAILED && server->is_broken;
     reply(peer, &job->reply, -1);
 
     uint32_t i = 0;
@@ -237,14 +242,15 @@ static void deliver(struct server *server, struct job *job) {
 static void on_engine_news(uv_async_t *handle) {
     struct server *server = handle->data;
     struct job_list jobs = engine_collect(server->engine);
+    if (!server->is_stopping) server->is_broken = engine_failure(server->engine, &server->failure);
     for (struct job *job; (job = job_pop(&jobs)); job_free(job))
         if (job->request.kind != JOB_RELEASE) deliver(server, job);
 
-    if (server->is_stopping || !engine_failure(server->engine, &server->failure)) return;
-    server->is_broken = true;
-    /* Under a launcher it stays, so that a frontend can fetch the error and be the one to say it.
-     */
-    if (server->settings->launcher_fd < 0) stop(server);
+    /* Under a launcher a frontend is the one to say it, so the worker stays until one has heard and
+     * all have left. Their leaving, too, comes back as news. */
+    if (server->is_broken &&
+        (server->settings->launcher_fd < 0 || (server->has_told && !server->peers)))
+        stop(server);
 }
 
 static void notify(void *context) {
@@ -282,12 +288,17 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
 
     stop(server);
     uv_run(loop, UV_RUN_DEFAULT);
-    server_close(server, err);
+    server_close(server);
     return NULL;
 }
 
-int server_close(struct server *server, struct err *err) {
-    int result = server->is_broken ? err_adopt(err, &server->failure) : 0;
+int server_close(struct server *server) {
+    int result = server->is_broken ? -1 : 0;
+    /* Under a launcher a frontend has said it, but the log of daemons that were up should have it
+     * too. */
+    bool was_up = server->has_served && server->settings->address[0] != '@';
+    if (server->is_broken && (server->settings->launcher_fd < 0 || was_up))
+        log_error("%s", server->failure.text);
     if (server->header_fd >= 0) close(server->header_fd);
     free(server);
     return result;

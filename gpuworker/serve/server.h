@@ -16,7 +16,7 @@ struct server;
 struct server *server_open(uv_loop_t *loop, const struct settings *settings, struct io_client *io,
                            const struct model *model, const struct gguf *metadata, struct err *err);
 
-/* For when the loop has run out. Fails if the engine broke. */
-int server_close(struct server *server, struct err *err);
+/* For when the loop has run out. If the engine broke, it logs why and fails. */
+int server_close(struct server *server);
 
 #endif

@@ -51,7 +51,7 @@ struct io_request {
 struct io_source {
     char name[256];  /* for messages; the end of the path if that is longer */
     char method[16]; /* "direct", "buffered" or "mmap" */
-    uint64_t size_bytes, device, inode;
+    uint64_t size_bytes, device, inode, modified_ns;
 };
 
 struct io_reply {

@@ -197,7 +197,6 @@ TEST(polling_keeps_its_time_limit_and_a_dead_ioserver_is_an_error) {
 
     kill(rig.server, SIGKILL);
     assert_error(io_wait(rig.io, &read, &error) < 0, EPIPE, "ntx-ioserver (process");
-    assert_true(is_readable(io_socket(rig.io), 0));
     io_region_free(rig.io, &region);
     assert_error(new_region(&region, IO_ALIGN, false) < 0, EPIPE, "has gone");
     assert_int_equal(rig_await_exit(), 128 + SIGKILL);

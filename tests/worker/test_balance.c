@@ -16,7 +16,7 @@ static void link_and_cpu_add_up_where_the_device_takes_no_time(void **state) {
     (void)state;
     struct balance_rates rates = {
         .device = 1e12, .storage = 2, .link = 55, .cpu = 69, .link_beside_cpu = 45};
-    double cpu_gb = balance_cpu_gb(&seventy_b, &rates);
+    double cpu_gb = balance_cpu_gb(&seventy_b, &rates, -1);
     assert_float_equal(cpu_gb, 19.0 * 69 / (69 + 45), 1e-4);
     assert_float_equal(balance_pass_s(&seventy_b, &rates, cpu_gb), 19.0 / (69 + 45), 1e-6);
 }
@@ -26,10 +26,10 @@ static void the_cpu_stays_out_where_it_would_not_help(void **state) {
     struct balance_rates rates = {
         .device = 900, .storage = 2, .link = 25, .cpu = 40, .link_beside_cpu = 20};
     struct balance_load from_storage = {42, 19, 10, .stored = 6}, nearly_resident = {42, 1, 0.8, 0};
-    assert_true(balance_cpu_gb(&from_storage, &rates) == 0);
-    assert_true(balance_cpu_gb(&nearly_resident, &rates) == 0);
+    assert_true(balance_cpu_gb(&from_storage, &rates, -1) == 0);
+    assert_true(balance_cpu_gb(&nearly_resident, &rates, -1) == 0);
     rates.cpu = 5; /* all that it reads is taken from the link */
-    assert_true(balance_cpu_gb(&seventy_b, &rates) == 0);
+    assert_true(balance_cpu_gb(&seventy_b, &rates, -1) == 0);
 }
 
 static void no_other_share_is_better(void **state) {
@@ -44,7 +44,7 @@ static void no_other_share_is_better(void **state) {
         struct balance_load load = seventy_b;
         load.stored = round % 4 ? 0 : random_below(&seed, 30) / 10.0;
 
-        double cpu_gb = balance_cpu_gb(&load, &rates),
+        double cpu_gb = balance_cpu_gb(&load, &rates, -1),
                pass_s = balance_pass_s(&load, &rates, cpu_gb);
         assert_true(cpu_gb >= 0 && cpu_gb <= load.shareable);
         for (int percent = 0; percent <= 100; percent++) {

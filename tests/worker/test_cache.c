@@ -48,6 +48,19 @@ static void a_prefix_serves_only_its_own_user(void **state) {
     cache_free(cache);
 }
 
+static void an_unrelated_prompt_spares_a_long_prefix(void **state) {
+    (void)state;
+    static const int32_t document[200] = {1}, question[] = {1, 5, 6, 7, 8, 9};
+    struct err err;
+    struct cache *cache = cache_new(N_PAGES);
+    assert_int_equal(
+        extend(cache, open_with(cache, first_user, document, 200), document, 200, &err), 0);
+    cache_close_all(cache, first_user);
+    assert_int_equal(open_with(cache, first_user, question, 6)->n_committed, 0);
+    assert_int_equal(open_with(cache, first_user, document, 200)->n_committed, 199);
+    cache_free(cache);
+}
+
 static void refuses_more_sequences_than_the_limit(void **state) {
     (void)state;
     struct err err;
@@ -131,6 +144,7 @@ static void sequences_never_see_a_wrong_page(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_prefix_serves_only_its_own_user),
+        cmocka_unit_test(an_unrelated_prompt_spares_a_long_prefix),
         cmocka_unit_test(refuses_more_sequences_than_the_limit),
         cmocka_unit_test(the_youngest_in_the_background_makes_room),
         cmocka_unit_test(sequences_never_see_a_wrong_page),

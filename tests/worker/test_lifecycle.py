@@ -276,3 +276,31 @@ def test_a_worker_started_by_hand_exits_with_the_cause(ntx, own_model, daemons, 
 
 def test_a_worker_without_an_ioserver_says_so(ntx):
     assert_refused(ntx.run(program="ntx-gpuworker"), "ioserver", status=1)
+
+
+def test_a_model_overwritten_since_up_is_not_taken_for_the_loaded_one(ntx, tmp_path):
+    path = TinyModel().write(tmp_path / "model.gguf")
+    with ntx.up(path, "--backend", "cpu"):
+        TinyModel(seed=2).write(path)
+        assert_refused(ntx.run("-m", path, "-p", "a"), "has changed", "ntx down", status=1)
+
+
+def test_daemons_that_broke_make_way_for_new_ones(ntx, tmp_path):
+    path = TinyModel().write(tmp_path / "model.gguf")
+    with ntx.up(path, "--backend", "cpu", "--ram", 0):
+        TinyModel(seed=2).write(path)
+        cause = assert_refused(ntx.run("-p", "a"), "model.gguf", status=1)
+        assert wait_until(lambda: not ntx.processes())
+        assert cause in (ntx.run_dir / "ntx.log").read_text()
+        ntx.ok("up", "--detach", "-m", path, "--backend", "cpu")
+
+
+def test_an_unloaded_worker_replans_without_loading(ntx, tiny_model):
+    with serving(ntx, tiny_model, "--backend", "cpu") as worker:
+        before = worker.sequence()
+        logits = before.feed([1, 300])
+        before.close()
+        worker.unload()
+        assert worker.replan(ram=0)["weight_bytes"]["storage"] > 0
+        assert not worker.stats()["is_loaded"]
+        assert_same_bits(worker.sequence().feed([1, 300]), logits)

@@ -101,3 +101,16 @@ def test_memory_that_is_not_pinned_gives_the_same_logits(ntx, model, backend):
     result = generate(ntx, model, *streamed, "--pin-limit", "60M")
     assert logprobs(result) == logprobs(generate(ntx, model, "--backend", backend))
     assert result.stderr.count("cannot pin more than") == 1
+
+
+def test_a_context_larger_than_the_memory_is_refused(ntx, tmp_path):
+    wide = TinyModel(n_layers=16, hidden=32, ffn=32, n_heads=64, n_kv_heads=64, head_size=256)
+    path = wide.write(tmp_path / "model.gguf")  # a token takes 1 MiB of KV cache
+    result = ntx.run("-m", path, "-p", "a", "--backend", "cpu", "-c", 1 << 20)
+    assert_refused(result, "1.0 TiB", "--ctx-size", status=1)
+
+
+def test_the_least_budget_of_a_plan_works_for_a_plan(ntx, model):
+    line = assert_refused(ntx.run("plan", "-m", model, "--vram", "1M"), "the least that works")
+    least = int(re.search(r"--vram (\d+)M", line).group(1))
+    assert ntx.json("plan", "-m", model, "--vram", f"{least}M")["vram_total_bytes"] <= least * MIB

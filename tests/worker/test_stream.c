@@ -111,7 +111,7 @@ static struct trial *trial_new(uint64_t *seed) {
     }
     struct err err;
     struct pool_block staging = {t->staging, 2 * largest, true};
-    t->stream = stream_new(&t->link, t->homes, t->n_homes, &staging, 0, &err);
+    t->stream = stream_new(&t->link, t->homes, t->n_homes, &staging, NULL, &err);
     assert_non_null(t->stream);
     return t;
 }
