@@ -2,14 +2,16 @@
 
 #include "shared/util.h"
 
-/* A run of white space is at most a blank line and an indent. */
-enum { MAX_SPACES = 40, MAX_LINE_BREAK_AT = 2 };
+/* A model that may not say what it wants to takes all the white space that it is allowed. So there
+ * is only what models are trained on: a space after a colon or a comma, and a blank line after
+ * the reasoning. */
+enum { MAX_SPACES = 1, MAX_LINE_BREAKS = 2 };
 
 enum answer_phase {
     MAY_THINK,
     IN_THINK_OPEN,
     THINKING,
-    BEFORE_PREFIX,
+    AFTER_THINKING,
     IN_PREFIX,
     IN_SUFFIX,
 };
@@ -78,14 +80,13 @@ static void settle(const struct step *step, const struct frame *frame, enum scan
     if (result & SCAN_DONE) keep_stack(step, frame->below);
 }
 
-/* Deals with the byte and returns true if it is white space. */
-static bool skip_space(const struct step *step, struct frame *frame) {
-    bool breaks = step->byte == '\n' || step->byte == '\r';
-    if (!breaks && step->byte != ' ' && step->byte != '\t') {
+/* Deals with the byte and returns true if it is `space`, of which `most` may come in a row. */
+static bool skip_space(const struct step *step, struct frame *frame, uint8_t space, uint16_t most) {
+    if (step->byte != space) {
         frame->n_spaces = 0;
         return false;
     }
-    if (frame->n_spaces++ < (breaks ? MAX_LINE_BREAK_AT : MAX_SPACES)) keep(step, frame);
+    if (frame->n_spaces++ < most) keep(step, frame);
     return true;
 }
 
@@ -214,11 +215,12 @@ static void step_object(const struct step *step, struct frame *frame) {
 
 static void step_container(const struct step *step, struct frame *frame) {
     bool is_array = frame->shape->kind == SHAPE_ARRAY;
+    bool follows_separator = frame->phase == AFTER_COLON || frame->phase == AFTER_COMMA;
     if (frame->phase == UNOPENED) {
         if (step->byte == (is_array ? '[' : '{')) keep_in_phase(step, frame, AFTER_OPENING);
     } else if (frame->phase == IN_KEY) {
         step_key(step, *frame);
-    } else if (!skip_space(step, frame)) {
+    } else if (!skip_space(step, frame, ' ', follows_separator ? MAX_SPACES : 0)) {
         (is_array ? step_array : step_object)(step, frame);
     }
 }
@@ -256,7 +258,7 @@ static void step_thinking(const struct step *step, struct frame frame) {
     /* The marker's first byte comes nowhere else in it, so a mismatch can only start it afresh. */
     if ((uint8_t)GRAMMAR_THINK_CLOSE[frame.offset] != step->byte) frame.offset = 0;
     if ((uint8_t)GRAMMAR_THINK_CLOSE[frame.offset] == step->byte) frame.offset++;
-    if (frame.offset == strlen(GRAMMAR_THINK_CLOSE)) frame = answer_frame(BEFORE_PREFIX);
+    if (frame.offset == strlen(GRAMMAR_THINK_CLOSE)) frame = answer_frame(AFTER_THINKING);
     keep(step, &frame);
 }
 
@@ -277,15 +279,16 @@ static void step_answer(const struct step *step, const struct answer *answer, st
     case IN_PREFIX: step_prefix(step, answer, frame); break;
     case IN_SUFFIX: step_text(step, frame, answer->suffix, IN_SUFFIX); break;
     default:
+        step_prefix(step, answer, answer_frame(IN_PREFIX));
         if (frame.phase == MAY_THINK)
             step_text(step, answer_frame(IN_THINK_OPEN), think_open, THINKING);
-        step_prefix(step, answer, answer_frame(IN_PREFIX));
-        skip_space(step, &frame);
+        else
+            skip_space(step, &frame, '\n', MAX_LINE_BREAKS);
     }
 }
 
 uint32_t stack_start(struct pool *frames, const struct answer *answer) {
-    static const enum answer_phase phases[] = {[GRAMMAR_REASONING_NONE] = BEFORE_PREFIX,
+    static const enum answer_phase phases[] = {[GRAMMAR_REASONING_NONE] = IN_PREFIX,
                                                [GRAMMAR_REASONING_OPTIONAL] = MAY_THINK,
                                                [GRAMMAR_REASONING_OPEN] = THINKING};
     struct frame frame = answer_frame(phases[answer->reasoning]);

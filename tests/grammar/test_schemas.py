@@ -81,7 +81,7 @@ def test_random_walks_end_in_valid_values(probe, schema):
 
 @pytest.mark.parametrize(("schema", "value"), CASES)
 def test_valid_values_pass_and_invalid_mutants_do_not(probe, schema, value):
-    layouts = {}, {"indent": 2}, {"separators": (",", ":"), "ensure_ascii": False}
+    layouts = {}, {"separators": (",", ":"), "ensure_ascii": False}
     good = [json.dumps(value, **layout) for layout in layouts]
     assert all(fits(schema, source) for source in good)
     assert all(probe(schema=schema, texts=good)["accepted"])
@@ -131,7 +131,6 @@ def test_formats_parse(probe, name, example, parse):
         (text(format="duration"), '"P1DT2H"', '"P1DT"'),
         (text(format="date"), '"2024-02-29"', '"1900-02-29"'),
         (True, "[" * 64 + "]" * 64, "[" * 65 + "]" * 65),
-        (True, "[" + " " * 40 + "]", "[" + " " * 41 + "]"),
         (True, "0." + "1" * 18, "0." + "1" * 19),
         (True, '"<|x"', '"<|x|>"'),
         (True, '"<think"', '"<think>"'),
@@ -145,6 +144,21 @@ def test_formats_parse(probe, name, example, parse):
 )
 def test_edges(probe, schema, good, bad):
     assert probe(schema=schema, texts=[good, bad])["accepted"] == [True, False]
+
+
+def test_the_only_white_space_is_one_space_after_a_separator(probe):
+    parts = ["{", '"a"', ":", "[", "1", ",", "2", "]", ",", '"b"', ":", "{", "}", "}"]
+    for space in (" ", "  ", "\t", "\n", "\r"):
+        places = range(len(parts) + 1)
+        texts = ["".join([*parts[:at], space, *parts[at:]]) for at in places]
+        expected = [space == " " and at > 0 and parts[at - 1] in ":," for at in places]
+        assert probe(schema=True, texts=texts)["accepted"] == expected
+
+
+def test_only_reasoning_is_followed_by_a_blank_line(probe):
+    gaps = ["", "\n", "\n\n", "\n\n\n", " "]
+    texts = [f"<think></think>{gap}{{}}" for gap in gaps] + ["\n{}"]
+    assert probe(template="</think>", texts=texts)["accepted"] == [True] * 3 + [False] * 3
 
 
 def nested(depth):

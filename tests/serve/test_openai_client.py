@@ -99,8 +99,7 @@ def test_a_json_schema(client):
         city: Literal["Paris", "Oslo"]
         is_capital: bool
 
-    messages = [{"role": "user", "content": "Describe Paris in JSON."}]
-    ask = ASK | {"messages": messages, "max_completion_tokens": 400}
+    ask = ASK | {"max_completion_tokens": 150}
     message = client.chat.completions.parse(**ask, response_format=Answer).choices[0].message
     assert message.parsed == Answer.model_validate_json(message.content)
 
