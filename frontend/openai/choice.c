@@ -1,6 +1,7 @@
 #include "frontend/openai/choice.h"
 
-#include <inttypes.h>
+/* Mistral's templates refuse a conversation whose ids are not 9 letters and digits. */
+enum { CALL_ID_LENGTH = 9 };
 
 void choice_init(struct choice *choice, const struct openai_request *request, uint32_t index) {
     *choice = (struct choice){
@@ -23,11 +24,19 @@ static bool is_complete(const struct choice *choice) {
     return choice->n_calls > 0 && !choice->request->form.allows_many_calls;
 }
 
+static json_t *new_call_id(void) {
+    static const char digits[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    const uint64_t base = sizeof digits - 1;
+    char id[CALL_ID_LENGTH];
+    uint64_t number = openai_random();
+    for (size_t i = 0; i < sizeof id; i++, number /= base) id[i] = digits[number % base];
+    return json_stringn(id, sizeof id);
+}
+
 static void add_call(struct choice *choice, const struct reply_delta *call) {
     if (!choice->calls) choice->calls = json_array();
     json_array_append_new(choice->calls,
-                          json_pack("{s:o,s:s,s:{s:s,s:s%}}", "id",
-                                    json_sprintf("call_%016" PRIx64, openai_random()), "type",
+                          json_pack("{s:o,s:s,s:{s:s,s:s%}}", "id", new_call_id(), "type",
                                     "function", "function", "name", call->name, "arguments",
                                     call->text.data, call->text.size));
     choice->n_calls++;

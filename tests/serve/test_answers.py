@@ -30,6 +30,7 @@ def chatted(server, **fields):
         )
         calls = [call for part in parts for call in part.get("tool_calls", [])]
         assert len({call["id"] for call in calls}) == len(calls)
+        assert all(len(call["id"]) == 9 and call["id"].isalnum() for call in calls)
         assert all(call.get("index", i) == i for i, call in enumerate(calls))
         called = [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in calls]
         return reasoning, content, called, finish_reason
@@ -105,6 +106,16 @@ def test_tool_calls(scripted):
             assert chatted(server, **fields) == ("", "".join(script[:-1]), [], "stop")
         _, _, cut, finish_reason = chatted(server, tools=TOOLS, max_tokens=2)
         assert (cut, finish_reason) == ([], "length")
+
+
+def test_mistrals_template_takes_a_call_back(ntx, scripted, shared):
+    with scripted(['<tool_call>{"name": "f", "arguments": {}}</tool_call>', EOS]) as server:
+        message = server.chat(tools=TOOLS)["choices"][0]["message"]
+    call_id = message["tool_calls"][0]["id"]
+    result = {"role": "tool", "tool_call_id": call_id, "content": "Sunny"}
+    request = json.dumps({"messages": [*HELLO, message, result]})
+    template = shared / "data/templates/mistralai-Mistral-Nemo-Instruct-2407.jinja"
+    assert ntx.ok("template", "--template", template, input=request).stdout.count(call_id) == 2
 
 
 def test_a_response_format_overrules_the_model(scripted):
