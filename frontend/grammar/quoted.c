@@ -42,6 +42,15 @@ static const struct pattern_edge *find_edge(const struct quoted *quoted,
     return NULL;
 }
 
+/* As find_edge, among the characters that \u may spell. Printable ASCII is left out, or a model
+ * that is kept from its own words would write a date at six tokens a digit. */
+static const struct pattern_edge *find_hex_edge(const struct quoted *quoted,
+                                                const struct quoted_scan *scan, int32_t first,
+                                                int32_t last) {
+    const struct pattern_edge *control = find_edge(quoted, scan, first, min_u64(last, ' ' - 1));
+    return control ? control : find_edge(quoted, scan, max_u64(first, '~' + 1), last);
+}
+
 int quoted_prepare(struct quoted *quoted, struct arena *arena, struct err *err) {
     const struct pattern *pattern = quoted->pattern;
     if (pattern == &PATTERN_ANY || quoted->least == 0) return 0;
@@ -125,7 +134,7 @@ static bool continue_hex(const struct quoted *quoted, struct quoted_scan *scan, 
         edge = find_edge(quoted, scan, join(scan->high, max_u64(first, LOW_FIRST)),
                          join(scan->high, min_u64(last, LOW_LAST)));
     } else {
-        edge = find_edge(quoted, scan, first, last);
+        edge = find_hex_edge(quoted, scan, first, last);
     }
     if (edge) return scan->n_left > 0 || follow(quoted, scan, edge);
 
@@ -150,14 +159,16 @@ static bool begin_hex(struct quoted_scan *scan, uint8_t byte) {
 static bool continue_escape(const struct quoted *quoted, struct quoted_scan *scan, uint8_t byte) {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     const char *letter = memchr(letters, byte, sizeof letters - 1);
-    return letter ? take(quoted, scan, meanings[letter - letters]) : begin_hex(scan, byte);
+    if (letter) return take(quoted, scan, meanings[letter - letters]);
+    return find_hex_edge(quoted, scan, 0, INT32_MAX) && begin_hex(scan, byte);
 }
 
 static bool begin_character(const struct quoted *quoted, struct quoted_scan *scan, uint8_t byte) {
     if (byte >= 0x80) return begin_utf8(quoted, scan, byte);
     if (byte != '\\') return byte >= ' ' && take(quoted, scan, byte);
     scan->phase = AFTER_BACKSLASH;
-    return find_edge(quoted, scan, 0, INT32_MAX) != NULL; /* \u can spell any character */
+    return find_hex_edge(quoted, scan, 0, INT32_MAX) || find_edge(quoted, scan, '"', '"') ||
+           find_edge(quoted, scan, '\\', '\\');
 }
 
 static bool advance(const struct quoted *quoted, struct quoted_scan *scan, uint8_t byte) {
