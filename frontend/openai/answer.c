@@ -165,6 +165,7 @@ static int start_lane(struct openai_answer *answer, struct openai_error *error) 
         .context = lane,
     };
     job.sampling.seed += index % params->n;
+    if (job.grammar) job.sampling.banned = NULL; /* only an end token can follow a whole value */
     lane->generation = generation_start(openai->generator, &job, &error->err);
     if (!lane->generation)
         return openai_error_mark(error, OPENAI_BAD_REQUEST, "invalid_value", NULL);

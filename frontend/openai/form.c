@@ -61,7 +61,9 @@ static int read_response_format(struct form *form, const json_t *body, struct op
         if (!spec.schema)
             return openai_refuse(error, param, "response_format.json_schema.schema is missing");
     } else if (field_is(type, "json_object")) {
-        spec.schema = field_get(format, "schema"); /* where llama.cpp's clients put one */
+        json_t *schema = field_get(format, "schema"); /* where llama.cpp's clients put one */
+        bool is_empty = json_is_object(schema) && json_object_size(schema) == 0;
+        spec.schema = is_empty ? NULL : schema;
     } else {
         return openai_refuse(
             error, param,

@@ -66,7 +66,8 @@ static int read_biases(struct params *params, uint32_t n_vocab, const json_t *bo
 static int read_lengths(struct params *params, const struct options *options, const json_t *body,
                         struct openai_error *error) {
     int64_t max_tokens = integer_or(options->n_tokens, NO_LIMIT), n = 1;
-    if (field_integer(body, "max_tokens", NO_LIMIT, INT64_MAX, &max_tokens, error) < 0 ||
+    if (field_integer(body, "n_predict", NO_LIMIT, INT64_MAX, &max_tokens, error) < 0 ||
+        field_integer(body, "max_tokens", NO_LIMIT, INT64_MAX, &max_tokens, error) < 0 ||
         field_integer(body, "max_completion_tokens", NO_LIMIT, INT64_MAX, &max_tokens, error) < 0 ||
         field_integer(body, "n", 1, OPENAI_MAX_CHOICES, &n, error) < 0)
         return -1;

@@ -46,6 +46,7 @@ static const struct known_field known_fields[] = {
     {"chat_template_kwargs", CHAT, "{}"},
     {"ignore_eos", BOTH, NULL},
     {"min_p", BOTH, NULL},
+    {"n_predict", BOTH, NULL},
     {"repeat_penalty", BOTH, NULL},
     {"top_k", BOTH, NULL},
 

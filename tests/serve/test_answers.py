@@ -129,3 +129,15 @@ def test_a_response_format_overrules_the_model(scripted):
         biases = {str(token): 1 for token in byte_tokens("{}")}
         any_object = chatted(server, response_format={"type": "json_object"}, logit_bias=biases)
         assert json.loads(any_object[1]) == {}
+
+
+def test_an_empty_schema_beside_json_object_still_gives_an_object(scripted):
+    biases = {str(token): 1 for token in byte_tokens("{}")}
+    with scripted(["null", EOS]) as server:
+        response_format = {"type": "json_object", "schema": {}}
+        assert chatted(server, response_format=response_format, logit_bias=biases)[1] == "{}"
+
+
+def test_a_whole_value_ends_the_answer_despite_ignore_eos(scripted):
+    with scripted(["{}", EOS], "--ignore-eos") as server:
+        assert completed(server, response_format={"type": "json_object"}) == ("{}", "stop")

@@ -138,6 +138,11 @@ def test_max_completion_tokens_wins(small):
     assert response["choices"][0]["finish_reason"] == "length"
 
 
+def test_n_predict_is_a_limit_too(small):
+    response = small.chat(n_predict=3, max_tokens=None, ignore_eos=True)
+    assert response["usage"]["completion_tokens"] == 3
+
+
 def test_values_that_ask_for_nothing_are_accepted(small):
     small.complete(max_tokens=1, echo=False, best_of=1, suffix="", stop=[], logit_bias={})
     small.chat(
