@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
+
+from tests.support.llama import PERPLEXITY, run_llama_perplexity
 
 # English prose that has not changed since 2007, and that Debian and Ubuntu always install.
 TEXT = Path("/usr/share/common-licenses/GPL-3")
@@ -25,10 +26,9 @@ def llama_perplexity(request, model, download_cache):
     digest = hashlib.sha256(model.read_bytes() + TEXT.read_bytes() + str(CHUNKS).encode())
     log = download_cache / f"llama-perplexity-{digest.hexdigest()[:16]}.log"
     if not log.exists():
-        program = request.getfixturevalue("llama_cpp") / "llama-perplexity"
-        command = [program, "-m", model, "-f", TEXT, *CHUNKS]
-        log.write_bytes(subprocess.check_output(command, stderr=subprocess.STDOUT))
-    return float(re.search(rb"Final estimate: PPL = ([\d.]+)", log.read_bytes())[1])
+        llama_cpp = request.getfixturevalue("llama_cpp")
+        log.write_text(run_llama_perplexity(llama_cpp, "-m", model, "-f", TEXT, *CHUNKS))
+    return float(re.search(PERPLEXITY, log.read_text())[1])
 
 
 def test_perplexity_is_within_1_percent_of_llama_cpp(ntx, backend, model, llama_perplexity):

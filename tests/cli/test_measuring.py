@@ -2,11 +2,11 @@
 
 import math
 import re
-import subprocess
 
 import pytest
 
 from tests.cli.models import N_VOCAB, SCRIPTED_LOGIT, byte_tokens, write_scripted
+from tests.support.llama import PERPLEXITY, run_llama_perplexity
 from tests.support.places import SOURCE
 from tests.support.programs import assert_refused
 from tests.support.tiny import TinyModel
@@ -71,10 +71,9 @@ def test_perplexity_equals_llama_cpps(ntx, llama_cpp, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text((SOURCE / "LICENSE").read_text().replace("\n", "</s>\\n\n"))
     options = ["-m", model, "-f", text, "-c", "64", "--chunks", "12"]
-    theirs = subprocess.run(
-        [llama_cpp / "llama-perplexity", *options, "-t", "1"], capture_output=True, text=True
-    )
-    value, error = re.search(r"PPL = (\S+) \+/- (\S+)", theirs.stdout + theirs.stderr).groups()
+    value, error = re.search(
+        PERPLEXITY, run_llama_perplexity(llama_cpp, *options, "-t", "1")
+    ).groups()
     ours = ntx.json("perplexity", *options, *CPU)
     # Only rounding differs with F32 weights. Any change of method moves it by a percent or more.
     assert ours["perplexity"] == pytest.approx(float(value), rel=1e-3)
