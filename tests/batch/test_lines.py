@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion
 from tests.batch.jobs import CPU, answers, jsonl, records, requests, write
 from tests.cli.terminal import Terminal
 from tests.support.programs import assert_refused
+from tests.support.tiny import FIRST_BYTE, TinyModel
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -37,9 +38,19 @@ def test_every_form_of_line_gives_what_run_gives(ntx, model, tmp_path):
     assert [content.strip() for content in contents] == [chat.strip()] * 2
 
 
+def test_a_line_that_fails_while_generating_gets_an_error(ntx, tmp_path):
+    table = TinyModel().all_tensors()["token_embd.weight"].values()
+    table[FIRST_BYTE + ord("!")] = float("nan")
+    model = TinyModel(tensors={"token_embd.weight": table}).write(tmp_path / "model.gguf")
+    source, out = write(tmp_path / "in", [{"prompt": "a!"}, {"prompt": "a"}]), tmp_path / "out"
+    result = ntx.run("batch", "-m", model, "-i", source, "-o", out, "-n", 1, "-q", *CPU)
+    assert_refused(result, "1 of 2 lines failed", status=3)
+    failed, done = records(out)
+    assert "not numbers" in failed["error"]["message"]
+    assert done["error"] is None
+
+
 def test_a_bad_line_gets_an_error_and_the_rest_go_on(ntx, model, tmp_path):
-    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": True}}}
-    endless = {"messages": HELLO, "response_format": schema, "ignore_eos": True, "max_tokens": 99}
     bad = {
         "not valid JSON": '{"prompt": "cut',
         "JSON object": "[1, 2]",
@@ -50,7 +61,6 @@ def test_a_bad_line_gets_an_error_and_the_rest_go_on(ntx, model, tmp_path):
         "body must": {"url": "/v1/completions", "body": "x"},
         "temperature": {"prompt": "x", "temperature": -1},
         "context": {"prompt": "#" * 300},
-        "no token is possible": endless,
         "nested": '{"prompt": ' + "[" * 100_000,
         "16.0 MiB": {"prompt": "x" * (16 << 20)},
         "not UTF-8": {"prompt": "LATIN"},
