@@ -482,11 +482,6 @@ int client_measure(struct client *client, struct work_ceilings *ceilings, struct
     return 0;
 }
 
-int client_shutdown(struct client *client, struct err *err) {
-    struct client_call call = {0};
-    return ask(client, &call, (struct work_request){.kind = WORK_SHUTDOWN}, err);
-}
-
 /* The connection */
 
 static int watch(const struct client *client, int fd) {

@@ -122,7 +122,6 @@ int client_stats(struct client *client, struct work_stats *stats, struct err *er
 int client_replan(struct client *client, uint64_t vram_bytes, uint64_t ram_bytes,
                   const struct client_progress *progress, struct err *err);
 int client_measure(struct client *client, struct work_ceilings *ceilings, struct err *err);
-int client_shutdown(struct client *client, struct err *err);
 
 /* Makes `tokens` a chain of nodes, for a sequence that has no pending nodes or is committing. */
 void client_chain(struct work_node *nodes, const int32_t *tokens, uint32_t n_tokens);

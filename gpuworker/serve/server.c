@@ -169,7 +169,6 @@ static void serve_request(struct peer *peer, const struct work_request *request)
         break;
     case WORK_STATS: take_stats(server, &answer.stats); break;
     case WORK_CANCEL: cancel(peer, request->cancel.id); break;
-    case WORK_SHUTDOWN: break;
     case WORK_AWAIT:
     case WORK_OPEN:
     case WORK_CLOSE:
@@ -185,7 +184,6 @@ static void serve_request(struct peer *peer, const struct work_request *request)
         answer.kind = WORK_FAILED;
     }
     reply(peer, &answer, fd);
-    if (request->kind == WORK_SHUTDOWN) stop(server);
 }
 
 static void on_peer_readable(uv_poll_t *handle, int status, int events) {

@@ -34,7 +34,6 @@ enum work_request_kind {
     WORK_DESCRIBE = 1, /* -> model, and a descriptor of the first shard's GGUF header */
     WORK_STATS,        /* -> stats */
     WORK_CANCEL,       /* cancel: that request fails with ECANCELED, unless it is done first */
-    WORK_SHUTDOWN,     /* the worker exits after replying */
     /* Answered once the weights are loaded; WORK_PROGRESS counts bytes until then. */
     WORK_AWAIT,
     WORK_OPEN,    /* open -> opened */
