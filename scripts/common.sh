@@ -84,6 +84,7 @@ need_build_packages() {
     need pkgconf pkgconf-pkg-config have pkg-config
     need libuv1-dev libuv-devel pkg-config --exists libuv
     need liburing-dev liburing-devel pkg-config --exists liburing
+    need libseccomp-dev libseccomp-devel pkg-config --exists libseccomp
     need libpcre2-dev pcre2-devel pkg-config --exists libpcre2-8
     need libjansson-dev jansson-devel pkg-config --exists jansson
     need libcurl4-openssl-dev libcurl-devel pkg-config --exists libcurl
