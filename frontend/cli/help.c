@@ -80,6 +80,7 @@ static void print_help(const struct options *options) {
         print_group("Connection", GROUP_INTERNAL, options->command);
     print_group("Sampling (a model's own values replace these defaults)", GROUP_SAMPLING,
                 options->command);
+    print_group("Speculation (changes only speed)", GROUP_SPECULATION, options->command);
     print_group("Output", GROUP_OUTPUT, options->command);
     puts("\nExit status: 0 done, 1 failed, 2 wrong usage, 3 failed batch lines, 130 interrupted.");
 }

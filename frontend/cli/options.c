@@ -84,11 +84,15 @@ static int add_stop(struct options *options, const char *text, struct err *err) 
     return 0;
 }
 
+static struct setting *setting_of(struct options *options, const struct option_spec *spec) {
+    return (struct setting *)((char *)options + spec->offset);
+}
+
 static int store(struct options *options, const struct option_spec *spec, const char *text,
                  struct err *err) {
     if (spec->kind == OPTION_STOP) return add_stop(options, text, err);
     if (spec->kind == OPTION_COMMAND || spec->kind == OPTION_IGNORED) return 0;
-    struct setting *setting = (struct setting *)((char *)options + spec->offset);
+    struct setting *setting = setting_of(options, spec);
     setting->text = text;
     switch (spec->kind) {
     case OPTION_CHOICE: return check_choice(text, spec->value, err);
@@ -98,6 +102,14 @@ static int store(struct options *options, const struct option_spec *spec, const 
     case OPTION_SIZE: return parse_size(text, &setting->size_bytes, err);
     default: return 0;
     }
+}
+
+/* `name` is how the user gave the value. */
+static int store_as(struct options *options, const struct option_spec *spec, const char *text,
+                    const char *name, struct err *err) {
+    if (store(options, spec, text, err) == 0) return 0;
+    err->code = OUTCOME_USAGE;
+    return err_wrap(err, "%s", name);
 }
 
 /* In llama.cpp -t counts threads, and a temperature of 8 would give nonsense without a word. */
@@ -125,9 +137,7 @@ static int take_option(struct options *options, struct argument argument, struct
     if (!spec->value && argument.value) return usage(err, "%s takes no value", name);
 
     if (spec->group == GROUP_PLACEMENT) options->placement = name;
-    if (store(options, spec, spec->value ? argument.value : name, err) == 0) return 0;
-    err->code = OUTCOME_USAGE;
-    return err_wrap(err, "%s", name);
+    return store_as(options, spec, spec->value ? argument.value : name, name, err);
 }
 
 static int take_word(struct options *options, const char *word, struct err *err) {
@@ -183,6 +193,12 @@ static int check_together(const struct options *options, struct err *err) {
         return usage(err, "-m and -hf both name a model: give one");
     if (is_empty(options->model_name)) return usage(err, "the model's name is empty");
     if (is_empty(options->run_dir_name)) return usage(err, "--run-dir is empty");
+    if (is_empty(options->draft_model)) return usage(err, "the draft model's name is empty");
+    if (is_empty(options->trace)) return usage(err, "--trace is empty");
+    if (is_given(options->nvme_lba) && !is_given(options->nvme))
+        return usage(err, "--nvme-lba needs --nvme BDF");
+    if (is_given(options->draft_model) && is_given(options->self_spec))
+        return usage(err, "--draft-model and --self-spec both name a drafter: give one");
     if (is_given(options->prompt) && is_given(options->file))
         return usage(err, "-p and -f both give a prompt: give one");
     if (is_given(options->repeat_penalty) && (float)options->repeat_penalty.real <= 0)
@@ -208,7 +224,9 @@ static int check_complete(const struct options *options, struct err *err) {
     case COMMAND_PERPLEXITY:
         if (!has_text) return usage(err, "no text to score: give -f FILE");
         return integer_or(options->chunks, -1) ? 0 : usage(err, "--chunks 0 would score nothing");
-    case COMMAND_UP: return options->model ? 0 : usage(err, "`ntx up` needs -m MODEL");
+    case COMMAND_UP:
+        if (options->model || is_given(options->nvme)) return 0;
+        return usage(err, "`ntx up` needs -m MODEL");
     case COMMAND_REPLAN:
         if (is_given(options->new_vram) || is_given(options->new_ram)) return 0;
         return usage(err, "`ntx replan` needs --vram SIZE, --ram SIZE or both");
@@ -217,6 +235,24 @@ static int check_complete(const struct options *options, struct err *err) {
         return usage(err, "-p 0 and -n 0 leave nothing to measure");
     default: return 0;
     }
+}
+
+/* NTransformer's variable for an option that was not given, if the command takes that option. */
+static int take_variable(struct options *options, const char *variable, const char *name,
+                         struct err *err) {
+    struct argument argument = {.word = name, .value = getenv(variable)};
+    look_up(&argument, strlen(name), options->command);
+    if (!argument.value || !*argument.value || !option_applies(argument.spec, options->command) ||
+        is_given(*setting_of(options, argument.spec)))
+        return 0;
+    return store_as(options, argument.spec, argument.value, variable, err);
+}
+
+static int take_environment(struct options *options, struct err *err) {
+    if (is_given(options->nvme)) return 0; /* the variables describe some other drive */
+    if (take_variable(options, "GPUNVME_PCI_BDF", "--nvme", err) < 0) return -1;
+    if (!is_given(options->nvme)) return 0;
+    return take_variable(options, "GPUNVME_GGUF_LBA", "--nvme-lba", err);
 }
 
 static void settle(struct options *options) {
@@ -248,7 +284,8 @@ int options_parse(struct options *options, enum program program, int argc, char 
     }
     settle(options);
     if (is_given(options->help) || is_given(options->version)) return 0;
-    return check_together(options, err) < 0 ? -1 : check_complete(options, err);
+    if (take_environment(options, err) < 0 || check_together(options, err) < 0) return -1;
+    return check_complete(options, err);
 }
 
 void options_fini(struct options *options) {

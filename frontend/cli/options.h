@@ -36,6 +36,8 @@ enum {
     DEFAULT_PERPLEXITY_CTX = 512,
     DEFAULT_BENCH_PREFILL = 512,
     DEFAULT_BENCH_DECODE = 128,
+    MAX_DRAFT_DEPTH = 64,
+    MAX_DRAFT_NODES = 1023, /* with its root, the largest tree that the worker takes */
 };
 
 /* One option's checked value. */
@@ -64,16 +66,19 @@ struct options {
     const char *stops[STREAM_MAX_STOPS];
     size_t n_stops;
 
-    struct setting model_name, hf_repo, offline, run_dir_name;
+    struct setting model_name, hf_repo, offline, run_dir_name, user, group;
     struct setting prompt, file, detach, for_library, no_bos, no_special, chunks, chunk_size;
     struct setting system, template_file;
     struct setting host, port, alias, api_key, cors_origin, idle_unload;
     struct setting input, output, overwrite, shard;
     struct setting n_prefill, n_decode, depth, repetitions, parallel, new_vram, new_ram;
     struct setting backend, device, vram, vram_reserve, ram, pin_limit, cpu_share, threads;
-    struct setting ctx_size, io;
+    struct setting ctx_size, kv_type, cache_ram, io;
+    struct setting nvme, nvme_lba; /* these two may come from the environment */
+    struct setting draft_model, self_spec, skip_threshold;
+    struct setting lookup, no_spec, draft_k, draft_nodes;
     struct setting n_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, ignore_eos;
-    struct setting json, logprobs, quiet, verbose, help, version;
+    struct setting json, logprobs, trace, quiet, verbose, help, version;
     struct setting worker, model_file, launcher_fd,
         notes_fd; /* from the launcher to the frontend */
 };

@@ -18,6 +18,7 @@ enum option_group {
     GROUP_COMMAND,
     GROUP_PLACEMENT, /* fixed when the daemons start */
     GROUP_SAMPLING,
+    GROUP_SPECULATION,
     GROUP_OUTPUT,
     GROUP_HIDDEN,   /* other programs' spellings, and what libntx asks of the launcher */
     GROUP_INTERNAL, /* for ntx-frontend alone */

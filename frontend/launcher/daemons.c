@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "frontend/cli/attach.h"
+#include "frontend/launcher/models.h"
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/daemon.h"
 #include "shared/util.h"
@@ -42,16 +43,21 @@ static int64_t context_size(const struct options *options) {
 }
 
 static void describe_ioserver(struct daemons *daemons, const struct options *options,
-                              const struct hub_files *model) {
+                              const struct hub_files *model, const struct hub_files *draft) {
     struct child *ioserver = &daemons->ioserver;
     child_add_option(ioserver, "--listen", daemons->ioserver_address);
     child_add_option(ioserver, "--io", options->io.text);
+    child_add_option(ioserver, "--nvme", options->nvme.text);
+    child_add_option(ioserver, "--nvme-lba", options->nvme_lba.text);
     add_log_level(ioserver);
     child_add(ioserver, "--");
-    for (size_t i = 0; i < model->count; i++) child_add(ioserver, model->paths[i]);
+    if (!is_given(options->nvme))
+        for (size_t i = 0; i < model->count; i++) child_add(ioserver, model->paths[i]);
+    for (size_t i = 0; i < draft->count; i++) child_add(ioserver, draft->paths[i]);
 }
 
-static void describe_worker(struct daemons *daemons, const struct options *options) {
+static void describe_worker(struct daemons *daemons, const struct options *options,
+                            const struct hub_files *model) {
     struct child *worker = &daemons->worker;
     child_add_option(worker, "--listen", daemons->worker_address);
     child_add_option(worker, "--ioserver", daemons->ioserver_address);
@@ -63,6 +69,13 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     child_add_option(worker, "--pin-limit", options->pin_limit.text);
     child_add_option(worker, "--cpu-share", options->cpu_share.text);
     child_add_option(worker, "--threads", options->threads.text);
+    child_add_option(worker, "--kv-type", options->kv_type.text);
+    child_add_option(worker, "--cache-ram", options->cache_ram.text);
+    child_add_option(worker, "--skip-threshold", options->skip_threshold.text);
+    child_add_option(worker, "--group", options->group.text);
+    if (is_given(options->self_spec)) child_add(worker, "--self-spec");
+    if (is_given(options->draft_model))
+        child_add_number(worker, "--draft-source", is_given(options->nvme) ? 1 : (int)model->count);
     int ctx_size = (int)context_size(options);
     if (ctx_size) child_add_number(worker, "--ctx-size", ctx_size);
     if (options->command == COMMAND_PLAN) child_add(worker, "--plan-only");
@@ -81,8 +94,11 @@ int daemons_start(struct daemons *daemons, const struct options *options,
         .ioserver_address = choose_address(options, DAEMON_IOSERVER_SOCKET),
         .worker_address = choose_address(options, DAEMON_GPUWORKER_SOCKET),
     };
-    describe_ioserver(daemons, options, model);
-    describe_worker(daemons, options);
+    struct hub_files draft;
+    if (models_resolve(options, options->draft_model.text, &draft, err) < 0) return -1;
+    describe_ioserver(daemons, options, model, &draft);
+    describe_worker(daemons, options, model);
+    hub_files_fini(&draft);
     if (start_one(&daemons->ioserver, error_fd, err) < 0) return -1;
     return start_one(&daemons->worker, error_fd, err);
 }

@@ -10,7 +10,7 @@
 int library_serve(const struct options *options, struct err *err) {
     signals_follow(STDIN_FILENO);
     struct hub_files model;
-    if (models_resolve(options, &model, err) < 0) return -1;
+    if (models_resolve(options, options->model, &model, err) < 0) return -1;
     struct daemons daemons;
     int status = daemons_start(&daemons, options, &model, STDERR_FILENO, err);
     hub_files_fini(&model);

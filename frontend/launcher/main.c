@@ -37,16 +37,18 @@ static int run_with_private_daemons(struct options *options, const struct hub_fi
     return status;
 }
 
+static bool needs_daemons(const struct options *options, const char *model_file) {
+    if (options->command == COMMAND_TOKENIZE || options->command == COMMAND_TEMPLATE) return false;
+    return is_given(options->nvme) || (model_file && !attach_finds(options, model_file));
+}
+
 static int run_frontend_command(struct options *options, struct err *err) {
-    if (!options->model) return frontend_run(options, (struct frontend_target){0}, err);
     struct hub_files model;
-    if (models_resolve(options, &model, err) < 0) return -1;
-    struct frontend_target target = {.model_file = model.paths[0]};
-    bool needs_only_header =
-        options->command == COMMAND_TOKENIZE || options->command == COMMAND_TEMPLATE;
-    bool needs_daemons = !needs_only_header && !attach_finds(options, target.model_file);
-    int status = needs_daemons ? run_with_private_daemons(options, &model, err)
-                               : frontend_run(options, target, err);
+    if (models_resolve(options, options->model, &model, err) < 0) return -1;
+    struct frontend_target target = {.model_file = model.count ? model.paths[0] : NULL};
+    int status = needs_daemons(options, target.model_file)
+                     ? run_with_private_daemons(options, &model, err)
+                     : frontend_run(options, target, err);
     hub_files_fini(&model);
     return status;
 }

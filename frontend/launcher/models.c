@@ -31,10 +31,13 @@ static bool on_progress(void *context, const char *label, uint64_t done_bytes,
     return !signals_stop();
 }
 
-int models_resolve(const struct options *options, struct hub_files *files, struct err *err) {
+int models_resolve(const struct options *options, const char *name, struct hub_files *files,
+                   struct err *err) {
+    *files = (struct hub_files){0};
+    if (!name) return 0;
     struct step step = {0};
     struct hub_options how = {is_given(options->offline), on_progress, &step};
-    int status = hub_resolve(options->model ? options->model : HUB_DEFAULT_MODEL, &how, files, err);
+    int status = hub_resolve(name, &how, files, err);
     progress_end(&step.bar);
     free(step.label);
     return status < 0 && signals_stop() ? outcome_interrupted(err) : status;
@@ -42,7 +45,8 @@ int models_resolve(const struct options *options, struct hub_files *files, struc
 
 int models_pull(const struct options *options, struct err *err) {
     struct hub_files files;
-    if (models_resolve(options, &files, err) < 0) return -1;
+    const char *name = options->model ? options->model : HUB_DEFAULT_MODEL;
+    if (models_resolve(options, name, &files, err) < 0) return -1;
     int status;
     if (is_given(options->json)) {
         status = output_json(json_pack("{s:o}", "path", output_json_text(files.paths[0])), err);

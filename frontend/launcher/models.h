@@ -6,8 +6,9 @@
 #include "frontend/hub/hub.h"
 #include "shared/err.h"
 
-/* Finds or downloads options->model, or the default one, with a progress bar. A signal ends it. */
-int models_resolve(const struct options *options, struct hub_files *files, struct err *err);
+/* Finds or downloads a model, with a progress bar. A signal ends it. A NULL name has no files. */
+int models_resolve(const struct options *options, const char *name, struct hub_files *files,
+                   struct err *err);
 
 int models_pull(const struct options *options, struct err *err);
 int models_list(const struct options *options, struct err *err);

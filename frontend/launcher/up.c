@@ -79,7 +79,7 @@ static int supervise(struct supervisor *up, struct err *err) {
     struct hub_files model = {0};
     /* The first check spares a download that could not be used. */
     int status = attach_check_nothing_up(up->options, err);
-    if (status == 0) status = models_resolve(up->options, &model, err);
+    if (status == 0) status = models_resolve(up->options, up->options->model, &model, err);
     if (status == 0) status = claim_run_dir(up, err);
     if (status == 0) status = serve(up, &model, err);
     hub_files_fini(&model);

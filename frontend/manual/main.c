@@ -112,7 +112,7 @@ static void print_line(const char *line) {
         [GROUP_MODEL] = "@MODEL@\n",         [GROUP_COMMAND] = "@COMMANDS@\n",
         [GROUP_PLACEMENT] = "@PLACEMENT@\n", [GROUP_SAMPLING] = "@SAMPLING@\n",
         [GROUP_OUTPUT] = "@OUTPUT@\n",       [GROUP_HIDDEN] = "@SPELLINGS@\n",
-        [GROUP_INTERNAL] = "@CONNECTION@\n",
+        [GROUP_INTERNAL] = "@CONNECTION@\n", [GROUP_SPECULATION] = "@SPECULATION@\n",
     };
     for (size_t group = 0; group < sizeof markers / sizeof *markers; group++) {
         if (!markers[group] || strcmp(line, markers[group]) != 0) continue;
