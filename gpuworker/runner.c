@@ -53,8 +53,9 @@ static int plan_for(struct runner *r, const struct backend *device, const struct
     bool may_share = machine_has_gpu(&r->machine) && r->settings->cpu_share != 0;
     r->machine.cpu_share = r->settings->cpu_share;
     r->machine.cpu_gb_s = may_share ? backend_cpu_gb_s(r->settings->n_threads) : 0;
-    r->ws = workspace_lay_out(r->model, r->ctx_size, ops);
-    r->plan = machine_plan(&r->machine, r->model, r->ws.size_bytes, r->budgets, err);
+    r->actors[WORK_TARGET].ws = workspace_lay_out(r->actors[WORK_TARGET].model, r->ctx_size, ops);
+    r->plan = machine_plan(&r->machine, r->actors[WORK_TARGET].model,
+                           r->actors[WORK_TARGET].ws.size_bytes, r->budgets, err);
     return r->plan ? 0 : -1;
 }
 
@@ -92,9 +93,12 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
                            const struct model *model, struct err *err) {
     struct runner *r = xcalloc(1, sizeof *r);
     r->settings = settings;
-    r->model = model;
+    r->actors[WORK_TARGET].model = model;
     r->budgets = settings->budgets;
     r->ctx_size = choose_ctx_size(model, settings->ctx_size);
+    r->n_vocab = model->n_vocab;
+    r->kv_tokens = (uint32_t)round_up(r->ctx_size, KERN_PAGE_SLOTS);
+    r->actors[WORK_TARGET].kv = workspace_kv(model, NULL);
     if (open_backend(r, err) < 0) goto fail;
     r->pool.backend = r->backend;
     if (link_init(&r->link, r->backend, io, settings->pin_limit_bytes, err) == 0 &&
@@ -107,10 +111,10 @@ fail:
 
 void runner_unload(struct runner *r) {
     if (r->weights) weights_rewind(r->weights);
-    pass_free(r->pass);
+    pass_free(r->actors[WORK_TARGET].pass);
     share_free(r->share);
     weights_free(r->weights);
-    r->pass = NULL;
+    r->actors[WORK_TARGET].pass = NULL;
     r->share = NULL;
     r->weights = NULL;
 }
@@ -127,7 +131,8 @@ void runner_close(struct runner *r) {
 static int apply(struct runner *r, const struct plan *plan, const struct progress *progress,
                  struct err *err) {
     uint64_t start_ns = now_ns();
-    r->pool.limit_bytes = round_up(r->ws.size_bytes, r->backend->page_bytes) + plan->device_bytes;
+    r->pool.limit_bytes =
+        round_up(r->actors[WORK_TARGET].ws.size_bytes, r->backend->page_bytes) + plan->device_bytes;
     if (weights_apply(r->weights, plan, progress, err) < 0) return -1;
     log_debug("placed the weights in %.2f s: %s on %s, %s streamed from RAM, %s from storage",
               (double)(now_ns() - start_ns) * 1e-9,
@@ -140,16 +145,19 @@ static int apply(struct runner *r, const struct plan *plan, const struct progres
 
 int runner_load(struct runner *r, const struct progress *progress, struct err *err) {
     const struct settings *settings = r->settings;
-    r->weights = weights_new(r->model, &r->pool, &r->link, err);
+    r->weights = weights_new(r->actors[WORK_TARGET].model, &r->pool, &r->link, err);
     if (!r->weights) goto fail;
     /* Where the CPU stands for the device too, a share gains nothing and has to be asked for. */
     if (r->machine.cpu_gb_s > 0 || settings->cpu_share > 0) {
-        r->share = share_new(r->model, r->backend, settings->cpu_share, settings->n_threads, err);
+        r->share = share_new(r->actors[WORK_TARGET].model, r->backend, settings->cpu_share,
+                             settings->n_threads, err);
         if (!r->share) goto fail;
     }
-    r->pool.limit_bytes = round_up(r->ws.size_bytes, r->backend->page_bytes);
-    r->pass = pass_new(r->model, &r->ws, &r->pool, r->weights, r->share, err);
-    if (r->pass && apply(r, r->plan, progress, err) == 0) return 0;
+    r->pool.limit_bytes = round_up(r->actors[WORK_TARGET].ws.size_bytes, r->backend->page_bytes);
+    r->actors[WORK_TARGET].pass =
+        pass_new(r->actors[WORK_TARGET].model, &r->actors[WORK_TARGET].ws,
+                 &r->actors[WORK_TARGET].kv, &r->pool, r->weights, r->share, err);
+    if (r->actors[WORK_TARGET].pass && apply(r, r->plan, progress, err) == 0) return 0;
 fail:
     runner_unload(r);
     return -1;
@@ -159,7 +167,8 @@ int runner_replan(struct runner *r, struct budgets budgets, const struct progres
                   bool *is_broken, struct err *err) {
     if (budgets.vram_bytes == WORK_SIZE_AUTO) budgets.vram_bytes = r->budgets.vram_bytes;
     if (budgets.ram_bytes == WORK_SIZE_AUTO) budgets.ram_bytes = r->budgets.ram_bytes;
-    struct plan *plan = machine_plan(&r->machine, r->model, r->ws.size_bytes, budgets, err);
+    struct plan *plan = machine_plan(&r->machine, r->actors[WORK_TARGET].model,
+                                     r->actors[WORK_TARGET].ws.size_bytes, budgets, err);
     if (!plan) return -1;
     if (r->weights && apply(r, plan, progress, err) < 0) {
         struct err again;
@@ -173,16 +182,28 @@ int runner_replan(struct runner *r, struct budgets budgets, const struct progres
     return 0;
 }
 
+int runner_resize_kv(struct runner *r, enum work_role role, uint64_t size_bytes, bool *is_broken,
+                     struct err *err) {
+    (void)r, (void)role, (void)size_bytes, (void)is_broken, (void)err;
+    return 0;
+}
+
+struct runner_kv_room runner_kv_room(const struct runner *r, enum work_role role) {
+    return (struct runner_kv_room){r->actors[role].ws.kv_bytes, 0,
+                                   machine_is_one_memory(&r->machine, r->budgets)};
+}
+
 void runner_describe(const struct runner *r, struct work_model *out) {
-    const struct model *m = r->model;
+    const struct model *m = r->actors[WORK_TARGET].model;
     const struct plan *plan = r->plan;
     out->n_vocab = m->n_vocab;
     out->n_layers = m->n_layers;
     out->ctx_size = r->ctx_size;
+    out->kv_tokens = r->kv_tokens;
     out->train_ctx_size = m->train_ctx_size;
     out->vram_total_bytes = plan->vram_total_bytes;
     out->ram_total_bytes = plan->ram_total_bytes;
-    out->kv_bytes = r->ws.kv_bytes;
+    out->kv_bytes = r->actors[WORK_TARGET].ws.kv_bytes;
     out->staging_bytes = plan->staging_bytes;
     out->expected_decode_tok_s = 1 / plan->pass_s;
     snprintf(out->backend, sizeof out->backend, "%s",

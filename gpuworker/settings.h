@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "shared/err.h"
+#include "shared/ipc/work_proto.h"
 #include "shared/log.h"
 
 struct budgets { /* each may be WORK_SIZE_AUTO */
@@ -14,6 +15,7 @@ struct budgets { /* each may be WORK_SIZE_AUTO */
 
 struct settings {
     char *address, *ioserver_address;
+    const char *group; /* whose members may attach too, or NULL */
     int launcher_fd;
     enum log_level log_level;
 
@@ -24,6 +26,13 @@ struct settings {
     double cpu_share;  /* of the RAM tier; negative: automatic */
     uint32_t ctx_size; /* 0: automatic */
     bool plan_only;
+
+    enum work_kv_type kv_type;
+    uint32_t kv_size;         /* the most in a KV cache, over all sequences; 0: what memory holds */
+    uint64_t cache_ram_bytes; /* for idle prefixes; may be WORK_SIZE_AUTO */
+    enum work_draft draft;
+    unsigned draft_source; /* the first of a draft model's, among the ioserver's sources */
+    double skip_threshold; /* 0: no layer is skipped */
 };
 
 /* Returns 0, or 1 if it has printed the help or the version, or -1. Call settings_fini in any case.

@@ -112,7 +112,7 @@ static int read_rope(struct model *m, const struct gguf *meta, struct err *err) 
 
 static int read_shape(struct model *m, const struct gguf *meta, struct err *err) {
     m->norm_eps = NAN;
-    if (get_count(meta, KEY("block_count"), MODEL_MAX_LAYERS, &m->n_layers, err) < 0 ||
+    if (get_count(meta, KEY("block_count"), WORK_MAX_LAYERS, &m->n_layers, err) < 0 ||
         get_count(meta, KEY("context_length"), UINT32_MAX, &m->train_ctx_size, err) < 0 ||
         get_count(meta, KEY("embedding_length"), KERN_MAX_COLS, &m->n_embd, err) < 0 ||
         get_count(meta, KEY("feed_forward_length"), KERN_MAX_COLS, &m->n_ffn, err) < 0 ||

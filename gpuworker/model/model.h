@@ -10,8 +10,6 @@
 #include "kernels/kernels.h"
 #include "shared/err.h"
 
-enum { MODEL_MAX_LAYERS = 1024 };
-
 /* The matrices of one matmul, which are placed and moved together. */
 struct unit {
     uint32_t layer; /* n_layers for the output matrix */

@@ -12,6 +12,7 @@
 struct batch_part {
     struct sequence *seq;
     uint32_t n_nodes, first_kept;
+    const struct work_step *step; /* optional: the logits that will be asked for afterwards */
 };
 
 struct batch {

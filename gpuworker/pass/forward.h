@@ -14,6 +14,7 @@ struct forward {
     struct schedule *schedule;
     const struct weights *weights;
     const struct share *share; /* needed if the weights have units on the CPU */
+    struct kern_kv *kv;
 };
 
 /* Schedules the layers, which turn the uploaded embeddings into hidden states in place.

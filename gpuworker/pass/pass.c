@@ -22,6 +22,7 @@ struct pass {
     uint8_t *input; /* the host's side of the workspace's input and logits */
     void *logits;
     int32_t *tokens;
+    void *own_kv;
     double rope_turns[KERN_MAX_HEAD_SIZE / 2];
 };
 
@@ -73,16 +74,18 @@ static int load_norms(struct pass *p, struct err *err) {
     return result;
 }
 
-struct pass *pass_new(const struct model *model, const struct workspace *ws, struct pool *pool,
-                      struct weights *weights, const struct share *share, struct err *err) {
+struct pass *pass_new(const struct model *model, const struct workspace *ws, struct kern_kv *kv,
+                      struct pool *pool, struct weights *weights, const struct share *share,
+                      struct err *err) {
     struct backend *b = pool->backend;
     struct pass *p = xcalloc(1, sizeof *p);
     p->backend = b;
     p->pool = pool;
     p->weights = weights;
     if (pool_alloc(pool, &p->block, ws->size_bytes, err) < 0) goto fail;
-    p->forward =
-        (struct forward){model, ws, p->block.data, schedule_new(model, weights, b), weights, share};
+    p->forward = (struct forward){
+        model, ws, p->block.data, schedule_new(model, weights, b), weights, share, kv};
+    if (!kv->data) kv->data = p->own_kv = p->block.data + ws->kv_at;
     p->tokens = xcalloc(ws->n_tokens, sizeof *p->tokens);
     p->input = b->ops->host_alloc(b, ws->input_bytes, err);
     if (!p->input) goto fail;
@@ -98,6 +101,7 @@ void pass_free(struct pass *p) {
     if (p->logits) p->backend->ops->host_free(p->backend, p->logits);
     if (p->input) p->backend->ops->host_free(p->backend, p->input);
     free(p->tokens);
+    if (p->own_kv && p->forward.kv->data == p->own_kv) p->forward.kv->data = NULL;
     schedule_free(p->forward.schedule);
     pool_release(p->pool, &p->block);
     free(p);
@@ -190,9 +194,7 @@ int pass_commit(struct pass *p, struct sequence *seq, int32_t node, struct err *
         cells[i] =
             seq->pages[cells[i] / KERN_PAGE_SLOTS] * KERN_PAGE_SLOTS + cells[i] % KERN_PAGE_SLOTS;
 
-    struct kern_kv_move move = {
-        workspace_kv(p->forward.model, p->block.data + p->forward.ws->kv_at), n_moves,
-        (const uint32_t *)device_input(p)};
+    struct kern_kv_move move = {*p->forward.kv, n_moves, (const uint32_t *)device_input(p)};
     if (upload_input(p, sizeof *cells * 2 * n_moves, err) < 0 ||
         p->backend->ops->kv_move(p->backend, &move, err) < 0)
         return -1;

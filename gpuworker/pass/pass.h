@@ -12,8 +12,9 @@ struct pass;
 
 /* Takes the workspace from the pool, and loads the norms into it and into `share`, which may be
  * NULL. */
-struct pass *pass_new(const struct model *model, const struct workspace *ws, struct pool *pool,
-                      struct weights *weights, const struct share *share, struct err *err);
+struct pass *pass_new(const struct model *model, const struct workspace *ws, struct kern_kv *kv,
+                      struct pool *pool, struct weights *weights, const struct share *share,
+                      struct err *err);
 void pass_free(struct pass *pass);
 
 /* Evaluates at most ws->n_tokens nodes, whose sequences have their pages. If `progress` cancels it,

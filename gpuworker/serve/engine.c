@@ -85,7 +85,7 @@ static int unload(struct engine *e, struct scheduler *s, struct err *err) {
 
 /* Returns 1 if the job is for the scheduler, and otherwise does it. */
 static int attend(struct engine *e, struct scheduler *s, struct job *job, struct err *err) {
-    uint32_t kind = job->request.kind;
+    uint32_t kind = job->request.kind, role = job->request.open.model;
     if (e->is_broken) return err_adopt(err, &e->failure);
     if (e->settings->plan_only)
         return err_set(err, ENOTSUP, "this worker was started with --plan-only");
@@ -93,6 +93,8 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
     if (kind == WORK_REPLAN) return replan(e, job, err);
     if (kind == WORK_STEP || kind == WORK_CLOSE || kind == JOB_RELEASE) return 1;
 
+    if (kind == WORK_OPEN && (role >= WORK_N_ROLES || !e->runner->actors[role].model))
+        return err_set(err, ENOTSUP, "this worker has no draft: see --draft-model and --self-spec");
     if (load(e, err) < 0) return -1;
     if (kind == WORK_MEASURE) return weights_measure(e->runner->weights, &job->reply.ceilings, err);
     return kind == WORK_OPEN;

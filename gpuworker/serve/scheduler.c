@@ -10,7 +10,8 @@
 #define FOREGROUND_GRACE_NS UINT64_C(50000000)
 
 void scheduler_init(struct scheduler *s, struct runner *runner) {
-    *s = (struct scheduler){.runner = runner, .cache = cache_new(runner->ws.n_kv_pages)};
+    *s = (struct scheduler){.runner = runner,
+                            .cache = cache_new(runner->kv_tokens / KERN_PAGE_SLOTS)};
 }
 
 void scheduler_fini(struct scheduler *s) {
@@ -21,7 +22,7 @@ int scheduler_clear(struct scheduler *s, struct err *err) {
     uint32_t n_open = cache_n_open(s->cache);
     if (n_open) return err_set(err, EBUSY, "%u sequences are open", n_open);
     cache_free(s->cache);
-    s->cache = cache_new(s->runner->ws.n_kv_pages);
+    s->cache = cache_new(s->runner->kv_tokens / KERN_PAGE_SLOTS);
     return 0;
 }
 
@@ -51,12 +52,12 @@ static struct sequence *find_idle(struct scheduler *s, const struct job *job, ui
 /* For a step whose nodes are all evaluated. */
 static int answer(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_step *step = &job->request.step;
-    size_t row_bytes = job_row_bytes(step, s->runner->model->n_vocab);
+    size_t row_bytes = job_row_bytes(step, s->runner->n_vocab);
     for (uint32_t first = 0; first < step->n_rows; first += WORKSPACE_LOGIT_ROWS) {
         uint32_t count = (uint32_t)min_u64(step->n_rows - first, WORKSPACE_LOGIT_ROWS);
         struct pass_rows wanted = {job->seq, job->rows + first, count, step->n_top,
                                    step->want_log_sum};
-        const uint8_t *rows = pass_logits(s->runner->pass, &wanted, err);
+        const uint8_t *rows = pass_logits(s->runner->actors[WORK_TARGET].pass, &wanted, err);
         if (!rows) return break_down(s, job, err);
         for (uint32_t i = 0; step->n_top && i < count; i++) {
             if (((const struct work_top *)(rows + i * row_bytes))->best[0].token >= 0) continue;
@@ -86,7 +87,7 @@ static void drop_evicted(struct scheduler *s) {
 
 static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_step *step = &job->request.step;
-    struct sequence_limits limits = {s->runner->ctx_size, s->runner->model->n_vocab};
+    struct sequence_limits limits = {s->runner->ctx_size, s->runner->n_vocab};
     uint32_t n_slots;
     job->seq = find_idle(s, job, step->sequence, err);
     if (job->seq && job->seq->is_evicted) return refuse_evicted(s, job);
@@ -95,7 +96,7 @@ static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
         return refuse(s, job, err);
 
     if (step->commit != WORK_NO_COMMIT &&
-        pass_commit(s->runner->pass, job->seq, step->commit, err) < 0)
+        pass_commit(s->runner->actors[WORK_TARGET].pass, job->seq, step->commit, err) < 0)
         return break_down(s, job, err);
     if (cache_resize(s->cache, job->seq, n_slots, err) < 0) return refuse(s, job, err);
     drop_evicted(s);
@@ -166,8 +167,9 @@ static uint32_t share_out(struct company *c, uint32_t n_tokens) {
         const struct job *job = c->jobs[i];
         uint32_t n_more = (uint32_t)min_u64(n_unevaluated(job) - 1, n_spare);
         n_spare -= n_more;
-        c->parts[i] = (struct batch_part){job->seq, 1 + n_more,
-                                          job->seq->n_pending - job->request.step.n_keep};
+        c->parts[i] =
+            (struct batch_part){job->seq, 1 + n_more,
+                                job->seq->n_pending - job->request.step.n_keep, &job->request.step};
     }
     return n_tokens - n_spare;
 }
@@ -200,10 +202,10 @@ static int move_on(struct scheduler *s, struct job *job, struct err *err) {
 int scheduler_run_pass(struct scheduler *s, struct err *err) {
     struct company c;
     gather(s, &c);
-    uint32_t n_nodes = share_out(&c, s->runner->ws.n_tokens);
+    uint32_t n_nodes = share_out(&c, s->runner->actors[WORK_TARGET].ws.n_tokens);
     uint64_t start_ns = now_ns();
     struct progress progress = {is_pass_wanted, &c};
-    if (pass_eval(s->runner->pass, c.parts, c.count, &progress, err) == 0) {
+    if (pass_eval(s->runner->actors[WORK_TARGET].pass, c.parts, c.count, &progress, err) == 0) {
         s->n_passes++;
         s->n_nodes += n_nodes;
     } else if (err->code != ECANCELED) {

@@ -9,16 +9,18 @@
 #ifndef NTX_SHARED_IPC_WORK_PROTO_H
 #define NTX_SHARED_IPC_WORK_PROTO_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "shared/err.h"
 #include "shared/ipc/channel.h"
 
 enum {
-    WORK_VERSION = 1,
+    WORK_VERSION = 2,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
+    WORK_MAX_LAYERS = 1024,
     WORK_MAX_IN_FLIGHT = 64,    /* requests of one frontend; of one sequence, only one */
     WORK_MAX_TREE_NODES = 1024, /* pending nodes of a tree that is not a chain */
     WORK_MAX_TOP = 1024,        /* candidates in a row; ask for the whole row beyond that */
@@ -35,7 +37,7 @@ enum work_request_kind {
     WORK_STATS,        /* -> stats */
     WORK_CANCEL,       /* cancel: that request fails with ECANCELED, unless it is done first */
     /* Answered once the weights are loaded; WORK_PROGRESS counts bytes until then. */
-    WORK_AWAIT,
+    WORK_AWAIT,   /* -> model, which only now says what is skipped */
     WORK_OPEN,    /* open -> opened */
     WORK_CLOSE,   /* close; the tokens, with any pending chain, stay cached for this user */
     WORK_STEP,    /* step; WORK_PROGRESS counts nodes */
@@ -45,6 +47,19 @@ enum work_request_kind {
      * The next request that needs them loads them again, and fails alone if it cannot. */
     WORK_UNLOAD,
 };
+
+/* What a sequence runs on. The two have the same context size, take the same tokens, and give rows
+ * of the same n_vocab; each has its own KV cache. A draft that has no open sequence soon leaves
+ * VRAM to the target, and opening one brings it back. */
+enum work_role { WORK_TARGET, WORK_DRAFT, WORK_N_ROLES };
+
+enum work_draft {
+    WORK_DRAFT_NONE,  /* opening a draft sequence fails with ENOTSUP */
+    WORK_DRAFT_MODEL, /* a second model */
+    WORK_DRAFT_SELF,  /* those of the target's layers that are in VRAM */
+};
+
+enum work_kv_type { WORK_KV_F16, WORK_KV_Q8_0 };
 
 enum {
     WORK_ROOT = -1,      /* as a parent: the last committed token. As a commit: keep no node */
@@ -91,6 +106,7 @@ struct work_request {
             /* Its steps yield to others. If another sequence needs its pages it loses them, and its
              * steps fail with ENOSPC from then on: close it, and open it again later. */
             uint32_t is_background;
+            uint32_t model; /* enum work_role */
         } open;
         struct {
             uint32_t sequence;
@@ -118,14 +134,28 @@ struct work_model {
     uint64_t kv_bytes, staging_bytes;
     double expected_decode_tok_s; /* a projection from nominal bandwidths */
     char backend[16], device[80], io_method[16], source_name[256];
+
+    uint64_t kv_tokens; /* the most that all sequences together can hold */
+    uint32_t kv_type;   /* enum work_kv_type */
+    uint32_t draft;     /* enum work_draft */
+    uint32_t n_draft_layers, n_skipped_layers;
+    uint64_t draft_bytes; /* the weights that a pass of the draft reads, all of them in VRAM */
+    uint8_t skipped_layers[WORK_MAX_LAYERS / 8]; /* see work_is_skipped */
 };
+
+static inline bool work_is_skipped(const struct work_model *model, uint32_t layer) {
+    return model->skipped_layers[layer / 8] >> layer % 8 & 1;
+}
 
 struct work_stats {
     int32_t worker_pid, ioserver_pid;
     uint32_t worker_uid, ioserver_uid;
     uint32_t is_loaded, n_sequences;
-    uint64_t passes, pass_ns, nodes; /* totals since the start */
+    uint64_t passes, pass_ns, nodes; /* the target's, since the start */
     uint64_t h2d_bytes, read_bytes;  /* weights copied to the device, and read by the ioserver */
+    uint64_t draft_passes, draft_pass_ns, draft_nodes;
+    uint64_t kv_bytes, cache_ram_bytes; /* now: KV caches on the device, and what they spilled */
+    uint64_t kv_used_tokens, kv_idle_tokens; /* the target's on the device: open, and closed */
 };
 
 struct work_ceilings { /* 0 where this set-up has no such path */
@@ -145,6 +175,10 @@ struct work_reply {
             uint32_t sequence;
             uint32_t n_cached; /* committed already; at most n_tokens - 1 */
         } opened;
+        struct { /* the step's last pass, with its logits; all 0 for a step without nodes */
+            uint64_t pass_ns;
+            uint32_t n_pass_nodes, n_pass_steps;
+        } stepped;
         struct work_model model;
         struct work_stats stats;
         struct work_ceilings ceilings;

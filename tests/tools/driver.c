@@ -58,9 +58,19 @@ static int do_describe(struct exchange *x, struct err *err) {
     PUT_FIELD(x, model, ram_total_bytes);
     PUT_FIELD(x, model, kv_bytes);
     PUT_FIELD(x, model, staging_bytes);
+    PUT_FIELD(x, model, kv_tokens);
+    PUT_FIELD(x, model, kv_type);
+    PUT_FIELD(x, model, draft);
+    PUT_FIELD(x, model, n_draft_layers);
+    PUT_FIELD(x, model, draft_bytes);
     json_object_set_new(x->answer, "backend", json_string(model->backend));
     json_object_set_new(x->answer, "device", json_string(model->device));
     json_object_set_new(x->answer, "io_method", json_string(model->io_method));
+
+    json_t *skipped = json_array();
+    for (uint32_t layer = 0; layer < model->n_layers; layer++)
+        if (work_is_skipped(model, layer)) json_array_append_new(skipped, json_integer(layer));
+    json_object_set_new(x->answer, "skipped_layers", skipped);
 
     json_t *tiers = json_object();
     put(tiers, "vram", model->weight_bytes[WORK_TIER_VRAM]);
@@ -82,6 +92,11 @@ static int do_stats(struct exchange *x, struct err *err) {
     PUT_FIELD(x, &stats, nodes);
     PUT_FIELD(x, &stats, h2d_bytes);
     PUT_FIELD(x, &stats, read_bytes);
+    PUT_FIELD(x, &stats, draft_passes);
+    PUT_FIELD(x, &stats, kv_bytes);
+    PUT_FIELD(x, &stats, kv_used_tokens);
+    PUT_FIELD(x, &stats, kv_idle_tokens);
+    PUT_FIELD(x, &stats, cache_ram_bytes);
     return 0;
 }
 
