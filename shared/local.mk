@@ -6,3 +6,4 @@ shared_libshared_a_SOURCES = \
 
 include shared/ipc/local.mk
 include shared/model/local.mk
+include shared/trace/local.mk

@@ -1,0 +1,202 @@
+#include "shared/trace/journal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "shared/ipc/shm.h"
+#include "shared/util.h"
+
+enum { JOURNAL_VERSION = 1, SPAN_WORDS = sizeof(struct trace_span) / sizeof(uint64_t) };
+
+struct journal_memory {
+    uint64_t version;
+    /* Twice the busy time. While busy: twice (that less the time when it began), plus one. */
+    _Atomic uint64_t busy;
+    _Atomic uint64_t counters[JOURNAL_N_COUNTERS];
+    _Atomic uint64_t n_spans;
+    _Atomic int32_t peers[JOURNAL_PEERS]; /* 0 in a free place */
+    _Atomic uint64_t spans[JOURNAL_SPANS][SPAN_WORDS];
+};
+
+_Static_assert(sizeof(struct journal_memory) == 1049680,
+               "a change of layout needs a new JOURNAL_VERSION");
+
+/* Not every kernel can keep a reader from writing, so the memory is never read back. */
+static struct {
+    struct journal_memory *memory;
+    int fd;
+    uint64_t n_begun, busy_ns, n_spans;
+    uint64_t counters[JOURNAL_N_COUNTERS];
+    int32_t peers[JOURNAL_PEERS];
+    atomic_int n_wishes;
+} own;
+
+int journal_open(struct err *err) {
+    struct journal_memory *memory = NULL;
+    int fd = shm_create("ntx-journal", sizeof *memory, err);
+    if (fd < 0) return -1;
+    memory = shm_map(fd, sizeof *memory, PROT_READ | PROT_WRITE, err);
+    if (!memory || shm_seal_read_only(fd, err) < 0) {
+        if (memory) munmap(memory, sizeof *memory);
+        close(fd);
+        return -1;
+    }
+    memset(memory, 0, sizeof *memory); /* takes its page faults now */
+    memory->version = JOURNAL_VERSION;
+    own.memory = memory;
+    own.fd = fd;
+    return 0;
+}
+
+int journal_fd(void) {
+    return own.memory ? own.fd : -1;
+}
+
+uint64_t journal_begin(void) {
+    if (!own.memory) return 0;
+    uint64_t now = now_ns();
+    if (own.n_begun++ == 0) {
+        own.busy_ns -= now;
+        atomic_store_explicit(&own.memory->busy, 2 * own.busy_ns + 1, memory_order_relaxed);
+    }
+    return now;
+}
+
+void journal_end(enum trace_kind kind, uint64_t start_ns, uint64_t amount) {
+    if (!own.memory || !start_ns) return;
+    uint64_t now = now_ns();
+    if (--own.n_begun == 0) {
+        own.busy_ns += now;
+        atomic_store_explicit(&own.memory->busy, 2 * own.busy_ns, memory_order_relaxed);
+    }
+    if (kind == TRACE_READ) journal_count(JOURNAL_READ_BYTES, amount);
+    journal_add((struct trace_span){start_ns, now, amount, trace_kinds[kind].usual_track, kind, 0});
+}
+
+void journal_add(struct trace_span span) {
+    if (!own.memory) return;
+    uint64_t words[SPAN_WORDS];
+    memcpy(words, &span, sizeof span);
+    /* Release, for the acquires in journal_read_span. A reader that sees one of these words also
+     * sees the count that made its place free, and one that sees the new count sees every word. */
+    for (size_t i = 0; i < SPAN_WORDS; i++)
+        atomic_store_explicit(&own.memory->spans[own.n_spans % JOURNAL_SPANS][i], words[i],
+                              memory_order_release);
+    atomic_store_explicit(&own.memory->n_spans, ++own.n_spans, memory_order_release);
+}
+
+void journal_count(enum journal_counter counter, uint64_t amount) {
+    if (!own.memory) return;
+    own.counters[counter] += amount;
+    atomic_store_explicit(&own.memory->counters[counter], own.counters[counter],
+                          memory_order_relaxed);
+}
+
+static void replace_peer(int32_t old_pid, int32_t new_pid) {
+    for (size_t i = 0; own.memory && i < JOURNAL_PEERS; i++) {
+        if (own.peers[i] != old_pid) continue;
+        own.peers[i] = new_pid;
+        atomic_store_explicit(&own.memory->peers[i], new_pid, memory_order_relaxed);
+        return;
+    }
+}
+
+void journal_peer_joined(int32_t pid) {
+    replace_peer(0, pid);
+}
+
+void journal_peer_left(int32_t pid) {
+    replace_peer(pid, 0);
+}
+
+void journal_want_detail(bool is_wanted) {
+    atomic_fetch_add_explicit(&own.n_wishes, is_wanted ? 1 : -1, memory_order_relaxed);
+}
+
+bool journal_is_detail_wanted(void) {
+    return atomic_load_explicit(&own.n_wishes, memory_order_relaxed) > 0;
+}
+
+/* Reading */
+
+struct journal_reader {
+    struct journal_memory *memory;
+    uint64_t next;
+};
+
+static uint64_t count_spans(const struct journal_reader *reader) {
+    return atomic_load_explicit(&reader->memory->n_spans, memory_order_acquire);
+}
+
+struct journal_reader *journal_reader_open(int fd, struct err *err) {
+    /* Without the seal its owner could cut it while we read. */
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK)) {
+        err_format(err, EPROTO, "its journal is missing or not sealed");
+        return NULL;
+    }
+    struct journal_memory *memory = shm_map(fd, sizeof *memory, PROT_READ, err);
+    if (!memory) return NULL;
+    struct journal_reader *reader = xcalloc(1, sizeof *reader);
+    reader->memory = memory;
+    reader->next = count_spans(reader);
+    if (memory->version == JOURNAL_VERSION) return reader;
+    err_format(err, EPROTO, "its journal is that of another version of ntx");
+    journal_reader_close(reader);
+    return NULL;
+}
+
+void journal_reader_close(struct journal_reader *reader) {
+    if (!reader) return;
+    munmap(reader->memory, sizeof *reader->memory);
+    free(reader);
+}
+
+struct journal_totals journal_read_totals(const struct journal_reader *reader) {
+    uint64_t busy = atomic_load_explicit(&reader->memory->busy, memory_order_relaxed);
+    struct journal_totals totals = {.busy_ns = (busy % 2 ? busy + 2 * now_ns() : busy) / 2};
+    for (size_t i = 0; i < JOURNAL_N_COUNTERS; i++)
+        totals.counters[i] =
+            atomic_load_explicit(&reader->memory->counters[i], memory_order_relaxed);
+    return totals;
+}
+
+size_t journal_read_peers(const struct journal_reader *reader, int32_t pids[JOURNAL_PEERS]) {
+    size_t count = 0;
+    for (size_t i = 0; i < JOURNAL_PEERS; i++) {
+        int32_t pid = atomic_load_explicit(&reader->memory->peers[i], memory_order_relaxed);
+        size_t seen_at = 0;
+        while (seen_at < count && pids[seen_at] != pid) seen_at++;
+        if (pid > 0 && seen_at == count) pids[count++] = pid;
+    }
+    return count;
+}
+
+static bool makes_sense(const struct trace_span *span) {
+    return span->track < TRACE_N_TRACKS && span->kind < TRACE_N_KINDS &&
+           span->start_ns <= span->end_ns;
+}
+
+bool journal_read_span(struct journal_reader *reader, struct trace_span *span, uint64_t *n_lost) {
+    for (int n_tries = 0; n_tries < JOURNAL_SPANS && reader->next < count_spans(reader);
+         n_tries++) {
+        uint64_t words[SPAN_WORDS];
+        for (size_t i = 0; i < SPAN_WORDS; i++)
+            words[i] = atomic_load_explicit(&reader->memory->spans[reader->next % JOURNAL_SPANS][i],
+                                            memory_order_acquire);
+        memcpy(span, words, sizeof *span);
+
+        /* The writer may be at the place after its count, which is that of the oldest span. */
+        uint64_t n_overwritten = sub_or_zero(count_spans(reader) - reader->next, JOURNAL_SPANS - 1);
+        uint64_t n_passed = max_u64(n_overwritten, 1);
+        reader->next += n_passed;
+        if (n_overwritten == 0 && makes_sense(span)) return true;
+        *n_lost += n_passed;
+    }
+    return false;
+}
