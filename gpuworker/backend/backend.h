@@ -56,6 +56,9 @@ struct backend_ops {
     int (*download)(struct backend *b, void *host, const void *device, size_t size,
                     struct err *err);
 
+    /* The same, between ranges of device memory that do not overlap. */
+    int (*move)(struct backend *b, void *to, const void *from, size_t size, struct err *err);
+
     /* An event stands for what its stream had been given at the latest record; a new one is done.
      * `wait` holds back the stream's later work, `query` returns 1 when done, and `sync` blocks. */
     struct backend_event *(*event_new)(struct backend *b, struct err *err);

@@ -187,6 +187,7 @@ const struct backend_ops backend_cpu_ops = {
     .copy = cpu_copy,
     .upload = cpu_transfer,
     .download = cpu_transfer,
+    .move = cpu_transfer,
     .event_new = cpu_event_new,
     .event_free = cpu_event_free,
     .record = cpu_record,

@@ -155,7 +155,7 @@ static int cuda_copy(struct backend *b, void *device, const void *host, size_t s
     return 0;
 }
 
-/* Both upload and download: mapped host memory has the same address on the device. */
+/* Upload, download and move: mapped host memory has the same address on the device. */
 static int cuda_transfer(struct backend *b, void *to, const void *from, size_t size,
                          struct err *err) {
     return kern_cuda_copy(&cuda_of(b)->kernels, to, from, size, err);
@@ -249,6 +249,7 @@ const struct backend_ops backend_cuda_ops = {
     .copy = cuda_copy,
     .upload = cuda_transfer,
     .download = cuda_transfer,
+    .move = cuda_transfer,
     .event_new = cuda_event_new,
     .event_free = cuda_event_free,
     .record = cuda_record,

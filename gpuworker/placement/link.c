@@ -65,6 +65,10 @@ int link_copy(struct link *link, void *device, const void *host, size_t size, st
     return link->backend->ops->copy(link->backend, device, host, size, err);
 }
 
+int link_sync(struct link *link, struct backend_event *event, struct err *err) {
+    return link->backend->ops->sync(link->backend, event, err);
+}
+
 int link_drain(struct link *link, struct err *err) {
     struct backend *b = link->backend;
     for (enum backend_stream stream = BACKEND_COMPUTE; stream <= BACKEND_COPY; stream++)

@@ -44,6 +44,9 @@ void link_region_free(struct link *link, struct link_region *region);
 
 int link_copy(struct link *link, void *device, const void *host, size_t size, struct err *err);
 
+/* Blocks until `event` is done, which must be the last thing that the compute stream was given. */
+int link_sync(struct link *link, struct backend_event *event, struct err *err);
+
 /* Blocks until both streams are idle. */
 int link_drain(struct link *link, struct err *err);
 
