@@ -27,6 +27,7 @@ include frontend/text/local.mk
 include frontend/hub/local.mk
 include frontend/local.mk
 include frontend/manual/local.mk
+include scripts/local.mk
 
 if HAVE_CMOCKA
 include tests/kernels/local.mk
@@ -40,6 +41,7 @@ include tests/grammar/local.mk
 include tests/generate/local.mk
 include tests/libntx/local.mk
 include tests/tools/local.mk
+include tests/vfio/local.mk
 endif
 
 include tests/package/local.mk
