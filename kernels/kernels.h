@@ -20,7 +20,10 @@ enum {
     KERN_MAX_TOP = 1024,
     KERN_MAX_HEAD_SIZE = 256, /* and even */
     KERN_PAGE_SLOTS = 64,     /* tokens in a page of the KV cache */
+    KERN_KV_BLOCK = 32,       /* values that share a scale in a Q8_0 cache */
 };
+
+#define KERN_KV_Q8_MAX (127 * 512.0f) /* so that no scale * q rounds to infinity */
 
 /* The largest operations of a model, from which a back end sizes its scratch memory. */
 struct kern_limits {
@@ -55,20 +58,32 @@ struct kern_matmul {
     void *scratch;
 };
 
-/* The paged KV cache holds halves as [page][layer][key, value][kv head][slot][row], so it grows at
- * its end. A row is head_size rounded up to 8, filled with zeros. Values saturate at HALF_MAX.
- * Slots that were never stored hold anything, NaNs too. */
+/* The paged KV cache is planes, as [page][layer][key, value][kv head], so it grows at its end. A
+ * plane has a row for each slot, filled up with zeros. Slots that were never stored hold anything,
+ * NaNs too.
+ *
+ * In F16 a plane is halves[slot][row], which saturate at HALF_MAX. In Q8_0 it is int8_t
+ * q[slot][row] and then halves scale[slot][block], apart so that rows stay aligned. A value
+ * saturates at KERN_KV_Q8_MAX, and counts as scale * q rounded to a half. */
 struct kern_kv {
     void *data;
     uint32_t n_layers, n_kv_heads, head_size;
+    enum quant_type type; /* QUANT_F16 or QUANT_Q8_0 */
 };
 
-static inline uint32_t kern_kv_row_halves(const struct kern_kv *kv) {
-    return (kv->head_size + 7) / 8 * 8;
+static inline uint32_t kern_kv_row_size(const struct kern_kv *kv) { /* in values */
+    uint32_t step = kv->type == QUANT_Q8_0 ? KERN_KV_BLOCK : 8;
+    return (kv->head_size + step - 1) / step * step;
+}
+
+static inline size_t kern_kv_plane_bytes(const struct kern_kv *kv) {
+    size_t count = (size_t)KERN_PAGE_SLOTS * kern_kv_row_size(kv);
+    return kv->type == QUANT_Q8_0 ? count + count / KERN_KV_BLOCK * sizeof(uint16_t)
+                                  : count * sizeof(uint16_t);
 }
 
 static inline size_t kern_kv_layer_bytes(const struct kern_kv *kv) { /* within one page */
-    return (size_t)2 * kv->n_kv_heads * KERN_PAGE_SLOTS * kern_kv_row_halves(kv) * sizeof(uint16_t);
+    return kern_kv_plane_bytes(kv) * 2 * kv->n_kv_heads;
 }
 
 static inline size_t kern_kv_page_bytes(const struct kern_kv *kv) {

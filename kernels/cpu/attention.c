@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "kernels/cpu/ops.h"
+#include "shared/model/half.h"
 #include "shared/util.h"
 
 enum side { KEYS, VALUES };
@@ -24,20 +25,59 @@ struct queries {
     uint32_t first_token, n_tokens, first_head, n_heads, kv_head;
     struct softmax softmax[ISA_TOKENS];
     _Alignas(64) float q[ISA_TOKENS * KERN_MAX_HEAD_SIZE], sums[ISA_TOKENS * KERN_MAX_HEAD_SIZE];
+    _Alignas(64) uint16_t run[2][ISA_ROWS * KERN_MAX_HEAD_SIZE]; /* unless it is read in place */
 };
 
-static uint16_t *cell_row(const struct kern_kv *kv, uint32_t cell, uint32_t layer, enum side side,
-                          uint32_t head) {
-    char *page = (char *)kv->data + cell / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv);
-    size_t row = (size_t)(side * kv->n_kv_heads + head) * KERN_PAGE_SLOTS + cell % KERN_PAGE_SLOTS;
-    return (uint16_t *)(page + layer * kern_kv_layer_bytes(kv)) + row * kern_kv_row_halves(kv);
+/* A row of the cache. Those of the page's later slots follow it. */
+struct row {
+    void *values;
+    uint16_t *scales; /* NULL in F16 */
+};
+
+static struct row cell_row(const struct kern_kv *kv, uint32_t cell, uint32_t layer, enum side side,
+                           uint32_t head) {
+    char *plane = (char *)kv->data + cell / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv) +
+                  layer * kern_kv_layer_bytes(kv) +
+                  (side * kv->n_kv_heads + head) * kern_kv_plane_bytes(kv);
+    size_t width = kern_kv_row_size(kv), at = cell % KERN_PAGE_SLOTS * width;
+    if (kv->type != QUANT_Q8_0) return (struct row){(uint16_t *)plane + at, NULL};
+    return (struct row){plane + at,
+                        (uint16_t *)(plane + KERN_PAGE_SLOTS * width) + at / KERN_KV_BLOCK};
 }
 
-static uint16_t *slot_row(const struct kern_attention *op, const struct kern_span *span,
-                          uint32_t slot, enum side side, uint32_t head) {
+static struct row slot_row(const struct kern_attention *op, const struct kern_span *span,
+                           uint32_t slot, enum side side, uint32_t head) {
     uint32_t page = op->tables[span->pages_at + slot / KERN_PAGE_SLOTS];
     return cell_row(&op->kv, page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS, op->layer, side,
                     head);
+}
+
+/* Returns the scale. */
+static uint16_t quantize_block(const float *x, int8_t *q) {
+    float largest = 0;
+    for (int i = 0; i < KERN_KV_BLOCK; i++) largest = fmaxf(largest, fabsf(x[i]));
+    uint16_t scale = half_from_float(fminf(largest, KERN_KV_Q8_MAX) / 127);
+    float inverse = scale ? 1 / half_to_float(scale) : 0;
+    for (int i = 0; i < KERN_KV_BLOCK; i++)
+        q[i] = (int8_t)lrintf(fminf(fmaxf(x[i] * inverse, -127), 127));
+    return scale;
+}
+
+static void write_row(const struct job *job, const float *x, struct row row) {
+    if (!row.scales) job->isa->to_halves(x, row.values, job->width);
+    for (uint32_t at = 0; row.scales && at < job->width; at += KERN_KV_BLOCK)
+        row.scales[at / KERN_KV_BLOCK] = quantize_block(x + at, (int8_t *)row.values + at);
+}
+
+/* Puts the `n_rows` from `row` on into `halves`. */
+static void read_rows(const struct job *job, struct row row, size_t n_rows, uint16_t *halves) {
+    const int8_t *q = row.values;
+    if (!row.scales) memcpy(halves, row.values, n_rows * job->width * sizeof *halves);
+    for (size_t at = 0; row.scales && at < n_rows * job->width; at += KERN_KV_BLOCK) {
+        float x[KERN_KV_BLOCK], scale = half_to_float(row.scales[at / KERN_KV_BLOCK]);
+        for (size_t i = 0; i < KERN_KV_BLOCK; i++) x[i] = scale * (float)q[at + i];
+        job->isa->to_halves(x, halves + at, KERN_KV_BLOCK);
+    }
 }
 
 static const struct kern_span *span_of(const struct kern_attention *op, uint32_t token) {
@@ -77,9 +117,9 @@ static void store_tokens(const void *argument, uint32_t begin, uint32_t end) {
             size_t at = ((size_t)token * op->kv.n_kv_heads + head) * op->kv.head_size;
             widen(job, op->k + at, row);
             rotate(op, token, row);
-            job->isa->to_halves(row, slot_row(op, span, slot, KEYS, head), job->width);
+            write_row(job, row, slot_row(op, span, slot, KEYS, head));
             widen(job, op->v + at, row);
-            job->isa->to_halves(row, slot_row(op, span, slot, VALUES, head), job->width);
+            write_row(job, row, slot_row(op, span, slot, VALUES, head));
         }
     }
 }
@@ -140,17 +180,27 @@ static void take_run(struct queries *qs, uint32_t first, uint32_t count, struct 
                                qs->sums + at});
 }
 
-/* The slots from `begin`, which starts a page, where they lie. */
+/* The first `n_rows` of a page as halves: where they lie, if they can be. */
+static const uint16_t *page_halves(struct queries *qs, uint32_t slot, enum side side,
+                                   uint32_t n_rows) {
+    struct row row = slot_row(qs->job->op, qs->span, slot, side, qs->kv_head);
+    if (!row.scales) return row.values;
+    read_rows(qs->job, row, n_rows, qs->run[side]);
+    return qs->run[side];
+}
+
+/* The slots from `begin`, which starts a page. */
 static void take_slots(struct queries *qs, uint32_t first, uint32_t count, uint32_t begin,
                        uint32_t end) {
     const struct kern_attention *op = qs->job->op;
     for (uint32_t slot = begin; slot < end; slot += KERN_PAGE_SLOTS) {
         uint32_t next_slot = slot + KERN_PAGE_SLOTS < end ? slot + KERN_PAGE_SLOTS : slot;
+        uint32_t n_keys = (uint32_t)min_u64(KERN_PAGE_SLOTS, end - slot);
         struct run run = {
-            .keys = slot_row(op, qs->span, slot, KEYS, qs->kv_head),
-            .values = slot_row(op, qs->span, slot, VALUES, qs->kv_head),
-            .next_keys = slot_row(op, qs->span, next_slot, KEYS, qs->kv_head),
-            .n_keys = (uint32_t)min_u64(KERN_PAGE_SLOTS, end - slot),
+            .keys = page_halves(qs, slot, KEYS, n_keys),
+            .values = page_halves(qs, slot, VALUES, n_keys),
+            .next_keys = slot_row(op, qs->span, next_slot, KEYS, qs->kv_head).values,
+            .n_keys = n_keys,
         };
         take_run(qs, first, count, run);
     }
@@ -164,14 +214,13 @@ static void take_path(struct queries *qs, uint32_t token, uint32_t begin) {
         op->tables + span->masks_at + (size_t)(token - span->first_token) * span->mask_words;
     uint32_t first = (token - qs->first_token) * qs->n_heads;
     size_t width = qs->job->width;
-    _Alignas(64) uint16_t rows[2][ISA_ROWS * KERN_MAX_HEAD_SIZE];
-    struct run run = {rows[KEYS], rows[VALUES], rows[KEYS], 0};
+    struct run run = {qs->run[KEYS], qs->run[VALUES], qs->run[KEYS], 0};
     for (uint32_t slot = begin; slot <= slot_of(span, token); slot++) {
         uint32_t node = slot - span->tree_slot;
         if (slot >= span->tree_slot && !(mask[node / 32] >> node % 32 & 1)) continue;
         for (enum side side = KEYS; side <= VALUES; side++)
-            memcpy(rows[side] + run.n_keys * width, slot_row(op, span, slot, side, qs->kv_head),
-                   width * sizeof **rows);
+            read_rows(qs->job, slot_row(op, span, slot, side, qs->kv_head), 1,
+                      qs->run[side] + run.n_keys * width);
         if (++run.n_keys < ISA_ROWS) continue;
         take_run(qs, first, qs->n_heads, run);
         run.n_keys = 0;
@@ -229,7 +278,7 @@ static uint32_t count_items(struct job *job) {
 void cpu_attention(const struct cpu *cpu, const struct kern_attention *op) {
     struct job job = {.isa = cpu->isa,
                       .op = op,
-                      .width = kern_kv_row_halves(&op->kv),
+                      .width = kern_kv_row_size(&op->kv),
                       .group = op->n_heads / op->kv.n_kv_heads};
     job.item_heads = (uint32_t)min_u64(job.group, ISA_TOKENS);
     job.item_tokens = ISA_TOKENS / job.item_heads;
@@ -244,13 +293,17 @@ void cpu_attention(const struct cpu *cpu, const struct kern_attention *op) {
     pool_run(cpu->pool, count_items(&job), attend_items, &job);
 }
 
+static void move_row(struct row to, struct row from, size_t width) {
+    memmove(to.values, from.values, from.scales ? width : width * sizeof(uint16_t));
+    if (from.scales) memmove(to.scales, from.scales, width / KERN_KV_BLOCK * sizeof *to.scales);
+}
+
 void cpu_kv_move(const struct kern_kv_move *op) {
     const struct kern_kv *kv = &op->kv;
     for (const uint32_t *move = op->cells; move < op->cells + (size_t)2 * op->n_moves; move += 2)
         for (uint32_t layer = 0; layer < kv->n_layers; layer++)
             for (enum side side = KEYS; side <= VALUES; side++)
                 for (uint32_t head = 0; head < kv->n_kv_heads; head++)
-                    memmove(cell_row(kv, move[1], layer, side, head),
-                            cell_row(kv, move[0], layer, side, head),
-                            kern_kv_row_halves(kv) * sizeof(uint16_t));
+                    move_row(cell_row(kv, move[1], layer, side, head),
+                             cell_row(kv, move[0], layer, side, head), kern_kv_row_size(kv));
 }

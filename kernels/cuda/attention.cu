@@ -4,7 +4,7 @@
  * A query row is one token's one head. A block takes a KV head and a tile of up to 64 rows that
  * use it, 16 to a warp, and walks through the pages that they see. With at most 16 rows, its warps
  * share each page's slots instead. If there are too few blocks, they share the pages too, and
- * `merge` joins their results. */
+ * `merge` joins their results. A Q8_0 cache turns into halves on its way to shared memory. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
 
@@ -27,8 +27,8 @@ static_assert(PAGE == 64, "a row's visible slots are the bits of one word");
 
 struct attention_job {
     kern_attention op;
-    uint32_t group;      /* query heads for each KV head */
-    uint32_t row_halves; /* in the cache */
+    uint32_t group;                  /* query heads for each KV head */
+    uint32_t row_size, plane_halves; /* in the cache */
     size_t layer_halves, page_halves;
     uint32_t n_splits, split_pages;
     bool stores; /* whether `attend` also does the work of `store` */
@@ -39,7 +39,7 @@ struct attention_job {
 
     DEVICE half *keys(uint32_t page, uint32_t kv_head) const {
         return (half *)op.kv.data + page * page_halves + op.layer * layer_halves +
-               (size_t)kv_head * PAGE * row_halves;
+               (size_t)kv_head * plane_halves;
     }
 
     DEVICE half *values(uint32_t page, uint32_t kv_head) const {
@@ -66,36 +66,57 @@ DEVICE float2 rotate(const kern_attention &op, uint32_t token, uint32_t pair, fl
     return {x.x * turn.x - x.y * turn.y, x.x * turn.y + x.y * turn.x};
 }
 
-DEVICE uint32_t saturate(float2 x) {
-    return half_pair(fminf(fmaxf(x.x, -HALF_MAX), HALF_MAX),
-                     fminf(fmaxf(x.y, -HALF_MAX), HALF_MAX));
+DEVICE float clamp(float x, float most) {
+    return fminf(fmaxf(x, -most), most);
+}
+
+/* `at` counts values. In Q8_0, each half of a warp writes a whole block together. */
+template <bool Q8>
+DEVICE void write_pair(half *plane, uint32_t row_size, uint32_t at, float2 x) {
+    if constexpr (Q8) {
+        static_assert(KERN_KV_BLOCK == WARP);
+        float largest = clamp(fmaxf(fabsf(x.x), fabsf(x.y)), KERN_KV_Q8_MAX);
+        unsigned lanes = threadIdx.x % WARP < WARP / 2 ? 0x0000ffff : 0xffff0000;
+#pragma unroll
+        for (int step = WARP / 4; step; step /= 2)
+            largest = fmaxf(largest, __shfl_xor_sync(lanes, largest, step));
+        half scale = __float2half_rn(largest * (1.0f / 127));
+        float inverse = __half2float(scale) > 0 ? __fdividef(1, __half2float(scale)) : 0;
+        ((char2 *)plane)[at / 2] = make_char2(__float2int_rn(clamp(x.x * inverse, 127)),
+                                              __float2int_rn(clamp(x.y * inverse, 127)));
+        if (at % KERN_KV_BLOCK == 0) plane[PAGE / 2 * row_size + at / KERN_KV_BLOCK] = scale;
+    } else {
+        *(uint32_t *)(plane + at) = half_pair(clamp(x.x, HALF_MAX), clamp(x.y, HALF_MAX));
+    }
 }
 
 /* Puts one pair of the key and of the value of a span's token i into the cache. */
+template <bool Q8>
 DEVICE void store_pair(const attention_job &job, const kern_span &span, uint32_t i,
                        uint32_t kv_head, uint32_t pair) {
     const kern_attention &op = job.op;
     uint32_t token = span.first_token + i, slot = span.first_slot + i;
-    uint32_t page = job.page(span, slot / PAGE), at = slot % PAGE * job.row_halves + 2 * pair;
+    uint32_t page = job.page(span, slot / PAGE), at = slot % PAGE * job.row_size + 2 * pair;
     size_t head = (size_t)token * op.kv.n_kv_heads + kv_head;
     float2 key = rotate(op, token, pair, load_pair(op, op.k, head, pair));
     float2 value = load_pair(op, op.v, head, pair);
-    *(uint32_t *)(job.keys(page, kv_head) + at) = saturate(key);
-    *(uint32_t *)(job.values(page, kv_head) + at) = saturate(value);
+    write_pair<Q8>(job.keys(page, kv_head), job.row_size, at, key);
+    write_pair<Q8>(job.values(page, kv_head), job.row_size, at, value);
 }
 
 /* One block a token. */
 constexpr int STORE_THREADS = 512;
 
+template <bool Q8>
 KERNEL(STORE_THREADS, 3)
 void store(JOB(attention_job) job) {
     const kern_span *found = job.op.spans;
     while (blockIdx.x >= found->first_token + found->n_tokens) found++;
     kern_span span = *found;
     await_inputs();
-    uint32_t n_pairs = job.row_halves / 2;
+    uint32_t n_pairs = job.row_size / 2;
     for (uint32_t i = threadIdx.x; i < job.op.kv.n_kv_heads * n_pairs; i += STORE_THREADS)
-        store_pair(job, span, blockIdx.x - span.first_token, i / n_pairs, i % n_pairs);
+        store_pair<Q8>(job, span, blockIdx.x - span.first_token, i / n_pairs, i % n_pairs);
 }
 
 /* A block's share of the work. The grid is [split][KV head][tile], last tile first, since later
@@ -146,12 +167,14 @@ struct tile {
 };
 
 /* Stores the new tokens whose slots lie in this block's pages, which no other block reads. */
+template <bool Q8>
 DEVICE void store_own(const attention_job &job, const tile &t) {
     uint32_t first = max(t.first_page * PAGE, t.span.first_slot);
-    uint32_t end = min(t.end_page * PAGE, t.end_slot), n_pairs = job.row_halves / 2;
+    uint32_t end = min(t.end_page * PAGE, t.end_slot), n_pairs = job.row_size / 2;
     if (first >= end) return;
     for (uint32_t i = threadIdx.x; i < (end - first) * n_pairs; i += N_THREADS)
-        store_pair(job, t.span, first - t.span.first_slot + i / n_pairs, t.kv_head, i % n_pairs);
+        store_pair<Q8>(job, t.span, first - t.span.first_slot + i / n_pairs, t.kv_head,
+                       i % n_pairs);
     __syncthreads();
 }
 
@@ -181,6 +204,42 @@ DEVICE void fetch_page(half (&to)[PAGE][D + PAD], const half *from, uint32_t row
 #pragma unroll
     for (int i = 0; i < PAGE; i += N_THREADS / ROW_CHUNKS)
         fetch_chunk(&to[first + i][col], from + i * row_halves, first + i < n_slots ? CHUNK : 0);
+}
+
+/* Four bytes as halves, times the scale. The half with bits 0x6400 + n is 1024 + n. */
+DEVICE uint2 expand(uint32_t q, half scale) {
+    auto pair = [&](uint32_t selector) {
+        half2 raised = bit_cast<half2>(__byte_perm(q ^ 0x80808080, 0x64646464, selector));
+        half2 plain = __hsub2(raised, __float2half2_rn(1024 + 128));
+        return bit_cast<uint32_t>(__hmul2(plain, __half2half2(scale)));
+    };
+    return {pair(0x4140), pair(0x4342)};
+}
+
+/* As fetch_page, but from Q8_0, and not in the background. */
+template <int D>
+DEVICE void expand_page(half (&to)[PAGE][D + PAD], const half *plane, uint32_t row_size,
+                        uint32_t n_slots) {
+    constexpr int ROW_CHUNKS = D / CHUNK, STRIDE = N_THREADS / ROW_CHUNKS, COUNT = PAGE / STRIDE;
+    uint32_t first = threadIdx.x / ROW_CHUNKS, col = threadIdx.x % ROW_CHUNKS * CHUNK;
+    if (col >= row_size) n_slots = 0;
+    uint4 q[COUNT];
+    half scales[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        uint32_t slot = first + i * STRIDE, at = slot * row_size + col;
+        q[i] = slot < n_slots ? ((const uint4 *)plane)[at / CHUNK] : uint4{};
+        scales[i] =
+            slot < n_slots ? plane[PAGE / 2 * row_size + at / KERN_KV_BLOCK] : __ushort_as_half(0);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        uint2 a = expand(q[i].x, scales[i]), b = expand(q[i].y, scales[i]);
+        uint2 c = expand(q[i].z, scales[i]), d = expand(q[i].w, scales[i]);
+        uint4 *chunks = (uint4 *)&to[first + i * STRIDE][col];
+        chunks[0] = {a.x, a.y, b.x, b.y};
+        chunks[1] = {c.x, c.y, d.x, d.y};
+    }
 }
 
 /* A warp rotates a row at a time, and scales it so that any float fits a half. */
@@ -334,18 +393,18 @@ struct warp_rows {
     }
 };
 
-/* While the kernel before still runs. */
-DEVICE void prefetch_pages(const attention_job &job, const tile &t) {
-    uint32_t index = t.first_page + threadIdx.x / WARP;
+/* By one warp, into L2. */
+template <bool Q8>
+DEVICE void prefetch_page(const attention_job &job, const tile &t, uint32_t index) {
     if (index >= t.end_page) return;
     uint32_t page = job.page(t.span, index);
-    uint32_t size = min(t.end_slot - index * PAGE, PAGE) * job.row_halves * sizeof(half);
-    prefetch(job.keys(page, t.kv_head), size);
-    prefetch(job.values(page, t.kv_head), size);
+    uint32_t n_halves = Q8 ? job.plane_halves : min(t.end_slot - index * PAGE, PAGE) * job.row_size;
+    prefetch(job.keys(page, t.kv_head), n_halves * sizeof(half));
+    prefetch(job.values(page, t.kv_head), n_halves * sizeof(half));
 }
 
 /* The next keys arrive while values are added, and the next values while keys are scored. */
-template <int D, int ROWS>
+template <int D, int ROWS, bool Q8>
 KERNEL(N_THREADS, D <= 128 ? 3 : 1)
 void attend(JOB(attention_job) job) {
     extern __shared__ uint4 memory[];
@@ -353,13 +412,15 @@ void attend(JOB(attention_job) job) {
     tile t(job);
     uint32_t page = t.first_page < t.end_page ? job.page(t.span, t.first_page) : 0;
     auto fetch = [&](half(&to)[PAGE][D + PAD], const half *from, uint32_t index) {
-        if (index < t.end_page) fetch_page<D>(to, from, job.row_halves, t.end_slot - index * PAGE);
+        uint32_t n_slots = t.end_slot - index * PAGE;
+        if (index < t.end_page && Q8) expand_page<D>(to, from, job.row_size, n_slots);
+        if (index < t.end_page && !Q8) fetch_page<D>(to, from, job.row_size, n_slots);
         fetch_commit();
     };
-    prefetch_pages(job, t);
+    prefetch_page<Q8>(job, t, t.first_page + threadIdx.x / WARP);
     await_inputs();
 
-    if (job.stores) store_own(job, t);
+    if (job.stores) store_own<Q8>(job, t);
     fetch(shared.keys, job.keys(page, t.kv_head), t.first_page);
     fetch(shared.values, job.values(page, t.kv_head), t.first_page);
     load_queries(job, t, shared);
@@ -369,6 +430,7 @@ void attend(JOB(attention_job) job) {
     uint32_t tokens[2] = {t.token(rows.row(0)), t.token(rows.row(1))};
     for (uint32_t index = t.first_page; index < t.end_page; index++) {
         if (index + 1 < t.end_page) page = job.page(t.span, index + 1);
+        if (Q8 && threadIdx.x < WARP) prefetch_page<Q8>(job, t, index + 2);
         fetch_wait<1>();
         __syncthreads();
         if (has_rows) rows.score(shared);
@@ -423,14 +485,14 @@ void merge(JOB(attention_job) job) {
 
 struct variant {
     uint32_t head_size, n_rows; /* at most */
-    void (*kernel)(attention_job);
+    void (*f16)(attention_job), (*q8)(attention_job);
     size_t shared_bytes;
 };
 
 template <int D, int ROWS>
 constexpr variant variant_of() {
     static_assert(sizeof(shared_tiles<D, ROWS>) <= MIN_SHARED_BYTES);
-    return {D, ROWS, attend<D, ROWS>, sizeof(shared_tiles<D, ROWS>)};
+    return {D, ROWS, attend<D, ROWS, false>, attend<D, ROWS, true>, sizeof(shared_tiles<D, ROWS>)};
 }
 
 const variant variants[] = {
@@ -469,8 +531,8 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
 
 int attention_load(kern_cuda *gpu, err *err) {
     for (const variant &v : variants)
-        if (load_kernels(gpu, err, v.kernel) < 0) return -1;
-    return load_kernels(gpu, err, store, merge);
+        if (load_kernels(gpu, err, v.f16, v.q8) < 0) return -1;
+    return load_kernels(gpu, err, store<false>, store<true>, merge);
 }
 
 size_t attention_scratch_bytes(const kern_limits *limits) {
@@ -484,7 +546,8 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     attention_job job = {};
     job.op = *op;
     job.group = op->n_heads / op->kv.n_kv_heads;
-    job.row_halves = kern_kv_row_halves(&op->kv);
+    job.row_size = kern_kv_row_size(&op->kv);
+    job.plane_halves = kern_kv_plane_bytes(&op->kv) / sizeof(half);
     job.layer_halves = kern_kv_layer_bytes(&op->kv) / sizeof(half);
     job.page_halves = kern_kv_page_bytes(&op->kv) / sizeof(half);
     dim3 grid = plan_blocks(gpu, &job);
@@ -492,9 +555,12 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     uint32_t head_size = op->kv.head_size;
     const variant *v = choose_variant(job);
     if (!v) return err_set(err, ENOTSUP, "no GPU kernel for heads of size %u", head_size);
-    if (!job.stores && launch(gpu, store, {op->n_tokens, STORE_THREADS, 0}, job, err) < 0)
+    bool is_q8 = op->kv.type == QUANT_Q8_0;
+    void (*storer)(attention_job) = is_q8 ? store<true> : store<false>;
+    if (!job.stores && launch(gpu, storer, {op->n_tokens, STORE_THREADS, 0}, job, err) < 0)
         return -1;
-    if (launch(gpu, v->kernel, {grid, N_THREADS, v->shared_bytes}, job, err) < 0) return -1;
+    if (launch(gpu, is_q8 ? v->q8 : v->f16, {grid, N_THREADS, v->shared_bytes}, job, err) < 0)
+        return -1;
     if (job.n_splits == 1) return 0;
     return launch(gpu, merge, {op->n_tokens * op->n_heads, ceil_div(head_size, WARP) * WARP, 0},
                   job, err);

@@ -22,21 +22,33 @@ __global__ void copy(copy_job job) {
 
 struct move_job {
     kern_kv_move op;
-    uint32_t row_chunks, n_heads; /* in a page: of keys and of values, in all layers */
+    uint32_t row_chunks, n_planes; /* in a page */
+    uint32_t plane_chunks;
 };
 
-/* A thread has the same chunk of every slot, so the moves keep their order without a barrier. */
+/* A thread has the same chunk of every slot, so the moves keep their order without a barrier. In
+ * Q8_0, the thread with a block's first chunk has its scale too. */
 __global__ void move_slots(move_job job) {
-    uint32_t i = blockIdx.x * N_THREADS + threadIdx.x, head = i / job.row_chunks;
+    constexpr int BLOCK_CHUNKS = KERN_KV_BLOCK / CHUNK;
+    uint32_t i = blockIdx.x * N_THREADS + threadIdx.x;
+    uint32_t index = i / job.row_chunks, col = i % job.row_chunks;
     await_inputs();
-    if (head >= job.n_heads) return;
-    auto chunk = [&](size_t cell) {
-        size_t row = (cell / KERN_PAGE_SLOTS * job.n_heads + head) * KERN_PAGE_SLOTS +
-                     cell % KERN_PAGE_SLOTS;
-        return (uint4 *)job.op.kv.data + row * job.row_chunks + i % job.row_chunks;
+    if (index >= job.n_planes) return;
+    auto plane = [&](size_t cell) {
+        return (uint4 *)job.op.kv.data +
+               (cell / KERN_PAGE_SLOTS * job.n_planes + index) * job.plane_chunks;
     };
-    for (uint32_t move = 0; move < job.op.n_moves; move++)
-        *chunk(job.op.cells[2 * move + 1]) = *chunk(job.op.cells[2 * move]);
+    auto chunk = [&](uint32_t cell) { return cell % KERN_PAGE_SLOTS * job.row_chunks + col; };
+    auto scale = [&](uint32_t cell) {
+        return (half *)(plane(cell) + KERN_PAGE_SLOTS * job.row_chunks) +
+               chunk(cell) / BLOCK_CHUNKS;
+    };
+    bool has_scale = job.op.kv.type == QUANT_Q8_0 && col % BLOCK_CHUNKS == 0;
+    for (uint32_t move = 0; move < job.op.n_moves; move++) {
+        uint32_t from = job.op.cells[2 * move], to = job.op.cells[2 * move + 1];
+        plane(to)[chunk(to)] = plane(from)[chunk(from)];
+        if (has_scale) *scale(to) = *scale(from);
+    }
 }
 
 } // namespace
@@ -57,7 +69,10 @@ int kern_cuda_copy(kern_cuda *gpu, void *to, const void *from, size_t size, err 
 
 int kern_cuda_kv_move(kern_cuda *gpu, const kern_kv_move *op, err *err) {
     if (op->n_moves == 0) return 0;
-    move_job job = {*op, kern_kv_row_halves(&op->kv) / 8, op->kv.n_layers * 2 * op->kv.n_kv_heads};
-    unsigned n_blocks = ceil_div(job.n_heads * job.row_chunks, N_THREADS);
+    uint32_t chunk_values = op->kv.type == QUANT_Q8_0 ? CHUNK : CHUNK / sizeof(half);
+    move_job job = {*op, kern_kv_row_size(&op->kv) / chunk_values,
+                    op->kv.n_layers * 2 * op->kv.n_kv_heads,
+                    (uint32_t)kern_kv_plane_bytes(&op->kv) / CHUNK};
+    unsigned n_blocks = ceil_div(job.n_planes * job.row_chunks, N_THREADS);
     return launch(gpu, move_slots, {n_blocks, N_THREADS, 0}, job, err);
 }

@@ -21,17 +21,36 @@ static const float input_sizes[ATTEND_END][3] = {
     [ATTEND_HUGE_ALL] = {100000, 50000, 50000},
 };
 
-size_t kv_row_at(const struct kern_kv *kv, uint32_t cell, uint32_t layer, uint32_t side,
-                 uint32_t head) {
-    size_t plane = ((size_t)cell / KERN_PAGE_SLOTS * kv->n_layers + layer) * 2 + side;
-    return ((plane * kv->n_kv_heads + head) * KERN_PAGE_SLOTS + cell % KERN_PAGE_SLOTS) *
-           kern_kv_row_halves(kv);
+struct kv_row kv_row_find(const struct kern_kv *kv, uint32_t cell, uint32_t layer, uint32_t side,
+                          uint32_t head) {
+    bool is_q8 = kv->type == QUANT_Q8_0;
+    size_t size = is_q8 ? round_up(kv->head_size, 32) : 2 * round_up(kv->head_size, 8);
+    size_t scales_size = is_q8 ? size / 16 : 0, slot = cell % KERN_PAGE_SLOTS;
+    size_t plane =
+        (((size_t)cell / KERN_PAGE_SLOTS * kv->n_layers + layer) * 2 + side) * kv->n_kv_heads +
+        head;
+    size_t start = plane * KERN_PAGE_SLOTS * (size + scales_size);
+    return (struct kv_row){start + slot * size, size,
+                           start + KERN_PAGE_SLOTS * size + slot * scales_size, scales_size};
 }
 
-static size_t row_at(const struct attention_case *c, const struct kern_span *span, uint32_t slot,
-                     uint32_t side, uint32_t head) {
+static struct kv_row row_at(const struct attention_case *c, const struct kern_span *span,
+                            uint32_t slot, uint32_t side, uint32_t head) {
     uint32_t page = c->tables[span->pages_at + slot / KERN_PAGE_SLOTS];
-    return kv_row_at(&c->op.kv, page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS, LAYER, side, head);
+    return kv_row_find(&c->op.kv, page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS, LAYER, side,
+                       head);
+}
+
+static double row_value(const void *cache, struct kv_row row, size_t d) {
+    const uint16_t *halves = cache;
+    if (!row.scales_size) return half_to_float(halves[row.at / 2 + d]);
+    float scale = half_to_float(halves[row.scales_at / 2 + d / 32]);
+    return half_to_float(half_from_float(scale * (float)((const int8_t *)cache)[row.at + d]));
+}
+
+static void fill_row(uint8_t *cache, struct kv_row row, int byte) {
+    memset(cache + row.at, byte, row.size);
+    memset(cache + row.scales_at, byte, row.scales_size);
 }
 
 bool attention_case_sees(const struct attention_case *c, const struct kern_span *span,
@@ -42,8 +61,9 @@ bool attention_case_sees(const struct attention_case *c, const struct kern_span 
     return c->tables[span->masks_at + index * span->mask_words + node / 32] >> node % 32 & 1;
 }
 
-static double saturate(double value) {
-    return value > HALF_MAX ? HALF_MAX : value < -HALF_MAX ? -HALF_MAX : value;
+static double saturate(const struct kern_kv *kv, double value) {
+    double most = kv->type == QUANT_Q8_0 ? KERN_KV_Q8_MAX : HALF_MAX;
+    return fmin(fmax(value, -most), most);
 }
 
 /* The tables are all spans' pages, and then all their masks. */
@@ -93,16 +113,26 @@ static void grow_tree(struct attention_case *c, const struct kern_span *span, ui
     free(masks);
 }
 
+static void make_up_row(const struct kern_kv *kv, struct kv_row row, float size, uint64_t *seed) {
+    uint16_t *halves = kv->data;
+    fill_row(kv->data, row, 0);
+    for (size_t i = 0; i < row.scales_size / 2; i++) /* each of its own size */
+        halves[row.scales_at / 2 + i] =
+            half_from_float((float)saturate(kv, size * (3 + random_uniform(seed))) / 127);
+    for (size_t d = 0; d < kv->head_size; d++) {
+        float value = random_normal(seed);
+        if (row.scales_size)
+            ((int8_t *)kv->data)[row.at + d] = (int8_t)(value * 36);
+        else
+            halves[row.at / 2 + d] = half_from_float((float)saturate(kv, value * size));
+    }
+}
+
 static void store_past(struct attention_case *c, const struct kern_span *span, const float sizes[2],
                        uint64_t *seed) {
-    const struct kern_kv *kv = &c->op.kv;
     for (uint32_t slot = 0; slot < span->first_slot; slot++)
-        for (uint32_t i = 0; i < 2 * kv->n_kv_heads; i++) {
-            uint16_t *row = (uint16_t *)kv->data + row_at(c, span, slot, i % 2, i / 2);
-            memset(row, 0, kern_kv_row_halves(kv) * sizeof *row);
-            for (uint32_t d = 0; d < kv->head_size; d++)
-                row[d] = half_from_float((float)saturate(random_normal(seed) * sizes[i % 2]));
-        }
+        for (uint32_t i = 0; i < 2 * c->op.kv.n_kv_heads; i++)
+            make_up_row(&c->op.kv, row_at(c, span, slot, i % 2, i / 2), sizes[i % 2], seed);
 }
 
 static float *random_floats(size_t count, float size, uint64_t *seed) {
@@ -124,8 +154,9 @@ static float *random_turns(size_t count, uint64_t *seed) {
 static void make_name(struct attention_case *c, const struct attention_spec *s) {
     static const char *const inputs[] = {"normal", "huge scores", "huge q", "huge q, k and v"};
     int at = snprintf(c->name, sizeof c->name,
-                      "%u x %u heads of %u, %u pairs turn, %s; depth+tokens/nodes", s->n_kv_heads,
-                      s->group, s->head_size, c->op.n_rope_pairs, inputs[s->input]);
+                      "%s, %u x %u heads of %u, %u pairs turn, %s; depth+tokens/nodes",
+                      quant_info(c->op.kv.type)->name, s->n_kv_heads, s->group, s->head_size,
+                      c->op.n_rope_pairs, inputs[s->input]);
     for (uint32_t i = 0; i < c->op.n_spans; i++)
         at += snprintf(c->name + at, sizeof c->name - (size_t)at, " %u+%u/%u", s->spans[i].depth,
                        s->spans[i].n_tokens, s->spans[i].n_nodes);
@@ -144,7 +175,8 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
         .n_heads = spec->n_kv_heads * spec->group,
         .scale = 1 / sqrtf((float)spec->head_size),
         .n_rope_pairs = spec->head_size / 2 - spec->n_unturned_pairs,
-        .kv = {NULL, N_LAYERS, spec->n_kv_heads, spec->head_size},
+        .kv = {NULL, N_LAYERS, spec->n_kv_heads, spec->head_size,
+               spec->is_q8 ? QUANT_Q8_0 : QUANT_F16},
         .layer = LAYER,
         .host_spans = c->spans,
     };
@@ -206,26 +238,34 @@ static void rotate(const struct kern_attention *op, size_t token, const float *h
     }
 }
 
+/* Half a step of the block's scale, which is itself a half. */
+static double q8_error(const struct kern_kv *kv, const double *block) {
+    double largest = 0;
+    for (int i = 0; i < 32; i++) largest = fmax(largest, fabs(saturate(kv, block[i])));
+    return largest / 254 * (1 + 0x1p-9) + 127 * 0x1p-25;
+}
+
 /* A half is within 2^-11 of its value, or 2^-25 if subnormal. The rotation adds a few roundings of
  * floats as large as the pair. Checked rows are poisoned again. */
 static void check_stored(const struct attention_case *c, const struct kern_span *span,
-                         uint32_t index, uint16_t *cache, struct verdict verdicts[2]) {
+                         uint32_t index, void *cache, struct verdict verdicts[2]) {
     const struct kern_kv *kv = &c->op.kv;
-    size_t token = span->first_token + index, width = kern_kv_row_halves(kv);
+    size_t token = span->first_token + index, width = kern_kv_row_size(kv);
     for (uint32_t head = 0; head < kv->n_kv_heads; head++) {
         size_t at = token * kv->n_kv_heads + head;
         double wanted[2][KERN_MAX_HEAD_SIZE] = {{0}};
         rotate(&c->op, token, c->op.k + at * kv->head_size, wanted[0]);
         for (size_t d = 0; d < kv->head_size; d++) wanted[1][d] = c->op.v[at * kv->head_size + d];
         for (uint32_t side = 0; side < 2; side++) {
-            uint16_t *row = cache + row_at(c, span, span->first_slot + index, side, head);
+            struct kv_row row = row_at(c, span, span->first_slot + index, side, head);
             for (size_t d = 0; d < width; d++) {
-                double value = saturate(wanted[side][d]);
+                double value = saturate(kv, wanted[side][d]);
                 double pair = fabs(wanted[side][d]) + fabs(wanted[side][d ^ 1]);
-                verdict_add(&verdicts[side], at * width + d, half_to_float(row[d]), value,
-                            0x1p-11 * fabs(value) + 0x1p-25 + 0x1p-22 * pair);
+                double step = row.scales_size ? q8_error(kv, wanted[side] + d / 32 * 32) : 0;
+                verdict_add(&verdicts[side], at * width + d, row_value(cache, row, d), value,
+                            0x1p-11 * fabs(value) + 0x1p-25 + 0x1p-22 * pair + step);
             }
-            memset(row, RIG_POISON, width * sizeof *row);
+            fill_row(cache, row, RIG_POISON);
         }
     }
 }
@@ -234,7 +274,7 @@ static bool check_cache(const struct attention_case *c, uint16_t *cache) {
     struct verdict verdicts[2] = {{0}};
     for (const struct kern_span *span = c->spans; span < c->spans + c->op.n_spans; span++)
         for (uint32_t i = 0; i < span->n_tokens; i++) check_stored(c, span, i, cache, verdicts);
-    size_t width = (size_t)c->op.kv.n_kv_heads * kern_kv_row_halves(&c->op.kv);
+    size_t width = (size_t)c->op.kv.n_kv_heads * kern_kv_row_size(&c->op.kv);
     bool passed = verdict_passes(&verdicts[0], "stored keys", width);
     passed &= verdict_passes(&verdicts[1], "stored values", width);
     if (memcmp(cache, c->op.kv.data, cache_bytes(c)) == 0) return passed;
@@ -243,7 +283,8 @@ static bool check_cache(const struct attention_case *c, uint16_t *cache) {
 }
 
 struct key {
-    const uint16_t *value;
+    const void *cache;
+    struct kv_row value;
     double score, deviation;
 };
 
@@ -258,14 +299,14 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig,
     rotate(op, token, op->q + (token * op->n_heads + head) * op->kv.head_size, q);
     for (uint32_t slot = 0; slot <= span->first_slot + index; slot++) {
         if (!attention_case_sees(c, span, index, slot)) continue;
-        const uint16_t *k = cache + row_at(c, span, slot, 0, kv_head);
+        struct kv_row k = row_at(c, span, slot, 0, kv_head);
         double score = 0, squares = 0;
         for (uint32_t d = 0; d < op->kv.head_size; d++) {
-            double term = q[d] * half_to_float(k[d]) * op->scale;
+            double term = q[d] * row_value(cache, k, d) * op->scale;
             score += term;
             squares += term * term;
         }
-        keys[n_keys++] = (struct key){cache + row_at(c, span, slot, 1, kv_head), score,
+        keys[n_keys++] = (struct key){cache, row_at(c, span, slot, 1, kv_head), score,
                                       rig->rounding * sqrt(squares)};
     }
     return n_keys;
@@ -286,14 +327,14 @@ static void check_query(const struct rig *rig, const struct key *keys, size_t n_
     for (const struct key *k = keys; k < keys + n_keys; k++) total += exp(k->score - most);
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         double p = exp(k->score - most) / total;
-        for (size_t d = 0; d < size; d++) wanted[d] += p * half_to_float(k->value[d]);
+        for (size_t d = 0; d < size; d++) wanted[d] += p * row_value(k->cache, k->value, d);
     }
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         double p = fmin(1, exp(k->score - most + 2 * DEVIATIONS * worst) / total);
         double by_score = p * fmin(1, k->deviation),
                by_weight = rig->rounding * (p + 0x1p-14 / total);
         for (size_t d = 0; d < size; d++) {
-            double v = half_to_float(k->value[d]), a = by_score * (v - wanted[d]),
+            double v = row_value(k->cache, k->value, d), a = by_score * (v - wanted[d]),
                    b = by_weight * v;
             variances[d] += a * a + b * b;
         }

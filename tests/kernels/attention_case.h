@@ -24,6 +24,7 @@ struct attention_spec {
     uint32_t n_unturned_pairs;
     enum attention_input input;
     struct span_spec spans[ATTENTION_MAX_SPANS]; /* up to the first without tokens */
+    bool is_q8;
 };
 
 /* The operation is in host memory. Its pages are shuffled, and the cache is poison wherever the
@@ -49,8 +50,13 @@ bool attention_case_check(const struct attention_case *c, struct rig *rig,
 bool attention_case_sees(const struct attention_case *c, const struct kern_span *span,
                          uint32_t index, uint32_t slot);
 
-/* Where a row starts in the cache, in halves. `side` is 0 for keys and 1 for values. */
-size_t kv_row_at(const struct kern_kv *kv, uint32_t cell, uint32_t layer, uint32_t side,
-                 uint32_t head);
+/* Where a row and its scales lie in the cache, in bytes. */
+struct kv_row {
+    size_t at, size, scales_at, scales_size;
+};
+
+/* `side` is 0 for keys and 1 for values. */
+struct kv_row kv_row_find(const struct kern_kv *kv, uint32_t cell, uint32_t layer, uint32_t side,
+                          uint32_t head);
 
 #endif

@@ -5,13 +5,20 @@
 #include "tests/kernels/attention_case.h"
 #include "tests/kernels/suite.h"
 
-static void run(struct rig *rig, const struct attention_spec *spec) {
+static void run_as(struct rig *rig, const struct attention_spec *spec) {
     struct attention_case *c = attention_case_new(spec);
     struct kern_attention op = attention_case_place(c, rig);
     RIG_DO(rig, attention, &op);
     bool passed = attention_case_check(c, rig, &op);
     suite_count(rig_clear(rig) && passed, c->name);
     attention_case_free(c);
+}
+
+static void run(struct rig *rig, const struct attention_spec *spec) {
+    struct attention_spec q8 = *spec;
+    q8.is_q8 = true;
+    run_as(rig, spec);
+    run_as(rig, &q8);
 }
 
 static void head_shapes(void **state) {
@@ -51,6 +58,7 @@ static const struct attention_spec mixtures[] = {
     {2, 4, 64, .spans = {{10, 1, 0}, {200, 1, 0}, {0, 1, 0}, {63, 1, 0}, {64, 1, 0}, {700, 1, 0}}},
     {3, 3, 80, .spans = {{130, 1, 0}, {0, 70, 0}, {61, 5, 0}, {300, 1, 0}}},
     {1, 7, 128, .spans = {{100, 9, 9}, {5, 33, 0}, {190, 1, 0}, {62, 40, 45}}},
+    {2, 4, 100, .spans = {{300, 1, 0}, {62, 40, 45}}, .is_q8 = true},
 };
 
 static void several_spans(void **state) {
@@ -90,8 +98,9 @@ static void beyond_halves(void **state) {
     struct rig *rig = *state;
     for (uint32_t input = ATTEND_HUGE_SCORES; input < ATTEND_END; input++)
         foreach (span, spans) {
-            run(rig, &(struct attention_spec){1, 4, 128, 0, input, {*span}});
-            if (!rig->is_quick) run(rig, &(struct attention_spec){2, 3, 36, 4, input, {*span}});
+            run(rig, &(struct attention_spec){1, 4, 128, 0, input, .spans = {*span}});
+            if (!rig->is_quick)
+                run(rig, &(struct attention_spec){2, 3, 36, 4, input, .spans = {*span}});
         }
     suite_finish();
 }
@@ -173,6 +182,7 @@ static void cpu_ignores_batching_trees_and_threads(void **state) {
         {2, 4, 64, .spans = {{100, 90, 0}, {0, 3, 0}}},
         {3, 3, 100, .spans = {{50, 150, 150}, {128, 9, 9}, {0, 20, 20}}},
         {2, 1, 128, .spans = {{7, 1, 0}, {190, 40, 40}, {60, 70, 0}}},
+        {2, 3, 80, .spans = {{7, 1, 0}, {190, 40, 40}, {60, 70, 0}}, .is_q8 = true},
     };
     struct rig *rig = *state;
     if (!rig->is_cpu) skip();
@@ -196,12 +206,15 @@ static void cpu_ignores_batching_trees_and_threads(void **state) {
     suite_finish();
 }
 
-static void move_on_host(const struct kern_kv *kv, uint16_t *cache, uint32_t from, uint32_t to) {
+static void move_on_host(const struct kern_kv *kv, void *cache, uint32_t from, uint32_t to) {
+    uint8_t *bytes = cache;
     for (uint32_t layer = 0; layer < kv->n_layers; layer++)
-        for (uint32_t i = 0; i < 2 * kv->n_kv_heads; i++)
-            memmove(cache + kv_row_at(kv, to, layer, i % 2, i / 2),
-                    cache + kv_row_at(kv, from, layer, i % 2, i / 2),
-                    kern_kv_row_halves(kv) * sizeof *cache);
+        for (uint32_t i = 0; i < 2 * kv->n_kv_heads; i++) {
+            struct kv_row source = kv_row_find(kv, from, layer, i % 2, i / 2);
+            struct kv_row target = kv_row_find(kv, to, layer, i % 2, i / 2);
+            memmove(bytes + target.at, bytes + source.at, source.size);
+            memmove(bytes + target.scales_at, bytes + source.scales_at, source.scales_size);
+        }
 }
 
 /* Later moves read and overwrite what earlier ones wrote, and some stay in place. */
@@ -222,8 +235,8 @@ static void run_moves(struct rig *rig, struct kern_kv kv, uint32_t n_moves) {
     RIG_DO(rig, kv_move, &op);
 
     uint16_t *got = rig_get(rig, kv.data, size);
-    char *name = xasprintf("%u moves in %u layers of %u heads of %u", n_moves, kv.n_layers,
-                           kv.n_kv_heads, kv.head_size);
+    char *name = xasprintf("%s, %u moves in %u layers of %u heads of %u", quant_info(kv.type)->name,
+                           n_moves, kv.n_layers, kv.n_kv_heads, kv.head_size);
     suite_count(rig_clear(rig) && memcmp(got, wanted, size) == 0, name);
     free(name);
     free(got);
@@ -232,7 +245,10 @@ static void run_moves(struct rig *rig, struct kern_kv kv, uint32_t n_moves) {
 }
 
 static void kv_moves(void **state) {
-    static const struct kern_kv caches[] = {{NULL, 1, 1, 2}, {NULL, 5, 3, 100}, {NULL, 2, 8, 256}};
+    static const struct kern_kv caches[] = {
+        {NULL, 1, 1, 2, QUANT_F16},  {NULL, 5, 3, 100, QUANT_F16}, {NULL, 2, 8, 256, QUANT_F16},
+        {NULL, 1, 1, 2, QUANT_Q8_0}, {NULL, 5, 3, 80, QUANT_Q8_0}, {NULL, 2, 8, 256, QUANT_Q8_0},
+    };
     static const uint32_t counts[] = {0, 1, 6, 300};
     foreach (kv, caches)
         foreach (n_moves, counts) run_moves(*state, *kv, *n_moves);
