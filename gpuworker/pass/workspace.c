@@ -4,7 +4,7 @@
 #include "shared/util.h"
 
 struct kern_kv workspace_kv(const struct model *model, void *data) {
-    return (struct kern_kv){data, model->n_layers, model->n_kv_heads, model->head_size};
+    return (struct kern_kv){data, model->n_layers, model->n_kv_heads, model->head_size, QUANT_F16};
 }
 
 static size_t take(struct workspace *ws, size_t size_bytes) {
