@@ -1,0 +1,1 @@
+# The C tests of profiling.
