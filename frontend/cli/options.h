@@ -36,8 +36,6 @@ enum {
     DEFAULT_PERPLEXITY_CTX = 512,
     DEFAULT_BENCH_PREFILL = 512,
     DEFAULT_BENCH_DECODE = 128,
-    MAX_DRAFT_DEPTH = 64,
-    MAX_DRAFT_NODES = 1023, /* with its root, the largest tree that the worker takes */
 };
 
 /* One option's checked value. */
@@ -73,7 +71,7 @@ struct options {
     struct setting input, output, overwrite, shard;
     struct setting n_prefill, n_decode, depth, repetitions, parallel, new_vram, new_ram;
     struct setting backend, device, vram, vram_reserve, ram, pin_limit, cpu_share, threads;
-    struct setting ctx_size, kv_type, cache_ram, io;
+    struct setting ctx_size, kv_size, kv_type, cache_ram, io;
     struct setting nvme, nvme_lba; /* these two may come from the environment */
     struct setting draft_model, self_spec, skip_threshold;
     struct setting lookup, no_spec, draft_k, draft_nodes;

@@ -69,6 +69,7 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     child_add_option(worker, "--pin-limit", options->pin_limit.text);
     child_add_option(worker, "--cpu-share", options->cpu_share.text);
     child_add_option(worker, "--threads", options->threads.text);
+    child_add_option(worker, "--kv-size", options->kv_size.text);
     child_add_option(worker, "--kv-type", options->kv_type.text);
     child_add_option(worker, "--cache-ram", options->cache_ram.text);
     child_add_option(worker, "--skip-threshold", options->skip_threshold.text);

@@ -278,8 +278,12 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
                   on_engine_news); /* on a descriptor of the loop's own */
     server->progress_timer.data = server->engine_news.data = server;
 
-    struct daemon_config config = {
-        settings->address, &work_protocol, settings->launcher_fd, server, on_peer, stop};
+    struct daemon_config config = {.address = settings->address,
+                                   .protocol = &work_protocol,
+                                   .launcher_fd = settings->launcher_fd,
+                                   .context = server,
+                                   .on_peer = on_peer,
+                                   .on_stop = stop};
     if (server->header_fd >= 0) server->daemon = daemon_open(loop, &config, err);
     if (server->daemon) server->engine = engine_start(settings, io, model, notify, server, err);
     if (server->engine) return server;

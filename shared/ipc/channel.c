@@ -21,6 +21,7 @@
 #include "shared/ipc/ring.h"
 #include "shared/ipc/shm.h"
 #include "shared/ipc/socket.h"
+#include "shared/ipc/trust.h"
 #include "shared/util.h"
 
 _Static_assert((int)CHANNEL_SLOTS == RING_SLOTS, "a channel is two rings");
@@ -181,10 +182,10 @@ static int check_hello(const struct hello *hello, ssize_t size,
     return 0;
 }
 
-static int handshake(struct channel *channel, const struct channel_protocol *protocol,
-                     struct err *err) {
+static int handshake(struct channel *channel, const char *address,
+                     const struct channel_protocol *protocol, struct err *err) {
     if (identify_peer(channel, err) < 0) return -1;
-    if (channel->peer.uid != 0 && channel->peer.uid != geteuid())
+    if (!trust_server(channel->peer.uid, address))
         return err_set(err, EACCES, "it belongs to user %u, who is neither root nor this user",
                        channel->peer.uid);
     if (await_hello(channel, err) < 0) return -1;
@@ -207,7 +208,7 @@ struct channel *channel_connect(const char *address, const struct channel_protoc
     int socket = socket_connect(address, err);
     if (socket < 0) return NULL;
     struct channel *channel = channel_new(socket, protocol, true);
-    if (handshake(channel, protocol, err) == 0) return channel;
+    if (handshake(channel, address, protocol, err) == 0) return channel;
     err_prefix(err, "cannot connect to %s", address);
     channel_close(channel);
     return NULL;

@@ -1,7 +1,7 @@
 /* A link between two ntx processes. A Unix socket carries the handshake and file descriptors, and
  * its closing means that the peer is gone. Messages travel through two rings in shared memory,
  * each with an eventfd. Nothing that a client does can block or crash the server. A client checks
- * all that it receives too, and talks only to root or its own user, who could stop it anyway.
+ * all that it receives too, and talks only to a server that it has cause to trust (trust.h).
  * One thread at a time may use a channel. */
 #ifndef NTX_SHARED_IPC_CHANNEL_H
 #define NTX_SHARED_IPC_CHANNEL_H

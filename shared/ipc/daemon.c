@@ -9,7 +9,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "shared/ipc/notify.h"
 #include "shared/ipc/socket.h"
+#include "shared/ipc/trust.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
@@ -17,6 +19,7 @@ enum { ACCEPT_PAUSE_MS = 100, MAX_HANDLES = 5 };
 
 struct daemon {
     struct daemon_config config;
+    struct trust_guests guests;
     char *address;
     int socket;
     struct stat socket_file; /* to tell ours from a successor's */
@@ -33,11 +36,7 @@ char *daemon_default_run_dir(void) {
     if (dir && *dir) return xstrdup(dir);
     dir = getenv("XDG_RUNTIME_DIR");
     if (dir && *dir) return xasprintf("%s/ntx", dir);
-    return xasprintf("/tmp/ntx-%u", geteuid());
-}
-
-static bool is_trusted(uid_t user) {
-    return user == 0 || user == geteuid();
+    return xasprintf(TRUST_GUESSABLE_DIR, geteuid());
 }
 
 int daemon_make_run_dir(const char *dir, struct err *err) {
@@ -47,7 +46,7 @@ int daemon_make_run_dir(const char *dir, struct err *err) {
         return err_sys(err, "cannot make the run directory %s", dir);
     if (!S_ISDIR(status.st_mode))
         return err_set(err, ENOTDIR, "the run directory %s is not a folder", dir);
-    if (!is_trusted(link.st_uid) || !is_trusted(status.st_uid))
+    if (!trust_is_own(link.st_uid) || !trust_is_own(status.st_uid))
         return err_set(err, EACCES,
                        "the run directory %s belongs to another user; name another in NTX_RUN_DIR",
                        dir);
@@ -77,10 +76,8 @@ static void on_launcher_gone(uv_poll_t *handle, int status, int events) {
 }
 
 static void admit(struct daemon *daemon, int socket) {
-    struct ucred peer = {.uid = (uid_t)-1};
-    socklen_t size = sizeof peer;
-    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0 || !is_trusted(peer.uid)) {
-        log_debug("refused process %d of user %u", peer.pid, peer.uid);
+    if (!trust_client(&daemon->guests, socket)) {
+        log_debug("refused a process of another user");
         close(socket);
         return;
     }
@@ -131,6 +128,16 @@ static int watch_fd(struct daemon *daemon, uv_loop_t *loop, uv_poll_t *handle, i
     return status < 0 ? status : uv_poll_start(handle, UV_READABLE, on_readable);
 }
 
+/* A socket's file gets its mode from the umask, and guests must be able to connect. */
+static int listen_for_peers(const struct daemon *daemon, struct err *err) {
+    const struct daemon_config *config = &daemon->config;
+    mode_t mask = umask(config->user || config->group ? 0111 : 0177);
+    int socket = config->launcher_fd >= 0 ? socket_listen_alone(daemon->address, err)
+                                          : socket_listen(daemon->address, err);
+    umask(mask);
+    return socket;
+}
+
 static int start(struct daemon *daemon, uv_loop_t *loop, struct err *err) {
     /* Signals come first: once the socket exists, no SIGTERM may leave it behind. */
     int status = own(daemon, &daemon->pause, uv_timer_init(loop, &daemon->pause));
@@ -145,7 +152,7 @@ static int start(struct daemon *daemon, uv_loop_t *loop, struct err *err) {
         return err_set(err, -status, "cannot watch the launcher's descriptor %d: %s", launcher_fd,
                        strerror(-status));
 
-    daemon->socket = socket_listen(daemon->address, err);
+    daemon->socket = listen_for_peers(daemon, err);
     if (daemon->socket < 0) return -1;
     if (daemon->address[0] != '@') lstat(daemon->address, &daemon->socket_file);
     status = watch_fd(daemon, loop, &daemon->listener, daemon->socket, on_connection);
@@ -172,7 +179,10 @@ struct daemon *daemon_open(uv_loop_t *loop, const struct daemon_config *config, 
     daemon->config = *config;
     daemon->address = xstrdup(config->address);
     daemon->socket = -1;
-    if (start(daemon, loop, err) == 0) return daemon;
+    if (config->launcher_fd < 0) notify_connect();
+    if (trust_guests_init(&daemon->guests, config->user, config->group, err) == 0 &&
+        start(daemon, loop, err) == 0)
+        return daemon;
     daemon_close(daemon);
     return NULL;
 }
@@ -206,4 +216,5 @@ void daemon_report(int launcher_fd, const struct err *failure) {
     bool is_sent = launcher_fd >= 0 &&
                    send(launcher_fd, &report, sizeof report, MSG_NOSIGNAL) == sizeof report;
     if (failure && !is_sent) log_error("%s", failure->text);
+    if (!failure && launcher_fd < 0) notify_ready();
 }

@@ -25,11 +25,13 @@ struct daemon_config {
     void *context;
     void (*on_peer)(void *context, struct channel *channel); /* takes the channel over */
     void (*on_stop)(void *context); /* once: SIGTERM, SIGINT, or the launcher has gone */
+    const char *user, *group;       /* whom else to admit: a name or a number, or NULL */
 };
 
 struct daemon;
 
-/* Listens, admits root and this process's user, and ignores SIGPIPE. */
+/* Listens, admits peers as trust.h says, and ignores SIGPIPE. Nothing that comes after it makes a
+ * socket or looks up a name, so a sandbox may follow. */
 struct daemon *daemon_open(uv_loop_t *loop, const struct daemon_config *config, struct err *err);
 
 /* Removes the socket and closes the handles; the loop must run once more to free them. */
@@ -37,7 +39,8 @@ void daemon_close(struct daemon *daemon);
 
 /* Says how starting went: `failure`, or NULL once the daemon listens. A launcher holds the other
  * end of the stream socket `launcher_fd` and reads one struct err from it, with code 0 for success;
- * it closes its end to stop the daemon. Without a launcher a failure is logged. */
+ * it closes its end to stop the daemon. Without a launcher a failure is logged, and success
+ * goes to any service manager. */
 void daemon_report(int launcher_fd, const struct err *failure);
 
 #endif

@@ -61,17 +61,24 @@ static int new_socket(void) {
     return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 }
 
-int socket_connect(const char *address, struct err *err) {
-    int fd = new_socket();
+static int connect_new(int fd, const char *address, struct err *err) {
     if (fd >= 0 && attach(fd, address, false) == 0) return fd;
     err_format_errno(err, "cannot connect to %s", address);
     if (fd >= 0) close(fd);
     return -1;
 }
 
-static int remove_if_stale(const char *path, struct err *err) {
+int socket_connect(const char *address, struct err *err) {
+    return connect_new(new_socket(), address, err);
+}
+
+int socket_connect_datagram(const char *address, struct err *err) {
+    return connect_new(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0), address, err);
+}
+
+int socket_remove_stale(const char *path, struct err *err) {
     struct stat status;
-    if (lstat(path, &status) < 0) return 0;
+    if (path[0] == '@' || lstat(path, &status) < 0) return 0;
     if (!S_ISSOCK(status.st_mode))
         return err_set(err, EEXIST, "cannot listen on %s: it exists and is not a socket", path);
     struct err refusal;
@@ -94,7 +101,8 @@ static int lock_parent(const char *path) {
     return fd;
 }
 
-static int bind_and_listen(const char *address, struct err *err) {
+int socket_listen_alone(const char *address, struct err *err) {
+    if (socket_remove_stale(address, err) < 0) return -1;
     int fd = new_socket();
     if (fd >= 0 && attach(fd, address, true) == 0 && listen(fd, SOMAXCONN) == 0) return fd;
     if (errno == EADDRINUSE)
@@ -106,9 +114,8 @@ static int bind_and_listen(const char *address, struct err *err) {
 }
 
 int socket_listen(const char *address, struct err *err) {
-    if (address[0] == '@') return bind_and_listen(address, err);
-    int lock = lock_parent(address);
-    int fd = remove_if_stale(address, err) < 0 ? -1 : bind_and_listen(address, err);
+    int lock = address[0] == '@' ? -1 : lock_parent(address);
+    int fd = socket_listen_alone(address, err);
     if (lock >= 0) close(lock);
     return fd;
 }

@@ -13,6 +13,14 @@ enum { SOCKET_MAX_FDS = 3 };
 int socket_connect(const char *address, struct err *err);
 int socket_listen(const char *address, struct err *err); /* replaces a stale socket, nothing else */
 
+/* For those who know that no other daemon is starting at `address`, as the holder of a lock on its
+ * folder does. */
+int socket_listen_alone(const char *address, struct err *err);
+int socket_remove_stale(const char *address, struct err *err);
+
+/* For another program's socket. This one may block. */
+int socket_connect_datagram(const char *address, struct err *err);
+
 /* Never blocks; the descriptors stay the caller's. On failure: -1 and errno. */
 int socket_send(int socket, const void *packet, size_t size, const int *fds, size_t n_fds);
 
