@@ -25,6 +25,26 @@ AS_IF([test "$enable_werror" = yes], [
     AC_SUBST([NVCC_WERROR], ["-Werror all-warnings -Xcompiler -Werror"])
 ])
 
+AC_ARG_ENABLE([sanitizer],
+    AS_HELP_STRING([--enable-sanitizer=address|thread],
+                   [with CC=clang: ASan, UBSan and libFuzzer, or TSan]))
+AS_CASE(["${enable_sanitizer:=no}"],
+    [address], [
+        sanitize="-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all"
+        CFLAGS="$CFLAGS -fsanitize-coverage-ignorelist=$srcdir/tests/fuzz/unguided.txt"
+        # libntx.so needs the runtime too.
+        LDFLAGS="$LDFLAGS -shared-libasan -Wl,-rpath,$($CC -print-runtime-dir)"
+    ],
+    [thread], [sanitize=-fsanitize=thread],
+    [no], [],
+    [AC_MSG_ERROR([--enable-sanitizer takes address or thread])])
+AS_IF([test -n "$sanitize"], [
+    CFLAGS="$CFLAGS -O1 -gline-tables-only -fno-omit-frame-pointer $sanitize"
+    LDFLAGS="$LDFLAGS $sanitize"
+    AC_DEFINE([NTX_SANITIZE], [1])
+])
+AM_CONDITIONAL([HAVE_LIBFUZZER], [test "$enable_sanitizer" = address])
+
 AC_ARG_WITH([cuda], AS_HELP_STRING([--without-cuda], [build the CPU back end only]))
 AC_ARG_WITH([cuda-arch],
     AS_HELP_STRING([--with-cuda-arch=LIST],
