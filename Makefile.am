@@ -40,6 +40,7 @@ include tests/template/local.mk
 include tests/grammar/local.mk
 include tests/generate/local.mk
 include tests/libntx/local.mk
+include tests/profile/local.mk
 include tests/tools/local.mk
 include tests/vfio/local.mk
 endif
@@ -58,10 +59,10 @@ completed_daemons = ntx-frontend ntx-gpuworker ntx-ioserver
 install-data-local:
 	$(MKDIR_P) "$(DESTDIR)$(docdir)/docs" "$(DESTDIR)$(completiondir)"
 	$(INSTALL_DATA) $(srcdir)/README.md "$(DESTDIR)$(docdir)"
-	$(INSTALL_DATA) $(srcdir)/docs/*.md "$(DESTDIR)$(docdir)/docs"
+	$(INSTALL_DATA) $(srcdir)/docs/*.* "$(DESTDIR)$(docdir)/docs"
 	$(INSTALL_DATA) $(srcdir)/scripts/completion.bash "$(DESTDIR)$(completiondir)/ntx"
 	cd "$(DESTDIR)$(completiondir)" && for name in $(completed_daemons); do ln -sf ntx $$name; done
 
 uninstall-local:
-	cd $(srcdir) && for page in README.md docs/*.md; do rm -f "$(DESTDIR)$(docdir)/$$page"; done
+	cd $(srcdir) && for page in README.md docs/*.*; do rm -f "$(DESTDIR)$(docdir)/$$page"; done
 	for name in ntx $(completed_daemons); do rm -f "$(DESTDIR)$(completiondir)/$$name"; done
