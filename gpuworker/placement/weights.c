@@ -163,7 +163,8 @@ int weights_pump(struct weights *w, struct err *err) {
 int weights_sync(struct weights *w, struct err *err) {
     struct backend *b = w->link->backend;
     if (b->ops->record(b, BACKEND_COMPUTE, w->finished, err) < 0) return -1;
-    return w->stream ? stream_sync(w->stream, w->finished, err) : b->ops->sync(b, w->finished, err);
+    return w->stream ? stream_sync(w->stream, w->finished, err)
+                     : link_sync(w->link, w->finished, err);
 }
 
 int weights_measure(struct weights *w, struct work_ceilings *ceilings, struct err *err) {

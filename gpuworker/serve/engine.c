@@ -6,6 +6,7 @@
 #include <uv.h>
 
 #include "gpuworker/serve/scheduler.h"
+#include "shared/trace/trace.h"
 #include "shared/util.h"
 
 enum { LINGER_NS = 300000 };
@@ -71,9 +72,11 @@ static void set_loaded(struct engine *e, bool is_loaded) {
 
 static int load(struct engine *e, struct err *err) {
     if (e->state.stats.is_loaded) return 0;
-    if (runner_load(e->runner, &(struct progress){is_load_wanted, e}, err) < 0) return -1;
-    set_loaded(e, true);
-    return 0;
+    uint64_t start_ns = trace_begin(TRACE_LOAD);
+    int result = runner_load(e->runner, &(struct progress){is_load_wanted, e}, err);
+    trace_end(TRACE_LOAD, start_ns, 0);
+    if (result == 0) set_loaded(e, true);
+    return result;
 }
 
 static int unload(struct engine *e, struct scheduler *s, struct err *err) {
@@ -102,12 +105,21 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
 
 static void handle(struct engine *e, struct scheduler *s, struct job *job) {
     struct err err;
+    uint64_t start_ns = trace_begin(TRACE_REQUEST);
     int result = attend(e, s, job, &err);
     if (result < 0) job_fail(job, &err);
     if (result <= 0)
         job_push(&s->finished, job);
     else if (scheduler_admit(s, job, &err) < 0)
         set_broken(e, &err);
+    trace_end(TRACE_REQUEST, start_ns, 0);
+}
+
+static void run_pass(struct engine *e, struct scheduler *s) {
+    struct err err;
+    uint64_t start_ns = trace_begin(TRACE_PASS), n_nodes_before = s->n_nodes;
+    if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
+    trace_end(TRACE_PASS, start_ns, s->n_nodes - n_nodes_before);
 }
 
 static void publish(struct engine *e, struct scheduler *s) {
@@ -152,8 +164,7 @@ static void serve(struct engine *e, struct scheduler *s) {
         for (struct job *job; (job = job_pop(&jobs));) handle(e, s, job);
         publish(e, s);
         if (now_ns() < scheduler_due_ns(s)) continue;
-        struct err err;
-        if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
+        run_pass(e, s);
         publish(e, s);
         if (!s->stepping.first) linger(e);
     }

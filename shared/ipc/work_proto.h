@@ -46,6 +46,8 @@ enum work_request_kind {
     /* Gives back the weights' memory and the KV cache, or fails with EBUSY if a sequence is open.
      * The next request that needs them loads them again, and fails alone if it cannot. */
     WORK_UNLOAD,
+    /* journal -> the descriptor of a daemon's journal (shared/trace/journal.h), at once. */
+    WORK_JOURNAL,
 };
 
 /* What a sequence runs on. The two have the same context size, take the same tokens, and give rows
@@ -118,6 +120,10 @@ struct work_request {
         struct {
             uint64_t vram_bytes, ram_bytes; /* WORK_SIZE_AUTO leaves that budget as it is */
         } replan;
+        struct {
+            uint32_t is_of_ioserver;
+            uint32_t wants_detail; /* every kernel is timed until this frontend has gone */
+        } journal;
     };
 };
 
