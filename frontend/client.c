@@ -37,6 +37,7 @@ struct client {
     char *arena;
     struct work_model model;
     int header_fd;
+    int received_fd; /* the latest that came with a reply, until it is taken */
     struct err failure; /* code 0 while the link is good */
     int (*wait)(void *context, struct err *err);
     void *wait_context;
@@ -115,13 +116,14 @@ static uint32_t put_input(struct client *client, uint32_t *at, const void *input
 }
 
 int client_submit_open(struct client *client, struct client_call *call, const int32_t *tokens,
-                       uint32_t n_tokens, bool is_background, struct err *err) {
+                       uint32_t n_tokens, unsigned flags, struct err *err) {
     size_t size = n_tokens * sizeof *tokens;
     struct flight *flight = reserve(client, size, err);
     if (!flight) return -1;
     uint32_t at = flight->arena_at;
-    struct work_request request = {.kind = WORK_OPEN,
-                                   .open = {n_tokens, .is_background = is_background}};
+    struct work_request request = {.kind = WORK_OPEN, .open.n_tokens = n_tokens};
+    request.open.is_background = (flags & CLIENT_OPEN_BACKGROUND) != 0;
+    request.open.model = flags & CLIENT_OPEN_DRAFT ? WORK_DRAFT : WORK_TARGET;
     request.open.tokens_at = put_input(client, &at, tokens, size);
     return launch(client, flight, call, request, err);
 }
@@ -353,10 +355,8 @@ static int take_replies(struct client *client, struct err *err) {
         int fd;
         int got = channel_receive(client->channel, &reply, sizeof reply, &fd, err);
         if (got <= 0) return got;
-        if (client->header_fd < 0)
-            client->header_fd = fd;
-        else if (fd >= 0)
-            close(fd);
+        if (fd >= 0 && client->received_fd >= 0) close(client->received_fd);
+        if (fd >= 0) client->received_fd = fd;
         if (take_reply(client, &reply, err) < 0) return -1;
     }
     return 1;
@@ -434,6 +434,14 @@ static int ask(struct client *client, struct client_call *call, struct work_requ
     return client_submit(client, call, request, err) < 0 ? -1 : client_wait(client, call, err);
 }
 
+int client_fetch_fd(struct client *client, struct work_request request, int *fd, struct err *err) {
+    struct client_call call = {0};
+    if (ask(client, &call, request, err) < 0) return -1;
+    *fd = client->received_fd;
+    client->received_fd = -1;
+    return 0;
+}
+
 int client_await(struct client *client, const struct client_progress *progress, struct err *err) {
     struct client_call call = call_with(progress);
     return ask(client, &call, (struct work_request){.kind = WORK_AWAIT}, err);
@@ -442,7 +450,7 @@ int client_await(struct client *client, const struct client_progress *progress, 
 int client_open(struct client *client, const int32_t *tokens, uint32_t n_tokens, uint32_t *sequence,
                 uint32_t *n_cached, struct err *err) {
     struct client_call call = {0};
-    if (client_submit_open(client, &call, tokens, n_tokens, false, err) < 0 ||
+    if (client_submit_open(client, &call, tokens, n_tokens, 0, err) < 0 ||
         client_wait(client, &call, err) < 0)
         return -1;
     *sequence = call.reply.opened.sequence;
@@ -499,13 +507,13 @@ static int open_poller(struct client *client, struct err *err) {
 
 struct client *client_connect(const char *address, struct err *err) {
     struct client *client = xcalloc(1, sizeof *client);
-    client->header_fd = client->poller = client->timer = -1;
+    client->header_fd = client->received_fd = client->poller = client->timer = -1;
     client_set_waiter(client, wait_on_channel, client);
     client->channel = channel_connect(address, &work_protocol, err);
     if (!client->channel || open_poller(client, err) < 0) goto fail;
     client->arena = channel_arena(client->channel);
-    struct client_call call = {0};
-    if (ask(client, &call, (struct work_request){.kind = WORK_DESCRIBE}, err) < 0) goto fail;
+    struct work_request describe = {.kind = WORK_DESCRIBE};
+    if (client_fetch_fd(client, describe, &client->header_fd, err) < 0) goto fail;
     return client;
 fail:
     client_free(client);
@@ -515,6 +523,7 @@ fail:
 void client_free(struct client *client) {
     if (!client) return;
     if (client->header_fd >= 0) close(client->header_fd);
+    if (client->received_fd >= 0) close(client->received_fd);
     if (client->timer >= 0) close(client->timer);
     if (client->poller >= 0) close(client->poller);
     if (client->channel) channel_close(client->channel);

@@ -33,6 +33,8 @@ struct client_step {
     double *log_sums;           /* [n_rows], or NULL if they are not wanted */
 };
 
+enum client_open_flag { CLIENT_OPEN_BACKGROUND = 1, CLIENT_OPEN_DRAFT = 2 };
+
 /* Counts bytes while loading and nodes in a step. */
 struct client_progress {
     void (*report)(void *context, uint64_t done, uint64_t total);
@@ -71,7 +73,7 @@ uint32_t client_max_rows(const struct client *client, uint32_t n_nodes, uint32_t
 int client_submit(struct client *client, struct client_call *call, struct work_request request,
                   struct err *err);
 int client_submit_open(struct client *client, struct client_call *call, const int32_t *tokens,
-                       uint32_t n_tokens, bool is_background, struct err *err);
+                       uint32_t n_tokens, unsigned flags, struct err *err);
 int client_submit_step(struct client *client, struct client_call *call,
                        const struct client_step *step, struct err *err);
 
@@ -122,6 +124,9 @@ int client_stats(struct client *client, struct work_stats *stats, struct err *er
 int client_replan(struct client *client, uint64_t vram_bytes, uint64_t ram_bytes,
                   const struct client_progress *progress, struct err *err);
 int client_measure(struct client *client, struct work_ceilings *ceilings, struct err *err);
+
+/* Waits for a request whose reply brings a descriptor, which is the caller's; -1 if none came. */
+int client_fetch_fd(struct client *client, struct work_request request, int *fd, struct err *err);
 
 /* Makes `tokens` a chain of nodes, for a sequence that has no pending nodes or is committing. */
 void client_chain(struct work_node *nodes, const int32_t *tokens, uint32_t n_tokens);

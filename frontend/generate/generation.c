@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "frontend/generate/internal.h"
+#include "shared/trace/trace.h"
 #include "shared/util.h"
 
 static void conclude(struct generation *g, enum generation_reason reason) {
@@ -50,8 +51,9 @@ static bool has_submitted(struct generation *g, int status, enum phase phase,
 
 void generation_open(struct generation *g) {
     struct err err;
+    unsigned flags = g->request.is_background ? CLIENT_OPEN_BACKGROUND : 0;
     int status = client_submit_open(g->generator->client, &g->call, g->tokens.ids,
-                                    (uint32_t)g->tokens.count, g->request.is_background, &err);
+                                    (uint32_t)g->tokens.count, flags, &err);
     has_submitted(g, status, PHASE_OPENING, &err);
 }
 
@@ -124,7 +126,9 @@ static void choose(struct generation *g) {
     struct generation_token token;
     struct err err;
     g->phase = PHASE_TO_STEP;
+    uint64_t start_ns = trace_begin(TRACE_SAMPLE);
     int status = chooser_choose(g->chooser, &token, &err);
+    trace_end(TRACE_SAMPLE, start_ns, status > 0);
     if (status < 0) fail(g, &err);
     if (status <= 0) return;
     token.text = take_token(g, token.id);

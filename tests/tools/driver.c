@@ -116,8 +116,9 @@ static int do_open(struct exchange *x, struct err *err) {
     struct client_call call = {0};
     uint32_t n_tokens;
     int32_t *tokens = array_argument(x, "tokens", &n_tokens);
-    int status =
-        client_submit_open(x->client, &call, tokens, n_tokens, argument(x, "background"), err);
+    unsigned flags = (argument(x, "background") ? CLIENT_OPEN_BACKGROUND : 0) |
+                     (argument(x, "model") == WORK_DRAFT ? CLIENT_OPEN_DRAFT : 0);
+    int status = client_submit_open(x->client, &call, tokens, n_tokens, flags, err);
     free(tokens);
     if (status < 0 || client_wait(x->client, &call, err) < 0) return -1;
     PUT_FIELD(x, &call.reply.opened, sequence);
