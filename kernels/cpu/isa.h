@@ -77,4 +77,13 @@ extern const struct isa isa_portable;
 /* NULL unless this processor has AVX2, FMA and F16C. */
 const struct isa *isa_avx2(void);
 
+/* NULL unless it has AVX-512 with VNNI too. Results have the same bits as with AVX2. */
+const struct isa *isa_avx512(void);
+
+static inline const struct isa *isa_fastest(void) {
+    const struct isa *isa = isa_avx512();
+    if (!isa) isa = isa_avx2();
+    return isa ? isa : &isa_portable;
+}
+
 #endif

@@ -4,6 +4,8 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/attention.c \
 	kernels/cpu/avx2.c kernels/cpu/avx2.h \
 	kernels/cpu/avx2_tiles.c \
+	kernels/cpu/avx2_unpack.h \
+	kernels/cpu/avx512.c \
 	kernels/cpu/isa.h \
 	kernels/cpu/matmul.c \
 	kernels/cpu/ops.h \

@@ -18,7 +18,6 @@ enum {
     SPIN_NS = 200000, /* bridges the gaps between a pass's operations; waking takes some 50 us */
     PAUSES = 32,      /* between two looks at the clock */
     CLOSING = -1,     /* in place of a number of unclaimed items */
-
 };
 
 /* A number that threads wait on. All accesses are sequentially consistent: a sleeper counts itself

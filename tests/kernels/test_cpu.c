@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "gpuworker/backend/cpu_cores.h"
-#include "kernels/cpu/pool.h"
+#include "kernels/cpu/ops.h"
 #include "tests/kernels/matmul_case.h"
 #include "tests/kernels/suite.h"
 
@@ -179,6 +179,27 @@ static void weights_need_no_alignment_or_padding(void **state) {
 }
 
 /* Rounding to 8 bits could turn a broken model's NaN into plausible numbers. */
+static void avx512_gives_the_bits_of_avx2(void **state) {
+    struct rig *rig = *state;
+    if (!isa_avx512()) skip();
+    struct pool *pool = pool_new(2, &rig->err);
+    foreach (type, matmul_types)
+        for (uint32_t n_tokens = 2; n_tokens < 40; n_tokens += 11) {
+            struct matmul_spec spec = matmul_spec_of(*type, KERN_STORE, n_tokens, 77, 800);
+            spec.input = INPUT_NORMAL;
+            struct matmul_case *c = matmul_case_new(&spec);
+            struct kern_matmul narrow = matmul_case_place(c, rig), wide = matmul_case_place(c, rig);
+            cpu_matmul(&(struct cpu){isa_avx2(), pool}, &narrow);
+            cpu_matmul(&(struct cpu){isa_avx512(), pool}, &wide);
+            bool passed =
+                same_bits("y", wide.y[0], narrow.y[0], (size_t)n_tokens * spec.w[0].n_rows);
+            suite_count(rig_clear(rig) && passed, matmul_case_name(c));
+            matmul_case_free(c);
+        }
+    pool_free(pool);
+    suite_finish();
+}
+
 static void a_nan_reaches_its_own_token_only(void **state) {
     struct rig *rig = *state;
     foreach (type, matmul_types) {
@@ -216,6 +237,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(threads_follow_cores_and_quotas),
         cmocka_unit_test(unmapped_memory_is_gone),
         cmocka_unit_test(weights_need_no_alignment_or_padding),
+        cmocka_unit_test(avx512_gives_the_bits_of_avx2),
         cmocka_unit_test(a_nan_reaches_its_own_token_only),
         cmocka_unit_test(the_reference_notices_one_wrong_weight),
     };
