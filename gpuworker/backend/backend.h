@@ -13,12 +13,13 @@
 #include "kernels/kernels.h"
 #include "shared/err.h"
 
-enum backend_stream { BACKEND_COMPUTE, BACKEND_COPY };
+enum backend_stream { BACKEND_COMPUTE, BACKEND_COPY, BACKEND_N_STREAMS };
 
 struct backend_event;
 
 struct backend {
     const struct backend_ops *ops;
+    struct stopwatch *stopwatch;
     char device_name[80];
     size_t page_bytes;       /* addresses and sizes of reserve and map are multiples of it */
     uint64_t free_bytes;     /* device memory on opening; 0 if that is the host's */
@@ -69,6 +70,11 @@ struct backend_ops {
                 struct err *err);
     int (*query)(struct backend *b, struct backend_event *event, struct err *err);
     int (*sync)(struct backend *b, struct backend_event *event, struct err *err);
+
+    /* An event that also takes the time at which it is done, by now_ns. Read it once it is. */
+    struct backend_event *(*timer_new)(struct backend *b, struct err *err);
+    int (*read_timer)(struct backend *b, struct backend_event *timer, uint64_t *time_ns,
+                      struct err *err);
 
     /* On the compute stream. scratch_bytes needs no device. */
     size_t (*scratch_bytes)(const struct kern_limits *limits);

@@ -11,6 +11,7 @@
 
 #include "gpuworker/backend/cpu_copier.h"
 #include "gpuworker/backend/cpu_cores.h"
+#include "gpuworker/profile/stopwatch.h"
 #include "kernels/cpu/ops.h"
 #include "shared/util.h"
 
@@ -28,6 +29,8 @@ struct cpu_backend {
 
 struct backend_event {
     uint64_t copy; /* the number of the last copy that it stands for, or 0 */
+    bool is_timer;
+    uint64_t time_ns;
 };
 
 static struct cpu_backend *self(struct backend *b) {
@@ -112,6 +115,19 @@ static struct backend_event *cpu_event_new(struct backend *b, struct err *err) {
     return xcalloc(1, sizeof(struct backend_event));
 }
 
+static struct backend_event *cpu_timer_new(struct backend *b, struct err *err) {
+    struct backend_event *timer = cpu_event_new(b, err);
+    timer->is_timer = true;
+    return timer;
+}
+
+static int cpu_read_timer(struct backend *b, struct backend_event *timer, uint64_t *time_ns,
+                          struct err *err) {
+    (void)b, (void)err;
+    *time_ns = timer->time_ns;
+    return 0;
+}
+
 static void cpu_event_free(struct backend *b, struct backend_event *event) {
     (void)b;
     free(event);
@@ -120,6 +136,10 @@ static void cpu_event_free(struct backend *b, struct backend_event *event) {
 static int cpu_record(struct backend *b, enum backend_stream stream, struct backend_event *event,
                       struct err *err) {
     (void)err;
+    if (event->is_timer && stream == BACKEND_COPY)
+        self(b)->last_copy = copier_push_stamp(self(b)->copier, &event->time_ns);
+    else if (event->is_timer)
+        event->time_ns = now_ns();
     event->copy = stream == BACKEND_COPY ? self(b)->last_copy : 0;
     return 0;
 }
@@ -168,6 +188,7 @@ static int run_top(struct backend *b, const struct kern_top *op, struct err *err
 static void cpu_close(struct backend *b) {
     if (!b) return;
     copier_free(self(b)->copier);
+    stopwatch_free(b->stopwatch);
     pool_free(self(b)->cpu.pool);
     free(self(b));
 }
@@ -194,6 +215,8 @@ const struct backend_ops backend_cpu_ops = {
     .wait = cpu_wait,
     .query = cpu_query,
     .sync = cpu_sync,
+    .timer_new = cpu_timer_new,
+    .read_timer = cpu_read_timer,
     .scratch_bytes = cpu_scratch_bytes,
     .matmul = run_matmul,
     .attention = run_attention,
@@ -218,6 +241,7 @@ static struct backend *open_with(const struct isa *isa, unsigned n_threads, stru
     struct cpu_backend *c = xcalloc(1, sizeof *c);
     c->base = (struct backend){
         .ops = &backend_cpu_ops,
+        .stopwatch = stopwatch_new(&c->base),
         .page_bytes = (size_t)sysconf(_SC_PAGESIZE),
         .memory_gb_s = backend_cpu_gb_s(n_threads),
         .pins_read_only = true,

@@ -10,7 +10,7 @@ enum { QUEUE_SLOTS = 1024 };
 
 struct copy {
     void *to;
-    const void *from;
+    const void *from; /* NULL for the time */
     size_t size;
 };
 
@@ -34,7 +34,7 @@ static void *serve(void *argument) {
         }
         struct copy copy = c->queue[c->n_finished % QUEUE_SLOTS];
         pthread_mutex_unlock(&c->lock);
-        memcpy(copy.to, copy.from, copy.size);
+        memcpy(copy.to, copy.from ? copy.from : &(uint64_t){now_ns()}, copy.size);
         pthread_mutex_lock(&c->lock);
         c->n_finished++;
         pthread_cond_signal(&c->finished);
@@ -72,6 +72,10 @@ uint64_t copier_push(struct copier *c, void *to, const void *from, size_t size) 
     pthread_mutex_unlock(&c->lock);
     pthread_cond_signal(&c->pushed);
     return number;
+}
+
+uint64_t copier_push_stamp(struct copier *c, uint64_t *time_ns) {
+    return copier_push(c, time_ns, NULL, sizeof *time_ns);
 }
 
 bool copier_reached(struct copier *c, uint64_t number) {

@@ -10,12 +10,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "gpuworker/profile/stopwatch.h"
 #include "kernels/cuda/cuda.h"
 #include "shared/util.h"
 
 enum {
     MIN_MAJOR = 8, /* of the compute capability */
-    N_STREAMS = BACKEND_COPY + 1,
+    CLOCK_STREAM = BACKEND_N_STREAMS,
+    N_STREAMS,
+    ANCHOR_LIFE_NS = 250000000, /* the two clocks drift apart by some microseconds in that time */
+    ANCHOR_SLACK_NS = 100000,
 };
 
 #define DRIVER_FUNCTIONS(X)                                                                        \
@@ -43,7 +47,9 @@ struct cuda_backend {
     struct backend base;
     struct driver driver;
     CUmemAllocationProp memory_kind;
-    cudaStream_t streams[N_STREAMS]; /* by enum backend_stream */
+    cudaStream_t streams[N_STREAMS]; /* by enum backend_stream, and one for the anchor alone */
+    cudaEvent_t anchor; /* a moment that is known on the GPU's clock and on the host's */
+    uint64_t anchor_ns;
     struct kern_cuda kernels;
     struct pinned_range *pins;
     size_t n_pins;
@@ -161,12 +167,20 @@ static int cuda_transfer(struct backend *b, void *to, const void *from, size_t s
     return kern_cuda_copy(&cuda_of(b)->kernels, to, from, size, err);
 }
 
+static cudaEvent_t create_event(unsigned flags, struct err *err) {
+    cudaEvent_t event = NULL;
+    cudaError_t status = cudaEventCreateWithFlags(&event, flags);
+    return check(status, "cannot create a GPU event", err) < 0 ? NULL : event;
+}
+
 static struct backend_event *cuda_event_new(struct backend *b, struct err *err) {
     (void)b;
-    cudaEvent_t event = NULL;
-    cudaError_t status = cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
-    return check(status, "cannot create a GPU event", err) < 0 ? NULL
-                                                               : (struct backend_event *)event;
+    return (struct backend_event *)create_event(cudaEventDisableTiming, err);
+}
+
+static struct backend_event *cuda_timer_new(struct backend *b, struct err *err) {
+    (void)b;
+    return (struct backend_event *)create_event(cudaEventDefault, err);
 }
 
 static void cuda_event_free(struct backend *b, struct backend_event *event) {
@@ -206,6 +220,32 @@ static int cuda_sync(struct backend *b, struct backend_event *event, struct err 
     return check(cudaEventSynchronize((cudaEvent_t)event), "the GPU failed", err);
 }
 
+/* A slow round trip may mean that this thread was not running when the event passed. */
+static int drop_anchor(struct cuda_backend *c, struct err *err) {
+    for (int n_tries = 0; n_tries < 3; n_tries++) {
+        uint64_t start_ns = now_ns();
+        if (check(cudaEventRecord(c->anchor, c->streams[CLOCK_STREAM]), "the GPU failed", err) <
+                0 ||
+            check(cudaEventSynchronize(c->anchor), "the GPU failed", err) < 0)
+            return -1;
+        c->anchor_ns = now_ns();
+        if (c->anchor_ns - start_ns < ANCHOR_SLACK_NS) break;
+    }
+    return 0;
+}
+
+/* CUDA tells only the time between two events, which is negative if the timer came first. */
+static int cuda_read_timer(struct backend *b, struct backend_event *timer, uint64_t *time_ns,
+                           struct err *err) {
+    struct cuda_backend *c = cuda_of(b);
+    if (now_ns() - c->anchor_ns > ANCHOR_LIFE_NS && drop_anchor(c, err) < 0) return -1;
+    float ms;
+    if (check(cudaEventElapsedTime(&ms, c->anchor, (cudaEvent_t)timer), "the GPU failed", err) < 0)
+        return -1;
+    *time_ns = min_u64(c->anchor_ns + (uint64_t)(int64_t)(1e6 * ms), now_ns());
+    return 0;
+}
+
 static int cuda_matmul(struct backend *b, const struct kern_matmul *op, struct err *err) {
     return kern_cuda_matmul(&cuda_of(b)->kernels, op, err);
 }
@@ -230,6 +270,8 @@ static void cuda_close(struct backend *b) {
         cudaStreamSynchronize(c->streams[i]);
         cudaStreamDestroy(c->streams[i]);
     }
+    stopwatch_free(b->stopwatch);
+    if (c->anchor) cudaEventDestroy(c->anchor);
     free(c->pins);
     free(c);
 }
@@ -256,6 +298,8 @@ const struct backend_ops backend_cuda_ops = {
     .wait = cuda_wait,
     .query = cuda_query,
     .sync = cuda_sync,
+    .timer_new = cuda_timer_new,
+    .read_timer = cuda_read_timer,
     .scratch_bytes = kern_cuda_scratch_bytes,
     .matmul = cuda_matmul,
     .attention = cuda_attention,
@@ -329,7 +373,8 @@ static int open_kernels(struct cuda_backend *c, struct err *err) {
         if (check(cudaStreamCreateWithFlags(&c->streams[i], cudaStreamNonBlocking),
                   "cannot create a stream", err) < 0)
             return -1;
-    return kern_cuda_init(&c->kernels, c->streams[BACKEND_COMPUTE], err);
+    c->anchor = create_event(cudaEventDefault, err);
+    return c->anchor ? kern_cuda_init(&c->kernels, c->streams[BACKEND_COMPUTE], err) : -1;
 }
 
 static int attribute(enum cudaDeviceAttr which, int device) {
@@ -365,6 +410,7 @@ struct backend *backend_cuda_open(unsigned device, struct err *err) {
     struct cuda_backend *c = xcalloc(1, sizeof *c);
     struct backend *b = &c->base;
     b->ops = &backend_cuda_ops;
+    b->stopwatch = stopwatch_new(b);
     snprintf(b->device_name, sizeof b->device_name, "%.*s", (int)sizeof b->device_name - 1,
              card.name);
     b->memory_gb_s = estimate_gb_s((int)device);

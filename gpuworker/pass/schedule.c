@@ -2,11 +2,13 @@
 
 #include <stdlib.h>
 
+#include "shared/trace/trace.h"
 #include "shared/util.h"
 
 struct step {
     enum { STEP_MATMUL, STEP_ATTENTION, STEP_TO_HOST, STEP_TO_DEVICE } kind;
     struct backend *backend;
+    struct activity activity;
     union {
         struct kern_matmul matmul;
         struct kern_attention attention;
@@ -66,6 +68,17 @@ static void bind_unit(struct kern_matmul *op, const struct unit *unit, const uin
     for (uint32_t i = 0; i < unit->n_tensors; i++) op->w[i].data = device + unit->device_at[i];
 }
 
+static struct activity product_of(const struct model *model, uint32_t index) {
+    static const enum trace_kind kinds[UNITS_PER_LAYER] = {[UNIT_QKV] = TRACE_QKV,
+                                                           [UNIT_ATTN_OUT] = TRACE_ATTN_OUT,
+                                                           [UNIT_GATE_UP] = TRACE_GATE_UP,
+                                                           [UNIT_DOWN] = TRACE_DOWN};
+    const struct unit *unit = &model->units[index];
+    return (struct activity){index == model_output_unit(model) ? TRACE_OUTPUT
+                                                               : kinds[index % UNITS_PER_LAYER],
+                             unit->layer, unit_weight_bytes(unit)};
+}
+
 void schedule_matmul(struct schedule *s, struct backend *cpu, uint32_t index,
                      struct kern_matmul op) {
     const struct unit *unit = &s->model->units[index];
@@ -76,25 +89,27 @@ void schedule_matmul(struct schedule *s, struct backend *cpu, uint32_t index,
                                        unit->tensors[i].type, unit->tensors[i].n_rows};
     const uint8_t *device = weights_resident(s->weights, index);
     if (device) bind_unit(&op, unit, device);
-    append(s, (struct step){STEP_MATMUL, cpu ? cpu : s->backend, .matmul = op},
-           cpu      ? SEGMENT_CPU
-           : device ? SEGMENT_RESIDENT
-                    : SEGMENT_STREAMED,
-           index);
+    struct step step = {STEP_MATMUL, cpu ? cpu : s->backend, product_of(s->model, index),
+                        .matmul = op};
+    append(s, step, cpu ? SEGMENT_CPU : device ? SEGMENT_RESIDENT : SEGMENT_STREAMED, index);
 }
 
 void schedule_attention(struct schedule *s, struct kern_attention op) {
-    append(s, (struct step){STEP_ATTENTION, s->backend, .attention = op}, SEGMENT_RESIDENT, 0);
+    struct step step = {
+        STEP_ATTENTION, s->backend, {TRACE_ATTENTION, op.layer, 0}, .attention = op};
+    append(s, step, SEGMENT_RESIDENT, 0);
 }
 
 void schedule_to_host(struct schedule *s, void *host, const void *device, size_t size) {
-    append(s, (struct step){STEP_TO_HOST, s->backend, .hand_off = {host, device, size}},
-           SEGMENT_CPU, 0);
+    struct step step = {
+        STEP_TO_HOST, s->backend, {.kind = TRACE_HAND_OFF}, .hand_off = {host, device, size}};
+    append(s, step, SEGMENT_CPU, 0);
 }
 
 void schedule_to_device(struct schedule *s, void *device, const void *host, size_t size) {
-    append(s, (struct step){STEP_TO_DEVICE, s->backend, .hand_off = {device, host, size}},
-           SEGMENT_CPU, 0);
+    struct step step = {
+        STEP_TO_DEVICE, s->backend, {.kind = TRACE_HAND_OFF}, .hand_off = {device, host, size}};
+    append(s, step, SEGMENT_CPU, 0);
 }
 
 static int launch(struct schedule *s, const struct step *step, struct err *err) {
@@ -107,17 +122,45 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     return step->kind == STEP_TO_HOST ? weights_sync(s->weights, err) : 0;
 }
 
+static int mark(struct schedule *s, struct activity activity, struct err *err) {
+    return stopwatch_mark(s->backend->stopwatch, BACKEND_COMPUTE, activity, err);
+}
+
+static int run_on_cpu(struct schedule *s, const struct step *step, struct err *err) {
+    const struct activity *job = &step->activity;
+    if (mark(s, (struct activity){TRACE_WAIT_CPU, job->layer, 0}, err) < 0) return -1;
+    uint64_t start_ns = now_ns();
+    int result = launch(s, step, err);
+    journal_add((struct trace_span){start_ns, now_ns(), job->size_bytes, TRACE_ON_CPU, job->kind,
+                                    job->layer});
+    return result;
+}
+
+static int run_step(struct schedule *s, const struct step *step, struct err *err) {
+    trace_push(step->activity.kind, step->activity.layer);
+    int result = step->backend != s->backend        ? run_on_cpu(s, step, err)
+                 : mark(s, step->activity, err) < 0 ? -1
+                                                    : launch(s, step, err);
+    trace_pop();
+    return result;
+}
+
+static int await_weights(struct schedule *s, const struct segment *segment, struct err *err) {
+    const struct unit *unit = &s->model->units[segment->unit];
+    if (mark(s, (struct activity){TRACE_WAIT_LINK, unit->layer, 0}, err) < 0) return -1;
+    const uint8_t *device = weights_acquire(s->weights, segment->unit, err);
+    if (!device) return -1;
+    bind_unit(&s->steps[segment->first_step].matmul, unit, device);
+    return 0;
+}
+
 static int run_segment(struct schedule *s, const struct segment *segment,
                        const struct progress *progress, struct err *err) {
-    if (segment->kind == SEGMENT_STREAMED) {
-        const uint8_t *device = weights_acquire(s->weights, segment->unit, err);
-        if (!device) return -1;
-        bind_unit(&s->steps[segment->first_step].matmul, &s->model->units[segment->unit], device);
-    }
+    if (segment->kind == SEGMENT_STREAMED && await_weights(s, segment, err) < 0) return -1;
     /* On the CPU a launch is the work itself, and a segment may take minutes. */
     for (uint32_t i = segment->first_step; i < segment->first_step + segment->n_steps; i++)
         if ((progress && progress_report(progress, i, s->n_steps, err) < 0) ||
-            weights_pump(s->weights, err) < 0 || launch(s, &s->steps[i], err) < 0)
+            weights_pump(s->weights, err) < 0 || run_step(s, &s->steps[i], err) < 0)
             return -1;
     return segment->kind == SEGMENT_STREAMED ? weights_release(s->weights, err) : 0;
 }

@@ -13,6 +13,7 @@ struct slot {
     struct io_read read;
     struct io_extent piece;
     uint64_t device_at; /* in its unit */
+    uint32_t layer;
     bool ends_unit;
     struct backend_event *copied;
 };
@@ -70,6 +71,7 @@ static void cut_next_piece(struct feed *feed, struct slot *slot, size_t slot_byt
     struct io_extent whole = unit->tensors[feed->tensor].extent;
     slot->piece = io_extent_piece(whole, feed->tensor_at, slot_bytes);
     slot->device_at = unit->device_at[feed->tensor] + feed->tensor_at;
+    slot->layer = unit->layer;
     slot->ends_unit = false;
 
     feed->tensor_at += slot->piece.size_bytes;
@@ -100,14 +102,14 @@ int feed_read(struct feed *feed, struct err *err) {
 }
 
 int feed_copy(struct feed *feed, uint8_t *device, struct err *err) {
-    struct backend *b = feed->link->backend;
     while (feed->n_copied < feed->n_read) {
         struct slot *slot = &feed->slots[feed->n_copied % PLAN_RING_SLOTS];
         if (!slot->read.is_done) break;
         const uint8_t *host = feed->ring->data + slot->read.at + io_extent_lead(slot->piece);
-        if (link_copy(feed->link, device + slot->device_at, host, slot->piece.size_bytes, err) <
-                0 ||
-            b->ops->record(b, BACKEND_COPY, slot->copied, err) < 0)
+        struct activity copy = {TRACE_COPY_FROM_STORAGE, slot->layer, slot->piece.size_bytes};
+        if (link_begin(feed->link, copy, err) < 0 ||
+            link_copy(feed->link, device + slot->device_at, host, copy.size_bytes, err) < 0 ||
+            link_end(feed->link, slot->copied, err) < 0)
             return -1;
         feed->n_copied++;
         if (slot->ends_unit) return 1;

@@ -65,14 +65,26 @@ int link_copy(struct link *link, void *device, const void *host, size_t size, st
     return link->backend->ops->copy(link->backend, device, host, size, err);
 }
 
+int link_begin(struct link *link, struct activity copy, struct err *err) {
+    return stopwatch_mark(link->backend->stopwatch, BACKEND_COPY, copy, err);
+}
+
+int link_end(struct link *link, struct backend_event *copied, struct err *err) {
+    struct backend *b = link->backend;
+    if (stopwatch_mark(b->stopwatch, BACKEND_COPY, (struct activity){.kind = TRACE_NOTHING}, err) <
+        0)
+        return -1;
+    return b->ops->record(b, BACKEND_COPY, copied, err);
+}
+
 int link_sync(struct link *link, struct backend_event *event, struct err *err) {
-    return link->backend->ops->sync(link->backend, event, err);
+    return stopwatch_sync(link->backend->stopwatch, event, err);
 }
 
 int link_drain(struct link *link, struct err *err) {
     struct backend *b = link->backend;
     for (enum backend_stream stream = BACKEND_COMPUTE; stream <= BACKEND_COPY; stream++)
-        if (b->ops->record(b, stream, link->idle, err) < 0 || b->ops->sync(b, link->idle, err) < 0)
+        if (b->ops->record(b, stream, link->idle, err) < 0 || link_sync(link, link->idle, err) < 0)
             return -1;
     return 0;
 }

@@ -9,6 +9,7 @@
 
 #include "gpuworker/backend/backend.h"
 #include "gpuworker/io/client.h"
+#include "gpuworker/profile/stopwatch.h"
 
 struct link {
     struct backend *backend;
@@ -43,6 +44,10 @@ int link_region_new(struct link *link, struct link_region *region, size_t size_b
 void link_region_free(struct link *link, struct link_region *region);
 
 int link_copy(struct link *link, void *device, const void *host, size_t size, struct err *err);
+
+/* The copies between these two are timed as one, and `copied` then stands for them. */
+int link_begin(struct link *link, struct activity copy, struct err *err);
+int link_end(struct link *link, struct backend_event *copied, struct err *err);
 
 /* Blocks until `event` is done, which must be the last thing that the compute stream was given. */
 int link_sync(struct link *link, struct backend_event *event, struct err *err);

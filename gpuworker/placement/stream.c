@@ -123,12 +123,17 @@ static int copy(struct stream *s, struct err *err) {
     const struct home *home = home_at(s, s->n_copied);
     struct fetch *fetch = fetch_at(s, s->n_copied);
     if (home_is_in_ram(home)) {
-        if (home_copy(home, s->link, s->staging + fetch->at, err) < 0) return -1;
+        struct activity whole = {TRACE_COPY_FROM_RAM, home->unit->layer,
+                                 unit_weight_bytes(home->unit)};
+        if (link_begin(s->link, whole, err) < 0 ||
+            home_copy(home, s->link, s->staging + fetch->at, err) < 0 ||
+            link_end(s->link, fetch->copied, err) < 0)
+            return -1;
     } else {
         int is_whole = feed_copy(s->feed, s->staging + fetch->at, err);
         if (is_whole <= 0) return is_whole;
+        if (b->ops->record(b, BACKEND_COPY, fetch->copied, err) < 0) return -1;
     }
-    if (b->ops->record(b, BACKEND_COPY, fetch->copied, err) < 0) return -1;
     s->n_copied++;
     return 1;
 }
@@ -161,9 +166,8 @@ int stream_release(struct stream *s, struct err *err) {
 
 int stream_sync(struct stream *s, struct backend_event *event, struct err *err) {
     struct backend *b = s->link->backend;
-    if (!s->feed) return b->ops->sync(b, event, err);
-    int is_done;
-    while ((is_done = b->ops->query(b, event, err)) == 0)
+    int is_done = 0;
+    while (s->feed && (is_done = b->ops->query(b, event, err)) == 0)
         if (feed_wait(s->feed, err) < 0 || stream_pump(s, err) < 0) return -1;
-    return is_done < 0 ? -1 : 0;
+    return is_done < 0 ? -1 : link_sync(s->link, event, err);
 }

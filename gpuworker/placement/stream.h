@@ -27,7 +27,7 @@ int stream_release(struct stream *stream, struct err *err);
 /* Starts whatever reads and copies can start now. */
 int stream_pump(struct stream *stream, struct err *err);
 
-/* Blocks until `event` is done, keeping storage busy meanwhile. */
+/* link_sync, keeping storage busy meanwhile. */
 int stream_sync(struct stream *stream, struct backend_event *event, struct err *err);
 
 #endif

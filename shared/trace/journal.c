@@ -15,22 +15,21 @@ enum { JOURNAL_VERSION = 1, SPAN_WORDS = sizeof(struct trace_span) / sizeof(uint
 
 struct journal_memory {
     uint64_t version;
-    /* Twice the busy time. While busy: twice (that less the time when it began), plus one. */
-    _Atomic uint64_t busy;
+    /* Twice the value. While one runs: twice (its value less the clock's), plus one. */
     _Atomic uint64_t counters[JOURNAL_N_COUNTERS];
     _Atomic uint64_t n_spans;
     _Atomic int32_t peers[JOURNAL_PEERS]; /* 0 in a free place */
     _Atomic uint64_t spans[JOURNAL_SPANS][SPAN_WORDS];
 };
 
-_Static_assert(sizeof(struct journal_memory) == 1049680,
+_Static_assert(sizeof(struct journal_memory) == 1049688,
                "a change of layout needs a new JOURNAL_VERSION");
 
 /* Not every kernel can keep a reader from writing, so the memory is never read back. */
 static struct {
     struct journal_memory *memory;
     int fd;
-    uint64_t n_begun, busy_ns, n_spans;
+    uint64_t n_begun, n_spans;
     uint64_t counters[JOURNAL_N_COUNTERS];
     int32_t peers[JOURNAL_PEERS];
     atomic_int n_wishes;
@@ -57,25 +56,33 @@ int journal_fd(void) {
     return own.memory ? own.fd : -1;
 }
 
+static void increase(enum journal_counter counter, uint64_t amount, bool is_running) {
+    if (!own.memory) return;
+    own.counters[counter] += amount;
+    atomic_store_explicit(&own.memory->counters[counter], 2 * own.counters[counter] + is_running,
+                          memory_order_relaxed);
+}
+
+void journal_count(enum journal_counter counter, uint64_t amount) {
+    increase(counter, amount, false);
+}
+
+void journal_run(enum journal_counter counter, bool is_running) {
+    increase(counter, is_running ? -now_ns() : now_ns(), is_running);
+}
+
 uint64_t journal_begin(void) {
     if (!own.memory) return 0;
-    uint64_t now = now_ns();
-    if (own.n_begun++ == 0) {
-        own.busy_ns -= now;
-        atomic_store_explicit(&own.memory->busy, 2 * own.busy_ns + 1, memory_order_relaxed);
-    }
-    return now;
+    if (own.n_begun++ == 0) journal_run(JOURNAL_BUSY_NS, true);
+    return now_ns();
 }
 
 void journal_end(enum trace_kind kind, uint64_t start_ns, uint64_t amount) {
-    if (!own.memory || !start_ns) return;
-    uint64_t now = now_ns();
-    if (--own.n_begun == 0) {
-        own.busy_ns += now;
-        atomic_store_explicit(&own.memory->busy, 2 * own.busy_ns, memory_order_relaxed);
-    }
+    if (!start_ns) return;
+    journal_add(
+        (struct trace_span){start_ns, now_ns(), amount, trace_kinds[kind].usual_track, kind, 0});
     if (kind == TRACE_READ) journal_count(JOURNAL_READ_BYTES, amount);
-    journal_add((struct trace_span){start_ns, now, amount, trace_kinds[kind].usual_track, kind, 0});
+    if (--own.n_begun == 0) journal_run(JOURNAL_BUSY_NS, false);
 }
 
 void journal_add(struct trace_span span) {
@@ -88,13 +95,6 @@ void journal_add(struct trace_span span) {
         atomic_store_explicit(&own.memory->spans[own.n_spans % JOURNAL_SPANS][i], words[i],
                               memory_order_release);
     atomic_store_explicit(&own.memory->n_spans, ++own.n_spans, memory_order_release);
-}
-
-void journal_count(enum journal_counter counter, uint64_t amount) {
-    if (!own.memory) return;
-    own.counters[counter] += amount;
-    atomic_store_explicit(&own.memory->counters[counter], own.counters[counter],
-                          memory_order_relaxed);
 }
 
 static void replace_peer(int32_t old_pid, int32_t new_pid) {
@@ -157,13 +157,9 @@ void journal_reader_close(struct journal_reader *reader) {
     free(reader);
 }
 
-struct journal_totals journal_read_totals(const struct journal_reader *reader) {
-    uint64_t busy = atomic_load_explicit(&reader->memory->busy, memory_order_relaxed);
-    struct journal_totals totals = {.busy_ns = (busy % 2 ? busy + 2 * now_ns() : busy) / 2};
-    for (size_t i = 0; i < JOURNAL_N_COUNTERS; i++)
-        totals.counters[i] =
-            atomic_load_explicit(&reader->memory->counters[i], memory_order_relaxed);
-    return totals;
+uint64_t journal_read_counter(const struct journal_reader *reader, enum journal_counter counter) {
+    uint64_t word = atomic_load_explicit(&reader->memory->counters[counter], memory_order_relaxed);
+    return (word % 2 ? word + 2 * now_ns() : word) / 2;
 }
 
 size_t journal_read_peers(const struct journal_reader *reader, int32_t pids[JOURNAL_PEERS]) {

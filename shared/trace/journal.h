@@ -15,14 +15,17 @@
 enum { JOURNAL_SPANS = 32768, JOURNAL_PEERS = 256 };
 
 enum journal_counter { /* totals since the start */
-    JOURNAL_READ_BYTES,
-    JOURNAL_COPIED_BYTES,
-    JOURNAL_COPYING_NS,
-    JOURNAL_COMPUTING_NS, /* this and the next three: what the device did */
-    JOURNAL_WAIT_LINK_NS,
-    JOURNAL_WAIT_STORAGE_NS,
-    JOURNAL_WAIT_CPU_NS,
-    JOURNAL_N_COUNTERS,
+                       JOURNAL_BUSY_NS,
+                       JOURNAL_READ_BYTES,
+                       JOURNAL_COPIED_BYTES,
+                       JOURNAL_COPYING_NS,
+                       JOURNAL_DEVICE_NS, /* in passes. The rest say how that was spent, and lag
+                                             behind it */
+                       JOURNAL_COMPUTING_NS,
+                       JOURNAL_WAIT_LINK_NS,
+                       JOURNAL_WAIT_STORAGE_NS,
+                       JOURNAL_WAIT_CPU_NS,
+                       JOURNAL_N_COUNTERS,
 };
 
 /* Call before starting threads. The journal lasts as long as the process. */
@@ -36,6 +39,9 @@ void journal_end(enum trace_kind kind, uint64_t start_ns, uint64_t amount);
 
 void journal_add(struct trace_span span);
 void journal_count(enum journal_counter counter, uint64_t amount);
+
+/* Starts and stops, in turn, a counter that follows the clock. Readers see it move meanwhile. */
+void journal_run(enum journal_counter counter, bool is_running);
 
 /* These two may have a thread of their own. A process is listed as often as it has joined. */
 void journal_peer_joined(int32_t pid);
@@ -53,12 +59,7 @@ struct journal_reader;
 struct journal_reader *journal_reader_open(int fd, struct err *err);
 void journal_reader_close(struct journal_reader *reader);
 
-struct journal_totals {
-    uint64_t busy_ns;
-    uint64_t counters[JOURNAL_N_COUNTERS];
-};
-
-struct journal_totals journal_read_totals(const struct journal_reader *reader);
+uint64_t journal_read_counter(const struct journal_reader *reader, enum journal_counter counter);
 
 /* Each process once. Returns how many. */
 size_t journal_read_peers(const struct journal_reader *reader, int32_t pids[JOURNAL_PEERS]);

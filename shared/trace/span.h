@@ -26,8 +26,10 @@ enum trace_kind {
     TRACE_PASS,       /* tokens */
     TRACE_DRAFT_PASS, /* tokens */
 
-    /* Kernels and, on the link, the copies of their weights: bytes of weights. */
-    TRACE_QKV,
+    TRACE_COPY_FROM_RAM, /* both: bytes */
+    TRACE_COPY_FROM_STORAGE,
+
+    TRACE_QKV, /* the products: bytes of weights */
     TRACE_ATTENTION,
     TRACE_ATTN_OUT,
     TRACE_GATE_UP,

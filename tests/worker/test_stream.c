@@ -72,6 +72,11 @@ static int wait_for(struct backend *b, enum backend_stream stream, struct backen
     return give(stream, (struct work){WAIT, .awaited = *event});
 }
 
+static int query(struct backend *b, struct backend_event *event, struct err *err) {
+    (void)b, (void)event, (void)err;
+    return 0; /* nothing runs until all has been given */
+}
+
 static int copy(struct backend *b, void *device, const void *host, size_t size, struct err *err) {
     (void)b, (void)err;
     return give(BACKEND_COPY, (struct work){COPY, device, host, .size = size});
@@ -81,6 +86,8 @@ static const struct backend_ops simulated_ops = {.event_new = event_new,
                                                  .event_free = event_free,
                                                  .record = record,
                                                  .wait = wait_for,
+                                                 .query = query,
+                                                 .timer_new = event_new,
                                                  .copy = copy};
 
 struct trial {
@@ -97,6 +104,7 @@ static struct trial *trial_new(uint64_t *seed) {
     struct trial *t = xcalloc(1, sizeof *t);
     memset(queues, 0, sizeof queues);
     t->backend.ops = &simulated_ops;
+    t->backend.stopwatch = stopwatch_new(&t->backend);
     t->link.backend = &t->backend;
     t->n_homes = 1 + random_below(seed, MAX_UNITS);
 
@@ -118,6 +126,7 @@ static struct trial *trial_new(uint64_t *seed) {
 
 static void trial_free(struct trial *t) {
     stream_free(t->stream);
+    stopwatch_free(t->backend.stopwatch);
     free(t);
 }
 

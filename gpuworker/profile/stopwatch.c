@@ -1,0 +1,168 @@
+#include "gpuworker/profile/stopwatch.h"
+
+#include <stdlib.h>
+
+#include "shared/trace/journal.h"
+#include "shared/util.h"
+
+enum {
+    MAX_MARKS = 1024, /* unread, on one stream; the next one waits for the oldest */
+    DRY_NS = 20000,   /* copies that were queued together follow each other sooner */
+};
+
+struct mark {
+    struct activity activity;
+    bool is_traced;
+    uint64_t time_ns; /* 0 until it is known */
+};
+
+struct lane {
+    struct mark present;    /* the latest that has been read */
+    enum trace_kind latest; /* that has been marked */
+    uint64_t n_marked, n_read;
+    struct mark marks[MAX_MARKS];
+    struct backend_event *timers[MAX_MARKS]; /* made when first needed */
+};
+
+struct stopwatch {
+    struct backend *backend;
+    struct lane lanes[BACKEND_N_STREAMS];
+    uint64_t dry_until_ns; /* when the link last took up work after waiting for a read */
+};
+
+struct stopwatch *stopwatch_new(struct backend *backend) {
+    struct stopwatch *w = xcalloc(1, sizeof *w);
+    w->backend = backend;
+    return w;
+}
+
+void stopwatch_free(struct stopwatch *w) {
+    if (!w) return;
+    for (struct lane *lane = w->lanes; lane < w->lanes + BACKEND_N_STREAMS; lane++)
+        for (size_t i = 0; i < MAX_MARKS; i++)
+            if (lane->timers[i]) w->backend->ops->event_free(w->backend, lane->timers[i]);
+    free(w);
+}
+
+static enum journal_counter counter_of(enum trace_kind kind) {
+    switch (kind) {
+    case TRACE_NOTHING: return JOURNAL_N_COUNTERS;
+    case TRACE_COPY_FROM_RAM:
+    case TRACE_COPY_FROM_STORAGE: return JOURNAL_COPYING_NS;
+    case TRACE_WAIT_LINK: return JOURNAL_WAIT_LINK_NS;
+    case TRACE_WAIT_STORAGE: return JOURNAL_WAIT_STORAGE_NS;
+    case TRACE_WAIT_CPU: return JOURNAL_WAIT_CPU_NS;
+    default: return JOURNAL_COMPUTING_NS;
+    }
+}
+
+static void book(const struct mark *mark, uint64_t end_ns) {
+    const struct activity *a = &mark->activity;
+    if (a->kind == TRACE_NOTHING) return;
+    journal_count(counter_of(a->kind), end_ns - mark->time_ns);
+    if (counter_of(a->kind) == JOURNAL_COPYING_NS)
+        journal_count(JOURNAL_COPIED_BYTES, a->size_bytes);
+    if (mark->is_traced)
+        journal_add((struct trace_span){mark->time_ns, end_ns, a->size_bytes,
+                                        trace_kinds[a->kind].usual_track, a->kind, a->layer});
+}
+
+/* A faster link would shorten only the unbroken run of copies that ends a wait. Whatever came
+ * before that was spent waiting for the read with which the run began. */
+static void book_wait_for_storage(const struct stopwatch *w, struct mark *wait, uint64_t end_ns) {
+    if (w->dry_until_ns <= wait->time_ns) return;
+    struct mark for_storage = *wait;
+    for_storage.activity.kind = TRACE_WAIT_STORAGE;
+    wait->time_ns = min_u64(w->dry_until_ns, end_ns);
+    book(&for_storage, wait->time_ns);
+}
+
+static struct mark *oldest(struct lane *lane) {
+    return &lane->marks[lane->n_read % MAX_MARKS];
+}
+
+static void read_oldest(struct stopwatch *w, struct lane *lane) {
+    struct mark next = *oldest(lane), *present = &lane->present;
+    lane->n_read++;
+    next.time_ns = max_u64(next.time_ns, present->time_ns); /* two clocks never quite agree */
+    if (next.activity.kind == TRACE_COPY_FROM_STORAGE && next.time_ns > present->time_ns + DRY_NS)
+        w->dry_until_ns = next.time_ns;
+    if (present->activity.kind == TRACE_WAIT_LINK) book_wait_for_storage(w, present, next.time_ns);
+    book(present, next.time_ns);
+    *present = next;
+}
+
+/* Gives the time of the lane's oldest unread mark, or UINT64_MAX if that has yet to pass. */
+static int time_oldest(struct stopwatch *w, struct lane *lane, uint64_t *time_ns, struct err *err) {
+    struct backend *b = w->backend;
+    struct mark *mark = oldest(lane);
+    *time_ns = UINT64_MAX;
+    if (lane->n_read == lane->n_marked) return 0;
+    if (!mark->time_ns) {
+        struct backend_event *timer = lane->timers[lane->n_read % MAX_MARKS];
+        int is_done = b->ops->query(b, timer, err);
+        if (is_done <= 0) return is_done;
+        if (b->ops->read_timer(b, timer, &mark->time_ns, err) < 0) return -1;
+    }
+    *time_ns = mark->time_ns;
+    return 0;
+}
+
+/* Reads the marks that have passed, those of both streams in the order of their times. */
+static int collect(struct stopwatch *w, struct err *err) {
+    struct lane *compute = &w->lanes[BACKEND_COMPUTE], *copy = &w->lanes[BACKEND_COPY];
+    for (;;) {
+        uint64_t compute_ns, copy_ns;
+        if (time_oldest(w, compute, &compute_ns, err) < 0 ||
+            time_oldest(w, copy, &copy_ns, err) < 0)
+            return -1;
+        if (min_u64(compute_ns, copy_ns) == UINT64_MAX) return 0;
+        read_oldest(w, compute_ns < copy_ns ? compute : copy);
+    }
+}
+
+static int leave_unread(struct stopwatch *w, struct lane *lane, uint64_t most, struct err *err) {
+    struct backend *b = w->backend;
+    while (collect(w, err) == 0) {
+        if (lane->n_marked - lane->n_read <= most) return 0;
+        if (b->ops->sync(b, lane->timers[lane->n_read % MAX_MARKS], err) < 0) break;
+    }
+    return -1;
+}
+
+/* With a `time_ns` of 0, the time is taken when the stream gets here. */
+static int add_mark(struct stopwatch *w, enum backend_stream stream, struct mark mark,
+                    struct err *err) {
+    struct backend *b = w->backend;
+    struct lane *lane = &w->lanes[stream];
+    struct backend_event **timer = &lane->timers[lane->n_marked % MAX_MARKS];
+    if (!mark.time_ns) {
+        if (!*timer) *timer = b->ops->timer_new(b, err);
+        if (!*timer || b->ops->record(b, stream, *timer, err) < 0) return -1;
+    }
+    lane->marks[lane->n_marked++ % MAX_MARKS] = mark;
+    lane->latest = mark.activity.kind;
+    return leave_unread(w, lane, MAX_MARKS - 1, err);
+}
+
+int stopwatch_mark(struct stopwatch *w, enum backend_stream stream, struct activity activity,
+                   struct err *err) {
+    struct mark mark = {activity, journal_is_detail_wanted(), 0};
+    if (stream == BACKEND_COMPUTE) {
+        enum trace_kind latest = w->lanes[stream].latest;
+        if (!mark.is_traced && counter_of(activity.kind) == counter_of(latest)) return 0;
+        if (latest == TRACE_NOTHING) journal_run(JOURNAL_DEVICE_NS, true);
+        if (latest == TRACE_NOTHING || latest == TRACE_WAIT_CPU) mark.time_ns = now_ns();
+    }
+    return add_mark(w, stream, mark, err);
+}
+
+int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err *err) {
+    struct backend *b = w->backend;
+    struct lane *compute = &w->lanes[BACKEND_COMPUTE];
+    /* Marks are read while the kernels behind them run, which hides the time that it takes. */
+    if (leave_unread(w, compute, 0, err) < 0 || b->ops->sync(b, event, err) < 0) return -1;
+    if (compute->latest == TRACE_NOTHING) return collect(w, err);
+    journal_run(JOURNAL_DEVICE_NS, false);
+    return add_mark(w, BACKEND_COMPUTE, (struct mark){.time_ns = now_ns()}, err);
+}

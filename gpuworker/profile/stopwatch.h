@@ -1,0 +1,31 @@
+/* Says where a device's time goes, in the process's journal. Whoever gives a stream work first
+ * marks what that work is. A mark is an event that takes the time, and is read when it has passed.
+ *
+ * An event between two kernels keeps them from overlapping. So unless the journal is wanted in
+ * detail, a run of kernels gets one mark, and on an idle stream the host's clock serves for that:
+ * a resident pass costs no event at all. */
+#ifndef NTX_GPUWORKER_PROFILE_STOPWATCH_H
+#define NTX_GPUWORKER_PROFILE_STOPWATCH_H
+
+#include "gpuworker/backend/backend.h"
+#include "shared/trace/span.h"
+
+struct activity {
+    enum trace_kind kind;
+    uint32_t layer;
+    uint64_t size_bytes;
+};
+
+struct stopwatch *stopwatch_new(struct backend *backend);
+void stopwatch_free(struct stopwatch *watch); /* both streams must be idle */
+
+/* What the stream is given from now on. TRACE_WAIT_LINK stands for any wait for weights: the copies
+ * show how much of it was for storage. TRACE_WAIT_CPU is for a stream that stopwatch_sync has left
+ * idle. */
+int stopwatch_mark(struct stopwatch *watch, enum backend_stream stream, struct activity activity,
+                   struct err *err);
+
+/* Blocks until `event` is done, which must mean that the compute stream is idle. */
+int stopwatch_sync(struct stopwatch *watch, struct backend_event *event, struct err *err);
+
+#endif
