@@ -6,7 +6,6 @@ noinst_LIBRARIES += ioserver/libioserver.a
 ioserver_libioserver_a_SOURCES = \
 	ioserver/file.c ioserver/file.h \
 	ioserver/file_source.c ioserver/file_source.h \
-	ioserver/memory.c ioserver/memory.h \
 	ioserver/options.c ioserver/options.h \
 	ioserver/page_cache.c ioserver/page_cache.h \
 	ioserver/pool.c ioserver/pool.h \

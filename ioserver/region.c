@@ -9,7 +9,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "ioserver/memory.h"
+#include "shared/memory.h"
 #include "shared/ipc/io_proto.h"
 #include "shared/ipc/shm.h"
 #include "shared/log.h"

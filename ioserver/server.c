@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "ioserver/memory.h"
+#include "shared/memory.h"
 #include "ioserver/region.h"
 #include "shared/log.h"
 #include "shared/util.h"

@@ -2,6 +2,7 @@ noinst_LIBRARIES += shared/libshared.a
 shared_libshared_a_SOURCES = \
 	shared/err.c shared/err.h \
 	shared/log.c shared/log.h \
+	shared/memory.c shared/memory.h \
 	shared/util.c shared/util.h
 
 include shared/ipc/local.mk

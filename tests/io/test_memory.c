@@ -1,5 +1,5 @@
 /* The memory available, from made-up /proc and /sys trees in the kernel's formats. */
-#include "ioserver/memory.h"
+#include "shared/memory.h"
 #include "shared/util.h"
 #include "tests/io/check.h"
 

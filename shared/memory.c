@@ -1,4 +1,4 @@
-#include "ioserver/memory.h"
+#include "shared/memory.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* How much more memory this process can take before the OOM killer comes. */
-#ifndef NTX_IOSERVER_MEMORY_H
-#define NTX_IOSERVER_MEMORY_H
+#ifndef NTX_SHARED_MEMORY_H
+#define NTX_SHARED_MEMORY_H
 
 #include <stdbool.h>
 #include <stdint.h>
