@@ -13,6 +13,7 @@
 #include "ioserver/server.h"
 #include "shared/ipc/daemon.h"
 #include "shared/log.h"
+#include "shared/trace/journal.h"
 #include "shared/util.h"
 
 enum { EXIT_USAGE = 2 };
@@ -52,6 +53,7 @@ static int count_reservers(void) {
 static int open_server(struct ioserver *self, const struct options *options, struct err *err) {
     struct server *server = &self->server;
     server->loop = &self->loop;
+    if (journal_open(err) < 0) return -1;
     server->reservers = pool_open(&self->loop, "ntx-reserve", count_reservers(), err);
     if (!server->reservers) return -1;
     self->readers = file_readers_open(&self->loop, err);
@@ -89,7 +91,9 @@ static int start_listening(struct ioserver *self, const struct options *options,
                                    .launcher_fd = options->launcher_fd,
                                    .context = self,
                                    .on_peer = on_peer,
-                                   .on_stop = on_stop};
+                                   .on_stop = on_stop,
+                                   .user = options->user,
+                                   .group = options->group};
     self->daemon = daemon_open(&self->loop, &config, err);
     if (self->daemon) log_debug("listening on %s", address);
     free(address);

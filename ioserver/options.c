@@ -15,6 +15,8 @@ const char options_help[] =
     "\n"
     "  --listen ADDRESS  a socket's path, or @NAME for an abstract one (default: ioserver.sock\n"
     "                    in $NTX_RUN_DIR, else $XDG_RUNTIME_DIR/ntx, else /tmp/ntx-UID)\n"
+    "  --user NAME       admit this user too, beside root and the ioserver's own\n"
+    "  --group NAME      admit the members of this group too\n"
     "  --io METHOD       direct    O_DIRECT through io_uring\n"
     "                    buffered  through the page cache\n"
     "                    mmap      through the page cache, by a mapping\n"
@@ -25,10 +27,20 @@ const char options_help[] =
     "  -v                also print what was decided\n"
     "  --help, --version\n";
 
-enum { OPTION_LISTEN = UCHAR_MAX + 1, OPTION_IO, OPTION_LAUNCHER_FD, OPTION_HELP, OPTION_VERSION };
+enum {
+    OPTION_LISTEN = UCHAR_MAX + 1,
+    OPTION_USER,
+    OPTION_GROUP,
+    OPTION_IO,
+    OPTION_LAUNCHER_FD,
+    OPTION_HELP,
+    OPTION_VERSION
+};
 
 static const struct option long_options[] = {
     {"listen", required_argument, NULL, OPTION_LISTEN},
+    {"user", required_argument, NULL, OPTION_USER},
+    {"group", required_argument, NULL, OPTION_GROUP},
     {"io", required_argument, NULL, OPTION_IO},
     {"launcher-fd", required_argument, NULL, OPTION_LAUNCHER_FD},
     {"help", no_argument, NULL, OPTION_HELP},
@@ -58,6 +70,8 @@ static int apply(struct options *options, int option, const char *word, struct e
     case OPTION_LISTEN:
         options->address = optarg;
         return *optarg ? 0 : err_set(err, EINVAL, "--listen needs a value");
+    case OPTION_USER: options->user = optarg; return 0;
+    case OPTION_GROUP: options->group = optarg; return 0;
     case OPTION_IO: return parse_method(optarg, &options->method, err);
     case OPTION_LAUNCHER_FD: return parse_launcher_fd(optarg, &options->launcher_fd, err);
     case OPTION_HELP: options->wants_help = true; return 0;

@@ -9,7 +9,8 @@
 #include "shared/log.h"
 
 struct options {
-    const char *address; /* NULL: in the default run directory */
+    const char *address;      /* NULL: in the default run directory */
+    const char *user, *group; /* whom else to admit, or NULL */
     enum file_method method;
     int launcher_fd; /* or -1 */
     enum log_level log_level;

@@ -9,10 +9,10 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "shared/memory.h"
 #include "shared/ipc/io_proto.h"
 #include "shared/ipc/shm.h"
 #include "shared/log.h"
+#include "shared/memory.h"
 #include "shared/util.h"
 
 #ifndef MADV_COLLAPSE

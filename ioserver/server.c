@@ -6,9 +6,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "shared/memory.h"
 #include "ioserver/region.h"
 #include "shared/log.h"
+#include "shared/memory.h"
+#include "shared/trace/journal.h"
 #include "shared/util.h"
 
 /* A peer outlives its channel for as long as it has handles, tasks or leases. */
@@ -44,6 +45,7 @@ struct task {
     struct io_reply reply;
     struct lease *lease; /* that a read goes into */
     struct source_read read;
+    uint64_t read_start_ns;
 };
 
 static void drop_peer(struct peer *peer, const struct err *why);
@@ -174,7 +176,7 @@ static struct source *find_source(const struct server *server, uint32_t index, s
 static int describe_server(struct task *task) {
     task->reply.server.n_sources = task->peer->server->n_sources;
     task->reply.server.available_bytes = memory_room("").size_bytes;
-    answer(task, -1);
+    answer(task, journal_fd());
     return 0;
 }
 
@@ -189,6 +191,7 @@ static int describe_source(struct task *task, struct err *err) {
 static void on_read_done(struct source_read *read, const struct err *failure) {
     struct task *task = CONTAINER_OF(read, struct task, read);
     struct lease *lease = task->lease;
+    journal_end(TRACE_READ, task->read_start_ns, failure ? 0 : read->size_bytes);
     task->reply.has_failed = failure != NULL;
     if (failure) task->reply.err = *failure;
     answer(task, -1);
@@ -230,6 +233,7 @@ static int start_read(struct task *task, struct err *err) {
                                       .bypass_cache = request->read.bypass_cache,
                                       .is_abandoned = &task->peer->is_gone,
                                       .on_done = on_read_done};
+    task->read_start_ns = journal_begin();
     source->ops->submit(source, &task->read);
     return 0;
 }
