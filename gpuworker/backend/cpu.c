@@ -256,8 +256,7 @@ static struct backend *open_with(const struct isa *isa, unsigned n_threads, stru
 }
 
 struct backend *backend_cpu_open(unsigned n_threads, struct err *err) {
-    const struct isa *avx2 = isa_avx2();
-    return open_with(avx2 ? avx2 : &isa_portable, n_threads, err);
+    return open_with(isa_fastest(), n_threads, err);
 }
 
 struct backend *backend_cpu_open_portable(unsigned n_threads, struct err *err) {
