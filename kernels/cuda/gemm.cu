@@ -15,8 +15,8 @@ constexpr int STEP = 4 * GROUP; /* columns: a group for each lane of a quad */
 constexpr int WARP_ROWS = 32;
 constexpr int LANE_ROWS = 4; /* lane 4g + t has rows g, g + 8, g + 16 and g + 24 */
 constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP, BLOCK_ROWS = N_WARPS * WARP_ROWS;
-constexpr int N_TILE_SIZES = 3;
-constexpr int TILE_SIZES[N_TILE_SIZES] = {16, 64, 128}; /* tokens */
+constexpr int N_TILE_SIZES = 4;
+constexpr int TILE_SIZES[N_TILE_SIZES] = {16, 32, 64, 128}; /* tokens */
 constexpr int MIN_SPLIT_STEPS = 4;
 constexpr int PREPARE_WARPS = 16, PREPARE_THREADS = PREPARE_WARPS * WARP;
 constexpr int REDUCE_THREADS = 256;
@@ -229,7 +229,7 @@ DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2
 /* The blocks that a multiprocessor's registers hold. */
 template <class F, int TILE>
 constexpr int N_RESIDENT = F::block_weights == 1 || TILE > 64 ? 2
-                           : TILE > 16                        ? 3
+                           : TILE > 32                        ? 3
                                                               : 4;
 
 /* The grid is [split][tile of rows][tile of tokens], so blocks that run together share weights. */
@@ -307,7 +307,8 @@ struct variant {
 template <class F, int INDEX>
 constexpr variant variant_of() {
     /* F32's groups leave no registers for the largest tile. */
-    constexpr int TILE = TILE_SIZES[F::bytes(GROUP) > 2 * GROUP && INDEX == 2 ? 1 : INDEX];
+    constexpr bool TOO_WIDE = F::bytes(GROUP) > 2 * GROUP && INDEX == N_TILE_SIZES - 1;
+    constexpr int TILE = TILE_SIZES[INDEX - TOO_WIDE];
     constexpr size_t SIZE = 2 * TILE * STEP * sizeof(half) + BLOCK_ROWS * quad_rows<F>::SLOT_BYTES;
     static_assert(SIZE <= MIN_SHARED_BYTES);
     return {multiply<F, TILE>, TILE, N_RESIDENT<F, TILE>, SIZE};
@@ -318,7 +319,8 @@ struct format_kernels {
     variant variants[N_TILE_SIZES];
 };
 
-#define KERNELS(type, F) {type, {variant_of<F, 0>(), variant_of<F, 1>(), variant_of<F, 2>()}},
+#define KERNELS(type, F)                                                                           \
+    {type, {variant_of<F, 0>(), variant_of<F, 1>(), variant_of<F, 2>(), variant_of<F, 3>()}},
 const format_kernels all_kernels[] = {INT_FORMATS(KERNELS) FLOAT_FORMATS(KERNELS)};
 #undef KERNELS
 

@@ -14,7 +14,7 @@ static void run(struct rig *rig, const struct matmul_spec *spec) {
 }
 
 static void types_epilogues_and_batches(void **state) {
-    static const uint32_t batches[] = {1, 2, 3, 4, 5, 8, 9, 17, 64, 65, 130, 512};
+    static const uint32_t batches[] = {1, 2, 3, 4, 5, 8, 9, 17, 32, 33, 64, 65, 130, 512};
     struct rig *rig = *state;
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
