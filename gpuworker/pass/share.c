@@ -11,6 +11,9 @@
 /* Short against a trial, and long against starting the threads. */
 #define SLICE_BYTES (64 * MIB)
 
+/* Memory limits the CPU for a few tokens and arithmetic for more, so one line would not fit. */
+static const uint32_t trial_tokens[SHARE_N_TRIALS] = {1, 8, SHARE_MAX_TOKENS};
+
 struct share *share_new(const struct model *model, struct backend *device, double fraction,
                         unsigned n_threads, struct err *err) {
     struct share *share = xcalloc(1, sizeof *share);
@@ -76,9 +79,10 @@ static int run_trial(struct trial *t, struct weights *weights, uint32_t n_tokens
 
 int share_calibrate(struct share *share, struct weights *weights,
                     const struct balance_rates *nominal, struct err *err) {
-    share->one_token = *nominal;
-    share->one_token.cpu = 0;
-    share->most_tokens = share->one_token;
+    for (int i = 0; i < SHARE_N_TRIALS; i++) {
+        share->rates[i] = *nominal;
+        share->rates[i].cpu = 0;
+    }
     if (share->fraction >= 0 || weights_load(weights).shareable == 0) return 0;
 
     const struct model *model = share->model;
@@ -91,8 +95,9 @@ int share_calibrate(struct share *share, struct weights *weights,
                                  .y = {x + n_values},
                                  .scratch = share->memory + share->ws.scratch_at}};
     /* The one that matters most goes last, when the cores are up to speed. */
-    int result = run_trial(&trial, weights, SHARE_MAX_TOKENS, &share->most_tokens, err);
-    if (result == 0) result = run_trial(&trial, weights, 1, &share->one_token, err);
+    int result = 0;
+    for (int i = SHARE_N_TRIALS - 1; result == 0 && i >= 0; i--)
+        result = run_trial(&trial, weights, trial_tokens[i], &share->rates[i], err);
     free(x);
     return result;
 }
@@ -101,9 +106,11 @@ double share_gb(const struct share *share, const struct weights *weights, uint32
     struct balance_load load = weights_load(weights);
     if (n_tokens > SHARE_MAX_TOKENS) return 0;
 
-    /* The time that a byte takes grows evenly with the tokens. */
-    double along = (n_tokens - 1.0) / (SHARE_MAX_TOKENS - 1);
-    struct balance_rates rates = share->one_token;
-    if (rates.cpu > 0) rates.cpu = 1 / ((1 - along) / rates.cpu + along / share->most_tokens.cpu);
+    /* Between two trials, the time that a byte takes grows evenly with the tokens. */
+    int i = 0;
+    while (n_tokens > trial_tokens[i + 1]) i++;
+    double along = (double)(n_tokens - trial_tokens[i]) / (trial_tokens[i + 1] - trial_tokens[i]);
+    struct balance_rates rates = share->rates[i];
+    if (rates.cpu > 0) rates.cpu = 1 / ((1 - along) / rates.cpu + along / share->rates[i + 1].cpu);
     return balance_cpu_gb(&load, &rates, share->fraction);
 }

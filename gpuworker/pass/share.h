@@ -7,7 +7,10 @@
 #include "gpuworker/pass/workspace.h"
 #include "gpuworker/placement/weights.h"
 
-enum { SHARE_MAX_TOKENS = 8 }; /* larger batches stream everything */
+enum {
+    SHARE_MAX_TOKENS = 32, /* larger batches stream everything */
+    SHARE_N_TRIALS = 3,
+};
 
 struct share {
     const struct model *model;
@@ -15,7 +18,7 @@ struct share {
     struct workspace ws;
     uint8_t *memory; /* the workspace, in host memory that the device can reach */
     double fraction; /* of the RAM tier, or negative to follow the rates */
-    struct balance_rates one_token, most_tokens;
+    struct balance_rates rates[SHARE_N_TRIALS];
 };
 
 struct share *share_new(const struct model *model, struct backend *device, double fraction,
