@@ -23,6 +23,9 @@ from pathlib import Path
 
 NTX = Path(os.environ.get("NTX_BUILD") or Path(__file__).resolve().parents[1] / "build") / "ntx"
 FIT = "-fitt 256 -fitc 4096"
+# A 70B's KV cache for 4,096 tokens. llama.cpp sets it aside, while ntx would lend it to weights,
+# so it is taken off ntx's budget.
+CONTEXT_MIB = 1280
 
 Results = dict[str, dict[str, float]]  # by row and engine, in tokens a second
 
@@ -97,7 +100,9 @@ def output_of(*command: object) -> str:
 
 
 def run_ntx(work: Work, model: Path, done: Results) -> Iterator[tuple[str, float]]:
-    options = [*work.ntx.split(), *(["--vram", f"{work.vram_gib}G"] if work.vram_gib else [])]
+    options = work.ntx.split()
+    if work.vram_gib:
+        options += ["--vram", f"{1024 * work.vram_gib - CONTEXT_MIB}M"]
     sizes = [(n, 0) for n in work.prefills] + [(0, work.n_decoded)] * bool(work.n_decoded)
     for n_prefilled, n_decoded in sizes:
         if work.row(n_prefilled) in done:
