@@ -5,6 +5,7 @@
 
 #include "gpuworker/serve/server.h"
 #include "shared/ipc/daemon.h"
+#include "shared/trace/journal.h"
 
 struct worker {
     struct io_client *io;
@@ -14,6 +15,7 @@ struct worker {
 
 static int start(struct worker *w, uv_loop_t *loop, const struct settings *settings,
                  struct err *err) {
+    if (journal_open(err) < 0) return -1;
     w->io = io_connect(settings->ioserver_address, err);
     if (!w->io) return -1;
     struct shards *shards = shards_read(w->io, err);

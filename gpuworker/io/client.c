@@ -1,6 +1,7 @@
 #include "gpuworker/io/client.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -35,6 +36,7 @@ struct io_client {
     uint32_t n_sources;
     uint64_t available_at_start, available_now;
     _Atomic uint64_t read_bytes;
+    int journal_fd;
 
     struct call calls[IO_MAX_IN_FLIGHT];
     uint32_t next_id, n_read_calls, n_control_calls;
@@ -124,11 +126,15 @@ static int take_region(struct io_client *io, struct io_region *region, const str
     return send_free(io, region->id, err);
 }
 
-static int take_description(struct io_client *io, const struct io_reply *reply, struct err *err) {
+static int take_description(struct io_client *io, const struct io_reply *reply, int fd,
+                            struct err *err) {
     if (reply->server.n_sources == 0 || reply->server.n_sources > IO_MAX_SOURCES)
         return err_set(err, EPROTO, "ntx-ioserver claims to have %u sources",
                        reply->server.n_sources);
-    if (io->n_sources == 0) io->n_sources = reply->server.n_sources;
+    if (io->n_sources == 0) {
+        io->n_sources = reply->server.n_sources;
+        io->journal_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    }
     io->available_now = reply->server.available_bytes;
     return 0;
 }
@@ -148,7 +154,7 @@ static int take_reply(struct io_client *io, const struct io_reply *reply, int fd
 
     if (call.kind == IO_REGION_NEW) return take_region(io, call.region, reply, fd, err);
     if (reply->has_failed) return err_adopt(err, &reply->err);
-    if (call.kind == IO_DESCRIBE) return take_description(io, reply, err);
+    if (call.kind == IO_DESCRIBE) return take_description(io, reply, fd, err);
     if (call.kind == IO_SOURCE) take_source(call.source, reply);
     if (call.kind == IO_READ) take_piece(io, &call);
     return 0;
@@ -295,6 +301,7 @@ static int list_sources(struct io_client *io, struct err *err) {
 
 struct io_client *io_connect(const char *address, struct err *err) {
     struct io_client *io = xcalloc(1, sizeof *io);
+    io->journal_fd = -1;
     io->channel = channel_connect(address, &io_protocol, err);
     if (io->channel && list_sources(io, err) == 0) return io;
     io_close(io);
@@ -303,6 +310,7 @@ struct io_client *io_connect(const char *address, struct err *err) {
 
 void io_close(struct io_client *io) {
     if (!io) return;
+    if (io->journal_fd >= 0) close(io->journal_fd);
     channel_close(io->channel);
     free(io);
 }
@@ -316,8 +324,16 @@ uint64_t io_memory_available(const struct io_client *io) {
     return io->available_at_start;
 }
 
+int io_socket(const struct io_client *io) {
+    return channel_socket(io->channel);
+}
+
 struct ucred io_peer(const struct io_client *io) {
     return channel_peer(io->channel);
+}
+
+int io_journal_fd(const struct io_client *io) {
+    return io->journal_fd;
 }
 
 uint64_t io_read_bytes(const struct io_client *io) {

@@ -8,9 +8,10 @@
 #include "gpuworker/serve/engine.h"
 #include "shared/ipc/daemon.h"
 #include "shared/ipc/shm.h"
+#include "shared/trace/journal.h"
 #include "shared/util.h"
 
-enum { MAX_PEERS = 256, PROGRESS_PERIOD_MS = 100 };
+enum { MAX_PEERS = JOURNAL_PEERS, PROGRESS_PERIOD_MS = 100, REQUESTS_A_TURN = 32 };
 
 struct peer {
     struct server *server;
@@ -19,6 +20,8 @@ struct peer {
     struct channel *channel;
     uv_poll_t poll;
     bool is_dropped; /* it stays until the engine has stopped writing to its arena */
+    bool has_more;   /* than its last turn took */
+    bool wants_detail;
     uint32_t n_jobs;
     struct {
         struct job *job;
@@ -38,6 +41,8 @@ struct server {
     struct daemon *daemon;
     uv_async_t engine_news;
     uv_timer_t progress_timer;
+    uv_idle_t next_turn;
+    uv_poll_t ioserver;
 
     struct peer *peers;
     uint32_t n_peers, n_jobs;
@@ -56,6 +61,7 @@ static void finish_stopping(struct server *server) {
     server->engine = NULL;
     uv_close((uv_handle_t *)&server->engine_news, NULL);
     uv_close((uv_handle_t *)&server->progress_timer, NULL);
+    uv_close((uv_handle_t *)&server->next_turn, NULL);
 }
 
 static void on_peer_closed(uv_handle_t *handle) {
@@ -67,14 +73,18 @@ static void on_peer_closed(uv_handle_t *handle) {
     while (*link != peer) link = &(*link)->next;
     *link = peer->next;
     server->n_peers--;
+    if (peer->wants_detail) journal_want_detail(false);
+    journal_peer_left(channel_peer(peer->channel).pid);
     channel_close(peer->channel);
     free(peer);
     finish_stopping(server);
 }
 
-static void drop(struct peer *peer, const char *reason) {
+/* `why` is what the frontend is told, if it is still there; or NULL. */
+static void drop(struct peer *peer, const struct err *why) {
     if (peer->is_dropped) return;
-    log_debug("frontend %d is gone: %s", channel_peer(peer->channel).pid, reason);
+    if (why) log_debug("dropping frontend %d: %s", channel_peer(peer->channel).pid, why->text);
+    channel_hang_up(peer->channel, why);
     peer->is_dropped = true;
     uv_poll_stop(&peer->poll);
     for (uint32_t i = 0; i < peer->n_jobs; i++)
@@ -85,7 +95,7 @@ static void drop(struct peer *peer, const char *reason) {
 static void reply(struct peer *peer, const struct work_reply *message, int fd) {
     struct err err;
     if (!peer->is_dropped && channel_send(peer->channel, message, sizeof *message, fd, &err) < 0)
-        drop(peer, err.text);
+        drop(peer, &err);
 }
 
 static void describe(struct server *server, struct work_model *model) {
@@ -158,6 +168,14 @@ static void cancel(struct peer *peer, uint32_t id) {
             engine_cancel(peer->server->engine, peer->jobs[i].job);
 }
 
+static int lend_journal(struct peer *peer, const struct work_request *request) {
+    if (request->journal.wants_detail && !peer->wants_detail) {
+        peer->wants_detail = true;
+        journal_want_detail(true);
+    }
+    return request->journal.is_of_ioserver ? io_journal_fd(peer->server->io) : journal_fd();
+}
+
 static void serve_request(struct peer *peer, const struct work_request *request) {
     struct server *server = peer->server;
     struct work_reply answer = {.kind = WORK_DONE, .id = request->id, .err = {0}};
@@ -168,6 +186,7 @@ static void serve_request(struct peer *peer, const struct work_request *request)
         fd = server->header_fd;
         break;
     case WORK_STATS: take_stats(server, &answer.stats); break;
+    case WORK_JOURNAL: fd = lend_journal(peer, request); break;
     case WORK_CANCEL: cancel(peer, request->cancel.id); break;
     case WORK_AWAIT:
     case WORK_OPEN:
@@ -186,19 +205,32 @@ static void serve_request(struct peer *peer, const struct work_request *request)
     reply(peer, &answer, fd);
 }
 
-static void on_peer_readable(uv_poll_t *handle, int status, int events) {
-    (void)status, (void)events;
-    struct peer *peer = handle->data;
+static void on_next_turn(uv_idle_t *handle);
+
+/* A turn is bounded, so that a peer that never stops asking cannot starve the others. */
+static void take_turn(struct peer *peer) {
     struct work_request request;
     struct err err;
-    while (!peer->is_dropped) {
-        int count = channel_receive(peer->channel, &request, sizeof request, NULL, &err);
-        if (count == 0) return;
-        if (count < 0)
-            drop(peer, err.text);
-        else
-            serve_request(peer, &request);
+    int count = 1;
+    for (int i = 0; i < REQUESTS_A_TURN && count > 0 && !peer->is_dropped; i++) {
+        count = channel_receive(peer->channel, &request, sizeof request, NULL, &err);
+        if (count > 0) serve_request(peer, &request);
     }
+    if (count < 0) drop(peer, &err);
+    peer->has_more = count > 0 && !peer->is_dropped;
+    if (peer->has_more) uv_idle_start(&peer->server->next_turn, on_next_turn);
+}
+
+static void on_next_turn(uv_idle_t *handle) {
+    struct server *server = handle->data;
+    uv_idle_stop(handle);
+    for (struct peer *peer = server->peers; peer; peer = peer->next)
+        if (peer->has_more) take_turn(peer);
+}
+
+static void on_peer_readable(uv_poll_t *handle, int status, int events) {
+    (void)status, (void)events;
+    take_turn(handle->data);
 }
 
 static void on_peer(void *context, struct channel *channel) {
@@ -206,7 +238,9 @@ static void on_peer(void *context, struct channel *channel) {
     struct peer *peer = xcalloc(1, sizeof *peer);
     if (server->n_peers == MAX_PEERS ||
         uv_poll_init(server->loop, &peer->poll, channel_poll_fd(channel)) < 0) {
-        log_note("turned a frontend away: %u are attached", server->n_peers);
+        struct err why;
+        err_format(&why, EAGAIN, "%u frontends are attached, which is the limit", server->n_peers);
+        channel_hang_up(channel, &why);
         channel_close(channel);
         free(peer);
         return;
@@ -218,14 +252,15 @@ static void on_peer(void *context, struct channel *channel) {
     peer->next = server->peers;
     server->peers = peer;
     server->n_peers++;
+    journal_peer_joined(channel_peer(channel).pid);
     uv_poll_start(&peer->poll, UV_READABLE, on_peer_readable);
 }
 
 static void deliver(struct server *server, struct job *job) {
     struct peer *peer = server->peers;
     while (peer->owner.peer != job->owner.peer) peer = peer->next;
-    if (job->request.kind == WORK_REPLAN && job->reply.kind == WORK_DONE)
-        describe(server, &job->reply.model);
+    bool has_new_plan = job->request.kind == WORK_REPLAN || job->request.kind == WORK_AWAIT;
+    if (has_new_plan && job->reply.kind == WORK_DONE) describe(server, &job->reply.model);
     server->has_served |= job->reply.kind == WORK_DONE;
     server->has_told |= job->reply.kind == WORK_FAILED && server->is_broken;
     reply(peer, &job->reply, -1);
@@ -244,11 +279,26 @@ static void on_engine_news(uv_async_t *handle) {
     for (struct job *job; (job = job_pop(&jobs)); job_free(job))
         if (job->request.kind != JOB_RELEASE) deliver(server, job);
 
-    /* Under a launcher a frontend is the one to say it, so the worker stays until one has heard and
-     * all have left. Their leaving, too, comes back as news. */
-    if (server->is_broken &&
-        (server->settings->launcher_fd < 0 || (server->has_told && !server->peers)))
-        stop(server);
+    /* Under a launcher a frontend is the one to say it, so the worker stays until one has heard. */
+    if (server->is_broken && (server->settings->launcher_fd < 0 || server->has_told)) stop(server);
+}
+
+/* An engine that is idle, or has all its weights, would not notice. */
+static void on_ioserver_gone(uv_poll_t *handle, int status, int events) {
+    (void)status, (void)events;
+    struct server *server = handle->data;
+    server->is_broken = true;
+    err_format(&server->failure, EPIPE, "ntx-ioserver (process %d) has gone",
+               io_peer(server->io).pid);
+    stop(server);
+}
+
+static int watch_ioserver(struct server *server, struct err *err) {
+    int status = uv_poll_init(server->loop, &server->ioserver, io_socket(server->io));
+    if (status == 0) server->ioserver.data = server;
+    if (status == 0) status = uv_poll_start(&server->ioserver, UV_DISCONNECT, on_ioserver_gone);
+    return status < 0 ? err_set(err, -status, "cannot watch ntx-ioserver: %s", uv_strerror(status))
+                      : 0;
 }
 
 static void notify(void *context) {
@@ -261,7 +311,9 @@ static void stop(void *context) {
     server->is_stopping = true;
     daemon_close(server->daemon);
     if (server->engine) engine_stop(server->engine);
-    for (struct peer *peer = server->peers; peer; peer = peer->next) drop(peer, "the worker stops");
+    if (server->ioserver.data) uv_close((uv_handle_t *)&server->ioserver, NULL);
+    for (struct peer *peer = server->peers; peer; peer = peer->next)
+        drop(peer, server->is_broken ? &server->failure : NULL);
     finish_stopping(server);
 }
 
@@ -276,15 +328,18 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
     uv_timer_init(loop, &server->progress_timer);
     uv_async_init(loop, &server->engine_news,
                   on_engine_news); /* on a descriptor of the loop's own */
-    server->progress_timer.data = server->engine_news.data = server;
+    uv_idle_init(loop, &server->next_turn);
+    server->progress_timer.data = server->engine_news.data = server->next_turn.data = server;
 
     struct daemon_config config = {.address = settings->address,
                                    .protocol = &work_protocol,
                                    .launcher_fd = settings->launcher_fd,
                                    .context = server,
                                    .on_peer = on_peer,
-                                   .on_stop = stop};
-    if (server->header_fd >= 0) server->daemon = daemon_open(loop, &config, err);
+                                   .on_stop = stop,
+                                   .group = settings->group};
+    if (server->header_fd >= 0 && watch_ioserver(server, err) == 0)
+        server->daemon = daemon_open(loop, &config, err);
     if (server->daemon) server->engine = engine_start(settings, io, model, notify, server, err);
     if (server->engine) return server;
 

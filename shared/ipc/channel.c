@@ -214,7 +214,19 @@ struct channel *channel_connect(const char *address, const struct channel_protoc
     return NULL;
 }
 
+void channel_hang_up(struct channel *channel, const struct err *why) {
+    if (why) send(channel->socket, why, sizeof *why, MSG_DONTWAIT | MSG_NOSIGNAL);
+    shutdown(channel->socket, SHUT_WR);
+}
+
 static int peer_is_gone(const struct channel *channel, struct err *err) {
+    struct err last_words;
+    if (channel->is_client && recv(channel->socket, &last_words, sizeof last_words,
+                                   MSG_DONTWAIT | MSG_PEEK) == sizeof last_words) {
+        err_adopt(err, &last_words);
+        err->code = EPIPE;
+        return -1;
+    }
     return err_set(err, EPIPE, "%s (process %d) has gone", channel->peer_name, channel->peer.pid);
 }
 

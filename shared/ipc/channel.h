@@ -34,6 +34,10 @@ struct channel *channel_offer(int socket, const struct channel_protocol *protoco
 
 void channel_close(struct channel *channel);
 
+/* For a server: the client finds it gone, although the memory stays mapped until channel_close.
+ * `why`, unless NULL, becomes the text of the client's EPIPE. */
+void channel_hang_up(struct channel *channel, const struct err *why);
+
 /* Never blocks. `fd`, unless -1, travels with the message and stays the caller's. Fails with
  * EAGAIN if the peer has CHANNEL_SLOTS messages unread. */
 int channel_send(struct channel *channel, const void *message, size_t size, int fd,
