@@ -110,7 +110,8 @@ struct client *session_connect(struct session *session, const struct options *op
     session->notes_fd = (int)integer_or(options->notes_fd, -1);
     session->client = is_given(options->worker) ? client_connect(options->worker.text, err)
                                                 : attach(options, err);
-    return session->client && watch(session, err) == 0 ? session->client : NULL;
+    if (!session->client || attach_check_drive(options, session->client, err) < 0) return NULL;
+    return watch(session, err) == 0 ? session->client : NULL;
 }
 
 int session_signal(const struct session *session) {

@@ -1,7 +1,9 @@
 #include "frontend/cli/attach.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #include "frontend/cli/outcome.h"
@@ -24,12 +26,25 @@ static struct client *connect_up(const struct options *options, struct err *err)
     return client;
 }
 
-/* By the file and not its name, so that any link to it, or name for it, attaches. */
-static bool has_loaded(const struct client *client, const char *path) {
+/* As the ioserver names it. */
+static bool is_drive(const char *source_name, const struct options *options) {
+    const char *address = options->nvme.text;
+    bool has_domain = strchr(address, ':') != strrchr(address, ':');
+    char *name = xasprintf("nvme:%s%s@%" PRId64, has_domain ? "" : "0000:", address,
+                           integer_or(options->nvme_lba, 0));
+    bool is_same = strcasecmp(name, source_name) == 0;
+    free(name);
+    return is_same;
+}
+
+/* By the file where we can see it, so that any link to it, or name for it, attaches. */
+static bool has_loaded(const struct client *client, const struct options *options,
+                       const char *path) {
     const struct work_model *model = client_model(client);
+    if (is_given(options->nvme)) return is_drive(model->source_name, options);
     struct stat file;
-    return stat(path, &file) == 0 && file.st_dev == model->source_device &&
-           file.st_ino == model->source_inode;
+    if (stat(path, &file) < 0) return errno == EACCES && strcmp(path, model->source_name) == 0;
+    return file.st_dev == model->source_device && file.st_ino == model->source_inode;
 }
 
 /* Weights that are resident would go on answering for a file that has been overwritten. */
@@ -56,10 +71,11 @@ static void explain_absence(const struct options *options, struct err *err) {
 }
 
 static int check_fit(const struct options *options, const struct client *client, struct err *err) {
-    if (options->model && !has_loaded(client, options->model))
+    const char *drive = options->nvme.text, *wanted = drive ? drive : options->model;
+    if (wanted && !has_loaded(client, options, wanted))
         return err_set(err, EEXIST, "the model that is up is %s, not %s",
-                       client_model(client)->source_name, options->model);
-    if (options->model && check_unchanged(client, options->model, err) < 0) return -1;
+                       client_model(client)->source_name, wanted);
+    if (wanted && !drive && check_unchanged(client, wanted, err) < 0) return -1;
     if (options->placement)
         return err_set(err, OUTCOME_USAGE,
                        "%s cannot apply, since this command attaches to the "
@@ -81,9 +97,29 @@ bool attach_finds(const struct options *options, const char *path) {
     struct err err;
     struct client *client = connect_up(options, &err);
     if (!client && !attach_is_absent(&err)) log_debug("not attaching: %s", err.text);
-    bool is_up = client && has_loaded(client, path);
+    bool is_up = client && has_loaded(client, options, path);
     client_free(client);
     return is_up;
+}
+
+static bool is_same_header(const struct gguf *a, const struct gguf *b) {
+    size_t a_bytes, b_bytes;
+    const void *a_data = gguf_header(a, &a_bytes), *b_data = gguf_header(b, &b_bytes);
+    return a_bytes == b_bytes && memcmp(a_data, b_data, a_bytes) == 0;
+}
+
+int attach_check_drive(const struct options *options, const struct client *client,
+                       struct err *err) {
+    if (!is_given(options->nvme) || !options->model) return 0;
+    struct gguf *file = gguf_read_file(options->model, err);
+    struct gguf *drive = file ? client_read_header(client, err) : NULL;
+    int status = drive ? 0 : -1;
+    if (drive && !is_same_header(file, drive))
+        status = err_set(err, EINVAL, "%s holds another model than %s: their headers differ",
+                         client_model(client)->source_name, options->model);
+    gguf_free(drive);
+    gguf_free(file);
+    return status;
 }
 
 int attach_check_nothing_up(const struct options *options, struct err *err) {

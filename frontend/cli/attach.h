@@ -12,8 +12,11 @@
  * has not loaded, or if the command has placement options. */
 struct client *attach(const struct options *options, struct err *err);
 
-/* Whether the model whose first shard is `path` is up. */
+/* Whether the drive of --nvme is up, or else the model whose first shard is `path`. */
 bool attach_finds(const struct options *options, const char *path);
+
+/* Fails if --nvme and -m are both given, and name models with different headers. */
+int attach_check_drive(const struct options *options, const struct client *client, struct err *err);
 
 /* Fails if any worker is up, naming its model. */
 int attach_check_nothing_up(const struct options *options, struct err *err);

@@ -195,6 +195,9 @@ static int check_together(const struct options *options, struct err *err) {
     if (is_empty(options->run_dir_name)) return usage(err, "--run-dir is empty");
     if (is_empty(options->draft_model)) return usage(err, "the draft model's name is empty");
     if (is_empty(options->trace)) return usage(err, "--trace is empty");
+    if (is_given(options->user) && options->program == PROGRAM_FRONTEND &&
+        !is_given(options->launcher_fd))
+        return usage(err, "--user is an option of ntx itself");
     if (is_given(options->nvme_lba) && !is_given(options->nvme))
         return usage(err, "--nvme-lba needs --nvme BDF");
     if (is_given(options->draft_model) && is_given(options->self_spec))
@@ -263,6 +266,8 @@ static void settle(struct options *options) {
         options->model = xstrdup(options->model_name.text);
     else if (is_given(options->hf_repo))
         options->model = xasprintf("hf:%s", options->hf_repo.text);
+    const char *named_dir = getenv("NTX_RUN_DIR");
+    options->is_run_dir_named = is_given(options->run_dir_name) || (named_dir && *named_dir);
     options->run_dir = is_given(options->run_dir_name) ? xstrdup(options->run_dir_name.text)
                                                        : daemon_default_run_dir();
     if (is_given(options->quiet)) options->log_level = LOG_QUIET;

@@ -54,11 +54,13 @@ struct options {
     enum command command;
     bool is_command_named;
     bool is_dialogue;      /* `ntx chat` is to read its messages from the terminal */
+    bool has_root_reader;  /* the ioserver is root, and we are not */
     const char *placement; /* the name of a placement or storage option that was given, or NULL */
 
-    /* These three are settled from several options and the environment. */
+    /* These are settled from several options and the environment. */
     char *model; /* or NULL */
     char *run_dir;
+    bool is_run_dir_named;
     enum log_level log_level;
 
     const char *stops[STREAM_MAX_STOPS];
@@ -93,6 +95,11 @@ static inline bool is_given(struct setting setting) {
 
 static inline int64_t integer_or(struct setting setting, int64_t fallback) {
     return is_given(setting) ? setting.integer : fallback;
+}
+
+/* Whether the command starts daemons in the run directory. */
+static inline bool options_share_daemons(const struct options *options) {
+    return options->command == COMMAND_UP && !is_given(options->for_library);
 }
 
 #endif

@@ -37,7 +37,8 @@ static int explain_folder(const char *path, struct err *err) {
     return -1;
 }
 
-static int resolve_path(const char *path, struct hub_files *files, struct err *err) {
+static int resolve_path(const char *path, const struct hub_options *options,
+                        struct hub_files *files, struct err *err) {
     if (!*path) return err_set(err, EINVAL, "the model's name is empty");
     if (path_is_folder(path)) return explain_folder(path, err);
     if (access(path, F_OK) < 0 && errno == ENOENT && !path_has_suffix(path, ".gguf"))
@@ -45,7 +46,10 @@ static int resolve_path(const char *path, struct hub_files *files, struct err *e
                        "cannot open %s: No such file or directory; a model is a path, "
                        "hf:ORG/REPO[:QUANT] or ollama:NAME[:TAG]",
                        path);
-    return shards_find(path, files, err);
+    if (shards_find(path, files, err) == 0) return 0;
+    if (err->code != EACCES || !options->is_for_root) return -1;
+    shards_name(path, files);
+    return 0;
 }
 
 static int resolve_hf(const char *name, const struct hub_options *options, struct hub_files *files,
@@ -71,7 +75,7 @@ int hub_resolve(const char *name, const struct hub_options *options, struct hub_
     else if (strncmp(name, OLLAMA_PREFIX, strlen(OLLAMA_PREFIX)) == 0)
         result = ollama_find(name + strlen(OLLAMA_PREFIX), files, err);
     else
-        return resolve_path(name, files, err);
+        return resolve_path(name, options, files, err);
     return result < 0 ? err_wrap(err, "%s", name) : 0;
 }
 

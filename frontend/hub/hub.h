@@ -21,6 +21,7 @@ struct hub_options {
     bool offline;              /* never use the network */
     hub_progress_fn *progress; /* may be NULL */
     void *context;
+    bool is_for_root; /* a path that we may not read is taken on trust */
 };
 
 /* A model's files in order: one, or every shard of a split model. The paths are absolute. */

@@ -95,3 +95,10 @@ int shards_find(const char *path, struct hub_files *files, struct err *err) {
     free(named);
     return result;
 }
+
+void shards_name(const char *path, struct hub_files *files) {
+    char *named = path_absolute(path);
+    for (unsigned number = 1; number <= shards_parse_name(named).count; number++)
+        files_add(files, shards_sibling(named, number));
+    free(named);
+}

@@ -18,4 +18,7 @@ char *shards_sibling(const char *path, unsigned number);
 /* From any file of a model to all of them, each with its header checked. */
 int shards_find(const char *path, struct hub_files *files, struct err *err);
 
+/* The same from the name alone. */
+void shards_name(const char *path, struct hub_files *files);
+
 #endif

@@ -3,10 +3,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <poll.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <stdnoreturn.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -14,6 +15,8 @@
 
 #include "frontend/cli/outcome.h"
 #include "frontend/launcher/signals.h"
+#include "shared/ipc/daemon.h"
+#include "shared/ipc/socket.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
@@ -41,81 +44,123 @@ void child_add_number(struct child *child, const char *name, int value) {
     child_add_option(child, name, text);
 }
 
-/* The caller frees the result. */
-static char *find_program(const char *name, struct err *err) {
+/* The folder of our own program. It is held open, since another user may have no way to it. */
+static struct {
+    char *path;
+    int fd;
+} programs;
+
+int child_find_programs(struct err *err) {
     char self[PATH_MAX];
     ssize_t length = readlink("/proc/self/exe", self, sizeof self);
     const char *slash = length > 0 ? memrchr(self, '/', (size_t)length) : NULL;
-    if (slash) return xasprintf("%.*s/%s", (int)(slash - self), self, name);
-    err_format_errno(err, "cannot find %s through /proc/self/exe", name);
-    return NULL;
+    if (!slash) return err_sys(err, "cannot find ntx's programs through /proc/self/exe");
+    programs.path = xasprintf("%.*s/", (int)(slash - self), self);
+    programs.fd = open(programs.path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return 0;
 }
 
-/* Returns an errno value. An `error_fd` of -1 means that the child is no daemon. */
-static int spawn(struct child *child, int link, int error_fd) {
-    posix_spawn_file_actions_t files;
-    posix_spawnattr_t attributes;
-    sigset_t blocked, restored;
-    posix_spawn_file_actions_init(&files);
-    posix_spawnattr_init(&attributes);
-    sigemptyset(&blocked);
-    sigemptyset(&restored);
-    sigaddset(&restored, SIGINT); /* a script's background job ignores it, but we pass it on */
-    int flags = POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF;
-
-    posix_spawn_file_actions_adddup2(&files, link, link); /* clears close-on-exec */
-    if (error_fd >= 0) {
-        posix_spawn_file_actions_adddup2(&files, error_fd, STDERR_FILENO);
-        posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-        posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-        flags |= POSIX_SPAWN_SETPGROUP;
-        sigaddset(&blocked, SIGTTOU); /* or under `stty tostop` its first note would stop it */
-    }
-    posix_spawnattr_setsigmask(&attributes, &blocked);
-    posix_spawnattr_setsigdefault(&attributes, &restored);
-    posix_spawnattr_setflags(&attributes, (short)flags);
-    int code = posix_spawn(&child->pid, child->arguments[0], &files, &attributes, child->arguments,
-                           environ);
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&files);
-    return code;
-}
+/* The child's side */
 
 /* The socket's option goes first: a daemon's arguments may end in a list after "--". */
-static void name_link(struct child *child, int link) {
+static void name_link(struct child *child) {
     size_t count = child->n_arguments;
-    child_add_number(child, "--launcher-fd", link);
+    child_add_number(child, "--launcher-fd", child->link);
     char **list = child->arguments + 1, *option[] = {list[count], list[count + 1]};
     memmove(list + 2, list, count * sizeof *list);
     memcpy(list, option, sizeof option);
 }
 
-static int start(struct child *child, int error_fd, struct err *err) {
-    char *path = find_program(child->name, err);
-    if (!path) return -1;
-    int ends[2];
-    int code = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0 ? errno : 0;
-    if (code == 0) {
-        child->link = ends[0];
-        name_link(child, ends[1]);
-        child->arguments[0] = path;
-        code = spawn(child, ends[1], error_fd);
-        close(ends[1]);
-    }
-    if (code == 0)
-        log_debug("started %s as process %d", child->name, child->pid);
-    else
-        err_format(err, code, "cannot start %s: %s", path, strerror(code));
-    free(path);
-    return code ? -1 : 0;
+static void detach_from_terminal(int error_fd, sigset_t *blocked) {
+    dup2(error_fd, STDERR_FILENO);
+    int null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+    dup2(null_fd, STDIN_FILENO);
+    dup2(null_fd, STDOUT_FILENO);
+    setpgid(0, 0);
+    sigaddset(blocked, SIGTTOU); /* or under `stty tostop` its first note would stop it */
 }
 
-int child_start(struct child *child, struct err *err) {
-    return start(child, -1, err);
+/* An `error_fd` of -1 means that the child is no daemon. */
+static noreturn void execute(struct child *child, int error_fd) {
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    if (error_fd >= 0) detach_from_terminal(error_fd, &blocked);
+    signal(SIGINT, SIG_DFL); /* a script's background job ignores it, but we pass it on */
+    sigprocmask(SIG_SETMASK, &blocked, NULL);
+    fcntl(child->link, F_SETFD, 0);
+    name_link(child);
+
+    char *path = child->arguments[0] = xasprintf("%s%s", programs.path, child->name);
+    execv(path, child->arguments);
+    if (errno == EACCES) execveat(programs.fd, child->name, child->arguments, environ, 0);
+    struct err err;
+    err_format_errno(&err, "cannot start %s", path);
+    daemon_report(child->link, &err);
+    _exit(EXIT_FAILURE);
+}
+
+/* A reserved child's orders are a count, with the descriptor for its errors, and then so many
+ * arguments, each in a field of PATH_MAX bytes. */
+static noreturn void await_orders(struct child *child) {
+    poll(&(struct pollfd){child->link, POLLIN, 0}, 1, -1);
+    uint32_t count;
+    int error_fd;
+    if (socket_receive(child->link, &count, sizeof count, &error_fd, 1) != sizeof count ||
+        error_fd < 0)
+        _exit(EXIT_SUCCESS);
+    while (count--) {
+        char argument[PATH_MAX + 1] = "";
+        if (recv(child->link, argument, PATH_MAX, MSG_WAITALL) != PATH_MAX) _exit(EXIT_SUCCESS);
+        child_add(child, argument);
+    }
+    execute(child, error_fd);
+}
+
+/* The launcher's side */
+
+/* Returns twice, as fork does, with child->pid 0 in the child. Each has its end in child->link. */
+static int split(struct child *child, struct err *err) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return err_sys(err, "cannot start %s", child->name);
+    pid_t pid = fork();
+    if (pid < 0) err_format_errno(err, "cannot start %s", child->name);
+    child->link = ends[pid == 0];
+    close(ends[pid != 0]);
+    if (pid <= 0) return pid;
+    child->pid = pid;
+    log_debug("process %d is for %s", pid, child->name);
+    return 0;
+}
+
+int child_reserve(struct child *child, struct err *err) {
+    if (split(child, err) < 0) return -1;
+    if (child->pid == 0) await_orders(child);
+    child->n_reserved = child->n_arguments;
+    return 0;
+}
+
+static int send_orders(const struct child *child, int error_fd, struct err *err) {
+    uint32_t count = (uint32_t)(child->n_arguments - child->n_reserved);
+    bool is_sent = socket_send(child->link, &count, sizeof count, &error_fd, 1) == 0;
+    for (size_t i = child->n_reserved + 1; is_sent && i <= child->n_arguments; i++) {
+        char argument[PATH_MAX] = "";
+        if (snprintf(argument, PATH_MAX, "%s", child->arguments[i]) >= PATH_MAX)
+            return err_set(err, ENAMETOOLONG, "%s is too long a path", child->arguments[i]);
+        is_sent = send(child->link, argument, PATH_MAX, MSG_NOSIGNAL) == PATH_MAX;
+    }
+    return is_sent ? 0 : err_sys(err, "cannot start %s", child->name);
 }
 
 int child_start_daemon(struct child *child, int error_fd, struct err *err) {
-    return start(child, error_fd, err);
+    if (child->n_reserved) return send_orders(child, error_fd, err);
+    if (split(child, err) < 0) return -1;
+    if (child->pid == 0) execute(child, error_fd);
+    return 0;
+}
+
+int child_start(struct child *child, struct err *err) {
+    return child_start_daemon(child, -1, err);
 }
 
 /* A report is sent in one piece, so it has come whole or not at all. */
@@ -153,8 +198,10 @@ void child_finish(struct child *child, unsigned grace_ms, unsigned hurried_grace
         }
         log_debug("killing %s, which is slow to exit", child->name);
         child->was_killed = true;
-        kill(child->pid, SIGKILL);
-        waitpid(child->pid, &child->wait_status, 0);
+        if (kill(child->pid, SIGKILL) == 0)
+            waitpid(child->pid, &child->wait_status, 0);
+        else if (!signals_stop()) /* it is root, and goes once its memory and drive are at rest */
+            log_note("%s (process %d) has yet to exit", child->name, child->pid);
         child->pid = 0;
     }
 }
@@ -186,4 +233,6 @@ void child_fini(struct child *child) {
     child_dismiss(child);
     for (size_t i = 1; i <= child->n_arguments; i++) free(child->arguments[i]);
     free(child->arguments);
+    child->arguments = NULL;
+    child->n_arguments = 0;
 }

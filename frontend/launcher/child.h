@@ -13,7 +13,7 @@
 struct child {
     const char *name; /* of its program, which lies beside the running one */
     char **arguments;
-    size_t n_arguments;
+    size_t n_arguments, n_reserved;
 
     pid_t pid; /* 0 unless it runs, or has ended and is still to be reaped */
     int link;
@@ -22,6 +22,9 @@ struct child {
 };
 
 #define CHILD(program) ((struct child){.name = (program), .link = -1})
+
+/* Once, before any child is made and before root is given up. */
+int child_find_programs(struct err *err);
 
 /* These copy. An option whose `value` is NULL is left out. */
 void child_add(struct child *child, const char *argument);
@@ -33,6 +36,10 @@ int child_start(struct child *child, struct err *err);
 
 /* The child is out of reach of the terminal's signals, and has only `error_fd` to write to. */
 int child_start_daemon(struct child *child, int error_fd, struct err *err);
+
+/* Makes a daemon's process now, with the credentials that we have now and the arguments so far, of
+ * which there must be one. All that child_start_daemon can then do is to add to them. */
+int child_reserve(struct child *child, struct err *err);
 
 /* Waits for the report that a daemon has started. Fails with the daemon's own error if it has not,
  * or with OUTCOME_INTERRUPTED. */
@@ -55,6 +62,7 @@ void child_dismiss(struct child *child);
 int child_check_crash(const struct child *child, struct err *err);
 int child_check_exit(const struct child *child, struct err *err);
 
+/* May be repeated. */
 void child_fini(struct child *child);
 
 #endif

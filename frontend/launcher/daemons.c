@@ -7,17 +7,21 @@
 
 #include "frontend/cli/attach.h"
 #include "frontend/launcher/models.h"
+#include "frontend/launcher/privilege.h"
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/daemon.h"
+#include "shared/ipc/socket.h"
 #include "shared/util.h"
 
 /* Anyone may take a name in the abstract namespace, so ours must not be guessable. */
-static char *choose_address(const struct options *options, const char *name) {
-    if (options->command == COMMAND_UP && !is_given(options->for_library))
-        return attach_address(options, name);
+static char *private_address(const char *name) {
     uint64_t nonce;
     if (getrandom(&nonce, sizeof nonce, 0) != sizeof nonce) nonce = now_ns();
     return xasprintf("@ntx-%d-%016" PRIx64 "-%s", getpid(), nonce, name);
+}
+
+static char *choose_address(const struct options *options, const char *name) {
+    return options_share_daemons(options) ? attach_address(options, name) : private_address(name);
 }
 
 static void add_log_level(struct child *child) {
@@ -42,8 +46,8 @@ static int64_t context_size(const struct options *options) {
     return total > USUAL_CTX ? (int64_t)min_u64(total, WORK_MAX_CTX) : 0;
 }
 
-static void describe_ioserver(struct daemons *daemons, const struct options *options,
-                              const struct hub_files *model, const struct hub_files *draft) {
+/* All but its files. */
+static void describe_ioserver(struct daemons *daemons, const struct options *options) {
     struct child *ioserver = &daemons->ioserver;
     child_add_option(ioserver, "--listen", daemons->ioserver_address);
     child_add_option(ioserver, "--io", options->io.text);
@@ -51,9 +55,10 @@ static void describe_ioserver(struct daemons *daemons, const struct options *opt
     child_add_option(ioserver, "--nvme-lba", options->nvme_lba.text);
     add_log_level(ioserver);
     child_add(ioserver, "--");
-    if (!is_given(options->nvme))
-        for (size_t i = 0; i < model->count; i++) child_add(ioserver, model->paths[i]);
-    for (size_t i = 0; i < draft->count; i++) child_add(ioserver, draft->paths[i]);
+}
+
+static void add_files(struct child *ioserver, const struct hub_files *files) {
+    for (size_t i = 0; i < files->count; i++) child_add(ioserver, files->paths[i]);
 }
 
 static void describe_worker(struct daemons *daemons, const struct options *options,
@@ -87,19 +92,43 @@ static int start_one(struct child *child, int error_fd, struct err *err) {
     return child_start_daemon(child, error_fd, err) < 0 ? -1 : child_await_report(child, err);
 }
 
+/* Root has no business in the user's run directory, so this ioserver's address is always private.
+ */
+static int reserve_ioserver(struct daemons *daemons, const struct options *options, uid_t user,
+                            struct err *err) {
+    char *number = xasprintf("%u", user);
+    child_add_option(&daemons->ioserver, "--user", number);
+    free(number);
+    daemons->ioserver_address = private_address(DAEMON_IOSERVER_SOCKET);
+    describe_ioserver(daemons, options);
+    return child_reserve(&daemons->ioserver, err);
+}
+
+int daemons_prepare(struct daemons *daemons, struct options *options, struct err *err) {
+    *daemons =
+        (struct daemons){.ioserver = CHILD("ntx-ioserver"), .worker = CHILD("ntx-gpuworker")};
+    uid_t user;
+    if (child_find_programs(err) < 0 || privilege_choose_user(options, &user, err) < 0) return -1;
+    if (user == 0) return 0;
+    if (reserve_ioserver(daemons, options, user, err) < 0) return -1;
+    options->has_root_reader = true;
+    return privilege_drop(options, user, err);
+}
+
 int daemons_start(struct daemons *daemons, const struct options *options,
                   const struct hub_files *model, int error_fd, struct err *err) {
-    *daemons = (struct daemons){
-        .ioserver = CHILD("ntx-ioserver"),
-        .worker = CHILD("ntx-gpuworker"),
-        .ioserver_address = choose_address(options, DAEMON_IOSERVER_SOCKET),
-        .worker_address = choose_address(options, DAEMON_GPUWORKER_SOCKET),
-    };
     struct hub_files draft;
     if (models_resolve(options, options->draft_model.text, &draft, err) < 0) return -1;
-    describe_ioserver(daemons, options, model, &draft);
-    describe_worker(daemons, options, model);
+    if (!daemons->ioserver_address) {
+        daemons->ioserver_address = choose_address(options, DAEMON_IOSERVER_SOCKET);
+        describe_ioserver(daemons, options);
+    }
+    if (!is_given(options->nvme)) add_files(&daemons->ioserver, model);
+    add_files(&daemons->ioserver, &draft);
     hub_files_fini(&draft);
+    daemons->worker_address = choose_address(options, DAEMON_GPUWORKER_SOCKET);
+    describe_worker(daemons, options, model);
+
     if (start_one(&daemons->ioserver, error_fd, err) < 0) return -1;
     return start_one(&daemons->worker, error_fd, err);
 }
@@ -117,11 +146,22 @@ static int find_cause(const struct daemons *daemons, int status, struct err *err
     return child_check_exit(&daemons->worker, err);
 }
 
+/* One that was killed has left its socket. */
+static void stop_one(struct child *child, char **address) {
+    struct err ignored;
+    child_fini(child);
+    if (*address) socket_remove_stale(*address, &ignored);
+    free(*address);
+    *address = NULL;
+}
+
+void daemons_fini(struct daemons *daemons) {
+    stop_one(&daemons->worker, &daemons->worker_address);
+    stop_one(&daemons->ioserver, &daemons->ioserver_address);
+}
+
 int daemons_stop(struct daemons *daemons, int status, struct err *err) {
-    child_fini(&daemons->worker);
-    child_fini(&daemons->ioserver);
-    free(daemons->worker_address);
-    free(daemons->ioserver_address);
+    daemons_fini(daemons);
     /* After a signal to stop, their ends are no surprise: a service manager signals everyone. */
     return signals_stop() ? status : find_cause(daemons, status, err);
 }

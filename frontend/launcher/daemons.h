@@ -14,6 +14,13 @@ struct daemons {
     char *ioserver_address, *worker_address;
 };
 
+/* Comes before all else: if root is to be given up (privilege.h), this sets a process aside for the
+ * ioserver and gives it up. Call daemons_fini even after a failure. */
+int daemons_prepare(struct daemons *daemons, struct options *options, struct err *err);
+
+/* Ends whatever process there is. May be repeated. */
+void daemons_fini(struct daemons *daemons);
+
 /* Returns once the worker has planned; it then loads in the background. For `ntx up` they listen in
  * the run directory; otherwise at private addresses, which leave nothing on disk. They write to
  * `error_fd`. Call daemons_stop even after a failure. */

@@ -19,7 +19,13 @@
 #include "shared/ipc/socket.h"
 #include "shared/util.h"
 
-enum { TERM_GRACE_MS = 5000, KILL_GRACE_MS = 60000, SUPERVISOR_GRACE_MS = 2000, RETRY_MS = 2 };
+enum {
+    TERM_GRACE_MS = 5000,
+    KILL_GRACE_MS = 60000,
+    SUPERVISOR_GRACE_MS = 2000,
+    ROOT_IOSERVER_GRACE_MS = 15000, /* only its supervisor can find it and stop it */
+    RETRY_MS = 2,
+};
 
 struct target {
     const char *name, *socket_name;
@@ -65,10 +71,10 @@ static int stop(const struct target *target, struct err *err) {
 
 /* So that an `ntx up` right after us finds the directory free. A blocking lock could wait for ever,
  * behind a new supervisor. */
-static void await_supervisor(const char *run_dir) {
+static void await_supervisor(const char *run_dir, unsigned grace_ms) {
     int dir_fd = open(run_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (dir_fd < 0) return;
-    uint64_t deadline_ns = signals_deadline(SUPERVISOR_GRACE_MS);
+    uint64_t deadline_ns = signals_deadline(grace_ms);
     while (flock(dir_fd, LOCK_SH | LOCK_NB) < 0 && errno == EWOULDBLOCK && now_ns() < deadline_ns)
         signals_wait(-1, signals_deadline(RETRY_MS));
     close(dir_fd);
@@ -86,7 +92,8 @@ static int stop_daemons(const struct options *options, struct err *err) {
     if (ioserver.pidfd >= 0) close(ioserver.pidfd);
     if (worker.pidfd >= 0) close(worker.pidfd);
     if (has_failed) return -1;
-    await_supervisor(options->run_dir);
+    bool may_be_root = worker.pidfd >= 0 && ioserver.pidfd < 0;
+    await_supervisor(options->run_dir, may_be_root ? ROOT_IOSERVER_GRACE_MS : SUPERVISOR_GRACE_MS);
     return worker.pidfd >= 0 || ioserver.pidfd >= 0;
 }
 

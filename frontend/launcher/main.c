@@ -15,22 +15,21 @@
 #include "frontend/launcher/signals.h"
 #include "frontend/launcher/up.h"
 
-static int run_with_private_daemons(struct options *options, const struct hub_files *model,
-                                    struct err *err) {
+static int run_with_private_daemons(struct daemons *daemons, struct options *options,
+                                    const struct hub_files *model, struct err *err) {
     /* Their notes wait in a pipe until the frontend has accepted its input, and it then fits them
      * around its own output. With -v they come at once. */
     int notes[2];
     if (pipe2(notes, O_CLOEXEC) < 0) return err_sys(err, "cannot make a pipe");
     fcntl(notes[0], F_SETFL, O_NONBLOCK);
-    struct daemons daemons;
     int error_fd = log_level() == LOG_VERBOSE ? STDERR_FILENO : notes[1];
-    int status = daemons_start(&daemons, options, model, error_fd, err);
+    int status = daemons_start(daemons, options, model, error_fd, err);
     close(notes[1]);
 
     fcntl(notes[0], F_SETFD, 0);
-    struct frontend_target target = {.worker = daemons.worker_address, .notes_fd = notes[0]};
+    struct frontend_target target = {models_first_file(model), daemons->worker_address, notes[0]};
     if (status == 0) status = frontend_run(options, target, err);
-    status = daemons_stop(&daemons, status, err);
+    status = daemons_stop(daemons, status, err);
     bool has_crashed = status < 0 && err->code == ECHILD; /* its last words may say why */
     if (status == 0 || has_crashed) output_relay_notes(notes[0]);
     close(notes[0]);
@@ -39,34 +38,47 @@ static int run_with_private_daemons(struct options *options, const struct hub_fi
 
 static bool needs_daemons(const struct options *options, const char *model_file) {
     if (options->command == COMMAND_TOKENIZE || options->command == COMMAND_TEMPLATE) return false;
-    return is_given(options->nvme) || (model_file && !attach_finds(options, model_file));
+    return (model_file || is_given(options->nvme)) && !attach_finds(options, model_file);
 }
 
-static int run_frontend_command(struct options *options, struct err *err) {
+static int run_frontend_command(struct daemons *daemons, struct options *options, struct err *err) {
     struct hub_files model;
     if (models_resolve(options, options->model, &model, err) < 0) return -1;
-    struct frontend_target target = {.model_file = model.count ? model.paths[0] : NULL};
-    int status = needs_daemons(options, target.model_file)
-                     ? run_with_private_daemons(options, &model, err)
-                     : frontend_run(options, target, err);
+    struct frontend_target target = {.model_file = models_first_file(&model)};
+    int status;
+    if (needs_daemons(options, target.model_file)) {
+        status = run_with_private_daemons(daemons, options, &model, err);
+    } else {
+        daemons_fini(daemons);
+        status = frontend_run(options, target, err);
+    }
     hub_files_fini(&model);
     return status;
 }
 
+static int run_as_user(struct daemons *daemons, struct options *options, struct err *err) {
+    switch (options->command) {
+    case COMMAND_LIST: return models_list(options, err);
+    case COMMAND_PULL: return models_pull(options, err);
+    case COMMAND_UP: return library_serve(daemons, options, err);
+    case COMMAND_DOWN: return down_run(options, err);
+    default: return run_frontend_command(daemons, options, err);
+    }
+}
+
 static int run_command(struct options *options, struct err *err) {
     if (help_is_wanted(options)) return help_print(options, err);
-    if (options->command == COMMAND_LIST) return models_list(options, err);
 
     /* A caller may be waiting for the end of any pipe that we inherited. */
     if (is_given(options->detach) || is_given(options->for_library)) closefrom(STDERR_FILENO + 1);
     if (signals_init(err) < 0) return -1;
-    switch (options->command) {
-    case COMMAND_PULL: return models_pull(options, err);
-    case COMMAND_UP:
-        return is_given(options->for_library) ? library_serve(options, err) : up_run(options, err);
-    case COMMAND_DOWN: return down_run(options, err);
-    default: return run_frontend_command(options, err);
-    }
+    if (options_share_daemons(options)) return up_run(options, err);
+
+    struct daemons daemons;
+    int status = daemons_prepare(&daemons, options, err);
+    if (status == 0) status = run_as_user(&daemons, options, err);
+    daemons_fini(&daemons);
+    return status;
 }
 
 int main(int argc, char **argv) {

@@ -36,7 +36,8 @@ int models_resolve(const struct options *options, const char *name, struct hub_f
     *files = (struct hub_files){0};
     if (!name) return 0;
     struct step step = {0};
-    struct hub_options how = {is_given(options->offline), on_progress, &step};
+    struct hub_options how = {is_given(options->offline), on_progress, &step,
+                              options->has_root_reader};
     int status = hub_resolve(name, &how, files, err);
     progress_end(&step.bar);
     free(step.label);

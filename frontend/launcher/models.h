@@ -10,6 +10,10 @@
 int models_resolve(const struct options *options, const char *name, struct hub_files *files,
                    struct err *err);
 
+static inline const char *models_first_file(const struct hub_files *files) {
+    return files->count ? files->paths[0] : NULL;
+}
+
 int models_pull(const struct options *options, struct err *err);
 int models_list(const struct options *options, struct err *err);
 

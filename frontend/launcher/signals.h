@@ -12,7 +12,7 @@
 
 int signals_init(struct err *err);
 
-/* The end of `fd`, to which nobody writes, counts as SIGHUP. */
+/* The end of `fd`, to which nobody writes, counts as SIGHUP. -1 follows none. */
 void signals_follow(int fd);
 
 /* Until this is called with zeros, that signal is for the child to act on, and does not stop us. */

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/file.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -17,15 +16,25 @@
 #include "frontend/launcher/models.h"
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/daemon.h"
+#include "shared/ipc/notify.h"
 
 #define LOG_NAME "ntx.log"
 
 struct supervisor {
     struct options *options;
+    struct daemons daemons;
     int dir_fd;
     int log_fd;    /* with --detach; else -1 */
     int caller_fd; /* with --detach, until the caller has its report; else -1 */
 };
+
+/* Anyone may then reach the worker's socket, and it decides whom to serve. */
+static int open_to_guests(int dir_fd) {
+    const mode_t search = S_IXGRP | S_IXOTH;
+    struct stat folder;
+    if (fstat(dir_fd, &folder) < 0) return -1;
+    return (folder.st_mode & search) == search ? 0 : fchmod(dir_fd, folder.st_mode | search);
+}
 
 static int claim_run_dir(struct supervisor *up, struct err *err) {
     const char *dir = up->options->run_dir;
@@ -36,6 +45,8 @@ static int claim_run_dir(struct supervisor *up, struct err *err) {
     /* Some file systems have no locks. The daemons' sockets then keep a second start out. */
     if (flock(up->dir_fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK)
         return err_set(err, EEXIST, "another `ntx up` is starting or stopping in %s", dir);
+    if (is_given(up->options->group) && open_to_guests(up->dir_fd) < 0)
+        return err_sys(err, "cannot open the run directory %s to the group", dir);
     if (up->caller_fd < 0) return 0;
 
     unlinkat(up->dir_fd, LOG_NAME, 0);
@@ -54,7 +65,7 @@ static int detach(struct supervisor *up, struct err *err) {
     dup2(null_fd, STDOUT_FILENO);
     dup2(up->log_fd, STDERR_FILENO);
     close(null_fd);
-    prctl(PR_SET_PDEATHSIG, 0);
+    signals_follow(-1);
     daemon_report(up->caller_fd, NULL);
     close(up->caller_fd);
     up->caller_fd = -1;
@@ -62,26 +73,30 @@ static int detach(struct supervisor *up, struct err *err) {
 }
 
 static int serve(struct supervisor *up, const struct hub_files *model, struct err *err) {
-    struct daemons daemons;
+    struct daemons *daemons = &up->daemons;
     int error_fd = up->log_fd >= 0 ? up->log_fd : STDERR_FILENO;
-    int status = daemons_start(&daemons, up->options, model, error_fd, err);
-    struct frontend_target target = {.worker = daemons.worker_address};
+    int status = daemons_start(daemons, up->options, model, error_fd, err);
+    struct frontend_target target = {.model_file = models_first_file(model),
+                                     .worker = daemons->worker_address};
     if (status == 0) status = frontend_run(up->options, target, err);
     if (status == 0 && up->caller_fd >= 0)
         status = signals_stop() ? outcome_interrupted(err) : detach(up, err);
-    while (status == 0 && !signals_stop() && daemons_are_running(&daemons))
+    if (status == 0) notify_ready();
+    while (status == 0 && !signals_stop() && daemons_are_running(daemons))
         signals_wait(-1, SIGNALS_NO_DEADLINE);
-    return daemons_stop(&daemons, status, err);
+    return daemons_stop(daemons, status, err);
 }
 
 /* The directory stays open, and so locked, until we exit: that is what `ntx down` waits for. */
 static int supervise(struct supervisor *up, struct err *err) {
     struct hub_files model = {0};
+    int status = daemons_prepare(&up->daemons, up->options, err);
     /* The first check spares a download that could not be used. */
-    int status = attach_check_nothing_up(up->options, err);
+    if (status == 0) status = attach_check_nothing_up(up->options, err);
     if (status == 0) status = models_resolve(up->options, up->options->model, &model, err);
     if (status == 0) status = claim_run_dir(up, err);
     if (status == 0) status = serve(up, &model, err);
+    daemons_fini(&up->daemons);
     hub_files_fini(&model);
     bool has_last_word = status < 0 && up->caller_fd < 0;
     if (up->log_fd >= 0 && !has_last_word && lseek(up->log_fd, 0, SEEK_END) == 0)
@@ -89,12 +104,10 @@ static int supervise(struct supervisor *up, struct err *err) {
     return status;
 }
 
-static int supervise_detached(struct options *options, int caller_fd, pid_t caller,
-                              struct err *err) {
+static int supervise_detached(struct options *options, int caller_fd, struct err *err) {
     setsid();
     /* Until the weights are loaded, killing the caller takes everything with it. */
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
-    if (getppid() != caller) return outcome_interrupted(err);
+    signals_follow(caller_fd);
     struct supervisor up = {options, .dir_fd = -1, .log_fd = -1, .caller_fd = caller_fd};
     int status = supervise(&up, err);
     if (status == 0 || up.caller_fd < 0) return status;
@@ -112,15 +125,16 @@ static int await_supervisor(struct child *supervisor, struct err *err) {
 
 int up_run(struct options *options, struct err *err) {
     if (!is_given(options->detach))
-        return supervise(&(struct supervisor){options, -1, -1, -1}, err);
+        return supervise(&(struct supervisor){options, .dir_fd = -1, .log_fd = -1, .caller_fd = -1},
+                         err);
 
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return err_sys(err, "cannot detach");
-    pid_t caller = getpid(), pid = fork();
+    pid_t pid = fork();
     if (pid < 0) return err_sys(err, "cannot detach");
     close(ends[pid == 0 ? 0 : 1]);
-    if (pid == 0) return supervise_detached(options, ends[1], caller, err);
+    if (pid == 0) return supervise_detached(options, ends[1], err);
     return await_supervisor(&(struct child){.name = "the supervisor", .pid = pid, .link = ends[0]},
                             err);
 }
