@@ -1,0 +1,40 @@
+#include "frontend/monitor/plan.h"
+
+#include <stdio.h>
+
+#include "frontend/cli/output.h"
+#include "shared/util.h"
+
+json_t *plan_json(const struct work_model *model) {
+    const uint64_t *weights = model->weight_bytes;
+    /* clang-format off */
+    return json_pack("{s:{s:I,s:I,s:I},s:I,s:I,s:I,s:o,s:o,s:o}",
+        "weight_bytes",
+            "vram", (json_int_t)weights[WORK_TIER_VRAM],
+            "ram", (json_int_t)weights[WORK_TIER_RAM],
+            "storage", (json_int_t)weights[WORK_TIER_STORAGE],
+        "vram_total_bytes", (json_int_t)model->vram_total_bytes,
+        "ram_total_bytes", (json_int_t)model->ram_total_bytes,
+        "ctx_size", (json_int_t)model->ctx_size,
+        "expected_decode_tok_s", output_json_number(model->expected_decode_tok_s),
+        "model", output_json_text(model->source_name),
+        "backend", output_json_text(model->backend));
+    /* clang-format on */
+}
+
+void plan_print(const struct work_model *model) {
+    const uint64_t *weights = model->weight_bytes;
+    printf("model      ");
+    output_name(model->source_name);
+    printf("\ndevice     %s, with --backend %s --io %s\n", model->device, model->backend,
+           model->io_method);
+    printf("context    %u tokens (trained for %u)\n", model->ctx_size, model->train_ctx_size);
+    printf("weights    %s in VRAM, %s in RAM, %s on storage\n",
+           format_size(weights[WORK_TIER_VRAM]).text, format_size(weights[WORK_TIER_RAM]).text,
+           format_size(weights[WORK_TIER_STORAGE]).text);
+    printf("memory     %s of VRAM and %s of RAM, with %s for KV cache and %s for staging\n",
+           format_size(model->vram_total_bytes).text, format_size(model->ram_total_bytes).text,
+           format_size(model->kv_bytes).text, format_size(model->staging_bytes).text);
+    printf("decode     about %.2f tok/s, projected from nominal bandwidths\n",
+           model->expected_decode_tok_s);
+}

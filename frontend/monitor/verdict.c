@@ -1,0 +1,103 @@
+#include "frontend/monitor/verdict.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define MOSTLY 0.5
+#define NEARLY_FULL 0.8
+
+/* From about so many tokens on, a pass spends its time on arithmetic and not on reading weights. */
+enum { LARGE_PASS_TOKENS = 32 };
+
+#define MORE_TOKENS "more tokens a pass (--draft-model, parallel requests)"
+
+struct finding {
+    const char *bottleneck, *subject, *cure;
+};
+
+const char *verdict_device(const struct work_model *model) {
+    return strcmp(model->backend, "cpu") == 0 ? "CPU" : "GPU";
+}
+
+/* Waits that together outweigh computing make the longest of them the bottleneck. */
+static enum device_state limiting_state(const struct usage *u) {
+    if (u->states[DEVICE_COMPUTING] >= MOSTLY) return DEVICE_COMPUTING;
+    enum device_state longest = DEVICE_WAIT_LINK;
+    for (enum device_state state = longest; state < DEVICE_N_STATES; state++)
+        if (u->states[state] > u->states[longest]) longest = state;
+    return longest;
+}
+
+static struct finding find_for_computing(const struct usage *u) {
+    const char *cure = "a smaller quantization or " MORE_TOKENS;
+    if (strcmp(verdict_device(&u->now->model), "CPU") == 0)
+        cure = "a GPU, more cores or a smaller model";
+    else if (u->tokens_s > LARGE_PASS_TOKENS * u->passes_s)
+        cure = "only a faster GPU or a smaller model";
+    return (struct finding){"compute", "computing", cure};
+}
+
+static struct finding find(const struct usage *u, enum device_state state) {
+    switch (state) {
+    case DEVICE_WAIT_STORAGE:
+        return (struct finding){"storage", "storage",
+                                "more --ram or --vram, a faster drive or " MORE_TOKENS};
+    case DEVICE_WAIT_LINK:
+        return (struct finding){"link", "the link",
+                                "more --vram, a smaller quantization or " MORE_TOKENS};
+    case DEVICE_WAIT_CPU:
+        if (u->link.gb_s >= NEARLY_FULL * u->link.ceiling_gb_s)
+            return (struct finding){"cpu", "the CPU's share beside a full link",
+                                    "more --vram, faster RAM or " MORE_TOKENS};
+        return (struct finding){"cpu", "the CPU's share",
+                                "a lower --cpu-share, more --threads or more --vram"};
+    default: return find_for_computing(u);
+    }
+}
+
+static const struct process_usage *busiest_frontend(const struct usage *u) {
+    const struct process_usage *busiest = NULL;
+    for (const struct process_usage *f = u->frontends; f < u->frontends + u->now->n_frontends; f++)
+        if (f->busy > (busiest ? busiest->busy : MOSTLY)) busiest = f;
+    return busiest;
+}
+
+#define SAY(verdict, ...) snprintf((verdict).sentence, sizeof(verdict).sentence, __VA_ARGS__)
+
+struct verdict verdict_on(const struct usage *u) {
+    const char *device = verdict_device(&u->now->model);
+    const struct process_usage *frontend = busiest_frontend(u);
+    enum device_state state = limiting_state(u);
+    struct finding finding = find(u, state);
+    const char *verb = state == DEVICE_COMPUTING ? "works" : "waits for it";
+    struct verdict v = {.bottleneck = "idle"};
+
+    if (u->in_passes == 0 && u->worker.busy > MOSTLY) {
+        v.bottleneck = "loading";
+        if (u->ioserver.busy > MOSTLY)
+            SAY(v,
+                "Weights are being placed at the pace of storage, %.2f GB/s; a faster drive "
+                "would help.",
+                u->storage.gb_s);
+        else
+            SAY(v, "The worker is placing weights or reserving memory for them, and runs no pass.");
+    } else if (frontend && u->in_passes > 0 && u->in_passes < MOSTLY) {
+        v.bottleneck = "frontend";
+        SAY(v,
+            "The frontend with pid %d is the bottleneck, since the %s is idle for %.0f%% of the "
+            "time; a --top-k above 0, fewer --logprobs or a second frontend would help.",
+            frontend->now.pid, device, 100 * (1 - u->in_passes));
+    } else if (u->in_passes > 0) {
+        v.bottleneck = finding.bottleneck;
+        SAY(v, "The bottleneck is %s: the %s %s for %.0f%% of a pass, and %s would help.",
+            finding.subject, device, verb, 100 * u->states[state], finding.cure);
+    } else if (u->now->stats.passes > 0) {
+        SAY(v,
+            "Nothing is running; so far the bottleneck was %s, at %.0f%% of the time in passes, "
+            "and %s would help.",
+            finding.subject, 100 * u->states[state], finding.cure);
+    } else {
+        SAY(v, "Nothing has run yet, so there is no bottleneck.");
+    }
+    return v;
+}
