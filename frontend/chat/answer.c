@@ -43,6 +43,7 @@ static int read_model(struct answerer *answerer, const struct gguf *header, stru
         answerer->sampling.banned = tokenizer_end_tokens(answerer->tokenizer);
     client_set_waiter(answerer->client, wait_unless_interrupted, answerer);
     answerer->generator = generator_new(answerer->client, answerer->tokenizer);
+    generator_set_speculation(answerer->generator, spec_settings_of(options));
     return 0;
 }
 

@@ -28,7 +28,7 @@ static double per_second(uint64_t count, uint64_t time_ns) {
 }
 
 /* The first token comes out of the prefill. */
-static uint64_t decode_passes(const struct result *result) {
+static uint64_t n_decoded(const struct result *result) {
     return sub_or_zero(result->output.count, 1);
 }
 
@@ -37,7 +37,7 @@ static double prefill_tok_s(const struct result *result) {
 }
 
 static double decode_tok_s(const struct result *result) {
-    return per_second(decode_passes(result), result->end.decode_ns);
+    return per_second(n_decoded(result), result->end.decode_ns);
 }
 
 static const char *reason_name(enum generation_reason reason) {
@@ -60,7 +60,7 @@ json_t *result_json(const struct result *result, const struct tokens *prompt) {
         "stats",
             "prefill_tok_s", output_json_number(prefill_tok_s(result)),
             "decode_tok_s", output_json_number(decode_tok_s(result)),
-            "decode_passes", (json_int_t)decode_passes(result),
+            "decode_passes", (json_int_t)result->end.n_passes,
             "cached_tokens", (json_int_t)result->end.n_cached);
     /* clang-format on */
 }
@@ -68,9 +68,12 @@ json_t *result_json(const struct result *result, const struct tokens *prompt) {
 void result_note_speed(const struct result *result) {
     const struct generation_end *end = &result->end;
     if (!end->prefill_ns) return;
-    char reused[32] = "", decode[32] = "";
+    char reused[32] = "", decode[32] = "", gain[40] = "";
     if (end->n_cached) snprintf(reused, sizeof reused, " (%u cached)", end->n_cached);
     if (end->decode_ns) snprintf(decode, sizeof decode, " at %.2f tok/s", decode_tok_s(result));
-    log_note("prompt %u tokens%s at %.1f tok/s; generated %zu%s", end->n_prompt, reused,
-             prefill_tok_s(result), result->output.count, decode);
+    if (end->had_drafter && end->n_passes)
+        snprintf(gain, sizeof gain, ", %.2f tokens a pass",
+                 (double)n_decoded(result) / end->n_passes);
+    log_note("prompt %u tokens%s at %.1f tok/s; generated %zu%s%s", end->n_prompt, reused,
+             prefill_tok_s(result), result->output.count, decode, gain);
 }

@@ -1,5 +1,6 @@
 /* `ntx bench`: prefill and decode rates as llama-bench takes them, each from its own runs on random
- * tokens, except that decoding goes through the sampler and the round trip, as in real use. */
+ * tokens, except that decoding goes through the sampler and the round trip, as in real use. It
+ * speculates only if asked to, since a model's answers to random tokens tend to repeat. */
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
@@ -12,19 +13,26 @@
 #include "frontend/generate/generate.h"
 #include "shared/util.h"
 
-enum { DEFAULT_REPETITIONS = 5, DEFAULT_PATIENCE_S = 10 };
+enum {
+    DEFAULT_REPETITIONS = 5,
+    DEFAULT_PATIENCE_S = 10,
+    ADAPTING_TOKENS = 24, /* enough for a useless draft to be laid off, and to leave VRAM */
+};
 
 /* Totals over the timed repetitions of one part. */
 struct tally {
     uint32_t n_repetitions;
     double rate_sum, rate_square_sum; /* tokens a second */
-    uint64_t time_ns, passes, h2d_bytes, read_bytes;
+    uint64_t time_ns, tokens, passes, nodes, draft_passes, draft_nodes;
+    uint64_t whole_ns, pass_ns, h2d_bytes, read_bytes; /* with any lead-in */
 };
 
 /* A repetition is n_steps steps of n_tokens in each lane; one of the two numbers is 1. */
 struct part {
     const char *name;
     uint32_t n_steps, n_tokens;
+    uint32_t n_warm_up_steps;
+    bool has_lead_in; /* a step before those, untimed, since a prompt's step has no guesses */
     struct tally tally;
 };
 
@@ -33,8 +41,8 @@ struct round {
     const struct client_progress *bar;
     uint32_t n_running;
     uint64_t n_chosen, n_to_choose;
-    uint64_t n_evaluated; /* tokens that went through the model */
-    uint64_t start_ns, end_ns;
+    uint64_t n_evaluated; /* tokens that went through the model, without wrong guesses */
+    uint64_t start_ns, first_token_ns, end_ns;
     struct err failure; /* code 0 if there was none */
 };
 
@@ -44,6 +52,7 @@ struct bench {
     struct client *client;
     struct generator *generator;
     struct sampler_params sampling;
+    struct spec_settings speculation;
     uint32_t depth, n_lanes;
     /* For each lane: the depth, which repetitions share, and then what the first step feeds. */
     int32_t *prompts[WORK_MAX_IN_FLIGHT];
@@ -58,20 +67,46 @@ static void randomize(struct bench *bench, int32_t *tokens, uint32_t count) {
         tokens[i] = (int32_t)(nrand48(bench->random) % client_model(bench->client)->n_vocab);
 }
 
-static int prepare(struct bench *bench, struct err *err) {
-    /* Lanes share the context, and take whole pages of it. */
-    uint64_t length = bench->depth + max_u64(bench->prefill.n_tokens, bench->decode.n_steps);
-    uint64_t lane_tokens = round_up(length, GENERATOR_PAGE_TOKENS);
-    uint64_t total = bench->n_lanes > 1 ? bench->n_lanes * lane_tokens : length;
+static struct spec_settings asked_speculation(const struct bench *bench) {
+    struct spec_settings settings = spec_settings_of(bench->options);
+    if (settings.lookup == SPEC_LOOKUP_ON) return settings;
+    settings.lookup = SPEC_LOOKUP_OFF;
+    settings.is_off |= client_model(bench->client)->draft == WORK_DRAFT_NONE;
+    return settings;
+}
+
+/* Lanes that had to take turns, or trees that had to shrink, would give other figures. */
+static int check_room(const struct bench *bench, uint64_t length, struct err *err) {
     char need[64];
-    snprintf(need, sizeof need, "the test needs %" PRIu64 " tokens", total);
-    if (setup_check_context(bench->client, bench->options, total, need, err) < 0) return -1;
+    snprintf(need, sizeof need, "the test needs %" PRIu64 " tokens", length);
+    if (setup_check_context(bench->client, bench->options, length, need, err) < 0) return -1;
+    uint64_t total = bench->n_lanes * round_up(length, GENERATOR_PAGE_TOKENS);
+    uint64_t capacity = client_model(bench->client)->kv_tokens;
+    if (total <= capacity) return 0;
+    return err_set(err, E2BIG,
+                   "the test needs %" PRIu64 " tokens for its %u sequences, but the KV cache holds "
+                   "%" PRIu64 "; lower --parallel, or raise --kv-size",
+                   total, bench->n_lanes, capacity);
+}
+
+static int prepare(struct bench *bench, struct err *err) {
+    bench->speculation = asked_speculation(bench);
+    uint64_t n_decoded = bench->decode.n_steps;
+    if (n_decoded && !bench->speculation.is_off) {
+        bench->decode.has_lead_in = true;
+        bench->decode.n_warm_up_steps = bench->speculation.n_nodes ? 1 : ADAPTING_TOKENS;
+        n_decoded =
+            1 + max_u64(n_decoded, bench->decode.n_warm_up_steps) + bench->speculation.n_nodes;
+    }
+    uint64_t length = bench->depth + max_u64(bench->prefill.n_tokens, n_decoded);
+    if (check_room(bench, length, err) < 0) return -1;
 
     struct gguf *header = client_read_header(bench->client, err);
     int status = header ? setup_sampling(bench->options, header, &bench->sampling, err) : -1;
     gguf_free(header);
     if (status < 0) return -1;
     bench->generator = generator_new(bench->client, NULL);
+    generator_set_speculation(bench->generator, bench->speculation);
     generator_set_max_running(bench->generator, bench->n_lanes);
     for (uint32_t i = 0; i < bench->n_lanes; i++) {
         bench->prompts[i] = xcalloc(length, sizeof *bench->prompts[i]);
@@ -90,6 +125,7 @@ static bool on_token(void *context, const struct generation_token *token) {
     (void)token;
     struct round *round = context;
     round->end_ns = now_ns();
+    if (!round->first_token_ns) round->first_token_ns = round->end_ns;
     round->bar->report(round->bar->context, ++round->n_chosen, round->n_to_choose);
     return true;
 }
@@ -134,18 +170,27 @@ static int time_round(struct bench *bench, struct part *part, const struct clien
         randomize(bench, bench->prompts[i] + bench->depth, part->n_tokens);
     struct work_stats before, after;
     if (client_stats(bench->client, &before, err) < 0 ||
-        run_round(bench, bar, bench->depth + part->n_tokens, part->n_steps, err) < 0 ||
+        run_round(bench, bar, bench->depth + part->n_tokens, part->has_lead_in + part->n_steps,
+                  err) < 0 ||
         client_stats(bench->client, &after, err) < 0)
         return -1;
 
     struct tally *tally = &part->tally;
-    uint64_t time_ns = bench->round.end_ns - bench->round.start_ns;
-    double rate = (double)bench->round.n_evaluated * 1e9 / (double)time_ns;
+    const struct round *round = &bench->round;
+    uint64_t n_untimed = part->has_lead_in ? bench->n_lanes : 0;
+    uint64_t time_ns = round->end_ns - (n_untimed ? round->first_token_ns : round->start_ns);
+    double rate = (double)(round->n_evaluated - n_untimed) * 1e9 / (double)time_ns;
     tally->n_repetitions++;
     tally->rate_sum += rate;
     tally->rate_square_sum += rate * rate;
     tally->time_ns += time_ns;
-    tally->passes += after.passes - before.passes;
+    tally->tokens += round->n_evaluated - n_untimed;
+    tally->passes += after.passes - before.passes - part->has_lead_in;
+    tally->nodes += after.nodes - before.nodes - n_untimed;
+    tally->draft_passes += after.draft_passes - before.draft_passes;
+    tally->draft_nodes += after.draft_nodes - before.draft_nodes;
+    tally->whole_ns += round->end_ns - round->start_ns;
+    tally->pass_ns += after.pass_ns - before.pass_ns;
     tally->h2d_bytes += after.h2d_bytes - before.h2d_bytes;
     tally->read_bytes += after.read_bytes - before.read_bytes;
     return 0;
@@ -163,7 +208,9 @@ static int repeat_once(struct bench *bench, struct part *part, struct err *err) 
 
 static int run_part(struct bench *bench, struct part *part, struct err *err) {
     if (part->n_steps == 0 || part->n_tokens == 0) return 0;
-    struct part warm_up = {.name = "warming up", .n_steps = 1, .n_tokens = part->n_tokens};
+    struct part warm_up = *part;
+    warm_up.name = "warming up";
+    warm_up.n_steps = part->n_warm_up_steps;
     if (repeat_once(bench, &warm_up, err) < 0) return -1;
 
     struct setting repetitions = bench->options->repetitions;
@@ -186,6 +233,10 @@ static int measure_ceilings(struct bench *bench, struct err *err) {
 /* NAN stands for what was not measured. */
 static double ratio(double amount, uint64_t count) {
     return count ? amount / (double)count : NAN;
+}
+
+static double per_pass(const struct bench *bench, uint64_t total) {
+    return ratio((double)total, bench->decode.tally.passes);
 }
 
 static double mean_rate(const struct tally *tally) {
@@ -219,8 +270,11 @@ static void print_path(const char *name, double gb_s, double ceiling_gb_s) {
 static int report(const struct bench *bench, struct err *err) {
     const struct tally *decode = &bench->decode.tally;
     double pass_ms = ratio((double)decode->time_ns / 1e6, decode->passes);
-    double h2d = ratio((double)decode->h2d_bytes, decode->time_ns); /* a byte a ns is a GB/s */
-    double storage = ratio((double)decode->read_bytes, decode->time_ns);
+    double h2d = ratio((double)decode->h2d_bytes, decode->whole_ns); /* a byte a ns is a GB/s */
+    double storage = ratio((double)decode->read_bytes, decode->whole_ns);
+    bool is_plain = bench->speculation.is_off;
+    double round_trip_ms =
+        is_plain ? pass_ms - ratio((double)decode->pass_ns / 1e6, decode->passes) : NAN;
     double h2d_ceiling = bench->ceilings.h2d_gb_s > 0 ? bench->ceilings.h2d_gb_s : NAN;
     double storage_ceiling = bench->ceilings.storage_gb_s > 0 ? bench->ceilings.storage_gb_s : NAN;
 
@@ -233,6 +287,11 @@ static int report(const struct bench *bench, struct err *err) {
             {"prefill_tok_s", mean_rate(&bench->prefill.tally)},
             {"decode_tok_s", mean_rate(decode)},
             {"pass_ms", pass_ms},
+            {"round_trip_ms", round_trip_ms},
+            {"tokens_per_pass", per_pass(bench, decode->tokens)},
+            {"nodes_per_pass", per_pass(bench, decode->nodes)},
+            {"draft_steps_per_pass", per_pass(bench, decode->draft_passes)},
+            {"draft_nodes_per_pass", per_pass(bench, decode->draft_nodes)},
             {"h2d_gb_s", h2d},
             {"h2d_ceiling_gb_s", h2d_ceiling},
             {"storage_gb_s", storage},
@@ -244,7 +303,14 @@ static int report(const struct bench *bench, struct err *err) {
     }
     print_part(bench, &bench->prefill);
     print_part(bench, &bench->decode);
-    if (!isnan(pass_ms)) printf("%-8s %10.2f ms\n", "pass", pass_ms);
+    if (!isnan(round_trip_ms))
+        printf("%-8s %10.2f ms, of which %.3f outside the worker\n", "pass", pass_ms,
+               round_trip_ms);
+    else if (!isnan(pass_ms))
+        printf(
+            "%-8s %10.2f ms with drafting: %.2f tokens from %.1f nodes, after %.1f draft steps\n",
+            "pass", pass_ms, per_pass(bench, decode->tokens), per_pass(bench, decode->nodes),
+            per_pass(bench, decode->draft_passes));
     print_path("H2D", h2d, h2d_ceiling);
     print_path("storage", storage, storage_ceiling);
     return output_flush(err);
@@ -259,9 +325,11 @@ int command_bench(struct session *session, const struct options *options, struct
         .n_lanes = (uint32_t)integer_or(options->parallel, 1),
         .prefill = {.name = "prefill",
                     .n_steps = 1,
+                    .n_warm_up_steps = 1,
                     .n_tokens = (uint32_t)integer_or(options->n_prefill, DEFAULT_BENCH_PREFILL)},
         .decode = {.name = "decode",
                    .n_tokens = 1,
+                   .n_warm_up_steps = 1,
                    .n_steps = (uint32_t)integer_or(options->n_decode, DEFAULT_BENCH_DECODE)},
     };
     int status = bench.client ? prepare(&bench, err) : -1;

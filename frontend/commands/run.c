@@ -107,6 +107,7 @@ static int prepare(struct run *run, struct generation_request *request, struct e
     if (run->header) run->tokenizer = setup_tokenizer(run->client, run->header, err);
     if (!run->tokenizer || tokenize_prompt(run, err) < 0) return -1;
     run->generator = generator_new(run->client, run->tokenizer);
+    generator_set_speculation(run->generator, spec_settings_of(options));
     if (is_given(options->logprobs)) run->result.logprobs = json_array();
 
     int64_t max_tokens = integer_or(options->n_tokens, DEFAULT_RUN_TOKENS);

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "shared/util.h"
 
@@ -13,11 +14,15 @@ struct chooser {
     struct grammar_state *grammar; /* or NULL */
     uint32_t n_vocab;
 
-    /* A step brings back the best n_top logits, or if wants_row, all of them. */
+    /* A step brings back the best n_top logits of some nodes, or if wants_row, all of one's. */
     bool wants_row;
     uint32_t n_top; /* 0 if no number of candidates would do */
-    struct work_top *top;
-    float *row; /* made when first needed */
+    uint32_t n_nodes;
+    int32_t nodes[CHOOSER_MAX_ROWS];
+    double log_sums[CHOOSER_MAX_ROWS];
+    struct work_candidate *tops; /* [CHOOSER_MAX_ROWS][n_top] */
+    struct work_top *top;        /* one of those rows */
+    float *row;                  /* made when first needed */
 
     bool want_logprobs;
     uint32_t n_logprobs;
@@ -50,6 +55,7 @@ struct chooser *chooser_new(const struct generation_request *request, uint32_t n
     chooser->n_top = count_top(chooser);
     chooser->wants_row = chooser->n_top == 0;
     chooser->top = xcalloc(1, sizeof *chooser->top + chooser->n_top * sizeof *chooser->top->best);
+    chooser->tops = xcalloc((size_t)CHOOSER_MAX_ROWS * chooser->n_top, sizeof *chooser->tops);
     return chooser;
 }
 
@@ -64,19 +70,38 @@ void chooser_free(struct chooser *chooser) {
     free(chooser->logprobs);
     free(chooser->row);
     free(chooser->top);
+    free(chooser->tops);
     sampler_free(chooser->sampler);
     free(chooser);
 }
 
+struct sampler *chooser_sampler(struct chooser *chooser) {
+    return chooser->sampler;
+}
+
 void chooser_aim(struct chooser *chooser, struct client_step *step) {
     if (chooser->wants_row) {
+        chooser->n_nodes = 0;
+        step->n_rows = 1;
         if (!chooser->row) chooser->row = xcalloc(chooser->n_vocab, sizeof *chooser->row);
         step->logits = chooser->row;
         return;
     }
+    chooser->n_nodes = step->n_rows;
+    memcpy(chooser->nodes, step->rows, step->n_rows * sizeof *step->rows);
     step->n_top = chooser->n_top;
-    step->top = chooser->top->best;
-    step->log_sums = chooser->want_logprobs ? &chooser->top->log_sum_exp : NULL;
+    step->top = chooser->tops;
+    step->log_sums = chooser->want_logprobs ? chooser->log_sums : NULL;
+}
+
+static size_t find_row(const struct chooser *chooser, int32_t node) {
+    size_t row = 0;
+    while (row < chooser->n_nodes && chooser->nodes[row] != node) row++;
+    return row;
+}
+
+bool chooser_has_row(const struct chooser *chooser, int32_t node) {
+    return find_row(chooser, node) < chooser->n_nodes;
 }
 
 /* The best that the grammar allows of the whole row are the best that it allows of the top, as long
@@ -92,8 +117,11 @@ static uint32_t keep_allowed(struct chooser *chooser, struct work_candidate *all
     return count;
 }
 
-static int choose_from_top(struct chooser *chooser, struct generation_token *token,
+static int choose_from_top(struct chooser *chooser, size_t row, struct generation_token *token,
                            struct err *err) {
+    chooser->top->log_sum_exp = chooser->log_sums[row];
+    memcpy(chooser->top->best, chooser->tops + row * chooser->n_top,
+           chooser->n_top * sizeof *chooser->tops);
     struct work_candidate allowed[WORK_MAX_TOP];
     uint32_t count = sampler_n_candidates(chooser->sampler);
     if (keep_allowed(chooser, allowed, count) < count) return 0;
@@ -120,9 +148,11 @@ static int choose_from_row(struct chooser *chooser, struct generation_token *tok
     return 1;
 }
 
-int chooser_choose(struct chooser *chooser, struct generation_token *token, struct err *err) {
+int chooser_choose(struct chooser *chooser, int32_t node, struct generation_token *token,
+                   struct err *err) {
     *token = (struct generation_token){.top = chooser->logprobs, .n_top = chooser->n_logprobs};
-    int status = (chooser->wants_row ? choose_from_row : choose_from_top)(chooser, token, err);
+    int status = chooser->wants_row ? choose_from_row(chooser, token, err)
+                                    : choose_from_top(chooser, find_row(chooser, node), token, err);
     chooser->wants_row = status == 0 || chooser->n_top == 0;
     if (status <= 0) return status;
     sampler_accept(chooser->sampler, token->id);

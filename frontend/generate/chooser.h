@@ -3,12 +3,15 @@
 #ifndef NTX_FRONTEND_GENERATE_CHOOSER_H
 #define NTX_FRONTEND_GENERATE_CHOOSER_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "frontend/client.h"
 #include "frontend/generate/generate.h"
 #include "frontend/grammar/grammar.h"
 #include "shared/err.h"
+
+enum { CHOOSER_MAX_ROWS = 16 };
 
 struct chooser;
 
@@ -20,11 +23,18 @@ void chooser_free(struct chooser *chooser);
 /* Lets go of the grammar but keeps the outputs of a step in flight. No choice may follow. */
 void chooser_retire(struct chooser *chooser);
 
-/* Points the outputs of a step of one row at the chooser. */
+struct sampler *chooser_sampler(struct chooser *chooser);
+
+/* Points a step's outputs at the chooser. Of its rows, which are at most CHOOSER_MAX_ROWS, only the
+ * first may be left. */
 void chooser_aim(struct chooser *chooser, struct client_step *step);
 
-/* After that step. Returns 1 and fills all of `token` but its text; or 0 if the grammar left too
- * few candidates, in which case the same row must be asked for again; or -1. */
-int chooser_choose(struct chooser *chooser, struct generation_token *token, struct err *err);
+/* After that step: whether it brought what the next choice needs, if that is made at `node`. */
+bool chooser_has_row(const struct chooser *chooser, int32_t node);
+
+/* Returns 1 and fills all of `token` but its text; or 0 if the grammar left too few candidates, in
+ * which case the same row must be asked for again; or -1. */
+int chooser_choose(struct chooser *chooser, int32_t node, struct generation_token *token,
+                   struct err *err);
 
 #endif

@@ -15,6 +15,7 @@
 #include <stdint.h>
 
 #include "frontend/client.h"
+#include "frontend/spec/settings.h"
 #include "frontend/text/logits.h"
 #include "frontend/text/sampler.h"
 #include "frontend/text/span.h"
@@ -58,7 +59,9 @@ struct generation_end {
 
     uint32_t n_prompt, n_cached; /* the worker already held n_cached of the prompt's tokens */
     uint32_t n_generated;        /* with any end token */
+    uint32_t n_passes;           /* of the target, after the first token */
     uint32_t n_preemptions;
+    bool had_drafter;
 
     /* From the start to the prompt's first step, from there to the first token, and from there to
      * the last. Each is 0 if it never finished. */
@@ -103,6 +106,9 @@ struct generation;
 /* A client has at most one generator. The client and the tokenizer must outlive it. Without a
  * tokenizer there is no text, no end token and no grammar. */
 struct generator *generator_new(struct client *client, const struct tokenizer *tokenizer);
+
+/* In place of the default settings, before any generation starts. */
+void generator_set_speculation(struct generator *generator, struct spec_settings settings);
 
 /* In place of GENERATOR_MAX_RUNNING: from 1 to WORK_MAX_IN_FLIGHT. */
 void generator_set_max_running(struct generator *generator, uint32_t max_running);

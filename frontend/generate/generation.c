@@ -1,4 +1,4 @@
-/* One generation: open a sequence, step and choose until the end, close. */
+/* One generation: open a sequence, draft, step and choose until the end, close. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -63,20 +63,26 @@ static void on_progress(void *context, uint64_t done, uint64_t total) {
         g->request.on_prefill(g->request.context, done, total);
 }
 
-/* Feeds the tokens that the sequence lacks. If it lacks none, this asks for the last row again. */
+/* Feeds the tokens that the sequence lacks, or the last one with a tree of guesses below it. If it
+ * lacks none, this only asks for logits. */
 static void submit_step(struct generation *g) {
-    uint32_t n_nodes = (uint32_t)g->tokens.count - g->n_held;
-    int32_t row = n_nodes ? (int32_t)n_nodes - 1 : g->last_node;
+    uint32_t n_lacking = (uint32_t)g->tokens.count - g->n_held;
+    uint32_t n_tree = n_lacking ? speculation_n_nodes(g->speculation) : 0;
+    uint32_t n_nodes = n_tree ? n_tree : n_lacking;
+    int32_t row = n_lacking ? (int32_t)n_lacking - 1 : g->last_node, rows[CHOOSER_MAX_ROWS];
     struct work_node *nodes = xcalloc(n_nodes, sizeof *nodes);
-    client_chain(nodes, g->tokens.ids + g->n_held, n_nodes);
+    if (n_tree)
+        speculation_get_nodes(g->speculation, nodes);
+    else
+        client_chain(nodes, g->tokens.ids + g->n_held, n_nodes);
     struct client_step step = {
         .sequence = g->sequence,
         .commit = n_nodes ? g->last_node : WORK_NO_COMMIT,
         .nodes = nodes,
         .n_nodes = n_nodes,
-        .n_keep = n_nodes > 0,
-        .rows = &row,
-        .n_rows = 1,
+        .n_keep = n_tree ? n_tree : n_nodes > 0,
+        .rows = rows,
+        .n_rows = speculation_get_rows(g->speculation, row, rows, CHOOSER_MAX_ROWS),
     };
     chooser_aim(g->chooser, &step);
     struct err err;
@@ -84,7 +90,26 @@ static void submit_step(struct generation *g) {
     free(nodes);
     if (!has_submitted(g, status, PHASE_STEPPING, &err)) return;
     g->last_node = row;
+    if (n_nodes) g->has_guesses = n_tree > 1;
     on_progress(g, 0, n_nodes);
+}
+
+/* Whether the generation has to wait for the speculation, in `phase` if that made a call. */
+static bool must_wait(struct generation *g, enum draft_status status, enum phase phase) {
+    if (status == DRAFT_CALLING) g->phase = phase;
+    if (status == DRAFT_CONGESTED) g->generator->is_congested = true;
+    return status != DRAFT_DONE;
+}
+
+static void draft_and_step(struct generation *g) {
+    if (g->decode_start_ns && g->n_held + 1 == g->tokens.count) {
+        uint32_t room = client_model(g->generator->client)->ctx_size - g->n_held;
+        uint32_t n_wanted = g->request.max_tokens - g->end.n_generated;
+        if (must_wait(g, speculation_release(g->speculation, false), PHASE_RELEASING) ||
+            must_wait(g, speculation_draft(g->speculation, room, n_wanted), PHASE_DRAFTING))
+            return;
+    }
+    submit_step(g);
 }
 
 static void submit_close(struct generation *g) {
@@ -95,6 +120,19 @@ static void submit_close(struct generation *g) {
         g->generator->n_closes++;
     else if (err.code != EAGAIN)
         g->phase = PHASE_WAITING; /* the sequence is gone with the worker */
+}
+
+/* A close would keep only the leading chain of a tree, so the path that the text took is committed
+ * first. A prompt that continues the text then finds it all cached. */
+static void leave(struct generation *g) {
+    if (must_wait(g, speculation_release(g->speculation, true), PHASE_RELEASING)) return;
+    if (g->has_guesses && g->last_node > 0 && !client_failure(g->generator->client)) {
+        struct client_step step = {.sequence = g->sequence, .commit = g->last_node};
+        struct err err;
+        int status = client_submit_step(g->generator->client, &g->call, &step, &err);
+        if (has_submitted(g, status, PHASE_SETTLING, &err) || err.code == EAGAIN) return;
+    }
+    submit_close(g);
 }
 
 /* Choosing */
@@ -127,13 +165,19 @@ static void choose(struct generation *g) {
     struct err err;
     g->phase = PHASE_TO_STEP;
     uint64_t start_ns = trace_begin(TRACE_SAMPLE);
-    int status = chooser_choose(g->chooser, &token, &err);
+    int status = chooser_choose(g->chooser, g->last_node, &token, &err);
     trace_end(TRACE_SAMPLE, start_ns, status > 0);
     if (status < 0) fail(g, &err);
     if (status <= 0) return;
     token.text = take_token(g, token.id);
+    int32_t node = speculation_follow(g->speculation, token.id);
+    if (node != TREE_NONE) { /* a right guess: the sequence has this token already */
+        g->last_node = node;
+        g->n_held++;
+        if (chooser_has_row(g->chooser, node)) g->phase = PHASE_TO_CHOOSE;
+    }
     /* The worker starts on the next token while the caller deals with this one. */
-    if (!g->is_over) submit_step(g);
+    if (g->phase == PHASE_TO_STEP && !g->is_over) draft_and_step(g);
     if (g->request.on_token && !g->request.on_token(g->request.context, &token))
         generation_cancel(g);
 }
@@ -153,9 +197,9 @@ static bool may_go_on(const struct generation *g) {
 void generation_advance(struct generation *g) {
     const struct err *lost = client_failure(g->generator->client);
     if (lost) fail(g, lost);
-    if (g->phase == PHASE_TO_CHOOSE && may_go_on(g)) choose(g);
-    if (g->phase == PHASE_TO_STEP && may_go_on(g)) submit_step(g);
-    if (has_idle_sequence(g) && is_leaving(g)) submit_close(g);
+    while (g->phase == PHASE_TO_CHOOSE && may_go_on(g)) choose(g);
+    if (g->phase == PHASE_TO_STEP && may_go_on(g)) draft_and_step(g);
+    if (has_idle_sequence(g) && is_leaving(g)) leave(g);
     /* Only behind the close, so that a prompt which continues this one finds it cached. */
     if (g->is_over && (g->phase == PHASE_WAITING || g->phase == PHASE_CLOSING)) report_end(g);
 }
@@ -175,6 +219,10 @@ static void take_opened(struct generation *g) {
 
 static void take_logits(struct generation *g) {
     g->phase = PHASE_TO_CHOOSE;
+    if (g->n_held < g->tokens.count) {
+        speculation_take_pass(g->speculation, &g->call.reply);
+        g->end.n_passes += g->decode_start_ns != 0;
+    }
     g->n_held = (uint32_t)g->tokens.count;
     if (g->decode_start_ns) return;
     g->decode_start_ns = now_ns();
@@ -186,16 +234,33 @@ static void take_failure(struct generation *g, const struct err *why) {
     g->phase = g->phase == PHASE_OPENING ? PHASE_WAITING : PHASE_TO_STEP;
     g->last_node = WORK_ROOT; /* a step that finds no room has committed */
     if (is_leaving(g)) return;
-    if (why->code == ENOSPC || (why->code == EMFILE && g->phase == PHASE_WAITING))
+    if (why->code == ENOSPC && g->n_held < g->tokens.count &&
+        speculation_n_nodes(g->speculation) > 1)
+        speculation_hold_off(g->speculation);
+    else if (why->code == ENOSPC || (why->code == EMFILE && g->phase == PHASE_WAITING))
         generator_make_room(g->generator, g);
     else
         fail(g, why);
+}
+
+static void take_draft(struct generation *g) {
+    g->phase = PHASE_TO_STEP;
+    speculation_take_reply(g->speculation);
+}
+
+static void take_settled(struct generation *g) {
+    g->phase = PHASE_TO_STEP;
+    g->last_node = WORK_ROOT;
 }
 
 static void on_reply(struct client_call *call) {
     struct generation *g = CONTAINER_OF(call, struct generation, call);
     if (g->phase == PHASE_CLOSING)
         g->phase = PHASE_WAITING;
+    else if (g->phase == PHASE_DRAFTING || g->phase == PHASE_RELEASING)
+        take_draft(g);
+    else if (g->phase == PHASE_SETTLING)
+        take_settled(g);
     else if (call->reply.kind == WORK_FAILED)
         take_failure(g, &call->reply.err);
     else if (g->phase == PHASE_OPENING)
@@ -206,7 +271,7 @@ static void on_reply(struct client_call *call) {
 
     /* When calls are scarce, the schedule hands them out, oldest first. */
     if (!g->generator->is_congested) generation_advance(g);
-    if (g->phase != PHASE_STEPPING) generator_wake(g->generator);
+    if (g->phase != PHASE_STEPPING && g->phase != PHASE_DRAFTING) generator_wake(g->generator);
 }
 
 /* From outside */
@@ -245,6 +310,10 @@ struct generation *generation_start(struct generator *generator,
     if (!request->token_text) g->request.token_text = tokenizer_piece;
     for (size_t i = 0; i < request->n_prompt; i++) tokens_push(&g->tokens, request->prompt[i]);
     g->call = (struct client_call){.on_done = on_reply, .progress = {on_progress, g}};
+    struct draft_context context = {generator->client, &g->call, &g->tokens,
+                                    chooser_sampler(g->chooser), request->is_background};
+    g->speculation = speculation_new(&generator->speculator, &context);
+    g->end.had_drafter = speculation_has_drafter(g->speculation);
     g->end.text = span_of("");
     g->end.n_prompt = (uint32_t)request->n_prompt;
     g->start_ns = now_ns();
@@ -255,13 +324,14 @@ struct generation *generation_start(struct generator *generator,
 void generation_free(struct generation *g) {
     client_abandon(g->generator->client, &g->call);
     tokens_fini(&g->tokens);
+    speculation_free(g->speculation);
     chooser_free(g->chooser);
     stream_free(g->stream);
     free(g);
 }
 
 static void interrupt(struct generation *g) {
-    if (g->phase == PHASE_OPENING || g->phase == PHASE_STEPPING)
+    if (g->phase == PHASE_OPENING || g->phase == PHASE_DRAFTING || g->phase == PHASE_STEPPING)
         client_cancel(g->generator->client, &g->call);
     generator_wake(g->generator);
 }

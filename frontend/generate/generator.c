@@ -37,7 +37,7 @@ static bool is_any_about_to_close(const struct generator *generator) {
 }
 
 static uint64_t cache_pages(const struct generator *generator) {
-    return div_up(client_model(generator->client)->ctx_size, GENERATOR_PAGE_TOKENS);
+    return div_up(client_model(generator->client)->kv_tokens, GENERATOR_PAGE_TOKENS);
 }
 
 static uint64_t expected_pages(const struct generation *g) {
@@ -201,6 +201,7 @@ struct generator *generator_new(struct client *client, const struct tokenizer *t
         .random = {(unsigned short)now_ns(), (unsigned short)getpid()},
     };
     TAILQ_INIT(&generator->generations);
+    generator_set_speculation(generator, (struct spec_settings){0});
     return generator;
 }
 
@@ -213,6 +214,10 @@ void generator_free(struct generator *generator) {
     client_clear_alarm(generator->client);
     if (generator->grammar_vocab) grammar_vocab_free(generator->grammar_vocab);
     free(generator);
+}
+
+void generator_set_speculation(struct generator *generator, struct spec_settings settings) {
+    speculator_init(&generator->speculator, client_model(generator->client), settings);
 }
 
 void generator_set_max_running(struct generator *generator, uint32_t max_running) {

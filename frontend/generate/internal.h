@@ -10,16 +10,20 @@
 
 #include "frontend/generate/chooser.h"
 #include "frontend/generate/generate.h"
+#include "frontend/spec/speculation.h"
 #include "frontend/text/stream.h"
 
 enum phase {
-    PHASE_WAITING,  /* it has no sequence */
-    PHASE_OPENING,  /* a call is in flight */
-    PHASE_TO_STEP,  /* the next step is yet to be submitted */
-    PHASE_STEPPING, /* a call is in flight */
+    PHASE_WAITING,   /* it has no sequence */
+    PHASE_OPENING,   /* a call is in flight */
+    PHASE_TO_STEP,   /* the next step is yet to be submitted */
+    PHASE_DRAFTING,  /* a call of the speculation's is in flight, on the way to that step */
+    PHASE_RELEASING, /* the same, but it must not be cancelled */
+    PHASE_STEPPING,  /* a call is in flight */
     PHASE_TO_CHOOSE,
-    PHASE_STALLED, /* it waits for another generation to give up its room */
-    PHASE_CLOSING, /* a call is in flight */
+    PHASE_STALLED,  /* it waits for another generation to give up its room */
+    PHASE_SETTLING, /* a call is in flight, which commits before the close */
+    PHASE_CLOSING,  /* a call is in flight */
 };
 
 struct generation {
@@ -27,14 +31,16 @@ struct generation {
     TAILQ_ENTRY(generation) link;
     struct generation_request request; /* only its numbers, callbacks and context are still good */
     struct chooser *chooser;
+    struct speculation *speculation;
     struct stream *stream;
     struct tokens tokens; /* the prompt, then the answer */
 
     enum phase phase;
     struct client_call call;
     uint32_t sequence;
-    uint32_t n_held;   /* of the tokens, by the sequence */
-    int32_t last_node; /* of the chain that the next step commits, or WORK_ROOT */
+    uint32_t n_held;   /* of the tokens, by the sequence with the path to last_node */
+    int32_t last_node; /* what the next step commits, or WORK_ROOT */
+    bool has_guesses;  /* among the sequence's pending nodes */
     uint64_t n_closes; /* the generator's count when the last call was submitted */
 
     bool is_paused;
@@ -52,6 +58,7 @@ struct generator {
     const struct tokenizer *tokenizer;
     struct grammar_vocab *grammar_vocab; /* made when first needed */
     uint32_t max_running;
+    struct speculator speculator;
 
     struct generation_list generations; /* in order of arrival, but the background ones last */
     uint64_t n_closes, n_preemptions;

@@ -1,3 +1,5 @@
+include frontend/spec/local.mk
+
 noinst_LIBRARIES += frontend/generate/libgenerate.a
 frontend_generate_libgenerate_a_SOURCES = \
 	frontend/generate/chooser.c frontend/generate/chooser.h \
@@ -7,4 +9,4 @@ frontend_generate_libgenerate_a_SOURCES = \
 	frontend/generate/internal.h
 
 # Link $(GRAMMAR_LIBS), frontend/libclient.a and $(TEXT_LIBS) after these.
-GENERATE_LIBS = frontend/generate/libgenerate.a
+GENERATE_LIBS = frontend/generate/libgenerate.a frontend/spec/libspec.a

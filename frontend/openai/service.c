@@ -44,6 +44,7 @@ static int load(struct openai *openai, struct client *client, const struct gguf 
     openai->ctx_size = model->ctx_size;
     openai->n_vocab = model->n_vocab;
     openai->generator = generator_new(client, openai->tokenizer);
+    generator_set_speculation(openai->generator, spec_settings_of(options));
     return 0;
 }
 

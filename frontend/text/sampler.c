@@ -165,14 +165,19 @@ static float penalize(const struct sampler_params *params, float logit, unsigned
     return logit - ((float)n_seen * params->frequency_penalty + params->presence_penalty);
 }
 
-/* Applies bias and penalties, and lets the token into the pool unless that rules it out. */
-static int admit(struct sampler *sampler, struct work_candidate candidate, struct err *err) {
-    if (!(candidate.logit < INFINITY)) return logits_check(candidate, err);
+/* With bias and penalties. */
+static float adjusted_logit(const struct sampler *sampler, struct work_candidate candidate) {
     float logit = candidate.logit + sampler->biases[candidate.token];
     unsigned n_seen = sampler->n_in_window[candidate.token];
     if (n_seen) logit = penalize(&sampler->params, logit, n_seen);
-    candidate.logit = logit > FLT_MAX ? FLT_MAX : logit;
-    if (logit > -INFINITY) sampler->pool[sampler->pool_size++] = candidate;
+    return logit > FLT_MAX ? FLT_MAX : logit;
+}
+
+/* Lets the token into the pool, unless its bias rules it out. */
+static int admit(struct sampler *sampler, struct work_candidate candidate, struct err *err) {
+    if (!(candidate.logit < INFINITY)) return logits_check(candidate, err);
+    candidate.logit = adjusted_logit(sampler, candidate);
+    if (candidate.logit > -INFINITY) sampler->pool[sampler->pool_size++] = candidate;
     return 0;
 }
 
@@ -260,4 +265,20 @@ int sampler_pick_top(struct sampler *sampler, const struct work_candidate *best,
         if (admit(sampler, candidate, err) < 0) return -1;
     }
     return pick_from_pool(sampler, token, err);
+}
+
+void sampler_forecast(struct sampler *sampler, uint32_t n_ahead, const struct work_candidate *best,
+                      uint32_t n_best, float *chances) {
+    (void)n_ahead;
+    float temperature = hypotf(sampler->params.top_k > 1 ? sampler->params.temperature : 0, 0.6F);
+    float highest = -FLT_MAX, total = FLT_MIN;
+    for (uint32_t i = 0; i < n_best; i++) {
+        chances[i] = adjusted_logit(sampler, best[i]);
+        highest = fmaxf(highest, chances[i]);
+    }
+    for (uint32_t i = 0; i < n_best; i++) {
+        chances[i] = expf((chances[i] - highest) / temperature);
+        total += chances[i];
+    }
+    for (uint32_t i = 0; i < n_best; i++) chances[i] /= total;
 }

@@ -1,5 +1,5 @@
 /* Plays a scene of generations on one generator: a JSON array of them comes on standard input, and
- * each event goes out as a line of JSON. test_generate.py describes both. */
+ * each event goes out as a line of JSON. scenes.py describes both. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -88,9 +88,10 @@ static bool on_token(void *context, const struct generation_token *token) {
 static void on_end(void *context, const struct generation_end *end) {
     static const char *const reasons[] = {"stop", "length", "context full", "cancelled", "failed"};
     struct actor *actor = context;
-    tell(json_pack("{s:i,s:s,s:s%,s:s,s:i,s:i}", "who", actor->index, "end", reasons[end->reason],
-                   "text", end->text.data, end->text.size, "error", end->err.text, "cached",
-                   end->n_cached, "preemptions", end->n_preemptions));
+    tell(json_pack("{s:i,s:s,s:s%,s:s,s:i,s:i,s:i}", "who", actor->index, "end",
+                   reasons[end->reason], "text", end->text.data, end->text.size, "error",
+                   end->err.text, "cached", end->n_cached, "preemptions", end->n_preemptions,
+                   "passes", end->n_passes));
     leave(actor);
     cue(actor, "end");
 }
@@ -148,10 +149,21 @@ static int play(struct scene *scene, struct client *client, json_t *roles, struc
     return 0;
 }
 
+static struct spec_settings read_settings(const char *text) {
+    json_t *given = json_loads(text, 0, NULL);
+    struct spec_settings settings = {
+        .is_off = number(given, "off", 0) != 0,
+        .lookup = (enum spec_lookup)number(given, "lookup", SPEC_LOOKUP_IF_STREAMED),
+        .n_nodes = (uint32_t)number(given, "n_nodes", 0),
+    };
+    json_decref(given);
+    return settings;
+}
+
 int main(int argc, char **argv) {
-    json_t *roles = argc == 2 ? json_loadf(stdin, 0, NULL) : NULL;
+    json_t *roles = argc == 2 || argc == 3 ? json_loadf(stdin, 0, NULL) : NULL;
     if (!roles) {
-        fputs("usage: player SOCKET < SCENE\n", stderr);
+        fputs("usage: player SOCKET [SPECULATION] < SCENE\n", stderr);
         return 2;
     }
     struct err err;
@@ -161,6 +173,7 @@ int main(int argc, char **argv) {
     struct scene scene = {.n_actors = json_array_size(roles)};
     scene.actors = xcalloc(scene.n_actors, sizeof *scene.actors);
     if (tokenizer) scene.generator = generator_new(client, tokenizer);
+    if (tokenizer && argc == 3) generator_set_speculation(scene.generator, read_settings(argv[2]));
     int status = tokenizer ? play(&scene, client, roles, &err) : -1;
     if (status < 0) fprintf(stderr, "player: %s\n", err.text);
     generator_free(scene.generator);

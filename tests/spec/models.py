@@ -1,0 +1,37 @@
+"""A tiny target that each drafter can guess some of the time, and drafts for it."""
+
+import dataclasses
+
+import numpy as np
+
+from tests.serve.server import TEMPLATE
+from tests.support.tiny import Tensor, TinyModel
+
+SHAPE = TinyModel(
+    n_layers=8,
+    hidden=128,
+    ffn=256,
+    n_heads=2,
+    n_kv_heads=1,
+    type="F16",
+    metadata={"tokenizer.chat_template": TEMPLATE},
+)
+
+
+def write_target(path, n_layers=SHAPE.n_layers):
+    """Each layer changes the last token's embedding only a little, so the text has phrases that
+    come again, and fewer layers say nearly the same. Its logits are as far apart as real ones."""
+    model = dataclasses.replace(SHAPE, n_layers=n_layers)
+    factors = {"token_embd": 100, "output_norm": 4}
+    tensors = {
+        name: Tensor.encode(tensor.values() * factors[role], tensor.type)
+        for name, tensor in model.all_tensors().items()
+        if (role := name.split(".")[0]) in factors
+    }
+    return dataclasses.replace(model, tensors=tensors).write(path)
+
+
+def write_useless_draft(path):
+    """Sure of itself, and wrong."""
+    gains = {"output_norm.weight": np.full(SHAPE.hidden, 6)}
+    return dataclasses.replace(SHAPE, n_layers=1, seed=2, tensors=gains).write(path)
