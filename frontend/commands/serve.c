@@ -5,6 +5,7 @@
 #include "frontend/cli/output.h"
 #include "frontend/commands/commands.h"
 #include "frontend/http/server.h"
+#include "shared/ipc/notify.h"
 
 #define DEFAULT_HOST "127.0.0.1"
 enum { DEFAULT_PORT = 8080 };
@@ -80,6 +81,7 @@ static int run(struct serve *serve, struct err *err) {
     if (session_signal(serve->session)) return outcome_interrupted(err);
     session_take_signals(serve->session, on_signal, serve);
     if (announce(serve, err) < 0) return -1;
+    notify_ready();
     server_run(serve->server);
     return serve->has_failed ? err_adopt(err, &serve->failure) : 0;
 }
