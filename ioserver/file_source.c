@@ -11,16 +11,17 @@
 #include "shared/log.h"
 #include "shared/util.h"
 
+/* What all the files share. */
 struct file_readers {
-    struct pool *pool;
-    struct uring *uring; /* or NULL, and `no_uring` says why */
-    struct err no_uring;
-    bool has_said_why;
+    struct pool *pool;   /* NULL until the first is started */
+    struct uring *uring; /* or NULL */
+    int n_holders;
 };
 
 struct file_source {
     struct source source;
     struct file file;
+    int index; /* among the ring's files */
     struct file_readers *readers;
 };
 
@@ -97,7 +98,7 @@ static void on_ring_done(struct uring_read *in_ring, int result) {
 
 static void send_to_ring(struct transfer *transfer) {
     const struct source_read *read = transfer->read;
-    transfer->in_ring = (struct uring_read){.fd = transfer->from->file.direct_fd,
+    transfer->in_ring = (struct uring_read){.file = transfer->from->index,
                                             .size_bytes = read->size_bytes,
                                             .offset = read->offset,
                                             .data = read->data,
@@ -119,13 +120,30 @@ static void submit(struct source *source, struct source_read *read) {
         send_to_thread(transfer);
 }
 
+static int start(struct source *source, uv_loop_t *loop, struct err *err) {
+    struct file_readers *readers = CONTAINER_OF(source, struct file_source, source)->readers;
+    if (readers->pool) return 0;
+    /* However few the cores: threads that wait for a drive are its queue depth. */
+    readers->pool = pool_open(loop, "ntx-read", POOL_MAX_THREADS, err);
+    if (!readers->pool) return -1;
+    return readers->uring ? uring_start(readers->uring, loop, err) : 0;
+}
+
+static void let_go(struct file_readers *readers) {
+    if (--readers->n_holders > 0) return;
+    uring_close(readers->uring);
+    pool_close(readers->pool);
+    free(readers);
+}
+
 static void close_source(struct source *source) {
     struct file_source *self = CONTAINER_OF(source, struct file_source, source);
+    let_go(self->readers);
     file_close(&self->file);
     free(self);
 }
 
-static const struct source_ops file_ops = {.submit = submit, .close = close_source};
+static const struct source_ops file_ops = {.start = start, .submit = submit, .close = close_source};
 
 static void describe(const struct file *file, struct io_source *info) {
     const char *name = file->path + sub_or_zero(strlen(file->path), sizeof info->name - 1);
@@ -138,36 +156,56 @@ static void describe(const struct file *file, struct io_source *info) {
     info->modified_ns = timespec_ns(file->status.st_mtim);
 }
 
-struct source *file_source_open(struct file_readers *readers, const char *path,
-                                enum file_method method, struct err *err) {
-    struct file_source *self = xcalloc(1, sizeof *self);
-    if (file_open(&self->file, path, method, err) < 0) {
-        free(self);
+/* Whoever can write to a folder on the path can make it lead to any file, until it is open. */
+static int check_gguf(const struct file *file, struct err *err) {
+    char magic[4];
+    if (file_read(file, FILE_BUFFERED, magic, sizeof magic, 0) == sizeof magic &&
+        memcmp(magic, "GGUF", sizeof magic) == 0)
+        return 0;
+    return err_set(err, EINVAL, "%s is not a GGUF file, so it is not served to other users",
+                   file->path);
+}
+
+static struct source *open_one(struct file_readers *readers, const struct file_options *options,
+                               int index, struct err *err) {
+    struct file file;
+    if (file_open(&file, options->paths[index], options->method, err) < 0) return NULL;
+    if (options->must_be_gguf && check_gguf(&file, err) < 0) {
+        file_close(&file);
         return NULL;
     }
-    self->readers = readers;
-    self->source.ops = &file_ops;
-    describe(&self->file, &self->source.info);
-    if (self->file.method == FILE_DIRECT && !readers->uring && !readers->has_said_why) {
-        log_note("%s; reading with O_DIRECT on threads instead", readers->no_uring.text);
-        readers->has_said_why = true;
-    }
+    struct file_source *self = xcalloc(1, sizeof *self);
+    *self = (struct file_source){
+        .source.ops = &file_ops, .file = file, .index = index, .readers = readers};
+    describe(&file, &self->source.info);
+    readers->n_holders++;
     return &self->source;
 }
 
-struct file_readers *file_readers_open(uv_loop_t *loop, struct err *err) {
-    /* However few the cores: threads that wait for a drive are its queue depth. */
-    struct pool *pool = pool_open(loop, "ntx-read", POOL_MAX_THREADS, err);
-    if (!pool) return NULL;
-    struct file_readers *readers = xcalloc(1, sizeof *readers);
-    readers->pool = pool;
-    readers->uring = uring_open(loop, &readers->no_uring);
-    return readers;
+static struct uring *open_ring(struct source *const *sources, int count) {
+    int fds[IO_MAX_SOURCES] = {0};
+    bool is_wanted = false;
+    for (int i = 0; i < count; i++) {
+        const struct file *file = &CONTAINER_OF(sources[i], struct file_source, source)->file;
+        fds[i] = file->direct_fd;
+        is_wanted |= file->method == FILE_DIRECT;
+    }
+    struct err why;
+    struct uring *uring = uring_open(fds, (unsigned)count, &why);
+    if (!uring && is_wanted) log_note("%s; reading with O_DIRECT on threads instead", why.text);
+    return uring;
 }
 
-void file_readers_close(struct file_readers *readers) {
-    if (!readers) return;
-    uring_close(readers->uring);
-    pool_close(readers->pool);
-    free(readers);
+int file_sources_open(const struct file_options *options, struct source **sources,
+                      struct err *err) {
+    struct file_readers *readers = xcalloc(1, sizeof *readers);
+    readers->n_holders = 1;
+    int count = 0;
+    while (count < options->n_paths && (sources[count] = open_one(readers, options, count, err)))
+        count++;
+    bool is_whole = count == options->n_paths;
+    if (is_whole) readers->uring = open_ring(sources, count);
+    while (!is_whole && count > 0) close_source(sources[--count]);
+    let_go(readers);
+    return is_whole ? 0 : -1;
 }

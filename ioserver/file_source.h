@@ -3,19 +3,19 @@
 #ifndef NTX_IOSERVER_FILE_SOURCE_H
 #define NTX_IOSERVER_FILE_SOURCE_H
 
-#include <uv.h>
+#include <stdbool.h>
 
 #include "ioserver/file.h"
 #include "ioserver/source.h"
 
-/* The ring and the threads, which all file sources share. */
-struct file_readers;
+struct file_options {
+    char **paths; /* must outlive the sources */
+    int n_paths;  /* from 1 to IO_MAX_SOURCES */
+    enum file_method method;
+    bool must_be_gguf;
+};
 
-struct file_readers *file_readers_open(uv_loop_t *loop, struct err *err);
-void file_readers_close(struct file_readers *readers); /* the loop must run once more */
-
-/* `readers` and `path` must outlive the source. */
-struct source *file_source_open(struct file_readers *readers, const char *path,
-                                enum file_method method, struct err *err);
+/* Opens all or none. The sources share a ring and threads, which go when the last is closed. */
+int file_sources_open(const struct file_options *options, struct source **sources, struct err *err);
 
 #endif

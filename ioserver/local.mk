@@ -1,6 +1,7 @@
 bin_PROGRAMS += ntx-ioserver
 ntx_ioserver_SOURCES = ioserver/main.c
-ntx_ioserver_LDADD = ioserver/libioserver.a shared/libshared.a $(UV_LIBS) $(URING_LIBS)
+ntx_ioserver_LDADD = ioserver/libioserver.a shared/libshared.a $(UV_LIBS) $(URING_LIBS) \
+	$(SECCOMP_LIBS)
 
 noinst_LIBRARIES += ioserver/libioserver.a
 ioserver_libioserver_a_SOURCES = \
@@ -11,6 +12,9 @@ ioserver_libioserver_a_SOURCES = \
 	ioserver/pool.c ioserver/pool.h \
 	ioserver/queue.h \
 	ioserver/region.c ioserver/region.h \
+	ioserver/sandbox.c ioserver/sandbox.h \
 	ioserver/server.c ioserver/server.h \
 	ioserver/source.h \
 	ioserver/uring.c ioserver/uring.h
+
+include ioserver/nvme/local.mk

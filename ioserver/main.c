@@ -9,7 +9,9 @@
 #include <uv.h>
 
 #include "ioserver/file_source.h"
+#include "ioserver/nvme/drive_source.h"
 #include "ioserver/options.h"
+#include "ioserver/sandbox.h"
 #include "ioserver/server.h"
 #include "shared/ipc/daemon.h"
 #include "shared/log.h"
@@ -20,8 +22,8 @@ enum { EXIT_USAGE = 2 };
 
 struct ioserver {
     uv_loop_t loop;
-    struct file_readers *readers;
-    struct server server;
+    struct server server; /* has a `loop` once that is made */
+    char *address;
     struct daemon *daemon;
 };
 
@@ -50,29 +52,16 @@ static int count_reservers(void) {
     return (int)min_u64((uint64_t)CPU_COUNT(&cpus), POOL_MAX_THREADS);
 }
 
-static int open_server(struct ioserver *self, const struct options *options, struct err *err) {
-    struct server *server = &self->server;
-    server->loop = &self->loop;
-    if (journal_open(err) < 0) return -1;
-    server->reservers = pool_open(&self->loop, "ntx-reserve", count_reservers(), err);
-    if (!server->reservers) return -1;
-    self->readers = file_readers_open(&self->loop, err);
-    if (!self->readers) return -1;
-    for (int i = 0; i < options->n_sources; i++) {
-        struct source *source =
-            file_source_open(self->readers, options->sources[i], options->method, err);
-        if (!source) return -1;
-        server->sources[server->n_sources++] = source;
+static int open_sources(struct server *server, const struct options *options, struct err *err) {
+    if (options->has_drive) {
+        server->device = drive_source_open(&options->drive, err);
+        if (!server->device) return -1;
+        server->sources[server->n_sources++] = server->device;
     }
+    if (options->files.n_paths == 0) return 0;
+    if (file_sources_open(&options->files, server->sources + server->n_sources, err) < 0) return -1;
+    server->n_sources += (uint32_t)options->files.n_paths;
     return 0;
-}
-
-static void close_server(struct ioserver *self) {
-    struct server *server = &self->server;
-    for (uint32_t i = 0; i < server->n_sources; i++)
-        server->sources[i]->ops->close(server->sources[i]);
-    file_readers_close(self->readers);
-    pool_close(server->reservers);
 }
 
 static char *make_default_address(struct err *err) {
@@ -84,9 +73,14 @@ static char *make_default_address(struct err *err) {
 }
 
 static int start_listening(struct ioserver *self, const struct options *options, struct err *err) {
-    char *address = options->address ? xstrdup(options->address) : make_default_address(err);
-    if (!address) return -1;
-    struct daemon_config config = {.address = address,
+    int status = uv_loop_init(&self->loop);
+    if (status < 0)
+        return err_set(err, -status, "cannot start an event loop: %s", strerror(-status));
+    self->server.loop = &self->loop;
+
+    self->address = options->address ? xstrdup(options->address) : make_default_address(err);
+    if (!self->address) return -1;
+    struct daemon_config config = {.address = self->address,
                                    .protocol = &io_protocol,
                                    .launcher_fd = options->launcher_fd,
                                    .context = self,
@@ -95,30 +89,53 @@ static int start_listening(struct ioserver *self, const struct options *options,
                                    .user = options->user,
                                    .group = options->group};
     self->daemon = daemon_open(&self->loop, &config, err);
-    if (self->daemon) log_debug("listening on %s", address);
-    free(address);
-    return self->daemon ? 0 : -1;
+    if (!self->daemon) return -1;
+    log_debug("listening on %s", self->address);
+    return 0;
+}
+
+static int start_threads(struct server *server, struct err *err) {
+    server->reservers = pool_open(server->loop, "ntx-reserve", count_reservers(), err);
+    if (!server->reservers) return -1;
+    for (uint32_t i = 0; i < server->n_sources; i++)
+        if (server->sources[i]->ops->start(server->sources[i], server->loop, err) < 0) return -1;
+    return 0;
+}
+
+/* No peer is accepted before the loop runs, and so none before all of this is done. */
+static int set_up(struct ioserver *self, const struct options *options, struct err *err) {
+    volunteer_for_oom_killer();
+    if (open_sources(&self->server, options, err) < 0) return -1;
+    sandbox_forbid_new_rings();
+    if (start_listening(self, options, err) < 0) return -1;
+    if (journal_open(err) < 0) log_note("%s; this process cannot be profiled", err->text);
+    sandbox_drop_privileges(self->address, options->has_drive);
+    if (start_threads(&self->server, err) < 0) {
+        daemon_close(self->daemon);
+        return -1;
+    }
+    sandbox_filter_calls();
+    return 0;
+}
+
+static void tear_down(struct ioserver *self) {
+    struct server *server = &self->server;
+    for (uint32_t i = 0; i < server->n_sources; i++)
+        server->sources[i]->ops->close(server->sources[i]);
+    pool_close(server->reservers);
+    free(self->address);
+    if (!server->loop) return;
+    uv_run(&self->loop, UV_RUN_DEFAULT); /* frees what has been closed */
+    uv_loop_close(&self->loop);
 }
 
 static int run(const struct options *options) {
     struct ioserver self = {0};
     struct err err;
-    int status = uv_loop_init(&self.loop);
-    if (status < 0) {
-        err_format(&err, -status, "cannot start an event loop: %s", strerror(-status));
-        daemon_report(options->launcher_fd, &err);
-        return EXIT_FAILURE;
-    }
-    volunteer_for_oom_killer();
-    bool is_up =
-        open_server(&self, options, &err) == 0 && start_listening(&self, options, &err) == 0;
+    bool is_up = set_up(&self, options, &err) == 0;
     daemon_report(options->launcher_fd, is_up ? NULL : &err);
-
-    uv_run(&self.loop, UV_RUN_DEFAULT); /* until on_stop has been called and all work has drained */
-
-    close_server(&self);
-    uv_run(&self.loop, UV_RUN_DEFAULT);
-    uv_loop_close(&self.loop);
+    if (is_up) uv_run(&self.loop, UV_RUN_DEFAULT); /* until on_stop, and all work has drained */
+    tear_down(&self);
     return is_up ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

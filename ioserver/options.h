@@ -4,19 +4,20 @@
 
 #include <stdbool.h>
 
-#include "ioserver/file.h"
+#include "ioserver/file_source.h"
+#include "ioserver/nvme/drive_source.h"
 #include "shared/err.h"
 #include "shared/log.h"
 
 struct options {
     const char *address;      /* NULL: in the default run directory */
     const char *user, *group; /* whom else to admit, or NULL */
-    enum file_method method;
-    int launcher_fd; /* or -1 */
+    int launcher_fd;          /* or -1 */
     enum log_level log_level;
     bool wants_help, wants_version;
-    char **sources;
-    int n_sources;
+    bool has_drive, has_drive_detail;
+    struct drive_options drive;
+    struct file_options files; /* there may be none */
 };
 
 extern const char options_help[];

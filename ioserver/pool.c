@@ -11,6 +11,7 @@
 enum { STACK_BYTES = 512 << 10 };
 
 struct pool {
+    const char *name;
     uv_async_t wake_loop;
     size_t n_unfinished;
     pthread_t threads[POOL_MAX_THREADS];
@@ -24,6 +25,7 @@ struct pool {
 
 static void *work(void *argument) {
     struct pool *pool = argument;
+    pthread_setname_np(pthread_self(), pool->name); /* naming another takes a write to /proc */
     pthread_mutex_lock(&pool->lock);
     while (!pool->is_closing) {
         struct queue_link *link = queue_pop(&pool->waiting);
@@ -65,14 +67,14 @@ void pool_submit(struct pool *pool, struct pool_job *job) {
 }
 
 /* Returns an errno. Under a limit on threads, fewer than were asked for still do the work. */
-static int start_threads(struct pool *pool, const char *name, int n_threads) {
+static int start_threads(struct pool *pool, int n_threads) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     int code = 0;
     while (pool->n_threads < n_threads && code == 0) {
         code = pthread_create(&pool->threads[pool->n_threads], &attributes, work, pool);
-        if (code == 0) pthread_setname_np(pool->threads[pool->n_threads++], name);
+        if (code == 0) pool->n_threads++;
     }
     pthread_attr_destroy(&attributes);
     return pool->n_threads > 0 ? 0 : code;
@@ -83,11 +85,12 @@ struct pool *pool_open(uv_loop_t *loop, const char *name, int n_threads, struct 
     struct pool *pool = xcalloc(1, sizeof *pool);
     int code = -uv_async_init(loop, &pool->wake_loop, on_finished);
     if (code == 0) {
+        pool->name = name;
         pool->wake_loop.data = pool;
         uv_unref((uv_handle_t *)&pool->wake_loop);
         pthread_mutex_init(&pool->lock, NULL);
         pthread_cond_init(&pool->has_work, NULL);
-        code = start_threads(pool, name, n_threads);
+        code = start_threads(pool, n_threads);
         if (code == 0) return pool;
         pool_close(pool);
     } else {

@@ -18,7 +18,8 @@ struct pool_job {
 
 struct pool;
 
-/* `name` shows in top and perf. Only the loop's thread may call these functions. */
+/* `name` shows in top and perf, and must stay valid. Only the loop's thread may call these
+ * functions. */
 struct pool *pool_open(uv_loop_t *loop, const char *name, int n_threads, struct err *err);
 
 /* No job may be unfinished. The loop must run once more to free the pool. */

@@ -148,7 +148,8 @@ static int reserve(struct reservation *reservation, struct err *err) {
     size_t size_bytes = reservation->region->size_bytes;
     uint64_t others_bytes = set_promise(reservation, size_bytes);
     if (check_memory(size_bytes, others_bytes, err) < 0) return -1;
-    if (reservation->region->is_writable) return reserve_memfd(reservation, err);
+    if (reservation->region->is_writable || reservation->region->is_for_dma)
+        return reserve_memfd(reservation, err);
 
     struct err why;
     int fd =

@@ -15,8 +15,11 @@
 struct region {
     size_t size_bytes;
     bool is_writable; /* by the peer */
-    /* Only the kernel may touch this: a peer of the same user could shrink POSIX shm under us. */
+    /* A peer of the same user could shrink POSIX shm under us, so only the kernel may touch `data`,
+     * unless this is set: then it is a memfd, which nobody can resize. */
+    bool is_for_dma;
     uint8_t *data;
+    uint64_t dma_address; /* the device's name for `data`, once the region is attached */
 };
 
 /* Sets `data` and returns a descriptor for the peer, which the caller closes. Fails with ENOMEM

@@ -82,7 +82,10 @@ static void end_lease(struct lease *lease) {
 }
 
 static void run_release(struct pool_job *job) {
-    region_release(&CONTAINER_OF(job, struct lease, job)->region);
+    struct lease *lease = CONTAINER_OF(job, struct lease, job);
+    struct source *device = lease->peer->server->device;
+    if (device) device->ops->detach(device, &lease->region);
+    region_release(&lease->region);
 }
 
 static void on_released(struct pool_job *job) {
@@ -106,7 +109,14 @@ static void close_lease(struct lease *lease, struct task *task) {
 
 static void run_reserve(struct pool_job *job) {
     struct lease *lease = CONTAINER_OF(job, struct lease, job);
-    lease->fd = region_reserve(&lease->region, &lease->peer->is_gone, &lease->task->reply.err);
+    struct source *device = lease->peer->server->device;
+    struct err *err = &lease->task->reply.err;
+    lease->region.is_for_dma = device != NULL;
+    lease->fd = region_reserve(&lease->region, &lease->peer->is_gone, err);
+    if (lease->fd < 0 || !device || device->ops->attach(device, &lease->region, err) == 0) return;
+    region_release(&lease->region);
+    close(lease->fd);
+    lease->fd = -1;
 }
 
 static void on_reserved(struct pool_job *job) {
@@ -230,6 +240,7 @@ static int start_read(struct task *task, struct err *err) {
     task->read = (struct source_read){.offset = request->read.offset,
                                       .size_bytes = request->read.size_bytes,
                                       .data = lease->region.data + request->read.at,
+                                      .dma_address = lease->region.dma_address + request->read.at,
                                       .bypass_cache = request->read.bypass_cache,
                                       .is_abandoned = &task->peer->is_gone,
                                       .on_done = on_read_done};

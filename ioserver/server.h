@@ -14,6 +14,7 @@ struct server {
     struct pool *reservers; /* reserve and release regions */
     struct source *sources[IO_MAX_SOURCES];
     uint32_t n_sources;
+    struct source *device; /* the one of them that regions must be attached to, or NULL */
     struct peer *peers;
 };
 

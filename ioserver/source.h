@@ -1,11 +1,13 @@
-/* Something that holds a model's bytes. Only the loop's thread may use one. */
+/* Something that holds a model's bytes. Only the loop's thread may use one, except where noted. */
 #ifndef NTX_IOSERVER_SOURCE_H
 #define NTX_IOSERVER_SOURCE_H
 
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <uv.h>
 
+#include "ioserver/region.h"
 #include "shared/err.h"
 #include "shared/ipc/io_proto.h"
 
@@ -15,6 +17,7 @@ struct source_read {
     uint64_t offset;
     uint32_t size_bytes;
     uint8_t *data;
+    uint64_t dma_address; /* of `data`, if its region is attached to the source */
     bool bypass_cache;
     const atomic_bool *is_abandoned; /* once true, the source may skip the read and fail it */
     void (*on_done)(struct source_read *read, const struct err *failure); /* NULL on success */
@@ -26,10 +29,21 @@ struct source {
 };
 
 struct source_ops {
+    /* A source is opened while the ioserver has its privileges, and started, with any threads that
+     * it needs, once it has dropped them. */
+    int (*start)(struct source *source, uv_loop_t *loop, struct err *err);
+
     /* Never blocks, and takes any number. Calls on_done exactly once, from the loop and never from
      * within this call, when nothing will write to `data` any more. */
     void (*submit)(struct source *source, struct source_read *read);
-    void (*close)(struct source *source); /* no read may be unfinished */
+
+    /* Only a device that writes to regions by itself has these. They block; any thread may call
+     * them. No read into a region may be unfinished when it is detached. */
+    int (*attach)(struct source *source, struct region *region, struct err *err);
+    void (*detach)(struct source *source, struct region *region);
+
+    /* No read may be unfinished. If the source was started, the loop must run once more. */
+    void (*close)(struct source *source);
 };
 
 #endif

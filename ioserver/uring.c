@@ -38,7 +38,8 @@ static void start_waiting_reads(struct uring *uring) {
         struct uring_read *read = CONTAINER_OF(queue_pop(&uring->waiting), struct uring_read, link);
         if (atomic_load(read->is_abandoned)) read->size_bytes = 0;
         struct io_uring_sqe *entry = io_uring_get_sqe(&uring->ring);
-        io_uring_prep_read(entry, read->fd, read->data, read->size_bytes, read->offset);
+        io_uring_prep_read(entry, read->file, read->data, read->size_bytes, read->offset);
+        io_uring_sqe_set_flags(entry, IOSQE_FIXED_FILE);
         io_uring_sqe_set_data(entry, read);
         uring->n_in_flight++;
         uring->bytes_in_flight += read->size_bytes;
@@ -76,10 +77,27 @@ void uring_submit(struct uring *uring, struct uring_read *read) {
     start_waiting_reads(uring);
 }
 
-/* Returns minus an errno. Linux before 5.6 and some sandboxes make a ring, and then refuse to read
- * through it; so try a read, which should get as far as finding its descriptor wrong. */
-static int try_reading(struct io_uring *ring) {
-    io_uring_prep_read(io_uring_get_sqe(ring), -1, NULL, 0, 0);
+/* Returns minus an errno, as does the next. liburing 2.3 declares helpers for this, but lacks them.
+ */
+static int restrict_to_reading(struct io_uring *ring, const int *fds, unsigned n_fds) {
+    const struct io_uring_restriction rules[] = {
+        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_READ},
+        {.opcode = IORING_RESTRICTION_SQE_FLAGS_REQUIRED, .sqe_flags = IOSQE_FIXED_FILE},
+    };
+    int status = io_uring_register_files(ring, fds, n_fds);
+    if (status == 0)
+        status = io_uring_register(ring->ring_fd, IORING_REGISTER_RESTRICTIONS, rules,
+                                   ARRAY_SIZE(rules));
+    return status < 0 ? status
+                      : io_uring_register(ring->ring_fd, IORING_REGISTER_ENABLE_RINGS, NULL, 0);
+}
+
+/* Some sandboxes make a ring, and then refuse to read through it; so try a read, which should get
+ * as far as finding that there is no such file. */
+static int try_reading(struct io_uring *ring, unsigned n_fds) {
+    struct io_uring_sqe *request = io_uring_get_sqe(ring);
+    io_uring_prep_read(request, (int)n_fds, NULL, 0, 0);
+    io_uring_sqe_set_flags(request, IOSQE_FIXED_FILE);
     int status = io_uring_submit(ring);
     struct io_uring_cqe *entry;
     if (status < 0 || (status = io_uring_wait_cqe(ring, &entry)) < 0) return status;
@@ -88,15 +106,23 @@ static int try_reading(struct io_uring *ring) {
     return status;
 }
 
-static int start(struct uring *uring, uv_loop_t *loop) {
-    int status = io_uring_queue_init(MAX_READS_IN_FLIGHT, &uring->ring, 0);
-    if (status < 0) return status;
-    status = try_reading(&uring->ring);
-    if (status == 0) status = uv_poll_init(loop, &uring->completions, uring->ring.ring_fd);
-    if (status < 0) {
+struct uring *uring_open(const int *fds, unsigned n_fds, struct err *err) {
+    struct uring *uring = xcalloc(1, sizeof *uring);
+    int status = io_uring_queue_init(MAX_READS_IN_FLIGHT, &uring->ring, IORING_SETUP_R_DISABLED);
+    if (status == 0) {
+        status = restrict_to_reading(&uring->ring, fds, n_fds);
+        if (status == 0) status = try_reading(&uring->ring, n_fds);
+        if (status == 0) return uring;
         io_uring_queue_exit(&uring->ring);
-        return status;
     }
+    free(uring);
+    err_format(err, -status, "io_uring is not available (%s)", strerror(-status));
+    return NULL;
+}
+
+int uring_start(struct uring *uring, uv_loop_t *loop, struct err *err) {
+    int status = uv_poll_init(loop, &uring->completions, uring->ring.ring_fd);
+    if (status < 0) return err_set(err, -status, "cannot watch io_uring: %s", strerror(-status));
     uv_timer_init(loop, &uring->retry);
     uring->completions.data = uring->retry.data = uring;
     uring->n_handles = 2;
@@ -105,25 +131,24 @@ static int start(struct uring *uring, uv_loop_t *loop) {
     return 0;
 }
 
-struct uring *uring_open(uv_loop_t *loop, struct err *err) {
-    struct uring *uring = xcalloc(1, sizeof *uring);
-    int status = start(uring, loop);
-    if (status == 0) return uring;
+static void free_if_unused(struct uring *uring) {
+    if (uring->n_handles > 0) return;
+    io_uring_queue_exit(&uring->ring);
     free(uring);
-    err_format(err, -status, "io_uring is not available (%s)", strerror(-status));
-    return NULL;
 }
 
 static void on_closed(uv_handle_t *handle) {
     struct uring *uring = handle->data;
-    if (--uring->n_handles > 0) return;
-    io_uring_queue_exit(&uring->ring);
-    free(uring);
+    uring->n_handles--;
+    free_if_unused(uring);
 }
 
 void uring_close(struct uring *uring) {
     if (!uring) return;
     assert(uring->n_in_flight == 0);
-    uv_close((uv_handle_t *)&uring->completions, on_closed);
-    uv_close((uv_handle_t *)&uring->retry, on_closed);
+    if (uring->n_handles > 0) {
+        uv_close((uv_handle_t *)&uring->completions, on_closed);
+        uv_close((uv_handle_t *)&uring->retry, on_closed);
+    }
+    free_if_unused(uring);
 }

@@ -10,7 +10,7 @@
 #include "shared/err.h"
 
 struct uring_read {
-    int fd;
+    int file; /* its place in the list given to uring_open */
     uint32_t size_bytes;
     uint64_t offset;
     void *data;
@@ -21,10 +21,12 @@ struct uring_read {
 
 struct uring;
 
-/* Fails where io_uring is missing or forbidden. */
-struct uring *uring_open(uv_loop_t *loop, struct err *err);
+/* Makes a ring that can do nothing but read these files; a descriptor may be -1. Fails where
+ * io_uring is forbidden, or older than Linux 5.10. */
+struct uring *uring_open(const int *fds, unsigned n_fds, struct err *err);
+int uring_start(struct uring *uring, uv_loop_t *loop, struct err *err);
 
-/* No read may be unfinished. The loop must run once more to free the ring. */
+/* No read may be unfinished. If it was started, the loop must run once more to free the ring. */
 void uring_close(struct uring *uring);
 
 /* Any number may wait. They start in order, and keep the loop alive until they are done. */

@@ -11,11 +11,11 @@
 #include "shared/ipc/channel.h"
 
 enum {
-    IO_VERSION = 1,
+    IO_VERSION = 2,
     IO_ALIGN = 4096, /* of a read's offset, size and place in its region, and of a region's size */
     IO_MAX_SOURCES = 256,
     IO_MAX_REGIONS = 32768, /* of one peer; Linux allows a process 65,530 mappings */
-    IO_MAX_READ_BYTES = 2 << 20,
+    IO_MAX_READ_BYTES = 4 << 20,
     IO_MAX_IN_FLIGHT = CHANNEL_SLOTS,
 };
 
@@ -49,8 +49,8 @@ struct io_request {
 };
 
 struct io_source {
-    char name[256];  /* for messages; the end of the path if that is longer */
-    char method[16]; /* "direct", "buffered" or "mmap" */
+    char name[256];  /* the path, or its end if that is longer; or "nvme:0000:01:00.0@BLOCK" */
+    char method[16]; /* "direct", "buffered", "mmap" or "vfio" */
     uint64_t size_bytes, device, inode, modified_ns;
 };
 
