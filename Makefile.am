@@ -25,6 +25,7 @@ include gpuworker/backend/local.mk
 include gpuworker/local.mk
 include frontend/text/local.mk
 include frontend/hub/local.mk
+include frontend/doctor/local.mk
 include frontend/local.mk
 include frontend/manual/local.mk
 include scripts/local.mk
@@ -40,6 +41,7 @@ include tests/template/local.mk
 include tests/grammar/local.mk
 include tests/generate/local.mk
 include tests/libntx/local.mk
+include tests/fuzz/local.mk
 include tests/profile/local.mk
 include tests/tools/local.mk
 include tests/vfio/local.mk

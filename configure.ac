@@ -31,16 +31,14 @@ AC_ARG_ENABLE([sanitizer],
 AS_CASE(["${enable_sanitizer:=no}"],
     [address], [
         sanitize="-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all"
-        CFLAGS="$CFLAGS -fsanitize-coverage-ignorelist=$srcdir/tests/fuzz/unguided.txt"
-        # libntx.so needs the runtime too.
-        LDFLAGS="$LDFLAGS -shared-libasan -Wl,-rpath,$($CC -print-runtime-dir)"
+        CFLAGS="$CFLAGS -fsanitize-coverage-allowlist=$srcdir/tests/fuzz/guides.txt"
     ],
     [thread], [sanitize=-fsanitize=thread],
     [no], [],
     [AC_MSG_ERROR([--enable-sanitizer takes address or thread])])
 AS_IF([test -n "$sanitize"], [
     CFLAGS="$CFLAGS -O1 -gline-tables-only -fno-omit-frame-pointer $sanitize"
-    LDFLAGS="$LDFLAGS $sanitize"
+    LDFLAGS="$LDFLAGS $sanitize -Wl,-z,undefs" # libntx.so finds the runtime in its program
     AC_DEFINE([NTX_SANITIZE], [1])
 ])
 AM_CONDITIONAL([HAVE_LIBFUZZER], [test "$enable_sanitizer" = address])
@@ -71,6 +69,8 @@ AS_IF([test -n "$NVCC"], [
     AC_SUBST([CUDA_CFLAGS])
     AC_SUBST([CUDA_LIBS], ["-L$cuda_root/lib64 -L$cuda_root/lib -lcudart_static -lstdc++ -ldl -lrt"])
     AC_DEFINE([HAVE_CUDA], [1])
+    cuda_major=$("$NVCC" --version | sed -n 's/.*release \(@<:@0-9@:>@*\).*/\1/p')
+    AC_DEFINE_UNQUOTED([NTX_CUDA_MAJOR], [$cuda_major])
 ], [test "$with_cuda" = yes], [AC_MSG_ERROR([--with-cuda was given, but there is no nvcc])])
 AM_CONDITIONAL([HAVE_CUDA], [test -n "$NVCC"])
 

@@ -1,0 +1,21 @@
+check_PROGRAMS += tests/fuzz/gguf tests/fuzz/ioserver tests/fuzz/worker
+
+fuzz_sources = tests/fuzz/target.h
+fuzz_ldflags = $(AM_LDFLAGS)
+if HAVE_LIBFUZZER
+fuzz_ldflags += -fsanitize=fuzzer -Wl,--no-as-needed -lm
+else
+fuzz_sources += tests/fuzz/replay.c
+endif
+
+tests_fuzz_gguf_SOURCES = tests/fuzz/gguf.c $(fuzz_sources)
+tests_fuzz_gguf_LDFLAGS = $(fuzz_ldflags)
+tests_fuzz_gguf_LDADD = $(TEXT_LIBS) $(ntx_gpuworker_LDADD)
+
+tests_fuzz_ioserver_SOURCES = tests/fuzz/ioserver.c tests/fuzz/peer.c tests/fuzz/peer.h $(fuzz_sources)
+tests_fuzz_ioserver_LDFLAGS = $(fuzz_ldflags)
+tests_fuzz_ioserver_LDADD = $(ntx_ioserver_LDADD)
+
+tests_fuzz_worker_SOURCES = tests/fuzz/worker.c tests/fuzz/peer.c $(fuzz_sources)
+tests_fuzz_worker_LDFLAGS = $(fuzz_ldflags)
+tests_fuzz_worker_LDADD = $(ntx_gpuworker_LDADD)
