@@ -38,6 +38,7 @@ ntx_frontend_SOURCES = \
 	frontend/commands/run.c \
 	frontend/commands/serve.c \
 	frontend/commands/setup.c frontend/commands/setup.h \
+	frontend/commands/status.c \
 	frontend/commands/template.c \
 	frontend/commands/tokenize.c \
 	frontend/main.c \
@@ -45,8 +46,8 @@ ntx_frontend_SOURCES = \
 
 # Each of these may use those after it.
 ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(HTTP_LIBS) $(OPENAI_LIBS) $(GENERATE_LIBS) \
-	$(REPLY_LIBS) $(GRAMMAR_LIBS) $(PROMPT_LIBS) $(JINJA_LIBS) $(CLI_LIBS) shared/libshared.a \
-	$(UV_LIBS) -lm
+	$(REPLY_LIBS) $(GRAMMAR_LIBS) $(PROMPT_LIBS) $(JINJA_LIBS) $(MONITOR_LIBS) $(CLI_LIBS) \
+	shared/libshared.a $(UV_LIBS) -lm
 
 include frontend/jinja/local.mk
 include frontend/prompt/local.mk
@@ -57,4 +58,5 @@ include frontend/openai/local.mk
 include frontend/http/local.mk
 include frontend/batch/local.mk
 include frontend/chat/local.mk
+include frontend/monitor/local.mk
 include frontend/libntx/local.mk

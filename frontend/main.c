@@ -11,17 +11,12 @@
 #include "shared/ipc/daemon.h"
 
 static command_fn *const commands[N_COMMANDS] = {
-    [COMMAND_RUN] = command_run,
-    [COMMAND_CHAT] = command_chat,
-    [COMMAND_SERVE] = command_serve,
-    [COMMAND_BATCH] = command_batch,
-    [COMMAND_TEMPLATE] = command_template,
-    [COMMAND_UP] = command_up,
-    [COMMAND_STATUS] = command_status,
-    [COMMAND_PLAN] = command_plan,
-    [COMMAND_REPLAN] = command_replan,
-    [COMMAND_BENCH] = command_bench,
-    [COMMAND_PERPLEXITY] = command_perplexity,
+    [COMMAND_RUN] = command_run,           [COMMAND_CHAT] = command_chat,
+    [COMMAND_SERVE] = command_serve,       [COMMAND_BATCH] = command_batch,
+    [COMMAND_TEMPLATE] = command_template, [COMMAND_UP] = command_up,
+    [COMMAND_STATUS] = command_status,     [COMMAND_TOP] = command_top,
+    [COMMAND_PLAN] = command_plan,         [COMMAND_REPLAN] = command_replan,
+    [COMMAND_BENCH] = command_bench,       [COMMAND_PERPLEXITY] = command_perplexity,
     [COMMAND_TOKENIZE] = command_tokenize,
 };
 
@@ -43,6 +38,8 @@ static int run_command(const struct options *options, int *signal_number, struct
     struct session *session = session_new(err);
     if (!session) return -1;
     int status = commands[options->command](session, options, err);
+    struct err later; /* a command's own failure is the one to tell */
+    if (session_end_trace(session, status < 0 ? &later : err) < 0) status = -1;
     *signal_number = session_signal(session);
     session_free(session);
     return status;

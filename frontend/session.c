@@ -8,6 +8,7 @@
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/monitor/recorder.h"
 #include "shared/util.h"
 
 /* A hang-up is left out: with the terminal gone there is nothing to finish. */
@@ -20,6 +21,7 @@ struct session {
     uv_timer_t repaint;
 
     struct client *client;
+    struct recorder *recorder;
     int notes_fd; /* or -1 */
     int signal_number;
     bool is_lost;
@@ -111,7 +113,14 @@ struct client *session_connect(struct session *session, const struct options *op
     session->client = is_given(options->worker) ? client_connect(options->worker.text, err)
                                                 : attach(options, err);
     if (!session->client || attach_check_drive(options, session->client, err) < 0) return NULL;
-    return watch(session, err) == 0 ? session->client : NULL;
+    if (watch(session, err) < 0) return NULL;
+    if (!is_given(options->trace)) return session->client;
+    session->recorder = recorder_start(session->client, options->trace.text, err);
+    return session->recorder ? session->client : NULL;
+}
+
+int session_end_trace(struct session *session, struct err *err) {
+    return recorder_finish(session->recorder, err);
 }
 
 int session_signal(const struct session *session) {

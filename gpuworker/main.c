@@ -60,7 +60,7 @@ int main(int argc, char **argv) {
     int parsed = settings_parse(&settings, argc, argv, &err), status = EXIT_SUCCESS;
     log_init(settings.launcher_fd < 0 ? "ntx-gpuworker" : "ntx", settings.log_level);
     if (parsed < 0) {
-        log_error("%s", err.text);
+        daemon_report(settings.launcher_fd, &err);
         status = 2;
     } else if (parsed == 0 && run(&settings) < 0) {
         status = EXIT_FAILURE;

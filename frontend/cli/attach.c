@@ -60,7 +60,8 @@ static int check_unchanged(const struct client *client, const char *path, struct
 }
 
 static void explain_absence(const struct options *options, struct err *err) {
-    if (options->model || options->command == COMMAND_STATUS || options->command == COMMAND_REPLAN)
+    if (options->model || options->command == COMMAND_STATUS || options->command == COMMAND_TOP ||
+        options->command == COMMAND_REPLAN)
         err_format(err, ENOENT, "no daemons are up in %s; `ntx up -m MODEL` starts them",
                    options->run_dir);
     else

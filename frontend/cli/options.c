@@ -1,5 +1,6 @@
 #include "frontend/cli/options.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -206,6 +207,8 @@ static int check_together(const struct options *options, struct err *err) {
         return usage(err, "-p and -f both give a prompt: give one");
     if (is_given(options->repeat_penalty) && (float)options->repeat_penalty.real <= 0)
         return usage(err, "--repeat-penalty must be above 0; 1 turns it off");
+    if (is_given(options->interval) && options->interval.real < 0.01)
+        return usage(err, "--interval must be at least 0.01");
     if (is_given(options->logprobs) && !is_given(options->json))
         return usage(err, "--logprobs needs --json");
     return 0;
@@ -245,6 +248,7 @@ static int take_variable(struct options *options, const char *variable, const ch
                          struct err *err) {
     struct argument argument = {.word = name, .value = getenv(variable)};
     look_up(&argument, strlen(name), options->command);
+    assert(argument.spec);
     if (!argument.value || !*argument.value || !option_applies(argument.spec, options->command) ||
         is_given(*setting_of(options, argument.spec)))
         return 0;

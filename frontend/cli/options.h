@@ -20,6 +20,7 @@ enum command {
     COMMAND_UP,
     COMMAND_DOWN,
     COMMAND_STATUS,
+    COMMAND_TOP,
     COMMAND_PLAN,
     COMMAND_REPLAN,
     COMMAND_BENCH,
@@ -70,6 +71,7 @@ struct options {
     struct setting prompt, file, detach, for_library, no_bos, no_special, chunks, chunk_size;
     struct setting system, template_file;
     struct setting host, port, alias, api_key, cors_origin, idle_unload;
+    struct setting interval, n_reports;
     struct setting input, output, overwrite, shard;
     struct setting n_prefill, n_decode, depth, repetitions, parallel, new_vram, new_ram;
     struct setting backend, device, vram, vram_reserve, ram, pin_limit, cpu_share, threads;

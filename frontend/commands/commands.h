@@ -11,7 +11,7 @@ typedef int command_fn(struct session *session, const struct options *options, s
 
 command_fn command_run, command_chat, command_serve, command_batch;
 command_fn command_bench, command_perplexity, command_tokenize, command_template;
-command_fn command_status, command_plan, command_replan;
+command_fn command_status, command_top, command_plan, command_replan;
 
 /* The frontend's part of `ntx up`: waits for the weights and says where they are. */
 command_fn command_up;

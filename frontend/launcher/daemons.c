@@ -3,9 +3,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/random.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "frontend/cli/attach.h"
+#include "frontend/cli/outcome.h"
 #include "frontend/launcher/models.h"
 #include "frontend/launcher/privilege.h"
 #include "frontend/launcher/signals.h"
@@ -137,11 +139,20 @@ bool daemons_are_running(struct daemons *daemons) {
     return child_is_running(&daemons->ioserver) && child_is_running(&daemons->worker);
 }
 
+static bool has_refused_usage(const struct child *child) {
+    enum { USAGE_STATUS = 2 };
+    return WIFEXITED(child->wait_status) && WEXITSTATUS(child->wait_status) == USAGE_STATUS;
+}
+
 /* A crash is the cause of whatever else went wrong, and the ioserver's of the worker's. A daemon
  * that has reported a failure exits with 1, which is no news. */
 static int find_cause(const struct daemons *daemons, int status, struct err *err) {
     if (child_check_crash(&daemons->ioserver, err) < 0) return -1;
-    if (child_check_crash(&daemons->worker, err) < 0 || status < 0) return -1;
+    if (child_check_crash(&daemons->worker, err) < 0) return -1;
+    if (status < 0 &&
+        (has_refused_usage(&daemons->ioserver) || has_refused_usage(&daemons->worker)))
+        err->code = OUTCOME_USAGE;
+    if (status < 0) return -1;
     if (child_check_exit(&daemons->ioserver, err) < 0) return -1;
     return child_check_exit(&daemons->worker, err);
 }

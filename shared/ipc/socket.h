@@ -16,7 +16,7 @@ int socket_listen(const char *address, struct err *err); /* replaces a stale soc
 /* For those who know that no other daemon is starting at `address`, as the holder of a lock on its
  * folder does. */
 int socket_listen_alone(const char *address, struct err *err);
-int socket_remove_stale(const char *address, struct err *err);
+int socket_remove_stale(const char *path, struct err *err);
 
 /* For another program's socket. This one may block. */
 int socket_connect_datagram(const char *address, struct err *err);

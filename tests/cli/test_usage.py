@@ -10,7 +10,7 @@ from tests.support.places import SOURCE
 from tests.support.programs import assert_refused
 
 COMMANDS = [
-    *("run", "chat", "serve", "batch", "up", "down", "status", "plan", "replan", "bench"),
+    *("run", "chat", "serve", "batch", "up", "down", "status", "top", "plan", "replan", "bench"),
     *("perplexity", "tokenize", "template", "pull", "list"),
 ]
 

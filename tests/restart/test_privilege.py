@@ -8,10 +8,17 @@ from pathlib import Path
 import pytest
 
 from tests.hub.mock_hub import NAME, MockHub
+from tests.restart.rig import pids
 from tests.support.places import BUILD
 from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 from tests.support.tiny import TinyModel
-from tests.support.users import NOBODY, assert_unprivileged, needs_root, process_status, public_folder
+from tests.support.users import (
+    NOBODY,
+    assert_unprivileged,
+    needs_root,
+    process_status,
+    public_folder,
+)
 
 pytestmark = needs_root
 
@@ -33,10 +40,6 @@ def theirs(public):
     (public / "theirs").mkdir()
     os.chown(public / "theirs", NOBODY.pw_uid, NOBODY.pw_gid)
     return public / "theirs"
-
-
-def pids(ntx):
-    return {name: pid for pid, name in ntx.processes().items()}
 
 
 def attach_as(ntx, user, *groups, gid=STRANGER):
