@@ -7,7 +7,10 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/settings.c gpuworker/settings.h \
 	gpuworker/io/reader.c gpuworker/io/reader.h \
 	gpuworker/kv/cache.c gpuworker/kv/cache.h \
+	gpuworker/kv/pages.c gpuworker/kv/pages.h \
+	gpuworker/kv/prefix.c gpuworker/kv/prefix.h \
 	gpuworker/kv/sequence.c gpuworker/kv/sequence.h \
+	gpuworker/kv/store.c gpuworker/kv/store.h \
 	gpuworker/model/model.c gpuworker/model/model.h \
 	gpuworker/model/shards.c gpuworker/model/shards.h \
 	gpuworker/pass/batch.c gpuworker/pass/batch.h \
@@ -27,10 +30,12 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/placement/pool.c gpuworker/placement/pool.h \
 	gpuworker/placement/stream.c gpuworker/placement/stream.h \
 	gpuworker/placement/weights.c gpuworker/placement/weights.h \
+	gpuworker/serve/company.c gpuworker/serve/company.h \
 	gpuworker/serve/engine.c gpuworker/serve/engine.h \
 	gpuworker/serve/job.c gpuworker/serve/job.h \
 	gpuworker/serve/scheduler.c gpuworker/serve/scheduler.h \
-	gpuworker/serve/server.c gpuworker/serve/server.h
+	gpuworker/serve/server.c gpuworker/serve/server.h \
+	gpuworker/serve/tenant.c gpuworker/serve/tenant.h
 
 WORKER_LIBS = gpuworker/libworker.a gpuworker/io/libio.a $(BACKEND_LIBS) shared/libshared.a $(UV_LIBS)
 

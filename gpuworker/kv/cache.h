@@ -1,11 +1,13 @@
-/* Who holds which page of the KV cache. A closed sequence keeps its pages and its tokens until they
- * are needed, so that its user's next prompt can start from it. This touches no device. */
+/* One model's open sequences, and the pages that each holds. Sequences of one user share the pages
+ * of a common prefix, whether open or closed; one that is about to write in such a page copies it.
+ */
 #ifndef NTX_GPUWORKER_KV_CACHE_H
 #define NTX_GPUWORKER_KV_CACHE_H
 
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "gpuworker/kv/pages.h"
 #include "gpuworker/kv/sequence.h"
 
 enum { CACHE_MAX_SEQUENCES = 256 };
@@ -17,22 +19,33 @@ struct cache_owner {
 
 struct cache;
 
-struct cache *cache_new(uint32_t n_pages);
+struct cache *cache_new(struct store *store);
 void cache_free(struct cache *cache);
 
-/* Opens a sequence, which starts with as many of the first n_tokens - 1 tokens as were cached. */
+/* Opens a sequence, which starts with as many of the first n_tokens - 1 tokens as were cached. Its
+ * `*index` is below CACHE_MAX_SEQUENCES. */
 struct sequence *cache_open(struct cache *cache, struct cache_owner owner, const int32_t *tokens,
-                            uint32_t n_tokens, uint32_t *id, struct err *err);
-struct sequence *cache_find(struct cache *cache, struct cache_owner owner, uint32_t id,
-                            struct err *err);
+                            uint32_t n_tokens, uint32_t *index, struct err *err);
 void cache_close(struct cache *cache, struct sequence *seq);
-void cache_close_all(struct cache *cache, struct cache_owner owner);
 
-/* Gives `seq` pages for exactly `n_slots`. If none is free they come from the longest closed
- * sequences, and then, unless `seq` is one too, by evicting the youngest in the background. Fails,
- * changing nothing, if the others hold too many. */
-int cache_resize(struct cache *cache, struct sequence *seq, uint32_t n_slots, struct err *err);
+/* NULL unless that sequence is open, and is the peer's. A peer of 0 stands for any. */
+struct sequence *cache_find(struct cache *cache, uint64_t peer, uint32_t index);
+
+/* Gives `seq` pages for exactly its slots, all on the device and its own where it is going to
+ * write. If open sequences hold too many, it evicts the youngest in the background, unless `seq` is
+ * one too; if that would not do, it fails with ENOSPC. */
+int cache_fit(struct cache *cache, const struct page_limits *limits, struct sequence *seq,
+              struct err *err);
+
+/* Spares a chain that fits those whole pages which others have evaluated since it was opened, but
+ * none of its last `n_last` nodes. A sequence that was opened without tokens takes nothing. */
+void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last);
+
+/* pages_trim, with the sequences following their pages. */
+int cache_trim(struct cache *cache, const struct page_limits *limits, uint32_t n_least,
+               uint64_t until_ns, struct err *err);
 
 uint32_t cache_n_open(const struct cache *cache);
+struct page_counts cache_count(const struct cache *cache);
 
 #endif

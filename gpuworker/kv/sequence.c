@@ -40,7 +40,7 @@ static int check_rows(const struct sequence *seq, const struct work_step *step, 
 
 int sequence_check_step(const struct sequence *seq, const struct work_step *step,
                         const struct work_node *nodes, const int32_t *rows,
-                        const struct sequence_limits *limits, uint32_t *n_slots, struct err *err) {
+                        const struct sequence_limits *limits, struct err *err) {
     if (step->commit < WORK_NO_COMMIT || step->commit >= (int32_t)seq->n_pending)
         return err_set(err, EINVAL, "cannot commit node %d: %u are pending", step->commit,
                        seq->n_pending);
@@ -52,10 +52,10 @@ int sequence_check_step(const struct sequence *seq, const struct work_step *step
 
     uint32_t n_earlier = step->commit == WORK_NO_COMMIT ? seq->n_pending : 0;
     uint32_t n_path = step->commit >= 0 ? seq->nodes[step->commit].depth + 1 : 0;
-    *n_slots = seq->n_committed + n_path + n_earlier + step->n_nodes;
-    if (*n_slots > limits->ctx_size)
+    uint32_t n_slots = seq->n_committed + n_path + n_earlier + step->n_nodes;
+    if (n_slots > limits->ctx_size)
         return err_set(err, ERANGE, "%u tokens do not fit the context of %u; raise --ctx-size",
-                       *n_slots, limits->ctx_size);
+                       n_slots, limits->ctx_size);
     if (check_nodes(nodes, step->n_nodes, n_earlier, seq->n_chain >= n_earlier, limits->n_vocab,
                     err) < 0)
         return -1;
@@ -90,6 +90,7 @@ uint32_t sequence_commit(struct sequence *seq, int32_t node, uint32_t *moves) {
 }
 
 void sequence_add(struct sequence *seq, const struct work_node *nodes, uint32_t n_nodes) {
+    if (n_nodes == 0) return;
     uint32_t n_pending = seq->n_pending + n_nodes;
     seq->tokens = xrealloc(seq->tokens, seq->n_committed + n_pending, sizeof *seq->tokens);
     seq->nodes = xrealloc(seq->nodes, n_pending, sizeof *seq->nodes);

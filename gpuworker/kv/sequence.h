@@ -25,19 +25,29 @@ struct sequence {
     struct node *nodes;
 
     uint32_t n_pages;
-    uint32_t *pages;    /* the KV cache's */
+    uint32_t *pages;    /* their frames in the KV cache */
     bool is_background; /* others may take them */
     bool is_evicted;    /* and have, so it is empty */
+
+    uint64_t answered_ns; /* when its last step was */
 };
+
+static inline bool sequence_is_chain(const struct sequence *seq) {
+    return seq->n_chain == seq->n_pending;
+}
+
+static inline uint32_t sequence_n_unevaluated(const struct sequence *seq) {
+    return seq->n_pending - seq->n_evaluated;
+}
 
 struct sequence_limits {
     uint32_t ctx_size, n_vocab;
 };
 
-/* Whether the whole of `step` can be done, in which case `*n_slots` is the length after it. */
+/* Whether the whole of `step` can be done. */
 int sequence_check_step(const struct sequence *seq, const struct work_step *step,
                         const struct work_node *nodes, const int32_t *rows,
-                        const struct sequence_limits *limits, uint32_t *n_slots, struct err *err);
+                        const struct sequence_limits *limits, struct err *err);
 
 /* Keeps the path down to `node`. Where that is not a prefix of the pending nodes, keys and values
  * must follow: it puts [from, to] slots into `moves`, and returns the number of pairs, which is

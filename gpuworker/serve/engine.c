@@ -49,11 +49,11 @@ static bool is_load_wanted(void *context, uint64_t done, uint64_t total) {
     return is_wanted;
 }
 
-static int replan(struct engine *e, struct job *job, struct err *err) {
+static int replan(struct engine *e, struct scheduler *s, struct job *job, struct err *err) {
     struct budgets budgets = {job->request.replan.vram_bytes, job->request.replan.ram_bytes};
-    bool is_broken = false;
-    if (runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e}, &is_broken, err) <
-        0) {
+    bool is_broken = scheduler_shed(s, err) < 0;
+    if (is_broken || runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e},
+                                   &is_broken, err) < 0) {
         if (is_broken) set_broken(e, err);
         return -1;
     }
@@ -93,7 +93,7 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
     if (e->settings->plan_only)
         return err_set(err, ENOTSUP, "this worker was started with --plan-only");
     if (kind == WORK_UNLOAD) return unload(e, s, err);
-    if (kind == WORK_REPLAN) return replan(e, job, err);
+    if (kind == WORK_REPLAN) return replan(e, s, job, err);
     if (kind == WORK_STEP || kind == WORK_CLOSE || kind == JOB_RELEASE) return 1;
 
     if (kind == WORK_OPEN && (role >= WORK_N_ROLES || !e->runner->actors[role].model))
@@ -115,28 +115,20 @@ static void handle(struct engine *e, struct scheduler *s, struct job *job) {
     trace_end(TRACE_REQUEST, start_ns, 0);
 }
 
-static void run_pass(struct engine *e, struct scheduler *s) {
-    struct err err;
-    uint64_t start_ns = trace_begin(TRACE_PASS), n_nodes_before = s->n_nodes;
-    if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
-    trace_end(TRACE_PASS, start_ns, s->n_nodes - n_nodes_before);
-}
-
 static void publish(struct engine *e, struct scheduler *s) {
     bool has_news = s->finished.first || e->is_broken;
     if (e->is_broken) scheduler_fail_all(s, &e->failure);
     uv_mutex_lock(&e->lock);
     for (struct job *job; (job = job_pop(&s->finished));) job_push(&e->outbox, job);
-    e->state.stats.n_sequences = cache_n_open(s->cache);
-    e->state.stats.passes = s->n_passes;
-    e->state.stats.pass_ns = s->pass_ns;
-    e->state.stats.nodes = s->n_nodes;
+    scheduler_stats(s, &e->state.stats);
     uv_mutex_unlock(&e->lock);
     if (has_news) e->notify(e->context);
 }
 
-/* Returns false when it is time to stop. It waits for jobs until `due_ns`. */
-static bool take_inbox(struct engine *e, uint64_t due_ns, struct job_list *jobs) {
+/* Returns false when it is time to stop. It waits for jobs until a pass or tidying is due. */
+static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_list *jobs) {
+    uint64_t pass_ns = scheduler_due_ns(s);
+    uint64_t due_ns = e->is_broken ? pass_ns : min_u64(pass_ns, scheduler_tidy_ns(s));
     uv_mutex_lock(&e->lock);
     for (uint64_t now; !e->inbox.first && !e->is_stopping && (now = now_ns()) < due_ns;) {
         if (due_ns == UINT64_MAX)
@@ -146,7 +138,7 @@ static bool take_inbox(struct engine *e, uint64_t due_ns, struct job_list *jobs)
     }
     *jobs = job_take_all(&e->inbox);
     atomic_store_explicit(&e->has_mail, false, memory_order_relaxed);
-    bool goes_on = !e->is_stopping || jobs->first || due_ns != UINT64_MAX;
+    bool goes_on = !e->is_stopping || jobs->first || pass_ns != UINT64_MAX;
     uv_mutex_unlock(&e->lock);
     return goes_on;
 }
@@ -160,13 +152,15 @@ static void linger(struct engine *e) {
 
 static void serve(struct engine *e, struct scheduler *s) {
     struct job_list jobs;
-    while (take_inbox(e, scheduler_due_ns(s), &jobs)) {
+    while (take_inbox(e, s, &jobs)) {
         for (struct job *job; (job = job_pop(&jobs));) handle(e, s, job);
+        struct err err;
+        if (!e->is_broken && scheduler_tidy(s, &err) < 0) set_broken(e, &err);
         publish(e, s);
         if (now_ns() < scheduler_due_ns(s)) continue;
-        run_pass(e, s);
+        if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
         publish(e, s);
-        if (!s->stepping.first) linger(e);
+        if (scheduler_due_ns(s) == UINT64_MAX) linger(e);
     }
 }
 

@@ -3,28 +3,36 @@
 #include <errno.h>
 #include <string.h>
 
+#include "gpuworker/serve/company.h"
+#include "shared/trace/trace.h"
 #include "shared/util.h"
+
+#define MS_NS UINT64_C(1000000)
 
 /* Between two of its steps a foreground sequence is away for a round trip, or for a busy moment of
  * its frontend. A background pass that slipped in then could hold it up for seconds. */
-#define FOREGROUND_GRACE_NS UINT64_C(50000000)
+#define FOREGROUND_GRACE_NS (50 * MS_NS)
+#define DECODING_NS (1000 * MS_NS) /* a sequence answered this lately counts as decoding */
+
+enum { BACKGROUND_TURN = 16 }; /* it rides in one of so many passes of the foreground */
+
+#define FOR_EACH_LANE(lane, s)                                                                     \
+    for (__typeof__(*(s)->lanes) *(lane) = (s)->lanes; (lane) < (s)->lanes + WORK_N_ROLES; (lane)++)
 
 void scheduler_init(struct scheduler *s, struct runner *runner) {
-    *s = (struct scheduler){.runner = runner,
-                            .cache = cache_new(runner->kv_tokens / KERN_PAGE_SLOTS)};
+    *s = (struct scheduler){.runner = runner};
+    FOR_EACH_LANE(lane, s) tenant_init(&lane->kv, runner, lane - s->lanes);
 }
 
 void scheduler_fini(struct scheduler *s) {
-    cache_free(s->cache);
+    FOR_EACH_LANE(lane, s) tenant_leave(&lane->kv);
 }
 
-int scheduler_clear(struct scheduler *s, struct err *err) {
-    uint32_t n_open = cache_n_open(s->cache);
-    if (n_open) return err_set(err, EBUSY, "%u sequences are open", n_open);
-    cache_free(s->cache);
-    s->cache = cache_new(s->runner->kv_tokens / KERN_PAGE_SLOTS);
-    return 0;
+static const struct actor *actor_of(const struct lane *lane) {
+    return &lane->kv.runner->actors[lane->kv.role];
 }
+
+/* Replies */
 
 static int finish(struct scheduler *s, struct job *job) {
     job_push(&s->finished, job);
@@ -41,23 +49,21 @@ static int break_down(struct scheduler *s, struct job *job, const struct err *er
     return -1;
 }
 
-static struct sequence *find_idle(struct scheduler *s, const struct job *job, uint32_t id,
-                                  struct err *err) {
-    struct sequence *seq = cache_find(s->cache, job->owner, id, err);
-    if (!seq || seq->n_evaluated == seq->n_pending) return seq;
-    err_format(err, EBUSY, "sequence %u has a step under way", id);
-    return NULL;
+static int refuse_evicted(struct scheduler *s, struct job *job) {
+    struct err err;
+    err_format(&err, ENOSPC, "this background sequence's part of the KV cache went to another");
+    return refuse(s, job, &err);
 }
 
 /* For a step whose nodes are all evaluated. */
-static int answer(struct scheduler *s, struct job *job, struct err *err) {
+static int answer(struct scheduler *s, struct lane *lane, struct job *job, struct err *err) {
     const struct work_step *step = &job->request.step;
     size_t row_bytes = job_row_bytes(step, s->runner->n_vocab);
     for (uint32_t first = 0; first < step->n_rows; first += WORKSPACE_LOGIT_ROWS) {
         uint32_t count = (uint32_t)min_u64(step->n_rows - first, WORKSPACE_LOGIT_ROWS);
         struct pass_rows wanted = {job->seq, job->rows + first, count, step->n_top,
                                    step->want_log_sum};
-        const uint8_t *rows = pass_logits(s->runner->actors[WORK_TARGET].pass, &wanted, err);
+        const uint8_t *rows = pass_logits(actor_of(lane)->pass, &wanted, err);
         if (!rows) return break_down(s, job, err);
         for (uint32_t i = 0; step->n_top && i < count; i++) {
             if (((const struct work_top *)(rows + i * row_bytes))->best[0].token >= 0) continue;
@@ -66,112 +72,198 @@ static int answer(struct scheduler *s, struct job *job, struct err *err) {
         }
         memcpy(job->logits + first * row_bytes, rows, count * row_bytes);
     }
+    job->seq->answered_ns = now_ns();
     return finish(s, job);
 }
 
-static int refuse_evicted(struct scheduler *s, struct job *job) {
-    struct err err;
-    err_format(&err, ENOSPC, "this background sequence's part of the KV cache went to another");
-    return refuse(s, job, &err);
+/* Gathering */
+
+static uint32_t n_stepping(const struct lane *lane, bool is_background) {
+    uint32_t count = 0;
+    for (const struct job *job = lane->stepping.first; job; job = job->next)
+        count += job->seq->is_background == is_background;
+    return count;
 }
 
-static void drop_evicted(struct scheduler *s) {
-    struct job_list jobs = job_take_all(&s->stepping);
+/* The steps that the next pass is for: the background's only if there are no others. */
+static uint32_t n_gathered(const struct lane *lane) {
+    uint32_t n_foreground = n_stepping(lane, false);
+    return n_foreground ? n_foreground : n_stepping(lane, true);
+}
+
+/* What happens on the draft is a sign of life for the target too. */
+static void note_life(struct scheduler *s, struct lane *where) {
+    uint64_t now = now_ns();
+    for (struct lane *lane = s->lanes; lane <= where; lane++)
+        lane->gather_until_ns = min_u64(now + lane->window_ns, lane->patience_ns);
+}
+
+/* The sequences of a pass get some time to come back. Without that they would settle into two
+ * groups that take turns, at half the throughput. */
+static void expect_back(struct scheduler *s, struct lane *lane, const struct company *c,
+                        uint64_t pass_ns) {
+    uint64_t now = now_ns();
+    lane->n_expected = c->n_foreground ? c->n_foreground : c->count;
+    lane->window_ns = max_u64(pass_ns / 16, min_u64(pass_ns / 2, MS_NS));
+    lane->patience_ns = now + pass_ns;
+    if (c->n_foreground) lane->foreground_until_ns = now + FOREGROUND_GRACE_NS;
+
+    struct lane *target = &s->lanes[WORK_TARGET];
+    if (lane != target) { /* each that drafts will bring a tree */
+        uint32_t n_coming = lane->n_expected + n_stepping(target, !c->n_foreground);
+        if (c->n_foreground) target->foreground_until_ns = lane->foreground_until_ns;
+        if (c->n_foreground || now >= target->foreground_until_ns)
+            target->n_expected = (uint32_t)max_u64(target->n_expected, n_coming);
+    }
+    note_life(s, lane);
+}
+
+static uint64_t due_ns(const struct lane *lane) {
+    if (!lane->stepping.first) return UINT64_MAX;
+    return max_u64(n_gathered(lane) < lane->n_expected ? lane->gather_until_ns : 0,
+                   n_stepping(lane, false) ? 0 : lane->foreground_until_ns);
+}
+
+/* A draft's pass is short, so it goes first, for as long as the target has patience. */
+static uint64_t target_due_ns(const struct scheduler *s) {
+    const struct lane *target = &s->lanes[WORK_TARGET];
+    bool yields =
+        s->lanes[WORK_DRAFT].stepping.first && due_ns(&s->lanes[WORK_DRAFT]) < target->patience_ns;
+    return max_u64(due_ns(target), yields ? target->patience_ns : 0);
+}
+
+uint64_t scheduler_due_ns(const struct scheduler *s) {
+    return min_u64(target_due_ns(s), due_ns(&s->lanes[WORK_DRAFT]));
+}
+
+/* Requests */
+
+static struct sequence *find_idle(struct scheduler *s, const struct job *job, uint32_t id,
+                                  struct lane **lane, struct err *err) {
+    uint32_t role = id / CACHE_MAX_SEQUENCES;
+    struct cache *cache = role < WORK_N_ROLES ? s->lanes[role].kv.cache : NULL;
+    struct sequence *seq =
+        cache ? cache_find(cache, job->owner.peer, id % CACHE_MAX_SEQUENCES) : NULL;
+    if (!seq || sequence_n_unevaluated(seq)) {
+        err_format(err, seq ? EBUSY : EBADF, "sequence %u %s", id,
+                   seq ? "has a step under way" : "is not open");
+        return NULL;
+    }
+    *lane = &s->lanes[role];
+    return seq;
+}
+
+static void drop_evicted(struct scheduler *s, struct lane *lane) {
+    struct job_list jobs = job_take_all(&lane->stepping);
     for (struct job *job; (job = job_pop(&jobs));) {
         if (job->seq->is_evicted)
             refuse_evicted(s, job);
         else
-            job_push(&s->stepping, job);
+            job_push(&lane->stepping, job);
     }
 }
 
 static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_step *step = &job->request.step;
     struct sequence_limits limits = {s->runner->ctx_size, s->runner->n_vocab};
-    uint32_t n_slots;
-    job->seq = find_idle(s, job, step->sequence, err);
-    if (job->seq && job->seq->is_evicted) return refuse_evicted(s, job);
-    if (!job->seq ||
-        sequence_check_step(job->seq, step, job->nodes, job->rows, &limits, &n_slots, err) < 0)
+    struct lane *lane;
+    struct sequence *seq = job->seq = find_idle(s, job, step->sequence, &lane, err);
+    if (seq && seq->is_evicted) return refuse_evicted(s, job);
+    if (!seq || sequence_check_step(seq, step, job->nodes, job->rows, &limits, err) < 0)
         return refuse(s, job, err);
 
     if (step->commit != WORK_NO_COMMIT &&
-        pass_commit(s->runner->actors[WORK_TARGET].pass, job->seq, step->commit, err) < 0)
+        pass_commit(actor_of(lane)->pass, seq, step->commit, err) < 0)
         return break_down(s, job, err);
-    if (cache_resize(s->cache, job->seq, n_slots, err) < 0) return refuse(s, job, err);
-    drop_evicted(s);
-    if (step->n_nodes == 0) return answer(s, job, err);
-    sequence_add(job->seq, job->nodes, step->n_nodes);
-    job_push(&s->stepping, job);
-    return 0;
+    sequence_add(seq, job->nodes, step->n_nodes);
+    int result = tenant_fit(&lane->kv, seq, err);
+    drop_evicted(s, lane);
+    if (result < 0) {
+        sequence_drop_unevaluated(seq);
+        return lane->kv.is_broken ? break_down(s, job, err) : refuse(s, job, err);
+    }
+    if (step->n_nodes > 0)
+        job_push(&lane->stepping, job);
+    else
+        result = answer(s, lane, job, err);
+    note_life(s, lane);
+    return result;
+}
+
+static int admit_open(struct scheduler *s, struct job *job, struct err *err) {
+    const struct work_request *request = &job->request;
+    struct lane *lane = &s->lanes[request->open.model];
+    uint32_t index;
+    if (tenant_enter(&lane->kv, err) < 0) return refuse(s, job, err);
+    struct sequence *seq =
+        cache_open(lane->kv.cache, job->owner, job->tokens, request->open.n_tokens, &index, err);
+    if (!seq) return refuse(s, job, err);
+    seq->is_background = request->open.is_background;
+    job->reply.opened.sequence = request->open.model * CACHE_MAX_SEQUENCES + index;
+    job->reply.opened.n_cached = seq->n_committed;
+    note_life(s, lane);
+    return finish(s, job);
+}
+
+static void close_all(struct lane *lane, uint64_t peer) {
+    for (uint32_t i = 0; lane->kv.cache && i < CACHE_MAX_SEQUENCES; i++) {
+        struct sequence *seq = cache_find(lane->kv.cache, peer, i);
+        if (seq) tenant_close(&lane->kv, seq);
+    }
 }
 
 int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
-    const struct work_request *request = &job->request;
-    struct sequence *seq;
-    switch (request->kind) {
-    case WORK_STEP: return admit_step(s, job, err);
-    case WORK_OPEN:
-        seq = cache_open(s->cache, job->owner, job->tokens, request->open.n_tokens,
-                         &job->reply.opened.sequence, err);
+    if (job->request.kind == WORK_STEP) return admit_step(s, job, err);
+    if (job->request.kind == WORK_OPEN) return admit_open(s, job, err);
+    if (job->request.kind == WORK_CLOSE) {
+        struct lane *lane;
+        struct sequence *seq = find_idle(s, job, job->request.close.sequence, &lane, err);
         if (!seq) return refuse(s, job, err);
-        seq->is_background = request->open.is_background;
-        job->reply.opened.n_cached = seq->n_committed;
-        return finish(s, job);
-    case WORK_CLOSE:
-        seq = find_idle(s, job, request->close.sequence, err);
-        if (!seq) return refuse(s, job, err);
-        cache_close(s->cache, seq);
-        return finish(s, job);
-    default: cache_close_all(s->cache, job->owner); return finish(s, job);
+        tenant_close(&lane->kv, seq);
+    } else {
+        FOR_EACH_LANE(lane, s) close_all(lane, job->owner.peer);
     }
+    return finish(s, job);
 }
 
-static uint32_t n_unevaluated(const struct job *job) {
-    return job->seq->n_pending - job->seq->n_evaluated;
-}
+/* Passes */
 
-/* The steps of one pass. */
-struct company {
-    uint32_t count;
-    bool is_background;
-    struct job *jobs[CACHE_MAX_SEQUENCES];
-    struct batch_part parts[CACHE_MAX_SEQUENCES];
-};
-
-/* The background runs only when nothing else would. */
-static void gather(const struct scheduler *s, struct company *c) {
-    c->count = 0;
-    c->is_background = true;
-    for (struct job *job = s->stepping.first; job; job = job->next) {
-        if (c->is_background && !job->seq->is_background) c->is_background = false, c->count = 0;
-        if (job->seq->is_background == c->is_background) c->jobs[c->count++] = job;
+/* Whether a long pass would keep somebody waiting who is not in the middle of a prompt. */
+static bool is_any_decoding(const struct lane *lane) {
+    for (const struct job *job = lane->stepping.first; job; job = job->next)
+        if (!job->seq->is_background && !company_is_prompt(job)) return true;
+    uint64_t now = now_ns();
+    for (uint32_t i = 0; i < CACHE_MAX_SEQUENCES; i++) {
+        const struct sequence *seq = cache_find(lane->kv.cache, 0, i);
+        if (seq && !seq->is_background && !sequence_n_unevaluated(seq) &&
+            now < seq->answered_ns + DECODING_NS)
+            return true;
     }
+    return false;
 }
 
-/* The sequences of the last pass get a sixteenth of its time to come back. Without that they would
- * settle into two groups that take turns, at half the throughput. */
-uint64_t scheduler_due_ns(const struct scheduler *s) {
-    struct company c;
-    gather(s, &c);
-    if (c.count == 0) return UINT64_MAX;
-    return max_u64(c.count < s->n_last_parts ? s->gather_until_ns : 0,
-                   c.is_background ? s->foreground_until_ns : 0);
+/* On resident weights, each token of a prompt delays those who decode. The more is streamed, the
+ * more tokens ride for nothing. */
+static uint32_t n_prompt_nodes(const struct lane *lane) {
+    uint64_t n_nodes = actor_of(lane)->ws.n_tokens, streamed_bytes = 0;
+    if (!is_any_decoding(lane)) return (uint32_t)n_nodes;
+    const uint64_t *bytes = lane->kv.runner->plan->weight_bytes;
+    if (lane->kv.role == WORK_TARGET)
+        streamed_bytes = bytes[WORK_TIER_RAM] + bytes[WORK_TIER_STORAGE];
+    uint64_t n_riding = 2 * n_nodes * streamed_bytes / (streamed_bytes + bytes[WORK_TIER_VRAM]);
+    return (uint32_t)min_u64(max_u64(n_riding, n_nodes / 8), n_nodes);
 }
 
-/* Every step gets one node, so a prompt never starves a decode; the rest go in order of arrival.
- * There is room for that, since each step's sequence holds a page of the cache. */
-static uint32_t share_out(struct company *c, uint32_t n_tokens) {
-    uint32_t n_spare = n_tokens - c->count;
-    for (uint32_t i = 0; i < c->count; i++) {
-        const struct job *job = c->jobs[i];
-        uint32_t n_more = (uint32_t)min_u64(n_unevaluated(job) - 1, n_spare);
-        n_spare -= n_more;
-        c->parts[i] =
-            (struct batch_part){job->seq, 1 + n_more,
-                                job->seq->n_pending - job->request.step.n_keep, &job->request.step};
-    }
-    return n_tokens - n_spare;
+static void form_company(struct lane *lane, struct company *c) {
+    for (struct job *job = lane->stepping.first; job; job = job->next)
+        if (company_is_prompt(job))
+            cache_catch_up(lane->kv.cache, job->seq,
+                           (uint32_t)max_u64(job->request.step.n_keep, 1));
+    bool sits_out = n_stepping(lane, true) && n_stepping(lane, false);
+    lane->n_sat_out = sits_out ? (lane->n_sat_out + 1) % BACKGROUND_TURN : 0;
+    company_form(c, &lane->stepping,
+                 (struct company_rules){actor_of(lane)->ws.n_tokens, n_prompt_nodes(lane),
+                                        .mixes = lane->n_sat_out == 0});
 }
 
 static bool is_pass_wanted(void *context, uint64_t done, uint64_t total) {
@@ -180,7 +272,8 @@ static bool is_pass_wanted(void *context, uint64_t done, uint64_t total) {
     for (uint32_t i = 0; i < c->count; i++) {
         struct job *job = c->jobs[i];
         uint32_t n_nodes = job->request.step.n_nodes;
-        uint64_t n_done = n_nodes - n_unevaluated(job) + c->parts[i].n_nodes * done / total;
+        uint64_t n_done =
+            n_nodes - sequence_n_unevaluated(job->seq) + c->parts[i].n_nodes * done / total;
         atomic_store_explicit(&job->total, n_nodes, memory_order_relaxed);
         atomic_store_explicit(&job->done, n_done, memory_order_relaxed);
         is_wanted |= !atomic_load_explicit(&job->is_cancelled, memory_order_relaxed);
@@ -188,43 +281,125 @@ static bool is_pass_wanted(void *context, uint64_t done, uint64_t total) {
     return is_wanted;
 }
 
-static int move_on(struct scheduler *s, struct job *job, struct err *err) {
+static int move_on(struct scheduler *s, struct lane *lane, struct job *job, struct err *err) {
     if (atomic_load_explicit(&job->is_cancelled, memory_order_relaxed)) {
         sequence_drop_unevaluated(job->seq);
         err_format(err, ECANCELED, "cancelled");
         return refuse(s, job, err);
     }
-    if (n_unevaluated(job) == 0) return answer(s, job, err);
-    job_push(&s->stepping, job);
+    if (sequence_n_unevaluated(job->seq) == 0) return answer(s, lane, job, err);
+    job_push(&lane->stepping, job);
     return 0;
 }
 
-int scheduler_run_pass(struct scheduler *s, struct err *err) {
-    struct company c;
-    gather(s, &c);
-    uint32_t n_nodes = share_out(&c, s->runner->actors[WORK_TARGET].ws.n_tokens);
-    uint64_t start_ns = now_ns();
-    struct progress progress = {is_pass_wanted, &c};
-    if (pass_eval(s->runner->actors[WORK_TARGET].pass, c.parts, c.count, &progress, err) == 0) {
-        s->n_passes++;
-        s->n_nodes += n_nodes;
+static int run_company(struct scheduler *s, struct lane *lane, struct company *c, struct err *err) {
+    struct progress progress = {is_pass_wanted, c};
+    if (pass_eval(actor_of(lane)->pass, c->parts, c->count, &progress, err) == 0) {
+        lane->n_passes++;
+        lane->n_nodes += c->n_nodes;
     } else if (err->code != ECANCELED) {
         return -1;
     }
-
     int result = 0;
-    struct job_list jobs = job_take_all(&s->stepping);
+    struct job_list jobs = job_take_all(&lane->stepping);
     for (struct job *job; (job = job_pop(&jobs));)
-        result = result < 0 ? break_down(s, job, err) : move_on(s, job, err);
+        result = result < 0 ? break_down(s, job, err) : move_on(s, lane, job, err);
+    return result;
+}
 
-    uint64_t end_ns = now_ns();
-    s->pass_ns += end_ns - start_ns;
-    s->n_last_parts = c.count;
-    s->gather_until_ns = end_ns + (end_ns - start_ns) / 16;
-    if (!c.is_background) s->foreground_until_ns = end_ns + FOREGROUND_GRACE_NS;
+int scheduler_run_pass(struct scheduler *s, struct err *err) {
+    struct lane *lane = &s->lanes[target_due_ns(s) <= now_ns() ? WORK_TARGET : WORK_DRAFT];
+    struct company c;
+    form_company(lane, &c);
+    enum trace_kind kind = lane->kv.role == WORK_TARGET ? TRACE_PASS : TRACE_DRAFT_PASS;
+    uint64_t traced_ns = trace_begin(kind), start_ns = now_ns();
+    int result = run_company(s, lane, &c, err);
+    uint64_t pass_ns = now_ns() - start_ns;
+    trace_end(kind, traced_ns, c.n_nodes);
+
+    for (uint32_t i = 0; i < c.count; i++) {
+        struct work_reply *reply = &c.jobs[i]->reply;
+        if (reply->kind != WORK_DONE) continue;
+        reply->stepped.pass_ns = pass_ns;
+        reply->stepped.n_pass_nodes = c.n_nodes;
+        reply->stepped.n_pass_steps = c.count;
+    }
+    lane->pass_ns += pass_ns;
+    expect_back(s, lane, &c, pass_ns);
     return result;
 }
 
 void scheduler_fail_all(struct scheduler *s, const struct err *err) {
-    for (struct job *job; (job = job_pop(&s->stepping));) refuse(s, job, err);
+    FOR_EACH_LANE(lane, s) {
+        for (struct job *job; (job = job_pop(&lane->stepping));) refuse(s, job, err);
+    }
+}
+
+/* Memory */
+
+uint64_t scheduler_tidy_ns(const struct scheduler *s) {
+    return min_u64(s->lanes[WORK_TARGET].kv.tidy_ns, s->lanes[WORK_DRAFT].kv.tidy_ns);
+}
+
+/* Memory that could not be given back harms no request. */
+static int survive(const struct lane *lane, int result, const struct err *err) {
+    if (result < 0 && lane->kv.is_broken) return -1;
+    if (result < 0) log_note("cannot give the KV cache's memory back: %s", err->text);
+    return 0;
+}
+
+int scheduler_tidy(struct scheduler *s, struct err *err) {
+    FOR_EACH_LANE(lane, s) {
+        if (now_ns() >= lane->kv.tidy_ns && survive(lane, tenant_tidy(&lane->kv, err), err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+int scheduler_shed(struct scheduler *s, struct err *err) {
+    FOR_EACH_LANE(lane, s) {
+        if (survive(lane, tenant_shed(&lane->kv, err), err) < 0) return -1;
+    }
+    return 0;
+}
+
+uint32_t scheduler_n_open(const struct scheduler *s, enum work_role role) {
+    return s->lanes[role].kv.cache ? cache_n_open(s->lanes[role].kv.cache) : 0;
+}
+
+static uint32_t n_all_open(const struct scheduler *s) {
+    return scheduler_n_open(s, WORK_TARGET) + scheduler_n_open(s, WORK_DRAFT);
+}
+
+int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) {
+    struct lane *lane = &s->lanes[role];
+    tenant_leave(&lane->kv);
+    return survive(lane, runner_resize_kv(s->runner, role, 0, &lane->kv.is_broken, err), err);
+}
+
+int scheduler_clear(struct scheduler *s, struct err *err) {
+    if (n_all_open(s)) return err_set(err, EBUSY, "%u sequences are open", n_all_open(s));
+    scheduler_fini(s);
+    return 0;
+}
+
+void scheduler_stats(const struct scheduler *s, struct work_stats *stats) {
+    const struct lane *target = &s->lanes[WORK_TARGET], *draft = &s->lanes[WORK_DRAFT];
+    stats->n_sequences = n_all_open(s);
+    stats->passes = target->n_passes;
+    stats->pass_ns = target->pass_ns;
+    stats->nodes = target->n_nodes;
+    stats->draft_passes = draft->n_passes;
+    stats->draft_pass_ns = draft->pass_ns;
+    stats->draft_nodes = draft->n_nodes;
+    stats->kv_bytes = stats->cache_ram_bytes = stats->kv_used_tokens = stats->kv_idle_tokens = 0;
+    FOR_EACH_LANE(lane, s) {
+        if (!lane->kv.cache) continue;
+        struct page_counts count = cache_count(lane->kv.cache);
+        stats->kv_bytes += store_mapped_bytes(lane->kv.store);
+        stats->cache_ram_bytes += count.n_saved * kern_kv_page_bytes(&actor_of(lane)->kv);
+        if (lane != target) continue;
+        stats->kv_used_tokens = (uint64_t)count.n_used * KERN_PAGE_SLOTS;
+        stats->kv_idle_tokens = (uint64_t)count.n_idle * KERN_PAGE_SLOTS;
+    }
 }

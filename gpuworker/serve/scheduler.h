@@ -1,40 +1,68 @@
-/* Turns requests on sequences into passes. The steps under way share each pass, since a streamed
- * pass takes as long for one token as for hundreds. It runs on the engine's thread.
+/* Turns requests on sequences into passes. The steps under way on one model share each of its
+ * passes, since a streamed pass takes as long for one token as for hundreds. It runs on the
+ * engine's thread.
  *
  * A job that has its reply goes to the `finished` list. A call fails only when the runner is
  * broken; a request that is refused merely gets that as its reply. */
 #ifndef NTX_GPUWORKER_SERVE_SCHEDULER_H
 #define NTX_GPUWORKER_SERVE_SCHEDULER_H
 
-#include "gpuworker/runner.h"
 #include "gpuworker/serve/job.h"
+#include "gpuworker/serve/tenant.h"
+
+/* The sequences of one model. */
+struct lane {
+    struct tenant kv;
+    struct job_list stepping; /* in order of arrival */
+
+    /* The next pass waits for `n_expected` steps. Each sign of life from the others gives them
+     * another `window_ns`, but none after `patience_ns`. */
+    uint32_t n_expected;
+    uint64_t window_ns, gather_until_ns, patience_ns;
+
+    uint64_t foreground_until_ns;        /* before which the background stays out of the way */
+    uint32_t n_sat_out;                  /* passes that it has waited through */
+    uint64_t n_passes, pass_ns, n_nodes; /* totals */
+};
 
 struct scheduler {
     struct runner *runner;
-    struct cache *cache;
-    struct job_list stepping, finished;
-    uint32_t n_last_parts;               /* the sequences of the last pass */
-    uint64_t gather_until_ns;            /* the time that they have to come back */
-    uint64_t foreground_until_ns;        /* before which the background stays out of the way */
-    uint64_t n_passes, pass_ns, n_nodes; /* totals */
+    struct lane lanes[WORK_N_ROLES];
+    struct job_list finished;
 };
 
 void scheduler_init(struct scheduler *s, struct runner *runner);
 void scheduler_fini(struct scheduler *s);
 
-/* Takes WORK_OPEN, WORK_CLOSE, WORK_STEP and JOB_RELEASE. */
+/* Takes WORK_OPEN, for a model that is loaded, and WORK_CLOSE, WORK_STEP and JOB_RELEASE. */
 int scheduler_admit(struct scheduler *s, struct job *job, struct err *err);
 
 /* When the next pass should start if no more steps come: UINT64_MAX if there is none to run. */
 uint64_t scheduler_due_ns(const struct scheduler *s);
 
-/* Runs one pass for the steps under way, or gives up on it when all are cancelled. */
+/* Runs one pass that is due, or gives up on it when all of its steps are cancelled. */
 int scheduler_run_pass(struct scheduler *s, struct err *err);
 
-/* Forgets the cached prefixes. Fails if a sequence is open. */
+/* When a KV cache may have memory to give back, or UINT64_MAX; and doing so, if it is time. */
+uint64_t scheduler_tidy_ns(const struct scheduler *s);
+int scheduler_tidy(struct scheduler *s, struct err *err);
+
+/* Shrinks the KV caches as far as they go, for a new plan. */
+int scheduler_shed(struct scheduler *s, struct err *err);
+
+uint32_t scheduler_n_open(const struct scheduler *s, enum work_role role);
+
+/* Frees the KV cache of a model that has no open sequence, with its prefixes. */
+int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err);
+
+/* The same for both, without telling the runner, which is about to unload. Fails with EBUSY if a
+ * sequence is open. */
 int scheduler_clear(struct scheduler *s, struct err *err);
 
 /* Gives every step under way this as its reply. */
 void scheduler_fail_all(struct scheduler *s, const struct err *err);
+
+/* Fills in what concerns sequences, passes and the KV caches. */
+void scheduler_stats(const struct scheduler *s, struct work_stats *stats);
 
 #endif

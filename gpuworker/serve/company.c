@@ -1,0 +1,67 @@
+#include "gpuworker/serve/company.h"
+
+#include "shared/util.h"
+
+bool company_is_prompt(const struct job *job) {
+    return job->request.step.n_nodes > KERN_PAGE_SLOTS && sequence_is_chain(job->seq);
+}
+
+static void invite(struct company *c, const struct job_list *stepping, uint32_t n_most,
+                   bool with_background) {
+    for (struct job *job = stepping->first; job && c->count < n_most; job = job->next) {
+        struct sequence *seq = job->seq;
+        if (seq->is_background && !with_background) continue;
+        c->n_foreground += !seq->is_background;
+        c->jobs[c->count] = job;
+        c->parts[c->count++] = (struct batch_part){
+            .seq = seq, .n_nodes = 1, .first_kept = seq->n_pending - job->request.step.n_keep};
+    }
+    c->n_nodes = c->count;
+}
+
+static uint32_t n_left_out(const struct batch_part *part) {
+    return sequence_n_unevaluated(part->seq) - part->n_nodes;
+}
+
+/* Returns how many of the `n_offered` it took. */
+static uint32_t offer(struct company *c, struct batch_part *part, uint64_t n_offered) {
+    uint32_t n_taken = (uint32_t)min_u64(n_left_out(part), n_offered);
+    part->n_nodes += n_taken;
+    c->n_nodes += n_taken;
+    return n_taken;
+}
+
+static uint64_t rank(const struct batch_part *part) {
+    return (uint64_t)part->seq->is_background << 32 | n_left_out(part);
+}
+
+/* Of those that have nodes left out, or NULL. */
+static struct batch_part *shortest(struct company *c) {
+    struct batch_part *best = NULL;
+    for (struct batch_part *part = c->parts; part < c->parts + c->count; part++)
+        if (n_left_out(part) && (!best || rank(part) < rank(best))) best = part;
+    return best;
+}
+
+void company_form(struct company *c, const struct job_list *stepping, struct company_rules rules) {
+    c->count = c->n_foreground = 0;
+    if (!rules.mixes) invite(c, stepping, rules.n_nodes, false);
+    if (c->count == 0) invite(c, stepping, rules.n_nodes, true);
+
+    uint64_t n_for_prompts = rules.n_prompt_nodes;
+    uint32_t oldest = 0;
+    while (oldest < c->count && !company_is_prompt(c->jobs[oldest])) oldest++;
+    if (oldest < c->count)
+        n_for_prompts -= offer(c, &c->parts[oldest],
+                               min_u64(n_for_prompts / 2, (rules.n_nodes - c->n_nodes) / 4));
+
+    for (uint32_t i = 0; i < c->count; i++)
+        if (!company_is_prompt(c->jobs[i])) offer(c, &c->parts[i], rules.n_nodes - c->n_nodes);
+
+    n_for_prompts = min_u64(n_for_prompts, rules.n_nodes - c->n_nodes);
+    for (struct batch_part *part; n_for_prompts > 0 && (part = shortest(c));)
+        n_for_prompts -= offer(c, part, n_for_prompts);
+
+    for (uint32_t i = 0; i < c->count; i++)
+        if (!n_left_out(&c->parts[i])) c->parts[i].step = &c->jobs[i]->request.step;
+}

@@ -1,0 +1,28 @@
+/* Who takes part in the next pass, and with how many nodes. This touches no device and no clock. */
+#ifndef NTX_GPUWORKER_SERVE_COMPANY_H
+#define NTX_GPUWORKER_SERVE_COMPANY_H
+
+#include "gpuworker/pass/batch.h"
+#include "gpuworker/serve/job.h"
+
+struct company_rules {
+    uint32_t n_nodes;        /* the most in the pass */
+    uint32_t n_prompt_nodes; /* and the most of those for prompts, beyond one each */
+    bool mixes;              /* the background takes part although the foreground does */
+};
+
+struct company {
+    uint32_t count, n_foreground, n_nodes;
+    struct job *jobs[CACHE_MAX_SEQUENCES];
+    struct batch_part parts[CACHE_MAX_SEQUENCES];
+};
+
+/* A prompt is a long chain. Other steps decode or verify, and somebody is watching them. */
+bool company_is_prompt(const struct job *job);
+
+/* Every step gets a node, and those that are not prompts get all of theirs if the pass has room.
+ * The oldest prompt always has a share, so it cannot starve, and the rest goes to the shortest. */
+void company_form(struct company *company, const struct job_list *stepping,
+                  struct company_rules rules);
+
+#endif

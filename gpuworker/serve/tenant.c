@@ -1,0 +1,99 @@
+#include "gpuworker/serve/tenant.h"
+
+#include "shared/util.h"
+
+/* Memory goes back once it has been unused for a whole period, so that weights do not move to and
+ * fro between one request and the next. Spilling pauses after a slice, for requests to get in. */
+#define TIDY_PERIOD_NS UINT64_C(1000000000)
+#define TIDY_SLICE_NS UINT64_C(50000000)
+
+#define MOST_AUTOMATIC_CACHE_RAM_BYTES (16 * GIB)
+
+void tenant_init(struct tenant *t, struct runner *runner, enum work_role role) {
+    *t = (struct tenant){runner, role, .tidy_ns = UINT64_MAX};
+}
+
+static int resize(void *context, uint64_t size_bytes, struct err *err) {
+    struct tenant *t = context;
+    return runner_resize_kv(t->runner, t->role, size_bytes, &t->is_broken, err);
+}
+
+int tenant_enter(struct tenant *t, struct err *err) {
+    if (t->cache) return 0;
+    struct runner *r = t->runner;
+    struct kern_kv *kv = &r->actors[t->role].kv;
+    /* New budgets may raise kv_tokens, so there are addresses for all of the memory. */
+    uint64_t memory_bytes =
+        machine_has_gpu(&r->machine) ? r->backend->free_bytes : r->machine.ram_available_bytes;
+    uint64_t planned_bytes = r->kv_tokens / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv);
+    t->store = store_new(r->backend, kv, max_u64(memory_bytes, planned_bytes),
+                         (struct store_lender){resize, t}, err);
+    if (!t->store) return -1;
+    t->cache = cache_new(t->store);
+    return 0;
+}
+
+void tenant_leave(struct tenant *t) {
+    cache_free(t->cache);
+    store_free(t->store);
+    tenant_init(t, t->runner, t->role);
+}
+
+/* The target and the draft see the same tokens, so each gets as many pages as the other. */
+static uint32_t n_cache_ram_pages(const struct runner *r, uint64_t host_bytes) {
+    uint64_t size_bytes = r->settings->cache_ram_bytes;
+    if (size_bytes == WORK_SIZE_AUTO)
+        size_bytes = min_u64(host_bytes / 2, MOST_AUTOMATIC_CACHE_RAM_BYTES);
+    uint64_t page_bytes = kern_kv_page_bytes(&r->actors[WORK_TARGET].kv);
+    if (r->actors[WORK_DRAFT].model) page_bytes += kern_kv_page_bytes(&r->actors[WORK_DRAFT].kv);
+    return (uint32_t)min_u64(size_bytes / page_bytes, INT32_MAX);
+}
+
+static struct page_limits limits_of(const struct tenant *t) {
+    struct runner_kv_room room = runner_kv_room(t->runner, t->role);
+    uint32_t n_host = n_cache_ram_pages(t->runner, room.host_bytes);
+    struct page_limits limits = {
+        .n_frames = (uint32_t)min_u64(t->runner->kv_tokens / KERN_PAGE_SLOTS,
+                                      store_frames_within(t->store, UINT64_MAX)),
+        .n_spare = store_frames_within(t->store, room.spare_bytes),
+    };
+    /* In one memory, spilling would only add a copy. Elsewhere, half of the spare room stays clear
+     * for the other model, which could not have it without moving weights. */
+    limits.n_idle = room.is_one_memory ? n_host : limits.n_spare / 2;
+    limits.n_saved = room.is_one_memory ? 0 : n_host;
+    return limits;
+}
+
+static void note_use(struct tenant *t) {
+    t->n_peak = (uint32_t)max_u64(t->n_peak, cache_count(t->cache).n_used);
+    if (t->tidy_ns == UINT64_MAX) t->tidy_ns = now_ns() + TIDY_PERIOD_NS;
+}
+
+int tenant_fit(struct tenant *t, struct sequence *seq, struct err *err) {
+    struct page_limits limits = limits_of(t);
+    int result = cache_fit(t->cache, &limits, seq, err);
+    note_use(t);
+    return result;
+}
+
+void tenant_close(struct tenant *t, struct sequence *seq) {
+    note_use(t);
+    cache_close(t->cache, seq);
+}
+
+int tenant_tidy(struct tenant *t, struct err *err) {
+    struct page_limits limits = limits_of(t);
+    int result = cache_trim(t->cache, &limits, t->n_peak, now_ns() + TIDY_SLICE_NS, err);
+    if (result > 0) return 0;
+    uint32_t n_used = cache_count(t->cache).n_used;
+    t->tidy_ns = n_used < t->n_peak ? now_ns() + TIDY_PERIOD_NS : UINT64_MAX;
+    t->n_peak = n_used;
+    return result;
+}
+
+int tenant_shed(struct tenant *t, struct err *err) {
+    if (!t->cache) return 0;
+    struct page_limits limits = limits_of(t);
+    limits.n_spare = 0;
+    return cache_trim(t->cache, &limits, 0, UINT64_MAX, err);
+}
