@@ -26,7 +26,7 @@ ntx_SOURCES = \
 	frontend/launcher/privilege.c frontend/launcher/privilege.h \
 	frontend/launcher/signals.c frontend/launcher/signals.h \
 	frontend/launcher/up.c frontend/launcher/up.h
-ntx_LDADD = $(HUB_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
+ntx_LDADD = $(DOCTOR_LIBS) $(HUB_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
 
 ntx_frontend_SOURCES = \
 	frontend/commands/batch.c \

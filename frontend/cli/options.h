@@ -29,6 +29,7 @@ enum command {
     COMMAND_TEMPLATE,
     COMMAND_PULL,
     COMMAND_LIST,
+    COMMAND_DOCTOR,
     N_COMMANDS,
 };
 

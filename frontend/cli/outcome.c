@@ -24,7 +24,7 @@ int outcome_status(const struct err *failure, int signal_number) {
 }
 
 void outcome_report(const struct options *options, const struct err *failure) {
-    if (failure->code == OUTCOME_NO_READER) return;
+    if (failure->code == OUTCOME_NO_READER || failure->code == OUTCOME_FINDINGS) return;
     if (failure->code != OUTCOME_INTERRUPTED) log_error("%s", failure->text);
     struct err ignored; /* the first failure is the one to tell */
     if (is_given(options->json))

@@ -11,6 +11,7 @@ enum {
     OUTCOME_INTERRUPTED,  /* by a signal, so the user needs no line */
     OUTCOME_NO_READER,    /* standard output's pipe was closed: ends silently, as by SIGPIPE */
     OUTCOME_FAILED_LINES, /* a batch finished, but not every line succeeded: exit status 3 */
+    OUTCOME_FINDINGS,     /* the command's own output says what is wrong */
 };
 
 enum { OUTCOME_SIGNALLED = 128 }; /* plus the signal's number is the exit status, as in a shell */

@@ -24,6 +24,8 @@ const struct command_spec command_specs[N_COMMANDS] = {
                           "render a chat request from standard input", false},
     [COMMAND_PULL] = {"pull", "[hf:ORG/REPO[:QUANT]]", "download a model and print its path", true},
     [COMMAND_LIST] = {"list", "", "list the models on this machine", true},
+    [COMMAND_DOCTOR] = {"doctor", "[-m MODEL] [--nvme BDF]",
+                        "check the GPU, memory, storage and VFIO", true},
 };
 
 enum {
@@ -41,12 +43,13 @@ enum {
     TOKENIZE = 1 << COMMAND_TOKENIZE,
     TEMPLATE = 1 << COMMAND_TEMPLATE,
     PULL = 1 << COMMAND_PULL,
+    DOCTOR = 1 << COMMAND_DOCTOR,
 
     GENERATING = RUN | CHAT | SERVE | BATCH,
     SAMPLING = GENERATING | BENCH,
     DRAFTING = SAMPLING | UP | PLAN,
     PLACING = DRAFTING | PERPLEXITY,
-    WITH_MODEL = PLACING | TOKENIZE | TEMPLATE | PULL,
+    WITH_MODEL = PLACING | TOKENIZE | TEMPLATE | PULL | DOCTOR,
     ALL = (1 << N_COMMANDS) - 1,
 };
 
@@ -68,7 +71,7 @@ const struct option_spec option_specs[] = {
     {{"-hf", "--hf-repo"}, "REPO", "the same as -m hf:REPO",
      GROUP_MODEL, WITH_MODEL, TEXT(hf_repo)},
     {{"--nvme"}, "BDF", "read the model from this raw drive; needs root, and no -m",
-     GROUP_MODEL, PLACING, TEXT(nvme)},
+     GROUP_MODEL, PLACING | DOCTOR, TEXT(nvme)},
     {{"--nvme-lba"}, "N", "the block of that drive at which the model starts (0)",
      GROUP_MODEL, PLACING, INTEGER(nvme_lba, 0, INT64_MAX)},
     {{"--offline"}, NULL, "never download",

@@ -7,6 +7,7 @@
 #include "frontend/cli/help.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/doctor/doctor.h"
 #include "frontend/launcher/daemons.h"
 #include "frontend/launcher/down.h"
 #include "frontend/launcher/frontend.h"
@@ -56,9 +57,20 @@ static int run_frontend_command(struct daemons *daemons, struct options *options
     return status;
 }
 
+static int run_doctor(struct options *options, struct err *err) {
+    struct hub_files model;
+    options->offline.text = "--offline";
+    if (models_resolve(options, options->model, &model, err) < 0) return -1;
+    int status =
+        doctor_run(model.count ? &model : NULL, options->nvme.text, is_given(options->json), err);
+    hub_files_fini(&model);
+    return status > 0 ? err_set(err, OUTCOME_FINDINGS, "there are problems") : status;
+}
+
 static int run_as_user(struct daemons *daemons, struct options *options, struct err *err) {
     switch (options->command) {
     case COMMAND_LIST: return models_list(options, err);
+    case COMMAND_DOCTOR: return run_doctor(options, err);
     case COMMAND_PULL: return models_pull(options, err);
     case COMMAND_UP: return library_serve(daemons, options, err);
     case COMMAND_DOWN: return down_run(options, err);
