@@ -1,6 +1,7 @@
 #include "gpuworker/kv/pages.h"
 
 #include <assert.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -178,7 +179,8 @@ static int free_a_frame(struct pages *p, const struct page_limits *limits, uint3
         return 0;
     assert(n_frames < n_most);
     if (has_spare) n_most = (uint32_t)min_u64(limits->n_spare, n_most);
-    return resize(p, (uint32_t)min_u64(n_frames + n_wanted, n_most), err);
+    if (resize(p, (uint32_t)min_u64(n_frames + n_wanted, n_most), err) == 0) return 0;
+    return err->code == ENOSPC && evict(p, limits->n_saved, true) ? 0 : -1;
 }
 
 int pages_place(struct pages *p, const struct page_limits *limits, struct page **list,

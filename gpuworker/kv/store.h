@@ -7,7 +7,7 @@
 
 /* Whoever the device's memory belongs to. */
 struct store_lender {
-    /* Called before the store maps more, and after it has unmapped. */
+    /* Called before the store maps more, and after it has unmapped. ENOSPC means no more. */
     int (*resize)(void *context, uint64_t size_bytes, struct err *err);
     void *context;
 };

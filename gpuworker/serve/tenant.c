@@ -1,5 +1,7 @@
 #include "gpuworker/serve/tenant.h"
 
+#include <errno.h>
+
 #include "shared/util.h"
 
 /* Memory goes back once it has been unused for a whole period, so that weights do not move to and
@@ -73,6 +75,8 @@ int tenant_fit(struct tenant *t, struct sequence *seq, struct err *err) {
     struct page_limits limits = limits_of(t);
     int result = cache_fit(t->cache, &limits, seq, err);
     note_use(t);
+    /* ENOSPC says to wait. After the budgets were cut, there may be nobody to wait for. */
+    if (result < 0 && err->code == ENOSPC && cache_n_open(t->cache) == 1) err->code = ENOMEM;
     return result;
 }
 

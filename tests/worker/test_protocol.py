@@ -18,7 +18,7 @@ PROMPT = TOKENS[:50]  # a tree after it crosses into the next page of the KV cac
 
 @pytest.fixture
 def worker(ntx, tiny_model, backend):
-    with serving(ntx, tiny_model, "--backend", backend, "-c", CTX) as worker:
+    with serving(ntx, tiny_model, "--backend", backend, "-c", CTX, "--kv-size", 2 * CTX) as worker:
         yield worker
 
 
@@ -111,11 +111,15 @@ def test_frontends_at_once_get_what_each_would_alone(ntx, worker, assert_continu
 
 
 def test_a_full_cache_refuses_until_there_is_room(worker, assert_continues):
-    holder = worker.sequence()
+    holder, other = worker.sequence(), worker.sequence()
     holder.feed(TOKENS[:200], n_rows=0)
+    other.feed(TOKENS[:200], n_rows=0)
     sequence, _ = worker.open()
-    assert refusal(worker.step, sequence, chain(PROMPT)).code == errno.ENOSPC
+    failure = refusal(worker.step, sequence, chain(PROMPT))
+    assert failure.code == errno.ENOSPC
+    assert f"full: it holds {2 * CTX} tokens" in str(failure)
     holder.close()
+    other.close()
     assert_continues(worker.step(sequence, chain(PROMPT), rows=[49])[0], PROMPT)
 
 
