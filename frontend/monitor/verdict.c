@@ -37,14 +37,23 @@ static struct finding find_for_computing(const struct usage *u) {
     return (struct finding){"compute", "computing", cure};
 }
 
+/* A path that is waited for and yet often has no work is not too slow: its work comes late. */
+static const char *cure_for(const struct path_usage *path, const char *if_too_slow) {
+    if (path->gb_s > 0 && path->gb_s < MOSTLY * path->ceiling_gb_s)
+        return "since it is often idle, less other work on the CPU or larger budgets";
+    return if_too_slow;
+}
+
 static struct finding find(const struct usage *u, enum device_state state) {
     switch (state) {
     case DEVICE_WAIT_STORAGE:
-        return (struct finding){"storage", "storage",
-                                "more --ram or --vram, a faster drive or " MORE_TOKENS};
+        return (struct finding){
+            "storage", "storage",
+            cure_for(&u->storage, "more --ram or --vram, a faster drive or " MORE_TOKENS)};
     case DEVICE_WAIT_LINK:
-        return (struct finding){"link", "the link",
-                                "more --vram, a smaller quantization or " MORE_TOKENS};
+        return (struct finding){
+            "link", "the link",
+            cure_for(&u->link, "more --vram, a smaller quantization or " MORE_TOKENS)};
     case DEVICE_WAIT_CPU:
         if (u->link.gb_s >= NEARLY_FULL * u->link.ceiling_gb_s)
             return (struct finding){"cpu", "the CPU's share beside a full link",

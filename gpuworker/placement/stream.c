@@ -152,7 +152,9 @@ const uint8_t *stream_acquire(struct stream *s, const struct home *home, struct 
     assert(home == home_at(s, s->n_released));
     if (stream_pump(s, err) < 0) return NULL;
     while (s->n_copied == s->n_released)
-        if (feed_wait(s->feed, err) < 0 || stream_pump(s, err) < 0) return NULL;
+        if (stopwatch_count_stall(b->stopwatch, err) < 0 || feed_wait(s->feed, err) < 0 ||
+            stream_pump(s, err) < 0)
+            return NULL;
     struct fetch *fetch = fetch_at(s, s->n_released);
     return b->ops->wait(b, BACKEND_COMPUTE, fetch->copied, err) < 0 ? NULL : s->staging + fetch->at;
 }

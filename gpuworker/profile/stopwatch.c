@@ -27,7 +27,8 @@ struct lane {
 struct stopwatch {
     struct backend *backend;
     struct lane lanes[BACKEND_N_STREAMS];
-    uint64_t dry_until_ns; /* when the link last took up work after waiting for a read */
+    uint64_t dry_until_ns;     /* when the link last took up work after waiting for a read */
+    uint64_t counted_until_ns; /* of a wait for storage that has not ended */
 };
 
 struct stopwatch *stopwatch_new(struct backend *backend) {
@@ -56,10 +57,11 @@ static enum journal_counter counter_of(enum trace_kind kind) {
     }
 }
 
-static void book(const struct mark *mark, uint64_t end_ns) {
+static void book(const struct mark *mark, uint64_t counted_until_ns, uint64_t end_ns) {
     const struct activity *a = &mark->activity;
     if (a->kind == TRACE_NOTHING) return;
-    journal_count(counter_of(a->kind), end_ns - mark->time_ns);
+    journal_count(counter_of(a->kind),
+                  sub_or_zero(end_ns, max_u64(mark->time_ns, counted_until_ns)));
     if (counter_of(a->kind) == JOURNAL_COPYING_NS)
         journal_count(JOURNAL_COPIED_BYTES, a->size_bytes);
     if (mark->is_traced)
@@ -74,7 +76,7 @@ static void book_wait_for_storage(const struct stopwatch *w, struct mark *wait, 
     struct mark for_storage = *wait;
     for_storage.activity.kind = TRACE_WAIT_STORAGE;
     wait->time_ns = min_u64(w->dry_until_ns, end_ns);
-    book(&for_storage, wait->time_ns);
+    book(&for_storage, w->counted_until_ns, wait->time_ns);
 }
 
 static struct mark *oldest(struct lane *lane) {
@@ -88,7 +90,7 @@ static void read_oldest(struct stopwatch *w, struct lane *lane) {
     if (next.activity.kind == TRACE_COPY_FROM_STORAGE && next.time_ns > present->time_ns + DRY_NS)
         w->dry_until_ns = next.time_ns;
     if (present->activity.kind == TRACE_WAIT_LINK) book_wait_for_storage(w, present, next.time_ns);
-    book(present, next.time_ns);
+    book(present, 0, next.time_ns);
     *present = next;
 }
 
@@ -155,6 +157,21 @@ int stopwatch_mark(struct stopwatch *w, enum backend_stream stream, struct activ
         if (latest == TRACE_NOTHING || latest == TRACE_WAIT_CPU) mark.time_ns = now_ns();
     }
     return add_mark(w, stream, mark, err);
+}
+
+static bool is_in(const struct lane *lane, enum trace_kind kind) {
+    return lane->n_read == lane->n_marked && lane->present.activity.kind == kind;
+}
+
+int stopwatch_count_stall(struct stopwatch *w, struct err *err) {
+    const struct lane *compute = &w->lanes[BACKEND_COMPUTE];
+    if (collect(w, err) < 0) return -1;
+    if (!is_in(compute, TRACE_WAIT_LINK) || !is_in(&w->lanes[BACKEND_COPY], TRACE_NOTHING))
+        return 0;
+    uint64_t since_ns = max_u64(compute->present.time_ns, w->counted_until_ns);
+    w->counted_until_ns = w->dry_until_ns = now_ns();
+    journal_count(JOURNAL_WAIT_STORAGE_NS, sub_or_zero(w->counted_until_ns, since_ns));
+    return 0;
 }
 
 int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err *err) {

@@ -25,6 +25,9 @@ void stopwatch_free(struct stopwatch *watch); /* both streams must be idle */
 int stopwatch_mark(struct stopwatch *watch, enum backend_stream stream, struct activity activity,
                    struct err *err);
 
+/* For a caller that waits for a read: counts the time so far, so that a stalled drive shows. */
+int stopwatch_count_stall(struct stopwatch *watch, struct err *err);
+
 /* Blocks until `event` is done, which must mean that the compute stream is idle. */
 int stopwatch_sync(struct stopwatch *watch, struct backend_event *event, struct err *err);
 

@@ -1,0 +1,95 @@
+/* From counters to rates and a sentence, for machines that the tests do not have. */
+#include "frontend/monitor/verdict.h"
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "shared/util.h"
+
+#define MS UINT64_C(1000000)
+#define GB UINT64_C(1000000000)
+
+/* One second, in milliseconds and GB. */
+struct second {
+    const char *bottleneck, *words;
+    uint64_t computing, wait_link, wait_storage, wait_cpu;
+    uint64_t copying, copied, reading, read;
+    uint64_t busy_outside_passes, frontend, tokens_a_pass;
+};
+
+static struct snapshot before, now;
+static struct usage usage;
+
+static void live_through(const struct second *s) {
+    before = now;
+    uint64_t *work = now.worker.counters, *io = now.ioserver.counters;
+    uint64_t in_passes = s->computing + s->wait_link + s->wait_storage + s->wait_cpu;
+    now.time_ns += 1000 * MS;
+    now.stats.passes += in_passes > 0;
+    now.stats.nodes += in_passes > 0 ? max_u64(s->tokens_a_pass, 1) : 0;
+    now.frontends[0].main_thread_cpu_s += 1e-3 * (double)s->frontend;
+    work[JOURNAL_BUSY_NS] += (in_passes + s->busy_outside_passes) * MS;
+    work[JOURNAL_DEVICE_NS] += in_passes * MS;
+    work[JOURNAL_COMPUTING_NS] += s->computing * MS;
+    work[JOURNAL_WAIT_LINK_NS] += s->wait_link * MS;
+    work[JOURNAL_WAIT_STORAGE_NS] += s->wait_storage * MS;
+    work[JOURNAL_WAIT_CPU_NS] += s->wait_cpu * MS;
+    work[JOURNAL_COPYING_NS] += s->copying * MS;
+    work[JOURNAL_COPIED_BYTES] += s->copied * GB;
+    io[JOURNAL_BUSY_NS] += s->reading * MS;
+    io[JOURNAL_READ_BYTES] += s->read * GB;
+    usage_between(&usage, &before, &now);
+}
+
+static int start_afresh(void **state) {
+    (void)state;
+    now = (struct snapshot){.model.backend = "cuda", .n_frontends = 1, .frontends = {{.pid = 77}}};
+    return 0;
+}
+
+static void each_bottleneck_is_named_with_its_cure(void **state) {
+    (void)state;
+    static const struct second seconds[] = {
+        {"idle", "Nothing has run yet", .computing = 0},
+        {"loading", "7.00 GB/s", .busy_outside_passes = 1000, .reading = 1000, .read = 7},
+        {"link", "95% of a pass, and more --vram", 50, 950, .copying = 1000, .copied = 24},
+        {"idle", "so far the bottleneck was the link", .computing = 0},
+        {"link", "often idle", 50, 950, .copying = 200, .copied = 5},
+        {"storage", "a faster drive", 400, 250, 350, .reading = 1000, .read = 7},
+        {"cpu", "faster RAM", 100, 200, 0, 700, .copying = 950, .copied = 22},
+        {"cpu", "a lower --cpu-share", 100, 0, 0, 900, .copying = 300, .copied = 7},
+        {"compute", "a smaller quantization", 980, .frontend = 20},
+        {"compute", "only a faster GPU", 600, 400, .tokens_a_pass = 2048},
+        {"frontend", "pid 77", 300, .frontend = 700},
+    };
+    for (const struct second *s = seconds; s < seconds + ARRAY_SIZE(seconds); s++) {
+        live_through(s);
+        struct verdict verdict = verdict_on(&usage);
+        assert_string_equal(verdict.bottleneck, s->bottleneck);
+        if (!strstr(verdict.sentence, s->words)) fail_msg("%s", verdict.sentence);
+        assert_int_equal(verdict.sentence[strlen(verdict.sentence) - 1], '.');
+    }
+}
+
+static void a_ceiling_is_the_latest_rate_while_there_was_work(void **state) {
+    (void)state;
+    live_through(&(struct second){0});
+    assert_true(usage.storage.gb_s == 0 && isnan(usage.storage.ceiling_gb_s));
+    live_through(&(struct second){.reading = 1000, .read = 17}); /* from the page cache */
+    live_through(&(struct second){.reading = 500, .read = 1});
+    assert_true(usage.storage.gb_s == 1 && usage.storage.ceiling_gb_s == 2);
+    live_through(&(struct second){0});
+    assert_true(usage.storage.gb_s == 0 && usage.storage.ceiling_gb_s == 12);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup(each_bottleneck_is_named_with_its_cure, start_afresh),
+        cmocka_unit_test_setup(a_ceiling_is_the_latest_rate_while_there_was_work, start_afresh),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
