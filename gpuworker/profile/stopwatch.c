@@ -174,6 +174,23 @@ int stopwatch_count_stall(struct stopwatch *w, struct err *err) {
     return 0;
 }
 
+static void run_read_counters(bool is_running) {
+    journal_run(JOURNAL_DEVICE_NS, is_running);
+    journal_run(JOURNAL_WAIT_STORAGE_NS, is_running);
+}
+
+uint64_t stopwatch_begin_read(struct stopwatch *w) {
+    if (w->lanes[BACKEND_COMPUTE].latest != TRACE_NOTHING) return 0;
+    run_read_counters(true);
+    return now_ns();
+}
+
+void stopwatch_end_read(uint64_t start_ns) {
+    if (!start_ns) return;
+    journal_add((struct trace_span){start_ns, now_ns(), 0, TRACE_ON_DEVICE, TRACE_WAIT_STORAGE, 0});
+    run_read_counters(false);
+}
+
 int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err *err) {
     struct backend *b = w->backend;
     struct lane *compute = &w->lanes[BACKEND_COMPUTE];
