@@ -19,3 +19,7 @@ tests_fuzz_ioserver_LDADD = $(ntx_ioserver_LDADD)
 tests_fuzz_worker_SOURCES = tests/fuzz/worker.c tests/fuzz/peer.c $(fuzz_sources)
 tests_fuzz_worker_LDFLAGS = $(fuzz_ldflags)
 tests_fuzz_worker_LDADD = $(ntx_gpuworker_LDADD)
+
+check_PROGRAMS += tests/fuzz/rogue
+tests_fuzz_rogue_SOURCES = tests/fuzz/rogue.c tests/fuzz/peer.c
+tests_fuzz_rogue_LDADD = shared/libshared.a
