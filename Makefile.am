@@ -42,6 +42,7 @@ include tests/grammar/local.mk
 include tests/generate/local.mk
 include tests/libntx/local.mk
 include tests/fuzz/local.mk
+include tests/kv/local.mk
 include tests/profile/local.mk
 include tests/tools/local.mk
 include tests/vfio/local.mk
@@ -58,13 +59,13 @@ dist-hook:
 completiondir = $(datadir)/bash-completion/completions
 completed_daemons = ntx-frontend ntx-gpuworker ntx-ioserver
 
-install-data-local:
+install-data-local: install-units
 	$(MKDIR_P) "$(DESTDIR)$(docdir)/docs" "$(DESTDIR)$(completiondir)"
 	$(INSTALL_DATA) $(srcdir)/README.md "$(DESTDIR)$(docdir)"
 	$(INSTALL_DATA) $(srcdir)/docs/*.* "$(DESTDIR)$(docdir)/docs"
 	$(INSTALL_DATA) $(srcdir)/scripts/completion.bash "$(DESTDIR)$(completiondir)/ntx"
 	cd "$(DESTDIR)$(completiondir)" && for name in $(completed_daemons); do ln -sf ntx $$name; done
 
-uninstall-local:
+uninstall-local: uninstall-units
 	cd $(srcdir) && for page in README.md docs/*.*; do rm -f "$(DESTDIR)$(docdir)/$$page"; done
 	for name in ntx $(completed_daemons); do rm -f "$(DESTDIR)$(completiondir)/$$name"; done

@@ -13,6 +13,9 @@ COMMON_FILES = {
     "share/man/man3/libntx.3",
     "share/bash-completion/completions/ntx",
     "share/doc/ntx/docs/commands.md",
+    "share/ntx/scripts/setup_nvme.sh",
+    "lib/systemd/system/ntx-ioserver.service",
+    "lib/sysusers.d/ntx.conf",
     *(f"share/man/man1/ntx{name}.1" for name in ("", "-frontend", "-gpuworker", "-ioserver")),
 }
 

@@ -12,7 +12,7 @@ DISK_BYTES = 16 << 20
 
 # The scripts learn a device's driver through readlink alone, so this one can play the kernel: it
 # first carries out what was written to `unbind` and `drivers_probe`.
-READLINK = """#!/bin/bash
+READLINK = """
 pci=$NTX_SYSROOT/sys/bus/pci
 for file in "$pci"/drivers/*/unbind; do
     [[ -s $file ]] && rm "$pci/devices/$(<"$file")/driver" && : >"$file"
@@ -26,11 +26,11 @@ if [[ -s $pci/drivers_probe ]]; then
 fi
 exec READLINK "$@"
 """.replace("READLINK", shutil.which("readlink"))
-MODPROBE = """#!/bin/bash
+MODPROBE = """
 [[ -e $NTX_SYSROOT/lib/modules/${!#}.ko ]] || exit 1
 [[ $1 == --dry-run ]] || mkdir -p "$NTX_SYSROOT/sys/bus/pci/drivers/$1"
 """
-RECORDER = """#!/bin/bash
+RECORDER = """
 echo "${0##*/} $*" >>"$NTX_SYSROOT/commands"
 """
 
@@ -40,19 +40,26 @@ class Machine:
 
     def __init__(self, folder):
         self.root, self.bin = folder / "root", folder / "bin"
+        self.env = {"NTX_SYSROOT": self.root, "PATH": f"{self.bin}:{os.environ['PATH']}"}
         self.bin.mkdir()
-        programs = {"readlink": READLINK, "modprobe": MODPROBE}
-        for name, text in (programs | dict.fromkeys(("update-grub", "wipefs"), RECORDER)).items():
-            (self.bin / name).write_text(text)
-            (self.bin / name).chmod(0o755)
+        self.add_program("readlink", READLINK)
+        self.add_program("modprobe", MODPROBE)
+        self.add_program("update-grub", RECORDER)
+        self.add_program("wipefs", RECORDER)
+        self.add_program("nvidia-smi", "exit 127")
+        self.write("proc/meminfo", f"MemAvailable: {32 << 20} kB")
         self.write("proc/cmdline", "BOOT_IMAGE=/vmlinuz root=/dev/sda1 ro quiet")
         self.write("proc/sys/kernel/osrelease", "6.1.0-30-amd64")
         self.write("proc/swaps", "Filename\tType\tSize\tUsed\tPriority")
-        self.write("proc/self/mountinfo", "25 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw")
+        self.mount("8:1", "/", "ext4", "/dev/sda1")
         self.write("sys/class/iommu/dmar0/uevent")
         self.write("sys/firmware/acpi/tables/DMAR")
         self.write("lib/modules/vfio-pci.ko")
         self.add_drive(DRIVE, 0)
+
+    def add_program(self, name, text):
+        (self.bin / name).write_text(f"#!/bin/bash\n{text}")
+        (self.bin / name).chmod(0o755)
 
     def write(self, name, text="", append=False):
         path = self.root / name
@@ -98,18 +105,25 @@ class Machine:
             self.write(f"{controller}/nvme{index}c{index}n1/hidden", 1)
             disk = f"sys/devices/virtual/nvme-subsystem/nvme-subsys{index}/{name}"
         self.link(f"sys/block/{name}", disk)
+        self.link(f"{controller}/device", folder)
+        self.link(f"{disk}/device", controller)
         self.write(f"{disk}/nsid", 1)
         self.write(f"{disk}/size", DISK_BYTES // 512)
         self.write(f"{disk}/queue/logical_block_size", block_bytes)
         self.write(f"{disk}/{name}p1/partition", 1)
         for minor, block in enumerate((disk, f"{disk}/{name}p1"), 2 * index):
             self.write(f"{block}/dev", f"259:{minor}")
-            self.link(f"sys/dev/block/259:{minor}", block)
-            self.write(f"dev/{block.rpartition('/')[2]}")
+            self.add_block(block)
+
+    def add_block(self, folder):
+        name = folder.rpartition("/")[2]
+        self.link(f"sys/class/block/{name}", folder)
+        self.write(f"dev/{name}")
 
     def mount(self, number, place, kind, source):
         line = f"90 25 {number} / {place} rw,relatime shared:7 - {kind} {source} rw"
         self.write("proc/self/mountinfo", line, append=True)
+        self.write("proc/self/mounts", f"{source} {place} {kind} rw 0 0", append=True)
 
     def open_in_process(self, name):
         self.write("proc/4242/comm", "qemu")
@@ -126,8 +140,7 @@ class Machine:
         }
 
     def run(self, script, *args, input="", folder=SOURCE / "scripts"):
-        env = os.environ | {"NTX_SYSROOT": self.root, "PATH": f"{self.bin}:{os.environ['PATH']}"}
-        argv = [folder / script, *map(str, args)]
+        argv, env = [folder / script, *map(str, args)], os.environ | self.env
         return subprocess.run(argv, env=env, input=input, capture_output=True, text=True)
 
     def ok(self, *args, **options):
