@@ -153,8 +153,8 @@ int stopwatch_mark(struct stopwatch *w, enum backend_stream stream, struct activ
     if (stream == BACKEND_COMPUTE) {
         enum trace_kind latest = w->lanes[stream].latest;
         if (!mark.is_traced && counter_of(activity.kind) == counter_of(latest)) return 0;
-        if (latest == TRACE_NOTHING) journal_run(JOURNAL_DEVICE_NS, true);
         if (latest == TRACE_NOTHING || latest == TRACE_WAIT_CPU) mark.time_ns = now_ns();
+        if (latest == TRACE_NOTHING) journal_run(JOURNAL_DEVICE_NS, true, mark.time_ns);
     }
     return add_mark(w, stream, mark, err);
 }
@@ -174,21 +174,21 @@ int stopwatch_count_stall(struct stopwatch *w, struct err *err) {
     return 0;
 }
 
-static void run_read_counters(bool is_running) {
-    journal_run(JOURNAL_DEVICE_NS, is_running);
-    journal_run(JOURNAL_WAIT_STORAGE_NS, is_running);
+static uint64_t run_read_counters(bool is_running) {
+    uint64_t time_ns = now_ns();
+    journal_run(JOURNAL_DEVICE_NS, is_running, time_ns);
+    journal_run(JOURNAL_WAIT_STORAGE_NS, is_running, time_ns);
+    return time_ns;
 }
 
 uint64_t stopwatch_begin_read(struct stopwatch *w) {
-    if (w->lanes[BACKEND_COMPUTE].latest != TRACE_NOTHING) return 0;
-    run_read_counters(true);
-    return now_ns();
+    return w->lanes[BACKEND_COMPUTE].latest == TRACE_NOTHING ? run_read_counters(true) : 0;
 }
 
 void stopwatch_end_read(uint64_t start_ns) {
     if (!start_ns) return;
-    journal_add((struct trace_span){start_ns, now_ns(), 0, TRACE_ON_DEVICE, TRACE_WAIT_STORAGE, 0});
-    run_read_counters(false);
+    uint64_t end_ns = run_read_counters(false);
+    journal_add((struct trace_span){start_ns, end_ns, 0, TRACE_ON_DEVICE, TRACE_WAIT_STORAGE, 0});
 }
 
 int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err *err) {
@@ -197,6 +197,7 @@ int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err 
     /* Marks are read while the kernels behind them run, which hides the time that it takes. */
     if (leave_unread(w, compute, 0, err) < 0 || b->ops->sync(b, event, err) < 0) return -1;
     if (compute->latest == TRACE_NOTHING) return collect(w, err);
-    journal_run(JOURNAL_DEVICE_NS, false);
-    return add_mark(w, BACKEND_COMPUTE, (struct mark){.time_ns = now_ns()}, err);
+    struct mark idle = {.time_ns = now_ns()};
+    journal_run(JOURNAL_DEVICE_NS, false, idle.time_ns);
+    return add_mark(w, BACKEND_COMPUTE, idle, err);
 }

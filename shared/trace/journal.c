@@ -67,22 +67,24 @@ void journal_count(enum journal_counter counter, uint64_t amount) {
     increase(counter, amount, false);
 }
 
-void journal_run(enum journal_counter counter, bool is_running) {
-    increase(counter, is_running ? -now_ns() : now_ns(), is_running);
+void journal_run(enum journal_counter counter, bool is_running, uint64_t time_ns) {
+    increase(counter, is_running ? -time_ns : time_ns, is_running);
 }
 
 uint64_t journal_begin(void) {
     if (!own.memory) return 0;
-    if (own.n_begun++ == 0) journal_run(JOURNAL_BUSY_NS, true);
-    return now_ns();
+    uint64_t start_ns = now_ns();
+    if (own.n_begun++ == 0) journal_run(JOURNAL_BUSY_NS, true, start_ns);
+    return start_ns;
 }
 
 void journal_end(enum trace_kind kind, uint64_t start_ns, uint64_t amount) {
     if (!start_ns) return;
+    uint64_t end_ns = now_ns();
     journal_add(
-        (struct trace_span){start_ns, now_ns(), amount, trace_kinds[kind].usual_track, kind, 0});
+        (struct trace_span){start_ns, end_ns, amount, trace_kinds[kind].usual_track, kind, 0});
     if (kind == TRACE_READ) journal_count(JOURNAL_READ_BYTES, amount);
-    if (--own.n_begun == 0) journal_run(JOURNAL_BUSY_NS, false);
+    if (--own.n_begun == 0) journal_run(JOURNAL_BUSY_NS, false, end_ns);
 }
 
 void journal_add(struct trace_span span) {

@@ -41,7 +41,7 @@ void journal_add(struct trace_span span);
 void journal_count(enum journal_counter counter, uint64_t amount);
 
 /* Starts and stops, in turn, a counter that follows the clock. Readers see it move meanwhile. */
-void journal_run(enum journal_counter counter, bool is_running);
+void journal_run(enum journal_counter counter, bool is_running, uint64_t time_ns);
 
 /* These two may have a thread of their own. A process is listed as often as it has joined. */
 void journal_peer_joined(int32_t pid);
