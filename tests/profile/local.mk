@@ -5,3 +5,9 @@ TESTS += $(profile_tests)
 tests_profile_test_journal_LDADD = shared/libshared.a $(CMOCKA_LIBS)
 tests_profile_test_stopwatch_LDADD = gpuworker/backend/libbackend.a shared/libshared.a $(CMOCKA_LIBS)
 tests_profile_test_verdict_LDADD = $(MONITOR_LIBS) shared/libshared.a $(CMOCKA_LIBS) -lm
+
+if HAVE_CUDA
+check_PROGRAMS += tests/profile/nvtx_tool.so
+tests_profile_nvtx_tool_so_SOURCES = tests/profile/cuda_nvtx_tool.c
+tests_profile_nvtx_tool_so_LDFLAGS = -shared
+endif
