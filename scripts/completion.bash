@@ -25,6 +25,14 @@ _ntx_offer_named_models() {
     __ltrim_colon_completions "$cur"
 }
 
+_ntx_offer_drives() {
+    local addresses
+    mapfile -t addresses < <(grep -slx 0x010802 "${NTX_SYSROOT-}"/sys/bus/pci/devices/*/class |
+        sed 's|.*/\(.*\)/class|\1|')
+    _ntx_offer "${addresses[@]}"
+    __ltrim_colon_completions "$cur"
+}
+
 _ntx_offer_values() {
     local choices
     case $1 in
@@ -34,6 +42,11 @@ _ntx_offer_values() {
         ;;
     FILE | PATH) _filedir ;;
     DIR) _filedir -d ;;
+    BDF) _ntx_offer_drives ;;
+    NAME)
+        [[ $prev != --user && $prev != --group ]] ||
+            mapfile -t COMPREPLY < <(compgen -A "${prev#--}" -- "$cur")
+        ;;
     *'|'*)
         IFS='|' read -ra choices <<<"${1%|*..*}" # a range such as 0..1 is no word to offer
         _ntx_offer "${choices[@]}"

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.places import BUILD, SOURCE
 from tests.support.programs import TIMEOUT_S
+from tests.system.machine import DRIVE, Machine
 
 BASH_COMPLETION = Path("/usr/share/bash-completion/bash_completion")
 STARTUP = rf"""
@@ -33,6 +34,7 @@ def type_in_bash(ntx, tmp_path, tiny_model):
     shutil.copy(tiny_model, cached / "tiny-Q8_0.gguf")
 
     env = ntx.env | {"PATH": f"{BUILD}:{ntx.env['PATH']}", "TERM": "dumb", "INPUTRC": "/dev/null"}
+    env["NTX_SYSROOT"] = str(Machine(tmp_path).root)
     with pexpect.spawn(
         "bash", ["--rcfile", "startup"], cwd=tmp_path, env=env, encoding="utf-8", timeout=TIMEOUT_S
     ) as bash:
@@ -63,6 +65,9 @@ def test_tab_completes_commands_options_and_values(type_in_bash):
         "ntx batch -i st": "ntx batch -i startup ",
         "ntx --run-dir my": "ntx --run-dir mydir/",
         "ntx -p st": "ntx -p st",
+        "ntx --nvme ": f"ntx --nvme {DRIVE} ",
+        "ntx doctor --nvme 0000:0": f"ntx doctor --nvme {DRIVE} ",
+        "ntx --user nobod": "ntx --user nobody ",
         "ntx-frontend status --wor": "ntx-frontend status --worker ",
         "ntx-gpuworker --plan": "ntx-gpuworker --plan-only ",
         "ntx-ioserver --io mmap st": "ntx-ioserver --io mmap startup ",
