@@ -350,6 +350,9 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
 }
 
 int server_close(struct server *server) {
+    /* A launcher knows better than we do why the ioserver has gone. */
+    if (server->failure.code == EPIPE && server->settings->launcher_fd >= 0)
+        server->is_broken = false;
     int result = server->is_broken ? -1 : 0;
     /* Under a launcher a frontend has said it, but the log of daemons that were up should have it
      * too. */

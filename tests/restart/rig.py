@@ -1,0 +1,52 @@
+"""Daemons that a test starts by itself, and what a process holds."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import uuid
+from pathlib import Path
+
+from tests.support.programs import TIMEOUT_S
+
+CPU = ("--backend", "cpu", "--threads", 1)
+FROM_STORAGE = (*CPU, "--ram", 0)
+
+
+@contextlib.contextmanager
+def service_manager():
+    """Yields the environment for a service, and a function that waits until it is ready."""
+    name = f"ntx-test-{uuid.uuid4().hex}"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(f"\0{name}")
+        manager.settimeout(TIMEOUT_S)
+
+        def await_ready():
+            assert manager.recv(64) == b"READY=1\n"
+
+        yield {"NOTIFY_SOCKET": f"@{name}"}, await_ready
+
+
+def start_service(ntx, program, *args):
+    """A Popen that has reported itself ready."""
+    with service_manager() as (env, await_ready):
+        process = ntx.start(*args, program=program, env=env, stdin=subprocess.DEVNULL)
+        await_ready()
+    return process
+
+
+def descriptors(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def shared_mappings(pid):
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return sum(line.split()[1].endswith("s") for line in lines)
+
+
+def holdings(pid):
+    return descriptors(pid), shared_mappings(pid)
+
+
+def pids(ntx):
+    return {name: pid for pid, name in ntx.processes().items()}
