@@ -112,7 +112,8 @@ struct client *session_connect(struct session *session, const struct options *op
     session->notes_fd = (int)integer_or(options->notes_fd, -1);
     session->client = is_given(options->worker) ? client_connect(options->worker.text, err)
                                                 : attach(options, err);
-    if (!session->client || attach_check_drive(options, session->client, err) < 0) return NULL;
+    if (!session->client || attach_check_drive(options, session->client, options->model, err) < 0)
+        return NULL;
     if (watch(session, err) < 0) return NULL;
     if (!is_given(options->trace)) return session->client;
     session->recorder = recorder_start(session->client, options->trace.text, err);

@@ -109,15 +109,15 @@ static bool is_same_header(const struct gguf *a, const struct gguf *b) {
     return a_bytes == b_bytes && memcmp(a_data, b_data, a_bytes) == 0;
 }
 
-int attach_check_drive(const struct options *options, const struct client *client,
+int attach_check_drive(const struct options *options, const struct client *client, const char *path,
                        struct err *err) {
-    if (!is_given(options->nvme) || !options->model) return 0;
-    struct gguf *file = gguf_read_file(options->model, err);
+    if (!is_given(options->nvme) || !path) return 0;
+    struct gguf *file = gguf_read_file(path, err);
     struct gguf *drive = file ? client_read_header(client, err) : NULL;
     int status = drive ? 0 : -1;
     if (drive && !is_same_header(file, drive))
         status = err_set(err, EINVAL, "%s holds another model than %s: their headers differ",
-                         client_model(client)->source_name, options->model);
+                         client_model(client)->source_name, path);
     gguf_free(drive);
     gguf_free(file);
     return status;

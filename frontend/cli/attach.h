@@ -15,8 +15,9 @@ struct client *attach(const struct options *options, struct err *err);
 /* Whether the drive of --nvme is up, or else the model whose first shard is `path`. */
 bool attach_finds(const struct options *options, const char *path);
 
-/* Fails if --nvme and -m are both given, and name models with different headers. */
-int attach_check_drive(const struct options *options, const struct client *client, struct err *err);
+/* Fails if --nvme is given, and the drive's model has another header than `path`, unless NULL. */
+int attach_check_drive(const struct options *options, const struct client *client, const char *path,
+                       struct err *err);
 
 /* Fails if any worker is up, naming its model. */
 int attach_check_nothing_up(const struct options *options, struct err *err);

@@ -13,13 +13,15 @@
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/daemon.h"
 #include "shared/ipc/socket.h"
+#include "shared/ipc/trust.h"
 #include "shared/util.h"
 
 /* Anyone may take a name in the abstract namespace, so ours must not be guessable. */
 static char *private_address(const char *name) {
     uint64_t nonce;
     if (getrandom(&nonce, sizeof nonce, 0) != sizeof nonce) nonce = now_ns();
-    return xasprintf("@ntx-%d-%016" PRIx64 "-%s", getpid(), nonce, name);
+    return xasprintf("@ntx-%d-%016" PRIx64 "-%s" TRUST_ADDRESS_OWNER, getpid(), nonce, name,
+                     geteuid());
 }
 
 static char *choose_address(const struct options *options, const char *name) {

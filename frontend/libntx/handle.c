@@ -160,7 +160,7 @@ int ntx_connect(struct ntx *ntx, const char *run_dir) {
 
 int ntx_start(struct ntx *ntx, const char *model, const char *const *options) {
     struct err *err = &ntx->failure;
-    if (!model) return handle_finish(ntx, handle_refuse(err, "the model is NULL"));
+    if (!model && !options) return handle_finish(ntx, handle_refuse(err, "the model is NULL"));
     if (begin_connecting(ntx, err) < 0) return handle_finish(ntx, -1);
     char *address = NULL;
     if (keeper_start(&ntx->keeper, model, options, err) == 0)

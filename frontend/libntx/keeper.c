@@ -49,11 +49,11 @@ static char *find_program(void) {
 static const char **list_arguments(const char *program, const char *model,
                                    const char *const *options) {
     const char *fixed[] = {program, "up", "--for-library", "--json", "-q", "-m", model};
-    size_t n_options = 0;
+    size_t n_fixed = ARRAY_SIZE(fixed) - (model ? 0 : 2), n_options = 0;
     while (options && options[n_options]) n_options++;
-    const char **list = xcalloc(ARRAY_SIZE(fixed) + n_options + 1, sizeof *list);
-    memcpy(list, fixed, sizeof fixed);
-    for (size_t i = 0; i < n_options; i++) list[ARRAY_SIZE(fixed) + i] = options[i];
+    const char **list = xcalloc(n_fixed + n_options + 1, sizeof *list);
+    memcpy(list, fixed, n_fixed * sizeof *list);
+    for (size_t i = 0; i < n_options; i++) list[n_fixed + i] = options[i];
     return list;
 }
 

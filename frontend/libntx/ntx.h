@@ -60,7 +60,7 @@ int ntx_connect(struct ntx *ntx, const char *run_dir);
 
 /* Runs the ntx program to start private daemons, which end with the handle, or with this process
  * however it ends. `model` is what -m takes. `options` is NULL, or a list of placement options that
- * ends in NULL, such as {"--vram", "20G", NULL}. */
+ * ends in NULL, such as {"--vram", "20G", NULL}. With "--nvme", `model` may be NULL. */
 int ntx_start(struct ntx *ntx, const char *model, const char *const *options);
 
 /* The most tokens in a prompt and its answer together, and the number of token ids. Both are 0

@@ -4,7 +4,9 @@
 #include <grp.h>
 #include <libgen.h>
 #include <pwd.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -73,11 +75,18 @@ static bool is_guessable(const struct stat *folder) {
     return is_same;
 }
 
+static bool names_owner(const char *address, uid_t user) {
+    char ending[24];
+    size_t length = (size_t)snprintf(ending, sizeof ending, TRUST_ADDRESS_OWNER, user);
+    return strlen(address) > length && strcmp(address + strlen(address) - length, ending) == 0;
+}
+
 bool trust_server(uid_t user, const char *address) {
     if (trust_is_own(user)) return true;
+    if (address[0] == '@') return names_owner(address, user);
     char *path = xstrdup(address);
     struct stat folder;
-    bool has_folder = address[0] != '@' && stat(dirname(path), &folder) == 0;
+    bool has_folder = stat(dirname(path), &folder) == 0;
     free(path);
     if (!has_folder || is_guessable(&folder)) return false;
     return folder.st_uid == user || (folder.st_uid == 0 && !(folder.st_mode & S_IWOTH));

@@ -11,6 +11,9 @@
 /* The run directory of a user who has named none. Anyone could make it first. */
 #define TRUST_GUESSABLE_DIR "/tmp/ntx-%u"
 
+/* Ends an abstract address to say whose server is expected there. */
+#define TRUST_ADDRESS_OWNER "-of-%u"
+
 /* A name from the system's lists, or any number. */
 int trust_parse_user(const char *name, uid_t *user, struct err *err);
 int trust_parse_group(const char *name, gid_t *group, struct err *err);

@@ -106,6 +106,28 @@ def test_version_and_help(ntx, program):
     assert max(map(len, lines)) <= 100
 
 
+def test_the_drive_of_the_environment_stands_for_the_options(ntx):
+    drive = {"GPUNVME_PCI_BDF": "no-address"}
+    assert_refused(ntx.run("-p", "a", env=drive), "no-address", status=2)
+    assert_refused(ntx.run("-p", "a", env=drive | {"GPUNVME_GGUF_LBA": "x"}), "GPUNVME_GGUF_LBA")
+    assert_refused(ntx.run("-p", "a", "--nvme", "given", env=drive), "given", status=2)
+    ntx.ok("list", env=drive)
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        (("--nvme-lba", 8), "needs --nvme"),
+        (("-md", "d.gguf", "--self-spec"), "give one"),
+        (("--kv-type", "q4_0"), "f16|q8_0"),
+        (("--draft-nodes", 1025), "1024"),
+        (("--skip-threshold", 0), "--skip-threshold"),  # this one is the worker's to refuse
+    ],
+)
+def test_daemon_and_draft_options_are_checked(ntx, tiny_model, options, word):
+    assert_refused(ntx.run("-m", tiny_model, "-p", "a", *options), word, status=2)
+
+
 def test_a_commands_help_has_its_own_options(ntx):
     text = ntx.ok("bench", "--help").stdout
     assert "--parallel" in text

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.chat.models import GREETING, write_talker
 from tests.hub.mock_hub import NAME, MockHub
 from tests.restart.rig import pids
 from tests.support.places import BUILD
@@ -151,6 +152,12 @@ def test_a_worker_of_another_user_in_a_public_folder_is_not_trusted(ntx, tiny_mo
     ntx.ok("up", "--detach", "-m", tiny_model, *where, env=SUDO)
     assert_refused(ntx.run(*GREEDY, *where), f"belongs to user {NOBODY.pw_uid}", status=1)
     ntx.ok("down", *where, env=SUDO)
+
+
+def test_a_program_under_sudo_can_use_the_library(ntx, tmp_path):
+    model = write_talker(tmp_path / "m.gguf", GREETING)
+    expected = ntx.ok(model, "hi", program="tests/libntx/example").stdout
+    assert ntx.ok(model, "hi", program="tests/libntx/example", env=SUDO).stdout == expected != ""
 
 
 def test_unknown_names_are_refused(ntx, tiny_model):
