@@ -108,14 +108,24 @@ static int reserve_ioserver(struct daemons *daemons, const struct options *optio
     return child_reserve(&daemons->ioserver, err);
 }
 
+bool daemons_may_be_needed(const struct options *options) {
+    switch (options->command) {
+    case COMMAND_TOKENIZE:
+    case COMMAND_TEMPLATE:
+    case COMMAND_PULL:
+    case COMMAND_DOCTOR: return false;
+    default: return options->model || is_given(options->nvme);
+    }
+}
+
 int daemons_prepare(struct daemons *daemons, struct options *options, struct err *err) {
     *daemons =
         (struct daemons){.ioserver = CHILD("ntx-ioserver"), .worker = CHILD("ntx-gpuworker")};
     uid_t user;
     if (child_find_programs(err) < 0 || privilege_choose_user(options, &user, err) < 0) return -1;
     if (user == 0) return 0;
-    if (reserve_ioserver(daemons, options, user, err) < 0) return -1;
-    options->has_root_reader = true;
+    options->has_root_reader = daemons_may_be_needed(options);
+    if (options->has_root_reader && reserve_ioserver(daemons, options, user, err) < 0) return -1;
     return privilege_drop(options, user, err);
 }
 

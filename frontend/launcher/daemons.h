@@ -14,7 +14,10 @@ struct daemons {
     char *ioserver_address, *worker_address;
 };
 
-/* Comes before all else: if root is to be given up (privilege.h), this sets a process aside for the
+/* Whether the command starts daemons, unless its model is up. */
+bool daemons_may_be_needed(const struct options *options);
+
+/* Comes before all else: if root is to be given up (privilege.h), this sets a process aside for any
  * ioserver and gives it up. Call daemons_fini even after a failure. */
 int daemons_prepare(struct daemons *daemons, struct options *options, struct err *err);
 

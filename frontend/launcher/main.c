@@ -37,17 +37,12 @@ static int run_with_private_daemons(struct daemons *daemons, struct options *opt
     return status;
 }
 
-static bool needs_daemons(const struct options *options, const char *model_file) {
-    if (options->command == COMMAND_TOKENIZE || options->command == COMMAND_TEMPLATE) return false;
-    return (model_file || is_given(options->nvme)) && !attach_finds(options, model_file);
-}
-
 static int run_frontend_command(struct daemons *daemons, struct options *options, struct err *err) {
     struct hub_files model;
     if (models_resolve(options, options->model, &model, err) < 0) return -1;
     struct frontend_target target = {.model_file = models_first_file(&model)};
     int status;
-    if (needs_daemons(options, target.model_file)) {
+    if (daemons_may_be_needed(options) && !attach_finds(options, target.model_file)) {
         status = run_with_private_daemons(daemons, options, &model, err);
     } else {
         daemons_fini(daemons);

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from tests.restart.rig import pids
-from tests.support.programs import wait_until
+from tests.support.programs import TIMEOUT_S, wait_until
 from tests.support.users import NOBODY, assert_unprivileged, needs_root
 
 MODEL = os.environ.get("NTX_TEST_LARGE_70B")
@@ -57,6 +57,12 @@ def test_a_frontend_is_killed_and_restarted(ntx, capsys):
             answer = ntx.json(*ANSWER, "-n", 1)
         after = ntx.json("status")
 
+        with ntx.start(*ANSWER, "-n", -1) as orphan:
+            assert orphan.stdout.read1()
+            os.kill(after["gpuworker"]["pid"], signal.SIGKILL)
+            with timed(times, "workers_death_told_s"):
+                assert b"ntx-gpuworker" in orphan.communicate(timeout=TIMEOUT_S)[1]
+
     n_prompt, n_cached = len(answer["prompt_ids"]), answer["stats"]["cached_tokens"]
     read_bytes = after["ioserver"]["read_bytes"] - read_before
     counts = {"prompt_tokens": n_prompt, "cached_tokens": n_cached, "read_bytes": read_bytes}
@@ -68,3 +74,4 @@ def test_a_frontend_is_killed_and_restarted(ntx, capsys):
     if BACKEND == "cpu":  # on a GPU the size of a batch moves the logits by rounding
         assert first_text.decode().startswith(answer["text"].rstrip("\ufffd"))
     assert times["next_frontend_ready_s"] < 0.3
+    assert times["workers_death_told_s"] < 2

@@ -3,6 +3,7 @@
 import grp
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -174,8 +175,15 @@ def test_user_root_keeps_root(ntx, tiny_model):
 def test_an_attached_command_keeps_no_process_of_root(ntx, tiny_model):
     with ntx.up(tiny_model, env=SUDO):
         before = ntx.processes()
-        with ntx.start("run", env=SUDO) as run:
+        with ntx.start("-m", tiny_model, env=SUDO) as run:
             assert wait_until(lambda: "ntx-frontend" in pids(ntx))
             for pid in ntx.processes().keys() - before.keys():
                 assert_unprivileged(pid)
             run.communicate(b"a", TIMEOUT_S)
+
+
+def test_the_ioserver_of_root_ends_with_a_launcher_that_is_killed(ntx, tiny_model):
+    ntx.ok("up", "--detach", "-m", tiny_model, env=SUDO)
+    os.kill(pids(ntx)["ntx"], signal.SIGKILL)
+    assert wait_until(lambda: not ntx.processes())
+    assert list(ntx.run_dir.glob("*.sock")) == []
