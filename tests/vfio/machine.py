@@ -1,0 +1,80 @@
+"""The guest's drives, and the ioserver on one of them."""
+
+import contextlib
+import random
+
+from tests.vfio.guest import Drive
+
+MIB = 1 << 20
+ADDRESS = "@io"
+
+# No two blocks are alike, and it ends neither with a page nor with a drive's largest command.
+PATTERN = random.Random(1).randbytes(10 * MIB + 1536)
+FAR_BLOCK = (1 << 32) + 3
+BAD_ONCE, BAD_ALWAYS = 5 * MIB, 23 * MIB
+MODEL_BLOCK = 2051
+
+# This takes commands of 4 MiB, and the pattern ends where it does.
+PLAIN = Drive("plain", 8, len(PATTERN), mdts=10, contents={0: PATTERN})
+SMALL_MDTS = Drive("narrow", 9, 12 * MIB, 4096, mdts=1, contents={4096: PATTERN}, namespace=3)
+HUGE = Drive(
+    "huge", 10, FAR_BLOCK * 512 + 12 * MIB - 1536, mdts=0, contents={FAR_BLOCK * 512: PATTERN}
+)
+FAULTY = Drive(
+    *("faulty", 11, 32 * MIB),
+    contents={0: PATTERN, 20 * MIB: PATTERN},
+    faults={BAD_ONCE: True, BAD_ALWAYS: False},
+)
+METADATA = Drive("metadata", 12, MIB, metadata_bytes=8)
+# These are blank until a test writes to them.
+MODEL_512 = Drive("model512", 13, 32 * MIB, mdts=2)
+MODEL_4096 = Drive("model4096", 14, 32 * MIB, 4096, mdts=3)
+SPARE = Drive("spare", 15, 4 * MIB)
+DRIVES = (PLAIN, SMALL_MDTS, HUGE, FAULTY, METADATA, MODEL_512, MODEL_4096, SPARE)
+
+# Delete and Create I/O Submission and Completion Queue, Identify, Set Features; and Read.
+ADMIN_OPCODES, IO_OPCODES = {0x00, 0x01, 0x04, 0x05, 0x06, 0x09}, {0x02}
+
+
+def bind(guest, drive):
+    link = f"/sys/bus/pci/drivers/vfio-pci/{drive.address}"
+    guest.ok(f"[ -e {link} ] || setup_nvme.sh {drive.address}")
+
+
+def block_device(guest, drive):
+    """Its name under the kernel's driver, which makes it some time after binding."""
+    pattern = f"/sys/bus/pci/devices/{drive.address}/nvme/*/nvme*n*"
+    return guest.ok(
+        "for try in $(seq 600); do\n"
+        f"    set -- {pattern}; [ -e /dev/${{1##*/}} ] && break; sleep 0.1\n"
+        "done\n"
+        "ls /dev/${1##*/}"
+    ).strip()
+
+
+@contextlib.contextmanager
+def watching(guest, drive):
+    """Binds the drive, and yields a trace. Whatever happens meanwhile must only read the drive,
+    break no rule that QEMU knows of, and make the IOMMU refuse nothing."""
+    bind(guest, drive)
+    guest.ok("dmesg -c")
+    trace, before = guest.trace(), drive.fingerprint()
+    try:
+        yield trace
+    finally:
+        guest.throttle(drive, 0)
+    assert {command["opc"] for command in trace.all("admin_cmd")} <= ADMIN_OPCODES
+    assert {command["opc"] for command in trace.all("io_cmd")} <= IO_OPCODES
+    assert not [name for name, _ in trace.events() if name.startswith("ub_")]
+    assert "DMAR" not in guest.ok("dmesg")
+    assert drive.fingerprint() == before
+
+
+@contextlib.contextmanager
+def ioserver(guest, drive, options=""):
+    with guest.start(f"ntx-ioserver -v --listen {ADDRESS} --nvme {drive.address} {options}") as job:
+        job.await_words("listening on")
+        yield job
+
+
+VERIFY = f"verify_drive {ADDRESS} /tmp/pattern"

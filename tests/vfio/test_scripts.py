@@ -1,0 +1,56 @@
+"""The scripts against a real kernel, which knows what is mounted and who has a drive open."""
+
+import pytest
+
+from tests.support.programs import assert_refused
+from tests.vfio.machine import SPARE, bind, block_device, ioserver
+
+
+def driver(guest):
+    return guest.ok(f"basename $(readlink /sys/bus/pci/devices/{SPARE.address}/driver)").strip()
+
+
+@pytest.fixture
+def device(guest):
+    (guest.share / "small.gguf").write_bytes(b"GGUF" + bytes(range(256)) * 100)
+    return block_device(guest, SPARE)
+
+
+@pytest.mark.parametrize(
+    ("use", "release", "words"),
+    [
+        ("mkdosfs {0}; mount -t vfat -o ro {0} /mnt", "umount /mnt", "is mounted on /mnt"),
+        ("mkswap {0}; swapon {0}", "swapoff {0}", "swap"),
+    ],
+    ids=["mounted", "swap"],
+)
+def test_a_drive_in_use_is_neither_bound_nor_written(guest, device, use, release, words):
+    guest.ok(use.format(device))
+    before = SPARE.fingerprint()
+    try:
+        assert_refused(guest.run(f"setup_nvme.sh {SPARE.address}"), device, words, status=1)
+        write = f"echo {SPARE.name} | write_model.sh /share/small.gguf {SPARE.address}"
+        assert_refused(guest.run(write), device, words, status=1)
+    finally:
+        guest.ok(release.format(device))
+    assert driver(guest) == "nvme"
+    assert SPARE.fingerprint() == before
+
+
+def test_a_drive_is_written_bound_read_and_given_back(guest, device):
+    write = f"write_model.sh /share/small.gguf {SPARE.address}"
+    before = SPARE.fingerprint()
+    assert guest.run(f"echo wrong | {write}").returncode == 1
+    guest.ok(f"setup_system.sh --check; setup_nvme.sh --dry-run {SPARE.address}")
+    assert (driver(guest), SPARE.fingerprint()) == ("nvme", before)
+
+    guest.ok(f"echo {SPARE.name} | {write}")
+    bind(guest, SPARE)
+    with ioserver(guest, SPARE) as server:
+        guest.ok("verify_drive @io /share/small.gguf")
+        assert_refused(guest.run(f"restore_nvme.sh {SPARE.address}"), f"process {server.pid}")
+        assert server.end() == 0
+    guest.ok(f"restore_nvme.sh {SPARE.address}")
+    assert driver(guest) == "nvme"
+    block_device(guest, SPARE)
+    guest.ok(f"write_model.sh --verify /share/small.gguf {SPARE.address}")
