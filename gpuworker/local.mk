@@ -2,6 +2,7 @@ include gpuworker/io/local.mk
 
 noinst_LIBRARIES += gpuworker/libworker.a
 gpuworker_libworker_a_SOURCES = \
+	gpuworker/layers.c gpuworker/layers.h \
 	gpuworker/progress.h \
 	gpuworker/runner.c gpuworker/runner.h \
 	gpuworker/settings.c gpuworker/settings.h \
@@ -12,14 +13,19 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/kv/sequence.c gpuworker/kv/sequence.h \
 	gpuworker/kv/store.c gpuworker/kv/store.h \
 	gpuworker/model/model.c gpuworker/model/model.h \
+	gpuworker/model/models.c gpuworker/model/models.h \
 	gpuworker/model/shards.c gpuworker/model/shards.h \
+	gpuworker/model/vocabulary.c gpuworker/model/vocabulary.h \
+	gpuworker/pass/actor.h \
 	gpuworker/pass/batch.c gpuworker/pass/batch.h \
 	gpuworker/pass/forward.c gpuworker/pass/forward.h \
+	gpuworker/pass/logits.c gpuworker/pass/logits.h \
 	gpuworker/pass/pass.c gpuworker/pass/pass.h \
 	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
 	gpuworker/pass/share.c gpuworker/pass/share.h \
 	gpuworker/pass/workspace.c gpuworker/pass/workspace.h \
 	gpuworker/placement/balance.c gpuworker/placement/balance.h \
+	gpuworker/placement/capacity.c gpuworker/placement/capacity.h \
 	gpuworker/placement/ceilings.c gpuworker/placement/ceilings.h \
 	gpuworker/placement/feed.c gpuworker/placement/feed.h \
 	gpuworker/placement/home.c gpuworker/placement/home.h \

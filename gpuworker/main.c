@@ -9,7 +9,7 @@
 
 struct worker {
     struct io_client *io;
-    struct model *model;
+    struct models *models;
     struct server *server;
 };
 
@@ -18,16 +18,8 @@ static int start(struct worker *w, uv_loop_t *loop, const struct settings *setti
     if (journal_open(err) < 0) return -1;
     w->io = io_connect(settings->ioserver_address, err);
     if (!w->io) return -1;
-    struct shards *shards = shards_read(w->io, err);
-    if (!shards) return -1;
-
-    uint32_t n_sources;
-    w->model = model_new(shards, err);
-    if (w->model)
-        w->server = server_open(loop, settings, w->io, w->model, shards_metadata(shards), err);
-    else
-        err_prefix(err, "%s", io_sources(w->io, &n_sources)->name);
-    shards_free(shards);
+    w->models = models_read(w->io, settings, err);
+    if (w->models) w->server = server_open(loop, settings, w->io, w->models, err);
     return w->server ? 0 : -1;
 }
 
@@ -48,7 +40,7 @@ static int run(const struct settings *settings) {
         uv_run(&loop, UV_RUN_DEFAULT);
         result = server_close(worker.server);
     }
-    model_free(worker.model);
+    models_free(worker.models);
     io_close(worker.io);
     uv_loop_close(&loop);
     return result;

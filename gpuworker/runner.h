@@ -1,55 +1,58 @@
-/* A model on a device: the back end, the plan, and the memory that follows from them. One thread
- * uses it. */
+/* The models on a device: the back end, the plan, and the memory that follows from them. One thread
+ * uses it, and only between passes.
+ *
+ * Each call that moves weights plans anew and moves what differs. If it fails the old plan holds,
+ * unless that could not be restored either, which sets `*is_broken`. */
 #ifndef NTX_GPUWORKER_RUNNER_H
 #define NTX_GPUWORKER_RUNNER_H
 
+#include "gpuworker/model/models.h"
 #include "gpuworker/pass/pass.h"
 #include "gpuworker/placement/machine.h"
 #include "gpuworker/settings.h"
 
-/* What sequences of one role run on. */
-struct actor {
-    const struct model *model; /* NULL if there is no draft */
-    struct workspace ws;
-    struct kern_kv kv; /* its shape; whoever maps the KV cache sets `data`, which passes follow */
-    struct pass *pass; /* while it is loaded */
-};
-
 struct runner {
     const struct settings *settings;
+    const struct models *models;
     uint32_t n_vocab, ctx_size;
     uint32_t kv_tokens; /* the most in each actor's KV cache: whole pages, and at least ctx_size */
     struct actor actors[WORK_N_ROLES];
+
     struct backend *backend;
     struct machine machine;
-    struct budgets budgets;
+    struct demand demand; /* its kv_bytes run ahead of what the caches hold */
     struct plan *plan;
+    uint64_t n_plans;                /* so far; runner_describe says the same until it changes */
+    float *worth;                    /* once the layers have been judged */
+    uint64_t kv_bytes[WORK_N_ROLES]; /* that the caches hold */
+    uint64_t spare_kv_bytes;         /* that they could hold at no weight's expense */
+    uint64_t peak_bytes;             /* the most that caches and draft have taken, or soon may */
+
     struct pool pool;
     struct link link;
     struct weights *weights; /* these while it is loaded */
     struct share *share;     /* NULL if the CPU takes none */
+    bool is_share_calibrated;
 };
 
 /* Opens the back end and plans, but loads nothing. */
 struct runner *runner_open(const struct settings *settings, struct io_client *io,
-                           const struct model *model, struct err *err);
+                           const struct models *models, struct err *err);
 void runner_close(struct runner *runner);
 
 /* If it fails, nothing is loaded. */
 int runner_load(struct runner *runner, const struct progress *progress, struct err *err);
 
-/* Gives back all memory but the back end's own. */
+/* Gives back all memory but the back end's own. The KV caches must be gone. */
 void runner_unload(struct runner *runner);
 
-/* Plans with new budgets, of which WORK_SIZE_AUTO keeps the old, and moves what differs if the
- * weights are loaded. On failure the old plan holds, unless that could not be restored either,
- * which sets `*is_broken`. */
+/* Takes new budgets, of which WORK_SIZE_AUTO keeps the old. */
 int runner_replan(struct runner *runner, struct budgets budgets, const struct progress *progress,
                   bool *is_broken, struct err *err);
 
 /* Lets the role's KV cache map `size_bytes` from now on: ask before mapping more, and tell after
  * unmapping. Weights move out of the way or come back, in coarse steps, so most calls cost nothing.
- * Between passes only; it fails as runner_replan does. */
+ */
 int runner_resize_kv(struct runner *runner, enum work_role role, uint64_t size_bytes,
                      bool *is_broken, struct err *err);
 
@@ -60,6 +63,16 @@ struct runner_kv_room {
 };
 
 struct runner_kv_room runner_kv_room(const struct runner *runner, enum work_role role);
+
+/* Whether the draft is loaded, and if it is the target's own, runs all the layers that it could. */
+bool runner_is_draft_ready(const struct runner *runner);
+
+/* Whether the draft holds memory that the target's weights could use. */
+bool runner_is_draft_in_the_way(const struct runner *runner);
+
+/* Makes the draft ready, or gives its memory to the target. The runner must be loaded, and the
+ * draft's KV cache gone. */
+int runner_place_draft(struct runner *runner, bool is_wanted, bool *is_broken, struct err *err);
 
 /* Fills in all but what concerns the sources. */
 void runner_describe(const struct runner *runner, struct work_model *out);

@@ -181,7 +181,8 @@ static int take_ends(struct model *m, struct shards *shards, struct err *err) {
 
     struct unit *unit = &m->units[model_output_unit(m)];
     unit->layer = m->n_layers;
-    if (shards_take(shards, embedding, m->n_embd, m->n_vocab, &m->embedding, err) < 0 ||
+    m->embedding.n_tensors = 1;
+    if (shards_take(shards, embedding, m->n_embd, m->n_vocab, m->embedding.tensors, err) < 0 ||
         shards_take(shards, output_norm, m->n_embd, 1, &m->norms[m->n_norms - 1], err) < 0 ||
         take_matrix(shards, unit, m->is_tied ? embedding : output, m->n_embd, m->n_vocab, err) < 0)
         return -1;
@@ -223,6 +224,11 @@ void model_free(struct model *model) {
     free(model->units);
     free(model->norms);
     free(model);
+}
+
+void model_limit_vocabulary(struct model *model, uint32_t n_vocab) {
+    if (model->n_vocab <= n_vocab) return;
+    model->n_vocab = model->units[model_output_unit(model)].tensors[0].n_rows = n_vocab;
 }
 
 uint64_t unit_weight_bytes(const struct unit *unit) {

@@ -30,8 +30,8 @@ struct model {
     float rope_base, rope_scale; /* positions are divided by the scale */
     struct tensor rope_divisors; /* one for each pair's frequency; n_cols is 0 if absent */
 
-    struct tensor embedding;
-    bool is_tied; /* the output matrix is the embedding table */
+    struct unit embedding; /* a table of one tensor, which stays on the host */
+    bool is_tied;          /* the output matrix is the embedding table */
 
     /* Both in the order of a pass: the layers' own, then the output's. */
     uint32_t n_units, n_norms;
@@ -42,6 +42,9 @@ struct model {
 /* Refuses, by name, whatever it would not compute correctly. */
 struct model *model_new(struct shards *shards, struct err *err);
 void model_free(struct model *model);
+
+/* Gives no logits for tokens from `n_vocab` on. */
+void model_limit_vocabulary(struct model *model, uint32_t n_vocab);
 
 static inline uint32_t model_output_unit(const struct model *model) {
     return model->n_units - 1;

@@ -12,7 +12,7 @@ struct shard {
 };
 
 struct shards {
-    uint32_t count;
+    uint32_t first_source, count;
     struct shard shard[];
 };
 
@@ -44,13 +44,13 @@ static int check_position(const struct gguf *gguf, uint32_t index, uint32_t coun
 
 static int add_shard(struct shards *shards, struct reader *reader, const struct io_source *source,
                      uint32_t count, struct err *err) {
-    struct header_source from = {reader, shards->count};
+    struct header_source from = {reader, shards->first_source + shards->count};
     struct gguf *gguf = gguf_read(read_header_bytes, &from, source->size_bytes, err);
     if (!gguf) return -1;
 
     size_t n_tensors;
     const struct gguf_tensor *tensors = gguf_tensors(gguf, &n_tensors);
-    int result = check_position(gguf, from.source, count, err);
+    int result = check_position(gguf, shards->count, count, err);
     for (size_t i = 0; result == 0 && i < n_tensors; i++)
         if (shards_find(shards, tensors[i].name))
             result = err_set(err, EINVAL, "tensor %s is in an earlier shard too", tensors[i].name);
@@ -58,10 +58,11 @@ static int add_shard(struct shards *shards, struct reader *reader, const struct 
     return result;
 }
 
-struct shards *shards_read(struct io_client *io, struct err *err) {
-    uint32_t count;
-    const struct io_source *sources = io_sources(io, &count);
+struct shards *shards_read(struct io_client *io, uint32_t first, uint32_t count, struct err *err) {
+    uint32_t n_sources;
+    const struct io_source *sources = io_sources(io, &n_sources) + first;
     struct shards *shards = xcalloc(1, sizeof *shards + count * sizeof *shards->shard);
+    shards->first_source = first;
     struct reader *reader = reader_new(io, err);
     int result = reader ? 0 : -1;
     for (uint32_t i = 0; result == 0 && i < count; i++)
@@ -87,23 +88,23 @@ const struct gguf *shards_metadata(const struct shards *shards) {
 }
 
 static const struct gguf_tensor *locate(const struct shards *shards, const char *name,
-                                        uint32_t *source) {
-    for (*source = 0; *source < shards->count; ++*source) {
-        const struct gguf_tensor *found = gguf_find_tensor(shards->shard[*source].gguf, name);
+                                        uint32_t *index) {
+    for (*index = 0; *index < shards->count; ++*index) {
+        const struct gguf_tensor *found = gguf_find_tensor(shards->shard[*index].gguf, name);
         if (found) return found;
     }
     return NULL;
 }
 
 const struct gguf_tensor *shards_find(const struct shards *shards, const char *name) {
-    uint32_t source;
-    return locate(shards, name, &source);
+    uint32_t index;
+    return locate(shards, name, &index);
 }
 
 int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
                 struct tensor *tensor, struct err *err) {
-    uint32_t source;
-    const struct gguf_tensor *found = locate(shards, name, &source);
+    uint32_t index;
+    const struct gguf_tensor *found = locate(shards, name, &index);
     if (!found) return err_set(err, ENOENT, "tensor %s is missing", name);
 
     const struct quant_info *type = quant_info(found->type);
@@ -119,10 +120,12 @@ int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32
             name, dims[0], dims[1], dims[2] * dims[3] > 1 ? " x ..." : "", n_cols, n_rows);
 
     size_t n_tensors;
-    struct shard *shard = &shards->shard[source];
+    struct shard *shard = &shards->shard[index];
     shard->is_taken[found - gguf_tensors(shard->gguf, &n_tensors)] = true;
-    *tensor =
-        (struct tensor){found->type, n_cols, n_rows, {source, found->offset, found->size_bytes}};
+    *tensor = (struct tensor){found->type,
+                              n_cols,
+                              n_rows,
+                              {shards->first_source + index, found->offset, found->size_bytes}};
     return 0;
 }
 

@@ -18,8 +18,8 @@ struct tensor {
 
 struct shards;
 
-/* Reads the header of each of the ioserver's sources, and checks that they form one model. */
-struct shards *shards_read(struct io_client *io, struct err *err);
+/* Reads the header of `count` of the ioserver's sources, and checks that they form one model. */
+struct shards *shards_read(struct io_client *io, uint32_t first, uint32_t count, struct err *err);
 void shards_free(struct shards *shards);
 
 const struct gguf *shards_metadata(const struct shards *shards);

@@ -15,6 +15,10 @@ static void lay_out(struct batch *batch, const struct model *model) {
         batch->spans_at + round_up(batch->n_parts * sizeof(struct kern_span), KERN_ALIGN);
 }
 
+uint32_t batch_n_unkept(const struct batch_part *part) {
+    return (uint32_t)min_u64(sub_or_zero(part->first_kept, part->seq->n_evaluated), part->n_nodes);
+}
+
 size_t batch_max_bytes(const struct model *model, uint32_t n_tokens, uint32_t n_kv_pages) {
     struct batch batch = {.n_parts = n_tokens, .n_tokens = n_tokens};
     lay_out(&batch, model);

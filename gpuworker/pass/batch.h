@@ -23,7 +23,10 @@ struct batch {
     size_t rope_at, spans_at, tables_at, size_bytes;
 };
 
-/* The most that an upload can take. */
+/* How many of the part's nodes, at its start, keep no hidden state. */
+uint32_t batch_n_unkept(const struct batch_part *part);
+
+/* The most that an upload can take, if the parts' sequences have `n_kv_pages` between them. */
 size_t batch_max_bytes(const struct model *model, uint32_t n_tokens, uint32_t n_kv_pages);
 
 /* Writes all of the upload but x into `input`, and the batch's tokens into `tokens`.

@@ -12,8 +12,8 @@ static struct kern_matmul from_residual(const struct forward *f, uint32_t n_toke
     return (struct kern_matmul){
         .n_tokens = n_tokens,
         .x = floats(f, f->ws->input_at),
-        .norm = floats(f, f->ws->norms_at + norm * workspace_norm_bytes(f->model)),
-        .norm_eps = f->model->norm_eps,
+        .norm = floats(f, f->ws->norms_at + norm * workspace_norm_bytes(f->actor->model)),
+        .norm_eps = f->actor->model->norm_eps,
         .epilogue = epilogue,
         .y = {y},
         .scratch = f->memory + f->ws->scratch_at,
@@ -38,16 +38,16 @@ static void attention_block(const struct forward *f, const struct batch *batch,
     const uint8_t *uploaded = f->memory + ws->input_at;
     struct kern_attention attention = {
         .n_tokens = batch->n_tokens,
-        .n_heads = f->model->n_heads,
+        .n_heads = f->actor->model->n_heads,
         .q = floats(f, ws->q_at),
         .k = floats(f, ws->k_at),
         .v = floats(f, ws->v_at),
         .out = floats(f, ws->attended_at),
-        .scale = 1 / sqrtf((float)f->model->head_size),
-        .n_rope_pairs = f->model->n_rope_pairs,
+        .scale = 1 / sqrtf((float)f->actor->model->head_size),
+        .n_rope_pairs = f->actor->model->n_rope_pairs,
         .rope = (const float *)(uploaded + batch->rope_at),
-        .kv = *f->kv,
-        .layer = layer,
+        .kv = f->actor->kv,
+        .layer = (uint32_t)f->actor->kv_layers[layer],
         .n_spans = batch->n_parts,
         .spans = (const struct kern_span *)(uploaded + batch->spans_at),
         .host_spans = (const struct kern_span *)(input + batch->spans_at),
@@ -77,26 +77,27 @@ static void feed_forward_block(const struct forward *f, struct backend *cpu, uin
 
 /* The same block, in the CPU's workspace. */
 static void feed_forward_block_on_cpu(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
-    struct forward host = {f->model, &f->share->ws, f->share->memory, .schedule = f->schedule};
+    struct forward host = {f->actor, &f->share->ws, f->share->memory, .schedule = f->schedule};
     float *device_x = floats(f, f->ws->input_at), *host_x = floats(&host, host.ws->input_at);
-    size_t size = sizeof(float) * n_tokens * f->model->n_embd;
+    size_t size = sizeof(float) * n_tokens * f->actor->model->n_embd;
     schedule_to_host(f->schedule, host_x, device_x, size);
     feed_forward_block(&host, f->share->cpu, n_tokens, layer);
     schedule_to_device(f->schedule, device_x, host_x, size);
 }
 
-void forward_layers(const struct forward *f, const struct batch *batch, const uint8_t *input) {
-    for (uint32_t layer = 0; layer < f->model->n_layers; layer++) {
-        attention_block(f, batch, input, layer);
-        if (weights_is_on_cpu(f->weights, layer * UNITS_PER_LAYER + UNIT_GATE_UP))
-            feed_forward_block_on_cpu(f, batch->n_tokens, layer);
-        else
-            feed_forward_block(f, NULL, batch->n_tokens, layer);
-    }
+void forward_layer(const struct forward *f, const struct batch *batch, const uint8_t *input,
+                   uint32_t layer) {
+    attention_block(f, batch, input, layer);
+    if (weights_is_on_cpu(f->weights, layer * UNITS_PER_LAYER + UNIT_GATE_UP))
+        feed_forward_block_on_cpu(f, batch->n_tokens, layer);
+    else
+        feed_forward_block(f, NULL, batch->n_tokens, layer);
 }
 
-void forward_output(const struct forward *f, uint32_t n_rows) {
-    schedule_matmul(
-        f->schedule, NULL, model_output_unit(f->model),
-        from_residual(f, n_rows, f->model->n_norms - 1, KERN_STORE, floats(f, f->ws->logits_at)));
+void forward_output(const struct forward *f, uint32_t first_token, uint32_t n_rows) {
+    const struct model *model = f->actor->model;
+    struct kern_matmul op =
+        from_residual(f, n_rows, model->n_norms - 1, KERN_STORE, floats(f, f->ws->logits_at));
+    op.x += (size_t)first_token * model->n_embd;
+    schedule_matmul(f->schedule, NULL, model_output_unit(model), op);
 }

@@ -5,29 +5,23 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "gpuworker/pass/forward.h"
 #include "shared/util.h"
 
-_Static_assert((int)WORK_MAX_TOP <= (int)KERN_MAX_TOP &&
-                   sizeof(struct work_top) == sizeof(double) &&
-                   sizeof(struct work_candidate) == sizeof(struct kern_candidate),
-               "the kernels' top candidates go to the frontend as they are");
-
 struct pass {
+    const struct actor *actor;
     struct forward forward;
     struct backend *backend;
     struct pool *pool;
     struct weights *weights;
     struct pool_block block;
-    uint8_t *input; /* the host's side of the workspace's input and logits */
-    void *logits;
+    uint8_t *input; /* the host's side of the workspace's */
+    struct logits *logits;
     int32_t *tokens;
-    void *own_kv;
     double rope_turns[KERN_MAX_HEAD_SIZE / 2];
 };
 
 static size_t row_bytes(const struct pass *p) {
-    return sizeof(float) * p->forward.model->n_embd;
+    return sizeof(float) * p->actor->model->n_embd;
 }
 
 static uint8_t *device_input(const struct pass *p) {
@@ -39,7 +33,7 @@ static int upload_input(struct pass *p, size_t size_bytes, struct err *err) {
 }
 
 static int load_rope(struct pass *p, struct err *err) {
-    const struct model *m = p->forward.model;
+    const struct model *m = p->actor->model;
     float divisors[ARRAY_SIZE(p->rope_turns)];
     for (uint32_t i = 0; i < m->n_rope_pairs; i++) divisors[i] = 1;
     if (m->rope_divisors.n_cols &&
@@ -56,7 +50,7 @@ static int load_rope(struct pass *p, struct err *err) {
 }
 
 static int load_norms(struct pass *p, struct err *err) {
-    const struct model *m = p->forward.model;
+    const struct model *m = p->actor->model;
     struct backend *b = p->backend;
     float *gains = b->ops->host_alloc(b, m->n_norms * row_bytes(p), err);
     if (!gains) return -1;
@@ -74,22 +68,22 @@ static int load_norms(struct pass *p, struct err *err) {
     return result;
 }
 
-struct pass *pass_new(const struct model *model, const struct workspace *ws, struct kern_kv *kv,
-                      struct pool *pool, struct weights *weights, const struct share *share,
-                      struct err *err) {
+struct pass *pass_new(const struct actor *actor, struct pool *pool, struct weights *weights,
+                      const struct share *share, struct err *err) {
+    const struct workspace *ws = &actor->ws;
     struct backend *b = pool->backend;
     struct pass *p = xcalloc(1, sizeof *p);
+    p->actor = actor;
     p->backend = b;
     p->pool = pool;
     p->weights = weights;
     if (pool_alloc(pool, &p->block, ws->size_bytes, err) < 0) goto fail;
     p->forward = (struct forward){
-        model, ws, p->block.data, schedule_new(model, weights, b), weights, share, kv};
-    if (!kv->data) kv->data = p->own_kv = p->block.data + ws->kv_at;
+        actor, ws, p->block.data, schedule_new(actor->model, weights, b), weights, share};
     p->tokens = xcalloc(ws->n_tokens, sizeof *p->tokens);
     p->input = b->ops->host_alloc(b, ws->input_bytes, err);
     if (!p->input) goto fail;
-    p->logits = b->ops->host_alloc(b, max_u64(ws->logits_bytes, workspace_top_bytes()), err);
+    p->logits = logits_new(&p->forward, b, err);
     if (p->logits && load_rope(p, err) == 0 && load_norms(p, err) == 0) return p;
 fail:
     pass_free(p);
@@ -98,18 +92,12 @@ fail:
 
 void pass_free(struct pass *p) {
     if (!p) return;
-    if (p->logits) p->backend->ops->host_free(p->backend, p->logits);
+    logits_free(p->logits);
     if (p->input) p->backend->ops->host_free(p->backend, p->input);
     free(p->tokens);
-    if (p->own_kv && p->forward.kv->data == p->own_kv) p->forward.kv->data = NULL;
     schedule_free(p->forward.schedule);
     pool_release(p->pool, &p->block);
     free(p);
-}
-
-/* How many of the part's nodes, at its start, keep no hidden state. */
-static uint32_t n_unkept(const struct batch_part *part) {
-    return (uint32_t)min_u64(sub_or_zero(part->first_kept, part->seq->n_evaluated), part->n_nodes);
 }
 
 /* Hidden states come back to the rows of `input` that their embeddings left from. */
@@ -117,7 +105,7 @@ static int download_kept(struct pass *p, const struct batch *batch, struct err *
     size_t end = 0;
     for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
          part++) {
-        size_t start = end + n_unkept(part) * row_bytes(p);
+        size_t start = end + batch_n_unkept(part) * row_bytes(p);
         end += part->n_nodes * row_bytes(p);
         if (start < end && p->backend->ops->download(p->backend, p->input + start,
                                                      device_input(p) + start, end - start, err) < 0)
@@ -131,7 +119,7 @@ static void record_results(struct pass *p, const struct batch *batch) {
     for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
          part++) {
         struct node *nodes = part->seq->nodes + part->seq->n_evaluated;
-        for (uint32_t i = n_unkept(part); i < part->n_nodes; i++)
+        for (uint32_t i = batch_n_unkept(part); i < part->n_nodes; i++)
             nodes[i].hidden =
                 memcpy(xcalloc(1, row_bytes(p)), rows + i * row_bytes(p), row_bytes(p));
         rows += part->n_nodes * row_bytes(p);
@@ -139,50 +127,39 @@ static void record_results(struct pass *p, const struct batch *batch) {
     }
 }
 
+static int upload_batch(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
+                        struct batch *batch, struct err *err) {
+    const struct model *model = p->actor->model;
+    *batch = batch_describe(model, p->rope_turns, parts, n_parts, p->input, p->tokens);
+    /* Only a draft can meet a token that it lacks, and then merely drafts worse. */
+    for (uint32_t i = 0; i < batch->n_tokens; i++)
+        if ((uint32_t)p->tokens[i] >= model->n_vocab) p->tokens[i] = 0;
+    if (p->forward.share)
+        weights_share(p->weights, share_gb(p->forward.share, p->weights, batch->n_tokens));
+    if (weights_embed(p->weights, p->tokens, batch->n_tokens, (float *)p->input, err) < 0)
+        return -1;
+    return upload_input(p, batch->size_bytes, err);
+}
+
 int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
               const struct progress *progress, struct err *err) {
-    struct batch batch =
-        batch_describe(p->forward.model, p->rope_turns, parts, n_parts, p->input, p->tokens);
-    if (p->forward.share)
-        weights_share(p->weights, share_gb(p->forward.share, p->weights, batch.n_tokens));
-    if (weights_embed(p->weights, p->tokens, batch.n_tokens, (float *)p->input, err) < 0 ||
-        upload_input(p, batch.size_bytes, err) < 0)
-        return -1;
-    forward_layers(&p->forward, &batch, p->input);
+    struct batch batch;
+    if (upload_batch(p, parts, n_parts, &batch, err) < 0) return -1;
+    for (uint32_t layer = 0; layer < p->actor->model->n_layers; layer++)
+        if (actor_runs(p->actor, layer)) forward_layer(&p->forward, &batch, p->input, layer);
     if (schedule_run(p->forward.schedule, progress, err) < 0) {
         weights_rewind(p->weights);
         return -1;
     }
-    if (download_kept(p, &batch, err) < 0 || weights_sync(p->weights, err) < 0) return -1;
+    if (logits_follow(p->logits, &batch, err) < 0 || download_kept(p, &batch, err) < 0 ||
+        weights_sync(p->weights, err) < 0)
+        return -1;
     record_results(p, &batch);
     return 0;
 }
 
-static int download_logits(struct pass *p, const struct pass_rows *rows, struct err *err) {
-    struct backend *b = p->backend;
-    const struct workspace *ws = p->forward.ws;
-    struct kern_top top = {rows->n_nodes,
-                           p->forward.model->n_vocab,
-                           rows->n_top,
-                           rows->wants_log_sum,
-                           (const float *)(p->block.data + ws->logits_at),
-                           p->block.data + ws->top_at};
-    if (rows->n_top == 0)
-        return b->ops->download(b, p->logits, top.logits, sizeof(float) * top.n_rows * top.n_cols,
-                                err);
-    if (b->ops->top(b, &top, err) < 0) return -1;
-    return b->ops->download(b, p->logits, top.out, top.n_rows * kern_top_row_bytes(top.n_top), err);
-}
-
 const void *pass_logits(struct pass *p, const struct pass_rows *rows, struct err *err) {
-    for (uint32_t i = 0; i < rows->n_nodes; i++)
-        memcpy(p->input + i * row_bytes(p), rows->seq->nodes[rows->nodes[i]].hidden, row_bytes(p));
-    if (upload_input(p, rows->n_nodes * row_bytes(p), err) < 0) return NULL;
-    forward_output(&p->forward, rows->n_nodes);
-    if (schedule_run(p->forward.schedule, NULL, err) < 0 || download_logits(p, rows, err) < 0 ||
-        weights_sync(p->weights, err) < 0)
-        return NULL;
-    return p->logits;
+    return logits_get(p->logits, rows, p->input, err);
 }
 
 int pass_commit(struct pass *p, struct sequence *seq, int32_t node, struct err *err) {
@@ -194,9 +171,70 @@ int pass_commit(struct pass *p, struct sequence *seq, int32_t node, struct err *
         cells[i] =
             seq->pages[cells[i] / KERN_PAGE_SLOTS] * KERN_PAGE_SLOTS + cells[i] % KERN_PAGE_SLOTS;
 
-    struct kern_kv_move move = {*p->forward.kv, n_moves, (const uint32_t *)device_input(p)};
+    struct kern_kv_move move = {p->actor->kv, n_moves, (const uint32_t *)device_input(p)};
     if (upload_input(p, sizeof *cells * 2 * n_moves, err) < 0 ||
         p->backend->ops->kv_move(p->backend, &move, err) < 0)
         return -1;
     return weights_sync(p->weights, err);
+}
+
+/* The first token is left out: attention makes a sink of it, and its values dwarf all others. */
+static double mean_similarity(const float *a, const float *b, uint32_t n_tokens, size_t n_embd) {
+    double sum = 0;
+    for (size_t token = 1; token < n_tokens; token++) {
+        double ab = 0, aa = 0, bb = 0;
+        for (size_t i = token * n_embd; i < (token + 1) * n_embd; i++) {
+            ab += (double)a[i] * b[i];
+            aa += (double)a[i] * a[i];
+            bb += (double)b[i] * b[i];
+        }
+        sum += ab / sqrt(aa * bb);
+    }
+    return sum / (n_tokens - 1);
+}
+
+static int compare_layers(struct pass *p, const struct forward *f, const struct batch *batch,
+                          double *similarity, struct err *err) {
+    const struct model *model = p->actor->model;
+    size_t size_bytes = batch->n_tokens * row_bytes(p);
+    float *before = xcalloc(1, size_bytes);
+    int result = 0;
+    for (uint32_t layer = 0; result == 0 && layer < model->n_layers; layer++) {
+        memcpy(before, p->input, size_bytes);
+        forward_layer(f, batch, p->input, layer);
+        schedule_to_host(f->schedule, p->input, device_input(p), size_bytes);
+        result = schedule_run(f->schedule, NULL, err);
+        similarity[layer] =
+            mean_similarity(before, (const float *)p->input, batch->n_tokens, model->n_embd);
+    }
+    free(before);
+    return result;
+}
+
+int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens,
+                        double *similarity, struct err *err) {
+    /* No later pass needs the keys and values, so all layers take turns with one layer's room. */
+    struct actor actor = {.model = p->actor->model, .kv = p->actor->kv};
+    actor.kv.n_layers = 1;
+    struct forward f = p->forward;
+    f.actor = &actor;
+
+    uint32_t pages[WORKSPACE_LEAST_TOKENS / KERN_PAGE_SLOTS];
+    for (uint32_t i = 0; i < ARRAY_SIZE(pages); i++) pages[i] = i;
+    struct sequence seq = {.pages = pages, .n_pages = ARRAY_SIZE(pages)};
+    for (int32_t i = 0; i < (int32_t)n_tokens; i++)
+        sequence_add(&seq, &(struct work_node){tokens[i], i - 1}, 1);
+
+    struct pool_block kv = {0};
+    struct batch_part part = {.seq = &seq, .n_nodes = n_tokens};
+    struct batch batch;
+    int result = pool_alloc(p->pool, &kv, ARRAY_SIZE(pages) * kern_kv_page_bytes(&actor.kv), err);
+    actor.kv.data = kv.data;
+    if (result == 0) result = upload_batch(p, &part, 1, &batch, err);
+    if (result == 0) result = compare_layers(p, &f, &batch, similarity, err);
+    weights_rewind(p->weights);
+    pool_release(p->pool, &kv);
+    seq.pages = NULL;
+    sequence_fini(&seq);
+    return result;
 }

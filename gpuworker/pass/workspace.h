@@ -1,5 +1,5 @@
-/* The device memory that passes need besides the units: norms, activations and the KV cache. It is
- * one block of the pool, and its size follows from the model and the context alone. */
+/* The device memory that passes need besides the units and the KV cache: norms and activations. It
+ * is one block of the pool, and its size follows from the model and the context alone. */
 #ifndef NTX_GPUWORKER_PASS_WORKSPACE_H
 #define NTX_GPUWORKER_PASS_WORKSPACE_H
 
@@ -9,28 +9,29 @@
 #include "gpuworker/model/model.h"
 #include "shared/util.h"
 
-enum { WORKSPACE_LOGIT_ROWS = 32 };
+enum {
+    WORKSPACE_LOGIT_ROWS = 32,
+    WORKSPACE_LEAST_TOKENS = 256, /* a node for every sequence that can be open */
+};
 
 /* Offsets in the block. */
 struct workspace {
-    uint32_t n_tokens, n_kv_pages;
+    uint32_t n_tokens;
     size_t input_at, input_bytes; /* see batch.h; it starts with the residual stream */
     size_t q_at, k_at, v_at, attended_at, ffn_at;
-    size_t logits_at, logits_bytes, top_at;
+    size_t logits_at, top_at;
     size_t norms_at, scratch_at;
-    size_t kv_at, kv_bytes;
     size_t size_bytes;
 };
 
-/* A GPU picks its kernels by the size of the batch, so that does not depend on the budgets. */
-struct workspace workspace_lay_out(const struct model *model, uint32_t ctx_size,
+/* For passes of about `n_tokens`. A GPU picks its kernels by the size of the batch, so that must
+ * not depend on the budgets. */
+struct workspace workspace_lay_out(const struct model *model, uint32_t n_tokens, uint32_t ctx_size,
                                    const struct backend_ops *ops);
 
 /* Just what feed-forward blocks need. */
 struct workspace workspace_lay_out_share(const struct model *model, uint32_t n_tokens,
                                          const struct backend_ops *ops);
-
-struct kern_kv workspace_kv(const struct model *model, void *data);
 
 static inline size_t workspace_top_bytes(void) {
     return WORKSPACE_LOGIT_ROWS * kern_top_row_bytes(KERN_MAX_TOP);

@@ -1,4 +1,4 @@
-/* Where one unit of weights is now: in its block of VRAM, in its region of RAM, or in neither. */
+/* Where one unit of weights is now: in its block of VRAM, its region of RAM, both or neither. */
 #ifndef NTX_GPUWORKER_PLACEMENT_HOME_H
 #define NTX_GPUWORKER_PLACEMENT_HOME_H
 
@@ -12,6 +12,7 @@ struct home {
     struct link_region ram; /* the tensors' aligned reads, one after the other */
     struct io_read reads[KERN_MAX_MATRICES];
     bool is_on_cpu; /* it is in RAM, and passes compute it there */
+    bool is_unused; /* no pass reads it */
 };
 
 uint64_t unit_ram_bytes(const struct unit *unit);
@@ -20,8 +21,12 @@ static inline bool home_is_in_ram(const struct home *home) {
     return home->ram.io.data != NULL;
 }
 
+static inline bool home_is_only_in_ram(const struct home *home) {
+    return home_is_in_ram(home) && !home->vram.is_filled;
+}
+
 static inline bool home_is_streamed(const struct home *home) {
-    return !home->vram.is_filled && !home->is_on_cpu;
+    return !home->vram.is_filled && !home->is_on_cpu && !home->is_unused;
 }
 
 /* Starts reading the unit into its region, and waits for that. */

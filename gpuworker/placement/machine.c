@@ -32,7 +32,8 @@ static uint64_t usable_ram_bytes(uint64_t available_bytes) {
 
 /* The driver's page tables for pinned memory lie in VRAM: an entry for every host page. */
 static uint64_t page_table_bytes(const struct model *model) {
-    uint64_t total_bytes = model->embedding.extent.size_bytes;
+    if (!model) return 0;
+    uint64_t total_bytes = unit_weight_bytes(&model->embedding);
     for (uint32_t i = 0; i < model->n_units; i++) total_bytes += model->units[i].device_bytes;
     return total_bytes / IO_ALIGN * sizeof(uint64_t);
 }
@@ -56,61 +57,89 @@ static uint64_t ram_budget(const struct machine *machine, uint64_t wanted_bytes,
     return machine->is_imagined ? wanted_bytes : min_u64(wanted_bytes, most_bytes);
 }
 
-static void explain(const struct plan *plan, const struct plan_input *in, struct budgets wanted) {
+void machine_explain(const struct machine *machine, const struct plan *plan,
+                     struct budgets wanted) {
+    if (machine->is_imagined) return;
     uint64_t stored_bytes = plan->weight_bytes[WORK_TIER_STORAGE];
     if (plan->staging_bytes && wanted.vram_bytes != WORK_SIZE_AUTO &&
-        in->vram_budget_bytes < wanted.vram_bytes)
+        plan->vram_budget_bytes < wanted.vram_bytes)
         log_note("--vram is %s, but only %s is free; using that",
-                 format_size(wanted.vram_bytes).text, format_size(in->vram_budget_bytes).text);
-    if (stored_bytes && in->ram_budget_bytes < wanted.ram_bytes)
+                 format_size(wanted.vram_bytes).text, format_size(plan->vram_budget_bytes).text);
+    if (stored_bytes && plan->ram_budget_bytes < wanted.ram_bytes)
         log_note(
             "only %s of RAM can be spared, so %s of weights is read from storage for each pass",
-            format_size(in->ram_budget_bytes).text, format_size(stored_bytes).text);
+            format_size(plan->ram_budget_bytes).text, format_size(stored_bytes).text);
 }
 
-struct plan *machine_plan(const struct machine *machine, const struct model *model,
-                          uint64_t workspace_bytes, struct budgets budgets, struct err *err) {
+/* Returns how many there are. */
+static uint32_t list_units(struct plan_unit *out, const struct model *model, size_t page_bytes) {
+    for (uint32_t i = 0; i <= model->n_units; i++) {
+        const struct unit *unit = i < model->n_units ? &model->units[i] : &model->embedding;
+        out[i] = (struct plan_unit){.weight_bytes = unit_weight_bytes(unit),
+                                    .vram_bytes = round_up(unit->device_bytes, page_bytes),
+                                    .ram_bytes = unit_ram_bytes(unit),
+                                    .layer = unit->layer,
+                                    .is_shareable = i % UNITS_PER_LAYER >= UNIT_GATE_UP};
+    }
+    out[model_output_unit(model)].kind = PLAN_RESIDENT; /* logits are asked for between passes */
+    out[model->n_units].kind = PLAN_TABLE;
+    return model->n_units + 1;
+}
+
+static struct plan_unit *list_demand(const struct demand *demand, size_t page_bytes,
+                                     uint32_t *count) {
+    const struct model *target = demand->target, *draft = demand->draft;
+    struct plan_unit *units =
+        xcalloc(target->n_units + 1 + (draft ? draft->n_units + 1 : 0), sizeof *units);
+    uint32_t n_own = list_units(units, target, page_bytes);
+    for (uint32_t i = 0; demand->worth && i < model_output_unit(target); i++) {
+        units[i].worth = demand->worth[units[i].layer];
+        if (demand_skips(demand, units[i].layer)) units[i].kind = PLAN_UNUSED;
+    }
+    *count = n_own + (draft ? list_units(units + n_own, draft, page_bytes) : 0);
+    for (struct plan_unit *unit = units + n_own; unit < units + *count; unit++) {
+        unit->is_draft = true;
+        if (unit->kind != PLAN_TABLE)
+            unit->kind = demand->is_draft_away ? PLAN_UNUSED : PLAN_RESIDENT;
+    }
+    return units;
+}
+
+struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
+                          struct err *err) {
     const struct backend *device = machine->device;
-    struct plan_unit *units = xcalloc(model->n_units, sizeof *units);
+    bool has_gpu = machine_has_gpu(machine);
+    uint64_t work_bytes = demand->workspace_bytes + demand->kv_bytes;
+    if (!has_gpu && work_bytes > usable_ram_bytes(machine->ram_available_bytes)) {
+        err_format(
+            err, ENOMEM,
+            "the KV cache and activations need %s, but %s of RAM can be spared; lower --ctx-size",
+            format_size(work_bytes).text,
+            format_size(usable_ram_bytes(machine->ram_available_bytes)).text);
+        return NULL;
+    }
+
+    uint32_t n_units;
+    struct plan_unit *units = list_demand(demand, device->page_bytes, &n_units);
     struct plan_input in = {
-        .n_units = model->n_units,
+        .n_units = n_units,
         .units = units,
-        .embedding_ram_bytes = io_extent_aligned(model->embedding.extent).size_bytes,
-        .fixed_vram_bytes = device->overhead_bytes + round_up(workspace_bytes, device->page_bytes) +
-                            (machine_has_gpu(machine) ? page_table_bytes(model) : 0),
-        .vram_budget_bytes = vram_budget(machine, budgets.vram_bytes),
-        .is_one_memory = machine_is_one_memory(machine, budgets),
+        .fixed_vram_bytes =
+            device->overhead_bytes + work_bytes +
+            (has_gpu ? page_table_bytes(demand->target) + page_table_bytes(demand->draft) : 0),
+        .growth_bytes = demand->growth_bytes,
+        .vram_budget_bytes = vram_budget(machine, demand->budgets.vram_bytes),
+        .is_one_memory = machine_is_one_memory(machine, demand->budgets),
         .rates = machine_rates(machine),
         .cpu_share = machine->cpu_share,
     };
     uint64_t whole_bytes = in.fixed_vram_bytes;
-    for (uint32_t i = 0; i < model->n_units; i++) {
-        const struct unit *unit = &model->units[i];
-        units[i] = (struct plan_unit){
-            .weight_bytes = unit_weight_bytes(unit),
-            .vram_bytes = round_up(unit->device_bytes, device->page_bytes),
-            .ram_bytes = unit_ram_bytes(unit),
-            .layer = unit->layer,
-            .uses = 1,
-            .is_shareable = i % UNITS_PER_LAYER >= UNIT_GATE_UP,
-            .is_resident = i == model_output_unit(model), /* logits are asked for between passes */
-        };
-        whole_bytes += units[i].vram_bytes;
-    }
-    uint64_t other_bytes = machine_has_gpu(machine) ? 0
-                           : in.is_one_memory       ? workspace_bytes
-                                                    : min_u64(whole_bytes, in.vram_budget_bytes);
-    in.ram_budget_bytes = ram_budget(machine, budgets.ram_bytes, other_bytes);
-
-    struct plan *plan = NULL;
-    if (machine_has_gpu(machine) || workspace_bytes < machine->ram_available_bytes)
-        plan = plan_new(&in, err);
-    else
-        err_format(
-            err, ENOMEM,
-            "the KV cache and activations need %s, but %s of RAM is available; lower --ctx-size",
-            format_size(workspace_bytes).text, format_size(machine->ram_available_bytes).text);
-    if (plan && !machine->is_imagined) explain(plan, &in, budgets);
+    for (uint32_t i = 0; i < n_units; i++) whole_bytes += units[i].vram_bytes;
+    uint64_t other_bytes = has_gpu            ? 0
+                           : in.is_one_memory ? work_bytes
+                                              : min_u64(whole_bytes, in.vram_budget_bytes);
+    in.ram_budget_bytes = ram_budget(machine, demand->budgets.ram_bytes, other_bytes);
+    struct plan *plan = plan_new(&in, err);
     free(units);
     return plan;
 }

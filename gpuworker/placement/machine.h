@@ -31,8 +31,28 @@ static inline bool machine_is_one_memory(const struct machine *machine, struct b
 /* What to expect, before anything has been measured on the model. */
 struct balance_rates machine_rates(const struct machine *machine);
 
-/* Fills in automatic budgets, cuts those that exceed the machine (saying so), and plans. */
-struct plan *machine_plan(const struct machine *machine, const struct model *model,
-                          uint64_t workspace_bytes, struct budgets budgets, struct err *err);
+/* All that asks for memory, and what it may have. */
+struct demand {
+    struct budgets budgets;
+    const struct model *target, *draft; /* the second is NULL without a draft model */
+    bool is_draft_away;
+    /* Of each of the target's layers, or NULL if they are alike. The highest have the first claim
+     * on VRAM, and those of 0 are skipped. */
+    const float *worth;
+    uint64_t workspace_bytes, kv_bytes; /* of both roles together */
+    uint64_t growth_bytes;              /* what those and the draft may soon take besides */
+};
+
+static inline bool demand_skips(const struct demand *demand, uint32_t layer) {
+    return demand->worth && layer < demand->target->n_layers && demand->worth[layer] == 0;
+}
+
+/* Fills in automatic budgets, cuts those that exceed the machine, and plans. The plan's units are
+ * the target's and its embedding table, and then the same of the draft. */
+struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
+                          struct err *err);
+
+/* Says where the machine gave less than was wanted, if that matters to the plan. */
+void machine_explain(const struct machine *machine, const struct plan *plan, struct budgets wanted);
 
 #endif

@@ -13,48 +13,65 @@ struct mover {
     const struct move *move;
     uint64_t done_bytes, total_bytes;
     size_t n_arrivals;
-    struct home **arrivals; /* the homes that one tier lacks */
+    struct home **arrivals; /* the homes that one stage of the move fills */
 };
 
-static bool is_home(const struct home *home, enum work_tier tier) {
-    return tier == WORK_TIER_VRAM  ? home->vram.is_filled
-           : tier == WORK_TIER_RAM ? home_is_in_ram(home)
-                                   : true;
+static bool lacks_vram(const struct home *home, struct plan_place place) {
+    return place.tier == WORK_TIER_VRAM && !home->vram.is_filled;
 }
 
-static void list_arrivals(struct mover *m, enum work_tier tier) {
+static bool lacks_ram(const struct home *home, struct plan_place place) {
+    return place.is_in_ram && !home_is_in_ram(home);
+}
+
+static bool can_be_promoted(const struct home *home, struct plan_place place) {
+    return lacks_vram(home, place) && home_is_in_ram(home);
+}
+
+static bool must_be_fed(const struct home *home, struct plan_place place) {
+    return lacks_vram(home, place) && !place.is_in_ram;
+}
+
+static void list_arrivals(struct mover *m,
+                          bool (*arrives)(const struct home *, struct plan_place)) {
     m->n_arrivals = 0;
-    for (size_t i = 0; i < m->move->n_homes; i++)
-        if (m->move->tiers[i] == tier && !is_home(&m->move->homes[i], tier))
+    for (size_t i = 0; i < m->move->plan->n_units; i++)
+        if (arrives(&m->move->homes[i], m->move->plan->places[i]))
             m->arrivals[m->n_arrivals++] = &m->move->homes[i];
 }
 
 static int count_arrival(struct mover *m, const struct home *home, struct err *err) {
+    const struct progress *progress = m->move->progress;
     m->done_bytes += unit_weight_bytes(home->unit);
-    return progress_report(m->move->progress, m->done_bytes, m->total_bytes, err);
+    return progress ? progress_report(progress, m->done_bytes, m->total_bytes, err) : 0;
 }
 
+/* A region that a unit is about to be promoted from stays until then. */
 static void evict(const struct move *move) {
-    for (size_t i = 0; i < move->n_homes; i++) {
+    for (size_t i = 0; i < move->plan->n_units; i++) {
         struct home *home = &move->homes[i];
-        if (move->tiers[i] != WORK_TIER_VRAM) pool_empty(move->pool, &home->vram);
-        if (move->tiers[i] == WORK_TIER_STORAGE) link_region_free(move->link, &home->ram);
+        struct plan_place place = move->plan->places[i];
+        home->is_unused = place.is_unused;
+        if (place.tier != WORK_TIER_VRAM) pool_empty(move->pool, &home->vram);
+        if (!place.is_in_ram && !lacks_vram(home, place)) link_region_free(move->link, &home->ram);
     }
+    if (move->ring->io.size_bytes != move->plan->ring_bytes)
+        link_region_free(move->link, move->ring);
 }
 
 static int promote_from_ram(struct mover *m, struct err *err) {
     const struct move *move = m->move;
-    list_arrivals(m, WORK_TIER_VRAM);
+    list_arrivals(m, can_be_promoted);
     for (size_t i = 0; i < m->n_arrivals; i++) {
         struct home *home = m->arrivals[i];
-        if (!home_is_in_ram(home)) continue;
         if (pool_fill(move->pool, &home->vram, err) < 0) return -1;
         if (home_copy(home, move->link, home->vram.data, err) < 0 ||
             link_drain(move->link, err) < 0) {
             pool_empty(move->pool, &home->vram);
             return -1;
         }
-        link_region_free(move->link, &home->ram);
+        if (!move->plan->places[home - move->homes].is_in_ram)
+            link_region_free(move->link, &home->ram);
         if (count_arrival(m, home, err) < 0) return -1;
     }
     return 0;
@@ -69,11 +86,11 @@ static int feed_unit(struct feed *feed, uint8_t *device, struct err *err) {
     }
 }
 
-static int feed_arrivals(struct mover *m, const struct io_region *ring, struct err *err) {
+static int feed_arrivals(struct mover *m, struct err *err) {
     const struct move *move = m->move;
     const struct unit **units = xcalloc(m->n_arrivals, sizeof(const struct unit *));
     for (size_t i = 0; i < m->n_arrivals; i++) units[i] = m->arrivals[i]->unit;
-    struct feed *feed = feed_new(move->link, ring, units, m->n_arrivals, false, err);
+    struct feed *feed = feed_new(move->link, &move->ring->io, units, m->n_arrivals, false, err);
     free(units);
     if (!feed) return -1;
 
@@ -91,12 +108,14 @@ static int feed_arrivals(struct mover *m, const struct io_region *ring, struct e
 }
 
 static int load_vram(struct mover *m, struct err *err) {
-    struct link_region ring = {0};
-    list_arrivals(m, WORK_TIER_VRAM);
-    if (m->n_arrivals == 0) return 0;
-    int result = link_region_new(m->move->link, &ring, m->move->ring_bytes, err);
-    if (result == 0) result = feed_arrivals(m, &ring.io, err);
-    link_region_free(m->move->link, &ring);
+    const struct move *move = m->move;
+    bool keeps_ring = move->plan->weight_bytes[WORK_TIER_STORAGE] > 0;
+    list_arrivals(m, must_be_fed);
+    if ((keeps_ring || m->n_arrivals) && !move->ring->io.data &&
+        link_region_new(move->link, move->ring, move->plan->ring_bytes, err) < 0)
+        return -1;
+    int result = m->n_arrivals ? feed_arrivals(m, err) : 0;
+    if (!keeps_ring) link_region_free(move->link, move->ring);
     return result;
 }
 
@@ -133,7 +152,7 @@ static int read_into_ram(struct mover *m, size_t *n_started, size_t *n_loaded, s
 static int load_ram(struct mover *m, struct err *err) {
     struct link *link = m->move->link;
     size_t n_started = 0, n_loaded = 0;
-    list_arrivals(m, WORK_TIER_RAM);
+    list_arrivals(m, lacks_ram);
     if (read_into_ram(m, &n_started, &n_loaded, err) == 0) return 0;
     for (size_t i = n_loaded; i < n_started; i++) {
         struct err ignored; /* a failed client has nothing under way */
@@ -143,14 +162,33 @@ static int load_ram(struct mover *m, struct err *err) {
     return -1;
 }
 
+bool move_is_needed(const struct move *move) {
+    for (size_t i = 0; i < move->plan->n_units; i++) {
+        const struct home *home = &move->homes[i];
+        struct plan_place place = move->plan->places[i];
+        if (home->vram.is_filled != (place.tier == WORK_TIER_VRAM) ||
+            home_is_in_ram(home) != place.is_in_ram || home->is_unused != place.is_unused)
+            return true;
+    }
+    bool keeps_ring = move->plan->weight_bytes[WORK_TIER_STORAGE] > 0;
+    return (move->ring->io.data ? move->ring->io.size_bytes : 0) !=
+           (keeps_ring ? move->plan->ring_bytes : 0);
+}
+
 int move_run(const struct move *move, struct err *err) {
-    struct mover m = {.move = move, .arrivals = xcalloc(move->n_homes, sizeof(struct home *))};
-    for (size_t i = 0; i < move->n_homes; i++)
-        if (!is_home(&move->homes[i], move->tiers[i]))
-            m.total_bytes += unit_weight_bytes(move->homes[i].unit);
+    size_t n_homes = move->plan->n_units;
+    struct mover m = {.move = move, .arrivals = xcalloc(n_homes, sizeof(struct home *))};
+    for (size_t i = 0; i < n_homes; i++) {
+        const struct home *home = &move->homes[i];
+        struct plan_place place = move->plan->places[i];
+        m.total_bytes +=
+            (lacks_vram(home, place) + lacks_ram(home, place)) * unit_weight_bytes(home->unit);
+    }
 
     evict(move);
-    bool failed = promote_from_ram(&m, err) < 0 || load_vram(&m, err) < 0 || load_ram(&m, err) < 0;
+    /* A unit that goes to both memories is read once, into RAM. */
+    bool failed = promote_from_ram(&m, err) < 0 || load_vram(&m, err) < 0 ||
+                  load_ram(&m, err) < 0 || promote_from_ram(&m, err) < 0;
     free(m.arrivals);
     return failed ? -1 : 0;
 }

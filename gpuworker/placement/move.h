@@ -3,18 +3,19 @@
 #define NTX_GPUWORKER_PLACEMENT_MOVE_H
 
 #include "gpuworker/placement/home.h"
+#include "gpuworker/placement/planner.h"
 #include "gpuworker/progress.h"
-#include "shared/ipc/work_proto.h"
 
 struct move {
     struct pool *pool;
     struct link *link;
-    size_t n_homes;
-    struct home *homes;
-    const enum work_tier *tiers; /* for each home */
-    size_t ring_bytes;
-    const struct progress *progress; /* in bytes */
+    const struct plan *plan;
+    struct home *homes;              /* one for each of its units */
+    struct link_region *ring;        /* there afterwards just if the plan streams from storage */
+    const struct progress *progress; /* in bytes; may be NULL */
 };
+
+bool move_is_needed(const struct move *move);
 
 /* Memory is given up before more is taken, and weights never change, so nothing is written back.
  * The device must be idle. After a failure each home holds its whole unit or nothing. */

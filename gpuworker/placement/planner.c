@@ -14,19 +14,32 @@
 
 struct totals {
     uint64_t resident_bytes, movable_bytes, largest_movable_bytes; /* in VRAM */
+    bool has_draft;
 };
 
 static struct totals add_up(const struct plan_input *in) {
     struct totals totals = {0};
     for (const struct plan_unit *unit = in->units; unit < in->units + in->n_units; unit++) {
-        if (unit->is_resident) {
-            totals.resident_bytes += unit->vram_bytes;
-        } else {
-            totals.movable_bytes += unit->vram_bytes;
-            totals.largest_movable_bytes = max_u64(totals.largest_movable_bytes, unit->vram_bytes);
-        }
+        totals.has_draft |= unit->is_draft;
+        if (unit->kind == PLAN_RESIDENT) totals.resident_bytes += unit->vram_bytes;
+        if (unit->kind != PLAN_MOVABLE) continue;
+        totals.movable_bytes += unit->vram_bytes;
+        totals.largest_movable_bytes = max_u64(totals.largest_movable_bytes, unit->vram_bytes);
     }
     return totals;
+}
+
+/* What must be in VRAM is there, and all else is on storage. */
+static struct plan *first_draw(const struct plan_input *in) {
+    struct plan *plan = xcalloc(1, sizeof *plan + in->n_units * sizeof *plan->places);
+    plan->n_units = in->n_units;
+    plan->vram_budget_bytes = in->vram_budget_bytes;
+    plan->ram_budget_bytes = in->ram_budget_bytes;
+    for (uint32_t i = 0; i < in->n_units; i++)
+        plan->places[i] = (struct plan_place){
+            .tier = in->units[i].kind == PLAN_RESIDENT ? WORK_TIER_VRAM : WORK_TIER_STORAGE,
+            .is_unused = in->units[i].kind == PLAN_UNUSED};
+    return plan;
 }
 
 /* Multiples of the golden ratio, modulo 1. Any interval of these keys picks layers that are spread
@@ -36,28 +49,41 @@ static uint32_t spread_key(uint32_t layer) {
     return (layer + 1) * UINT32_C(0x9e3779b9);
 }
 
-static int compare_claims(const void *left, const void *right) {
+static int compare_ram_claims(const void *left, const void *right) {
     const struct plan_unit *a = *(const struct plan_unit *const *)left;
     const struct plan_unit *b = *(const struct plan_unit *const *)right;
-    if (a->uses != b->uses) return a->uses > b->uses ? -1 : 1;
     if (a->layer != b->layer) return spread_key(a->layer) < spread_key(b->layer) ? -1 : 1;
     return a < b ? -1 : 1;
 }
 
-/* Moves units from storage to `tier`, strongest claim first, and returns the room that they take.
- */
-static uint64_t fill_tier(struct plan *plan, const struct plan_input *in, enum work_tier tier,
-                          uint64_t room_bytes) {
+static int compare_vram_claims(const void *left, const void *right) {
+    const struct plan_unit *a = *(const struct plan_unit *const *)left;
+    const struct plan_unit *b = *(const struct plan_unit *const *)right;
+    if (a->worth != b->worth) return a->worth > b->worth ? -1 : 1;
+    return compare_ram_claims(left, right);
+}
+
+/* The units by their claim on `tier`, strongest first. The caller frees the list. */
+static const struct plan_unit **claims(const struct plan_input *in, enum work_tier tier) {
     const struct plan_unit **order = xcalloc(in->n_units, sizeof(const struct plan_unit *));
     for (uint32_t i = 0; i < in->n_units; i++) order[i] = &in->units[i];
-    qsort(order, in->n_units, sizeof(const struct plan_unit *), compare_claims);
+    qsort(order, in->n_units, sizeof(const struct plan_unit *),
+          tier == WORK_TIER_VRAM ? compare_vram_claims : compare_ram_claims);
+    return order;
+}
 
+/* Moves units from storage to `tier`, and returns the room that they take. */
+static uint64_t fill_tier(struct plan *plan, const struct plan_input *in, enum work_tier tier,
+                          uint64_t room_bytes) {
+    const struct plan_unit **order = claims(in, tier);
     uint64_t used_bytes = 0;
     for (uint32_t i = 0; i < in->n_units; i++) {
-        enum work_tier *home = &plan->tiers[order[i] - in->units];
+        struct plan_place *place = &plan->places[order[i] - in->units];
         uint64_t size = tier == WORK_TIER_VRAM ? order[i]->vram_bytes : order[i]->ram_bytes;
-        if (*home != WORK_TIER_STORAGE || size > room_bytes - used_bytes) continue;
-        *home = tier;
+        if (order[i]->kind != PLAN_MOVABLE || place->tier != WORK_TIER_STORAGE ||
+            size > room_bytes - used_bytes)
+            continue;
+        *place = (struct plan_place){.tier = tier, .is_in_ram = tier == WORK_TIER_RAM};
         used_bytes += size;
     }
     free(order);
@@ -65,7 +91,8 @@ static uint64_t fill_tier(struct plan *plan, const struct plan_input *in, enum w
 }
 
 /* A double buffer; or, where that costs little, enough to keep the link busy through a few of the
- * CPU's blocks in a row. */
+ * CPU's blocks in a row. Drafting calls for no more: a byte fetched ahead saves the link
+ * one byte, and so does the weight that it would displace. */
 static uint64_t staging_bytes(const struct plan_input *in, const struct totals *totals,
                               uint64_t room_bytes) {
     uint64_t unit_bytes = totals->largest_movable_bytes, depth = 2;
@@ -90,7 +117,8 @@ static uint64_t least_device_bytes(const struct totals *totals) {
 static uint64_t homeless_ram_bytes(const struct plan *plan, const struct plan_input *in) {
     uint64_t total = 0;
     for (uint32_t i = 0; i < in->n_units; i++)
-        if (plan->tiers[i] == WORK_TIER_STORAGE) total += in->units[i].ram_bytes;
+        if (in->units[i].kind == PLAN_MOVABLE && plan->places[i].tier == WORK_TIER_STORAGE)
+            total += in->units[i].ram_bytes;
     return total;
 }
 
@@ -116,8 +144,10 @@ static int place_in_two_memories(struct plan *plan, const struct plan_input *in,
 
     fill_device(plan, in, totals, in->vram_budget_bytes - in->fixed_vram_bytes);
     plan->vram_total_bytes = in->fixed_vram_bytes + plan->device_bytes;
-    /* VRAM is loaded first, so the ring needs room of its own only if it stays. */
-    if (homeless_ram_bytes(plan, in) > ram_bytes) plan->ram_total_bytes = plan->ring_bytes;
+    /* VRAM is loaded first, so the ring needs room of its own only if it stays, or if a
+     * draft may come back through it. */
+    if (totals->has_draft || homeless_ram_bytes(plan, in) > ram_bytes)
+        plan->ram_total_bytes = plan->ring_bytes;
     plan->ram_total_bytes +=
         fill_tier(plan, in, WORK_TIER_RAM, sub_or_zero(ram_bytes, plan->ram_total_bytes));
     return 0;
@@ -138,12 +168,44 @@ static int place_in_one_memory(struct plan *plan, const struct plan_input *in,
     return 0;
 }
 
+static bool claim_ram(struct plan *plan, const struct plan_input *in, size_t unit) {
+    if (plan->ram_total_bytes + in->units[unit].ram_bytes > in->ram_budget_bytes) return false;
+    plan->ram_total_bytes += in->units[unit].ram_bytes;
+    return plan->places[unit].is_in_ram = true;
+}
+
+/* A pass reads only a row of a table for each token, so tables come after the units. The draft's is
+ * read more often, and is the later one in the list. */
+static void place_tables(struct plan *plan, const struct plan_input *in) {
+    for (uint32_t i = in->n_units; i-- > 0;)
+        if (in->units[i].kind == PLAN_TABLE && claim_ram(plan, in, i))
+            plan->places[i].tier = WORK_TIER_RAM;
+}
+
+/* With the RAM that is left, the units that growth would displace can leave VRAM at no cost. */
+static void place_copies(struct plan *plan, const struct plan_input *in,
+                         const struct totals *totals) {
+    uint64_t room_bytes =
+        sub_or_zero(in->vram_budget_bytes, in->fixed_vram_bytes + in->growth_bytes);
+    struct plan *grown = first_draw(in);
+    fill_device(grown, in, totals, max_u64(room_bytes, least_device_bytes(totals)));
+    const struct plan_unit **order = claims(in, WORK_TIER_VRAM);
+    for (uint32_t i = in->n_units; i-- > 0;) {
+        size_t unit = (size_t)(order[i] - in->units);
+        if (plan->places[unit].tier == WORK_TIER_VRAM && grown->places[unit].tier != WORK_TIER_VRAM)
+            claim_ram(plan, in, unit);
+    }
+    free(order);
+    free(grown);
+}
+
 static void estimate(struct plan *plan, const struct plan_input *in) {
     struct balance_load load = {0};
     for (uint32_t i = 0; i < in->n_units; i++) {
         const struct plan_unit *unit = &in->units[i];
-        enum work_tier tier = plan->tiers[i];
-        double gb = unit->uses * 1e-9 * (double)unit->weight_bytes;
+        if (unit->is_draft || unit->kind == PLAN_TABLE || unit->kind == PLAN_UNUSED) continue;
+        enum work_tier tier = plan->places[i].tier;
+        double gb = 1e-9 * (double)unit->weight_bytes;
         plan->weight_bytes[tier] += unit->weight_bytes;
         load.total += gb;
         if (tier != WORK_TIER_VRAM) load.streamed += gb;
@@ -157,9 +219,7 @@ static void estimate(struct plan *plan, const struct plan_input *in) {
 
 struct plan *plan_new(const struct plan_input *in, struct err *err) {
     struct totals totals = add_up(in);
-    struct plan *plan = xcalloc(1, sizeof *plan + in->n_units * sizeof *plan->tiers);
-    for (uint32_t i = 0; i < in->n_units; i++)
-        plan->tiers[i] = in->units[i].is_resident ? WORK_TIER_VRAM : WORK_TIER_STORAGE;
+    struct plan *plan = first_draw(in);
     plan->ring_bytes =
         min_u64(RING_MAX_BYTES, round_up(2 * totals.largest_movable_bytes, RING_STEP_BYTES));
 
@@ -168,13 +228,15 @@ struct plan *plan_new(const struct plan_input *in, struct err *err) {
         free(plan);
         return NULL;
     }
-
-    /* A pass reads only a row of the table for each token, so it has the last claim on RAM. */
-    plan->embedding_tier = WORK_TIER_STORAGE;
-    if (plan->ram_total_bytes + in->embedding_ram_bytes <= in->ram_budget_bytes) {
-        plan->embedding_tier = WORK_TIER_RAM;
-        plan->ram_total_bytes += in->embedding_ram_bytes;
-    }
+    place_tables(plan, in);
+    if (!in->is_one_memory) place_copies(plan, in, &totals);
     estimate(plan, in);
     return plan;
+}
+
+bool plan_has_same_vram(const struct plan *a, const struct plan *b) {
+    for (uint32_t i = 0; i < a->n_units; i++)
+        if ((a->places[i].tier == WORK_TIER_VRAM) != (b->places[i].tier == WORK_TIER_VRAM))
+            return false;
+    return a->staging_bytes == b->staging_bytes;
 }

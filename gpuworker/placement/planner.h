@@ -11,20 +11,28 @@
 
 enum { PLAN_RING_SLOTS = 32 }; /* the storage ring is this many equal, aligned parts */
 
+enum plan_kind {
+    PLAN_MOVABLE,
+    PLAN_RESIDENT, /* must be in VRAM */
+    PLAN_TABLE,    /* a pass reads a few rows of it, on the host */
+    PLAN_UNUSED,   /* no pass reads it */
+};
+
 struct plan_unit {
     uint64_t weight_bytes;
     uint64_t vram_bytes, ram_bytes; /* what it takes up in either */
     uint32_t layer;
-    float uses;        /* in a pass */
-    bool is_resident;  /* must be in VRAM */
+    enum plan_kind kind;
+    float worth;       /* the higher, the stronger its claim on VRAM */
     bool is_shareable; /* the CPU may compute it in RAM */
+    bool is_draft;     /* of the draft model, which comes and goes */
 };
 
 struct plan_input {
     uint32_t n_units;
     const struct plan_unit *units;
-    uint64_t embedding_ram_bytes;
     uint64_t fixed_vram_bytes; /* all that is neither a unit nor staging */
+    uint64_t growth_bytes;     /* by which that may soon grow */
 
     uint64_t vram_budget_bytes, ram_budget_bytes;
     /* The device's memory is the host's. Resident units and staging are then charged to the RAM
@@ -35,19 +43,29 @@ struct plan_input {
     double cpu_share;           /* as in balance_cpu_gb */
 };
 
+struct plan_place {
+    enum work_tier tier; /* storage for a unit that is not used */
+    bool is_unused;
+    bool is_in_ram; /* its tier is RAM, or it has a copy there for when it must leave VRAM */
+};
+
 struct plan {
-    uint64_t weight_bytes[WORK_N_TIERS]; /* of the units */
+    uint64_t weight_bytes[WORK_N_TIERS]; /* that the target's pass reads whole */
     uint64_t staging_bytes;              /* 0 if nothing is streamed */
     uint64_t device_bytes;               /* resident units and staging */
     uint64_t ring_bytes;                 /* for loading, and for good if units stay on storage */
     uint64_t vram_total_bytes, ram_total_bytes;
-    double pass_s; /* expected, for one token */
-    enum work_tier embedding_tier;
-    enum work_tier tiers[]; /* of each unit */
+    uint64_t vram_budget_bytes, ram_budget_bytes; /* the input's */
+    double pass_s;                                /* expected, for one token */
+    uint32_t n_units;
+    struct plan_place places[];
 };
 
 /* The caller frees it. A budget that is too small is refused (ENOMEM) with the least that works.
  * A RAM budget of 0 is not: it means no RAM tier, and a ring of the usual size. */
 struct plan *plan_new(const struct plan_input *input, struct err *err);
+
+/* Whether both keep the same units in VRAM, beside the same staging. */
+bool plan_has_same_vram(const struct plan *a, const struct plan *b);
 
 #endif

@@ -2,50 +2,63 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "gpuworker/placement/ceilings.h"
 #include "gpuworker/placement/move.h"
 #include "gpuworker/placement/stream.h"
 #include "shared/util.h"
 
-struct weights {
-    const struct model *model;
+/* What a target and its draft have in common. */
+struct depot {
     struct pool *pool;
     struct link *link;
     struct reader *reader;
     struct backend_event *finished;
 
-    struct unit embedding;
-    struct home *homes; /* the model's units, then the embedding table */
+    uint32_t n_homes;
+    struct home *homes; /* in the order of a plan's units */
 
-    struct balance_load load;
     struct pool_block staging;
     struct link_region ring; /* if units are on storage */
-    struct stream *stream;   /* started by the first pass that needs it */
+    struct stream *stream;   /* the target's, started by the first pass that needs it */
+};
+
+struct weights {
+    const struct model *model;
+    struct depot *depot;
+    struct home *homes; /* the model's units, then its embedding table */
+    struct balance_load load;
+    struct weights *draft;
 };
 
 static struct home *embedding_home(const struct weights *w) {
     return &w->homes[w->model->n_units];
 }
 
-struct weights *weights_new(const struct model *model, struct pool *pool, struct link *link,
-                            struct err *err) {
+static struct weights *add_model(struct depot *d, const struct model *model) {
     struct weights *w = xcalloc(1, sizeof *w);
-    w->model = model;
-    w->pool = pool;
-    w->link = link;
-    w->embedding = (struct unit){.n_tensors = 1, .tensors = {model->embedding}};
-    w->homes = xcalloc(model->n_units + 1, sizeof *w->homes);
-    embedding_home(w)->unit = &w->embedding;
-    for (uint32_t i = 0; i < model->n_units; i++) {
-        w->homes[i].unit = &model->units[i];
-        if (pool_reserve(pool, &w->homes[i].vram, model->units[i].device_bytes, err) < 0) goto fail;
-    }
-    w->finished = link->backend->ops->event_new(link->backend, err);
-    if (!w->finished) goto fail;
-    w->reader = reader_new(link->io, err);
-    if (w->reader) return w;
+    *w = (struct weights){.model = model, .depot = d, .homes = d->homes + d->n_homes};
+    for (uint32_t i = 0; i < model->n_units; i++) d->homes[d->n_homes++].unit = &model->units[i];
+    d->homes[d->n_homes++].unit = &model->embedding;
+    return w;
+}
+
+struct weights *weights_new(const struct model *model, const struct model *draft, struct pool *pool,
+                            struct link *link, struct err *err) {
+    struct depot *d = xcalloc(1, sizeof *d);
+    d->pool = pool;
+    d->link = link;
+    d->homes = xcalloc(model->n_units + 1 + (draft ? draft->n_units + 1 : 0), sizeof *d->homes);
+    struct weights *w = add_model(d, model);
+    if (draft) w->draft = add_model(d, draft);
+    for (struct home *home = d->homes; home < d->homes + d->n_homes; home++)
+        if (home->unit->device_bytes &&
+            pool_reserve(pool, &home->vram, home->unit->device_bytes, err) < 0)
+            goto fail;
+    d->finished = link->backend->ops->event_new(link->backend, err);
+    if (!d->finished) goto fail;
+    d->reader = reader_new(link->io, err);
+    if (d->reader) return w;
 fail:
     weights_free(w);
     return NULL;
@@ -53,24 +66,32 @@ fail:
 
 void weights_free(struct weights *w) {
     if (!w) return;
+    struct depot *d = w->depot;
     weights_rewind(w);
-    pool_release(w->pool, &w->staging);
-    link_region_free(w->link, &w->ring);
-    reader_free(w->reader);
-    if (w->finished) w->link->backend->ops->event_free(w->link->backend, w->finished);
-    for (uint32_t i = 0; i <= w->model->n_units; i++) {
-        pool_release(w->pool, &w->homes[i].vram);
-        link_region_free(w->link, &w->homes[i].ram);
+    pool_release(d->pool, &d->staging);
+    link_region_free(d->link, &d->ring);
+    reader_free(d->reader);
+    if (d->finished) d->link->backend->ops->event_free(d->link->backend, d->finished);
+    for (uint32_t i = 0; i < d->n_homes; i++) {
+        pool_release(d->pool, &d->homes[i].vram);
+        link_region_free(d->link, &d->homes[i].ram);
     }
-    free(w->homes);
+    free(d->homes);
+    free(d);
+    free(w->draft);
     free(w);
 }
 
+struct weights *weights_of_draft(struct weights *w) {
+    return w->draft ? w->draft : w;
+}
+
 void weights_rewind(struct weights *w) {
+    struct depot *d = w->depot;
     struct err ignored; /* a failed device has nothing under way */
-    link_drain(w->link, &ignored);
-    stream_free(w->stream);
-    w->stream = NULL;
+    link_drain(d->link, &ignored);
+    stream_free(d->stream);
+    d->stream = NULL;
 }
 
 static double unit_gb(const struct weights *w, uint32_t unit) {
@@ -79,13 +100,14 @@ static double unit_gb(const struct weights *w, uint32_t unit) {
 
 bool weights_is_shareable(const struct weights *w, uint32_t unit) {
     const struct home *layer = &w->homes[round_down(unit, UNITS_PER_LAYER)];
-    return unit % UNITS_PER_LAYER >= UNIT_GATE_UP && home_is_in_ram(&layer[UNIT_GATE_UP]) &&
-           home_is_in_ram(&layer[UNIT_DOWN]);
+    return unit % UNITS_PER_LAYER >= UNIT_GATE_UP && home_is_only_in_ram(&layer[UNIT_GATE_UP]) &&
+           home_is_only_in_ram(&layer[UNIT_DOWN]);
 }
 
 static struct balance_load add_up_load(const struct weights *w) {
     struct balance_load load = {0};
     for (uint32_t i = 0; i < w->model->n_units; i++) {
+        if (w->homes[i].is_unused) continue;
         bool is_resident = w->homes[i].vram.is_filled;
         load.total += unit_gb(w, i);
         if (!is_resident) load.streamed += unit_gb(w, i);
@@ -108,7 +130,8 @@ void weights_share(struct weights *w, double gb) {
         bool is_on_cpu = block_gb > 0 && owed_gb > block_gb / 2;
         if (is_on_cpu) owed_gb -= block_gb;
         if (is_on_cpu == w->homes[unit].is_on_cpu) continue;
-        if (w->stream) weights_rewind(w); /* what it fetched ahead was for another schedule */
+        if (w->depot->stream)
+            weights_rewind(w); /* what it fetched ahead was for another schedule */
         w->homes[unit].is_on_cpu = w->homes[unit + 1].is_on_cpu = is_on_cpu;
     }
 }
@@ -123,23 +146,18 @@ const uint8_t *weights_in_ram(const struct weights *w, uint32_t unit, uint32_t t
 
 int weights_apply(struct weights *w, const struct plan *plan, const struct progress *progress,
                   struct err *err) {
+    struct depot *d = w->depot;
+    struct move move = {d->pool, d->link, plan, w->homes, &d->ring, progress};
+    size_t staging_bytes = d->staging.is_filled ? d->staging.size_bytes : 0;
+    if (staging_bytes == plan->staging_bytes && !move_is_needed(&move)) return 0;
+
     weights_rewind(w);
     weights_share(w, 0);
-    pool_release(w->pool, &w->staging);
-    link_region_free(w->link, &w->ring);
-
-    uint32_t n_units = w->model->n_units;
-    enum work_tier *tiers = xcalloc(n_units + 1, sizeof *tiers);
-    memcpy(tiers, plan->tiers, n_units * sizeof *tiers);
-    tiers[n_units] = plan->embedding_tier;
-    struct move move = {w->pool, w->link, n_units + 1, w->homes, tiers, plan->ring_bytes, progress};
+    if (staging_bytes != plan->staging_bytes) pool_release(d->pool, &d->staging);
     int result = move_run(&move, err);
-    free(tiers);
     w->load = add_up_load(w);
-
-    if (result < 0 || plan->staging_bytes == 0) return result;
-    if (pool_alloc(w->pool, &w->staging, plan->staging_bytes, err) < 0) return -1;
-    return w->load.stored > 0 ? link_region_new(w->link, &w->ring, plan->ring_bytes, err) : 0;
+    if (result < 0 || plan->staging_bytes == 0 || d->staging.is_filled) return result;
+    return pool_alloc(d->pool, &d->staging, plan->staging_bytes, err);
 }
 
 const uint8_t *weights_resident(const struct weights *w, uint32_t unit) {
@@ -147,41 +165,46 @@ const uint8_t *weights_resident(const struct weights *w, uint32_t unit) {
 }
 
 const uint8_t *weights_acquire(struct weights *w, uint32_t unit, struct err *err) {
-    if (!w->stream)
-        w->stream = stream_new(w->link, w->homes, w->model->n_units, &w->staging, &w->ring.io, err);
-    return w->stream ? stream_acquire(w->stream, &w->homes[unit], err) : NULL;
+    struct depot *d = w->depot;
+    if (!d->stream)
+        d->stream = stream_new(d->link, w->homes, w->model->n_units, &d->staging, &d->ring.io, err);
+    return d->stream ? stream_acquire(d->stream, &w->homes[unit], err) : NULL;
 }
 
 int weights_release(struct weights *w, struct err *err) {
-    return stream_release(w->stream, err);
+    return stream_release(w->depot->stream, err);
 }
 
 int weights_pump(struct weights *w, struct err *err) {
-    return w->stream ? stream_pump(w->stream, err) : 0;
+    struct depot *d = w->depot;
+    return d->stream ? stream_pump(d->stream, err) : 0;
 }
 
 int weights_sync(struct weights *w, struct err *err) {
-    struct backend *b = w->link->backend;
-    if (b->ops->record(b, BACKEND_COMPUTE, w->finished, err) < 0) return -1;
-    return w->stream ? stream_sync(w->stream, w->finished, err)
-                     : link_sync(w->link, w->finished, err);
+    struct depot *d = w->depot;
+    struct backend *b = d->link->backend;
+    if (b->ops->record(b, BACKEND_COMPUTE, d->finished, err) < 0) return -1;
+    return d->stream ? stream_sync(d->stream, d->finished, err)
+                     : link_sync(d->link, d->finished, err);
 }
 
 int weights_measure(struct weights *w, struct work_ceilings *ceilings, struct err *err) {
+    struct depot *d = w->depot;
     *ceilings = (struct work_ceilings){0};
-    if (!w->staging.is_filled) return 0;
+    if (!d->staging.is_filled) return 0;
     weights_rewind(w);
     if (w->load.stored == 0)
-        return ceiling_h2d(w->link, NULL, &w->staging, 0.25, &ceilings->h2d_gb_s, err);
-    if (ceiling_storage(w->link->io, &w->ring.io, 3, &ceilings->storage_gb_s, err) < 0) return -1;
-    return ceiling_h2d(w->link, &w->ring.io, &w->staging, 0.25, &ceilings->h2d_gb_s, err);
+        return ceiling_h2d(d->link, NULL, &d->staging, 0.25, &ceilings->h2d_gb_s, err);
+    if (ceiling_storage(d->link->io, &d->ring.io, 3, &ceilings->storage_gb_s, err) < 0) return -1;
+    return ceiling_h2d(d->link, &d->ring.io, &d->staging, 0.25, &ceilings->h2d_gb_s, err);
 }
 
 int weights_time_link(struct weights *w, double *gb,
                       int (*meanwhile)(void *context, struct err *err), void *context,
                       double *seconds, struct err *err) {
+    struct depot *d = w->depot;
     enum { MAX_UNITS = 128 }; /* the driver's queue must hold them all */
-    struct backend *b = w->link->backend;
+    struct backend *b = d->link->backend;
     weights_rewind(w);
     uint64_t start_ns = now_ns();
     double wanted_gb = *gb;
@@ -191,13 +214,13 @@ int weights_time_link(struct weights *w, double *gb,
     for (uint32_t unit = 0, count = 0; *gb < wanted_gb && count < MAX_UNITS;) {
         unit = (unit ? unit : w->model->n_units) - 1;
         if (!home_is_in_ram(&w->homes[unit])) continue;
-        if (home_copy(&w->homes[unit], w->link, w->staging.data, err) < 0) return -1;
+        if (home_copy(&w->homes[unit], d->link, d->staging.data, err) < 0) return -1;
         *gb += unit_gb(w, unit);
         count++;
     }
-    int is_done = b->ops->record(b, BACKEND_COPY, w->finished, err);
+    int is_done = b->ops->record(b, BACKEND_COPY, d->finished, err);
     while (is_done == 0)
-        is_done = meanwhile(context, err) < 0 ? -1 : b->ops->query(b, w->finished, err);
+        is_done = meanwhile(context, err) < 0 ? -1 : b->ops->query(b, d->finished, err);
     *seconds = 1e-9 * (double)(now_ns() - start_ns);
     return is_done < 0 ? -1 : 0;
 }
@@ -211,7 +234,7 @@ int weights_decode(struct weights *w, const struct tensor *tensors, size_t count
         total_bytes += extents[i].size_bytes;
     }
     uint8_t *blocks = xcalloc(total_bytes, 1);
-    int result = reader_gather(w->reader, extents, count, blocks, err);
+    int result = reader_gather(w->depot->reader, extents, count, blocks, err);
     for (size_t i = 0, at = 0; result == 0 && i < count; at += extents[i++].size_bytes) {
         size_t n_weights = (size_t)tensors[i].n_cols * tensors[i].n_rows;
         quant_decode(tensors[i].type, blocks + at, out, n_weights);
@@ -224,7 +247,7 @@ int weights_decode(struct weights *w, const struct tensor *tensors, size_t count
 
 int weights_embed(struct weights *w, const int32_t *tokens, uint32_t n_tokens, float *rows,
                   struct err *err) {
-    const struct tensor *table = &w->model->embedding;
+    const struct tensor *table = w->model->embedding.tensors;
     size_t row_bytes = table->extent.size_bytes / table->n_rows;
     if (home_is_in_ram(embedding_home(w))) {
         const uint8_t *blocks = home_tensor_in_ram(embedding_home(w), 0);
@@ -241,7 +264,9 @@ int weights_embed(struct weights *w, const int32_t *tokens, uint32_t n_tokens, f
         wanted[i].extent.offset += (size_t)tokens[i] * row_bytes;
         wanted[i].extent.size_bytes = row_bytes;
     }
+    uint64_t start_ns = stopwatch_begin_read(w->depot->link->backend->stopwatch);
     int result = weights_decode(w, wanted, n_tokens, rows, err);
+    stopwatch_end_read(start_ns);
     free(wanted);
     return result;
 }

@@ -15,13 +15,18 @@
 
 struct weights;
 
-/* Holds nothing until a plan is applied. */
-struct weights *weights_new(const struct model *model, struct pool *pool, struct link *link,
-                            struct err *err);
+/* Holds nothing until a plan is applied, whose units are the model's and its embedding table, and
+ * then those of `draft`, which may be NULL. */
+struct weights *weights_new(const struct model *model, const struct model *draft, struct pool *pool,
+                            struct link *link, struct err *err);
 void weights_free(struct weights *weights);
 
-/* Moves what differs from `plan`, between passes; progress counts bytes. After a failure no pass
- * may run until some plan has been applied. */
+/* What the draft's passes use, in place of `weights` and for as long as that lives. Pumping it and
+ * waiting on it keep the target's transfers going. */
+struct weights *weights_of_draft(struct weights *weights);
+
+/* Moves what differs from `plan`, between passes; progress, if any, counts bytes. After a failure
+ * no pass may run until some plan has been applied. */
 int weights_apply(struct weights *weights, const struct plan *plan, const struct progress *progress,
                   struct err *err);
 

@@ -11,14 +11,20 @@
 
 enum { LINGER_NS = 300000 };
 
+/* In each pass the link carries what an idle draft displaces. After about so many, that has taken
+ * as long as reading the draft again will. */
+enum { DRAFT_IDLE_PASSES = 16 };
+
 struct engine {
     const struct settings *settings;
     struct io_client *io;
-    const struct model *model;
+    const struct models *models;
     void (*notify)(void *context);
     void *context;
     uv_thread_t thread;
     atomic_bool has_mail; /* only a hint: the lock orders the inbox itself */
+    uint64_t n_described_plans;
+    uint64_t draft_used_pass; /* the target's last while a draft sequence was open */
 
     uv_mutex_t lock; /* guards the rest; the thread reads what only it writes without */
     uv_cond_t changed;
@@ -52,15 +58,32 @@ static bool is_load_wanted(void *context, uint64_t done, uint64_t total) {
 static int replan(struct engine *e, struct scheduler *s, struct job *job, struct err *err) {
     struct budgets budgets = {job->request.replan.vram_bytes, job->request.replan.ram_bytes};
     bool is_broken = scheduler_shed(s, err) < 0;
-    if (is_broken || runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e},
-                                   &is_broken, err) < 0) {
-        if (is_broken) set_broken(e, err);
-        return -1;
-    }
-    uv_mutex_lock(&e->lock);
-    runner_describe(e->runner, &e->state.model);
-    uv_mutex_unlock(&e->lock);
-    return 0;
+    if (!is_broken && runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e},
+                                    &is_broken, err) == 0)
+        return 0;
+    if (is_broken) set_broken(e, err);
+    return -1;
+}
+
+/* For a draft that has no open sequence. */
+static int place_draft(struct engine *e, struct scheduler *s, bool is_wanted, struct err *err) {
+    bool is_broken = scheduler_forget(s, WORK_DRAFT, err) < 0;
+    e->draft_used_pass = e->state.stats.passes;
+    if (!is_broken && runner_place_draft(e->runner, is_wanted, &is_broken, err) == 0) return 0;
+    if (is_broken) set_broken(e, err);
+    return -1;
+}
+
+static void dismiss_idle_draft(struct engine *e, struct scheduler *s) {
+    if (scheduler_n_open(s, WORK_DRAFT)) e->draft_used_pass = e->state.stats.passes;
+    if (e->is_broken || e->state.stats.passes < e->draft_used_pass + DRAFT_IDLE_PASSES ||
+        !runner_is_draft_in_the_way(e->runner))
+        return;
+    struct err err;
+    uint64_t start_ns = trace_begin(TRACE_LOAD);
+    if (place_draft(e, s, false, &err) < 0)
+        log_note("cannot give the draft's memory back: %s", err.text);
+    trace_end(TRACE_LOAD, start_ns, 0);
 }
 
 static void set_loaded(struct engine *e, bool is_loaded) {
@@ -100,6 +123,9 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
         return err_set(err, ENOTSUP, "this worker has no draft: see --draft-model and --self-spec");
     if (load(e, err) < 0) return -1;
     if (kind == WORK_MEASURE) return weights_measure(e->runner->weights, &job->reply.ceilings, err);
+    if (kind == WORK_OPEN && role == WORK_DRAFT && !scheduler_n_open(s, role) &&
+        !runner_is_draft_ready(e->runner) && place_draft(e, s, true, err) < 0)
+        return err_wrap(err, "cannot bring the draft back");
     return kind == WORK_OPEN;
 }
 
@@ -121,6 +147,8 @@ static void publish(struct engine *e, struct scheduler *s) {
     uv_mutex_lock(&e->lock);
     for (struct job *job; (job = job_pop(&s->finished));) job_push(&e->outbox, job);
     scheduler_stats(s, &e->state.stats);
+    if (e->n_described_plans != e->runner->n_plans) runner_describe(e->runner, &e->state.model);
+    e->n_described_plans = e->runner->n_plans;
     uv_mutex_unlock(&e->lock);
     if (has_news) e->notify(e->context);
 }
@@ -160,6 +188,7 @@ static void serve(struct engine *e, struct scheduler *s) {
         if (now_ns() < scheduler_due_ns(s)) continue;
         if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
         publish(e, s);
+        dismiss_idle_draft(e, s);
         if (scheduler_due_ns(s) == UINT64_MAX) linger(e);
     }
 }
@@ -167,7 +196,7 @@ static void serve(struct engine *e, struct scheduler *s) {
 static void engine_main(void *context) {
     struct engine *e = context;
     struct err err;
-    struct runner *runner = runner_open(e->settings, e->io, e->model, &err);
+    struct runner *runner = runner_open(e->settings, e->io, e->models, &err);
     if (!runner) {
         set_broken(e, &err);
         return;
@@ -199,10 +228,10 @@ static void destroy(struct engine *e) {
 }
 
 struct engine *engine_start(const struct settings *settings, struct io_client *io,
-                            const struct model *model, void (*notify)(void *context), void *context,
-                            struct err *err) {
+                            const struct models *models, void (*notify)(void *context),
+                            void *context, struct err *err) {
     struct engine *e = xcalloc(1, sizeof *e);
-    *e = (struct engine){settings, io, model, notify, context, .runner = NULL};
+    *e = (struct engine){settings, io, models, notify, context, .runner = NULL};
     uv_mutex_init(&e->lock);
     uv_cond_init(&e->changed);
     int status = uv_thread_create(&e->thread, engine_main, e);

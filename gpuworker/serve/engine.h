@@ -4,7 +4,7 @@
 #define NTX_GPUWORKER_SERVE_ENGINE_H
 
 #include "gpuworker/io/client.h"
-#include "gpuworker/model/model.h"
+#include "gpuworker/model/models.h"
 #include "gpuworker/serve/job.h"
 #include "gpuworker/settings.h"
 
@@ -14,8 +14,8 @@ struct engine;
  * engine uses `io` from now on. It calls `notify`, from its own thread, when it has finished jobs
  * or broken. */
 struct engine *engine_start(const struct settings *settings, struct io_client *io,
-                            const struct model *model, void (*notify)(void *context), void *context,
-                            struct err *err);
+                            const struct models *models, void (*notify)(void *context),
+                            void *context, struct err *err);
 
 /* Abandons loading. Steps under way run to their end unless they are cancelled, and no more jobs
  * may be submitted. */

@@ -46,6 +46,7 @@ struct job *job_new(const struct work_request *request, struct cache_owner owner
     struct job *job = xcalloc(1, sizeof *job);
     job->owner = owner;
     job->request = *request;
+    job->arrived_ns = now_ns();
     job->reply.kind = WORK_DONE;
     job->reply.id = request->id;
     if ((request->kind == WORK_STEP && copy_step(job, arena, n_vocab, err) < 0) ||

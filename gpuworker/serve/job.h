@@ -16,6 +16,7 @@ struct job {
     struct cache_owner owner;
     struct work_request request;
     struct work_reply reply;
+    uint64_t arrived_ns;
 
     /* Private copies of what the request points at in the arena, so that they can be checked. */
     int32_t *tokens, *rows;

@@ -318,12 +318,11 @@ static void stop(void *context) {
 }
 
 struct server *server_open(uv_loop_t *loop, const struct settings *settings, struct io_client *io,
-                           const struct model *model, const struct gguf *metadata,
-                           struct err *err) {
+                           const struct models *models, struct err *err) {
     struct server *server = xcalloc(1, sizeof *server);
-    *server =
-        (struct server){.loop = loop, .settings = settings, .io = io, .n_vocab = model->n_vocab};
-    const void *header = gguf_header(metadata, &server->header_bytes);
+    *server = (struct server){
+        .loop = loop, .settings = settings, .io = io, .n_vocab = models->target->n_vocab};
+    const void *header = gguf_header(shards_metadata(models->shards), &server->header_bytes);
     server->header_fd = shm_seal_copy(header, server->header_bytes, err);
     uv_timer_init(loop, &server->progress_timer);
     uv_async_init(loop, &server->engine_news,
@@ -340,7 +339,7 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
                                    .group = settings->group};
     if (server->header_fd >= 0 && watch_ioserver(server, err) == 0)
         server->daemon = daemon_open(loop, &config, err);
-    if (server->daemon) server->engine = engine_start(settings, io, model, notify, server, err);
+    if (server->daemon) server->engine = engine_start(settings, io, models, notify, server, err);
     if (server->engine) return server;
 
     stop(server);

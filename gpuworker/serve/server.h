@@ -6,15 +6,14 @@
 #include <uv.h>
 
 #include "gpuworker/io/client.h"
-#include "gpuworker/model/model.h"
+#include "gpuworker/model/models.h"
 #include "gpuworker/settings.h"
 
 struct server;
 
-/* Starts the engine and listens. The loop then runs until the server is told to stop. `metadata` is
- * copied. */
+/* Starts the engine and listens. The loop then runs until the server is told to stop. */
 struct server *server_open(uv_loop_t *loop, const struct settings *settings, struct io_client *io,
-                           const struct model *model, const struct gguf *metadata, struct err *err);
+                           const struct models *models, struct err *err);
 
 /* For when the loop has run out. If the engine broke, it logs why and fails. */
 int server_close(struct server *server);

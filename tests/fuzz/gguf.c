@@ -52,10 +52,10 @@ static void check_tensor(const struct tensor *tensor) {
 
 static void describe_model(void) {
     struct err err;
-    struct shards *shards = shards_read(NULL, &err);
+    struct shards *shards = shards_read(NULL, 0, 1, &err);
     struct model *model = shards ? model_new(shards, &err) : NULL;
     if (model) {
-        check_tensor(&model->embedding);
+        check_tensor(model->embedding.tensors);
         for (uint32_t i = 0; i < model->n_norms; i++) check_tensor(&model->norms[i]);
         for (const struct unit *unit = model->units; unit < model->units + model->n_units; unit++)
             for (uint32_t i = 0; i < unit->n_tensors; i++) check_tensor(&unit->tensors[i]);

@@ -41,6 +41,10 @@ class Worker:
         """The fields of struct work_model, with weight_bytes as in `ntx plan --json`."""
         return self._call("describe")
 
+    def placement(self):
+        """As `describe`, but as of now rather than of connecting. It waits for loading."""
+        return self._call("await")
+
     def stats(self):
         return self._call("stats")
 
@@ -51,10 +55,10 @@ class Worker:
     def unload(self):
         self._call("unload")
 
-    def open(self, tokens=(), *, background=False):
+    def open(self, tokens=(), *, background=False, draft=False):
         """(sequence, n_cached)"""
         tokens = [int(token) for token in tokens]
-        answer = self._call("open", tokens=tokens, background=int(background))
+        answer = self._call("open", tokens=tokens, background=int(background), model=int(draft))
         return answer["sequence"], answer["n_cached"]
 
     def close(self, sequence):
@@ -92,9 +96,9 @@ class Worker:
             return np.frombuffer(payload[log_sums.nbytes :], CANDIDATE).reshape(-1, n_top), log_sums
         return np.frombuffer(payload, np.float32).reshape(n_rows, -1 if payload else 0)
 
-    def sequence(self, *, background=False):
+    def sequence(self, *, background=False, draft=False):
         """A new Sequence, which takes nothing from the prefix cache."""
-        return Sequence(self, background)
+        return Sequence(self, background, draft)
 
     def _call(self, command, **arguments):
         watchdog = threading.Timer(TIMEOUT_S, self._process.kill)
@@ -117,9 +121,9 @@ class Worker:
 class Sequence:
     """A plain run of tokens, without branches."""
 
-    def __init__(self, worker, background):
+    def __init__(self, worker, background, draft):
         self.worker = worker
-        self.id, _ = worker.open(background=background)
+        self.id, _ = worker.open(background=background, draft=draft)
         self._last_node = NO_COMMIT
 
     def feed(self, tokens, n_rows=None):

@@ -47,9 +47,7 @@ static void put(json_t *object, const char *key, uint64_t value) {
 
 #define PUT_FIELD(x, record, field) put((x)->answer, #field, (record)->field)
 
-static int do_describe(struct exchange *x, struct err *err) {
-    (void)err;
-    const struct work_model *model = client_model(x->client);
+static int put_model(struct exchange *x, const struct work_model *model) {
     PUT_FIELD(x, model, n_vocab);
     PUT_FIELD(x, model, n_layers);
     PUT_FIELD(x, model, ctx_size);
@@ -80,6 +78,21 @@ static int do_describe(struct exchange *x, struct err *err) {
     return 0;
 }
 
+static int do_describe(struct exchange *x, struct err *err) {
+    (void)err;
+    return put_model(x, client_model(x->client));
+}
+
+static int ask(struct exchange *x, uint32_t kind, struct client_call *call, struct err *err) {
+    if (client_submit(x->client, call, (struct work_request){.kind = kind}, err) < 0) return -1;
+    return client_wait(x->client, call, err);
+}
+
+static int do_await(struct exchange *x, struct err *err) {
+    struct client_call call = {0};
+    return ask(x, WORK_AWAIT, &call, err) < 0 ? -1 : put_model(x, &call.reply.model);
+}
+
 static int do_stats(struct exchange *x, struct err *err) {
     struct work_stats stats;
     if (client_stats(x->client, &stats, err) < 0) return -1;
@@ -106,10 +119,7 @@ static int do_replan(struct exchange *x, struct err *err) {
 }
 
 static int do_unload(struct exchange *x, struct err *err) {
-    struct client_call call = {0};
-    if (client_submit(x->client, &call, (struct work_request){.kind = WORK_UNLOAD}, err) < 0)
-        return -1;
-    return client_wait(x->client, &call, err);
+    return ask(x, WORK_UNLOAD, &(struct client_call){0}, err);
 }
 
 static int do_open(struct exchange *x, struct err *err) {
@@ -204,7 +214,7 @@ static int execute(struct exchange *x, struct err *err) {
     } commands[] = {
         {"describe", do_describe}, {"stats", do_stats},   {"replan", do_replan},
         {"open", do_open},         {"close", do_close},   {"begin", do_begin},
-        {"finish", do_finish},     {"unload", do_unload},
+        {"finish", do_finish},     {"unload", do_unload}, {"await", do_await},
     };
     const char *name = json_string_value(json_object_get(x->request, "command"));
     for (size_t i = 0; name && i < ARRAY_SIZE(commands); i++)

@@ -17,7 +17,7 @@ from tests.support.tiny import TinyModel
 CTX = 256  # four pages of the KV cache
 TOKENS = np.random.default_rng(11).integers(TinyModel.n_vocab, size=CTX).tolist()
 PROMPT = TOKENS[:20]
-FROM_STORAGE = "--backend", "cpu", "--ram", 0, "-c", CTX
+FROM_STORAGE = "--backend", "cpu", "--ram", 0, "--kv-size", CTX
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +171,7 @@ def test_the_background_sits_out_the_passes_of_the_foreground(
     ntx, tiny_model, background, n_passes
 ):
     """The long prompt takes two passes of 512 tokens, which have room for the short one."""
-    with serving(ntx, tiny_model, *FROM_STORAGE, "-c", 1024) as worker:
+    with serving(ntx, tiny_model, *FROM_STORAGE, "--kv-size", 1024) as worker:
         expected = logits_after(worker, PROMPT)
         long, short = worker.open()[0], worker.open(background=background)[0]
         before = worker.stats()["passes"]

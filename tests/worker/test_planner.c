@@ -11,9 +11,9 @@
 #include "shared/util.h"
 #include "tests/worker/random.h"
 
-enum { N_LAYERS = 80, N_UNITS = 4 * N_LAYERS + 1 };
+enum { N_LAYERS = 80, N_UNITS = 4 * N_LAYERS + 1, TABLE = N_UNITS };
 
-static struct plan_unit units[N_UNITS];
+static struct plan_unit units[N_UNITS + 2]; /* with the table, and room for a draft */
 
 /* The sizes of Llama 70B in Q4_K. */
 static struct plan_input seventy_b(uint64_t vram_bytes, uint64_t ram_bytes) {
@@ -21,11 +21,16 @@ static struct plan_input seventy_b(uint64_t vram_bytes, uint64_t ram_bytes) {
     for (uint32_t i = 0; i < N_UNITS; i++) {
         bool is_output = i == N_UNITS - 1;
         uint64_t size = (is_output ? 822 : layer_mib[i % 4]) * MIB;
-        units[i] = (struct plan_unit){size, size, size + 4096, i / 4, 1, is_output, i % 4 >= 2};
+        units[i] = (struct plan_unit){size,
+                                      size,
+                                      size + 4096,
+                                      i / 4,
+                                      is_output ? PLAN_RESIDENT : PLAN_MOVABLE,
+                                      .is_shareable = i % 4 >= 2};
     }
-    return (struct plan_input){.n_units = N_UNITS,
+    units[TABLE] = (struct plan_unit){564 * MIB, .ram_bytes = 564 * MIB, .kind = PLAN_TABLE};
+    return (struct plan_input){.n_units = N_UNITS + 1,
                                .units = units,
-                               .embedding_ram_bytes = 564 * MIB,
                                .fixed_vram_bytes = 2 * GIB,
                                .vram_budget_bytes = vram_bytes,
                                .ram_budget_bytes = ram_bytes,
@@ -42,17 +47,18 @@ static struct plan *must_plan(const struct plan_input *in) {
 static void check_budgets(const struct plan_input *in, const struct plan *plan) {
     uint64_t taken[WORK_N_TIERS] = {plan->staging_bytes, 0, 0}, smallest_homeless = UINT64_MAX;
     for (uint32_t i = 0; i < N_UNITS; i++) {
-        enum work_tier tier = plan->tiers[i];
+        enum work_tier tier = plan->places[i].tier;
         taken[tier] += tier == WORK_TIER_RAM ? units[i].ram_bytes : units[i].vram_bytes;
         if (tier == WORK_TIER_VRAM) continue;
         assert_true(plan->staging_bytes >= 2 * units[i].vram_bytes);
         smallest_homeless = min_u64(smallest_homeless, units[i].vram_bytes);
     }
-    assert_int_equal(plan->tiers[N_UNITS - 1], WORK_TIER_VRAM);
+    assert_int_equal(plan->places[N_UNITS - 1].tier, WORK_TIER_VRAM);
     assert_int_equal(plan->device_bytes, taken[WORK_TIER_VRAM]);
 
-    uint64_t ram_bytes = taken[WORK_TIER_RAM];
-    if (plan->embedding_tier == WORK_TIER_RAM) ram_bytes += in->embedding_ram_bytes;
+    uint64_t ram_bytes = 0;
+    for (uint32_t i = 0; i < in->n_units; i++)
+        ram_bytes += plan->places[i].is_in_ram * units[i].ram_bytes;
     if (taken[WORK_TIER_STORAGE] || in->is_one_memory) ram_bytes += plan->ring_bytes;
     if (in->is_one_memory) {
         assert_int_equal(taken[WORK_TIER_RAM], 0);
@@ -77,6 +83,7 @@ static void keeps_to_any_budgets_and_wastes_no_vram(void **state) {
         uint64_t ram_bytes = round % 10 ? (1400 + random_below(&seed, 45000)) * MIB : 0;
         struct plan_input in = seventy_b(vram_bytes, ram_bytes);
         in.is_one_memory = round % 3 == 0;
+        in.growth_bytes = round % 2 * random_below(&seed, 30000) * MIB;
         in.rates.cpu = round % 3 == 1 ? 50 : 0;
         struct plan *plan = must_plan(&in);
         check_budgets(&in, plan);
@@ -105,7 +112,7 @@ static void names_the_least_budget_that_works(void **state) {
 static uint32_t longest_run_without(const struct plan *plan, enum work_tier tier) {
     uint32_t longest = 0, run = 0;
     for (uint32_t i = 0; i < 2 * N_UNITS; i++) { /* twice, since passes follow one another */
-        run = plan->tiers[i % N_UNITS] == tier ? 0 : run + 1;
+        run = plan->places[i % N_UNITS].tier == tier ? 0 : run + 1;
         longest = (uint32_t)max_u64(longest, run);
     }
     return longest / 4;
@@ -130,19 +137,70 @@ static void moves_little_for_a_small_change_of_budget(void **state) {
     struct plan *after = must_plan(&in);
     uint64_t moved_bytes = 0;
     for (uint32_t i = 0; i < N_UNITS; i++)
-        if (before->tiers[i] != after->tiers[i]) moved_bytes += units[i].weight_bytes;
+        if (before->places[i].tier != after->places[i].tier) moved_bytes += units[i].weight_bytes;
     assert_in_range(moved_bytes, GIB - 36 * MIB, GIB + 2 * 252 * MIB);
     free(before);
     free(after);
 }
 
-static void gives_the_most_used_units_the_best_tier(void **state) {
+static void gives_vram_to_the_units_of_most_worth(void **state) {
     (void)state;
     struct plan_input in = seventy_b(8 * GIB, 0);
-    for (uint32_t i = 40; i < 72; i++) units[i].uses = 2;
+    for (uint32_t i = 40; i < 72; i++) units[i].worth = 1;
     struct plan *plan = must_plan(&in);
-    for (uint32_t i = 40; i < 72; i++) assert_int_equal(plan->tiers[i], WORK_TIER_VRAM);
+    for (uint32_t i = 40; i < 72; i++) assert_int_equal(plan->places[i].tier, WORK_TIER_VRAM);
     free(plan);
+}
+
+static void gives_unused_units_no_memory(void **state) {
+    (void)state;
+    struct plan_input in = seventy_b(24 * GIB, 64 * GIB);
+    struct plan *whole = must_plan(&in);
+    for (uint32_t i = 4 * 30; i < 4 * 50; i++) units[i].kind = PLAN_UNUSED;
+    struct plan *plan = must_plan(&in);
+    for (uint32_t i = 4 * 30; i < 4 * 50; i++)
+        assert_true(plan->places[i].tier == WORK_TIER_STORAGE && !plan->places[i].is_in_ram);
+    assert_int_equal(plan->weight_bytes[WORK_TIER_STORAGE], 0);
+    uint64_t saved_bytes = whole->weight_bytes[WORK_TIER_RAM] - plan->weight_bytes[WORK_TIER_RAM];
+    assert_in_range(saved_bytes, 20 * 460 * MIB - 36 * MIB, 20 * 460 * MIB + 36 * MIB);
+    free(whole);
+    free(plan);
+}
+
+static void counts_a_draft_and_leaves_a_ring_for_its_return(void **state) {
+    (void)state;
+    struct plan_input in = seventy_b(23 * GIB, 64 * GIB);
+    struct plan *smaller = must_plan(&in);
+    units[in.n_units++] =
+        (struct plan_unit){GIB, GIB, GIB, .kind = PLAN_RESIDENT, .is_draft = true};
+    in.vram_budget_bytes += GIB;
+    struct plan *plan = must_plan(&in);
+    assert_true(plan_has_same_vram(smaller, plan));
+    assert_memory_equal(plan->weight_bytes, smaller->weight_bytes, sizeof plan->weight_bytes);
+    assert_int_equal(plan->vram_total_bytes, smaller->vram_total_bytes + GIB);
+    assert_int_equal(plan->ram_total_bytes, smaller->ram_total_bytes + plan->ring_bytes);
+    free(smaller);
+    free(plan);
+}
+
+static void keeps_copies_of_just_what_growth_would_displace(void **state) {
+    (void)state;
+    struct plan_input in = seventy_b(22 * GIB, 64 * GIB);
+    struct plan *grown = must_plan(&in);
+    in.vram_budget_bytes += in.growth_bytes = 2 * GIB;
+    struct plan *plan = must_plan(&in);
+    for (uint32_t i = 0; i < N_UNITS; i++)
+        assert_int_equal(plan->places[i].is_in_ram, plan->places[i].tier == WORK_TIER_RAM ||
+                                                        grown->places[i].tier == WORK_TIER_RAM);
+
+    /* What VRAM lacks comes first. */
+    in.ram_budget_bytes = plan->weight_bytes[WORK_TIER_RAM] + GIB;
+    struct plan *tight = must_plan(&in);
+    assert_memory_equal(tight->weight_bytes, plan->weight_bytes, sizeof plan->weight_bytes);
+    assert_true(tight->ram_total_bytes <= in.ram_budget_bytes);
+    free(grown);
+    free(plan);
+    free(tight);
 }
 
 static void expects_the_pace_of_the_slowest_path(void **state) {
@@ -158,7 +216,8 @@ static void expects_the_pace_of_the_slowest_path(void **state) {
         struct plan *plan = must_plan(&in);
         assert_float_equal(plan->pass_s, plan->weight_bytes[cases[i].tier] / 1e9 / cases[i].gb_s,
                            1e-6);
-        assert_int_equal(plan->embedding_tier == WORK_TIER_RAM, cases[i].tier != WORK_TIER_STORAGE);
+        assert_int_equal(plan->places[TABLE].tier == WORK_TIER_RAM,
+                         cases[i].tier != WORK_TIER_STORAGE);
         free(plan);
     }
 }
@@ -169,7 +228,10 @@ int main(void) {
         cmocka_unit_test(names_the_least_budget_that_works),
         cmocka_unit_test(spreads_each_tier_through_the_layers),
         cmocka_unit_test(moves_little_for_a_small_change_of_budget),
-        cmocka_unit_test(gives_the_most_used_units_the_best_tier),
+        cmocka_unit_test(gives_vram_to_the_units_of_most_worth),
+        cmocka_unit_test(gives_unused_units_no_memory),
+        cmocka_unit_test(counts_a_draft_and_leaves_a_ring_for_its_return),
+        cmocka_unit_test(keeps_copies_of_just_what_growth_would_displace),
         cmocka_unit_test(expects_the_pace_of_the_slowest_path),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

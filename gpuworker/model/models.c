@@ -1,0 +1,55 @@
+#include "gpuworker/model/models.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "gpuworker/model/vocabulary.h"
+#include "shared/util.h"
+
+static int read_draft(struct models *models, struct io_client *io, uint32_t first,
+                      struct err *err) {
+    uint32_t n_sources;
+    const struct io_source *sources = io_sources(io, &n_sources);
+    struct shards *shards = shards_read(io, first, n_sources - first, err);
+    if (!shards) return err_wrap(err, "the draft model");
+    models->draft = model_new(shards, err);
+    bool is_usable = models->draft && vocabulary_check_draft(shards_metadata(models->shards),
+                                                             shards_metadata(shards), err) == 0;
+    shards_free(shards);
+    if (!is_usable) return err_wrap(err, "the draft model %s", sources[first].name);
+    model_limit_vocabulary(models->draft, models->target->n_vocab);
+    return 0;
+}
+
+static int read_all(struct models *models, struct io_client *io, const struct settings *settings,
+                    struct err *err) {
+    uint32_t n_sources, first_draft = settings->draft_source;
+    const struct io_source *sources = io_sources(io, &n_sources);
+    bool has_draft = settings->draft == WORK_DRAFT_MODEL;
+    if (has_draft && (first_draft == 0 || first_draft >= n_sources))
+        return err_set(err, EINVAL,
+                       "--draft-source %u leaves the model or the draft none of the ioserver's %u "
+                       "sources",
+                       first_draft, n_sources);
+
+    models->shards = shards_read(io, 0, has_draft ? first_draft : n_sources, err);
+    if (!models->shards) return -1;
+    models->target = model_new(models->shards, err);
+    if (!models->target) return err_wrap(err, "%s", sources->name);
+    return has_draft ? read_draft(models, io, first_draft, err) : 0;
+}
+
+struct models *models_read(struct io_client *io, const struct settings *settings, struct err *err) {
+    struct models *models = xcalloc(1, sizeof *models);
+    if (read_all(models, io, settings, err) == 0) return models;
+    models_free(models);
+    return NULL;
+}
+
+void models_free(struct models *models) {
+    if (!models) return;
+    model_free(models->draft);
+    model_free(models->target);
+    shards_free(models->shards);
+    free(models);
+}

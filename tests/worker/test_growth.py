@@ -1,0 +1,68 @@
+"""Context costs VRAM only when it is used: weights make way for the KV cache, and come back."""
+
+import numpy as np
+import pytest
+
+from tests.support.budgets import MIB, least_vram
+from tests.support.driver import WorkerError, assert_same_bits, serving
+from tests.support.programs import wait_until
+from tests.support.tiny import TinyModel
+
+TINY = TinyModel(n_layers=16, n_kv_heads=4, ctx_size=1 << 17)  # 10 MiB, and 16 KiB a token
+TOKENS = np.random.default_rng(8).integers(TINY.n_vocab, size=800)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return TINY.write(tmp_path_factory.mktemp("growth") / "model.gguf")
+
+
+def test_the_automatic_context_is_the_models_own_as_far_as_it_fits(ntx, model):
+    def plan(vram, *options):
+        return ntx.json("plan", "-m", model, "--backend", "cpu", "--vram", vram, *options)
+
+    roomy, tight = plan("4G"), plan("512M")
+    assert roomy["ctx_size"] == TINY.ctx_size
+    assert roomy["vram_total_bytes"] < 32 * MIB
+    assert 480 * MIB < tight["ctx_size"] * (16 << 10) < 512 * MIB
+    assert plan("512M", "--kv-type", "q8_0")["ctx_size"] > 1.8 * tight["ctx_size"]
+    assert plan("512M", "--kv-size", 5000)["ctx_size"] == 5000
+
+
+@pytest.mark.parametrize("ram", [1 << 30, 4 * MIB])
+def test_weights_leave_as_the_cache_grows_and_come_back(ntx, model, backend, ram):
+    parts = np.split(TOKENS, 8)
+    options = "--backend", backend, "-c", 832, "--cpu-share", 0, "--ram", ram
+    options += "--cache-ram", "64M"
+    with serving(ntx, model, *options, "--vram", "4G") as worker:
+        sequence = worker.sequence()
+        expected = [sequence.feed(part, n_rows=1) for part in parts]
+
+    vram = least_vram(ntx, model, *options)
+    with serving(ntx, model, *options, "--vram", vram) as worker:
+        at_rest, sequence = worker.placement(), worker.sequence()
+        for part, logits in zip(parts, expected, strict=True):
+            assert_same_bits(sequence.feed(part, n_rows=1), logits)
+            now = worker.placement()
+            assert worker.stats()["kv_bytes"] <= now["kv_bytes"]
+            assert now["vram_total_bytes"] <= vram
+            assert now["ram_total_bytes"] <= ram
+        assert now["weight_bytes"]["vram"] < at_rest["weight_bytes"]["vram"] / 2
+
+        sequence.close()
+        assert wait_until(lambda: worker.placement()["weight_bytes"] == at_rest["weight_bytes"])
+        assert_same_bits(worker.sequence().feed(parts[0], n_rows=1), expected[0])
+        if ram > TINY.n_layers * MIB:  # RAM had copies, so nothing was read after loading
+            assert worker.stats()["read_bytes"] < 1.2 * model.stat().st_size
+
+
+def test_after_a_replan_to_less_vram_a_long_context_is_refused_cleanly(ntx, model):
+    less = least_vram(ntx, model, "--backend", "cpu", "--kv-size", 2048) - 24 * MIB
+    with serving(ntx, model, "--backend", "cpu", "--vram", "1G", "--kv-size", 2048) as worker:
+        long = worker.sequence()
+        expected = long.feed(TOKENS[:8])
+        worker.replan(vram=less)
+        with pytest.raises(WorkerError, match=r"KV cache.*--vram \d+M"):
+            long.feed(np.tile(TOKENS, 2), n_rows=1)
+        long.close()
+        assert_same_bits(worker.sequence().feed(TOKENS[:8]), expected)
