@@ -191,17 +191,21 @@ bool child_is_running(struct child *child) {
 void child_finish(struct child *child, unsigned grace_ms, unsigned hurried_grace_ms) {
     uint64_t deadline_ns = signals_deadline(grace_ms);
     while (child_is_running(child)) {
-        if (signals_stop()) deadline_ns = min_u64(deadline_ns, signals_deadline(hurried_grace_ms));
+        bool can_kill = kill(child->pid, 0) == 0; /* not if it is root and we are not */
+        if (signals_stop() && can_kill)
+            deadline_ns = min_u64(deadline_ns, signals_deadline(hurried_grace_ms));
         if (now_ns() < deadline_ns) {
             signals_wait(-1, deadline_ns);
             continue;
         }
-        log_debug("killing %s, which is slow to exit", child->name);
-        child->was_killed = true;
-        if (kill(child->pid, SIGKILL) == 0)
+        if (can_kill) {
+            log_debug("killing %s, which is slow to exit", child->name);
+            child->was_killed = true;
+            kill(child->pid, SIGKILL);
             waitpid(child->pid, &child->wait_status, 0);
-        else if (!signals_stop()) /* it is root, and goes once its memory and drive are at rest */
+        } else {
             log_note("%s (process %d) has yet to exit", child->name, child->pid);
+        }
         child->pid = 0;
     }
 }

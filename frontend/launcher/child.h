@@ -51,7 +51,8 @@ int child_check_report(struct child *child, struct err *err);
 /* Never blocks. */
 bool child_is_running(struct child *child);
 
-/* Waits until the child ends. Kills it after `grace_ms`, or `hurried_grace_ms` after a signal. */
+/* Waits until the child ends. Kills it after `grace_ms`, or `hurried_grace_ms` after a signal.
+ * One that we may not kill is left after `grace_ms`. */
 void child_finish(struct child *child, unsigned grace_ms, unsigned hurried_grace_ms);
 
 /* Closes the socket, which asks a daemon to exit, and waits as child_finish does. */

@@ -96,8 +96,7 @@ static int start_one(struct child *child, int error_fd, struct err *err) {
     return child_start_daemon(child, error_fd, err) < 0 ? -1 : child_await_report(child, err);
 }
 
-/* Root has no business in the user's run directory, so this ioserver's address is always private.
- */
+/* Root has no business in the user's run directory, so the address is always private. */
 static int reserve_ioserver(struct daemons *daemons, const struct options *options, uid_t user,
                             struct err *err) {
     char *number = xasprintf("%u", user);

@@ -104,14 +104,14 @@ static int supervise(struct supervisor *up, struct err *err) {
     return status;
 }
 
-static int supervise_detached(struct options *options, int caller_fd, struct err *err) {
+static int supervise_detached(struct supervisor *up, int caller_fd, struct err *err) {
     setsid();
     /* Until the weights are loaded, killing the caller takes everything with it. */
     signals_follow(caller_fd);
-    struct supervisor up = {options, .dir_fd = -1, .log_fd = -1, .caller_fd = caller_fd};
-    int status = supervise(&up, err);
-    if (status == 0 || up.caller_fd < 0) return status;
-    daemon_report(up.caller_fd, err); /* the caller tells the user */
+    up->caller_fd = caller_fd;
+    int status = supervise(up, err);
+    if (status == 0 || up->caller_fd < 0) return status;
+    daemon_report(up->caller_fd, err); /* the caller tells the user */
     return 0;
 }
 
@@ -124,9 +124,8 @@ static int await_supervisor(struct child *supervisor, struct err *err) {
 }
 
 int up_run(struct options *options, struct err *err) {
-    if (!is_given(options->detach))
-        return supervise(&(struct supervisor){options, .dir_fd = -1, .log_fd = -1, .caller_fd = -1},
-                         err);
+    struct supervisor up = {options, .dir_fd = -1, .log_fd = -1, .caller_fd = -1};
+    if (!is_given(options->detach)) return supervise(&up, err);
 
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
@@ -134,7 +133,7 @@ int up_run(struct options *options, struct err *err) {
     pid_t pid = fork();
     if (pid < 0) return err_sys(err, "cannot detach");
     close(ends[pid == 0 ? 0 : 1]);
-    if (pid == 0) return supervise_detached(options, ends[1], err);
+    if (pid == 0) return supervise_detached(&up, ends[1], err);
     return await_supervisor(&(struct child){.name = "the supervisor", .pid = pid, .link = ends[0]},
                             err);
 }

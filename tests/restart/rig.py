@@ -35,17 +35,18 @@ def start_service(ntx, program, *args):
     return process
 
 
-def descriptors(pid):
-    return len(os.listdir(f"/proc/{pid}/fd"))
-
-
-def shared_mappings(pid):
-    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    return sum(line.split()[1].endswith("s") for line in lines)
-
-
 def holdings(pid):
-    return descriptors(pid), shared_mappings(pid)
+    """How many descriptors and shared mappings it has."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return len(os.listdir(f"/proc/{pid}/fd")), sum(line.split()[1][-1] == "s" for line in lines)
+
+
+def holds_no_more(pid, before):
+    return all(now <= then for now, then in zip(holdings(pid), before, strict=True))
+
+
+def has_sanitizer(pid):
+    return "san.so" in Path(f"/proc/{pid}/maps").read_text()
 
 
 def pids(ntx):

@@ -6,15 +6,15 @@ weights, and an HTTP frontend. Each round gives them a request and a command to 
 
 import collections
 import contextlib
+import functools
 import http.client
 import os
 import random
 import signal
 import subprocess
 import time
-from pathlib import Path
 
-from tests.restart.rig import FROM_STORAGE, holdings, start_service
+from tests.restart.rig import FROM_STORAGE, has_sanitizer, holdings, holds_no_more, start_service
 from tests.serve.server import TEXT, free_endpoint, read_response
 from tests.support.programs import wait_until
 from tests.support.tiny import TinyModel
@@ -38,8 +38,7 @@ def generate(seed):
 
 def private_kib(pid):
     """0 under AddressSanitizer, which keeps freed memory, and finds leaks by itself."""
-    is_instrumented = "libasan" in Path(f"/proc/{pid}/maps").read_text()
-    return 0 if is_instrumented else int(process_status(pid)["RssAnon"][0])
+    return 0 if has_sanitizer(pid) else int(process_status(pid)["RssAnon"][0])
 
 
 class Arena:
@@ -72,7 +71,7 @@ class Arena:
             self.services[name] = start_service(self.ntx, *arguments[name], "-q")
         with self.request(0) as connection:
             self.check_response(connection, 0, must_succeed=True)
-            # The connection that is still open is the server's only descriptor in excess.
+            # The server's count includes this connection, so it may leak one descriptor unseen.
             for name in missing:
                 pid = self.services[name].pid
                 self.at_rest[name] = holdings(pid), private_kib(pid)
@@ -156,10 +155,7 @@ class Arena:
         assert list(self.up_dir.iterdir()) == []
         for name, service in self.services.items():
             most, kib = self.at_rest[name]
-
-            def has_let_go(pid=service.pid, most=most):
-                return all(map(int.__le__, holdings(pid), most))
-
+            has_let_go = functools.partial(holds_no_more, service.pid, most)
             assert wait_until(has_let_go, HANG_S), (name, holdings(service.pid), most)
             self.growth_kib[name] = max(self.growth_kib[name], private_kib(service.pid) - kib)
             assert self.growth_kib[name] <= GROWTH_KIB, name

@@ -9,7 +9,15 @@ import time
 
 import pytest
 
-from tests.restart.rig import CPU, FROM_STORAGE, holdings, pids, start_service
+from tests.restart.rig import (
+    CPU,
+    FROM_STORAGE,
+    has_sanitizer,
+    holdings,
+    holds_no_more,
+    pids,
+    start_service,
+)
 from tests.serve.server import Server
 from tests.support.programs import TIMEOUT_S, wait_until
 from tests.support.tiny import TinyModel
@@ -41,7 +49,7 @@ def test_a_killed_frontend_costs_no_weights_and_no_prefix(ntx, model):
         read_bytes = ntx.json("status")["ioserver"]["read_bytes"]
         held = holdings(worker)
         kill_a_frontend_at_work(ntx)
-        assert wait_until(lambda: all(map(int.__le__, holdings(worker), held)))
+        assert wait_until(lambda: holds_no_more(worker, held))
 
         answer = ntx.json(*ANSWER)
         assert answer["output_ids"] == expected["output_ids"]
@@ -79,7 +87,7 @@ def test_the_next_frontend_is_soon_ready_with_a_large_vocabulary(ntx, tmp_path):
     shape = {"n_layers": 1, "hidden": 64, "ffn": 64, "n_heads": 1, "n_kv_heads": 1}
     model = TinyModel(**shape, n_vocab=128256, metadata=large_vocabulary())
     with ntx.up(model.write(tmp_path / "model.gguf"), *CPU):
-        if "libasan" in open(f"/proc/{pids(ntx)['ntx']}/maps").read():  # noqa: SIM115
+        if has_sanitizer(pids(ntx)["ntx"]):
             pytest.skip("the time of an instrumented build says nothing")
         kill_a_frontend_at_work(ntx)
         times = []
