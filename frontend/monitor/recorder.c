@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,9 @@ static bool move_spans(struct recorder *r) {
 static void *record(void *context) {
     struct recorder *r = context;
     pthread_setname_np(pthread_self(), "ntx-trace");
+    sigset_t signals; /* they are meant to interrupt the main thread */
+    sigfillset(&signals);
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
     while (!r->is_ending && move_spans(r)) usleep(PERIOD_US);
     if (r->is_ending) move_spans(r);
     return NULL;

@@ -1,5 +1,6 @@
 #include "frontend/monitor/verdict.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -71,42 +72,53 @@ static const struct process_usage *busiest_frontend(const struct usage *u) {
     return busiest;
 }
 
-#define SAY(verdict, ...) snprintf((verdict).sentence, sizeof(verdict).sentence, __VA_ARGS__)
+__attribute__((format(printf, 2, 3))) static struct verdict say(const char *bottleneck,
+                                                                const char *format, ...) {
+    struct verdict verdict = {.bottleneck = bottleneck};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(verdict.sentence, sizeof verdict.sentence, format, arguments);
+    va_end(arguments);
+    return verdict;
+}
+
+static struct verdict verdict_on_loading(const struct usage *u) {
+    if (u->ioserver.busy <= MOSTLY)
+        return say("loading", "The worker is placing weights or reserving memory for them.");
+    return say("loading",
+               "Weights are being placed at the pace of storage, %.2f GB/s, and a faster drive "
+               "would help.",
+               u->storage.gb_s);
+}
 
 struct verdict verdict_on(const struct usage *u) {
-    const char *device = verdict_device(&u->now->model);
-    const struct process_usage *frontend = busiest_frontend(u);
-    enum device_state state = limiting_state(u);
-    struct finding finding = find(u, state);
-    const char *verb = state == DEVICE_COMPUTING ? "works" : "waits for it";
-    struct verdict v = {.bottleneck = "idle"};
+    if (u->in_passes == 0 && u->worker.busy > MOSTLY) return verdict_on_loading(u);
+    if (u->in_passes == 0 && u->now->stats.passes == 0)
+        return say("idle", "Nothing has run yet, so there is no bottleneck.");
 
-    if (u->in_passes == 0 && u->worker.busy > MOSTLY) {
-        v.bottleneck = "loading";
-        if (u->ioserver.busy > MOSTLY)
-            SAY(v,
-                "Weights are being placed at the pace of storage, %.2f GB/s; a faster drive "
-                "would help.",
-                u->storage.gb_s);
-        else
-            SAY(v, "The worker is placing weights or reserving memory for them, and runs no pass.");
-    } else if (frontend && u->in_passes > 0 && u->in_passes < MOSTLY) {
-        v.bottleneck = "frontend";
-        SAY(v,
-            "The frontend with pid %d is the bottleneck, since the %s is idle for %.0f%% of the "
-            "time; a --top-k above 0, fewer --logprobs or a second frontend would help.",
-            frontend->now.pid, device, 100 * (1 - u->in_passes));
-    } else if (u->in_passes > 0) {
-        v.bottleneck = finding.bottleneck;
-        SAY(v, "The bottleneck is %s: the %s %s for %.0f%% of a pass, and %s would help.",
-            finding.subject, device, verb, 100 * u->states[state], finding.cure);
-    } else if (u->now->stats.passes > 0) {
-        SAY(v,
-            "Nothing is running; so far the bottleneck was %s, at %.0f%% of the time in passes, "
-            "and %s would help.",
-            finding.subject, 100 * u->states[state], finding.cure);
-    } else {
-        SAY(v, "Nothing has run yet, so there is no bottleneck.");
-    }
-    return v;
+    const char *device = verdict_device(&u->now->model);
+    enum device_state state = limiting_state(u);
+    struct finding found = find(u, state);
+    double percent = 100 * u->states[state], idle_percent = 100 * (1 - u->in_passes);
+    if (u->in_passes == 0)
+        return say("idle",
+                   "Nothing is running; so far the bottleneck was %s, at %.0f%% of a pass, and %s "
+                   "would help.",
+                   found.subject, percent, found.cure);
+    if (u->in_passes >= MOSTLY)
+        return say(found.bottleneck,
+                   "The bottleneck is %s: the %s %s for %.0f%% of a pass, and %s would help.",
+                   found.subject, device, state == DEVICE_COMPUTING ? "works" : "waits for it",
+                   percent, found.cure);
+
+    const struct process_usage *frontend = busiest_frontend(u);
+    if (frontend)
+        return say("frontend",
+                   "The bottleneck is the frontend with pid %d: the %s is idle for %.0f%% of the "
+                   "time, and simpler sampling or a second frontend would help.",
+                   frontend->now.pid, device, idle_percent);
+    return say(found.bottleneck,
+               "The %s is idle for %.0f%% of the time, so more requests would help; within a pass "
+               "the bottleneck is %s, at %.0f%%.",
+               device, idle_percent, found.subject, percent);
 }

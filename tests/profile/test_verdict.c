@@ -64,6 +64,7 @@ static void each_bottleneck_is_named_with_its_cure(void **state) {
         {"cpu", "a lower --cpu-share", 100, 0, 0, 900, .copying = 300, .copied = 7},
         {"compute", "a smaller quantization", 980, .frontend = 20},
         {"compute", "only a faster GPU", 600, 400, .tokens_a_pass = 2048},
+        {"compute", "idle for 70%", 300, .frontend = 20},
         {"frontend", "pid 77", 300, .frontend = 700},
     };
     for (const struct second *s = seconds; s < seconds + ARRAY_SIZE(seconds); s++) {
