@@ -39,6 +39,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/company.c gpuworker/serve/company.h \
 	gpuworker/serve/engine.c gpuworker/serve/engine.h \
 	gpuworker/serve/job.c gpuworker/serve/job.h \
+	gpuworker/serve/pace.c gpuworker/serve/pace.h \
 	gpuworker/serve/scheduler.c gpuworker/serve/scheduler.h \
 	gpuworker/serve/server.c gpuworker/serve/server.h \
 	gpuworker/serve/tenant.c gpuworker/serve/tenant.h

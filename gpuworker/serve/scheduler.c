@@ -7,12 +7,7 @@
 #include "shared/trace/trace.h"
 #include "shared/util.h"
 
-#define MS_NS UINT64_C(1000000)
-
-/* Between two of its steps a foreground sequence is away for a round trip, or for a busy moment of
- * its frontend. A background pass that slipped in then could hold it up for seconds. */
-#define FOREGROUND_GRACE_NS (50 * MS_NS)
-#define DECODING_NS (1000 * MS_NS) /* a sequence answered this lately counts as decoding */
+#define DECODING_NS UINT64_C(1000000000) /* a sequence answered this lately counts as decoding */
 
 enum { BACKGROUND_TURN = 16 }; /* it rides in one of so many passes of the foreground */
 
@@ -76,66 +71,6 @@ static int answer(struct scheduler *s, struct lane *lane, struct job *job, struc
     return finish(s, job);
 }
 
-/* Gathering */
-
-static uint32_t n_stepping(const struct lane *lane, bool is_background) {
-    uint32_t count = 0;
-    for (const struct job *job = lane->stepping.first; job; job = job->next)
-        count += job->seq->is_background == is_background;
-    return count;
-}
-
-/* The steps that the next pass is for: the background's only if there are no others. */
-static uint32_t n_gathered(const struct lane *lane) {
-    uint32_t n_foreground = n_stepping(lane, false);
-    return n_foreground ? n_foreground : n_stepping(lane, true);
-}
-
-/* What happens on the draft is a sign of life for the target too. */
-static void note_life(struct scheduler *s, struct lane *where) {
-    uint64_t now = now_ns();
-    for (struct lane *lane = s->lanes; lane <= where; lane++)
-        lane->gather_until_ns = min_u64(now + lane->window_ns, lane->patience_ns);
-}
-
-/* The sequences of a pass get some time to come back. Without that they would settle into two
- * groups that take turns, at half the throughput. */
-static void expect_back(struct scheduler *s, struct lane *lane, const struct company *c,
-                        uint64_t pass_ns) {
-    uint64_t now = now_ns();
-    lane->n_expected = c->n_foreground ? c->n_foreground : c->count;
-    lane->window_ns = max_u64(pass_ns / 16, min_u64(pass_ns / 2, MS_NS));
-    lane->patience_ns = now + pass_ns;
-    if (c->n_foreground) lane->foreground_until_ns = now + FOREGROUND_GRACE_NS;
-
-    struct lane *target = &s->lanes[WORK_TARGET];
-    if (lane != target) { /* each that drafts will bring a tree */
-        uint32_t n_coming = lane->n_expected + n_stepping(target, !c->n_foreground);
-        if (c->n_foreground) target->foreground_until_ns = lane->foreground_until_ns;
-        if (c->n_foreground || now >= target->foreground_until_ns)
-            target->n_expected = (uint32_t)max_u64(target->n_expected, n_coming);
-    }
-    note_life(s, lane);
-}
-
-static uint64_t due_ns(const struct lane *lane) {
-    if (!lane->stepping.first) return UINT64_MAX;
-    return max_u64(n_gathered(lane) < lane->n_expected ? lane->gather_until_ns : 0,
-                   n_stepping(lane, false) ? 0 : lane->foreground_until_ns);
-}
-
-/* A draft's pass is short, so it goes first, for as long as the target has patience. */
-static uint64_t target_due_ns(const struct scheduler *s) {
-    const struct lane *target = &s->lanes[WORK_TARGET];
-    bool yields =
-        s->lanes[WORK_DRAFT].stepping.first && due_ns(&s->lanes[WORK_DRAFT]) < target->patience_ns;
-    return max_u64(due_ns(target), yields ? target->patience_ns : 0);
-}
-
-uint64_t scheduler_due_ns(const struct scheduler *s) {
-    return min_u64(target_due_ns(s), due_ns(&s->lanes[WORK_DRAFT]));
-}
-
 /* Requests */
 
 static struct sequence *find_idle(struct scheduler *s, const struct job *job, uint32_t id,
@@ -186,7 +121,7 @@ static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
         job_push(&lane->stepping, job);
     else
         result = answer(s, lane, job, err);
-    note_life(s, lane);
+    pace_note_life(&s->pace, lane->kv.role, now_ns());
     return result;
 }
 
@@ -201,7 +136,7 @@ static int admit_open(struct scheduler *s, struct job *job, struct err *err) {
     seq->is_background = request->open.is_background;
     job->reply.opened.sequence = request->open.model * CACHE_MAX_SEQUENCES + index;
     job->reply.opened.n_cached = seq->n_committed;
-    note_life(s, lane);
+    pace_note_life(&s->pace, lane->kv.role, now_ns());
     return finish(s, job);
 }
 
@@ -227,6 +162,23 @@ int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
 }
 
 /* Passes */
+
+static struct headcount count_steps(const struct lane *lane) {
+    struct headcount count = {0};
+    for (const struct job *job = lane->stepping.first; job; job = job->next)
+        ++*(job->seq->is_background ? &count.n_background : &count.n_foreground);
+    return count;
+}
+
+static uint64_t due_ns(const struct scheduler *s, enum work_role role) {
+    struct headcount waiting[] = {count_steps(&s->lanes[WORK_TARGET]),
+                                  count_steps(&s->lanes[WORK_DRAFT])};
+    return pace_due_ns(&s->pace, role, waiting);
+}
+
+uint64_t scheduler_due_ns(const struct scheduler *s) {
+    return min_u64(due_ns(s, WORK_TARGET), due_ns(s, WORK_DRAFT));
+}
 
 /* Whether a long pass would keep somebody waiting who is not in the middle of a prompt. */
 static bool is_any_decoding(const struct lane *lane) {
@@ -259,7 +211,8 @@ static void form_company(struct lane *lane, struct company *c) {
         if (company_is_prompt(job))
             cache_catch_up(lane->kv.cache, job->seq,
                            (uint32_t)max_u64(job->request.step.n_keep, 1));
-    bool sits_out = n_stepping(lane, true) && n_stepping(lane, false);
+    struct headcount waiting = count_steps(lane);
+    bool sits_out = waiting.n_background && waiting.n_foreground;
     lane->n_sat_out = sits_out ? (lane->n_sat_out + 1) % BACKGROUND_TURN : 0;
     company_form(c, &lane->stepping,
                  (struct company_rules){actor_of(lane)->ws.n_tokens, n_prompt_nodes(lane),
@@ -308,10 +261,11 @@ static int run_company(struct scheduler *s, struct lane *lane, struct company *c
 }
 
 int scheduler_run_pass(struct scheduler *s, struct err *err) {
-    struct lane *lane = &s->lanes[target_due_ns(s) <= now_ns() ? WORK_TARGET : WORK_DRAFT];
+    enum work_role role = due_ns(s, WORK_TARGET) <= now_ns() ? WORK_TARGET : WORK_DRAFT;
+    struct lane *lane = &s->lanes[role];
     struct company c;
     form_company(lane, &c);
-    enum trace_kind kind = lane->kv.role == WORK_TARGET ? TRACE_PASS : TRACE_DRAFT_PASS;
+    enum trace_kind kind = role == WORK_TARGET ? TRACE_PASS : TRACE_DRAFT_PASS;
     uint64_t traced_ns = trace_begin(kind), start_ns = now_ns();
     int result = run_company(s, lane, &c, err);
     uint64_t pass_ns = now_ns() - start_ns;
@@ -325,7 +279,8 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
         reply->stepped.n_pass_steps = c.count;
     }
     lane->pass_ns += pass_ns;
-    expect_back(s, lane, &c, pass_ns);
+    pace_note_pass(&s->pace, role, (struct headcount){c.n_foreground, c.count - c.n_foreground},
+                   count_steps(&s->lanes[WORK_TARGET]), start_ns, start_ns + pass_ns);
     return result;
 }
 

@@ -8,26 +8,21 @@
 #define NTX_GPUWORKER_SERVE_SCHEDULER_H
 
 #include "gpuworker/serve/job.h"
+#include "gpuworker/serve/pace.h"
 #include "gpuworker/serve/tenant.h"
 
 /* The sequences of one model. */
 struct lane {
     struct tenant kv;
-    struct job_list stepping; /* in order of arrival */
-
-    /* The next pass waits for `n_expected` steps. Each sign of life from the others gives them
-     * another `window_ns`, but none after `patience_ns`. */
-    uint32_t n_expected;
-    uint64_t window_ns, gather_until_ns, patience_ns;
-
-    uint64_t foreground_until_ns;        /* before which the background stays out of the way */
-    uint32_t n_sat_out;                  /* passes that it has waited through */
+    struct job_list stepping;            /* in order of arrival */
+    uint32_t n_sat_out;                  /* passes that the background has waited through */
     uint64_t n_passes, pass_ns, n_nodes; /* totals */
 };
 
 struct scheduler {
     struct runner *runner;
     struct lane lanes[WORK_N_ROLES];
+    struct pace pace;
     struct job_list finished;
 };
 

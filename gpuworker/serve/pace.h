@@ -1,0 +1,38 @@
+/* When the next pass of each model starts. It is told the time, and reads no clock.
+ *
+ * The sequences of a pass get some time to come back. Without that they would settle into two
+ * groups that take turns, at half the throughput. */
+#ifndef NTX_GPUWORKER_SERVE_PACE_H
+#define NTX_GPUWORKER_SERVE_PACE_H
+
+#include <stdint.h>
+
+#include "shared/ipc/work_proto.h"
+
+struct headcount {
+    uint32_t n_foreground, n_background;
+};
+
+struct pace { /* starts out zero */
+    struct pace_lane {
+        /* The next pass waits for `n_expected` steps. Each sign of life from the others gives them
+         * another `window_ns`, but none after `patience_ns`. */
+        uint32_t n_expected;
+        uint64_t window_ns, gather_until_ns, patience_ns;
+        uint64_t foreground_until_ns; /* before which the background stays out of the way */
+    } lanes[WORK_N_ROLES];
+};
+
+/* A request has come for that model. */
+void pace_note_life(struct pace *pace, enum work_role role, uint64_t time_ns);
+
+/* A pass with `company` has ended, and the steps in `for_target` still wait for the target. */
+void pace_note_pass(struct pace *pace, enum work_role role, struct headcount company,
+                    struct headcount for_target, uint64_t start_ns, uint64_t end_ns);
+
+/* If no more steps come than those `waiting`; UINT64_MAX if the model has none. When both are due,
+ * the target goes first. */
+uint64_t pace_due_ns(const struct pace *pace, enum work_role role,
+                     const struct headcount waiting[WORK_N_ROLES]);
+
+#endif
