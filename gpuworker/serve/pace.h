@@ -5,6 +5,7 @@
 #ifndef NTX_GPUWORKER_SERVE_PACE_H
 #define NTX_GPUWORKER_SERVE_PACE_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "shared/ipc/work_proto.h"
@@ -15,16 +16,20 @@ struct headcount {
 
 struct pace { /* starts out zero */
     struct pace_lane {
-        /* The next pass waits for `n_expected` steps. Each sign of life from the others gives them
+        /* The next pass waits for the steps that are `expected`. Each sign of life gives them
          * another `window_ns`, but none after `patience_ns`. */
-        uint32_t n_expected;
-        uint64_t window_ns, gather_until_ns, patience_ns;
+        struct headcount expected;
+        uint64_t ended_ns, window_ns, gather_until_ns, patience_ns;
         uint64_t foreground_until_ns; /* before which the background stays out of the way */
     } lanes[WORK_N_ROLES];
 };
 
 /* A request has come for that model. */
 void pace_note_life(struct pace *pace, enum work_role role, uint64_t time_ns);
+
+/* A step with nodes is about to wait, having reached the worker at `arrived_ns`. */
+void pace_note_step(struct pace *pace, enum work_role role, bool is_background,
+                    uint64_t arrived_ns);
 
 /* A pass with `company` has ended, and the steps in `for_target` still wait for the target. */
 void pace_note_pass(struct pace *pace, enum work_role role, struct headcount company,

@@ -117,10 +117,12 @@ static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
         sequence_drop_unevaluated(seq);
         return lane->kv.is_broken ? break_down(s, job, err) : refuse(s, job, err);
     }
-    if (step->n_nodes > 0)
+    if (step->n_nodes > 0) {
+        pace_note_step(&s->pace, lane->kv.role, seq->is_background, job->arrived_ns);
         job_push(&lane->stepping, job);
-    else
+    } else {
         result = answer(s, lane, job, err);
+    }
     pace_note_life(&s->pace, lane->kv.role, now_ns());
     return result;
 }

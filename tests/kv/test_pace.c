@@ -42,6 +42,7 @@ static void simulate(struct client *clients, size_t n_clients) {
         for (struct client *c = clients; c < clients + n_clients; c++) {
             if (c->is_waiting || now < c->arrival_ns) continue;
             c->is_waiting = true;
+            pace_note_step(&pace, role_of(c), false, c->arrival_ns);
             pace_note_life(&pace, role_of(c), now);
         }
         count(clients, n_clients, waiting);
@@ -75,6 +76,8 @@ static void assert_in_step(struct client *clients, size_t n_clients, uint32_t de
 static void clients_that_start_apart_come_to_share_each_pass(void **state) {
     (void)state;
     struct client clients[] = {{0}, {.arrival_ns = 100 * MS}, {.arrival_ns = 900 * MS}};
+    struct client pair[] = {clients[0], clients[1]};
+    assert_in_step(pair, ARRAY_SIZE(pair), 0);
     assert_in_step(clients, ARRAY_SIZE(clients), 0);
 }
 
