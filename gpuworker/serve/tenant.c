@@ -24,12 +24,8 @@ int tenant_enter(struct tenant *t, struct err *err) {
     if (t->cache) return 0;
     struct runner *r = t->runner;
     struct kern_kv *kv = &r->actors[t->role].kv;
-    /* New budgets may raise kv_tokens, so there are addresses for all of the memory. */
-    uint64_t memory_bytes =
-        machine_has_gpu(&r->machine) ? r->backend->free_bytes : r->machine.ram_available_bytes;
-    uint64_t planned_bytes = r->kv_tokens / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv);
-    t->store = store_new(r->backend, kv, max_u64(memory_bytes, planned_bytes),
-                         (struct store_lender){resize, t}, err);
+    uint64_t most_bytes = r->kv_tokens / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv);
+    t->store = store_new(r->backend, kv, most_bytes, (struct store_lender){resize, t}, err);
     if (!t->store) return -1;
     t->cache = cache_new(t->store);
     return 0;
@@ -55,8 +51,7 @@ static struct page_limits limits_of(const struct tenant *t) {
     struct runner_kv_room room = runner_kv_room(t->runner, t->role);
     uint32_t n_host = n_cache_ram_pages(t->runner, room.host_bytes);
     struct page_limits limits = {
-        .n_frames = (uint32_t)min_u64(t->runner->kv_tokens / KERN_PAGE_SLOTS,
-                                      store_frames_within(t->store, UINT64_MAX)),
+        .n_frames = t->runner->kv_tokens / KERN_PAGE_SLOTS,
         .n_spare = store_frames_within(t->store, room.spare_bytes),
     };
     /* In one memory, spilling would only add a copy. Elsewhere, half of the spare room stays clear
