@@ -22,17 +22,22 @@ struct recorder {
     struct trace_file *file;
     pthread_t thread;
     atomic_bool is_ending;
-    uint64_t n_lost;
+    uint64_t start_ns, n_lost;
 };
 
-/* At most a journal's worth of each, so that a busy one starves no other. Returns false when the
- * file takes no more. */
-static bool move_spans(struct recorder *r) {
-    struct journal_reader *readers[] = {r->daemons.ioserver, r->daemons.worker, r->own};
+/* At most a journal's worth, so that a busy one starves no other. A copy that ran ahead of the last
+ * pass is booked by the next, which may be hours later. */
+static void move_from(struct recorder *r, struct journal_reader *journal) {
     struct trace_span span;
-    for (size_t i = 0; i < ARRAY_SIZE(readers); i++)
-        for (int n = 0; n < JOURNAL_SPANS && journal_read_span(readers[i], &span, &r->n_lost); n++)
-            trace_file_add(r->file, &span);
+    for (int n = 0; n < JOURNAL_SPANS && journal_read_span(journal, &span, &r->n_lost); n++)
+        if (span.end_ns >= r->start_ns) trace_file_add(r->file, &span);
+}
+
+/* Returns false when the file takes no more. */
+static bool move_spans(struct recorder *r) {
+    move_from(r, r->daemons.ioserver);
+    move_from(r, r->daemons.worker);
+    move_from(r, r->own);
     return trace_file_flush(r->file);
 }
 
@@ -56,6 +61,7 @@ static void recorder_free(struct recorder *r) {
 struct recorder *recorder_start(struct client *client, const char *path, struct err *err) {
     struct recorder *r = xcalloc(1, sizeof *r);
     r->path = path;
+    r->start_ns = now_ns();
     struct work_stats stats;
     if (daemon_journals_init(&r->daemons, client, true, err) == 0 &&
         client_stats(client, &stats, err) == 0 && journal_open(err) == 0)

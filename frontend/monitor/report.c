@@ -82,10 +82,10 @@ void report_print(const struct usage *u) {
     printf("cache      %" PRIu64 " tokens in use and %" PRIu64 " idle in %s, and %s spilled\n",
            stats->kv_used_tokens, stats->kv_idle_tokens, format_size(stats->kv_bytes).text,
            format_size(stats->cache_ram_bytes).text);
-    printf("work       %s, %u sequences, %" PRIu64
-           " passes; now %.1f passes and %.1f tokens a second\n\n",
-           stats->is_loaded ? "loaded" : "not loaded", stats->n_sequences, stats->passes,
-           u->passes_s, u->tokens_s);
+    printf("work       %s, %u sequences, %" PRIu64 " passes",
+           stats->is_loaded ? "loaded" : "not loaded", stats->n_sequences, stats->passes);
+    if (stats->passes) printf(", lately of %.1f ms and %.1f tokens", u->pass_ms, u->pass_tokens);
+    puts("\n");
     print_process("ioserver", &u->ioserver);
     print_process("gpuworker", &u->worker);
     for (size_t i = 0; i < u->now->n_frontends; i++) print_process("frontend", &u->frontends[i]);
@@ -146,7 +146,7 @@ json_t *report_json(const struct usage *u) {
     json_object_set_new(shares, "idle", json_real(1 - u->in_passes));
     struct verdict verdict = verdict_on(u);
     /* clang-format off */
-    return json_pack("{s:o,s:o,s:o,s:o,s:f,s:f,s:f,s:f,s:o,s:f,s:o,s:o,s:o,s:s,s:s}",
+    return json_pack("{s:o,s:o,s:o,s:o,s:f,s:f,s:o,s:o,s:f,s:o,s:f,s:o,s:o,s:o,s:s,s:s}",
         "ioserver", process_json(&u->ioserver,
                                  json_pack("{s:I}", "read_bytes", (json_int_t)stats->read_bytes)),
         "gpuworker", process_json(&u->worker, worker_json(stats)),
@@ -154,7 +154,8 @@ json_t *report_json(const struct usage *u) {
         "plan", plan_json(&u->now->model),
         "interval_s", u->interval_s,
         "passes_s", u->passes_s,
-        "tok_s", u->tokens_s,
+        "pass_ms", output_json_number(u->pass_ms),
+        "pass_tokens", output_json_number(u->pass_tokens),
         "storage_gb_s", u->storage.gb_s,
         "storage_ceiling_gb_s", output_json_number(u->storage.ceiling_gb_s),
         "h2d_gb_s", u->link.gb_s,

@@ -65,6 +65,15 @@ static bool split_into_states(struct change c, double states[DEVICE_N_STATES]) {
     return total_ns > 0;
 }
 
+static void describe_passes(struct usage *u, struct work_stats since,
+                            const struct work_stats *now) {
+    u->passes_s = (double)(now->passes - since.passes) / u->interval_s;
+    if (now->passes == since.passes) since = (struct work_stats){0};
+    double n_passes = (double)(now->passes - since.passes);
+    u->pass_ms = ratio(1e-6 * (double)(now->pass_ns - since.pass_ns), n_passes);
+    u->pass_tokens = ratio((double)(now->nodes - since.nodes), n_passes);
+}
+
 void usage_between(struct usage *u, const struct snapshot *before, const struct snapshot *now) {
     static const uint64_t at_start[JOURNAL_N_COUNTERS];
     double interval_ns = (double)(now->time_ns - before->time_ns);
@@ -78,8 +87,7 @@ void usage_between(struct usage *u, const struct snapshot *before, const struct 
         u->frontends[i] = frontend_usage(before, &now->frontends[i], u->interval_s);
     u->storage = path_usage(io, JOURNAL_READ_BYTES, JOURNAL_BUSY_NS);
     u->link = path_usage(work, JOURNAL_COPIED_BYTES, JOURNAL_COPYING_NS);
-    u->passes_s = (double)(now->stats.passes - before->stats.passes) / u->interval_s;
-    u->tokens_s = (double)(now->stats.nodes - before->stats.nodes) / u->interval_s;
+    describe_passes(u, before->stats, &now->stats);
     u->in_passes = share(growth(work, JOURNAL_DEVICE_NS), interval_ns);
 
     /* A long run of kernels is booked only at its end, and meanwhile nothing else is. */

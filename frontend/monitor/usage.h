@@ -27,8 +27,9 @@ struct usage {
     double interval_s;
     struct process_usage ioserver, worker, frontends[JOURNAL_PEERS];
     struct path_usage storage, link;
-    double passes_s, tokens_s;
-    double in_passes; /* the device's share of the interval; it was idle for the rest */
+    double passes_s;
+    double pass_ms, pass_tokens; /* of those that ended, or if none did, of all so far */
+    double in_passes;            /* the device's share of the interval; it was idle for the rest */
     /* Shares of its time in passes: those of the interval, or if there were none, all so far. */
     double states[DEVICE_N_STATES];
 };

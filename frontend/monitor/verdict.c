@@ -33,7 +33,7 @@ static struct finding find_for_computing(const struct usage *u) {
     const char *cure = "a smaller quantization or " MORE_TOKENS;
     if (strcmp(verdict_device(&u->now->model), "CPU") == 0)
         cure = "a GPU, more cores or a smaller model";
-    else if (u->tokens_s > LARGE_PASS_TOKENS * u->passes_s)
+    else if (u->pass_tokens >= LARGE_PASS_TOKENS)
         cure = "only a faster GPU or a smaller model";
     return (struct finding){"compute", "computing", cure};
 }

@@ -23,8 +23,7 @@ void trace_push(enum trace_kind kind, uint32_t layer) {
     (void)kind, (void)layer;
 }
 
-void trace_pop(void) {
-}
+void trace_pop(void) {}
 #endif
 
 uint64_t trace_begin(enum trace_kind kind) {
