@@ -8,11 +8,11 @@ from tests.support.tiny import TinyModel
 def three_tiers(tmp_path_factory):
     """A model of 8 layers, followed by options that leave some of it in each tier."""
     folder = tmp_path_factory.mktemp("tiers")
-    model = TinyModel(n_layers=8, ctx_size=1024).write(folder / "model.gguf")
+    model = TinyModel(n_layers=8).write(folder / "model.gguf")
     with Ntx(folder) as ntx:
 
         def plan(vram, ram):
-            options = "--backend", "cpu", "--threads", 1, "-c", 1024, "--vram", vram, "--ram", ram
+            options = "--backend", "cpu", "--threads", 1, "-c", 128, "--vram", vram, "--ram", ram
             return (model, *options), ntx.json("plan", "-m", model, *options)
 
         _, resident = plan("1G", "1G")

@@ -68,13 +68,13 @@ def test_a_resident_model_computes_and_every_process_is_shown(ntx, tiny_model):
 
 
 def test_a_stalled_drive_is_named_while_the_pass_is_stuck(ntx, three_tiers):
-    with ntx.up(*three_tiers), ntx.start("-p", "hello", "-n", 1000, "--ignore-eos") as run:
-        run.stdout.read(1)
-        ioserver = ntx.json("status", "--interval", 0.01)["ioserver"]["pid"]
-        with stopped(ioserver):
-            assert wait_until(lambda: ntx.json("status", *QUICKLY)["passes_s"] == 0)
-            stuck = ntx.json("status")
-        run.terminate()
+    with ntx.up(*three_tiers):
+        with stopped(ntx.json("status", *QUICKLY)["ioserver"]["pid"]):
+            run = ntx.start("-p", "hello", "-n", 1)
+            assert wait_until(lambda: ntx.json("status", *QUICKLY)["device"]["idle"] < 0.05)
+            stuck = ntx.json("status", *QUICKLY)
+        run.communicate()
+    assert run.returncode == 0
     assert stuck["bottleneck"] == "storage"
     assert stuck["device"]["waiting_for_storage"] == pytest.approx(1, abs=0.05)
     assert stuck["storage_gb_s"] == stuck["h2d_gb_s"] == 0

@@ -5,6 +5,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include <cmocka.h>
 
@@ -177,6 +178,22 @@ static void a_drive_that_keeps_the_link_full_gets_none(void **state) {
     assert_int_equal(counted(JOURNAL_WAIT_LINK_NS), 16 * MS);
 }
 
+static void a_stall_is_counted_while_it_lasts_and_only_once(void **state) {
+    (void)state;
+    rig.origin_ns = now_ns();
+    mark(BACKEND_COMPUTE, TRACE_WAIT_LINK, 0);
+    uint64_t latest_start_ns = now_ns();
+    usleep(2000);
+    assert_int_equal(stopwatch_count_stall(rig.backend.stopwatch, &err), 0);
+    assert_true(counted(JOURNAL_WAIT_STORAGE_NS) >= 2 * MS);
+
+    copy(TRACE_COPY_FROM_STORAGE, 60000, 60001);
+    mark(BACKEND_COMPUTE, TRACE_DOWN, 60001);
+    finish();
+    assert_in_range(counted(JOURNAL_WAIT_STORAGE_NS), rig.origin_ns + 60000 * MS - latest_start_ns,
+                    60000 * MS);
+}
+
 #define WITH_RIG(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void) {
@@ -186,6 +203,7 @@ int main(void) {
         WITH_RIG(a_wait_for_a_copy_from_ram_is_the_links),
         WITH_RIG(a_drive_that_is_a_little_slower_than_the_link_gets_the_blame),
         WITH_RIG(a_drive_that_keeps_the_link_full_gets_none),
+        WITH_RIG(a_stall_is_counted_while_it_lasts_and_only_once),
     };
     return cmocka_run_group_tests(tests, open_journal, NULL);
 }
