@@ -116,5 +116,11 @@ void check_gpu(struct exam *exam) {
         has_card = true;
     }
     int status = answer ? WEXITSTATUS(pclose(answer)) : NOT_FOUND;
-    if (!has_card) explain_absence(exam, status, complaint.text);
+    if (!has_card) {
+        explain_absence(exam, status, complaint.text);
+    } else if (!exam->is_wsl && !is_there(exam->root, "dev/nvidia-uvm")) {
+        exam_add(exam, LEVEL_NOTE,
+                 "/dev/nvidia-uvm is missing, and a worker started by sudo cannot make it");
+        exam_cure(exam, "sudo nvidia-modprobe -u -c 0");
+    }
 }

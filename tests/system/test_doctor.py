@@ -53,6 +53,7 @@ def add_gpu(machine, ports=(), now=None, state="P0", driver="590.48.01", capabil
     for bus, port in enumerate(ports):
         parent = machine.add_device(f"0000:0{bus}:01.1", "0x060400", "pcieport", 1, parent, **port)
     machine.add_device(GPU, "0x030000", "nvidia", 2, parent, vendor="0x10de", **link((16, 16), now))
+    machine.write("dev/nvidia-uvm")
     answer = f"00000000:0A:00.0, {driver}, {capability}, 23552, {state}, RTX 3090, rev. 2"
     machine.add_program("nvidia-smi", f"echo '{answer}'")
 
@@ -116,6 +117,8 @@ def test_why_there_is_no_gpu(doctor, machine):
     assert_found(doctor("gpu"), "note: no NVIDIA GPU was found")
     add_gpu(machine, capability="7.5")
     assert_found(doctor("gpu"), "warning: .* compute capability 7.5")
+    machine.remove("dev/nvidia-uvm")
+    assert_found(doctor("gpu")[1:], "note: /dev/nvidia-uvm is missing.*nvidia-modprobe")
     machine.add_program("nvidia-smi", "echo 'Failed to initialize NVML: a mismatch'; exit 18")
     assert_found(doctor("gpu"), "warning: .*NVML: a mismatch; reboot")
     machine.add_program("nvidia-smi", "exit 127")
