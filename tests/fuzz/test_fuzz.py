@@ -5,6 +5,7 @@ import re
 import shutil
 
 from tests.fuzz import seeds
+from tests.support.build import IS_SANITIZED
 from tests.support.places import BUILD
 from tests.support.programs import TIMEOUT_S, wait_until
 
@@ -18,7 +19,7 @@ def fuzz(ntx, folder, target, inputs, must_reach, *flags, env=None):
     for number, data in enumerate(inputs):
         (corpus / f"seed{number}").write_bytes(data)
     options = {"program": f"tests/fuzz/{target}", "env": env, "binary": True}
-    if b"-max_total_time" not in (BUILD / options["program"]).read_bytes():
+    if not IS_SANITIZED:
         ntx.ok(*sorted(corpus.iterdir()), **options)
         return
 

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.package.model import write_model
+from tests.support.build import IS_SANITIZED
 from tests.support.places import BUILD, SOURCE
 
 COMMON_FILES = {
@@ -45,6 +46,7 @@ def test_install_use_and_uninstall(ntx, tmp_path, model):
     assert files_under(tmp_path) == set()
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="a build with sanitizers is not for packaging")
 @pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="no dpkg-dev")
 def test_the_debian_package_unpacks_and_runs(ntx, tmp_path, model):
     package = run(ntx, SOURCE / "scripts/deb", BUILD, cwd=tmp_path).strip()

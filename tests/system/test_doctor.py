@@ -7,11 +7,11 @@ import resource
 
 import pytest
 
+from tests.support.build import HAS_CUDA, IS_SANITIZED
 from tests.support.places import BUILD
 from tests.system.machine import DRIVE
 
 GPU = "0000:0a:00.0"
-HAS_CUDA = "-DHAVE_CUDA" in (BUILD / "Makefile").read_text()
 
 
 @pytest.fixture
@@ -141,6 +141,7 @@ def test_limits_on_memory(doctor, machine, tiny_model):
     )
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="a sanitizer cannot start under such a limit")
 def test_a_limit_on_address_space(doctor):
     def limit():
         resource.setrlimit(resource.RLIMIT_AS, (1 << 46, 1 << 46))
