@@ -149,6 +149,10 @@ int file_check_unchanged(const struct file *file, struct err *err) {
     if (now.stx_size == file->size_bytes && now.stx_mtime.tv_sec == file->status.st_mtim.tv_sec &&
         now.stx_mtime.tv_nsec == file->status.st_mtim.tv_nsec)
         return 0;
+    return file_blame_change(file, now.stx_size < file->size_bytes ? "cut short" : "changed", err);
+}
+
+int file_blame_change(const struct file *file, const char *how, struct err *err) {
     return err_set(err, ESTALE, "%s was %s while in use; start again once it is complete",
-                   file->path, now.stx_size < file->size_bytes ? "cut short" : "changed");
+                   file->path, how);
 }

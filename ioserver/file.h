@@ -36,4 +36,7 @@ ssize_t file_read(const struct file *file, enum file_method method, void *data, 
  * bytes read, since the kernel stamps a file before it writes. Never blocks. */
 int file_check_unchanged(const struct file *file, struct err *err);
 
+/* Fails, saying that the file was `how`, such as "changed". */
+int file_blame_change(const struct file *file, const char *how, struct err *err);
+
 #endif

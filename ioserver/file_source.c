@@ -8,6 +8,7 @@
 
 #include "ioserver/pool.h"
 #include "ioserver/uring.h"
+#include "ioserver/watch.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
@@ -15,6 +16,7 @@
 struct file_readers {
     struct pool *pool;   /* NULL until the first is started */
     struct uring *uring; /* or NULL */
+    struct watch watch;
     int n_holders;
 };
 
@@ -22,6 +24,7 @@ struct file_source {
     struct source source;
     struct file file;
     int index; /* among the ring's files */
+    int watch_number;
     struct file_readers *readers;
 };
 
@@ -61,6 +64,12 @@ static bool advance(struct transfer *transfer, ssize_t result) {
 }
 
 static void finish(struct transfer *transfer) {
+    /* A write that had put the time stamp back by the end of the read has been heard of by now. */
+    const struct file_source *from = transfer->from;
+    if (!transfer->has_failed && watch_has_heard(&from->readers->watch, from->watch_number)) {
+        file_blame_change(&from->file, "changed", &transfer->err);
+        transfer->has_failed = true;
+    }
     transfer->read->on_done(transfer->read, transfer->has_failed ? &transfer->err : NULL);
     free(transfer);
 }
@@ -133,6 +142,7 @@ static void let_go(struct file_readers *readers) {
     if (--readers->n_holders > 0) return;
     uring_close(readers->uring);
     pool_close(readers->pool);
+    watch_fini(&readers->watch);
     free(readers);
 }
 
@@ -177,6 +187,7 @@ static struct source *open_one(struct file_readers *readers, const struct file_o
     struct file_source *self = xcalloc(1, sizeof *self);
     *self = (struct file_source){
         .source.ops = &file_ops, .file = file, .index = index, .readers = readers};
+    self->watch_number = watch_add(&readers->watch, file.fd);
     describe(&file, &self->source.info);
     readers->n_holders++;
     return &self->source;
@@ -200,6 +211,7 @@ int file_sources_open(const struct file_options *options, struct source **source
                       struct err *err) {
     struct file_readers *readers = xcalloc(1, sizeof *readers);
     readers->n_holders = 1;
+    watch_init(&readers->watch);
     int count = 0;
     while (count < options->n_paths && (sources[count] = open_one(readers, options, count, err)))
         count++;

@@ -15,6 +15,7 @@ ioserver_libioserver_a_SOURCES = \
 	ioserver/sandbox.c ioserver/sandbox.h \
 	ioserver/server.c ioserver/server.h \
 	ioserver/source.h \
-	ioserver/uring.c ioserver/uring.h
+	ioserver/uring.c ioserver/uring.h \
+	ioserver/watch.c ioserver/watch.h
 
 include ioserver/nvme/local.mk

@@ -141,10 +141,15 @@ static void overwrite_first_byte(void) {
     close(fd);
 }
 
+static void overwrite_and_put_the_time_back(void) {
+    make_model("model", MODEL_BYTES, 2);
+}
+
 static void check_all_damage(const char *method) {
     check_damage(method, cut_to_nothing, "model was cut short while in use");
     check_damage(method, cut_last_byte, "model was cut short while in use");
     check_damage(method, overwrite_first_byte, "model was changed while in use");
+    check_damage(method, overwrite_and_put_the_time_back, "model was changed while in use");
 }
 
 TEST(a_file_that_is_cut_or_overwritten_gives_an_error) {
