@@ -1,9 +1,11 @@
 /* Peers of the real ioserver that lie, stall or die, and an ioserver that does. */
 #include <errno.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "shared/ipc/ring.h"
 #include "shared/ipc/socket.h"
 #include "shared/util.h"
 #include "tests/io/rig.h"
@@ -118,11 +120,13 @@ TEST(a_region_is_freed_only_after_its_reads) {
     channel_close(channel);
 }
 
+enum { N_BUSY_REGIONS = 4 };
+
 /* Leaves reads and reservations under way. */
 static struct channel *connect_busy_peer(void) {
     struct channel *channel = connect_raw();
     uint32_t region = new_raw_region(channel, (uint64_t)N_READS * READ_BYTES);
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < N_BUSY_REGIONS; i++)
         send_request(channel,
                      (struct io_request){IO_REGION_NEW, .new_region.size_bytes = 64 * MIB});
     send_reads(channel, region, N_READS);
@@ -179,6 +183,30 @@ TEST(a_peer_that_sends_a_descriptor_is_dropped) {
     struct channel *channel = connect_raw();
     assert_ok(channel_send(channel, &(uint32_t){IO_DESCRIBE}, 4, STDERR_FILENO, &error) == 0);
     assert_dropped(channel, "unwanted descriptor");
+}
+
+/* Changes a word of the two rings, which lie before the arena, while reads are under way. */
+static void check_nonsense(size_t at, const char *words) {
+    struct channel *channel = connect_busy_peer();
+    assert_int_equal(kill(rig.server, SIGSTOP), 0);
+    assert_int_equal(waitpid(rig.server, NULL, WUNTRACED), rig.server);
+    send_request(channel, (struct io_request){.kind = IO_SOURCE});
+    uint8_t *rings =
+        (uint8_t *)channel_arena(channel) - round_up(2 * sizeof(struct ring_memory), 4096);
+    *(volatile uint32_t *)(rings + at) = 0x5eadbeef;
+    assert_int_equal(kill(rig.server, SIGCONT), 0);
+    while (!strstr(rig_log(), words)) usleep(1000);
+    channel_close(channel);
+    assert_others_are_served();
+}
+
+TEST(a_peer_that_writes_nonsense_into_its_rings_is_dropped) {
+    enum { N_SENT_BEFORE = 1 + N_BUSY_REGIONS + N_READS };
+    start("buffered");
+    check_nonsense(offsetof(struct ring_memory, tail), "messages in a ring of 256");
+    check_nonsense(offsetof(struct ring_memory, slots[N_SENT_BEFORE].size), "in a slot of 1024");
+    check_nonsense(sizeof(struct ring_memory) + offsetof(struct ring_memory, head),
+                   "stopped reading");
 }
 
 TEST(polling_keeps_its_time_limit_and_a_dead_ioserver_is_an_error) {
@@ -239,6 +267,7 @@ int main(void) {
         RIG_TEST(stopping_under_load_is_clean),
         RIG_TEST(a_peer_that_stops_reading_is_dropped),
         RIG_TEST(a_peer_that_sends_a_descriptor_is_dropped),
+        RIG_TEST(a_peer_that_writes_nonsense_into_its_rings_is_dropped),
         RIG_TEST(polling_keeps_its_time_limit_and_a_dead_ioserver_is_an_error),
         RIG_TEST(an_idle_client_notices_a_dead_ioserver_too),
         RIG_TEST(a_client_checks_what_it_is_told),

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.support.programs import assert_refused
+from tests.support.programs import assert_refused, wait_until
+from tests.vfio.guest import TIMEOUT_S
 from tests.vfio.machine import (
     ADDRESS,
     FAR_BLOCK,
@@ -50,12 +51,14 @@ def test_a_difference_would_be_found(guest):
 
 
 def test_it_serves_another_user_with_one_capability_under_seccomp(guest):
-    """More is pinned than `ulimit -l` allows, and the drive's interrupt does the waking."""
+    """More is pinned than `ulimit -l` allows, and the loop takes the drive's interrupts."""
     with watching(guest, PLAIN), ioserver(guest, PLAIN, "--user nobody") as server:
         guest.ok(f"prlimit --pid {server.pid} --memlock=0")
         guest.ok(f"/usr/bin/setpriv --reuid nobody --regid nogroup --clear-groups {VERIFY}")
         threads = guest.ok(f"cat /proc/{server.pid}/task/*/status")
         interrupts = re.search(r"(\d+) +IR-PCI-MSI.*vfio-msix", guest.ok("cat /proc/interrupts"))
+        unread = f"grep eventfd-count /proc/{server.pid}/fdinfo/* | grep -v ' 0$'"
+        assert wait_until(lambda: not guest.run(unread).stdout, TIMEOUT_S)
     assert int(interrupts[1]) > 0
     wanted = {"CapEff": CAP_IPC_LOCK, "CapPrm": CAP_IPC_LOCK, "CapBnd": 0, "NoNewPrivs": 1}
     for name, value in (wanted | {"Seccomp": 2}).items():
