@@ -4,7 +4,7 @@
 # that come through a serial port, one a line. Their output goes to the folder shared with the host.
 set -e
 /boot/busybox --install -s /boot
-PATH=/boot
+export PATH=/boot
 mkdir -p /proc /sys /dev /host /share /mnt /run /root /tmp
 chmod 755 /
 chmod 1777 /tmp
