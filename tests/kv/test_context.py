@@ -58,6 +58,11 @@ def in_vram(worker):
     return worker.placement()["weight_bytes"]["vram"]
 
 
+def memory(worker, field):
+    status = Path(f"/proc/{worker.stats()['worker_pid']}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) << 10
+
+
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 def test_open_sequences_share_a_prefix_and_part_ways(ntx, model, backend, kv_type):
     start, tails = TOKENS[:300], [[token] * 3 for token in range(8)]
@@ -165,13 +170,21 @@ def test_a_sequence_that_cannot_fit_a_lowered_budget_is_not_told_to_wait(ntx, mo
 
 def test_ram_is_committed_as_the_context_is_used(ntx, tmp_path):
     wide = TinyModel(n_layers=2, hidden=32, ffn=32, n_heads=32, n_kv_heads=32, head_size=128)
-    with serving(
-        ntx, wide.write(tmp_path / "wide.gguf"), "--backend", "cpu", "-c", 32768
-    ) as worker:
-        status = Path(f"/proc/{worker.stats()['worker_pid']}/status")
+    path = wide.write(tmp_path / "wide.gguf")
+    with serving(ntx, path, "--backend", "cpu", "-c", 32768) as worker:
         worker.sequence().feed(OTHER, n_rows=1)
         assert worker.stats()["kv_bytes"] == 8 * MIB  # of 1 GiB
-        assert int(re.search(r"VmData:\s*(\d+) kB", status.read_text())[1]) << 10 < 512 * MIB
+        assert memory(worker, "VmData") < 512 * MIB
+
+
+def test_a_prompt_of_32k_tokens_takes_memory_in_proportion(ntx, tmp_path):
+    thin = TinyModel(n_layers=1, hidden=32, n_heads=1, n_kv_heads=1, head_size=8, type="F16")
+    path = thin.write(tmp_path / "thin.gguf")
+    with serving(ntx, path, "--backend", "cpu", "-c", 32768) as worker:
+        plainly(worker, LONG)
+        before = memory(worker, "VmHWM")
+        assert np.isfinite(plainly(worker, TOKENS * 16)).all()
+        assert memory(worker, "VmHWM") - before < 32768 * 512
 
 
 def test_q8_0_takes_about_half_and_stays_near(ntx, model, backend):
