@@ -33,7 +33,7 @@ static void expect_at_least(uint32_t *n_expected, uint32_t count) {
 void pace_note_pass(struct pace *pace, enum work_role role, struct headcount company,
                     struct headcount for_target, uint64_t start_ns, uint64_t end_ns) {
     struct pace_lane *lane = &pace->lanes[role];
-    uint64_t pass_ns = end_ns - start_ns;
+    uint64_t pass_ns = lane->pass_ns = end_ns - start_ns;
     lane->expected = company;
     lane->ended_ns = end_ns;
     lane->window_ns = max_u64(pass_ns / 16, min_u64(pass_ns / 2, ROUND_TRIP_NS));

@@ -19,7 +19,7 @@ struct pace { /* starts out zero */
         /* The next pass waits for the steps that are `expected`. Each sign of life gives them
          * another `window_ns`, but none after `patience_ns`. */
         struct headcount expected;
-        uint64_t ended_ns, window_ns, gather_until_ns, patience_ns;
+        uint64_t ended_ns, pass_ns, window_ns, gather_until_ns, patience_ns;
         uint64_t foreground_until_ns; /* before which the background stays out of the way */
     } lanes[WORK_N_ROLES];
 };

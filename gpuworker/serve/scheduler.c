@@ -9,6 +9,10 @@
 
 #define DECODING_NS UINT64_C(1000000000) /* a sequence answered this lately counts as decoding */
 
+/* A frontend tries again within a second, and each of its requests for that may wait for a pass. */
+#define CLAIM_NS UINT64_C(2000000000)
+enum { CLAIM_PASSES = 4 };
+
 enum { BACKGROUND_TURN = 16 }; /* it rides in one of so many passes of the foreground */
 
 #define FOR_EACH_LANE(lane, s)                                                                     \
@@ -98,6 +102,27 @@ static void drop_evicted(struct scheduler *s, struct lane *lane) {
     }
 }
 
+static int find_room(struct scheduler *s, struct lane *lane, const struct job *job,
+                     struct err *err) {
+    struct sequence *seq = job->seq;
+    struct claim *claim = &s->claim;
+    if (lane->kv.role != WORK_TARGET || seq->answered_ns) return tenant_fit(&lane->kv, seq, err);
+
+    /* If no passes run, the room is held by somebody who has stalled, and waiting is of no use. */
+    const struct pace_lane *last = &s->pace.lanes[WORK_TARGET];
+    bool is_own = claim->peer == job->owner.peer && claim->is_background == seq->is_background;
+    if (!is_own && now_ns() < min_u64(claim->until_ns, last->ended_ns + CLAIM_NS) &&
+        (seq->is_background || !claim->is_background))
+        return err_set(err, ENOSPC, "the KV cache is full, and an earlier request waits for room");
+    int result = tenant_fit(&lane->kv, seq, err);
+    uint64_t lasts_ns = CLAIM_NS + CLAIM_PASSES * last->pass_ns;
+    if (result < 0 && err->code == ENOSPC)
+        *claim = (struct claim){job->owner.peer, now_ns() + lasts_ns, seq->is_background};
+    else if (is_own)
+        *claim = (struct claim){0};
+    return result;
+}
+
 static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_step *step = &job->request.step;
     struct sequence_limits limits = {s->runner->ctx_size, s->runner->n_vocab};
@@ -111,7 +136,7 @@ static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
         pass_commit(actor_of(lane)->pass, seq, step->commit, err) < 0)
         return break_down(s, job, err);
     sequence_add(seq, job->nodes, step->n_nodes);
-    int result = tenant_fit(&lane->kv, seq, err);
+    int result = find_room(s, lane, job, err);
     drop_evicted(s, lane);
     if (result < 0) {
         sequence_drop_unevaluated(seq);
@@ -159,6 +184,7 @@ int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
         tenant_close(&lane->kv, seq);
     } else {
         FOR_EACH_LANE(lane, s) close_all(lane, job->owner.peer);
+        if (s->claim.peer == job->owner.peer) s->claim = (struct claim){0};
     }
     return finish(s, job);
 }

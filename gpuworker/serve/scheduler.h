@@ -19,10 +19,18 @@ struct lane {
     uint64_t n_passes, pass_ns, n_nodes; /* totals */
 };
 
+/* The first frontend whose new sequence found the target's cache full. While it keeps trying,
+ * others start none, or small requests could keep a large one out for ever. */
+struct claim {
+    uint64_t peer, until_ns;
+    bool is_background; /* then it holds only against the background */
+};
+
 struct scheduler {
     struct runner *runner;
     struct lane lanes[WORK_N_ROLES];
     struct pace pace;
+    struct claim claim;
     struct job_list finished;
 };
 

@@ -1,10 +1,12 @@
 """Who shares a pass with whom, through a real worker."""
 
+import errno
+
 import numpy as np
 
-from tests.support.driver import assert_same_bits, serving
+from tests.support.driver import Worker, assert_same_bits, serving
 from tests.support.tiny import TinyModel
-from tests.worker.test_lifecycle import begin_prompt, storage_stalled
+from tests.worker.test_lifecycle import begin_prompt, refusal, storage_stalled
 
 TOKENS = np.random.default_rng(4).integers(TinyModel.n_vocab, size=9000).tolist()
 
@@ -35,3 +37,18 @@ def test_the_background_rides_along_before_a_long_foreground_ends(ntx, tmp_path)
         for finish in steps:
             finish()
         assert worker.stats()["passes"] == 18
+
+
+def test_small_requests_do_not_keep_a_large_one_out_of_a_full_cache(ntx, tiny_model):
+    options = "--backend", "cpu", "-c", 512, "--kv-size", 512
+    with serving(ntx, tiny_model, *options) as busy, Worker(ntx) as patient:
+        running, newcomer, large = busy.sequence(), busy.sequence(), patient.sequence()
+        running.feed(TOKENS[:200], n_rows=0)
+        assert refusal(large.feed, TOKENS[:400], n_rows=0).code == errno.ENOSPC
+        failure = refusal(newcomer.feed, [1])
+        assert failure.code == errno.ENOSPC
+        assert "an earlier request" in str(failure)
+        running.feed(TOKENS[:100], n_rows=0)
+        running.close()
+        patient.sequence().feed(TOKENS[:400], n_rows=0)
+        busy.sequence().feed([1])
