@@ -42,13 +42,13 @@ static void say_skipped(const float *worth, const double *similarity, uint32_t n
 }
 
 float *layers_judge(const struct settings *settings, const struct models *models, struct pass *pass,
-                    struct err *err) {
+                    const struct progress *progress, struct err *err) {
     uint32_t n_layers = models->target->n_layers;
     int32_t tokens[VOCABULARY_MAX_SAMPLE];
     double similarity[WORK_MAX_LAYERS];
     uint32_t n_tokens =
         vocabulary_sample(shards_metadata(models->shards), models->target->n_vocab, tokens);
-    if (pass_compare_layers(pass, tokens, n_tokens, similarity, err) < 0) return NULL;
+    if (pass_compare_layers(pass, tokens, n_tokens, similarity, progress, err) < 0) return NULL;
 
     float *worth = xcalloc(n_layers, sizeof *worth);
     bool may_skip = settings->skip_threshold > 0;

@@ -13,6 +13,6 @@ static inline bool layers_need_judging(const struct settings *settings) {
 /* Runs a sample through all the layers, says which are to be skipped, and returns the worth of each
  * as struct demand takes it. The caller frees that. */
 float *layers_judge(const struct settings *settings, const struct models *models, struct pass *pass,
-                    struct err *err);
+                    const struct progress *progress, struct err *err);
 
 #endif

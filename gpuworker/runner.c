@@ -11,8 +11,8 @@
 #include "gpuworker/placement/ceilings.h"
 #include "shared/util.h"
 
-/* The KV caches take room from the weights in steps of this part of the budget. */
-enum { KV_STEPS_IN_BUDGET = 100 };
+/* The KV caches take room from the weights in steps of this part of the memory in use. */
+enum { KV_STEP_DIVISOR = 100 };
 
 #ifdef HAVE_CUDA
 static const struct backend_ops *const gpu_ops = &backend_cuda_ops;
@@ -166,6 +166,15 @@ static int rearrange(struct runner *r, struct demand demand, const struct progre
     return 0;
 }
 
+/* With the draft, with empty caches, and with copies in RAM of what a usual context displaces. */
+static int start_afresh(struct runner *r, const struct progress *progress, struct err *err) {
+    struct demand demand = with_draft(r, true);
+    demand.kv_bytes = capacity_kv_bytes(kv_cost(r, &demand),
+                                        (uint32_t)min_u64(r->ctx_size, CAPACITY_USUAL_TOKENS));
+    r->peak_bytes = guest_bytes(r, &demand);
+    return rearrange(r, demand, progress, NULL, err);
+}
+
 static void make_actor(struct runner *r, enum work_role role, const struct model *model,
                        const struct backend_ops *ops) {
     uint32_t longest = capacity_longest(r->settings, r->models->target);
@@ -192,16 +201,12 @@ static int plan_for(struct runner *r, const struct backend *device, const struct
     make_actor(r, WORK_TARGET, r->models->target, ops);
     if (draft) make_actor(r, WORK_DRAFT, draft, ops);
     struct demand demand = at_rest(r, with_draft(r, true));
-    struct kv_cost cost = kv_cost(r, &demand);
     struct capacity capacity;
-    if (capacity_choose(settings, &r->machine, demand, cost, &capacity, err) < 0) return -1;
+    if (capacity_choose(settings, &r->machine, demand, kv_cost(r, &demand), &capacity, err) < 0)
+        return -1;
     r->ctx_size = capacity.ctx_size;
     r->kv_tokens = capacity.kv_tokens;
-
-    demand.kv_bytes =
-        capacity_kv_bytes(cost, (uint32_t)min_u64(r->ctx_size, CAPACITY_USUAL_TOKENS));
-    r->peak_bytes = guest_bytes(r, &demand);
-    return rearrange(r, demand, NULL, NULL, err);
+    return start_afresh(r, NULL, err);
 }
 
 static int make_first_plan(struct runner *r, struct err *err) {
@@ -293,7 +298,7 @@ static int start_actor(struct runner *r, enum work_role role, struct err *err) {
 static int judge_layers(struct runner *r, const struct progress *progress, struct err *err) {
     if (r->worth || !layers_need_judging(r->settings)) return 0;
     r->pool.limit_bytes += r->demand.kv_bytes; /* for the sample's keys and values */
-    r->worth = layers_judge(r->settings, r->models, r->actors[WORK_TARGET].pass, err);
+    r->worth = layers_judge(r->settings, r->models, r->actors[WORK_TARGET].pass, progress, err);
     if (!r->worth) return -1;
     r->demand.worth = r->worth;
     cast(r, WORK_TARGET);
@@ -311,8 +316,7 @@ static int make_share(struct runner *r, struct err *err) {
 
 int runner_load(struct runner *r, const struct progress *progress, struct err *err) {
     r->weights = weights_new(r->models->target, r->models->draft, &r->pool, &r->link, err);
-    if (r->weights && make_share(r, err) == 0 &&
-        rearrange(r, with_draft(r, true), progress, NULL, err) == 0 &&
+    if (r->weights && make_share(r, err) == 0 && start_afresh(r, progress, err) == 0 &&
         start_actor(r, WORK_TARGET, err) == 0 && judge_layers(r, progress, err) == 0 &&
         (r->demand.is_draft_away || start_actor(r, WORK_DRAFT, err) == 0))
         return 0;
@@ -339,7 +343,7 @@ static uint64_t kv_allowance(const struct runner *r, uint64_t held_bytes) {
     const struct plan *plan = r->plan;
     bool is_one_memory = machine_is_one_memory(&r->machine, r->demand.budgets);
     uint64_t step_bytes =
-        (is_one_memory ? plan->ram_total_bytes : plan->vram_total_bytes) / KV_STEPS_IN_BUDGET;
+        (is_one_memory ? plan->ram_total_bytes : plan->vram_total_bytes) / KV_STEP_DIVISOR;
     uint64_t least_bytes = at_rest(r, r->demand).kv_bytes, present_bytes = r->demand.kv_bytes;
     if (held_bytes <= least_bytes) return least_bytes;
     if (held_bytes <= present_bytes && present_bytes <= held_bytes + 2 * step_bytes)

@@ -26,7 +26,7 @@ static const char help[] =
     "  --pin-limit SIZE       pin no more host memory than this (no limit)\n"
     "  --cpu-share X          auto, or from 0 to 1: what the CPU computes of the weights in RAM\n"
     "  --threads N            for the CPU (one for each core)\n"
-    "  -c, --ctx-size N       tokens in a sequence (4096, or the model's own if less)\n"
+    "  -c, --ctx-size N       tokens in a sequence (the model's own, as far as memory holds it)\n"
     "  --kv-type TYPE         f16, or q8_0 for a KV cache of half the size (f16)\n"
     "  --kv-size N            the most tokens of all sequences together (what memory holds)\n"
     "  --cache-ram SIZE       host memory for idle prefixes (some of what the weights leave)\n"

@@ -25,7 +25,7 @@ void logits_free(struct logits *logits);
 int logits_follow(struct logits *logits, const struct batch *batch, struct err *err);
 
 /* As pass_logits. `input` is host memory with room for the rows' hidden states. */
-const void *logits_get(struct logits *logits, const struct pass_rows *rows, uint8_t *input,
+const void *logits_get(struct logits *logits, const struct pass_rows *wanted, uint8_t *input,
                        struct err *err);
 
 #endif

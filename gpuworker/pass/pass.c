@@ -194,9 +194,12 @@ static double mean_similarity(const float *a, const float *b, uint32_t n_tokens,
 }
 
 static int compare_layers(struct pass *p, const struct forward *f, const struct batch *batch,
-                          double *similarity, struct err *err) {
+                          double *similarity, const struct progress *progress, struct err *err) {
     const struct model *model = p->actor->model;
     size_t size_bytes = batch->n_tokens * row_bytes(p);
+    uint64_t layer_bytes = 0;
+    for (uint32_t i = 0; i < UNITS_PER_LAYER; i++)
+        layer_bytes += unit_weight_bytes(&model->units[i]);
     float *before = xcalloc(1, size_bytes);
     int result = 0;
     for (uint32_t layer = 0; result == 0 && layer < model->n_layers; layer++) {
@@ -206,13 +209,16 @@ static int compare_layers(struct pass *p, const struct forward *f, const struct 
         result = schedule_run(f->schedule, NULL, err);
         similarity[layer] =
             mean_similarity(before, (const float *)p->input, batch->n_tokens, model->n_embd);
+        if (result == 0)
+            result = progress_report(progress, (layer + 1) * layer_bytes,
+                                     model->n_layers * layer_bytes, err);
     }
     free(before);
     return result;
 }
 
 int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens,
-                        double *similarity, struct err *err) {
+                        double *similarity, const struct progress *progress, struct err *err) {
     /* No later pass needs the keys and values, so all layers take turns with one layer's room. */
     struct actor actor = {.model = p->actor->model, .kv = p->actor->kv};
     actor.kv.n_layers = 1;
@@ -231,7 +237,7 @@ int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens
     int result = pool_alloc(p->pool, &kv, ARRAY_SIZE(pages) * kern_kv_page_bytes(&actor.kv), err);
     actor.kv.data = kv.data;
     if (result == 0) result = upload_batch(p, &part, 1, &batch, err);
-    if (result == 0) result = compare_layers(p, &f, &batch, similarity, err);
+    if (result == 0) result = compare_layers(p, &f, &batch, similarity, progress, err);
     weights_rewind(p->weights);
     pool_release(p->pool, &kv);
     seq.pages = NULL;

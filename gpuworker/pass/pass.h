@@ -26,8 +26,9 @@ const void *pass_logits(struct pass *pass, const struct pass_rows *rows, struct 
 int pass_commit(struct pass *pass, struct sequence *seq, int32_t node, struct err *err);
 
 /* Runs at most WORKSPACE_LEAST_TOKENS through every layer, and gives for each layer the mean cosine
- * similarity of its input and output. It leaves nothing behind in any sequence or KV cache. */
+ * similarity of its input and output. It leaves nothing behind in any sequence or KV cache.
+ * Progress counts the bytes of the layers, as if they were being loaded. */
 int pass_compare_layers(struct pass *pass, const int32_t *tokens, uint32_t n_tokens,
-                        double *similarity, struct err *err);
+                        double *similarity, const struct progress *progress, struct err *err);
 
 #endif

@@ -122,13 +122,14 @@ static uint64_t homeless_ram_bytes(const struct plan *plan, const struct plan_in
     return total;
 }
 
-static int refuse(const char *memory, const char *option, uint64_t budget_bytes,
-                  uint64_t least_bytes, struct err *err) {
+static int refuse(const struct totals *totals, const char *memory, const char *option,
+                  uint64_t budget_bytes, uint64_t least_bytes, struct err *err) {
     return err_set(
         err, ENOMEM,
-        "%s of %s is too little for this model and context: the least that works is %s %" PRIu64
+        "%s of %s is too little for this model%s and context: the least that works is %s %" PRIu64
         "M",
-        format_size(budget_bytes).text, memory, option, div_up(least_bytes, MIB));
+        format_size(budget_bytes).text, memory, totals->has_draft ? ", draft" : "", option,
+        div_up(least_bytes, MIB));
 }
 
 static int place_in_two_memories(struct plan *plan, const struct plan_input *in,
@@ -136,9 +137,9 @@ static int place_in_two_memories(struct plan *plan, const struct plan_input *in,
     uint64_t least_bytes = in->fixed_vram_bytes + least_device_bytes(totals);
     uint64_t ram_bytes = in->ram_budget_bytes;
     if (in->vram_budget_bytes < least_bytes)
-        return refuse("VRAM", "--vram", in->vram_budget_bytes, least_bytes, err);
+        return refuse(totals, "VRAM", "--vram", in->vram_budget_bytes, least_bytes, err);
     if (ram_bytes > 0 && ram_bytes < RING_STEP_BYTES)
-        return refuse("RAM", "--ram", ram_bytes, RING_STEP_BYTES, err);
+        return refuse(totals, "RAM", "--ram", ram_bytes, RING_STEP_BYTES, err);
     if (ram_bytes > 0)
         plan->ring_bytes = min_u64(plan->ring_bytes, round_down(ram_bytes, RING_STEP_BYTES));
 
@@ -159,7 +160,8 @@ static int place_in_one_memory(struct plan *plan, const struct plan_input *in,
     if (in->ram_budget_bytes > 0) {
         uint64_t spare_bytes = sub_or_zero(in->ram_budget_bytes, least_bytes);
         if (spare_bytes < RING_STEP_BYTES)
-            return refuse("RAM", "--ram", in->ram_budget_bytes, least_bytes + RING_STEP_BYTES, err);
+            return refuse(totals, "RAM", "--ram", in->ram_budget_bytes,
+                          least_bytes + RING_STEP_BYTES, err);
         plan->ring_bytes = min_u64(plan->ring_bytes, round_down(spare_bytes, RING_STEP_BYTES));
         room_bytes = in->ram_budget_bytes - plan->ring_bytes;
     }

@@ -137,6 +137,7 @@ def test_a_draft_speaks_in_the_targets_vocabulary(ntx, target, tmp_path, model, 
         top, _ = worker.step(sequence.id, rows=[2], n_top=TARGET.n_vocab)
         assert np.isfinite(worker.step(sequence.id, chain([511], 3), rows=[3])).all()
     assert rows.shape[1] == TARGET.n_vocab
-    assert_same_bits(rows[:, :n_common], expected)
+    # A GPU may add up a matrix with fewer rows in another order.
+    np.testing.assert_allclose(rows[:, :n_common], expected, atol=1e-4)
     assert (rows[:, n_common:] < -1e20).all()
     assert list(top[0]["token"]) == list(np.argsort(-rows[2], kind="stable"))

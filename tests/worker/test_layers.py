@@ -74,6 +74,12 @@ def test_it_says_what_it_skips(ntx, model):
     assert re.search(r"skipping 3 of 8 layers, so the output differs.*: 2-3, 5\n", said)
 
 
+def test_a_command_cannot_change_what_the_worker_skips(ntx, model):
+    """Its KV cache would then hold prefixes of two different models."""
+    with ntx.up(model):
+        assert_refused(ntx.run("-p", "a", "--skip-threshold", THRESHOLD), "--skip-threshold", "up")
+
+
 @pytest.mark.parametrize("value", ["0", "1.5", "nan"])
 def test_a_threshold_that_makes_no_sense(ntx, model, value):
     assert_refused(ntx.run("-m", model, "-p", "a", "--skip-threshold", value), "--skip-threshold")
