@@ -1,4 +1,4 @@
-"""Skipping a quarter of a streamed model's layers pays. The variables are test_large_models.py's."""
+"""Skipping a quarter of a streamed model's layers pays. Variables are as for the large models."""
 
 import json
 import os

@@ -47,7 +47,7 @@ static void put(json_t *object, const char *key, uint64_t value) {
 
 #define PUT_FIELD(x, record, field) put((x)->answer, #field, (record)->field)
 
-static int put_model(struct exchange *x, const struct work_model *model) {
+static void put_model(struct exchange *x, const struct work_model *model) {
     PUT_FIELD(x, model, n_vocab);
     PUT_FIELD(x, model, n_layers);
     PUT_FIELD(x, model, ctx_size);
@@ -75,12 +75,12 @@ static int put_model(struct exchange *x, const struct work_model *model) {
     put(tiers, "ram", model->weight_bytes[WORK_TIER_RAM]);
     put(tiers, "storage", model->weight_bytes[WORK_TIER_STORAGE]);
     json_object_set_new(x->answer, "weight_bytes", tiers);
-    return 0;
 }
 
 static int do_describe(struct exchange *x, struct err *err) {
     (void)err;
-    return put_model(x, client_model(x->client));
+    put_model(x, client_model(x->client));
+    return 0;
 }
 
 static int ask(struct exchange *x, uint32_t kind, struct client_call *call, struct err *err) {
@@ -90,7 +90,9 @@ static int ask(struct exchange *x, uint32_t kind, struct client_call *call, stru
 
 static int do_await(struct exchange *x, struct err *err) {
     struct client_call call = {0};
-    return ask(x, WORK_AWAIT, &call, err) < 0 ? -1 : put_model(x, &call.reply.model);
+    if (ask(x, WORK_AWAIT, &call, err) < 0) return -1;
+    put_model(x, &call.reply.model);
+    return 0;
 }
 
 static int do_stats(struct exchange *x, struct err *err) {

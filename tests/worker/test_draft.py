@@ -84,7 +84,7 @@ def test_an_idle_draft_leaves_vram_and_comes_back(ntx, target, draft, backend):
 def test_a_plan_counts_the_draft(ntx, target, draft):
     words = "plan", "-m", target, "--backend", "cpu", "--vram", "1G"
     plain, drafting = ntx.json(*words), ntx.json(*words, "--draft-model", draft)
-    draft_bytes = sum(t.data.nbytes for name, t in DRAFT.all_tensors().items() if "embd" not in name)
+    draft_bytes = sum(t.data.nbytes for n, t in DRAFT.all_tensors().items() if "embd" not in n)
     assert drafting["vram_total_bytes"] > plain["vram_total_bytes"] + draft_bytes
     assert drafting["weight_bytes"] == plain["weight_bytes"]
 
