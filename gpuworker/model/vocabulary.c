@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "shared/log.h"
 #include "shared/util.h"
 
 enum { TYPE_NORMAL = 1, TYPE_BYTE = 6 }; /* of tokenizer.ggml.token_type */
@@ -87,25 +88,31 @@ static bool spells(struct gguf_str text, struct gguf_str word) {
     return gguf_str_is(mark, "\u0120") || gguf_str_is(mark, "\u2581");
 }
 
-static uint32_t look_up(struct vocabulary v, struct gguf_str word, uint32_t otherwise) {
-    while (v.texts.count)
-        if (spells(next_token(&v).text, word)) return (uint32_t)v.id - 1;
-    return otherwise;
+static bool look_up(struct vocabulary v, struct gguf_str word, uint32_t *id) {
+    while (v.texts.count) {
+        if (!spells(next_token(&v).text, word)) continue;
+        *id = (uint32_t)v.id - 1;
+        return true;
+    }
+    return false;
 }
 
 uint32_t vocabulary_sample(const struct gguf *metadata, uint32_t n_vocab,
                            int32_t tokens[VOCABULARY_MAX_SAMPLE]) {
     struct err ignored; /* the frontend names what is wrong with a tokenizer */
     struct vocabulary list;
-    uint32_t bos = 0, count = 0;
+    uint32_t bos = 0, count = 0, n_found = 0;
     open_list(metadata, &list, &ignored);
     gguf_get_u32(metadata, "tokenizer.ggml.bos_token_id", &bos, &ignored);
 
     tokens[count++] = (int32_t)(bos % n_vocab);
     for (const char *at = passage; *at && count < VOCABULARY_MAX_SAMPLE; count++) {
         struct gguf_str word = {at, strcspn(at, " ")};
-        tokens[count] = (int32_t)(look_up(list, word, count * UINT32_C(0x9e3779b9)) % n_vocab);
+        uint32_t id = count * UINT32_C(0x9e3779b9);
+        n_found += look_up(list, word, &id);
+        tokens[count] = (int32_t)(id % n_vocab);
         at += word.size + 1;
     }
+    log_debug("the vocabulary holds %u of the sample's %u words", n_found, count - 1);
     return count;
 }

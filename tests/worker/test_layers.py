@@ -69,6 +69,11 @@ def test_similarities_are_those_of_numpy(ntx, model):
     np.testing.assert_allclose(measured, expected, atol=0.04)
 
 
+def test_a_real_vocabulary_holds_the_whole_sample(ntx, real_model):
+    said = ntx.ok("-m", real_model, "-p", "a", "-n", 1, "--self-spec", "-v").stderr
+    assert re.search(r"holds (\d+) of the sample's \1 words", said)
+
+
 def test_it_says_what_it_skips(ntx, model):
     said = ntx.ok("-m", model, "-p", "a", "-n", 1, "--skip-threshold", THRESHOLD).stderr
     assert re.search(r"skipping 3 of 8 layers, so the output differs.*: 2-3, 5\n", said)
