@@ -37,7 +37,7 @@ struct client {
     char *arena;
     struct work_model model;
     int header_fd;
-    int received_fd; /* the latest that came with a reply, until it is taken */
+    int received_fd;    /* the latest that came with a reply, until it is taken */
     struct err failure; /* code 0 while the link is good */
     int (*wait)(void *context, struct err *err);
     void *wait_context;
@@ -286,6 +286,7 @@ static int take_result(struct client *client, const struct flight *flight, struc
     const struct work_request *request = &flight->request;
     switch (request->kind) {
     case WORK_DESCRIBE:
+    case WORK_AWAIT:
     case WORK_REPLAN: return take_model(client, &reply->model, err);
     case WORK_OPEN:
         if (reply->opened.n_cached <= sub_or_zero(request->open.n_tokens, 1)) return 0;

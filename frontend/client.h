@@ -57,7 +57,7 @@ struct client *client_connect(const char *address, struct err *err);
 /* The worker closes this client's sequences. Calls in flight are dropped without their on_done. */
 void client_free(struct client *client);
 
-/* As of connecting, or of this client's last WORK_REPLAN. */
+/* As of connecting, or of this client's last WORK_AWAIT or WORK_REPLAN. */
 const struct work_model *client_model(const struct client *client);
 
 /* The GGUF header of the model's first shard. The caller frees it. */

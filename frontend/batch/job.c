@@ -106,9 +106,9 @@ static void add_weights(struct job *job, const struct work_model *model,
 }
 
 /* By their effect, so that it does not matter how they were spelled or whether a default was. */
-static int add_options(struct job *job, const struct options *options, const struct gguf *header,
-                       struct err *err) {
-    enum { TAG_NUMBERS, TAG_STOP, TAG_TEMPLATE };
+static int add_options(struct job *job, const struct work_model *model,
+                       const struct options *options, const struct gguf *header, struct err *err) {
+    enum { TAG_NUMBERS, TAG_STOP, TAG_TEMPLATE, TAG_SKIPPED_LAYERS, TAG_KV_TYPE };
     struct sampler_params p;
     if (setup_sampling(options, header, &p, err) < 0) return -1;
     struct sha256 hash;
@@ -127,6 +127,11 @@ static int add_options(struct job *job, const struct options *options, const str
         add_text(&hash, TAG_TEMPLATE, (struct span){source, size});
         free(source);
     }
+    if (model->n_skipped_layers)
+        add_text(&hash, TAG_SKIPPED_LAYERS,
+                 (struct span){(const char *)model->skipped_layers,
+                               div_up(min_u64(model->n_layers, WORK_MAX_LAYERS), 8)});
+    if (model->kv_type == WORK_KV_Q8_0) add_text(&hash, TAG_KV_TYPE, span_of("q8_0"));
     set_digest(job, JOB_OPTIONS, &hash);
     return 0;
 }
@@ -142,7 +147,7 @@ int job_add_model(struct job *job, const struct client *client, const struct opt
     sha256_update(&hash, bytes, size);
     set_digest(job, JOB_HEADER, &hash);
     add_weights(job, client_model(client), options);
-    int status = add_options(job, options, header, err);
+    int status = add_options(job, client_model(client), options, header, err);
     gguf_free(header);
     return status;
 }
@@ -166,7 +171,8 @@ int job_check_id(const struct job *job, const char *id, uint32_t *line, struct e
         [JOB_INPUT] = "from a different input",
         [JOB_HEADER] = "with a different model",
         [JOB_WEIGHTS] = "with a different model",
-        [JOB_OPTIONS] = "with different options (for sampling, -n, --stop or --template)",
+        [JOB_OPTIONS] = "with different options (for sampling, -n, --stop, --template, "
+                        "--skip-threshold or --kv-type)",
         [JOB_SHARD] = "for a different --shard",
     };
     if (!span_starts_with(span_of(id), span_of(JOB_ID_PREFIX)))

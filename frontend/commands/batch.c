@@ -68,7 +68,11 @@ static int prepare(struct batch *batch, struct err *err) {
     batch->client = session_connect(batch->session, options, err);
     if (!batch->client || check_output(batch, err) < 0) return -1;
     batch->openai = openai_new(batch->client, options, err);
-    if (!batch->openai || job_add_model(&batch->job, batch->client, options, err) < 0) return -1;
+    if (!batch->openai) return -1;
+    /* But which layers are skipped is known only after loading. */
+    bool may_skip = is_given(options->skip_threshold) || !is_given(options->worker);
+    if (may_skip && session_await(batch->session, err) < 0) return -1;
+    if (job_add_model(&batch->job, batch->client, options, err) < 0) return -1;
     batch->results =
         results_open(options->output.text, &batch->job, is_given(options->overwrite), err);
     if (!batch->results) return -1;

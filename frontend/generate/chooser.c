@@ -75,7 +75,7 @@ void chooser_free(struct chooser *chooser) {
     free(chooser);
 }
 
-struct sampler *chooser_sampler(struct chooser *chooser) {
+const struct sampler *chooser_sampler(const struct chooser *chooser) {
     return chooser->sampler;
 }
 

@@ -23,7 +23,7 @@ void chooser_free(struct chooser *chooser);
 /* Lets go of the grammar but keeps the outputs of a step in flight. No choice may follow. */
 void chooser_retire(struct chooser *chooser);
 
-struct sampler *chooser_sampler(struct chooser *chooser);
+const struct sampler *chooser_sampler(const struct chooser *chooser);
 
 /* Points a step's outputs at the chooser. Of its rows, which are at most CHOOSER_MAX_ROWS, only the
  * first may be left. */

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#define UNTRIED_SURCHARGE 1.1 /* so that no size is tried for next to nothing */
+
 static uint32_t size_at(int index) {
     return index < 8 ? (uint32_t)index + 1 : (uint32_t)(5 + index % 4) << (index / 4 - 1);
 }
@@ -29,8 +31,8 @@ void costs_record(struct costs *costs, uint32_t n_nodes, uint32_t n_steps, doubl
     costs->clock_s += pass_s / n_steps;
 
     /* It lasts for 16, 64 and then 256 times what it would take to measure it again. */
-    if (cost->n_samples < 3) cost->n_samples++;
-    cost->stale_at_s = costs->clock_s + cost->pass_s * (4 << 2 * cost->n_samples);
+    cost->n_passes = fmin(cost->n_passes + 1.0 / n_steps, 3);
+    cost->stale_at_s = costs->clock_s + cost->pass_s * 4 * pow(4, cost->n_passes);
 }
 
 bool costs_knows(const struct costs *costs, uint32_t n_nodes) {
@@ -44,16 +46,13 @@ uint32_t costs_largest(const struct costs *costs) {
 }
 
 double costs_pass_s(const struct costs *costs, uint32_t n_nodes) {
-    double above_s = INFINITY;
-    uint32_t above = 0;
-    for (int index = COSTS_N_SIZES; index-- > 0;) {
+    int wanted = index_of(n_nodes);
+    double least_s = 0, most_s = INFINITY;
+    for (int index = 0; index < COSTS_N_SIZES; index++) {
         if (!is_known(costs, index)) continue;
-        uint32_t size = size_at(index);
-        double pass_s = fmin(costs->sizes[index].pass_s, above_s);
-        if (size <= n_nodes)
-            return above ? pass_s + (above_s - pass_s) * (n_nodes - size) / (above - size) : pass_s;
-        above = size;
-        above_s = pass_s;
+        double pass_s = costs->sizes[index].pass_s;
+        if (index >= wanted) most_s = fmin(most_s, pass_s);
+        least_s = fmax(least_s, pass_s * fmin((double)size_at(wanted) / size_at(index), 1));
     }
-    return above ? above_s : 0;
+    return is_known(costs, wanted) ? most_s : fmin(least_s * UNTRIED_SURCHARGE, most_s);
 }

@@ -15,8 +15,7 @@ enum { COSTS_N_SIZES = 40 };
 struct costs {
     double clock_s; /* it runs only during our share of the passes */
     struct cost {
-        double pass_s, stale_at_s;
-        uint32_t n_samples;
+        double pass_s, stale_at_s, n_passes;
     } sizes[COSTS_N_SIZES];
 };
 
@@ -32,7 +31,8 @@ bool costs_knows(const struct costs *costs, uint32_t n_nodes);
 /* The largest size that it knows, or 0. */
 uint32_t costs_largest(const struct costs *costs);
 
-/* Never falls with the size. A line joins the known sizes, and is level beyond them. */
+/* A size that is not known gets little more than the least it could take, given that a larger pass
+ * takes no less time, and no more for each node. */
 double costs_pass_s(const struct costs *costs, uint32_t n_nodes);
 
 #endif

@@ -20,7 +20,7 @@ struct draft_context {
     struct client *client;
     struct client_call *call;
     const struct tokens *tokens; /* the prompt, then the answer so far */
-    struct sampler *sampler;
+    const struct sampler *sampler;
     bool is_background;
 };
 

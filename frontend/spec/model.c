@@ -167,8 +167,7 @@ static void branch(struct model_drafter *m, int32_t leaf, const struct work_cand
     int32_t tokens[N_CHILDREN];
     float claims[N_CHILDREN];
     for (uint32_t i = 0; i < m->n_top; i++) tokens[i] = top[i].token;
-    sampler_forecast(m->base.context->sampler, m->base.tree.nodes[leaf].depth, top, m->n_top,
-                     claims);
+    sampler_forecast(m->base.context->sampler, top, m->n_top, claims);
     drafter_branch(&m->base, leaf, tokens, claims, m->n_top);
 }
 

@@ -267,10 +267,12 @@ int sampler_pick_top(struct sampler *sampler, const struct work_candidate *best,
     return pick_from_pool(sampler, token, err);
 }
 
-void sampler_forecast(struct sampler *sampler, uint32_t n_ahead, const struct work_candidate *best,
+/* A draft's errors spread its chances as a temperature does. These two numbers predict best what
+ * SmolLM2-1.7B says from the logits of the 135M. */
+void sampler_forecast(const struct sampler *sampler, const struct work_candidate *best,
                       uint32_t n_best, float *chances) {
-    (void)n_ahead;
-    float temperature = hypotf(sampler->params.top_k > 1 ? sampler->params.temperature : 0, 0.6F);
+    float sampled = sampler->params.top_k > 1 ? sampler->params.temperature : 0;
+    float temperature = hypotf(0.85F, 0.75F * sampled);
     float highest = -FLT_MAX, total = FLT_MIN;
     for (uint32_t i = 0; i < n_best; i++) {
         chances[i] = adjusted_logit(sampler, best[i]);

@@ -60,9 +60,9 @@ int sampler_pick_row(struct sampler *sampler, const float *logits, int32_t *toke
 int sampler_pick_top(struct sampler *sampler, const struct work_candidate *best, uint32_t n_best,
                      int32_t *token, struct err *err);
 
-/* The chance that each of a draft's `best` candidates is chosen, `n_ahead` choices after the next
- * one. It changes no choice. The chances add up to 1, or to 0 if all of those tokens are banned. */
-void sampler_forecast(struct sampler *sampler, uint32_t n_ahead, const struct work_candidate *best,
+/* The chance that each of a draft's `best` candidates is what the model's own logits will give, by
+ * the penalties as they stand. The chances add up to 1, or to 0 if all those tokens are banned. */
+void sampler_forecast(const struct sampler *sampler, const struct work_candidate *best,
                       uint32_t n_best, float *chances);
 
 #endif

@@ -6,6 +6,7 @@ import json
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from tests.support.build import IS_SANITIZED
 
 from tests.batch.jobs import CPU, answers, jsonl, records, requests, write
 from tests.cli.terminal import Terminal
@@ -68,7 +69,7 @@ def test_a_bad_line_gets_an_error_and_the_rest_go_on(ntx, model, tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
     text = jsonl([*bad.values(), *requests(2)])
     source.write_bytes(text.encode().replace(b"LATIN", b"caf\xe9"))
-    with ntx.up(model, "-c", 256, *CPU):
+    with ntx.up(model, "--kv-size", 256, *CPU):
         for _ in range(2):  # the status is the job's, not the run's
             result = ntx.run("batch", "-i", source, "-o", out, "-n", 2, "-q")
             assert_refused(result, f"{len(bad)} of {len(bad) + 2} lines failed", status=3)
@@ -149,6 +150,7 @@ def test_shards_divide_the_requests(ntx, model, tmp_path):
             assert_refused(result, "--shard", status=2)
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="ASan cannot run under a limit on its heap")
 def test_a_large_input_is_not_held_in_memory(ntx, model, tmp_path):
     """The frontend alone, under a limit on its heap of half the input's size."""
     source, out = tmp_path / "in", tmp_path / "out"
@@ -156,8 +158,6 @@ def test_a_large_input_is_not_held_in_memory(ntx, model, tmp_path):
     command = ("batch", "-i", source, "-o", out, "-n", 1)
     limit = ("prlimit", f"--data={32 << 20}")
     with ntx.up(model, *CPU):
-        if ntx.run("--version", program="ntx-frontend", prefix=limit).returncode != 0:
-            pytest.skip("a build with sanitizers cannot run under a limit on its heap")
         ntx.ok(*command, program="ntx-frontend", prefix=limit)
     assert len(records(out)) == 256
 

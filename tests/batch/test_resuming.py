@@ -26,7 +26,7 @@ def test_seeded_kills_under_a_tiny_context(ntx, model, tmp_path):
     source, clean, out = write(tmp_path / "in", lines), tmp_path / "clean", tmp_path / "out"
     with ntx.up(model, *CPU):
         ntx.ok("batch", "-i", source, "-o", clean)
-    with ntx.up(model, "-c", 448, *CPU):
+    with ntx.up(model, "--kv-size", 448, *CPU):
         for number in [signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM] * 2:
             count = min(n_records(out) + rng.randrange(1, 6), len(lines))
             with start_until(ntx, out, count, "-i", source, program="ntx-frontend") as process:
@@ -87,6 +87,7 @@ def test_another_job_is_refused_until_overwrite(ntx, model, tmp_path):
             *[("--temp", 0), ("--top-k", 3), ("--top-p", 0.5), ("--min-p", 0.1), ("--seed", 1)],
             *[("--repeat-penalty", 2), ("-n", 3), ("--stop", "x"), ("--ignore-eos",)],
             ("--template", tmp_path / "template"),
+            ("--kv-type", "q8_0"),
         ],
     }
     for words, each in changes.items():
@@ -144,7 +145,7 @@ def test_a_batch_yields_to_an_interactive_request(ntx, model, tmp_path):
     """The request needs the whole KV cache, which the batch would hold for ever."""
     source, out = write(tmp_path / "in", requests(100_000, 100)), tmp_path / "out"
     request = ("run", "-p", "#" * 400, "-n", 100, "--seed", 1, "--ignore-eos")
-    with ntx.up(model, "-c", 512, *CPU):
+    with ntx.up(model, "--kv-size", 512, *CPU):
         alone = ntx.json(*request)
         with start_until(ntx, out, 1, "-i", source) as process:
             beside = ntx.json(*request)

@@ -27,7 +27,7 @@ def test_generations_share_passes_and_each_token_takes_one(ntx, tiny_model):
 
 def test_more_generations_than_calls_in_flight(ntx, tiny_model):
     roles = [role(seed, 3, 4) for seed in range(300)]
-    with ntx.up(tiny_model, "-c", 8192, *CPU):
+    with ntx.up(tiny_model, "--kv-size", 8192, *CPU):
         scene = play(ntx, roles)
         assert scene.answers == alone(ntx, roles)
     assert scene.sequences == 0
@@ -44,7 +44,7 @@ def test_more_whole_rows_than_the_arena_holds(ntx, tmp_path):
 @pytest.mark.parametrize("background", [0, 1])
 def test_preemption_changes_no_answer_and_spares_the_oldest(ntx, tiny_model, background):
     roles = crowd(0, 6, background=background, n_top=2)
-    with ntx.up(tiny_model, "-c", 512, *CPU):
+    with ntx.up(tiny_model, "--kv-size", 512, *CPU):
         scene = play(ntx, roles)
         assert scene.answers == alone(ntx, roles)
     assert scene.preemptions > 0
@@ -54,7 +54,7 @@ def test_preemption_changes_no_answer_and_spares_the_oldest(ntx, tiny_model, bac
 
 def test_frontends_that_fight_for_the_cache_all_finish(ntx, tiny_model):
     casts = [crowd(10 * i, 3, background=i % 2) for i in range(4)]
-    with ntx.up(tiny_model, "-c", 512, *CPU), ThreadPoolExecutor(len(casts)) as pool:
+    with ntx.up(tiny_model, "--kv-size", 512, *CPU), ThreadPoolExecutor(len(casts)) as pool:
         scenes = list(pool.map(lambda roles: play(ntx, roles), casts))
         assert [scene.answers for scene in scenes] == [alone(ntx, roles) for roles in casts]
     assert any(scene.preemptions > 0 for scene in scenes)
@@ -62,7 +62,7 @@ def test_frontends_that_fight_for_the_cache_all_finish(ntx, tiny_model):
 
 def test_waits_for_room_that_another_frontend_holds(ntx, tiny_model):
     roles = [role(1, 60, 30)]
-    with ntx.up(tiny_model, "-c", 128, *CPU), Worker(ntx) as other:
+    with ntx.up(tiny_model, "--kv-size", 128, *CPU), Worker(ntx) as other:
         held, _ = other.open()
         other.step(held, [(BOS, -1)])
         with ntx.start(ntx.run_dir / "gpuworker.sock", program=PLAYER) as player:
@@ -80,7 +80,7 @@ def test_waits_for_room_that_another_frontend_holds(ntx, tiny_model):
 def test_foreground_overtakes_the_background(ntx, tiny_model):
     roles = [role(1, 200, 50, background=1, cues={"5": [["start", 2]]})]
     roles += [role(2, 200, 50, background=1), role(3, 200, 50, late=1)]
-    with ntx.up(tiny_model, "-c", 256, *CPU):
+    with ntx.up(tiny_model, "--kv-size", 256, *CPU):
         scene = play(ntx, roles)
         assert scene.answers == alone(ntx, roles)
     assert scene.end_order == [2, 0, 1]
@@ -112,7 +112,7 @@ def test_a_paused_generation_is_silent_and_gives_up_its_room(ntx, tiny_model):
         role(1, 200, 40, cues={"10": [["pause", 0], ["start", 1]]}),
         role(2, 200, 40, late=1, cues={"end": [["resume", 0]]}),
     ]
-    with ntx.up(tiny_model, "-c", 256, *CPU):
+    with ntx.up(tiny_model, "--kv-size", 256, *CPU):
         scene = play(ntx, roles)
         assert scene.answers == alone(ntx, roles)
     speakers = [event["who"] for event in scene.events if "token" in event]
@@ -121,7 +121,7 @@ def test_a_paused_generation_is_silent_and_gives_up_its_room(ntx, tiny_model):
 
 def test_a_paused_generation_does_not_hold_up_another_frontend(ntx, tiny_model):
     with (
-        ntx.up(tiny_model, "-c", 256, *CPU),
+        ntx.up(tiny_model, "--kv-size", 256, *CPU),
         ntx.start(ntx.run_dir / "gpuworker.sock", program=PLAYER) as sleeper,
     ):
         sleeper.stdin.write(json.dumps([role(1, 200, cues={"1": [["pause", 0]]})]).encode())
@@ -148,7 +148,7 @@ def test_limits_of_the_context(ntx, tiny_model):
         role(4, 10, 0),
         role(5) | {"prompt": [512]},
     ]
-    with ntx.up(tiny_model, "-c", 128, *CPU):
+    with ntx.up(tiny_model, "--kv-size", 128, *CPU):
         scene = play(ntx, roles)
     ends = ["context full", "refused", "length", "length", "refused"]
     assert [end["end"] for end in scene.ends] == ends

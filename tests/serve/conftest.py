@@ -25,7 +25,7 @@ def ticking_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory, small_model):
-    with lasting_server(tmp_path_factory, "-m", small_model, "-c", 1024) as server:
+    with lasting_server(tmp_path_factory, "-m", small_model, "--kv-size", 1024) as server:
         yield server
 
 
@@ -34,7 +34,8 @@ def ticking(ntx, ticking_model):
     """Starts a server on that model. Filling its context would take minutes."""
 
     def start(*args, **options):
-        return Server(ntx, "-m", ticking_model, "-c", 200000, "-t", 0, *CPU, *args, **options)
+        sizes = ("-c", 200000, "--kv-size", 200000)
+        return Server(ntx, "-m", ticking_model, *sizes, "-t", 0, *CPU, *args, **options)
 
     return start
 

@@ -8,6 +8,8 @@ import statistics
 import time
 from pathlib import Path
 
+from tests.support.build import IS_SANITIZED
+
 from tests.serve.server import CHAT, CPU, Server, events, process_status, read_response
 
 DURATION_S = float(os.environ.get("NTX_TEST_SOAK_S", "15"))
@@ -88,7 +90,7 @@ def n_descriptors(pids):
 
 
 def test_answers_stay_the_same_and_memory_flat(ntx, small_model):
-    with Server(ntx, "-m", small_model, "-c", 4096, *CPU) as server:
+    with Server(ntx, "-m", small_model, "--kv-size", 4096, *CPU) as server:
         pids = server.pids()
         cases = [(request, ask_whole(server, request)) for request in make_requests()]
         server.await_metrics(connections=1)
@@ -115,4 +117,4 @@ def test_answers_stay_the_same_and_memory_flat(ntx, small_model):
         third = len(samples) // 3
         warm, last = max(samples[: 2 * third]), statistics.median(samples[2 * third :])
         print(f"{name}, KiB resident:", *samples[9::10], samples[-1])
-        assert last - warm < FLAT_KIB
+        assert IS_SANITIZED or last - warm < FLAT_KIB  # ASan's quarantine grows

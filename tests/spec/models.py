@@ -1,6 +1,7 @@
 """A tiny target that each drafter can guess some of the time, and drafts for it."""
 
 import dataclasses
+import re
 
 import numpy as np
 
@@ -13,7 +14,7 @@ SHAPE = TinyModel(
     ffn=256,
     n_heads=2,
     n_kv_heads=1,
-    type="F16",
+    type="F32",
     metadata={"tokenizer.chat_template": TEMPLATE},
 )
 
@@ -35,3 +36,12 @@ def write_useless_draft(path):
     """Sure of itself, and wrong."""
     gains = {"output_norm.weight": np.full(SHAPE.hidden, 6)}
     return dataclasses.replace(SHAPE, n_layers=1, seed=2, tensors=gains).write(path)
+
+
+def streaming(ntx, model, *options, share=0.3):
+    """Those options, with a budget that is short of that share of the weights, if it can be."""
+    plan = ntx.json("plan", "-m", model, *options, "--vram", "20G")
+    budget = plan["vram_total_bytes"] - int(share * plan["weight_bytes"]["vram"])
+    refusal = ntx.run("plan", "-m", model, *options, "--vram", 1).stderr
+    budget = max(budget, int(re.search(r"--vram (\d+)M", refusal)[1]) << 20)
+    return (*options, "--vram", budget, "--cpu-share", 0)
