@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import places
+from tests.support.build import HAS_CUDA
 from tests.support.programs import Ntx
 from tests.support.tiny import TinyModel
 
@@ -27,8 +28,7 @@ def backend(request):
     if request.param == "cuda":
         if not shutil.which("nvidia-smi") or subprocess.call(["nvidia-smi", "-L"]) != 0:
             pytest.skip("no NVIDIA GPU")
-        makefile = places.BUILD / "Makefile"
-        if makefile.exists() and "-DHAVE_CUDA" not in makefile.read_text():
+        if (places.BUILD / "Makefile").exists() and not HAS_CUDA:
             pytest.skip("ntx was built without CUDA")
     return request.param
 

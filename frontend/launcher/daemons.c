@@ -33,21 +33,33 @@ static void add_log_level(struct child *child) {
     if (log_level() == LOG_VERBOSE) child_add(child, "-v");
 }
 
-/* Perplexity and a benchmark know how much context they need. 0 leaves it to the worker. */
-static int64_t context_size(const struct options *options) {
-    if (options->command == COMMAND_PERPLEXITY)
-        return integer_or(options->chunk_size, DEFAULT_PERPLEXITY_CTX);
-    int64_t given = integer_or(options->ctx_size, 0);
-    if (options->command != COMMAND_BENCH || given) return given;
+/* Of one sequence, in whole pages, with room for a draft and for warming up. */
+static uint64_t bench_length(const struct options *options) {
+    enum { WARM_UP_TOKENS = 32, PAGE_MULTIPLE = 256 };
+    int64_t n_prefill = integer_or(options->n_prefill, DEFAULT_BENCH_PREFILL);
+    int64_t n_decode = integer_or(options->n_decode, DEFAULT_BENCH_DECODE) + WARM_UP_TOKENS +
+                       integer_or(options->draft_nodes, 0);
+    uint64_t longest = max_u64((uint64_t)n_prefill, (uint64_t)n_decode);
+    return round_up((uint64_t)integer_or(options->depth, 0) + longest, PAGE_MULTIPLE);
+}
 
-    /* Sequences share one KV cache of this size, in whole pages. It takes its room from the
-     * weights, so asking for less than usual would flatter the rates. */
-    enum { USUAL_CTX = 4096, PAGE_MULTIPLE = 256 };
-    uint64_t length = (uint64_t)integer_or(options->depth, 0) +
-                      max_u64((uint64_t)integer_or(options->n_prefill, DEFAULT_BENCH_PREFILL),
-                              (uint64_t)integer_or(options->n_decode, DEFAULT_BENCH_DECODE));
-    uint64_t total = round_up(length, PAGE_MULTIPLE) * (uint64_t)integer_or(options->parallel, 1);
-    return total > USUAL_CTX ? (int64_t)min_u64(total, WORK_MAX_CTX) : 0;
+/* Perplexity and a large benchmark know how much context they need. 0 leaves it to the worker. */
+static void add_context(struct child *worker, const struct options *options) {
+    enum { USUAL_TOKENS = 4096 }; /* which the worker always has room for */
+    uint64_t ctx_size = (uint64_t)integer_or(options->ctx_size, 0);
+    uint64_t kv_size = (uint64_t)integer_or(options->kv_size, 0);
+    if (options->command == COMMAND_PERPLEXITY)
+        ctx_size = (uint64_t)integer_or(options->chunk_size, DEFAULT_PERPLEXITY_CTX);
+    if (options->command == COMMAND_BENCH && !ctx_size && !kv_size) {
+        uint64_t length = min_u64(bench_length(options), WORK_MAX_CTX);
+        uint64_t total = length * (uint64_t)integer_or(options->parallel, 1);
+        if (total > USUAL_TOKENS) {
+            ctx_size = length;
+            kv_size = total;
+        }
+    }
+    if (ctx_size) child_add_number(worker, "--ctx-size", (int)ctx_size);
+    if (kv_size) child_add_number(worker, "--kv-size", (int)kv_size);
 }
 
 /* All but its files. */
@@ -78,7 +90,7 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     child_add_option(worker, "--pin-limit", options->pin_limit.text);
     child_add_option(worker, "--cpu-share", options->cpu_share.text);
     child_add_option(worker, "--threads", options->threads.text);
-    child_add_option(worker, "--kv-size", options->kv_size.text);
+    add_context(worker, options);
     child_add_option(worker, "--kv-type", options->kv_type.text);
     child_add_option(worker, "--cache-ram", options->cache_ram.text);
     child_add_option(worker, "--skip-threshold", options->skip_threshold.text);
@@ -86,8 +98,6 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     if (is_given(options->self_spec)) child_add(worker, "--self-spec");
     if (is_given(options->draft_model))
         child_add_number(worker, "--draft-source", is_given(options->nvme) ? 1 : (int)model->count);
-    int ctx_size = (int)context_size(options);
-    if (ctx_size) child_add_number(worker, "--ctx-size", ctx_size);
     if (options->command == COMMAND_PLAN) child_add(worker, "--plan-only");
     add_log_level(worker);
 }

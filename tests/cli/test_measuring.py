@@ -47,6 +47,8 @@ def test_bench_finds_the_context_it_needs(ntx, endless_model):
     command = ("bench", "-m", endless_model, "-d", 4090, "-p", 0, "-n", 16, "-r", 1, *CPU)
     assert ntx.json(*command)["decode_tok_s"] > 0
     assert_refused(ntx.run(*command, "-c", 4100), 4106, 4100, status=1)
+    many = "-p", 0, "-d", 100, "-n", 2, "-r", 1, "--parallel", 40
+    assert ntx.json("bench", "-m", endless_model, *many, *CPU)["decode_tok_s"] > 0
 
 
 @pytest.mark.parametrize("chunk", [16, 2500])

@@ -45,9 +45,5 @@ def holds_no_more(pid, before):
     return all(now <= then for now, then in zip(holdings(pid), before, strict=True))
 
 
-def has_sanitizer(pid):
-    return "san.so" in Path(f"/proc/{pid}/maps").read_text()
-
-
 def pids(ntx):
     return {name: pid for pid, name in ntx.processes().items()}

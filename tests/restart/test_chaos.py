@@ -14,8 +14,9 @@ import signal
 import subprocess
 import time
 
-from tests.restart.rig import FROM_STORAGE, has_sanitizer, holdings, holds_no_more, start_service
+from tests.restart.rig import FROM_STORAGE, holdings, holds_no_more, start_service
 from tests.serve.server import TEXT, free_endpoint, read_response
+from tests.support.build import IS_SANITIZED
 from tests.support.programs import wait_until
 from tests.support.tiny import TinyModel
 from tests.support.users import process_status
@@ -38,7 +39,7 @@ def generate(seed):
 
 def private_kib(pid):
     """0 under AddressSanitizer, which keeps freed memory, and finds leaks by itself."""
-    return 0 if has_sanitizer(pid) else int(process_status(pid)["RssAnon"][0])
+    return 0 if IS_SANITIZED else int(process_status(pid)["RssAnon"][0])
 
 
 class Arena:

@@ -9,16 +9,9 @@ import time
 
 import pytest
 
-from tests.restart.rig import (
-    CPU,
-    FROM_STORAGE,
-    has_sanitizer,
-    holdings,
-    holds_no_more,
-    pids,
-    start_service,
-)
+from tests.restart.rig import CPU, FROM_STORAGE, holdings, holds_no_more, pids, start_service
 from tests.serve.server import Server
+from tests.support.build import IS_SANITIZED
 from tests.support.programs import TIMEOUT_S, wait_until
 from tests.support.tiny import TinyModel
 from tests.text.vocabularies import spell
@@ -83,12 +76,11 @@ def children_cpu_s():
     return usage.ru_utime + usage.ru_stime
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="the time of an instrumented build says nothing")
 def test_the_next_frontend_is_soon_ready_with_a_large_vocabulary(ntx, tmp_path):
     shape = {"n_layers": 1, "hidden": 64, "ffn": 64, "n_heads": 1, "n_kv_heads": 1}
     model = TinyModel(**shape, n_vocab=128256, metadata=large_vocabulary())
     with ntx.up(model.write(tmp_path / "model.gguf"), *CPU):
-        if has_sanitizer(pids(ntx)["ntx"]):
-            pytest.skip("the time of an instrumented build says nothing")
         kill_a_frontend_at_work(ntx)
         times = []
         for _ in range(5):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import places
+from tests.support.build import IS_SANITIZED
 from tests.support.programs import assert_refused
 from tests.text.vocabularies import (
     SPECIALS,
@@ -164,12 +164,10 @@ def cpu_seconds():
 
 
 def assert_long_runs_are_quick(ntx, model):
-    makefile = places.BUILD / "Makefile"
-    is_sanitized = makefile.exists() and "-fsanitize" in makefile.read_text()
     for unit in ("a", "A", " ", "1", "\n", " \n", "<>"):
         before = cpu_seconds()
         ntx.ok("tokenize", "-m", model, input=unit * (1_000_000 // len(unit)))
-        assert is_sanitized or cpu_seconds() - before < 1, repr(unit)
+        assert IS_SANITIZED or cpu_seconds() - before < 1, repr(unit)
 
 
 @pytest.mark.parametrize("pre", [None, *FAMILIES])
