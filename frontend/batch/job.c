@@ -171,8 +171,8 @@ int job_check_id(const struct job *job, const char *id, uint32_t *line, struct e
         [JOB_INPUT] = "from a different input",
         [JOB_HEADER] = "with a different model",
         [JOB_WEIGHTS] = "with a different model",
-        [JOB_OPTIONS] = "with different options (for sampling, -n, --stop, --template, "
-                        "--skip-threshold or --kv-type)",
+        [JOB_OPTIONS] = ("with different options (for sampling, -n, --stop, --template, "
+                         "--skip-threshold or --kv-type)"),
         [JOB_SHARD] = "for a different --shard",
     };
     if (!span_starts_with(span_of(id), span_of(JOB_ID_PREFIX)))

@@ -44,6 +44,7 @@ void metrics_write(const struct metrics *metrics, struct buffer *text) {
         {"prefill_seconds_total", totals->prefill_ns / NS_PER_S, "Their time to the first token."},
         {"decode_seconds_total", totals->decode_ns / NS_PER_S,
          "Their time from there to the last."},
+        {"decode_passes_total", totals->decode_passes, "Their passes of the model in that time."},
         {"unloads_total", metrics->n_unloads, "Times that --idle-unload gave memory back."},
     };
     write_requests(text, metrics->n_requests);

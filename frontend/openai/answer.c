@@ -107,6 +107,7 @@ static void count(struct lane *lane, const struct generation_end *outcome) {
     totals->queue_ns += outcome->queue_ns;
     totals->prefill_ns += outcome->prefill_ns;
     totals->decode_ns += outcome->decode_ns;
+    totals->decode_passes += outcome->n_passes;
 }
 
 static int judge(const struct openai_answer *answer, const struct generation_end *outcome,

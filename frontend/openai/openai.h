@@ -49,7 +49,7 @@ struct generator_load openai_load(const struct openai *openai);
 struct openai_totals {                     /* over every choice, finished or not */
     uint64_t prompt_tokens, cached_tokens; /* counted when the choice ends */
     uint64_t generated_tokens;
-    uint64_t queue_ns, prefill_ns, decode_ns; /* likewise when it ends */
+    uint64_t queue_ns, prefill_ns, decode_ns, decode_passes; /* likewise when it ends */
 };
 struct openai_totals openai_totals(const struct openai *openai);
 

@@ -227,12 +227,13 @@ int32_t speculation_follow(struct speculation *s, int32_t token) {
         if (s->drafters[i]) drafter_follow(s->drafters[i], token);
     if (s->stage != STAGE_DRAFTED) return TREE_NONE;
 
+    const struct drafter *model = s->is_drafting[SPEC_MODEL] ? s->drafters[SPEC_MODEL] : NULL;
     s->at = tree_child(&s->tree, s->at, token);
     if (s->at != TREE_NONE && s->at < (int32_t)s->n_nodes) {
-        s->cycle.n_tokens += s->is_drafting[SPEC_MODEL] && s->drafters[SPEC_MODEL]->at != TREE_NONE;
+        s->cycle.n_tokens += model && model->at != TREE_NONE;
         return s->at;
     }
-    if (s->is_drafting[SPEC_MODEL] && is_adaptive(s)) judge_draft(s);
+    if (model && is_adaptive(s)) judge_draft(s);
     drop_tree(s);
     return TREE_NONE;
 }

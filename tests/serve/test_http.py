@@ -49,6 +49,7 @@ def test_metrics(small):
     assert grown["prompt_tokens_total"] == usage["prompt_tokens"]
     assert grown['requests_total{code="404"}'] == 1
     assert grown["decode_seconds_total"] > 0
+    assert 0 < grown["decode_passes_total"] < grown["generated_tokens_total"]
 
     head = r"# HELP (?P<name>\w+) .+\n# TYPE (?P=name) (counter|gauge)\n"
     sample = r'(?P=name)(\{code="\d+"\})? [\d.e+-]+\n'

@@ -10,6 +10,7 @@ tree. Options that are not listed below go to `ntx up`.
 """
 
 import argparse
+import functools
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -22,9 +23,9 @@ TEMPERATURES = (0, 0.7)
 TIMEOUT_S = 7200
 
 
-def in_parallel(function, items):
+def in_parallel(function, items, n_at_once=None):
     """At once, so that they share the worker's passes."""
-    with ThreadPoolExecutor(len(items)) as pool:
+    with ThreadPoolExecutor(n_at_once or len(items)) as pool:
         return list(pool.map(function, items))
 
 
@@ -73,6 +74,11 @@ def main():
     parser.add_argument("--tokens", type=int, default=128, help="the most in an answer")
     parser.add_argument("--nodes", type=int, default=256)
     parser.add_argument("--depth", type=int, default=16)
+    parser.add_argument(
+        "--at-once",
+        type=int,
+        help="answers to score: a large KV cache costs\nthe self-draft layers",
+    )
     parser.add_argument("--answers", type=Path, help="keeps this target's answers for later runs")
     args, placement = parser.parse_known_args()
 
@@ -85,9 +91,12 @@ def main():
         if not kept.exists():
             kept.write_text(json.dumps(answer_all(ntx, args.tokens)))
         answers = json.loads(kept.read_text())
+        for answer in answers:
+            del answer["output_ids"][args.tokens :]
 
         def count_all(**shape):
-            return in_parallel(lambda a: count_passes(ntx, a, lookup=args.lookup, **shape), answers)
+            count = functools.partial(count_passes, ntx, lookup=args.lookup, **shape)
+            return in_parallel(count, answers, args.at_once)
 
         print_table(answers, count_all(nodes=args.nodes, depth=args.depth), count_all())
 
