@@ -61,6 +61,26 @@ static uint64_t settle_seed(int64_t wanted) {
     return seed;
 }
 
+/* Only a change is passed on, since the generator then forgets what it has learnt of the drafts. */
+static int apply_speculation(struct ntx *ntx, const struct ntx_params *params, struct err *err) {
+    int32_t how = params->speculation, n_nodes = params->draft_nodes;
+    if (how < NTX_SPECULATE_AUTO || how > NTX_SPECULATE_LOOKUP)
+        return handle_refuse(err, "speculation is %d, which is no enum ntx_speculation", how);
+    if (n_nodes < 0 || n_nodes == 1 || n_nodes > WORK_MAX_TREE_NODES)
+        return handle_refuse(err, "draft_nodes is %d, not 0 or from 2 to %d", n_nodes,
+                             WORK_MAX_TREE_NODES);
+    if (how == ntx->speculation && n_nodes == ntx->draft_nodes) return 0;
+    ntx->speculation = how;
+    ntx->draft_nodes = n_nodes;
+    struct spec_settings settings = {
+        .is_off = how == NTX_SPECULATE_NEVER,
+        .lookup = how == NTX_SPECULATE_LOOKUP ? SPEC_LOOKUP_ON : SPEC_LOOKUP_IF_STREAMED,
+        .n_nodes = (uint32_t)n_nodes,
+    };
+    generator_set_speculation(ntx->generator, settings);
+    return 0;
+}
+
 /* The generator checks the rest. */
 static int apply_params(const struct job *job, struct generation_request *request,
                         struct err *err) {
@@ -68,6 +88,7 @@ static int apply_params(const struct job *job, struct generation_request *reques
     if (job->params && check_params_size(job->params->size, err) < 0) return -1;
     if (job->params) memcpy(&params, job->params, job->params->size);
     if (params.top_k < 0) return handle_refuse(err, "top_k is %d; 0 keeps all", params.top_k);
+    if (apply_speculation(job->ntx, &params, err) < 0) return -1;
 
     request->max_tokens = (uint32_t)min_u64((uint64_t)params.max_tokens, GENERATION_NO_LIMIT);
     request->stops = params.stops;
@@ -167,6 +188,7 @@ static int run(struct job *job, const int32_t *prompt, size_t n_prompt, struct e
         .prefill_seconds = (double)end.prefill_ns / 1e9,
         .decode_seconds = (double)end.decode_ns / 1e9,
         .finish = finish,
+        .n_decode_passes = end.n_passes,
     };
     return status == 0 && finish == NTX_FINISH_NONE ? handle_cancelled(err) : status;
 }

@@ -22,7 +22,8 @@ struct ntx {
     struct template *template; /* or NULL, for this reason: */
     struct err template_failure;
     struct sampler_params sampling;
-    struct generator *generator; /* the last to be made: with it, the handle is connected */
+    int32_t speculation, draft_nodes; /* of struct ntx_params, as the generator has them */
+    struct generator *generator;      /* the last to be made: with it, the handle is connected */
     bool is_generating;
 
     /* Lent to the caller. */

@@ -85,6 +85,12 @@ int ntx_detokenize(struct ntx *ntx, const int32_t *tokens, size_t n_tokens, unsi
 
 /* Generating */
 
+enum ntx_speculation {
+    NTX_SPECULATE_AUTO = 0,  /* with the daemons' draft, and from the context if weights stream */
+    NTX_SPECULATE_NEVER = 1, /* one token a pass, as with --no-spec */
+    NTX_SPECULATE_LOOKUP = 2 /* from the context in any case, as with --lookup */
+};
+
 struct ntx_params {
     size_t size;              /* set by ntx_default_params */
     int64_t max_tokens;       /* -1 is no limit but the context */
@@ -96,6 +102,8 @@ struct ntx_params {
     double repeat_penalty;    /* 1 is off */
     int32_t top_k;            /* 0 keeps all */
     int32_t ignore_eos;       /* unless 0, no token that ends the text is chosen */
+    int32_t speculation;      /* an enum ntx_speculation */
+    int32_t draft_nodes;      /* 0 adapts; else the tokens in a speculating pass, from 2 to 1024 */
 };
 
 /* Fills in what a NULL `params` stands for: the model's own values, else those of `ntx chat`.
@@ -149,6 +157,7 @@ struct ntx_result {
     size_t n_prompt, n_cached, n_generated; /* tokens; the cached ones are part of the prompt */
     double prefill_seconds, decode_seconds;
     int32_t finish; /* an enum ntx_finish */
+    size_t n_decode_passes;
 };
 
 /* Of the last generation, even if it failed midway. Never NULL, and valid until the next one. */

@@ -155,6 +155,25 @@ static void a_seed_repeats_an_answer(void **state) {
     assert_memory_not_equal(heard[2].tokens, heard[3].tokens, sizeof heard->tokens);
 }
 
+static void speculation_saves_passes_and_can_be_turned_off(void **state) {
+    (void)state;
+    start(rambler, "256");
+    struct ntx_params params = greedy(12);
+    const char *text = " tick tock tick tock tick tock tick tock tick tock tick tock";
+    params.speculation = NTX_SPECULATE_LOOKUP;
+    params.draft_nodes = 8;
+    assert_ends(&params, 0, text, NTX_FINISH_MAX_TOKENS);
+    assert_in_range(ntx_last_result(ntx)->n_decode_passes, 1, 8);
+    params.speculation = NTX_SPECULATE_NEVER;
+    assert_ends(&params, 0, text, NTX_FINISH_MAX_TOKENS);
+    assert_int_equal(ntx_last_result(ntx)->n_decode_passes, 11);
+
+    params.draft_nodes = 1;
+    assert_fails(ntx_generate(ntx, "a", &params, NULL, NULL), NTX_ERROR_INVALID, "draft_nodes");
+    params.size = offsetof(struct ntx_params, speculation); /* as in an older program */
+    assert_ends(&params, 0, text, NTX_FINISH_MAX_TOKENS);
+}
+
 static int post(void *semaphore, const struct ntx_chunk *chunk) {
     (void)chunk;
     return sem_post(semaphore);
@@ -320,6 +339,7 @@ int main(int argc, char **argv) {
         TEST(reasoning_is_marked_and_every_token_comes),
         TEST(each_ending_is_named),
         TEST(a_seed_repeats_an_answer),
+        TEST(speculation_saves_passes_and_can_be_turned_off),
         TEST(a_thread_or_a_signal_cancels_one_call),
         TEST(starting_can_be_cancelled_and_tried_again),
         TEST(failures_to_connect_are_named),
