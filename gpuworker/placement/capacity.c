@@ -75,7 +75,6 @@ int capacity_choose(const struct settings *settings, const struct machine *machi
     if (capacity_check(machine, demand, cost, least, err) < 0) return -1;
     uint64_t wanted = settings->kv_size ? round_up(settings->kv_size, KERN_PAGE_SLOTS)
                                         : worthwhile_tokens(machine, demand, cost);
-    if (settings->ctx_size && !settings->kv_size) wanted = 0;
     demand.kv_bytes = capacity_kv_bytes(cost, least);
     uint64_t most = tokens_within(cost, most_kv_bytes(machine, demand, NULL));
 

@@ -66,3 +66,37 @@ def test_after_a_replan_to_less_vram_a_long_context_is_refused_cleanly(ntx, mode
             long.feed(np.tile(TOKENS, 2), n_rows=1)
         long.close()
         assert_same_bits(worker.sequence().feed(TOKENS[:8]), expected)
+
+
+def test_no_order_of_moves_changes_a_logit_or_passes_a_budget(ntx, tmp_path):
+    """The caches grow, the draft comes and goes, and the budgets change, all at random."""
+    rng = np.random.default_rng(1)
+    shape = TinyModel(n_layers=12, ffn=768)
+    target, draft = shape.write(tmp_path / "t.gguf"), TinyModel().write(tmp_path / "d.gguf")
+    options = "--backend", "cpu", "-c", 800, "--draft-model", draft, "--cache-ram", "16M"
+    parts, least = np.split(TOKENS, 50), least_vram(ntx, target, *options)
+    with serving(ntx, target, *options, "--vram", "1G") as worker:
+        sequences = worker.sequence(), worker.sequence(draft=True)
+        expected = [[sequence.feed(part, n_rows=1) for part in parts] for sequence in sequences]
+
+    vram, ram, fed, seen = least, MIB, {}, set()
+    with serving(ntx, target, *options, "--vram", vram, "--ram", ram) as worker:
+        for _ in range(30):
+            role, action = rng.integers(2), rng.integers(5)
+            sequence, n_fed = fed.pop(role, None) or (worker.sequence(draft=role), 0)
+            end = min(n_fed + rng.integers(20), len(parts))
+            for i in range(n_fed, end):
+                assert_same_bits(sequence.feed(parts[i], n_rows=1), expected[role][i])
+            if action == 0 or (role == 1 and action < 3) or end == len(parts):
+                sequence.close()
+            else:
+                fed[role] = sequence, end
+            if action == 4:
+                vram, ram = least + int(rng.integers(2 * MIB)), int(rng.integers(MIB // 4, 9 * MIB))
+                worker.replan(vram, ram)
+            now = worker.placement()
+            assert worker.stats()["kv_bytes"] <= now["kv_bytes"]
+            assert now["vram_total_bytes"] <= vram
+            assert now["ram_total_bytes"] <= ram
+            seen.add(tuple(now["weight_bytes"].values()))
+    assert len(seen) >= 6
