@@ -25,7 +25,8 @@ AS_NOBODY = "/usr/bin/setpriv --reuid nobody --regid nogroup --clear-groups"
 MODEL = TinyModel(n_layers=6, ffn=2048)
 # Most of the weights have no room, and so pass through the ring in every pass.
 PLACEMENT = "--backend cpu --threads 1 --vram 6M --ram 0 -c 64"
-PROMPT = "-p Hello -n 4 -t 0 --ignore-eos --no-spec --logprobs 3 --json"
+ANSWER = "-n 4 -t 0 --ignore-eos --logprobs 3 --json"
+PROMPT = f"-p Hello --no-spec {ANSWER}"
 ON_DRIVE = f"--nvme {MODEL_512.address} --nvme-lba {MODEL_BLOCK}"
 
 
@@ -52,20 +53,18 @@ def process(guest, pid):
 
 
 def test_one_command_under_sudo_generates_from_the_drive(guest, expected):
+    """The prompt comes through a pipe, so that the programs wait to be looked at."""
     sudo = f"env SUDO_UID={NOBODY} SUDO_GID={NOBODY} SUDO_USER=nobody"
-    with watching(guest, MODEL_4096) as trace:
-        guest.throttle(MODEL_4096, 1)
-        with guest.start(f"{sudo} ntx -q --nvme {MODEL_4096.address} {PLACEMENT} {PROMPT}") as ntx:
-            assert wait_until(lambda: trace.all("read"), TIMEOUT_S), ntx.log()
-            guest.throttle(MODEL_4096, 0)
-            # Each program is held as soon as it appears, so that it can be looked at.
-            users = guest.ok(
-                "until pid=$(pidof ntx-frontend); do sleep 0.02; done; kill -STOP $pid\n"
-                "for name in ioserver gpuworker frontend; do\n"
-                "    grep '^Uid' /proc/$(pidof ntx-$name)/status | cut -f3\n"
-                "done; kill -CONT $pid"
-            )
-            assert ntx.wait() == 0, ntx.log()
+    options = f"-q --nvme {MODEL_4096.address} {PLACEMENT} --no-spec {ANSWER} -f /tmp/prompt"
+    guest.ok("mkfifo /tmp/prompt")
+    with watching(guest, MODEL_4096) as trace, guest.start(f"{sudo} ntx {options}") as ntx:
+        users = guest.run(
+            "for name in ioserver gpuworker frontend; do\n"
+            f"    until pid=$(pidof ntx-$name); do kill -0 {ntx.pid} || exit; sleep 0.1; done\n"
+            "    grep '^Uid' /proc/$pid/status | cut -f3\n"
+            "done; printf Hello >/tmp/prompt"
+        ).stdout
+        assert ntx.wait() == 0, ntx.log()
     assert answer(ntx.log()) == expected
     assert list(map(int, users.split())) == [0, NOBODY, NOBODY]
     assert trace.events()[-1][0] == "mmio_shutdown_set"
@@ -123,11 +122,12 @@ def test_a_worker_that_is_killed_in_mid_read_leaves_nothing_pinned(guest, expect
             assert answer(guest.ok(frontend)) == expected
 
 
-def test_a_file_given_too_must_have_the_drives_header(guest, expected):
+def test_a_file_can_be_the_drives_draft_or_must_have_its_header(guest, expected):
     TinyModel().write(guest.share / "other.gguf")
-    command = f"ntx -q {ON_DRIVE} --user nobody --backend cpu -c 64 -p Hello -n 1"
+    command = f"ntx -q {ON_DRIVE} --user nobody --backend cpu -c 64 -p Hello {ANSWER}"
     with watching(guest, MODEL_512):
-        guest.ok(f"{command} -m /share/model.gguf")
+        output = guest.ok(f"{command} -m /share/model.gguf --draft-model /share/other.gguf")
+        assert answer(output) == expected
         assert_refused(guest.run(f"{command} -m /share/other.gguf"), "headers differ", status=1)
 
 

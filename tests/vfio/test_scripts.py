@@ -21,8 +21,13 @@ def device(guest):
     [
         ("mkdosfs {0}; mount -t vfat -o ro {0} /mnt", "umount /mnt", "is mounted on /mnt"),
         ("mkswap {0}; swapon {0}", "swapoff {0}", "swap"),
+        (
+            "mkdosfs {0}; >/run/ns; /usr/bin/unshare --mount=/run/ns mount -t vfat -r {0} /mnt",
+            "/usr/bin/nsenter --mount=/run/ns umount /mnt; umount /run/ns",
+            "is claimed by the kernel",
+        ),
     ],
-    ids=["mounted", "swap"],
+    ids=["mounted", "swap", "mounted in a container"],
 )
 def test_a_drive_in_use_is_neither_bound_nor_written(guest, device, use, release, words):
     guest.ok(use.format(device))
