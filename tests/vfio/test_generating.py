@@ -23,8 +23,6 @@ from tests.vfio.machine import (
 NOBODY = 65534
 AS_NOBODY = "/usr/bin/setpriv --reuid nobody --regid nogroup --clear-groups"
 MODEL = TinyModel(n_layers=6, ffn=2048)
-# Most of the weights have no room, and so pass through the ring in every pass.
-PLACEMENT = "--backend cpu --threads 1 --vram 6M --ram 0 -c 64"
 ANSWER = "-n 4 -t 0 --ignore-eos --logprobs 3 --json"
 PROMPT = f"-p Hello --no-spec {ANSWER}"
 ON_DRIVE = f"--nvme {MODEL_512.address} --nvme-lba {MODEL_BLOCK}"
@@ -36,9 +34,21 @@ def answer(output):
 
 
 @pytest.fixture(scope="module")
-def expected(guest):
+def model(guest):
+    return MODEL.write(guest.share / "model.gguf")
+
+
+@pytest.fixture
+def placement(ntx, model):
+    """The least memory that works, so that most weights pass through the ring in every pass."""
+    options = "--backend cpu --threads 1 --ram 0 -c 64 --vram"
+    refusal = ntx.run("plan", "-m", model, *options.split(), "1M").stderr
+    return f"{options} {re.search(r'works is --vram ([0-9]+M)', refusal)[1]}"
+
+
+@pytest.fixture(scope="module")
+def expected(guest, model):
     """The answer from the file with every weight resident. Afterwards two drives hold the model."""
-    MODEL.write(guest.share / "model.gguf")
     block_device(guest, MODEL_512)
     write = f"write_model.sh --lba {MODEL_BLOCK} /share/model.gguf {MODEL_512.address}"
     guest.ok(f"echo {MODEL_512.name} | {write}")
@@ -52,28 +62,28 @@ def process(guest, pid):
     return dict(re.findall(r"(\w+):\s+(\S+)", guest.ok(f"cat /proc/{pid}/status")))
 
 
-def test_one_command_under_sudo_generates_from_the_drive(guest, expected):
+def test_one_command_under_sudo_generates_from_the_drive(guest, expected, placement):
     """The prompt comes through a pipe, so that the programs wait to be looked at."""
     sudo = f"env SUDO_UID={NOBODY} SUDO_GID={NOBODY} SUDO_USER=nobody"
-    options = f"-q --nvme {MODEL_4096.address} {PLACEMENT} --no-spec {ANSWER} -f /tmp/prompt"
+    options = f"-q --nvme {MODEL_4096.address} {placement} --no-spec {ANSWER} -f /tmp/prompt"
     guest.ok("mkfifo /tmp/prompt")
-    with watching(guest, MODEL_4096) as trace, guest.start(f"{sudo} ntx {options}") as ntx:
+    with watching(guest, MODEL_4096) as trace, guest.start(f"{sudo} ntx {options}") as job:
         users = guest.run(
             "for name in ioserver gpuworker frontend; do\n"
-            f"    until pid=$(pidof ntx-$name); do kill -0 {ntx.pid} || exit; sleep 0.1; done\n"
+            f"    until pid=$(pidof ntx-$name); do kill -0 {job.pid} || exit; sleep 0.1; done\n"
             "    grep '^Uid' /proc/$pid/status | cut -f3\n"
             "done; printf Hello >/tmp/prompt"
         ).stdout
-        assert ntx.wait() == 0, ntx.log()
-    assert answer(ntx.log()) == expected
+        assert job.wait() == 0, job.log()
+    assert answer(job.log()) == expected
     assert list(map(int, users.split())) == [0, NOBODY, NOBODY]
     assert trace.events()[-1][0] == "mmio_shutdown_set"
 
 
-def test_every_pass_streams_with_at_least_32_commands_in_flight(guest, expected):
+def test_every_pass_streams_with_at_least_32_commands_in_flight(guest, expected, placement):
     options = "--user nobody --run-dir /tmp/run"
     with watching(guest, MODEL_512):
-        guest.ok(f"ntx up --detach {ON_DRIVE} {PLACEMENT} {options}")
+        guest.ok(f"ntx up --detach {ON_DRIVE} {placement} {options}")
         try:
             status = json.loads(guest.ok(f"ntx status --json {options}"))
             plan = json.loads(guest.ok(f"ntx plan --json {options}"))
@@ -94,22 +104,22 @@ def test_every_pass_streams_with_at_least_32_commands_in_flight(guest, expected)
 
 
 @contextlib.contextmanager
-def worker_of_nobody(guest):
+def worker_of_nobody(guest, placement):
     socket = "/tmp/mine/gpuworker.sock"
     guest.ok(f"{AS_NOBODY} mkdir -p /tmp/mine; rm -f {socket}")
-    command = f"ntx-gpuworker --ioserver {ADDRESS} --listen {socket} {PLACEMENT}"
+    command = f"ntx-gpuworker --ioserver {ADDRESS} --listen {socket} {placement}"
     with guest.start(f"{AS_NOBODY} {command}") as job:
         guest.ok(f"until [ -S {socket} ]; do kill -0 {job.pid}; sleep 0.1; done")
         guest.ok(f"{AS_NOBODY} ntx plan --run-dir /tmp/mine")  # waits until it has loaded
         yield job
 
 
-def test_a_worker_that_is_killed_in_mid_read_leaves_nothing_pinned(guest, expected):
+def test_a_worker_that_is_killed_in_mid_read_leaves_nothing_pinned(guest, expected, placement):
     frontend = f"{AS_NOBODY} ntx --run-dir /tmp/mine {PROMPT}"
     options = f"--nvme-lba {MODEL_BLOCK} --user nobody"
     with watching(guest, MODEL_512) as trace, ioserver(guest, MODEL_512, options) as server:
         pinned = process(guest, server.pid)["VmLck"]
-        with worker_of_nobody(guest) as first:
+        with worker_of_nobody(guest, placement) as first:
             guest.throttle(MODEL_512, 50)
             with guest.start(frontend) as client:
                 assert wait_until(lambda: trace.in_flight()[-1] >= 32, TIMEOUT_S)
@@ -118,15 +128,17 @@ def test_a_worker_that_is_killed_in_mid_read_leaves_nothing_pinned(guest, expect
                 assert client.wait() == 1
         guest.throttle(MODEL_512, 0)
         assert wait_until(lambda: process(guest, server.pid)["VmLck"] == pinned, TIMEOUT_S)
-        with worker_of_nobody(guest):
+        with worker_of_nobody(guest, placement):
             assert answer(guest.ok(frontend)) == expected
 
 
 def test_a_file_can_be_the_drives_draft_or_must_have_its_header(guest, expected):
     TinyModel().write(guest.share / "other.gguf")
-    command = f"ntx -q {ON_DRIVE} --user nobody --backend cpu -c 64 -p Hello {ANSWER}"
+    command = f"ntx -q {ON_DRIVE} --user nobody --backend cpu -c 64 -p Hello"
     with watching(guest, MODEL_512):
-        output = guest.ok(f"{command} -m /share/model.gguf --draft-model /share/other.gguf")
+        output = guest.ok(
+            f"{command} {ANSWER} -m /share/model.gguf --draft-model /share/other.gguf"
+        )
         assert answer(output) == expected
         assert_refused(guest.run(f"{command} -m /share/other.gguf"), "headers differ", status=1)
 
