@@ -107,7 +107,8 @@ struct generation;
  * tokenizer there is no text, no end token and no grammar. */
 struct generator *generator_new(struct client *client, const struct tokenizer *tokenizer);
 
-/* In place of the default settings, while every generation has ended. It forgets what was learnt. */
+/* In place of the default settings, while every generation has ended. It forgets what was learnt.
+ */
 void generator_set_speculation(struct generator *generator, struct spec_settings settings);
 
 /* In place of GENERATOR_MAX_RUNNING: from 1 to WORK_MAX_IN_FLIGHT. */

@@ -221,6 +221,7 @@ static void take_logits(struct generation *g) {
     g->phase = PHASE_TO_CHOOSE;
     if (g->n_held < g->tokens.count) {
         speculation_take_pass(g->speculation, &g->call.reply);
+        g->end.had_drafter |= speculation_has_drafter(g->speculation);
         g->end.n_passes += g->decode_start_ns != 0;
     }
     g->n_held = (uint32_t)g->tokens.count;
@@ -313,7 +314,6 @@ struct generation *generation_start(struct generator *generator,
     struct draft_context context = {generator->client, &g->call, &g->tokens,
                                     chooser_sampler(g->chooser), request->is_background};
     g->speculation = speculation_new(&generator->speculator, &context);
-    g->end.had_drafter = speculation_has_drafter(g->speculation);
     g->end.text = span_of("");
     g->end.n_prompt = (uint32_t)request->n_prompt;
     g->start_ns = now_ns();

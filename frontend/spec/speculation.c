@@ -40,15 +40,13 @@ void speculator_init(struct speculator *speculator, const struct work_model *mod
 struct speculation *speculation_new(struct speculator *speculator,
                                     const struct draft_context *context) {
     const struct spec_settings *settings = &speculator->settings;
-    const struct work_model *model = client_model(context->client);
     struct speculation *s = xcalloc(1, sizeof *s);
     s->speculator = speculator;
     s->context = *context;
     if (settings->is_off) return s;
-    if (settings->lookup == SPEC_LOOKUP_ON ||
-        (settings->lookup == SPEC_LOOKUP_IF_STREAMED && model->staging_bytes))
+    if (settings->lookup != SPEC_LOOKUP_OFF)
         s->drafters[SPEC_LOOKUP] = drafter_new_lookup(&s->context, &speculator->odds[SPEC_LOOKUP]);
-    if (model->draft != WORK_DRAFT_NONE)
+    if (client_model(context->client)->draft != WORK_DRAFT_NONE)
         s->drafters[SPEC_MODEL] = drafter_new_model(&s->context, &speculator->odds[SPEC_MODEL]);
     return s;
 }
@@ -60,8 +58,13 @@ void speculation_free(struct speculation *s) {
     free(s);
 }
 
+static bool has_lookup(const struct speculation *s) {
+    return s->drafters[SPEC_LOOKUP] &&
+           (s->speculator->settings.lookup == SPEC_LOOKUP_ON || s->speculator->is_streamed);
+}
+
 bool speculation_has_drafter(const struct speculation *s) {
-    return s->drafters[SPEC_LOOKUP] || s->drafters[SPEC_MODEL];
+    return has_lookup(s) || s->drafters[SPEC_MODEL];
 }
 
 static size_t text_length(const struct speculation *s) {
@@ -74,8 +77,9 @@ static bool is_adaptive(const struct speculation *s) {
 
 static bool may_use(const struct speculation *s, int drafter) {
     if (!s->drafters[drafter] || text_length(s) < s->next_tree_at) return false;
-    return drafter != SPEC_MODEL || (text_length(s) >= s->next_draft_at &&
-                                     !trial_is_laid_off(&s->speculator->trial, now_ns()));
+    if (drafter == SPEC_LOOKUP) return has_lookup(s);
+    return text_length(s) >= s->next_draft_at &&
+           !trial_is_laid_off(&s->speculator->trial, now_ns());
 }
 
 /* Drafting */
@@ -210,6 +214,7 @@ uint32_t speculation_get_rows(const struct speculation *s, int32_t node, int32_t
 }
 
 void speculation_take_pass(struct speculation *s, const struct work_reply *reply) {
+    s->speculator->is_streamed = reply->stepped.is_streamed;
     s->cycle.taken_s += sizing_record_target(&s->speculator->sizing, reply);
 }
 

@@ -15,6 +15,7 @@ enum { SPEC_LOOKUP, SPEC_MODEL, SPEC_N_DRAFTERS };
 /* What the generations of one client learn together. */
 struct speculator {
     struct spec_settings settings;
+    bool is_streamed; /* as of the target's last pass */
     struct sizing sizing;
     struct odds odds[SPEC_N_DRAFTERS];
     struct trial trial;
@@ -30,6 +31,7 @@ struct speculation *speculation_new(struct speculator *speculator,
                                     const struct draft_context *context);
 void speculation_free(struct speculation *speculation);
 
+/* It may get one later, if weights come to be streamed. */
 bool speculation_has_drafter(const struct speculation *speculation);
 
 /* Makes the tree for the text's last token, if it is not made yet. `max_nodes` is the room in the

@@ -305,6 +305,7 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
         reply->stepped.pass_ns = pass_ns;
         reply->stepped.n_pass_nodes = c.n_nodes;
         reply->stepped.n_pass_steps = c.count;
+        reply->stepped.is_streamed = s->runner->plan->staging_bytes > 0;
     }
     lane->pass_ns += pass_ns;
     pace_note_pass(&s->pace, role, (struct headcount){c.n_foreground, c.count - c.n_foreground},

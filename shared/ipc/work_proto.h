@@ -184,6 +184,7 @@ struct work_reply {
         struct { /* the step's last pass, with its logits; all 0 for a step without nodes */
             uint64_t pass_ns;
             uint32_t n_pass_nodes, n_pass_steps;
+            uint32_t is_streamed; /* some of the target's weights are outside VRAM by now */
         } stepped;
         struct work_model model;
         struct work_stats stats;

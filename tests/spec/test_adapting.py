@@ -6,6 +6,7 @@ import pytest
 
 from tests.cli.models import write_scripted
 from tests.generate.scenes import CPU
+from tests.serve.server import Server
 from tests.spec.models import streaming
 from tests.spec.score import count_passes
 from tests.support.driver import Worker, serving
@@ -21,6 +22,18 @@ def test_lookup_is_the_default_only_for_streamed_weights(ntx, target):
     assert float(re.search(r"tok/s, (\S+) tokens a pass\n", closing_line(*streamed))[1]) > 1.2
     assert "a pass" not in closing_line(*streamed, "--no-spec")
     assert "a pass" not in closing_line(*CPU)
+
+
+def test_lookup_starts_when_weights_leave_vram(ntx, target):
+    options = ("-c", 256, *CPU)
+    budget = streaming(ntx, target, *options)[len(options) :][:2]
+    with ntx.up(target, *options, "--vram", "1G"), Server(ntx, "--draft-nodes", 8) as server:
+        request = {"prompt": "hello", "max_tokens": 200, "temperature": 0, "ignore_eos": True}
+        text = server.text(**request)
+        assert server.metrics()["decode_passes_total"] == 199
+        ntx.ok("replan", *budget)
+        assert server.text(**request) == text
+        assert server.metrics()["decode_passes_total"] < 199 + 170
 
 
 @pytest.mark.parametrize("depth", [1, 3, 20])

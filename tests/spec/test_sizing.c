@@ -112,7 +112,7 @@ static double on_cpu(uint32_t n_nodes) {
 
 static struct work_reply reply_of(const struct world *world, uint32_t n_nodes, double pass_s) {
     return (struct work_reply){
-        .stepped = {(uint64_t)(pass_s * 1e9), n_nodes * world->n_sharing, world->n_sharing}};
+        .stepped = {(uint64_t)(pass_s * 1e9), n_nodes * world->n_sharing, world->n_sharing, 0}};
 }
 
 static void branch(const struct world *world, struct tree *tree, int32_t leaf) {
