@@ -9,8 +9,6 @@ import socket
 import tempfile
 from pathlib import Path
 
-import openai
-
 from tests.support.programs import TIMEOUT_S, Ntx, wait_until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -71,6 +69,8 @@ class Endpoint:
         self.port = port
 
     def client(self, api_key="none"):
+        import openai  # only here, since most users of this file do without it
+
         return openai.OpenAI(
             base_url=f"http://127.0.0.1:{self.port}/v1",
             api_key=api_key,
