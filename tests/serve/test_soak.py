@@ -8,9 +8,8 @@ import statistics
 import time
 from pathlib import Path
 
-from tests.support.build import IS_SANITIZED
-
 from tests.serve.server import CHAT, CPU, Server, events, process_status, read_response
+from tests.support.build import IS_SANITIZED
 
 DURATION_S = float(os.environ.get("NTX_TEST_SOAK_S", "15"))
 N_CLIENTS = 64
