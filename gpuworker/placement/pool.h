@@ -1,4 +1,5 @@
-/* The one pool of device memory, which weights, staging, the KV cache and activations all draw on.
+/* The pool of device memory that weights, staging and activations draw on. The KV caches map what
+ * the plan leaves them beside it.
  *
  * A block keeps its address for life, and holds memory only while it is filled. So what one block
  * gives up another can take, with no fragmentation and no pointer to update. */

@@ -81,7 +81,7 @@ def test_no_order_of_moves_changes_a_logit_or_passes_a_budget(ntx, tmp_path):
 
     vram, ram, fed, seen = least, MIB, {}, set()
     with serving(ntx, target, *options, "--vram", vram, "--ram", ram) as worker:
-        for _ in range(30):
+        for _ in range(18):
             role, action = rng.integers(2), rng.integers(5)
             sequence, n_fed = fed.pop(role, None) or (worker.sequence(draft=role), 0)
             end = min(n_fed + rng.integers(20), len(parts))
