@@ -10,7 +10,9 @@
 #define NTX_SHARED_IPC_WORK_PROTO_H
 
 #include <stdbool.h>
+#include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "shared/err.h"
 #include "shared/ipc/channel.h"
@@ -151,6 +153,10 @@ struct work_model {
 
 static inline bool work_is_skipped(const struct work_model *model, uint32_t layer) {
     return model->skipped_layers[layer / 8] >> layer % 8 & 1;
+}
+
+static inline bool work_is_on_gpu(const struct work_model *model) {
+    return strcmp(model->backend, "cpu") != 0;
 }
 
 struct work_stats {
