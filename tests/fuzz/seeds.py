@@ -81,11 +81,15 @@ def worker_scripts():
     yield prompt + evaluate(0, no_commit, 0, 2, 3) + WAIT + evaluate(0, 20, 0, 0, 0)
     yield chain + opening + evaluate(0, root, 100, 1, 1) + send(cancel, 1) + WAIT + send(close, 0)
     yield chain + opening + evaluate(0, root, 100, 1, 1) + HANG_UP
-    # A prefix that is found again: with every word 0, nodes and tokens may share their place.
-    zeros = fill(0, 1, (0, root), (0, 0)) + fill(8, 99, (0, 0), (0, 1)) + opening
-    yield zeros + evaluate(0, root, 80, 0, 0) + WAIT + send(close, 0) + send(open_, 90, PAGE)
     crowd = send(open_, 0, 0, 1, times=2) + send(open_, times=2) + WAIT
     yield chain + crowd + b"".join(evaluate(i, root, 110, 1, 1) + WAIT for i in range(4))
+    # A prefix is shared with an open sequence; then it is pushed out, and found again.
+    same = fill(0, 150, (5, root), (0, 1)) + fill(2 * PAGE, 50, (5, 5), (0, 0)) + opening
+    same += evaluate(0, root, 100, 0, 0) + WAIT + evaluate(0, 99, 0, 0, 0) + WAIT
+    finding = send(open_, 90, 2 * PAGE) + WAIT
+    yield same + finding + evaluate(1, root, 2, 0, 0) + evaluate(0, root, 2, 0, 0)
+    pushing = b"".join(opening + evaluate(i, root, 150, 0, 0) + WAIT for i in (1, 2))
+    yield same + send(close, 0) + chain + pushing + send(close, 1) + WAIT + finding
     yield chain + send(open_, 0, 0, 0, 1) + WAIT + evaluate(0, root, 5, 2, 3)
     yield prompt + send(replan, -1, -1, 0, 0) + evaluate(0, 69, 1, 1, 1) + WAIT
     yield send(replan, -1, -1, 64 << 20, 0) + prompt

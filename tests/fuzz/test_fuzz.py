@@ -1,10 +1,14 @@
 """Under `scripts/test --sanitize` each target is fuzzed; other builds only replay its seeds."""
 
+import bisect
 import os
 import re
 import shutil
 
+import pytest
+
 from tests.fuzz import seeds
+from tests.support.budgets import MIB, least_vram
 from tests.support.build import IS_SANITIZED
 from tests.support.places import BUILD
 from tests.support.programs import TIMEOUT_S, wait_until
@@ -44,17 +48,39 @@ def test_ioserver(ntx, tmp_path):
     fuzz(ntx, tmp_path, "ioserver", seeds.ioserver_scripts(), must_reach, "-max_len=512")
 
 
-def test_worker(ntx, tmp_path):
-    model = seeds.small_model().write(tmp_path / "model.gguf")
+def tight_vram(ntx, model, *options):
+    """The model is smaller than the step of least_vram."""
+
+    def works(size):
+        return ntx.run("plan", "-m", model, *options, "--vram", size).returncode == 0
+
+    enough = least_vram(ntx, model, *options)
+    sizes = range(enough - MIB, enough + 1, MIB // 32)
+    return sizes[bisect.bisect(sizes, False, key=works)]
+
+
+@pytest.mark.parametrize("drafter", ["model", "self"])
+def test_worker(ntx, tmp_path, drafter):
+    """Its VRAM is so tight that a growing KV cache moves weights, and its cache so small that
+    sequences are evicted and prefixes spilled."""
+    models = [seeds.small_model(n_layers=8, n_heads=1, ffn=384).write(tmp_path / "target.gguf")]
+    words = "--backend cpu --threads 1 -c 256 --kv-size 384 --cache-ram 1M"
+    if drafter == "model":
+        models.append(seeds.small_model(n_layers=2, ffn=384).write(tmp_path / "draft.gguf"))
+        vram = tight_vram(ntx, models[0], *words.split(), "--draft-model", models[1])
+        words += " --draft-source 1"
+    else:
+        words += " --self-spec --kv-type q8_0"
+        vram = tight_vram(ntx, models[0], *words.split())
     socket = ntx.run_dir / "ioserver.sock"
-    words = f"--ioserver {socket} --backend cpu --threads 1 --vram 64M -c 256"
+    env = {"NTX_FUZZ_WORKER": f"--ioserver {socket} {words}", "NTX_FUZZ_VRAM": vram}
     must_reach = {"pass_eval", "pass_logits", "runner_replan", "runner_unload", "engine_cancel"}
+    must_reach |= {"weights_acquire", "page_unshare"}
     # Its caches grow from one input to the next, so leaks are looked for only at the end.
     flags = "-max_len=512", "-detect_leaks=0"
-    with ntx.start(model, program="ntx-ioserver", stderr=None) as ioserver:
+    with ntx.start(*models, program="ntx-ioserver", stderr=None) as ioserver:
         try:
             assert wait_until(socket.exists, TIMEOUT_S)
-            scripts, env = seeds.worker_scripts(), {"NTX_FUZZ_WORKER": words}
-            fuzz(ntx, tmp_path, "worker", scripts, must_reach, *flags, env=env)
+            fuzz(ntx, tmp_path, "worker", seeds.worker_scripts(), must_reach, *flags, env=env)
         finally:
             ioserver.terminate()

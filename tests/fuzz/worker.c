@@ -1,7 +1,8 @@
 /* The input is a script (peer.h) for a frontend. The whole worker runs on a thread, with the words
- * of $NTX_FUZZ_WORKER as its command line, and a real ioserver behind it. After each script another
- * frontend must get the logits that it always got. */
+ * of $NTX_FUZZ_WORKER as its command line, $NTX_FUZZ_VRAM as its budget, and a real ioserver behind
+ * it. After each script another frontend must get the logits that it always got. */
 #include <errno.h>
+#include <inttypes.h>
 #include <poll.h>
 #include <string.h>
 #include <unistd.h>
@@ -16,13 +17,15 @@ int worker_main(int argc, char **argv);
 #include "gpuworker/main.c" /* NOLINT(bugprone-suspicious-include) */
 #undef main
 
-enum { MAX_WORDS = 32, MAX_OPENED = 8, N_TOP = 8 };
+enum { MAX_WORDS = 32, MAX_OPENED = 8, N_TOP = 8, RAM_BYTES = 64 << 20 };
 
 static char *address;
 static uv_thread_t thread;
 static int launcher_fds[2];
 static struct channel *bystander;
 static uint32_t opened[MAX_OPENED], n_opened;
+static uint64_t vram_bytes;
+static bool has_replanned;
 
 static bool vet(void *message) {
     static bool has_measured;
@@ -32,6 +35,7 @@ static bool vet(void *message) {
         request->step.sequence = opened[request->step.sequence];
     if (request->kind == WORK_CLOSE && request->close.sequence < n_opened)
         request->close.sequence = opened[request->close.sequence];
+    has_replanned |= request->kind == WORK_REPLAN;
     if (request->kind != WORK_MEASURE) return true;
     if (has_measured) return false; /* it has no fields, and takes seconds */
     return has_measured = true;
@@ -109,8 +113,9 @@ static struct channel *connect_frontend(void) {
 
 static void run_worker(void *unused) {
     (void)unused;
-    char *line = xasprintf("ntx-gpuworker -q --listen %s --launcher-fd %d %s", address,
-                           launcher_fds[1], getenv("NTX_FUZZ_WORKER"));
+    char *line =
+        xasprintf("ntx-gpuworker -q --listen %s --launcher-fd %d --vram %" PRIu64 " --ram %d %s",
+                  address, launcher_fds[1], vram_bytes, RAM_BYTES, getenv("NTX_FUZZ_WORKER"));
     char *argv[MAX_WORDS + 1] = {0};
     int argc = 0;
     for (char *rest = line; rest && argc < MAX_WORDS;) argv[argc++] = strsep(&rest, " ");
@@ -127,11 +132,12 @@ static void stop_worker(void) {
 
 int LLVMFuzzerInitialize(int *argc, char ***argv) {
     (void)argc, (void)argv;
-    REQUIRE(getenv("NTX_FUZZ_WORKER"));
+    const char *vram = getenv("NTX_FUZZ_VRAM");
+    struct err report;
+    REQUIRE(getenv("NTX_FUZZ_WORKER") && vram && parse_size(vram, &vram_bytes, &report) == 0);
     address = xasprintf("@ntx-fuzz-worker-%d", getpid());
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, launcher_fds) == 0);
     REQUIRE(uv_thread_create(&thread, run_worker, NULL) == 0);
-    struct err report;
     REQUIRE(recv(launcher_fds[0], &report, sizeof report, MSG_WAITALL) == sizeof report);
     if (report.code) log_error("%s", report.text);
     REQUIRE(report.code == 0);
@@ -143,7 +149,9 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static const struct peer_ops ops = {sizeof(struct work_request), vet, act, is_final, await};
     n_opened = 0;
+    has_replanned = false;
     peer_play(connect_frontend(), &ops, (struct script){data, data + size});
+    if (has_replanned) ask((struct work_request){WORK_REPLAN, .replan = {vram_bytes, RAM_BYTES}});
     check_bystander();
     return 0;
 }
