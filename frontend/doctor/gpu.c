@@ -17,8 +17,8 @@ enum { NOT_FOUND = 127, TIMED_OUT = 124 };
  */
 static const char query[] =
     "PATH=$PATH:/usr/lib/wsl/lib timeout 20 nvidia-smi --format=csv,noheader,nounits --query-gpu="
-    "pci.bus_id,driver_version,compute_cap,memory.free,pstate,name 2>&1";
-enum { BUS_ID, DRIVER_VERSION, COMPUTE_CAP, FREE_MIB, POWER_STATE, NAME, N_FIELDS };
+    "pci.bus_id,driver_version,compute_cap,memory.free,pstate,utilization.gpu,name 2>&1";
+enum { BUS_ID, DRIVER_VERSION, COMPUTE_CAP, FREE_MIB, POWER_STATE, BUSY_PERCENT, NAME, N_FIELDS };
 
 static bool split(char *line, char *fields[N_FIELDS]) {
     for (int i = 0; i < N_FIELDS; i++) {
@@ -32,6 +32,12 @@ static bool split(char *line, char *fields[N_FIELDS]) {
 /* A runtime works with every driver of its major version and later. */
 static int least_driver(void) {
     return NTX_CUDA_MAJOR >= 13 ? 580 : NTX_CUDA_MAJOR == 12 ? 525 : 450;
+}
+
+/* It is then in P0, or in P2 if it is a GeForce. But P0 alone may be nvidia-smi's own doing. */
+static bool is_at_work(char *fields[N_FIELDS]) {
+    return (strcmp(fields[POWER_STATE], "P0") == 0 || strcmp(fields[POWER_STATE], "P2") == 0) &&
+           strtol(fields[BUSY_PERCENT], NULL, 10) > 0;
 }
 
 static void check_card(struct exam *exam, char *fields[N_FIELDS]) {
@@ -57,12 +63,9 @@ static void check_card(struct exam *exam, char *fields[N_FIELDS]) {
                  fields[DRIVER_VERSION]);
         if (!exam->vram_bytes) exam->vram_bytes = free_bytes;
     }
-    /* At work a card is in P0, or in P2 if it is a GeForce. */
-    bool is_at_work =
-        strcmp(fields[POWER_STATE], "P0") == 0 || strcmp(fields[POWER_STATE], "P2") == 0;
     struct line device = pcie_device(exam, fields[BUS_ID]);
     exam->topic = "link";
-    if (*device.text) pcie_check_link(exam, device.text, name, !is_at_work);
+    if (*device.text) pcie_check_link(exam, device.text, name, !is_at_work(fields));
     exam->topic = "gpu";
 }
 

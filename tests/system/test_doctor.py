@@ -12,6 +12,7 @@ from tests.support.places import BUILD
 from tests.system.machine import DRIVE
 
 GPU = "0000:0a:00.0"
+BUSY = "P0, 97"  # its power state and utilization
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def link(best, now=None):
     return attributes
 
 
-def add_gpu(machine, ports=(), now=None, state="P0", driver="590.48.01", capability="8.6"):
+def add_gpu(machine, ports=(), now=None, state=BUSY, driver="590.48.01", capability="8.6"):
     """A card that can do PCIe 4 x16, behind `ports`, the first of them at the CPU."""
     parent = "sys/devices/pci0000:00"
     for bus, port in enumerate(ports):
@@ -60,32 +61,38 @@ def add_gpu(machine, ports=(), now=None, state="P0", driver="590.48.01", capabil
 
 FULL = "ok: RTX 3090, rev. 2 has its full link, PCIe 4 x16 \\(31.5 GB/s\\)"
 LINKS = {
-    "full": ([link((32, 16), (16, 16))], (16, 16), "P0", [f"{FULL};"]),
-    "idle": ([link((16, 16), (2.5, 16))], (2.5, 16), "P8", [f"{FULL}, which it slows while idle"]),
+    "full": ([link((32, 16), (16, 16))], (16, 16), BUSY, [f"{FULL};"]),
+    "idle": (
+        [link((16, 16), (2.5, 16))],
+        (2.5, 16),
+        "P8, 3",
+        [f"{FULL}, which it slows while idle"],
+    ),
+    "woken by the question": ([], (2.5, 16), "P0, 0", [f"{FULL}, which it slows while idle"]),
     "slow at work": (
-        *([link((16, 16), (2.5, 16))], (2.5, 16), "P2"),
+        *([link((16, 16), (2.5, 16))], (2.5, 16), "P2, 40"),
         [r"warning: .* runs at PCIe 1 x16 \(4.0 GB/s\), though .* PCIe 4 x16 .*; reseat"],
     ),
     "narrow while idle": (
-        *([link((16, 16), (2.5, 8))], (2.5, 8), "P8"),
+        *([link((16, 16), (2.5, 8))], (2.5, 8), "P8, 3"),
         ["warning: .* runs at PCIe 4 x8 .*; if that stays so while a model is running"],
     ),
     "old slot": (
-        *([link((8, 16))], (8, 16), "P0"),
+        *([link((8, 16))], (8, 16), BUSY),
         [r"warning: .* can do PCIe 4 x16 .* only PCIe 3 x16 \(15.8 GB/s\); move it"],
     ),
     "fast but narrow slot": (
         [link((32, 4), (16, 4))],
         (16, 4),
-        "P0",
+        BUSY,
         ["warning: .* only PCIe 4 x4"],
     ),
     "behind the chipset": (
-        *([link((8, 4)), link((8, 4)), link((16, 16))], (16, 16), "P0"),
+        *([link((8, 4)), link((8, 4)), link((16, 16))], (16, 16), BUSY),
         ["warning: .* only PCIe 3 x4"],
     ),
     "both faults": (
-        *([link((8, 16), (8, 1))], (8, 1), "P0"),
+        *([link((8, 16), (8, 1))], (8, 1), BUSY),
         ["warning: .* runs at PCIe 3 x1 ", "warning: .* only PCIe 3 x16"],
     ),
 }
