@@ -31,7 +31,7 @@ def fuzz(ntx, folder, target, inputs, must_reach, *flags, env=None):
     flags += (f"-artifact_prefix={BUILD}/{target}-", "-print_funcs=0")
     result = ntx.run(*flags, corpus, timeout_s=SECONDS + TIMEOUT_S, **options)
     log = result.stderr.decode(errors="replace")
-    assert result.returncode == 0, log[-6000:]
+    assert result.returncode == 0, re.sub(r"(?m)^( *(UN)?COVERED_|#\d+\t).*\n", "", log)
     print(f"\n{target}:", *re.findall(r"^#\d+\tDONE.*|^Done .*", log, re.MULTILINE), sep="\n")
     if shutil.which("llvm-symbolizer"):
         reached = set(re.findall(r"^COVERED_FUNC: .* (\w+) /", log, re.MULTILINE))
