@@ -66,6 +66,24 @@ def test_only_the_ioserver_stays_root(ntx, tiny_model, options, env):
     assert run.returncode == 0
 
 
+def test_the_user_keeps_their_groups(ntx, tiny_model, public):
+    (public / "group").write_text(f"video:x:44:{NOBODY.pw_name}\nrender:x:109:{NOBODY.pw_name}\n")
+    script = 'mount --bind "$0" /etc/group && exec "$@"'
+    with_groups = ["unshare", "--mount", "sh", "-c", script, public / "group"]
+    if ntx.run("--version", prefix=with_groups).returncode != 0:
+        pytest.skip("no mount namespace can be made here")
+    with ntx.up(tiny_model, env=SUDO, prefix=with_groups):
+        groups = process_status(pids(ntx)["ntx-gpuworker"])["Groups"]
+    assert set(map(int, groups)) == {44, 109, NOBODY.pw_gid}
+
+
+def test_the_user_finds_without_sudo_what_sudo_has_loaded(ntx, tiny_model, theirs):
+    ntx.env |= {"NTX_RUN_DIR": None, "XDG_RUNTIME_DIR": theirs}
+    ntx.ok("up", "--detach", "-m", tiny_model, env=SUDO)
+    assert attach_as(ntx, NOBODY.pw_uid).returncode == 0
+    assert ntx.json("down", env=SUDO) == {"stopped": True}
+
+
 def test_a_model_that_only_root_can_read_gives_the_same_answer(ntx, tmp_path):
     tmp_path.chmod(0o700)
     first = TinyModel().write(tmp_path / "m.gguf", n_shards=3)
