@@ -2,7 +2,6 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
 #define MOSTLY 0.5
 #define NEARLY_FULL 0.8
@@ -17,7 +16,7 @@ struct finding {
 };
 
 const char *verdict_device(const struct work_model *model) {
-    return strcmp(model->backend, "cpu") == 0 ? "CPU" : "GPU";
+    return work_is_on_gpu(model) ? "GPU" : "CPU";
 }
 
 /* Waits that together outweigh computing make the longest of them the bottleneck. */
@@ -31,7 +30,7 @@ static enum device_state limiting_state(const struct usage *u) {
 
 static struct finding find_for_computing(const struct usage *u) {
     const char *cure = "a smaller quantization or " MORE_TOKENS;
-    if (strcmp(verdict_device(&u->now->model), "CPU") == 0)
+    if (!work_is_on_gpu(&u->now->model))
         cure = "a GPU, more cores or a smaller model";
     else if (u->pass_tokens >= LARGE_PASS_TOKENS)
         cure = "only a faster GPU or a smaller model";
