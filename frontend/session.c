@@ -9,6 +9,7 @@
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "frontend/monitor/recorder.h"
+#include "shared/ipc/vigil.h"
 #include "shared/util.h"
 
 /* A hang-up is left out: with the terminal gone there is nothing to finish. */
@@ -19,6 +20,7 @@ struct session {
     uv_signal_t signals[ARRAY_SIZE(stop_signals)];
     uv_poll_t channel, notes;
     uv_timer_t repaint;
+    struct vigil vigil;
 
     struct client *client;
     struct recorder *recorder;
@@ -46,6 +48,7 @@ struct session *session_new(struct err *err) {
     }
     session->loop.data = session;
     uv_timer_init(&session->loop, &session->repaint);
+    vigil_init(&session->vigil, &session->loop);
     return session;
 }
 
@@ -64,6 +67,7 @@ void session_free(struct session *session) {
     for (size_t i = 0; i < ARRAY_SIZE(stop_signals); i++) sigaddset(&signals, stop_signals[i]);
     sigprocmask(SIG_BLOCK, &signals, NULL);
 
+    vigil_close(&session->vigil);
     uv_walk(&session->loop, close_handle, NULL);
     uv_run(&session->loop, UV_RUN_DEFAULT);
     uv_loop_close(&session->loop);
@@ -83,7 +87,9 @@ static void on_channel(uv_poll_t *handle, int status, int events) {
     (void)status, (void)events;
     struct session *session = handle->loop->data;
     struct err lost; /* every call, now or later, fails with it */
-    if (client_dispatch(session->client, &lost) == 0 || session->is_lost) return;
+    int result = client_dispatch(session->client, &lost);
+    if (work_is_on_gpu(client_model(session->client))) vigil_beat(&session->vigil);
+    if (result == 0 || session->is_lost) return;
     session->is_lost = true;
     if (session->on_lost) session->on_lost(session->lost_context, &lost);
 }

@@ -8,6 +8,7 @@
 #include "gpuworker/serve/engine.h"
 #include "shared/ipc/daemon.h"
 #include "shared/ipc/shm.h"
+#include "shared/ipc/vigil.h"
 #include "shared/trace/journal.h"
 #include "shared/util.h"
 
@@ -43,6 +44,8 @@ struct server {
     uv_timer_t progress_timer;
     uv_idle_t next_turn;
     uv_poll_t ioserver;
+    struct vigil vigil;
+    bool is_on_gpu; /* else the kernels need every core */
 
     struct peer *peers;
     uint32_t n_peers, n_jobs;
@@ -62,6 +65,7 @@ static void finish_stopping(struct server *server) {
     uv_close((uv_handle_t *)&server->engine_news, NULL);
     uv_close((uv_handle_t *)&server->progress_timer, NULL);
     uv_close((uv_handle_t *)&server->next_turn, NULL);
+    vigil_close(&server->vigil);
 }
 
 static void on_peer_closed(uv_handle_t *handle) {
@@ -278,6 +282,7 @@ static void on_engine_news(uv_async_t *handle) {
     if (!server->is_stopping) server->is_broken = engine_failure(server->engine, &server->failure);
     for (struct job *job; (job = job_pop(&jobs)); job_free(job))
         if (job->request.kind != JOB_RELEASE) deliver(server, job);
+    if (server->is_on_gpu) vigil_beat(&server->vigil);
 
     /* Under a launcher a frontend is the one to say it, so the worker stays until one has heard. */
     if (server->is_broken && (server->settings->launcher_fd < 0 || server->has_told)) stop(server);
@@ -328,6 +333,7 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
     uv_async_init(loop, &server->engine_news,
                   on_engine_news); /* on a descriptor of the loop's own */
     uv_idle_init(loop, &server->next_turn);
+    vigil_init(&server->vigil, loop);
     server->progress_timer.data = server->engine_news.data = server->next_turn.data = server;
 
     struct daemon_config config = {.address = settings->address,
@@ -340,7 +346,12 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
     if (server->header_fd >= 0 && watch_ioserver(server, err) == 0)
         server->daemon = daemon_open(loop, &config, err);
     if (server->daemon) server->engine = engine_start(settings, io, models, notify, server, err);
-    if (server->engine) return server;
+    if (server->engine) {
+        struct work_model model;
+        describe(server, &model);
+        server->is_on_gpu = work_is_on_gpu(&model);
+        return server;
+    }
 
     stop(server);
     uv_run(loop, UV_RUN_DEFAULT);

@@ -7,4 +7,5 @@ shared_libshared_a_SOURCES += \
 	shared/ipc/shm.c shared/ipc/shm.h \
 	shared/ipc/socket.c shared/ipc/socket.h \
 	shared/ipc/trust.c shared/ipc/trust.h \
+	shared/ipc/vigil.c shared/ipc/vigil.h \
 	shared/ipc/work_proto.h
