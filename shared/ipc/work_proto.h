@@ -10,7 +10,6 @@
 #define NTX_SHARED_IPC_WORK_PROTO_H
 
 #include <stdbool.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
