@@ -65,33 +65,45 @@ static void attention_block(const struct forward *f, const struct batch *batch,
                     into_residual(f, batch->n_tokens, attention.out));
 }
 
-static void feed_forward_block(const struct forward *f, struct backend *cpu, uint32_t n_tokens,
-                               uint32_t layer) {
-    float *gated = floats(f, f->ws->ffn_at);
-    uint32_t norm = layer * NORMS_PER_LAYER + NORM_FFN;
+static void gate_and_up(const struct forward *f, struct backend *cpu, uint32_t n_tokens,
+                        uint32_t layer) {
     schedule_matmul(f->schedule, cpu, layer * UNITS_PER_LAYER + UNIT_GATE_UP,
-                    from_residual(f, n_tokens, norm, KERN_SWIGLU, gated));
-    schedule_matmul(f->schedule, cpu, layer * UNITS_PER_LAYER + UNIT_DOWN,
-                    into_residual(f, n_tokens, gated));
+                    from_residual(f, n_tokens, layer * NORMS_PER_LAYER + NORM_FFN, KERN_SWIGLU,
+                                  floats(f, f->ws->ffn_at)));
 }
 
-/* The same block, in the CPU's workspace. */
-static void feed_forward_block_on_cpu(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
+static void down(const struct forward *f, struct backend *cpu, uint32_t n_tokens, uint32_t layer) {
+    schedule_matmul(f->schedule, cpu, layer * UNITS_PER_LAYER + UNIT_DOWN,
+                    into_residual(f, n_tokens, floats(f, f->ws->ffn_at)));
+}
+
+/* The CPU may take the block's first product or both, in a workspace of its own. */
+static void feed_forward_block(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
+    if (!weights_is_on_cpu(f->weights, layer * UNITS_PER_LAYER + UNIT_GATE_UP)) {
+        gate_and_up(f, NULL, n_tokens, layer);
+        down(f, NULL, n_tokens, layer);
+        return;
+    }
+    const struct model *model = f->actor->model;
     struct forward host = {f->actor, &f->share->ws, f->share->memory, .schedule = f->schedule};
     float *device_x = floats(f, f->ws->input_at), *host_x = floats(&host, host.ws->input_at);
-    size_t size = sizeof(float) * n_tokens * f->actor->model->n_embd;
-    schedule_to_host(f->schedule, host_x, device_x, size);
-    feed_forward_block(&host, f->share->cpu, n_tokens, layer);
-    schedule_to_device(f->schedule, device_x, host_x, size);
+    size_t column_bytes = sizeof(float) * n_tokens;
+    schedule_to_host(f->schedule, host_x, device_x, column_bytes * model->n_embd);
+    gate_and_up(&host, f->share->cpu, n_tokens, layer);
+    if (weights_is_on_cpu(f->weights, layer * UNITS_PER_LAYER + UNIT_DOWN)) {
+        down(&host, f->share->cpu, n_tokens, layer);
+        schedule_to_device(f->schedule, device_x, host_x, column_bytes * model->n_embd);
+    } else {
+        schedule_to_device(f->schedule, floats(f, f->ws->ffn_at), floats(&host, host.ws->ffn_at),
+                           column_bytes * model->n_ffn);
+        down(f, NULL, n_tokens, layer);
+    }
 }
 
 void forward_layer(const struct forward *f, const struct batch *batch, const uint8_t *input,
                    uint32_t layer) {
     attention_block(f, batch, input, layer);
-    if (weights_is_on_cpu(f->weights, layer * UNITS_PER_LAYER + UNIT_GATE_UP))
-        feed_forward_block_on_cpu(f, batch->n_tokens, layer);
-    else
-        feed_forward_block(f, NULL, batch->n_tokens, layer);
+    feed_forward_block(f, batch->n_tokens, layer);
 }
 
 void forward_output(const struct forward *f, uint32_t first_token, uint32_t n_rows) {

@@ -6,7 +6,7 @@
 #include "shared/log.h"
 
 #define TRIAL_S 0.06
-#define HAND_OFF_S 100e-6 /* for a block: x to the host and back, and waking the threads */
+#define HAND_OFF_S 100e-6 /* for a job: x to the host and back, and waking the threads */
 
 /* Short against a trial, and long against starting the threads. */
 #define SLICE_BYTES (64 * MIB)
@@ -41,7 +41,7 @@ struct trial {
     const struct weights *weights;
     struct kern_matmul op;
     uint32_t unit, tensor, row;
-    double done_gb, n_blocks;
+    double done_gb, n_jobs;
 };
 
 static int compute_slice(void *context, struct err *err) {
@@ -57,7 +57,7 @@ static int compute_slice(void *context, struct err *err) {
     t->op.w[0] = (struct kern_matrix){rows, tensor->type, n_rows};
 
     t->done_gb += 1e-9 * (double)(n_rows * row_bytes);
-    t->n_blocks += n_rows / 3.0 / tensor->n_rows; /* a block has three matrices */
+    t->n_jobs += n_rows / 2.0 / tensor->n_rows; /* most jobs have two matrices */
     t->row = (t->row + n_rows) % tensor->n_rows;
     if (t->row == 0) t->tensor = (t->tensor + 1) % unit->n_tensors;
     if (t->row == 0 && t->tensor == 0) t->unit++;
@@ -67,11 +67,11 @@ static int compute_slice(void *context, struct err *err) {
 static int run_trial(struct trial *t, struct weights *weights, uint32_t n_tokens,
                      struct balance_rates *rates, struct err *err) {
     t->op.n_tokens = n_tokens;
-    t->done_gb = t->n_blocks = 0;
+    t->done_gb = t->n_jobs = 0;
     double link_gb = TRIAL_S * rates->link, seconds;
     if (weights_time_link(weights, &link_gb, compute_slice, t, &seconds, err) < 0) return -1;
     rates->link_beside_cpu = fmin(link_gb / seconds, rates->link);
-    rates->cpu = t->done_gb / (seconds + t->n_blocks * HAND_OFF_S);
+    rates->cpu = t->done_gb / (seconds + t->n_jobs * HAND_OFF_S);
     log_debug("for %u token%s the CPU reads %.1f GB/s while the link carries %.1f of its %.1f",
               n_tokens, n_tokens == 1 ? "" : "s", rates->cpu, rates->link_beside_cpu, rates->link);
     return 0;

@@ -1,6 +1,6 @@
 /* The CPU's share of a pass on a GPU. For a few tokens it reads RAM faster than the link does, so
- * it computes some feed-forward blocks of the RAM tier in place while the link fetches the rest.
- * Whole blocks keep the hand-offs few, and attention stays with the KV cache. */
+ * it computes some feed-forward products of the RAM tier in place while the link fetches the rest.
+ * A layer has at most one hand-off each way, and attention stays with the KV cache. */
 #ifndef NTX_GPUWORKER_PASS_SHARE_H
 #define NTX_GPUWORKER_PASS_SHARE_H
 

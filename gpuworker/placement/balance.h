@@ -6,6 +6,7 @@
 struct balance_load { /* GB in a pass */
     double total, streamed;
     double shareable, stored; /* both parts of `streamed` */
+    double job, staging;      /* the CPU's largest unit and the link's ring; 0 if not known */
 };
 
 struct balance_rates { /* GB/s */

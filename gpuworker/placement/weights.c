@@ -104,15 +104,17 @@ bool weights_is_shareable(const struct weights *w, uint32_t unit) {
            home_is_only_in_ram(&layer[UNIT_DOWN]);
 }
 
-static struct balance_load add_up_load(const struct weights *w) {
-    struct balance_load load = {0};
+static struct balance_load add_up_load(const struct weights *w, const struct plan *plan) {
+    struct balance_load load = {.staging = 1e-9 * (double)plan->staging_bytes};
     for (uint32_t i = 0; i < w->model->n_units; i++) {
         if (w->homes[i].is_unused) continue;
         bool is_resident = w->homes[i].vram.is_filled;
         load.total += unit_gb(w, i);
         if (!is_resident) load.streamed += unit_gb(w, i);
         if (!is_resident && !home_is_in_ram(&w->homes[i])) load.stored += unit_gb(w, i);
-        if (weights_is_shareable(w, i)) load.shareable += unit_gb(w, i);
+        if (!weights_is_shareable(w, i)) continue;
+        load.shareable += unit_gb(w, i);
+        load.job = fmax(load.job, unit_gb(w, i));
     }
     return load;
 }
@@ -121,19 +123,29 @@ struct balance_load weights_load(const struct weights *w) {
     return w->load;
 }
 
-void weights_share(struct weights *w, double gb) {
-    double fraction = gb > 0 ? fmin(gb / w->load.shareable, 1) : 0, owed_gb = 0;
-    for (uint32_t unit = UNIT_GATE_UP; unit < w->model->n_units; unit += UNITS_PER_LAYER) {
-        double block_gb =
-            weights_is_shareable(w, unit) ? unit_gb(w, unit) + unit_gb(w, unit + 1) : 0;
-        owed_gb += fraction * block_gb;
-        bool is_on_cpu = block_gb > 0 && owed_gb > block_gb / 2;
-        if (is_on_cpu) owed_gb -= block_gb;
-        if (is_on_cpu == w->homes[unit].is_on_cpu) continue;
-        if (w->depot->stream)
+/* Gives the CPU up to `gb` of the units at one place in their layers, and returns what is left. */
+static double share_units(struct weights *w, uint32_t first, double gb) {
+    double all_gb = 0, owed_gb = 0;
+    for (uint32_t unit = first; unit < w->model->n_units; unit += UNITS_PER_LAYER)
+        if (weights_is_shareable(w, unit)) all_gb += unit_gb(w, unit);
+    for (uint32_t unit = first; unit < w->model->n_units; unit += UNITS_PER_LAYER) {
+        bool is_on_cpu = false;
+        if (weights_is_shareable(w, unit)) {
+            owed_gb += fmin(gb / all_gb, 1) * unit_gb(w, unit);
+            is_on_cpu = owed_gb > unit_gb(w, unit) / 2;
+        }
+        if (is_on_cpu) owed_gb -= unit_gb(w, unit);
+        if (is_on_cpu != w->homes[unit].is_on_cpu && w->depot->stream)
             weights_rewind(w); /* what it fetched ahead was for another schedule */
-        w->homes[unit].is_on_cpu = w->homes[unit + 1].is_on_cpu = is_on_cpu;
+        w->homes[unit].is_on_cpu = is_on_cpu;
     }
+    return fmax(gb - all_gb, 0);
+}
+
+/* The link can work during a job only until the staging ring is full, so jobs are kept short: a
+ * second product is added only when the CPU has every first one. */
+void weights_share(struct weights *w, double gb) {
+    share_units(w, UNIT_DOWN, share_units(w, UNIT_GATE_UP, gb));
 }
 
 bool weights_is_on_cpu(const struct weights *w, uint32_t unit) {
@@ -155,7 +167,7 @@ int weights_apply(struct weights *w, const struct plan *plan, const struct progr
     weights_share(w, 0);
     if (staging_bytes != plan->staging_bytes) pool_release(d->pool, &d->staging);
     int result = move_run(&move, err);
-    w->load = add_up_load(w);
+    w->load = add_up_load(w, plan);
     if (result < 0 || plan->staging_bytes == 0 || d->staging.is_filled) return result;
     return pool_alloc(d->pool, &d->staging, plan->staging_bytes, err);
 }

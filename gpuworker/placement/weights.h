@@ -33,7 +33,7 @@ int weights_apply(struct weights *weights, const struct plan *plan, const struct
 /* The unit's address if it stays on the device, else NULL. */
 const uint8_t *weights_resident(const struct weights *weights, uint32_t unit);
 
-/* Gives the CPU about `gb` of feed-forward blocks in RAM, spread evenly, for the coming passes. */
+/* Gives the CPU about `gb` of feed-forward units in RAM, spread evenly, for the coming passes. */
 void weights_share(struct weights *weights, double gb);
 bool weights_is_shareable(const struct weights *weights, uint32_t unit);
 bool weights_is_on_cpu(const struct weights *weights, uint32_t unit);

@@ -25,11 +25,24 @@ static void the_cpu_stays_out_where_it_would_not_help(void **state) {
     (void)state;
     struct balance_rates rates = {
         .device = 900, .storage = 2, .link = 25, .cpu = 40, .link_beside_cpu = 20};
-    struct balance_load from_storage = {42, 19, 10, .stored = 6}, nearly_resident = {42, 1, 0.8, 0};
+    struct balance_load from_storage = {42, 19, 10, .stored = 6};
+    struct balance_load nearly_resident = {42, 1, .shareable = 0.8};
     assert_true(balance_cpu_gb(&from_storage, &rates, -1) == 0);
     assert_true(balance_cpu_gb(&nearly_resident, &rates, -1) == 0);
     rates.cpu = 5; /* all that it reads is taken from the link */
     assert_true(balance_cpu_gb(&seventy_b, &rates, -1) == 0);
+}
+
+static void a_slow_job_gains_only_what_the_ring_holds(void **state) {
+    (void)state;
+    struct balance_rates rates = {
+        .device = 1e12, .storage = 2, .link = 50, .cpu = 15, .link_beside_cpu = 45};
+    struct balance_load load = seventy_b;
+    load.job = 0.25;
+    load.staging = 0.5; /* a job of 17 ms then spares the link 12 */
+    assert_true(balance_cpu_gb(&load, &rates, -1) == 0);
+    load.staging = 1;
+    assert_float_equal(balance_cpu_gb(&load, &rates, -1), 19.0 * 15 / (15 + 45), 1e-4);
 }
 
 static void no_other_share_is_better(void **state) {
@@ -58,6 +71,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(link_and_cpu_add_up_where_the_device_takes_no_time),
         cmocka_unit_test(the_cpu_stays_out_where_it_would_not_help),
+        cmocka_unit_test(a_slow_job_gains_only_what_the_ring_holds),
         cmocka_unit_test(no_other_share_is_better),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
