@@ -1,7 +1,6 @@
 #include "frontend/spec/sizing.h"
 
 #include <math.h>
-#include <string.h>
 
 #include "shared/util.h"
 
@@ -10,7 +9,7 @@ enum { MAX_PASS_NODES = 2048 };
 #define LEAST_GAIN 1.01 /* for a larger tree; below it, noise would decide */
 
 void sizing_init(struct sizing *sizing, const struct work_model *model) {
-    *sizing = (struct sizing){.is_cpu = strcmp(model->backend, "cpu") == 0, .n_sharing = 1};
+    *sizing = (struct sizing){.is_on_gpu = work_is_on_gpu(model), .n_sharing = 1};
 }
 
 static uint32_t n_steps_of(const struct work_reply *reply) {
@@ -40,7 +39,7 @@ static double part_s(const struct sizing *sizing, const struct costs *costs, uin
 /* A size that was never measured looks free. On a GPU that is near the truth; on a CPU one try
  * could cost as much as a hundred tokens, so it goes up by steps. */
 static uint32_t reach(const struct sizing *sizing, const struct costs *costs) {
-    uint64_t n_nodes = sizing->is_cpu ? 2 * costs_largest(costs) : MAX_PASS_NODES;
+    uint64_t n_nodes = sizing->is_on_gpu ? MAX_PASS_NODES : 2 * costs_largest(costs);
     return (uint32_t)max_u64(min_u64(n_nodes, MAX_PASS_NODES) / sizing->n_sharing, 1);
 }
 

@@ -12,7 +12,7 @@
 #include "frontend/spec/tree.h"
 
 struct sizing {
-    bool is_cpu;
+    bool is_on_gpu;
     uint32_t n_sharing; /* the steps in the target's last pass */
     struct costs target, draft;
 };

@@ -104,40 +104,27 @@ def test_a_useless_draft_costs_at_most_5_percent(ntx, show):
     assert_on_gpu(beyond <= 1.02 and adapted["decode_tok_s"] >= 0.95 * plain["decode_tok_s"])
 
 
-@pytest.mark.parametrize(
-    ("tier", "options", "least_gain"),
-    [("ram", (), 0.9), ("storage", ("--ram", 0, "--io", "direct"), 2)],
-)
-def test_a_real_pair_with_most_of_the_target_streamed(ntx, show, tier, options, least_gain):
-    """So small a target crosses the link in the time of a few draft steps, which leaves little to
-    gain; from storage, the ratio is nearer to that of a large model. Both runs stream the same
-    share, so the draft's VRAM comes on top."""
+def test_a_real_pair_is_twice_as_fast_with_most_of_the_target_streamed(ntx, show):
+    """Both runs stream the same share of the target, so the draft's VRAM comes on top."""
     target, draft = model_of("NTX_TEST_SPEC_TARGET"), model_of("NTX_TEST_MODEL_Q8_0")
-    n_tokens = 128 if tier == "ram" else 40
 
-    def decode(*more):
-        weights = ntx.json("plan")["weight_bytes"]
-        common = ("-n", n_tokens, "-t", 0, *more)
-        results = [ntx.json("chat", "-p", texts[0], *common) for texts in PROMPTS.values()]
+    def decode(placement, speculation):
+        options = streaming(ntx, target, "--backend", BACKEND, "-c", 512, *placement, share=0.6)
+        with ntx.up(target, *options):
+            weights = ntx.json("plan")["weight_bytes"]
+            common = ("-n", 128, "-t", 0, *speculation)
+            results = [ntx.json("chat", "-p", texts[0], *common) for texts in PROMPTS.values()]
         counts = [len(each["output_ids"]) - 1 for each in results]
         stats = [each["stats"] for each in results]
         time_s = sum(n / each["decode_tok_s"] for n, each in zip(counts, stats, strict=True))
-        n_passes = sum(each["decode_passes"] for each in stats)
         return {
             "tok_s": sum(counts) / time_s,
-            "tokens_a_pass": sum(counts) / n_passes,
-            "streamed": weights[tier] / sum(weights.values()),
+            "tokens_a_pass": sum(counts) / sum(each["decode_passes"] for each in stats),
+            "streamed": weights["ram"] / sum(weights.values()),
         }
 
-    def up(*more):
-        common = ("--backend", BACKEND, "-c", 512, *options)
-        return ntx.up(target, *streaming(ntx, target, *common, *more, share=0.6))
-
-    with up("--draft-model", draft):
-        guessed = decode()
-    with up():
-        plain = decode("--no-spec")
+    guessed, plain = decode(["--draft-model", draft], []), decode([], ["--no-spec"])
     gain = guessed["tok_s"] / plain["tok_s"]
-    show(f"real pair from {tier}", {"draft": guessed, "plain": plain, "gain": gain})
+    show("real pair", {"draft": guessed, "plain": plain, "gain": gain})
     assert min(guessed["streamed"], plain["streamed"]) > 0.5
-    assert_on_gpu(gain >= least_gain)
+    assert_on_gpu(gain >= 2)

@@ -15,8 +15,8 @@ LOOKUP_ON, LOOKUP_OFF = 1, 2
 DRAFTERS = ["draft-model", "self-spec", "lookup", "draft-model+lookup"]
 TREE = ("--draft-nodes", 12, "--draft-k", 5)
 
-# In a log-probability, between a GPU's kernels for few and for many tokens. Those for few round the
-# activations to 8 bits, which moves this model's logits, of about 10 at the top, by about 1%.
+# In a log-probability, between a GPU's kernels for few and for many tokens: 2.5% of this model's
+# highest logits. Nodes that attend to the wrong ancestors exceed it.
 NEAR_TIE = 0.25
 
 
