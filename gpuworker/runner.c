@@ -108,10 +108,19 @@ static int calibrate_share(struct runner *r, struct err *err) {
     return share_calibrate(r->share, r->weights, &rates, err);
 }
 
+/* A --cache-ram that is given comes on top of --ram. */
+static uint64_t host_bytes_left(const struct runner *r, const struct plan *plan) {
+    bool is_on_top = r->settings->cache_ram_bytes != WORK_SIZE_AUTO;
+    return sub_or_zero(is_on_top ? machine_most_ram_bytes(&r->machine, plan)
+                                 : plan->ram_budget_bytes,
+                       plan->ram_total_bytes);
+}
+
 static int apply(struct runner *r, const struct demand *demand, const struct plan *plan,
                  const struct progress *progress, struct err *err) {
     uint64_t start_ns = now_ns();
     r->pool.limit_bytes = demand->workspace_bytes + plan->device_bytes;
+    r->spill.cap(r->spill.context, host_bytes_left(r, plan));
     if (weights_apply(r->weights, plan, progress, err) < 0) return -1;
     if (progress || !plan_has_same_vram(plan, r->plan))
         log_debug("placed the weights in %.2f s: %s on %s, %s streamed from RAM, %s from storage",
@@ -374,7 +383,7 @@ int runner_resize_kv(struct runner *r, enum work_role role, uint64_t size_bytes,
 struct runner_kv_room runner_kv_room(const struct runner *r, enum work_role role) {
     uint64_t others_bytes = held_kv_bytes(r) - r->kv_bytes[role];
     return (struct runner_kv_room){sub_or_zero(r->spare_kv_bytes, others_bytes),
-                                   sub_or_zero(r->plan->ram_budget_bytes, r->plan->ram_total_bytes),
+                                   host_bytes_left(r, r->plan),
                                    machine_is_one_memory(&r->machine, r->demand.budgets)};
 }
 

@@ -11,6 +11,12 @@
 #include "gpuworker/placement/machine.h"
 #include "gpuworker/settings.h"
 
+/* Whoever keeps idle prefixes in host memory. Before weights move, it is told what they leave. */
+struct runner_spill {
+    void (*cap)(void *context, uint64_t host_bytes);
+    void *context;
+};
+
 struct runner {
     const struct settings *settings;
     const struct models *models;
@@ -27,6 +33,7 @@ struct runner {
     uint64_t kv_bytes[WORK_N_ROLES]; /* that the caches hold */
     uint64_t spare_kv_bytes;         /* that they could hold at no weight's expense */
     uint64_t peak_bytes;             /* the most that caches and draft have taken, or soon may */
+    struct runner_spill spill;       /* the caller sets it before loading */
 
     struct pool pool;
     struct link link;
@@ -58,7 +65,7 @@ int runner_resize_kv(struct runner *runner, enum work_role role, uint64_t size_b
 
 struct runner_kv_room {
     uint64_t spare_bytes; /* what this cache can have in all without costing any weight its place */
-    uint64_t host_bytes;  /* what the plan leaves of the RAM budget */
+    uint64_t host_bytes;  /* what the weights leave for idle prefixes */
     bool is_one_memory;
 };
 

@@ -254,6 +254,10 @@ int cache_trim(struct cache *cache, const struct page_limits *limits, uint32_t n
     return result;
 }
 
+void cache_cap_spill(struct cache *cache, uint32_t n_most) {
+    pages_cap_spill(cache->pages, n_most);
+}
+
 uint32_t cache_n_open(const struct cache *cache) {
     return cache->n_open;
 }

@@ -45,6 +45,8 @@ void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last);
 int cache_trim(struct cache *cache, const struct page_limits *limits, uint32_t n_least,
                uint64_t until_ns, struct err *err);
 
+void cache_cap_spill(struct cache *cache, uint32_t n_most); /* as pages_cap_spill */
+
 uint32_t cache_n_open(const struct cache *cache);
 struct page_counts cache_count(const struct cache *cache);
 

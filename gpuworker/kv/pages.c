@@ -16,11 +16,13 @@ struct pages {
     struct page_counts count;
     struct page_list idle, spilled; /* those without a user, the longest idle first */
     uint64_t n_closes;
+    uint32_t n_most_saved;
 };
 
 struct pages *pages_new(struct store *store) {
     struct pages *p = xcalloc(1, sizeof *p);
     p->store = store;
+    p->n_most_saved = UINT32_MAX;
     TAILQ_INIT(&p->idle);
     TAILQ_INIT(&p->spilled);
     return p;
@@ -139,12 +141,17 @@ static bool thin_out_spilled(struct pages *p, uint64_t n_saved, bool is_forced) 
     return true;
 }
 
+void pages_cap_spill(struct pages *p, uint32_t n_most) {
+    p->n_most_saved = n_most;
+    thin_out_spilled(p, n_most + UINT64_C(1), true);
+}
+
 /* Frees the frame of the longest idle page. Returns false if there is none, or it has to stay. */
 static bool evict(struct pages *p, uint32_t n_saved, bool is_forced) {
     struct page *page = TAILQ_FIRST(&p->idle);
     if (!page) return false;
     struct err ignored; /* what cannot be saved can be computed again */
-    void *saved = thin_out_spilled(p, n_saved, is_forced)
+    void *saved = thin_out_spilled(p, min_u64(n_saved, p->n_most_saved), is_forced)
                       ? store_save(p->store, page->frame, &ignored)
                       : NULL;
     if (!saved && !may_lose(p, page, is_forced)) return false;

@@ -2,7 +2,8 @@
  *
  * Open sequences use pages, and closed ones keep them. A page that is only kept is idle. When
  * frames are short the longest idle ones spill to host memory, and when that is short too they are
- * lost. But the pages of the last few sequences to close are never lost just to spare weights. */
+ * lost. But the pages of the last few sequences to close stay in their frames instead, even at the
+ * weights' expense. */
 #ifndef NTX_GPUWORKER_KV_PAGES_H
 #define NTX_GPUWORKER_KV_PAGES_H
 
@@ -70,6 +71,10 @@ int pages_place(struct pages *pages, const struct page_limits *limits, struct pa
  * the limit must leave a frame. */
 int page_unshare(struct pages *pages, const struct page_limits *limits, struct page **page,
                  struct err *err);
+
+/* From now on at most `n_most` are in host memory, whatever the limits say and however lately they
+ * were kept. The store's lender may call this. */
+void pages_cap_spill(struct pages *pages, uint32_t n_most);
 
 /* Sends away idle pages that are beyond the limits, moves the rest together, and shrinks the store,
  * though not below `n_least` frames. Returns 1 if it stopped early, because `until_ns` had come. */

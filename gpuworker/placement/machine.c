@@ -57,6 +57,11 @@ static uint64_t ram_budget(const struct machine *machine, uint64_t wanted_bytes,
     return machine->is_imagined ? wanted_bytes : min_u64(wanted_bytes, most_bytes);
 }
 
+uint64_t machine_most_ram_bytes(const struct machine *machine, const struct plan *plan) {
+    return ram_budget(machine, machine->ram_available_bytes,
+                      machine_has_gpu(machine) ? 0 : plan->vram_total_bytes);
+}
+
 void machine_explain(const struct machine *machine, const struct plan *plan,
                      struct budgets wanted) {
     if (machine->is_imagined) return;

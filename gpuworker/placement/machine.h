@@ -52,6 +52,9 @@ static inline bool demand_skips(const struct demand *demand, uint32_t layer) {
 struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
                           struct err *err);
 
+/* The largest RAM budget that would not be cut, beside this plan's VRAM. */
+uint64_t machine_most_ram_bytes(const struct machine *machine, const struct plan *plan);
+
 /* Says where the machine gave less than was wanted, if that matters to the plan. */
 void machine_explain(const struct machine *machine, const struct plan *plan, struct budgets wanted);
 

@@ -18,8 +18,14 @@ enum { BACKGROUND_TURN = 16 }; /* it rides in one of so many passes of the foreg
 #define FOR_EACH_LANE(lane, s)                                                                     \
     for (__typeof__(*(s)->lanes) *(lane) = (s)->lanes; (lane) < (s)->lanes + WORK_N_ROLES; (lane)++)
 
+static void cap_spill(void *context, uint64_t host_bytes) {
+    struct scheduler *s = context;
+    FOR_EACH_LANE(lane, s) tenant_cap_spill(&lane->kv, host_bytes);
+}
+
 void scheduler_init(struct scheduler *s, struct runner *runner) {
     *s = (struct scheduler){.runner = runner};
+    runner->spill = (struct runner_spill){cap_spill, s};
     FOR_EACH_LANE(lane, s) tenant_init(&lane->kv, runner, lane - s->lanes);
 }
 

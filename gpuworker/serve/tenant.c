@@ -38,18 +38,27 @@ void tenant_leave(struct tenant *t) {
 }
 
 /* The target and the draft see the same tokens, so each gets as many pages as the other. */
-static uint32_t n_cache_ram_pages(const struct runner *r, uint64_t host_bytes) {
-    uint64_t size_bytes = r->settings->cache_ram_bytes;
-    if (size_bytes == WORK_SIZE_AUTO)
-        size_bytes = min_u64(host_bytes / 2, MOST_AUTOMATIC_CACHE_RAM_BYTES);
+static uint32_t n_host_pages(const struct runner *r, uint64_t size_bytes) {
     uint64_t page_bytes = kern_kv_page_bytes(&r->actors[WORK_TARGET].kv);
     if (r->actors[WORK_DRAFT].model) page_bytes += kern_kv_page_bytes(&r->actors[WORK_DRAFT].kv);
     return (uint32_t)min_u64(size_bytes / page_bytes, INT32_MAX);
 }
 
+void tenant_cap_spill(struct tenant *t, uint64_t host_bytes) {
+    if (t->cache) cache_cap_spill(t->cache, n_host_pages(t->runner, host_bytes));
+}
+
+/* The other half is for the weights that a prefix displaces on its way back. */
+static uint64_t cache_ram_bytes(const struct settings *settings, uint64_t host_bytes) {
+    return settings->cache_ram_bytes == WORK_SIZE_AUTO
+               ? min_u64(host_bytes / 2, MOST_AUTOMATIC_CACHE_RAM_BYTES)
+               : min_u64(host_bytes, settings->cache_ram_bytes);
+}
+
 static struct page_limits limits_of(const struct tenant *t) {
     struct runner_kv_room room = runner_kv_room(t->runner, t->role);
-    uint32_t n_host = n_cache_ram_pages(t->runner, room.host_bytes);
+    uint32_t n_host =
+        n_host_pages(t->runner, cache_ram_bytes(t->runner->settings, room.host_bytes));
     struct page_limits limits = {
         .n_frames = t->runner->kv_tokens / KERN_PAGE_SLOTS,
         .n_spare = store_frames_within(t->store, room.spare_bytes),

@@ -28,6 +28,9 @@ void tenant_leave(struct tenant *t);
 int tenant_fit(struct tenant *t, struct sequence *seq, struct err *err);
 void tenant_close(struct tenant *t, struct sequence *seq);
 
+/* Drops idle prefixes until those of both models fit in so much host memory. */
+void tenant_cap_spill(struct tenant *t, uint64_t host_bytes);
+
 /* Gives back memory that has not been needed for a while, a little at a time. */
 int tenant_tidy(struct tenant *t, struct err *err);
 

@@ -100,3 +100,25 @@ def test_no_order_of_moves_changes_a_logit_or_passes_a_budget(ntx, tmp_path):
             assert now["ram_total_bytes"] <= ram
             seen.add(tuple(now["weight_bytes"].values()))
     assert len(seen) >= 6
+
+
+def test_prefixes_that_have_spilled_give_way_to_weights_in_ram(ntx, model):
+    def host_bytes():
+        return worker.placement()["ram_total_bytes"] + worker.stats()["cache_ram_bytes"]
+
+    options, ram = ("--backend", "cpu", "-c", 64, "--kv-size", 2048), 12 * MIB
+    with serving(ntx, model, *options, "--vram", "24M", "--ram", ram) as worker:
+        parts = np.split(TOKENS[:768], 12)
+        idle = [worker.sequence() for _ in range(4)]
+        for sequence, part in zip(idle, parts, strict=False):
+            sequence.feed(part, n_rows=0)
+            sequence.close()
+        worker.replan(vram=worker.placement()["vram_total_bytes"])
+        assert worker.stats()["cache_ram_bytes"] >= 4 * MIB
+
+        for part in parts:
+            worker.sequence().feed(part, n_rows=0)
+            assert host_bytes() <= ram
+        assert worker.placement()["weight_bytes"]["ram"] > 8 * MIB
+        worker.replan(ram=ram // 2)
+        assert host_bytes() <= ram // 2
