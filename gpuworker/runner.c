@@ -260,6 +260,8 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
         make_first_plan(r, err) < 0)
         goto fail;
     machine_explain(&r->machine, r->plan, settings->budgets);
+    if (r->ctx_size < min_u64(capacity_longest(settings, models->target), CAPACITY_USUAL_TOKENS))
+        log_note("memory holds a context of only %u tokens", r->ctx_size);
     return r;
 fail:
     runner_close(r);
@@ -361,10 +363,29 @@ static uint64_t kv_allowance(const struct runner *r, uint64_t held_bytes) {
                    held_bytes <= r->spare_kv_bytes ? r->spare_kv_bytes : UINT64_MAX);
 }
 
+static enum work_tier slowest_tier(const struct plan *plan) {
+    if (plan->weight_bytes[WORK_TIER_STORAGE]) return WORK_TIER_STORAGE;
+    return plan->weight_bytes[WORK_TIER_RAM] ? WORK_TIER_RAM : WORK_TIER_VRAM;
+}
+
+/* Passes get slower in the middle of an answer, and nothing else would tell why. */
+static void explain_descent(struct runner *r, enum work_tier from) {
+    enum work_tier to = slowest_tier(r->plan);
+    if (to <= from || to <= r->explained_tier) return;
+    r->explained_tier = to;
+    log_note("the context is pushing weights out to %s, so passes get slower%s",
+             to == WORK_TIER_RAM ? "RAM" : "storage",
+             r->settings->kv_type == WORK_KV_F16 ? "; --kv-type q8_0 halves its size" : "");
+}
+
 static int allow_kv(struct runner *r, uint64_t size_bytes, bool *is_broken, struct err *err) {
     struct demand demand = r->demand;
+    if (size_bytes == demand.kv_bytes) return 0;
     demand.kv_bytes = size_bytes;
-    return size_bytes == r->demand.kv_bytes ? 0 : meet(r, demand, NULL, is_broken, err);
+    enum work_tier slowest = slowest_tier(r->plan);
+    if (meet(r, demand, NULL, is_broken, err) < 0) return -1;
+    explain_descent(r, slowest);
+    return 0;
 }
 
 int runner_resize_kv(struct runner *r, enum work_role role, uint64_t size_bytes, bool *is_broken,

@@ -33,6 +33,7 @@ struct runner {
     uint64_t kv_bytes[WORK_N_ROLES]; /* that the caches hold */
     uint64_t spare_kv_bytes;         /* that they could hold at no weight's expense */
     uint64_t peak_bytes;             /* the most that caches and draft have taken, or soon may */
+    enum work_tier explained_tier;   /* the lowest that they are said to have pushed weights to */
     struct runner_spill spill;       /* the caller sets it before loading */
 
     struct pool pool;

@@ -71,7 +71,7 @@ int capacity_choose(const struct settings *settings, const struct machine *machi
                     struct err *err) {
     uint32_t longest = capacity_longest(settings, demand.target);
     uint32_t least =
-        settings->ctx_size ? longest : (uint32_t)min_u64(longest, CAPACITY_USUAL_TOKENS);
+        settings->ctx_size ? longest : (uint32_t)min_u64(longest, CAPACITY_LEAST_TOKENS);
     if (capacity_check(machine, demand, cost, least, err) < 0) return -1;
     uint64_t wanted = settings->kv_size ? round_up(settings->kv_size, KERN_PAGE_SLOTS)
                                         : worthwhile_tokens(machine, demand, cost);

@@ -4,8 +4,10 @@
 
 #include "gpuworker/placement/machine.h"
 
-/* Any budget must hold so many tokens unless --ctx-size says otherwise, and they may soon come. */
-enum { CAPACITY_USUAL_TOKENS = 4096 };
+enum {
+    CAPACITY_LEAST_TOKENS = 512,  /* any budget must hold, unless --ctx-size says otherwise */
+    CAPACITY_USUAL_TOKENS = 4096, /* may soon come */
+};
 
 struct kv_cost { /* of the caches of both roles together */
     uint64_t page_bytes;

@@ -1,5 +1,7 @@
 """Context costs VRAM only when it is used: weights make way for the KV cache, and come back."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,23 @@ def test_the_automatic_context_is_the_models_own_as_far_as_it_fits(ntx, model):
     assert 480 * MIB < tight["ctx_size"] * (16 << 10) < 512 * MIB
     assert plan("512M", "--kv-type", "q8_0")["ctx_size"] > 1.8 * tight["ctx_size"]
     assert plan("512M", "--kv-size", 5000)["ctx_size"] == 5000
+
+
+def test_a_small_budget_gives_a_small_context_and_says_so(ntx, model):
+    words = "plan", "-m", model, "--backend", "cpu", "--json", "--vram"
+    result = ntx.ok(*words, least_vram(ntx, model, "--backend", "cpu"))
+    assert 512 <= (ctx_size := json.loads(result.stdout)["ctx_size"]) <= 576
+    assert f"a context of only {ctx_size} tokens" in result.stderr
+    assert "only" not in ntx.ok(*words, "128M").stderr
+
+
+@pytest.mark.parametrize(("ram", "tier"), [("1G", "RAM"), (0, "storage")])
+def test_it_says_once_that_the_context_displaces_weights(ntx, model, ram, tier):
+    words = "-m", model, "--backend", "cpu", "-c", 400, "--ram", ram
+    vram = ntx.json("plan", *words, "--vram", "1G")["vram_total_bytes"]
+    for n_letters, n_notes in (3, 0), (300, 1):
+        said = ntx.ok(*words, "--vram", vram, "-p", "x" * n_letters, "-n", 2).stderr
+        assert said.count(f"pushing weights out to {tier}") == n_notes
 
 
 @pytest.mark.parametrize("ram", [1 << 30, 4 * MIB])
@@ -57,7 +76,7 @@ def test_weights_leave_as_the_cache_grows_and_come_back(ntx, model, backend, ram
 
 
 def test_after_a_replan_to_less_vram_a_long_context_is_refused_cleanly(ntx, model):
-    less = least_vram(ntx, model, "--backend", "cpu", "--kv-size", 2048) - 24 * MIB
+    less = least_vram(ntx, model, "--backend", "cpu", "--kv-size", 2048)
     with serving(ntx, model, "--backend", "cpu", "--vram", "1G", "--kv-size", 2048) as worker:
         long = worker.sequence()
         expected = long.feed(TOKENS[:8])

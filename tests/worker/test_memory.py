@@ -66,6 +66,18 @@ def test_a_cgroup_limit_far_below_the_free_memory(memory_cgroup, ntx, model, exp
     assert "read from storage" in result.stderr
 
 
+def test_the_automatic_context_can_be_filled_under_a_cgroup_limit(memory_cgroup, ntx, tmp_path):
+    processes, limit = memory_cgroup
+    limit.write_text(str(160 * MIB))
+    enter = "sh", "-c", 'echo $$ > "$0" && exec "$@"', processes
+    wide = TinyModel(n_layers=32, hidden=32, ffn=32, n_heads=8, n_kv_heads=8, head_size=64)
+    words = "-m", wide.write(tmp_path / "model.gguf"), "--backend", "cpu", "--ignore-eos"
+    n_tokens = ntx.json("plan", *words[:-1], prefix=enter)["ctx_size"] - 130  # two pages may go
+    answer = ntx.json(*words, "-p", "x" * n_tokens, "-n", -1, prefix=enter)
+    assert answer["finish_reason"] == "length"
+    assert 512 < len(answer["prompt_ids"] + answer["output_ids"]) < wide.ctx_size
+
+
 def test_a_dev_shm_of_64_mb(ntx, model, expected):
     script = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
     docker_like = "unshare", "--mount", "sh", "-c", script, "sh"
