@@ -23,6 +23,7 @@ ntx_SOURCES = \
 	frontend/launcher/library.c frontend/launcher/library.h \
 	frontend/launcher/main.c \
 	frontend/launcher/models.c frontend/launcher/models.h \
+	frontend/launcher/nvidia.c frontend/launcher/nvidia.h \
 	frontend/launcher/privilege.c frontend/launcher/privilege.h \
 	frontend/launcher/signals.c frontend/launcher/signals.h \
 	frontend/launcher/up.c frontend/launcher/up.h

@@ -55,8 +55,10 @@ int main(int argc, char **argv) {
     if (status == 0) status = run_command(&options, &signal_number, &err);
 
     /* The launcher does the telling, since it may know a deeper cause, such as a crash. */
-    if (status < 0 && is_given(options.launcher_fd))
-        daemon_report((int)options.launcher_fd.integer, &err);
+    int launcher_fd = (int)integer_or(options.launcher_fd, -1);
+    if (launcher_fd >= 0 && output_has_json()) daemon_report(launcher_fd, NULL);
+    if (status < 0 && launcher_fd >= 0)
+        daemon_report(launcher_fd, &err);
     else if (status < 0)
         outcome_report(&options, &err);
     options_fini(&options);

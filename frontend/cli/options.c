@@ -262,8 +262,14 @@ static int take_environment(struct options *options, struct err *err) {
     return take_variable(options, "GPUNVME_GGUF_LBA", "--nvme-lba", err);
 }
 
+static bool is_top_at_keyboard(const struct options *options) {
+    return options->command == COMMAND_TOP && !is_given(options->json) && isatty(STDOUT_FILENO) &&
+           tcgetpgrp(STDIN_FILENO) == getpgrp();
+}
+
 static void settle(struct options *options) {
     options->is_dialogue = options->command == COMMAND_CHAT && !is_text_given(options);
+    options->reads_keys = options->is_dialogue || is_top_at_keyboard(options);
     if (is_given(options->model_file))
         options->model = xstrdup(options->model_file.text);
     else if (is_given(options->model_name))

@@ -56,6 +56,7 @@ struct options {
     enum command command;
     bool is_command_named;
     bool is_dialogue;      /* `ntx chat` is to read its messages from the terminal */
+    bool reads_keys;       /* that, or `ntx top` in the foreground: it sets the terminal's modes */
     bool has_root_reader;  /* the ioserver is root, and we are not */
     const char *placement; /* the name of a placement or storage option that was given, or NULL */
 

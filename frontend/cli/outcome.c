@@ -27,6 +27,6 @@ void outcome_report(const struct options *options, const struct err *failure) {
     if (failure->code == OUTCOME_NO_READER || failure->code == OUTCOME_FINDINGS) return;
     if (failure->code != OUTCOME_INTERRUPTED) log_error("%s", failure->text);
     struct err ignored; /* the first failure is the one to tell */
-    if (is_given(options->json))
+    if (is_given(options->json) && !output_has_json())
         output_json(json_pack("{s:o}", "error", output_json_text(failure->text)), &ignored);
 }

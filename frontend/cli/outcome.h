@@ -22,7 +22,7 @@ int outcome_interrupted(struct err *err);
 /* `failure` may be NULL; `signal_number` is that of a signal which asked us to stop, or 0. */
 int outcome_status(const struct err *failure, int signal_number);
 
-/* Prints the line, and with --json the object. */
+/* Prints the line, and with --json the object, unless the result is already out. */
 void outcome_report(const struct options *options, const struct err *failure);
 
 #endif

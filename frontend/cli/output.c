@@ -20,6 +20,7 @@
 static bool is_terminal;
 static bool is_mid_line;
 static bool is_mid_reasoning;
+static bool has_json;
 
 void output_init(void) {
     signal(SIGPIPE, SIG_IGN);
@@ -159,7 +160,12 @@ int output_json(json_t *value, struct err *err) {
     line[size] = '\n';
     int status = write_all(line, size + 1, err);
     free(line);
+    has_json = true;
     return status;
+}
+
+bool output_has_json(void) {
+    return has_json;
 }
 
 json_t *output_json_text(const char *text) {

@@ -35,6 +35,7 @@ void output_name(const char *name);
 
 /* Prints `value` on one line, and releases it. */
 int output_json(json_t *value, struct err *err);
+bool output_has_json(void); /* whether this process has done so */
 
 json_t *output_json_text(const char *text); /* bytes that are not UTF-8 become U+FFFD */
 json_t *output_json_number(double number);  /* NAN, for "not measured", becomes null */

@@ -96,6 +96,16 @@ void terminal_take(void) {
     mark_paste(true);
 }
 
+void terminal_take_keys(void) {
+    terminal_save();
+    can_mark_paste = false;
+    terminal_take();
+    struct termios modes = saved_modes;
+    modes.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
+    modes.c_cc[VMIN] = modes.c_cc[VTIME] = 0;
+    tcsetattr(STDIN_FILENO, TCSANOW, &modes);
+}
+
 bool terminal_was_resized(void) {
     return atomic_exchange(&was_resized, false);
 }

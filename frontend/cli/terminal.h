@@ -1,4 +1,4 @@
-/* The modes of the terminal on standard input, which a conversation changes and every way out must
+/* The modes of the terminal on standard input, which chat and top change and every way out must
  * put back. The launcher saves them too, for a frontend that is killed. */
 #ifndef NTX_FRONTEND_CLI_TERMINAL_H
 #define NTX_FRONTEND_CLI_TERMINAL_H
@@ -19,6 +19,10 @@ int terminal_save(void);
 /* Has pasted text marked, and from now on restores the terminal when Ctrl-Z stops the process or
  * when SIGHUP, SIGQUIT or its parent's death ends it. */
 void terminal_take(void);
+
+/* In place of the two above: reading standard input then gives the keys pressed so far, unechoed,
+ * and never waits. */
+void terminal_take_keys(void);
 
 /* Does nothing while another job has the terminal. Both are safe in a signal handler. */
 void terminal_restore(void);

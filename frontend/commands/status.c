@@ -1,6 +1,7 @@
 /* `ntx status` and `ntx top`: what the processes, the paths and the device are doing. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "frontend/cli/output.h"
@@ -12,11 +13,13 @@
 #define STATUS_INTERVAL_S 0.25
 #define TOP_INTERVAL_S 1.0
 
+enum { KEY_INTERVAL_NS = 50000000 };
+
 struct watch {
     struct client *client;
     double interval_s;
     int64_t n_reports; /* or -1 for no end */
-    bool is_json, redraws;
+    bool is_json, redraws, reads_keys, is_quitting;
 
     struct daemon_journals journals;
     struct snapshot snapshots[2];
@@ -28,13 +31,30 @@ static void on_alarm(void *has_rung) {
 }
 
 /* A signal or the loss of the worker ends it early. */
-static int pause_for(struct client *client, double seconds, struct err *err) {
+static int pause_until(struct client *client, uint64_t time_ns, struct err *err) {
     bool has_rung = false;
     int status = 0;
-    client_set_alarm(client, now_ns() + (uint64_t)(seconds * 1e9), on_alarm, &has_rung);
+    client_set_alarm(client, time_ns, on_alarm, &has_rung);
     while (status == 0 && !has_rung) status = client_wait_once(client, err);
     client_clear_alarm(client);
     return status;
+}
+
+static bool was_q_pressed(void) {
+    char keys[256];
+    ssize_t size = read(STDIN_FILENO, keys, sizeof keys);
+    return size > 0 && (memchr(keys, 'q', (size_t)size) || memchr(keys, 'Q', (size_t)size));
+}
+
+/* The loop does not watch the keys: it would make a descriptor non-blocking that the shell shares. */
+static int pause_for_interval(struct watch *w, struct err *err) {
+    uint64_t end_ns = now_ns() + (uint64_t)(w->interval_s * 1e9);
+    if (!w->reads_keys) return pause_until(w->client, end_ns, err);
+    do {
+        if (pause_until(w->client, min_u64(end_ns, now_ns() + KEY_INTERVAL_NS), err) < 0) return -1;
+        w->is_quitting = was_q_pressed();
+    } while (!w->is_quitting && now_ns() < end_ns);
+    return 0;
 }
 
 static int show(const struct watch *w, bool is_first, struct err *err) {
@@ -53,9 +73,9 @@ static int keep_watch(struct watch *w, struct err *err) {
         return -1;
     for (int64_t i = 0; i != w->n_reports; i++) {
         struct snapshot *before = &w->snapshots[i % 2], *now = &w->snapshots[(i + 1) % 2];
-        if (pause_for(w->client, w->interval_s, err) < 0 ||
-            snapshot_take(now, w->client, &w->journals, err) < 0)
-            return -1;
+        if (pause_for_interval(w, err) < 0) return -1;
+        if (w->is_quitting) break;
+        if (snapshot_take(now, w->client, &w->journals, err) < 0) return -1;
         usage_between(&w->usage, before, now);
         if (show(w, i == 0, err) < 0) return -1;
     }
@@ -71,7 +91,10 @@ static int watch(struct session *session, const struct options *options, double 
     w->redraws = n_reports != 1 && isatty(STDOUT_FILENO) && terminal_has_escapes();
     setvbuf(stdout, NULL, _IOFBF, 0); /* a screen that comes in one write does not flicker */
     w->client = session_connect(session, options, err);
+    w->reads_keys = w->client && options->reads_keys;
+    if (w->reads_keys) terminal_take_keys();
     int status = w->client ? keep_watch(w, err) : -1;
+    terminal_restore();
     daemon_journals_fini(&w->journals);
     free(w);
     return status;

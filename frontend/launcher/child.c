@@ -170,7 +170,11 @@ static bool take_report(struct child *child, struct err *report) {
 
 int child_check_report(struct child *child, struct err *err) {
     struct err report;
-    return take_report(child, &report) && report.code ? err_adopt(err, &report) : 0;
+    while (take_report(child, &report)) {
+        if (report.code) return err_adopt(err, &report);
+        child->has_answered = true;
+    }
+    return 0;
 }
 
 int child_await_report(struct child *child, struct err *err) {

@@ -1,4 +1,4 @@
-/* A process that the launcher starts. It gets one end of a socket, on which it may send one report
+/* A process that the launcher starts. It gets one end of a socket, on which it may send reports
  * (see daemon_report), and whose closing tells it that the launcher is done, or dead. */
 #ifndef NTX_FRONTEND_LAUNCHER_CHILD_H
 #define NTX_FRONTEND_LAUNCHER_CHILD_H
@@ -18,7 +18,8 @@ struct child {
     pid_t pid; /* 0 unless it runs, or has ended and is still to be reaped */
     int link;
     int wait_status;
-    bool was_killed; /* by us */
+    bool was_killed;   /* by us */
+    bool has_answered; /* a frontend has printed its JSON, whatever came of it afterwards */
 };
 
 #define CHILD(program) ((struct child){.name = (program), .link = -1})
@@ -45,7 +46,7 @@ int child_reserve(struct child *child, struct err *err);
  * or with OUTCOME_INTERRUPTED. */
 int child_await_report(struct child *child, struct err *err);
 
-/* Fails with the error that an ended child has reported, if any. */
+/* Fails with the error that an ended child has reported, if any. Sets has_answered. */
 int child_check_report(struct child *child, struct err *err);
 
 /* Never blocks. */

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/random.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -9,6 +10,7 @@
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/launcher/models.h"
+#include "frontend/launcher/nvidia.h"
 #include "frontend/launcher/privilege.h"
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/daemon.h"
@@ -127,6 +129,10 @@ bool daemons_may_be_needed(const struct options *options) {
     }
 }
 
+static bool may_use_gpu(const struct options *options) {
+    return !is_given(options->backend) || strcmp(options->backend.text, "cpu") != 0;
+}
+
 int daemons_prepare(struct daemons *daemons, struct options *options, struct err *err) {
     *daemons =
         (struct daemons){.ioserver = CHILD("ntx-ioserver"), .worker = CHILD("ntx-gpuworker")};
@@ -134,6 +140,7 @@ int daemons_prepare(struct daemons *daemons, struct options *options, struct err
     if (child_find_programs(err) < 0 || privilege_choose_user(options, &user, err) < 0) return -1;
     if (user == 0) return 0;
     options->has_root_reader = daemons_may_be_needed(options);
+    if (options->has_root_reader && may_use_gpu(options)) nvidia_make_devices();
     if (options->has_root_reader && reserve_ioserver(daemons, options, user, err) < 0) return -1;
     return privilege_drop(options, user, err);
 }

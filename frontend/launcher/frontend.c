@@ -34,7 +34,7 @@ static void supervise(struct child *frontend, const struct options *options) {
     if (options->is_dialogue) signals_leave_to(frontend->pid, SIGINT);
     if (options->command == COMMAND_SERVE) signals_leave_to(frontend->pid, SIGTERM);
     while (child_is_running(frontend) && !signals_stop()) {
-        if (options->is_dialogue) suspend_after(frontend);
+        if (options->reads_keys) suspend_after(frontend);
         signals_wait(-1, SIGNALS_NO_DEADLINE);
     }
     signals_leave_to(0, 0);
@@ -61,14 +61,14 @@ int frontend_run(struct options *options, struct frontend_target target, struct 
     child_add_option(&frontend, "--model-file", target.model_file);
     child_add_option(&frontend, "--worker", target.worker);
     if (target.notes_fd) child_add_number(&frontend, "--notes-fd", target.notes_fd);
-    if (options->is_dialogue) terminal_save();
+    if (options->reads_keys) terminal_save();
     int status = child_start(&frontend, err);
     if (status == 0) {
         supervise(&frontend, options);
-        if (options->is_dialogue) terminal_restore();
+        if (options->reads_keys) terminal_restore();
         status = judge(&frontend, err);
     }
     child_fini(&frontend);
-    if (status == 0) options->json.text = NULL;
+    if (frontend.has_answered) options->json.text = NULL;
     return status;
 }

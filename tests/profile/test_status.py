@@ -96,6 +96,13 @@ def test_top_in_a_pipe_and_on_a_terminal(ntx, tiny_model):
             assert terminal.received.count(b"\x1b[H") >= 2
             terminal.press_ctrl_c()
             assert terminal.finish() == 130
+            assert terminal.modes() == terminal.modes_at_start
+
+        with Terminal(ntx, "top", "--interval", 3600, env={"TERM": "dumb"}) as terminal:
+            assert wait_until(lambda: terminal.modes() != terminal.modes_at_start)
+            terminal.type("xq")
+            assert (terminal.finish(), terminal.received) == (0, b"")
+            assert terminal.modes() == terminal.modes_at_start
 
         with ntx.start("top", *QUICKLY, "-n", -1) as top:
             top.stdout.readline()

@@ -128,6 +128,11 @@ def test_only_a_trace_is_replaced_and_a_failure_names_the_file(ntx, tiny_model, 
         assert cut.returncode == 1
         assert "generated 1000" in cut.stderr
         assert f"{path}: File too large" in cut.stderr
+        for program in ("ntx", "ntx-frontend"):
+            words = *GENERATE, "-n", 1000, "--trace", path, "--json"
+            cut = ntx.run(*words, program=program, preexec_fn=limit_files)
+            assert (cut.returncode, len(json.loads(cut.stdout)["output_ids"])) == (1, 1000)
+            assert f"{path}: File too large" in cut.stderr
         ntx.ok(*GENERATE, "--trace", path)
     assert len(Trace(path).spans("sampler")) == N_TOKENS
 

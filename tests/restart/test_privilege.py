@@ -77,6 +77,32 @@ def test_the_user_keeps_their_groups(ntx, tiny_model, public):
     assert set(map(int, groups)) == {44, 109, NOBODY.pw_gid}
 
 
+@pytest.mark.parametrize("has_modprobe", [True, False])
+def test_root_makes_the_gpus_device_files_first(ntx, tiny_model, public, theirs, has_modprobe):
+    """On a machine just booted, whose /dev and /usr/local/sbin are the test's own."""
+    tools = {"nvidia-smi": "touch /dev/nvidiactl /dev/nvidia0", "nvidia-modprobe": "false"}
+    if has_modprobe:
+        tools["nvidia-modprobe"] = "touch /dev/nvidia-uvm"
+    for name, deed in tools.items():
+        for folder in (public, theirs):
+            (folder / name).write_text(f'#!/bin/sh\necho $(id -u) $0 $*$HOME >>/dev/calls; {deed}')
+            (folder / name).chmod(0o755)
+    script = """mount -t tmpfs none /dev && mknod -m 666 /dev/null c 1 3 && mkdir -m 1777 /dev/shm &&
+        mount --bind "$0" /usr/local/sbin && : >/dev/null && "$@" >&2 && "$@" >&2 &&
+        touch /dev/calls && cat /dev/calls"""
+    booted = ["unshare", "--mount", "sh", "-c", script, public]
+    if ntx.run("--version", prefix=booted).returncode != 0:
+        pytest.skip("no /dev of our own can be made here")
+
+    env = SUDO | {"PATH": f"{theirs}:{os.environ['PATH']}"}
+    twice = ntx.ok("-m", tiny_model, *GREEDY, env=env, prefix=booted)
+    modprobe = ["0 /usr/local/sbin/nvidia-modprobe -u -c 0"] * (1 if has_modprobe else 2)
+    assert twice.stdout.splitlines() == ["0 /usr/local/sbin/nvidia-smi -L", *modprobe]
+    assert ("CUDA needs /dev/nvidia-uvm" in twice.stderr) != has_modprobe
+    on_cpu = ntx.ok("-m", tiny_model, *GREEDY, "--backend", "cpu", env=env, prefix=booted)
+    assert on_cpu.stdout == ""
+
+
 def test_the_user_finds_without_sudo_what_sudo_has_loaded(ntx, tiny_model, theirs):
     ntx.env |= {"NTX_RUN_DIR": None, "XDG_RUNTIME_DIR": theirs}
     ntx.ok("up", "--detach", "-m", tiny_model, env=SUDO)
