@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 from tests.accuracy.reference import distance
+from tests.support.budgets import MIB
+from tests.support.build import IS_SANITIZED
 from tests.support.driver import ROOT, WorkerError, assert_same_bits, chain, serving
 from tests.support.programs import wait_until
 from tests.support.tiny import TinyModel
 
-MIB = 1 << 20
 TOKENS = np.random.default_rng(3).integers(TinyModel.n_vocab, size=2048).tolist()
 LONG, OTHER, TAIL = TOKENS[:1000], TOKENS[1000:1100], TOKENS[-5:]
 TOKEN_BYTES = 8 * 2 * 128 * 2  # layers, key and value, values, F16
@@ -168,6 +169,7 @@ def test_a_sequence_that_cannot_fit_a_lowered_budget_is_not_told_to_wait(ntx, mo
         assert failure.value.code == errno.ENOMEM
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="the sanitizer's shadow memory counts as data")
 def test_ram_is_committed_as_the_context_is_used(ntx, tmp_path):
     wide = TinyModel(n_layers=2, hidden=32, ffn=32, n_heads=32, n_kv_heads=32, head_size=128)
     path = wide.write(tmp_path / "wide.gguf")
