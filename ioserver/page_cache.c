@@ -10,13 +10,18 @@
 
 enum { MAX_SAMPLES = 256 };
 
-static bool is_cached_by_mincore(int fd, uint64_t offset) {
+/* 1 if the page is cached, 0 if not, or -1. */
+static int ask_mincore(int fd, uint64_t offset) {
     void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, fd, (off_t)offset);
-    if (page == MAP_FAILED) return false;
+    if (page == MAP_FAILED) return -1;
     unsigned char state;
-    bool is_cached = mincore(page, 1, &state) == 0 && state & 1;
+    int answer = mincore(page, 1, &state) < 0 ? -1 : state & 1;
     munmap(page, 1);
-    return is_cached;
+    return answer;
+}
+
+static bool is_cached_by_mincore(int fd, uint64_t offset) {
+    return ask_mincore(fd, offset) == 1;
 }
 
 static bool is_cached_by_reading(int fd, uint64_t offset) {
@@ -30,8 +35,9 @@ double page_cache_share(int fd, uint64_t size_bytes) {
     uint64_t n_samples = min_u64(n_pages, MAX_SAMPLES);
     if (n_samples == 0) return 1;
 
-    /* To a user who could not write to the file, mincore says yes even far past its end. */
-    bool is_mincore_honest = !is_cached_by_mincore(fd, n_pages * page_bytes + GIB);
+    /* To a user who could not write to the file, mincore says yes even far past its end. And
+     * systemd's filter for services forbids it. */
+    bool is_mincore_honest = ask_mincore(fd, n_pages * page_bytes + GIB) == 0;
     bool (*is_cached)(int, uint64_t) =
         is_mincore_honest ? is_cached_by_mincore : is_cached_by_reading;
 

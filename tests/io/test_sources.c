@@ -222,6 +222,18 @@ TEST(auto_uses_the_page_cache_only_for_a_file_that_is_there) {
     assert_true(cached_share("cold") < 0.5);
 }
 
+static bool forbid_mincore(void) {
+    return forbid_call(SYS_mincore, EPERM);
+}
+
+TEST(a_cached_file_is_noticed_without_mincore) {
+    need_drive();
+    make_model("warm", MODEL_BYTES, 1);
+    rig.prepare = forbid_mincore;
+    rig_start(ARGUMENTS("warm"));
+    assert_source(0, "buffered", 1);
+}
+
 TEST(the_page_cache_is_judged_rightly_for_another_users_file) {
     need_drive();
     skip_unless(geteuid() == 0, "only root can act as two users");
@@ -307,6 +319,7 @@ int main(void) {
         RIG_TEST(a_file_that_is_replaced_by_renaming_goes_on_as_it_was),
         RIG_TEST(a_block_device_is_a_source),
         RIG_TEST(auto_uses_the_page_cache_only_for_a_file_that_is_there),
+        RIG_TEST(a_cached_file_is_noticed_without_mincore),
         RIG_TEST(the_page_cache_is_judged_rightly_for_another_users_file),
         RIG_TEST(bypassing_the_cache_leaves_it_empty),
         RIG_TEST(io_uring_forbidden_is_said_once_and_only_if_it_matters),
