@@ -26,13 +26,14 @@ const char options_help[] =
     "  --nvme BDF        read the NVMe drive at this PCI address through VFIO, as the first "
     "source\n"
     "  --nvme-lba N      the block of the drive at which the model starts (default: 0)\n"
-    "  --nvme-timeout MS reset the drive when a command takes longer (default: 10000)\n"
+    "  --nvme-timeout MS reset the drive when a command takes longer (default: 30000)\n"
     "  --launcher-fd N   report the start on socket N, and stop when it closes\n"
     "  -q                print errors only\n"
     "  -v                also print what was decided\n"
     "  --help, --version\n";
 
-enum { DEFAULT_TIMEOUT_MS = 10000, MIN_TIMEOUT_MS = 100, MAX_TIMEOUT_MS = 3600000 };
+/* The default is Linux's, and so what drives are built to meet. */
+enum { DEFAULT_TIMEOUT_MS = 30000, MIN_TIMEOUT_MS = 100, MAX_TIMEOUT_MS = 3600000 };
 
 enum {
     OPTION_LISTEN = UCHAR_MAX + 1,

@@ -17,6 +17,7 @@
 enum {
     ADMIN_ENTRIES = 32,
     ADMIN_TIMEOUT_MS = 30000,
+    SHUTDOWN_TIMEOUT_MS = 60000,     /* CAP.TO does not cover it; Linux waits no longer than this */
     MAX_BYTES_IN_FLIGHT = 128 << 20, /* 10 ms of the fastest drives */
     POLL_US = 200,
 };
@@ -72,15 +73,16 @@ int controller_check(const struct controller *controller, struct err *err) {
 static int configure(const struct controller *controller, uint32_t value, uint32_t mask,
                      uint32_t wanted, struct err *err) {
     mmio_write(controller->registers, NVME_CC, value);
-    for (uint64_t deadline_ns = deadline_after(controller->ready_timeout_ms);; usleep(POLL_US)) {
+    uint32_t timeout_ms =
+        value & NVME_CC_SHUT_DOWN ? SHUTDOWN_TIMEOUT_MS : controller->ready_timeout_ms;
+    for (uint64_t deadline_ns = deadline_after(timeout_ms);; usleep(POLL_US)) {
         bool is_late = now_ns() > deadline_ns;
         uint32_t status;
         if (read_status(controller, &status, err) < 0) return -1;
         if ((status & mask) == wanted) return 0;
         if (is_late)
             return err_set(err, ETIMEDOUT, "the controller has not %s in %u ms (CSTS 0x%x)",
-                           wanted == NVME_CSTS_READY ? "started" : "stopped",
-                           controller->ready_timeout_ms, status);
+                           wanted == NVME_CSTS_READY ? "started" : "stopped", timeout_ms, status);
     }
 }
 
