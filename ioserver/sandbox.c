@@ -181,8 +181,8 @@ static int install_filter(uint32_t otherwise, int (*add_rules)(scmp_filter_ctx f
 }
 
 void sandbox_forbid_new_rings(void) {
-    install_filter(SCMP_ACT_ALLOW,
-                   forbid_rings); /* if this fails, the last step does and says so */
+    /* If this fails, so does the last step, which says so. */
+    install_filter(SCMP_ACT_ALLOW, forbid_rings);
 }
 
 /* ENOSYS and not death: a newer libc that tries a newer call then falls back on the old one. */

@@ -50,6 +50,26 @@ TEST(every_thread_has_no_capability_and_a_filter) {
     assert_true(count_threads_with("Name:\tntx-read") > 0);
 }
 
+/* From 1.45 on, libuv would open rings that are not restricted, and that seccomp cannot see into.
+ */
+TEST(it_has_no_ring_but_its_own) {
+    make_model("model", MODEL_BYTES, 1);
+    rig_start(ARGUMENTS("model"));
+    assert_source(0, "buffered", 1);
+    char *pattern = xasprintf("/proc/%d/fd/*", rig.server);
+    glob_t paths;
+    assert_int_equal(glob(pattern, 0, NULL, &paths), 0);
+    int n_rings = 0;
+    for (size_t i = 0; i < paths.gl_pathc; i++) {
+        char target[64] = "";
+        n_rings += readlink(paths.gl_pathv[i], target, sizeof target - 1) > 0 &&
+                   strcmp(target, "anon_inode:[io_uring]") == 0;
+    }
+    globfree(&paths);
+    free(pattern);
+    assert_in_range(n_rings, 0, 1);
+}
+
 /* `check` returns 0, or the line of its first surprise. */
 static void run_confined(int (*check)(void)) {
     skip_unless(!sandbox_has_sanitizer(), "a sanitizer's runtime needs a wider sandbox");
@@ -152,6 +172,7 @@ TEST(only_a_gguf_file_is_served_to_other_users) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(every_thread_has_no_capability_and_a_filter),
+        RIG_TEST(it_has_no_ring_but_its_own),
         SCRATCH_TEST(it_cannot_run_signal_connect_or_write_to_a_file),
         SCRATCH_TEST(it_sees_only_the_files_that_it_needs),
         SCRATCH_TEST(its_ring_can_only_read_the_sources),
