@@ -38,8 +38,12 @@ static void check_group(struct exam *exam, const char *device) {
             continue;
         exam_add(exam, LEVEL_PROBLEM, "%s shares its IOMMU group with %s, which the driver %s uses",
                  exam->drive, members.paths[i], driver.text);
-        exam_cure(exam, "move the drive to a slot that is wired to the CPU, or turn on ACS in the "
-                        "firmware");
+        if (line_is(driver, "vmd"))
+            exam_cure(exam,
+                      "turn VMD off in the firmware, unless a Windows here starts through it");
+        else
+            exam_cure(exam, "move the drive to a slot that is wired to the CPU, or turn on ACS in "
+                            "the firmware");
     }
     hub_files_fini(&members);
 }

@@ -222,7 +222,9 @@ def test_what_a_drive_lacks(doctor, machine):
     machine.ok("setup_nvme.sh", DRIVE)
     assert_found(doctor("vfio", "--nvme", "01:00.0"), "ok: the IOMMU", "ok: .* bound to vfio-pci")
     machine.add_device("0000:03:00.0", "0x020000", "igb", 10)
-    assert_found(problems(DRIVE), "ok", "problem: .* group with 0000:03:00.0, .* igb")
+    assert_found(problems(DRIVE), "ok", "problem: .* group with 0000:03:00.0, .* igb.*; move")
+    machine.bind("0000:03:00.0", "vmd")
+    assert_found(problems(DRIVE), "ok", "problem: .*; turn VMD off")
 
     machine.remove("sys/class/iommu/dmar0")
     assert_found(doctor("vfio"), "note: the IOMMU is off.*setup_system.sh")
