@@ -1,5 +1,6 @@
 """The installed units under this machine's systemd, in a QEMU guest with an NVMe drive."""
 
+import functools
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.places import BUILD
+from tests.support.programs import wait_until
 from tests.vfio import kernel
 from tests.vfio.guest import Drive, Guest
 
@@ -55,6 +57,10 @@ class System:
     def pids(self):
         return self.ok("systemctl show -P MainPID ntx-ioserver ntx-gpuworker ntx-frontend").split()
 
+    def is_up_with_new(self, old_pid):
+        states = self.run("systemctl is-active ntx-ioserver ntx-gpuworker ntx-frontend").stdout
+        return states.split() == ["active"] * 3 and not {old_pid, "0"} & set(self.pids())
+
 
 def test_the_units_serve_a_file_and_a_drive(ntx, tmp_path, tiny_model, download_cache, monkeypatch):
     monkeypatch.setattr("tests.vfio.guest.TIMEOUT_S", 180)
@@ -78,6 +84,12 @@ def test_the_units_serve_a_file_and_a_drive(ntx, tmp_path, tiny_model, download_
         before = system.pids()
         system.ok("systemctl restart ntx-frontend")
         assert [a == b for a, b in zip(before, system.pids(), strict=True)] == [True, True, False]
+        for n_spared, name in enumerate(("ioserver", "gpuworker")):
+            before = system.pids()
+            system.ok(f"systemctl kill -s KILL ntx-{name}")
+            assert wait_until(functools.partial(system.is_up_with_new, before[n_spared]), 120)
+            assert system.pids()[:n_spared] == before[:n_spared]
+            assert system.generate(member) == expected["output_ids"]
 
         system.ok(f"echo NTX_SOURCE=--nvme {drive.address} >>/etc/default/ntx; rm -r /home/me")
         system.ok(f"systemctl start ntx-nvme@{drive.address}; systemctl restart ntx-ioserver")
