@@ -170,16 +170,31 @@ use_by_holder() {
     done
 }
 
+# A loop device neither shows as a holder nor claims what is under it.
+use_by_loop() {
+    local file
+    for file in "$root"/sys/block/loop*/loop/backing_file; do
+        if names_block "$(<"$file")" "$1"; then
+            file=${file%/loop/*}
+            echo "is under the loop device ${file##*/}"
+            return
+        fi
+    done
+}
+
+# Commands such as a firmware update go through the controller's node, or the generic one.
 use_by_process() {
-    local opener
-    opener=$(opener_of "$root/dev/${1##*/}")
+    local name=${1##*/} controller opener
+    local nodes=("$root/dev/$name" "$root/dev/ng${name#nvme}")
+    for controller in "$device"/nvme/nvme*; do nodes+=("$root/dev/${controller##*/}"); done
+    opener=$(opener_of "${nodes[@]}")
     [[ -z $opener ]] || echo "is open in $opener"
 }
 
 # The kernel knows of claims that we cannot see, such as ZFS's or a mount in a container, and
 # refuses an exclusive open with EBUSY. The shell has no way to ask for one.
 use_by_kernel() {
-    have perl || return 0
+    have perl || die "this check needs perl"
     perl -MFcntl -MErrno -e 'print "is claimed by the kernel, as by ZFS or a mount in a container"
         if !sysopen(F, $ARGV[0], O_RDONLY | O_EXCL) && $! == Errno::EBUSY' "$root/dev/${1##*/}"
 }
@@ -189,7 +204,7 @@ refuse_drive_in_use() {
     while read -r disk; do blocks+=("$disk" "$disk/${disk##*/}"p*); done < <(disks_of_drive)
     # udev opens a disk for a moment whenever it appears or has been written.
     if [[ -z $root ]] && have udevadm; then udevadm settle --timeout=10 2>/dev/null || true; fi
-    for check in use_as_mount use_as_swap use_by_holder use_by_process use_by_kernel; do
+    for check in use_as_{mount,swap} use_by_{holder,loop,process,kernel}; do
         for block in "${blocks[@]}"; do
             use=$("$check" "$block") || die "cannot tell whether /dev/${block##*/} is in use"
             [[ -z $use ]] || die "refusing $bdf: /dev/${block##*/} $use"
@@ -207,6 +222,14 @@ wait_for() {
 }
 
 is_bound_to() { [[ $(driver_of "$device") == "$1" ]]; }
+
+# We cannot see who works through another driver, as SPDK does through uio_pci_generic.
+refuse_foreign_driver() {
+    local driver
+    driver=$(driver_of "$device")
+    [[ $driver =~ ^(|nvme|vfio-pci|pci-stub)$ ]] ||
+        die "refusing $bdf: the driver $driver has it; stop what uses that, and unbind it first"
+}
 
 # rebind DRIVER OVERRIDE: whether the driver took the drive. An empty override lets the kernel choose.
 rebind() {

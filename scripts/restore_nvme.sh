@@ -28,6 +28,7 @@ if is_bound_to nvme; then
     say "$bdf is bound to nvme already"
     exit
 fi
+refuse_foreign_driver
 refuse_drive_in_vfio
 
 load_driver nvme

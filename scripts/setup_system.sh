@@ -44,6 +44,8 @@ set_up_iommu() {
         missing "IOMMU: remove ${BASH_REMATCH[1]} from the kernel's command line, and reboot"
     elif has_iommu; then
         ok "the IOMMU is on"
+    elif [[ -e $tables/DMAR && $(<"$root/proc/cmdline") == *intel_iommu=on* ]]; then
+        missing "IOMMU: it was asked for, but has not started; dmesg | grep DMAR may say why"
     elif [[ -e $tables/DMAR ]]; then
         missing "IOMMU: the kernel's command line needs $IOMMU_OPTIONS"
         [[ $only_check ]] || add_kernel_options

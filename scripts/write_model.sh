@@ -45,25 +45,46 @@ find_offset() {
         die "$size_bytes bytes from block $lba do not fit $node, which holds $disk_bytes"
 }
 
+examine() {
+    check_model
+    find_disk
+    find_offset
+    target="$size_bytes bytes from block $lba of $node"
+}
+
+# A drive that nothing uses now may still hold another system, such as Windows.
+warn() {
+    local partitions=("$disk/${disk##*/}"p*)
+    say "this DESTROYS what is in $target, the $(attribute "$device"/nvme/nvme*/model) at $bdf"
+    if ((lba == 0 && ${#partitions[@]})); then
+        say "that includes its partition table, so ALL its partitions are lost"
+    fi
+    # Unlike lsblk, this looks at the drive itself and not at what udev remembers.
+    blkid -c /dev/null -s PTTYPE -s TYPE -s LABEL -s PARTLABEL \
+        "$node" "${partitions[@]/#*\//$root/dev/}" >&2 || true
+}
+
 # We do not show the number: looking it up is what catches a wrong address.
 confirm() {
-    local controller=("$device"/nvme/nvme*) partitions=("$disk/${disk##*/}"p*) answer serial
-    serial=$(attribute "${controller[0]}/serial")
-    say "this DESTROYS what is in $size_bytes bytes from block $lba of $node," \
-        "the $(attribute "${controller[0]}/model") at $bdf, which has ${#partitions[@]} partitions"
-    [[ -z $dry_run ]] || return 0
-    printf "Type the drive's serial number (on its label, or from lsblk -do NAME,MODEL,SERIAL): " >&2
+    local answer serial agreed=$target
+    serial=$(attribute "$device"/nvme/nvme*/serial)
+    printf "Type the drive's serial number (on its label, or in lsblk -do NAME,MODEL,SERIAL): " >&2
     read -r answer || true
     [[ -t 0 ]] || echo >&2
     [[ $answer && $answer == "$serial" ]] ||
         die "that is not the serial number of $bdf; nothing was written"
+    # The answer may have been long in coming, and Linux gives a disk's name to the next that comes.
+    examine
+    [[ $target == "$agreed" ]] || die "it would now be $target; nothing was written"
+    refuse_drive_in_use
 }
 
 write() {
     # Firmware that finds a GPT's backup at the end may restore it over the model's header.
     if ((lba == 0)) && have wipefs; then run wipefs --quiet --all "$node"; fi
-    run dd if="$model" of="$node" bs="$CHUNK_BYTES" seek="$offset" iflag=fullblock \
-        oflag=direct,seek_bytes conv=notrunc,nocreat,fsync status="$progress"
+    run dd if="$model" of="$node" bs="$CHUNK_BYTES" seek="$offset" count="$size_bytes" \
+        iflag=fullblock,count_bytes oflag=direct,seek_bytes conv=notrunc,nocreat,fsync \
+        status="$progress"
 }
 
 # Past the page cache, so that the bytes come from the drive.
@@ -91,16 +112,15 @@ while (($#)); do
 done
 ((${#operands[@]} == 2)) || wrong_usage "name a GGUF file, and a drive by its PCI address"
 model=${operands[0]}
-check_model
 choose_drive "${operands[1]}"
 need_root
-find_disk
-find_offset
+examine
 
 if [[ -z $only_verify ]]; then
     refuse_drive_in_use
-    confirm
-    refuse_drive_in_use # the answer may have been long in coming
+    warn
+    [[ $dry_run ]] || confirm
     write
+    [[ -z $dry_run ]] || exit 0
 fi
-[[ $dry_run ]] || verify
+verify

@@ -46,6 +46,7 @@ class Machine:
         self.add_program("modprobe", MODPROBE)
         self.add_program("update-grub", RECORDER)
         self.add_program("wipefs", RECORDER)
+        self.add_program("blkid", 'echo "${!#}: ntfs"')
         self.add_program("nvidia-smi", "exit 127")
         self.write("proc/meminfo", f"MemAvailable: {32 << 20} kB")
         self.write("proc/cmdline", "BOOT_IMAGE=/vmlinuz root=/dev/sda1 ro quiet")

@@ -1,9 +1,12 @@
 """The set-up scripts on a stand-in machine. tests/vfio runs them on a real kernel."""
 
+import os
 import random
+import subprocess
 
 import pytest
 
+from tests.support.places import SOURCE
 from tests.support.programs import assert_refused
 from tests.system.machine import DISK_BYTES, DRIVE, SERIAL
 
@@ -77,7 +80,10 @@ USES = {
     "dm-crypt": lambda m: m.write(f"{PARTITION}/holders/dm-0/dm/uuid", "CRYPT-LUKS2-abc"),
     "RAID": lambda m: m.write("sys/block/nvme0n1/holders/md127/dev", "9:127"),
     "bcache0": lambda m: m.write(f"{PARTITION}/holders/bcache0/dev", "252:0"),
+    "loop7": lambda m: m.write("sys/block/loop7/loop/backing_file", "/dev/nvme0n1p1"),
     "process 4242 (qemu)": lambda m: m.open_in_process("dev/nvme0n1"),
+    "in process 4242": lambda m: m.open_in_process("dev/nvme0"),
+    "open in process": lambda m: m.open_in_process("dev/ng0n1"),
 }
 
 
@@ -93,6 +99,19 @@ def test_the_disk_behind_a_multipath_controller_is_found(machine):
     machine.add_drive("0000:02:00.0", 1, multipath=True)
     machine.mount("259:3", "/home", "ext4", "/dev/nvme1n1p1")
     assert_refused(machine.run_changing_nothing("setup_nvme.sh", "0000:02:00.0"), "/home")
+
+
+@pytest.mark.parametrize("script", ["setup_nvme.sh", "restore_nvme.sh"])
+def test_a_drive_is_not_taken_from_a_driver_whose_users_cannot_be_seen(machine, script):
+    machine.bind(DRIVE, "uio_pci_generic")
+    assert_refused(machine.run_changing_nothing(script, DRIVE), "uio_pci_generic", status=1)
+
+
+def test_a_bound_drive_keeps_its_power(machine):
+    allowed = f"sys/bus/pci/devices/{DRIVE}/d3cold_allowed"
+    machine.write(allowed, 1)
+    machine.ok("setup_nvme.sh", DRIVE)
+    assert (machine.root / allowed).read_text() == "0\n"
 
 
 def test_a_drive_is_not_taken_from_a_running_ioserver(machine):
@@ -118,6 +137,8 @@ def test_binding_needs_the_iommu_and_a_group_without_other_drivers(machine):
     machine.ok("setup_nvme.sh", "--dry-run", DRIVE)
     machine.add_device("0000:03:00.0", "0x020000", "igb", 10)
     assert_refused(machine.run_changing_nothing("setup_nvme.sh", DRIVE), "0000:03:00.0", "igb")
+    machine.add_device("0000:00:0e.0", "0x010400", "vmd", 10)
+    assert_refused(machine.run_changing_nothing("setup_nvme.sh", DRIVE), "Turn VMD off")
     machine.remove("sys/class/iommu/dmar0")
     assert_refused(machine.run_changing_nothing("setup_nvme.sh", DRIVE), "setup_system.sh")
 
@@ -137,8 +158,44 @@ def test_a_model_is_written_where_asked_and_verified(machine, model, block_bytes
 
     wanted[lba * block_bytes + model.stat().st_size - 1] ^= 1
     disk.write_bytes(wanted)
-    result = machine.run_changing_nothing("write_model.sh", "--verify", *args)
+    result = machine.run_changing_nothing("write_model.sh", "--verify", "--dry-run", *args)
     assert (result.returncode, "does not hold" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("lba", [0, 2048])
+def test_what_would_be_lost_is_shown_before_the_question(machine, model, lba):
+    result = machine.run_changing_nothing("write_model.sh", "--lba", lba, model, DRIVE)
+    warning, _ = result.stderr.split("Type the drive's serial")
+    assert "/dev/nvme0n1p1: ntfs" in warning
+    assert ("ALL its partitions" in warning) == (lba == 0)
+
+
+def give_the_name_to_another_drive(machine, model):
+    machine.remove(f"sys/devices/pci0000:00/{DRIVE}/nvme")
+    machine.add_drive(DRIVE, 1)
+    machine.add_drive("0000:02:00.0", 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        give_the_name_to_another_drive,
+        lambda machine, model: os.truncate(model, 8 << 20),
+        lambda machine, model: machine.mount("259:1", "/mnt", "ext4", "/dev/nvme0n1p1"),
+    ],
+    ids=["the disk's name", "the model's size", "a mount"],
+)
+def test_nothing_is_written_if_things_change_during_the_question(machine, model, change):
+    argv, pipe = [SOURCE / "scripts/write_model.sh", model, DRIVE], subprocess.PIPE
+    with subprocess.Popen(argv, env=os.environ | machine.env, stdin=pipe, stderr=pipe) as script:
+        said = b""
+        while b"serial number" not in said:
+            said += (more := script.stderr.read1())
+            assert more, said
+        change(machine, model)
+        before = machine.state()
+        script.communicate(f"{SERIAL}\n".encode())
+    assert (script.returncode, machine.state() == before) == (1, True)
 
 
 @pytest.mark.parametrize("answer", ["", "\n", "yes\n", "*\n", SERIAL[:-1]])
@@ -174,6 +231,10 @@ def test_a_ready_machine_passes_the_check(machine):
     [
         ("needs intel_iommu=on", lambda m: m.remove("sys/class/iommu")),
         ("firmware", lambda m: (m.remove("sys/class/iommu"), m.remove("sys/firmware"))),
+        (
+            "dmesg",
+            lambda m: (m.remove("sys/class/iommu"), m.write("proc/cmdline", "intel_iommu=on")),
+        ),
         ("remove amd_iommu=off", lambda m: m.write("proc/cmdline", "ro amd_iommu=off")),
         ("CONFIG_VFIO_PCI", lambda m: m.remove("lib/modules")),
         ("WSL2", lambda m: m.write("proc/sys/kernel/osrelease", "5.15.1-microsoft-standard-WSL2")),

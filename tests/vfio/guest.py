@@ -178,17 +178,8 @@ class Guest:
         fds = its_shell.fileno(), its_monitor.fileno()
         # Always emulated, so that the tests are the same with and without KVM.
         command = [
-            *(
-                "qemu-system-x86_64",
-                "-machine",
-                "q35",
-                "-accel",
-                "tcg",
-                "-cpu",
-                "max",
-                "-m",
-                "2048",
-            ),
+            "qemu-system-x86_64",
+            *("-machine", "q35", "-accel", "tcg", "-cpu", "max", "-m", "2048"),
             *("-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot"),
             *("-kernel", kernel / "vmlinux", "-initrd", make_initramfs(kernel, folder)),
             *(

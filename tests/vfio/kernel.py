@@ -13,15 +13,8 @@ from pathlib import Path
 # Each is loaded after those that it names as its dependencies.
 MODULES = (
     *("virtio_pci", "virtio_console", "9pnet_virtio", "9p"),
-    *(
-        "vfio_iommu_type1",
-        "vfio-pci",
-        "crct10dif_generic",
-        "nvme",
-        "vfat",
-        "nls_cp437",
-        "nls_ascii",
-    ),
+    *("vfio_iommu_type1", "vfio-pci", "crct10dif_generic", "nvme"),
+    *("loop", "vfat", "nls_cp437", "nls_ascii"),
 )
 
 

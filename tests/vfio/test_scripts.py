@@ -21,13 +21,14 @@ def device(guest):
     [
         ("mkdosfs {0}; mount -t vfat -o ro {0} /mnt", "umount /mnt", "is mounted on /mnt"),
         ("mkswap {0}; swapon {0}", "swapoff {0}", "swap"),
+        ("losetup -r /dev/loop0 {0}", "losetup -d /dev/loop0", "the loop device loop0"),
         (
             "mkdosfs {0}; >/run/ns; /usr/bin/unshare --mount=/run/ns mount -t vfat -r {0} /mnt",
             "/usr/bin/nsenter --mount=/run/ns umount /mnt; umount /run/ns",
             "is claimed by the kernel",
         ),
     ],
-    ids=["mounted", "swap", "mounted in a container"],
+    ids=["mounted", "swap", "loop", "mounted in a container"],
 )
 def test_a_drive_in_use_is_neither_bound_nor_written(guest, device, use, release, words):
     guest.ok(use.format(device))
@@ -44,8 +45,10 @@ def test_a_drive_in_use_is_neither_bound_nor_written(guest, device, use, release
 
 def test_a_drive_is_written_bound_read_and_given_back(guest, device):
     write = f"write_model.sh /share/small.gguf {SPARE.address}"
+    guest.ok(f"mkdosfs {device}; sync")
     before = SPARE.fingerprint()
-    assert guest.run(f"echo wrong | {write}").returncode == 1
+    result = guest.run(f"echo wrong | {write}")
+    assert (result.returncode, 'TYPE="vfat"' in result.stderr) == (1, True)
     guest.ok(f"setup_system.sh --check; setup_nvme.sh --dry-run {SPARE.address}")
     assert (driver(guest), SPARE.fingerprint()) == ("nvme", before)
 
