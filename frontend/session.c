@@ -26,6 +26,7 @@ struct session {
     struct recorder *recorder;
     int notes_fd; /* or -1 */
     int signal_number;
+    bool is_attached; /* to daemons that we did not start, whose notes went to someone else */
     bool is_lost;
     void (*on_signal)(void *context, int number);
     void (*on_lost)(void *context, const struct err *why);
@@ -116,8 +117,9 @@ static int watch(struct session *session, struct err *err) {
 struct client *session_connect(struct session *session, const struct options *options,
                                struct err *err) {
     session->notes_fd = (int)integer_or(options->notes_fd, -1);
-    session->client = is_given(options->worker) ? client_connect(options->worker.text, err)
-                                                : attach(options, err);
+    session->is_attached = !is_given(options->worker);
+    session->client =
+        session->is_attached ? attach(options, err) : client_connect(options->worker.text, err);
     if (!session->client || attach_check_drive(options, session->client, options->model, err) < 0)
         return NULL;
     if (watch(session, err) < 0) return NULL;
@@ -192,5 +194,9 @@ int session_await(struct session *session, struct err *err) {
     int status = client_await(session->client,
                               session_begin_progress(session, "loading", PROGRESS_BYTES, 0), err);
     session_end_progress(session);
+    const struct work_model *model = client_model(session->client);
+    if (status == 0 && session->is_attached && model->n_skipped_layers)
+        log_note("the worker skips %u of %u layers, so the output differs from the model's own",
+                 model->n_skipped_layers, model->n_layers);
     return status;
 }

@@ -153,6 +153,14 @@ def test_which_commands_attach(ntx, tiny_model, tmp_path):
             assert_refused(ntx.run("-p", "a", *options), options[-2], "ntx down", status=2)
 
 
+def test_an_attached_run_is_told_that_layers_are_skipped(ntx, tmp_path):
+    model = TinyModel(n_layers=8).write(tmp_path / "m.gguf")
+    with ntx.up(model, *CPU, "--skip-threshold", 0.01):
+        assert "of 8 layers, so the output differs" in ntx.ok("-p", "a", "-n", 1).stderr
+    with ntx.up(model, *CPU):
+        assert "layers" not in ntx.ok("-p", "a", "-n", 1).stderr
+
+
 def test_an_attached_run_reuses_its_prefix(ntx, tiny_model):
     def run(prompt):
         return ntx.json("-p", prompt, "-n", 8, "--seed", 1, "--repeat-penalty", 1.5)
