@@ -34,6 +34,7 @@ static int run_command(const struct options *options, int *signal_number, struct
     if (!commands[options->command] || (spec->is_launcher_only && launcher_fd < 0))
         return err_set(err, OUTCOME_USAGE, "`%s` is a command of ntx itself", spec->name);
     if (launcher_fd >= 0 && die_with_launcher(launcher_fd, err) < 0) return -1;
+    output_report_json_to(launcher_fd);
 
     struct session *session = session_new(err);
     if (!session) return -1;
@@ -55,10 +56,8 @@ int main(int argc, char **argv) {
     if (status == 0) status = run_command(&options, &signal_number, &err);
 
     /* The launcher does the telling, since it may know a deeper cause, such as a crash. */
-    int launcher_fd = (int)integer_or(options.launcher_fd, -1);
-    if (launcher_fd >= 0 && output_has_json()) daemon_report(launcher_fd, NULL);
-    if (status < 0 && launcher_fd >= 0)
-        daemon_report(launcher_fd, &err);
+    if (status < 0 && is_given(options.launcher_fd))
+        daemon_report((int)options.launcher_fd.integer, &err);
     else if (status < 0)
         outcome_report(&options, &err);
     options_fini(&options);

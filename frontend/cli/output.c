@@ -15,12 +15,14 @@
 #include "frontend/cli/terminal.h"
 #include "frontend/text/buffer.h"
 #include "frontend/text/utf8.h"
+#include "shared/ipc/daemon.h"
 #include "shared/log.h"
 
 static bool is_terminal;
 static bool is_mid_line;
 static bool is_mid_reasoning;
 static bool has_json;
+static int launcher_fd = -1;
 
 void output_init(void) {
     signal(SIGPIPE, SIG_IGN);
@@ -160,8 +162,13 @@ int output_json(json_t *value, struct err *err) {
     line[size] = '\n';
     int status = write_all(line, size + 1, err);
     free(line);
+    if (!has_json && launcher_fd >= 0) daemon_report(launcher_fd, NULL);
     has_json = true;
     return status;
+}
+
+void output_report_json_to(int fd) {
+    launcher_fd = fd;
 }
 
 bool output_has_json(void) {

@@ -35,7 +35,11 @@ void output_name(const char *name);
 
 /* Prints `value` on one line, and releases it. */
 int output_json(json_t *value, struct err *err);
-bool output_has_json(void); /* whether this process has done so */
+
+/* Once JSON is out, a failure adds no object of its own. The launcher may be the one to tell of
+ * that failure, so it gets a report on `fd` at that moment. */
+bool output_has_json(void);
+void output_report_json_to(int fd);
 
 json_t *output_json_text(const char *text); /* bytes that are not UTF-8 become U+FFFD */
 json_t *output_json_number(double number);  /* NAN, for "not measured", becomes null */

@@ -12,8 +12,8 @@ struct frontend_target {
     int notes_fd;           /* an inheritable pipe from the daemons' standard error */
 };
 
-/* Success means that the frontend has printed its result, so options->json is cleared: a later
- * failure must not print a second object. */
+/* If the frontend has printed its JSON, options->json is cleared: a failure must not add a second
+ * object. */
 int frontend_run(struct options *options, struct frontend_target target, struct err *err);
 
 #endif

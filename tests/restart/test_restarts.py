@@ -109,6 +109,15 @@ def test_idle_and_busy_clients_hear_of_a_death_in_time(ntx, model, victim):
     assert list(ntx.run_dir.glob("*.sock")) == []
 
 
+@pytest.mark.parametrize("victim", ["ntx-gpuworker", "ntx-frontend"])
+def test_a_death_after_the_json_adds_no_second_object(ntx, model, victim):
+    with ntx.start("serve", "-m", model, *CPU, "--port", 0, "--json") as server:
+        assert b"base_url" in server.stdout.readline()
+        os.kill(pids(ntx)[victim], signal.SIGKILL)
+        assert (server.wait(TIMEOUT_S), server.stdout.read()) == (1, b"")
+        assert f"{victim} was killed" in server.stderr.read().decode()
+
+
 def test_an_idle_worker_follows_its_ioserver_and_tells_its_frontends(ntx, model):
     with (
         start_service(ntx, "ntx-ioserver", model) as ioserver,
