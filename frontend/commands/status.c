@@ -46,7 +46,7 @@ static bool was_q_pressed(void) {
     return size > 0 && (memchr(keys, 'q', (size_t)size) || memchr(keys, 'Q', (size_t)size));
 }
 
-/* The loop does not watch the keys: it would make a descriptor non-blocking that the shell shares. */
+/* If the loop watched the keys, it would make the shell's own descriptor non-blocking. */
 static int pause_for_interval(struct watch *w, struct err *err) {
     uint64_t end_ns = now_ns() + (uint64_t)(w->interval_s * 1e9);
     if (!w->reads_keys) return pause_until(w->client, end_ns, err);

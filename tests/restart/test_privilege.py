@@ -85,11 +85,11 @@ def test_root_makes_the_gpus_device_files_first(ntx, tiny_model, public, theirs,
         tools["nvidia-modprobe"] = "touch /dev/nvidia-uvm"
     for name, deed in tools.items():
         for folder in (public, theirs):
-            (folder / name).write_text(f'#!/bin/sh\necho $(id -u) $0 $*$HOME >>/dev/calls; {deed}')
+            (folder / name).write_text(f"#!/bin/sh\necho $(id -u) $0 $*$HOME >>/dev/calls; {deed}")
             (folder / name).chmod(0o755)
-    script = """mount -t tmpfs none /dev && mknod -m 666 /dev/null c 1 3 && mkdir -m 1777 /dev/shm &&
-        mount --bind "$0" /usr/local/sbin && : >/dev/null && "$@" >&2 && "$@" >&2 &&
-        touch /dev/calls && cat /dev/calls"""
+    script = """set -e; mount --bind "$0" /usr/local/sbin; mount -t tmpfs none /dev
+        mknod -m 666 /dev/null c 1 3; : >/dev/null; mkdir -m 1777 /dev/shm; touch /dev/calls
+        "$@" >&2; "$@" >&2; cat /dev/calls"""
     booted = ["unshare", "--mount", "sh", "-c", script, public]
     if ntx.run("--version", prefix=booted).returncode != 0:
         pytest.skip("no /dev of our own can be made here")
