@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from tests.gpu.memory import watching
+from tests.gpu.memory import vram_in_use, watching
 from tests.support.driver import assert_same_bits, serving
 
 GIB = 1 << 30
@@ -117,3 +117,13 @@ def test_rates_on_an_h100(run, setup, rate, least):
     if "H100" not in device and "H200" not in device:
         pytest.skip(f"this rate is stated for an H100, not for {device}")
     assert run(setup).bench[rate] >= least
+
+
+def test_unloading_gives_back_the_vram(ntx):
+    model = os.environ.get("NTX_TEST_LARGE_8B")
+    if not model or BACKEND != "cuda":
+        pytest.skip("this needs a GPU, and a model in NTX_TEST_LARGE_8B")
+    with serving(ntx, model, "--backend", BACKEND) as worker:
+        weight_bytes, loaded = worker.describe()["weight_bytes"]["vram"], vram_in_use()
+        worker.unload()
+        assert loaded - vram_in_use() >= weight_bytes
