@@ -5,8 +5,11 @@
 
 enum {
     MAX_MATCHES = DRAFTER_MAX_CHILDREN,
-    MAX_LENGTH = 16,  /* a longer match says no more */
-    VOTES_AGAINST = 6 /* for a token that none of them has */
+    MAX_LENGTH = 16, /* a longer match says no more */
+
+    /* For a token that none of them has. On the high side, since the sizing is hopeful about costs
+     * that it has not measured: a match of one token must not be enough to try them. */
+    VOTES_AGAINST = 16,
 };
 
 #define LEAST_CHANCE 0.002F /* of a node that gets children */

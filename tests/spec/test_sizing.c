@@ -207,6 +207,28 @@ static void sizes_come_near_the_ideal_on_each_kind_of_machine(void **state) {
     }
 }
 
+/* The tree that lookup gets verified on a CPU, when only a plain pass has been timed. */
+static uint32_t n_first_nodes(struct tokens text) {
+    struct sizing sizing;
+    sizing_init(&sizing, &(struct work_model){.backend = "cpu"});
+    sizing_record_target(&sizing, &(struct work_reply){.stepped = {1000000, 1, 1, 1}});
+    struct odds odds = {0};
+    struct draft_context context = {.tokens = &text};
+    struct drafter *drafter = drafter_new_lookup(&context, &odds);
+    drafter_begin(drafter, (struct draft_shape){sizing_max_nodes(&sizing), 32, &sizing});
+    drafter->ops->grow(drafter);
+    uint32_t n_nodes = sizing_n_nodes(&sizing, &drafter->tree, 0);
+    drafter_free(drafter);
+    return n_nodes;
+}
+
+static void a_repeated_word_is_not_worth_a_guess_but_a_phrase_is(void **state) {
+    (void)state;
+    int32_t word[] = {1, 2, 3, 4, 5, 6, 3}, phrase[] = {1, 2, 3, 4, 1, 2, 3};
+    assert_int_equal(n_first_nodes((struct tokens){.ids = word, .count = 7}), 1);
+    assert_int_equal(n_first_nodes((struct tokens){.ids = phrase, .count = 7}), 2);
+}
+
 /* The share of an hour's time that a draft is in use, if its cycles are alike. */
 static double share_in_use(uint32_t n_tokens, double cycle_s, double loading_s) {
     struct trial trial = {0};
@@ -235,6 +257,7 @@ int main(void) {
         cmocka_unit_test(a_merged_tree_has_each_likely_path_once),
         cmocka_unit_test(odds_follow_what_comes_true),
         cmocka_unit_test(sizes_come_near_the_ideal_on_each_kind_of_machine),
+        cmocka_unit_test(a_repeated_word_is_not_worth_a_guess_but_a_phrase_is),
         cmocka_unit_test(a_useless_draft_is_laid_off_and_tried_again_seldom),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
