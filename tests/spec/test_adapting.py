@@ -58,6 +58,7 @@ def test_bench_guesses_only_if_asked(ntx, target):
     with ntx.up(target, *streaming(ntx, target, "-c", 256, *CPU)):
         plain = ntx.json(*options)
         guessed = ntx.json(*options, "--lookup", "--draft-nodes", 8)
+        assert ntx.json(*options, "--draft-nodes", 8)["nodes_per_pass"] > 1
     assert plain["tokens_per_pass"] == plain["nodes_per_pass"] == 1
     assert 0 < plain["round_trip_ms"] < plain["pass_ms"]
     assert guessed["nodes_per_pass"] > guessed["tokens_per_pass"] > 1
