@@ -1,5 +1,8 @@
 """The scripts against a real kernel, which knows what is mounted and who has a drive open."""
 
+import re
+import struct
+
 import pytest
 
 from tests.support.programs import assert_refused
@@ -12,8 +15,13 @@ def driver(guest):
 
 @pytest.fixture
 def device(guest):
+    """The drive's one partition."""
     (guest.share / "small.gguf").write_bytes(b"GGUF" + bytes(range(256)) * 100)
-    return block_device(guest, SPARE)
+    table = struct.pack("<446x4xB3xII48xH", 0x83, 2048, 4096, 0xAA55)
+    (guest.share / "table").write_bytes(table)
+    disk = block_device(guest, SPARE)
+    guest.ok(f"dd if=/share/table of={disk} conv=fsync; blockdev --rereadpt {disk}")
+    return f"{disk}p1"
 
 
 @pytest.mark.parametrize(
@@ -32,11 +40,11 @@ def device(guest):
 )
 def test_a_drive_in_use_is_neither_bound_nor_written(guest, device, use, release, words):
     guest.ok(use.format(device))
-    before = SPARE.fingerprint()
+    before, disk = SPARE.fingerprint(), device.removesuffix("p1")
     try:
-        assert_refused(guest.run(f"setup_nvme.sh {SPARE.address}"), device, words, status=1)
+        assert_refused(guest.run(f"setup_nvme.sh {SPARE.address}"), disk, words, status=1)
         write = f"echo {SPARE.name} | write_model.sh /share/small.gguf {SPARE.address}"
-        assert_refused(guest.run(write), device, words, status=1)
+        assert_refused(guest.run(write), disk, words, status=1)
     finally:
         guest.ok(release.format(device))
     assert driver(guest) == "nvme"
@@ -48,11 +56,12 @@ def test_a_drive_is_written_bound_read_and_given_back(guest, device):
     guest.ok(f"mkdosfs {device}; sync")
     before = SPARE.fingerprint()
     result = guest.run(f"echo wrong | {write}")
-    assert (result.returncode, 'TYPE="vfat"' in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert re.search(rf'ALL its partitions.*{device}:.* TYPE="vfat"', result.stderr, re.DOTALL)
     guest.ok(f"setup_system.sh --check; setup_nvme.sh --dry-run {SPARE.address}")
     assert (driver(guest), SPARE.fingerprint()) == ("nvme", before)
 
-    guest.ok(f"echo {SPARE.name} | {write}")
+    guest.ok(f"echo {SPARE.name} | {write}; [ ! -e {device} ]")
     bind(guest, SPARE)
     with ioserver(guest, SPARE) as server:
         guest.ok("verify_drive @io /share/small.gguf")
