@@ -29,11 +29,11 @@ def test_bench_gives_null_for_what_it_skips(ntx, tiny_model):
 
 
 def test_bench_rates_agree_with_the_plan(ntx, tmp_path):
-    model = TinyModel(n_layers=24, type="F32").write(tmp_path / "m.gguf")
-    with ntx.up(model, "--vram", "40M", "--ram", 0, "-c", 512, *CPU):
-        result = ntx.json("bench", "-p", 8, "-n", 20, "-d", 70, "-r", 1, "--parallel", 4)
-        # Only now, since the contexts have taken room from the weights.
+    # Its heads are so small that the contexts displace no weights to speak of.
+    shape = TinyModel(n_layers=24, n_kv_heads=1, head_size=8, type="F32")
+    with ntx.up(shape.write(tmp_path / "m.gguf"), "--vram", "24M", "--ram", 0, "-c", 512, *CPU):
         streamed = ntx.json("plan")["weight_bytes"]["storage"]
+        result = ntx.json("bench", "-p", 8, "-n", 20, "-d", 70, "-r", 1, "--parallel", 4)
     pass_s = result["pass_ms"] / 1000
     # Four tokens a pass, but on a busy machine a sequence can come too late for one.
     assert 2 < round(result["decode_tok_s"] * pass_s, 6) <= 4
