@@ -102,12 +102,14 @@ class Arena:
 
     def start_command(self, kind, seed):
         """Returns the process and its right output."""
+        # LeakSanitizer waits for ever if the process that helps it at the exit is the victim.
+        env = {"LSAN_OPTIONS": "detect_leaks=0"}
         if kind == "up":
             words = "up", "-q", "-m", self.model, *PLACEMENT, "--run-dir", self.up_dir
-            return self.ntx.start(*words), ""
+            return self.ntx.start(*words, env=env), ""
         private = ("-m", self.model, *PLACEMENT, "--run-dir", self.up_dir)
         words = *generate(seed), *(private if kind == "private" else ())
-        return self.ntx.start(*words), self.expected[seed]
+        return self.ntx.start(*words, env=env), self.expected[seed]
 
     def kill_one_of(self, command, kind):
         """Does nothing if the command has ended."""
