@@ -35,9 +35,13 @@ static void mark_paste(bool is_on) {
     if (can_mark_paste && write(screen_fd, request, strlen(request)) < 0) can_mark_paste = false;
 }
 
-void terminal_restore(void) {
+bool terminal_is_anothers(void) {
     pid_t foreground = tcgetpgrp(STDIN_FILENO);
-    if (screen_fd < 0 || (foreground > 0 && foreground != getpgrp())) return;
+    return foreground > 0 && foreground != getpgrp();
+}
+
+void terminal_restore(void) {
+    if (screen_fd < 0 || terminal_is_anothers()) return;
     tcsetattr(STDIN_FILENO, TCSANOW, &saved_modes);
     mark_paste(false);
 }
@@ -61,15 +65,23 @@ void terminal_restore_and_die(int signal_number) {
     _exit(OUTCOME_SIGNALLED + signal_number); /* a container's first process survives that */
 }
 
+static bool is_told_to_end(void) {
+    sigset_t pending;
+    return sigpending(&pending) == 0 && sigismember(&pending, SIGTERM);
+}
+
+/* In the background, setting the modes stops us again until `fg`. `kill %1` must get past that. */
 static void on_suspend(int number) {
     int code = errno;
     struct termios modes;
     bool has_modes = tcgetattr(STDIN_FILENO, &modes) == 0;
     terminal_restore();
     take_default_action(number);
-    if (has_modes) tcsetattr(STDIN_FILENO, TCSANOW, &modes);
-    mark_paste(true);
-    was_resumed = true;
+    if (!is_told_to_end()) {
+        if (has_modes) tcsetattr(STDIN_FILENO, TCSANOW, &modes);
+        mark_paste(true);
+        was_resumed = true;
+    }
     errno = code;
 }
 
@@ -82,6 +94,7 @@ static bool handle_unless_ignored(int number, void (*handler)(int)) {
     struct sigaction action;
     if (sigaction(number, NULL, &action) < 0 || action.sa_handler == SIG_IGN) return false;
     action = (struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART};
+    sigaddset(&action.sa_mask, SIGTERM); /* so that a handler finds it pending */
     return sigaction(number, &action, NULL) == 0;
 }
 

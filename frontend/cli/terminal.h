@@ -24,6 +24,9 @@ void terminal_take(void);
  * and never waits. */
 void terminal_take_keys(void);
 
+/* Whether another job has the terminal, so that reading it would stop us. */
+bool terminal_is_anothers(void);
+
 /* Does nothing while another job has the terminal. Both are safe in a signal handler. */
 void terminal_restore(void);
 noreturn void terminal_restore_and_die(int signal_number);

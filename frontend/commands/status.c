@@ -42,7 +42,7 @@ static int pause_until(struct client *client, uint64_t time_ns, struct err *err)
 
 static bool was_q_pressed(void) {
     char keys[256];
-    ssize_t size = read(STDIN_FILENO, keys, sizeof keys);
+    ssize_t size = terminal_is_anothers() ? 0 : read(STDIN_FILENO, keys, sizeof keys);
     return size > 0 && (memchr(keys, 'q', (size_t)size) || memchr(keys, 'Q', (size_t)size));
 }
 

@@ -104,6 +104,14 @@ def test_top_in_a_pipe_and_on_a_terminal(ntx, tiny_model):
             assert (terminal.finish(), terminal.received) == (0, b"")
             assert terminal.modes() == terminal.modes_at_start
 
+        shell = ["bash", "-mc", '"$@"; kill %1; echo sent; read', "-"]
+        with Terminal(ntx, "top", *QUICKLY, prefix=shell) as terminal:
+            terminal.read_until("idle")
+            terminal.type("\x1a")  # Ctrl-Z
+            terminal.read_until("sent")
+            assert wait_until(lambda: "ntx-frontend" not in ntx.processes().values())
+            assert terminal.modes() == terminal.modes_at_start
+
         with ntx.start("top", *QUICKLY, "-n", -1) as top:
             top.stdout.readline()
             ntx.ok("down")
