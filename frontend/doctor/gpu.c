@@ -123,7 +123,7 @@ void check_gpu(struct exam *exam) {
         explain_absence(exam, status, complaint.text);
     } else if (!exam->is_wsl && !is_there(exam->root, "dev/nvidia-uvm")) {
         exam_add(exam, LEVEL_NOTE,
-                 "/dev/nvidia-uvm is missing, and a worker started by sudo cannot make it");
+                 "/dev/nvidia-uvm is missing; CUDA, or ntx under sudo, will try to make it");
         exam_cure(exam, "sudo nvidia-modprobe -u -c 0");
     }
 }

@@ -89,7 +89,11 @@ def test_every_pass_streams_with_at_least_32_commands_in_flight(guest, expected,
             plan = json.loads(guest.ok(f"ntx plan --json {options}"))
             worker = process(guest, status["gpuworker"]["pid"])
             trace = guest.trace()
-            assert answer(guest.ok(f"{AS_NOBODY} ntx --run-dir /tmp/run {PROMPT}")) == expected
+            # Nobody could not open the drive, so these attach by its address.
+            attached = f"{AS_NOBODY} ntx --run-dir /tmp/run {ON_DRIVE.replace('0000:', '')}"
+            assert answer(guest.ok(f"{attached} -m /share/model.gguf {PROMPT}")) == expected
+            TinyModel().write(guest.share / "other.gguf")
+            assert_refused(guest.run(f"{attached} -m /share/other.gguf -p a"), "headers differ")
         finally:
             guest.run(f"ntx down {options}")
     assert (status["ioserver"]["uid"], status["gpuworker"]["uid"]) == (0, NOBODY)
