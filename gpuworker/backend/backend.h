@@ -84,7 +84,8 @@ struct backend_ops {
     int (*kv_move)(struct backend *b, const struct kern_kv_move *op, struct err *err);
 };
 
-/* 0 threads means one for each physical core that this process may use. */
+/* One for each physical core that this process may use. It is what 0 threads means below. */
+unsigned backend_cpu_threads(void);
 struct backend *backend_cpu_open(unsigned n_threads, struct err *err);
 double backend_cpu_gb_s(unsigned n_threads); /* its memory_gb_s, without opening it */
 extern const struct backend_ops backend_cpu_ops;

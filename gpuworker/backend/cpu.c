@@ -224,7 +224,7 @@ const struct backend_ops backend_cpu_ops = {
     .kv_move = run_kv_move,
 };
 
-static unsigned default_threads(void) {
+unsigned backend_cpu_threads(void) {
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) < 0) /* more CPUs than a set holds */
         memset(&allowed, 0xff, sizeof allowed);
@@ -232,12 +232,12 @@ static unsigned default_threads(void) {
 }
 
 double backend_cpu_gb_s(unsigned n_threads) {
-    return (double)min_u64((uint64_t)(n_threads ? n_threads : default_threads()) * THREAD_GB_S,
+    return (double)min_u64((uint64_t)(n_threads ? n_threads : backend_cpu_threads()) * THREAD_GB_S,
                            MEMORY_GB_S);
 }
 
 static struct backend *open_with(const struct isa *isa, unsigned n_threads, struct err *err) {
-    if (n_threads == 0) n_threads = default_threads();
+    if (n_threads == 0) n_threads = backend_cpu_threads();
     struct cpu_backend *c = xcalloc(1, sizeof *c);
     c->base = (struct backend){
         .ops = &backend_cpu_ops,

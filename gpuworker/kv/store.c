@@ -5,9 +5,12 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "kernels/cpu/pool.h"
 #include "shared/util.h"
 
-enum { PIECE_PAGES = 4 };
+enum { PIECE_PAGES = 4, MOST_COPIERS = 10 };
+
+#define SLICE_BYTES (2 * MIB) /* a huge page */
 
 struct store {
     struct backend *backend;
@@ -15,7 +18,9 @@ struct store {
     struct store_lender lender;
     size_t page_bytes, piece_bytes, reserved_bytes, mapped_bytes;
     struct backend_event *idle;
-    void *bounce; /* a page that the device can reach, once one has been saved */
+    /* Once a page has been saved: */
+    void *bounce; /* a page that the device can reach */
+    struct pool *copiers;
 };
 
 size_t store_piece_bytes(const struct kern_kv *kv, size_t device_page_bytes) {
@@ -45,6 +50,7 @@ static void unmap_down_to(struct store *s, size_t size_bytes) {
 void store_free(struct store *s) {
     if (!s) return;
     struct backend *b = s->backend;
+    pool_free(s->copiers);
     if (s->bounce) b->ops->host_free(b, s->bounce);
     if (s->idle) b->ops->event_free(b, s->idle);
     unmap_down_to(s, 0);
@@ -104,11 +110,38 @@ int store_copy(struct store *s, uint32_t to, uint32_t from, struct err *err) {
     return transfer_page(s, s->backend->ops->move, frame_data(s, to), frame_data(s, from), err);
 }
 
+struct host_copy {
+    char *to;
+    const char *from;
+    size_t size_bytes;
+};
+
+static void copy_slices(const void *job, uint32_t begin, uint32_t end) {
+    const struct host_copy *copy = job;
+    size_t at = begin * SLICE_BYTES;
+    memcpy(copy->to + at, copy->from + at, min_u64(end * SLICE_BYTES, copy->size_bytes) - at);
+}
+
+/* A prompt may be waiting for the frame, and one thread fills fresh memory at only 2 GB/s. */
+static void copy_on_host(struct store *s, void *to, const void *from) {
+    struct host_copy copy = {to, from, s->page_bytes};
+    pool_run(s->copiers, (uint32_t)div_up(s->page_bytes, SLICE_BYTES), copy_slices, &copy);
+}
+
+static int prepare_to_save(struct store *s, struct err *err) {
+    uint64_t n_threads = min_u64(div_up(s->page_bytes, SLICE_BYTES), MOST_COPIERS);
+    if (!s->copiers)
+        s->copiers = pool_new((unsigned)min_u64(n_threads, backend_cpu_threads()), err);
+    if (s->copiers && !s->bounce)
+        s->bounce = s->backend->ops->host_alloc(s->backend, s->page_bytes, err);
+    return s->bounce ? 0 : -1;
+}
+
 /* A mapping of its own goes straight back to the system, which memory from malloc might not. */
 void *store_save(struct store *s, uint32_t frame, struct err *err) {
     struct backend *b = s->backend;
-    if (!s->bounce) s->bounce = b->ops->host_alloc(b, s->page_bytes, err);
-    if (!s->bounce || transfer_page(s, b->ops->download, s->bounce, frame_data(s, frame), err) < 0)
+    if (prepare_to_save(s, err) < 0 ||
+        transfer_page(s, b->ops->download, s->bounce, frame_data(s, frame), err) < 0)
         return NULL;
     void *saved =
         mmap(NULL, s->page_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -117,11 +150,12 @@ void *store_save(struct store *s, uint32_t frame, struct err *err) {
         return NULL;
     }
     madvise(saved, s->page_bytes, MADV_HUGEPAGE); /* only faster, so it may fail */
-    return memcpy(saved, s->bounce, s->page_bytes);
+    copy_on_host(s, saved, s->bounce);
+    return saved;
 }
 
 int store_load(struct store *s, uint32_t frame, const void *saved, struct err *err) {
-    memcpy(s->bounce, saved, s->page_bytes);
+    copy_on_host(s, s->bounce, saved);
     return transfer_page(s, s->backend->ops->upload, frame_data(s, frame), s->bounce, err);
 }
 
