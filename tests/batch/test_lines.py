@@ -6,10 +6,10 @@ import json
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
-from tests.support.build import IS_SANITIZED
 
 from tests.batch.jobs import CPU, answers, jsonl, records, requests, write
 from tests.cli.terminal import Terminal
+from tests.support.build import IS_SANITIZED
 from tests.support.programs import assert_refused
 from tests.support.tiny import FIRST_BYTE, TinyModel
 
