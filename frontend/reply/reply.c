@@ -310,7 +310,3 @@ bool reply_next(struct reply *reply, struct reply_delta *delta) {
     reply->n_calls += event->kind == REPLY_CALL;
     return true;
 }
-
-uint32_t reply_n_calls(const struct reply *reply) {
-    return reply->n_calls;
-}

@@ -66,9 +66,6 @@ void reply_finish(struct reply *reply);
  * any function on `reply`. */
 bool reply_next(struct reply *reply, struct reply_delta *delta);
 
-/* How many calls reply_next has returned. */
-uint32_t reply_n_calls(const struct reply *reply);
-
 /* The grammar of an answer that is one call of the tool `name`, or of any of the tools if that is
  * NULL. Fails with EINVAL if there is no such tool, if the style is NONE, or as grammar_new. */
 struct grammar *reply_call_grammar(const struct reply_options *options, const char *name,

@@ -29,7 +29,6 @@ struct backend {
 };
 
 struct backend_ops {
-    const char *name;
     uint32_t batch_tokens; /* a larger pass would gain little */
     void (*close)(struct backend *b);
 

@@ -194,7 +194,6 @@ static void cpu_close(struct backend *b) {
 }
 
 const struct backend_ops backend_cpu_ops = {
-    .name = "cpu",
     .batch_tokens = 512,
     .close = cpu_close,
     .reserve = cpu_reserve,

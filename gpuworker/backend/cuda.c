@@ -277,7 +277,6 @@ static void cuda_close(struct backend *b) {
 }
 
 const struct backend_ops backend_cuda_ops = {
-    .name = "cuda",
     .batch_tokens = 2048, /* computing them takes about twice as long as streaming the weights */
     .close = cuda_close,
     .reserve = cuda_reserve,
