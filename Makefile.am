@@ -39,6 +39,7 @@ include tests/cli/local.mk
 include tests/worker/local.mk
 include tests/template/local.mk
 include tests/grammar/local.mk
+include tests/spec/local.mk
 include tests/generate/local.mk
 include tests/libntx/local.mk
 include tests/fuzz/local.mk

@@ -54,6 +54,7 @@ include frontend/jinja/local.mk
 include frontend/prompt/local.mk
 include frontend/grammar/local.mk
 include frontend/reply/local.mk
+include frontend/spec/local.mk
 include frontend/generate/local.mk
 include frontend/openai/local.mk
 include frontend/http/local.mk

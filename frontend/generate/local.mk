@@ -1,5 +1,3 @@
-include frontend/spec/local.mk
-
 noinst_LIBRARIES += frontend/generate/libgenerate.a
 frontend_generate_libgenerate_a_SOURCES = \
 	frontend/generate/chooser.c frontend/generate/chooser.h \

@@ -1,5 +1,3 @@
-include tests/spec/local.mk
-
 check_PROGRAMS += tests/generate/player
 tests_generate_player_SOURCES = tests/generate/player.c
 tests_generate_player_LDADD = $(GENERATE_LIBS) $(GRAMMAR_LIBS) frontend/libclient.a \
