@@ -1,13 +1,12 @@
 import contextlib
 import json
 import os
-import signal
 from pathlib import Path
 
 import pytest
 
 from tests.cli.terminal import Terminal
-from tests.support.programs import assert_refused, wait_until
+from tests.support.programs import assert_refused, stopped, wait_until
 
 QUICKLY = "--interval", 0.05
 
@@ -21,15 +20,6 @@ def generating(ntx):
             yield next(pid for pid, name in ntx.processes().items() if name == "ntx-frontend")
         finally:
             bench.terminate()
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def cpu_s(pid):

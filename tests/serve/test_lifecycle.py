@@ -20,7 +20,7 @@ from tests.serve.server import (
     process_status,
     read_response,
 )
-from tests.support.programs import TIMEOUT_S, wait_until
+from tests.support.programs import TIMEOUT_S, stopped, wait_until
 from tests.support.tiny import BOS, TinyModel
 
 ENDLESS = {"prompt": "a", "stream": True}
@@ -43,16 +43,6 @@ def wakeups(pids):
     threads = [path.name for pid in pids for path in Path(f"/proc/{pid}/task").iterdir()]
     fields = ("voluntary_ctxt_switches", "nonvoluntary_ctxt_switches")
     return sum(process_status(thread, field) for thread in threads for field in fields)
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def is_listening(server):

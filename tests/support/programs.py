@@ -22,6 +22,16 @@ PERSONAL = (
 )
 
 
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
 def wait_until(condition, timeout_s=10):
     """Whether `condition()` came true in time."""
     deadline = time.monotonic() + timeout_s
