@@ -33,6 +33,11 @@ struct settings {
     enum work_draft draft;
     unsigned draft_source; /* the first of a draft model's, among the ioserver's sources */
     double skip_threshold; /* 0: no layer is skipped */
+
+    /* For benchmarks of a mixture. */
+    enum work_routing routing;
+    uint32_t shift_position; /* from which on skewed routing has another hot set */
+    bool are_experts_fixed;  /* they stay where loading put them */
 };
 
 /* Returns 0, or 1 if it has printed the help or the version, or -1. Call settings_fini in any case.

@@ -30,6 +30,7 @@ struct kern_limits {
     uint32_t n_tokens;
     uint32_t n_cols, n_rows; /* of any matrix; the output matrix's rows do not count */
     uint32_t n_heads, n_kv_heads, head_size;
+    uint32_t n_experts, n_choices, n_embd, n_expert_ffn; /* of a mixture (mixture.h), or all 0 */
 };
 
 enum kern_epilogue {
@@ -56,6 +57,7 @@ struct kern_matmul {
     struct kern_matrix w[KERN_MAX_MATRICES];
     float *y[KERN_MAX_MATRICES]; /* [n_tokens][w[i].n_rows] */
     void *scratch;
+    const float *biases[KERN_MAX_MATRICES]; /* added to w[i] x, or NULL; none with KERN_SWIGLU */
 };
 
 /* The paged KV cache is planes, as [page][layer][key, value][kv head], so it grows at its end. A
@@ -118,6 +120,14 @@ struct kern_attention {
     const struct kern_span *host_spans; /* the same in host memory, valid during the call */
     const uint32_t *tables;
     void *scratch;
+
+    uint32_t is_rope_split;       /* it is elements i and i + n_rope_pairs that turn together */
+    const float *q_norm, *k_norm; /* [head_size], or both NULL: RMSNorm of each head, before RoPE */
+    float norm_eps;
+    const float *sinks; /* [n_heads], or NULL: one more score in the softmax, which has no value */
+    /* A sliding window: no token sees a slot below its first_slots[token], or NULL. Among the
+     * tokens of a chain they never fall, and none is above the token's own slot. */
+    const uint32_t *first_slots, *host_first_slots;
 };
 
 /* Copies slots in all layers, one move after the other. A cell is page * KERN_PAGE_SLOTS + slot. */

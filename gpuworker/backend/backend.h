@@ -11,6 +11,7 @@
 #include <stdint.h>
 
 #include "kernels/kernels.h"
+#include "kernels/mixture.h"
 #include "shared/err.h"
 
 enum backend_stream { BACKEND_COMPUTE, BACKEND_COPY, BACKEND_N_STREAMS };
@@ -79,6 +80,9 @@ struct backend_ops {
     size_t (*scratch_bytes)(const struct kern_limits *limits);
     int (*matmul)(struct backend *b, const struct kern_matmul *op, struct err *err);
     int (*attention)(struct backend *b, const struct kern_attention *op, struct err *err);
+    int (*route)(struct backend *b, const struct kern_route *op, struct err *err);
+    int (*experts)(struct backend *b, const struct kern_experts *op, struct err *err);
+    int (*mix)(struct backend *b, const struct kern_mix *op, struct err *err);
     int (*top)(struct backend *b, const struct kern_top *op, struct err *err);
     int (*kv_move)(struct backend *b, const struct kern_kv_move *op, struct err *err);
 };

@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 #include "gpuworker/model/shards.h"
-#include "kernels/kernels.h"
+#include "kernels/mixture.h"
 #include "shared/err.h"
 
 /* The matrices of one matmul, which are placed and moved together. */
@@ -20,6 +20,11 @@ struct unit {
 
 enum layer_unit { UNIT_QKV, UNIT_ATTN_OUT, UNIT_GATE_UP, UNIT_DOWN, UNITS_PER_LAYER };
 enum layer_norm { NORM_ATTN, NORM_FFN, NORMS_PER_LAYER };
+
+/* One layer's experts. The tensors are expert 0's, and each later expert's follow them directly. */
+struct expert_row {
+    struct tensor tensors[KERN_EXPERT_MATRICES];
+};
 
 struct model {
     uint32_t n_layers, n_embd, n_ffn, n_vocab, train_ctx_size;
@@ -37,6 +42,11 @@ struct model {
     uint32_t n_units, n_norms;
     struct unit *units;
     struct tensor *norms;
+
+    /* In a mixture n_ffn is one expert's, and the layers' feed-forward units have no tensors. */
+    uint32_t n_experts, n_choices; /* in a layer, and for a token; both 0 in a dense model */
+    enum kern_gating gating;
+    struct expert_row *experts; /* [n_layers] */
 };
 
 /* Refuses, by name, whatever it would not compute correctly. */

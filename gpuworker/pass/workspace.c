@@ -13,8 +13,12 @@ static void take_common(struct workspace *ws, const struct model *model,
                         const struct backend_ops *ops) {
     uint32_t q_size = model->n_heads * model->head_size;
     uint32_t widest = (uint32_t)max_u64(max_u64(model->n_embd, model->n_ffn), q_size);
-    struct kern_limits limits = {ws->n_tokens,      widest,          widest, model->n_heads,
-                                 model->n_kv_heads, model->head_size};
+    struct kern_limits limits = {.n_tokens = ws->n_tokens,
+                                 .n_cols = widest,
+                                 .n_rows = widest,
+                                 .n_heads = model->n_heads,
+                                 .n_kv_heads = model->n_kv_heads,
+                                 .head_size = model->head_size};
     ws->input_at = take(ws, ws->input_bytes);
     ws->norms_at = take(ws, model->n_norms * workspace_norm_bytes(model));
     ws->scratch_at = take(ws, ops->scratch_bytes(&limits));

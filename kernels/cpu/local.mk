@@ -1,6 +1,6 @@
 noinst_LIBRARIES += kernels/cpu/libcpu.a
 kernels_cpu_libcpu_a_SOURCES = \
-	kernels/kernels.h \
+	kernels/kernels.h kernels/mixture.h \
 	kernels/cpu/attention.c \
 	kernels/cpu/avx2.c kernels/cpu/avx2.h \
 	kernels/cpu/avx2_tiles.c \

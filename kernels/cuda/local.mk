@@ -19,8 +19,8 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/top.cu
 
 # Automake does not track what .cu files include.
-$(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h shared/err.h \
-	shared/model/half.h shared/model/quant.h shared/util.h
+$(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h kernels/mixture.h \
+	shared/err.h shared/model/half.h shared/model/quant.h shared/util.h
 
 .cu.o:
 	$(AM_V_GEN)$(MKDIR_P) $(@D) && $(NVCC) -std=c++17 -O2 -I$(srcdir) -Xcompiler -Wall,-Wextra \

@@ -17,7 +17,7 @@
 #include "shared/ipc/channel.h"
 
 enum {
-    WORK_VERSION = 2,
+    WORK_VERSION = 3,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
@@ -63,6 +63,13 @@ enum work_draft {
 };
 
 enum work_kv_type { WORK_KV_F16, WORK_KV_Q8_0 };
+
+/* Who chooses a mixture's experts. All but the first spoil the logits, and are for benchmarks. */
+enum work_routing {
+    WORK_ROUTING_MODEL,
+    WORK_ROUTING_UNIFORM,
+    WORK_ROUTING_SKEWED, /* nine choices in ten go to a fifth of each layer's experts */
+};
 
 enum {
     WORK_ROOT = -1,      /* as a parent: the last committed token. As a commit: keep no node */
@@ -148,6 +155,13 @@ struct work_model {
     uint32_t n_draft_layers, n_skipped_layers;
     uint64_t draft_bytes; /* the weights that a pass of the draft reads, all of them in VRAM */
     uint8_t skipped_layers[WORK_MAX_LAYERS / 8]; /* see work_is_skipped */
+
+    /* A mixture's; else all 0. Its weight_bytes count an expert in the fastest tier that has it. */
+    uint32_t n_experts, n_choices;     /* in a layer, and for a token */
+    uint64_t expert_bytes;             /* of all experts of the layers that run */
+    uint64_t dense_bytes;              /* what a pass reads besides experts */
+    float expected_hits[WORK_N_TIERS]; /* the share of choices found there, if all are as likely */
+    uint32_t routing, are_experts_fixed; /* enum work_routing, and whether the caches never adapt */
 };
 
 static inline bool work_is_skipped(const struct work_model *model, uint32_t layer) {
@@ -158,6 +172,14 @@ static inline bool work_is_on_gpu(const struct work_model *model) {
     return strcmp(model->backend, "cpu") != 0;
 }
 
+/* The target's, since the start. A choice is one token's use of one expert. */
+struct work_expert_stats {
+    uint64_t choices[WORK_N_TIERS]; /* by the fastest tier that had the expert before the pass */
+    uint64_t cpu_choices;           /* those of the misses in VRAM that the CPU computed */
+    uint64_t
+        missed_bytes; /* of the experts that passes found outside the fastest tier, once a pass */
+};
+
 struct work_stats {
     int32_t worker_pid, ioserver_pid;
     uint32_t worker_uid, ioserver_uid;
@@ -167,6 +189,7 @@ struct work_stats {
     uint64_t draft_passes, draft_pass_ns, draft_nodes;
     uint64_t kv_bytes, cache_ram_bytes; /* now: KV caches on the device, and what they spilled */
     uint64_t kv_used_tokens, kv_idle_tokens; /* the target's on the device: open, and closed */
+    struct work_expert_stats experts;
 };
 
 struct work_ceilings { /* 0 where this set-up has no such path */

@@ -212,8 +212,12 @@ void attention_case_free(struct attention_case *c) {
 struct kern_attention attention_case_place(const struct attention_case *c, struct rig *rig) {
     struct kern_attention op = c->op;
     uint32_t width = op.n_heads * op.kv.head_size;
-    struct kern_limits limits = {op.n_tokens,      width,          width, op.n_heads,
-                                 op.kv.n_kv_heads, op.kv.head_size};
+    struct kern_limits limits = {.n_tokens = op.n_tokens,
+                                 .n_cols = width,
+                                 .n_rows = width,
+                                 .n_heads = op.n_heads,
+                                 .n_kv_heads = op.kv.n_kv_heads,
+                                 .head_size = op.kv.head_size};
     size_t head_bytes = (size_t)op.n_tokens * op.kv.head_size * sizeof(float);
     op.q = rig_put(rig, op.q, op.n_heads * head_bytes);
     op.k = rig_put(rig, op.k, op.kv.n_kv_heads * head_bytes);

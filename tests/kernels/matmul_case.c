@@ -231,7 +231,11 @@ const char *matmul_case_name(const struct matmul_case *c) {
 
 struct kern_matmul matmul_case_place(const struct matmul_case *c, struct rig *rig) {
     const struct matmul_spec *s = &c->spec;
-    struct kern_limits limits = {s->n_tokens, s->n_cols, 0, 1, 1, 8};
+    struct kern_limits limits = {.n_tokens = s->n_tokens,
+                                 .n_cols = s->n_cols,
+                                 .n_heads = 1,
+                                 .n_kv_heads = 1,
+                                 .head_size = 8};
     struct kern_matmul op = {.n_tokens = s->n_tokens,
                              .n_cols = s->n_cols,
                              .norm_eps = NORM_EPS,

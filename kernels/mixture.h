@@ -1,0 +1,82 @@
+/* A feed-forward block that is a mixture of experts, as three operations: route, experts and mix.
+ * kernels.h's rules hold. They are apart so that a layer's experts can be computed in several lots,
+ * as their weights arrive, and some of them on the CPU. */
+#ifndef NTX_KERNELS_MIXTURE_H
+#define NTX_KERNELS_MIXTURE_H
+
+#include <stdbool.h>
+
+#include "kernels/kernels.h"
+
+enum {
+    KERN_MAX_EXPERTS = 256,
+    KERN_MAX_CHOICES = 16,     /* experts for one token */
+    KERN_EXPERT_MULTIPLE = 32, /* of n_embd and n_ffn */
+    KERN_EXPERT_ALIGN = 16,    /* of an expert's matrices, in place of KERN_ALIGN */
+};
+
+struct kern_choice {
+    uint32_t expert;
+    float weight;
+};
+
+/* Each token chooses the experts with the highest scores, router * RMSNorm(x) + bias, computed in
+ * floats: falling, the lower expert first in a tie. Their weights are the softmax of those scores.
+ * Whatever the scores are, NaNs too, a token's experts exist and differ. */
+struct kern_route {
+    uint32_t n_tokens, n_embd, n_experts, n_choices;
+    const float *x, *norm; /* as in kern_matmul, but there always is a norm */
+    float norm_eps;
+    const float *router;         /* [n_experts][n_embd] */
+    const float *bias;           /* [n_experts], or NULL */
+    struct kern_choice *choices; /* [n_tokens][n_choices] */
+
+    /* Each is NULL, or host memory that the device can reach, and gets a copy. */
+    struct kern_choice *host_choices;
+    float *host_x;
+    void *scratch;
+};
+
+enum kern_expert_matrix { KERN_GATE, KERN_UP, KERN_DOWN, KERN_EXPERT_MATRICES };
+
+struct kern_expert { /* [n_ffn][n_embd] twice, and [n_embd][n_ffn]; all NULL to leave it out */
+    const void *matrices[KERN_EXPERT_MATRICES];
+};
+
+enum kern_gating {
+    KERN_GATING_SILU,    /* silu(gate) * up */
+    KERN_GATING_CLAMPED, /* g sigmoid(SLOPE g) (u + 1); g is at most LIMIT, and u within +-LIMIT */
+};
+
+#define KERN_CLAMPED_SLOPE 1.702f
+#define KERN_CLAMPED_LIMIT 7.0f
+
+/* For each choice of an expert that is not left out, its row of `outputs` becomes
+ * down * gating(gate * x', up * x'), where x' is RMSNorm(x) and each product has its bias added.
+ * Other rows stay as they are. No bit of a row depends on which other experts are left out. */
+struct kern_experts {
+    uint32_t n_tokens, n_embd, n_ffn, n_experts, n_choices;
+    const float *x, *norm;
+    float norm_eps;
+    const struct kern_choice *choices;
+
+    const struct kern_expert *host_experts; /* [n_experts] in host memory, valid during the call */
+    enum quant_type types[KERN_EXPERT_MATRICES];
+    const float *biases[KERN_EXPERT_MATRICES]; /* [n_experts][rows], or NULL */
+    enum kern_gating gating;
+
+    float *outputs; /* [n_tokens][n_choices][n_embd] */
+    void *scratch;
+};
+
+/* Adds to each token's y the sum of its weighted outputs, taken in the order of its choices. */
+struct kern_mix {
+    uint32_t n_tokens, n_embd, n_choices;
+    const struct kern_choice *choices;
+    const float *outputs;
+    const float *host_outputs; /* the same shape, in host memory that the device can reach */
+    bool is_on_host[KERN_MAX_EXPERTS]; /* that expert's rows are taken from there */
+    float *y;                          /* [n_tokens][n_embd] */
+};
+
+#endif
