@@ -90,6 +90,10 @@ static uint32_t slot_of(const struct kern_span *span, uint32_t token) {
     return span->first_slot + token - span->first_token;
 }
 
+static uint32_t window_start(const struct kern_attention *op, uint32_t token) {
+    return op->first_slots ? op->first_slots[token] : 0;
+}
+
 /* Copies a head into a row as wide as the cache's. */
 static void widen(const struct job *job, const float *head, float *row) {
     uint32_t size = job->op->kv.head_size;
@@ -97,13 +101,31 @@ static void widen(const struct job *job, const float *head, float *row) {
     memset(row + size, 0, (job->width - size) * sizeof *row);
 }
 
+static void normalize(const struct kern_attention *op, const float *gain, float *row) {
+    uint32_t size = op->kv.head_size;
+    double squares = 0;
+    for (uint32_t d = 0; d < size; d++) squares += (double)row[d] * row[d];
+    float factor = (float)(1 / sqrt(squares / size + op->norm_eps));
+    for (uint32_t d = 0; d < size; d++) row[d] = row[d] * factor * gain[d];
+}
+
 static void rotate(const struct kern_attention *op, uint32_t token, float *row) {
+    size_t step = op->is_rope_split ? 1 : 2, apart = op->is_rope_split ? op->n_rope_pairs : 1;
     for (size_t i = 0; i < op->n_rope_pairs; i++) {
         const float *turn = op->rope + 2 * ((size_t)token * op->n_rope_pairs + i);
-        float cosine = turn[0], sine = turn[1], a = row[2 * i], b = row[2 * i + 1];
-        row[2 * i] = a * cosine - b * sine;
-        row[2 * i + 1] = a * sine + b * cosine;
+        float *pair = row + i * step, cosine = turn[0], sine = turn[1];
+        float a = pair[0], b = pair[apart];
+        pair[0] = a * cosine - b * sine;
+        pair[apart] = a * sine + b * cosine;
     }
+}
+
+/* Makes a head of q or k into the row that is scored. */
+static void prepare(const struct job *job, uint32_t token, const float *head, const float *gain,
+                    float *row) {
+    widen(job, head, row);
+    if (gain) normalize(job->op, gain, row);
+    rotate(job->op, token, row);
 }
 
 static void store_tokens(const void *argument, uint32_t begin, uint32_t end) {
@@ -115,8 +137,7 @@ static void store_tokens(const void *argument, uint32_t begin, uint32_t end) {
         uint32_t slot = slot_of(span, token);
         for (uint32_t head = 0; head < op->kv.n_kv_heads; head++) {
             size_t at = ((size_t)token * op->kv.n_kv_heads + head) * op->kv.head_size;
-            widen(job, op->k + at, row);
-            rotate(op, token, row);
+            prepare(job, token, op->k + at, op->k_norm, row);
             write_row(job, row, slot_row(op, span, slot, KEYS, head));
             widen(job, op->v + at, row);
             write_row(job, row, slot_row(op, span, slot, VALUES, head));
@@ -137,10 +158,12 @@ static void load_queries(struct queries *qs) {
     uint32_t count = qs->n_tokens * qs->n_heads;
     for (uint32_t i = 0; i < count; i++) {
         float *row = qs->q + i * width, scale = op->scale;
-        widen(qs->job, op->q + query_at(qs, i), row);
-        rotate(op, qs->first_token + i / qs->n_heads, row);
+        prepare(qs->job, qs->first_token + i / qs->n_heads, op->q + query_at(qs, i), op->q_norm,
+                row);
         for (size_t d = 0; d < width; d++) row[d] *= scale;
-        qs->softmax[i] = (struct softmax){.most = -INFINITY};
+        qs->softmax[i] = op->sinks
+                             ? (struct softmax){op->sinks[qs->first_head + i % qs->n_heads], 1}
+                             : (struct softmax){-INFINITY, 0};
     }
     memset(qs->sums, 0, count * width * sizeof *qs->sums);
 }
@@ -206,7 +229,7 @@ static void take_slots(struct queries *qs, uint32_t first, uint32_t count, uint3
     }
 }
 
-/* The slots from `begin` that one token of a tree sees, closed up into runs. */
+/* The slots from `begin` that one token sees, closed up into runs. */
 static void take_path(struct queries *qs, uint32_t token, uint32_t begin) {
     const struct kern_attention *op = qs->job->op;
     const struct kern_span *span = qs->span;
@@ -217,7 +240,8 @@ static void take_path(struct queries *qs, uint32_t token, uint32_t begin) {
     struct run run = {qs->run[KEYS], qs->run[VALUES], qs->run[KEYS], 0};
     for (uint32_t slot = begin; slot <= slot_of(span, token); slot++) {
         uint32_t node = slot - span->tree_slot;
-        if (slot >= span->tree_slot && !(mask[node / 32] >> node % 32 & 1)) continue;
+        bool is_node = span->mask_words && slot >= span->tree_slot;
+        if (is_node && !(mask[node / 32] >> node % 32 & 1)) continue;
         for (enum side side = KEYS; side <= VALUES; side++)
             read_rows(qs->job, slot_row(op, span, slot, side, qs->kv_head), 1,
                       qs->run[side] + run.n_keys * width);
@@ -228,18 +252,22 @@ static void take_path(struct queries *qs, uint32_t token, uint32_t begin) {
     if (run.n_keys) take_run(qs, first, qs->n_heads, run);
 }
 
-/* The pages that all the tokens see in full are read once for all of them. */
+/* The pages that all the tokens see in full are read once for all of them. But runs count from a
+ * window's start, so tokens whose windows have moved share none. */
 static void attend(struct queries *qs) {
     const struct kern_span *span = qs->span;
     uint32_t common = slot_of(span, qs->first_token) + 1;
     if (span->mask_words && span->tree_slot < common) common = span->tree_slot;
     common -= common % KERN_PAGE_SLOTS;
+    for (uint32_t i = 0; i < qs->n_tokens; i++)
+        if (window_start(qs->job->op, qs->first_token + i)) common = 0;
 
     load_queries(qs);
     take_slots(qs, 0, qs->n_tokens * qs->n_heads, 0, common);
     for (uint32_t i = 0, token = qs->first_token; i < qs->n_tokens; i++, token++) {
-        if (span->mask_words)
-            take_path(qs, token, common);
+        uint32_t start = window_start(qs->job->op, token);
+        if (span->mask_words || start)
+            take_path(qs, token, start ? start : common);
         else
             take_slots(qs, i * qs->n_heads, qs->n_heads, common, slot_of(span, token) + 1);
     }

@@ -53,12 +53,16 @@ static void fill_row(uint8_t *cache, struct kv_row row, int byte) {
     memset(cache + row.scales_at, byte, row.scales_size);
 }
 
-bool attention_case_sees(const struct attention_case *c, const struct kern_span *span,
-                         uint32_t index, uint32_t slot) {
+bool attention_case_follows(const struct attention_case *c, const struct kern_span *span,
+                            uint32_t index, uint32_t slot) {
     if (slot > span->first_slot + index) return false;
     if (!span->mask_words || slot < span->tree_slot) return true;
     uint32_t node = slot - span->tree_slot;
     return c->tables[span->masks_at + index * span->mask_words + node / 32] >> node % 32 & 1;
+}
+
+static uint32_t window_start(const struct attention_case *c, size_t token) {
+    return c->op.first_slots ? c->op.first_slots[token] : 0;
 }
 
 static double saturate(const struct kern_kv *kv, double value) {
@@ -113,6 +117,17 @@ static void grow_tree(struct attention_case *c, const struct kern_span *span, ui
     free(masks);
 }
 
+/* A window counts along the token's own path. */
+static void open_windows(const struct attention_case *c, const struct kern_span *span,
+                         uint32_t window, uint32_t *first_slots) {
+    for (uint32_t i = 0; i < span->n_tokens; i++) {
+        uint32_t slot = span->first_slot + i;
+        for (uint32_t n_seen = 1; n_seen < window && slot > 0;)
+            n_seen += attention_case_follows(c, span, i, --slot);
+        first_slots[span->first_token + i] = slot;
+    }
+}
+
 static void make_up_row(const struct kern_kv *kv, struct kv_row row, float size, uint64_t *seed) {
     uint16_t *halves = kv->data;
     fill_row(kv->data, row, 0);
@@ -130,7 +145,10 @@ static void make_up_row(const struct kern_kv *kv, struct kv_row row, float size,
 
 static void store_past(struct attention_case *c, const struct kern_span *span, const float sizes[2],
                        uint64_t *seed) {
-    for (uint32_t slot = 0; slot < span->first_slot; slot++)
+    uint32_t lowest = UINT32_MAX;
+    for (uint32_t i = 0; i < span->n_tokens; i++)
+        lowest = (uint32_t)min_u64(lowest, window_start(c, span->first_token + i));
+    for (uint32_t slot = lowest; slot < span->first_slot; slot++)
         for (uint32_t i = 0; i < 2 * c->op.kv.n_kv_heads; i++)
             make_up_row(&c->op.kv, row_at(c, span, slot, i % 2, i / 2), sizes[i % 2], seed);
 }
@@ -141,22 +159,39 @@ static float *random_floats(size_t count, float size, uint64_t *seed) {
     return values;
 }
 
-static float *random_turns(size_t count, uint64_t *seed) {
+static float *random_turns(size_t count, float length, uint64_t *seed) {
     float *turns = xcalloc(2 * count + 1, sizeof *turns);
     for (size_t i = 0; i < count; i++) {
         float angle = random_uniform(seed) * (float)M_PI;
-        turns[2 * i] = cosf(angle);
-        turns[2 * i + 1] = sinf(angle);
+        turns[2 * i] = length * cosf(angle);
+        turns[2 * i + 1] = length * sinf(angle);
     }
     return turns;
+}
+
+/* The epsilon is large enough to matter, and the sinks range from negligible to overwhelming. */
+static void add_features(struct kern_attention *op, uint32_t features, uint64_t *seed) {
+    op->is_rope_split = !!(features & WITH_SPLIT_ROPE);
+    if (features & WITH_NORMS) {
+        op->q_norm = random_floats(op->kv.head_size, 2, seed);
+        op->k_norm = random_floats(op->kv.head_size, 1, seed);
+        op->norm_eps = 0.25f;
+    }
+    if (features & WITH_SINKS) {
+        float *sinks = random_floats(op->n_heads, 2, seed);
+        for (uint32_t head = 0; head < op->n_heads; head++)
+            sinks[head] += head % 8 == 5 ? 200 : head % 8 == 6 ? -200 : 6;
+        op->sinks = sinks;
+    }
 }
 
 static void make_name(struct attention_case *c, const struct attention_spec *s) {
     static const char *const inputs[] = {"normal", "huge scores", "huge q", "huge q, k and v"};
     int at = snprintf(c->name, sizeof c->name,
-                      "%s, %u x %u heads of %u, %u pairs turn, %s; depth+tokens/nodes",
+                      "%s, %u x %u heads of %u, %u pairs turn, %s, features %#x, window %u; "
+                      "depth+tokens/nodes",
                       quant_info(c->op.kv.type)->name, s->n_kv_heads, s->group, s->head_size,
-                      c->op.n_rope_pairs, inputs[s->input]);
+                      c->op.n_rope_pairs, inputs[s->input], s->features, s->window);
     for (uint32_t i = 0; i < c->op.n_spans; i++)
         at += snprintf(c->name + at, sizeof c->name - (size_t)at, " %u+%u/%u", s->spans[i].depth,
                        s->spans[i].n_tokens, s->spans[i].n_nodes);
@@ -186,8 +221,11 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
     c->tables = xcalloc(c->n_table_words, sizeof *c->tables);
     shuffle_pages(c, &seed);
     op->kv.data = memset(xcalloc(cache_bytes(c), 1), RIG_POISON, cache_bytes(c));
+    uint32_t *first_slots = spec->window ? xcalloc(op->n_tokens, sizeof *first_slots) : NULL;
+    op->first_slots = op->host_first_slots = first_slots;
     for (uint32_t i = 0; i < op->n_spans; i++) {
         if (c->spans[i].mask_words) grow_tree(c, &c->spans[i], &seed);
+        if (first_slots) open_windows(c, &c->spans[i], spec->window, first_slots);
         store_past(c, &c->spans[i], sizes + 1, &seed);
     }
 
@@ -195,11 +233,17 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
     op->q = random_floats(kv_count * spec->group, sizes[0], &seed);
     op->k = random_floats(kv_count, sizes[1], &seed);
     op->v = random_floats(kv_count, sizes[2], &seed);
-    op->rope = random_turns((size_t)op->n_tokens * op->n_rope_pairs, &seed);
+    op->rope = random_turns((size_t)op->n_tokens * op->n_rope_pairs,
+                            spec->features & WITH_SCALED_ROPE ? 1.35f : 1, &seed);
+    add_features(op, spec->features, &seed);
     return c;
 }
 
 void attention_case_free(struct attention_case *c) {
+    free((void *)c->op.sinks);
+    free((void *)c->op.k_norm);
+    free((void *)c->op.q_norm);
+    free((void *)c->op.first_slots);
     free((void *)c->op.rope);
     free(c->op.v);
     free(c->op.k);
@@ -228,17 +272,33 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
     op.spans = rig_put(rig, c->spans, op.n_spans * sizeof *c->spans);
     op.tables = rig_put(rig, c->tables, c->n_table_words * sizeof *c->tables);
     op.scratch = rig_put(rig, NULL, rig->backend->ops->scratch_bytes(&limits));
+    if (op.q_norm) op.q_norm = rig_put(rig, op.q_norm, op.kv.head_size * sizeof(float));
+    if (op.k_norm) op.k_norm = rig_put(rig, op.k_norm, op.kv.head_size * sizeof(float));
+    if (op.sinks) op.sinks = rig_put(rig, op.sinks, op.n_heads * sizeof(float));
+    if (op.first_slots)
+        op.first_slots = rig_put(rig, op.first_slots, op.n_tokens * sizeof *op.first_slots);
     return op;
 }
 
-static void rotate(const struct kern_attention *op, size_t token, const float *head,
-                   double *turned) {
-    const float *turns = op->rope + token * op->n_rope_pairs * 2;
-    for (uint32_t d = 0; d < op->kv.head_size; d += 2) {
-        bool turns_here = d / 2 < op->n_rope_pairs;
-        double cosine = turns_here ? turns[d] : 1, sine = turns_here ? turns[d + 1] : 0;
-        turned[d] = head[d] * cosine - head[d + 1] * sine;
-        turned[d + 1] = head[d] * sine + head[d + 1] * cosine;
+/* The element that turns together with d. One that does not turn has its neighbour. */
+static size_t partner(const struct kern_attention *op, size_t d) {
+    size_t n_pairs = op->n_rope_pairs;
+    return op->is_rope_split && d < 2 * n_pairs ? (d + n_pairs) % (2 * n_pairs) : d ^ 1;
+}
+
+/* RMSNorm, if there is a gain, and RoPE. */
+static void prepare(const struct kern_attention *op, size_t token, const float *head,
+                    const float *gain, double *turned) {
+    size_t size = op->kv.head_size;
+    double x[KERN_MAX_HEAD_SIZE] = {0}, squares = 0;
+    for (size_t d = 0; d < size; d++) squares += (double)head[d] * head[d];
+    double root = sqrt(squares / (double)size + op->norm_eps);
+    for (size_t d = 0; d < size; d++) turned[d] = x[d] = gain ? head[d] / root * gain[d] : head[d];
+    for (size_t i = 0; i < op->n_rope_pairs; i++) {
+        const float *turn = op->rope + (token * op->n_rope_pairs + i) * 2;
+        size_t a = op->is_rope_split ? i : 2 * i, b = partner(op, a);
+        turned[a] = x[a] * turn[0] - x[b] * turn[1];
+        turned[b] = x[a] * turn[1] + x[b] * turn[0];
     }
 }
 
@@ -258,13 +318,13 @@ static void check_stored(const struct attention_case *c, const struct kern_span 
     for (uint32_t head = 0; head < kv->n_kv_heads; head++) {
         size_t at = token * kv->n_kv_heads + head;
         double wanted[2][KERN_MAX_HEAD_SIZE] = {{0}};
-        rotate(&c->op, token, c->op.k + at * kv->head_size, wanted[0]);
+        prepare(&c->op, token, c->op.k + at * kv->head_size, c->op.k_norm, wanted[0]);
         for (size_t d = 0; d < kv->head_size; d++) wanted[1][d] = c->op.v[at * kv->head_size + d];
         for (uint32_t side = 0; side < 2; side++) {
             struct kv_row row = row_at(c, span, span->first_slot + index, side, head);
             for (size_t d = 0; d < width; d++) {
                 double value = saturate(kv, wanted[side][d]);
-                double pair = fabs(wanted[side][d]) + fabs(wanted[side][d ^ 1]);
+                double pair = fabs(wanted[side][d]) + fabs(wanted[side][partner(&c->op, d)]);
                 double step = row.scales_size ? q8_error(kv, wanted[side] + d / 32 * 32) : 0;
                 verdict_add(&verdicts[side], at * width + d, row_value(cache, row, d), value,
                             0x1p-11 * fabs(value) + 0x1p-25 + 0x1p-22 * pair + step);
@@ -300,9 +360,9 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig,
     size_t token = span->first_token + index, n_keys = 0;
     uint32_t kv_head = head / (op->n_heads / op->kv.n_kv_heads);
     double q[KERN_MAX_HEAD_SIZE] = {0};
-    rotate(op, token, op->q + (token * op->n_heads + head) * op->kv.head_size, q);
-    for (uint32_t slot = 0; slot <= span->first_slot + index; slot++) {
-        if (!attention_case_sees(c, span, index, slot)) continue;
+    prepare(op, token, op->q + (token * op->n_heads + head) * op->kv.head_size, op->q_norm, q);
+    for (uint32_t slot = window_start(c, token); slot <= span->first_slot + index; slot++) {
+        if (!attention_case_follows(c, span, index, slot)) continue;
         struct kv_row k = row_at(c, span, slot, 0, kv_head);
         double score = 0, squares = 0;
         for (uint32_t d = 0; d < op->kv.head_size; d++) {
@@ -320,14 +380,15 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig,
  * p moves it by a fraction of p v; the largest p sets a floor, where halves turn subnormal. Huge
  * scores have errors that can change which key wins, so p is taken as large as they could make it.
  */
-static void check_query(const struct rig *rig, const struct key *keys, size_t n_keys, size_t size,
-                        const float *out, size_t at, struct verdict *verdict) {
-    double most = -INFINITY, worst = 0, total = 0;
+static void check_query(const struct rig *rig, const struct key *keys, size_t n_keys, double sink,
+                        size_t size, const float *out, size_t at, struct verdict *verdict) {
+    double most = sink, worst = 0;
     double wanted[KERN_MAX_HEAD_SIZE] = {0}, variances[KERN_MAX_HEAD_SIZE] = {0};
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         most = fmax(most, k->score);
         worst = fmax(worst, k->deviation);
     }
+    double total = exp(sink - most);
     for (const struct key *k = keys; k < keys + n_keys; k++) total += exp(k->score - most);
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         double p = exp(k->score - most) / total;
@@ -353,13 +414,15 @@ static void check_span(const struct attention_case *c, const struct rig *rig, co
                        const struct kern_span *span, const float *out, struct verdict *verdict) {
     size_t n_slots = span->first_slot + span->n_tokens, size = c->op.kv.head_size;
     uint32_t n_heads = c->op.n_heads, n_queries = span->n_tokens * n_heads;
-    uint64_t one_in = 1 + n_queries * n_slots * size / REFERENCE_TERMS, seed = n_slots;
+    size_t n_seen = n_slots - window_start(c, span->first_token + span->n_tokens - 1);
+    uint64_t one_in = 1 + n_queries * n_seen * size / REFERENCE_TERMS, seed = n_slots;
     struct key *keys = xcalloc(n_slots, sizeof *keys);
     for (uint32_t query = 0; query < n_queries; query++) {
         size_t at = ((size_t)span->first_token * n_heads + query) * size;
         if (query == 0 || query == n_queries - 1 || random_next(&seed) % one_in == 0) {
             size_t n_keys = score_keys(c, rig, cache, span, query / n_heads, query % n_heads, keys);
-            check_query(rig, keys, n_keys, size, out, at, verdict);
+            double sink = c->op.sinks ? c->op.sinks[query % n_heads] : -INFINITY;
+            check_query(rig, keys, n_keys, sink, size, out, at, verdict);
         }
         for (size_t d = 0; d < size; d++)
             if (!isfinite(out[at + d])) verdict_add(verdict, at + d, out[at + d], 0, INFINITY);

@@ -14,6 +14,14 @@ enum attention_input {
     ATTEND_END,
 };
 
+enum attention_feature {
+    WITH_SPLIT_ROPE = 1,
+    WITH_SCALED_ROPE = 2, /* turns that also stretch, as YaRN's do */
+    WITH_NORMS = 4,
+    WITH_SINKS = 8,
+    WITH_ALL = 15,
+};
+
 struct span_spec {
     uint32_t depth, n_tokens; /* slots that are already stored, and new ones */
     uint32_t n_nodes;         /* how many of all those slots, from the last, form a random tree */
@@ -25,10 +33,12 @@ struct attention_spec {
     enum attention_input input;
     struct span_spec spans[ATTENTION_MAX_SPANS]; /* up to the first without tokens */
     bool is_q8;
+    uint32_t features; /* attention_feature flags */
+    uint32_t window;   /* the most slots that a token sees, or 0 for all */
 };
 
 /* The operation is in host memory. Its pages are shuffled, and the cache is poison wherever the
- * spans have stored nothing, also in the other layers. */
+ * spans have stored nothing, also in the other layers, and below all of a span's windows. */
 struct attention_case {
     struct kern_attention op;
     struct kern_span spans[ATTENTION_MAX_SPANS];
@@ -47,8 +57,9 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
 bool attention_case_check(const struct attention_case *c, struct rig *rig,
                           const struct kern_attention *op);
 
-bool attention_case_sees(const struct attention_case *c, const struct kern_span *span,
-                         uint32_t index, uint32_t slot);
+/* Whether the slot is on the path to the span's token `index`, inside its window or not. */
+bool attention_case_follows(const struct attention_case *c, const struct kern_span *span,
+                            uint32_t index, uint32_t slot);
 
 /* Where a row and its scales lie in the cache, in bytes. */
 struct kv_row {

@@ -59,6 +59,9 @@ static const struct attention_spec mixtures[] = {
     {3, 3, 80, .spans = {{130, 1, 0}, {0, 70, 0}, {61, 5, 0}, {300, 1, 0}}},
     {1, 7, 128, .spans = {{100, 9, 9}, {5, 33, 0}, {190, 1, 0}, {62, 40, 45}}},
     {2, 4, 100, .spans = {{300, 1, 0}, {62, 40, 45}}, .is_q8 = true},
+    {2, 8, 64, .spans = {{900, 1, 0}, {3, 1, 0}, {191, 2, 0}}, .features = WITH_ALL, .window = 300},
+    {1, 5, 128, .spans = {{400, 30, 30}, {0, 150, 0}, {700, 1, 0}}, .features = WITH_ALL,
+     .window = 70},
 };
 
 static void several_spans(void **state) {
@@ -80,12 +83,63 @@ static void trees(void **state) {
     suite_finish();
 }
 
+/* With one split and with several, in both kinds of tile, and in a tree. */
+static void features_alone_and_together(void **state) {
+    static const uint32_t features[] = {WITH_SPLIT_ROPE, WITH_SCALED_ROPE, WITH_NORMS, WITH_SINKS,
+                                        WITH_ALL};
+    static const struct {
+        uint32_t n_kv_heads, group, size, n_unturned_pairs;
+    } shapes[] = {
+        {2, 8, 128, 0},  {2, 8, 64, 0}, {1, 7, 80, 7},   {3, 5, 20, 0},
+        {1, 2, 256, 32}, {2, 1, 2, 0},  {1, 3, 160, 80},
+    };
+    static const struct span_spec spans[] = {{0, 1, 0}, {300, 1, 0}, {45, 21, 0}, {250, 6, 9}};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (feature, features)
+        foreach (shape, shapes)
+            foreach (span, spans) {
+                if (++turn % 13 && rig->is_quick) continue;
+                run(rig, &(struct attention_spec){shape->n_kv_heads, shape->group, shape->size,
+                                                  shape->n_unturned_pairs, .spans = {*span},
+                                                  .features = *feature});
+            }
+    suite_finish();
+}
+
+/* They start at a page's edge, inside it, inside the batch and inside a tree, or have not moved. */
+static void windows(void **state) {
+    static const uint32_t sizes[] = {1, 5, 64, 128, 333};
+    static const struct span_spec spans[] = {
+        {0, 1, 0},    {127, 1, 0}, {128, 1, 0},  {191, 1, 0},  {2000, 1, 0},  {190, 4, 0},
+        {100, 70, 0}, {0, 200, 0}, {1000, 9, 9}, {60, 40, 90}, {400, 30, 12},
+    };
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (size, sizes)
+        foreach (span, spans) {
+            if (++turn % 7 && rig->is_quick) continue;
+            run(rig, &(struct attention_spec){2, 8, 64, .spans = {*span}, .features = WITH_ALL,
+                                              .window = *size});
+            run(rig, &(struct attention_spec){1, 1, 100, .spans = {*span}, .window = *size});
+        }
+    suite_finish();
+}
+
 static void deep_contexts(void **state) {
     static const struct attention_spec specs[] = {
-        {8, 4, 128, .spans = {{4095, 1, 0}}},  {2, 8, 128, .spans = {{8192, 1, 0}, {3, 1, 0}}},
-        {1, 3, 64, .spans = {{70000, 1, 0}}},  {1, 4, 128, .spans = {{4000, 70, 0}}},
-        {1, 7, 64, .spans = {{5000, 24, 40}}}, {2, 4, 128, .spans = {{0, 512, 0}}},
-        {1, 2, 64, .spans = {{100, 2048, 0}}}, {1, 2, 256, .spans = {{2100, 3, 0}}},
+        {8, 4, 128, .spans = {{4095, 1, 0}}},
+        {2, 8, 128, .spans = {{8192, 1, 0}, {3, 1, 0}}},
+        {1, 3, 64, .spans = {{70000, 1, 0}}},
+        {1, 4, 128, .spans = {{4000, 70, 0}}},
+        {1, 7, 64, .spans = {{5000, 24, 40}}},
+        {2, 4, 128, .spans = {{0, 512, 0}}},
+        {1, 2, 64, .spans = {{100, 2048, 0}}},
+        {1, 2, 256, .spans = {{2100, 3, 0}}},
+        {1, 8, 64, .spans = {{70000, 1, 0}}, .features = WITH_SINKS, .window = 128},
+        {1, 8, 64, .spans = {{9000, 512, 0}}, .features = WITH_SINKS, .window = 128},
+        {2, 2, 256, .spans = {{9000, 1, 0}, {5000, 2, 0}}, .window = 4096},
+        {4, 8, 128, .spans = {{4095, 1, 0}}, .features = WITH_ALL},
     };
     struct rig *rig = *state;
     if (rig->is_quick) skip();
@@ -99,8 +153,10 @@ static void beyond_halves(void **state) {
     for (uint32_t input = ATTEND_HUGE_SCORES; input < ATTEND_END; input++)
         foreach (span, spans) {
             run(rig, &(struct attention_spec){1, 4, 128, 0, input, .spans = {*span}});
-            if (!rig->is_quick)
-                run(rig, &(struct attention_spec){2, 3, 36, 4, input, .spans = {*span}});
+            if (rig->is_quick) continue;
+            run(rig, &(struct attention_spec){2, 3, 36, 4, input, .spans = {*span}});
+            run(rig, &(struct attention_spec){2, 4, 64, 0, input, .spans = {*span},
+                                              .features = WITH_ALL});
         }
     suite_finish();
 }
@@ -137,7 +193,7 @@ static void same_bits_elsewhere_and_again(void **state) {
 
 /* Runs one token of a placed operation alone, as a chain that ends in `slot`. */
 static void attend_alone(struct rig *rig, const struct kern_attention *whole, size_t token,
-                         uint32_t pages_at, uint32_t slot) {
+                         uint32_t pages_at, uint32_t slot, uint32_t window) {
     struct kern_span span = {.n_tokens = 1, .first_slot = slot, .pages_at = pages_at};
     struct kern_attention op = *whole;
     size_t q_at = token * op.n_heads * op.kv.head_size;
@@ -150,13 +206,19 @@ static void attend_alone(struct rig *rig, const struct kern_attention *whole, si
     op.k += kv_at;
     op.v += kv_at;
     op.rope += token * op.n_rope_pairs * 2;
+    uint32_t first_slot = slot < window ? 0 : slot + 1 - window;
+    if (window) {
+        op.host_first_slots = &first_slot;
+        op.first_slots = rig_put(rig, &first_slot, sizeof first_slot);
+    }
     RIG_DO(rig, attention, &op);
 }
 
 /* Depth first, so that the slots before a token's own hold its ancestors when its turn comes. The
  * span is a chain, or a tree of new tokens only. */
 static void attend_descendants(struct rig *rig, const struct attention_case *c,
-                               const struct kern_attention *op, const struct kern_span *span) {
+                               const struct kern_attention *op, const struct kern_span *span,
+                               uint32_t window) {
     struct step {
         uint32_t index, slot;
     } *stack = xcalloc(span->n_tokens, sizeof *stack);
@@ -164,11 +226,12 @@ static void attend_descendants(struct rig *rig, const struct attention_case *c,
     for (struct step parent = {UINT32_MAX, span->first_slot - 1};; parent = stack[--height]) {
         bool is_trunk = parent.index == UINT32_MAX;
         if (!is_trunk)
-            attend_alone(rig, op, span->first_token + parent.index, span->pages_at, parent.slot);
+            attend_alone(rig, op, span->first_token + parent.index, span->pages_at, parent.slot,
+                         window);
         for (uint32_t child = parent.index + 1; child < span->n_tokens; child++) {
             uint32_t nearest = child - 1;
             while (nearest != UINT32_MAX &&
-                   !attention_case_sees(c, span, child, span->first_slot + nearest))
+                   !attention_case_follows(c, span, child, span->first_slot + nearest))
                 nearest--;
             if (nearest == parent.index) stack[height++] = (struct step){child, parent.slot + 1};
         }
@@ -183,6 +246,8 @@ static void cpu_ignores_batching_trees_and_threads(void **state) {
         {3, 3, 100, .spans = {{50, 150, 150}, {128, 9, 9}, {0, 20, 20}}},
         {2, 1, 128, .spans = {{7, 1, 0}, {190, 40, 40}, {60, 70, 0}}},
         {2, 3, 80, .spans = {{7, 1, 0}, {190, 40, 40}, {60, 70, 0}}, .is_q8 = true},
+        {2, 4, 64, .spans = {{90, 40, 0}, {190, 40, 40}}, .features = WITH_ALL, .window = 100},
+        {1, 3, 80, .spans = {{3, 60, 60}}, .is_q8 = true, .features = WITH_SINKS, .window = 6},
     };
     struct rig *rig = *state;
     if (!rig->is_cpu) skip();
@@ -195,7 +260,7 @@ static void cpu_ignores_batching_trees_and_threads(void **state) {
             RIG_DO(rig, attention, &whole);
             float *wanted = rig_get(rig, whole.out, out_count(&whole) * sizeof *wanted);
             for (uint32_t i = 0; i < op.n_spans; i++)
-                attend_descendants(*other, c, &op, &c->spans[i]);
+                attend_descendants(*other, c, &op, &c->spans[i], spec->window);
             bool passed = out_equals(*other, &op, "token by token", wanted);
             passed &= rig_clear(*other);
             suite_count(rig_clear(rig) && passed, c->name);
@@ -261,6 +326,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(page_edges),
         cmocka_unit_test(several_spans),
         cmocka_unit_test(trees),
+        cmocka_unit_test(features_alone_and_together),
+        cmocka_unit_test(windows),
         cmocka_unit_test(deep_contexts),
         cmocka_unit_test(beyond_halves),
         cmocka_unit_test(same_bits_elsewhere_and_again),
