@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "shared/model/half.h"
+#include "shared/model/quant_groups.h"
 
 static void decode_f32(const void *block, float *weights) {
     memcpy(weights, block, sizeof *weights);
@@ -91,6 +92,30 @@ static void decode_q6_k(const void *block, float *weights) {
     }
 }
 
+static void decode_groups(enum quant_type type, const void *block, float *weights) {
+    for (size_t g = 0; g < quant_info(type)->block_weights / 32; g++) {
+        struct quant_group w;
+        quant_unpack_group(type, block, g, &w);
+        for (int i = 0; i < 32; i++) *weights++ = w.scales[i / 16] * (float)w.q[i] - w.mins[i / 16];
+    }
+}
+
+#define DECODE_BY_GROUPS(name, type)                                                               \
+    static void name(const void *block, float *weights) {                                          \
+        decode_groups(type, block, weights);                                                       \
+    }
+
+DECODE_BY_GROUPS(decode_q2_k, QUANT_Q2_K)
+DECODE_BY_GROUPS(decode_q3_k, QUANT_Q3_K)
+DECODE_BY_GROUPS(decode_iq2_xxs, QUANT_IQ2_XXS)
+DECODE_BY_GROUPS(decode_iq2_xs, QUANT_IQ2_XS)
+DECODE_BY_GROUPS(decode_iq2_s, QUANT_IQ2_S)
+DECODE_BY_GROUPS(decode_iq3_xxs, QUANT_IQ3_XXS)
+DECODE_BY_GROUPS(decode_iq3_s, QUANT_IQ3_S)
+DECODE_BY_GROUPS(decode_iq4_nl, QUANT_IQ4_NL)
+DECODE_BY_GROUPS(decode_iq4_xs, QUANT_IQ4_XS)
+DECODE_BY_GROUPS(decode_mxfp4, QUANT_MXFP4)
+
 static const struct quant_info types[QUANT_TYPE_END] = {
     [QUANT_F32] = {"F32", 1, 4, decode_f32},
     [QUANT_F16] = {"F16", 1, 2, decode_f16},
@@ -103,19 +128,20 @@ static const struct quant_info types[QUANT_TYPE_END] = {
     [QUANT_Q4_K] = {"Q4_K", 256, sizeof(struct block_q4_k), decode_q4_k},
     [QUANT_Q5_K] = {"Q5_K", 256, sizeof(struct block_q5_k), decode_q5_k},
     [QUANT_Q6_K] = {"Q6_K", 256, sizeof(struct block_q6_k), decode_q6_k},
+    [QUANT_Q2_K] = {"Q2_K", 256, sizeof(struct block_q2_k), decode_q2_k},
+    [QUANT_Q3_K] = {"Q3_K", 256, sizeof(struct block_q3_k), decode_q3_k},
+    [QUANT_IQ2_XXS] = {"IQ2_XXS", 256, sizeof(struct block_iq2_xxs), decode_iq2_xxs},
+    [QUANT_IQ2_XS] = {"IQ2_XS", 256, sizeof(struct block_iq2_xs), decode_iq2_xs},
+    [QUANT_IQ2_S] = {"IQ2_S", 256, sizeof(struct block_iq2_s), decode_iq2_s},
+    [QUANT_IQ3_XXS] = {"IQ3_XXS", 256, sizeof(struct block_iq3_xxs), decode_iq3_xxs},
+    [QUANT_IQ3_S] = {"IQ3_S", 256, sizeof(struct block_iq3_s), decode_iq3_s},
+    [QUANT_IQ4_NL] = {"IQ4_NL", 32, sizeof(struct block_iq4_nl), decode_iq4_nl},
+    [QUANT_IQ4_XS] = {"IQ4_XS", 256, sizeof(struct block_iq4_xs), decode_iq4_xs},
+    [QUANT_MXFP4] = {"MXFP4", 32, sizeof(struct block_mxfp4), decode_mxfp4},
     /* Known only so that a header can be checked and the type refused by name. */
     [9] = {"Q8_1", 32, 36, NULL},
-    [10] = {"Q2_K", 256, 84, NULL},
-    [11] = {"Q3_K", 256, 110, NULL},
     [15] = {"Q8_K", 256, 292, NULL},
-    [16] = {"IQ2_XXS", 256, 66, NULL},
-    [17] = {"IQ2_XS", 256, 74, NULL},
-    [18] = {"IQ3_XXS", 256, 98, NULL},
     [19] = {"IQ1_S", 256, 50, NULL},
-    [20] = {"IQ4_NL", 32, 18, NULL},
-    [21] = {"IQ3_S", 256, 110, NULL},
-    [22] = {"IQ2_S", 256, 82, NULL},
-    [23] = {"IQ4_XS", 256, 136, NULL},
     [24] = {"I8", 1, 1, NULL},
     [25] = {"I16", 1, 2, NULL},
     [26] = {"I32", 1, 4, NULL},
@@ -124,7 +150,6 @@ static const struct quant_info types[QUANT_TYPE_END] = {
     [29] = {"IQ1_M", 256, 56, NULL},
     [34] = {"TQ1_0", 256, 54, NULL},
     [35] = {"TQ2_0", 256, 66, NULL},
-    [39] = {"MXFP4", 32, 17, NULL},
     [40] = {"NVFP4", 64, 36, NULL},
     [41] = {"Q1_0", 128, 18, NULL},
 };

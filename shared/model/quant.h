@@ -18,10 +18,20 @@ enum quant_type {
     QUANT_Q5_0 = 6,
     QUANT_Q5_1 = 7,
     QUANT_Q8_0 = 8,
+    QUANT_Q2_K = 10,
+    QUANT_Q3_K = 11,
     QUANT_Q4_K = 12,
     QUANT_Q5_K = 13,
     QUANT_Q6_K = 14,
+    QUANT_IQ2_XXS = 16,
+    QUANT_IQ2_XS = 17,
+    QUANT_IQ3_XXS = 18,
+    QUANT_IQ4_NL = 20,
+    QUANT_IQ3_S = 21,
+    QUANT_IQ2_S = 22,
+    QUANT_IQ4_XS = 23,
     QUANT_BF16 = 30,
+    QUANT_MXFP4 = 39,
     QUANT_TYPE_END = 42, /* above every number that quant_info knows */
 };
 
@@ -48,6 +58,28 @@ struct block_q8_0 { /* scale * q */
     int8_t q[32];
 };
 
+/* The same nibbles, as indices into the tables of quant_codes.h. */
+struct block_iq4_nl { /* scale * iq4_levels[q] */
+    uint16_t scale;
+    uint8_t q[16];
+};
+struct block_mxfp4 { /* 2^(exponent - 128) * mxfp4_levels[q]; at odd addresses too */
+    uint8_t exponent, q[16];
+};
+
+/* 256 weights in 16 groups of 16. Weight 128h + 32j + i has bits 2j and 2j + 1 of q[32h + i]. */
+struct block_q2_k { /* scale * (groups[g] & 15) * q - min_scale * (groups[g] >> 4) */
+    uint8_t groups[16], q[64];
+    uint16_t scale, min_scale;
+};
+
+/* scale * (group scale - 32) * (q - 4). Bit j of high[i] is the third bit of weight 32j + i. Group
+ * g's scale is nibble g / 8 of groups[g % 8] under bit pair g / 4 of groups[8 + g % 4]. */
+struct block_q3_k {
+    uint8_t high[32], q[64], groups[12];
+    uint16_t scale;
+};
+
 /* Blocks of 256 weights in 8 groups of 32: scale * group scale * q - min_scale * group min.
  * Groups 2j and 2j + 1 are the low and high nibbles of q[32j ...], and bit g of high[i] is the
  * fifth bit of weight i in group g. quant_k_group unpacks `groups`. */
@@ -66,6 +98,42 @@ struct block_q6_k {
     uint8_t low[128], high[64];
     int8_t groups[16];
     uint16_t scale;
+};
+
+/* 8 groups like IQ4_NL's blocks: scale * (group scale - 32) * iq4_levels[q]. Group g's scale is
+ * nibble g of `groups` under bit pair g of `groups_high`. */
+struct block_iq4_xs {
+    uint16_t scale, groups_high;
+    uint8_t groups[4], q[128];
+};
+
+/* Blocks of 256 weights that are points of a grid in quant_codes.h, with signs: a set bit negates.
+ * A weight is scale * (2s + 1) * magnitude / a divisor, where s is its group's 4-bit scale. Arrays
+ * of bits, bit pairs and nibbles start at the low end of their first byte.
+ *
+ * Three types store only 7 signs for 8 weights; the last makes the number of set bits even. In the
+ * XXS types 32 weights have a 32-bit word, `signs`, of four such sevens under s. */
+struct block_iq2_xxs { /* divisor 8 */
+    uint16_t scale;
+    struct {
+        uint8_t points[4], signs[4];
+    } groups[8];
+};
+struct block_iq2_xs { /* divisor 8; an s for 16 weights; points[i] has 9 bits under 7 signs */
+    uint16_t scale, points[32];
+    uint8_t groups[8];
+};
+struct block_iq2_s { /* divisor 8; an s for 16 weights; points[i] lies under bit pair i of `high` */
+    uint16_t scale;
+    uint8_t points[32], signs[32], high[8], groups[8];
+};
+struct block_iq3_xxs { /* divisor 4 */
+    uint16_t scale;
+    uint8_t points[64], signs[8][4];
+};
+struct block_iq3_s { /* divisor 1; an s for 32 weights; points[i] lies under bit i of `high` */
+    uint16_t scale;
+    uint8_t points[64], high[8], signs[32], groups[4];
 };
 
 /* The 6-bit scale and min of group g of a Q4_K or Q5_K block. */

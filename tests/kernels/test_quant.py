@@ -9,6 +9,8 @@ import pytest
 from tests.support import places
 
 SUPPORTED = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+SUPPORTED += ["Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS"]
+SUPPORTED += ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
 
 
 def run_filter(mode, data=b""):
@@ -44,7 +46,7 @@ def test_random_blocks(name):
     kind = gguf.GGMLQuantizationType[name]
     shape = (4096, gguf.GGML_QUANT_SIZES[kind][1])
     blocks = np.random.default_rng(kind.value).integers(0, 256, shape, np.uint8)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         wanted = gguf.quants.dequantize(blocks, kind).ravel()
     assert_same_bits(decode(kind, blocks), wanted)
 
