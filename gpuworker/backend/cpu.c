@@ -173,6 +173,24 @@ static int run_attention(struct backend *b, const struct kern_attention *op, str
     return 0;
 }
 
+static int run_route(struct backend *b, const struct kern_route *op, struct err *err) {
+    (void)err;
+    cpu_route(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_experts(struct backend *b, const struct kern_experts *op, struct err *err) {
+    (void)err;
+    cpu_experts(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_mix(struct backend *b, const struct kern_mix *op, struct err *err) {
+    (void)err;
+    cpu_mix(&self(b)->cpu, op);
+    return 0;
+}
+
 static int run_kv_move(struct backend *b, const struct kern_kv_move *op, struct err *err) {
     (void)b, (void)err;
     cpu_kv_move(op);
@@ -219,6 +237,9 @@ const struct backend_ops backend_cpu_ops = {
     .scratch_bytes = cpu_scratch_bytes,
     .matmul = run_matmul,
     .attention = run_attention,
+    .route = run_route,
+    .experts = run_experts,
+    .mix = run_mix,
     .top = run_top,
     .kv_move = run_kv_move,
 };

@@ -6,9 +6,12 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/avx2_tiles.c \
 	kernels/cpu/avx2_unpack.h \
 	kernels/cpu/avx512.c \
+	kernels/cpu/experts.c \
 	kernels/cpu/isa.h \
 	kernels/cpu/matmul.c \
 	kernels/cpu/ops.h \
 	kernels/cpu/pool.c kernels/cpu/pool.h \
 	kernels/cpu/portable.c \
+	kernels/cpu/product.c kernels/cpu/product.h \
+	kernels/cpu/route.c \
 	kernels/cpu/top.c

@@ -1,20 +1,33 @@
-/* The operations of kernels.h on the CPU. Each returns when its results are complete. */
+/* The operations of kernels.h and mixture.h on the CPU. Each returns when it is complete. */
 #ifndef NTX_KERNELS_CPU_OPS_H
 #define NTX_KERNELS_CPU_OPS_H
 
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/pool.h"
 #include "kernels/kernels.h"
+#include "kernels/mixture.h"
+#include "shared/util.h"
 
 struct cpu {
     const struct isa *isa;
     struct pool *pool;
 };
 
-size_t cpu_scratch_bytes(const struct kern_limits *limits);
+size_t cpu_matmul_scratch_bytes(uint32_t n_tokens, uint32_t n_cols); /* a multiple of KERN_ALIGN */
+size_t cpu_route_scratch_bytes(const struct kern_limits *limits);
+size_t cpu_experts_scratch_bytes(const struct kern_limits *limits);
+
+/* Enough for any operation. */
+static inline size_t cpu_scratch_bytes(const struct kern_limits *limits) {
+    return max_u64(cpu_matmul_scratch_bytes(limits->n_tokens, limits->n_cols),
+                   max_u64(cpu_route_scratch_bytes(limits), cpu_experts_scratch_bytes(limits)));
+}
 
 /* Weights may lie anywhere that suits their blocks' fields, and nothing past their end is read. */
 void cpu_matmul(const struct cpu *cpu, const struct kern_matmul *op);
+void cpu_route(const struct cpu *cpu, const struct kern_route *op);
+void cpu_experts(const struct cpu *cpu, const struct kern_experts *op);
+void cpu_mix(const struct cpu *cpu, const struct kern_mix *op);
 void cpu_attention(const struct cpu *cpu, const struct kern_attention *op);
 void cpu_top(const struct cpu *cpu, const struct kern_top *op);
 void cpu_kv_move(const struct kern_kv_move *op);

@@ -1,0 +1,50 @@
+/* What matrix products and experts share: tokens made ready for the inner loops, and a patch of
+ * their product with a matrix. */
+#ifndef NTX_KERNELS_CPU_PRODUCT_H
+#define NTX_KERNELS_CPU_PRODUCT_H
+
+#include "kernels/cpu/isa.h"
+
+enum {
+    SLAB_TOKENS = 4 * ISA_TOKENS, /* hides reading the weights, and its tiles stay cached */
+    STRIP_ROWS = 16,              /* what threads share out: a cache line of outputs */
+};
+
+/* Tokens that go through the same weights. */
+struct slab {
+    uint32_t n_tokens, n_cols;
+    float *floats;      /* [n_tokens][n_cols] */
+    struct tile *tiles; /* for each ISA_TOKENS as in dots; NULL if no matrix is quantized */
+};
+
+static inline bool is_quantized(enum quant_type type) {
+    return quant_info(type)->block_weights > 1;
+}
+
+/* slab_at lays a slab out in that many bytes, which are a multiple of KERN_ALIGN. */
+size_t slab_bytes(size_t n_tokens, uint32_t n_cols);
+struct slab slab_at(void *memory, uint32_t n_tokens, uint32_t n_cols, bool has_tiles);
+
+/* A slab of its own, in the memory of some of the tokens. */
+struct slab slab_part(const struct slab *whole, uint32_t first_token, uint32_t n_tokens);
+
+/* Makes a token's tiles, if there are any, from its floats. */
+void slab_quantize(const struct isa *isa, const struct slab *s, uint32_t token);
+
+/* A piece of an output, small enough for a call of the inner loops. */
+struct patch {
+    uint32_t first_row, n_rows, first_token, n_tokens;
+};
+
+/* Steps through rows `begin` to `end` for all tokens, until a patch has no rows. */
+struct patch patch_first(const struct slab *s, uint32_t begin, uint32_t end);
+struct patch patch_next(const struct slab *s, struct patch p, uint32_t end);
+
+/* out[t][r] is for the patch's token t and row r. `bias` is [w->n_rows], or NULL. */
+void patch_multiply(const struct isa *isa, const struct slab *s, const struct kern_matrix *w,
+                    const float *bias, struct patch p, float (*out)[ISA_ROWS]);
+
+/* patch_multiply fetches ahead of where it reads. This fetches what it would begin with. */
+void rows_prefetch(const struct kern_matrix *w, uint32_t n_cols, uint32_t first_row);
+
+#endif

@@ -1,0 +1,92 @@
+/* The two ends of a mixture: choosing each token's experts, and adding up what they return. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/ops.h"
+#include "shared/util.h"
+
+/* Scratch memory holds the product's, and then the scores. */
+static float *scores_of(const struct kern_route *op) {
+    return (void *)((char *)op->scratch + cpu_matmul_scratch_bytes(op->n_tokens, op->n_embd));
+}
+
+size_t cpu_route_scratch_bytes(const struct kern_limits *limits) {
+    return cpu_matmul_scratch_bytes(limits->n_tokens, limits->n_embd) +
+           (size_t)limits->n_tokens * limits->n_experts * sizeof(float);
+}
+
+/* An insertion sort, which leaves the scores as weights. The first n_best experts enter whatever
+ * their scores, so NaNs leave no place empty. */
+static void find_best(const float *scores, uint32_t n_experts, struct kern_choice *best,
+                      uint32_t n_best) {
+    for (uint32_t expert = 0; expert < n_experts; expert++) {
+        uint32_t at = (uint32_t)min_u64(expert, n_best);
+        for (; at > 0 && scores[expert] > best[at - 1].weight; at--)
+            if (at < n_best) best[at] = best[at - 1];
+        if (at < n_best) best[at] = (struct kern_choice){expert, scores[expert]};
+    }
+}
+
+static void soften(struct kern_choice *best, uint32_t n_best) {
+    float most = best[0].weight, total = 0;
+    for (uint32_t i = 0; i < n_best; i++) {
+        best[i].weight = expf(best[i].weight - most);
+        total += best[i].weight;
+    }
+    for (uint32_t i = 0; i < n_best; i++) best[i].weight /= total;
+}
+
+static void choose(const void *job, uint32_t begin, uint32_t end) {
+    const struct kern_route *op = job;
+    for (size_t token = begin; token < end; token++) {
+        struct kern_choice *best = op->choices + token * op->n_choices;
+        find_best(scores_of(op) + token * op->n_experts, op->n_experts, best, op->n_choices);
+        soften(best, op->n_choices);
+    }
+}
+
+void cpu_route(const struct cpu *cpu, const struct kern_route *op) {
+    struct kern_matmul scoring = {
+        .n_tokens = op->n_tokens,
+        .n_cols = op->n_embd,
+        .x = op->x,
+        .norm = op->norm,
+        .norm_eps = op->norm_eps,
+        .epilogue = KERN_STORE,
+        .n_matrices = 1,
+        .w = {{op->router, QUANT_F32, op->n_experts}},
+        .biases = {op->bias},
+        .y = {scores_of(op)},
+        .scratch = op->scratch,
+    };
+    cpu_matmul(cpu, &scoring);
+    pool_run(cpu->pool, op->n_tokens, choose, op);
+
+    size_t n_tokens = op->n_tokens;
+    if (op->host_choices)
+        memcpy(op->host_choices, op->choices, n_tokens * op->n_choices * sizeof *op->choices);
+    if (op->host_x) memcpy(op->host_x, op->x, n_tokens * op->n_embd * sizeof *op->x);
+}
+
+/* The fixed length lets a compiler vectorize it. */
+static void mix_columns(const struct kern_mix *op, size_t token, size_t first_col) {
+    float sums[KERN_EXPERT_MULTIPLE] = {0}, *y = op->y + token * op->n_embd + first_col;
+    for (size_t row = token * op->n_choices; row < (token + 1) * op->n_choices; row++) {
+        struct kern_choice choice = op->choices[row];
+        const float *outputs = op->is_on_host[choice.expert] ? op->host_outputs : op->outputs;
+        outputs += row * op->n_embd + first_col;
+        for (size_t i = 0; i < ARRAY_SIZE(sums); i++) sums[i] += choice.weight * outputs[i];
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(sums); i++) y[i] += sums[i];
+}
+
+static void mix_tokens(const void *job, uint32_t begin, uint32_t end) {
+    const struct kern_mix *op = job;
+    for (size_t token = begin; token < end; token++)
+        for (size_t col = 0; col < op->n_embd; col += KERN_EXPERT_MULTIPLE)
+            mix_columns(op, token, col);
+}
+
+void cpu_mix(const struct cpu *cpu, const struct kern_mix *op) {
+    pool_run(cpu->pool, op->n_tokens, mix_tokens, op);
+}
