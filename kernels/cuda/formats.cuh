@@ -21,9 +21,9 @@ struct four_tf32 {
     uint32_t bits[4];
 };
 
-struct int_group { /* weight i is scale[i / 16] * q[i] + offset */
+struct int_group { /* weight i is scale[i / 16] * q[i] + offset[i / 16] */
     uint32_t q[8]; /* signed bytes */
-    float scale[2], offset;
+    float scale[2], offset[2];
 };
 
 template <class Block, int N_WEIGHTS>
@@ -32,6 +32,10 @@ struct format {
     static constexpr int block_weights = N_WEIGHTS, block_bytes = sizeof(Block);
     /* Whether all pieces of rows start at a multiple of CHUNK. */
     static constexpr bool aligned = N_WEIGHTS == 1 || sizeof(Block) % CHUNK == 0;
+    /* Of a code table, which a format with one has at `table()` and needs in shared memory. */
+    static constexpr int table_bytes = 0;
+    /* Whether to compile a kernel for each size of batch. One takes a second or more. */
+    static constexpr bool all_tiles = true;
 
     __host__ __device__ static constexpr uint32_t bytes(uint32_t n_weights) {
         return n_weights / block_weights * block_bytes;
@@ -39,20 +43,43 @@ struct format {
 
     /* The chunks that cover a piece of a row wherever it starts, and what load_words reads. */
     __host__ __device__ static constexpr uint32_t chunks(uint32_t n_weights) {
-        return ceil_div(bytes(n_weights) + (aligned ? 0 : CHUNK - 2 + 4), CHUNK);
+        constexpr int MAX_SKEW = block_bytes % 2 ? CHUNK - 1 : CHUNK - 2;
+        return ceil_div(bytes(n_weights) + (aligned ? 0 : MAX_SKEW + 4), CHUNK);
     }
 };
 
-enum offset_use { no_offset, with_offset };
+/* By the whole block, as part of each thread's next batch of fetches. */
+template <class F>
+DEVICE void fetch_table(void *table) {
+    if constexpr (F::table_bytes > 0) {
+        static_assert(F::table_bytes % CHUNK == 0);
+#pragma unroll 1
+        for (uint32_t at = threadIdx.x; at < F::table_bytes / CHUNK; at += blockDim.x)
+            fetch_chunk((uint4 *)table + at, (const uint4 *)F::table() + at);
+    }
+}
+
+/* Group g of a piece of a row. Both that and the table are in shared memory. */
+template <class F>
+DEVICE auto unpack(const void *piece, uint32_t g, const void *table) {
+    const auto *blocks = (const typename F::block *)piece;
+    if constexpr (F::table_bytes > 0)
+        return F::unpack(blocks, g, (const uint32_t *)table);
+    else
+        return F::unpack(blocks, g);
+}
+
+enum offset_use { no_offset, with_offset, two_offsets };
 
 /* The quantized formats, which unpack to an int_group. */
 template <class Block, int N_WEIGHTS, offset_use OFFSET>
 struct int_format : format<Block, N_WEIGHTS> {
-    static constexpr bool has_offset = OFFSET == with_offset, has_two_scales = false;
+    static constexpr bool has_offset = OFFSET != no_offset, has_two_offsets = OFFSET == two_offsets;
+    static constexpr bool has_two_scales = has_two_offsets;
 
     /* Weights 4i to 4i + 3. */
     static DEVICE four_halves four(const int_group &g, int i) {
-        half2 scale = __float2half2_rn(g.scale[i / 4]), offset = __float2half2_rn(g.offset);
+        half2 scale = __float2half2_rn(g.scale[i / 4]), offset = __float2half2_rn(g.offset[i / 4]);
         auto pair = [&](uint32_t selector) {
             /* Under the byte 0x64, an unsigned byte u is the half 1024 + u. */
             uint32_t bits = __byte_perm(g.q[i] ^ 0x80 * EACH_BYTE, 0x64, selector);
@@ -94,7 +121,7 @@ DEVICE float from_half(uint16_t bits) {
 }
 
 DEVICE int_group unpack_nibbles(const uint8_t *q, float scale, float offset) {
-    int_group group = {{}, {scale, scale}, offset};
+    int_group group = {{}, {scale, scale}, {offset, offset}};
     uint32_t words[4];
     load_words(words, q);
 #pragma unroll
@@ -142,7 +169,7 @@ struct q5_1 : int_format<block_q5_1, 32, with_offset> {
 struct q8_0 : int_format<block_q8_0, 32, no_offset> {
     static DEVICE int_group unpack(const block *blocks, uint32_t g) {
         float scale = from_half(blocks[g].scale);
-        int_group group = {{}, {scale, scale}, 0};
+        int_group group = {{}, {scale, scale}, {}};
         load_words(group.q, blocks[g].q);
         return group;
     }
@@ -161,7 +188,7 @@ DEVICE int_group unpack_k(const Block &b, uint32_t g) {
     float scale = from_half(head[0]) * (float)(scales >> g % 4 * 8 & 63);
     float min = from_half(head[0] >> 16) * (float)(mins >> g % 4 * 8 & 63);
 
-    int_group group = {{}, {scale, scale}, -min};
+    int_group group = {{}, {scale, scale}, {-min, -min}};
     load_chunks(group.q, b.q + g / 2 * 32);
 #pragma unroll
     for (int i = 0; i < 8; i++) group.q[i] = group.q[i] >> g % 2 * 4 & 15 * EACH_BYTE;
@@ -197,7 +224,7 @@ struct q6_k : int_format<block_q6_k, 256, no_offset> {
 
         /* Six bits at the top of a byte, with the highest flipped, are 4 * (q - 32). */
         float scale = from_half(b.scale) / 4;
-        int_group group = {{}, {scale * b.groups[g % 8 * 2], scale * b.groups[g % 8 * 2 + 1]}, 0};
+        int_group group = {{}, {scale * b.groups[g % 8 * 2], scale * b.groups[g % 8 * 2 + 1]}, {}};
 #pragma unroll
         for (int i = 0; i < 8; i++)
             group.q[i] = (select_bits(0xc0 * EACH_BYTE, high[i], low[i]) & 0xfc * EACH_BYTE) ^

@@ -50,6 +50,7 @@ struct gemm_job {
     outcome result;
     struct {
         const uint8_t *data;
+        const float *biases;
         float *y;
         uint32_t n_rows;
         uint32_t end_tile; /* counting through the matrices */
@@ -143,11 +144,10 @@ struct quad_rows {
         }
     }
 
-    DEVICE auto unpack(int i, uint32_t step) const {
+    DEVICE auto unpack(int i, uint32_t step, const void *table) const {
         const uint8_t *piece =
             slots + 8 * i * SLOT_BYTES + (F::aligned ? 0 : offset(i, step) % CHUNK);
-        return F::unpack((const typename F::block *)piece,
-                         step % PIECE_STEPS * 4 + threadIdx.x % 4);
+        return ::unpack<F>(piece, step % PIECE_STEPS * 4 + threadIdx.x % 4, table);
     }
 };
 
@@ -199,6 +199,11 @@ DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2
     bool split = job.n_splits > 1;
     outcome result = split ? outcome::store : job.result;
     float *y = split ? job.w[m].partial + (size_t)blockIdx.z * job.n_tokens * n_rows : job.w[m].y;
+    const float *all_biases = blockIdx.z == 0 ? job.w[m].biases : nullptr; /* once in a sum */
+    float biases[LANE_ROWS];
+#pragma unroll
+    for (int i = 0; i < LANE_ROWS; i++)
+        biases[i] = all_biases ? all_biases[min(first_row + 8 * i, n_rows - 1)] : 0;
 #pragma unroll
     for (int first = 0; first < 2 * N; first += BATCH) {
         float old[BATCH][LANE_ROWS], factors[BATCH];
@@ -219,7 +224,8 @@ DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2
             old[t][i] = exists && result != outcome::store ? *at : 0;
         });
         for_each_result([&](int t, int i, float *at, bool exists) {
-            float product = sums[(first + t) / 2][i / 2][i % 2 * 2 + t % 2] * factors[t];
+            float product =
+                sums[(first + t) / 2][i / 2][i % 2 * 2 + t % 2] * factors[t] + biases[i];
             float value = combine(result, old[t][i], product);
             if (exists) *at = value;
         });
@@ -237,17 +243,19 @@ template <class F, int TILE>
 KERNEL(N_THREADS, (N_RESIDENT<F, TILE>))
 void multiply(JOB(gemm_job) job) {
     constexpr int TILE_CHUNKS = TILE * packed_x::TOKEN_CHUNKS;
-    extern __shared__ uint4 tiles[]; /* two of x, then the rows' slots */
+    extern __shared__ uint4 tiles[]; /* two of x, then the code table and the rows' slots */
     uint32_t m = 0;
     while (blockIdx.y >= job.w[m].end_tile) m++;
     uint32_t row_tile = blockIdx.y - (m ? job.w[m - 1].end_tile : 0);
     uint32_t block_row = threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4;
     uint32_t first_row = row_tile * BLOCK_ROWS + block_row;
-    uint8_t *slots = (uint8_t *)(tiles + 2 * TILE_CHUNKS) + block_row * quad_rows<F>::SLOT_BYTES;
+    uint8_t *table = (uint8_t *)(tiles + 2 * TILE_CHUNKS);
+    uint8_t *slots = table + F::table_bytes + block_row * quad_rows<F>::SLOT_BYTES;
     quad_rows<F> rows(slots, job.w[m].data, job.w[m].n_rows, job.n_cols, first_row);
 
     uint32_t step = blockIdx.z * job.split_steps; /* even */
     uint32_t end_step = min(step + job.split_steps, ceil_div(job.n_cols, STEP));
+    fetch_table<F>(table);
     rows.fetch(step);
     await_inputs();
     fetch_tile<TILE>(tiles, job.x.tile(step, blockIdx.x * TILE));
@@ -262,9 +270,9 @@ void multiply(JOB(gemm_job) job) {
         if (next < end_step)
             fetch_tile<TILE>(tiles + next % 2 * TILE_CHUNKS, job.x.tile(next, blockIdx.x * TILE));
 
-        decltype(rows.unpack(0, 0)) w[LANE_ROWS];
+        decltype(rows.unpack(0, 0, table)) w[LANE_ROWS];
 #pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) w[i] = rows.unpack(i, step);
+        for (int i = 0; i < LANE_ROWS; i++) w[i] = rows.unpack(i, step, table);
         __syncwarp();
         if (next < end_step && next % rows.PIECE_STEPS == 0) rows.fetch(next);
         multiply_step<F>(sums, w, tiles + step % 2 * TILE_CHUNKS);
@@ -304,12 +312,18 @@ struct variant {
     size_t shared_bytes;
 };
 
+/* Formats without all_tiles have every other size. */
+constexpr int coarse_tile(int index) {
+    return index | 1;
+}
+
 template <class F, int INDEX>
 constexpr variant variant_of() {
     /* F32's groups leave no registers for the largest tile. */
     constexpr bool TOO_WIDE = F::bytes(GROUP) > 2 * GROUP && INDEX == N_TILE_SIZES - 1;
-    constexpr int TILE = TILE_SIZES[INDEX - TOO_WIDE];
-    constexpr size_t SIZE = 2 * TILE * STEP * sizeof(half) + BLOCK_ROWS * quad_rows<F>::SLOT_BYTES;
+    constexpr int TILE = TILE_SIZES[F::all_tiles ? INDEX - TOO_WIDE : coarse_tile(INDEX)];
+    constexpr size_t SIZE =
+        2 * TILE * STEP * sizeof(half) + F::table_bytes + BLOCK_ROWS * quad_rows<F>::SLOT_BYTES;
     static_assert(SIZE <= MIN_SHARED_BYTES);
     return {multiply<F, TILE>, TILE, N_RESIDENT<F, TILE>, SIZE};
 }
@@ -345,7 +359,7 @@ struct scratch_layout {
     scratch_layout(uint32_t n_tokens, uint32_t n_cols) {
         /* Enough for the splits that fill the largest cards, with small tiles and with large. */
         constexpr size_t TOKEN_SUMS = 96 << 10, MAX_SUMS = 4 << 20;
-        n_padded_tokens = round_up(n_tokens, TILE_SIZES[tile_for(n_tokens)]);
+        n_padded_tokens = round_up(n_tokens, TILE_SIZES[coarse_tile(tile_for(n_tokens))]);
         factors_at = n_padded_tokens * round_up(n_cols, STEP) * sizeof(half);
         partial_at = factors_at + round_up(n_padded_tokens * sizeof(float), KERN_ALIGN);
         bool may_split = n_cols >= 2 * MIN_SPLIT_STEPS * STEP;
@@ -389,8 +403,12 @@ int multiply_matrices(kern_cuda *gpu, const prepare_job &input, uint32_t first, 
     uint64_t most_results = 0;
     for (uint32_t m = first; m < end; m++) {
         grid.y += div_up(op.w[m].n_rows, BLOCK_ROWS);
-        job.w[m - first] = {(const uint8_t *)op.w[m].data, op.y[result == outcome::store ? m : 0],
-                            op.w[m].n_rows, grid.y, nullptr};
+        job.w[m - first] = {(const uint8_t *)op.w[m].data,
+                            op.biases[m],
+                            op.y[result == outcome::store ? m : 0],
+                            op.w[m].n_rows,
+                            grid.y,
+                            nullptr};
         most_results = max_u64(most_results, (uint64_t)op.n_tokens * op.w[m].n_rows);
     }
     if (most_results == 0) return 0;

@@ -3,7 +3,7 @@
  * Each multiprocessor runs one block, on one of the matrices. The block rounds x to bytes in shared
  * memory, with a scale for each group. Each warp then takes two rows at a time (for SwiGLU, one of
  * each matrix) and streams them through a ring of its own, in pieces of one group a lane. The rings
- * start to fill while the previous kernel is still ending.
+ * start to fill while the previous kernel is still ending, and so does a format's code table.
  *
  * Unquantized matrices take only one token, which stays in floats, and need no rings.
  *
@@ -105,6 +105,7 @@ DEVICE float norm_factor(const kern_matmul &op, uint32_t token, const warp_squar
 struct row_pairs {
     const uint8_t *data; /* the matrix of this lane's row */
     float *y;
+    const float *biases;
     uint32_t n_rows, first, step, end;
     bool gated;
 
@@ -112,6 +113,7 @@ struct row_pairs {
         gated = job.op.epilogue == KERN_SWIGLU;
         data = (const uint8_t *)job.op.w[gated ? threadIdx.x / ROW_LANES % 2 : m].data;
         y = job.op.y[m];
+        biases = job.op.biases[m];
         n_rows = job.op.w[m].n_rows;
         uint32_t n_blocks = job.first_block[m + 1] - job.first_block[m];
         first = threadIdx.x / WARP * n_blocks + blockIdx.x - job.first_block[m];
@@ -162,10 +164,10 @@ struct ring {
     }
 
     /* This lane's group in the oldest stage, which holds `row` from column `col` on. */
-    DEVICE int_group unpack(uint32_t which, uint32_t row, uint32_t col) const {
+    DEVICE int_group unpack(uint32_t which, uint32_t row, uint32_t col, const void *table) const {
         uint32_t skew = F::aligned ? 0 : (row * row_bytes + F::bytes(col)) % CHUNK;
         const uint8_t *piece = slots + (2 * stage + which) * SLOT_BYTES + skew;
-        return F::unpack((const typename F::block *)piece, threadIdx.x % WARP);
+        return ::unpack<F>(piece, threadIdx.x % WARP, table);
     }
 };
 
@@ -181,7 +183,12 @@ DEVICE float dot(const int_group &w, int4 first, int4 last, float x_sum) {
     float sum = F::has_two_scales
                     ? w.scale[0] * dot16(w.q, first, 0) + w.scale[1] * dot16(w.q + 4, last, 0)
                     : w.scale[0] * dot16(w.q + 4, last, dot16(w.q, first, 0));
-    return F::has_offset ? sum + w.offset * x_sum : sum;
+    if (F::has_two_offsets) {
+        const uint32_t ones[] = {EACH_BYTE, EACH_BYTE, EACH_BYTE, EACH_BYTE};
+        float first_sum = dot16(ones, first, 0);
+        return sum + w.offset[0] * first_sum + w.offset[1] * (x_sum - first_sum);
+    }
+    return F::has_offset ? sum + w.offset[0] * x_sum : sum;
 }
 
 /* Adds up the lanes' sums. Lane ROW_LANES * which + token gets that row's and token's. */
@@ -199,10 +206,10 @@ DEVICE float gather(const float (&sums)[N_TOKENS][2]) {
 }
 
 /* The result of a pair of rows that `gather` gives this lane. It is made before the products, which
- * hide the residual's load. */
+ * hide its loads. */
 struct lane_result {
     float *y;
-    float residual;
+    float residual, bias;
     bool exists;
 
     DEVICE lane_result(const kern_matmul &op, const row_pairs &pairs, uint32_t pair) {
@@ -210,11 +217,12 @@ struct lane_result {
         exists = token < op.n_tokens && !(which && pairs.row(pair, 0) == pairs.row(pair, 1));
         y = pairs.y + (size_t)token * pairs.n_rows + pairs.row(pair, which);
         residual = exists && op.epilogue == KERN_ADD ? *y : 0;
+        bias = pairs.biases ? pairs.biases[pairs.row(pair, which)] : 0;
     }
 
     DEVICE void store(const row_pairs &pairs, float sum) const {
         if (pairs.gated) sum = swiglu(sum, __shfl_xor_sync(ALL_LANES, sum, ROW_LANES));
-        if (exists) *y = residual + sum;
+        if (exists) *y = residual + (sum + bias);
     }
 };
 
@@ -222,14 +230,17 @@ template <class F, int N_TOKENS>
 DEVICE void multiply_ints(const kern_matmul &op, const row_pairs &pairs, uint8_t *shared,
                           warp_squares &squares) {
     uint32_t lane = threadIdx.x % WARP, n_tokens = N_TOKENS == 1 ? 1 : op.n_tokens;
-    ring<F> weights = {shared + threadIdx.x / WARP * RING_BYTES, F::bytes(op.n_cols), pairs.first};
+    uint8_t *table = shared, *rings = table + F::table_bytes;
+    ring<F> weights = {rings + threadIdx.x / WARP * RING_BYTES, F::bytes(op.n_cols), pairs.first};
+    fetch_table<F>(table);
 #pragma unroll 1
     for (int i = 0; i < weights.N_STAGES; i++) weights.fetch(pairs);
     await_inputs();
 
-    rounded_x x(op, shared + blockDim.x / WARP * RING_BYTES);
+    rounded_x x(op, rings + blockDim.x / WARP * RING_BYTES);
 #pragma unroll 1
     for (uint32_t t = 0; t < n_tokens; t++) load_token(op, t, x, squares);
+    if (F::table_bytes) weights.wait(); /* it comes with the first stage */
     __syncthreads();
     float factors[N_TOKENS];
 #pragma unroll
@@ -242,7 +253,8 @@ DEVICE void multiply_ints(const kern_matmul &op, const row_pairs &pairs, uint8_t
 #pragma unroll 1
         for (uint32_t col = 0; col < op.n_cols; col += PIECE) {
             weights.wait();
-            int_group w[2] = {weights.unpack(0, rows[0], col), weights.unpack(1, rows[1], col)};
+            int_group w[2] = {weights.unpack(0, rows[0], col, table),
+                              weights.unpack(1, rows[1], col, table)};
             __syncwarp();
             weights.fetch(pairs);
 
@@ -334,10 +346,18 @@ bool is_quantized(const kern_matrix &w) {
     return quant_info(w.type)->block_weights > 1;
 }
 
+size_t table_bytes(quant_type type) {
+#define TABLE_CASE(TYPE, F)                                                                        \
+    if (type == TYPE) return F::table_bytes;
+    INT_FORMATS(TABLE_CASE)
+#undef TABLE_CASE
+    return 0;
+}
+
 size_t shared_bytes(const kern_matmul &op, unsigned n_warps) {
-    size_t most = 0;
+    size_t most = 0, for_ints = n_warps * RING_BYTES + rounded_x::size(op);
     for (uint32_t m = 0; m < op.n_matrices; m++)
-        most = max_u64(most, is_quantized(op.w[m]) ? n_warps * RING_BYTES + rounded_x::size(op)
+        most = max_u64(most, is_quantized(op.w[m]) ? table_bytes(op.w[m].type) + for_ints
                                                    : float_x::size(op));
     return sizeof(warp_squares) + most;
 }
