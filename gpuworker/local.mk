@@ -12,9 +12,14 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/kv/prefix.c gpuworker/kv/prefix.h \
 	gpuworker/kv/sequence.c gpuworker/kv/sequence.h \
 	gpuworker/kv/store.c gpuworker/kv/store.h \
+	gpuworker/model/architecture.c gpuworker/model/architecture.h \
+	gpuworker/model/keys.c gpuworker/model/keys.h \
 	gpuworker/model/model.c gpuworker/model/model.h \
 	gpuworker/model/models.c gpuworker/model/models.h \
+	gpuworker/model/rope.c gpuworker/model/rope.h \
+	gpuworker/model/shape.c gpuworker/model/shape.h \
 	gpuworker/model/shards.c gpuworker/model/shards.h \
+	gpuworker/model/tensors.c gpuworker/model/tensors.h \
 	gpuworker/model/vocabulary.c gpuworker/model/vocabulary.h \
 	gpuworker/pass/actor.h \
 	gpuworker/pass/batch.c gpuworker/pass/batch.h \
@@ -23,6 +28,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/pass/pass.c gpuworker/pass/pass.h \
 	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
 	gpuworker/pass/share.c gpuworker/pass/share.h \
+	gpuworker/pass/vectors.c gpuworker/pass/vectors.h \
 	gpuworker/pass/workspace.c gpuworker/pass/workspace.h \
 	gpuworker/placement/balance.c gpuworker/placement/balance.h \
 	gpuworker/placement/capacity.c gpuworker/placement/capacity.h \

@@ -461,9 +461,7 @@ void runner_describe(const struct runner *r, struct work_model *out) {
     snprintf(out->device, sizeof out->device, "%s", r->machine.device->device_name);
     describe_layers(r, out);
 
-    uint64_t on_device_bytes =
-        plan->weight_bytes[WORK_TIER_VRAM] + m->rope_divisors.extent.size_bytes;
-    for (uint32_t i = 0; i < m->n_norms; i++) on_device_bytes += m->norms[i].extent.size_bytes;
+    uint64_t on_device_bytes = plan->weight_bytes[WORK_TIER_VRAM] + model_vector_bytes(m);
     out->weight_bytes[WORK_TIER_RAM] = plan->weight_bytes[WORK_TIER_RAM];
     out->weight_bytes[WORK_TIER_STORAGE] = plan->weight_bytes[WORK_TIER_STORAGE];
     out->weight_bytes[machine_is_one_memory(&r->machine, r->demand.budgets) ? WORK_TIER_RAM

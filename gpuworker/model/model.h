@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "gpuworker/model/architecture.h"
+#include "gpuworker/model/rope.h"
 #include "gpuworker/model/shards.h"
 #include "kernels/mixture.h"
 #include "shared/err.h"
@@ -19,7 +21,6 @@ struct unit {
 };
 
 enum layer_unit { UNIT_QKV, UNIT_ATTN_OUT, UNIT_GATE_UP, UNIT_DOWN, UNITS_PER_LAYER };
-enum layer_norm { NORM_ATTN, NORM_FFN, NORMS_PER_LAYER };
 
 /* One layer's experts. The tensors are expert 0's, and each later expert's follow them directly. */
 struct expert_row {
@@ -30,18 +31,17 @@ struct model {
     uint32_t n_layers, n_embd, n_ffn, n_vocab, train_ctx_size;
     uint32_t n_heads, n_kv_heads, head_size;
     float norm_eps;
+    struct rope rope;
 
-    uint32_t n_rope_pairs;
-    float rope_base, rope_scale; /* positions are divided by the scale */
-    struct tensor rope_divisors; /* one for each pair's frequency; n_cols is 0 if absent */
+    /* A token sees so many positions, its own too, in all but the last layer of each period. */
+    uint32_t window_size, window_period; /* both 0 if no layer has a window */
 
     struct unit embedding; /* a table of one tensor, which stays on the host */
     bool is_tied;          /* the output matrix is the embedding table */
 
-    /* Both in the order of a pass: the layers' own, then the output's. */
-    uint32_t n_units, n_norms;
-    struct unit *units;
-    struct tensor *norms;
+    uint32_t n_units;
+    struct unit *units; /* in the order of a pass: the layers' own, then the output's */
+    struct tensor (*vectors)[N_VECTORS]; /* [n_layers + 1]; n_cols is 0 in one that is absent */
 
     /* In a mixture n_ffn is one expert's, and the layers' feed-forward units have no tensors. */
     uint32_t n_experts, n_choices; /* in a layer, and for a token; both 0 in a dense model */
@@ -59,6 +59,13 @@ void model_limit_vocabulary(struct model *model, uint32_t n_vocab);
 static inline uint32_t model_output_unit(const struct model *model) {
     return model->n_units - 1;
 }
+
+static inline bool model_has_window(const struct model *model, uint32_t layer) {
+    return model->window_size && (layer + 1) % model->window_period != 0;
+}
+
+/* What all that is not a matrix takes in the files. */
+uint64_t model_vector_bytes(const struct model *model);
 
 uint64_t unit_weight_bytes(const struct unit *unit);
 

@@ -6,6 +6,13 @@
 #include "gpuworker/model/vocabulary.h"
 #include "shared/util.h"
 
+static int check_draft(const struct models *models, const struct shards *shards, struct err *err) {
+    if (models->draft->n_experts)
+        return err_set(err, ENOTSUP,
+                       "a mixture of experts cannot be a draft; take a small dense model");
+    return vocabulary_check_draft(shards_metadata(models->shards), shards_metadata(shards), err);
+}
+
 static int read_draft(struct models *models, struct io_client *io, uint32_t first,
                       struct err *err) {
     uint32_t n_sources;
@@ -13,8 +20,7 @@ static int read_draft(struct models *models, struct io_client *io, uint32_t firs
     struct shards *shards = shards_read(io, first, n_sources - first, err);
     if (!shards) return err_wrap(err, "the draft model");
     models->draft = model_new(shards, err);
-    bool is_usable = models->draft && vocabulary_check_draft(shards_metadata(models->shards),
-                                                             shards_metadata(shards), err) == 0;
+    bool is_usable = models->draft && check_draft(models, shards, err) == 0;
     shards_free(shards);
     if (!is_usable) return err_wrap(err, "the draft model %s", sources[first].name);
     model_limit_vocabulary(models->draft, models->target->n_vocab);

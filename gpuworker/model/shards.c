@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "shared/util.h"
 
@@ -101,8 +103,22 @@ const struct gguf_tensor *shards_find(const struct shards *shards, const char *n
     return locate(shards, name, &index);
 }
 
-int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
-                struct tensor *tensor, struct err *err) {
+struct shape_text {
+    char text[GGUF_MAX_DIMS * sizeof " x 18446744073709551615"];
+};
+
+static struct shape_text format_shape(const uint64_t *dims) {
+    struct shape_text shape;
+    int n_dims = GGUF_MAX_DIMS;
+    while (n_dims > 2 && dims[n_dims - 1] == 1) n_dims--;
+    for (int i = 0, at = 0; i < n_dims; i++)
+        at += snprintf(shape.text + at, sizeof shape.text - (size_t)at, "%s%" PRIu64,
+                       i ? " x " : "", dims[i]);
+    return shape;
+}
+
+int shards_take_stack(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                      uint32_t count, struct tensor *tensor, struct err *err) {
     uint32_t index;
     const struct gguf_tensor *found = locate(shards, name, &index);
     if (!found) return err_set(err, ENOENT, "tensor %s is missing", name);
@@ -112,21 +128,23 @@ int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32
         return err_set(err, ENOTSUP,
                        "tensor %s has type %s, which is not supported (supported: %s)", name,
                        type->name, quant_supported_names());
-    const uint64_t *dims = found->dims;
-    if (dims[0] != n_cols || dims[1] != n_rows || dims[2] != 1 || dims[3] != 1)
-        return err_set(
-            err, EINVAL,
-            "tensor %s has shape %" PRIu64 " x %" PRIu64 "%s, but the metadata calls for %u x %u",
-            name, dims[0], dims[1], dims[2] * dims[3] > 1 ? " x ..." : "", n_cols, n_rows);
+    const uint64_t dims[GGUF_MAX_DIMS] = {n_cols, n_rows, count, 1};
+    if (memcmp(found->dims, dims, sizeof dims) != 0)
+        return err_set(err, EINVAL, "tensor %s has shape %s, but the metadata calls for %s", name,
+                       format_shape(found->dims).text, format_shape(dims).text);
 
     size_t n_tensors;
     struct shard *shard = &shards->shard[index];
     shard->is_taken[found - gguf_tensors(shard->gguf, &n_tensors)] = true;
-    *tensor = (struct tensor){found->type,
-                              n_cols,
-                              n_rows,
-                              {shards->first_source + index, found->offset, found->size_bytes}};
+    struct io_extent first = {shards->first_source + index, found->offset,
+                              found->size_bytes / count};
+    *tensor = (struct tensor){found->type, n_cols, n_rows, first};
     return 0;
+}
+
+int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                struct tensor *tensor, struct err *err) {
+    return shards_take_stack(shards, name, n_cols, n_rows, 1, tensor, err);
 }
 
 const char *shards_untaken(const struct shards *shards) {

@@ -16,6 +16,10 @@ struct tensor {
     struct io_extent extent;
 };
 
+static inline size_t tensor_n_weights(const struct tensor *tensor) {
+    return (size_t)tensor->n_cols * tensor->n_rows;
+}
+
 struct shards;
 
 /* Reads the header of `count` of the ioserver's sources, and checks that they form one model. */
@@ -30,6 +34,10 @@ const struct gguf_tensor *shards_find(const struct shards *shards, const char *n
 /* Looks up a tensor that must have this shape and a supported type, and marks it as taken. */
 int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
                 struct tensor *tensor, struct err *err);
+
+/* The same for `count` matrices in one tensor, of which it gives the first. */
+int shards_take_stack(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                      uint32_t count, struct tensor *tensor, struct err *err);
 
 /* The name of a tensor that was never taken, or NULL. */
 const char *shards_untaken(const struct shards *shards);

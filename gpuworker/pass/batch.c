@@ -10,7 +10,11 @@ enum { MAX_MASK_WORDS = WORK_MAX_TREE_NODES / 32 };
 static void lay_out(struct batch *batch, const struct model *model) {
     size_t column_bytes = sizeof(float) * batch->n_tokens;
     batch->rope_at = round_up(column_bytes * model->n_embd, KERN_ALIGN);
-    batch->spans_at = batch->rope_at + round_up(column_bytes * 2 * model->n_rope_pairs, KERN_ALIGN);
+    batch->first_slots_at =
+        batch->rope_at + round_up(column_bytes * 2 * model->rope.n_pairs, KERN_ALIGN);
+    size_t n_first_slots = model->window_size ? batch->n_tokens : 0;
+    batch->spans_at =
+        batch->first_slots_at + round_up(sizeof(uint32_t) * n_first_slots, KERN_ALIGN);
     batch->tables_at =
         batch->spans_at + round_up(batch->n_parts * sizeof(struct kern_span), KERN_ALIGN);
 }
@@ -26,12 +30,23 @@ size_t batch_max_bytes(const struct model *model, uint32_t n_tokens, uint32_t n_
 }
 
 /* In double precision, since a float angle is coarse at far positions. */
-static float *write_rope(float *out, const double *turns, uint32_t n_pairs, uint32_t position) {
-    for (uint32_t i = 0; i < n_pairs; i++) {
-        *out++ = (float)cos(turns[i] * position);
-        *out++ = (float)sin(turns[i] * position);
+static float *write_rope(float *out, const struct rope *rope, const double *turns,
+                         uint32_t position) {
+    for (uint32_t i = 0; i < rope->n_pairs; i++) {
+        *out++ = (float)(rope->magnitude * cos(turns[i] * position));
+        *out++ = (float)(rope->magnitude * sin(turns[i] * position));
     }
     return out;
+}
+
+/* The slot of the earliest position in the node's window. Slots are positions as far as the chain
+ * goes; past that it is an ancestor's, and the node's mask hides the strangers that follow it. */
+static uint32_t first_slot(const struct sequence *seq, uint32_t node, uint32_t window_size) {
+    uint32_t depth = seq->nodes[node].depth;
+    if (depth + 1 < window_size || node < seq->n_chain)
+        return (uint32_t)sub_or_zero(seq->n_committed + depth + 1, window_size);
+    for (uint32_t i = 1; i < window_size; i++) node = (uint32_t)seq->nodes[node].parent;
+    return seq->n_committed + node;
 }
 
 /* Appends the part's page table and masks to `tables`, of which `*n_words` are in use. */
@@ -64,6 +79,7 @@ struct batch batch_describe(const struct model *model, const double *rope_turns,
     lay_out(&batch, model);
 
     float *rope = (float *)(input + batch.rope_at);
+    uint32_t *first_slots = (uint32_t *)(input + batch.first_slots_at);
     struct kern_span *spans = (struct kern_span *)(input + batch.spans_at);
     uint32_t *tables = (uint32_t *)(input + batch.tables_at), n_words = 0, n_tokens = 0;
     for (uint32_t i = 0; i < n_parts; i++) {
@@ -71,8 +87,9 @@ struct batch batch_describe(const struct model *model, const double *rope_turns,
         spans[i] = write_span(&parts[i], n_tokens, tables, &n_words);
         for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + parts[i].n_nodes; node++) {
             tokens[n_tokens++] = seq->tokens[seq->n_committed + node];
-            rope = write_rope(rope, rope_turns, model->n_rope_pairs,
+            rope = write_rope(rope, &model->rope, rope_turns,
                               seq->n_committed + seq->nodes[node].depth);
+            if (model->window_size) *first_slots++ = first_slot(seq, node, model->window_size);
         }
     }
     batch.size_bytes = batch.tables_at + n_words * sizeof *tables;

@@ -20,7 +20,7 @@ struct batch {
     uint32_t n_parts, n_tokens;
 
     /* All that the device is told goes in one upload: x at offset 0, then these. */
-    size_t rope_at, spans_at, tables_at, size_bytes;
+    size_t rope_at, first_slots_at, spans_at, tables_at, size_bytes;
 };
 
 /* How many of the part's nodes, at its start, keep no hidden state. */

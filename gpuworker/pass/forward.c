@@ -6,13 +6,19 @@ static float *floats(const struct forward *f, size_t at) {
     return (float *)(f->memory + at);
 }
 
-/* The residual stream goes through norm `norm` and then the matrices. */
-static struct kern_matmul from_residual(const struct forward *f, uint32_t n_tokens, uint32_t norm,
-                                        enum kern_epilogue epilogue, float *y) {
+/* NULL if the layer has none, or this workspace does not hold it. */
+static const float *vector(const struct forward *f, uint32_t layer, enum vector which) {
+    if (!workspace_has_vector(f->ws, f->actor->model, layer, which)) return NULL;
+    return floats(f, workspace_vector_at(f->ws, layer, which));
+}
+
+/* The residual stream goes through the norm and then the matrices. */
+static struct kern_matmul from_residual(const struct forward *f, uint32_t n_tokens,
+                                        const float *norm, enum kern_epilogue epilogue, float *y) {
     return (struct kern_matmul){
         .n_tokens = n_tokens,
         .x = floats(f, f->ws->input_at),
-        .norm = floats(f, f->ws->norms_at + norm * workspace_norm_bytes(f->actor->model)),
+        .norm = norm,
         .norm_eps = f->actor->model->norm_eps,
         .epilogue = epilogue,
         .y = {y},
@@ -32,19 +38,20 @@ static struct kern_matmul into_residual(const struct forward *f, uint32_t n_toke
     };
 }
 
-static void attention_block(const struct forward *f, const struct batch *batch,
-                            const uint8_t *input, uint32_t layer) {
+static struct kern_attention attention_of(const struct forward *f, const struct batch *batch,
+                                          const uint8_t *input, uint32_t layer) {
+    const struct model *model = f->actor->model;
     const struct workspace *ws = f->ws;
     const uint8_t *uploaded = f->memory + ws->input_at;
     struct kern_attention attention = {
         .n_tokens = batch->n_tokens,
-        .n_heads = f->actor->model->n_heads,
+        .n_heads = model->n_heads,
         .q = floats(f, ws->q_at),
         .k = floats(f, ws->k_at),
         .v = floats(f, ws->v_at),
         .out = floats(f, ws->attended_at),
-        .scale = 1 / sqrtf((float)f->actor->model->head_size),
-        .n_rope_pairs = f->actor->model->n_rope_pairs,
+        .scale = 1 / sqrtf((float)model->head_size),
+        .n_rope_pairs = model->rope.n_pairs,
         .rope = (const float *)(uploaded + batch->rope_at),
         .kv = f->actor->kv,
         .layer = (uint32_t)f->actor->kv_layers[layer],
@@ -53,22 +60,41 @@ static void attention_block(const struct forward *f, const struct batch *batch,
         .host_spans = (const struct kern_span *)(input + batch->spans_at),
         .tables = (const uint32_t *)(uploaded + batch->tables_at),
         .scratch = f->memory + ws->scratch_at,
+        .is_rope_split = model->rope.is_split,
+        .q_norm = vector(f, layer, VECTOR_Q_NORM),
+        .k_norm = vector(f, layer, VECTOR_K_NORM),
+        .norm_eps = model->norm_eps,
+        .sinks = vector(f, layer, VECTOR_SINKS),
     };
-    struct kern_matmul qkv = from_residual(f, batch->n_tokens, layer * NORMS_PER_LAYER + NORM_ATTN,
+    if (model_has_window(model, layer)) {
+        attention.first_slots = (const uint32_t *)(uploaded + batch->first_slots_at);
+        attention.host_first_slots = (const uint32_t *)(input + batch->first_slots_at);
+    }
+    return attention;
+}
+
+static void attention_block(const struct forward *f, const struct batch *batch,
+                            const uint8_t *input, uint32_t layer) {
+    struct kern_attention attention = attention_of(f, batch, input, layer);
+    struct kern_matmul qkv = from_residual(f, batch->n_tokens, vector(f, layer, VECTOR_ATTN_NORM),
                                            KERN_STORE, attention.q);
     qkv.y[1] = attention.k;
     qkv.y[2] = attention.v;
+    qkv.biases[0] = vector(f, layer, VECTOR_Q_BIAS);
+    qkv.biases[1] = vector(f, layer, VECTOR_K_BIAS);
+    qkv.biases[2] = vector(f, layer, VECTOR_V_BIAS);
+    struct kern_matmul out = into_residual(f, batch->n_tokens, attention.out);
+    out.biases[0] = vector(f, layer, VECTOR_ATTN_OUT_BIAS);
 
     schedule_matmul(f->schedule, NULL, layer * UNITS_PER_LAYER + UNIT_QKV, qkv);
     schedule_attention(f->schedule, attention);
-    schedule_matmul(f->schedule, NULL, layer * UNITS_PER_LAYER + UNIT_ATTN_OUT,
-                    into_residual(f, batch->n_tokens, attention.out));
+    schedule_matmul(f->schedule, NULL, layer * UNITS_PER_LAYER + UNIT_ATTN_OUT, out);
 }
 
 static void gate_and_up(const struct forward *f, struct backend *cpu, uint32_t n_tokens,
                         uint32_t layer) {
     schedule_matmul(f->schedule, cpu, layer * UNITS_PER_LAYER + UNIT_GATE_UP,
-                    from_residual(f, n_tokens, layer * NORMS_PER_LAYER + NORM_FFN, KERN_SWIGLU,
+                    from_residual(f, n_tokens, vector(f, layer, VECTOR_FFN_NORM), KERN_SWIGLU,
                                   floats(f, f->ws->ffn_at)));
 }
 
@@ -108,8 +134,9 @@ void forward_layer(const struct forward *f, const struct batch *batch, const uin
 
 void forward_output(const struct forward *f, uint32_t first_token, uint32_t n_rows) {
     const struct model *model = f->actor->model;
-    struct kern_matmul op =
-        from_residual(f, n_rows, model->n_norms - 1, KERN_STORE, floats(f, f->ws->logits_at));
+    struct kern_matmul op = from_residual(f, n_rows, vector(f, model->n_layers, VECTOR_OUTPUT_NORM),
+                                          KERN_STORE, floats(f, f->ws->logits_at));
+    op.biases[0] = vector(f, model->n_layers, VECTOR_OUTPUT_BIAS);
     op.x += (size_t)first_token * model->n_embd;
     schedule_matmul(f->schedule, NULL, model_output_unit(model), op);
 }

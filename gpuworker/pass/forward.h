@@ -1,4 +1,4 @@
-/* The forward pass of a Llama, written once for every back end and every placement. */
+/* The forward pass, written once for every architecture, back end and placement. */
 #ifndef NTX_GPUWORKER_PASS_FORWARD_H
 #define NTX_GPUWORKER_PASS_FORWARD_H
 

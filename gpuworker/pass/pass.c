@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpuworker/pass/vectors.h"
 #include "shared/util.h"
 
 struct pass {
@@ -33,39 +34,18 @@ static int upload_input(struct pass *p, size_t size_bytes, struct err *err) {
 }
 
 static int load_rope(struct pass *p, struct err *err) {
-    const struct model *m = p->actor->model;
+    const struct rope *rope = &p->actor->model->rope;
     float divisors[ARRAY_SIZE(p->rope_turns)];
-    for (uint32_t i = 0; i < m->n_rope_pairs; i++) divisors[i] = 1;
-    if (m->rope_divisors.n_cols &&
-        weights_decode(p->weights, &m->rope_divisors, 1, divisors, err) < 0)
+    for (uint32_t i = 0; i < rope->n_pairs; i++) divisors[i] = 1;
+    if (rope->divisors.n_cols && weights_decode(p->weights, &rope->divisors, 1, divisors, err) < 0)
         return -1;
-    for (uint32_t i = 0; i < m->n_rope_pairs; i++) {
-        p->rope_turns[i] =
-            pow(m->rope_base, -(double)i / m->n_rope_pairs) / m->rope_scale / divisors[i];
+    for (uint32_t i = 0; i < rope->n_pairs; i++) {
+        p->rope_turns[i] = rope_turn(rope, i) / divisors[i];
         if (!isfinite(p->rope_turns[i]))
             return err_set(err, EINVAL, "rope_freqs.weight holds %g, which makes no sense",
                            divisors[i]);
     }
     return 0;
-}
-
-static int load_norms(struct pass *p, struct err *err) {
-    const struct model *m = p->actor->model;
-    struct backend *b = p->backend;
-    float *gains = b->ops->host_alloc(b, m->n_norms * row_bytes(p), err);
-    if (!gains) return -1;
-    const struct share *share = p->forward.share;
-    int result = weights_decode(p->weights, m->norms, m->n_norms, gains, err);
-    for (size_t i = 0; result == 0 && i < m->n_norms; i++) {
-        size_t at = i * workspace_norm_bytes(m);
-        const float *row = gains + i * m->n_embd;
-        if (share) memcpy(share->memory + share->ws.norms_at + at, row, row_bytes(p));
-        result =
-            b->ops->upload(b, p->block.data + p->forward.ws->norms_at + at, row, row_bytes(p), err);
-    }
-    if (result == 0) result = weights_sync(p->weights, err);
-    b->ops->host_free(b, gains);
-    return result;
 }
 
 struct pass *pass_new(const struct actor *actor, struct pool *pool, struct weights *weights,
@@ -84,7 +64,7 @@ struct pass *pass_new(const struct actor *actor, struct pool *pool, struct weigh
     p->input = b->ops->host_alloc(b, ws->input_bytes, err);
     if (!p->input) goto fail;
     p->logits = logits_new(&p->forward, b, err);
-    if (p->logits && load_rope(p, err) == 0 && load_norms(p, err) == 0) return p;
+    if (p->logits && load_rope(p, err) == 0 && vectors_load(&p->forward, b, err) == 0) return p;
 fail:
     pass_free(p);
     return NULL;

@@ -7,7 +7,7 @@
 
 struct pass;
 
-/* Takes the actor's workspace from the pool, and loads the norms into it and into `share`, which
+/* Takes the actor's workspace from the pool, and loads the vectors into it and into `share`, which
  * may be NULL. The actor's layers and KV cache may change between calls. */
 struct pass *pass_new(const struct actor *actor, struct pool *pool, struct weights *weights,
                       const struct share *share, struct err *err);

@@ -1,5 +1,5 @@
-/* The device memory that passes need besides the units and the KV cache: norms and activations. It
- * is one block of the pool, and its size follows from the model and the context alone. */
+/* The device memory that passes need besides the units and the KV cache: vectors and activations.
+ * It is one block of the pool, and its size follows from the model and the context alone. */
 #ifndef NTX_GPUWORKER_PASS_WORKSPACE_H
 #define NTX_GPUWORKER_PASS_WORKSPACE_H
 
@@ -20,7 +20,11 @@ struct workspace {
     size_t input_at, input_bytes; /* see batch.h; it starts with the residual stream */
     size_t q_at, k_at, v_at, attended_at, ffn_at;
     size_t logits_at, top_at;
-    size_t norms_at, scratch_at;
+    size_t scratch_at;
+
+    uint32_t vectors;            /* the VECTOR_BITs of those that it has room for */
+    size_t vector_at[N_VECTORS]; /* in layer 0, or the output's */
+    size_t layer_vectors_bytes;  /* from one layer's vectors to the next one's */
     size_t size_bytes;
 };
 
@@ -37,9 +41,15 @@ static inline size_t workspace_top_bytes(void) {
     return WORKSPACE_LOGIT_ROWS * kern_top_row_bytes(KERN_MAX_TOP);
 }
 
-/* From one norm's gains to the next one's. */
-static inline size_t workspace_norm_bytes(const struct model *model) {
-    return round_up(sizeof(float) * model->n_embd, KERN_ALIGN);
+static inline bool workspace_has_vector(const struct workspace *ws, const struct model *model,
+                                        uint32_t layer, enum vector vector) {
+    return ws->vectors & VECTOR_BIT(vector) && model->vectors[layer][vector].n_cols;
+}
+
+static inline size_t workspace_vector_at(const struct workspace *ws, uint32_t layer,
+                                         enum vector vector) {
+    return ws->vector_at[vector] +
+           (vector < VECTOR_OUTPUT_NORM ? layer * ws->layer_vectors_bytes : 0);
 }
 
 #endif
