@@ -50,13 +50,24 @@ static void check_tensor(const struct tensor *tensor) {
             (uint64_t)tensor->n_rows * (tensor->n_cols / type->block_weights) * type->block_bytes);
 }
 
+static void check_layer(const struct model *model, uint32_t layer) {
+    for (int i = 0; i < N_VECTORS; i++)
+        if (model->vectors[layer][i].n_cols) check_tensor(&model->vectors[layer][i]);
+    if (!model->n_experts || layer == model->n_layers) return;
+    for (int i = 0; i < KERN_EXPERT_MATRICES; i++) {
+        const struct tensor *first = &model->experts[layer].tensors[i];
+        check_tensor(first);
+        require_inside(first->extent.offset, model->n_experts * first->extent.size_bytes);
+    }
+}
+
 static void describe_model(void) {
     struct err err;
     struct shards *shards = shards_read(NULL, 0, 1, &err);
     struct model *model = shards ? model_new(shards, &err) : NULL;
     if (model) {
         check_tensor(model->embedding.tensors);
-        for (uint32_t i = 0; i < model->n_norms; i++) check_tensor(&model->norms[i]);
+        for (uint32_t layer = 0; layer <= model->n_layers; layer++) check_layer(model, layer);
         for (const struct unit *unit = model->units; unit < model->units + model->n_units; unit++)
             for (uint32_t i = 0; i < unit->n_tensors; i++) check_tensor(&unit->tensors[i]);
     }

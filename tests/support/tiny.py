@@ -1,6 +1,7 @@
-"""Writes small `llama` models with random weights, through the `gguf` package.
+"""Writes small models with random weights, through the `gguf` package.
 
 TinyModel(type="Q4_K", n_layers=4).write(tmp_path / "model.gguf")
+TinyModel(architecture="qwen3moe", n_experts=16, n_choices=4)
 """
 
 import string
@@ -14,6 +15,8 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
 TYPES = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss")
 
 UNKNOWN, BOS, EOS, FIRST_BYTE = 0, 1, 2, 3
 PIECES = ["▁", *string.ascii_lowercase, "▁t", "he", "▁the", "▁a", "in", "ing", "er", "on"]
@@ -73,7 +76,13 @@ class TinyModel:
     tied: bool = False
     rope_base: float = 10000.0
     rope_freqs: bool = False
-    rope_scale: float | None = None  # linear
+    rope_scale: float | None = None  # linear, unless YaRN
+    yarn_ctx_size: int | None = None  # the context that YaRN stretches by rope_scale
+    architecture: str = "llama"
+    n_experts: int | None = None  # 8 where there must be some; `ffn` is then one expert's
+    n_choices: int = 2
+    window: int = 24  # in every other layer of gpt-oss
+    biases: bool | None = None  # those that the architecture may have; qwen2's are usually there
     seed: int = 1
     # Overrides, in which None leaves an entry out. A value is a bool, int, float, str, list or
     # (value, GGUFValueType). A tensor is a Tensor, or an array to be stored as F32.
@@ -82,6 +91,10 @@ class TinyModel:
 
     def __post_init__(self):
         self.head_size = self.head_size or self.hidden // self.n_heads
+        if self.n_experts is None:
+            self.n_experts = 8 if self.architecture in ("qwen3moe", "gpt-oss") else 0
+        if self.biases is None:
+            self.biases = self.architecture in ("qwen2", "gpt-oss")
 
     def vocabulary(self):
         """(text, TokenType) for each id: <unk>, <s>, </s>, the bytes, PIECES, and then words."""
@@ -98,21 +111,9 @@ class TinyModel:
     def all_metadata(self):
         vocabulary = self.vocabulary()
         entries = {
-            "general.architecture": "llama",
+            "general.architecture": self.architecture,
             "general.name": "tiny",
-            "llama.block_count": self.n_layers,
-            "llama.context_length": self.ctx_size,
-            "llama.embedding_length": self.hidden,
-            "llama.feed_forward_length": self.ffn,
-            "llama.attention.head_count": self.n_heads,
-            "llama.attention.head_count_kv": self.n_kv_heads,
-            "llama.attention.key_length": self.head_size,
-            "llama.attention.value_length": self.head_size,
-            "llama.attention.layer_norm_rms_epsilon": 1e-5,
-            "llama.rope.dimension_count": self.head_size,
-            "llama.rope.freq_base": float(self.rope_base),
-            "llama.rope.scaling.type": self.rope_scale and "linear",
-            "llama.rope.scaling.factor": self.rope_scale and float(self.rope_scale),
+            **{f"{self.architecture}.{key}": value for key, value in self._own_keys().items()},
             "tokenizer.ggml.model": "llama",
             "tokenizer.ggml.tokens": [text for text, _ in vocabulary],
             "tokenizer.ggml.scores": [-float(token) for token in range(self.n_vocab)],
@@ -125,7 +126,10 @@ class TinyModel:
 
     def all_tensors(self):
         """{name: Tensor}. Each depends on the seed, its name, its shape and its type alone."""
-        entries = {f"{name}.weight": self._tensor(name, shape) for name, shape in self._shapes()}
+        entries = {
+            name if name.endswith(".bias") else f"{name}.weight": self._tensor(name, shape)
+            for name, shape in self._shapes()
+        }
         return {
             name: tensor if isinstance(tensor, Tensor) else Tensor.encode(tensor)
             for name, tensor in (entries | self.tensors).items()
@@ -147,19 +151,67 @@ class TinyModel:
             write_gguf(shard, metadata, {str(n): tensors[n] for n in names}, alignment, version)
         return paths[0]
 
-    def _shapes(self):
+    def _own_keys(self):
+        keys = {
+            "block_count": self.n_layers,
+            "context_length": self.ctx_size,
+            "embedding_length": self.hidden,
+            "feed_forward_length": self.ffn,
+            "attention.head_count": self.n_heads,
+            "attention.head_count_kv": self.n_kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+            "rope.dimension_count": self.head_size,
+            "rope.freq_base": float(self.rope_base),
+            "rope.scaling.type": self.rope_scale and ("yarn" if self.yarn_ctx_size else "linear"),
+            "rope.scaling.factor": self.rope_scale and float(self.rope_scale),
+            "rope.scaling.original_context_length": self.yarn_ctx_size,
+        }
+        if self.n_experts:
+            keys |= {"expert_count": self.n_experts, "expert_used_count": self.n_choices}
+        if self.architecture == "qwen3moe":  # real files give a dense length too, which is unused
+            keys["feed_forward_length"] = 8 * self.ffn
+        if self.architecture in ("qwen3moe", "gpt-oss"):
+            keys["expert_feed_forward_length"] = self.ffn
+        if self.architecture == "gpt-oss":
+            keys["attention.sliding_window"] = self.window
+        return keys
+
+    def _attention_shapes(self):
         q_size, kv_size = self.n_heads * self.head_size, self.n_kv_heads * self.head_size
-        layer = {
+        shapes = {
             "attn_norm": (self.hidden,),
             "attn_q": (q_size, self.hidden),
             "attn_k": (kv_size, self.hidden),
             "attn_v": (kv_size, self.hidden),
             "attn_output": (self.hidden, q_size),
-            "ffn_norm": (self.hidden,),
+        }
+        if self.biases:
+            roles = ["q", "k", "v"] + ["output"] * (not self.architecture.startswith("qwen"))
+            shapes |= {f"attn_{role}.bias": shapes[f"attn_{role}"][:1] for role in roles}
+        if self.architecture.startswith("qwen3"):
+            shapes |= {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
+        if self.architecture == "gpt-oss":
+            shapes["attn_sinks"] = (self.n_heads,)
+        return shapes
+
+    def _feed_forward_shapes(self):
+        shapes = {
             "ffn_gate": (self.ffn, self.hidden),
             "ffn_up": (self.ffn, self.hidden),
             "ffn_down": (self.hidden, self.ffn),
         }
+        if self.n_experts:
+            shapes = {f"{role}_exps": (self.n_experts, *shape) for role, shape in shapes.items()}
+            shapes["ffn_gate_inp"] = (self.n_experts, self.hidden)
+        if self.architecture != "gpt-oss":
+            return {"ffn_norm": (self.hidden,)} | shapes
+        biases = {f"{role}.bias": shape[:-1] for role, shape in shapes.items()}
+        return {"post_attention_norm": (self.hidden,)} | shapes | biases
+
+    def _shapes(self):
+        layer = self._attention_shapes() | self._feed_forward_shapes()
         if self.rope_freqs:
             yield "rope_freqs", (self.head_size // 2,)
         yield "token_embd", (self.n_vocab, self.hidden)
@@ -176,6 +228,12 @@ class TinyModel:
             return Tensor.encode(np.clip(np.linspace(-6, 15, shape[0]), 1, 8))
         if role.endswith("norm"):
             return Tensor.encode(rng.uniform(0.5, 1.5, shape))
+        if role == "attn_sinks":  # as heavy as a few keys to a hundred
+            return Tensor.encode(rng.uniform(1, 5, shape))
+        if role == "bias":
+            return Tensor.encode(rng.normal(0, 0.5, shape))
+        if role == "ffn_gate_inp":
+            return Tensor.random(rng, shape, self.types.get(role, "F32"), shape[-1] ** -0.5)
         type = self.types.get(name) or self.types.get(role) or self.type
         # This spread keeps every product near 1, so that each matrix matters to the logits.
         return Tensor.random(rng, shape, type, shape[-1] ** -0.5)

@@ -6,7 +6,7 @@ import pytest
 from tests.support.programs import assert_refused
 from tests.support.tiny import Tensor, TinyModel, shard_paths
 
-Q2_K_ROWS = Tensor(np.zeros((512, 84), np.uint8), "Q2_K")
+IQ1_S_ROWS = Tensor(np.zeros((512, 50), np.uint8), "IQ1_S")
 NO_TENSORS = dict.fromkeys(TinyModel().all_tensors())
 
 METADATA = {
@@ -14,8 +14,9 @@ METADATA = {
     "no architecture": ({"general.architecture": None}, "general.architecture"),
     "LoRA": ({"general.type": "adapter"}, "LoRA"),
     "projector": ({"general.architecture": "clip"}, "projector"),
-    "experts": ({"llama.expert_count": 8}, "8 experts"),
-    "YaRN": ({"llama.rope.scaling.type": "yarn"}, "'yarn'", "linear"),
+    "no experts to choose": ({"llama.expert_count": 8}, "llama.expert_used_count is missing"),
+    "LongRoPE": ({"llama.rope.scaling.type": "longrope"}, "'longrope'", "linear, yarn"),
+    "not causal": ({"llama.attention.causal": False}, "later tokens", "llama.attention.causal"),
     "missing key": ({"llama.block_count": None}, "llama.block_count is missing"),
     "key of another type": ({"llama.block_count": "two"}, "llama.block_count"),
     "too many layers": ({"llama.block_count": 4_000_000_000}, "4000000000", "1024"),
@@ -29,17 +30,70 @@ METADATA = {
     "epsilon": ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, "epsilon is nan"),
 }
 TENSORS = {
-    "type": ({"blk.1.ffn_up.weight": Q2_K_ROWS}, "blk.1.ffn_up.weight", "Q2_K", "Q4_K, Q5_K, Q6_K"),
+    "type": ({"blk.1.ffn_up.weight": IQ1_S_ROWS}, "blk.1.ffn_up.weight", "IQ1_S", "Q5_K, Q6_K"),
     "missing": ({"output_norm.weight": None}, "output_norm.weight is missing"),
-    "bias": ({"blk.0.attn_q.bias": np.ones(256)}, "blk.0.attn_q.bias"),
+    "bias": ({"blk.0.ffn_up.bias": np.ones(512)}, "blk.0.ffn_up.bias"),
+    "short bias": ({"blk.1.attn_q.bias": np.ones(128)}, "attn_q.bias", "128 x 1", "256 x 1"),
+    "fused": ({"blk.0.attn_qkv.weight": np.ones((512, 256))}, "attn_qkv", "without fusing"),
     "vocabulary only": (NO_TENSORS, "no tensors"),
     "zero in rope_freqs": ({"rope_freqs.weight": np.zeros(32)}, "rope_freqs"),
     "NaN": ({"output_norm.weight": np.full(256, np.nan)}, "not numbers"),
 }
 
+SMALL = {"n_layers": 1, "hidden": 64, "ffn": 32, "n_heads": 2}
 
-def run(ntx, path):
-    return ntx.run("-m", path, "-p", "a", "-n", 1, "-q", "--backend", "cpu")
+
+def model(architecture, keys=(), **fields):
+    metadata = {f"{architecture}.{key}": value for key, value in dict(keys).items()}
+    return TinyModel(architecture=architecture, metadata=metadata, **SMALL | fields)
+
+
+def without(architecture, name):
+    return model(architecture, tensors={name: None}), f"{name} is missing"
+
+
+def with_key(architecture, key, value, *words):
+    return model(architecture, {key: value}), f"{architecture}.{key}", *words
+
+
+MODELS = {
+    "experts in qwen2": with_key("qwen2", "expert_count", 8, "mixture"),
+    "no experts in qwen3moe": with_key("qwen3moe", "expert_count", None, "missing"),
+    "too many experts": with_key("qwen3moe", "expert_count", 257, "1 to 256"),
+    "more choices than experts": with_key("qwen3moe", "expert_used_count", 9, "1 to 8"),
+    "too many choices": (model("qwen3moe", n_experts=32, n_choices=17), "17", "1 to 16"),
+    "odd experts": (model("qwen3moe", ffn=40, type="F16"), "64 x 40", "multiples of 32"),
+    "fewer experts": (model("llama", {"expert_count": 4}, n_experts=8), "64 x 8", "64 x 4"),
+    "wider experts": (
+        model("qwen3moe", {"expert_feed_forward_length": 64}),
+        "64 x 32 x 8",
+        "64 x 64 x 8",
+    ),
+    "shared experts": with_key("qwen3moe", "expert_shared_count", 1, "shared expert"),
+    "a shared expert's tensor": (
+        model("llama", n_experts=4, tensors={"blk.0.ffn_up_shexp.weight": np.ones((32, 64))}),
+        "shared expert",
+    ),
+    "sigmoid gating": with_key("qwen3moe", "expert_gating_func", 2, "softmax"),
+    "groups of experts": with_key("qwen3moe", "expert_group_count", 2, "groups"),
+    "scaled weights": with_key("qwen3moe", "expert_weights_scale", 2.5),
+    "unnormalized weights": with_key("qwen3moe", "expert_weights_norm", False),
+    "old Mixtral": (
+        model("llama", n_experts=4, tensors={"blk.0.ffn_gate.0.weight": np.ones((32, 64))}),
+        "a tensor for each expert",
+        "convert",
+    ),
+    "no window": with_key("gpt-oss", "attention.sliding_window", None, "missing"),
+    "two bases": with_key("gpt-oss", "rope.freq_base_swa", 500.0),
+    "no sinks": without("gpt-oss", "blk.0.attn_sinks.weight"),
+    "no router": without("qwen3moe", "blk.0.ffn_gate_inp.weight"),
+    "no norm of the keys": without("qwen3", "blk.0.attn_k_norm.weight"),
+    "rope_freqs in qwen2": (model("qwen2", rope_freqs=True), "rope_freqs.weight", "qwen2"),
+}
+
+
+def run(ntx, path, *options):
+    return ntx.run("-m", path, "-p", "a", "-n", 1, "-q", "--backend", "cpu", *options)
 
 
 @pytest.mark.parametrize("case", METADATA)
@@ -54,6 +108,24 @@ def test_tensors(ntx, tmp_path, case):
     tensors, *words = TENSORS[case]
     path = TinyModel(tensors=tensors).write(tmp_path / "model.gguf")
     assert_refused(run(ntx, path), *words, status=1)
+
+
+@pytest.mark.parametrize("case", MODELS)
+def test_other_architectures(ntx, tmp_path, case):
+    bad, *words = MODELS[case]
+    assert_refused(run(ntx, bad.write(tmp_path / "model.gguf")), "model.gguf", *words, status=1)
+
+
+def test_unaligned_experts(ntx, tmp_path):
+    # A layer's two sinks take 8 bytes, so one of the layers is 8 bytes off.
+    odd = model("gpt-oss", n_layers=2, n_experts=4)
+    path = odd.write(tmp_path / "model.gguf", alignment=8)
+    assert_refused(run(ntx, path), "_exps.weight", "16 bytes", "general.alignment", status=1)
+
+
+def test_a_mixture_as_a_draft(ntx, tiny_model, tmp_path):
+    draft = model("qwen3moe").write(tmp_path / "draft.gguf")
+    assert_refused(run(ntx, tiny_model, "-md", draft), "draft.gguf", "mixture", status=1)
 
 
 def test_a_renamed_shard(ntx, tmp_path):
