@@ -242,7 +242,8 @@ static int take_model(struct client *client, struct work_model *model, struct er
     bool has_changed = client->model.n_vocab && model->n_vocab != client->model.n_vocab;
     if (has_changed || model->n_vocab < 1 || model->n_vocab > WORK_MAX_VOCAB ||
         model->ctx_size < 1 || model->ctx_size > WORK_MAX_CTX ||
-        model->header_bytes > GGUF_MAX_HEADER_BYTES)
+        model->header_bytes > GGUF_MAX_HEADER_BYTES || model->routing >= WORK_N_ROUTINGS ||
+        model->n_choices > model->n_experts || (model->n_experts && !model->n_choices))
         return broken(err, "an impossible model");
     make_printable(model->backend, sizeof model->backend);
     make_printable(model->device, sizeof model->device);
@@ -533,6 +534,14 @@ void client_free(struct client *client) {
 
 const struct work_model *client_model(const struct client *client) {
     return &client->model;
+}
+
+int client_check_routing(const struct client *client, struct err *err) {
+    if (client->model.routing == WORK_ROUTING_MODEL) return 0;
+    return err_set(err, ENOTSUP,
+                   "the worker was started with --routing %s, which spoils the model's output: "
+                   "only `ntx bench` can use it",
+                   work_routing_name(client->model.routing));
 }
 
 struct gguf *client_read_header(const struct client *client, struct err *err) {

@@ -60,6 +60,9 @@ void client_free(struct client *client);
 /* As of connecting, or of this client's last WORK_AWAIT or WORK_REPLAN. */
 const struct work_model *client_model(const struct client *client);
 
+/* Fails if the worker overrules a mixture's router, so that its logits are not the model's. */
+int client_check_routing(const struct client *client, struct err *err);
+
 /* The GGUF header of the model's first shard. The caller frees it. */
 struct gguf *client_read_header(const struct client *client, struct err *err);
 

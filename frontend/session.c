@@ -8,6 +8,7 @@
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/monitor/hits.h"
 #include "frontend/monitor/recorder.h"
 #include "shared/ipc/vigil.h"
 #include "shared/util.h"
@@ -114,6 +115,10 @@ static int watch(struct session *session, struct err *err) {
     return 0;
 }
 
+static bool only_measures(enum command command) {
+    return command == COMMAND_BENCH || command == COMMAND_STATUS || command == COMMAND_TOP;
+}
+
 struct client *session_connect(struct session *session, const struct options *options,
                                struct err *err) {
     session->notes_fd = (int)integer_or(options->notes_fd, -1);
@@ -121,6 +126,8 @@ struct client *session_connect(struct session *session, const struct options *op
     session->client =
         session->is_attached ? attach(options, err) : client_connect(options->worker.text, err);
     if (!session->client || attach_check_drive(options, session->client, options->model, err) < 0)
+        return NULL;
+    if (!only_measures(options->command) && client_check_routing(session->client, err) < 0)
         return NULL;
     if (watch(session, err) < 0) return NULL;
     if (!is_given(options->trace)) return session->client;
@@ -198,5 +205,8 @@ int session_await(struct session *session, struct err *err) {
     if (status == 0 && session->is_attached && model->n_skipped_layers)
         log_note("the worker skips %u of %u layers, so the output differs from the model's own",
                  model->n_skipped_layers, model->n_layers);
+    if (status == 0 && model->n_experts)
+        log_debug("a token takes %u of a layer's %u experts; projected hits: %s", model->n_choices,
+                  model->n_experts, hits_format(hits_expected(model)).text);
     return status;
 }

@@ -41,6 +41,7 @@ struct runner {
     struct weights *weights; /* these while it is loaded */
     struct share *share;     /* NULL if the CPU takes none */
     bool is_share_calibrated;
+    struct work_expert_stats expert_stats;
 };
 
 /* Opens the back end and plans, but loads nothing. */

@@ -33,6 +33,9 @@ static const char help[] =
     "  --draft-source N       the ioserver's sources from N on, counted from 0, are a draft model\n"
     "  --self-spec            draft with the layers that are in VRAM\n"
     "  --skip-threshold X     skip middle layers whose input and output are more alike than X\n"
+    "  --routing KIND         for benchmarks: model, uniform or skewed choice of experts (model)\n"
+    "  --shift-position N     for benchmarks: where skewed routing changes its favourites (0)\n"
+    "  --fixed-experts        for benchmarks: experts stay where loading put them\n"
     "  --plan-only            describe the placement, and load nothing\n"
     "  --launcher-fd N        report the start there, and stop when it closes\n"
     "  -q, -v                 say less, or more\n"
@@ -56,6 +59,9 @@ enum {
     OPT_DRAFT_SOURCE,
     OPT_SELF_SPEC,
     OPT_SKIP_THRESHOLD,
+    OPT_ROUTING,
+    OPT_SHIFT_POSITION,
+    OPT_FIXED_EXPERTS,
     OPT_PLAN_ONLY,
     OPT_LAUNCHER_FD,
     OPT_HELP,
@@ -81,6 +87,9 @@ static const struct option options[] = {
     {"draft-source", required_argument, NULL, OPT_DRAFT_SOURCE},
     {"self-spec", no_argument, NULL, OPT_SELF_SPEC},
     {"skip-threshold", required_argument, NULL, OPT_SKIP_THRESHOLD},
+    {"routing", required_argument, NULL, OPT_ROUTING},
+    {"shift-position", required_argument, NULL, OPT_SHIFT_POSITION},
+    {"fixed-experts", no_argument, NULL, OPT_FIXED_EXPERTS},
     {"plan-only", no_argument, NULL, OPT_PLAN_ONLY},
     {"launcher-fd", required_argument, NULL, OPT_LAUNCHER_FD},
     {"help", no_argument, NULL, OPT_HELP},
@@ -106,6 +115,12 @@ static int parse_kv_type(struct settings *s, const char *name, struct err *err) 
     s->kv_type = strcmp(name, "q8_0") == 0 ? WORK_KV_Q8_0 : WORK_KV_F16;
     if (s->kv_type == WORK_KV_Q8_0 || strcmp(name, "f16") == 0) return 0;
     return err_set(err, EINVAL, "'%s' is not f16 or q8_0", name);
+}
+
+static int parse_routing(struct settings *s, const char *name, struct err *err) {
+    for (s->routing = WORK_ROUTING_MODEL; s->routing < WORK_N_ROUTINGS; s->routing++)
+        if (strcmp(name, work_routing_name(s->routing)) == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not model, uniform or skewed", name);
 }
 
 static int choose_draft(struct settings *s, enum work_draft draft, struct err *err) {
@@ -163,6 +178,9 @@ static int take_option(struct settings *s, int option, const char *value, struct
                    : choose_draft(s, WORK_DRAFT_MODEL, err);
     case OPT_SELF_SPEC: return choose_draft(s, WORK_DRAFT_SELF, err);
     case OPT_SKIP_THRESHOLD: return parse_threshold(value, &s->skip_threshold, err);
+    case OPT_ROUTING: return parse_routing(s, value, err);
+    case OPT_SHIFT_POSITION: return parse_count(value, INT_MAX, &s->shift_position, err);
+    case OPT_FIXED_EXPERTS: s->are_experts_fixed = true; return 0;
     case OPT_LAUNCHER_FD: return parse_count(value, INT_MAX, (unsigned *)&s->launcher_fd, err);
     case OPT_PLAN_ONLY: s->plan_only = true; return 0;
     case 'q': s->log_level = LOG_QUIET; return 0;

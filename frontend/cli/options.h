@@ -79,7 +79,7 @@ struct options {
     struct setting backend, device, vram, vram_reserve, ram, pin_limit, cpu_share, threads;
     struct setting ctx_size, kv_size, kv_type, cache_ram, io;
     struct setting nvme, nvme_lba; /* these two may come from the environment */
-    struct setting draft_model, self_spec, skip_threshold;
+    struct setting draft_model, self_spec, skip_threshold, routing, fixed_experts;
     struct setting lookup, no_spec, draft_k, draft_nodes;
     struct setting n_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, ignore_eos;
     struct setting json, logprobs, trace, quiet, verbose, help, version;

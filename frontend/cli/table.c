@@ -178,6 +178,10 @@ const struct option_spec option_specs[] = {
      GROUP_PLACEMENT, DRAFTING, FLAG(self_spec)},
     {{"--skip-threshold"}, "X", "skip middle layers with a similarity above X; changes output",
      GROUP_PLACEMENT, PLACING, REAL(skip_threshold, 0, 1)},
+    {{"--routing"}, "model|uniform|skewed", "who chooses a mixture's experts (model)",
+     GROUP_PLACEMENT, BENCH, CHOICE(routing)},
+    {{"--fixed-experts"}, NULL, "keep a mixture's experts where loading put them",
+     GROUP_PLACEMENT, BENCH, FLAG(fixed_experts)},
 
     {{"-n", "--n-tokens", "--n-predict"}, "N", "the most tokens to generate (256; -1: no limit)",
      GROUP_SAMPLING, RUN, INTEGER(n_tokens, -1, INT32_MAX)},

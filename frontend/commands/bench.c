@@ -7,10 +7,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "frontend/commands/commands.h"
 #include "frontend/commands/setup.h"
 #include "frontend/generate/generate.h"
+#include "frontend/monitor/hits.h"
 #include "shared/util.h"
 
 enum {
@@ -24,7 +26,11 @@ struct tally {
     uint32_t n_repetitions;
     double rate_sum, rate_square_sum; /* tokens a second */
     uint64_t time_ns, tokens, passes, nodes, draft_passes, draft_nodes;
-    uint64_t whole_ns, pass_ns, h2d_bytes, read_bytes; /* with any lead-in */
+
+    /* These include any lead-in. */
+    uint64_t whole_ns, whole_tokens, pass_ns, h2d_bytes, read_bytes;
+    uint64_t n_chosen, n_repeats;
+    struct work_expert_stats experts;
 };
 
 /* A repetition is n_steps steps of n_tokens in each lane; one of the two numbers is 1. */
@@ -41,6 +47,8 @@ struct round {
     const struct client_progress *bar;
     uint32_t n_running;
     uint64_t n_chosen, n_to_choose;
+    bool *was_chosen; /* [n_vocab] */
+    uint64_t n_repeats;
     uint64_t n_evaluated; /* tokens that went through the model, without wrong guesses */
     uint64_t start_ns, first_token_ns, end_ns;
     struct err failure; /* code 0 if there was none */
@@ -57,6 +65,7 @@ struct bench {
     /* For each lane: the depth, which repetitions share, and then what the first step feeds. */
     int32_t *prompts[WORK_MAX_IN_FLIGHT];
     unsigned short random[3];
+    bool *was_chosen;
     struct round round;
     struct part prefill, decode;
     struct work_ceilings ceilings;
@@ -91,7 +100,23 @@ static int check_room(const struct bench *bench, uint64_t length, struct err *er
                    total, bench->n_lanes, capacity);
 }
 
+/* A worker that somebody else started may not be what the options describe. */
+static int check_expert_options(const struct bench *bench, struct err *err) {
+    const struct work_model *model = client_model(bench->client);
+    const char *routing = bench->options->routing.text;
+    bool wants_fixed = is_given(bench->options->fixed_experts);
+    if ((routing || wants_fixed) && !model->n_experts)
+        return err_set(err, OUTCOME_USAGE, "%s is for mixtures of experts, and %s is dense",
+                       routing ? "--routing" : "--fixed-experts", model->source_name);
+    if (routing && strcmp(routing, work_routing_name(model->routing)) != 0)
+        return err_set(err, OUTCOME_USAGE, "the worker was not started with --routing %s", routing);
+    if (wants_fixed && !model->are_experts_fixed)
+        return err_set(err, OUTCOME_USAGE, "the worker was not started with --fixed-experts");
+    return 0;
+}
+
 static int prepare(struct bench *bench, struct err *err) {
+    if (check_expert_options(bench, err) < 0) return -1;
     bench->speculation = asked_speculation(bench);
     uint64_t n_decoded = bench->decode.n_steps;
     if (n_decoded && !bench->speculation.is_off) {
@@ -107,6 +132,9 @@ static int prepare(struct bench *bench, struct err *err) {
     int status = header ? setup_sampling(bench->options, header, &bench->sampling, err) : -1;
     gguf_free(header);
     if (status < 0) return -1;
+    /* With the same tokens each time, a second run would find them in the worker's caches. */
+    memcpy(bench->random, &bench->sampling.seed, sizeof bench->random);
+    bench->was_chosen = xcalloc(client_model(bench->client)->n_vocab, sizeof *bench->was_chosen);
     bench->generator = generator_new(bench->client, NULL);
     generator_set_speculation(bench->generator, bench->speculation);
     generator_set_max_running(bench->generator, bench->n_lanes);
@@ -124,8 +152,9 @@ static void on_prefill(void *context, uint64_t done, uint64_t total) {
 }
 
 static bool on_token(void *context, const struct generation_token *token) {
-    (void)token;
     struct round *round = context;
+    round->n_repeats += round->was_chosen[token->id];
+    round->was_chosen[token->id] = true;
     round->end_ns = now_ns();
     if (!round->first_token_ns) round->first_token_ns = round->end_ns;
     round->bar->report(round->bar->context, ++round->n_chosen, round->n_to_choose);
@@ -142,7 +171,9 @@ static void on_end(void *context, const struct generation_end *end) {
 static int run_round(struct bench *bench, const struct client_progress *bar, uint32_t n_prompt,
                      uint32_t n_steps, struct err *err) {
     struct round *round = &bench->round;
-    *round = (struct round){bar, .n_to_choose = (uint64_t)n_steps * bench->n_lanes};
+    *round = (struct round){bar, .n_to_choose = (uint64_t)n_steps * bench->n_lanes,
+                            .was_chosen = bench->was_chosen};
+    memset(round->was_chosen, 0, client_model(bench->client)->n_vocab * sizeof *round->was_chosen);
     for (uint32_t i = 0; i < bench->n_lanes; i++, bench->sampling.seed++) {
         struct generation_request request = {
             .prompt = bench->prompts[i],
@@ -192,6 +223,10 @@ static int time_round(struct bench *bench, struct part *part, const struct clien
     tally->draft_passes += after.draft_passes - before.draft_passes;
     tally->draft_nodes += after.draft_nodes - before.draft_nodes;
     tally->whole_ns += round->end_ns - round->start_ns;
+    tally->whole_tokens += round->n_evaluated;
+    tally->n_chosen += round->n_chosen;
+    tally->n_repeats += round->n_repeats;
+    hits_add(&tally->experts, &before.experts, &after.experts);
     tally->pass_ns += after.pass_ns - before.pass_ns;
     tally->h2d_bytes += after.h2d_bytes - before.h2d_bytes;
     tally->read_bytes += after.read_bytes - before.read_bytes;
@@ -216,8 +251,10 @@ static int run_part(struct bench *bench, struct part *part, struct err *err) {
     if (repeat_once(bench, &warm_up, err) < 0) return -1;
 
     struct setting repetitions = bench->options->repetitions;
+    /* A second repetition would meet the same two sets of favourites, and find them cached. */
+    bool is_skewed = client_model(bench->client)->routing == WORK_ROUTING_SKEWED;
     uint64_t start_ns = now_ns();
-    for (int64_t i = 0; i < integer_or(repetitions, DEFAULT_REPETITIONS); i++) {
+    for (int64_t i = 0; i < integer_or(repetitions, is_skewed ? 1 : DEFAULT_REPETITIONS); i++) {
         if (!is_given(repetitions) && (now_ns() - start_ns) / 1000000000 >= DEFAULT_PATIENCE_S)
             break;
         if (repeat_once(bench, part, err) < 0) return -1;
@@ -245,6 +282,55 @@ static double mean_rate(const struct tally *tally) {
     return ratio(tally->rate_sum, tally->n_repetitions);
 }
 
+static double per_token(const struct tally *tally, uint64_t total) {
+    return ratio((double)total, tally->whole_tokens);
+}
+
+/* A text that runs in circles keeps choosing the same experts. */
+static double repeated_share(const struct bench *bench) {
+    return ratio((double)bench->decode.tally.n_repeats, bench->decode.tally.n_chosen);
+}
+
+static void print_traffic(const struct tally *tally) {
+    printf("%8s hits: %s\n", "", hits_format(hits_counted(&tally->experts)).text);
+    printf("%8s a token: %.1f MB of experts missed, %.1f over the link, %.1f from storage\n", "",
+           per_token(tally, tally->experts.missed_bytes) / 1e6,
+           per_token(tally, tally->h2d_bytes) / 1e6, per_token(tally, tally->read_bytes) / 1e6);
+}
+
+static void print_routing(const struct bench *bench) {
+    const struct work_model *model = client_model(bench->client);
+    printf("%-8s %10s, with %s experts", "routing", work_routing_name(model->routing),
+           model->are_experts_fixed ? "fixed" : "cached");
+    if (model->routing == WORK_ROUTING_MODEL && !isnan(repeated_share(bench)))
+        printf("; %.0f%% of the decoded tokens were repeats", 100 * repeated_share(bench));
+    putchar('\n');
+}
+
+static json_t *traffic_json(const struct tally *tally) {
+    if (tally->n_repetitions == 0) return json_null();
+    /* clang-format off */
+    return json_pack("{s:o,s:o,s:o,s:o}",
+        "hits", hits_json(hits_counted(&tally->experts)),
+        "missed_bytes_per_token", output_json_number(per_token(tally, tally->experts.missed_bytes)),
+        "h2d_bytes_per_token", output_json_number(per_token(tally, tally->h2d_bytes)),
+        "storage_bytes_per_token", output_json_number(per_token(tally, tally->read_bytes)));
+    /* clang-format on */
+}
+
+static json_t *experts_json(const struct bench *bench) {
+    const struct work_model *model = client_model(bench->client);
+    if (!model->n_experts) return json_null();
+    /* clang-format off */
+    return json_pack("{s:s,s:b,s:o,s:o,s:o}",
+        "routing", work_routing_name(model->routing),
+        "fixed", model->are_experts_fixed != 0,
+        "repeated_tokens", output_json_number(repeated_share(bench)),
+        "prefill", traffic_json(&bench->prefill.tally),
+        "decode", traffic_json(&bench->decode.tally));
+    /* clang-format on */
+}
+
 static void print_part(const struct bench *bench, const struct part *part) {
     const struct tally *tally = &part->tally;
     if (tally->n_repetitions == 0) return;
@@ -258,6 +344,7 @@ static void print_part(const struct bench *bench, const struct part *part) {
     if (bench->n_lanes > 1) printf(" in each of %u sequences", bench->n_lanes);
     if (bench->depth) printf(" at depth %u", bench->depth);
     puts(")");
+    if (client_model(bench->client)->n_experts) print_traffic(tally);
 }
 
 static void print_path(const char *name, double gb_s, double ceiling_gb_s) {
@@ -301,10 +388,12 @@ static int report(const struct bench *bench, struct err *err) {
         };
         for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
             json_object_set_new(result, fields[i].key, output_json_number(fields[i].value));
+        json_object_set_new(result, "experts", experts_json(bench));
         return output_json(result, err);
     }
     print_part(bench, &bench->prefill);
     print_part(bench, &bench->decode);
+    if (client_model(bench->client)->n_experts) print_routing(bench);
     if (!isnan(round_trip_ms))
         printf("%-8s %10.2f ms, of which %.3f outside the worker\n", "pass", pass_ms,
                round_trip_ms);
@@ -342,5 +431,6 @@ int command_bench(struct session *session, const struct options *options, struct
     if (status == 0) status = report(&bench, err);
     generator_free(bench.generator);
     for (uint32_t i = 0; i < bench.n_lanes; i++) free(bench.prompts[i]);
+    free(bench.was_chosen);
     return status;
 }

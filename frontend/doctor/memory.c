@@ -10,8 +10,8 @@ static void check_model_fits(struct exam *exam, uint64_t ram_bytes) {
     for (size_t i = 0; i < exam->model->count; i++) size_bytes += path_size(exam->model->paths[i]);
     if (size_bytes <= room_bytes) return;
     exam_add(exam, LEVEL_WARNING,
-             "the model's %s are more than VRAM and RAM hold, so each pass reads at least %s from "
-             "storage",
+             "the model's %s are more than VRAM and RAM hold, so at least %s stay on storage: a "
+             "dense model reads that in each pass, and a mixture only the experts that it misses",
              format_size(size_bytes).text, format_size(size_bytes - room_bytes).text);
     exam_cure(exam, "free or add memory, or take a smaller quantization; `ntx plan` has the split");
 }

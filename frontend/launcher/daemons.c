@@ -64,6 +64,16 @@ static void add_context(struct child *worker, const struct options *options) {
     if (kv_size) child_add_number(worker, "--kv-size", (int)kv_size);
 }
 
+/* Skewed routing changes its favourites in the middle of what the benchmark decodes. */
+static void add_routing(struct child *worker, const struct options *options) {
+    if (!is_given(options->routing)) return;
+    int64_t n_decode = integer_or(options->n_decode, DEFAULT_BENCH_DECODE);
+    int64_t n_timed = n_decode ? n_decode : integer_or(options->n_prefill, DEFAULT_BENCH_PREFILL);
+    child_add_option(worker, "--routing", options->routing.text);
+    child_add_number(worker, "--shift-position",
+                     (int)(integer_or(options->depth, 0) + n_timed / 2));
+}
+
 /* All but its files. */
 static void describe_ioserver(struct daemons *daemons, const struct options *options) {
     struct child *ioserver = &daemons->ioserver;
@@ -97,6 +107,8 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     child_add_option(worker, "--cache-ram", options->cache_ram.text);
     child_add_option(worker, "--skip-threshold", options->skip_threshold.text);
     child_add_option(worker, "--group", options->group.text);
+    add_routing(worker, options);
+    if (is_given(options->fixed_experts)) child_add(worker, "--fixed-experts");
     if (is_given(options->self_spec)) child_add(worker, "--self-spec");
     if (is_given(options->draft_model))
         child_add_number(worker, "--draft-source", is_given(options->nvme) ? 1 : (int)model->count);

@@ -1,6 +1,7 @@
 noinst_LIBRARIES += frontend/monitor/libmonitor.a
 frontend_monitor_libmonitor_a_SOURCES = \
 	frontend/monitor/daemons.c frontend/monitor/daemons.h \
+	frontend/monitor/hits.c frontend/monitor/hits.h \
 	frontend/monitor/plan.c frontend/monitor/plan.h \
 	frontend/monitor/process.c frontend/monitor/process.h \
 	frontend/monitor/recorder.c frontend/monitor/recorder.h \

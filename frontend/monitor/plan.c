@@ -3,7 +3,31 @@
 #include <stdio.h>
 
 #include "frontend/cli/output.h"
+#include "frontend/monitor/hits.h"
 #include "shared/util.h"
+
+static uint64_t token_bytes(const struct work_model *model) {
+    return model->dense_bytes + model->expert_bytes / model->n_experts * model->n_choices;
+}
+
+static json_t *experts_json(const struct work_model *model) {
+    if (!model->n_experts) return json_null();
+    /* clang-format off */
+    return json_pack("{s:I,s:I,s:I,s:I,s:o}",
+        "per_layer", (json_int_t)model->n_experts,
+        "per_token", (json_int_t)model->n_choices,
+        "bytes", (json_int_t)model->expert_bytes,
+        "weight_bytes_per_token", (json_int_t)token_bytes(model),
+        "expected_hits", hits_json(hits_expected(model)));
+    /* clang-format on */
+}
+
+static void print_experts(const struct work_model *model) {
+    printf("experts    %u of %u a layer, %s in all; a token reads %s of weights\n",
+           model->n_choices, model->n_experts, format_size(model->expert_bytes).text,
+           format_size(token_bytes(model)).text);
+    printf("           projected for even routing: %s\n", hits_format(hits_expected(model)).text);
+}
 
 json_t *plan_json(const struct work_model *model) {
     const uint64_t *weights = model->weight_bytes;
@@ -11,7 +35,7 @@ json_t *plan_json(const struct work_model *model) {
     for (uint32_t layer = 0; layer < model->n_layers && layer < WORK_MAX_LAYERS; layer++)
         if (work_is_skipped(model, layer)) json_array_append_new(skipped, json_integer(layer));
     /* clang-format off */
-    return json_pack("{s:{s:I,s:I,s:I},s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:o}",
+    return json_pack("{s:{s:I,s:I,s:I},s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:o,s:o}",
         "weight_bytes",
             "vram", (json_int_t)weights[WORK_TIER_VRAM],
             "ram", (json_int_t)weights[WORK_TIER_RAM],
@@ -22,6 +46,7 @@ json_t *plan_json(const struct work_model *model) {
         "kv_tokens", (json_int_t)model->kv_tokens,
         "draft_bytes", (json_int_t)model->draft_bytes,
         "skipped_layers", skipped,
+        "experts", experts_json(model),
         "expected_decode_tok_s", output_json_number(model->expected_decode_tok_s),
         "model", output_json_text(model->source_name),
         "backend", output_json_text(model->backend));
@@ -39,6 +64,7 @@ void plan_print(const struct work_model *model) {
     printf("weights    %s in VRAM, %s in RAM, %s on storage\n",
            format_size(weights[WORK_TIER_VRAM]).text, format_size(weights[WORK_TIER_RAM]).text,
            format_size(weights[WORK_TIER_STORAGE]).text);
+    if (model->n_experts) print_experts(model);
     if (model->n_skipped_layers)
         printf("skipped    %u of %u layers, which changes the output\n", model->n_skipped_layers,
                model->n_layers);

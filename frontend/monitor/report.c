@@ -85,6 +85,7 @@ void report_print(const struct usage *u) {
     printf("work       %s, %u sequences, %" PRIu64 " passes",
            stats->is_loaded ? "loaded" : "not loaded", stats->n_sequences, stats->passes);
     if (stats->passes) printf(", lately of %.1f ms and %.1f tokens", u->pass_ms, u->pass_tokens);
+    if (hits_are_known(u->hits)) printf("\nhits       %s", hits_format(u->hits).text);
     puts("\n");
     print_process("ioserver", &u->ioserver);
     print_process("gpuworker", &u->worker);
@@ -146,7 +147,7 @@ json_t *report_json(const struct usage *u) {
     json_object_set_new(shares, "idle", json_real(1 - u->in_passes));
     struct verdict verdict = verdict_on(u);
     /* clang-format off */
-    return json_pack("{s:o,s:o,s:o,s:o,s:f,s:f,s:o,s:o,s:f,s:o,s:f,s:o,s:o,s:o,s:s,s:s}",
+    return json_pack("{s:o,s:o,s:o,s:o,s:f,s:f,s:o,s:o,s:o,s:f,s:o,s:f,s:o,s:o,s:o,s:s,s:s}",
         "ioserver", process_json(&u->ioserver,
                                  json_pack("{s:I}", "read_bytes", (json_int_t)stats->read_bytes)),
         "gpuworker", process_json(&u->worker, worker_json(stats)),
@@ -156,6 +157,7 @@ json_t *report_json(const struct usage *u) {
         "passes_s", u->passes_s,
         "pass_ms", output_json_number(u->pass_ms),
         "pass_tokens", output_json_number(u->pass_tokens),
+        "hits", hits_json(u->hits),
         "storage_gb_s", u->storage.gb_s,
         "storage_ceiling_gb_s", output_json_number(u->storage.ceiling_gb_s),
         "h2d_gb_s", u->link.gb_s,

@@ -72,6 +72,9 @@ static void describe_passes(struct usage *u, struct work_stats since,
     double n_passes = (double)(now->passes - since.passes);
     u->pass_ms = ratio(1e-6 * (double)(now->pass_ns - since.pass_ns), n_passes);
     u->pass_tokens = ratio((double)(now->nodes - since.nodes), n_passes);
+    struct work_expert_stats experts = {0};
+    hits_add(&experts, &since.experts, &now->experts);
+    u->hits = hits_counted(&experts);
 }
 
 void usage_between(struct usage *u, const struct snapshot *before, const struct snapshot *now) {

@@ -2,6 +2,7 @@
 #ifndef NTX_FRONTEND_MONITOR_USAGE_H
 #define NTX_FRONTEND_MONITOR_USAGE_H
 
+#include "frontend/monitor/hits.h"
 #include "frontend/monitor/snapshot.h"
 
 enum device_state {
@@ -29,6 +30,7 @@ struct usage {
     struct path_usage storage, link;
     double passes_s;
     double pass_ms, pass_tokens; /* of those that ended, or if none did, of all so far */
+    struct hits hits;            /* likewise */
     double in_passes;            /* the device's share of the interval; it was idle for the rest */
     /* Shares of its time in passes: those of the interval, or if there were none, all so far. */
     double states[DEVICE_N_STATES];

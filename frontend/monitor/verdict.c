@@ -28,11 +28,18 @@ static enum device_state limiting_state(const struct usage *u) {
     return longest;
 }
 
+/* How many of a pass's tokens use each weight. */
+static double tokens_a_weight(const struct usage *u) {
+    const struct work_model *model = &u->now->model;
+    return model->n_experts ? u->pass_tokens * model->n_choices / model->n_experts : u->pass_tokens;
+}
+
 static struct finding find_for_computing(const struct usage *u) {
-    const char *cure = "a smaller quantization or " MORE_TOKENS;
+    const char *cure = u->now->model.n_experts ? "a smaller quantization or parallel requests"
+                                               : "a smaller quantization or " MORE_TOKENS;
     if (!work_is_on_gpu(&u->now->model))
         cure = "a GPU, more cores or a smaller model";
-    else if (u->pass_tokens >= LARGE_PASS_TOKENS)
+    else if (tokens_a_weight(u) >= LARGE_PASS_TOKENS)
         cure = "only a faster GPU or a smaller model";
     return (struct finding){"compute", "computing", cure};
 }
@@ -44,7 +51,23 @@ static const char *cure_for(const struct path_usage *path, const char *if_too_sl
     return if_too_slow;
 }
 
+/* A mixture waits for the experts that it misses. More tokens a pass miss more of them, and a path
+ * must rest until a router has chosen, so neither is a matter for advice. */
+static struct finding find_for_mixture(const struct usage *u, enum device_state state) {
+    switch (state) {
+    case DEVICE_WAIT_STORAGE:
+        return (struct finding){"storage", "storage",
+                                "more --ram or --vram, a smaller quantization or a faster drive"};
+    case DEVICE_WAIT_LINK:
+        return (struct finding){"link", "the link", "more --vram or a smaller quantization"};
+    case DEVICE_WAIT_CPU:
+        return (struct finding){"cpu", "the CPU's share", "more --vram, more cores or faster RAM"};
+    default: return find_for_computing(u);
+    }
+}
+
 static struct finding find(const struct usage *u, enum device_state state) {
+    if (u->now->model.n_experts) return find_for_mixture(u, state);
     switch (state) {
     case DEVICE_WAIT_STORAGE:
         return (struct finding){

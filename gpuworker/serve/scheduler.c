@@ -379,6 +379,7 @@ void scheduler_stats(const struct scheduler *s, struct work_stats *stats) {
     stats->passes = target->n_passes;
     stats->pass_ns = target->pass_ns;
     stats->nodes = target->n_nodes;
+    stats->experts = s->runner->expert_stats;
     stats->draft_passes = draft->n_passes;
     stats->draft_pass_ns = draft->pass_ns;
     stats->draft_nodes = draft->n_nodes;

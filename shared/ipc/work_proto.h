@@ -69,7 +69,13 @@ enum work_routing {
     WORK_ROUTING_MODEL,
     WORK_ROUTING_UNIFORM,
     WORK_ROUTING_SKEWED, /* nine choices in ten go to a fifth of each layer's experts */
+    WORK_N_ROUTINGS,
 };
+
+static inline const char *work_routing_name(enum work_routing routing) {
+    static const char *const names[WORK_N_ROUTINGS] = {"model", "uniform", "skewed"};
+    return names[routing];
+}
 
 enum {
     WORK_ROOT = -1,      /* as a parent: the last committed token. As a commit: keep no node */
@@ -176,8 +182,7 @@ static inline bool work_is_on_gpu(const struct work_model *model) {
 struct work_expert_stats {
     uint64_t choices[WORK_N_TIERS]; /* by the fastest tier that had the expert before the pass */
     uint64_t cpu_choices;           /* those of the misses in VRAM that the CPU computed */
-    uint64_t
-        missed_bytes; /* of the experts that passes found outside the fastest tier, once a pass */
+    uint64_t missed_bytes;          /* of experts outside the fastest tier, once a pass */
 };
 
 struct work_stats {

@@ -28,6 +28,25 @@ def test_bench_gives_null_for_what_it_skips(ntx, tiny_model):
     assert re.match(r"prefill .* 512 tokens\)\ndecode .* 128 tokens\)\npass ", text)
 
 
+def test_a_second_bench_does_not_replay_the_first_ones_tokens(ntx, tiny_model):
+    def idle_tokens_after_bench():
+        ntx.ok("bench", "-p", 128, "-n", 0, "-r", 1)
+        return ntx.json("status", "--interval", 0.01)["gpuworker"]["kv_idle_tokens"]
+
+    with ntx.up(tiny_model, *CPU):
+        assert 2 * idle_tokens_after_bench() == idle_tokens_after_bench() == 512
+
+
+@pytest.mark.parametrize("switch", [("--routing", "uniform"), ("--fixed-experts",)])
+def test_the_switches_for_experts_need_bench_a_mixture_and_private_daemons(ntx, tiny_model, switch):
+    for command in ("run", "serve", "up", "perplexity"):
+        assert_refused(ntx.run(command, "-m", tiny_model, *switch), "does not apply", status=2)
+    assert_refused(ntx.run("bench", "-m", tiny_model, *switch, *CPU), switch[0], "dense", status=2)
+    with ntx.up(tiny_model, *CPU):
+        assert_refused(ntx.run("bench", *switch), switch[0], "attaches", status=2)
+        assert ntx.json("bench", "-p", 0, "-n", 1, "-r", 1)["experts"] is None
+
+
 def test_bench_rates_agree_with_the_plan(ntx, tmp_path):
     # Its heads are so small that the contexts displace no weights to speak of.
     shape = TinyModel(n_layers=24, n_kv_heads=1, head_size=8, type="F32")

@@ -4,7 +4,8 @@ TESTS += $(profile_tests)
 
 tests_profile_test_journal_LDADD = shared/libshared.a $(CMOCKA_LIBS)
 tests_profile_test_stopwatch_LDADD = gpuworker/backend/libbackend.a shared/libshared.a $(CMOCKA_LIBS)
-tests_profile_test_verdict_LDADD = $(MONITOR_LIBS) shared/libshared.a $(CMOCKA_LIBS) -lm
+tests_profile_test_verdict_LDADD = $(MONITOR_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) \
+	$(CMOCKA_LIBS) -lm
 
 if HAVE_CUDA
 check_PROGRAMS += tests/profile/nvtx_tool.so

@@ -51,6 +51,16 @@ static int start_afresh(void **state) {
     return 0;
 }
 
+static void check_verdicts(const struct second *seconds, size_t count) {
+    for (const struct second *s = seconds; s < seconds + count; s++) {
+        live_through(s);
+        struct verdict verdict = verdict_on(&usage);
+        assert_string_equal(verdict.bottleneck, s->bottleneck);
+        if (!strstr(verdict.sentence, s->words)) fail_msg("%s", verdict.sentence);
+        assert_int_equal(verdict.sentence[strlen(verdict.sentence) - 1], '.');
+    }
+}
+
 static void each_bottleneck_is_named_with_its_cure(void **state) {
     (void)state;
     static const struct second seconds[] = {
@@ -67,13 +77,36 @@ static void each_bottleneck_is_named_with_its_cure(void **state) {
         {"compute", "idle for 70%", 300, .frontend = 20},
         {"frontend", "pid 77", 300, .frontend = 700},
     };
-    for (const struct second *s = seconds; s < seconds + ARRAY_SIZE(seconds); s++) {
-        live_through(s);
-        struct verdict verdict = verdict_on(&usage);
-        assert_string_equal(verdict.bottleneck, s->bottleneck);
-        if (!strstr(verdict.sentence, s->words)) fail_msg("%s", verdict.sentence);
-        assert_int_equal(verdict.sentence[strlen(verdict.sentence) - 1], '.');
-    }
+    check_verdicts(seconds, ARRAY_SIZE(seconds));
+}
+
+static void a_mixture_is_not_told_to_draft_or_that_its_paths_are_late(void **state) {
+    (void)state;
+    static const struct second seconds[] = {
+        {"link", "and more --vram or a smaller quantization would", 300, 700, .copying = 400,
+         .copied = 10},
+        {"storage", "or a faster drive would", 300, 300, 400, .reading = 400, .read = 1},
+        {"cpu", "more cores", 100, .wait_cpu = 900},
+        {"compute", "or parallel requests would", 980, .tokens_a_pass = 64},
+        {"compute", "only a faster GPU", 980, .tokens_a_pass = 2048},
+    };
+    now.model.n_experts = 128;
+    now.model.n_choices = 8;
+    check_verdicts(seconds, ARRAY_SIZE(seconds));
+}
+
+static void hits_are_those_of_the_interval_or_else_of_all_time(void **state) {
+    (void)state;
+    live_through(&(struct second){0});
+    assert_false(hits_are_known(usage.hits));
+    now.stats.experts = (struct work_expert_stats){.choices = {0, 0, 100}};
+    live_through(&(struct second){.computing = 1});
+    now.stats.experts = (struct work_expert_stats){{75, 25, 100}, .cpu_choices = 10};
+    usage_between(&usage, &before, &now);
+    assert_string_equal(hits_format(usage.hits).text,
+                        "75.0% in VRAM, 25.0% in RAM, 0.0% on storage; 10.0% by the CPU");
+    live_through(&(struct second){0});
+    assert_true(usage.hits.tiers[WORK_TIER_STORAGE] == 0.5);
 }
 
 static void a_ceiling_is_the_latest_rate_while_there_was_work(void **state) {
@@ -90,6 +123,9 @@ static void a_ceiling_is_the_latest_rate_while_there_was_work(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(each_bottleneck_is_named_with_its_cure, start_afresh),
+        cmocka_unit_test_setup(a_mixture_is_not_told_to_draft_or_that_its_paths_are_late,
+                               start_afresh),
+        cmocka_unit_test_setup(hits_are_those_of_the_interval_or_else_of_all_time, start_afresh),
         cmocka_unit_test_setup(a_ceiling_is_the_latest_rate_while_there_was_work, start_afresh),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

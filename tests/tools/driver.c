@@ -47,6 +47,14 @@ static void put(json_t *object, const char *key, uint64_t value) {
 
 #define PUT_FIELD(x, record, field) put((x)->answer, #field, (record)->field)
 
+static void put_tiers(struct exchange *x, const char *key, const uint64_t values[WORK_N_TIERS]) {
+    json_t *tiers = json_object();
+    put(tiers, "vram", values[WORK_TIER_VRAM]);
+    put(tiers, "ram", values[WORK_TIER_RAM]);
+    put(tiers, "storage", values[WORK_TIER_STORAGE]);
+    json_object_set_new(x->answer, key, tiers);
+}
+
 static void put_model(struct exchange *x, const struct work_model *model) {
     PUT_FIELD(x, model, n_vocab);
     PUT_FIELD(x, model, n_layers);
@@ -61,6 +69,10 @@ static void put_model(struct exchange *x, const struct work_model *model) {
     PUT_FIELD(x, model, draft);
     PUT_FIELD(x, model, n_draft_layers);
     PUT_FIELD(x, model, draft_bytes);
+    PUT_FIELD(x, model, n_experts);
+    PUT_FIELD(x, model, n_choices);
+    PUT_FIELD(x, model, expert_bytes);
+    PUT_FIELD(x, model, dense_bytes);
     json_object_set_new(x->answer, "backend", json_string(model->backend));
     json_object_set_new(x->answer, "device", json_string(model->device));
     json_object_set_new(x->answer, "io_method", json_string(model->io_method));
@@ -70,11 +82,11 @@ static void put_model(struct exchange *x, const struct work_model *model) {
         if (work_is_skipped(model, layer)) json_array_append_new(skipped, json_integer(layer));
     json_object_set_new(x->answer, "skipped_layers", skipped);
 
-    json_t *tiers = json_object();
-    put(tiers, "vram", model->weight_bytes[WORK_TIER_VRAM]);
-    put(tiers, "ram", model->weight_bytes[WORK_TIER_RAM]);
-    put(tiers, "storage", model->weight_bytes[WORK_TIER_STORAGE]);
-    json_object_set_new(x->answer, "weight_bytes", tiers);
+    put_tiers(x, "weight_bytes", model->weight_bytes);
+    const float *hits = model->expected_hits;
+    json_object_set_new(x->answer, "expected_hits",
+                        json_pack("{s:f,s:f,s:f}", "vram", hits[WORK_TIER_VRAM], "ram",
+                                  hits[WORK_TIER_RAM], "storage", hits[WORK_TIER_STORAGE]));
 }
 
 static int do_describe(struct exchange *x, struct err *err) {
@@ -112,6 +124,9 @@ static int do_stats(struct exchange *x, struct err *err) {
     PUT_FIELD(x, &stats, kv_used_tokens);
     PUT_FIELD(x, &stats, kv_idle_tokens);
     PUT_FIELD(x, &stats, cache_ram_bytes);
+    put_tiers(x, "choices", stats.experts.choices);
+    PUT_FIELD(x, &stats.experts, cpu_choices);
+    PUT_FIELD(x, &stats.experts, missed_bytes);
     return 0;
 }
 
