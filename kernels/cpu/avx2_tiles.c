@@ -8,96 +8,91 @@
 enum { PANEL_ROWS = ISA_PANEL_ROWS }; /* their sums and one tile of each token fit the L1 cache */
 
 /* How many vectors' products can be added in 16 bits: each is up to 2 * 127 * the largest q. */
-AVX2_INLINE int run_length(enum quant_type type) {
-    switch (type) {
-    case QUANT_Q8_0: return 1;
-    case QUANT_Q6_K: return 2;
-    case QUANT_Q5_0:
-    case QUANT_Q5_1:
-    case QUANT_Q5_K: return 4;
-    default: return 8;
-    }
+AVX2_INLINE int run_length(struct form f) {
+    int most = INT16_MAX / (2 * 127 * f.largest);
+    return most >= 8 && !(f.traits & HALVES) ? 8 : most >= 4 ? 4 : most >= 2 ? 2 : 1;
 }
 
-/* The instruction wants one factor unsigned, so Q8_0's signs move over to x. */
-AVX2_INLINE __m256i multiply(enum quant_type type, const struct weights *w, const struct tile *x,
-                             int k) {
+/* The instruction wants one factor unsigned, so the weights' signs move over to x. */
+AVX2_INLINE __m256i multiply(struct form f, const struct weights *w, const struct tile *x, int k) {
     __m256i q = load(x->q + (size_t)32 * k);
-    if (type != QUANT_Q8_0) return _mm256_maddubs_epi16(w->q[k], q);
-    return _mm256_maddubs_epi16(_mm256_abs_epi8(w->q[k]), _mm256_sign_epi8(q, w->q[k]));
+    if (!(f.traits & SIGNED)) return _mm256_maddubs_epi16(w->q[k], q);
+    return _mm256_maddubs_epi16(w->magnitudes[k], _mm256_sign_epi8(q, w->signs[k]));
 }
 
-AVX2_INLINE __m256i run_factors(enum quant_type type, const struct weights *w, int k) {
-    if (type != QUANT_Q6_K) return _mm256_set1_epi16(1);
+AVX2_INLINE __m256i run_factors(struct form f, const struct weights *w, int k) {
+    if (!(f.traits & HALVES)) return _mm256_set1_epi16(1);
     const __m256i first = _mm256_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c,
                                             0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c);
     return _mm256_shuffle_epi8(w->half_scales,
                                _mm256_add_epi8(first, _mm256_set1_epi8(k < 4 ? 0 : 2)));
 }
 
-AVX2_INLINE __m256 accumulate(enum quant_type type, const struct weights *w, const struct tile *x,
+AVX2_INLINE __m256 accumulate(struct form f, const struct weights *w, const struct tile *x,
                               __m256 sums) {
     __m256i totals = _mm256_setzero_si256();
-    if (type == QUANT_Q6_K) /* q stands for q - 32 */
-        totals = _mm256_madd_epi16(load(x->half_sums),
-                                   _mm256_mullo_epi16(w->half_scales, _mm256_set1_epi16(-32)));
+    if (f.traits & ZEROS) totals = _mm256_madd_epi16(load(x->half_sums), zero_factors(w));
     __m256i run = _mm256_setzero_si256();
     UNROLL
     for (int k = 0; k < 8; k++) {
-        run = _mm256_add_epi16(run, multiply(type, w, x, k));
-        if ((k + 1) % run_length(type)) continue;
-        totals = _mm256_add_epi32(totals, _mm256_madd_epi16(run, run_factors(type, w, k)));
+        run = _mm256_add_epi16(run, multiply(f, w, x, k));
+        if ((k + 1) % run_length(f)) continue;
+        totals = _mm256_add_epi32(totals, _mm256_madd_epi16(run, run_factors(f, w, k)));
         run = _mm256_setzero_si256();
     }
-    if (type != QUANT_Q8_0 && type != QUANT_Q6_K)
-        sums = _mm256_fmadd_ps(w->offsets, _mm256_loadu_ps(x->sums), sums);
+    if (f.traits & MINS) {
+        __m256 mins = _mm256_cvtepi32_ps(_mm256_madd_epi16(load(x->half_sums), w->half_mins));
+        __m256 both = _mm256_fmsub_ps(_mm256_cvtepi32_ps(totals), w->scales,
+                                      _mm256_mul_ps(mins, w->min_scales));
+        return _mm256_fmadd_ps(both, _mm256_loadu_ps(x->scales), sums);
+    }
+    if (f.traits & OFFSETS) sums = _mm256_fmadd_ps(w->offsets, _mm256_loadu_ps(x->sums), sums);
     return _mm256_fmadd_ps(_mm256_cvtepi32_ps(totals),
                            _mm256_mul_ps(w->scales, _mm256_loadu_ps(x->scales)), sums);
 }
 
 /* For one token, which is limited by memory: straight through the row. */
-AVX2_INLINE __m256 dot_row(enum quant_type type, const struct dots *d, const uint8_t *row) {
+AVX2_INLINE __m256 dot_row(struct form f, const struct dots *d, const uint8_t *row) {
     const struct tile *x = d->tiles;
     size_t n_groups = d->n_cols / GROUP_COLS;
     __m256 sums = _mm256_setzero_ps();
     struct weights w;
-    for (; n_groups >= TILE_GROUPS; n_groups -= TILE_GROUPS, row += tile_bytes(type), x++) {
-        prefetch_tile(type, d, row);
-        unpack(type, row, TILE_GROUPS, &w);
-        sums = accumulate(type, &w, x, sums);
+    for (; n_groups >= TILE_GROUPS; n_groups -= TILE_GROUPS, row += f.tile_bytes, x++) {
+        prefetch_tile(f, d, row);
+        unpack(f, row, TILE_GROUPS, &w);
+        sums = accumulate(f, &w, x, sums);
     }
-    if (n_groups == 0) return sums;
-    prefetch_tile(type, d, row);
-    unpack(type, row, n_groups, &w);
-    return accumulate(type, &w, x, sums);
+    if (f.n_blocks == 1 || n_groups == 0) return sums;
+    prefetch_tile(f, d, row);
+    unpack(f, row, n_groups, &w);
+    return accumulate(f, &w, x, sums);
 }
 
 /* For several, which are limited by arithmetic: all rows of the panel, one tile at a time. */
-AVX2_INLINE void dot_panel(enum quant_type type, const struct dots *d, const uint8_t *rows,
-                           size_t n_rows, size_t row_bytes, __m256 (*sums)[PANEL_ROWS]) {
+AVX2_INLINE void dot_panel(struct form f, const struct dots *d, const uint8_t *rows, size_t n_rows,
+                           size_t row_bytes, __m256 (*sums)[PANEL_ROWS]) {
     size_t n_tokens = d->n_tokens, n_groups = d->n_cols / GROUP_COLS;
     const struct tile *x = d->tiles;
-    for (size_t g = 0; g < n_groups; g += TILE_GROUPS, rows += tile_bytes(type), x += n_tokens)
+    for (size_t g = 0; g < n_groups; g += TILE_GROUPS, rows += f.tile_bytes, x += n_tokens)
         for (size_t r = 0; r < n_rows; r++) {
             struct weights w;
-            prefetch_tile(type, d, rows + r * row_bytes);
-            unpack(type, rows + r * row_bytes, n_groups - g, &w);
-            for (size_t t = 0; t < n_tokens; t++)
-                sums[t][r] = accumulate(type, &w, &x[t], sums[t][r]);
+            prefetch_tile(f, d, rows + r * row_bytes);
+            unpack(f, rows + r * row_bytes, n_groups - g, &w);
+            for (size_t t = 0; t < n_tokens; t++) sums[t][r] = accumulate(f, &w, &x[t], sums[t][r]);
         }
 }
 
-AVX2_INLINE void dot_type(enum quant_type type, const struct dots *d) {
-    size_t n_groups = d->n_cols / GROUP_COLS, row_bytes = n_groups * tile_bytes(type) / TILE_GROUPS;
+AVX2_INLINE void dot_type(struct form f, const struct dots *d) {
+    size_t n_groups = d->n_cols / GROUP_COLS, row_bytes = n_groups * f.tile_bytes / TILE_GROUPS;
     for (size_t first = 0; first < d->n_rows; first += PANEL_ROWS) {
         const uint8_t *rows = (const uint8_t *)d->rows + first * row_bytes;
         size_t n_rows = min_u64(PANEL_ROWS, d->n_rows - first);
         __m256 sums[ISA_TOKENS][PANEL_ROWS];
         memset(sums, 0, d->n_tokens * sizeof *sums);
         if (d->n_tokens == 1)
-            for (size_t r = 0; r < n_rows; r++) sums[0][r] = dot_row(type, d, rows + r * row_bytes);
+            for (size_t r = 0; r < n_rows; r++) sums[0][r] = dot_row(f, d, rows + r * row_bytes);
         else
-            dot_panel(type, d, rows, n_rows, row_bytes, sums);
+            dot_panel(f, d, rows, n_rows, row_bytes, sums);
         for (size_t t = 0; t < d->n_tokens; t++)
             for (size_t r = 0; r < PANEL_ROWS; r += 4) {
                 const __m256 *s = &sums[t][r];
@@ -106,7 +101,19 @@ AVX2_INLINE void dot_type(enum quant_type type, const struct dots *d) {
     }
 }
 
-AVX2 void avx2_dot_tiles(const struct dots *dots){FOR_TYPE_OF(dots, dot_type)}
+/* A function for each type, as compilers are slow and allocate registers badly in one for all. */
+#define DEFINE(type, block, ...)                                                                   \
+    static AVX2 void dot_##block(const struct dots *d) {                                           \
+        dot_type(FORM(type, block, __VA_ARGS__), d);                                               \
+    }
+#define LIST(type, block, ...) [type] = dot_##block,
+
+EACH_TYPE(DEFINE)
+
+AVX2 void avx2_dot_tiles(const struct dots *dots) {
+    static void (*const kernels[])(const struct dots *) = {EACH_TYPE(LIST)};
+    kernels[dots->type](dots);
+}
 
 /* Magnitudes are compared as integers, so that a NaN wins and reaches the result. */
 AVX2_INLINE __m256 group_magnitudes(const float *x) {

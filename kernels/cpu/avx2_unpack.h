@@ -1,97 +1,43 @@
-/* Quantized weights, unpacked into tiles in AVX2 registers.
- *
- * A tile is 8 groups, transposed: lane g of vector k has columns 4k to 4k + 3 of group g. Adding
- * the 8 products with a tile of activations then leaves each group's integer sum in its own lane,
- * with no horizontal step, and one conversion and one FMA serve 256 weights. */
+/* Unpacks a tile of each quantized type. */
 #ifndef NTX_KERNELS_CPU_AVX2_UNPACK_H
 #define NTX_KERNELS_CPU_AVX2_UNPACK_H
 
-#include "kernels/cpu/avx2.h"
+#include "kernels/cpu/avx2_grids.h"
 
 #ifdef __x86_64__
-#include <string.h>
 
-/* The body of a function that calls dot_type(type, dots) with the type as a constant. */
-#define FOR_TYPE_OF(dots, dot_type)                                                                \
-    switch ((dots)->type) {                                                                        \
-    case QUANT_Q4_0: dot_type(QUANT_Q4_0, dots); break;                                            \
-    case QUANT_Q4_1: dot_type(QUANT_Q4_1, dots); break;                                            \
-    case QUANT_Q5_0: dot_type(QUANT_Q5_0, dots); break;                                            \
-    case QUANT_Q5_1: dot_type(QUANT_Q5_1, dots); break;                                            \
-    case QUANT_Q8_0: dot_type(QUANT_Q8_0, dots); break;                                            \
-    case QUANT_Q4_K: dot_type(QUANT_Q4_K, dots); break;                                            \
-    case QUANT_Q5_K: dot_type(QUANT_Q5_K, dots); break;                                            \
-    default: dot_type(QUANT_Q6_K, dots);                                                           \
+/* X(type, its block, blocks in a tile, the largest q or magnitude, traits) */
+#define EACH_TYPE(X)                                                                               \
+    X(QUANT_Q4_0, block_q4_0, 8, 15, OFFSETS)                                                      \
+    X(QUANT_Q4_1, block_q4_1, 8, 15, OFFSETS)                                                      \
+    X(QUANT_Q5_0, block_q5_0, 8, 31, OFFSETS)                                                      \
+    X(QUANT_Q5_1, block_q5_1, 8, 31, OFFSETS)                                                      \
+    X(QUANT_Q8_0, block_q8_0, 8, 128, SIGNED)                                                      \
+    X(QUANT_MXFP4, block_mxfp4, 8, 24, OFFSETS)                                                    \
+    X(QUANT_IQ4_NL, block_iq4_nl, 8, 127, SIGNED)                                                  \
+    X(QUANT_IQ4_XS, block_iq4_xs, 1, 127, SIGNED)                                                  \
+    X(QUANT_Q2_K, block_q2_k, 1, 12, HALVES | MINS)                                                \
+    X(QUANT_Q3_K, block_q3_k, 1, 28, HALVES | ZEROS)                                               \
+    X(QUANT_Q4_K, block_q4_k, 1, 15, OFFSETS)                                                      \
+    X(QUANT_Q5_K, block_q5_k, 1, 31, OFFSETS)                                                      \
+    X(QUANT_Q6_K, block_q6_k, 1, 63, HALVES | ZEROS)                                               \
+    X(QUANT_IQ2_XXS, block_iq2_xxs, 1, 43, SIGNED)                                                 \
+    X(QUANT_IQ2_XS, block_iq2_xs, 1, 43, SIGNED | HALVES)                                          \
+    X(QUANT_IQ2_S, block_iq2_s, 1, 43, SIGNED | HALVES)                                            \
+    X(QUANT_IQ3_XXS, block_iq3_xxs, 1, 62, SIGNED)                                                 \
+    X(QUANT_IQ3_S, block_iq3_s, 1, 15, SIGNED)
+
+/* A type as the kernels see it. It is always a constant, which picks their branches. */
+struct form {
+    enum quant_type type;
+    size_t tile_bytes, n_blocks;
+    int largest, traits;
+};
+
+#define FORM(type, block, n_blocks, largest, traits)                                               \
+    (struct form) {                                                                                \
+        type, (n_blocks) * sizeof(struct block), n_blocks, largest, traits                         \
     }
-
-/* A tile of weights, each of them scales * q + offsets. */
-struct weights {
-    __m256i q[8];
-    __m256 scales, offsets;
-    __m256i half_scales; /* Q6_K: a further 16-bit factor for each half of a group */
-};
-
-AVX2_INLINE __m256i load(const void *from) {
-    return _mm256_loadu_si256(from);
-}
-
-AVX2_INLINE __m256i load_pair(const uint8_t *low, const uint8_t *high) {
-    return _mm256_loadu2_m128i((const void *)high, (const void *)low);
-}
-
-AVX2_INLINE __m256i broadcast_word(const uint8_t *from) {
-    int32_t word;
-    memcpy(&word, from, sizeof word);
-    return _mm256_set1_epi32(word);
-}
-
-AVX2_INLINE __m256 broadcast_half(const uint16_t *from) {
-    return _mm256_cvtph_ps(_mm_set1_epi16((int16_t)*from));
-}
-
-AVX2_INLINE __m256i mask_bytes(__m256i bytes, int mask) {
-    return _mm256_and_si256(bytes, _mm256_set1_epi8((char)mask));
-}
-
-/* Four vectors as two 4 x 4 matrices of words, side by side. */
-AVX2_INLINE void transpose(__m256i v[4]) {
-    __m256i a = _mm256_unpacklo_epi32(v[0], v[1]), b = _mm256_unpackhi_epi32(v[0], v[1]);
-    __m256i c = _mm256_unpacklo_epi32(v[2], v[3]), d = _mm256_unpackhi_epi32(v[2], v[3]);
-    v[0] = _mm256_unpacklo_epi64(a, c);
-    v[1] = _mm256_unpackhi_epi64(a, c);
-    v[2] = _mm256_unpacklo_epi64(b, d);
-    v[3] = _mm256_unpackhi_epi64(b, d);
-}
-
-/* A tile's blocks of 32. Where a row ends early, its last block stands in for the missing ones, and
- * meets activations of zero. */
-struct blocks {
-    const uint8_t *first;
-    size_t stride, count;
-};
-
-AVX2_INLINE const uint8_t *block_at(struct blocks b, size_t g) {
-    return b.first + (g < b.count ? g : b.count - 1) * b.stride;
-}
-
-/* Lane g of v[k] becomes word k of the 16 bytes at `offset` in block g. */
-AVX2_INLINE void gather_bytes(struct blocks b, size_t offset, __m256i v[4]) {
-    UNROLL
-    for (size_t g = 0; g < 4; g++)
-        v[g] = load_pair(block_at(b, g) + offset, block_at(b, g + 4) + offset);
-    transpose(v);
-}
-
-/* Lane g becomes the word at `offset` in block g. */
-AVX2_INLINE __m256i gather_words(struct blocks b, size_t offset) {
-    __m256i pairs[4];
-    UNROLL
-    for (size_t i = 0; i < 4; i++)
-        pairs[i] = _mm256_blend_epi32(broadcast_word(block_at(b, 2 * i) + offset),
-                                      broadcast_word(block_at(b, 2 * i + 1) + offset), 0xaa);
-    return _mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xcc),
-                              _mm256_blend_epi32(pairs[2], pairs[3], 0xcc), 0xf0);
-}
 
 /* Takes each block's first two halves as its scale and offset. */
 AVX2_INLINE void gather_scales(struct blocks b, struct weights *w) {
@@ -108,34 +54,135 @@ AVX2_INLINE __m256i add_fifth_bits(__m256i q, __m256i bits, __m256i mask) {
                            mask_bytes(_mm256_cmpeq_epi8(_mm256_and_si256(bits, mask), mask), 16));
 }
 
-/* Q4_0, Q4_1, Q5_0 and Q5_1 all end in their nibbles, after the fifth bits if there are any. */
-AVX2_INLINE void unpack_nibbles(enum quant_type type, struct blocks b, struct weights *w) {
+/* Blocks of 32 end in their nibbles. */
+AVX2_INLINE void gather_nibbles(struct blocks b, struct weights *w) {
     gather_bytes(b, b.stride - 16, w->q);
     UNROLL
     for (int k = 0; k < 4; k++) {
         w->q[k + 4] = mask_bytes(_mm256_srli_epi16(w->q[k], 4), 15);
         w->q[k] = mask_bytes(w->q[k], 15);
     }
+}
+
+/* Q4_0, Q4_1, Q5_0 and Q5_1. Fifth bits come just before the nibbles. */
+AVX2_INLINE void unpack_nibbles(enum quant_type type, struct blocks b, struct weights *w) {
+    gather_nibbles(b, w);
     if (type == QUANT_Q5_0 || type == QUANT_Q5_1) {
-        const __m256i first_bytes = _mm256_setr_epi32(0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0,
-                                                      0x04040404, 0x08080808, 0x0c0c0c0c);
         __m256i high = gather_words(b, b.stride - 20);
         UNROLL
-        for (int k = 0; k < 8; k++) {
-            __m256i bits = _mm256_shuffle_epi8(_mm256_srli_epi32(high, k / 2 * 8), first_bytes);
-            w->q[k] =
-                add_fifth_bits(w->q[k], bits, _mm256_set1_epi32((int)(0x08040201u << k % 2 * 4)));
-        }
+        for (int k = 0; k < 8; k++)
+            w->q[k] = add_fifth_bits(w->q[k], spread_byte(high, k / 2), column_bits(k));
     }
     gather_scales(b, w);
     if (type == QUANT_Q4_0) w->offsets = _mm256_mul_ps(w->scales, _mm256_set1_ps(-8));
     if (type == QUANT_Q5_0) w->offsets = _mm256_mul_ps(w->scales, _mm256_set1_ps(-16));
 }
 
+AVX2_INLINE void split_signs(struct weights *w) {
+    UNROLL
+    for (int k = 0; k < 8; k++) {
+        w->magnitudes[k] = _mm256_abs_epi8(w->q[k]);
+        w->signs[k] = w->q[k];
+    }
+}
+
 AVX2_INLINE void unpack_q8_0(struct blocks b, struct weights *w) {
     gather_bytes(b, offsetof(struct block_q8_0, q), w->q);
     gather_bytes(b, offsetof(struct block_q8_0, q) + 16, w->q + 4);
+    split_signs(w);
     gather_scales(b, w);
+}
+
+AVX2_INLINE void look_up_nibbles(struct blocks b, __m128i levels, struct weights *w) {
+    gather_nibbles(b, w);
+    UNROLL
+    for (int k = 0; k < 8; k++) w->q[k] = _mm256_shuffle_epi8(twice(levels), w->q[k]);
+}
+
+/* Levels are raised by 12, to need no signs. Subnormal scales, which are slow, count as zero. */
+AVX2_INLINE void unpack_mxfp4(struct blocks b, struct weights *w) {
+    look_up_nibbles(b, _mm_add_epi8(_mm_setr_epi8(MXFP4_LEVELS), _mm_set1_epi8(12)), w);
+    __m256i exponents = _mm256_subs_epu8(gather_words(b, 0), _mm256_set1_epi32(-255));
+    w->scales = _mm256_castsi256_ps(_mm256_slli_epi32(exponents, 23));
+    w->offsets = _mm256_mul_ps(w->scales, _mm256_set1_ps(-12));
+}
+
+AVX2_INLINE void unpack_iq4_nl(struct blocks b, struct weights *w) {
+    look_up_nibbles(b, _mm_setr_epi8(IQ4_LEVELS), w);
+    split_signs(w);
+    gather_scales(b, w);
+}
+
+AVX2_INLINE void unpack_iq4_xs(const struct block_iq4_xs *b, struct weights *w) {
+    look_up_nibbles((struct blocks){b->q, 16, TILE_GROUPS}, _mm_setr_epi8(IQ4_LEVELS), w);
+    split_signs(w);
+    /* groups_high is the upper half of the block's first word. */
+    __m256i high =
+        _mm256_srlv_epi32(broadcast_word(b), _mm256_setr_epi32(12, 14, 16, 18, 20, 22, 24, 26));
+    __m256i groups =
+        _mm256_or_si256(nibble_lanes(b->groups), _mm256_and_si256(high, _mm256_set1_epi32(0x30)));
+    w->scales = _mm256_mul_ps(broadcast_half(&b->scale),
+                              _mm256_cvtepi32_ps(_mm256_sub_epi32(groups, _mm256_set1_epi32(32))));
+}
+
+/* Each half of words[k] becomes word k of that half of a, twice, and then that of b, twice. */
+AVX2_INLINE void pair_words(__m256i a, __m256i b, __m256i words[4]) {
+    __m256 first = _mm256_castsi256_ps(a), second = _mm256_castsi256_ps(b);
+    words[0] = _mm256_castps_si256(_mm256_shuffle_ps(first, second, 0x00));
+    words[1] = _mm256_castps_si256(_mm256_shuffle_ps(first, second, 0x55));
+    words[2] = _mm256_castps_si256(_mm256_shuffle_ps(first, second, 0xaa));
+    words[3] = _mm256_castps_si256(_mm256_shuffle_ps(first, second, 0xff));
+}
+
+/* Lanes of `even` for the even groups and of `odd` for the others. */
+AVX2_INLINE __m256i alternate(uint32_t even, uint32_t odd) {
+    return _mm256_set1_epi64x((int64_t)((uint64_t)odd << 32 | even));
+}
+
+/* Four groups share their bytes. Those of odd groups are not shifted all the way down, so their q
+ * is 4 times too large and their scale makes up for it. */
+AVX2_INLINE void unpack_bit_pairs(const uint8_t *q, const uint16_t *scale, struct weights *w) {
+    UNROLL
+    for (size_t half = 0; half < 2; half++, q += 16) {
+        __m256i bytes = load_pair(q, q + 32), words[4];
+        pair_words(bytes, _mm256_srli_epi16(bytes, 4), words);
+        UNROLL
+        for (size_t k = 0; k < 4; k++)
+            w->q[4 * half + k] = _mm256_and_si256(words[k], alternate(0x03030303, 0x0c0c0c0c));
+    }
+    w->scales =
+        _mm256_mul_ps(broadcast_half(scale), _mm256_setr_ps(1, .25f, 1, .25f, 1, .25f, 1, .25f));
+}
+
+AVX2_INLINE void unpack_q2_k(const struct block_q2_k *b, struct weights *w) {
+    unpack_bit_pairs(b->q, &b->scale, w);
+    __m256i groups = load_widened(b->groups);
+    w->half_scales = mask_bytes(groups, 15);
+    w->half_mins = _mm256_srli_epi16(groups, 4);
+    w->min_scales = broadcast_half(&b->min_scale);
+}
+
+AVX2_INLINE __m256i unpack_q3_k_scales(const uint8_t groups[12]) {
+    __m128i low = _mm_broadcastq_epi64(_mm_loadl_epi64((const void *)groups));
+    __m128i high = _mm256_castsi256_si128(broadcast_word(groups + 8));
+    low = _mm_and_si128(_mm_srlv_epi32(low, _mm_setr_epi32(0, 0, 4, 4)), _mm_set1_epi8(15));
+    high = _mm_and_si128(_mm_srlv_epi32(high, _mm_setr_epi32(0, 2, 4, 6)), _mm_set1_epi8(3));
+    high =
+        _mm_shuffle_epi8(_mm_setr_epi8(-32, -16, 0, 16, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0), high);
+    return _mm256_cvtepi8_epi16(_mm_add_epi8(low, high));
+}
+
+AVX2_INLINE void unpack_q3_k(const struct block_q3_k *b, struct weights *w) {
+    /* What the third bit is worth, negated for the group whose bit is a byte's sign. */
+    const __m256i worth = _mm256_sign_epi8(alternate(0x04040404, 0x10101010), group_bits());
+    unpack_bit_pairs(b->q, &b->scale, w);
+    UNROLL
+    for (size_t k = 0; k < 8; k++) {
+        __m256i own = _mm256_and_si256(broadcast_word(b->high + 4 * k), group_bits());
+        w->q[k] = _mm256_or_si256(w->q[k], _mm256_sign_epi8(worth, own));
+    }
+    w->half_scales = unpack_q3_k_scales(b->groups);
+    w->zeros = alternate(0x00040004, 0x00100010);
 }
 
 AVX2_INLINE __m256 bytes_to_floats(uint32_t first, uint32_t second) {
@@ -161,16 +208,11 @@ AVX2_INLINE void unpack_k_scales(const uint16_t *scale, const uint16_t *min_scal
 AVX2_INLINE void unpack_k_nibbles(const uint8_t *q, struct weights *w) {
     UNROLL
     for (size_t half = 0; half < 2; half++, q += 16) {
-        __m256 a = _mm256_castsi256_ps(load_pair(q, q + 64)),
-               b = _mm256_castsi256_ps(load_pair(q + 32, q + 96));
-        __m256 words[4] = {_mm256_shuffle_ps(a, b, 0x00), _mm256_shuffle_ps(a, b, 0x55),
-                           _mm256_shuffle_ps(a, b, 0xaa), _mm256_shuffle_ps(a, b, 0xff)};
+        __m256i words[4];
+        pair_words(load_pair(q, q + 64), load_pair(q + 32, q + 96), words);
         UNROLL
         for (size_t k = 0; k < 4; k++)
-            w->q[4 * half + k] =
-                mask_bytes(_mm256_srlv_epi32(_mm256_castps_si256(words[k]),
-                                             _mm256_setr_epi32(0, 4, 0, 4, 0, 4, 0, 4)),
-                           15);
+            w->q[4 * half + k] = mask_bytes(_mm256_srlv_epi32(words[k], alternate(0, 4)), 15);
     }
 }
 
@@ -180,12 +222,10 @@ AVX2_INLINE void unpack_q4_k(const struct block_q4_k *b, struct weights *w) {
 }
 
 AVX2_INLINE void unpack_q5_k(const struct block_q5_k *b, struct weights *w) {
-    __m256i own_bit =
-        _mm256_sllv_epi32(_mm256_set1_epi8(1), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
     unpack_k_nibbles(b->q, w);
     UNROLL
     for (size_t k = 0; k < 8; k++)
-        w->q[k] = add_fifth_bits(w->q[k], broadcast_word(b->high + 4 * k), own_bit);
+        w->q[k] = add_fifth_bits(w->q[k], broadcast_word(b->high + 4 * k), group_bits());
     unpack_k_scales(&b->scale, &b->min_scale, b->groups, w);
 }
 
@@ -207,37 +247,39 @@ AVX2_INLINE void unpack_q6_k(const struct block_q6_k *b, struct weights *w) {
     }
     w->scales = broadcast_half(&b->scale);
     w->half_scales = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)b->groups));
+    w->zeros = _mm256_set1_epi16(32);
 }
 
-AVX2_INLINE size_t tile_bytes(enum quant_type type) {
-    switch (type) {
-    case QUANT_Q4_0: return TILE_GROUPS * sizeof(struct block_q4_0);
-    case QUANT_Q4_1: return TILE_GROUPS * sizeof(struct block_q4_1);
-    case QUANT_Q5_0: return TILE_GROUPS * sizeof(struct block_q5_0);
-    case QUANT_Q5_1: return TILE_GROUPS * sizeof(struct block_q5_1);
-    case QUANT_Q8_0: return TILE_GROUPS * sizeof(struct block_q8_0);
-    case QUANT_Q4_K: return sizeof(struct block_q4_k);
-    case QUANT_Q5_K: return sizeof(struct block_q5_k);
-    default: return sizeof(struct block_q6_k);
-    }
-}
-
-AVX2_INLINE void unpack(enum quant_type type, const void *tile, size_t n_groups,
-                        struct weights *w) {
-    struct blocks blocks = {tile, tile_bytes(type) / TILE_GROUPS, n_groups};
-    switch (type) {
+AVX2_INLINE void unpack(struct form f, const void *tile, size_t n_groups, struct weights *w) {
+    struct blocks blocks = {tile, f.tile_bytes / TILE_GROUPS, n_groups};
+    switch (f.type) {
     case QUANT_Q8_0: unpack_q8_0(blocks, w); break;
+    case QUANT_MXFP4: unpack_mxfp4(blocks, w); break;
+    case QUANT_IQ4_NL: unpack_iq4_nl(blocks, w); break;
+    case QUANT_IQ4_XS: unpack_iq4_xs(tile, w); break;
+    case QUANT_Q2_K: unpack_q2_k(tile, w); break;
+    case QUANT_Q3_K: unpack_q3_k(tile, w); break;
     case QUANT_Q4_K: unpack_q4_k(tile, w); break;
     case QUANT_Q5_K: unpack_q5_k(tile, w); break;
     case QUANT_Q6_K: unpack_q6_k(tile, w); break;
-    default: unpack_nibbles(type, blocks, w);
+    case QUANT_IQ2_XXS: unpack_iq2_xxs(tile, w); break;
+    case QUANT_IQ2_XS: unpack_iq2_xs(tile, w); break;
+    case QUANT_IQ2_S: unpack_iq2_s(tile, w); break;
+    case QUANT_IQ3_XXS: unpack_iq3_xxs(tile, w); break;
+    case QUANT_IQ3_S: unpack_iq3_s(tile, w); break;
+    default: unpack_nibbles(f.type, blocks, w);
     }
 }
 
-AVX2_INLINE void prefetch_tile(enum quant_type type, const struct dots *d, const uint8_t *tile) {
+/* With ZEROS: what the sum of x over each half of a group adds to the integer total. */
+AVX2_INLINE __m256i zero_factors(const struct weights *w) {
+    return _mm256_mullo_epi16(w->half_scales, _mm256_sub_epi16(_mm256_setzero_si256(), w->zeros));
+}
+
+AVX2_INLINE void prefetch_tile(struct form f, const struct dots *d, const uint8_t *tile) {
     const uint8_t *next = (const uint8_t *)d->next + (tile - (const uint8_t *)d->rows);
     UNROLL
-    for (size_t at = 0; at < tile_bytes(type); at += CACHE_LINE) __builtin_prefetch(next + at);
+    for (size_t at = 0; at < f.tile_bytes; at += CACHE_LINE) __builtin_prefetch(next + at);
 }
 
 #endif

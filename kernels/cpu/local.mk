@@ -3,8 +3,10 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/kernels.h kernels/mixture.h \
 	kernels/cpu/attention.c \
 	kernels/cpu/avx2.c kernels/cpu/avx2.h \
+	kernels/cpu/avx2_grids.h \
 	kernels/cpu/avx2_tiles.c \
 	kernels/cpu/avx2_unpack.h \
+	kernels/cpu/avx2_weights.h \
 	kernels/cpu/avx512.c \
 	kernels/cpu/experts.c \
 	kernels/cpu/isa.h \

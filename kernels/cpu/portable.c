@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/isa.h"
 #include "shared/model/half.h"
+#include "shared/model/quant_groups.h"
 #include "shared/util.h"
 
 enum { LANES = 8, HALF_GROUP = GROUP_COLS / 2 };
@@ -37,15 +38,9 @@ static void quantize(const float x[TILE_COLS], struct tile *tile) {
     }
 }
 
-/* 32 weights of any type: scales[i / 16] * q[i] + offset. */
-struct group {
-    int8_t q[GROUP_COLS];
-    float scales[2], offset;
-};
-
-static void set_scale(struct group *w, float scale, float offset) {
+static void set_scale(struct quant_group *w, float scale, float offset) {
     w->scales[0] = w->scales[1] = scale;
-    w->offset = offset;
+    w->mins[0] = w->mins[1] = -offset;
 }
 
 /* Takes `width` bits from bit `from` of each source byte and sets them at bit `to` of each q. */
@@ -60,7 +55,7 @@ static inline void add_bits(int8_t *q, const void *source, size_t count, size_t 
     }
 }
 
-static inline void unpack_nibbles(struct group *w, const uint8_t *q, const uint8_t *high) {
+static inline void unpack_nibbles(struct quant_group *w, const uint8_t *q, const uint8_t *high) {
     add_bits(w->q, q, HALF_GROUP, 0, 4, 0);
     add_bits(w->q + HALF_GROUP, q, HALF_GROUP, 4, 4, 0);
     for (size_t at = 0; high && at < GROUP_COLS; at += HALF_GROUP, high += 2) {
@@ -71,7 +66,7 @@ static inline void unpack_nibbles(struct group *w, const uint8_t *q, const uint8
     }
 }
 
-static void unpack_k(struct group *w, uint16_t block_scale, uint16_t min_scale,
+static void unpack_k(struct quant_group *w, uint16_t block_scale, uint16_t min_scale,
                      const uint8_t *groups, const uint8_t *q, const uint8_t *high, size_t g) {
     int scale, min;
     quant_k_group(groups, (int)g, &scale, &min);
@@ -80,7 +75,7 @@ static void unpack_k(struct group *w, uint16_t block_scale, uint16_t min_scale,
     if (high) add_bits(w->q, high, GROUP_COLS, g, 1, 4);
 }
 
-static void unpack_q6_k(struct group *w, const struct block_q6_k *b, size_t g) {
+static void unpack_q6_k(struct quant_group *w, const struct block_q6_k *b, size_t g) {
     add_bits(w->q, b->low + g / 4 * 64 + g % 2 * 32, GROUP_COLS, g % 4 / 2 * 4, 4, 0);
     add_bits(w->q, b->high + g / 4 * 32, GROUP_COLS, g % 4 * 2, 2, 4);
     for (int i = 0; i < GROUP_COLS; i++) w->q[i] -= 32;
@@ -89,7 +84,7 @@ static void unpack_q6_k(struct group *w, const struct block_q6_k *b, size_t g) {
 }
 
 /* Group `index` of a row, into zeros. */
-static void unpack(struct group *w, enum quant_type type, const void *row, size_t index) {
+static void unpack(struct quant_group *w, enum quant_type type, const void *row, size_t index) {
     size_t block = index / TILE_GROUPS, g = index % TILE_GROUPS;
     switch (type) {
     case QUANT_Q4_0: {
@@ -132,7 +127,8 @@ static void unpack(struct group *w, enum quant_type type, const void *row, size_
         unpack_k(w, b->scale, b->min_scale, b->groups, b->q, b->high, g);
         break;
     }
-    default: unpack_q6_k(w, (const struct block_q6_k *)row + block, g);
+    case QUANT_Q6_K: unpack_q6_k(w, (const struct block_q6_k *)row + block, g); break;
+    default: quant_unpack_group(type, row, index, w);
     }
 }
 
@@ -142,11 +138,12 @@ static float dot_half_group(const int8_t *w, const int8_t *x) {
     return (float)sum;
 }
 
-static float dot_group(const struct group *w, const struct tile *x, size_t g) {
+static float dot_group(const struct quant_group *w, const struct tile *x, size_t g) {
     const int8_t *q = x->q + g * GROUP_COLS;
     float sum = w->scales[0] * dot_half_group(w->q, q) +
                 w->scales[1] * dot_half_group(w->q + HALF_GROUP, q + HALF_GROUP);
-    return sum * x->scales[g] + w->offset * x->sums[g];
+    if (w->mins[1] != w->mins[0]) sum -= (w->mins[1] - w->mins[0]) * (float)x->half_sums[2 * g + 1];
+    return sum * x->scales[g] - w->mins[0] * x->sums[g];
 }
 
 static void dot_tiles(const struct dots *d) {
@@ -155,7 +152,7 @@ static void dot_tiles(const struct dots *d) {
         for (uint32_t t = 0; t < d->n_tokens; t++) d->out[t][r] = 0;
         for (size_t g = 0; g < d->n_cols / GROUP_COLS; g++) {
             const struct tile *tiles = d->tiles + g / TILE_GROUPS * d->n_tokens;
-            struct group w = {0};
+            struct quant_group w = {0};
             unpack(&w, d->type, row, g);
             for (uint32_t t = 0; t < d->n_tokens; t++)
                 d->out[t][r] += dot_group(&w, &tiles[t], g % TILE_GROUPS);

@@ -31,9 +31,11 @@ struct matmul_case {
     struct product products[KERN_MAX_MATRICES][N_TOKEN_KINDS][N_ROW_KINDS];
 };
 
-const enum quant_type matmul_types[] = {QUANT_F32,  QUANT_F16,  QUANT_BF16, QUANT_Q4_0,
-                                        QUANT_Q4_1, QUANT_Q5_0, QUANT_Q5_1, QUANT_Q8_0,
-                                        QUANT_Q4_K, QUANT_Q5_K, QUANT_Q6_K};
+const enum quant_type matmul_types[] = {
+    QUANT_F32,   QUANT_F16,    QUANT_BF16,   QUANT_Q4_0,   QUANT_Q4_1,  QUANT_Q5_0,
+    QUANT_Q5_1,  QUANT_Q8_0,   QUANT_Q2_K,   QUANT_Q3_K,   QUANT_Q4_K,  QUANT_Q5_K,
+    QUANT_Q6_K,  QUANT_MXFP4,  QUANT_IQ4_NL, QUANT_IQ4_XS, QUANT_IQ3_S, QUANT_IQ3_XXS,
+    QUANT_IQ2_S, QUANT_IQ2_XS, QUANT_IQ2_XXS};
 
 struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,
                                   uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols) {
@@ -88,6 +90,19 @@ static void random_block(enum quant_type type, void *block, uint64_t *seed) {
     case QUANT_Q6_K:
         ((struct block_q6_k *)block)->scale = random_scale(seed, size / 32 / 64);
         break;
+    case QUANT_Q2_K:
+        ((struct block_q2_k *)block)->scale = random_scale(seed, size / 8 / 2);
+        ((struct block_q2_k *)block)->min_scale = random_scale(seed, size * 0.75f / 8);
+        break;
+    case QUANT_Q3_K: ((struct block_q3_k *)block)->scale = random_scale(seed, size / 16 / 4); break;
+    case QUANT_MXFP4: ((struct block_mxfp4 *)block)->exponent = 120 + random_next(seed) % 3; break;
+    case QUANT_IQ4_NL: halves[0] = random_scale(seed, size / 128); break;
+    case QUANT_IQ4_XS: halves[0] = random_scale(seed, size / 16 / 128); break;
+    case QUANT_IQ3_S: halves[0] = random_scale(seed, size / 16 / 16); break;
+    case QUANT_IQ3_XXS: halves[0] = random_scale(seed, size / 4 / 64); break;
+    case QUANT_IQ2_S:
+    case QUANT_IQ2_XS:
+    case QUANT_IQ2_XXS: halves[0] = random_scale(seed, size / 2 / 48); break;
     default: abort();
     }
 }

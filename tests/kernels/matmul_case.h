@@ -22,7 +22,7 @@ struct matmul_spec {
     struct kern_matrix w[KERN_MAX_MATRICES]; /* without data */
 };
 
-extern const enum quant_type matmul_types[11];
+extern const enum quant_type matmul_types[21];
 
 /* With exact input and no norm. Columns are rounded up to whole blocks. */
 struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,
