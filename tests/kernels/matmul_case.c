@@ -26,7 +26,7 @@ struct product {
 struct matmul_case {
     struct matmul_spec spec;
     char name[160];
-    float *x, *gain, *residual;
+    float *x, *gain, *residual, *biases[KERN_MAX_MATRICES];
     uint8_t *w[KERN_MAX_MATRICES];
     struct product products[KERN_MAX_MATRICES][N_TOKEN_KINDS][N_ROW_KINDS];
 };
@@ -63,11 +63,8 @@ static uint16_t random_scale(uint64_t *seed, float size) {
     return half_from_float(size * (1 + random_uniform(seed) / 2));
 }
 
-/* Any bits will do, except in the scales. Those give weights of about 0.05, as in real models, and
- * offsets that centre them. */
-static void random_block(enum quant_type type, void *block, uint64_t *seed) {
-    for (uint32_t i = 0; i < quant_info(type)->block_bytes; i++)
-        ((uint8_t *)block)[i] = (uint8_t)random_next(seed);
+/* They give weights of about 0.05, as in real models, and offsets that centre them. */
+void matmul_random_scales(enum quant_type type, void *block, uint64_t *seed) {
     float size = random_next(seed) & 1 ? 0.1f : -0.1f, weight = random_normal(seed) * 0.05f;
     uint16_t *halves = block;
     switch (type) {
@@ -107,6 +104,12 @@ static void random_block(enum quant_type type, void *block, uint64_t *seed) {
     }
 }
 
+void matmul_random_block(enum quant_type type, void *block, uint64_t *seed) {
+    for (uint32_t i = 0; i < quant_info(type)->block_bytes; i++)
+        ((uint8_t *)block)[i] = (uint8_t)random_next(seed);
+    matmul_random_scales(type, block, seed);
+}
+
 static uint8_t *random_matrix(const struct matmul_spec *spec, struct kern_matrix w,
                               uint64_t *seed) {
     size_t row_bytes = quant_bytes(w.type, spec->n_cols);
@@ -114,7 +117,7 @@ static uint8_t *random_matrix(const struct matmul_spec *spec, struct kern_matrix
     for (uint32_t r = 0; r < min_u64(w.n_rows, N_ROW_KINDS); r++) {
         if (spec->input == INPUT_ZEROS && r % 5 == 1) continue;
         for (size_t at = 0; at < row_bytes; at += quant_info(w.type)->block_bytes)
-            random_block(w.type, data + r * row_bytes + at, seed);
+            matmul_random_block(w.type, data + r * row_bytes + at, seed);
     }
     repeat_kinds(data, row_bytes, w.n_rows, N_ROW_KINDS);
     return data;
@@ -124,8 +127,7 @@ static bool is_exact(enum matmul_input input) {
     return input != INPUT_NORMAL && input != INPUT_OUTLIERS;
 }
 
-/* Whole multiples of a power of two, the largest of them 127 times it. */
-static void random_exact_group(float *x, size_t n, float size, uint64_t *seed) {
+void matmul_random_exact_group(float *x, size_t n, float size, uint64_t *seed) {
     float step = ldexpf(size, -5 - (int)(random_next(seed) % 3));
     for (size_t i = 0; i < n; i++) x[i] = step * rintf(random_uniform(seed) * 127);
     x[random_next(seed) % n] = step * copysignf(127, random_uniform(seed));
@@ -142,7 +144,7 @@ static void random_token(const struct matmul_spec *spec, uint32_t kind, float *x
     float size = spec->input == INPUT_HUGE ? huge_sizes[kind % ARRAY_SIZE(huge_sizes)] : 1;
     for (uint32_t at = 0; at < spec->n_cols; at += GROUP)
         if (spec->input != INPUT_ZEROS || (kind % 3 != 1 && random_next(seed) % 4))
-            random_exact_group(x + at, min_u64(GROUP, spec->n_cols - at), size, seed);
+            matmul_random_exact_group(x + at, min_u64(GROUP, spec->n_cols - at), size, seed);
 }
 
 static void make_input(struct matmul_case *c, uint64_t *seed) {
@@ -211,8 +213,15 @@ static void make_name(struct matmul_case *c) {
     int at = snprintf(c->name, sizeof c->name, "%u tokens (%s%s), %s", s->n_tokens,
                       inputs[s->input], s->has_norm ? ", norm" : "", epilogues[s->epilogue]);
     for (uint32_t m = 0; m < s->n_matrices; m++)
-        at += snprintf(c->name + at, sizeof c->name - (size_t)at, " %s[%u][%u]",
-                       quant_info(s->w[m].type)->name, s->w[m].n_rows, s->n_cols);
+        at += snprintf(c->name + at, sizeof c->name - (size_t)at, " %s[%u][%u]%s",
+                       quant_info(s->w[m].type)->name, s->w[m].n_rows, s->n_cols,
+                       s->has_bias[m] ? "+bias" : "");
+}
+
+static float *random_floats(size_t count, uint64_t *seed) {
+    float *values = xcalloc(count, sizeof *values);
+    for (size_t i = 0; i < count; i++) values[i] = random_normal(seed);
+    return values;
 }
 
 struct matmul_case *matmul_case_new(const struct matmul_spec *spec) {
@@ -223,17 +232,19 @@ struct matmul_case *matmul_case_new(const struct matmul_spec *spec) {
     make_input(c, &seed);
     for (uint32_t m = 0; m < spec->n_matrices; m++)
         c->w[m] = random_matrix(spec, spec->w[m], &seed);
-    if (spec->epilogue == KERN_ADD) {
-        size_t count = (size_t)spec->n_tokens * spec->w[0].n_rows;
-        c->residual = xcalloc(count, sizeof *c->residual);
-        for (size_t i = 0; i < count; i++) c->residual[i] = random_normal(&seed);
-    }
+    if (spec->epilogue == KERN_ADD)
+        c->residual = random_floats((size_t)spec->n_tokens * spec->w[0].n_rows, &seed);
+    for (uint32_t m = 0; m < spec->n_matrices; m++)
+        if (spec->has_bias[m]) c->biases[m] = random_floats(spec->w[m].n_rows, &seed);
     make_reference(c);
     return c;
 }
 
 void matmul_case_free(struct matmul_case *c) {
-    for (uint32_t m = 0; m < c->spec.n_matrices; m++) free(c->w[m]);
+    for (uint32_t m = 0; m < c->spec.n_matrices; m++) {
+        free(c->biases[m]);
+        free(c->w[m]);
+    }
     free(c->residual);
     free(c->gain);
     free(c->x);
@@ -262,6 +273,7 @@ struct kern_matmul matmul_case_place(const struct matmul_case *c, struct rig *ri
         size_t n_rows = s->w[m].n_rows;
         op.w[m] = s->w[m];
         op.w[m].data = rig_put(rig, c->w[m], quant_bytes(s->w[m].type, n_rows * s->n_cols));
+        if (c->biases[m]) op.biases[m] = rig_put(rig, c->biases[m], n_rows * sizeof(float));
         if (m < matmul_n_outputs(&op))
             op.y[m] = rig_put(rig, c->residual, s->n_tokens * n_rows * sizeof(float));
         limits.n_rows = (uint32_t)max_u64(limits.n_rows, n_rows);
@@ -311,9 +323,11 @@ static bool check_output(const struct matmul_case *c, const struct rig *rig, uin
         const struct estimate *token = kinds[kind_of(t, N_TOKEN_KINDS)];
         for (uint32_t r = 0; r < c->spec.w[m].n_rows; r++, at++) {
             struct estimate e = token[kind_of(r, N_ROW_KINDS)];
-            double residual = c->residual ? c->residual[at] : 0; /* added in a few float steps */
-            verdict_add(&verdict, at, y[at], e.value + residual,
-                        e.tolerance + 0x1p-21 * fabs(residual));
+            /* These are added in a few float steps. */
+            double residual = c->residual ? c->residual[at] : 0;
+            double bias = c->biases[m] ? c->biases[m][r] : 0;
+            verdict_add(&verdict, at, y[at], e.value + residual + bias,
+                        e.tolerance + 0x1p-21 * (fabs(residual) + fabs(bias)));
         }
     }
     static const char *const names[] = {"y[0]", "y[1]", "y[2]"};

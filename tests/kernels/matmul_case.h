@@ -20,6 +20,7 @@ struct matmul_spec {
     enum kern_epilogue epilogue;
     uint32_t n_matrices;
     struct kern_matrix w[KERN_MAX_MATRICES]; /* without data */
+    bool has_bias[KERN_MAX_MATRICES];
 };
 
 extern const enum quant_type matmul_types[21];
@@ -27,6 +28,13 @@ extern const enum quant_type matmul_types[21];
 /* With exact input and no norm. Columns are rounded up to whole blocks. */
 struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,
                                   uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols);
+
+/* Makes a valid block of any bytes, by setting its scales. */
+void matmul_random_scales(enum quant_type type, void *block, uint64_t *seed);
+void matmul_random_block(enum quant_type type, void *block, uint64_t *seed);
+
+/* Whole multiples of a power of two, the largest of them 127 times it and near `size`. */
+void matmul_random_exact_group(float *x, size_t n, float size, uint64_t *seed);
 
 struct matmul_case;
 

@@ -178,7 +178,43 @@ static void weights_need_no_alignment_or_padding(void **state) {
     suite_finish();
 }
 
-/* Rounding to 8 bits could turn a broken model's NaN into plausible numbers. */
+/* Kernels add products in 16 bits while they fit, which random weights never put to the test. Row r
+ * is byte r throughout, but for its scales, and each activation is 127 with its weight's sign. */
+static void the_largest_products_do_not_overflow(void **state) {
+    enum { N = 256 };
+    struct rig *rig = *state;
+    uint64_t seed = 1;
+    foreach (type, matmul_types) {
+        struct matmul_spec spec = matmul_spec_of(*type, KERN_STORE, 1, N, N);
+        struct matmul_case *c = matmul_case_new(&spec);
+        struct kern_matmul op = matmul_case_place(c, rig);
+        size_t row_bytes = quant_bytes(*type, N), block_bytes = quant_info(*type)->block_bytes;
+        uint8_t *rows = (uint8_t *)op.w[0].data;
+        for (size_t at = 0; at < N * row_bytes; at += block_bytes)
+            matmul_random_scales(*type, memset(rows + at, (int)(at / row_bytes), block_bytes),
+                                 &seed);
+
+        struct verdict verdict = {0};
+        for (size_t r = 0; r < N; r++) {
+            float weights[N];
+            double sum = 0;
+            quant_decode(*type, rows + r * row_bytes, weights, N);
+            for (size_t i = 0; i < N; i++) {
+                ((float *)op.x)[i] = copysignf(1, weights[i]);
+                sum += fabsf(weights[i]);
+            }
+            op.w[0] = (struct kern_matrix){rows + r * row_bytes, *type, 1};
+            RIG_DO(rig, matmul, &op);
+            /* Weights are below 1, so their terms add up to less than N. */
+            verdict_add(&verdict, r, op.y[0][0], sum, N * RIG_CPU_ROUNDING);
+        }
+        bool passed = verdict_passes(&verdict, "y", N);
+        suite_count(rig_clear(rig) && passed, matmul_case_name(c));
+        matmul_case_free(c);
+    }
+    suite_finish();
+}
+
 static void avx512_gives_the_bits_of_avx2(void **state) {
     struct rig *rig = *state;
     if (!isa_avx512()) skip();
@@ -200,6 +236,7 @@ static void avx512_gives_the_bits_of_avx2(void **state) {
     suite_finish();
 }
 
+/* Rounding to 8 bits could turn a broken model's NaN into plausible numbers. */
 static void a_nan_reaches_its_own_token_only(void **state) {
     struct rig *rig = *state;
     foreach (type, matmul_types) {
@@ -237,6 +274,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(threads_follow_cores_and_quotas),
         cmocka_unit_test(unmapped_memory_is_gone),
         cmocka_unit_test(weights_need_no_alignment_or_padding),
+        cmocka_unit_test(the_largest_products_do_not_overflow),
         cmocka_unit_test(avx512_gives_the_bits_of_avx2),
         cmocka_unit_test(a_nan_reaches_its_own_token_only),
         cmocka_unit_test(the_reference_notices_one_wrong_weight),

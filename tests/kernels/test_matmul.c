@@ -50,25 +50,50 @@ static void awkward_shapes(void **state) {
 }
 
 static void mixed_types(void **state) {
-    static const uint32_t batches[] = {1, 6, 40};
+    static const uint32_t batches[] = {1, 6, 1, 40};
     struct rig *rig = *state;
     uint32_t turn = 0;
     foreach (first, matmul_types)
-        foreach (second, matmul_types)
-            foreach (n_tokens, batches) {
-                if (++turn % 31 && rig->is_quick) continue;
-                struct matmul_spec spec = matmul_spec_of(*first, KERN_SWIGLU, *n_tokens, 21, 256);
-                spec.w[1].type = *second;
-                spec.has_norm = turn % 2;
-                run(rig, &spec);
+        foreach (second, matmul_types) {
+            if (++turn % 31 && rig->is_quick) continue;
+            uint32_t n_tokens = batches[turn % ARRAY_SIZE(batches)];
+            struct matmul_spec spec = matmul_spec_of(*first, KERN_SWIGLU, n_tokens, 21, 256);
+            spec.w[1].type = *second;
+            spec.has_norm = turn % 5 < 2;
+            run(rig, &spec);
 
-                spec.epilogue = KERN_STORE;
-                spec.n_matrices = turn % 4 ? 3 : 2;
-                spec.w[1].n_rows = 70;
-                spec.w[2] = (struct kern_matrix){
-                    .type = matmul_types[turn % ARRAY_SIZE(matmul_types)], .n_rows = 9};
-                run(rig, &spec);
-            }
+            spec.epilogue = KERN_STORE;
+            spec.n_tokens = batches[(turn + 1) % ARRAY_SIZE(batches)];
+            spec.n_matrices = turn % 3 ? 3 : 2;
+            spec.w[1].n_rows = 70;
+            spec.w[2] = (struct kern_matrix){
+                .type = matmul_types[turn / 2 % ARRAY_SIZE(matmul_types)], .n_rows = 9};
+            run(rig, &spec);
+        }
+    suite_finish();
+}
+
+/* Some rows are long enough for a GPU to split their sums, and a bias must still count once. */
+static void biases(void **state) {
+    static const uint32_t batches[] = {1, 3, 8, 20, 130};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (type, matmul_types)
+        foreach (n_tokens, batches) {
+            if (++turn % 13 && rig->is_quick) continue;
+            struct matmul_spec spec =
+                matmul_spec_of(*type, KERN_ADD, *n_tokens, 19, turn % 3 ? 328 : 2880);
+            spec.has_bias[0] = true;
+            run(rig, &spec);
+
+            spec.epilogue = KERN_STORE;
+            spec.has_norm = turn % 2;
+            spec.n_matrices = 3;
+            spec.w[1].n_rows = 70;
+            spec.w[2] = (struct kern_matrix){.type = turn % 7 < 3 ? QUANT_F16 : *type, .n_rows = 9};
+            for (uint32_t m = 0; m < 3; m++) spec.has_bias[m] = m != turn % 4;
+            run(rig, &spec);
+        }
     suite_finish();
 }
 
@@ -199,6 +224,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(types_epilogues_and_batches),
         cmocka_unit_test(awkward_shapes),
         cmocka_unit_test(mixed_types),
+        cmocka_unit_test(biases),
         cmocka_unit_test(hard_inputs),
         cmocka_unit_test(real_sizes),
         cmocka_unit_test(same_bits_elsewhere_and_again),
