@@ -4,6 +4,10 @@
 
 #define UNTRIED_SURCHARGE 1.1 /* so that no size is tried for next to nothing */
 
+/* Of the growth that even routing would give. Neighbouring tokens choose alike, and a pass has
+ * fixed costs that the prior does not know. */
+#define HOPED_GROWTH 0.75
+
 static uint32_t size_at(int index) {
     return index < 8 ? (uint32_t)index + 1 : (uint32_t)(5 + index % 4) << (index / 4 - 1);
 }
@@ -22,12 +26,18 @@ static bool is_known(const struct costs *costs, int index) {
     return costs->clock_s < costs->sizes[index].stale_at_s;
 }
 
+/* Noise only ever adds time, so a fast pass says more than a slow one. But a mixture's pass is also
+ * fast by luck, when it misses few experts. */
+static double weight_of(const struct costs *costs, int index, double pass_s) {
+    if (!is_known(costs, index)) return 1;
+    if (costs->effort.chosen > 0) return 0.25;
+    return pass_s < costs->sizes[index].pass_s ? 0.5 : 0.125;
+}
+
 void costs_record(struct costs *costs, uint32_t n_nodes, uint32_t n_steps, double pass_s) {
     int index = index_of(n_nodes);
     struct cost *cost = &costs->sizes[index];
-    /* Noise only ever adds time, so a fast pass says more than a slow one. */
-    double weight = !is_known(costs, index) ? 1 : pass_s < cost->pass_s ? 0.5 : 0.125;
-    cost->pass_s += weight * (pass_s - cost->pass_s);
+    cost->pass_s += weight_of(costs, index, pass_s) * (pass_s - cost->pass_s);
     costs->clock_s += pass_s / n_steps;
 
     /* It lasts for 16, 64 and then 256 times what it would take to measure it again. */
@@ -45,6 +55,17 @@ uint32_t costs_largest(const struct costs *costs) {
     return 0;
 }
 
+/* From the nearest smaller size that is known; 0 if there is none. */
+static double grown_s(const struct costs *costs, int wanted) {
+    for (int index = wanted; index-- > 0;) {
+        if (!is_known(costs, index)) continue;
+        double growth = effort_growth(costs->effort, size_at(wanted)) /
+                        effort_growth(costs->effort, size_at(index));
+        return costs->sizes[index].pass_s * (1 + HOPED_GROWTH * (growth - 1));
+    }
+    return 0;
+}
+
 double costs_pass_s(const struct costs *costs, uint32_t n_nodes) {
     int wanted = index_of(n_nodes);
     double least_s = 0, most_s = INFINITY;
@@ -54,5 +75,6 @@ double costs_pass_s(const struct costs *costs, uint32_t n_nodes) {
         if (index >= wanted) most_s = fmin(most_s, pass_s);
         least_s = fmax(least_s, pass_s * fmin((double)size_at(wanted) / size_at(index), 1));
     }
-    return is_known(costs, wanted) ? most_s : fmin(least_s * UNTRIED_SURCHARGE, most_s);
+    if (is_known(costs, wanted)) return most_s;
+    return fmin(fmax(least_s, grown_s(costs, wanted)) * UNTRIED_SURCHARGE, most_s);
 }

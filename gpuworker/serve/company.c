@@ -2,6 +2,12 @@
 
 #include "shared/util.h"
 
+enum {
+    LEAST_TOKENS_AN_EXPERT = 8, /* with fewer, a chunk's time goes into reading weights */
+    LEAST_BACKGROUND_TURN = 16,
+    FOREGROUND_PARTS = 8, /* of time, for each that the background's experts take */
+};
+
 bool company_is_prompt(const struct job *job) {
     return job->request.step.n_nodes > KERN_PAGE_SLOTS && sequence_is_chain(job->seq);
 }
@@ -64,4 +70,29 @@ void company_form(struct company *c, const struct job_list *stepping, struct com
 
     for (uint32_t i = 0; i < c->count; i++)
         if (!n_left_out(&c->parts[i])) c->parts[i].step = &c->jobs[i]->request.step;
+}
+
+/* On resident weights, each token of a prompt delays those who decode. The more is streamed, the
+ * more tokens ride for nothing. Any chunk fetches nearly all that a mixture lacks, while each of
+ * its tokens computes with a small part, so a few missing experts make cutting a loss. */
+uint32_t company_chunk(const struct company_weights *weights, uint32_t n_pass_nodes) {
+    uint64_t n_riding =
+        2 * weights->streamed_bytes * n_pass_nodes / max_u64(weights->token_bytes, 1);
+    uint64_t n_least = n_pass_nodes / 8;
+    if (weights->effort.chosen > 0)
+        n_least = max_u64(n_least, (uint64_t)(LEAST_TOKENS_AN_EXPERT / weights->effort.chosen));
+    return (uint32_t)min_u64(max_u64(n_riding, n_least), n_pass_nodes);
+}
+
+uint32_t company_background_turn(struct effort effort, uint32_t n_foreground,
+                                 uint32_t n_background) {
+    double growth =
+        effort_growth(effort, n_foreground + n_background) / effort_growth(effort, n_foreground);
+    return (uint32_t)max_u64((uint64_t)(FOREGROUND_PARTS * (growth - 1)), LEAST_BACKGROUND_TURN);
+}
+
+double company_saving(struct effort effort, const struct company *c) {
+    uint32_t n_more = c->n_nodes / c->count;
+    double own = effort_growth(effort, c->n_nodes);
+    return (own + effort_growth(effort, n_more) - effort_growth(effort, c->n_nodes + n_more)) / own;
 }

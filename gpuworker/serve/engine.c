@@ -208,7 +208,7 @@ static void engine_main(void *context) {
     uv_mutex_unlock(&e->lock);
 
     struct scheduler scheduler;
-    scheduler_init(&scheduler, runner);
+    scheduler_init(&scheduler, runner, &e->state.model);
     if (!e->settings->plan_only && load(e, &err) < 0) set_broken(e, &err);
     publish(e, &scheduler);
     serve(e, &scheduler);

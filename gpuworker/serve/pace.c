@@ -30,14 +30,15 @@ static void expect_at_least(uint32_t *n_expected, uint32_t count) {
     if (*n_expected < count) *n_expected = count;
 }
 
-void pace_note_pass(struct pace *pace, enum work_role role, struct headcount company,
-                    struct headcount for_target, uint64_t start_ns, uint64_t end_ns) {
+void pace_note_pass(struct pace *pace, enum work_role role, struct pace_pass pass,
+                    struct headcount for_target) {
     struct pace_lane *lane = &pace->lanes[role];
-    uint64_t pass_ns = lane->pass_ns = end_ns - start_ns;
-    lane->expected = company;
-    lane->ended_ns = end_ns;
+    struct headcount company = lane->expected = pass.company;
+    uint64_t end_ns = lane->ended_ns = pass.end_ns;
+    uint64_t pass_ns = lane->pass_ns = end_ns - pass.start_ns;
     lane->window_ns = max_u64(pass_ns / 16, min_u64(pass_ns / 2, ROUND_TRIP_NS));
-    lane->patience_ns = end_ns + pass_ns;
+    /* Nobody is worth a longer wait than their company saves. */
+    lane->patience_ns = end_ns + (uint64_t)(pass.saving * (double)pass_ns);
     struct pace_lane *target = &pace->lanes[WORK_TARGET];
     if (company.n_foreground)
         lane->foreground_until_ns = target->foreground_until_ns = end_ns + FOREGROUND_GRACE_NS;

@@ -31,9 +31,15 @@ void pace_note_life(struct pace *pace, enum work_role role, uint64_t time_ns);
 void pace_note_step(struct pace *pace, enum work_role role, bool is_background,
                     uint64_t arrived_ns);
 
-/* A pass with `company` has ended, and the steps in `for_target` still wait for the target. */
-void pace_note_pass(struct pace *pace, enum work_role role, struct headcount company,
-                    struct headcount for_target, uint64_t start_ns, uint64_t end_ns);
+struct pace_pass {
+    struct headcount company;
+    uint64_t start_ns, end_ns;
+    double saving; /* by a step that joins such a pass, as a share of its time; 1 if dense */
+};
+
+/* A pass has ended, and the steps in `for_target` still wait for the target. */
+void pace_note_pass(struct pace *pace, enum work_role role, struct pace_pass pass,
+                    struct headcount for_target);
 
 /* If no more steps come than those `waiting`; UINT64_MAX if the model has none. When both are due,
  * the target goes first. */

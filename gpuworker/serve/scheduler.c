@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <string.h>
 
-#include "gpuworker/serve/company.h"
 #include "shared/trace/trace.h"
 #include "shared/util.h"
 
@@ -13,8 +12,6 @@
 #define CLAIM_NS UINT64_C(2000000000)
 enum { CLAIM_PASSES = 4 };
 
-enum { BACKGROUND_TURN = 16 }; /* it rides in one of so many passes of the foreground */
-
 #define FOR_EACH_LANE(lane, s)                                                                     \
     for (__typeof__(*(s)->lanes) *(lane) = (s)->lanes; (lane) < (s)->lanes + WORK_N_ROLES; (lane)++)
 
@@ -23,8 +20,8 @@ static void cap_spill(void *context, uint64_t host_bytes) {
     FOR_EACH_LANE(lane, s) tenant_cap_spill(&lane->kv, host_bytes);
 }
 
-void scheduler_init(struct scheduler *s, struct runner *runner) {
-    *s = (struct scheduler){.runner = runner};
+void scheduler_init(struct scheduler *s, struct runner *runner, const struct work_model *model) {
+    *s = (struct scheduler){.runner = runner, .model = model};
     runner->spill = (struct runner_spill){cap_spill, s};
     FOR_EACH_LANE(lane, s) tenant_init(&lane->kv, runner, lane - s->lanes);
 }
@@ -228,29 +225,44 @@ static bool is_any_decoding(const struct lane *lane) {
     return false;
 }
 
-/* On resident weights, each token of a prompt delays those who decode. The more is streamed, the
- * more tokens ride for nothing. */
-static uint32_t n_prompt_nodes(const struct lane *lane) {
-    uint64_t n_nodes = actor_of(lane)->ws.n_tokens, streamed_bytes = 0;
-    if (!is_any_decoding(lane)) return (uint32_t)n_nodes;
-    const uint64_t *bytes = lane->kv.runner->plan->weight_bytes;
-    if (lane->kv.role == WORK_TARGET)
-        streamed_bytes = bytes[WORK_TIER_RAM] + bytes[WORK_TIER_STORAGE];
-    uint64_t n_riding = 2 * n_nodes * streamed_bytes / (streamed_bytes + bytes[WORK_TIER_VRAM]);
-    return (uint32_t)min_u64(max_u64(n_riding, n_nodes / 8), n_nodes);
+static struct company_weights weights_of(const struct scheduler *s, enum work_role role) {
+    if (role == WORK_DRAFT) return (struct company_weights){.token_bytes = s->model->draft_bytes};
+    if (s->model->n_experts)
+        return (struct company_weights){effort_token_bytes(s->model),
+                                        effort_missing_bytes(s->model), effort_of(s->model)};
+    const uint64_t *bytes = s->runner->plan->weight_bytes;
+    uint64_t streamed_bytes = bytes[WORK_TIER_RAM] + bytes[WORK_TIER_STORAGE];
+    return (struct company_weights){.token_bytes = bytes[WORK_TIER_VRAM] + streamed_bytes,
+                                    .streamed_bytes = streamed_bytes};
 }
 
-static void form_company(struct lane *lane, struct company *c) {
+static bool is_streamed(const struct scheduler *s) {
+    return s->model->n_experts ? effort_missing_bytes(s->model) > 0
+                               : s->runner->plan->staging_bytes > 0;
+}
+
+static bool takes_background(struct lane *lane, struct effort effort) {
+    uint32_t n_foreground = 0, n_background = 0;
+    for (const struct job *job = lane->stepping.first; job; job = job->next)
+        *(job->seq->is_background ? &n_background : &n_foreground) +=
+            sequence_n_unevaluated(job->seq);
+    if (n_foreground && n_background &&
+        ++lane->n_sat_out < company_background_turn(effort, n_foreground, n_background))
+        return false;
+    lane->n_sat_out = 0;
+    return true;
+}
+
+static void form_company(struct lane *lane, const struct company_weights *weights,
+                         struct company *c) {
     for (struct job *job = lane->stepping.first; job; job = job->next)
         if (company_is_prompt(job))
             cache_catch_up(lane->kv.cache, job->seq,
                            (uint32_t)max_u64(job->request.step.n_keep, 1));
-    struct headcount waiting = count_steps(lane);
-    bool sits_out = waiting.n_background && waiting.n_foreground;
-    lane->n_sat_out = sits_out ? (lane->n_sat_out + 1) % BACKGROUND_TURN : 0;
-    company_form(c, &lane->stepping,
-                 (struct company_rules){actor_of(lane)->ws.n_tokens, n_prompt_nodes(lane),
-                                        .mixes = lane->n_sat_out == 0});
+    uint32_t n_nodes = actor_of(lane)->ws.n_tokens;
+    uint32_t n_prompt_nodes = is_any_decoding(lane) ? company_chunk(weights, n_nodes) : n_nodes;
+    bool mixes = takes_background(lane, weights->effort);
+    company_form(c, &lane->stepping, (struct company_rules){n_nodes, n_prompt_nodes, mixes});
 }
 
 static bool is_pass_wanted(void *context, uint64_t done, uint64_t total) {
@@ -298,7 +310,8 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
     enum work_role role = due_ns(s, WORK_TARGET) <= now_ns() ? WORK_TARGET : WORK_DRAFT;
     struct lane *lane = &s->lanes[role];
     struct company c;
-    form_company(lane, &c);
+    struct company_weights weights = weights_of(s, role);
+    form_company(lane, &weights, &c);
     enum trace_kind kind = role == WORK_TARGET ? TRACE_PASS : TRACE_DRAFT_PASS;
     uint64_t traced_ns = trace_begin(kind), start_ns = now_ns();
     int result = run_company(s, lane, &c, err);
@@ -311,11 +324,14 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
         reply->stepped.pass_ns = pass_ns;
         reply->stepped.n_pass_nodes = c.n_nodes;
         reply->stepped.n_pass_steps = c.count;
-        reply->stepped.is_streamed = s->runner->plan->staging_bytes > 0;
+        reply->stepped.is_streamed = is_streamed(s);
     }
     lane->pass_ns += pass_ns;
-    pace_note_pass(&s->pace, role, (struct headcount){c.n_foreground, c.count - c.n_foreground},
-                   count_steps(&s->lanes[WORK_TARGET]), start_ns, start_ns + pass_ns);
+    struct pace_pass pass = {{c.n_foreground, c.count - c.n_foreground},
+                             start_ns,
+                             start_ns + pass_ns,
+                             company_saving(weights.effort, &c)};
+    pace_note_pass(&s->pace, role, pass, count_steps(&s->lanes[WORK_TARGET]));
     return result;
 }
 

@@ -1,12 +1,13 @@
 /* Turns requests on sequences into passes. The steps under way on one model share each of its
- * passes, since a streamed pass takes as long for one token as for hundreds. It runs on the
- * engine's thread.
+ * passes, since a streamed pass takes as long for one token as for hundreds, and even a mixture's
+ * tokens share some weights. It runs on the engine's thread.
  *
  * A job that has its reply goes to the `finished` list. A call fails only when the runner is
  * broken; a request that is refused merely gets that as its reply. */
 #ifndef NTX_GPUWORKER_SERVE_SCHEDULER_H
 #define NTX_GPUWORKER_SERVE_SCHEDULER_H
 
+#include "gpuworker/serve/company.h"
 #include "gpuworker/serve/job.h"
 #include "gpuworker/serve/pace.h"
 #include "gpuworker/serve/tenant.h"
@@ -29,12 +30,13 @@ struct claim {
 struct scheduler {
     struct runner *runner;
     struct lane lanes[WORK_N_ROLES];
+    const struct work_model *model; /* the runner's description, which the caller keeps current */
     struct pace pace;
     struct claim claim;
     struct job_list finished;
 };
 
-void scheduler_init(struct scheduler *s, struct runner *runner);
+void scheduler_init(struct scheduler *s, struct runner *runner, const struct work_model *model);
 void scheduler_fini(struct scheduler *s);
 
 /* Takes WORK_OPEN, for a model that is loaded, and WORK_CLOSE, WORK_STEP and JOB_RELEASE. */

@@ -1,6 +1,7 @@
 shared_libshared_a_SOURCES += \
 	shared/ipc/channel.c shared/ipc/channel.h \
 	shared/ipc/daemon.c shared/ipc/daemon.h \
+	shared/ipc/effort.c shared/ipc/effort.h \
 	shared/ipc/io_proto.h \
 	shared/ipc/notify.c shared/ipc/notify.h \
 	shared/ipc/ring.c shared/ipc/ring.h \

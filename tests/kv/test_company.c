@@ -6,6 +6,7 @@
 
 #include <cmocka.h>
 
+#include "shared/util.h"
 #include "tests/worker/random.h"
 
 enum { N_JOBS = 40 };
@@ -83,11 +84,86 @@ static void a_long_prompt_ends_in_a_crowd(void **state) {
     }
 }
 
+/* Like Qwen3-30B-A3B, with that share of its experts in RAM. */
+static struct company_weights mixture(float missing) {
+    struct work_model model = {.weight_bytes = {GIB},
+                               .n_experts = 128,
+                               .n_choices = 8,
+                               .expert_bytes = 16 * GIB,
+                               .dense_bytes = GIB,
+                               .expected_hits = {1 - missing, missing}};
+    return (struct company_weights){effort_token_bytes(&model), effort_missing_bytes(&model),
+                                    effort_of(&model)};
+}
+
+static void the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch(void **state) {
+    (void)state;
+    enum { N_LAYERS = 500, N_EXPERTS = 128, N_CHOICES = 8 };
+    uint64_t seed = 1;
+    for (uint32_t n_tokens = 1; n_tokens < 100; n_tokens *= 3) {
+        double n_touched = 0;
+        for (int layer = 0; layer < N_LAYERS; layer++) {
+            uint32_t last_user[N_EXPERTS] = {0};
+            for (uint32_t n_chosen = 0; n_chosen < n_tokens * N_CHOICES;) {
+                uint32_t token = 1 + n_chosen / N_CHOICES;
+                uint32_t *user = &last_user[random_below(&seed, N_EXPERTS)];
+                n_touched += *user == 0;
+                n_chosen += *user != token;
+                *user = token;
+            }
+        }
+        /* When resident, a token's experts weigh as much as the dense part. The count's standard
+         * error is under 0.3%. */
+        double counted = (1 + n_touched / N_LAYERS / N_CHOICES) / 2;
+        assert_float_equal(effort_growth(mixture(0).effort, n_tokens), counted, 0.01 * counted);
+    }
+}
+
+static void prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass(void **state) {
+    (void)state;
+    const struct {
+        struct company_weights weights;
+        uint32_t n_pass_nodes, n_wanted;
+    } cases[] = {
+        {{.token_bytes = 16 * GIB}, 2048, 256},
+        {{16 * GIB, .streamed_bytes = 2 * GIB}, 2048, 512},
+        {mixture(0), 2048, 256},
+        {mixture(0), 512, 128},
+        {mixture(0.125F), 2048, 2048},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
+        assert_int_equal(company_chunk(&cases[i].weights, cases[i].n_pass_nodes),
+                         cases[i].n_wanted);
+}
+
+static void the_backgrounds_experts_slow_the_foreground_by_about_an_eighth(void **state) {
+    (void)state;
+    struct effort effort = mixture(0.6F).effort;
+    assert_int_equal(company_background_turn((struct effort){0}, 1, 56), 16);
+    for (uint32_t n_background = 1; n_background <= 2048; n_background *= 2) {
+        uint32_t turn = company_background_turn(effort, 1, n_background);
+        assert_in_range(turn, 16, 128);
+        assert_true(effort_growth(effort, 1 + n_background) - 1 < 0.13 * turn);
+    }
+}
+
+static void company_saves_a_pass_but_in_a_mixture_only_what_is_shared(void **state) {
+    (void)state;
+    company.count = company.n_nodes = 1;
+    assert_true(company_saving((struct effort){0}, &company) == 1);
+    assert_float_equal(company_saving(mixture(0).effort, &company), 0.5 + 0.5 / 16, 1e-6);
+    assert_in_range(100 * company_saving(mixture(0.6F).effort, &company), 100 / 16, 15);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(a_prompt_alone_fills_the_pass, set_up),
         cmocka_unit_test_setup(trees_stay_whole_beside_a_chunk_of_the_prompts, set_up),
         cmocka_unit_test_setup(a_long_prompt_ends_in_a_crowd, set_up),
+        cmocka_unit_test(the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch),
+        cmocka_unit_test(prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass),
+        cmocka_unit_test(the_backgrounds_experts_slow_the_foreground_by_about_an_eighth),
+        cmocka_unit_test(company_saves_a_pass_but_in_a_mixture_only_what_is_shared),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

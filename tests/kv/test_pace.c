@@ -61,7 +61,8 @@ static void simulate(struct client *clients, size_t n_clients) {
             c->arrival_ns = now + MS / 10 + random_below(&seed, MS / 2);
         }
         count(clients, n_clients, waiting);
-        pace_note_pass(&pace, role, company, waiting[WORK_TARGET], start_ns, now);
+        pace_note_pass(&pace, role, (struct pace_pass){company, start_ns, now, 1},
+                       waiting[WORK_TARGET]);
     }
 }
 
@@ -102,12 +103,31 @@ static void endless_drafting_takes_at_most_half_of_the_time(void **state) {
     assert_true(clients[1].level > 1000);
 }
 
+/* One of two is back, and the other keeps showing signs of life. */
+static uint64_t longest_wait_ns(double saving) {
+    struct pace pace = {0};
+    const struct headcount waiting[WORK_N_ROLES] = {{.n_foreground = 1}};
+    pace_note_pass(&pace, WORK_TARGET, (struct pace_pass){{2, 0}, 0, TARGET_NS, saving},
+                   (struct headcount){0});
+    uint64_t now = TARGET_NS;
+    for (; now < pace_due_ns(&pace, WORK_TARGET, waiting); now += MS)
+        pace_note_life(&pace, WORK_TARGET, now);
+    return now - TARGET_NS;
+}
+
+static void a_pass_waits_no_longer_than_company_saves(void **state) {
+    (void)state;
+    assert_int_equal(longest_wait_ns(1), TARGET_NS);
+    assert_int_equal(longest_wait_ns(0.125), TARGET_NS / 8);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(clients_that_start_apart_come_to_share_each_pass),
         cmocka_unit_test(the_target_waits_for_those_who_draft),
         cmocka_unit_test(no_level_of_a_draft_waits_behind_a_long_prompt),
         cmocka_unit_test(endless_drafting_takes_at_most_half_of_the_time),
+        cmocka_unit_test(a_pass_waits_no_longer_than_company_saves),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

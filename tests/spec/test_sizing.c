@@ -8,6 +8,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <cmocka.h>
 
@@ -110,6 +111,10 @@ static double on_cpu(uint32_t n_nodes) {
     return 0.1 + 0.03 * n_nodes;
 }
 
+static double missing_experts(uint32_t n_nodes) {
+    return 0.004 + 0.006 * 16 * (1 - pow(15.0 / 16, n_nodes)) + 0.0001 * n_nodes;
+}
+
 static struct work_reply reply_of(const struct world *world, uint32_t n_nodes, double pass_s) {
     return (struct work_reply){
         .stepped = {(uint64_t)(pass_s * 1e9), n_nodes * world->n_sharing, world->n_sharing, 0}};
@@ -144,6 +149,10 @@ static double adapted_rate(const struct world *world) {
     struct sizing sizing;
     sizing_init(&sizing, &model);
     sizing.n_sharing = world->n_sharing;
+    if (world->pass_s == missing_experts) { /* its prompt has shown that large passes are cheap */
+        sizing.target.effort = (struct effort){1.0 / 16, 0.9};
+        costs_record(&sizing.target, 512, 1, missing_experts(512));
+    }
     struct tree tree = {0};
     double n_tokens = 0, time_s = 0;
     for (uint64_t seed = 0, cycle = 0; cycle < 200; cycle++) {
@@ -197,6 +206,9 @@ static void sizes_come_near_the_ideal_on_each_kind_of_machine(void **state) {
         {"cpu", on_cpu, 0.008, 0.002, 0.7F, 1},
         {"cpu", on_cpu, 0.001, 0, 0.1F, 1},
         {"cpu", streamed, 0.008, 0.002, 0.7F, 1},
+        {"cuda", missing_experts, 0.001, 1e-5, 0.8F, 1},
+        {"cuda", missing_experts, 0.001, 1e-5, 0.6F, 1},
+        {"cuda", missing_experts, 0.001, 1e-5, 0.8F, 16},
     };
     for (size_t i = 0; i < ARRAY_SIZE(worlds); i++) {
         double adapted = adapted_rate(&worlds[i]), ideal = 0;
@@ -205,6 +217,71 @@ static void sizes_come_near_the_ideal_on_each_kind_of_machine(void **state) {
         print_message("%.2f of %.2f tok/s\n", adapted, ideal);
         assert_true(adapted >= 0.85 * ideal);
     }
+}
+
+/* A mixture like Qwen3-30B-A3B, in which a token's misses take `on_misses` of a plain pass. */
+struct mixture {
+    float expected_hits[WORK_N_TIERS];
+    double on_misses;
+};
+
+static double mixture_pass_s(const struct mixture *mixture, uint32_t n_nodes, double luck) {
+    double touched = 16 * (1 - pow(15.0 / 16, n_nodes));
+    return 1 - mixture->on_misses + mixture->on_misses * (touched + luck * sqrt(touched));
+}
+
+/* The rate of a short answer over that of plain passes. Each cycle has a chain of guesses that cost
+ * nothing to make, and each is right with the chance p. A token misses up to half more or less. */
+static double mixture_gain(const struct mixture *mixture, float p, bool is_told, uint64_t seed) {
+    struct work_model model = {.backend = "cuda", .weight_bytes = {GIB}, .dense_bytes = GIB};
+    if (is_told) {
+        model.n_experts = 128;
+        model.n_choices = 8;
+        model.expert_bytes = 16 * GIB;
+        memcpy(model.expected_hits, mixture->expected_hits, sizeof model.expected_hits);
+    }
+    struct sizing sizing;
+    sizing_init(&sizing, &model);
+    struct tree tree = {0};
+    tree_reset(&tree, 0, 512);
+    for (int32_t i = 0; i < 32; i++) tree_add(&tree, i, 0, tree.nodes[i].chance * p, 0);
+    double n_tokens = 0, time_s = 0;
+    while (n_tokens < 128) {
+        uint32_t n_nodes = sizing_knows_plain(&sizing) ? sizing_n_nodes(&sizing, &tree, 0) : 1;
+        double pass_s = mixture_pass_s(mixture, n_nodes, random_below(&seed, 101) / 100.0 - 0.5);
+        sizing_record_target(
+            &sizing, &(struct work_reply){.stepped = {(uint64_t)(pass_s * 1e9), n_nodes, 1, 1}});
+        time_s += mixture_pass_s(mixture, n_nodes, 0);
+        for (uint32_t i = 0; i < n_nodes; i++) n_tokens += tree.nodes[i].chance;
+    }
+    tree_fini(&tree);
+    return n_tokens / time_s;
+}
+
+static void guesses_do_not_slow_a_mixture_down_and_good_ones_pay(void **state) {
+    (void)state;
+    enum { N_RUNS = 20 };
+    const struct mixture mixtures[] = {
+        {{1, 0, 0}, 0.25}, {{0.4F, 0.6F, 0}, 0.6}, {{0.2F, 0.3F, 0.5F}, 0.98}};
+    const float chances[] = {0.1F, 0.3F, 0.5F, 0.7F, 0.85F, 0.95F};
+    double worst_untold = 1;
+    for (const struct mixture *m = mixtures; m < mixtures + ARRAY_SIZE(mixtures); m++) {
+        for (const float *p = chances; p < chances + ARRAY_SIZE(chances); p++) {
+            double ideal = 1, told = 0, untold = 0;
+            for (uint32_t n = 1; n <= 33; n++)
+                ideal = fmax(ideal, (1 - pow(*p, n)) / (1 - *p) / mixture_pass_s(m, n, 0));
+            for (uint64_t seed = 0; seed < N_RUNS; seed++) {
+                told += mixture_gain(m, *p, true, seed) / N_RUNS;
+                untold += mixture_gain(m, *p, false, seed) / N_RUNS;
+            }
+            print_message("p = %.2f: %.3f of %.3f, and %.3f if taken for dense\n", *p, told, ideal,
+                          untold);
+
+            assert_true(told >= 0.999 && told >= 0.8 * ideal);
+            worst_untold = fmin(worst_untold, untold);
+        }
+    }
+    assert_true(worst_untold < 0.95);
 }
 
 /* The tree that lookup gets verified on a CPU, when only a plain pass has been timed. */
@@ -257,6 +334,7 @@ int main(void) {
         cmocka_unit_test(a_merged_tree_has_each_likely_path_once),
         cmocka_unit_test(odds_follow_what_comes_true),
         cmocka_unit_test(sizes_come_near_the_ideal_on_each_kind_of_machine),
+        cmocka_unit_test(guesses_do_not_slow_a_mixture_down_and_good_ones_pay),
         cmocka_unit_test(a_repeated_word_is_not_worth_a_guess_but_a_phrase_is),
         cmocka_unit_test(a_useless_draft_is_laid_off_and_tried_again_seldom),
     };

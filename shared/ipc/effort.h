@@ -1,0 +1,27 @@
+/* How the time of a pass grows with its tokens because they touch more weights. In a dense model it
+ * does not. In a mixture n tokens touch about E (1 - (1 - k/E)^n) of a layer's E experts, and each
+ * that is missed has to be fetched.
+ *
+ * This is a prior, from even routing and nominal bandwidths. It leaves out the arithmetic. */
+#ifndef NTX_SHARED_IPC_EFFORT_H
+#define NTX_SHARED_IPC_EFFORT_H
+
+#include "shared/ipc/work_proto.h"
+
+struct effort {        /* {0} is a dense model's */
+    double chosen;     /* k/E */
+    double on_experts; /* their share of the time of a pass with one token */
+};
+
+struct effort effort_of(const struct work_model *model);
+
+/* In passes of one token. */
+double effort_growth(struct effort effort, uint32_t n_tokens);
+
+/* The weights that one token reads. */
+uint64_t effort_token_bytes(const struct work_model *model);
+
+/* A mixture's weights that are not where its dense ones are. */
+uint64_t effort_missing_bytes(const struct work_model *model);
+
+#endif
