@@ -71,7 +71,7 @@ struct options {
 
     struct setting model_name, hf_repo, offline, run_dir_name, user, group;
     struct setting prompt, file, detach, for_library, no_bos, no_special, chunks, chunk_size;
-    struct setting system, template_file;
+    struct setting system, template_file, reasoning_effort;
     struct setting host, port, alias, api_key, cors_origin, idle_unload;
     struct setting interval, n_reports;
     struct setting input, output, overwrite, shard;

@@ -91,6 +91,8 @@ const struct option_spec option_specs[] = {
      GROUP_COMMAND, CHAT, TEXT(file)},
     {{"--system", "-sys", "--system-prompt"}, "TEXT", "the system message",
      GROUP_COMMAND, CHAT, TEXT(system)},
+    {{"--reasoning-effort"}, "LEVEL", "for the template: low, medium, high, or none for no thinking",
+     GROUP_COMMAND, CHAT, TEXT(reasoning_effort)},
     {{"--template", "--chat-template-file"}, "FILE", "a Jinja template in place of the model's",
      GROUP_COMMAND, CHAT | SERVE | BATCH | TEMPLATE, TEXT(template_file)},
     {{"--host"}, "ADDRESS", "where to listen (127.0.0.1)",
