@@ -109,14 +109,16 @@ static void normalize(const struct kern_attention *op, const float *gain, float 
     for (uint32_t d = 0; d < size; d++) row[d] = row[d] * factor * gain[d];
 }
 
+/* Split pairs end up side by side, like the others. No score depends on the elements' order. */
 static void rotate(const struct kern_attention *op, uint32_t token, float *row) {
     size_t step = op->is_rope_split ? 1 : 2, apart = op->is_rope_split ? op->n_rope_pairs : 1;
+    float x[KERN_MAX_HEAD_SIZE];
+    memcpy(x, row, 2 * sizeof *x * op->n_rope_pairs);
     for (size_t i = 0; i < op->n_rope_pairs; i++) {
         const float *turn = op->rope + 2 * ((size_t)token * op->n_rope_pairs + i);
-        float *pair = row + i * step, cosine = turn[0], sine = turn[1];
-        float a = pair[0], b = pair[apart];
-        pair[0] = a * cosine - b * sine;
-        pair[apart] = a * sine + b * cosine;
+        float cosine = turn[0], sine = turn[1], a = x[i * step], b = x[i * step + apart];
+        row[2 * i] = a * cosine - b * sine;
+        row[2 * i + 1] = a * sine + b * cosine;
     }
 }
 

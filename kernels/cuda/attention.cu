@@ -4,7 +4,9 @@
  * A query row is one token's one head. A block takes a KV head and a tile of up to 64 rows that
  * use it, 16 to a warp, and walks through the pages that they see. With at most 16 rows, its warps
  * share each page's slots instead. If there are too few blocks, they share the pages too, and
- * `merge` joins their results. A Q8_0 cache turns into halves on its way to shared memory. */
+ * `merge` joins their results. A Q8_0 cache turns into halves on its way to shared memory.
+ *
+ * With a sliding window, a tile's walk starts at the first page that any of its rows sees. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
 
@@ -28,10 +30,14 @@ static_assert(PAGE == 64, "a row's visible slots are the bits of one word");
 struct attention_job {
     kern_attention op;
     uint32_t group;                  /* query heads for each KV head */
+    uint32_t n_split_pairs;          /* op.n_rope_pairs if RoPE is split, or 0 */
     uint32_t row_size, plane_halves; /* in the cache */
     size_t layer_halves, page_halves;
     uint32_t n_splits, split_pages;
     bool stores; /* whether `attend` also does the work of `store` */
+
+    /* The pairs of a row, rounded up to whole warps. */
+    DEVICE uint32_t warp_pairs() const { return ceil_div(row_size / 2, WARP) * WARP; }
 
     DEVICE uint32_t page(const kern_span &span, uint32_t index) const {
         return op.tables[span.pages_at + index];
@@ -54,9 +60,31 @@ struct attention_job {
 };
 
 /* Elements 2 * pair and the next of a head, or zeros past its end. */
-DEVICE float2 load_pair(const kern_attention &op, const float *heads, size_t head, uint32_t pair) {
+DEVICE float2 load_pair(const kern_attention &op, const float *head, uint32_t pair) {
     if (2 * pair >= op.kv.head_size) return {0, 0};
-    return ((const float2 *)(heads + head * op.kv.head_size))[pair];
+    return ((const float2 *)head)[pair];
+}
+
+/* The same for two elements that turn together. Split pairs stay side by side from here on, in the
+ * cache too: no score depends on the elements' order. */
+DEVICE float2 gather_pair(const attention_job &job, const float *head, uint32_t pair) {
+    if (2 * pair >= job.op.kv.head_size) return {0, 0};
+    bool is_split = pair < job.n_split_pairs;
+    const float *first = head + (is_split ? pair : 2 * pair);
+    return {first[0], first[is_split ? job.n_split_pairs : 1]};
+}
+
+DEVICE float2 load_gains(const attention_job &job, const float *norm, uint32_t pair) {
+    return norm ? gather_pair(job, norm, pair) : float2{1, 1};
+}
+
+DEVICE float2 times(float2 a, float2 b) {
+    return {a.x * b.x, a.y * b.y};
+}
+
+/* RMSNorm's factor, from each lane's share of the head's squares. It commutes with RoPE. */
+DEVICE float norm_factor(const kern_attention &op, float squares) {
+    return rsqrtf(__fdividef(lanes_sum(squares), op.kv.head_size) + op.norm_eps);
 }
 
 DEVICE float2 rotate(const kern_attention &op, uint32_t token, uint32_t pair, float2 x) {
@@ -90,16 +118,29 @@ DEVICE void write_pair(half *plane, uint32_t row_size, uint32_t at, float2 x) {
     }
 }
 
-/* Puts one pair of the key and of the value of a span's token i into the cache. */
+/* Puts one pair of the key and of the value of a span's token i into the cache. All lanes of a warp
+ * are in the same head, so a row counts as having `warp_pairs`. */
 template <bool Q8>
 DEVICE void store_pair(const attention_job &job, const kern_span &span, uint32_t i,
                        uint32_t kv_head, uint32_t pair) {
     const kern_attention &op = job.op;
     uint32_t token = span.first_token + i, slot = span.first_slot + i;
     uint32_t page = job.page(span, slot / PAGE), at = slot % PAGE * job.row_size + 2 * pair;
-    size_t head = (size_t)token * op.kv.n_kv_heads + kv_head;
-    float2 key = rotate(op, token, pair, load_pair(op, op.k, head, pair));
-    float2 value = load_pair(op, op.v, head, pair);
+    size_t head = ((size_t)token * op.kv.n_kv_heads + kv_head) * op.kv.head_size;
+    float2 key = gather_pair(job, op.k + head, pair);
+    float2 value = load_pair(op, op.v + head, pair);
+    key = rotate(op, token, pair, times(key, load_gains(job, op.k_norm, pair)));
+    if (op.k_norm) {
+        float squares = 0;
+#pragma unroll
+        for (int first = 0; first < KERN_MAX_HEAD_SIZE / 2; first += WARP) {
+            float2 x = load_pair(op, op.k + head, first + threadIdx.x % WARP);
+            squares += x.x * x.x + x.y * x.y;
+        }
+        float factor = norm_factor(op, squares);
+        key = times(key, {factor, factor});
+    }
+    if (2 * pair >= job.row_size) return;
     write_pair<Q8>(job.keys(page, kv_head), job.row_size, at, key);
     write_pair<Q8>(job.values(page, kv_head), job.row_size, at, value);
 }
@@ -114,9 +155,15 @@ void store(JOB(attention_job) job) {
     while (blockIdx.x >= found->first_token + found->n_tokens) found++;
     kern_span span = *found;
     await_inputs();
-    uint32_t n_pairs = job.row_size / 2;
+    uint32_t n_pairs = job.warp_pairs();
+#pragma unroll 1
     for (uint32_t i = threadIdx.x; i < job.op.kv.n_kv_heads * n_pairs; i += STORE_THREADS)
         store_pair<Q8>(job, span, blockIdx.x - span.first_token, i / n_pairs, i % n_pairs);
+}
+
+/* A bit for each of a page's first n slots; n may be negative, or more than there are. */
+DEVICE uint64_t slots_below(int n) {
+    return n >= PAGE ? ~0ull : (1ull << max(n, 0)) - 1;
 }
 
 /* A block's share of the work. The grid is [split][KV head][tile], last tile first, since later
@@ -124,8 +171,8 @@ void store(JOB(attention_job) job) {
 struct tile {
     kern_span span;
     uint32_t group, kv_head;
-    uint32_t first_row, n_rows; /* in the span */
-    uint32_t end_slot;          /* after the last that any row sees */
+    uint32_t first_row, n_rows;    /* in the span */
+    uint32_t first_slot, end_slot; /* the first that any row sees, and after the last */
     uint32_t first_page, end_page;
 
     DEVICE explicit tile(const attention_job &job) : group(job.group), kv_head(blockIdx.y) {
@@ -139,23 +186,37 @@ struct tile {
         first_row = index * TILE_ROWS;
         n_rows = min(span.n_tokens * group - first_row, TILE_ROWS);
         end_slot = span.first_slot + token(n_rows - 1) + 1;
-        first_page = blockIdx.z * job.split_pages;
+        first_slot = 0;
+        if (job.op.first_slots) { /* in a tree, any row's may be the lowest */
+            static_assert(TILE_ROWS == 2 * WARP);
+            uint32_t lane = threadIdx.x % WARP;
+            first_slot = __reduce_min_sync(
+                ALL_LANES, min(window_start(job.op, lane), window_start(job.op, WARP + lane)));
+        }
+        first_page = first_slot / PAGE + blockIdx.z * job.split_pages;
         end_page = min(first_page + job.split_pages, ceil_div(end_slot, PAGE));
     }
 
     /* In the span. Rows past the end repeat the last one's. */
     DEVICE uint32_t token(uint32_t row) const { return (first_row + min(row, n_rows - 1)) / group; }
 
-    /* In q and out. */
-    DEVICE size_t head(const kern_attention &op, uint32_t row) const {
-        return (size_t)(span.first_token + token(row)) * op.n_heads + kv_head * group +
-               (first_row + row) % group;
+    DEVICE uint32_t window_start(const kern_attention &op, uint32_t row) const {
+        return op.first_slots[span.first_token + token(row)];
     }
 
-    /* A bit for each slot of the page that the span's token i sees. */
+    /* Among its token's. */
+    DEVICE uint32_t own_head(uint32_t row) const {
+        return kv_head * group + (first_row + row) % group;
+    }
+
+    /* In q and out. */
+    DEVICE size_t head(const kern_attention &op, uint32_t row) const {
+        return (size_t)(span.first_token + token(row)) * op.n_heads + own_head(row);
+    }
+
+    /* A bit for each slot of the page that the span's token i sees, if it has no window. */
     DEVICE uint64_t visible(const uint32_t *tables, uint32_t i, uint32_t page) const {
-        int n_seen = span.first_slot + i + 1 - page * PAGE;
-        uint64_t bits = n_seen >= PAGE ? ~0ull : (1ull << max(n_seen, 0)) - 1;
+        uint64_t bits = slots_below(span.first_slot + i + 1 - page * PAGE);
         if (span.mask_words == 0) return bits;
 
         const uint32_t *mask = tables + span.masks_at + i * span.mask_words;
@@ -170,13 +231,20 @@ struct tile {
 template <bool Q8>
 DEVICE void store_own(const attention_job &job, const tile &t) {
     uint32_t first = max(t.first_page * PAGE, t.span.first_slot);
-    uint32_t end = min(t.end_page * PAGE, t.end_slot), n_pairs = job.row_size / 2;
+    uint32_t end = min(t.end_page * PAGE, t.end_slot), n_pairs = job.warp_pairs();
     if (first >= end) return;
+#pragma unroll 1
     for (uint32_t i = threadIdx.x; i < (end - first) * n_pairs; i += N_THREADS)
         store_pair<Q8>(job, t.span, first - t.span.first_slot + i / n_pairs, t.kv_head,
                        i % n_pairs);
     __syncthreads();
 }
+
+struct row_notes {
+    float factor;        /* turns the row's products with the keys into scores in base 2 */
+    float sink;          /* such a score, if there are sinks */
+    uint32_t first_slot; /* if there is a window */
+};
 
 /* D is the head size, rounded up, and ROWS the most that a tile has: WARP_ROWS or TILE_ROWS. */
 template <int D, int ROWS>
@@ -189,21 +257,29 @@ struct shared_tiles {
     };
     half queries[ROWS][D + PAD];
 
-    /* What turns a row's products with the keys into scores in base 2. It lives in the padding. */
-    DEVICE float &factor(uint32_t row) { return *(float *)&queries[row][D]; }
+    /* They live in the padding. */
+    DEVICE row_notes &notes(uint32_t row) { return *(row_notes *)&queries[row][D]; }
+    static_assert(sizeof(row_notes) <= PAD * sizeof(half));
 };
 
-/* Slots from n_slots on become zeros: they may hold NaNs, which no weight of 0 would hide. */
+/* The slots of a page that are read. The others become zeros: they may hold NaNs, which no weight
+ * of 0 would hide. */
+struct slot_range {
+    uint32_t first, end;
+
+    DEVICE bool has(uint32_t slot) const { return slot >= first && slot < end; }
+};
+
 template <int D>
 DEVICE void fetch_page(half (&to)[PAGE][D + PAD], const half *from, uint32_t row_halves,
-                       uint32_t n_slots) {
+                       slot_range slots) {
     constexpr int ROW_CHUNKS = D * sizeof(half) / CHUNK;
     uint32_t first = threadIdx.x / ROW_CHUNKS, col = threadIdx.x % ROW_CHUNKS * 8;
-    if (col >= row_halves) n_slots = 0;
+    if (col >= row_halves) slots.end = 0;
     from += first * row_halves + min(col, row_halves - 8);
 #pragma unroll
     for (int i = 0; i < PAGE; i += N_THREADS / ROW_CHUNKS)
-        fetch_chunk(&to[first + i][col], from + i * row_halves, first + i < n_slots ? CHUNK : 0);
+        fetch_chunk(&to[first + i][col], from + i * row_halves, slots.has(first + i) ? CHUNK : 0);
 }
 
 /* Four bytes as halves, times the scale. The half with bits 0x6400 + n is 1024 + n. */
@@ -219,18 +295,18 @@ DEVICE uint2 expand(uint32_t q, half scale) {
 /* As fetch_page, but from Q8_0, and not in the background. */
 template <int D>
 DEVICE void expand_page(half (&to)[PAGE][D + PAD], const half *plane, uint32_t row_size,
-                        uint32_t n_slots) {
+                        slot_range slots) {
     constexpr int ROW_CHUNKS = D / CHUNK, STRIDE = N_THREADS / ROW_CHUNKS, COUNT = PAGE / STRIDE;
     uint32_t first = threadIdx.x / ROW_CHUNKS, col = threadIdx.x % ROW_CHUNKS * CHUNK;
-    if (col >= row_size) n_slots = 0;
+    if (col >= row_size) slots.end = 0;
     uint4 q[COUNT];
     half scales[COUNT];
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         uint32_t slot = first + i * STRIDE, at = slot * row_size + col;
-        q[i] = slot < n_slots ? ((const uint4 *)plane)[at / CHUNK] : uint4{};
+        q[i] = slots.has(slot) ? ((const uint4 *)plane)[at / CHUNK] : uint4{};
         scales[i] =
-            slot < n_slots ? plane[PAGE / 2 * row_size + at / KERN_KV_BLOCK] : __ushort_as_half(0);
+            slots.has(slot) ? plane[PAGE / 2 * row_size + at / KERN_KV_BLOCK] : __ushort_as_half(0);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
@@ -242,20 +318,48 @@ DEVICE void expand_page(half (&to)[PAGE][D + PAD], const half *plane, uint32_t r
     }
 }
 
+/* What the rows need besides q. No operation writes it, so it can be read ahead. */
+template <int D, int ROWS>
+DEVICE void read_ahead(const kern_attention &op, const tile &t, shared_tiles<D, ROWS> &shared) {
+    if (op.q_norm)
+        prefetch(threadIdx.x / WARP % 2 ? op.k_norm : op.q_norm, op.kv.head_size * sizeof(float));
+    uint32_t row = threadIdx.x;
+    if (row >= ROWS) return;
+    if (op.sinks) shared.notes(row).sink = op.sinks[t.own_head(row)] * (float)M_LOG2E;
+    if (op.first_slots) shared.notes(row).first_slot = t.window_start(op, row);
+}
+
 /* A warp rotates a row at a time, and scales it so that any float fits a half. */
 template <int D, int ROWS>
 DEVICE void load_queries(const attention_job &job, const tile &t, shared_tiles<D, ROWS> &shared) {
     constexpr int LANE_PAIRS = D / 2 / WARP, BATCH = ROWS / WARP_ROWS; /* rows in flight */
+    const kern_attention &op = job.op;
     uint32_t lane = threadIdx.x % WARP;
+    float2 gains[LANE_PAIRS];
+#pragma unroll
+    for (int i = 0; i < LANE_PAIRS; i++) gains[i] = load_gains(job, op.q_norm, i * WARP + lane);
+#pragma unroll 1
     for (uint32_t first = threadIdx.x / WARP; first < t.n_rows; first += BATCH * N_WARPS) {
         float2 q[BATCH][LANE_PAIRS];
+        float squares[BATCH] = {};
 #pragma unroll
         for (int b = 0; b < BATCH; b++) {
             uint32_t row = min(first + b * N_WARPS, t.n_rows - 1);
+            const float *head = op.q + t.head(op, row) * op.kv.head_size;
 #pragma unroll
-            for (int i = 0; i < LANE_PAIRS; i++)
-                q[b][i] = rotate(job.op, t.span.first_token + t.token(row), i * WARP + lane,
-                                 load_pair(job.op, job.op.q, t.head(job.op, row), i * WARP + lane));
+            for (int i = 0; i < LANE_PAIRS; i++) {
+                uint32_t pair = i * WARP + lane;
+                float2 x = gather_pair(job, head, pair);
+                squares[b] += x.x * x.x + x.y * x.y;
+                q[b][i] = rotate(op, t.span.first_token + t.token(row), pair, times(x, gains[i]));
+            }
+        }
+        float factors[BATCH];
+#pragma unroll
+        for (float &factor : factors) factor = op.scale;
+        if (op.q_norm) {
+#pragma unroll
+            for (int b = 0; b < BATCH; b++) factors[b] *= norm_factor(op, squares[b]);
         }
 #pragma unroll
         for (int b = 0; b < BATCH; b++) {
@@ -271,7 +375,7 @@ DEVICE void load_queries(const attention_job &job, const tile &t, shared_tiles<D
                     half_pair(q[b][i].x * inverse, q[b][i].y * inverse);
             /* Products stay below 2^33, so the cap keeps scores finite. */
             if (lane == 0)
-                shared.factor(row) = fminf(scale * job.op.scale * (float)M_LOG2E, 0x1p90f);
+                shared.notes(row).factor = fminf(scale * factors[b] * (float)M_LOG2E, 0x1p90f);
         }
     }
 }
@@ -376,20 +480,27 @@ struct warp_rows {
         }
     }
 
-    DEVICE void finish(const attention_job &job, const tile &t, int r) const {
+    DEVICE void finish(const attention_job &job, const tile &t, tiles &shared, int r) const {
         uint32_t head_size = job.op.kv.head_size, first = threadIdx.x % 4 * 2;
         float sum = lanes_sum<4>(total[r]);
         if (row(r) >= t.n_rows) return;
+        float top = highest[r], fade = 1;
+        if (job.op.sinks && blockIdx.z == 0) {
+            float sink = shared.notes(row(r)).sink;
+            top = fmaxf(top, sink);
+            fade = fast_exp2(highest[r] - top);
+            sum = sum * fade + fast_exp2(sink - top);
+        }
         bool split = job.n_splits > 1;
         size_t head = t.head(job.op, row(r));
         float *to = split ? job.partial(head, blockIdx.z) : job.op.out + head * head_size;
-        float factor = split ? 1 : __fdividef(1, sum);
+        float factor = split ? fade : __fdividef(fade, sum);
 #pragma unroll
         for (int n = 0; n < D / 8; n++)
             if (8 * n + first < head_size)
                 *(float2 *)(to + 8 * n + first) = {out[n][2 * r] * factor,
                                                    out[n][2 * r + 1] * factor};
-        if (split && first == 0) *(float2 *)(to + head_size) = {highest[r], sum};
+        if (split && first == 0) *(float2 *)(to + head_size) = {top, sum};
     }
 };
 
@@ -411,18 +522,21 @@ void attend(JOB(attention_job) job) {
     auto &shared = *(shared_tiles<D, ROWS> *)memory;
     tile t(job);
     uint32_t page = t.first_page < t.end_page ? job.page(t.span, t.first_page) : 0;
-    auto fetch = [&](half(&to)[PAGE][D + PAD], const half *from, uint32_t index) {
-        uint32_t n_slots = t.end_slot - index * PAGE;
-        if (index < t.end_page && Q8) expand_page<D>(to, from, job.row_size, n_slots);
-        if (index < t.end_page && !Q8) fetch_page<D>(to, from, job.row_size, n_slots);
+    auto fetch = [&](half(&to)[PAGE][D + PAD], const half *from, uint32_t index,
+                     uint32_t n_skipped = 0) {
+        slot_range slots = {n_skipped, t.end_slot - index * PAGE};
+        if (index < t.end_page && Q8) expand_page<D>(to, from, job.row_size, slots);
+        if (index < t.end_page && !Q8) fetch_page<D>(to, from, job.row_size, slots);
         fetch_commit();
     };
     prefetch_page<Q8>(job, t, t.first_page + threadIdx.x / WARP);
+    read_ahead(job.op, t, shared);
     await_inputs();
 
     if (job.stores) store_own<Q8>(job, t);
-    fetch(shared.keys, job.keys(page, t.kv_head), t.first_page);
-    fetch(shared.values, job.values(page, t.kv_head), t.first_page);
+    uint32_t n_skipped = blockIdx.z == 0 ? t.first_slot % PAGE : 0;
+    fetch(shared.keys, job.keys(page, t.kv_head), t.first_page, n_skipped);
+    fetch(shared.values, job.values(page, t.kv_head), t.first_page, n_skipped);
     load_queries(job, t, shared);
 
     warp_rows<D, ROWS> rows;
@@ -437,10 +551,13 @@ void attend(JOB(attention_job) job) {
         __syncthreads();
         fetch(shared.keys, job.keys(page, t.kv_head), index + 1);
 #pragma unroll
-        for (int r = 0; r < 2; r++)
-            if (has_rows)
-                rows.weigh(r, shared.factor(rows.row(r)),
-                           t.visible(job.op.tables, tokens[r], index));
+        for (int r = 0; r < 2; r++) {
+            if (!has_rows) continue;
+            const row_notes &notes = shared.notes(rows.row(r));
+            uint64_t visible = t.visible(job.op.tables, tokens[r], index);
+            if (job.op.first_slots) visible &= ~slots_below(notes.first_slot - index * PAGE);
+            rows.weigh(r, notes.factor, visible);
+        }
         fetch_wait<1>();
         __syncthreads();
         if (has_rows) rows.add_values(shared);
@@ -455,8 +572,8 @@ void attend(JOB(attention_job) job) {
 #pragma unroll 1
         for (int i = 0; i < N_WARPS - 1; i++) rows.take_over(shared.warp_results[i]);
     }
-    rows.finish(job, t, 0);
-    rows.finish(job, t, 1);
+    rows.finish(job, t, shared, 0);
+    rows.finish(job, t, shared, 1);
 }
 
 /* One block a row, and one thread an element of it. */
@@ -509,6 +626,14 @@ const variant *choose_variant(const attention_job &job) {
     return nullptr;
 }
 
+/* No tile of the span walks through more. */
+uint32_t count_pages(const kern_attention &op, const kern_span &span) {
+    uint32_t first_slot = op.first_slots ? span.first_slot : 0;
+    for (uint32_t i = 0; op.first_slots && i < span.n_tokens; i++)
+        first_slot = min_u64(first_slot, op.host_first_slots[span.first_token + i]);
+    return div_up(span.first_slot + span.n_tokens, PAGE) - first_slot / PAGE;
+}
+
 /* Fills in the job's splits, and returns the grid. */
 dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
     const kern_attention &op = job->op;
@@ -516,7 +641,7 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
     for (uint32_t i = 0; i < op.n_spans; i++) {
         const kern_span &span = op.host_spans[i];
         n_tiles += div_up(span.n_tokens * job->group, TILE_ROWS);
-        n_pages = max_u64(n_pages, div_up(span.first_slot + span.n_tokens, PAGE));
+        n_pages = max_u64(n_pages, count_pages(op, span));
     }
     uint64_t n_blocks = min_u64(2 * gpu->n_multiprocessors, MAX_SPLIT_BLOCKS);
     uint64_t wanted = min_u64(n_blocks / (n_tiles * op.kv.n_kv_heads), MAX_SPLITS);
@@ -546,6 +671,7 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     attention_job job = {};
     job.op = *op;
     job.group = op->n_heads / op->kv.n_kv_heads;
+    job.n_split_pairs = op->is_rope_split ? op->n_rope_pairs : 0;
     job.row_size = kern_kv_row_size(&op->kv);
     job.plane_halves = kern_kv_plane_bytes(&op->kv) / sizeof(half);
     job.layer_halves = kern_kv_layer_bytes(&op->kv) / sizeof(half);

@@ -65,6 +65,14 @@ static uint32_t window_start(const struct attention_case *c, size_t token) {
     return c->op.first_slots ? c->op.first_slots[token] : 0;
 }
 
+/* No token of the span sees a slot below this. */
+static uint32_t lowest_start(const struct attention_case *c, const struct kern_span *span) {
+    uint32_t lowest = span->first_slot;
+    for (uint32_t i = 0; i < span->n_tokens; i++)
+        lowest = (uint32_t)min_u64(lowest, window_start(c, span->first_token + i));
+    return lowest;
+}
+
 static double saturate(const struct kern_kv *kv, double value) {
     double most = kv->type == QUANT_Q8_0 ? KERN_KV_Q8_MAX : HALF_MAX;
     return fmin(fmax(value, -most), most);
@@ -145,10 +153,7 @@ static void make_up_row(const struct kern_kv *kv, struct kv_row row, float size,
 
 static void store_past(struct attention_case *c, const struct kern_span *span, const float sizes[2],
                        uint64_t *seed) {
-    uint32_t lowest = UINT32_MAX;
-    for (uint32_t i = 0; i < span->n_tokens; i++)
-        lowest = (uint32_t)min_u64(lowest, window_start(c, span->first_token + i));
-    for (uint32_t slot = lowest; slot < span->first_slot; slot++)
+    for (uint32_t slot = lowest_start(c, span); slot < span->first_slot; slot++)
         for (uint32_t i = 0; i < 2 * c->op.kv.n_kv_heads; i++)
             make_up_row(&c->op.kv, row_at(c, span, slot, i % 2, i / 2), sizes[i % 2], seed);
 }
@@ -280,13 +285,7 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
     return op;
 }
 
-/* The element that turns together with d. One that does not turn has its neighbour. */
-static size_t partner(const struct kern_attention *op, size_t d) {
-    size_t n_pairs = op->n_rope_pairs;
-    return op->is_rope_split && d < 2 * n_pairs ? (d + n_pairs) % (2 * n_pairs) : d ^ 1;
-}
-
-/* RMSNorm, if there is a gain, and RoPE. */
+/* RMSNorm, if there is a gain, and RoPE, in the order of a key in the cache. */
 static void prepare(const struct kern_attention *op, size_t token, const float *head,
                     const float *gain, double *turned) {
     size_t size = op->kv.head_size;
@@ -296,9 +295,10 @@ static void prepare(const struct kern_attention *op, size_t token, const float *
     for (size_t d = 0; d < size; d++) turned[d] = x[d] = gain ? head[d] / root * gain[d] : head[d];
     for (size_t i = 0; i < op->n_rope_pairs; i++) {
         const float *turn = op->rope + (token * op->n_rope_pairs + i) * 2;
-        size_t a = op->is_rope_split ? i : 2 * i, b = partner(op, a);
-        turned[a] = x[a] * turn[0] - x[b] * turn[1];
-        turned[b] = x[a] * turn[1] + x[b] * turn[0];
+        size_t a = op->is_rope_split ? i : 2 * i;
+        size_t b = op->is_rope_split ? i + op->n_rope_pairs : 2 * i + 1;
+        turned[2 * i] = x[a] * turn[0] - x[b] * turn[1];
+        turned[2 * i + 1] = x[a] * turn[1] + x[b] * turn[0];
     }
 }
 
@@ -324,7 +324,7 @@ static void check_stored(const struct attention_case *c, const struct kern_span 
             struct kv_row row = row_at(c, span, span->first_slot + index, side, head);
             for (size_t d = 0; d < width; d++) {
                 double value = saturate(kv, wanted[side][d]);
-                double pair = fabs(wanted[side][d]) + fabs(wanted[side][partner(&c->op, d)]);
+                double pair = fabs(wanted[side][d]) + fabs(wanted[side][d ^ 1]);
                 double step = row.scales_size ? q8_error(kv, wanted[side] + d / 32 * 32) : 0;
                 verdict_add(&verdicts[side], at * width + d, row_value(cache, row, d), value,
                             0x1p-11 * fabs(value) + 0x1p-25 + 0x1p-22 * pair + step);
@@ -346,16 +346,30 @@ static bool check_cache(const struct attention_case *c, uint16_t *cache) {
     return false;
 }
 
+/* The slots that a span sees, as [slot][KV head][key, value][head_size]. */
+static float *decode_span(const struct attention_case *c, const void *cache,
+                          const struct kern_span *span) {
+    size_t size = c->op.kv.head_size, n_rows = (size_t)2 * c->op.kv.n_kv_heads;
+    uint32_t end = span->first_slot + span->n_tokens;
+    float *rows = xcalloc(end * n_rows * size, sizeof *rows);
+    for (uint32_t slot = lowest_start(c, span); slot < end; slot++)
+        for (uint32_t i = 0; i < n_rows; i++) {
+            struct kv_row row = row_at(c, span, slot, i % 2, i / 2);
+            for (size_t d = 0; d < size; d++)
+                rows[(slot * n_rows + i) * size + d] = (float)row_value(cache, row, d);
+        }
+    return rows;
+}
+
 struct key {
-    const void *cache;
-    struct kv_row value;
+    const float *value;
     double score, deviation;
 };
 
 /* A score is off by the rounding of each of its terms. */
-static size_t score_keys(const struct attention_case *c, const struct rig *rig,
-                         const uint16_t *cache, const struct kern_span *span, uint32_t index,
-                         uint32_t head, struct key *keys) {
+static size_t score_keys(const struct attention_case *c, const struct rig *rig, const float *rows,
+                         const struct kern_span *span, uint32_t index, uint32_t head,
+                         struct key *keys) {
     const struct kern_attention *op = &c->op;
     size_t token = span->first_token + index, n_keys = 0;
     uint32_t kv_head = head / (op->n_heads / op->kv.n_kv_heads);
@@ -363,15 +377,14 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig,
     prepare(op, token, op->q + (token * op->n_heads + head) * op->kv.head_size, op->q_norm, q);
     for (uint32_t slot = window_start(c, token); slot <= span->first_slot + index; slot++) {
         if (!attention_case_follows(c, span, index, slot)) continue;
-        struct kv_row k = row_at(c, span, slot, 0, kv_head);
+        const float *k = rows + ((size_t)slot * op->kv.n_kv_heads + kv_head) * 2 * op->kv.head_size;
         double score = 0, squares = 0;
         for (uint32_t d = 0; d < op->kv.head_size; d++) {
-            double term = q[d] * row_value(cache, k, d) * op->scale;
+            double term = q[d] * k[d] * op->scale;
             score += term;
             squares += term * term;
         }
-        keys[n_keys++] = (struct key){cache, row_at(c, span, slot, 1, kv_head), score,
-                                      rig->rounding * sqrt(squares)};
+        keys[n_keys++] = (struct key){k + op->kv.head_size, score, rig->rounding * sqrt(squares)};
     }
     return n_keys;
 }
@@ -392,15 +405,14 @@ static void check_query(const struct rig *rig, const struct key *keys, size_t n_
     for (const struct key *k = keys; k < keys + n_keys; k++) total += exp(k->score - most);
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         double p = exp(k->score - most) / total;
-        for (size_t d = 0; d < size; d++) wanted[d] += p * row_value(k->cache, k->value, d);
+        for (size_t d = 0; d < size; d++) wanted[d] += p * k->value[d];
     }
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         double p = fmin(1, exp(k->score - most + 2 * DEVIATIONS * worst) / total);
         double by_score = p * fmin(1, k->deviation),
                by_weight = rig->rounding * (p + 0x1p-14 / total);
         for (size_t d = 0; d < size; d++) {
-            double v = row_value(k->cache, k->value, d), a = by_score * (v - wanted[d]),
-                   b = by_weight * v;
+            double v = k->value[d], a = by_score * (v - wanted[d]), b = by_weight * v;
             variances[d] += a * a + b * b;
         }
     }
@@ -417,16 +429,18 @@ static void check_span(const struct attention_case *c, const struct rig *rig, co
     size_t n_seen = n_slots - window_start(c, span->first_token + span->n_tokens - 1);
     uint64_t one_in = 1 + n_queries * n_seen * size / REFERENCE_TERMS, seed = n_slots;
     struct key *keys = xcalloc(n_slots, sizeof *keys);
+    float *rows = decode_span(c, cache, span);
     for (uint32_t query = 0; query < n_queries; query++) {
         size_t at = ((size_t)span->first_token * n_heads + query) * size;
         if (query == 0 || query == n_queries - 1 || random_next(&seed) % one_in == 0) {
-            size_t n_keys = score_keys(c, rig, cache, span, query / n_heads, query % n_heads, keys);
+            size_t n_keys = score_keys(c, rig, rows, span, query / n_heads, query % n_heads, keys);
             double sink = c->op.sinks ? c->op.sinks[query % n_heads] : -INFINITY;
             check_query(rig, keys, n_keys, sink, size, out, at, verdict);
         }
         for (size_t d = 0; d < size; d++)
             if (!isfinite(out[at + d])) verdict_add(verdict, at + d, out[at + d], 0, INFINITY);
     }
+    free(rows);
     free(keys);
 }
 
