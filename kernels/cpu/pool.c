@@ -1,7 +1,6 @@
 #include "kernels/cpu/pool.h"
 
 #include <errno.h>
-#include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
@@ -15,9 +14,10 @@
 #include "shared/util.h"
 
 enum {
-    SPIN_NS = 200000, /* bridges the gaps between a pass's operations; waking takes some 50 us */
-    PAUSES = 32,      /* between two looks at the clock */
-    CLOSING = -1,     /* in place of a number of unclaimed items */
+    GREEDY_NS = 20000, /* bridges the gaps within an operation, without a system call */
+    CALLER_SPIN_NS = 200000,
+    HELPER_SPIN_NS = 1000000, /* bridges a few layers that a GPU does alone; waking takes 50 us */
+    PAUSES = 32,              /* between two looks at the clock */
 };
 
 /* A number that threads wait on. All accesses are sequentially consistent: a sleeper counts itself
@@ -27,13 +27,16 @@ struct counter {
     char padding[CACHE_LINE];
 };
 
-struct pool {
-    /* Written before `unclaimed` is raised, and read only while holding unfinished items. */
-    void (*work)(const void *job, uint32_t begin, uint32_t end);
+struct task {
+    void (*work)(const void *job, uint32_t begin, uint32_t end); /* NULL: the pool closes */
     const void *job;
-    uint32_t n_items;
+    uint32_t n_items, n_ranges;
+};
+
+struct pool {
+    struct task task; /* written before `unclaimed` is raised; read only with a range unfinished */
+    struct counter unclaimed, unfinished; /* ranges; claims that come too late go below zero */
     unsigned n_threads, n_started;
-    struct counter unclaimed, unfinished;
     pthread_t threads[];
 };
 
@@ -45,24 +48,26 @@ static void relax(void) {
 #endif
 }
 
-/* Waits for the counter to be zero, or not to be. One who waits for work offers its core to others
- * meanwhile; the caller does not, as it might not get it back for a whole time slice. */
-static void await(struct counter *counter, bool until_zero) {
-    uint64_t deadline_ns = 0;
+/* A helper waits for the counter to be above zero, and soon offers its core to others meanwhile.
+ * The caller waits for the opposite, and does not: it might lose the core for a whole time slice.
+ */
+static void await(struct counter *counter, bool is_helper) {
+    uint64_t start_ns = 0;
     for (unsigned turn = 1;; turn++) {
         int seen = counter->value;
-        if ((seen == 0) == until_zero) return;
+        if ((seen > 0) == is_helper) return;
         relax();
         if (turn % PAUSES) continue;
-        if (!deadline_ns) deadline_ns = now_ns() + SPIN_NS;
-        if (now_ns() < deadline_ns) {
-            if (!until_zero) sched_yield();
+        if (!start_ns) start_ns = now_ns();
+        uint64_t waited_ns = now_ns() - start_ns;
+        if (waited_ns < (is_helper ? HELPER_SPIN_NS : CALLER_SPIN_NS)) {
+            if (is_helper && waited_ns > GREEDY_NS) sched_yield();
             continue;
         }
         counter->n_sleepers++;
         syscall(SYS_futex, &counter->value, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
         counter->n_sleepers--;
-        deadline_ns = 0;
+        start_ns = 0;
     }
 }
 
@@ -71,28 +76,55 @@ static void wake(struct counter *counter, int n_wanted) {
         syscall(SYS_futex, &counter->value, FUTEX_WAKE_PRIVATE, n_wanted, NULL, NULL, 0);
 }
 
-/* Ranges start long, for the prefetcher, and shrink, so that all threads end together. A claim
- * depends on nothing but the number that it replaces, so it is good for whichever job is current.
- */
-static void work_while_unclaimed(struct pool *pool) {
-    for (int left = pool->unclaimed.value; left > 0;) {
-        int count = (int)div_up((unsigned)left, UINT64_C(2) * pool->n_threads);
-        if (!atomic_compare_exchange_weak(&pool->unclaimed.value, &left, left - count)) continue;
-        uint32_t begin = pool->n_items - (uint32_t)left;
-        pool->work(pool->job, begin, begin + (uint32_t)count);
-        if (atomic_fetch_sub(&pool->unfinished.value, count) == count) wake(&pool->unfinished, 1);
-        left = pool->unclaimed.value;
-    }
+/* Ranges start long, for the prefetcher, and shrink, so that all threads end together: each round
+ * has one for every thread, and takes half of what is left. */
+static uint32_t range_length(uint32_t n_left, unsigned n_threads) {
+    return (uint32_t)div_up(n_left, UINT64_C(2) * n_threads);
+}
+
+static uint32_t count_ranges(uint32_t n_left, unsigned n_threads) {
+    uint32_t count = 0;
+    for (; n_left > n_threads; count += n_threads)
+        n_left -= n_threads * range_length(n_left, n_threads);
+    return count + n_left;
+}
+
+static void work_on_range(const struct task *task, unsigned n_threads, uint32_t index) {
+    uint32_t n_left = task->n_items;
+    for (; index >= n_threads; index -= n_threads)
+        n_left -= n_threads * range_length(n_left, n_threads);
+    uint32_t length = range_length(n_left, n_threads);
+    uint32_t begin = task->n_items - n_left + index * length;
+    task->work(task->job, begin, begin + length);
+}
+
+/* A claim is one subtraction, which unlike an exchange never has to be tried again when all threads
+ * come at once. It is good for whichever task is current, and that cannot end before this thread
+ * has reported. Returns false if the pool closes. */
+static bool work_while_unclaimed(struct pool *pool) {
+    int claim = pool->unclaimed.value--, n_done = 0;
+    if (claim <= 0) return true;
+    struct task task = pool->task;
+    if (!task.work) return false;
+    for (; claim > 0; claim = pool->unclaimed.value--, n_done++)
+        work_on_range(&task, pool->n_threads, task.n_ranges - (uint32_t)claim);
+    if (atomic_fetch_sub(&pool->unfinished.value, n_done) == n_done) wake(&pool->unfinished, 1);
+    return true;
 }
 
 static void *serve(void *argument) {
     struct pool *pool = argument;
     pthread_setname_np(pthread_self(), "ntx-kernels");
-    while (pool->unclaimed.value != CLOSING) {
-        work_while_unclaimed(pool);
-        await(&pool->unclaimed, false);
-    }
+    do await(&pool->unclaimed, true);
+    while (work_while_unclaimed(pool));
     return NULL;
+}
+
+static void announce(struct pool *pool, struct task task) {
+    pool->task = task;
+    pool->unfinished.value = (int)task.n_ranges;
+    pool->unclaimed.value = (int)task.n_ranges;
+    wake(&pool->unclaimed, (int)task.n_ranges - 1); /* the caller takes one */
 }
 
 void pool_run(struct pool *pool, uint32_t n_items,
@@ -101,14 +133,9 @@ void pool_run(struct pool *pool, uint32_t n_items,
         work(job, 0, n_items);
         return;
     }
-    pool->work = work;
-    pool->job = job;
-    pool->n_items = n_items;
-    pool->unfinished.value = (int)n_items;
-    pool->unclaimed.value = (int)n_items;
-    wake(&pool->unclaimed, (int)n_items - 1);
+    announce(pool, (struct task){work, job, n_items, count_ranges(n_items, pool->n_threads)});
     work_while_unclaimed(pool);
-    await(&pool->unfinished, true);
+    await(&pool->unfinished, false);
 }
 
 struct pool *pool_new(unsigned n_threads, struct err *err) {
@@ -131,8 +158,7 @@ struct pool *pool_new(unsigned n_threads, struct err *err) {
 
 void pool_free(struct pool *pool) {
     if (!pool) return;
-    pool->unclaimed.value = CLOSING;
-    wake(&pool->unclaimed, INT_MAX);
+    announce(pool, (struct task){.n_ranges = pool->n_threads});
     for (unsigned i = 0; i < pool->n_started; i++) pthread_join(pool->threads[i], NULL);
     free(pool);
 }
