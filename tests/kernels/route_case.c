@@ -1,0 +1,195 @@
+#include "tests/kernels/route_case.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shared/util.h"
+
+enum { DEVIATIONS = 6, N_TIED_KINDS = 3, MAX_SHOWN = 4 };
+
+static float *random_floats(size_t count, float mean, float size, uint64_t *seed) {
+    float *values = xcalloc(count, sizeof *values);
+    for (size_t i = 0; i < count; i++) values[i] = mean + size * random_normal(seed);
+    return values;
+}
+
+static const float *hand_over(struct rig *rig, float *host, size_t count) {
+    const float *device = rig_put(rig, host, count * sizeof *host);
+    free(host);
+    return device;
+}
+
+static float bad_number(size_t turn) {
+    static const float numbers[] = {NAN, INFINITY, -NAN, -INFINITY};
+    return numbers[turn % ARRAY_SIZE(numbers)];
+}
+
+struct kern_route route_case_place(struct rig *rig, const struct mixture_shape *s,
+                                   enum scores scores, bool has_bias) {
+    static const float huge_sizes[] = {0x1p20f, 1, 0x1p40f, 0x1p-30f};
+    uint64_t seed = (uint64_t)s->n_tokens << 32 | s->n_embd << 9 | s->n_experts;
+    size_t n = s->n_embd;
+    float *x = random_floats(s->n_tokens * n, 0, 1, &seed);
+    for (size_t t = 0; t < s->n_tokens; t++) {
+        for (size_t i = t * n; i < (t + 1) * n; i++) {
+            if (scores == SCORES_HUGE) x[i] *= huge_sizes[t % ARRAY_SIZE(huge_sizes)];
+            if (scores == SCORES_TIED && t % 3 == 1) x[i] = 0;
+        }
+        if (scores == SCORES_BAD_TOKENS && t % 3 == 0) x[t * n + t % n] = bad_number(t);
+    }
+
+    float spread = scores == SCORES_HUGE ? 100 : 1;
+    float *router = random_floats(s->n_experts * n, 0, spread / sqrtf((float)n), &seed);
+    float *bias = random_floats(s->n_experts, scores == SCORES_NEGATIVE ? -200 : 0, 0.3f, &seed);
+    for (size_t e = 0; e < s->n_experts; e++) {
+        if (scores == SCORES_TIED && e >= N_TIED_KINDS) {
+            size_t twin = random_next(&seed) % N_TIED_KINDS;
+            memcpy(router + e * n, router + twin * n, n * sizeof *router);
+            bias[e] = bias[twin];
+        }
+        if (scores == SCORES_BAD_EXPERTS && e % 50 != 1)
+            *(has_bias ? &bias[e] : &router[e * n]) = s->n_tokens % 2 ? bad_number(e) : -INFINITY;
+    }
+
+    struct kern_route op = {.n_tokens = s->n_tokens,
+                            .n_embd = s->n_embd,
+                            .n_experts = s->n_experts,
+                            .n_choices = s->n_choices,
+                            .norm_eps = 1e-5f};
+    op.x = hand_over(rig, x, s->n_tokens * n);
+    op.norm = hand_over(rig, random_floats(n, 1, 0.2f, &seed), n);
+    op.router = hand_over(rig, router, s->n_experts * n);
+    op.bias = hand_over(rig, bias, s->n_experts);
+    if (!has_bias) op.bias = NULL;
+    op.choices = rig_put(rig, NULL, sizeof *op.choices * s->n_tokens * s->n_choices);
+    op.scratch = mixture_put_scratch(rig, s);
+    return op;
+}
+
+/* Of one token. */
+struct true_scores {
+    double of[KERN_MAX_EXPERTS];
+    double tolerance; /* of any of them; not finite if one of them is not */
+};
+
+/* Every back end keeps floats here, so the rounding is the CPU's. */
+static struct true_scores score(const struct kern_route *host, const float *x) {
+    size_t n = host->n_embd;
+    double squares = 0;
+    for (size_t i = 0; i < n; i++) squares += (double)x[i] * x[i];
+    double factor = 1 / sqrt(squares / (double)n + host->norm_eps);
+
+    struct true_scores s = {0};
+    for (size_t e = 0; e < host->n_experts; e++) {
+        double sum = 0, term_squares = 0, bias = host->bias ? host->bias[e] : 0;
+        for (size_t i = 0; i < n; i++) {
+            double term = x[i] * factor * host->norm[i] * host->router[e * n + i];
+            sum += term;
+            term_squares += term * term;
+        }
+        s.of[e] = sum + bias;
+        double tolerance =
+            DEVIATIONS * RIG_CPU_ROUNDING * sqrt(term_squares) + 0x1p-22 * fabs(bias);
+        s.tolerance = isfinite(s.of[e]) ? fmax(s.tolerance, tolerance) : INFINITY;
+    }
+    return s;
+}
+
+/* These two return NULL, or what is wrong with a token's choices, which the caller frees. */
+static char *judge_experts(const struct kern_route *op, const struct true_scores *s,
+                           const struct kern_choice *choices) {
+    bool is_taken[KERN_MAX_EXPERTS] = {0};
+    for (uint32_t i = 0; i < op->n_choices; i++) {
+        uint32_t chosen = choices[i].expert;
+        if (chosen >= op->n_experts || is_taken[chosen])
+            return xasprintf("[%u] is expert %u, which %s", i, chosen,
+                             chosen >= op->n_experts ? "does not exist" : "was chosen before");
+        is_taken[chosen] = true;
+        for (uint32_t e = 0; e < op->n_experts && isfinite(s->tolerance); e++)
+            if (!is_taken[e] && (s->of[e] > s->of[chosen] + 2 * s->tolerance ||
+                                 (s->of[e] == s->of[chosen] && e < chosen)))
+                return xasprintf("[%u] is expert %u with a score of %.7g, though %u has %.7g", i,
+                                 chosen, s->of[chosen], e, s->of[e]);
+    }
+    return NULL;
+}
+
+/* A fast exponential is good to 2^-16, and may end at 2^-80. */
+static char *judge_weights(const struct kern_route *op, const struct true_scores *s,
+                           const struct kern_choice *choices) {
+    double most = s->of[choices->expert], total = 0;
+    for (uint32_t i = 0; i < op->n_choices; i++) total += exp(s->of[choices[i].expert] - most);
+    for (uint32_t i = 0; i < op->n_choices; i++) {
+        double wanted = exp(s->of[choices[i].expert] - most) / total;
+        double tolerance = wanted * (2 * s->tolerance + 0x1p-15) + 0x1p-80;
+        if (!(fabs(choices[i].weight - wanted) <= tolerance))
+            return xasprintf("[%u] has a weight of %.7g, not %.7g +- %.2g", i, choices[i].weight,
+                             wanted, tolerance);
+    }
+    return NULL;
+}
+
+static bool is_copied(const char *name, const void *copy, const void *original, size_t size) {
+    return !copy || same_bits(name, copy, original, size / sizeof(float));
+}
+
+bool route_passes(struct rig *rig, const struct kern_route *op) {
+    RIG_DO(rig, route, op);
+    size_t row_bytes = op->n_embd * sizeof(float), n_bad = 0;
+    size_t choices_bytes = sizeof *op->choices * op->n_tokens * op->n_choices;
+    struct kern_route host = *op;
+    host.x = rig_get(rig, op->x, op->n_tokens * row_bytes);
+    host.norm = rig_get(rig, op->norm, row_bytes);
+    host.router = rig_get(rig, op->router, op->n_experts * row_bytes);
+    if (op->bias) host.bias = rig_get(rig, op->bias, op->n_experts * sizeof(float));
+    host.choices = rig_get(rig, op->choices, choices_bytes);
+
+    for (size_t t = 0; t < op->n_tokens; t++) {
+        struct true_scores s = score(&host, host.x + t * op->n_embd);
+        const struct kern_choice *choices = host.choices + t * op->n_choices;
+        char *fault = judge_experts(op, &s, choices);
+        if (!fault && isfinite(s.tolerance)) fault = judge_weights(op, &s, choices);
+        if (fault && n_bad++ < MAX_SHOWN) printf("  choices[%zu]%s\n", t, fault);
+        free(fault);
+    }
+    if (n_bad) printf("  %zu of %u tokens are wrong\n", n_bad, op->n_tokens);
+    bool passed =
+        is_copied("host_choices, as floats", op->host_choices, host.choices, choices_bytes);
+    passed &= is_copied("host_x", op->host_x, host.x, op->n_tokens * row_bytes);
+    free(host.choices);
+    free((void *)host.bias);
+    free((void *)host.router);
+    free((void *)host.norm);
+    free((void *)host.x);
+    return passed && n_bad == 0;
+}
+
+/* Up to 32 roundings, each of at most 2^-24 of the terms' magnitudes. */
+bool mix_passes(struct rig *rig, const struct kern_mix *op) {
+    size_t n = op->n_embd, y_bytes = op->n_tokens * n * sizeof(float);
+    float *before = rig_get(rig, op->y, y_bytes);
+    RIG_DO(rig, mix, op);
+    float *y = rig_get(rig, op->y, y_bytes);
+    float *outputs = rig_get(rig, op->outputs, op->n_choices * y_bytes);
+    struct kern_choice *choices =
+        rig_get(rig, op->choices, sizeof *choices * op->n_tokens * op->n_choices);
+
+    struct verdict verdict = {0};
+    for (size_t at = 0; at < op->n_tokens * n; at++) {
+        double sum = before[at], magnitudes = fabs(sum);
+        for (size_t row = at / n * op->n_choices, i = 0; i < op->n_choices; i++, row++) {
+            const float *rows = op->is_on_host[choices[row].expert] ? op->host_outputs : outputs;
+            double term = (double)choices[row].weight * rows[row * n + at % n];
+            sum += term;
+            magnitudes += fabs(term);
+        }
+        verdict_add(&verdict, at, y[at], sum, 0x1p-19 * magnitudes);
+    }
+    free(choices);
+    free(outputs);
+    free(y);
+    free(before);
+    return verdict_passes(&verdict, "y", n);
+}
