@@ -1,4 +1,4 @@
-/* Times a back end's kernels on the shapes of Llama 3, each after checking it against the
+/* Times a back end's kernels on the shapes of real models, each after checking it against the
  * reference. Operations take turns on enough copies of their arrays that none is found in a cache.
  */
 #include <getopt.h>
@@ -9,24 +9,32 @@
 #include "shared/util.h"
 #include "tests/kernels/attention_case.h"
 #include "tests/kernels/matmul_case.h"
+#include "tests/kernels/route_case.h"
 
 static const char usage[] =
-    "usage: bench [-m 135m|8b|70b] [-q TYPE,...] [-n TOKENS,...] [-d DEPTH,...] [-t THREADS]\n"
-    "             [-s MILLISECONDS] cpu|portable|cuda [matmul] [attention] [layer]\n"
-    "default: -m 8b -q Q8_0,Q4_K,Q6_K -n 1,512 -d 0,512,4096,8192 -s 100, and all three parts\n";
+    "usage: bench [-m MODEL] [-q TYPE,...] [-n TOKENS,...] [-d DEPTH,...] [-e EXPERTS,...]\n"
+    "             [-t THREADS] [-s MILLISECONDS] cpu|portable|cuda [PART...]\n"
+    "MODEL    135m, 8b, 70b, qwen3-30b-a3b or gpt-oss-20b\n"
+    "EXPERTS  how many of a token's experts are present\n"
+    "PART     matmul, attention, mixture or layer\n"
+    "default: -m 8b -q Q8_0,Q4_K,Q6_K -n 1,512 -d 0,512,4096,8192 -s 100, all experts and parts\n";
 
 #define ROTATION_BYTES (256 * MIB)
 
-enum { MAX_LIST = 16, MAX_COPIES = 64 };
+enum { MAX_LIST = 16, MAX_COPIES = 128 };
 enum part { QKV, ATTENTION_OUT, GATE_UP, DOWN, OUTPUT, N_PARTS };
 
 static const struct model {
     const char *name;
-    uint32_t n_layers, width, hidden, n_heads, n_kv_heads, n_vocab;
+    uint32_t n_layers, width, hidden, n_heads, n_kv_heads, head_size, n_vocab;
+    uint32_t n_experts, n_choices; /* 0 in a dense model */
+    bool is_clamped;               /* and its experts have biases */
 } models[] = {
-    {"8b", 32, 4096, 14336, 32, 8, 128256},
-    {"70b", 80, 8192, 28672, 64, 8, 128256},
-    {"135m", 30, 576, 1536, 9, 3, 49152},
+    {"8b", 32, 4096, 14336, 32, 8, 128, 128256, 0, 0, false},
+    {"70b", 80, 8192, 28672, 64, 8, 128, 128256, 0, 0, false},
+    {"135m", 30, 576, 1536, 9, 3, 64, 49152, 0, 0, false},
+    {"qwen3-30b-a3b", 48, 2048, 768, 32, 4, 128, 151936, 128, 8, false},
+    {"gpt-oss-20b", 24, 2880, 2880, 64, 8, 64, 201088, 32, 4, true},
 };
 
 struct list {
@@ -36,22 +44,28 @@ struct list {
 struct bench {
     struct rig *rig;
     const struct model *model;
-    struct list types, batches, depths;
+    struct list types, batches, depths, n_present;
     uint32_t duration_ms;
     bool failed;
 };
 
-/* Attention, if any, follows the first product. */
+/* Attention follows the first product, and a mixture the last. Those without tokens are absent. */
 struct sequence {
     struct kern_matmul products[N_PARTS];
     uint32_t n_products;
     struct kern_attention attention;
+    struct kern_route route;
+    struct kern_experts experts;
+    struct kern_mix mix;
 };
 
 static void run_sequence(struct rig *rig, const struct sequence *s) {
     if (s->n_products) RIG_DO(rig, matmul, &s->products[0]);
     if (s->attention.n_tokens) RIG_DO(rig, attention, &s->attention);
     for (uint32_t i = 1; i < s->n_products; i++) RIG_DO(rig, matmul, &s->products[i]);
+    if (s->route.n_tokens) RIG_DO(rig, route, &s->route);
+    if (s->experts.n_tokens) RIG_DO(rig, experts, &s->experts);
+    if (s->mix.n_tokens) RIG_DO(rig, mix, &s->mix);
 }
 
 /* Seconds for one sequence in the best of four rounds, after those that find the rounds' length. */
@@ -83,15 +97,25 @@ static void report(const char *name, double seconds, size_t size_bytes, double n
            (double)size_bytes / seconds * 1e-9, 2 * n_products / seconds * 1e-12, name);
 }
 
+static void expect(struct bench *b, bool is_right, const char *name) {
+    if (!is_right) printf("WRONG: %s\n", name);
+    b->failed |= !is_right;
+}
+
+/* A layer's products are the parts before this one. */
+static enum part end_of_layer(const struct model *m) {
+    return m->n_experts ? GATE_UP : OUTPUT;
+}
+
 static struct matmul_spec part_spec(const struct model *m, enum part part, enum quant_type type,
                                     uint32_t n_tokens) {
-    uint32_t kv_width = m->width / m->n_heads * m->n_kv_heads;
+    uint32_t q_width = m->n_heads * m->head_size, kv_width = m->n_kv_heads * m->head_size;
     const struct {
         enum kern_epilogue epilogue;
         uint32_t n_cols, n_rows[KERN_MAX_MATRICES];
     } parts[N_PARTS] = {
-        [QKV] = {KERN_STORE, m->width, {m->width, kv_width, kv_width}},
-        [ATTENTION_OUT] = {KERN_ADD, m->width, {m->width}},
+        [QKV] = {KERN_STORE, m->width, {q_width, kv_width, kv_width}},
+        [ATTENTION_OUT] = {KERN_ADD, q_width, {m->width}},
         [GATE_UP] = {KERN_SWIGLU, m->width, {m->hidden, m->hidden}},
         [DOWN] = {KERN_ADD, m->hidden, {m->width}},
         [OUTPUT] = {KERN_STORE, m->width, {m->n_vocab}},
@@ -126,9 +150,7 @@ static void add_product(struct bench *b, const struct matmul_case *c, struct seq
             continue;
         }
         RIG_DO(b->rig, matmul, op);
-        if (matmul_case_check(c, b->rig, op)) continue;
-        printf("WRONG: %s\n", matmul_case_name(c));
-        b->failed = true;
+        expect(b, matmul_case_check(c, b->rig, op), matmul_case_name(c));
     }
 }
 
@@ -136,20 +158,107 @@ static void add_product(struct bench *b, const struct matmul_case *c, struct seq
 static struct attention_case *add_attention(struct bench *b, uint32_t n_tokens, uint32_t depth,
                                             struct sequence *copies, size_t n_copies) {
     const struct model *m = b->model;
-    struct attention_case *c = attention_case_new(
-        &(struct attention_spec){m->n_kv_heads, m->n_heads / m->n_kv_heads, m->width / m->n_heads,
-                                 .spans = {{depth, n_tokens, 0}}});
+    struct attention_case *c = attention_case_new(&(struct attention_spec){
+        m->n_kv_heads, m->n_heads / m->n_kv_heads, m->head_size, .spans = {{depth, n_tokens, 0}}});
     for (size_t i = 0; i < n_copies; i++) {
         struct kern_attention op = attention_case_place(c, b->rig);
         copies[i].attention = i ? copies->attention : op;
         copies[i].attention.kv = op.kv;
     }
     RIG_DO(b->rig, attention, &copies->attention);
-    if (!attention_case_check(c, b->rig, &copies->attention)) {
-        printf("WRONG: %s\n", c->name);
-        b->failed = true;
-    }
+    expect(b, attention_case_check(c, b->rig, &copies->attention), c->name);
     return c;
+}
+
+static struct mixture_shape mixture_shape_of(const struct model *m, enum quant_type type,
+                                             uint32_t n_tokens) {
+    uint32_t block = quant_info(type)->block_weights;
+    return (struct mixture_shape){n_tokens, (uint32_t)round_up(m->width, block),
+                                  (uint32_t)round_up(m->hidden, block), m->n_experts, m->n_choices};
+}
+
+static size_t router_bytes(const struct mixture_shape *shape) {
+    return sizeof(float) * shape->n_experts * shape->n_embd;
+}
+
+static void add_route(struct bench *b, const struct mixture_shape *shape, struct sequence *copies,
+                      size_t n_copies) {
+    struct kern_route op = route_case_place(b->rig, shape, SCORES_PLAIN, b->model->is_clamped);
+    expect(b, route_passes(b->rig, &op), "route");
+    float *router = rig_get(b->rig, op.router, router_bytes(shape));
+    for (size_t i = 0; i < n_copies; i++) {
+        copies[i].route = op;
+        copies[i].route.router = rig_put(b->rig, router, router_bytes(shape));
+    }
+    free(router);
+}
+
+/* A layer's experts on the device, checked, with even routing. */
+struct mixture {
+    struct kern_experts experts;
+    struct kern_mix mix;
+    bool is_used[KERN_MAX_EXPERTS]; /* it is chosen and present */
+    size_t used_bytes;
+    double n_products;
+    struct kern_expert all[KERN_MAX_EXPERTS], tables[MAX_COPIES][KERN_MAX_EXPERTS];
+};
+
+/* An expert is present if it first appears among a token's first n_present choices. */
+static void choose_present(struct bench *b, struct mixture *m, uint32_t n_present) {
+    const struct kern_experts *op = &m->experts;
+    size_t n_weights = (size_t)KERN_EXPERT_MATRICES * op->n_embd * op->n_ffn;
+    size_t count = (size_t)op->n_tokens * op->n_choices;
+    struct kern_choice *choices = rig_get(b->rig, op->choices, count * sizeof *choices);
+    bool is_seen[KERN_MAX_EXPERTS] = {0};
+    for (size_t i = 0; i < count; i++) {
+        uint32_t expert = choices[i].expert;
+        if (!is_seen[expert] && i % op->n_choices < n_present) {
+            m->is_used[expert] = true;
+            m->used_bytes += quant_bytes(op->types[0], n_weights);
+        }
+        is_seen[expert] = true;
+        if (m->is_used[expert]) m->n_products += (double)n_weights;
+    }
+    free(choices);
+}
+
+/* The caller frees it, after the last run. */
+static struct mixture *place_mixture(struct bench *b, const struct mixture_shape *shape,
+                                     enum quant_type type, uint32_t n_present) {
+    struct mixture_spec spec = {.shape = *shape, .types = {type, type, type}};
+    if (b->model->is_clamped) {
+        spec.gating = KERN_GATING_CLAMPED;
+        spec.biased = ALL_BIASED;
+    }
+    struct mixture *m = xcalloc(1, sizeof *m);
+    struct mixture_case *c = mixture_case_new(&spec);
+    m->experts = mixture_case_place(c, b->rig, m->all);
+    RIG_DO(b->rig, experts, &m->experts);
+    expect(b, mixture_case_check(c, b->rig, &m->experts), mixture_case_name(c));
+    mixture_case_free(c);
+
+    size_t y_count = (size_t)shape->n_tokens * shape->n_embd;
+    float *zeros = xcalloc(y_count, sizeof *zeros);
+    m->mix = (struct kern_mix){.n_tokens = shape->n_tokens,
+                               .n_embd = shape->n_embd,
+                               .n_choices = shape->n_choices,
+                               .choices = m->experts.choices,
+                               .outputs = m->experts.outputs,
+                               .y = rig_put(b->rig, zeros, y_count * sizeof *zeros)};
+    free(zeros);
+    expect(b, mix_passes(b->rig, &m->mix), "mix");
+    choose_present(b, m, n_present);
+    return m;
+}
+
+/* All copies have the same choices, but their tables hand out the layer's weights in turn. */
+static void add_experts(struct mixture *m, struct sequence *copies, size_t n_copies) {
+    for (size_t i = 0, turn = 0; i < n_copies; i++) {
+        for (uint32_t e = 0; e < m->experts.n_experts; e++)
+            if (m->is_used[e]) m->tables[i][e] = m->all[turn++ % m->experts.n_experts];
+        copies[i].experts = m->experts;
+        copies[i].experts.host_experts = m->tables[i];
+    }
 }
 
 static double bench_product(struct bench *b, enum part part, enum quant_type type,
@@ -168,26 +277,73 @@ static double bench_product(struct bench *b, enum part part, enum quant_type typ
 static void bench_attention(struct bench *b, uint32_t n_tokens, uint32_t depth) {
     const struct model *m = b->model;
     struct sequence copies[MAX_COPIES] = {0};
-    size_t size =
-        (size_t)(depth + n_tokens) * 2 * m->n_kv_heads * (m->width / m->n_heads) * sizeof(uint16_t);
+    size_t size = (size_t)(depth + n_tokens) * 2 * m->n_kv_heads * m->head_size * sizeof(uint16_t);
     size_t n_copies = copies_for(2 * size);
     struct attention_case *c = add_attention(b, n_tokens, depth, copies, n_copies);
     report(c->name, measure(b, copies, n_copies), size,
-           2.0 * m->width * n_tokens * (depth + (n_tokens + 1) / 2.0));
+           2.0 * m->n_heads * m->head_size * n_tokens * (depth + (n_tokens + 1) / 2.0));
     attention_case_free(c);
+}
+
+static void bench_route(struct bench *b, uint32_t n_tokens) {
+    struct mixture_shape shape = mixture_shape_of(b->model, QUANT_F32, n_tokens);
+    struct sequence copies[MAX_COPIES] = {0};
+    size_t size = router_bytes(&shape), n_copies = copies_for(size);
+    add_route(b, &shape, copies, n_copies);
+    char *name = xasprintf("%u tokens, route", n_tokens);
+    report(name, measure(b, copies, n_copies), size,
+           (double)n_tokens * shape.n_experts * shape.n_embd);
+    free(name);
+}
+
+static void bench_experts(struct bench *b, enum quant_type type, uint32_t n_tokens,
+                          uint32_t n_present) {
+    struct mixture_shape shape = mixture_shape_of(b->model, type, n_tokens);
+    struct sequence copies[MAX_COPIES] = {0};
+    struct mixture *m = place_mixture(b, &shape, type, n_present);
+    size_t n_copies = copies_for(m->used_bytes);
+    add_experts(m, copies, n_copies);
+    char *name = xasprintf("%u tokens, %u of %u experts present, %s[%u][%u]", n_tokens, n_present,
+                           shape.n_choices, quant_info(type)->name, shape.n_ffn, shape.n_embd);
+    report(name, measure(b, copies, n_copies), m->used_bytes, m->n_products);
+    free(name);
+    free(m);
+}
+
+/* As in a real pass, its input may be in a cache. */
+static void bench_mix(struct bench *b, uint32_t n_tokens) {
+    struct mixture_shape shape = mixture_shape_of(b->model, QUANT_Q4_0, n_tokens);
+    size_t count = (size_t)n_tokens * shape.n_choices * shape.n_embd;
+    shape.n_ffn = KERN_EXPERT_MULTIPLE;
+    struct mixture *m = place_mixture(b, &shape, QUANT_Q4_0, shape.n_choices);
+    char *name = xasprintf("%u tokens, mix", n_tokens);
+    report(name, measure(b, &(struct sequence){.mix = m->mix}, 1), count * sizeof(float),
+           (double)count);
+    free(name);
+    free(m);
 }
 
 static void bench_layer(struct bench *b, enum quant_type type, uint32_t n_tokens, uint32_t depth,
                         double output_seconds) {
     struct sequence copies[MAX_COPIES] = {0};
     struct matmul_spec specs[OUTPUT];
+    enum part end = end_of_layer(b->model);
     size_t n_weights = 0;
-    for (enum part part = 0; part < OUTPUT; part++) {
+    for (enum part part = 0; part < end; part++) {
         specs[part] = part_spec(b->model, part, type, n_tokens);
         n_weights += count_weights(&specs[part]);
     }
-    size_t size = quant_bytes(type, n_weights), n_copies = copies_for(size);
-    for (enum part part = 0; part < OUTPUT; part++) {
+    struct mixture_shape shape = mixture_shape_of(b->model, type, n_tokens);
+    struct mixture *m =
+        shape.n_experts ? place_mixture(b, &shape, type, b->n_present.items[0]) : NULL;
+    size_t size = quant_bytes(type, n_weights) + (m ? router_bytes(&shape) + m->used_bytes : 0);
+    size_t n_copies = copies_for(size);
+    if (m) {
+        add_route(b, &shape, copies, n_copies);
+        add_experts(m, copies, n_copies);
+        for (size_t i = 0; i < n_copies; i++) copies[i].mix = m->mix;
+    }
+    for (enum part part = 0; part < end; part++) {
         struct matmul_case *c = matmul_case_new(&specs[part]);
         add_product(b, c, copies, n_copies);
         matmul_case_free(c);
@@ -203,15 +359,16 @@ static void bench_layer(struct bench *b, enum quant_type type, uint32_t n_tokens
     char *name = xasprintf("%s %s layer, %u tokens at depth %u: %.1f tok/s", b->model->name,
                            quant_info(type)->name, n_tokens, depth,
                            n_tokens / (b->model->n_layers * seconds + output_seconds));
-    report(name, seconds, size, (double)n_weights * n_tokens);
+    report(name, seconds, size, (double)n_weights * n_tokens + (m ? m->n_products : 0));
     free(name);
+    free(m);
     attention_case_free(c);
 }
 
 static void bench_products(struct bench *b) {
     for (uint32_t t = 0; t < b->types.count; t++)
         for (uint32_t n = 0; n < b->batches.count; n++)
-            for (enum part part = 0; part < OUTPUT; part++)
+            for (enum part part = 0; part < end_of_layer(b->model); part++)
                 bench_product(b, part, b->types.items[t], b->batches.items[n]);
 }
 
@@ -221,7 +378,17 @@ static void bench_attentions(struct bench *b) {
             bench_attention(b, b->batches.items[n], b->depths.items[d]);
 }
 
-/* At the first depth only. */
+static void bench_mixtures(struct bench *b) {
+    for (uint32_t n = 0; n < b->batches.count; n++) {
+        bench_route(b, b->batches.items[n]);
+        for (uint32_t t = 0; t < b->types.count; t++)
+            for (uint32_t e = 0; e < b->n_present.count; e++)
+                bench_experts(b, b->types.items[t], b->batches.items[n], b->n_present.items[e]);
+        bench_mix(b, b->batches.items[n]);
+    }
+}
+
+/* At the first depth and number of experts only. */
 static void bench_layers(struct bench *b) {
     for (uint32_t t = 0; t < b->types.count; t++) {
         double output_seconds = bench_product(b, OUTPUT, b->types.items[t], 1);
@@ -287,18 +454,22 @@ int main(int argc, char **argv) {
         .duration_ms = 100,
     };
     uint32_t n_threads = 0;
-    for (int option; (option = getopt(argc, argv, "m:q:n:d:t:s:")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "m:q:n:d:e:t:s:")) != -1;) {
         switch (option) {
         case 'm': b.model = parse_model(optarg); break;
         case 'q': b.types = parse_list(optarg, parse_type); break;
         case 'n': b.batches = parse_list(optarg, parse_count); break;
         case 'd': b.depths = parse_list(optarg, parse_depth); break;
+        case 'e': b.n_present = parse_list(optarg, parse_count); break;
         case 't': n_threads = parse_count(optarg); break;
         case 's': b.duration_ms = parse_count(optarg); break;
         default: refuse();
         }
     }
     if (optind == argc) refuse();
+    for (uint32_t e = 0; e < b.n_present.count; e++)
+        if (b.n_present.items[e] > b.model->n_choices) refuse();
+    if (b.n_present.count == 0) b.n_present = (struct list){{b.model->n_choices}, 1};
     char **parts = argv + optind + 1;
 
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -306,6 +477,7 @@ int main(int argc, char **argv) {
     puts(b.rig->backend->device_name);
     if (is_wanted("matmul", parts)) bench_products(&b);
     if (is_wanted("attention", parts)) bench_attentions(&b);
+    if (is_wanted("mixture", parts) && b.model->n_experts) bench_mixtures(&b);
     if (is_wanted("layer", parts)) bench_layers(&b);
     rig_close(b.rig);
     return b.failed;
