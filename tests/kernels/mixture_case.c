@@ -15,10 +15,11 @@ enum { N_ROW_KINDS = 37, N_TOKEN_KINDS = 11, GROUP = 32, MAX_SHOWN = 4 };
 #define NORM_EPS 1e-5f
 #define WEIGHT_SIZE 0.05f /* of matmul_random_block */
 
-/* One output may be off by six deviations, as in matmul_case.c, and a row's root mean square by
- * two. That is about 2% of an output, or 0.01% where the CPU has only floats. */
+/* One output may be off by six deviations, as in matmul_case.c. A row's root mean square gets only
+ * three, as its errors average out, though less where a group's weights share an offset. That is
+ * about 3% of an output on a GPU, and far less on the CPU. */
 #define DEVIATIONS 6
-#define ROW_DEVIATIONS 2
+#define ROW_DEVIATIONS 3
 
 struct matrix {
     uint32_t n_rows, n_cols;
@@ -295,11 +296,29 @@ static struct estimate apply_gating(enum kern_gating gating, struct estimate gat
                                  opening * opening * up.variance + 0x1p-32 * value * value};
 }
 
-/* Rounding to 8 bits moves each value of a group evenly within a step of the largest / 127. */
+static struct estimate step_of(const struct estimate group[GROUP]) {
+    struct estimate most = {0};
+    for (size_t i = 0; i < GROUP; i++)
+        if (fabs(group[i].value) > fabs(most.value)) most = group[i];
+    return (struct estimate){fabs(most.value) / 127, most.variance / (127 * 127)};
+}
+
+/* A GPU may round to 8 bits or to more, which moves each value evenly within a step at most. */
 static void allow_8_bits(struct estimate group[GROUP]) {
-    double most = 0;
-    for (size_t i = 0; i < GROUP; i++) most = fmax(most, fabs(group[i].value));
-    for (size_t i = 0; i < GROUP; i++) group[i].variance += most * most / (127.0 * 127 * 12);
+    double step = step_of(group).value;
+    for (size_t i = 0; i < GROUP; i++) group[i].variance += step * step / 12;
+}
+
+/* The CPU is known to. Only a value next to the middle of two steps may go either way. */
+static void round_to_8_bits(struct estimate group[GROUP]) {
+    struct estimate step = step_of(group);
+    for (struct estimate *e = group; e < group + GROUP && step.value > 0; e++) {
+        double q = rint(e->value / step.value);
+        double margin = step.value / 2 - fabs(e->value - q * step.value);
+        e->value = q * step.value;
+        e->variance += q * q * step.variance;
+        if (margin < DEVIATIONS * sqrt(e->variance)) e->variance += step.value * step.value / 4;
+    }
 }
 
 static const struct products *downs_of(struct reference *ref, size_t kind, uint32_t expert) {
@@ -313,8 +332,11 @@ static const struct products *downs_of(struct reference *ref, size_t kind, uint3
     for (uint32_t r = 0; r < n_ffn; r++)
         hidden[r] = apply_gating(c->spec.gating, row_of(c, KERN_GATE, &ref->gates[kind], expert, r),
                                  row_of(c, KERN_UP, &ref->ups[kind], expert, r));
-    if (!ref->rig->is_cpu || quant_info(c->spec.types[KERN_DOWN])->block_weights > 1)
-        for (size_t at = 0; at < n_ffn; at += GROUP) allow_8_bits(hidden + at);
+    for (size_t at = 0; at < n_ffn; at += GROUP)
+        if (!ref->rig->is_cpu)
+            allow_8_bits(hidden + at);
+        else if (quant_info(c->spec.types[KERN_DOWN])->block_weights > 1)
+            round_to_8_bits(hidden + at);
     *downs = multiply(&c->w[KERN_DOWN], hidden, ref->rig->rounding);
     free(hidden);
     return downs;

@@ -14,6 +14,11 @@ static const struct fan {
 } fans[] = {{1, 1},   {2, 1},   {2, 2},  {8, 2},   {5, 3},    {32, 4},
             {16, 16}, {128, 8}, {60, 6}, {256, 1}, {256, 16}, {161, 9}};
 
+/* The portable kernels are slow, and differ only in the loops that test_matmul covers. */
+static bool is_brief(const struct rig *rig) {
+    return rig->is_quick || strcmp(rig->name, "portable") == 0;
+}
+
 static enum quant_type type_at(uint32_t turn) {
     return matmul_types[turn % ARRAY_SIZE(matmul_types)];
 }
@@ -47,7 +52,7 @@ static void experts_of_each_type(void **state) {
     uint32_t turn = 0;
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
-            if (++turn % 3 && rig->is_quick) continue;
+            if (++turn % 3 && is_brief(rig)) continue;
             struct mixture_spec spec =
                 spec_of(*type, (struct mixture_shape){*n_tokens, 160, 96, 4, 2}, turn);
             run(rig, &spec);
@@ -61,7 +66,7 @@ static void experts_with_mixed_types_and_biases(void **state) {
     uint32_t turn = 0;
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
-            if (++turn % 7 && rig->is_quick) continue;
+            if (++turn % 7 && is_brief(rig)) continue;
             struct mixture_spec spec =
                 spec_of(*type, (struct mixture_shape){*n_tokens, 64, 96, 3, 2}, turn);
             if (turn % 2) spec.types[KERN_UP] = type_at(turn);
@@ -80,7 +85,7 @@ static void experts_in_any_number_and_batch(void **state) {
     foreach (fan, fans)
         foreach (n_tokens, batches)
             for (enum routing routing = 0; routing < ROUTING_END; routing++) {
-                if ((++turn % 13 || *n_tokens > 64) && rig->is_quick) continue;
+                if ((++turn % 13 || *n_tokens > 64) && is_brief(rig)) continue;
                 if (rig->is_cpu && (*n_tokens > 17 ? turn % 5 : turn % 2 == 0)) continue;
                 struct mixture_shape shape = {*n_tokens, 64, 32, fan->n_experts, fan->n_choices};
                 struct mixture_spec spec = spec_of(types[turn % ARRAY_SIZE(types)], shape, turn);
@@ -99,7 +104,7 @@ static void experts_of_awkward_widths(void **state) {
     uint32_t turn = 0;
     foreach (w, widths)
         foreach (n_tokens, batches)
-            for (int i = 0; i < (rig->is_quick ? 1 : 4); i++, turn++) {
+            for (int i = 0; i < (is_brief(rig) ? 1 : 4); i++, turn++) {
                 struct mixture_spec spec =
                     spec_of(type_at(turn),
                             (struct mixture_shape){*n_tokens, w->n_embd, w->n_ffn, 3, 2}, turn);
@@ -114,7 +119,7 @@ static void experts_with_hard_inputs(void **state) {
     uint32_t turn = 0;
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
-            if (++turn % 7 && rig->is_quick) continue;
+            if (++turn % 7 && is_brief(rig)) continue;
             struct mixture_spec spec =
                 spec_of(*type, (struct mixture_shape){*n_tokens, 128, 64, 3, 2}, turn);
             spec.input = turn % 4 ? INPUT_HUGE : INPUT_ZEROS;
@@ -136,7 +141,7 @@ static void experts_of_real_sizes(void **state) {
     };
     static const uint32_t batches[] = {1, 6, 512};
     struct rig *rig = *state;
-    if (rig->is_quick) skip();
+    if (is_brief(rig)) skip();
     foreach (real, reals)
         foreach (n_tokens, batches) {
             struct mixture_spec spec = *real;
@@ -241,7 +246,7 @@ static void experts_in_lots_give_the_same_bits(void **state) {
     uint32_t turn = 0;
     foreach (type, matmul_types)
         foreach (shape, shapes) {
-            if (++turn % 11 && rig->is_quick) continue;
+            if (++turn % 11 && is_brief(rig)) continue;
             struct mixture_spec spec = spec_of(*type, *shape, turn);
             run_in_lots(rig, &spec);
         }
@@ -258,7 +263,7 @@ static void cpu_experts_ignore_batching_and_threads(void **state) {
     static const enum quant_type types[] = {QUANT_F16, QUANT_Q8_0, QUANT_Q4_K};
     static const uint32_t steps[] = {1, 2, 33, 150};
     struct rig *rig = *state;
-    if (!rig->is_cpu) skip();
+    if (!rig->is_cpu || is_brief(rig)) skip();
     struct rig *others[] = {rig_open(rig->name, 7), rig_open(rig->name, 1)};
     foreach (type, types) {
         struct kern_expert experts[KERN_MAX_EXPERTS];
@@ -285,19 +290,24 @@ static void cpu_experts_ignore_batching_and_threads(void **state) {
     suite_finish();
 }
 
-/* The suite's own test: even a GPU's tolerance shows a block of gate weights that is lost. */
-static void the_reference_notices_one_wrong_block(void **state) {
-    struct rig lenient = *(struct rig *)*state;
-    if (!lenient.is_cpu) skip();
+/* The suite's own test: even a GPU's tolerance shows that one row of any matrix is lost. */
+static void the_reference_notices_one_wrong_row(void **state) {
+    struct rig *rig = *state, lenient = *rig;
+    if (!rig->is_cpu || is_brief(rig)) skip();
+    puts("  These faults are meant:");
+    lenient.is_cpu = false;
     lenient.rounding = RIG_GPU_ROUNDING;
     struct kern_expert experts[KERN_MAX_EXPERTS];
-    struct mixture_spec spec = spec_of(QUANT_Q4_0, (struct mixture_shape){9, 160, 96, 2, 2}, 0);
+    struct mixture_spec spec = {.shape = {9, 96, 96, 1, 1},
+                                .types = {QUANT_Q4_0, QUANT_Q4_0, QUANT_Q4_0}};
     struct mixture_case *c = mixture_case_new(&spec);
-    struct kern_experts op = mixture_case_place(c, &lenient, experts);
-    ((struct block_q4_0 *)experts[1].matrices[KERN_GATE])[100].scale = 0;
-    RIG_DO(&lenient, experts, &op);
-    assert_false(mixture_case_check(c, &lenient, &op));
-    assert_true(rig_clear(&lenient));
+    for (int m = 0; m < KERN_EXPERT_MATRICES; m++) {
+        struct kern_experts op = mixture_case_place(c, rig, experts);
+        memset((void *)experts->matrices[m], 0, quant_bytes(QUANT_Q4_0, 96));
+        RIG_DO(rig, experts, &op);
+        assert_false(mixture_case_check(c, &lenient, &op));
+        assert_true(rig_clear(rig));
+    }
     mixture_case_free(c);
 }
 
@@ -360,7 +370,7 @@ static void route_with_any_scores(void **state) {
     foreach (fan, fans)
         foreach (n_tokens, batches)
             for (enum scores scores = 0; scores < SCORES_END; scores++) {
-                if (++turn % 7 && rig->is_quick) continue;
+                if (++turn % 7 && is_brief(rig)) continue;
                 struct mixture_shape shape = {*n_tokens, 32 * (1 + turn % 5), 32, fan->n_experts,
                                               fan->n_choices};
                 run_route(rig, &shape, scores, turn);
@@ -374,7 +384,7 @@ static void route_of_real_sizes(void **state) {
                                                   {131, 2880, 2880, 32, 4}, {512, 256, 768, 128, 8},
                                                   {2049, 288, 32, 8, 2}};
     struct rig *rig = *state;
-    if (rig->is_quick) skip();
+    if (is_brief(rig)) skip();
     foreach (shape, shapes) run_route(rig, shape, SCORES_PLAIN, (uint64_t)(shape - shapes));
     suite_finish();
 }
@@ -431,7 +441,7 @@ static void mix_from_device_and_host(void **state) {
     uint32_t turn = 0;
     foreach (fan, fans)
         foreach (size, sizes) {
-            if (++turn % 5 && rig->is_quick) continue;
+            if (++turn % 5 && is_brief(rig)) continue;
             struct mixture_shape shape = {size->n_tokens, size->n_embd, 32, fan->n_experts,
                                           fan->n_choices};
             run_mix(rig, &shape, turn);
@@ -453,7 +463,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(experts_below_the_limit_of_tokens),
         cmocka_unit_test(experts_in_lots_give_the_same_bits),
         cmocka_unit_test(cpu_experts_ignore_batching_and_threads),
-        cmocka_unit_test(the_reference_notices_one_wrong_block),
+        cmocka_unit_test(the_reference_notices_one_wrong_row),
     };
     return suite_main(argc, argv, tests, ARRAY_SIZE(tests));
 }
