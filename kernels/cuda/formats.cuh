@@ -1,124 +1,10 @@
-/* One decoder for each weight type; shared/model/quant.h describes the layouts.
- *
- * Kernels copy a row's blocks to shared memory as they are, at the same offset from a multiple of
- * CHUNK, and there a lane unpacks one group of 32 weights at a time. */
+/* The decoders of the types whose weights are linear in their bits, and the list of all decoders.
+ * shared/model/quant.h describes the layouts. */
 #ifndef NTX_KERNELS_CUDA_FORMATS_CUH
 #define NTX_KERNELS_CUDA_FORMATS_CUH
 
-#include <stddef.h>
-
-#include "kernels/cuda/device.cuh"
-#include "shared/model/quant.h"
-
-constexpr int GROUP = 32;
-constexpr uint32_t EACH_BYTE = 0x01010101;
-
-/* Four weights as tensor cores take them. TF32 is for the types whose range halves lack. */
-struct four_halves {
-    uint32_t pairs[2];
-};
-struct four_tf32 {
-    uint32_t bits[4];
-};
-
-struct int_group { /* weight i is scale[i / 16] * q[i] + offset[i / 16] */
-    uint32_t q[8]; /* signed bytes */
-    float scale[2], offset[2];
-};
-
-template <class Block, int N_WEIGHTS>
-struct format {
-    using block = Block;
-    static constexpr int block_weights = N_WEIGHTS, block_bytes = sizeof(Block);
-    /* Whether all pieces of rows start at a multiple of CHUNK. */
-    static constexpr bool aligned = N_WEIGHTS == 1 || sizeof(Block) % CHUNK == 0;
-    /* Of a code table, which a format with one has at `table()` and needs in shared memory. */
-    static constexpr int table_bytes = 0;
-    /* Whether to compile a kernel for each size of batch. One takes a second or more. */
-    static constexpr bool all_tiles = true;
-
-    __host__ __device__ static constexpr uint32_t bytes(uint32_t n_weights) {
-        return n_weights / block_weights * block_bytes;
-    }
-
-    /* The chunks that cover a piece of a row wherever it starts, and what load_words reads. */
-    __host__ __device__ static constexpr uint32_t chunks(uint32_t n_weights) {
-        constexpr int MAX_SKEW = block_bytes % 2 ? CHUNK - 1 : CHUNK - 2;
-        return ceil_div(bytes(n_weights) + (aligned ? 0 : MAX_SKEW + 4), CHUNK);
-    }
-};
-
-/* By the whole block, as part of each thread's next batch of fetches. */
-template <class F>
-DEVICE void fetch_table(void *table) {
-    if constexpr (F::table_bytes > 0) {
-        static_assert(F::table_bytes % CHUNK == 0);
-#pragma unroll 1
-        for (uint32_t at = threadIdx.x; at < F::table_bytes / CHUNK; at += blockDim.x)
-            fetch_chunk((uint4 *)table + at, (const uint4 *)F::table() + at);
-    }
-}
-
-/* Group g of a piece of a row. Both that and the table are in shared memory. */
-template <class F>
-DEVICE auto unpack(const void *piece, uint32_t g, const void *table) {
-    const auto *blocks = (const typename F::block *)piece;
-    if constexpr (F::table_bytes > 0)
-        return F::unpack(blocks, g, (const uint32_t *)table);
-    else
-        return F::unpack(blocks, g);
-}
-
-enum offset_use { no_offset, with_offset, two_offsets };
-
-/* The quantized formats, which unpack to an int_group. */
-template <class Block, int N_WEIGHTS, offset_use OFFSET>
-struct int_format : format<Block, N_WEIGHTS> {
-    static constexpr bool has_offset = OFFSET != no_offset, has_two_offsets = OFFSET == two_offsets;
-    static constexpr bool has_two_scales = has_two_offsets;
-
-    /* Weights 4i to 4i + 3. */
-    static DEVICE four_halves four(const int_group &g, int i) {
-        half2 scale = __float2half2_rn(g.scale[i / 4]), offset = __float2half2_rn(g.offset[i / 4]);
-        auto pair = [&](uint32_t selector) {
-            /* Under the byte 0x64, an unsigned byte u is the half 1024 + u. */
-            uint32_t bits = __byte_perm(g.q[i] ^ 0x80 * EACH_BYTE, 0x64, selector);
-            half2 q = __hsub2(bit_cast<half2>(bits), __float2half2_rn(1024 + 128));
-            return bit_cast<uint32_t>(has_offset ? __hfma2(q, scale, offset) : __hmul2(q, scale));
-        };
-        return {pair(0x4140), pair(0x4342)};
-    }
-};
-
-/* From an address that is only even, and moved right by `shift` bits, from -15 to 15. The bits that
- * this brings in are anything. Reads up to 4 bytes more. */
-template <int N>
-DEVICE void load_words(uint32_t (&words)[N], const void *shared, int shift = 0) {
-    int skew = shared_address(shared) & 2;
-    const uint32_t *whole = (const uint32_t *)((const uint8_t *)shared - skew);
-    shift += 8 * skew;
-    const uint32_t *rest = whole + (shift >= 0);
-    uint32_t lower = whole[0];
-#pragma unroll
-    for (int i = 0; i < N; i++) {
-        uint32_t upper = rest[i];
-        words[i] = __funnelshift_r(lower, upper, shift);
-        lower = upper;
-    }
-}
-
-template <int N>
-DEVICE void load_chunks(uint32_t (&words)[N], const void *shared) {
-#pragma unroll
-    for (int i = 0; i < N; i += 4) {
-        uint4 chunk = ((const uint4 *)shared)[i / 4];
-        words[i] = chunk.x, words[i + 1] = chunk.y, words[i + 2] = chunk.z, words[i + 3] = chunk.w;
-    }
-}
-
-DEVICE float from_half(uint16_t bits) {
-    return __half2float(__ushort_as_half(bits));
-}
+#include "kernels/cuda/format.cuh"
+#include "kernels/cuda/formats_coded.cuh"
 
 DEVICE int_group unpack_nibbles(const uint8_t *q, float scale, float offset) {
     int_group group = {{}, {scale, scale}, {offset, offset}};
@@ -171,6 +57,45 @@ struct q8_0 : int_format<block_q8_0, 32, no_offset> {
         float scale = from_half(blocks[g].scale);
         int_group group = {{}, {scale, scale}, {}};
         load_words(group.q, blocks[g].q);
+        return group;
+    }
+};
+
+struct q2_k : int_format<block_q2_k, 256, two_offsets> {
+    static constexpr bool all_tiles = false;
+    static DEVICE int_group unpack(const block *blocks, uint32_t g) {
+        static_assert(sizeof(block) % 4 == 0, "its words are aligned");
+        const block &b = blocks[g / 8];
+        uint32_t halves = *(const uint32_t *)&b.scale, pair = load_pair(b.groups + g % 8 * 2);
+        float scale = from_half(halves), offset = -from_half(halves >> 16);
+        int_group group = {{},
+                           {scale * (pair & 15), scale * (pair >> 8 & 15)},
+                           {offset * (pair >> 4 & 15), offset * (pair >> 12)}};
+        const uint32_t *q = (const uint32_t *)(b.q + g / 4 % 2 * 32);
+#pragma unroll
+        for (int i = 0; i < 8; i++) group.q[i] = q[i] >> g % 4 * 2 & 3 * EACH_BYTE;
+        return group;
+    }
+};
+
+struct q3_k : int_format<block_q3_k, 256, no_offset> {
+    static constexpr bool has_two_scales = true, all_tiles = false;
+    static DEVICE int_group unpack(const block *blocks, uint32_t g) {
+        const block &b = blocks[g / 8];
+        int j = g % 8;
+        uint32_t pair = (load_pair(b.groups + j % 4 * 2) >> j / 4 * 4 & 0x0f0f) |
+                        (load_pair(b.groups + 8 + j % 2 * 2) >> j / 2 * 2 & 0x0303) << 4;
+        float scale = from_half(b.scale);
+        int_group group = {
+            {}, {scale * ((int)(pair & 63) - 32), scale * ((int)(pair >> 8) - 32)}, {}};
+
+        uint32_t low[8], high[8];
+        load_words(low, b.q + j / 4 * 32, j % 4 * 2);
+        load_words(high, b.high, j - 2);
+        /* Without its third bit, q - 4 is negative, and has all of 4 * 63 set. */
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            group.q[i] = (~high[i] & 4 * EACH_BYTE) * 63 + (low[i] & 3 * EACH_BYTE);
         return group;
     }
 };
@@ -283,7 +208,17 @@ struct f32 : float_format<float> {
     X(QUANT_Q8_0, q8_0)                                                                            \
     X(QUANT_Q4_K, q4_k)                                                                            \
     X(QUANT_Q5_K, q5_k)                                                                            \
-    X(QUANT_Q6_K, q6_k)
+    X(QUANT_Q6_K, q6_k)                                                                            \
+    X(QUANT_Q2_K, q2_k)                                                                            \
+    X(QUANT_Q3_K, q3_k)                                                                            \
+    X(QUANT_MXFP4, mxfp4)                                                                          \
+    X(QUANT_IQ4_NL, iq4_nl)                                                                        \
+    X(QUANT_IQ4_XS, iq4_xs)                                                                        \
+    X(QUANT_IQ3_S, iq3_s)                                                                          \
+    X(QUANT_IQ3_XXS, iq3_xxs)                                                                      \
+    X(QUANT_IQ2_S, iq2_s)                                                                          \
+    X(QUANT_IQ2_XS, iq2_xs)                                                                        \
+    X(QUANT_IQ2_XXS, iq2_xxs)
 #define FLOAT_FORMATS(X)                                                                           \
     X(QUANT_F32, f32)                                                                              \
     X(QUANT_F16, f16)                                                                              \

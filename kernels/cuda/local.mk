@@ -1,7 +1,9 @@
 cuda_headers = \
 	kernels/cuda/cuda.h \
 	kernels/cuda/device.cuh \
+	kernels/cuda/format.cuh \
 	kernels/cuda/formats.cuh \
+	kernels/cuda/formats_coded.cuh \
 	kernels/cuda/launch.cuh \
 	kernels/cuda/matmul.cuh
 
@@ -20,7 +22,7 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 
 # Automake does not track what .cu files include.
 $(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h kernels/mixture.h \
-	shared/err.h shared/model/half.h shared/model/quant.h shared/util.h
+	shared/err.h shared/model/half.h shared/model/quant.h shared/model/quant_codes.h shared/util.h
 
 .cu.o:
 	$(AM_V_GEN)$(MKDIR_P) $(@D) && $(NVCC) -std=c++17 -O2 -I$(srcdir) -Xcompiler -Wall,-Wextra \
