@@ -6,6 +6,16 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/progress.h \
 	gpuworker/runner.c gpuworker/runner.h \
 	gpuworker/settings.c gpuworker/settings.h \
+	gpuworker/experts/ahead.c gpuworker/experts/ahead.h \
+	gpuworker/experts/dispatch.c gpuworker/experts/dispatch.h \
+	gpuworker/experts/drill.c gpuworker/experts/drill.h \
+	gpuworker/experts/expert.c gpuworker/experts/expert.h \
+	gpuworker/experts/experts.c gpuworker/experts/experts.h \
+	gpuworker/experts/heap.c gpuworker/experts/heap.h \
+	gpuworker/experts/layout.c gpuworker/experts/layout.h \
+	gpuworker/experts/shelf.c gpuworker/experts/shelf.h \
+	gpuworker/experts/split.c gpuworker/experts/split.h \
+	gpuworker/experts/stock.c gpuworker/experts/stock.h \
 	gpuworker/io/reader.c gpuworker/io/reader.h \
 	gpuworker/kv/cache.c gpuworker/kv/cache.h \
 	gpuworker/kv/pages.c gpuworker/kv/pages.h \

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpuworker/experts/stock.h"
 #include "gpuworker/kv/store.h"
 #include "gpuworker/layers.h"
 #include "gpuworker/placement/capacity.h"
@@ -121,13 +122,17 @@ static int apply(struct runner *r, const struct demand *demand, const struct pla
     uint64_t start_ns = now_ns();
     r->pool.limit_bytes = demand->workspace_bytes + plan->device_bytes;
     r->spill.cap(r->spill.context, host_bytes_left(r, plan));
-    if (weights_apply(r->weights, plan, progress, err) < 0) return -1;
+    if ((r->experts &&
+         stock_shrink(r->experts, plan->experts.cache_bytes, demand->worth, err) < 0) ||
+        weights_apply(r->weights, plan, progress, err) < 0 ||
+        (r->experts && stock_fill(r->experts, progress, err) < 0))
+        return -1;
     if (progress || !plan_has_same_vram(plan, r->plan))
         log_debug("placed the weights in %.2f s: %s on %s, %s streamed from RAM, %s from storage",
                   (double)(now_ns() - start_ns) * 1e-9,
-                  format_size(plan->weight_bytes[WORK_TIER_VRAM]).text, r->backend->device_name,
-                  format_size(plan->weight_bytes[WORK_TIER_RAM]).text,
-                  format_size(plan->weight_bytes[WORK_TIER_STORAGE]).text);
+                  format_size(plan_tier_bytes(plan, WORK_TIER_VRAM)).text, r->backend->device_name,
+                  format_size(plan_tier_bytes(plan, WORK_TIER_RAM)).text,
+                  format_size(plan_tier_bytes(plan, WORK_TIER_STORAGE)).text);
     return calibrate_share(r, err);
 }
 
@@ -254,6 +259,12 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
                  models->target->train_ctx_size);
     if (settings->plan_only && settings->skip_threshold > 0)
         log_note("the plan is for all layers: which are skipped is known only after loading");
+    if (settings->draft == WORK_DRAFT_SELF && models->target->n_experts) {
+        err_format(err, ENOTSUP,
+                   "--self-spec drafts with the layers that are wholly in VRAM, and a mixture of "
+                   "experts is not placed by layer; use --draft with a small dense model");
+        goto fail;
+    }
     if (open_backend(r, err) < 0) goto fail;
     r->pool.backend = r->backend;
     if (link_init(&r->link, r->backend, io, settings->pin_limit_bytes, err) < 0 ||
@@ -277,8 +288,12 @@ void runner_unload(struct runner *r) {
     if (r->weights) weights_rewind(r->weights);
     free_pass(&r->actors[WORK_DRAFT]);
     free_pass(&r->actors[WORK_TARGET]);
+    dispatch_free(r->dispatch);
+    experts_free(r->experts);
     share_free(r->share);
     weights_free(r->weights);
+    r->dispatch = NULL;
+    r->experts = NULL;
     r->share = NULL;
     r->weights = NULL;
     r->is_share_calibrated = false;
@@ -300,8 +315,8 @@ static int start_actor(struct runner *r, enum work_role role, struct err *err) {
     cast(r, role);
     if (actor->pass) return 0;
     actor->pass = role == WORK_TARGET
-                      ? pass_new(actor, &r->pool, r->weights, r->share, err)
-                      : pass_new(actor, &r->pool, weights_of_draft(r->weights), NULL, err);
+                      ? pass_new(actor, &r->pool, r->weights, r->share, r->dispatch, err)
+                      : pass_new(actor, &r->pool, weights_of_draft(r->weights), NULL, NULL, err);
     return actor->pass ? 0 : -1;
 }
 
@@ -325,10 +340,29 @@ static int make_share(struct runner *r, struct err *err) {
     return r->share ? 0 : -1;
 }
 
+static int make_mixture(struct runner *r, struct err *err) {
+    const struct settings *settings = r->settings;
+    if (r->models->target->n_experts == 0) return 0;
+    r->experts =
+        experts_new(r->models->target, &r->pool, &r->link, settings->are_experts_fixed, err);
+    if (!r->experts) return -1;
+    struct balance_rates rates = machine_rates(&r->machine);
+    struct dispatch_options options = {.n_tokens = r->actors[WORK_TARGET].ws.n_tokens,
+                                       .cpu = r->share ? r->share->cpu : NULL,
+                                       .split =
+                                           split_start(settings->cpu_share, rates.link, rates.cpu),
+                                       .routing = settings->routing,
+                                       .shift_position = settings->shift_position,
+                                       .stats = &r->expert_stats};
+    r->dispatch = dispatch_new(r->experts, &options, err);
+    return r->dispatch ? 0 : -1;
+}
+
 int runner_load(struct runner *r, const struct progress *progress, struct err *err) {
     r->weights = weights_new(r->models->target, r->models->draft, &r->pool, &r->link, err);
-    if (r->weights && make_share(r, err) == 0 && start_afresh(r, progress, err) == 0 &&
-        start_actor(r, WORK_TARGET, err) == 0 && judge_layers(r, progress, err) == 0 &&
+    if (r->weights && make_share(r, err) == 0 && make_mixture(r, err) == 0 &&
+        start_afresh(r, progress, err) == 0 && start_actor(r, WORK_TARGET, err) == 0 &&
+        judge_layers(r, progress, err) == 0 &&
         (r->demand.is_draft_away || start_actor(r, WORK_DRAFT, err) == 0))
         return 0;
     runner_unload(r);
@@ -364,8 +398,8 @@ static uint64_t kv_allowance(const struct runner *r, uint64_t held_bytes) {
 }
 
 static enum work_tier slowest_tier(const struct plan *plan) {
-    if (plan->weight_bytes[WORK_TIER_STORAGE]) return WORK_TIER_STORAGE;
-    return plan->weight_bytes[WORK_TIER_RAM] ? WORK_TIER_RAM : WORK_TIER_VRAM;
+    if (plan_tier_bytes(plan, WORK_TIER_STORAGE)) return WORK_TIER_STORAGE;
+    return plan_tier_bytes(plan, WORK_TIER_RAM) ? WORK_TIER_RAM : WORK_TIER_VRAM;
 }
 
 /* Passes get slower in the middle of an answer, and nothing else would tell why. */
@@ -416,7 +450,7 @@ bool runner_is_draft_ready(const struct runner *r) {
 }
 
 bool runner_is_draft_in_the_way(const struct runner *r) {
-    return !r->demand.is_draft_away && r->plan->staging_bytes > 0;
+    return !r->demand.is_draft_away && plan_is_streamed(r->plan);
 }
 
 int runner_place_draft(struct runner *r, bool is_wanted, bool *is_broken, struct err *err) {
@@ -438,6 +472,21 @@ static void describe_layers(const struct runner *r, struct work_model *out) {
         if (layer < draft->n_layers && !would_run(r, WORK_DRAFT, layer)) continue;
         out->draft_bytes += unit_weight_bytes(&draft->units[i]);
         out->n_draft_layers += i % UNITS_PER_LAYER == UNIT_DOWN;
+    }
+}
+
+static void describe_experts(const struct runner *r, struct work_model *out) {
+    const struct model *m = r->models->target;
+    const uint64_t *bytes = r->plan->experts.weight_bytes;
+    out->n_experts = m->n_experts;
+    out->n_choices = m->n_choices;
+    out->routing = r->settings->routing;
+    out->are_experts_fixed = r->settings->are_experts_fixed;
+    out->dense_bytes = r->plan->weight_bytes[WORK_TIER_VRAM] + model_vector_bytes(m);
+    for (int tier = 0; tier < WORK_N_TIERS; tier++) out->expert_bytes += bytes[tier];
+    for (int tier = 0; tier < WORK_N_TIERS; tier++) {
+        out->weight_bytes[tier] += bytes[tier];
+        out->expected_hits[tier] = (float)((double)bytes[tier] / (double)out->expert_bytes);
     }
 }
 
@@ -469,4 +518,5 @@ void runner_describe(const struct runner *r, struct work_model *out) {
         on_device_bytes;
     if (!m->is_tied)
         out->weight_bytes[plan->places[m->n_units].tier] += unit_weight_bytes(&m->embedding);
+    if (m->n_experts) describe_experts(r, out);
 }

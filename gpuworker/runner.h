@@ -41,6 +41,8 @@ struct runner {
     struct weights *weights; /* these while it is loaded */
     struct share *share;     /* NULL if the CPU takes none */
     bool is_share_calibrated;
+    struct experts *experts; /* both NULL for a dense model */
+    struct dispatch *dispatch;
     struct work_expert_stats expert_stats;
 };
 

@@ -103,7 +103,12 @@ static void down(const struct forward *f, struct backend *cpu, uint32_t n_tokens
                     into_residual(f, n_tokens, floats(f, f->ws->ffn_at)));
 }
 
-/* The CPU may take the block's first product or both, in a workspace of its own. */
+/* The same pass in the CPU's own workspace. */
+static struct forward on_host(const struct forward *f) {
+    return (struct forward){f->actor, &f->share->ws, f->share->memory, .schedule = f->schedule};
+}
+
+/* The CPU may take the block's first product or both. */
 static void feed_forward_block(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
     if (!weights_is_on_cpu(f->weights, layer * UNITS_PER_LAYER + UNIT_GATE_UP)) {
         gate_and_up(f, NULL, n_tokens, layer);
@@ -111,7 +116,7 @@ static void feed_forward_block(const struct forward *f, uint32_t n_tokens, uint3
         return;
     }
     const struct model *model = f->actor->model;
-    struct forward host = {f->actor, &f->share->ws, f->share->memory, .schedule = f->schedule};
+    struct forward host = on_host(f);
     float *device_x = floats(f, f->ws->input_at), *host_x = floats(&host, host.ws->input_at);
     size_t column_bytes = sizeof(float) * n_tokens;
     schedule_to_host(f->schedule, host_x, device_x, column_bytes * model->n_embd);
@@ -126,10 +131,60 @@ static void feed_forward_block(const struct forward *f, uint32_t n_tokens, uint3
     }
 }
 
+static struct kern_experts experts_of(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
+    const struct model *model = f->actor->model;
+    struct kern_experts op = {
+        .n_tokens = n_tokens,
+        .n_embd = model->n_embd,
+        .n_ffn = model->n_ffn,
+        .n_experts = model->n_experts,
+        .n_choices = model->n_choices,
+        .x = floats(f, f->ws->input_at),
+        .norm = vector(f, layer, VECTOR_FFN_NORM),
+        .norm_eps = model->norm_eps,
+        .choices = (const struct kern_choice *)(f->memory + f->ws->choices_at),
+        .gating = model->gating,
+        .outputs = floats(f, f->ws->ffn_at),
+        .scratch = f->memory + f->ws->scratch_at,
+    };
+    for (int i = 0; i < KERN_EXPERT_MATRICES; i++) {
+        op.types[i] = model->experts[layer].tensors[i].type;
+        op.biases[i] = vector(f, layer, VECTOR_GATE_BIASES + i);
+    }
+    return op;
+}
+
+static void mixture_block(const struct forward *f, uint32_t n_tokens, uint32_t layer) {
+    struct kern_experts op = experts_of(f, n_tokens, layer);
+    struct mixture mixture = {
+        .layer = layer,
+        .route = {.n_tokens = n_tokens,
+                  .n_embd = op.n_embd,
+                  .n_experts = op.n_experts,
+                  .n_choices = op.n_choices,
+                  .x = op.x,
+                  .norm = op.norm,
+                  .norm_eps = op.norm_eps,
+                  .router = vector(f, layer, VECTOR_ROUTER),
+                  .bias = vector(f, layer, VECTOR_ROUTER_BIAS),
+                  .choices = (struct kern_choice *)(f->memory + f->ws->choices_at),
+                  .scratch = op.scratch},
+        .experts = op,
+        .mix = {n_tokens, op.n_embd, op.n_choices, op.choices, op.outputs,
+                .y = floats(f, f->ws->input_at)},
+    };
+    if (f->share && n_tokens <= SHARE_MAX_TOKENS) {
+        struct forward host = on_host(f);
+        mixture.on_cpu = experts_of(&host, n_tokens, layer);
+        mixture.cpu_x = floats(&host, host.ws->input_at);
+    }
+    schedule_mixture(f->schedule, f->dispatch, &mixture);
+}
+
 void forward_layer(const struct forward *f, const struct batch *batch, const uint8_t *input,
                    uint32_t layer) {
     attention_block(f, batch, input, layer);
-    feed_forward_block(f, batch->n_tokens, layer);
+    (f->actor->model->n_experts ? mixture_block : feed_forward_block)(f, batch->n_tokens, layer);
 }
 
 void forward_output(const struct forward *f, uint32_t first_token, uint32_t n_rows) {

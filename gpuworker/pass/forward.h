@@ -14,6 +14,7 @@ struct forward {
     struct schedule *schedule;
     struct weights *weights;
     const struct share *share; /* needed if the weights have units on the CPU */
+    struct dispatch *dispatch; /* needed for a mixture */
 };
 
 /* Schedules one layer, which adds to the uploaded residual stream in place. `input` is the host's

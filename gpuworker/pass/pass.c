@@ -49,7 +49,7 @@ static int load_rope(struct pass *p, struct err *err) {
 }
 
 struct pass *pass_new(const struct actor *actor, struct pool *pool, struct weights *weights,
-                      const struct share *share, struct err *err) {
+                      const struct share *share, struct dispatch *dispatch, struct err *err) {
     const struct workspace *ws = &actor->ws;
     struct backend *b = pool->backend;
     struct pass *p = xcalloc(1, sizeof *p);
@@ -59,7 +59,7 @@ struct pass *pass_new(const struct actor *actor, struct pool *pool, struct weigh
     p->weights = weights;
     if (pool_alloc(pool, &p->block, ws->size_bytes, err) < 0) goto fail;
     p->forward = (struct forward){
-        actor, ws, p->block.data, schedule_new(actor->model, weights, b), weights, share};
+        actor, ws, p->block.data, schedule_new(actor->model, weights, b), weights, share, dispatch};
     p->tokens = xcalloc(ws->n_tokens, sizeof *p->tokens);
     p->input = b->ops->host_alloc(b, ws->input_bytes, err);
     if (!p->input) goto fail;
@@ -121,13 +121,26 @@ static int upload_batch(struct pass *p, const struct batch_part *parts, uint32_t
     return upload_input(p, batch->size_bytes, err);
 }
 
+static int begin_layers(struct pass *p, const struct batch *batch, struct err *err) {
+    if (!p->forward.dispatch) return 0;
+    return dispatch_begin_pass(p->forward.dispatch, batch->n_tokens, batch->parts[0].seq->n_committed,
+                               err);
+}
+
+static void end_layers(struct pass *p) {
+    if (p->forward.dispatch) dispatch_end_pass(p->forward.dispatch);
+}
+
 int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
               const struct progress *progress, struct err *err) {
     struct batch batch;
-    if (upload_batch(p, parts, n_parts, &batch, err) < 0) return -1;
+    if (upload_batch(p, parts, n_parts, &batch, err) < 0 || begin_layers(p, &batch, err) < 0)
+        return -1;
     for (uint32_t layer = 0; layer < p->actor->model->n_layers; layer++)
         if (actor_runs(p->actor, layer)) forward_layer(&p->forward, &batch, p->input, layer);
-    if (schedule_run(p->forward.schedule, progress, err) < 0) {
+    int result = schedule_run(p->forward.schedule, progress, err);
+    end_layers(p);
+    if (result < 0) {
         weights_rewind(p->weights);
         return -1;
     }
@@ -180,6 +193,7 @@ static int compare_layers(struct pass *p, const struct forward *f, const struct 
     uint64_t layer_bytes = 0;
     for (uint32_t i = 0; i < UNITS_PER_LAYER; i++)
         layer_bytes += unit_weight_bytes(&model->units[i]);
+    if (begin_layers(p, batch, err) < 0) return -1;
     float *before = xcalloc(1, size_bytes);
     int result = 0;
     for (uint32_t layer = 0; result == 0 && layer < model->n_layers; layer++) {
@@ -194,6 +208,7 @@ static int compare_layers(struct pass *p, const struct forward *f, const struct 
                                      model->n_layers * layer_bytes, err);
     }
     free(before);
+    end_layers(p);
     return result;
 }
 

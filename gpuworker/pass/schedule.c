@@ -6,12 +6,16 @@
 #include "shared/util.h"
 
 struct step {
-    enum { STEP_MATMUL, STEP_ATTENTION, STEP_TO_HOST, STEP_TO_DEVICE } kind;
+    enum { STEP_MATMUL, STEP_ATTENTION, STEP_MIXTURE, STEP_TO_HOST, STEP_TO_DEVICE } kind;
     struct backend *backend;
     struct activity activity;
     union {
         struct kern_matmul matmul;
         struct kern_attention attention;
+        struct {
+            struct dispatch *dispatch;
+            struct mixture ops;
+        } mixture;
         struct {
             void *to;
             const void *from;
@@ -100,6 +104,15 @@ void schedule_attention(struct schedule *s, struct kern_attention op) {
     append(s, step, SEGMENT_RESIDENT, 0);
 }
 
+void schedule_mixture(struct schedule *s, struct dispatch *dispatch,
+                      const struct mixture *mixture) {
+    struct step step = {STEP_MIXTURE,
+                        s->backend,
+                        {TRACE_ROUTE, mixture->layer, 0},
+                        .mixture = {dispatch, *mixture}};
+    append(s, step, SEGMENT_RESIDENT, 0);
+}
+
 void schedule_to_host(struct schedule *s, void *host, const void *device, size_t size) {
     struct step step = {
         STEP_TO_HOST, s->backend, {.kind = TRACE_HAND_OFF}, .hand_off = {host, device, size}};
@@ -116,6 +129,8 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     struct backend *b = step->backend;
     if (step->kind == STEP_MATMUL) return b->ops->matmul(b, &step->matmul, err);
     if (step->kind == STEP_ATTENTION) return b->ops->attention(b, &step->attention, err);
+    if (step->kind == STEP_MIXTURE)
+        return dispatch_run(step->mixture.dispatch, step->mixture.ops, err);
     if ((step->kind == STEP_TO_HOST ? b->ops->download : b->ops->upload)(
             b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err) < 0)
         return -1;

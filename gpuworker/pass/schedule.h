@@ -7,6 +7,7 @@
 #ifndef NTX_GPUWORKER_PASS_SCHEDULE_H
 #define NTX_GPUWORKER_PASS_SCHEDULE_H
 
+#include "gpuworker/experts/dispatch.h"
 #include "gpuworker/placement/weights.h"
 
 struct schedule;
@@ -20,6 +21,10 @@ void schedule_free(struct schedule *schedule);
 void schedule_matmul(struct schedule *schedule, struct backend *cpu, uint32_t index,
                      struct kern_matmul op);
 void schedule_attention(struct schedule *schedule, struct kern_attention op);
+
+/* It sees to its own weights, and to any waiting for them. */
+void schedule_mixture(struct schedule *schedule, struct dispatch *dispatch,
+                      const struct mixture *mixture);
 
 /* The hand-offs around a CPU job. The first waits for the device. */
 void schedule_to_host(struct schedule *schedule, void *host, const void *device, size_t size);

@@ -42,7 +42,9 @@ static void take_common(struct workspace *ws, const struct model *model,
     ws->input_at = take(ws, ws->input_bytes);
     take_vectors(ws, model);
     ws->scratch_at = take(ws, ops->scratch_bytes(&limits));
-    ws->ffn_at = take(ws, sizeof(float) * ws->n_tokens * model->n_ffn);
+    size_t ffn_size = model->n_experts ? model->n_choices * model->n_embd : model->n_ffn;
+    ws->choices_at = take(ws, sizeof(struct kern_choice) * ws->n_tokens * model->n_choices);
+    ws->ffn_at = take(ws, sizeof(float) * ws->n_tokens * ffn_size);
 }
 
 struct workspace workspace_lay_out_share(const struct model *model, uint32_t n_tokens,

@@ -18,7 +18,8 @@ enum {
 struct workspace {
     uint32_t n_tokens;
     size_t input_at, input_bytes; /* see batch.h; it starts with the residual stream */
-    size_t q_at, k_at, v_at, attended_at, ffn_at;
+    size_t q_at, k_at, v_at, attended_at;
+    size_t ffn_at, choices_at; /* in a mixture, the first is the experts' outputs */
     size_t logits_at, top_at;
     size_t scratch_at;
 

@@ -61,7 +61,7 @@ uint32_t capacity_longest(const struct settings *settings, const struct model *m
 static uint64_t worthwhile_tokens(const struct machine *machine, struct demand demand,
                                   struct kv_cost cost) {
     struct plan *plan = try_plan(machine, &demand);
-    bool is_resident = plan && plan->staging_bytes == 0;
+    bool is_resident = plan && !plan_is_streamed(plan);
     free(plan);
     return is_resident ? tokens_within(cost, capacity_spare_bytes(machine, demand)) : UINT64_MAX;
 }

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "gpuworker/experts/layout.h"
 #include "gpuworker/placement/home.h"
 #include "shared/log.h"
 #include "shared/util.h"
@@ -35,6 +36,8 @@ static uint64_t page_table_bytes(const struct model *model) {
     if (!model) return 0;
     uint64_t total_bytes = unit_weight_bytes(&model->embedding);
     for (uint32_t i = 0; i < model->n_units; i++) total_bytes += model->units[i].device_bytes;
+    for (uint32_t layer = 0; model->n_experts && layer < model->n_layers; layer++)
+        total_bytes += model->n_experts * layout_expert_bytes(model, layer);
     return total_bytes / IO_ALIGN * sizeof(uint64_t);
 }
 
@@ -65,15 +68,15 @@ uint64_t machine_most_ram_bytes(const struct machine *machine, const struct plan
 void machine_explain(const struct machine *machine, const struct plan *plan,
                      struct budgets wanted) {
     if (machine->is_imagined) return;
-    uint64_t stored_bytes = plan->weight_bytes[WORK_TIER_STORAGE];
-    if (plan->staging_bytes && wanted.vram_bytes != WORK_SIZE_AUTO &&
+    uint64_t stored_bytes = plan_tier_bytes(plan, WORK_TIER_STORAGE);
+    if (plan_is_streamed(plan) && wanted.vram_bytes != WORK_SIZE_AUTO &&
         plan->vram_budget_bytes < wanted.vram_bytes)
         log_note("--vram is %s, but only %s is free; using that",
                  format_size(wanted.vram_bytes).text, format_size(plan->vram_budget_bytes).text);
     if (stored_bytes && plan->ram_budget_bytes < wanted.ram_bytes)
-        log_note(
-            "only %s of RAM can be spared, so %s of weights is read from storage for each pass",
-            format_size(plan->ram_budget_bytes).text, format_size(stored_bytes).text);
+        log_note("only %s of RAM can be spared, so %s of weights is read from storage %s",
+                 format_size(plan->ram_budget_bytes).text, format_size(stored_bytes).text,
+                 plan->experts.can_miss ? "as tokens need it" : "for each pass");
 }
 
 /* Returns how many there are. */
@@ -85,6 +88,7 @@ static uint32_t list_units(struct plan_unit *out, const struct model *model, siz
                                     .ram_bytes = unit_ram_bytes(unit),
                                     .layer = unit->layer,
                                     .is_shareable = i % UNITS_PER_LAYER >= UNIT_GATE_UP};
+        if (model->n_experts) out[i].kind = unit->n_tensors ? PLAN_RESIDENT : PLAN_UNUSED;
     }
     out[model_output_unit(model)].kind = PLAN_RESIDENT; /* logits are asked for between passes */
     out[model->n_units].kind = PLAN_TABLE;
@@ -110,6 +114,21 @@ static struct plan_unit *list_demand(const struct demand *demand, size_t page_by
     return units;
 }
 
+static struct plan_mixture describe_mixture(const struct demand *demand, size_t page_bytes) {
+    const struct model *model = demand->target;
+    if (model->n_experts == 0) return (struct plan_mixture){0};
+    struct layout layout;
+    layout_init(&layout, model, demand->worth, page_bytes);
+    return (struct plan_mixture){.weight_bytes = layout.weight_bytes,
+                                 .token_bytes =
+                                     layout.weight_bytes / model->n_experts * model->n_choices,
+                                 .n_layers = model->n_layers,
+                                 .vram = {layout_total_bytes(&layout, WORK_TIER_VRAM, 1),
+                                          layout_total_bytes(&layout, WORK_TIER_VRAM, UINT32_MAX)},
+                                 .ram = {layout_total_bytes(&layout, WORK_TIER_RAM, 1),
+                                         layout_total_bytes(&layout, WORK_TIER_RAM, UINT32_MAX)}};
+}
+
 struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
                           struct err *err) {
     const struct backend *device = machine->device;
@@ -129,6 +148,7 @@ struct plan *machine_plan(const struct machine *machine, const struct demand *de
     struct plan_input in = {
         .n_units = n_units,
         .units = units,
+        .mixture = describe_mixture(demand, device->page_bytes),
         .fixed_vram_bytes =
             device->overhead_bytes + work_bytes +
             (has_gpu ? page_table_bytes(demand->target) + page_table_bytes(demand->draft) : 0),
@@ -138,7 +158,7 @@ struct plan *machine_plan(const struct machine *machine, const struct demand *de
         .rates = machine_rates(machine),
         .cpu_share = machine->cpu_share,
     };
-    uint64_t whole_bytes = in.fixed_vram_bytes;
+    uint64_t whole_bytes = in.fixed_vram_bytes + in.mixture.vram.all_bytes;
     for (uint32_t i = 0; i < n_units; i++) whole_bytes += units[i].vram_bytes;
     uint64_t other_bytes = has_gpu            ? 0
                            : in.is_one_memory ? work_bytes

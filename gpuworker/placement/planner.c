@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "gpuworker/io/client.h"
@@ -12,8 +13,12 @@
 /* Keeps a 7 GB/s drive reading for the 35 ms that a run of layers from other tiers may take. */
 #define RING_MAX_BYTES (256 * MIB)
 
+/* What a layer loses when the host must wait for its router. */
+#define ROUTER_WAIT_S 40e-6
+
 struct totals {
     uint64_t resident_bytes, movable_bytes, largest_movable_bytes; /* in VRAM */
+    uint64_t largest_resident_bytes;
     bool has_draft;
 };
 
@@ -21,7 +26,11 @@ static struct totals add_up(const struct plan_input *in) {
     struct totals totals = {0};
     for (const struct plan_unit *unit = in->units; unit < in->units + in->n_units; unit++) {
         totals.has_draft |= unit->is_draft;
-        if (unit->kind == PLAN_RESIDENT) totals.resident_bytes += unit->vram_bytes;
+        if (unit->kind == PLAN_RESIDENT) {
+            totals.resident_bytes += unit->vram_bytes;
+            totals.largest_resident_bytes =
+                max_u64(totals.largest_resident_bytes, unit->vram_bytes);
+        }
         if (unit->kind != PLAN_MOVABLE) continue;
         totals.movable_bytes += unit->vram_bytes;
         totals.largest_movable_bytes = max_u64(totals.largest_movable_bytes, unit->vram_bytes);
@@ -132,16 +141,44 @@ static int refuse(const struct totals *totals, const char *memory, const char *o
         div_up(least_bytes, MIB));
 }
 
+/* Enough RAM for experts to pass through at the drive's full rate. */
+static uint64_t passage_bytes(const struct plan_mixture *mixture) {
+    return min_u64(mixture->ram.all_bytes, max_u64(mixture->ram.least_bytes, RING_MAX_BYTES));
+}
+
+/* VRAM gives up an expert without writing it back, so RAM should have every one, unless none will
+ * soon have to leave. */
+static void cache_experts_twice(struct plan *plan, const struct plan_input *in) {
+    const struct plan_mixture *mixture = &in->mixture;
+    uint64_t *cache_bytes = plan->experts.cache_bytes;
+    uint64_t room_bytes = in->vram_budget_bytes - plan->vram_total_bytes;
+    cache_bytes[WORK_TIER_VRAM] = min_u64(mixture->vram.all_bytes, room_bytes);
+    plan->experts.can_miss = mixture->vram.all_bytes > room_bytes;
+    plan->device_bytes += cache_bytes[WORK_TIER_VRAM];
+    plan->vram_total_bytes += cache_bytes[WORK_TIER_VRAM];
+
+    bool may_leave = mixture->vram.all_bytes > sub_or_zero(room_bytes, in->growth_bytes);
+    cache_bytes[WORK_TIER_RAM] = passage_bytes(mixture);
+    if (in->ram_budget_bytes > 0)
+        cache_bytes[WORK_TIER_RAM] =
+            min_u64(may_leave ? mixture->ram.all_bytes : passage_bytes(mixture),
+                    in->ram_budget_bytes - plan->ram_total_bytes);
+    plan->ram_total_bytes += cache_bytes[WORK_TIER_RAM];
+}
+
 static int place_in_two_memories(struct plan *plan, const struct plan_input *in,
                                  const struct totals *totals, struct err *err) {
-    uint64_t least_bytes = in->fixed_vram_bytes + least_device_bytes(totals);
-    uint64_t ram_bytes = in->ram_budget_bytes;
+    uint64_t least_bytes =
+        in->fixed_vram_bytes + least_device_bytes(totals) + in->mixture.vram.least_bytes;
+    uint64_t ram_bytes = in->ram_budget_bytes,
+             ring_room_bytes = sub_or_zero(ram_bytes, in->mixture.ram.least_bytes);
     if (in->vram_budget_bytes < least_bytes)
         return refuse(totals, "VRAM", "--vram", in->vram_budget_bytes, least_bytes, err);
-    if (ram_bytes > 0 && ram_bytes < RING_STEP_BYTES)
-        return refuse(totals, "RAM", "--ram", ram_bytes, RING_STEP_BYTES, err);
+    if (ram_bytes > 0 && ring_room_bytes < RING_STEP_BYTES)
+        return refuse(totals, "RAM", "--ram", ram_bytes,
+                      RING_STEP_BYTES + in->mixture.ram.least_bytes, err);
     if (ram_bytes > 0)
-        plan->ring_bytes = min_u64(plan->ring_bytes, round_down(ram_bytes, RING_STEP_BYTES));
+        plan->ring_bytes = min_u64(plan->ring_bytes, round_down(ring_room_bytes, RING_STEP_BYTES));
 
     fill_device(plan, in, totals, in->vram_budget_bytes - in->fixed_vram_bytes);
     plan->vram_total_bytes = in->fixed_vram_bytes + plan->device_bytes;
@@ -151,12 +188,15 @@ static int place_in_two_memories(struct plan *plan, const struct plan_input *in,
         plan->ram_total_bytes = plan->ring_bytes;
     plan->ram_total_bytes +=
         fill_tier(plan, in, WORK_TIER_RAM, sub_or_zero(ram_bytes, plan->ram_total_bytes));
+    cache_experts_twice(plan, in);
     return 0;
 }
 
 static int place_in_one_memory(struct plan *plan, const struct plan_input *in,
                                const struct totals *totals, struct err *err) {
-    uint64_t least_bytes = least_device_bytes(totals), room_bytes = least_bytes;
+    const struct plan_mixture *mixture = &in->mixture;
+    uint64_t least_bytes = least_device_bytes(totals) + mixture->ram.least_bytes;
+    uint64_t room_bytes = least_device_bytes(totals) + passage_bytes(mixture);
     if (in->ram_budget_bytes > 0) {
         uint64_t spare_bytes = sub_or_zero(in->ram_budget_bytes, least_bytes);
         if (spare_bytes < RING_STEP_BYTES)
@@ -166,7 +206,10 @@ static int place_in_one_memory(struct plan *plan, const struct plan_input *in,
         room_bytes = in->ram_budget_bytes - plan->ring_bytes;
     }
     fill_device(plan, in, totals, room_bytes);
-    plan->ram_total_bytes = plan->ring_bytes + plan->device_bytes;
+    uint64_t cache_bytes = min_u64(mixture->ram.all_bytes, room_bytes - plan->device_bytes);
+    plan->experts.cache_bytes[WORK_TIER_RAM] = cache_bytes;
+    plan->experts.can_miss = cache_bytes < mixture->ram.all_bytes;
+    plan->ram_total_bytes = plan->ring_bytes + plan->device_bytes + cache_bytes;
     return 0;
 }
 
@@ -219,11 +262,33 @@ static void estimate(struct plan *plan, const struct plan_input *in) {
                        in->rates.cpu > 0 ? balance_cpu_gb(&load, &in->rates, in->cpu_share) : 0);
 }
 
+/* If every expert is as likely, a tier's share of the hits is its share of the bytes. The paths
+ * cannot work ahead, so their times add up. */
+static void estimate_experts(struct plan *plan, const struct plan_input *in) {
+    const struct plan_mixture *mixture = &in->mixture;
+    const struct balance_rates *rates = &in->rates;
+    struct plan_experts *experts = &plan->experts;
+    double in_vram = (double)experts->cache_bytes[WORK_TIER_VRAM] / (double)mixture->vram.all_bytes;
+    double in_ram = (double)experts->cache_bytes[WORK_TIER_RAM] / (double)mixture->ram.all_bytes;
+    double stored = fmax(1 - in_vram - in_ram, 0), missed = in->is_one_memory ? 0 : 1 - in_vram;
+
+    uint64_t *bytes = experts->weight_bytes;
+    bytes[WORK_TIER_VRAM] = (uint64_t)(in_vram * (double)mixture->weight_bytes);
+    bytes[WORK_TIER_STORAGE] = (uint64_t)(stored * (double)mixture->weight_bytes);
+    bytes[WORK_TIER_RAM] = mixture->weight_bytes - bytes[WORK_TIER_VRAM] - bytes[WORK_TIER_STORAGE];
+
+    double gb = 1e-9 * (double)mixture->token_bytes;
+    double miss_gb_s = fmax(rates->link, rates->cpu > 0 ? rates->cpu + rates->link_beside_cpu : 0);
+    plan->pass_s += gb * (1 / rates->device + missed / miss_gb_s + stored / rates->storage);
+    if (missed > 0) plan->pass_s += mixture->n_layers * ROUTER_WAIT_S;
+}
+
 struct plan *plan_new(const struct plan_input *in, struct err *err) {
     struct totals totals = add_up(in);
     struct plan *plan = first_draw(in);
-    plan->ring_bytes =
-        min_u64(RING_MAX_BYTES, round_up(2 * totals.largest_movable_bytes, RING_STEP_BYTES));
+    uint64_t unit_bytes =
+        totals.movable_bytes ? totals.largest_movable_bytes : totals.largest_resident_bytes;
+    plan->ring_bytes = min_u64(RING_MAX_BYTES, round_up(2 * unit_bytes, RING_STEP_BYTES));
 
     if ((in->is_one_memory ? place_in_one_memory : place_in_two_memories)(plan, in, &totals, err) <
         0) {
@@ -233,6 +298,7 @@ struct plan *plan_new(const struct plan_input *in, struct err *err) {
     place_tables(plan, in);
     if (!in->is_one_memory) place_copies(plan, in, &totals);
     estimate(plan, in);
+    if (in->mixture.weight_bytes) estimate_experts(plan, in);
     return plan;
 }
 
@@ -240,5 +306,7 @@ bool plan_has_same_vram(const struct plan *a, const struct plan *b) {
     for (uint32_t i = 0; i < a->n_units; i++)
         if ((a->places[i].tier == WORK_TIER_VRAM) != (b->places[i].tier == WORK_TIER_VRAM))
             return false;
-    return a->staging_bytes == b->staging_bytes;
+    enum work_tier near = a->experts.cache_bytes[WORK_TIER_VRAM] ? WORK_TIER_VRAM : WORK_TIER_RAM;
+    return a->staging_bytes == b->staging_bytes &&
+           a->experts.cache_bytes[near] == b->experts.cache_bytes[near];
 }

@@ -27,8 +27,9 @@ struct lane {
 struct stopwatch {
     struct backend *backend;
     struct lane lanes[BACKEND_N_STREAMS];
-    uint64_t dry_until_ns;     /* when the link last took up work after waiting for a read */
-    uint64_t counted_until_ns; /* of a wait for storage that has not ended */
+    uint64_t dry_until_ns;           /* when the link last took up work after waiting for a read */
+    uint64_t counted_until_ns;       /* of a wait for storage that has not ended */
+    double copied_bytes, copying_ns; /* fading sums */
 };
 
 struct stopwatch *stopwatch_new(struct backend *backend) {
@@ -79,6 +80,16 @@ static void book_wait_for_storage(const struct stopwatch *w, struct mark *wait, 
     book(&for_storage, w->counted_until_ns, wait->time_ns);
 }
 
+static void note_copy(struct stopwatch *w, uint64_t size_bytes, uint64_t time_ns) {
+    const double fading = 1 - 1.0 / 32;
+    w->copied_bytes = fading * w->copied_bytes + (double)size_bytes;
+    w->copying_ns = fading * w->copying_ns + (double)time_ns;
+}
+
+double stopwatch_link_gb_s(const struct stopwatch *w) {
+    return w->copying_ns > 0 ? w->copied_bytes / w->copying_ns : 0;
+}
+
 static struct mark *oldest(struct lane *lane) {
     return &lane->marks[lane->n_read % MAX_MARKS];
 }
@@ -90,6 +101,8 @@ static void read_oldest(struct stopwatch *w, struct lane *lane) {
     if (next.activity.kind == TRACE_COPY_FROM_STORAGE && next.time_ns > present->time_ns + DRY_NS)
         w->dry_until_ns = next.time_ns;
     if (present->activity.kind == TRACE_WAIT_LINK) book_wait_for_storage(w, present, next.time_ns);
+    if (present->activity.kind == TRACE_COPY_FROM_RAM)
+        note_copy(w, present->activity.size_bytes, next.time_ns - present->time_ns);
     book(present, 0, next.time_ns);
     *present = next;
 }

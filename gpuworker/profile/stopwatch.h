@@ -28,9 +28,13 @@ int stopwatch_mark(struct stopwatch *watch, enum backend_stream stream, struct a
 /* For a caller that waits for a read: counts the time so far, so that a stalled drive shows. */
 int stopwatch_count_stall(struct stopwatch *watch, struct err *err);
 
-/* Around a read without which a pass cannot begin. The first returns what the second needs. */
+/* Around a read without which an idle device cannot go on. The first returns what the second needs.
+ */
 uint64_t stopwatch_begin_read(struct stopwatch *watch);
 void stopwatch_end_read(uint64_t start_ns);
+
+/* The rate of the last few dozen copies from RAM, or 0 if there was none. */
+double stopwatch_link_gb_s(const struct stopwatch *watch);
 
 /* Blocks until `event` is done, which must mean that the compute stream is idle. */
 int stopwatch_sync(struct stopwatch *watch, struct backend_event *event, struct err *err);

@@ -11,7 +11,7 @@
 #include "shared/ipc/shm.h"
 #include "shared/util.h"
 
-enum { JOURNAL_VERSION = 1, SPAN_WORDS = sizeof(struct trace_span) / sizeof(uint64_t) };
+enum { JOURNAL_VERSION = 2, SPAN_WORDS = sizeof(struct trace_span) / sizeof(uint64_t) };
 
 struct journal_memory {
     uint64_t version;

@@ -34,6 +34,9 @@ enum trace_kind {
     TRACE_ATTN_OUT,
     TRACE_GATE_UP,
     TRACE_DOWN,
+    TRACE_ROUTE,
+    TRACE_EXPERTS,
+    TRACE_MIX,
     TRACE_OUTPUT,
     TRACE_HAND_OFF,
 

@@ -1,0 +1,22 @@
+/* Fetches the next layer's experts before its router has chosen, in a pass of so many tokens that
+ * they are all but sure to be needed. That keeps the link and the storage busy between layers. */
+#ifndef NTX_GPUWORKER_EXPERTS_AHEAD_H
+#define NTX_GPUWORKER_EXPERTS_AHEAD_H
+
+#include "gpuworker/experts/experts.h"
+
+struct ahead { /* zeroed, it has fetched nothing */
+    uint32_t count;
+    struct expert *experts[KERN_MAX_EXPERTS]; /* held in the tier that they are going to */
+    enum work_tier origins[KERN_MAX_EXPERTS];
+};
+
+/* Starts moving the likely experts of the layer after `layer` from `from` to the tier above. They
+ * take at most half of its slots, so the present layer can always go on. */
+int ahead_fetch(struct ahead *ahead, struct experts *x, uint32_t layer, uint32_t n_tokens,
+                enum work_tier from, struct err *err);
+
+/* Lets go of them all. */
+void ahead_release(struct ahead *ahead);
+
+#endif

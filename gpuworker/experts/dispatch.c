@@ -1,0 +1,334 @@
+#include "gpuworker/experts/dispatch.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpuworker/experts/ahead.h"
+#include "gpuworker/experts/drill.h"
+#include "gpuworker/experts/stock.h"
+#include "shared/trace/journal.h"
+#include "shared/util.h"
+
+/* An expert that the present layer's tokens have chosen. It is held in the fastest tier that has
+ * it.
+ */
+struct need {
+    struct expert *expert;
+    uint32_t n_uses;
+    enum { NEED_WAITING, NEED_FOR_CPU, NEED_LAUNCHED, NEED_MET } state;
+};
+
+struct dispatch {
+    struct experts *x;
+    struct backend *device;
+    struct dispatch_options options;
+    struct backend_event *idle;
+    struct drill *drill;         /* or NULL */
+    struct kern_choice *choices; /* the host's copy; with a drill, one for each layer */
+
+    uint32_t n_tokens; /* in this pass */
+    bool is_shifted;
+    struct ahead ahead;
+    uint64_t link_free_ns; /* when the copies under way should end */
+
+    uint32_t n_needs, n_unlaunched;
+    struct need needs[KERN_MAX_EXPERTS]; /* most used first, and of those the hottest */
+};
+
+static size_t n_layer_choices(const struct dispatch *d) {
+    return (size_t)d->options.n_tokens * d->x->layout.model->n_choices;
+}
+
+struct dispatch *dispatch_new(struct experts *x, const struct dispatch_options *options,
+                              struct err *err) {
+    const struct model *model = x->layout.model;
+    struct backend *b = x->link->backend;
+    struct dispatch *d = xcalloc(1, sizeof *d);
+    *d = (struct dispatch){.x = x, .device = b, .options = *options};
+    if (options->routing != WORK_ROUTING_MODEL) d->drill = drill_new(model, options->routing);
+    size_t n_choices = (d->drill ? model->n_layers : 1) * n_layer_choices(d);
+    d->choices = b->ops->host_alloc(b, n_choices * sizeof *d->choices, err);
+    if (d->choices) d->idle = b->ops->event_new(b, err);
+    if (d->idle) return d;
+    dispatch_free(d);
+    return NULL;
+}
+
+void dispatch_free(struct dispatch *d) {
+    if (!d) return;
+    if (d->idle) d->device->ops->event_free(d->device, d->idle);
+    if (d->choices) d->device->ops->host_free(d->device, d->choices);
+    free(d->drill);
+    free(d);
+}
+
+int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position, struct err *err) {
+    if (stock_tend(d->x, err) < 0) return -1;
+    d->n_tokens = n_tokens;
+    d->is_shifted = position >= d->options.shift_position;
+    experts_begin_pass(d->x, n_tokens);
+    return 0;
+}
+
+static void release_needs(struct dispatch *d) {
+    while (d->n_needs > 0) expert_release(d->needs[--d->n_needs].expert);
+}
+
+void dispatch_end_pass(struct dispatch *d) {
+    release_needs(d);
+    ahead_release(&d->ahead);
+    experts_end_pass(d->x);
+}
+
+static int mark(struct dispatch *d, enum trace_kind kind, uint32_t layer, uint32_t n_experts,
+                struct err *err) {
+    uint64_t size_bytes = n_experts * layout_expert_bytes(d->x->layout.model, layer);
+    return stopwatch_mark(d->device->stopwatch, BACKEND_COMPUTE,
+                          (struct activity){kind, layer, size_bytes}, err);
+}
+
+static int sync_device(struct dispatch *d, struct err *err) {
+    if (d->device->ops->record(d->device, BACKEND_COMPUTE, d->idle, err) < 0) return -1;
+    return link_sync(d->x->link, d->idle, err);
+}
+
+/* Unless the device has every expert, `*choices` is good once it is idle. */
+static int route(struct dispatch *d, struct mixture *m, struct kern_choice **choices,
+                 struct err *err) {
+    struct backend *b = d->device;
+    *choices = d->choices + (d->drill ? m->layer * n_layer_choices(d) : 0);
+    if (!d->x->is_whole) {
+        m->route.host_choices = d->drill ? NULL : *choices;
+        m->route.host_x = m->cpu_x;
+    }
+    if (b->ops->route(b, &m->route, err) < 0) return -1;
+    if (!d->drill) return 0;
+    drill_choose(d->drill, m->layer, d->is_shifted, d->n_tokens, *choices);
+    return b->ops->upload(b, m->route.choices, *choices,
+                          sizeof **choices * d->n_tokens * m->route.n_choices, err);
+}
+
+static int run_whole(struct dispatch *d, struct mixture *m, struct err *err) {
+    enum work_tier near = experts_near(d->x);
+    const struct expert *row = experts_of_layer(d->x, m->layer);
+    uint32_t n_choices = d->n_tokens * m->experts.n_choices;
+    struct kern_expert table[KERN_MAX_EXPERTS];
+    for (uint32_t i = 0; i < m->experts.n_experts; i++) table[i] = expert_matrices(&row[i], near);
+    struct kern_experts op = m->experts;
+    op.host_experts = table;
+    d->options.stats->choices[near] += n_choices;
+    if (mark(d, TRACE_EXPERTS, m->layer, min_u64(n_choices, op.n_experts), err) < 0) return -1;
+    return d->device->ops->experts(d->device, &op, err);
+}
+
+static int compare_needs(const void *left, const void *right) {
+    const struct need *a = left, *b = right;
+    if (a->n_uses != b->n_uses) return a->n_uses > b->n_uses ? -1 : 1;
+    if (a->expert->heat != b->expert->heat) return a->expert->heat > b->expert->heat ? -1 : 1;
+    return a->expert < b->expert ? -1 : 1;
+}
+
+/* The device is idle, so the last layer's experts can be let go. */
+static void list_needs(struct dispatch *d, const struct mixture *m,
+                       const struct kern_choice *choices) {
+    struct expert *row = experts_of_layer(d->x, m->layer);
+    uint32_t n_uses[KERN_MAX_EXPERTS] = {0};
+    enum work_tier origins[KERN_MAX_EXPERTS] = {0}; /* of those that were fetched ahead */
+    for (size_t i = 0; i < (size_t)d->n_tokens * m->route.n_choices; i++)
+        n_uses[choices[i].expert]++;
+    for (uint32_t i = 0; i < d->ahead.count; i++)
+        origins[d->ahead.experts[i]->index] = d->ahead.origins[i];
+    ahead_release(&d->ahead);
+    release_needs(d);
+
+    struct work_expert_stats *stats = d->options.stats;
+    for (uint32_t i = 0; i < m->route.n_experts; i++) {
+        if (n_uses[i] == 0) continue;
+        enum work_tier tier = expert_tier(&row[i]), origin = max_u64(tier, origins[i]);
+        if (tier != WORK_TIER_STORAGE) expert_hold(&row[i], tier, true);
+        experts_count_uses(d->x, &row[i], n_uses[i]);
+        d->needs[d->n_needs++] = (struct need){&row[i], n_uses[i], NEED_WAITING};
+        stats->choices[origin] += n_uses[i];
+        if (origin != experts_near(d->x))
+            stats->missed_bytes += layout_expert_bytes(d->x->layout.model, m->layer);
+    }
+    d->n_unlaunched = d->n_needs;
+    qsort(d->needs, d->n_needs, sizeof *d->needs, compare_needs);
+}
+
+static bool is_ready_in(const struct need *need, enum work_tier tier) {
+    return need->state == NEED_WAITING && expert_tier(need->expert) == tier &&
+           !(tier == WORK_TIER_RAM && need->expert->is_being_read);
+}
+
+static int read_misses(struct dispatch *d, struct err *err) {
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (!is_ready_in(need, WORK_TIER_STORAGE)) continue;
+        int has_slot = experts_read(d->x, need->expert, err);
+        if (has_slot <= 0) return has_slot;
+        expert_hold(need->expert, WORK_TIER_RAM, true);
+    }
+    return 0;
+}
+
+static double expert_gb(const struct dispatch *d, uint32_t layer) {
+    return 1e-9 * (double)layout_expert_bytes(d->x->layout.model, layer);
+}
+
+/* Gives how long the link will still be busy. */
+static int look_at_link(struct dispatch *d, double *backlog_s, struct err *err) {
+    int is_idle = experts_have_landed(d->x, err);
+    double measured_gb_s = stopwatch_link_gb_s(d->device->stopwatch);
+    if (measured_gb_s > 0) d->options.split.link_gb_s = measured_gb_s;
+    *backlog_s = is_idle ? 0 : 1e-9 * (double)sub_or_zero(d->link_free_ns, now_ns());
+    return is_idle;
+}
+
+/* If the CPU took every miss, the cache would never learn. */
+static bool deserves_vram(const struct dispatch *d, const struct expert *expert) {
+    const struct slot *slot = shelf_cheapest(experts_shelf(d->x, WORK_TIER_VRAM, expert->layer));
+    return slot && slot->worth.key < expert->heat && !d->x->is_fixed;
+}
+
+/* Shares out the misses that RAM has, and starts the link on its part. */
+static int split_and_send(struct dispatch *d, const struct mixture *m, struct err *err) {
+    struct need *misses[KERN_MAX_EXPERTS];
+    struct expert *lot[KERN_MAX_EXPERTS];
+    uint32_t n_uses[KERN_MAX_EXPERTS], count = 0;
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (!is_ready_in(need, WORK_TIER_RAM)) continue;
+        misses[count] = need;
+        lot[count] = need->expert;
+        n_uses[count++] = need->n_uses;
+    }
+    if (count == 0) return 0;
+
+    struct split *split = &d->options.split;
+    double backlog_s, gb = expert_gb(d, m->layer);
+    if (look_at_link(d, &backlog_s, err) < 0) return -1;
+    uint32_t n_for_link = m->cpu_x ? split_misses(split, n_uses, count, gb, backlog_s) : count;
+    bool promotes = n_for_link == 0 && backlog_s == 0 && deserves_vram(d, lot[0]);
+    int n_sent = experts_send(d->x, lot, n_for_link + promotes, err);
+    if (n_sent < 0) return -1;
+    d->link_free_ns = now_ns() + (uint64_t)(1e9 * (backlog_s + n_sent * gb / split->link_gb_s));
+
+    for (uint32_t i = 0; i < count; i++) {
+        if (i >= n_for_link)
+            misses[i]->state = NEED_FOR_CPU;
+        else if (i < (uint32_t)n_sent)
+            expert_hold(lot[i], WORK_TIER_RAM, false);
+    }
+    return 0;
+}
+
+/* Launches all that the device has or is being sent. */
+static int launch_lot(struct dispatch *d, const struct mixture *m, struct err *err) {
+    enum work_tier near = experts_near(d->x);
+    struct kern_expert table[KERN_MAX_EXPERTS];
+    memset(table, 0, m->experts.n_experts * sizeof *table);
+    uint64_t ticket = 0;
+    uint32_t count = 0;
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (!is_ready_in(need, near)) continue;
+        table[need->expert->index] = expert_matrices(need->expert, near);
+        ticket = max_u64(ticket, need->expert->ticket);
+        need->state = NEED_LAUNCHED;
+        count++;
+    }
+    if (count == 0) return 0;
+    d->n_unlaunched -= count;
+    if (ticket > d->x->n_landed &&
+        (mark(d, TRACE_WAIT_LINK, m->layer, 0, err) < 0 || experts_await(d->x, ticket, err) < 0))
+        return -1;
+    struct kern_experts op = m->experts;
+    op.host_experts = table;
+    if (mark(d, TRACE_EXPERTS, m->layer, count, err) < 0) return -1;
+    return d->device->ops->experts(d->device, &op, err);
+}
+
+static int compute_on_cpu(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                          uint64_t decided_ns, struct err *err) {
+    struct kern_expert table[KERN_MAX_EXPERTS];
+    memset(table, 0, m->experts.n_experts * sizeof *table);
+    uint32_t count = 0;
+    double work = 0;
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (need->state != NEED_FOR_CPU) continue;
+        table[need->expert->index] = expert_matrices(need->expert, WORK_TIER_RAM);
+        m->mix.is_on_host[need->expert->index] = true;
+        d->options.stats->cpu_choices += need->n_uses;
+        work += split_cpu_work(need->n_uses);
+        need->state = NEED_LAUNCHED;
+        count++;
+    }
+    if (count == 0) return 0;
+    d->n_unlaunched -= count;
+
+    struct backend *cpu = d->options.cpu;
+    struct kern_experts op = m->on_cpu;
+    op.choices = choices;
+    op.host_experts = table;
+    m->mix.host_outputs = op.outputs;
+    if (mark(d, TRACE_WAIT_CPU, m->layer, 0, err) < 0) return -1;
+    uint64_t start_ns = now_ns();
+    if (cpu->ops->experts(cpu, &op, err) < 0) return -1;
+    uint64_t end_ns = now_ns();
+    journal_add((struct trace_span){start_ns, end_ns,
+                                    count * layout_expert_bytes(d->x->layout.model, m->layer),
+                                    TRACE_ON_CPU, TRACE_EXPERTS, m->layer});
+    split_note_job(&d->options.split, work * expert_gb(d, m->layer),
+                   1e-9 * (double)(start_ns - decided_ns), 1e-9 * (double)(end_ns - start_ns));
+    return 0;
+}
+
+/* Between two rounds: frees the slots of what was launched, or else waits for a read. */
+static int make_way(struct dispatch *d, struct err *err) {
+    if (sync_device(d, err) < 0) return -1;
+    bool has_freed = false;
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (need->state != NEED_LAUNCHED) continue;
+        expert_release(need->expert);
+        need->state = NEED_MET;
+        has_freed = true;
+    }
+    if (has_freed) return experts_poll(d->x, 0, err);
+    uint64_t start_ns = stopwatch_begin_read(d->device->stopwatch);
+    int result = experts_poll(d->x, -1, err);
+    stopwatch_end_read(start_ns);
+    return result;
+}
+
+static int run_round(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                     bool is_first, struct err *err) {
+    struct experts *x = d->x;
+    bool has_link = experts_near(x) == WORK_TIER_VRAM;
+    if (read_misses(d, err) < 0 ||
+        (is_first && ahead_fetch(&d->ahead, x, m->layer, d->n_tokens, WORK_TIER_STORAGE, err) < 0))
+        return -1;
+    uint64_t decided_ns = now_ns();
+    if ((has_link && split_and_send(d, m, err) < 0) || launch_lot(d, m, err) < 0) return -1;
+    /* What the link fetched ahead would be lost to the CPU's share. */
+    if (m->cpu_x) return compute_on_cpu(d, m, choices, decided_ns, err);
+    if (!has_link || !is_first) return 0;
+    return ahead_fetch(&d->ahead, x, m->layer, d->n_tokens, WORK_TIER_RAM, err);
+}
+
+static int run_cached(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                      struct err *err) {
+    if (sync_device(d, err) < 0 || experts_poll(d->x, 0, err) < 0) return -1;
+    list_needs(d, m, choices);
+    if (run_round(d, m, choices, true, err) < 0) return -1;
+    while (d->n_unlaunched > 0)
+        if (make_way(d, err) < 0 || run_round(d, m, choices, false, err) < 0) return -1;
+    return 0;
+}
+
+int dispatch_run(struct dispatch *d, struct mixture m, struct err *err) {
+    struct kern_choice *choices;
+    if (route(d, &m, &choices, err) < 0 ||
+        (d->x->is_whole ? run_whole(d, &m, err) : run_cached(d, &m, choices, err)) < 0 ||
+        mark(d, TRACE_MIX, m.layer, 0, err) < 0)
+        return -1;
+    return d->device->ops->mix(d->device, &m.mix, err);
+}

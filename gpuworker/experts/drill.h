@@ -1,0 +1,19 @@
+/* Made-up choices of experts in place of a model's own, for `ntx bench`. A router with random
+ * weights may repeat itself, which would flatter the caches. */
+#ifndef NTX_GPUWORKER_EXPERTS_DRILL_H
+#define NTX_GPUWORKER_EXPERTS_DRILL_H
+
+#include "gpuworker/model/model.h"
+#include "shared/ipc/work_proto.h"
+
+struct drill;
+
+/* `routing` is not the model's. The caller frees it. */
+struct drill *drill_new(const struct model *model, enum work_routing routing);
+
+/* Fills [n_tokens][n_choices], never twice alike. Skewed routing has two hot sets, which have no
+ * expert in common. */
+void drill_choose(struct drill *drill, uint32_t layer, bool is_shifted, uint32_t n_tokens,
+                  struct kern_choice *choices);
+
+#endif
