@@ -25,6 +25,17 @@ static void write_requests(struct buffer *text, const uint64_t *n_requests) {
                                        n_requests[status]));
 }
 
+static void write_experts(struct buffer *text, const struct work_expert_stats *experts) {
+    static const char *const tiers[WORK_N_TIERS] = {"vram", "ram", "storage"};
+    describe(text, "expert_choices_total",
+             "Uses of an expert by a token, by the tier that had it.");
+    for (int tier = 0; tier < WORK_N_TIERS; tier++)
+        append_new(text, xasprintf("ntx_expert_choices_total{tier=\"%s\"} %" PRIu64 "\n",
+                                   tiers[tier], experts->choices[tier]));
+    describe(text, "expert_cpu_choices_total", "Those that missed VRAM and went to the CPU.");
+    append_new(text, xasprintf("ntx_expert_cpu_choices_total %" PRIu64 "\n", experts->cpu_choices));
+}
+
 void metrics_write(const struct metrics *metrics, struct buffer *text) {
     const struct generator_load *load = &metrics->load;
     const struct openai_totals *totals = &metrics->totals;
@@ -52,4 +63,5 @@ void metrics_write(const struct metrics *metrics, struct buffer *text) {
         describe(text, series[i].name, series[i].help);
         append_new(text, xasprintf("ntx_%s %.15g\n", series[i].name, series[i].value));
     }
+    if (metrics->experts) write_experts(text, metrics->experts);
 }

@@ -13,6 +13,7 @@ struct metrics {
     uint64_t n_unloads;
     struct generator_load load;
     struct openai_totals totals;
+    const struct work_expert_stats *experts; /* NULL if the model is dense */
 };
 
 void metrics_write(const struct metrics *metrics, struct buffer *text);

@@ -21,7 +21,16 @@ struct server {
     struct completions completions;
     uv_timer_t deadline; /* of a drain */
     uint64_t n_requests[HTTP_STATUS_END];
+
+    /* The worker is asked after each request, so that /metrics never waits for it. */
+    struct work_expert_stats experts;
+    struct client_call stats_call;
+    bool is_asking;
 };
+
+static bool has_experts(const struct server *server) {
+    return client_model(server->config.client)->n_experts > 0;
+}
 
 /* The routes. Each answers the exchange, or fails and leaves that to its caller. */
 
@@ -49,6 +58,7 @@ static int get_metrics(struct server *server, struct exchange *exchange) {
         .n_unloads = unloader_n_unloads(server->completions.unloader),
         .load = openai_load(server->config.openai),
         .totals = openai_totals(server->config.openai),
+        .experts = has_experts(server) ? &server->experts : NULL,
     };
     struct buffer text = {0};
     metrics_write(&metrics, &text);
@@ -137,9 +147,24 @@ static void on_body(void *context, struct exchange *exchange, struct buffer body
 
 /* Its life. */
 
+static void on_stats(struct client_call *call) {
+    struct server *server = CONTAINER_OF(call, struct server, stats_call);
+    server->is_asking = false;
+    if (call->reply.kind == WORK_DONE) server->experts = call->reply.stats.experts;
+}
+
+static void ask_for_stats(struct server *server) {
+    if (!has_experts(server) || server->is_asking || server->phase >= DRAINING) return;
+    struct err ignored; /* the counts stay as they are until the next time */
+    server->stats_call = (struct client_call){.on_done = on_stats};
+    server->is_asking = client_submit(server->config.client, &server->stats_call,
+                                      (struct work_request){.kind = WORK_STATS}, &ignored) == 0;
+}
+
 static void on_done(void *context, unsigned status) {
     struct server *server = context;
     server->n_requests[status]++;
+    ask_for_stats(server);
     if (server->phase == DRAINING && transport_n_exchanges(server->transport) == 0)
         server_stop(server);
 }
@@ -213,6 +238,7 @@ void server_close(struct server *server) {
 
     completions_fail(&server->completions, &error); /* those whose bodies came only now */
     transport_close(server->transport);
+    if (server->is_asking) client_abandon(server->config.client, &server->stats_call);
     unloader_close(server->completions.unloader);
     uv_close((uv_handle_t *)&server->deadline, NULL);
     uv_run(loop, UV_RUN_NOWAIT);
