@@ -111,7 +111,7 @@ static int read_model(struct ntx *ntx, const struct gguf *header, struct err *er
 
 static int connect_to(struct ntx *ntx, const char *address, struct err *err) {
     ntx->client = client_connect(address, err);
-    if (!ntx->client) return -1;
+    if (!ntx->client || client_check_routing(ntx->client, err) < 0) return -1;
     client_set_waiter(ntx->client, await_worker, ntx);
     struct gguf *header = client_read_header(ntx->client, err);
     int status = header ? read_model(ntx, header, err) : -1;
