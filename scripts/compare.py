@@ -23,11 +23,15 @@ from pathlib import Path
 
 NTX = Path(os.environ.get("NTX_BUILD") or Path(__file__).resolve().parents[1] / "build") / "ntx"
 FIT = "-fitt 256 -fitc 4096"
+MIXTURE = "qwen3-30b-a3b-Q4_K_M"
+IN_8_GIB = "-ncmoe 32"  # about what the other 16 layers' experts take, with the rest of the model
 # A 70B's KV cache for 4,096 tokens. llama.cpp sets it aside, while ntx would lend it to weights,
 # so it is taken off ntx's budget.
 CONTEXT_MIB = 1280
 
-Results = dict[str, dict[str, float]]  # by row and engine, in tokens a second
+# By row and engine, in tokens a second. A mixture's row also has ntx's shares of HITS.
+Results = dict[str, dict[str, float]]
+HITS = {"vram": "in VRAM", "ram": "in RAM", "storage": "on storage", "cpu": "by the CPU"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,18 @@ WORK = (
     Work("llama-8b-Q4_K_M", "resident", (), 128, depth=8192, repetitions=3),
     Work("llama-8b-Q8_0", "resident", (512,), 128),
     Work("llama-8b-Q4_K_M", "CPU", (), 24, repetitions=2, ntx="--backend cpu", llama="-dev none"),
+    Work(MIXTURE, "resident", (512,), 128),
+    Work(MIXTURE, "8 GiB", (512,), 128, repetitions=3, ntx="--vram 8G", llama=IN_8_GIB),
+    # llama.cpp's experts are fixed, so its rate is the same for any routing.
+    Work(
+        MIXTURE,
+        "8 GiB, uniform routing",
+        (),
+        128,
+        repetitions=3,
+        ntx="--vram 8G --routing uniform",
+        llama=IN_8_GIB,
+    ),
 )
 
 
@@ -99,7 +115,7 @@ def output_of(*command: object) -> str:
     return result.stdout
 
 
-def run_ntx(work: Work, model: Path, done: Results) -> Iterator[tuple[str, float]]:
+def run_ntx(work: Work, model: Path, done: Results) -> Iterator[tuple[str, dict[str, float]]]:
     options = work.ntx.split()
     if work.vram_gib:
         options += ["--vram", f"{1024 * work.vram_gib - CONTEXT_MIB}M"]
@@ -109,7 +125,11 @@ def run_ntx(work: Work, model: Path, done: Results) -> Iterator[tuple[str, float
             continue
         counts = "-p", n_prefilled, "-n", n_decoded, "-d", work.depth, "-r", work.repetitions
         answer = json.loads(output_of(NTX, "bench", "--json", "-m", model, *counts, *options))
-        yield work.row(n_prefilled), answer["prefill_tok_s"] or answer["decode_tok_s"]
+        part, experts = "prefill" if n_prefilled else "decode", answer["experts"]
+        if experts:
+            print(json.dumps(experts), file=sys.stderr)
+        hits = experts[part]["hits"] if experts else {}
+        yield work.row(n_prefilled), {"ntx": answer[f"{part}_tok_s"], **hits}
 
 
 def run_llama(work: Work, model: Path, program: Path) -> Iterator[tuple[str, float]]:
@@ -128,16 +148,17 @@ def measure(llama_bench: Path, models: Path, path: Path, only: str) -> None:
         model = models / f"{work.model}.gguf"
         if not model.exists() or not fnmatch.fnmatch(f"{work.model}, {work.where}", only):
             continue
-        for row, rate in run_ntx(work, model, measured):
-            measured[row] = {"llama.cpp": 0, "ntx": rate}
+        for row, figures in run_ntx(work, model, measured):
+            measured[row] = {"llama.cpp": 0, **figures}
         for row, rate in run_llama(work, model, llama_bench):
             measured[row]["llama.cpp"] = max(rate, measured[row]["llama.cpp"])
         path.write_text(json.dumps(results | measured, indent=2) + "\n")
 
-    print("| Work | llama.cpp | ntx | Ratio |\n|---|---|---|---|")
+    print("| Work | llama.cpp | ntx | Ratio | Hits |\n|---|---|---|---|---|")
     for row, rates in measured.items():
         theirs, ours = rates["llama.cpp"], rates["ntx"]
-        print(f"| {row} | {figure(theirs)} | {figure(ours)} | {ours / theirs:.2f} |")
+        hits = ", ".join(f"{rates[key]:.0%} {HITS[key]}" for key in HITS if rates.get(key))
+        print(f"| {row} | {figure(theirs)} | {figure(ours)} | {ours / theirs:.2f} | {hits} |")
 
 
 def figure(rate: float) -> str:
@@ -146,14 +167,14 @@ def figure(rate: float) -> str:
 
 def draw(results: Results) -> str:
     """A pair of bars for each row, scaled to the longer one."""
-    left, width, pitch = 340, 300, 38
+    left, width, pitch = 370, 300, 38
     colours = {"llama.cpp": "#9aa0a6", "ntx": "#1a73e8"}
     shapes = ['<text x="10" y="20">tokens a second</text>']
     for i, (row, rates) in enumerate(results.items()):
         y = 36 + i * pitch
         shapes.append(f'<text x="{left - 10}" y="{y + 18}" text-anchor="end">{escape(row)}</text>')
         for engine, colour in colours.items():
-            length = round(width * rates[engine] / max(rates.values()))
+            length = round(width * rates[engine] / max(rates["llama.cpp"], rates["ntx"]))
             shapes.append(
                 f'<rect x="{left}" y="{y}" width="{length}" height="13" fill="{colour}"/>'
             )
@@ -175,7 +196,7 @@ def main() -> None:
     measuring, drawing = commands.add_parser("measure"), commands.add_parser("draw")
     for name in ("llama_bench", "models", "results"):
         measuring.add_argument(name, type=Path)
-    measuring.add_argument("--only", default="*", help="such as '*8b*resident'")
+    measuring.add_argument("--only", default="*", help="such as '*8b*resident' or 'qwen3*'")
     for name in ("results", "chart"):
         drawing.add_argument(name, type=Path)
     args = parser.parse_args()
