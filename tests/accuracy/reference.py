@@ -1,11 +1,16 @@
-"""The `llama` forward pass in float64, and how far from it an engine may be.
+"""The forward pass in float64, and how far from it an engine may be.
 
 No tolerance here is a chosen number. The pass runs twice: exactly, and with the roundings that
 engines make for speed (8-bit activations, attention on halves). An engine that rounds as finely,
 in whatever order, lands about as far from the exact logits as the second run does.
 """
 
+from dataclasses import replace
+
 import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from tests.support.tiny import Tensor
 
 # Two runs with independent rounding errors of one size differ by some tens of percent in how far
 # they land, since each distance averages over a whole row of logits. A fault is many times larger.
@@ -27,69 +32,148 @@ def to_int8(x, block_size):
 
 def round_activations(x, weight_type):
     """As llama.cpp rounds the input of a matrix; tensor cores take F32 to a half's precision."""
-    if weight_type.startswith("Q"):
-        return to_int8(x, 256 if weight_type.endswith("K") else 32)
+    block_size, _ = GGML_QUANT_SIZES[GGMLQuantizationType[weight_type]]
+    if block_size > 1:
+        return to_int8(x, block_size)
     return to_bits(x, BF16_BITS if weight_type == "BF16" else HALF_BITS)
 
 
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def softmax(x):
+    return np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True))
+
+
 class Forward:
+    LIMIT = 7  # of the gates and ups of gpt-oss
+
     def __init__(self, model, rounding=False):
         self.model, self.rounding = model, rounding
-        self.epsilon = model.all_metadata()["llama.attention.layer_norm_rms_epsilon"]
+        self.metadata = model.all_metadata()
+        self.epsilon = self.key("attention.layer_norm_rms_epsilon")
         self.tensors = {k.removesuffix(".weight"): v for k, v in model.all_tensors().items()}
+        self.values = {name: tensor.values() for name, tensor in self.tensors.items()}
+        self.scores = []  # the routers' in the last pass, as [layer][token][expert]
+
+    def key(self, name, default=None):
+        return self.metadata.get(f"{self.model.architecture}.{name}", default)
 
     def logits(self, tokens):
-        x = self.tensors["token_embd"].values()[tokens]
+        x, self.scores = self.values["token_embd"][tokens], []
+        block = self.mixture if self.model.n_experts else self.feed_forward
         for layer in range(self.model.n_layers):
-            x = x + self.attention(f"blk.{layer}", x)
-            x = x + self.feed_forward(f"blk.{layer}", x)
+            x = x + self.attention(f"blk.{layer}", x, self.window(layer))
+            x = x + block(f"blk.{layer}", x)
         output = "output" if "output" in self.tensors else "token_embd"
         return self.times(output, self.norm("output_norm", x))
 
     def norm(self, name, x):
-        mean_square = (x * x).mean(-1, keepdims=True)
-        return x / np.sqrt(mean_square + self.epsilon) * self.tensors[name].values()
+        if name not in self.values:
+            return x
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.values[name]
 
-    def times(self, name, x):
-        matrix = self.tensors[name]
-        return (round_activations(x, matrix.type) if self.rounding else x) @ matrix.values().T
+    def times(self, name, x, expert=...):
+        if self.rounding:
+            x = round_activations(x, self.tensors[name].type)
+        bias = self.values.get(f"{name}.bias")
+        return x @ self.values[name][expert].T + (0 if bias is None else bias[expert])
 
     def half(self, x):
         return to_bits(x, HALF_BITS) if self.rounding else x
 
+    def speeds_and_magnitude(self):
+        """Radians a position for each pair, and how much longer a turn makes it."""
+        model, scale = self.model, self.model.rope_scale or 1
+        pairs = np.arange(model.head_size // 2)
+        speeds = model.rope_base ** (-pairs / len(pairs)) / self.values.get("rope_freqs", 1)
+        magnitude = self.key("rope.scaling.attn_factor", 1)
+        if not model.yarn_ctx_size:
+            return speeds / scale, magnitude
+        # The pairs that go round 32 times and once in the original context.
+        rounds = np.array([32, 1])
+        ends = len(pairs) * np.emath.logn(model.rope_base, model.yarn_ctx_size / 2 / np.pi / rounds)
+        factors = np.interp(pairs, [max(np.floor(ends[0]), 0), np.ceil(ends[1])], [1, 1 / scale])
+        return speeds * factors, magnitude * (1 + 0.1 * np.log(scale))
+
     def rotate(self, x):
-        """x is [head][position][head_size]. Each two neighbours turn as one complex number."""
-        size = self.model.head_size
-        speeds = self.model.rope_base ** (-np.arange(0, size, 2) / size)
-        if "rope_freqs" in self.tensors:
-            speeds /= self.tensors["rope_freqs"].values()
-        angles = np.outer(np.arange(x.shape[1]) / (self.model.rope_scale or 1), speeds)
+        """x is [head][position][head_size]. Each pair turns as one complex number."""
+        speeds, magnitude = self.speeds_and_magnitude()
+        angles = np.outer(np.arange(x.shape[1]), speeds)
         if self.rounding:
             angles = angles.astype(np.float32)
-        return (x.copy().view(complex) * np.exp(1j * angles)).view(float)
+        real, imaginary = self.pairs(x)
+        turned = (real + 1j * imaginary) * np.exp(1j * angles) * magnitude
+        return np.concatenate([turned.real, turned.imag], -1)  # any order gives the same scores
 
-    def attention(self, layer, x):
+    def pairs(self, x):
+        is_llama = self.model.architecture == "llama"
+        return (x[..., ::2], x[..., 1::2]) if is_llama else np.split(x, 2, -1)
+
+    def window(self, layer):
+        return self.model.window if self.model.architecture == "gpt-oss" and layer % 2 == 0 else 0
+
+    def attention(self, layer, x, window):
         n_tokens, size = len(x), self.model.head_size
         x = self.norm(f"{layer}.attn_norm", x)
         q, k, v = (
             self.times(f"{layer}.attn_{role}", x).reshape(n_tokens, -1, size).swapaxes(0, 1)
             for role in "qkv"
         )
+        q, k = self.norm(f"{layer}.attn_q_norm", q), self.norm(f"{layer}.attn_k_norm", k)
         q, k, v = self.half(self.rotate(q)), self.half(self.rotate(k)), self.half(v)
-        future = ~np.tri(n_tokens, dtype=bool)
+        unseen = ~np.tri(n_tokens, dtype=bool)
+        if window:
+            unseen |= np.tri(n_tokens, k=-window, dtype=bool)
+        sinks = self.values.get(f"{layer}.attn_sinks", np.full(len(q), -np.inf))
         heads = []
-        for head in range(len(q)):
+        for head, sink in enumerate(sinks):
             kv_head = head // (len(q) // len(k))
             scores = q[head] @ k[kv_head].T / np.sqrt(size)
-            scores[future] = -np.inf
-            shares = np.exp(scores - scores.max(-1, keepdims=True))
-            heads.append(self.half(shares) @ v[kv_head] / shares.sum(-1, keepdims=True))
+            scores[unseen] = -np.inf
+            top = scores.max(-1, keepdims=True)
+            shares = np.exp(scores - top)
+            total = shares.sum(-1, keepdims=True) + np.exp(sink - top)
+            heads.append(self.half(shares) @ v[kv_head] / total)
         return self.times(f"{layer}.attn_output", np.concatenate(heads, axis=-1))
 
+    def gating(self, gate, up):
+        if self.model.architecture != "gpt-oss":
+            return gate * sigmoid(gate) * up
+        gate, up = np.minimum(gate, self.LIMIT), np.clip(up, -self.LIMIT, self.LIMIT)
+        return gate * sigmoid(1.702 * gate) * (up + 1)
+
+    def network(self, name, x, expert=...):
+        """`name` has {} where its three matrices differ."""
+        gate, up = (self.times(name.format(role), x, expert) for role in ("gate", "up"))
+        return self.times(name.format("down"), self.gating(gate, up), expert)
+
     def feed_forward(self, layer, x):
-        x = self.norm(f"{layer}.ffn_norm", x)
-        gate, up = self.times(f"{layer}.ffn_gate", x), self.times(f"{layer}.ffn_up", x)
-        return self.times(f"{layer}.ffn_down", gate * (1 + np.tanh(gate / 2)) / 2 * up)
+        return self.network(f"{layer}.ffn_{{}}", self.norm(f"{layer}.ffn_norm", x))
+
+    def expert_weights(self, scores):
+        """[token][expert], with 0 for those that are not chosen."""
+        least = np.sort(scores)[:, [-self.model.n_choices]]
+        return softmax(np.where(scores >= least, scores, -np.inf))
+
+    def mixture(self, layer, x):
+        norm = "post_attention_norm" if self.model.architecture == "gpt-oss" else "ffn_norm"
+        x = self.norm(f"{layer}.{norm}", x)
+        self.scores.append(self.times(f"{layer}.ffn_gate_inp", x))
+        y = np.zeros_like(x)
+        for expert, weights in enumerate(self.expert_weights(self.scores[-1]).T):
+            rows = weights > 0
+            y[rows] += weights[rows, None] * self.network(f"{layer}.ffn_{{}}_exps", x[rows], expert)
+        return y
+
+
+def scaled(model, factors):
+    """`model` with the tensors of its first layer multiplied by `factors`."""
+    tensors = model.all_tensors()
+    names = {f"blk.0.{role}.weight": factor for role, factor in factors.items()}
+    changed = {n: Tensor.encode(tensors[n].values() * f, tensors[n].type) for n, f in names.items()}
+    return replace(model, tensors=model.tensors | changed)
 
 
 def distance(logits, exact):

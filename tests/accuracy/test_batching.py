@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.driver import assert_same_bits, chain, serving
-from tests.support.tiny import MIN_VOCAB, TYPES, TinyModel
+from tests.support.tiny import ARCHITECTURES, MIN_VOCAB, TYPES, TinyModel
 
 TOKENS = np.random.default_rng(4).integers(MIN_VOCAB, size=140)
 CUTS = (range(1, len(TOKENS)), (2, 5, 9, 14, 21, 29, 46), (63, 64, 65, 128))
@@ -28,6 +28,12 @@ def assert_independent_of_batches_and_threads(ntx, path, tokens, all_cuts):
 def test_tiny_model(ntx, tmp_path, type):
     path = TinyModel(type=type).write(tmp_path / "model.gguf")
     assert_independent_of_batches_and_threads(ntx, path, TOKENS, CUTS)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES[1:])
+def test_other_architectures(ntx, tmp_path, architecture):
+    path = TinyModel(architecture=architecture, hidden=64, ffn=64).write(tmp_path / "model.gguf")
+    assert_independent_of_batches_and_threads(ntx, path, TOKENS, CUTS[1:])
 
 
 def test_prompt_longer_than_one_pass(ntx, tiny_model):

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.accuracy.reference import Forward, distance, exact_and_tolerance
+from tests.accuracy.reference import Forward, distance, exact_and_tolerance, scaled
 from tests.support.driver import serving
-from tests.support.tiny import MIN_VOCAB, TYPES, Tensor, TinyModel
+from tests.support.tiny import MIN_VOCAB, TYPES, TinyModel
 
 # Past one page of the KV cache; a batch such as a draft; and plain decoding.
 STEPS = (70, 5, 1, 1, 1, 1)
@@ -55,14 +55,6 @@ def assert_right(logits, model):
     exact, tolerance = exact_and_tolerance(model, TOKENS)
     print(f"distance {distance(logits, exact):.2g}, tolerance {tolerance:.2g}")
     assert distance(logits, exact) <= tolerance
-
-
-def scaled(model, factors):
-    """`model` with the tensors of its first layer multiplied by `factors`."""
-    tensors = model.all_tensors()
-    names = {f"blk.0.{role}.weight": factor for role, factor in factors.items()}
-    changed = {n: Tensor.encode(tensors[n].values() * f, tensors[n].type) for n, f in names.items()}
-    return replace(model, tensors=changed)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -127,10 +119,22 @@ def test_the_reference_reads_models_as_llama_cpp_does(llama_cpp, tmp_path, name)
     assert distance(theirs, exact[-1]) <= tolerance
 
 
-def test_rope_freqs_match_llama_cpp_at_position_4000(
-    ntx, backend, request, download_cache, tmp_path
+# How Llama 3.1 and gpt-oss reach far, and the nearest thing to it that would be wrong.
+FAR = {
+    "rope_freqs": ({"rope_freqs": True, "rope_base": 500000}, {"rope_freqs": False}),
+    "YaRN": (
+        {"architecture": "qwen3", "rope_base": 150000, "rope_scale": 32, "yarn_ctx_size": 4096},
+        {"yarn_ctx_size": 2048},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAR)
+def test_scaled_rope_matches_llama_cpp_at_position_4000(
+    ntx, backend, request, download_cache, tmp_path, name
 ):
-    model = precise(hidden=128, n_heads=2, n_kv_heads=1, rope_freqs=True, rope_base=500000)
+    fields, fault = FAR[name]
+    model = precise(hidden=128, n_heads=2, n_kv_heads=1, **fields)
     # The larger gain sharpens attention, which over 4,000 keys would average positions away.
     model = scaled(model, {"attn_norm": 2})
     path = model.write(tmp_path / "model.gguf")
@@ -145,6 +149,6 @@ def test_rope_freqs_match_llama_cpp_at_position_4000(
         (ours,) = sequence.feed(tokens[-1:])
 
     _, tolerance = exact_and_tolerance(model, tokens)
-    ignoring = Forward(replace(model, rope_freqs=False)).logits(tokens)
+    faulty = Forward(replace(model, **fault)).logits(tokens)
     print(f"distance {distance(ours, theirs):.2g}, tolerance {tolerance:.2g}")
-    assert distance(ours, theirs) <= tolerance < distance(ignoring[-1], theirs)
+    assert distance(ours, theirs) <= tolerance < distance(faulty[-1], theirs)
