@@ -11,8 +11,8 @@
 
 /* Only mixes of types that ntx runs, the nearest to the default first. */
 static const char *const preferred[] = {
-    VARIANT_DEFAULT, "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q4_1", "Q5_0",
-    "Q5_1",          "Q6_K",   "Q8_0",   "F16",    "BF16", "F32",
+    VARIANT_DEFAULT, "Q4_K_S", "Q5_K_M",    "Q5_K_S", "Q4_0",   "Q4_1", "Q5_0", "Q5_1", "Q6_K",
+    "Q8_0",          "MXFP4",  "MXFP4_MOE", "IQ4_XS", "IQ4_NL", "F16",  "BF16", "F32",
 };
 
 static bool starts_quant(const char *word) {

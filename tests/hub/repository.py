@@ -105,12 +105,12 @@ class Repository:
         } | config
         rng = np.random.default_rng(1)
         self.tensors = {
-            f"{name}.weight": rng.standard_normal(shape, np.float32)
+            name if name.endswith(".bias") else f"{name}.weight": rng.standard_normal(shape, "f")
             for name, shape in self._shapes()
         }
 
     def _shapes(self):
-        q_size, kv_size = HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE
+        q_size, kv_size = self.config["num_attention_heads"] * HEAD_SIZE, KV_HEADS * HEAD_SIZE
         layer = {
             "input_layernorm": (HIDDEN,),
             "self_attn.q_proj": (q_size, HIDDEN),
@@ -122,6 +122,11 @@ class Repository:
             "mlp.up_proj": (FFN, HIDDEN),
             "mlp.down_proj": (HIDDEN, FFN),
         }
+        if self.config["architectures"] == ["Qwen2ForCausalLM"]:
+            projections = [f"self_attn.{role}_proj" for role in "qkv"]
+            layer |= {f"{name}.bias": layer[name][:1] for name in projections}
+        if self.config["architectures"] == ["Qwen3ForCausalLM"]:
+            layer |= {"self_attn.q_norm": (HEAD_SIZE,), "self_attn.k_norm": (HEAD_SIZE,)}
         yield "model.embed_tokens", (self.config["vocab_size"], HIDDEN)
         for number in range(2):
             yield from ((f"model.layers.{number}.{role}", shape) for role, shape in layer.items())

@@ -1,6 +1,7 @@
 """Converting safetensors, checked against the gguf and tokenizers packages and llama.cpp."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer
 from tests.hub import repository
 from tests.hub.mock_hub import NAME
 from tests.hub.repository import HEAD_SIZE, TEXT, Repository
+from tests.support.llama import PERPLEXITY, run_llama_perplexity
 from tests.support.programs import assert_refused
 
 NORM = "model.norm.weight"
@@ -48,19 +50,19 @@ def reference_tokens(tokenizer, text):
     return list(Tokenizer.from_str(json.dumps(tokenizer)).compile().encode(text).ids)
 
 
-def expected_tensors(repo, dtype, target):
+def expected_tensors(repo, dtype, target, architecture=gguf.MODEL_ARCH.LLAMA):
     """{GGUF name: (type, bytes)} from the gguf package's names and quantizers."""
-    names, source, expected = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), dtype, {}
+    names, source, expected = gguf.get_tensor_name_map(architecture, 2), dtype, {}
     for name, exact in repo.tensors.items():
         values = gguf.dequantize(gguf.quantize(exact, source), source)
-        if "q_proj" in name or "k_proj" in name:
+        if architecture == gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
             halves = values.reshape(-1, 2, HEAD_SIZE // 2, values.shape[1])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         stored = target if values.ndim == 2 else GGMLQuantizationType.F32
         if values.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0]:
             stored = GGMLQuantizationType.F16
         data = gguf.quantize(values, stored).tobytes()
-        expected[names.get_name(name, (".weight",))] = (stored, data)
+        expected[names.get_name(name, (".weight", ".bias"))] = (stored, data)
     return expected
 
 
@@ -83,6 +85,32 @@ def test_tensors_equal_the_gguf_packages(ntx, hub, dtype, quant, n_shards, tied)
     types = GGMLQuantizationType[dtype], GGMLQuantizationType[quant or "Q8_0"]
     assert tensors == expected_tensors(repo, *types)
     assert list(ntx.cache.rglob("*.part")) == []
+
+
+@pytest.mark.parametrize("family", ["Qwen2", "Qwen3"])
+def test_qwen_converts_to_what_llama_cpp_runs_alike(ntx, hub, llama_cpp, tmp_path, family):
+    repo = Repository(
+        repository.byte_level_tokenizer("qwen2"),
+        architectures=[f"{family}ForCausalLM"],
+        num_attention_heads=repository.HIDDEN // HEAD_SIZE,  # as llama.cpp requires of qwen2
+        rope_scaling={"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 128},
+    )
+    for values in repo.tensors.values():  # or rounding would decide where attention goes
+        values /= values.shape[1] ** 0.5 if values.ndim == 2 else 1
+    path = convert(ntx, hub, repo.files(), ":F16")
+
+    tensors = {t.name: (t.tensor_type, t.data.tobytes()) for t in gguf.GGUFReader(path).tensors}
+    types = GGMLQuantizationType.BF16, GGMLQuantizationType.F16
+    assert tensors == expected_tensors(repo, *types, gguf.MODEL_ARCH[family.upper()])
+    found, keys = metadata(path), ("type", "factor", "original_context_length")
+    assert [found[f"{family.lower()}.rope.scaling.{key}"] for key in keys] == ["yarn", 4, 128]
+
+    text = tmp_path / "text"
+    text.write_text(TEXT * 8)
+    options = ("-m", path, "-f", text, "-c", "128", "--chunks", "1")
+    theirs = re.search(PERPLEXITY, run_llama_perplexity(llama_cpp, *options, "-t", "1"))[1]
+    ours = ntx.json("perplexity", *options, "--backend", "cpu")["perplexity"]
+    assert ours == pytest.approx(float(theirs), rel=0.001)  # both round to halves, at 0.0005
 
 
 def test_metadata(ntx, hub):
@@ -201,7 +229,10 @@ def test_sentencepiece_needs_every_merge(ntx, hub, in_format, prepend):
         ("config", {"quantization_config": {"bits": 4}}, "already quantized"),
         ("config", {"attention_bias": True}, "attention_bias"),
         ("config", {"hidden_act": "gelu"}, "gelu"),
-        ("config", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ("config", {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
+        ("config", {"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 8}}, "beta_fast"),
+        ("config", {"architectures": ["Qwen3MoeForCausalLM"]}, "look for a GGUF version"),
+        ("config", {"use_sliding_window": True}, "use_sliding_window"),
         ("config", {"num_attention_heads": 0}, "num_attention_heads"),
         ("config", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ("config", {"vocab_size": 10}, "vocab_size"),

@@ -4,9 +4,11 @@
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "frontend/hub/files.h"
+#include "shared/util.h"
 
 /* Far above any real model, and low enough that no size overflows. */
 enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 21 };
@@ -29,14 +31,25 @@ static int get_positive(const json_t *json, const char *key, double *value, stru
     return 0;
 }
 
-static int check_supported(const json_t *json, struct err *err) {
+static int find_family(struct config *c, const json_t *json, struct err *err) {
+    static const struct family families[] = {
+        {"LlamaForCausalLM", "llama", .pairs_neighbours = true},
+        {"MistralForCausalLM", "llama", .pairs_neighbours = true},
+        {"Qwen2ForCausalLM", "qwen2", .has_qkv_biases = true},
+        {"Qwen3ForCausalLM", "qwen3", .head_size = 128, .has_head_norms = true},
+    };
     const char *name = json_string_value(json_array_get(json_given(json, "architectures"), 0));
     if (!name) name = "(none given)";
-    if (strcmp(name, "LlamaForCausalLM") != 0 && strcmp(name, "MistralForCausalLM") != 0)
-        return err_set(err, ENOTSUP,
-                       "cannot convert architecture %s (supported: LlamaForCausalLM, "
-                       "MistralForCausalLM)",
-                       name);
+    for (c->family = families; c->family < families + ARRAY_SIZE(families); c->family++)
+        if (strcmp(name, c->family->class_name) == 0) return 0;
+    return err_set(err, ENOTSUP,
+                   "cannot convert architecture %s (supported: LlamaForCausalLM, "
+                   "MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM); look for a GGUF "
+                   "version of the model",
+                   name);
+}
+
+static int check_supported(const struct config *c, const json_t *json, struct err *err) {
     if (json_given(json, "quantization_config"))
         return err_set(err, ENOTSUP,
                        "cannot convert weights that are already quantized (quantization_config); "
@@ -44,9 +57,11 @@ static int check_supported(const json_t *json, struct err *err) {
     if (json_given(json, "hidden_act") && !json_text_is(json, "hidden_act", "silu"))
         return err_set(err, ENOTSUP, "hidden_act '%s' is not supported (supported: silu)",
                        json_text(json, "hidden_act"));
-    if (json_is_true(json_given(json, "attention_bias")) ||
+    if ((json_is_true(json_given(json, "attention_bias")) && !c->family->has_qkv_biases) ||
         json_is_true(json_given(json, "mlp_bias")))
         return err_set(err, ENOTSUP, "attention_bias and mlp_bias are not supported");
+    if (json_is_true(json_given(json, "use_sliding_window")))
+        return err_set(err, ENOTSUP, "use_sliding_window is not supported");
     return 0;
 }
 
@@ -59,7 +74,7 @@ static int parse_shape(struct config *c, const json_t *json, struct err *err) {
         get_count(json, "max_position_embeddings", INT32_MAX, &c->ctx_size, err) < 0)
         return -1;
     c->n_kv_heads = c->n_heads;
-    c->head_size = c->hidden_size / c->n_heads;
+    c->head_size = c->family->head_size ? c->family->head_size : c->hidden_size / c->n_heads;
     if (get_count(json, "num_key_value_heads", MAX_HEADS, &c->n_kv_heads, err) < 0 ||
         get_count(json, "head_dim", CONFIG_MAX_HEAD_SIZE, &c->head_size, err) < 0)
         return -1;
@@ -87,6 +102,24 @@ static int parse_llama3_scaling(struct config *c, const json_t *scaling, struct 
     return 0;
 }
 
+/* No reader of these architectures' GGUF files heeds a key for YaRN's other settings. */
+static int parse_yarn(struct config *c, const json_t *scaling, struct err *err) {
+    double fast = 32, slow = 1;
+    c->yarn_ctx_size = c->ctx_size;
+    if (get_positive(scaling, "factor", &c->rope_factor, err) < 0 ||
+        get_count(scaling, "original_max_position_embeddings", INT32_MAX, &c->yarn_ctx_size, err) <
+            0 ||
+        get_positive(scaling, "beta_fast", &fast, err) < 0 ||
+        get_positive(scaling, "beta_slow", &slow, err) < 0)
+        return -1;
+    if (fast != 32 || slow != 1 || json_given(scaling, "attention_factor") ||
+        json_given(scaling, "mscale") || json_is_false(json_given(scaling, "truncate")))
+        return err_set(err, ENOTSUP,
+                       "YaRN is supported only with the default beta_fast, beta_slow, "
+                       "attention_factor, mscale and truncate");
+    return 0;
+}
+
 static int parse_rope(struct config *c, const json_t *json, struct err *err) {
     /* Transformers 5 moved the scaling and the base into rope_parameters. */
     const json_t *rope = json_given(json, "rope_scaling");
@@ -101,10 +134,14 @@ static int parse_rope(struct config *c, const json_t *json, struct err *err) {
 
     const char *type = json_text(rope, json_given(rope, "rope_type") ? "rope_type" : "type");
     if (strcmp(type, "default") == 0 || (!*type && !json_given(rope, "factor"))) return 0;
-    if (strcmp(type, "linear") == 0) return get_positive(rope, "factor", &c->linear_factor, err);
-    if (strcmp(type, "llama3") == 0) return parse_llama3_scaling(c, rope, err);
-    return err_set(err, ENOTSUP, "RoPE scaling '%s' is not supported (supported: linear, llama3)",
-                   type);
+    if (strcmp(type, "linear") == 0) return get_positive(rope, "factor", &c->rope_factor, err);
+    if (strcmp(type, "yarn") == 0) return parse_yarn(c, rope, err);
+    if (strcmp(type, "llama3") == 0 && strcmp(c->family->architecture, "llama") == 0)
+        return parse_llama3_scaling(c, rope, err);
+    return err_set(
+        err, ENOTSUP,
+        "RoPE scaling '%s' is not supported (supported: linear, yarn, and llama3 in a Llama)",
+        type);
 }
 
 int config_parse(struct config *config, const json_t *json, struct err *err) {
@@ -114,28 +151,44 @@ int config_parse(struct config *config, const json_t *json, struct err *err) {
         .rope_base = 10000,
         .tied_embeddings = json_is_true(json_given(json, "tie_word_embeddings")),
     };
-    if (check_supported(json, err) < 0 || parse_shape(config, json, err) < 0 ||
+    if (find_family(config, json, err) < 0 || check_supported(config, json, err) < 0 ||
+        parse_shape(config, json, err) < 0 ||
         get_positive(json, "rms_norm_eps", &config->norm_epsilon, err) < 0 ||
         parse_rope(config, json, err) < 0)
         return err_wrap(err, "config.json");
     return 0;
 }
 
+struct key {
+    char text[64];
+};
+
+static struct key key(const struct config *config, const char *name) {
+    struct key full;
+    snprintf(full.text, sizeof full.text, "%s.%s", config->family->architecture, name);
+    return full;
+}
+
 void config_write(const struct config *config, struct header *header) {
-    header_add_u32(header, "llama.block_count", config->n_layers);
-    header_add_u32(header, "llama.context_length", config->ctx_size);
-    header_add_u32(header, "llama.vocab_size", config->vocab_size);
-    header_add_u32(header, "llama.embedding_length", config->hidden_size);
-    header_add_u32(header, "llama.feed_forward_length", config->ffn_size);
-    header_add_u32(header, "llama.attention.head_count", config->n_heads);
-    header_add_u32(header, "llama.attention.head_count_kv", config->n_kv_heads);
-    header_add_u32(header, "llama.attention.key_length", config->head_size);
-    header_add_u32(header, "llama.attention.value_length", config->head_size);
-    header_add_f32(header, "llama.attention.layer_norm_rms_epsilon", (float)config->norm_epsilon);
-    header_add_u32(header, "llama.rope.dimension_count", config->head_size);
-    header_add_f32(header, "llama.rope.freq_base", (float)config->rope_base);
-    if (config->linear_factor > 0) {
-        header_add_string(header, "llama.rope.scaling.type", "linear");
-        header_add_f32(header, "llama.rope.scaling.factor", (float)config->linear_factor);
+    header_add_u32(header, key(config, "block_count").text, config->n_layers);
+    header_add_u32(header, key(config, "context_length").text, config->ctx_size);
+    header_add_u32(header, key(config, "vocab_size").text, config->vocab_size);
+    header_add_u32(header, key(config, "embedding_length").text, config->hidden_size);
+    header_add_u32(header, key(config, "feed_forward_length").text, config->ffn_size);
+    header_add_u32(header, key(config, "attention.head_count").text, config->n_heads);
+    header_add_u32(header, key(config, "attention.head_count_kv").text, config->n_kv_heads);
+    header_add_u32(header, key(config, "attention.key_length").text, config->head_size);
+    header_add_u32(header, key(config, "attention.value_length").text, config->head_size);
+    header_add_f32(header, key(config, "attention.layer_norm_rms_epsilon").text,
+                   (float)config->norm_epsilon);
+    header_add_u32(header, key(config, "rope.dimension_count").text, config->head_size);
+    header_add_f32(header, key(config, "rope.freq_base").text, (float)config->rope_base);
+    if (config->rope_factor > 0) {
+        header_add_string(header, key(config, "rope.scaling.type").text,
+                          config->yarn_ctx_size ? "yarn" : "linear");
+        header_add_f32(header, key(config, "rope.scaling.factor").text, (float)config->rope_factor);
     }
+    if (config->yarn_ctx_size)
+        header_add_u32(header, key(config, "rope.scaling.original_context_length").text,
+                       config->yarn_ctx_size);
 }

@@ -22,7 +22,7 @@ enum { NAME_BYTES = 64, MAX_WEIGHT_FILES = 512, QUANTIZATION_VERSION = 2, ROWS_A
 struct tensor {
     char source_name[NAME_BYTES];
     uint64_t n_columns, n_rows; /* n_rows is 0 for a vector */
-    bool is_rotated;            /* by RoPE: the queries and keys */
+    bool is_reordered;          /* its rows, for RoPE */
     enum quant_type type;
     struct safetensor source;
 };
@@ -98,11 +98,11 @@ bool convert_is_complete(const struct convert_source *source) {
     return complete;
 }
 
-/* The names are given without ".weight", and for a layer, without its prefix. */
+/* A layer's names are given without its prefix. With no columns the model has no such tensor. */
 struct role {
     const char *name, *source_name;
     uint64_t n_columns, n_rows;
-    bool is_rotated;
+    bool is_reordered;
 };
 
 static void plan_tensor(struct convert *c, const char *prefix, const char *source_prefix,
@@ -110,12 +110,12 @@ static void plan_tensor(struct convert *c, const char *prefix, const char *sourc
     c->tensors = xrealloc(c->tensors, c->n_tensors + 1, sizeof *c->tensors);
     struct tensor *t = &c->tensors[c->n_tensors++];
     *t = (struct tensor){
-        .n_columns = role.n_columns, .n_rows = role.n_rows, .is_rotated = role.is_rotated};
+        .n_columns = role.n_columns, .n_rows = role.n_rows, .is_reordered = role.is_reordered};
     t->type = role.n_rows ? c->target->type : QUANT_F32;
     if (t->n_columns % quant_info(t->type)->block_weights) t->type = QUANT_F16;
     char name[NAME_BYTES];
-    snprintf(name, sizeof name, "%s%s.weight", prefix, role.name);
-    snprintf(t->source_name, sizeof t->source_name, "%s%s.weight", source_prefix, role.source_name);
+    snprintf(name, sizeof name, "%s%s", prefix, role.name);
+    snprintf(t->source_name, sizeof t->source_name, "%s%s", source_prefix, role.source_name);
     header_add_tensor(&c->header, name, t->type, t->n_columns, t->n_rows);
 }
 
@@ -123,21 +123,30 @@ static void plan_layer(struct convert *c, uint32_t layer) {
     const struct config *m = &c->config;
     uint64_t hidden = m->hidden_size, ffn = m->ffn_size;
     uint64_t q = (uint64_t)m->n_heads * m->head_size, kv = (uint64_t)m->n_kv_heads * m->head_size;
+    uint64_t q_bias = m->family->has_qkv_biases ? q : 0, kv_bias = q_bias ? kv : 0;
+    uint64_t head_norm = m->family->has_head_norms ? m->head_size : 0;
+    bool pairs = m->family->pairs_neighbours;
     const struct role roles[] = {
-        {"attn_norm", "input_layernorm", hidden, 0, false},
-        {"attn_q", "self_attn.q_proj", hidden, q, true},
-        {"attn_k", "self_attn.k_proj", hidden, kv, true},
-        {"attn_v", "self_attn.v_proj", hidden, kv, false},
-        {"attn_output", "self_attn.o_proj", q, hidden, false},
-        {"ffn_norm", "post_attention_layernorm", hidden, 0, false},
-        {"ffn_gate", "mlp.gate_proj", hidden, ffn, false},
-        {"ffn_up", "mlp.up_proj", hidden, ffn, false},
-        {"ffn_down", "mlp.down_proj", ffn, hidden, false},
+        {"attn_norm.weight", "input_layernorm.weight", hidden, 0, false},
+        {"attn_q.weight", "self_attn.q_proj.weight", hidden, q, pairs},
+        {"attn_k.weight", "self_attn.k_proj.weight", hidden, kv, pairs},
+        {"attn_v.weight", "self_attn.v_proj.weight", hidden, kv, false},
+        {"attn_q.bias", "self_attn.q_proj.bias", q_bias, 0, false},
+        {"attn_k.bias", "self_attn.k_proj.bias", kv_bias, 0, false},
+        {"attn_v.bias", "self_attn.v_proj.bias", kv_bias, 0, false},
+        {"attn_q_norm.weight", "self_attn.q_norm.weight", head_norm, 0, false},
+        {"attn_k_norm.weight", "self_attn.k_norm.weight", head_norm, 0, false},
+        {"attn_output.weight", "self_attn.o_proj.weight", q, hidden, false},
+        {"ffn_norm.weight", "post_attention_layernorm.weight", hidden, 0, false},
+        {"ffn_gate.weight", "mlp.gate_proj.weight", hidden, ffn, false},
+        {"ffn_up.weight", "mlp.up_proj.weight", hidden, ffn, false},
+        {"ffn_down.weight", "mlp.down_proj.weight", ffn, hidden, false},
     };
     char prefix[16], source_prefix[32];
     snprintf(prefix, sizeof prefix, "blk.%" PRIu32 ".", layer);
     snprintf(source_prefix, sizeof source_prefix, "model.layers.%" PRIu32 ".", layer);
-    for (size_t i = 0; i < ARRAY_SIZE(roles); i++) plan_tensor(c, prefix, source_prefix, roles[i]);
+    for (size_t i = 0; i < ARRAY_SIZE(roles); i++)
+        if (roles[i].n_columns) plan_tensor(c, prefix, source_prefix, roles[i]);
 }
 
 /* In the order of a pass, so that streaming the model reads the file from start to end. */
@@ -146,16 +155,19 @@ static void plan_tensors(struct convert *c) {
     uint64_t hidden = m->hidden_size, vocab = m->vocab_size;
     if (m->has_rope_freqs)
         header_add_tensor(&c->header, "rope_freqs.weight", QUANT_F32, m->head_size / 2, 0);
-    plan_tensor(c, "", "model.", (struct role){"token_embd", "embed_tokens", hidden, vocab, false});
+    plan_tensor(c, "", "model.",
+                (struct role){"token_embd.weight", "embed_tokens.weight", hidden, vocab, false});
     for (uint32_t layer = 0; layer < m->n_layers; layer++) plan_layer(c, layer);
-    plan_tensor(c, "", "model.", (struct role){"output_norm", "norm", hidden, 0, false});
+    plan_tensor(c, "", "model.",
+                (struct role){"output_norm.weight", "norm.weight", hidden, 0, false});
     if (!m->tied_embeddings)
-        plan_tensor(c, "", "", (struct role){"output", "lm_head", hidden, vocab, false});
+        plan_tensor(c, "", "",
+                    (struct role){"output.weight", "lm_head.weight", hidden, vocab, false});
 }
 
 static int plan_file(struct convert *c, const json_t *config, struct err *err) {
     if (config_parse(&c->config, config, err) < 0) return -1;
-    header_add_string(&c->header, "general.architecture", "llama");
+    header_add_string(&c->header, "general.architecture", c->config.family->architecture);
     header_add_string(&c->header, "general.type", "model");
     header_add_string(&c->header, "general.name", c->source->model_name);
     header_add_u32(&c->header, "general.file_type", c->target->file_type);
@@ -221,7 +233,9 @@ static int match_tensors(struct convert *c, struct err *err) {
     safetensors_drop(c->weights, ".rotary_emb.inv_freq");
     safetensors_drop(c->weights, "lm_head.weight");
     const char *extra = safetensors_any_left(c->weights);
-    if (extra) return err_set(err, ENOTSUP, "tensor %s has no place in a llama model", extra);
+    if (extra)
+        return err_set(err, ENOTSUP, "tensor %s has no place in a %s model", extra,
+                       c->config.family->architecture);
     return 0;
 }
 
@@ -237,7 +251,7 @@ static int pad(struct output *out, struct err *err) {
     return put(out, zeros, round_up(out->size_bytes, HEADER_ALIGNMENT) - out->size_bytes, err);
 }
 
-/* Transformers rotates element i of a head with element i + size / 2; GGUF, 2i with 2i + 1. */
+/* Transformers rotates element i of a head with element i + size / 2; llama, 2i with 2i + 1. */
 static uint64_t unpaired_row(uint64_t row, uint64_t head_size) {
     uint64_t within = row % head_size;
     return row - within + within % 2 * (head_size / 2) + within / 2;
@@ -248,7 +262,7 @@ static int write_rows(const struct tensor *t, uint32_t head_size, float *weights
     for (uint64_t row = 0; row < max_u64(t->n_rows, 1); row++) {
         if (row % ROWS_A_REPORT == 0 && progress_report(&out->progress, out->size_bytes, err) < 0)
             return -1;
-        uint64_t source_row = t->is_rotated ? unpaired_row(row, head_size) : row;
+        uint64_t source_row = t->is_reordered ? unpaired_row(row, head_size) : row;
         if (safetensors_read_row(&t->source, source_row, bytes, err) < 0) return -1;
         quant_decode(t->source.type, bytes, weights, t->n_columns);
         if (encode_weights(t->type, weights, t->n_columns, bytes, err) < 0 ||
