@@ -1,0 +1,105 @@
+"""What the caches of experts keep, as the traffic of passes shows it."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from tests.support.budgets import squeeze
+from tests.support.driver import serving
+from tests.support.tiny import TinyModel
+
+N_LAYERS, N_EXPERTS, N_CHOICES = 16, 16, 2
+PLENTY = 2 << 30
+PADDED = 10 / 9  # such small experts fill nine tenths of their slots
+
+
+def tiny(**options):
+    shape = {"n_layers": N_LAYERS, "n_experts": N_EXPERTS, "n_choices": N_CHOICES, "ffn": 256}
+    return TinyModel(architecture="qwen3moe", type="Q4_K", **shape, **options)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny().write(tmp_path_factory.mktemp("policy") / "tiny.gguf")
+
+
+@contextlib.contextmanager
+def caching(ntx, path, in_vram, in_ram):
+    """A worker with room for those parts of the experts, and the size of them all."""
+    options = "--backend", "cpu", "-c", 256, "--vram", PLENTY, "--ram", PLENTY
+    with serving(ntx, path, *options) as worker:
+        size = worker.describe()["expert_bytes"]
+        vram, ram = squeeze(worker, "vram"), squeeze(worker, "ram")
+        worker.replan(vram + int(in_vram * size), ram + int(in_ram * size))
+        yield worker, size
+
+
+@contextlib.contextmanager
+def counting(worker):
+    """Yields what will hold the growth of the worker's counters, and the hit rate of each tier."""
+    before, counts = worker.stats(), {}
+    yield counts
+    after = worker.stats()
+    choices = {tier: count - before["choices"][tier] for tier, count in after["choices"].items()}
+    counts |= {tier: count / sum(choices.values()) for tier, count in choices.items()}
+    counts |= {name: after[name] - before[name] for name in ("h2d_bytes", "read_bytes")}
+
+
+def random_tokens(seed, count):
+    return np.random.default_rng(seed).integers(512, size=count)
+
+
+def test_a_prompt_does_not_push_out_what_it_is_about_to_need(ntx, model):
+    with caching(ntx, model, 0.6, 2) as (worker, size):
+        missing_bytes = worker.placement()["expected_hits"]["ram"] * size * PADDED
+        for seed in range(3):
+            with counting(worker) as counts:
+                sequence = worker.sequence()
+                sequence.feed(random_tokens(seed, 100), 1)
+            sequence.close()
+            # The layers on their way displace a few more. Recency alone would move them all.
+            assert counts["h2d_bytes"] < 1.5 * missing_bytes
+            assert counts["read_bytes"] == 0
+
+
+def test_what_was_just_used_is_at_hand(ntx, model):
+    with caching(ntx, model, 0.3, 2) as (worker, _):
+        with counting(worker) as first:
+            worker.sequence().feed([300])
+        with counting(worker) as second:
+            worker.sequence().feed([300])
+    assert first["vram"] < 0.5
+    assert second["vram"] == 1
+
+
+def test_two_tiers_that_hold_all_between_them_spare_the_storage(ntx, model):
+    with caching(ntx, model, 0.6, 0.7) as (worker, _), counting(worker) as counts:
+        worker.sequence().decode(random_tokens(0, 40))
+    assert counts["storage"] == 0
+
+
+def test_short_memory_holds_no_expert_twice(ntx, model):
+    with caching(ntx, model, 0.35, 0.35) as (worker, _), counting(worker) as counts:
+        worker.sequence().decode(random_tokens(0, 60))
+        expected = worker.placement()["expected_hits"]["storage"]
+    assert 0 < counts["storage"] <= expected < 1 - 0.7 / PADDED
+
+
+def test_layers_of_other_types_give_up_what_they_do_not_use(ntx, tmp_path):
+    """Odd layers have larger experts, and a router that always chooses the same two."""
+    odd = range(1, N_LAYERS, 2)
+    path = tiny(
+        types={f"blk.{layer}.ffn_down_exps": "Q6_K" for layer in odd},
+        tensors={f"blk.{layer}.ffn_gate_inp.weight": np.zeros((N_EXPERTS, 256)) for layer in odd},
+    ).write(tmp_path / "tiny.gguf")
+    with caching(ntx, path, 0.65, 2) as (worker, _):
+        rates = []
+        for seed in range(5):
+            with counting(worker) as counts:
+                sequence = worker.sequence()
+                sequence.feed(random_tokens(seed, 200), 1)
+            sequence.close()
+            rates.append(counts["vram"])
+    assert rates[2] < 0.95  # the sizes are looked at every 512 tokens
+    assert rates[4] > 0.98
