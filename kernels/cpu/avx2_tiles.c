@@ -7,17 +7,22 @@
 
 enum { PANEL_ROWS = ISA_PANEL_ROWS }; /* their sums and one tile of each token fit the L1 cache */
 
-/* How many vectors' products can be added in 16 bits: each is up to 2 * 127 * the largest q. */
+/* How many vectors' products can be added in 16 bits: each is up to 2 * 127 * the largest factor.
+ */
 AVX2_INLINE int run_length(struct form f) {
+    if ((f.traits & (SIGNED | SIGNS | RAMP)) == SIGNED) return 1;
     int most = INT16_MAX / (2 * 127 * f.largest);
     return most >= 8 && !(f.traits & HALVES) ? 8 : most >= 4 ? 4 : most >= 2 ? 2 : 1;
 }
 
 /* The instruction wants one factor unsigned, so the weights' signs move over to x. */
-AVX2_INLINE __m256i multiply(struct form f, const struct weights *w, const struct tile *x, int k) {
-    __m256i q = load(x->q + (size_t)32 * k);
-    if (!(f.traits & SIGNED)) return _mm256_maddubs_epi16(w->q[k], q);
-    return _mm256_maddubs_epi16(w->magnitudes[k], _mm256_sign_epi8(q, w->signs[k]));
+AVX2_INLINE __m256i multiply(struct form f, const struct weights *w, __m256i x, int k) {
+    if (f.traits & RAMP) return _mm256_maddubs_epi16(_mm256_shuffle_epi8(w->rests, w->steps[k]), x);
+    if (f.traits & SIGNS)
+        return _mm256_maddubs_epi16(w->magnitudes[k], _mm256_sign_epi8(x, w->signs[k]));
+    if (f.traits & SIGNED)
+        return _mm256_maddubs_epi16(_mm256_abs_epi8(w->q[k]), _mm256_sign_epi8(x, w->q[k]));
+    return _mm256_maddubs_epi16(w->q[k], x);
 }
 
 AVX2_INLINE __m256i run_factors(struct form f, const struct weights *w, int k) {
@@ -28,18 +33,32 @@ AVX2_INLINE __m256i run_factors(struct form f, const struct weights *w, int k) {
                                _mm256_add_epi8(first, _mm256_set1_epi8(k < 4 ? 0 : 2)));
 }
 
-AVX2_INLINE __m256 accumulate(struct form f, const struct weights *w, const struct tile *x,
-                              __m256 sums) {
-    __m256i totals = _mm256_setzero_si256();
+/* Each group's sum of products, as an exact integer. */
+AVX2_INLINE __m256i group_totals(struct form f, const struct weights *w, const struct tile *x) {
+    __m256i totals = _mm256_setzero_si256(), run = totals, steps = totals;
     if (f.traits & ZEROS) totals = _mm256_madd_epi16(load(x->half_sums), zero_factors(w));
-    __m256i run = _mm256_setzero_si256();
+    if (f.traits & RAMP)
+        totals = _mm256_madd_epi16(load(x->half_sums), _mm256_set1_epi16(RAMP_START));
     UNROLL
     for (int k = 0; k < 8; k++) {
-        run = _mm256_add_epi16(run, multiply(f, w, x, k));
+        __m256i q = load(x->q + (size_t)32 * k);
+        run = _mm256_add_epi16(run, multiply(f, w, q, k));
+        if (f.traits & RAMP) {
+            steps = _mm256_add_epi16(steps, _mm256_maddubs_epi16(w->steps[k], q));
+            __asm__(""
+                    : "+x"(run), "+x"(steps)); /* or GCC puts one sum off, and spills its terms */
+        }
         if ((k + 1) % run_length(f)) continue;
         totals = _mm256_add_epi32(totals, _mm256_madd_epi16(run, run_factors(f, w, k)));
         run = _mm256_setzero_si256();
     }
+    if (!(f.traits & RAMP)) return totals;
+    return _mm256_add_epi32(totals, _mm256_madd_epi16(steps, _mm256_set1_epi16(RAMP_STEP)));
+}
+
+AVX2_INLINE __m256 accumulate(struct form f, const struct weights *w, const struct tile *x,
+                              __m256 sums) {
+    __m256i totals = group_totals(f, w, x);
     if (f.traits & MINS) {
         __m256 mins = _mm256_cvtepi32_ps(_mm256_madd_epi16(load(x->half_sums), w->half_mins));
         __m256 both = _mm256_fmsub_ps(_mm256_cvtepi32_ps(totals), w->scales,
@@ -73,6 +92,7 @@ AVX2_INLINE void dot_panel(struct form f, const struct dots *d, const uint8_t *r
                            size_t row_bytes, __m256 (*sums)[PANEL_ROWS]) {
     size_t n_tokens = d->n_tokens, n_groups = d->n_cols / GROUP_COLS;
     const struct tile *x = d->tiles;
+    f.traits &= ~RAMP; /* it needs too many registers to keep */
     for (size_t g = 0; g < n_groups; g += TILE_GROUPS, rows += f.tile_bytes, x += n_tokens)
         for (size_t r = 0; r < n_rows; r++) {
             struct weights w;

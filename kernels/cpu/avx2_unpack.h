@@ -6,7 +6,7 @@
 
 #ifdef __x86_64__
 
-/* X(type, its block, blocks in a tile, the largest q or magnitude, traits) */
+/* X(type, its block, blocks in a tile, the largest q, magnitude or rest, traits) */
 #define EACH_TYPE(X)                                                                               \
     X(QUANT_Q4_0, block_q4_0, 8, 15, OFFSETS)                                                      \
     X(QUANT_Q4_1, block_q4_1, 8, 15, OFFSETS)                                                      \
@@ -14,18 +14,18 @@
     X(QUANT_Q5_1, block_q5_1, 8, 31, OFFSETS)                                                      \
     X(QUANT_Q8_0, block_q8_0, 8, 128, SIGNED)                                                      \
     X(QUANT_MXFP4, block_mxfp4, 8, 24, OFFSETS)                                                    \
-    X(QUANT_IQ4_NL, block_iq4_nl, 8, 127, SIGNED)                                                  \
-    X(QUANT_IQ4_XS, block_iq4_xs, 1, 127, SIGNED)                                                  \
+    X(QUANT_IQ4_NL, block_iq4_nl, 8, 18, SIGNED | RAMP)                                            \
+    X(QUANT_IQ4_XS, block_iq4_xs, 1, 18, SIGNED | RAMP)                                            \
     X(QUANT_Q2_K, block_q2_k, 1, 12, HALVES | MINS)                                                \
     X(QUANT_Q3_K, block_q3_k, 1, 28, HALVES | ZEROS)                                               \
     X(QUANT_Q4_K, block_q4_k, 1, 15, OFFSETS)                                                      \
     X(QUANT_Q5_K, block_q5_k, 1, 31, OFFSETS)                                                      \
     X(QUANT_Q6_K, block_q6_k, 1, 63, HALVES | ZEROS)                                               \
-    X(QUANT_IQ2_XXS, block_iq2_xxs, 1, 43, SIGNED)                                                 \
-    X(QUANT_IQ2_XS, block_iq2_xs, 1, 43, SIGNED | HALVES)                                          \
-    X(QUANT_IQ2_S, block_iq2_s, 1, 43, SIGNED | HALVES)                                            \
-    X(QUANT_IQ3_XXS, block_iq3_xxs, 1, 62, SIGNED)                                                 \
-    X(QUANT_IQ3_S, block_iq3_s, 1, 15, SIGNED)
+    X(QUANT_IQ2_XXS, block_iq2_xxs, 1, 43, SIGNED | SIGNS)                                         \
+    X(QUANT_IQ2_XS, block_iq2_xs, 1, 43, SIGNED | SIGNS | HALVES)                                  \
+    X(QUANT_IQ2_S, block_iq2_s, 1, 43, SIGNED | SIGNS | HALVES)                                    \
+    X(QUANT_IQ3_XXS, block_iq3_xxs, 1, 62, SIGNED | SIGNS)                                         \
+    X(QUANT_IQ3_S, block_iq3_s, 1, 15, SIGNED | SIGNS)
 
 /* A type as the kernels see it. It is always a constant, which picks their branches. */
 struct form {
@@ -39,8 +39,21 @@ struct form {
         type, (n_blocks) * sizeof(struct block), n_blocks, largest, traits                         \
     }
 
+/* Blocks of 18 bytes: the half that begins block g is half g of the 16 bytes at 16g. */
+AVX2_INLINE __m256 diagonal_scales(const uint8_t *first) {
+    __m256i words =
+        _mm256_blend_epi32(_mm256_blend_epi32(load(first), load(first + 32), 0x22),
+                           _mm256_blend_epi32(load(first + 64), load(first + 96), 0x88), 0xcc);
+    return _mm256_cvtph_ps(
+        _mm_blend_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1), 0xaa));
+}
+
 /* Takes each block's first two halves as its scale and offset. */
 AVX2_INLINE void gather_scales(struct blocks b, struct weights *w) {
+    if (b.stride == 18 && b.count >= TILE_GROUPS) {
+        w->scales = diagonal_scales(b.first);
+        return;
+    }
     const __m128i split = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     __m256i halves = _mm256_shuffle_epi8(gather_words(b, 0), _mm256_set_m128i(split, split));
     halves = _mm256_permute4x64_epi64(halves, 0xd8);
@@ -78,44 +91,44 @@ AVX2_INLINE void unpack_nibbles(enum quant_type type, struct blocks b, struct we
     if (type == QUANT_Q5_0) w->offsets = _mm256_mul_ps(w->scales, _mm256_set1_ps(-16));
 }
 
-AVX2_INLINE void split_signs(struct weights *w) {
-    UNROLL
-    for (int k = 0; k < 8; k++) {
-        w->magnitudes[k] = _mm256_abs_epi8(w->q[k]);
-        w->signs[k] = w->q[k];
-    }
-}
-
 AVX2_INLINE void unpack_q8_0(struct blocks b, struct weights *w) {
     gather_bytes(b, offsetof(struct block_q8_0, q), w->q);
     gather_bytes(b, offsetof(struct block_q8_0, q) + 16, w->q + 4);
-    split_signs(w);
     gather_scales(b, w);
-}
-
-AVX2_INLINE void look_up_nibbles(struct blocks b, __m128i levels, struct weights *w) {
-    gather_nibbles(b, w);
-    UNROLL
-    for (int k = 0; k < 8; k++) w->q[k] = _mm256_shuffle_epi8(twice(levels), w->q[k]);
 }
 
 /* Levels are raised by 12, to need no signs. Subnormal scales, which are slow, count as zero. */
 AVX2_INLINE void unpack_mxfp4(struct blocks b, struct weights *w) {
-    look_up_nibbles(b, _mm_add_epi8(_mm_setr_epi8(MXFP4_LEVELS), _mm_set1_epi8(12)), w);
+    const __m256i levels = twice(_mm_add_epi8(_mm_setr_epi8(MXFP4_LEVELS), _mm_set1_epi8(12)));
+    gather_nibbles(b, w);
+    UNROLL
+    for (int k = 0; k < 8; k++) w->q[k] = _mm256_shuffle_epi8(levels, w->q[k]);
     __m256i exponents = _mm256_subs_epu8(gather_words(b, 0), _mm256_set1_epi32(-255));
     w->scales = _mm256_castsi256_ps(_mm256_slli_epi32(exponents, 23));
     w->offsets = _mm256_mul_ps(w->scales, _mm256_set1_ps(-12));
 }
 
+/* IQ4's levels rise nearly evenly, so a nibble is itself the number of steps. */
+AVX2_INLINE void look_up_iq4(struct blocks b, struct weights *w) {
+    const __m128i levels = _mm_setr_epi8(IQ4_LEVELS);
+    const __m128i ramp =
+        _mm_setr_epi8(-127, -112, -97, -82, -67, -52, -37, -22, -7, 8, 23, 38, 53, 68, 83, 98);
+    gather_nibbles(b, w);
+    UNROLL
+    for (int k = 0; k < 8; k++) {
+        w->steps[k] = w->q[k];
+        w->q[k] = _mm256_shuffle_epi8(twice(levels), w->steps[k]);
+    }
+    w->rests = twice(_mm_sub_epi8(levels, ramp));
+}
+
 AVX2_INLINE void unpack_iq4_nl(struct blocks b, struct weights *w) {
-    look_up_nibbles(b, _mm_setr_epi8(IQ4_LEVELS), w);
-    split_signs(w);
+    look_up_iq4(b, w);
     gather_scales(b, w);
 }
 
 AVX2_INLINE void unpack_iq4_xs(const struct block_iq4_xs *b, struct weights *w) {
-    look_up_nibbles((struct blocks){b->q, 16, TILE_GROUPS}, _mm_setr_epi8(IQ4_LEVELS), w);
-    split_signs(w);
+    look_up_iq4((struct blocks){b->q, 16, TILE_GROUPS}, w);
     /* groups_high is the upper half of the block's first word. */
     __m256i high =
         _mm256_srlv_epi32(broadcast_word(b), _mm256_setr_epi32(12, 14, 16, 18, 20, 22, 24, 26));

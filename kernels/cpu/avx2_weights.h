@@ -17,12 +17,18 @@ enum trait {
     HALVES = 2,  /* q counts half_scales times */
     ZEROS = 4,   /* q stands for q - zeros; with HALVES */
     MINS = 8,    /* - min_scales * half_mins */
-    SIGNED = 16, /* q may be negative, and is also given as magnitudes with the signs of `signs` */
+    SIGNED = 16, /* q may be negative */
+
+    /* AVX2 wants one factor unsigned, which these give it more cheaply than a SIGNED q does. */
+    SIGNS = 32, /* q is also `magnitudes` with the signs of `signs` */
+    RAMP = 64,  /* q is also RAMP_START + RAMP_STEP * steps + byte `steps` of `rests` */
 };
+
+enum { RAMP_START = -127, RAMP_STEP = 15 }; /* just below IQ4's levels */
 
 /* Only what a kernel reads of this is ever computed. */
 struct weights {
-    __m256i q[8], magnitudes[8], signs[8];
+    __m256i q[8], magnitudes[8], signs[8], steps[8], rests;
     __m256 scales, offsets, min_scales;
     __m256i half_scales, zeros, half_mins; /* 16 bits for each half of a group */
 };
