@@ -1,25 +1,17 @@
 """Each architecture's logits against llama.cpp's, however the tokens reach the worker."""
 
-import hashlib
 import os
 import signal
-import string
-import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 
-from tests.accuracy.reference import MARGIN, Forward, distance, exact_and_tolerance, scaled, softmax
+from tests.accuracy.oracle import check_a_prompt_and_decoding, make_case
+from tests.accuracy.reference import Forward, distance, scaled, softmax
 from tests.support.driver import ROOT, chain, serving
-from tests.support.tiny import BOS, FIRST_BYTE, MIN_VOCAB, PIECES, TinyModel
-
-N_TOKENS = 110  # past a page of the KV cache, and several windows
-START = [BOS, MIN_VOCAB - len(PIECES)]  # llama.cpp begins a text with <s> and a space
-ALPHABET = [FIRST_BYTE + ord(c) for c in string.ascii_uppercase + string.digits]  # no piece's parts
+from tests.support.tiny import TinyModel
 
 # Without 8-bit activations the tolerance is twenty times smaller.
 precise = partial(TinyModel, type="F16", hidden=128, ffn=96, n_heads=4, n_vocab=320)
@@ -58,79 +50,9 @@ MODELS = {
 }
 
 
-def near_ties(exact, rounded, tokens):
-    """The positions at which rounding might choose another expert, and rightly so."""
-    exact.logits(tokens)
-    rounded.logits(tokens)
-    scores, n_choices = np.array(exact.scores), exact.model.n_choices
-    # Both scores of a pair may be off. The median token's, since a tie upsets some tokens' scores.
-    errors = np.median(np.abs(rounded.scores - scores).max(-1), axis=-1, keepdims=True)
-    ranked = np.sort(scores)
-    gaps = ranked[..., -n_choices] - ranked[..., -n_choices - 1]
-    return np.flatnonzero((gaps < 3 * MARGIN * errors).any(0))
-
-
-def choose_tokens(model):
-    """Random ones, for each of which every router's choice is clear."""
-    rng = np.random.default_rng(5)
-    tokens = np.array([*START, *rng.choice(ALPHABET, N_TOKENS - len(START))])
-    passes = Forward(model), Forward(model, rounding=True)
-    while model.n_experts and len(ties := near_ties(*passes, tokens)):
-        assert ties[0] >= len(START), "give the model another seed"
-        tokens[ties] = rng.choice(ALPHABET, len(ties))
-    return tokens
-
-
-def run_llama_cpp(llama_cpp, path, tokens):
-    """Its logits at every position."""
-    text = bytes(int(token - FIRST_BYTE) for token in tokens[len(START) :]).decode()
-    output = path.with_name("results.gguf")
-    # llama.cpp's flash attention on the CPU sums in halves, so it is the lesser reference.
-    options = ["-c", "256", "-fa", "off", "-t", "1", "--output", output]
-    subprocess.run([llama_cpp / "llama-results", "-m", path, "-p", text, *options], check=True)
-    results = {tensor.name: tensor.data for tensor in gguf.GGUFReader(output).tensors}
-    np.testing.assert_array_equal(results["tokens"], tokens)
-    return results["logits"].reshape(len(tokens), -1)
-
-
-@dataclass
-class Case:
-    model: TinyModel
-    path: Path
-    tokens: np.ndarray
-    theirs: np.ndarray
-    tolerance: float
-
-    def check(self, logits, first=0):
-        """`logits` are those of the tokens from position `first` on."""
-        apart = distance(logits, self.theirs[first : first + len(logits)])
-        print(f"distance {apart:.2g}, tolerance {self.tolerance:.2g}")
-        assert apart <= self.tolerance
-
-
 @pytest.fixture(scope="module")
-def case_of(request, download_cache, tmp_path_factory):
-    @cache
-    def make(name):
-        model = MODELS[name]
-        path = model.write(tmp_path_factory.mktemp("architecture") / "model.gguf")
-        # Kept under a digest of the model, so that a machine without llama.cpp can be given it.
-        digest = hashlib.sha256(path.read_bytes() + bytes(N_TOKENS)).hexdigest()
-        kept = download_cache / f"llama-logits-{digest[:16]}.npz"
-        if not kept.exists():
-            llama_cpp, tokens = request.getfixturevalue("llama_cpp"), choose_tokens(model)
-            np.savez(kept, tokens, run_llama_cpp(llama_cpp, path, tokens))
-        tokens, theirs = np.load(kept).values()
-        return Case(model, path, tokens, theirs, exact_and_tolerance(model, tokens)[1])
-
-    return make
-
-
-def check_a_prompt_and_decoding(worker, case):
-    sequence = worker.sequence()
-    steps = np.split(case.tokens, [70, 75, *range(100, N_TOKENS)])
-    case.check(np.concatenate([sequence.feed(tokens) for tokens in steps]))
-    case.check(worker.sequence().decode(case.tokens[:30]))
+def case_of(request, tmp_path_factory):
+    return cache(lambda name: make_case(request, MODELS[name], tmp_path_factory.mktemp("case")))
 
 
 def check_a_tree(worker, case, n_before, depth):
@@ -174,6 +96,13 @@ def test_logits_match_llama_cpp(ntx, backend, case_of, name):
         check_a_tree(worker, case, n_before=5, depth=4)
         check_a_tree(worker, case, n_before=50, depth=case.model.window + 8)
         check_sequences_in_one_pass(worker, case)
+
+
+def test_a_mixture_split_in_the_middle_of_its_layers(ntx, backend, case_of, tmp_path):
+    case = case_of("gpt-oss")
+    path = case.model.write(tmp_path / "model.gguf", n_shards=7, bare_first_shard=True)
+    with serving(ntx, path, "--backend", backend) as worker:
+        case.check(worker.sequence().feed(case.tokens))
 
 
 def without(role, model):

@@ -23,9 +23,11 @@ def headers(folder):
     pieces = ["<unk>", "<s>", "</s>", "cat", "t", "h", "th"]
     by_score = vocabulary("llama", [*pieces, "▁"], scores=[-1.0] * 8)
     by_merge = vocabulary("gpt2", [*pieces, "Ġ"], scores=None, merges=["t h"], pre="llama-bpe")
+    yarn = {"rope_scale": 4, "yarn_ctx_size": 64}
     models = (
         small_model(n_layers=1, metadata=by_score, rope_freqs=True),
         small_model(n_layers=2, metadata=by_merge, tied=True, type="F16", rope_scale=2),
+        small_model(architecture="gpt-oss", n_experts=2, metadata=by_score, **yarn),
     )
     path = folder / "seed.gguf"
     for model in models:

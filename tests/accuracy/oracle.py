@@ -1,0 +1,89 @@
+"""A tiny model, a text, and llama.cpp's logits at each position of it."""
+
+import hashlib
+import os
+import string
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from tests.accuracy.reference import MARGIN, Forward, distance, exact_and_tolerance
+from tests.support.tiny import BOS, FIRST_BYTE, MIN_VOCAB, PIECES, TinyModel
+
+N_TOKENS = 110  # past a page of the KV cache, and several windows
+START = [BOS, MIN_VOCAB - len(PIECES)]  # llama.cpp begins a text with <s> and a space
+ALPHABET = [FIRST_BYTE + ord(c) for c in string.ascii_uppercase + string.digits]  # no piece's parts
+
+
+def near_ties(exact, rounded, tokens):
+    """The positions at which rounding might choose another expert, and rightly so."""
+    exact.logits(tokens)
+    rounded.logits(tokens)
+    scores, n_choices = np.array(exact.scores), exact.model.n_choices
+    # Both scores of a pair may be off. The median token's, since a tie upsets some tokens' scores.
+    errors = np.median(np.abs(rounded.scores - scores).max(-1), axis=-1, keepdims=True)
+    ranked = np.sort(scores)
+    gaps = ranked[..., -n_choices] - ranked[..., -n_choices - 1]
+    return np.flatnonzero((gaps < 3 * MARGIN * errors).any(0))
+
+
+def choose_tokens(model):
+    """Random ones, for each of which every router's choice is clear."""
+    rng = np.random.default_rng(5)
+    tokens = np.array([*START, *rng.choice(ALPHABET, N_TOKENS - len(START))])
+    passes = Forward(model), Forward(model, rounding=True)
+    while model.n_experts and len(ties := near_ties(*passes, tokens)):
+        assert ties[0] >= len(START), "give the model another seed"
+        tokens[ties] = rng.choice(ALPHABET, len(ties))
+    return tokens
+
+
+def run_llama_cpp(llama_cpp, path, tokens):
+    """Its logits at every position."""
+    text = bytes(int(token - FIRST_BYTE) for token in tokens[len(START) :]).decode()
+    output = path.with_name("results.gguf")
+    # llama.cpp's flash attention on the CPU sums in halves, so it is the lesser reference.
+    options = ["-c", "256", "-fa", "off", "-t", "1", "--output", output]
+    subprocess.run([llama_cpp / "llama-results", "-m", path, "-p", text, *options], check=True)
+    results = {tensor.name: tensor.data for tensor in gguf.GGUFReader(output).tensors}
+    np.testing.assert_array_equal(results["tokens"], tokens)
+    return results["logits"].reshape(len(tokens), -1)
+
+
+@dataclass
+class Case:
+    model: TinyModel
+    path: Path
+    tokens: np.ndarray
+    theirs: np.ndarray
+    tolerance: float
+
+    def check(self, logits, first=0):
+        """`logits` are those of the tokens from position `first` on."""
+        apart = distance(logits, self.theirs[first : first + len(logits)])
+        print(f"distance {apart:.2g}, tolerance {self.tolerance:.2g}")
+        assert apart <= self.tolerance
+
+
+def make_case(request, model, folder):
+    path = model.write(folder / "model.gguf")
+    # Kept under a digest of the model, so that a machine without llama.cpp can be given it.
+    digest = hashlib.sha256(path.read_bytes() + bytes(N_TOKENS)).hexdigest()
+    kept = request.getfixturevalue("download_cache") / f"llama-logits-{digest[:16]}.npz"
+    if not kept.exists():
+        llama_cpp, tokens = request.getfixturevalue("llama_cpp"), choose_tokens(model)
+        logits, partial = run_llama_cpp(llama_cpp, path, tokens), f"{kept}.{os.getpid()}.npz"
+        np.savez(partial, tokens, logits)
+        Path(partial).rename(kept)
+    tokens, theirs = np.load(kept).values()
+    return Case(model, path, tokens, theirs, exact_and_tolerance(model, tokens)[1])
+
+
+def check_a_prompt_and_decoding(worker, case):
+    sequence = worker.sequence()
+    steps = np.split(case.tokens, [70, 75, *range(100, N_TOKENS)])
+    case.check(np.concatenate([sequence.feed(tokens) for tokens in steps]))
+    case.check(worker.sequence().decode(case.tokens[:30]))
