@@ -262,6 +262,18 @@ static int cuda_kv_move(struct backend *b, const struct kern_kv_move *op, struct
     return kern_cuda_kv_move(&cuda_of(b)->kernels, op, err);
 }
 
+static int cuda_route(struct backend *b, const struct kern_route *op, struct err *err) {
+    return kern_cuda_route(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_experts(struct backend *b, const struct kern_experts *op, struct err *err) {
+    return kern_cuda_experts(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_mix(struct backend *b, const struct kern_mix *op, struct err *err) {
+    return kern_cuda_mix(&cuda_of(b)->kernels, op, err);
+}
+
 static void cuda_close(struct backend *b) {
     if (!b) return;
     struct cuda_backend *c = cuda_of(b);
@@ -304,6 +316,9 @@ const struct backend_ops backend_cuda_ops = {
     .attention = cuda_attention,
     .top = cuda_top,
     .kv_move = cuda_kv_move,
+    .route = cuda_route,
+    .experts = cuda_experts,
+    .mix = cuda_mix,
 };
 
 static int count_devices(unsigned *n_devices, struct err *err) {

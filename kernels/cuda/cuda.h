@@ -1,4 +1,4 @@
-/* The operations of kernels.h on an NVIDIA GPU of compute capability 8.0 or later.
+/* The operations of kernels.h and mixture.h on an NVIDIA GPU of compute capability 8.0 or later.
  *
  * Operations queue kernels on the current device, and neither allocate nor wait. */
 #ifndef NTX_KERNELS_CUDA_CUDA_H
@@ -8,6 +8,7 @@
 #include <stddef.h>
 
 #include "kernels/kernels.h"
+#include "kernels/mixture.h"
 #include "shared/err.h"
 
 #ifdef __cplusplus
@@ -38,6 +39,12 @@ int kern_cuda_matmul(struct kern_cuda *gpu, const struct kern_matmul *op, struct
 int kern_cuda_attention(struct kern_cuda *gpu, const struct kern_attention *op, struct err *err);
 int kern_cuda_top(struct kern_cuda *gpu, const struct kern_top *op, struct err *err);
 int kern_cuda_kv_move(struct kern_cuda *gpu, const struct kern_kv_move *op, struct err *err);
+
+/* Routing has counters that all streams share, so only one stream of a process may route at a time.
+ */
+int kern_cuda_route(struct kern_cuda *gpu, const struct kern_route *op, struct err *err);
+int kern_cuda_experts(struct kern_cuda *gpu, const struct kern_experts *op, struct err *err);
+int kern_cuda_mix(struct kern_cuda *gpu, const struct kern_mix *op, struct err *err);
 
 /* Copies without a copy engine, between device memory and mapped host memory in either direction.
  * Addresses and size are multiples of 4. */

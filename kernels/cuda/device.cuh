@@ -72,6 +72,17 @@ DEVICE void await_inputs() {
 #endif
 }
 
+/* Whether this is the last of n_blocks to arrive, which then sees what the others wrote before. One
+ * thread of each calls it, between two barriers. The counter starts and ends at 0. */
+DEVICE bool count_arrival(uint32_t *counter, uint32_t n_blocks) {
+    uint32_t n_before;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(n_before)
+                 : "l"(counter), "r"(n_blocks - 1)
+                 : "memory");
+    return n_before == n_blocks - 1;
+}
+
 constexpr int CACHE_LINE_BYTES = 128;
 
 /* By one warp. L2 is coherent, so this is safe whoever still writes there. */

@@ -4,63 +4,32 @@
  * `prepare` rounds x to halves, with a scale for each token. In `multiply`, a warp takes 32 rows
  * and a tile of tokens, 128 columns a step. A product does not care in which order columns come, so
  * each lane decodes whole groups straight into its operand registers, and x is laid out to match.
- * If that gives too few blocks, they share the columns too, and `reduce` adds up their sums. */
-#include "kernels/cuda/matmul.cuh"
+ * If that gives too few blocks, they share the columns too, and `reduce` adds up their sums.
+ *
+ * For a mixture, each tile has a matrix of its own and a list of tokens, which it gathers. */
+#include "kernels/cuda/gemm.cuh"
 
 #include <errno.h>
 
 namespace {
 
-constexpr int STEP = 4 * GROUP; /* columns: a group for each lane of a quad */
 constexpr int WARP_ROWS = 32;
 constexpr int LANE_ROWS = 4; /* lane 4g + t has rows g, g + 8, g + 16 and g + 24 */
 constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP, BLOCK_ROWS = N_WARPS * WARP_ROWS;
 constexpr int N_TILE_SIZES = 4;
-constexpr int TILE_SIZES[N_TILE_SIZES] = {16, 32, 64, 128}; /* tokens */
+constexpr int TILE_SIZES[N_TILE_SIZES] = {MIN_TILE, 32, 64, 128}; /* tokens */
 constexpr int MIN_SPLIT_STEPS = 4;
 constexpr int PREPARE_WARPS = 16, PREPARE_THREADS = PREPARE_WARPS * WARP;
 constexpr int REDUCE_THREADS = 256;
 
-/* x for the tensor cores, in scratch memory. A token's chunk of columns 32t + 8j ... of a step is
- * chunks[step][token / 8][j][token % 8][t], so a tile is one run, and a warp reads it in order. */
-struct packed_x {
-    uint4 *chunks;
-    float *factors;    /* [token]: undoes the scale and applies RMSNorm */
-    uint32_t n_tokens; /* in whole tiles; what the extra ones hold reaches no result */
-
-    static constexpr int TOKEN_CHUNKS = STEP / 8;
-
-    DEVICE uint4 *tile(uint32_t step, uint32_t first_token) const {
-        return chunks + ((size_t)step * n_tokens + first_token) * TOKEN_CHUNKS;
-    }
-};
-
 struct prepare_job {
-    kern_matmul op;
+    input in;
+    const uint32_t *rows;
     packed_x x;
 };
 
-/* What becomes of a product: SwiGLU is one product stored, and a second one gated by it. */
-enum class outcome { store, add, gate };
-
-/* Matrices of one type. */
-struct gemm_job {
-    packed_x x;
-    uint32_t n_tokens, n_cols;
-    outcome result;
-    struct {
-        const uint8_t *data;
-        const float *biases;
-        float *y;
-        uint32_t n_rows;
-        uint32_t end_tile; /* counting through the matrices */
-        float *partial;    /* [split][token][n_rows] */
-    } w[KERN_MAX_MATRICES];
-    uint32_t n_splits, split_steps;
-};
-
-DEVICE float combine(outcome result, float old, float product) {
-    return result == outcome::gate ? swiglu(old, product) : old + product;
+DEVICE float combine(const gemm_job &job, outcome result, float old, float product) {
+    return result == outcome::gate ? apply_gating(job.gating, old, product) : old + product;
 }
 
 /* One block a token. */
@@ -68,35 +37,36 @@ KERNEL(PREPARE_THREADS, 3)
 void prepare(JOB(prepare_job) job) {
     __shared__ square_sum warp_squares[PREPARE_WARPS];
     __shared__ float warp_largest[PREPARE_WARPS];
-    const kern_matmul &op = job.op;
-    uint32_t token = blockIdx.x, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, n_cols = job.in.n_cols;
     await_inputs();
+    uint32_t token = job.rows ? job.rows[blockIdx.x] : blockIdx.x;
+    if (token == NO_ROW) return;
 
     octet in;
     square_sum squares = {};
     float largest = 0;
-    for (uint32_t col = threadIdx.x * 8; col < op.n_cols; col += blockDim.x * 8) {
-        in.load(op, token, col);
+    for (uint32_t col = threadIdx.x * 8; col < n_cols; col += blockDim.x * 8) {
+        in.load(job.in, token, col);
         largest = fmaxf(largest, in.apply_gain(squares));
     }
     squares = squares.over_lanes(), largest = lanes_max(largest);
     if (lane == 0) warp_squares[warp] = squares, warp_largest[warp] = largest;
     __syncthreads();
-    squares = (lane < PREPARE_WARPS ? warp_squares[lane] : square_sum{}).over_lanes();
-    largest = lanes_max(warp_largest[lane % PREPARE_WARPS]);
+    bool is_warp = lane < blockDim.x / WARP;
+    squares = (is_warp ? warp_squares[lane] : square_sum{}).over_lanes();
+    largest = lanes_max(is_warp ? warp_largest[lane] : 0);
 
     /* An outlier goes to the top of a half's range, which leaves the most room below it. */
     float scale = power_of_two_below(largest) * 0x1p-14f;
-    if (threadIdx.x == 0) job.x.factors[token] = scale * squares.norm_factor(op);
+    if (threadIdx.x == 0) job.x.factors[token] = scale * squares.norm_factor(job.in);
     float inverse = __frcp_rn(scale);
-    for (uint32_t col = threadIdx.x * 8; col < ceil_div(op.n_cols, STEP) * STEP;
+    for (uint32_t col = threadIdx.x * 8; col < ceil_div(n_cols, STEP) * STEP;
          col += blockDim.x * 8) {
-        in.load(op, token, col);
+        in.load(job.in, token, col);
         in.apply_gain(squares);
         auto pair = [&](int i) { return half_pair(in.x[i] * inverse, in.x[i + 1] * inverse); };
-        uint4 *eight_tokens = job.x.tile(col / STEP, token / 8 * 8);
-        eight_tokens[col / 8 % 4 * WARP + token % 8 * 4 + col / GROUP % 4] = {pair(0), pair(2),
-                                                                              pair(4), pair(6)};
+        *job.x.chunk(col / STEP, token, col / 8 % 4, col / GROUP % 4) = {pair(0), pair(2), pair(4),
+                                                                         pair(6)};
     }
 }
 
@@ -151,12 +121,46 @@ struct quad_rows {
     }
 };
 
+/* A block's tokens, in shared memory. */
 template <int TILE>
-DEVICE void fetch_tile(uint4 *shared, const uint4 *tile) {
+struct tile_tokens {
+    static_assert(TILE <= N_THREADS);
+    uint32_t x_rows[TILE], y_rows[TILE]; /* y_rows is NO_ROW past the last token */
+
+    /* By the whole block, before a barrier. */
+    DEVICE void list(const gemm_job &job) {
+        uint32_t t = threadIdx.x;
+        if (t >= TILE) return;
+        if (const expert_tile *tile = job.groups.my_tile()) {
+            uint32_t n_choices = __ldcg(&tile->n_choices);
+            uint32_t choice =
+                __ldcg(job.groups.order + __ldcg(&tile->first) + min(t, n_choices - 1));
+            x_rows[t] = choice / job.groups.row_choices;
+            y_rows[t] = t < n_choices ? choice : NO_ROW;
+        } else {
+            uint32_t token = blockIdx.x * TILE + t;
+            x_rows[t] = token;
+            y_rows[t] = token < job.n_tokens ? token : NO_ROW;
+        }
+    }
+
+    /* A step of their x, eight tokens at a time. */
+    DEVICE void fetch(uint4 *shared, const gemm_job &job, uint32_t step) const {
+        static_assert(N_THREADS == 8 * packed_x::TOKEN_CHUNKS);
+        uint32_t me = threadIdx.x;
+        if (job.groups.tiles) {
 #pragma unroll
-    for (int i = 0; i < TILE * packed_x::TOKEN_CHUNKS; i += N_THREADS)
-        fetch_chunk(shared + threadIdx.x + i, tile + threadIdx.x + i);
-}
+            for (int t = 0; t < TILE; t += 8)
+                fetch_chunk(shared + t * packed_x::TOKEN_CHUNKS + me,
+                            job.x.chunk(step, x_rows[t + me / 4 % 8], me / WARP, me % 4));
+        } else {
+            const uint4 *run = job.x.chunk(step, blockIdx.x * TILE, 0, 0);
+#pragma unroll
+            for (int i = 0; i < TILE * packed_x::TOKEN_CHUNKS; i += N_THREADS)
+                fetch_chunk(shared + me + i, run + me + i);
+        }
+    }
+};
 
 /* Four columns of two of a lane's rows, times its four halves of x. */
 DEVICE void add_products(float (&c)[4], four_halves upper, four_halves lower, uint2 x) {
@@ -193,13 +197,15 @@ DEVICE void multiply_step(float (&sums)[N][2][4], const Group (&w)[LANE_ROWS], c
 /* Loads come in batches before the stores, past which the compiler could not move them. */
 template <int N>
 DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2][4],
-                       uint32_t first_row) {
+                       const tile_tokens<8 * N> &tokens, uint32_t first_row) {
     constexpr int BATCH = N < 4 ? 2 * N : 8; /* tokens */
-    uint32_t n_rows = job.w[m].n_rows, first_token = blockIdx.x * 8 * N + threadIdx.x % 4 * 2;
+    uint32_t n_rows = job.w[m].n_rows, first_token = threadIdx.x % 4 * 2;
     bool split = job.n_splits > 1;
     outcome result = split ? outcome::store : job.result;
     float *y = split ? job.w[m].partial + (size_t)blockIdx.z * job.n_tokens * n_rows : job.w[m].y;
     const float *all_biases = blockIdx.z == 0 ? job.w[m].biases : nullptr; /* once in a sum */
+    if (all_biases && job.groups.tiles)
+        all_biases += __ldcg(&job.groups.my_tile()->expert) * n_rows;
     float biases[LANE_ROWS];
 #pragma unroll
     for (int i = 0; i < LANE_ROWS; i++)
@@ -207,26 +213,29 @@ DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2
 #pragma unroll
     for (int first = 0; first < 2 * N; first += BATCH) {
         float old[BATCH][LANE_ROWS], factors[BATCH];
+        uint32_t y_rows[BATCH];
+#pragma unroll
+        for (int t = 0; t < BATCH; t++) {
+            uint32_t token = first_token + (first + t) / 2 * 8 + t % 2;
+            factors[t] = job.x.factors[tokens.x_rows[token]];
+            y_rows[t] = tokens.y_rows[token];
+        }
         auto for_each_result = [&](auto visit) {
 #pragma unroll
             for (int t = 0; t < BATCH; t++) {
-                uint32_t token = first_token + (first + t) / 2 * 8 + t % 2;
-                float *rows = y + (size_t)token * n_rows + first_row;
+                float *rows = y + (size_t)y_rows[t] * job.w[m].y_stride + first_row;
 #pragma unroll
                 for (int i = 0; i < LANE_ROWS; i++)
-                    visit(t, i, rows + 8 * i, token < job.n_tokens && first_row + 8 * i < n_rows);
+                    visit(t, i, rows + 8 * i, y_rows[t] != NO_ROW && first_row + 8 * i < n_rows);
             }
         };
-#pragma unroll
-        for (int t = 0; t < BATCH; t++)
-            factors[t] = job.x.factors[first_token + (first + t) / 2 * 8 + t % 2];
         for_each_result([&](int t, int i, const float *at, bool exists) {
             old[t][i] = exists && result != outcome::store ? *at : 0;
         });
         for_each_result([&](int t, int i, float *at, bool exists) {
             float product =
                 sums[(first + t) / 2][i / 2][i % 2 * 2 + t % 2] * factors[t] + biases[i];
-            float value = combine(result, old[t][i], product);
+            float value = combine(job, result, old[t][i], product);
             if (exists) *at = value;
         });
     }
@@ -243,22 +252,31 @@ template <class F, int TILE>
 KERNEL(N_THREADS, (N_RESIDENT<F, TILE>))
 void multiply(JOB(gemm_job) job) {
     constexpr int TILE_CHUNKS = TILE * packed_x::TOKEN_CHUNKS;
-    extern __shared__ uint4 tiles[]; /* two of x, then the code table and the rows' slots */
+    extern __shared__ uint4
+        tiles[]; /* two of x, their tokens, the code table and the rows' slots */
     uint32_t m = 0;
     while (blockIdx.y >= job.w[m].end_tile) m++;
+    const void *matrix = job.w[m].data;
+    if (const expert_tile *tile = job.groups.my_tile()) {
+        matrix = (const void *)__ldcg((const uintptr_t *)&tile->matrices[job.groups.matrix]);
+        if (!matrix) return await_inputs();
+    }
     uint32_t row_tile = blockIdx.y - (m ? job.w[m - 1].end_tile : 0);
     uint32_t block_row = threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4;
     uint32_t first_row = row_tile * BLOCK_ROWS + block_row;
-    uint8_t *table = (uint8_t *)(tiles + 2 * TILE_CHUNKS);
+    auto &tokens = *(tile_tokens<TILE> *)(tiles + 2 * TILE_CHUNKS);
+    uint8_t *table = (uint8_t *)(&tokens + 1);
     uint8_t *slots = table + F::table_bytes + block_row * quad_rows<F>::SLOT_BYTES;
-    quad_rows<F> rows(slots, job.w[m].data, job.w[m].n_rows, job.n_cols, first_row);
+    quad_rows<F> rows(slots, (const uint8_t *)matrix, job.w[m].n_rows, job.n_cols, first_row);
 
     uint32_t step = blockIdx.z * job.split_steps; /* even */
     uint32_t end_step = min(step + job.split_steps, ceil_div(job.n_cols, STEP));
     fetch_table<F>(table);
     rows.fetch(step);
+    tokens.list(job);
+    __syncthreads();
     await_inputs();
-    fetch_tile<TILE>(tiles, job.x.tile(step, blockIdx.x * TILE));
+    tokens.fetch(tiles, job, step);
 
     float sums[TILE / 8][2][4] = {};
 #pragma unroll 1
@@ -267,8 +285,7 @@ void multiply(JOB(gemm_job) job) {
         fetch_wait<0>();
         __syncthreads();
         uint32_t next = step + 1;
-        if (next < end_step)
-            fetch_tile<TILE>(tiles + next % 2 * TILE_CHUNKS, job.x.tile(next, blockIdx.x * TILE));
+        if (next < end_step) tokens.fetch(tiles + next % 2 * TILE_CHUNKS, job, next);
 
         decltype(rows.unpack(0, 0, table)) w[LANE_ROWS];
 #pragma unroll
@@ -277,7 +294,7 @@ void multiply(JOB(gemm_job) job) {
         if (next < end_step && next % rows.PIECE_STEPS == 0) rows.fetch(next);
         multiply_step<F>(sums, w, tiles + step % 2 * TILE_CHUNKS);
     }
-    store_sums(job, m, sums, first_row);
+    store_sums(job, m, sums, tokens, first_row);
 }
 
 /* The grid is [matrix][results / (REDUCE_RESULTS * REDUCE_THREADS)]. */
@@ -303,7 +320,7 @@ void reduce(JOB(gemm_job) job) {
 #pragma unroll
         for (int i = 0; i < REDUCE_RESULTS; i++) sums[i] += w.partial[split * n_results + at[i]];
 #pragma unroll
-    for (int i = 0; i < REDUCE_RESULTS; i++) w.y[at[i]] = combine(job.result, old[i], sums[i]);
+    for (int i = 0; i < REDUCE_RESULTS; i++) w.y[at[i]] = combine(job, job.result, old[i], sums[i]);
 }
 
 struct variant {
@@ -322,8 +339,8 @@ constexpr variant variant_of() {
     /* F32's groups leave no registers for the largest tile. */
     constexpr bool TOO_WIDE = F::bytes(GROUP) > 2 * GROUP && INDEX == N_TILE_SIZES - 1;
     constexpr int TILE = TILE_SIZES[F::all_tiles ? INDEX - TOO_WIDE : coarse_tile(INDEX)];
-    constexpr size_t SIZE =
-        2 * TILE * STEP * sizeof(half) + F::table_bytes + BLOCK_ROWS * quad_rows<F>::SLOT_BYTES;
+    constexpr size_t SIZE = 2 * TILE * STEP * sizeof(half) + sizeof(tile_tokens<TILE>) +
+                            F::table_bytes + BLOCK_ROWS * quad_rows<F>::SLOT_BYTES;
     static_assert(SIZE <= MIN_SHARED_BYTES);
     return {multiply<F, TILE>, TILE, N_RESIDENT<F, TILE>, SIZE};
 }
@@ -338,12 +355,6 @@ struct format_kernels {
 const format_kernels all_kernels[] = {INT_FORMATS(KERNELS) FLOAT_FORMATS(KERNELS)};
 #undef KERNELS
 
-const format_kernels *find_kernels(quant_type type) {
-    for (const format_kernels &kernels : all_kernels)
-        if (kernels.type == type) return &kernels;
-    return nullptr;
-}
-
 /* The smallest tile that holds the batch, or the largest. */
 int tile_for(uint32_t n_tokens) {
     int tile = 0;
@@ -351,17 +362,23 @@ int tile_for(uint32_t n_tokens) {
     return tile;
 }
 
-/* Offsets in scratch memory, which starts with x's chunks. They grow with tokens and columns. */
+const variant *find_variant(quant_type type, uint32_t n_tokens, err *err) {
+    for (const format_kernels &kernels : all_kernels)
+        if (kernels.type == type) return &kernels.variants[tile_for(n_tokens)];
+    err_set(err, ENOTSUP, "no GPU kernel for type %d", type);
+    return nullptr;
+}
+
+/* Offsets in scratch memory, which starts with the packed x. They grow with tokens and columns. */
 struct scratch_layout {
     uint32_t n_padded_tokens;
-    size_t factors_at, partial_at, n_partial_sums;
+    size_t partial_at, n_partial_sums;
 
     scratch_layout(uint32_t n_tokens, uint32_t n_cols) {
         /* Enough for the splits that fill the largest cards, with small tiles and with large. */
         constexpr size_t TOKEN_SUMS = 96 << 10, MAX_SUMS = 4 << 20;
         n_padded_tokens = round_up(n_tokens, TILE_SIZES[coarse_tile(tile_for(n_tokens))]);
-        factors_at = n_padded_tokens * round_up(n_cols, STEP) * sizeof(half);
-        partial_at = factors_at + round_up(n_padded_tokens * sizeof(float), KERN_ALIGN);
+        partial_at = packed_x::size(n_padded_tokens, n_cols);
         bool may_split = n_cols >= 2 * MIN_SPLIT_STEPS * STEP;
         n_partial_sums = may_split ? min_u64(n_tokens * TOKEN_SUMS, MAX_SUMS) : 0;
     }
@@ -391,31 +408,26 @@ void plan_splits(const kern_cuda *gpu, const variant &v, uint32_t n_blocks, void
 }
 
 /* Matrices `first` to `end` of the operation, which have one type. */
-int multiply_matrices(kern_cuda *gpu, const prepare_job &input, uint32_t first, uint32_t end,
-                      outcome result, err *err) {
-    const kern_matmul &op = input.op;
-    const format_kernels *kernels = find_kernels(op.w[first].type);
-    if (!kernels) return err_set(err, ENOTSUP, "no GPU kernel for type %d", op.w[first].type);
-    const variant &v = kernels->variants[tile_for(op.n_tokens)];
-    gemm_job job = {input.x, op.n_tokens, op.n_cols, result, {}, 0, 0};
+int multiply_matrices(kern_cuda *gpu, const kern_matmul &op, const packed_x &x, uint32_t first,
+                      uint32_t end, outcome result, err *err) {
+    const variant *v = find_variant(op.w[first].type, op.n_tokens, err);
+    if (!v) return -1;
+    gemm_job job = {x, op.n_tokens, op.n_cols, result, KERN_GATING_SILU, {}, 0, 0, {}};
 
-    dim3 grid(div_up(op.n_tokens, v.tile), 0);
+    dim3 grid(div_up(op.n_tokens, v->tile), 0);
     uint64_t most_results = 0;
     for (uint32_t m = first; m < end; m++) {
         grid.y += div_up(op.w[m].n_rows, BLOCK_ROWS);
-        job.w[m - first] = {(const uint8_t *)op.w[m].data,
-                            op.biases[m],
-                            op.y[result == outcome::store ? m : 0],
-                            op.w[m].n_rows,
-                            grid.y,
-                            nullptr};
-        most_results = max_u64(most_results, (uint64_t)op.n_tokens * op.w[m].n_rows);
+        float *y = op.y[result == outcome::store ? m : 0];
+        uint32_t n_rows = op.w[m].n_rows;
+        job.w[m - first] = {op.w[m].data, op.biases[m], y, n_rows, n_rows, grid.y, nullptr};
+        most_results = max_u64(most_results, (uint64_t)op.n_tokens * n_rows);
     }
     if (most_results == 0) return 0;
-    plan_splits(gpu, v, grid.x * grid.y, op.scratch, &job);
+    plan_splits(gpu, *v, grid.x * grid.y, op.scratch, &job);
     grid.z = job.n_splits;
 
-    if (launch(gpu, v.kernel, {grid, N_THREADS, v.shared_bytes}, job, err) < 0) return -1;
+    if (launch(gpu, v->kernel, {grid, N_THREADS, v->shared_bytes}, job, err) < 0) return -1;
     if (job.n_splits == 1) return 0;
     dim3 reduce_grid(div_up(most_results, REDUCE_RESULTS * REDUCE_THREADS), end - first);
     return launch(gpu, reduce, {reduce_grid, REDUCE_THREADS, 0}, job, err);
@@ -435,11 +447,31 @@ size_t gemm_scratch_bytes(const kern_limits *limits) {
     return layout.partial_at + layout.n_partial_sums * sizeof(float);
 }
 
+int gemm_prepare(kern_cuda *gpu, const input &in, uint32_t n_rows, const uint32_t *rows,
+                 const packed_x &x, err *err) {
+    unsigned n_warps = min_u64(div_up(in.n_cols, 8 * WARP), PREPARE_WARPS);
+    return launch(gpu, prepare, {n_rows, n_warps * WARP, 0}, prepare_job{in, rows, x}, err);
+}
+
+int gemm_tile_size(quant_type type, uint32_t n_tokens, err *err) {
+    const variant *v = find_variant(type, n_tokens, err);
+    return v ? (int)v->tile : -1;
+}
+
+int gemm_groups(kern_cuda *gpu, quant_type type, gemm_job job, err *err) {
+    const variant *v = find_variant(type, job.n_tokens, err);
+    if (!v) return -1;
+    job.w[0].end_tile = div_up(job.w[0].n_rows, BLOCK_ROWS);
+    job.n_splits = 1;
+    job.split_steps = div_up(job.n_cols, STEP);
+    dim3 grid(job.groups.n_tiles, job.w[0].end_tile);
+    return launch(gpu, v->kernel, {grid, N_THREADS, v->shared_bytes}, job, err);
+}
+
 int gemm(kern_cuda *gpu, const kern_matmul *op, err *err) {
     scratch_layout layout(op->n_tokens, op->n_cols);
-    float *factors = (float *)((uint8_t *)op->scratch + layout.factors_at);
-    prepare_job input = {*op, {(uint4 *)op->scratch, factors, layout.n_padded_tokens}};
-    if (launch(gpu, prepare, {op->n_tokens, PREPARE_THREADS, 0}, input, err) < 0) return -1;
+    packed_x x(op->scratch, layout.n_padded_tokens, op->n_cols);
+    if (gemm_prepare(gpu, input_of(*op), op->n_tokens, nullptr, x, err) < 0) return -1;
 
     for (uint32_t first = 0, end; first < op->n_matrices; first = end) {
         quant_type type = op->w[first].type;
@@ -448,7 +480,7 @@ int gemm(kern_cuda *gpu, const kern_matmul *op, err *err) {
         outcome result = op->epilogue == KERN_ADD                    ? outcome::add
                          : op->epilogue == KERN_SWIGLU && first == 1 ? outcome::gate
                                                                      : outcome::store;
-        if (multiply_matrices(gpu, input, first, end, result, err) < 0) return -1;
+        if (multiply_matrices(gpu, *op, x, first, end, result, err) < 0) return -1;
     }
     return 0;
 }

@@ -32,10 +32,16 @@ int load_kernels(kern_cuda *gpu, err *err, void (*...kernels)(Jobs)) {
 /* What each file with kernels adds to kern_cuda_init and kern_cuda_scratch_bytes. */
 int gemv_load(kern_cuda *gpu, err *err);
 int gemm_load(kern_cuda *gpu, err *err);
+int route_load(kern_cuda *gpu, err *err);
+int teams_load(kern_cuda *gpu, err *err);
+int experts_load(kern_cuda *gpu, err *err);
+int mix_load(kern_cuda *gpu, err *err);
 int attention_load(kern_cuda *gpu, err *err);
 int top_load(kern_cuda *gpu, err *err);
 int copy_load(kern_cuda *gpu, err *err);
 size_t gemm_scratch_bytes(const kern_limits *limits);
+size_t route_scratch_bytes(const kern_limits *limits);
+size_t experts_scratch_bytes(const kern_limits *limits);
 size_t attention_scratch_bytes(const kern_limits *limits);
 
 #endif

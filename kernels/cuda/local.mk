@@ -1,9 +1,12 @@
 cuda_headers = \
 	kernels/cuda/cuda.h \
 	kernels/cuda/device.cuh \
+	kernels/cuda/experts.cuh \
 	kernels/cuda/format.cuh \
 	kernels/cuda/formats.cuh \
 	kernels/cuda/formats_coded.cuh \
+	kernels/cuda/gemm.cuh \
+	kernels/cuda/gemv.cuh \
 	kernels/cuda/launch.cuh \
 	kernels/cuda/matmul.cuh
 
@@ -14,10 +17,14 @@ noinst_LIBRARIES += kernels/cuda/libcuda_kernels.a
 kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/attention.cu \
 	kernels/cuda/copy.cu \
+	kernels/cuda/experts.cu \
 	kernels/cuda/gemm.cu \
 	kernels/cuda/gemv.cu \
 	kernels/cuda/launch.cu \
 	kernels/cuda/matmul.cu \
+	kernels/cuda/mix.cu \
+	kernels/cuda/route.cu \
+	kernels/cuda/teams.cu \
 	kernels/cuda/top.cu
 
 # Automake does not track what .cu files include.

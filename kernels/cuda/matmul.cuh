@@ -1,4 +1,4 @@
-/* What the two matrix products share: reading x, RMSNorm and SwiGLU. */
+/* What the matrix products share: reading x, RMSNorm and gating. */
 #ifndef NTX_KERNELS_CUDA_MATMUL_CUH
 #define NTX_KERNELS_CUDA_MATMUL_CUH
 
@@ -10,6 +10,17 @@ bool gemv_suits(const kern_cuda *gpu, const kern_matmul *op);
 int gemv(kern_cuda *gpu, const kern_matmul *op, err *err);
 int gemm(kern_cuda *gpu, const kern_matmul *op, err *err);
 
+/* A product's x, which goes through RMSNorm if there is a gain. */
+struct input {
+    const float *x, *norm;
+    float norm_eps;
+    uint32_t n_cols, stride; /* floats from one row of x to the next */
+};
+
+__host__ __device__ inline input input_of(const kern_matmul &op) {
+    return {op.x, op.norm, op.norm_eps, op.n_cols, op.n_cols};
+}
+
 /* A second sum, of shrunken numbers, takes over if the plain one overflows. */
 struct square_sum {
     static constexpr float SHRINK = 0x1p-76f;
@@ -20,24 +31,36 @@ struct square_sum {
         shrunk += (x * SHRINK) * (x * SHRINK);
     }
 
+    DEVICE void add(square_sum other) { plain += other.plain, shrunk += other.shrunk; }
+
     DEVICE square_sum over_lanes() const { return {lanes_sum(plain), lanes_sum(shrunk)}; }
 
-    /* What RMSNorm multiplies by; 1 for an operation without it. */
-    DEVICE float norm_factor(const kern_matmul &op) const {
-        if (!op.norm) return 1;
-        return isinf(plain) ? rsqrtf(shrunk / op.n_cols) * SHRINK
-                            : rsqrtf(plain / op.n_cols + op.norm_eps);
+    /* What RMSNorm multiplies by; 1 for an input without it. */
+    DEVICE float norm_factor(const input &in) const {
+        if (!in.norm) return 1;
+        return isinf(plain) ? rsqrtf(shrunk / in.n_cols) * SHRINK
+                            : rsqrtf(plain / in.n_cols + in.norm_eps);
     }
 };
 
-/* Eight neighbouring columns of one token's x, and of RMSNorm's gain. Zeros past the last one. */
+DEVICE void load_eight(float (&to)[8], const float *from, bool present = true,
+                       float otherwise = 0) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+        float4 four = {otherwise, otherwise, otherwise, otherwise};
+        if (present) four = *(const float4 *)(from + i);
+        to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
+    }
+}
+
+/* Eight neighbouring columns of a row of x, and of RMSNorm's gain. Zeros past the last one. */
 struct octet {
     float x[8], gain[8];
 
-    DEVICE void load(const kern_matmul &op, uint32_t token, uint32_t col) {
-        bool inside = col < op.n_cols;
-        load(x, op.x + (size_t)token * op.n_cols + col, inside, 0);
-        load(gain, op.norm + col, inside && op.norm, 1);
+    DEVICE void load(const input &in, uint32_t row, uint32_t col) {
+        bool inside = col < in.n_cols;
+        load_eight(x, in.x + (size_t)row * in.stride + col, inside, 0);
+        load_eight(gain, in.norm + col, inside && in.norm, 1);
     }
 
     /* Returns the largest magnitude afterwards. */
@@ -51,20 +74,18 @@ struct octet {
         }
         return largest;
     }
-
-  private:
-    static DEVICE void load(float (&to)[8], const float *from, bool present, float otherwise) {
-#pragma unroll
-        for (int i = 0; i < 8; i += 4) {
-            float4 four = {otherwise, otherwise, otherwise, otherwise};
-            if (present) four = *(const float4 *)(from + i);
-            to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
-        }
-    }
 };
 
-DEVICE float swiglu(float gate, float up) {
-    return __fdividef(gate, 1 + __expf(-gate)) * up;
+/* The comparisons let a NaN through. */
+DEVICE float apply_gating(kern_gating gating, float gate, float up) {
+    constexpr float LIMIT = KERN_CLAMPED_LIMIT;
+    float slope = 1;
+    if (gating == KERN_GATING_CLAMPED) {
+        slope = KERN_CLAMPED_SLOPE;
+        gate = gate > LIMIT ? LIMIT : gate;
+        up = (fabsf(up) > LIMIT ? copysignf(LIMIT, up) : up) + 1;
+    }
+    return __fdividef(gate, 1 + __expf(-slope * gate)) * up;
 }
 
 #endif

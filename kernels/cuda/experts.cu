@@ -1,0 +1,172 @@
+/* A mixture's experts for a batch of tokens, on tensor cores; teams.cu has those for a few.
+ *
+ * `group` sorts the choices by expert and cuts each expert's into tiles. gemm.cu's kernels then
+ * pack x, multiply the tiles by gate and by up, pack the result, and multiply by down. The host
+ * does not know the choices, so it launches blocks for the most tiles that there can be. */
+#include "kernels/cuda/experts.cuh"
+#include "kernels/cuda/gemm.cuh"
+
+#include <limits.h>
+
+namespace {
+
+constexpr int N_THREADS = 1024;
+
+struct group_job {
+    expert_shelf shelf;
+    const kern_choice *choices;
+    uint32_t n_choices; /* of all tokens */
+    uint32_t tile_size;
+    choice_groups groups;
+    kern_expert experts[SHELF_EXPERTS];
+};
+static_assert(sizeof(group_job) <= 4096);
+
+template <class Visit>
+DEVICE void for_my_choices(const group_job &job, Visit visit) {
+    constexpr int BATCH = 4; /* loads in flight */
+    for (uint32_t first = threadIdx.x; first < job.n_choices; first += BATCH * N_THREADS) {
+        uint32_t places[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            places[i] =
+                job.shelf.place_of(job.choices + min(first + i * N_THREADS, job.n_choices - 1));
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (first + i * N_THREADS < job.n_choices && job.shelf.has(places[i]))
+                visit(first + i * N_THREADS, places[i]);
+    }
+}
+
+/* One block. Timing decides the order of an expert's choices, but no bit of a product depends on
+ * where in a tile its token is. */
+KERNEL(N_THREADS, 1)
+void group(JOB(group_job) job) {
+    __shared__ uint32_t counts[SHELF_EXPERTS], next[SHELF_EXPERTS], n_listed, n_used_tiles;
+    const choice_groups &groups = job.groups;
+    uint32_t me = threadIdx.x;
+    expert_tile tile = {{}, job.shelf.first_expert + me, 0, 0};
+    if (me < SHELF_EXPERTS) {
+        counts[me] = 0;
+        for (int m = 0; m < KERN_EXPERT_MATRICES; m++)
+            tile.matrices[m] = job.experts[me].matrices[m];
+    }
+    __syncthreads();
+    await_inputs();
+    for_my_choices(job, [&](uint32_t, uint32_t place) { atomicAdd(&counts[place], 1); });
+    __syncthreads();
+
+    if (me < SHELF_EXPERTS) {
+        uint32_t n_tiles = 0, shift = __ffs(job.tile_size) - 1;
+        for (uint32_t place = 0; place < me; place++)
+            tile.first += counts[place], n_tiles += (counts[place] + job.tile_size - 1) >> shift;
+        next[me] = tile.first;
+        for (uint32_t end = tile.first + counts[me]; tile.first < end;
+             tile.first += tile.n_choices) {
+            tile.n_choices = min(end - tile.first, job.tile_size);
+            groups.tiles[n_tiles++] = tile;
+        }
+        if (me == SHELF_EXPERTS - 1) n_listed = tile.first, n_used_tiles = n_tiles;
+    }
+    __syncthreads();
+
+    for_my_choices(job, [&](uint32_t choice, uint32_t place) {
+        groups.order[atomicAdd(&next[place], 1)] = choice;
+    });
+    for (uint32_t i = n_listed + me; i < job.n_choices; i += N_THREADS) groups.order[i] = NO_ROW;
+    for (uint32_t i = n_used_tiles + me; i < groups.n_tiles; i += N_THREADS) groups.tiles[i] = {};
+}
+
+/* Only the last of an expert's tiles is not full. */
+uint32_t most_tiles(uint32_t n_choices, uint32_t n_experts, uint32_t tile_size) {
+    return min_u64(n_choices / tile_size + n_experts, n_choices);
+}
+
+/* Offsets in scratch memory, which starts with the packed input: x at first, and then down's. The
+ * hidden rows, gate's and up's results, wait in the choices' own rows of `outputs` if they fit. */
+struct scratch_layout {
+    size_t order_at, tiles_at, hidden_at, size;
+    bool has_hidden;
+
+    scratch_layout(uint32_t n_tokens, uint32_t token_choices, uint32_t n_embd, uint32_t n_ffn) {
+        uint32_t n_choices = n_tokens * token_choices;
+        size_t n_tiles = most_tiles(n_choices, SHELF_EXPERTS, MIN_TILE);
+        has_hidden = n_ffn > n_embd;
+        order_at = max_u64(packed_x::size(n_tokens, n_embd), packed_x::size(n_choices, n_ffn));
+        tiles_at = order_at + round_up(n_choices * sizeof(uint32_t), KERN_ALIGN);
+        hidden_at = tiles_at + round_up(n_tiles * sizeof(expert_tile), KERN_ALIGN);
+        size = hidden_at + (has_hidden ? (size_t)n_choices * n_ffn * sizeof(float) : 0);
+    }
+};
+
+/* One that all three types can take, or -1. Each tile decodes its matrix anew, and routing is
+ * uneven, so a tile has room for more than the mean. */
+int choose_tile_size(const kern_experts &op, err *err) {
+    uint32_t wanted = div_up(3ull * op.n_tokens * op.n_choices, 2 * op.n_experts);
+    int smallest = INT_MAX;
+    for (quant_type type : op.types) smallest = min(smallest, gemm_tile_size(type, wanted, err));
+    return smallest;
+}
+
+int multiply_tiles(kern_cuda *gpu, const kern_experts &op, const group_job &grouping,
+                   kern_expert_matrix matrix, const packed_x &x, float *y, uint32_t y_stride,
+                   err *err) {
+    bool is_down = matrix == KERN_DOWN;
+    outcome result = matrix == KERN_UP ? outcome::gate : outcome::store;
+    gemm_job job = {x, grouping.tile_size, is_down ? op.n_ffn : op.n_embd, result, op.gating, {}, 0,
+                    0, grouping.groups};
+    job.w[0] = {nullptr, op.biases[matrix], y, is_down ? op.n_embd : op.n_ffn, y_stride, 0,
+                nullptr};
+    job.groups.matrix = matrix;
+    job.groups.row_choices = is_down ? 1 : op.n_choices;
+    return gemm_groups(gpu, op.types[matrix], job, err);
+}
+
+int batch(kern_cuda *gpu, const kern_experts &op, const expert_shelf &shelf, err *err) {
+    int tile_size = choose_tile_size(op, err);
+    if (tile_size < 0) return -1;
+    scratch_layout layout(op.n_tokens, op.n_choices, op.n_embd, op.n_ffn);
+    uint8_t *scratch = (uint8_t *)op.scratch;
+    uint32_t n_choices = op.n_tokens * op.n_choices;
+
+    group_job job = {shelf, op.choices, n_choices, (uint32_t)tile_size, {}, {}};
+    job.groups.tiles = (expert_tile *)(scratch + layout.tiles_at);
+    job.groups.order = (uint32_t *)(scratch + layout.order_at);
+    job.groups.n_tiles = most_tiles(n_choices, shelf.n_present, tile_size);
+    for (uint32_t place = 0; place < SHELF_EXPERTS; place++)
+        if (shelf.has(place)) job.experts[place] = op.host_experts[shelf.first_expert + place];
+
+    float *hidden = layout.has_hidden ? (float *)(scratch + layout.hidden_at) : op.outputs;
+    uint32_t stride = layout.has_hidden ? op.n_ffn : op.n_embd;
+    input down_input = {hidden, nullptr, 0, op.n_ffn, stride};
+    packed_x x(scratch, op.n_tokens, op.n_embd), down_x(scratch, n_choices, op.n_ffn);
+    if (launch(gpu, group, {1, N_THREADS, 0}, job, err) < 0 ||
+        gemm_prepare(gpu, input_of(op), op.n_tokens, nullptr, x, err) < 0 ||
+        multiply_tiles(gpu, op, job, KERN_GATE, x, hidden, stride, err) < 0 ||
+        multiply_tiles(gpu, op, job, KERN_UP, x, hidden, stride, err) < 0 ||
+        gemm_prepare(gpu, down_input, n_choices, job.groups.order, down_x, err) < 0)
+        return -1;
+    return multiply_tiles(gpu, op, job, KERN_DOWN, down_x, op.outputs, op.n_embd, err);
+}
+
+} // namespace
+
+int experts_load(kern_cuda *gpu, err *err) {
+    return load_kernels(gpu, err, group);
+}
+
+size_t experts_scratch_bytes(const kern_limits *limits) {
+    scratch_layout layout(limits->n_tokens, limits->n_choices, limits->n_embd,
+                          limits->n_expert_ffn);
+    return max_u64(layout.size, teams_scratch_bytes(limits));
+}
+
+int kern_cuda_experts(kern_cuda *gpu, const kern_experts *op, err *err) {
+    if (op->n_tokens == 0) return 0;
+    auto compute = teams_suit(gpu, *op) ? teams : batch;
+    for (uint32_t first = 0; first < op->n_experts; first += SHELF_EXPERTS) {
+        expert_shelf shelf(*op, first);
+        if (shelf.n_present && compute(gpu, *op, shelf, err) < 0) return -1;
+    }
+    return 0;
+}

@@ -1,0 +1,365 @@
+/* A block's part of a matrix times a few tokens, for gemv.cu and teams.cu.
+ *
+ * The block rounds x to bytes in shared memory, with a scale for each group. Each warp then takes
+ * two rows at a time (for gating, one of each matrix) and streams them through a ring of its own,
+ * in pieces of one group a lane. The rings start to fill while the previous kernel is still ending,
+ * and so does a format's code table.
+ *
+ * Unquantized matrices take only one token, which stays in floats, and need no rings.
+ *
+ * On an H100, more warps, deeper rings and prefetching further into L2 all measured no faster. */
+#ifndef NTX_KERNELS_CUDA_GEMV_CUH
+#define NTX_KERNELS_CUDA_GEMV_CUH
+
+#include "kernels/cuda/matmul.cuh"
+
+constexpr int MAX_TOKENS = 4;
+constexpr int MAX_WARPS = 16, MAX_THREADS = MAX_WARPS * WARP;
+constexpr int PIECE = WARP * GROUP; /* weights */
+constexpr int RING_BYTES = 4608;    /* a warp's: two pieces of two Q8_0 rows, four of Q4_K */
+constexpr int ROW_LANES = WARP / 2; /* half a warp fetches each row, and stores its results */
+
+/* The pairs of rows that fall to one warp. */
+struct row_pairs {
+    const uint8_t *data; /* the matrix of this lane's row */
+    uint32_t n_rows, first, step, end;
+    bool gated;
+
+    static DEVICE uint32_t count(uint32_t n_rows, bool gated) {
+        return gated ? n_rows : ceil_div(n_rows, 2);
+    }
+
+    /* An odd last row is its own partner. */
+    DEVICE uint32_t row(uint32_t pair, uint32_t which) const {
+        return gated ? pair : min(2 * pair + which, n_rows - 1);
+    }
+};
+
+/* Lane ROW_LANES * which + token stores the results of that row of a pair, for that token. */
+DEVICE uint32_t lane_which() {
+    return threadIdx.x / ROW_LANES % 2;
+}
+
+DEVICE uint32_t lane_token() {
+    return threadIdx.x % ROW_LANES;
+}
+
+/* What a block multiplies, as one of its lanes sees it. */
+struct block_part {
+    input in;
+    uint32_t n_tokens;
+    uint32_t x_rows; /* a byte for each token */
+    row_pairs pairs;
+    const float *biases; /* of pairs.data, or NULL */
+    kern_gating gating;
+    bool adds;
+    float *y; /* of this lane's token */
+};
+
+/* Each warp's sum of squares for each token. */
+using warp_squares = square_sum[MAX_TOKENS][MAX_WARPS];
+
+/* x for quantized matrices. It is split so that neighbouring groups lie in different banks. */
+struct rounded_x {
+    int4 *bytes;    /* [token][first 16, last 16][group] */
+    float2 *scales; /* [token][group]: the scale, and the sum of the bytes */
+    uint32_t n_groups;
+
+    static size_t size(uint32_t n_tokens, uint32_t n_cols) {
+        return n_tokens * (n_cols / GROUP) * (GROUP + sizeof(float2));
+    }
+
+    DEVICE rounded_x(uint32_t n_tokens, uint32_t n_cols, uint8_t *shared) {
+        n_groups = n_cols / GROUP;
+        bytes = (int4 *)shared;
+        scales = (float2 *)(bytes + n_tokens * 2 * n_groups);
+    }
+
+    /* Four neighbouring lanes bring a group. */
+    DEVICE void store(uint32_t token, uint32_t col, const float (&x)[8], float largest) {
+        float scale = fmaxf(lanes_max<4>(largest), 0x1p-100f) * (1.0f / 127);
+        float inverse = __frcp_rn(scale);
+        uint32_t words[2] = {};
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            words[i / 4] |= (uint32_t)(__float2int_rn(x[i] * inverse) & 0xff) << i % 4 * 8;
+        int ones = EACH_BYTE;
+        int sum = lanes_sum<4>(__dp4a((int)words[0], ones, __dp4a((int)words[1], ones, 0)));
+
+        uint32_t g = col / GROUP;
+        if (g >= n_groups) return;
+        int4 *sixteen = &bytes[(token * 2 + col / 16 % 2) * n_groups + g];
+        ((uint2 *)sixteen)[col / 8 % 2] = {words[0], words[1]};
+        if (col % GROUP == 0) scales[token * n_groups + g] = {scale, (float)sum};
+    }
+};
+
+struct float_x {
+    float *values;
+    uint32_t n_cols;
+
+    DEVICE void store(uint32_t, uint32_t col, const float (&x)[8], float) {
+        if (col >= n_cols) return;
+        ((float4 *)(values + col))[0] = {x[0], x[1], x[2], x[3]};
+        ((float4 *)(values + col))[1] = {x[4], x[5], x[6], x[7]};
+    }
+};
+
+/* By the whole block. RMSNorm's factor is left for later, so one pass over x is enough. */
+template <class X>
+DEVICE void load_token(const block_part &part, uint32_t token, X &x, warp_squares &squares) {
+    constexpr int BATCH = 2; /* loads in flight */
+    uint32_t row = part.x_rows >> 8 * token & 0xff, n_cols = part.in.n_cols;
+    uint32_t stride = blockDim.x * 8, lane = threadIdx.x % WARP;
+    square_sum sum = {};
+    for (uint32_t col = (threadIdx.x - lane) * 8; col < n_cols; col += BATCH * stride) {
+        octet in[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) in[i].load(part.in, row, col + i * stride + lane * 8);
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (col + i * stride < n_cols)
+                x.store(token, col + i * stride + lane * 8, in[i].x, in[i].apply_gain(sum));
+    }
+    if (!part.in.norm) return;
+    sum = sum.over_lanes();
+    if (lane == 0) squares[token][threadIdx.x / WARP] = sum;
+}
+
+DEVICE float norm_factor(const input &in, uint32_t token, const warp_squares &squares) {
+    if (!in.norm) return 1;
+    uint32_t lane = threadIdx.x % WARP;
+    square_sum sum = lane < blockDim.x / WARP ? squares[token][lane] : square_sum{};
+    return sum.over_lanes().norm_factor(in);
+}
+
+/* A warp's pieces on their way, in the order in which it multiplies them. */
+template <class F>
+struct ring {
+    static constexpr int SLOT_BYTES = F::chunks(PIECE) * CHUNK;
+    static constexpr int N_STAGES = RING_BYTES / (2 * SLOT_BYTES);
+    static_assert(N_STAGES >= 2);
+
+    uint8_t *slots; /* [N_STAGES][2][SLOT_BYTES] */
+    uint32_t row_bytes;
+    uint32_t next_pair, next_at = 0; /* what to fetch, and its offset in the rows */
+    uint32_t stage = 0;              /* the oldest */
+
+    /* Replaces the oldest stage. */
+    DEVICE void fetch(const row_pairs &pairs) {
+        if (next_pair < pairs.end) {
+            uint32_t which = lane_which(), mine = threadIdx.x % ROW_LANES * CHUNK;
+            size_t start = (size_t)pairs.row(next_pair, which) * row_bytes + next_at;
+            uint32_t skew = F::aligned ? 0 : start % CHUNK;
+            uint32_t size = skew + min(F::bytes(PIECE), row_bytes - next_at);
+            const uint8_t *from = pairs.data + start - skew + mine;
+            uint8_t *to = slots + (2 * stage + which) * SLOT_BYTES + mine;
+#pragma unroll
+            for (int at = 0; at < SLOT_BYTES; at += ROW_LANES * CHUNK)
+                if (mine + at < size) fetch_chunk(to + at, from + at);
+            next_at += F::bytes(PIECE);
+            if (next_at >= row_bytes) next_at = 0, next_pair += pairs.step;
+        }
+        fetch_commit();
+        stage = stage == N_STAGES - 1 ? 0 : stage + 1;
+    }
+
+    DEVICE void wait() const {
+        fetch_wait<N_STAGES - 1>();
+        __syncwarp();
+    }
+
+    /* This lane's group in the oldest stage, which holds `row` from column `col` on. */
+    DEVICE int_group unpack(uint32_t which, uint32_t row, uint32_t col, const void *table) const {
+        uint32_t skew = F::aligned ? 0 : (row * row_bytes + F::bytes(col)) % CHUNK;
+        const uint8_t *piece = slots + (2 * stage + which) * SLOT_BYTES + skew;
+        return ::unpack<F>(piece, threadIdx.x % WARP, table);
+    }
+};
+
+DEVICE int dot16(const uint32_t *q, int4 x, int sum) {
+    sum = __dp4a((int)q[0], x.x, sum);
+    sum = __dp4a((int)q[1], x.y, sum);
+    sum = __dp4a((int)q[2], x.z, sum);
+    return __dp4a((int)q[3], x.w, sum);
+}
+
+template <class F>
+DEVICE float dot(const int_group &w, int4 first, int4 last, float x_sum) {
+    float sum = F::has_two_scales
+                    ? w.scale[0] * dot16(w.q, first, 0) + w.scale[1] * dot16(w.q + 4, last, 0)
+                    : w.scale[0] * dot16(w.q + 4, last, dot16(w.q, first, 0));
+    if (F::has_two_offsets) {
+        const uint32_t ones[] = {EACH_BYTE, EACH_BYTE, EACH_BYTE, EACH_BYTE};
+        float first_sum = dot16(ones, first, 0);
+        return sum + w.offset[0] * first_sum + w.offset[1] * (x_sum - first_sum);
+    }
+    return F::has_offset ? sum + w.offset[0] * x_sum : sum;
+}
+
+/* Adds up the lanes' sums. Each lane gets the one that it stores. */
+template <int N_TOKENS>
+DEVICE float gather(const float (&sums)[N_TOKENS][2], uint32_t n_tokens) {
+    bool second = lane_which();
+    float result = 0;
+#pragma unroll
+    for (int t = 0; t < N_TOKENS; t++) {
+        if (t > 0 && t >= n_tokens) break;
+        float mine = second ? sums[t][1] : sums[t][0], theirs = second ? sums[t][0] : sums[t][1];
+        float sum = lanes_sum<ROW_LANES>(mine + __shfl_xor_sync(ALL_LANES, theirs, ROW_LANES));
+        if (N_TOKENS == 1 || lane_token() == t) result = sum;
+    }
+    return result;
+}
+
+/* The result of a pair of rows that `gather` gives this lane. It is made before the products, which
+ * hide its loads. */
+struct lane_result {
+    float *y;
+    float residual, bias;
+    bool exists;
+
+    DEVICE lane_result(const block_part &part, uint32_t pair) {
+        const row_pairs &pairs = part.pairs;
+        uint32_t row = pairs.row(pair, lane_which());
+        exists = lane_token() < part.n_tokens && !(lane_which() && row == pairs.row(pair, 0));
+        y = part.y + row;
+        residual = exists && part.adds ? *y : 0;
+        bias = part.biases ? part.biases[row] : 0;
+    }
+
+    DEVICE void store(const block_part &part, float sum) const {
+        sum += bias;
+        if (part.pairs.gated)
+            sum = apply_gating(part.gating, sum, __shfl_xor_sync(ALL_LANES, sum, ROW_LANES));
+        if (exists) *y = residual + sum;
+    }
+};
+
+template <class F, int N_TOKENS>
+DEVICE void multiply_ints(const block_part &part, uint8_t *shared, warp_squares &squares) {
+    const input &in = part.in;
+    const row_pairs &pairs = part.pairs;
+    uint32_t lane = threadIdx.x % WARP, n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens;
+    uint8_t *table = shared, *rings = table + F::table_bytes;
+    ring<F> weights = {rings + threadIdx.x / WARP * RING_BYTES, F::bytes(in.n_cols), pairs.first};
+    fetch_table<F>(table);
+#pragma unroll 1
+    for (int i = 0; i < weights.N_STAGES; i++) weights.fetch(pairs);
+    await_inputs();
+
+    rounded_x x(n_tokens, in.n_cols, rings + blockDim.x / WARP * RING_BYTES);
+#pragma unroll 1
+    for (uint32_t t = 0; t < n_tokens; t++) load_token(part, t, x, squares);
+    if (F::table_bytes) weights.wait(); /* it comes with the first stage */
+    __syncthreads();
+    float factors[N_TOKENS];
+#pragma unroll
+    for (int t = 0; t < N_TOKENS; t++) factors[t] = t < n_tokens ? norm_factor(in, t, squares) : 0;
+
+    for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
+        uint32_t rows[2] = {pairs.row(pair, 0), pairs.row(pair, 1)};
+        lane_result result(part, pair);
+        float sums[N_TOKENS][2] = {};
+#pragma unroll 1
+        for (uint32_t col = 0; col < in.n_cols; col += PIECE) {
+            weights.wait();
+            int_group w[2] = {weights.unpack(0, rows[0], col, table),
+                              weights.unpack(1, rows[1], col, table)};
+            __syncwarp();
+            weights.fetch(pairs);
+
+            uint32_t g = col / GROUP + lane;
+#pragma unroll
+            for (int t = 0; t < N_TOKENS; t++) {
+                if (t >= n_tokens || g >= x.n_groups) break;
+                int4 first = x.bytes[2 * t * x.n_groups + g];
+                int4 last = x.bytes[(2 * t + 1) * x.n_groups + g];
+                float2 scale = x.scales[t * x.n_groups + g];
+                sums[t][0] += scale.x * factors[t] * dot<F>(w[0], first, last, scale.y);
+                sums[t][1] += scale.x * factors[t] * dot<F>(w[1], first, last, scale.y);
+            }
+        }
+        result.store(part, gather(sums, n_tokens));
+    }
+}
+
+template <class F>
+DEVICE float dot_chunk(uint4 chunk, const float *x, float sum) {
+    constexpr int N = CHUNK / F::block_bytes;
+    uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w}, x_bits[N];
+    load_chunks(x_bits, x);
+#pragma unroll
+    for (int i = 0; i < N; i++) sum += F::weight(words, i) * __uint_as_float(x_bits[i]);
+    return sum;
+}
+
+/* Here half a warp takes each row, a chunk a lane. */
+template <class F>
+DEVICE void multiply_floats(const block_part &part, uint8_t *shared, warp_squares &squares) {
+    const input &in = part.in;
+    const row_pairs &pairs = part.pairs;
+    constexpr int BATCH = 8, CHUNK_WEIGHTS = CHUNK / F::block_bytes;
+    uint32_t n_chunks = in.n_cols / CHUNK_WEIGHTS, which = lane_which();
+    auto row = [&](uint32_t pair) {
+        return (const uint4 *)pairs.data + (size_t)pairs.row(pair, which) * n_chunks;
+    };
+    await_inputs();
+
+    float_x x = {(float *)shared, in.n_cols};
+    load_token(part, 0, x, squares);
+    __syncthreads();
+    float factor = norm_factor(in, 0, squares);
+
+    for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
+        lane_result result(part, pair);
+        const uint4 *chunks = row(pair);
+        float sum = 0;
+#pragma unroll 1
+        for (uint32_t at = threadIdx.x % ROW_LANES; at < n_chunks; at += BATCH * ROW_LANES) {
+            uint4 w[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                w[i] = __ldcs(chunks + min(at + i * ROW_LANES, n_chunks - 1));
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                if (at + i * ROW_LANES < n_chunks)
+                    sum = dot_chunk<F>(w[i], x.values + (at + i * ROW_LANES) * CHUNK_WEIGHTS, sum);
+        }
+        result.store(part, factor * lanes_sum<ROW_LANES>(sum));
+    }
+}
+
+/* `shared` has block_bytes, and is free again after a barrier. */
+template <class F, int N_TOKENS>
+DEVICE void multiply_part(const block_part &part, void *shared) {
+    warp_squares &squares = *(warp_squares *)shared;
+    uint8_t *rest = (uint8_t *)shared + sizeof squares;
+    if constexpr (F::block_weights > 1)
+        multiply_ints<F, N_TOKENS>(part, rest, squares);
+    else if constexpr (N_TOKENS == 1)
+        multiply_floats<F>(part, rest, squares);
+}
+
+inline uint32_t most_tokens(quant_type type) {
+    return quant_info(type)->block_weights > 1 ? MAX_TOKENS : 1;
+}
+
+/* Of shared memory. */
+inline size_t block_bytes(quant_type type, uint32_t n_tokens, uint32_t n_cols, unsigned n_warps) {
+    size_t for_ints = n_warps * RING_BYTES + rounded_x::size(n_tokens, n_cols);
+#define CASE(TYPE, F)                                                                              \
+    if (type == TYPE) return sizeof(warp_squares) + F::table_bytes + for_ints;
+    INT_FORMATS(CASE)
+#undef CASE
+    return sizeof(warp_squares) + n_cols * sizeof(float);
+}
+
+/* No two blocks may share a multiprocessor, or it would hold up the rest. This also keeps the next
+ * product's blocks out until these end, so that their first fetches fill the gap. */
+inline launch_shape lone_blocks(const kern_cuda *gpu, unsigned n_blocks, unsigned n_warps,
+                                size_t shared_bytes) {
+    return {n_blocks, n_warps * WARP, max_u64(shared_bytes, gpu->multiprocessor_shared_bytes / 2)};
+}
+
+#endif

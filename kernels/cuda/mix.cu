@@ -1,0 +1,57 @@
+/* The weighted sum of the experts' outputs. A thread takes four columns of a token. Latency limits
+ * it, so a thread's loads come in batches. */
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/launch.cuh"
+
+#include <string.h>
+
+namespace {
+
+constexpr int N_THREADS = 128, BATCH = 8;
+
+/* The grid is [part of a row][token]. Without USES_HOST, no address waits for a choice. */
+template <bool USES_HOST>
+KERNEL(N_THREADS, 4)
+void mix(JOB(kern_mix) op) {
+    uint32_t col = (blockIdx.y * N_THREADS + threadIdx.x) * 4;
+    size_t first_row = (size_t)blockIdx.x * op.n_choices;
+    await_inputs();
+    if (col >= op.n_embd) return;
+
+    float4 *y = (float4 *)(op.y + (size_t)blockIdx.x * op.n_embd + col);
+    float4 old = *y, sum = {};
+    for (uint32_t first = 0; first < op.n_choices; first += BATCH) {
+        kern_choice choices[BATCH];
+        float4 outputs[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            choices[i] = op.choices[first_row + min(first + i, op.n_choices - 1)];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            bool is_on_host = USES_HOST && op.is_on_host[choices[i].expert];
+            const float *rows = is_on_host ? op.host_outputs : op.outputs;
+            const float4 *from = (const float4 *)(rows + (first_row + first + i) * op.n_embd + col);
+            outputs[i] = first + i < op.n_choices ? *from : float4{};
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            float weight = first + i < op.n_choices ? choices[i].weight : 0;
+            sum = {fmaf(weight, outputs[i].x, sum.x), fmaf(weight, outputs[i].y, sum.y),
+                   fmaf(weight, outputs[i].z, sum.z), fmaf(weight, outputs[i].w, sum.w)};
+        }
+    }
+    *y = {old.x + sum.x, old.y + sum.y, old.z + sum.z, old.w + sum.w};
+}
+
+} // namespace
+
+int mix_load(kern_cuda *gpu, err *err) {
+    return load_kernels(gpu, err, mix<false>, mix<true>);
+}
+
+int kern_cuda_mix(kern_cuda *gpu, const kern_mix *op, err *err) {
+    if (op->n_tokens == 0) return 0;
+    bool uses_host = memchr(op->is_on_host, true, sizeof op->is_on_host);
+    dim3 grid(op->n_tokens, div_up(op->n_embd, 4 * N_THREADS));
+    return launch(gpu, uses_host ? mix<true> : mix<false>, {grid, N_THREADS, 0}, *op, err);
+}

@@ -1,0 +1,211 @@
+/* A mixture's experts for a few tokens, in two launches: gate and up, then down. Memory bandwidth
+ * limits it, and latency for one token.
+ *
+ * A team is up to four choices of one expert, which share a pass over its matrix. The host does not
+ * know the choices, so each block forms the teams for itself, lays all their rows end to end, and
+ * takes its stretch of them. gemv.cuh has what it does with those. */
+#include "kernels/cuda/experts.cuh"
+#include "kernels/cuda/gemv.cuh"
+
+namespace {
+
+constexpr int MIN_WARPS = 8;
+constexpr int MAX_CHOICES = 256; /* of all tokens: each has a thread, and a byte names it */
+static_assert(MAX_CHOICES <= MIN_WARPS * WARP);
+constexpr int MAX_MEAN_CHOICES = 3; /* for each expert; with more, tensor cores are faster */
+constexpr uint32_t MATRIX_COST = 6; /* of reading a matrix, if each token's products cost 1 */
+
+struct teams_job {
+    expert_shelf shelf;
+    const kern_choice *choices;
+    uint32_t n_choices;   /* of all tokens */
+    uint32_t row_choices; /* that share a row of x */
+    uint32_t team_size;   /* at most */
+    input in;
+    quant_type type;
+    uint32_t n_rows;
+    bool gated;
+    kern_gating gating;
+    const float *biases[2];
+    float *y;                               /* [n_choices][n_rows] */
+    const void *matrices[SHELF_EXPERTS][2]; /* for the two rows of a pair */
+};
+
+/* The pairs of rows of one team that fall to this block. */
+struct team_share {
+    uint32_t members; /* a byte for each */
+    uint16_t place, n_members;
+    uint32_t first, end;
+};
+
+struct block_plan {
+    team_share shares[MAX_CHOICES];
+    uint32_t n_shares;
+    uint8_t places[MAX_CHOICES], costs[MAX_CHOICES];
+};
+
+/* The first of each team_size choices of an expert leads a team. Others get one without members. */
+template <int N_TOKENS>
+DEVICE team_share my_team(const teams_job &job, block_plan &plan) {
+    uint32_t me = threadIdx.x;
+    uint32_t place = me < job.n_choices ? job.shelf.place_of(job.choices + me) : SHELF_EXPERTS;
+    team_share team = {me, (uint16_t)place, job.shelf.has(place), 0, 0};
+    if constexpr (N_TOKENS > 1) {
+        if (me < job.n_choices) plan.places[me] = min(place, SHELF_EXPERTS);
+        __syncthreads();
+        if (team.n_members == 0) return team;
+        uint32_t n_before = 0;
+        for (uint32_t other = 0; other < job.n_choices; other++) {
+            if (plan.places[other] != place) continue;
+            if (other < me) n_before++;
+            if (other > me && team.n_members < job.team_size)
+                team.members |= other << 8 * team.n_members++;
+        }
+        if (n_before % job.team_size) team.n_members = 0;
+    }
+    return team;
+}
+
+/* By the whole block. On a line of total * n_blocks units, a block has `total` of them, and a team
+ * has n_blocks for each unit of its cost. */
+template <int N_TOKENS>
+DEVICE void make_plan(const teams_job &job, block_plan &plan) {
+    team_share team = my_team<N_TOKENS>(job, plan);
+    uint32_t me = threadIdx.x, cost = team.n_members ? MATRIX_COST + team.n_members : 0;
+    if (me < job.n_choices) plan.costs[me] = cost;
+    if (me == 0) plan.n_shares = 0;
+    __syncthreads();
+
+    if (cost) {
+        uint32_t before = 0, total = 0, n_blocks = gridDim.x;
+        for (uint32_t other = 0; other < job.n_choices; other++) {
+            total += plan.costs[other];
+            if (other < me) before += plan.costs[other];
+        }
+        /* A block's pipeline drains between two teams, which costs more than a few idle blocks. */
+        uint32_t n_teams = total / (MATRIX_COST + 1);
+        if (N_TOKENS == 1 && 8 * n_teams <= n_blocks) n_blocks -= n_blocks % n_teams;
+
+        uint32_t start = before * n_blocks, length = cost * n_blocks;
+        uint32_t n_pairs = row_pairs::count(job.n_rows, job.gated);
+        auto pair_at = [&](uint32_t unit) {
+            return min(max(unit, start) - start, length) * n_pairs / length;
+        };
+        team.first = pair_at(blockIdx.x * total), team.end = pair_at((blockIdx.x + 1) * total);
+        if (team.first < team.end) plan.shares[atomicAdd(&plan.n_shares, 1)] = team;
+    }
+    __syncthreads();
+}
+
+template <int N_TOKENS>
+DEVICE block_part part_of(const teams_job &job, team_share share) {
+    auto member = [&](uint32_t token) { return share.members >> token % N_TOKENS * 8 & 0xff; };
+    const float *biases = job.biases[lane_which()];
+    block_part part;
+    part.in = job.in;
+    part.n_tokens = N_TOKENS == 1 ? 1 : share.n_members;
+    part.x_rows = 0;
+#pragma unroll
+    for (int t = 0; t < N_TOKENS; t++) part.x_rows |= member(t) / job.row_choices << 8 * t;
+    part.pairs.data = (const uint8_t *)job.matrices[share.place][lane_which()];
+    part.pairs.n_rows = job.n_rows;
+    part.pairs.first = share.first + threadIdx.x / WARP;
+    part.pairs.step = blockDim.x / WARP;
+    part.pairs.end = share.end;
+    part.pairs.gated = job.gated;
+    part.biases = biases ? biases + (job.shelf.first_expert + share.place) * job.n_rows : nullptr;
+    part.gating = job.gating;
+    part.adds = false;
+    part.y = job.y + member(lane_token()) * job.n_rows;
+    return part;
+}
+
+template <class F, int N_TOKENS>
+DEVICE void multiply_shares(const teams_job &job, const block_plan &plan, void *shared) {
+#pragma unroll 1
+    for (uint32_t i = 0; i < plan.n_shares; i++) {
+        if (i > 0) __syncthreads();
+        multiply_part<F, N_TOKENS>(part_of<N_TOKENS>(job, plan.shares[i]), shared);
+    }
+}
+
+/* For one token, the bound lets a block start beside one of routing. */
+template <int N_TOKENS>
+KERNEL(N_TOKENS == 1 ? MAX_THREADS * 5 / 4 : MAX_THREADS, 1)
+void multiply(JOB(teams_job) job) {
+    extern __shared__ uint4 memory[];
+    __shared__ block_plan plan;
+    /* Down starts only once gate and up have the choices, so it can plan and fetch ahead. */
+    if (job.gated) await_inputs();
+    make_plan<N_TOKENS>(job, plan);
+    if (plan.n_shares == 0) return await_inputs();
+#define CASE(TYPE, F)                                                                              \
+    if (job.type == TYPE) return multiply_shares<F, N_TOKENS>(job, plan, memory);
+    INT_FORMATS(CASE)
+    FLOAT_FORMATS(CASE)
+#undef CASE
+}
+
+bool fits(const kern_cuda *gpu, quant_type type, uint32_t team_size, uint32_t n_cols,
+          unsigned n_warps) {
+    size_t plan_bytes = round_up(sizeof(block_plan), CHUNK);
+    return plan_bytes + block_bytes(type, team_size, n_cols, n_warps) <= gpu->block_shared_bytes;
+}
+
+/* Gate and up, or down. */
+int multiply_teams(kern_cuda *gpu, const kern_experts &op, const expert_shelf &shelf, bool gated,
+                   err *err) {
+    kern_expert_matrix pair[] = {gated ? KERN_GATE : KERN_DOWN, gated ? KERN_UP : KERN_DOWN};
+    float *hidden = (float *)op.scratch;
+    input in = gated ? input_of(op) : input{hidden, nullptr, 0, op.n_ffn, op.n_ffn};
+    quant_type type = op.types[pair[0]];
+    unsigned team_size = min_u64(op.n_tokens, most_tokens(type)), n_warps = MAX_WARPS;
+    while (!fits(gpu, type, team_size, in.n_cols, MIN_WARPS)) team_size--;
+    while (!fits(gpu, type, team_size, in.n_cols, n_warps)) n_warps--;
+
+    teams_job job = {shelf,
+                     op.choices,
+                     op.n_tokens * op.n_choices,
+                     gated ? op.n_choices : 1,
+                     team_size,
+                     in,
+                     type,
+                     gated ? op.n_ffn : op.n_embd,
+                     gated,
+                     op.gating,
+                     {op.biases[pair[0]], op.biases[pair[1]]},
+                     gated ? hidden : op.outputs,
+                     {}};
+    for (uint32_t place = 0; place < SHELF_EXPERTS; place++)
+        for (int i = 0; i < 2 && shelf.has(place); i++)
+            job.matrices[place][i] = op.host_experts[shelf.first_expert + place].matrices[pair[i]];
+
+    size_t size = block_bytes(type, team_size, in.n_cols, n_warps);
+    return launch(gpu, team_size == 1 ? multiply<1> : multiply<MAX_TOKENS>,
+                  lone_blocks(gpu, gpu->n_multiprocessors, n_warps, size), job, err);
+}
+
+} // namespace
+
+int teams_load(kern_cuda *gpu, err *err) {
+    return load_kernels(gpu, err, multiply<1>, multiply<MAX_TOKENS>);
+}
+
+size_t teams_scratch_bytes(const kern_limits *limits) {
+    uint64_t n_choices = min_u64((uint64_t)limits->n_tokens * limits->n_choices, MAX_CHOICES);
+    return n_choices * limits->n_expert_ffn * sizeof(float);
+}
+
+bool teams_suit(const kern_cuda *gpu, const kern_experts &op) {
+    uint64_t most = min_u64(MAX_MEAN_CHOICES * op.n_experts, MAX_CHOICES);
+    static_assert(MAX_TOKENS * KERN_MAX_CHOICES <= MAX_CHOICES);
+    if (op.n_tokens > MAX_TOKENS && (uint64_t)op.n_tokens * op.n_choices > most) return false;
+    return op.types[KERN_GATE] == op.types[KERN_UP] &&
+           fits(gpu, op.types[KERN_GATE], 1, op.n_embd, MIN_WARPS) &&
+           fits(gpu, op.types[KERN_DOWN], 1, op.n_ffn, MIN_WARPS);
+}
+
+int teams(kern_cuda *gpu, const kern_experts &op, const expert_shelf &shelf, err *err) {
+    if (multiply_teams(gpu, op, shelf, true, err) < 0) return -1;
+    return multiply_teams(gpu, op, shelf, false, err);
+}
