@@ -68,10 +68,9 @@ static void add_context(struct child *worker, const struct options *options) {
 static void add_routing(struct child *worker, const struct options *options) {
     if (!is_given(options->routing)) return;
     int64_t n_decode = integer_or(options->n_decode, DEFAULT_BENCH_DECODE);
-    int64_t n_timed = n_decode ? n_decode : integer_or(options->n_prefill, DEFAULT_BENCH_PREFILL);
     child_add_option(worker, "--routing", options->routing.text);
     child_add_number(worker, "--shift-position",
-                     (int)(integer_or(options->depth, 0) + n_timed / 2));
+                     (int)(integer_or(options->depth, 0) + n_decode / 2));
 }
 
 /* All but its files. */

@@ -236,11 +236,6 @@ static struct company_weights weights_of(const struct scheduler *s, enum work_ro
                                     .streamed_bytes = streamed_bytes};
 }
 
-static bool is_streamed(const struct scheduler *s) {
-    return s->model->n_experts ? effort_missing_bytes(s->model) > 0
-                               : s->runner->plan->staging_bytes > 0;
-}
-
 static bool takes_background(struct lane *lane, struct effort effort) {
     uint32_t n_foreground = 0, n_background = 0;
     for (const struct job *job = lane->stepping.first; job; job = job->next)
@@ -324,7 +319,7 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
         reply->stepped.pass_ns = pass_ns;
         reply->stepped.n_pass_nodes = c.n_nodes;
         reply->stepped.n_pass_steps = c.count;
-        reply->stepped.is_streamed = is_streamed(s);
+        reply->stepped.is_streamed = plan_is_streamed(s->runner->plan);
     }
     lane->pass_ns += pass_ns;
     struct pace_pass pass = {{c.n_foreground, c.count - c.n_foreground},
