@@ -293,7 +293,7 @@ static double repeated_share(const struct bench *bench) {
 
 static void print_traffic(const struct tally *tally) {
     printf("%8s hits: %s\n", "", hits_format(hits_counted(&tally->experts)).text);
-    printf("%8s a token: %.1f MB of experts missed, %.1f over the link, %.1f from storage\n", "",
+    printf("%8s a token: %.2f MB of experts missed, %.2f over the link, %.2f from storage\n", "",
            per_token(tally, tally->experts.missed_bytes) / 1e6,
            per_token(tally, tally->h2d_bytes) / 1e6, per_token(tally, tally->read_bytes) / 1e6);
 }
@@ -348,7 +348,10 @@ static void print_part(const struct bench *bench, const struct part *part) {
 }
 
 static void print_path(const char *name, double gb_s, double ceiling_gb_s) {
-    if (isnan(ceiling_gb_s)) return;
+    if (isnan(ceiling_gb_s)) {
+        if (gb_s >= 0.005) printf("%-8s %10.2f GB/s while decoding\n", name, gb_s);
+        return;
+    }
     if (isnan(gb_s))
         printf("%-8s %10.2f GB/s ceiling\n", name, ceiling_gb_s);
     else

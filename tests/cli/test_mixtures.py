@@ -107,6 +107,15 @@ def test_top_and_the_servers_metrics_count_each_choice(ntx, mixture, tight):
     assert [hits[tier] for tier in TIERS] == pytest.approx([n / sum(choices) for n in choices])
 
 
+def test_guesses_are_verified_without_changing_the_text(ntx, mixture, tight):
+    command = "run", "-p", "ab" * 8, "-n", 80, "-t", 0, "--ignore-eos"
+    with ntx.up(mixture, *tight):
+        plain = ntx.json(*command, "--no-spec")
+        adapting, fixed = ntx.json(*command), ntx.json(*command, "--draft-nodes", 8)
+    assert plain["output_ids"] == adapting["output_ids"] == fixed["output_ids"]
+    assert fixed["stats"]["decode_passes"] < plain["stats"]["decode_passes"]
+
+
 @contextlib.contextmanager
 def daemon(ntx, name, *arguments):
     with ntx.start(*arguments, program=f"ntx-{name}") as process:

@@ -4,7 +4,10 @@ docs/testing.md names the variables that give the models. Each test prints its f
 """
 
 import json
+import mmap
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -71,6 +74,21 @@ def test_the_cache_beats_fixed_experts_when_the_favourites_shift(ntx, show):
         assert cached["decode_tok_s"] >= 1.5 * fixed["decode_tok_s"]
 
 
+def disk_gb_s(path):
+    """Of direct reads of the file's first 2 GiB, eight at a time."""
+    piece_bytes, n_readers = 8 << 20, 8
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_DIRECT)) as file:
+
+        def read(reader):
+            buffer = mmap.mmap(-1, piece_bytes)
+            offsets = range(reader * piece_bytes, 2 * GIB, n_readers * piece_bytes)
+            return sum(os.preadv(file.fileno(), [buffer], offset) for offset in offsets)
+
+        start_ns = time.monotonic_ns()
+        with ThreadPoolExecutor(n_readers) as pool:
+            return sum(pool.map(read, range(n_readers))) / (time.monotonic_ns() - start_ns)
+
+
 def test_a_model_larger_than_ram_decodes_within_its_budgets(ntx, show):
     model = model_in("NTX_TEST_LARGE_235B_A22B")
     # Without --io direct a model that was just written would come from the page cache.
@@ -79,9 +97,10 @@ def test_a_model_larger_than_ram_decodes_within_its_budgets(ntx, show):
         bench = decode(ntx, model, 16, *options)
     read_gb = bench["experts"]["decode"]["storage_bytes_per_token"] / 1e9
     # A faster disk earns nothing: its reads are charged at the stated rate.
-    surcharge_s = max(read_gb / DISK_GB_S - read_gb / bench["storage_ceiling_gb_s"], 0)
+    ceiling = max(disk_gb_s(model), bench["storage_gb_s"])
+    surcharge_s = max(read_gb / DISK_GB_S - read_gb / ceiling, 0)
     rate = 1 / (1 / bench["decode_tok_s"] + surcharge_s)
-    show("larger than RAM", bench | {"peaks": peaks, f"tok_s_at_most_{DISK_GB_S}_gb_s": rate})
+    show("larger than RAM", bench | {"peaks": peaks, "disk_gb_s": ceiling, "charged_tok_s": rate})
     assert 0 < read_gb <= 1.6
     assert rate >= 1
     if BACKEND == "cuda":  # on the CPU, the host holds both
