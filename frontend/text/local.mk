@@ -4,6 +4,7 @@ frontend_text_libtext_a_SOURCES = \
 	frontend/text/alphabet.c frontend/text/alphabet.h \
 	frontend/text/buffer.c frontend/text/buffer.h \
 	frontend/text/logits.c frontend/text/logits.h \
+	frontend/text/marker.h \
 	frontend/text/merge.c frontend/text/merge.h \
 	frontend/text/pretokenizer.c frontend/text/pretokenizer.h \
 	frontend/text/prompt.c frontend/text/prompt.h \

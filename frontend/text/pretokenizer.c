@@ -25,17 +25,19 @@ enum { MAX_STAGES = 4, MAX_NAMES = 8 };
 
 #define GPT2_WORDS "'(?:[stmd]|re|ve|ll)| ?\\p{L}+| ?\\p{N}+| ?" SYMBOL "+|" SPACES
 
-#define LLAMA3_WORDS(number)                                                                       \
-    "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|" BEFORE_WORD "\\p{L}+|" number "| ?" SYMBOL              \
-    "+[\\r\\n]*|" LINES_OR_SPACES
+#define CONTRACTION "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"
 
-/* Tekken ends a word where a capital follows. These are the classes of llama.cpp b9222, which sees
- * case only in ASCII and, unlike Mistral's own pattern, does not count marks as letters. */
+#define LLAMA3_WORDS(number)                                                                       \
+    CONTRACTION "|" BEFORE_WORD "\\p{L}+|" number "| ?" SYMBOL "+[\\r\\n]*|" LINES_OR_SPACES
+
+/* Tekken and o200k end a word where a capital follows. These are the classes of llama.cpp b9222,
+ * which sees case only in ASCII and, unlike the makers' own patterns, does not count marks as
+ * letters. */
 #define UPPER "[^\\P{L}a-z]"
 #define LOWER "[^\\P{L}A-Z]"
-#define TEKKEN_WORDS                                                                               \
-    BEFORE_WORD UPPER "*" LOWER "+|" BEFORE_WORD UPPER "+" LOWER "*|\\p{N}| ?" SYMBOL              \
-                      "+[\\r\\n/]*|" LINES_OR_SPACES
+#define CASED_WORDS(ending, number)                                                                \
+    BEFORE_WORD UPPER "*" LOWER "+" ending "|" BEFORE_WORD UPPER "+" LOWER "*" ending "|" number   \
+                      "| ?" SYMBOL "+[\\r\\n/]*|" LINES_OR_SPACES
 
 /* Each pattern cuts the pieces that the one before it left, at both ends of every match. */
 static const struct family {
@@ -72,8 +74,12 @@ static const struct family {
     },
     {
         .names = {"tekken"},
-        .patterns = {TEKKEN_WORDS},
+        .patterns = {CASED_WORDS("", "\\p{N}")},
         .traits = {.whole_words = true, .add_bos = true},
+    },
+    {
+        .names = {"gpt-4o", "llama4"},
+        .patterns = {CASED_WORDS(CONTRACTION "?", "\\p{N}{1,3}")},
     },
 };
 

@@ -27,4 +27,8 @@ static inline bool span_starts_with(struct span span, struct span prefix) {
     return span.size >= prefix.size && memcmp(span.data, prefix.data, prefix.size) == 0;
 }
 
+static inline bool span_contains(struct span span, const char *word) {
+    return memmem(span.data, span.size, word, strlen(word)) != NULL;
+}
+
 #endif

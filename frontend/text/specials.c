@@ -21,7 +21,7 @@ static const char *const end_keys[] = {
 static const char *const end_spellings[] = {
     /* of a turn or a message */
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>",
-    "<EOT>", "_<EOT>", "[EOT]",
+    "<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>",
     /* of the text */
     "</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
     /* of a file, for a code model: padding, or the start of the next one */
@@ -36,8 +36,29 @@ static const char *const infill_spellings[] = {
 };
 /* clang-format on */
 
+static const char *const marker_spellings[N_MARKERS] = {
+    [MARKER_START] = "<|start|>",
+    [MARKER_CHANNEL] = "<|channel|>",
+    [MARKER_CONSTRAIN] = "<|constrain|>",
+    [MARKER_MESSAGE] = "<|message|>",
+    [MARKER_END] = "<|end|>",
+};
+
+enum marker specials_marker(const struct specials *specials, int32_t token) {
+    const struct vocab *vocab = specials->vocab;
+    if (!specials->is_harmony || (uint32_t)token >= vocab->n_tokens ||
+        vocab->types[token] != TOKEN_CONTROL)
+        return MARKER_NONE;
+    struct span spelling = vocab_string(&vocab->spellings, token);
+    for (enum marker marker = MARKER_START; marker < N_MARKERS; marker++)
+        if (span_equals(spelling, span_of(marker_spellings[marker]))) return marker;
+    return MARKER_NONE;
+}
+
+/* Harmony's <|end|> only separates the messages of one answer, whatever the file calls it. */
 static void add_end(struct specials *specials, int32_t token) {
-    if (token != TOKEN_NONE && !tokens_contain(&specials->ends, token))
+    if (token != TOKEN_NONE && specials_marker(specials, token) == MARKER_NONE &&
+        !tokens_contain(&specials->ends, token))
         tokens_push(&specials->ends, token);
 }
 
@@ -62,6 +83,13 @@ static int32_t make_control(struct vocab *vocab, const char *spelling) {
     int32_t token = vocab_find(vocab, span_of(spelling));
     if (token != TOKEN_NONE) vocab->types[token] = TOKEN_CONTROL;
     return token;
+}
+
+static void find_markers(struct specials *specials, struct vocab *vocab) {
+    specials->is_harmony = vocab_find(vocab, span_of("<|return|>")) != TOKEN_NONE &&
+                           vocab_find(vocab, span_of("<|call|>")) != TOKEN_NONE;
+    for (enum marker marker = MARKER_START; specials->is_harmony && marker < N_MARKERS; marker++)
+        make_control(vocab, marker_spellings[marker]);
 }
 
 static bool is_special(const struct vocab *vocab, int32_t token, bool with_control) {
@@ -91,6 +119,7 @@ static int index_shapes(struct specials *specials, struct err *err) {
 int specials_init(struct specials *specials, struct vocab *vocab, const struct gguf *gguf,
                   struct err *err) {
     specials->vocab = vocab;
+    find_markers(specials, vocab);
     if (read_ids(specials, gguf, err) < 0) return -1;
     for (size_t i = 0; i < ARRAY_SIZE(end_spellings); i++)
         add_end(specials, make_control(vocab, end_spellings[i]));

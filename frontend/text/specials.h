@@ -7,6 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "frontend/text/marker.h"
 #include "frontend/text/span.h"
 #include "frontend/text/tokens.h"
 #include "frontend/text/vocab.h"
@@ -19,6 +20,7 @@ struct specials {
     const struct vocab *vocab;
     int32_t bos, eos; /* or TOKEN_NONE */
     struct tokens ends;
+    bool is_harmony;
     struct special_shape *shapes; /* by size, up to the longest */
     size_t longest;
 };
@@ -28,6 +30,9 @@ struct specials {
 int specials_init(struct specials *specials, struct vocab *vocab, const struct gguf *gguf,
                   struct err *err);
 void specials_fini(struct specials *specials);
+
+/* `token` may be any number. */
+enum marker specials_marker(const struct specials *specials, int32_t token);
 
 /* A special token, or the text between two. */
 struct fragment {

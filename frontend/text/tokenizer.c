@@ -277,11 +277,15 @@ static struct span token_text(const struct vocab *vocab, int32_t token, bool sho
 }
 
 struct span tokenizer_piece(const struct tokenizer *tokenizer, int32_t token) {
-    return token_text(&tokenizer->vocab, token, false);
+    return token_text(&tokenizer->vocab, token, tokenizer_marker(tokenizer, token) != MARKER_NONE);
 }
 
 struct span tokenizer_spelling(const struct tokenizer *tokenizer, int32_t token) {
     return token_text(&tokenizer->vocab, token, true);
+}
+
+enum marker tokenizer_marker(const struct tokenizer *tokenizer, int32_t token) {
+    return specials_marker(&tokenizer->specials, token);
 }
 
 uint32_t tokenizer_n_tokens(const struct tokenizer *tokenizer) {

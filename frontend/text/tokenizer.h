@@ -7,6 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "frontend/text/marker.h"
 #include "frontend/text/span.h"
 #include "frontend/text/tokens.h"
 #include "shared/err.h"
@@ -42,11 +43,15 @@ int tokenizer_encode_chat(const struct tokenizer *tokenizer, struct span text, c
                           struct tokens *tokens, struct err *err);
 
 /* The bytes that a token adds to generated text, which may be part of a character. Control tokens
- * and ids outside the vocabulary (a model's padding) add none. Valid while the tokenizer lives. */
+ * and ids outside the vocabulary (a model's padding) add none, but a marker adds its name, as in
+ * llama.cpp. Valid while the tokenizer lives. */
 struct span tokenizer_piece(const struct tokenizer *tokenizer, int32_t token);
 
 /* The same, but a control token gives its name, such as "<s>". */
 struct span tokenizer_spelling(const struct tokenizer *tokenizer, int32_t token);
+
+/* MARKER_NONE for any other number, and for all in a vocabulary that is not harmony's. */
+enum marker tokenizer_marker(const struct tokenizer *tokenizer, int32_t token);
 
 uint32_t tokenizer_n_tokens(const struct tokenizer *tokenizer);
 int32_t tokenizer_bos(const struct tokenizer *tokenizer); /* or TOKEN_NONE */

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from tests.text import vocabularies
 from tests.text.libllama import Llama
 
 QWEN_PACKAGE = "qwen-agent==0.0.34"  # from Qwen's makers; it holds the vocabulary of Qwen 1 to 3
+QWEN_SHA256 = "195264f9c1880f60f23781805d69bb3ffadfe944b7b70358f7115a0dd4bc59b7"
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +51,9 @@ def qwen2(download_cache, tmp_path_factory):
     download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder
     if subprocess.call([sys.executable, "-m", "pip", *download, QWEN_PACKAGE]) != 0:
         pytest.skip(f"cannot download {QWEN_PACKAGE}")
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+    (package,) = folder.glob("*.whl")
+    assert hashlib.sha256(package.read_bytes()).hexdigest() == QWEN_SHA256
+    with zipfile.ZipFile(package) as wheel:
         values = vocabularies.from_tiktoken(wheel.read("qwen_agent/utils/qwen.tiktoken"))
     partial = path.with_suffix(f".{os.getpid()}")
     return vocabularies.write(partial, **values, pre="qwen2").rename(path)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from gguf import TokenType
 
 from tests.support.build import IS_SANITIZED
 from tests.support.programs import assert_refused
@@ -19,7 +20,7 @@ from tests.text.vocabularies import (
 )
 
 REAL = ("llama-spm", "llama-bpe", "gpt-2", "qwen2")
-FAMILIES = ("default", "gpt-2", "llama-bpe", "qwen2", "smollm", "tekken")
+FAMILIES = ("default", "gpt-2", "llama-bpe", "qwen2", "smollm", "tekken", "gpt-4o")
 TEXT = random_text(seed=1, n_parts=6000)
 SMALL = {"bpe": byte_level("aaaa    1111\n\n\n\n"), "spm": sentencepiece("aaaa    1111\n\n\n\n")}
 
@@ -96,6 +97,36 @@ def test_end_tokens_are_known_by_spelling(small, entries, kind):
     model = small(kind, tokens=tokens, token_type=None, scores=None)
     found = [token for token, (is_end, _) in zip(tokens, entries(model), strict=True) if is_end]
     assert found == ["</s>", "<|eot_id|>", "<|im_end|>", *ends]
+
+
+QWEN = "endoftext im_start fim_prefix fim_middle fim_suffix fim_pad repo_name file_sep"
+HARMONY = "startoftext endoftext return constrain channel start end message call reserved_200000"
+
+
+@pytest.mark.parametrize(
+    ("pre", "names", "eos", "ends"),
+    [
+        ("qwen2", QWEN, "endoftext", "endoftext fim_pad repo_name file_sep"),
+        ("gpt-4o", HARMONY, "return", "endoftext return call"),
+    ],
+)
+def test_the_special_tokens_of_a_family(small, llama, entries, tokenize, pre, names, eos, ends):
+    names, first = names.split(), len(SMALL["bpe"]["tokens"])
+    added = [f"<|{name}|>" for name in names]
+    model = small(
+        "bpe",
+        pre=pre,
+        tokens=SMALL["bpe"]["tokens"] + added,
+        token_type=SMALL["bpe"]["token_type"] + [int(TokenType.CONTROL)] * len(added),
+        bos_token_id=first,
+        eos_token_id=first + names.index(eos),
+    )
+    table, text = entries(model), "a".join(added)
+    assert [n for n, (end, _) in zip(names, table[first:], strict=True) if end] == ends.split()
+    with llama.vocabulary(model) as reference:
+        assert table == list(reference.entries())
+        assert tokenize(model, text) == reference.tokenize(text)
+    assert max(tokenize(model, text, special=False)) < first
 
 
 def test_every_supported_pre_tokenizer(ntx, made_bpe, tmp_path, assert_as_llama_cpp):
