@@ -3,7 +3,9 @@
 #include <errno.h>
 #include <stdio.h>
 
+#include "frontend/prompt/harmony.h"
 #include "frontend/text/buffer.h"
+#include "frontend/text/marker.h"
 #include "shared/util.h"
 
 enum role { ROLE_SYSTEM, ROLE_DEVELOPER, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL, ROLE_OTHER };
@@ -34,15 +36,11 @@ static bool is_text(const json_t *string, const char *text) {
     return span_equals(text_of(string), span_of(text));
 }
 
-static bool contains(struct span source, const char *text) {
-    return memmem(source.data, source.size, text, strlen(text));
-}
-
 static bool quotes(struct span source, const char *word) {
     char single[64], twin[64];
     if (!*word || snprintf(single, sizeof single, "'%s'", word) >= (int)sizeof single) return false;
     snprintf(twin, sizeof twin, "\"%s\"", word);
-    return contains(source, single) || contains(source, twin);
+    return span_contains(source, single) || span_contains(source, twin);
 }
 
 /* Passes if the member is absent. */
@@ -186,11 +184,19 @@ static int adapt_calls(struct adapter *adapter, json_t *message, struct err *err
 static int adapt_reasoning(const struct adapter *adapter, json_t *message, struct err *err) {
     if (check_type(message, "reasoning_content", JSON_STRING, err) < 0) return -1;
     json_t *reasoning = member(message, "reasoning_content");
-    /* Beside a call, such templates take the content for the reasoning, and refuse both. */
-    bool is_taken = member(message, "thinking") ||
-                    (member(message, "tool_calls") && text_of(member(message, "content")).size > 0);
-    if (reasoning && adapter->wants_thinking && !is_taken)
+    if (!reasoning || !adapter->wants_thinking || member(message, "thinking")) return 0;
+    struct span content = text_of(member(message, "content"));
+    if (!member(message, "tool_calls") || content.size == 0) {
         json_object_set(message, "thinking", reasoning);
+    } else if (text_of(reasoning).size) {
+        /* Beside a call, such templates take the content for the reasoning, and refuse both. */
+        struct buffer text = {0};
+        buffer_append(&text, text_of(reasoning));
+        buffer_append(&text, span_of("\n\n"));
+        buffer_append(&text, content);
+        set_content(message, &text);
+        buffer_fini(&text);
+    }
     return 0;
 }
 
@@ -273,11 +279,16 @@ int conversation_init(struct conversation *conversation, const json_t *request, 
         source,
         dialect,
         .knows_developer = quotes(source, "developer"),
-        .wants_thinking = contains(source, ".thinking") && !contains(source, "reasoning_content"),
+        .wants_thinking =
+            span_contains(source, ".thinking") && !span_contains(source, "reasoning_content"),
     };
     if (set_options(conversation->variables, request, err) < 0) return -1;
     if (set_tools(conversation->variables, request, err) < 0) return -1;
-    return set_messages(&adapter, request, err);
+    if (set_messages(&adapter, request, err) < 0) return -1;
+    if (!marker_is_in_template(source)) return 0;
+    harmony_adapt_tools(conversation->variables);
+    if (!conversation->has_object_arguments) harmony_split_calls(conversation->variables);
+    return 0;
 }
 
 void conversation_fini(struct conversation *conversation) {
