@@ -111,17 +111,14 @@ static bool on_token(void *context, const struct generation_token *token) {
     struct answer *answer = context;
     if (answer->result.output.count == 0) session_end_progress(answer->answerer->session);
     result_add_token(&answer->result, token);
-    reply_push(answer->reply, token->text);
     show_all(answer);
     return !answer->answerer->has_lost_output;
 }
 
 static void on_end(void *context, const struct generation_end *end) {
+    (void)end;
     struct answer *answer = context;
     session_end_progress(answer->answerer->session);
-    reply_push(answer->reply, end->text);
-    show_all(answer);
-    reply_finish(answer->reply);
     show_all(answer);
     output_end_text();
 }
@@ -139,7 +136,7 @@ static int generate(struct answer *answer, const struct tokens *prompt, struct e
         .n_stops = options->n_stops,
         .want_logprobs = is_given(options->logprobs),
         .n_top_logprobs = (uint32_t)integer_or(options->logprobs, 0),
-        .token_text = reply_token_text,
+        .reply = answer->reply,
         .on_prefill = on_prefill,
         .on_token = on_token,
         .on_end = on_end,

@@ -30,6 +30,7 @@ enum {
 #define GENERATION_NO_LIMIT UINT32_MAX
 
 struct grammar;
+struct reply;
 
 /* All that it points to is valid only during the callback. */
 struct generation_token {
@@ -68,7 +69,7 @@ struct generation_end {
     uint64_t queue_ns, prefill_ns, decode_ns;
 };
 
-/* Start from {0}. All that it points to is copied, but for the grammar and the context. */
+/* Start from {0}. All that it points to is copied, but for the grammar, reply and context. */
 struct generation_request {
     const int32_t *prompt;
     size_t n_prompt;     /* at least 1, and less than the context's size */
@@ -82,9 +83,9 @@ struct generation_request {
 
     /* Or NULL. It must live as long as the handle is valid; on_end may free it. */
     const struct grammar *grammar;
-    /* What a token adds to the text. NULL is tokenizer_piece; reply_token_text also spells out the
-     * control tokens that mark reasoning and tool calls. */
-    struct span (*token_text)(const struct tokenizer *tokenizer, int32_t token);
+    /* For a chat, or NULL. It is given the answer, so that on_token and on_end can take its deltas,
+     * and decides where stop strings apply. It must live as long as the grammar. */
+    struct reply *reply;
 
     /* Yields to other frontends' generations, and to those of this generator that are not. */
     bool is_background;

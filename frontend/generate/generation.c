@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "frontend/generate/internal.h"
+#include "frontend/reply/reply.h"
 #include "shared/trace/trace.h"
 #include "shared/util.h"
 
@@ -30,6 +31,10 @@ static void report_end(struct generation *g) {
         g->generator->awaited_end = g->end;
     }
     g->end.text = stream_finish(g->stream);
+    if (g->request.reply) {
+        reply_push(g->request.reply, g->end.text, MARKER_NONE);
+        reply_finish(g->request.reply);
+    }
     if (g->request.on_end) g->request.on_end(g->request.context, &g->end);
 }
 
@@ -145,6 +150,15 @@ static void check_length(struct generation *g) {
         conclude(g, GENERATION_CONTEXT_FULL);
 }
 
+static struct span add_text(struct generation *g, int32_t token) {
+    const struct tokenizer *tokenizer = g->generator->tokenizer;
+    if (!g->request.reply) return stream_push(g->stream, tokenizer_piece(tokenizer, token));
+    struct reply_piece piece = reply_piece(g->request.reply, tokenizer, token);
+    struct span text = (piece.may_stop ? stream_push : stream_pass)(g->stream, piece.text);
+    reply_push(g->request.reply, text, piece.marker);
+    return text;
+}
+
 /* Adds a token to the answer, decides whether it is the last, and returns the text to show. */
 static struct span take_token(struct generation *g, int32_t token) {
     const struct tokenizer *tokenizer = g->generator->tokenizer;
@@ -152,9 +166,7 @@ static struct span take_token(struct generation *g, int32_t token) {
     if (g->end.n_generated++ > 0) g->end.decode_ns = now_ns() - g->decode_start_ns;
 
     bool is_end = tokenizer && tokenizer_is_end(tokenizer, token);
-    struct span piece =
-        tokenizer && !is_end ? g->request.token_text(tokenizer, token) : span_of("");
-    struct span text = stream_push(g->stream, piece);
+    struct span text = tokenizer && !is_end ? add_text(g, token) : span_of("");
     if (is_end || stream_stopped(g->stream)) conclude(g, GENERATION_STOP);
     check_length(g);
     return text;
@@ -308,7 +320,6 @@ struct generation *generation_start(struct generator *generator,
         return NULL;
     }
     g->request = *request;
-    if (!request->token_text) g->request.token_text = tokenizer_piece;
     for (size_t i = 0; i < request->n_prompt; i++) tokens_push(&g->tokens, request->prompt[i]);
     g->call = (struct client_call){.on_done = on_reply, .progress = {on_progress, g}};
     struct draft_context context = {generator->client, &g->call, &g->tokens,

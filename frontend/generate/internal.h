@@ -29,7 +29,7 @@ enum phase {
 struct generation {
     struct generator *generator;
     TAILQ_ENTRY(generation) link;
-    struct generation_request request; /* only its numbers, callbacks and context are still good */
+    struct generation_request request; /* its arrays are no longer good */
     struct chooser *chooser;
     struct speculation *speculation;
     struct stream *stream;

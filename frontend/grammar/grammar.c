@@ -26,7 +26,7 @@ struct grammar_vocab {
     struct entry *entries;
     char *rests; /* end to end, so that a mask reads memory in order */
     uint32_t n_entries, longest;
-    struct buffer others; /* of int32_t: the tokens that have no text or that end generation */
+    struct buffer others; /* of int32_t: the tokens that are not in the trie */
 };
 
 struct grammar_state {
@@ -36,25 +36,57 @@ struct grammar_state {
     uint32_t *trail; /* while masking, the place after each byte of a token */
 };
 
-static int copy_literal(struct grammar *grammar, const char *text, struct span *copy,
-                        struct err *err) {
+static int check_literal(const char *text, struct err *err) {
+    if (!text || utf8_valid_size(span_of(text)) == strlen(text)) return 0;
+    return err_set(err, EINVAL, "the text around a schema is not UTF-8");
+}
+
+static struct span copy_literal(struct grammar *grammar, const char *text) {
     struct span span = span_of(text ? text : "");
-    if (utf8_valid_size(span) < span.size)
-        return err_set(err, EINVAL, "the text around a schema is not UTF-8");
-    *copy = (struct span){arena_copy(&grammar->arena, span), span.size};
+    return (struct span){arena_copy(&grammar->arena, span), span.size};
+}
+
+static int add_branch(struct grammar *grammar, const char *prefix, json_t *schema,
+                      struct err *err) {
+    json_t *any_object = json_pack("{ss}", "type", "object");
+    const struct rule *value = schema_compile(schema ? schema : any_object, &grammar->arena, err);
+    json_decref(any_object);
+    if (!value) return -1;
+    struct answer *answer = &grammar->answer;
+    answer->branches[answer->n_branches++] =
+        (struct answer_branch){copy_literal(grammar, prefix), value};
     return 0;
+}
+
+static int add_calls(struct grammar *grammar, json_t *functions, struct err *err) {
+    const size_t most = ARRAY_SIZE(grammar->answer.branches);
+    if (json_object_size(functions) > most)
+        return err_set(err, EINVAL, "a call can be forced among at most %zu functions", most);
+    const char *name;
+    json_t *schema;
+    json_object_foreach(functions, name, schema) {
+        char *header = xasprintf(
+            BYTE_CHANNEL "commentary to=functions.%s " BYTE_CONSTRAIN "json" BYTE_MESSAGE, name);
+        int status = add_branch(grammar, header, schema, err);
+        free(header);
+        if (status < 0) return err_wrap(err, "%.100s", name);
+    }
+    return 0;
+}
+
+static int compile(struct grammar *grammar, const struct grammar_spec *spec, struct err *err) {
+    if (check_literal(spec->prefix, err) < 0 || check_literal(spec->suffix, err) < 0) return -1;
+    grammar->answer.reasoning = spec->reasoning;
+    grammar->answer.suffix = copy_literal(grammar, spec->suffix);
+    if (spec->reasoning != GRAMMAR_REASONING_CHANNELS)
+        return add_branch(grammar, spec->prefix, spec->schema, err);
+    if (spec->functions) return add_calls(grammar, spec->functions, err);
+    return add_branch(grammar, BYTE_CHANNEL "final" BYTE_MESSAGE, spec->schema, err);
 }
 
 struct grammar *grammar_new(const struct grammar_spec *spec, struct err *err) {
     struct grammar *grammar = xcalloc(1, sizeof *grammar);
-    struct answer *answer = &grammar->answer;
-    json_t *any_object = json_pack("{ss}", "type", "object");
-    answer->reasoning = spec->reasoning;
-    answer->value = schema_compile(spec->schema ? spec->schema : any_object, &grammar->arena, err);
-    json_decref(any_object);
-    if (answer->value && copy_literal(grammar, spec->prefix, &answer->prefix, err) == 0 &&
-        copy_literal(grammar, spec->suffix, &answer->suffix, err) == 0)
-        return grammar;
+    if (compile(grammar, spec, err) == 0) return grammar;
     grammar_free(grammar);
     return NULL;
 }
@@ -85,6 +117,12 @@ static void share_beginnings(struct grammar_vocab *vocab) {
     }
 }
 
+static bool has_marker_byte(struct span text) {
+    for (size_t i = 0; i < text.size; i++)
+        if ((uint8_t)text.data[i] >= MARKER_BYTES) return true;
+    return false;
+}
+
 struct grammar_vocab *grammar_vocab_new(const struct tokenizer *tokenizer) {
     struct grammar_vocab *vocab = xcalloc(1, sizeof *vocab);
     int32_t n_tokens = tokenizer_n_tokens(tokenizer);
@@ -93,7 +131,8 @@ struct grammar_vocab *grammar_vocab_new(const struct tokenizer *tokenizer) {
     vocab->entries = xcalloc(n_tokens, sizeof *vocab->entries);
     for (int32_t token = 0; token < n_tokens; token++) {
         struct span piece = tokenizer_piece(tokenizer, token);
-        if (piece.size == 0 || tokenizer_is_end(tokenizer, token)) {
+        if (piece.size == 0 || has_marker_byte(piece) || tokenizer_is_end(tokenizer, token) ||
+            tokenizer_marker(tokenizer, token) != MARKER_NONE) {
             LIST_PUSH(&vocab->others, token);
             continue;
         }
@@ -137,8 +176,11 @@ static uint32_t place_after(struct grammar_state *state, int32_t token) {
     if (matcher_is_full(matcher)) state->place = matcher_forget(matcher, state->place);
     uint32_t place = state->place;
     if (tokenizer_is_end(tokenizer, token)) return grammar_may_end(state) ? place : MATCHER_NOWHERE;
+    enum marker marker = tokenizer_marker(tokenizer, token);
+    if (marker != MARKER_NONE) return matcher_move(matcher, place, MARKER_BYTES + marker);
 
     struct span text = tokenizer_piece(tokenizer, token);
+    if (has_marker_byte(text)) return MATCHER_NOWHERE;
     if (text.size == 0) {
         text = tokenizer_spelling(tokenizer, token);
         if (text.size == 0 || !matcher_expects(matcher, place, text)) return MATCHER_NOWHERE;

@@ -20,6 +20,8 @@ enum grammar_reasoning {
     GRAMMAR_REASONING_NONE,
     GRAMMAR_REASONING_OPTIONAL, /* the answer may begin with <think>, free text and </think> */
     GRAMMAR_REASONING_OPEN,     /* the prompt ended inside <think>: free text until </think> */
+    GRAMMAR_REASONING_CHANNELS, /* harmony: perhaps a message of analysis, then one with the value
+                                 */
 };
 
 /* An answer is the reasoning, the prefix, one JSON value and the suffix. {0} is any JSON object. */
@@ -27,6 +29,9 @@ struct grammar_spec {
     json_t *schema;              /* only read; NULL for any object */
     const char *prefix, *suffix; /* literal UTF-8, or NULL */
     enum grammar_reasoning reasoning;
+    /* With CHANNELS a header takes the place of the prefix: that of the final answer, or if this is
+     * an object of names and their arguments' schemas, that of a call of one of them. */
+    json_t *functions;
 };
 
 struct grammar;
@@ -52,7 +57,8 @@ void grammar_state_free(struct grammar_state *state);
 
 /* Whether `token`, which may be any number, can come next. The tokens that end generation are
  * allowed just when grammar_may_end. Other control tokens never are, unless one spells <think>,
- * </think> or a part of the prefix or suffix, at the place where that is due. */
+ * </think> or a part of the prefix or suffix, at the place where that is due. Where harmony has a
+ * marker, only that token will do, and not its name in text. */
 bool grammar_allows(struct grammar_state *state, int32_t token);
 
 /* Moves past a token. One that is not allowed fails with EINVAL and changes nothing. */

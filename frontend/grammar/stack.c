@@ -7,6 +7,9 @@
  * the reasoning. */
 enum { MAX_SPACES = 1, MAX_LINE_BREAKS = 2 };
 
+#define ANALYSIS_OPEN BYTE_CHANNEL "analysis" BYTE_MESSAGE
+#define ANALYSIS_CLOSE BYTE_END BYTE_START "assistant"
+
 enum answer_phase {
     MAY_THINK,
     IN_THINK_OPEN,
@@ -38,7 +41,7 @@ struct frame {
             uint16_t phase, n_spaces;
             uint32_t offset; /* in a literal, a key, a marker, the prefix or the suffix */
             union {
-                uint32_t index; /* of a literal, an item or a property */
+                uint32_t index; /* of a literal, an item, a property or a branch */
                 struct quoted_scan thought;
             };
         };
@@ -262,35 +265,51 @@ static void step_thinking(const struct step *step, struct frame frame) {
     keep(step, &frame);
 }
 
+static void step_analysis(const struct step *step, struct frame frame) {
+    if (frame.offset || (step->byte == (uint8_t)ANALYSIS_CLOSE[0] && !frame.thought.n_left))
+        step_text(step, frame, span_of(ANALYSIS_CLOSE), AFTER_THINKING);
+    else if (quoted_step_bare(&frame.thought, step->byte))
+        keep(step, &frame);
+}
+
 static void step_prefix(const struct step *step, const struct answer *answer, struct frame frame) {
-    if (frame.offset < answer->prefix.size) {
-        step_text(step, frame, answer->prefix, IN_PREFIX);
+    const struct answer_branch *branch = &answer->branches[frame.index];
+    if (frame.offset < branch->prefix.size) {
+        step_text(step, frame, branch->prefix, IN_PREFIX);
     } else {
         struct frame after = answer_frame(IN_SUFFIX);
-        begin_value(step, answer->value, &after);
+        begin_value(step, branch->value, &after);
     }
 }
 
+static void begin_branches(const struct step *step, const struct answer *answer) {
+    for (struct frame frame = answer_frame(IN_PREFIX); frame.index < answer->n_branches;
+         frame.index++)
+        step_prefix(step, answer, frame);
+}
+
 static void step_answer(const struct step *step, const struct answer *answer, struct frame frame) {
-    struct span think_open = span_of(GRAMMAR_THINK_OPEN);
+    bool has_channels = answer->reasoning == GRAMMAR_REASONING_CHANNELS;
+    struct span think_open = span_of(has_channels ? ANALYSIS_OPEN : GRAMMAR_THINK_OPEN);
     switch (frame.phase) {
     case IN_THINK_OPEN: step_text(step, frame, think_open, THINKING); break;
-    case THINKING: step_thinking(step, frame); break;
+    case THINKING: (has_channels ? step_analysis : step_thinking)(step, frame); break;
     case IN_PREFIX: step_prefix(step, answer, frame); break;
     case IN_SUFFIX: step_text(step, frame, answer->suffix, IN_SUFFIX); break;
     default:
-        step_prefix(step, answer, answer_frame(IN_PREFIX));
+        begin_branches(step, answer);
         if (frame.phase == MAY_THINK)
             step_text(step, answer_frame(IN_THINK_OPEN), think_open, THINKING);
         else
-            skip_space(step, &frame, '\n', MAX_LINE_BREAKS);
+            skip_space(step, &frame, '\n', has_channels ? 0 : MAX_LINE_BREAKS);
     }
 }
 
 uint32_t stack_start(struct pool *frames, const struct answer *answer) {
     static const enum answer_phase phases[] = {[GRAMMAR_REASONING_NONE] = IN_PREFIX,
                                                [GRAMMAR_REASONING_OPTIONAL] = MAY_THINK,
-                                               [GRAMMAR_REASONING_OPEN] = THINKING};
+                                               [GRAMMAR_REASONING_OPEN] = THINKING,
+                                               [GRAMMAR_REASONING_CHANNELS] = MAY_THINK};
     struct frame frame = answer_frame(phases[answer->reasoning]);
     return pool_add(frames, &frame, sizeof frame);
 }
@@ -313,10 +332,12 @@ bool stack_is_whole(const struct pool *frames, const struct answer *answer, uint
 bool stack_expects(const struct pool *frames, const struct answer *answer, uint32_t stack,
                    struct span name) {
     struct frame frame = frame_at(frames, stack);
-    if (frame.shape || frame.phase == IN_THINK_OPEN) return false;
+    if (frame.shape || frame.phase == IN_THINK_OPEN ||
+        answer->reasoning == GRAMMAR_REASONING_CHANNELS)
+        return false;
     if (frame.phase == THINKING) return span_equals(name, span_of(GRAMMAR_THINK_CLOSE));
     if (frame.phase == MAY_THINK && span_equals(name, span_of(GRAMMAR_THINK_OPEN))) return true;
-    struct span text = frame.phase == IN_SUFFIX ? answer->suffix : answer->prefix;
+    struct span text = frame.phase == IN_SUFFIX ? answer->suffix : answer->branches[0].prefix;
     return span_starts_with(span_slice(text, frame.offset, text.size), name);
 }
 

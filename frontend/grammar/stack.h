@@ -13,10 +13,25 @@
 
 enum { STACKS_MAX = RULE_MAX_SHAPES };
 
+/* A marker is read as one byte that UTF-8 never has, so that no text can pass for it. */
+enum { MARKER_BYTES = 0xF8 }; /* plus an enum marker */
+#define BYTE_START "\xF9"
+#define BYTE_CHANNEL "\xFA"
+#define BYTE_CONSTRAIN "\xFB"
+#define BYTE_MESSAGE "\xFC"
+#define BYTE_END "\xFD"
+
+/* One of the things that may follow the reasoning. */
+struct answer_branch {
+    struct span prefix;
+    const struct rule *value;
+};
+
 struct answer {
     enum grammar_reasoning reasoning;
-    struct span prefix, suffix;
-    const struct rule *value;
+    struct answer_branch branches[STACKS_MAX - 1]; /* the reasoning takes a stack too */
+    uint32_t n_branches;                           /* 1 unless there are channels */
+    struct span suffix;
 };
 
 /* Distinct stacks. Any past the limit are dropped, which leaves fewer answers but no wrong one. */

@@ -125,12 +125,10 @@ static void deliver_deltas(struct job *job, int32_t token) {
 }
 
 static void take_text(struct job *job, int32_t token, struct span text) {
-    if (job->reply) {
-        reply_push(job->reply, text);
+    if (job->reply)
         deliver_deltas(job, token);
-    } else {
+    else
         deliver(job, token, text, false);
-    }
 }
 
 static bool on_token(void *context, const struct generation_token *token) {
@@ -140,11 +138,7 @@ static bool on_token(void *context, const struct generation_token *token) {
 }
 
 static void on_end(void *context, const struct generation_end *end) {
-    struct job *job = context;
-    take_text(job, TOKEN_NONE, end->text);
-    if (!job->reply) return;
-    reply_finish(job->reply);
-    deliver_deltas(job, TOKEN_NONE);
+    take_text(context, TOKEN_NONE, end->text);
 }
 
 /* One generation */
@@ -164,7 +158,7 @@ static int run(struct job *job, const int32_t *prompt, size_t n_prompt, struct e
     struct generation_request request = {
         .prompt = prompt,
         .n_prompt = n_prompt,
-        .token_text = job->reply ? reply_token_text : NULL,
+        .reply = job->reply,
         .on_token = on_token,
         .on_end = on_end,
         .context = job,

@@ -159,7 +159,7 @@ static int start_lane(struct openai_answer *answer, struct openai_error *error) 
         .want_logprobs = params->want_logprobs,
         .n_top_logprobs = params->n_top_logprobs,
         .grammar = request->form.grammar,
-        .token_text = request->route == OPENAI_CHAT ? reply_token_text : NULL,
+        .reply = lane->choice.reply,
         .is_background = answer->sink.is_background,
         .on_token = on_token,
         .on_end = on_end,

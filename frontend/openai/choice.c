@@ -42,13 +42,11 @@ static void add_call(struct choice *choice, const struct reply_delta *call) {
     choice->n_calls++;
 }
 
-static void add_text(struct choice *choice, struct span text, bool is_last) {
+static void add_text(struct choice *choice, struct span text) {
     if (!choice->reply) {
         buffer_append(&choice->content, text);
         return;
     }
-    reply_push(choice->reply, text);
-    if (is_last) reply_finish(choice->reply);
     for (struct reply_delta delta; reply_next(choice->reply, &delta) && !is_complete(choice);) {
         switch (delta.kind) {
         case REPLY_REASONING: buffer_append(&choice->reasoning, delta.text); break;
@@ -62,12 +60,12 @@ bool choice_add(struct choice *choice, const struct generation_token *token) {
     const struct openai_request *request = choice->request;
     if (request->params.want_logprobs && !tokenizer_is_end(request->openai->tokenizer, token->id))
         logprobs_add(&choice->logprobs, token);
-    add_text(choice, token->text, false);
+    add_text(choice, token->text);
     return !is_complete(choice);
 }
 
 void choice_finish(struct choice *choice, const struct generation_end *end) {
-    add_text(choice, end->text, true);
+    add_text(choice, end->text);
     bool was_cut = end->reason == GENERATION_LENGTH || end->reason == GENERATION_CONTEXT_FULL;
     if (was_cut && !is_complete(choice))
         choice->finish_reason = "length";

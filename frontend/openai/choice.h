@@ -9,7 +9,7 @@
 struct choice {
     const struct openai_request *request;
     uint32_t index;
-    struct reply *reply; /* only in a chat */
+    struct reply *reply; /* only in a chat; the generation feeds it */
     uint32_t n_calls;
     bool was_announced;        /* a chunk has named the role */
     const char *finish_reason; /* NULL until the end */

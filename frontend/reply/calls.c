@@ -79,7 +79,7 @@ static struct span take_json(struct span *text) {
 }
 
 /* Some models write the object inside a string, as OpenAI's API does. */
-static bool append_arguments(struct span text, struct buffer *arguments) {
+bool call_read_arguments(struct span text, struct buffer *arguments) {
     json_t *value = json_loadb(text.data, text.size, LOAD_FLAGS, NULL);
     if (json_is_string(value)) text = span_of_json(value);
     bool valid = type_of_text(text) == TYPE_BIT(JSON_OBJECT);
@@ -110,7 +110,7 @@ const char *call_read_json(struct span text, json_t *tools, struct buffer *argum
         }
     }
     /* Arguments that are given twice, or perhaps loose beside the name, would be lost. */
-    if (n_given > 1 || (n_given == 0 && has_more) || !append_arguments(given, arguments))
+    if (n_given > 1 || (n_given == 0 && has_more) || !call_read_arguments(given, arguments))
         return NULL;
     return json_string_value(json_object_get(function, "name"));
 }

@@ -21,6 +21,9 @@ json_t *call_find_function(json_t *tools, struct span name);
 const char *call_read_json(struct span text, json_t *tools, struct buffer *arguments);
 const char *call_read_xml(struct span text, json_t *tools, struct buffer *arguments);
 
+/* The same for the arguments alone. */
+bool call_read_arguments(struct span text, struct buffer *arguments);
+
 static inline bool call_is_space(char byte) {
     return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t';
 }

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 
 #include "frontend/reply/calls.h"
+#include "frontend/reply/channels.h"
+#include "frontend/reply/deltas.h"
 #include "shared/util.h"
 
 enum phase {
@@ -13,13 +15,6 @@ enum phase {
     IN_TAGS,      /* after <tool_call> */
     AT_BARE_CALL, /* where Llama may begin one: before any content, or after <|python_tag|> */
     IN_BARE_CALL,
-};
-
-/* A delta, with its text in the parser's `out`. */
-struct event {
-    enum reply_kind kind;
-    size_t start, end;
-    const char *name;
 };
 
 /* Enough of JSON to find where a value ends. */
@@ -38,39 +33,23 @@ struct reply {
     bool after_marker; /* there has been only white space since a marker or a call */
     bool has_content, has_calls;
 
-    struct buffer out;
-    struct event *events;
-    size_t n_events, n_taken, capacity;
-    uint32_t n_calls;
+    struct channels *channels; /* for harmony, in place of the above; otherwise NULL */
+    struct deltas out;
 };
 
 static void feed(struct reply *reply, char byte);
 
-/* Makes an event of what was added to `out` from `start` on. */
-static void add_event(struct reply *reply, enum reply_kind kind, size_t start, const char *name) {
-    if (reply->n_events > reply->n_taken && kind != REPLY_CALL &&
-        reply->events[reply->n_events - 1].kind == kind) {
-        reply->events[reply->n_events - 1].end = reply->out.size;
-        return;
-    }
-    if (reply->n_events == reply->capacity) {
-        reply->capacity = 2 * reply->capacity + 4;
-        reply->events = xrealloc(reply->events, reply->capacity, sizeof *reply->events);
-    }
-    reply->events[reply->n_events++] = (struct event){kind, start, reply->out.size, name};
-}
-
 /* What was held back is text after all. */
 static void release(struct reply *reply) {
     bool reasoning = reply->phase == IN_REASONING;
-    size_t start = reply->out.size;
+    size_t start = reply->out.text.size;
     /* Between two pieces of content, the space after a call still has words to keep apart. */
     if (!reply->after_marker || (reply->has_content && reply->held.size))
-        buffer_append(&reply->out, buffer_span(&reply->space));
-    buffer_append(&reply->out, buffer_span(&reply->held));
+        buffer_append(&reply->out.text, buffer_span(&reply->space));
+    buffer_append(&reply->out.text, buffer_span(&reply->held));
     reply->space.size = reply->held.size = 0;
-    if (reply->out.size == start) return;
-    add_event(reply, reasoning ? REPLY_REASONING : REPLY_CONTENT, start, NULL);
+    if (reply->out.text.size == start) return;
+    deltas_add(&reply->out, reasoning ? REPLY_REASONING : REPLY_CONTENT, start, NULL);
     reply->after_marker = false;
     if (reasoning) return;
     reply->has_content = true;
@@ -97,15 +76,15 @@ static void begin_call(struct reply *reply, enum phase phase) {
 /* Reads the call that lies in `held` from `body` to `end`. */
 static bool end_call(struct reply *reply, size_t end) {
     struct span text = span_slice(buffer_span(&reply->held), min_u64(reply->body, end), end);
-    size_t start = reply->out.size;
+    size_t start = reply->out.text.size;
     const char *name = span_starts_with(text, span_of("{"))
-                           ? call_read_json(text, reply->options.tools, &reply->out)
-                           : call_read_xml(text, reply->options.tools, &reply->out);
+                           ? call_read_json(text, reply->options.tools, &reply->out.text)
+                           : call_read_xml(text, reply->options.tools, &reply->out.text);
     if (!name) {
-        reply->out.size = start;
+        reply->out.text.size = start;
         return false;
     }
-    add_event(reply, REPLY_CALL, start, name);
+    deltas_add(&reply->out, REPLY_CALL, start, name);
     reply->has_calls = true;
     drop(reply, first_phase_of_answer(reply));
     return true;
@@ -277,6 +256,8 @@ struct reply *reply_new(const struct reply_options *options) {
     json_incref(options->tools);
     if (json_array_size(options->tools) == 0) reply->options.style = REPLY_STYLE_NONE;
     if (options->reasoning == GRAMMAR_REASONING_OPEN) drop(reply, IN_REASONING);
+    if (options->reasoning == GRAMMAR_REASONING_CHANNELS)
+        reply->channels = channels_new(options->tools, &reply->out);
     return reply;
 }
 
@@ -285,28 +266,47 @@ void reply_free(struct reply *reply) {
     json_decref(reply->options.tools);
     buffer_fini(&reply->space);
     buffer_fini(&reply->held);
-    buffer_fini(&reply->out);
-    free(reply->events);
+    channels_free(reply->channels);
+    deltas_fini(&reply->out);
     free(reply);
 }
 
-void reply_push(struct reply *reply, struct span text) {
-    if (reply->n_taken == reply->n_events) reply->n_taken = reply->n_events = reply->out.size = 0;
-    for (size_t i = 0; i < text.size; i++) feed(reply, text.data[i]);
+struct reply_piece reply_piece(const struct reply *reply, const struct tokenizer *tokenizer,
+                               int32_t token) {
+    static const char *const names[] = {GRAMMAR_THINK_OPEN, GRAMMAR_THINK_CLOSE, CALL_OPEN,
+                                        CALL_CLOSE, CALL_PYTHON_TAG};
+    struct span text = tokenizer_piece(tokenizer, token);
+    if (reply->channels) {
+        enum marker marker = tokenizer_marker(tokenizer, token);
+        if (marker != MARKER_NONE) return (struct reply_piece){span_of(""), marker, false};
+        return (struct reply_piece){text, MARKER_NONE, channels_in_content(reply->channels)};
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(names) && text.size == 0; i++)
+        if (span_equals(tokenizer_spelling(tokenizer, token), span_of(names[i])))
+            text = span_of(names[i]);
+    return (struct reply_piece){text, MARKER_NONE, true};
+}
+
+void reply_push(struct reply *reply, struct span text, enum marker marker) {
+    deltas_recycle(&reply->out);
+    if (reply->channels) {
+        channels_push(reply->channels, text);
+        if (marker != MARKER_NONE) channels_mark(reply->channels, marker);
+    } else {
+        for (size_t i = 0; i < text.size; i++) feed(reply, text.data[i]);
+    }
 }
 
 void reply_finish(struct reply *reply) {
+    if (reply->channels) {
+        channels_mark(reply->channels, MARKER_END);
+        return;
+    }
     /* A call that lacks only its closing tag is whole. */
     if (reply->phase == IN_TAGS && reply->body && end_call(reply, reply->held.size)) return;
     release(reply);
 }
 
 bool reply_next(struct reply *reply, struct reply_delta *delta) {
-    if (reply->n_taken == reply->n_events) return false;
-    const struct event *event = &reply->events[reply->n_taken++];
-    *delta = (struct reply_delta){event->kind,
-                                  span_slice(buffer_span(&reply->out), event->start, event->end),
-                                  event->name, reply->n_calls};
-    reply->n_calls += event->kind == REPLY_CALL;
-    return true;
+    return deltas_take(&reply->out, delta);
 }

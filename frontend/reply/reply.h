@@ -1,6 +1,6 @@
 /* Splits a model's answer, as it is generated, into reasoning, content and tool calls. How the text
- * is cut into chunks never changes the result. White space beside a marker or a call is dropped;
- * what looked like a call but is malformed, cut off or names no offered tool is content. */
+ * is cut into chunks never changes the result. White space beside a tag or a call is dropped;
+ * what looked like a call but is malformed, cut off or names no offered tool is text. */
 #ifndef NTX_FRONTEND_REPLY_REPLY_H
 #define NTX_FRONTEND_REPLY_REPLY_H
 
@@ -15,29 +15,27 @@
 #include "shared/err.h"
 
 enum reply_style {
-    REPLY_STYLE_NONE,   /* the template has no tool calls, or none that we can read */
-    REPLY_STYLE_LLAMA3, /* {"name": ..., "parameters": ...}, perhaps after <|python_tag|> */
-    REPLY_STYLE_HERMES, /* <tool_call>{"name": ..., "arguments": ...}</tool_call> */
-    REPLY_STYLE_XML,    /* <tool_call><function=NAME><parameter=KEY>...</tool_call> */
+    REPLY_STYLE_NONE,    /* the template has no tool calls, or none that we can read */
+    REPLY_STYLE_LLAMA3,  /* {"name": ..., "parameters": ...}, perhaps after <|python_tag|> */
+    REPLY_STYLE_HERMES,  /* <tool_call>{"name": ..., "arguments": ...}</tool_call> */
+    REPLY_STYLE_XML,     /* <tool_call><function=NAME><parameter=KEY>...</tool_call> */
+    REPLY_STYLE_HARMONY, /* a message to=functions.NAME */
 };
 
 /* How a chat template, given as its source, writes tool calls. */
 enum reply_style reply_style_of(struct span template_source);
 
-/* OPEN if the rendered prompt (its end is enough) stops inside <think>; OPTIONAL if the template
- * knows of reasoning and the prompt has not just closed it; otherwise NONE. */
+/* CHANNELS for a template in harmony; OPEN if the rendered prompt (its end is enough) stops inside
+ * <think>; OPTIONAL if the template knows of reasoning and the prompt has not just closed it;
+ * otherwise NONE. */
 enum grammar_reasoning reply_reasoning_of(struct span template_source, struct span prompt);
-
-/* What a generated token adds to the text for reply_push: its piece, or the name of a control token
- * that is one of the markers, such as </think> or <|python_tag|>. */
-struct span reply_token_text(const struct tokenizer *tokenizer, int32_t token);
 
 struct reply_options {
     enum reply_style style;
     /* OpenAI's array of {"type": "function", "function": {"name", "parameters"}}, which is only
      * read. With NULL nothing is a call. */
     json_t *tools;
-    /* Unless it is OPEN, a <think> that begins the answer starts the reasoning. */
+    /* If it is NONE or OPTIONAL, a <think> that begins the answer starts the reasoning. */
     enum grammar_reasoning reasoning;
 };
 
@@ -57,7 +55,18 @@ struct reply;
 struct reply *reply_new(const struct reply_options *options);
 void reply_free(struct reply *reply);
 
-void reply_push(struct reply *reply, struct span text);
+/* What a token is to the answer, if it comes next. */
+struct reply_piece {
+    struct span
+        text; /* its bytes, or the name of a control token that is a tag, such as </think> */
+    enum marker marker;
+    bool may_stop; /* stop strings apply to it: in harmony, only to content */
+};
+struct reply_piece reply_piece(const struct reply *reply, const struct tokenizer *tokenizer,
+                               int32_t token);
+
+/* Takes text, and then the marker that follows it, or MARKER_NONE. */
+void reply_push(struct reply *reply, struct span text, enum marker marker);
 
 /* At the end of generation, for whatever reason: releases what was held back. */
 void reply_finish(struct reply *reply);

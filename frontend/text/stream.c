@@ -7,6 +7,8 @@
 #include "frontend/text/utf8.h"
 #include "shared/util.h"
 
+enum step { PUSH, PASS, FINISH };
+
 struct stop {
     char *text;
     size_t size;
@@ -80,26 +82,30 @@ static void add_character(struct stream *stream, int32_t code) {
     stream->stopped = cut_size > 0;
 }
 
-static void decode_bytes(struct stream *stream, bool at_end) {
+static void decode_bytes(struct stream *stream, enum step step) {
     size_t at = 0;
     while (at < stream->bytes.size && !stream->stopped) {
         struct utf8_char next = utf8_decode(buffer_span(&stream->bytes), at);
-        if (next.code == UTF8_CUT && !at_end) break;
-        add_character(stream, next.code < 0 ? UTF8_REPLACEMENT : next.code);
+        if (next.code == UTF8_CUT && step != FINISH) break;
+        int32_t code = next.code < 0 ? UTF8_REPLACEMENT : next.code;
+        if (step == PASS)
+            utf8_append(&stream->text, code);
+        else
+            add_character(stream, code);
         at += next.size;
     }
     drop_front(&stream->bytes, at);
 }
 
-static struct span advance(struct stream *stream, struct span piece, bool at_end) {
+static struct span advance(struct stream *stream, struct span piece, enum step step) {
     if (stream->stopped) return span_of("");
     drop_front(&stream->text, stream->chunk_size);
     buffer_append(&stream->bytes, piece);
-    decode_bytes(stream, at_end);
+    decode_bytes(stream, step);
 
     size_t held_size = 0;
     for (struct stop *stop = stream->stops; stop < stream->stops + stream->n_stops; stop++) {
-        if (at_end || stream->stopped) stop->n_matched = 0;
+        if (step != PUSH || stream->stopped) stop->n_matched = 0;
         held_size = max_u64(held_size, stop->n_matched);
     }
     stream->chunk_size = stream->text.size - held_size;
@@ -107,11 +113,15 @@ static struct span advance(struct stream *stream, struct span piece, bool at_end
 }
 
 struct span stream_push(struct stream *stream, struct span piece) {
-    return advance(stream, piece, false);
+    return advance(stream, piece, PUSH);
+}
+
+struct span stream_pass(struct stream *stream, struct span piece) {
+    return advance(stream, piece, PASS);
 }
 
 struct span stream_finish(struct stream *stream) {
-    return advance(stream, span_of(""), true);
+    return advance(stream, span_of(""), FINISH);
 }
 
 bool stream_stopped(const struct stream *stream) {

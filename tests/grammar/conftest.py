@@ -8,6 +8,8 @@ from tests.support import places
 from tests.text import vocabularies
 
 MARKERS = ["</s>", "<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<|x|>"]
+MARKERS += [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end")]
+MARKERS += ["<|call|>", "<|return|>"]
 WORDS = ['":', '",', '"}', "},", "]}", '{"', "\\u", "\\ud83d", "\\ude", "00", "true", "é", "中"]
 
 

@@ -70,12 +70,16 @@ static json_t *walk(struct probe *probe) {
     return result;
 }
 
-static bool accepts(struct probe *probe, struct span text) {
+/* Takes a text, or an array of tokens. */
+static bool accepts(struct probe *probe, const json_t *answer) {
+    struct span text = text_of(json_is_string(answer) ? answer : NULL);
     struct grammar_state *state = grammar_state_new(probe->grammar, probe->vocab);
     struct tokens tokens = {0};
     struct err err;
     int status = tokenizer_encode(probe->tokenizer, text.data, text.size, TOKENIZE_PARSE_SPECIAL,
                                   &tokens, &err);
+    for (size_t i = 0; i < json_array_size(answer); i++)
+        tokens_push(&tokens, (int32_t)json_integer_value(json_array_get(answer, i)));
     for (size_t i = 0; i < tokens.count && status == 0; i++)
         status = grammar_accept(state, tokens.ids[i], &err);
     bool whole = status == 0 && grammar_may_end(state);
@@ -96,9 +100,10 @@ static json_t *parse(struct probe *probe, const json_t *chunks) {
     json_t *deltas = json_array();
     for (size_t i = 0; i < json_array_size(chunks); i++) {
         const json_t *chunk = json_array_get(chunks, i);
-        reply_push(reply, json_is_string(chunk)
-                              ? text_of(chunk)
-                              : reply_token_text(probe->tokenizer, json_integer_value(chunk)));
+        struct reply_piece piece =
+            json_is_string(chunk) ? (struct reply_piece){.text = text_of(chunk)}
+                                  : reply_piece(reply, probe->tokenizer, json_integer_value(chunk));
+        reply_push(reply, piece.text, piece.marker);
         take_deltas(reply, deltas);
     }
     reply_finish(reply);
@@ -113,8 +118,8 @@ static json_t *answer(struct probe *probe, json_t *request) {
         reply_style_of(template), json_object_get(request, "tools"),
         reply_reasoning_of(template, text_of(json_object_get(request, "prompt")))};
     probe->check_masks = json_is_true(json_object_get(request, "check_masks"));
-    struct grammar_spec spec = {json_object_get(request, "schema"), NULL, NULL,
-                                probe->options.reasoning};
+    struct grammar_spec spec = {.schema = json_object_get(request, "schema"),
+                                .reasoning = probe->options.reasoning};
     const json_t *force = json_object_get(request, "force");
     struct err err;
     probe->grammar = force ? reply_call_grammar(&probe->options, json_string_value(force), &err)
@@ -127,8 +132,7 @@ static json_t *answer(struct probe *probe, json_t *request) {
     for (json_int_t i = 0; i < json_integer_value(json_object_get(request, "n_walks")); i++)
         json_array_append_new(walks, walk(probe));
     for (size_t i = 0; i < json_array_size(texts); i++)
-        json_array_append_new(accepted,
-                              json_boolean(accepts(probe, text_of(json_array_get(texts, i)))));
+        json_array_append_new(accepted, json_boolean(accepts(probe, json_array_get(texts, i))));
     for (size_t i = 0; i < json_array_size(replies); i++)
         json_array_append_new(parsed, parse(probe, json_array_get(replies, i)));
     grammar_free(probe->grammar);

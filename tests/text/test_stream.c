@@ -41,6 +41,21 @@ static void held_text_arrives_once(void **state) {
     assert_chunks("a歌", "a|\xE6\xAD", "||a" FFFD, false);
 }
 
+static void no_stop_string_ends_in_or_spans_bytes_that_pass(void **state) {
+    (void)state;
+    struct err err;
+    struct stream *stream = stream_new(&(const char *){"ab"}, 1, &err);
+    assert_span(stream_pass(stream, BYTES("ab\xE6")), BYTES("ab"));
+    assert_span(stream_pass(stream, BYTES("\xAD\x8C"
+                                          "a")),
+                BYTES("歌a"));
+    assert_span(stream_push(stream, BYTES("ba")), BYTES("b"));
+    assert_span(stream_pass(stream, BYTES("")), BYTES("a"));
+    assert_span(stream_push(stream, BYTES("bab")), BYTES("b"));
+    assert_true(stream_stopped(stream));
+    stream_free(stream);
+}
+
 static void a_character_waits_for_its_last_byte(void **state) {
     (void)state;
     assert_chunks(NULL, "a\xF0|\x9F||\xA6|\x99z", "a||||🦙z|", false);
@@ -139,6 +154,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stop_string_may_span_tokens_or_end_inside_one),
         cmocka_unit_test(held_text_arrives_once),
+        cmocka_unit_test(no_stop_string_ends_in_or_spans_bytes_that_pass),
         cmocka_unit_test(a_character_waits_for_its_last_byte),
         cmocka_unit_test(faults_are_replaced_as_unicode_recommends),
         cmocka_unit_test(any_split_gives_the_same_text_in_valid_chunks),
