@@ -65,7 +65,8 @@ void answerer_fini(struct answerer *answerer) {
 
 int answerer_prepare(const struct answerer *answerer, json_t *messages, struct chat_prompt *prompt,
                      struct err *err) {
-    json_t *request = json_pack("{s:O}", "messages", messages);
+    json_t *request = json_pack("{s:O,s:s*}", "messages", messages, "reasoning_effort",
+                                answerer->options->reasoning_effort.text);
     int status = template_render(answerer->template, request, prompt, err);
     json_decref(request);
     if (status < 0) return -1;

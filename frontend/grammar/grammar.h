@@ -20,8 +20,7 @@ enum grammar_reasoning {
     GRAMMAR_REASONING_NONE,
     GRAMMAR_REASONING_OPTIONAL, /* the answer may begin with <think>, free text and </think> */
     GRAMMAR_REASONING_OPEN,     /* the prompt ended inside <think>: free text until </think> */
-    GRAMMAR_REASONING_CHANNELS, /* harmony: perhaps a message of analysis, then one with the value
-                                 */
+    GRAMMAR_REASONING_CHANNELS, /* harmony: a message of analysis may come first */
 };
 
 /* An answer is the reasoning, the prefix, one JSON value and the suffix. {0} is any JSON object. */

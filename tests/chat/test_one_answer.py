@@ -50,6 +50,16 @@ def test_reasoning_is_kept_apart(ntx, thinker):
     assert (answer["reasoning_content"], answer["text"]) == ("Let me see.", "Fine")
 
 
+def test_the_reasoning_effort_reaches_the_template(ntx, greeter, tmp_path):
+    template = tmp_path / "effort.jinja"
+    template.write_text("{{ reasoning_effort }} {{ enable_thinking }}")
+    chat = ("chat", "-p", "hi", "--template", template, "--reasoning-effort")
+    with ntx.up(greeter):
+        expected = ntx.json("-p", "none False", "-n", 0)["prompt_ids"]
+        assert ntx.json(*chat, "none")["prompt_ids"] == expected
+        assert_refused(ntx.run(*chat, "\udcff"), "--reasoning-effort", "UTF-8")
+
+
 def test_limits_stops_and_another_template(ntx, rambler, tmp_path):
     template = tmp_path / "plain.jinja"
     template.write_text("{{ messages[-1].content }}")
