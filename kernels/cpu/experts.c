@@ -2,7 +2,7 @@
  * once, and groups are taken in lots that fit the scratch memory. The threads share out the gate
  * and up rows of a whole lot, and then its down rows.
  *
- * A GPU's cache misses come here too: one token and a few experts, which take some 40 us each. So
+ * A GPU's cache misses come here too: one token and a few experts, where microseconds count. So
  * those two are the only times that the threads meet for one token. */
 #include <stdatomic.h>
 #include <string.h>
@@ -165,6 +165,7 @@ static void compute_items(const void *job, uint32_t begin, uint32_t end) {
 /* Leaves the lot empty. */
 static void compute_lot(struct pool *pool, struct lot *lot) {
     const struct kern_experts *op = lot->op;
+    if (lot->n_groups == 0) return;
     if (op->n_tokens == 1 && lot->n_choices == lot->n_groups) {
         prepare_token(lot, lot->groups, 0);
         for (uint32_t i = 1; i < lot->n_groups; i++) lot->groups[i].x = lot->groups[0].x;
@@ -232,5 +233,5 @@ void cpu_experts(const struct cpu *cpu, const struct kern_experts *op) {
                 compute_lot(cpu->pool, &lot);
             add_group(&lot, expert, sorted + at, count);
         }
-    if (lot.n_groups) compute_lot(cpu->pool, &lot);
+    compute_lot(cpu->pool, &lot);
 }

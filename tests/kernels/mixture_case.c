@@ -51,21 +51,26 @@ void *mixture_put_scratch(struct rig *rig, const struct mixture_shape *s) {
     return rig_put(rig, NULL, rig->backend->ops->scratch_bytes(&limits));
 }
 
+/* Swaps the first of them with one of the `count` from there. */
+static void draw(uint32_t *ranks, uint64_t count, uint64_t *seed) {
+    uint32_t *other = ranks + (count > 1 ? random_next(seed) % count : 0), rank = *other;
+    *other = *ranks;
+    *ranks = rank;
+}
+
 /* The first n_choices of `ranks` become the token's, in any order. */
 static void draw_ranks(const struct mixture_shape *s, enum routing routing, uint32_t *ranks,
                        uint64_t *seed) {
     uint32_t n_used = routing == ROUTING_EVEN ? s->n_experts : s->n_choices;
     if (routing == ROUTING_SKEWED) n_used += (s->n_experts - n_used) * 3 / 4;
     for (uint32_t i = 0; i < s->n_experts; i++) ranks[i] = i;
-    for (uint32_t i = 0; i < 2 * s->n_choices; i++) {
-        bool shuffles = i >= s->n_choices;
-        uint32_t at = i % s->n_choices, reach = (shuffles ? s->n_choices : n_used) - at;
-        if (routing == ROUTING_SKEWED && !shuffles)
-            reach = at ? 1 + (uint32_t)(random_next(seed) % reach) : 1;
-        uint32_t other = at + (uint32_t)(random_next(seed) % reach), rank = ranks[other];
-        ranks[other] = ranks[at];
-        ranks[at] = rank;
+    for (uint32_t i = 0; i < s->n_choices; i++) {
+        uint64_t count = n_used - i;
+        if (routing == ROUTING_SKEWED)
+            count = i ? 1 + (count * (random_next(seed) >> 32) >> 32) : 1;
+        draw(ranks + i, count, seed);
     }
+    for (uint32_t i = 0; i < s->n_choices; i++) draw(ranks + i, s->n_choices - i, seed);
 }
 
 struct kern_choice *random_choices(const struct mixture_shape *s, enum routing routing,

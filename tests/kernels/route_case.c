@@ -37,7 +37,8 @@ struct kern_route route_case_place(struct rig *rig, const struct mixture_shape *
             if (scores == SCORES_HUGE) x[i] *= huge_sizes[t % ARRAY_SIZE(huge_sizes)];
             if (scores == SCORES_TIED && t % 3 == 1) x[i] = 0;
         }
-        if (scores == SCORES_BAD_TOKENS && t % 3 == 0) x[t * n + t % n] = bad_number(t);
+        if (scores == SCORES_BAD_TOKENS && t % 3 == 0)
+            x[t * n + t % KERN_EXPERT_MULTIPLE] = bad_number(t);
     }
 
     float spread = scores == SCORES_HUGE ? 100 : 1;

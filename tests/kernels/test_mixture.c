@@ -379,10 +379,10 @@ static void route_with_any_scores(void **state) {
 }
 
 static void route_of_real_sizes(void **state) {
-    static const struct mixture_shape shapes[] = {{1, 2048, 768, 128, 8},   {1, 2880, 2880, 32, 4},
-                                                  {1, 7168, 2048, 256, 8},  {9, 4096, 1536, 128, 8},
-                                                  {131, 2880, 2880, 32, 4}, {512, 256, 768, 128, 8},
-                                                  {2049, 288, 32, 8, 2}};
+    static const struct mixture_shape shapes[] = {{1, 2048, 768, 128, 8},  {1, 2880, 2880, 32, 4},
+                                                  {5, 2880, 32, 5, 2},     {1, 7168, 2048, 256, 8},
+                                                  {9, 4096, 1536, 128, 8}, {131, 2880, 2880, 32, 4},
+                                                  {512, 256, 768, 128, 8}, {2049, 288, 32, 8, 2}};
     struct rig *rig = *state;
     if (is_brief(rig)) skip();
     foreach (shape, shapes) run_route(rig, shape, SCORES_PLAIN, (uint64_t)(shape - shapes));
