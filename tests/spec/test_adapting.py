@@ -54,7 +54,7 @@ def test_a_useless_draft_is_laid_off(ntx, target, useless_draft):
 
 
 def test_bench_guesses_only_if_asked(ntx, target):
-    options = ("bench", "-p", 0, "-n", 100, "-r", 1, "-t", 0)
+    options = ("bench", "-p", 0, "-n", 100, "-r", 1, "-t", 0, "-s", 0)
     with ntx.up(target, *streaming(ntx, target, "-c", 256, *CPU)):
         plain = ntx.json(*options)
         guessed = ntx.json(*options, "--lookup", "--draft-nodes", 8)
