@@ -9,8 +9,11 @@ import pytest
 
 from tests.support import places
 from tests.support.build import HAS_CUDA
+from tests.support.locks import locked
 from tests.support.programs import Ntx
 from tests.support.tiny import TinyModel
+
+pytest_plugins = ["tests.support.parallel"]
 
 REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -94,8 +97,9 @@ def real_model_q4_k_m(request, download_cache):
     quantize = request.getfixturevalue("llama_cpp") / "llama-quantize"
     source = request.getfixturevalue("real_model_f16")
     path = download_cache / f"{source.stem}-Q4_K_M.gguf"
-    if not path.exists() or path.stat().st_mtime < source.stat().st_mtime:
-        partial = path.with_suffix(f".{os.getpid()}")
-        subprocess.run([quantize, source, partial, "Q4_K_M"], check=True)
-        partial.rename(path)
+    with locked(download_cache):
+        if not path.exists() or path.stat().st_mtime < source.stat().st_mtime:
+            partial = path.with_suffix(".partial")
+            subprocess.run([quantize, source, partial, "Q4_K_M"], check=True)
+            partial.rename(path)
     return path

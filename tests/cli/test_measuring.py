@@ -47,6 +47,7 @@ def test_the_switches_for_experts_need_bench_a_mixture_and_private_daemons(ntx, 
         assert ntx.json("bench", "-p", 0, "-n", 1, "-r", 1)["experts"] is None
 
 
+@pytest.mark.alone
 def test_bench_rates_agree_with_the_plan(ntx, tmp_path):
     # Its heads are so small that the contexts displace no weights to speak of.
     shape = TinyModel(n_layers=24, n_kv_heads=1, head_size=8, type="F32")

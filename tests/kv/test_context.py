@@ -94,6 +94,7 @@ def test_a_sequence_that_takes_nodes_back_harms_no_sharer(ntx, model, backend):
         assert_same_bits(worker.step(second, chain(TAIL), rows=[4], n_keep=1), expected)
 
 
+@pytest.mark.alone
 def test_prompts_that_come_together_compute_their_common_start_once(ntx, model):
     prompts = [[*LONG, token] for token in range(4)]
     with serving(ntx, model, "--backend", "cpu") as worker:

@@ -3,6 +3,7 @@
 import errno
 
 import numpy as np
+import pytest
 
 from tests.support.driver import Worker, assert_same_bits, serving
 from tests.support.tiny import TinyModel
@@ -11,6 +12,7 @@ from tests.worker.test_lifecycle import begin_prompt, refusal, storage_stalled
 TOKENS = np.random.default_rng(4).integers(TinyModel.n_vocab, size=9000).tolist()
 
 
+@pytest.mark.alone
 def test_on_resident_weights_a_prompt_comes_in_chunks_while_another_decodes(ntx, tiny_model):
     with serving(ntx, tiny_model, "--backend", "cpu") as worker:
         alone, beside, decoder = (worker.sequence() for _ in range(3))

@@ -27,6 +27,7 @@ def cpu_s(pid):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+@pytest.mark.alone
 def test_a_resident_model_computes_and_every_process_is_shown(ntx, tiny_model):
     with ntx.up(tiny_model, "--backend", "cpu", "--threads", 1):
         idle = ntx.json("status", *QUICKLY)
@@ -57,6 +58,7 @@ def test_a_resident_model_computes_and_every_process_is_shown(ntx, tiny_model):
     assert f"frontend   pid {frontend}" in text
 
 
+@pytest.mark.alone
 def test_a_stalled_drive_is_named_while_the_pass_is_stuck(ntx, three_tiers):
     with ntx.up(*three_tiers):
         with stopped(ntx.json("status", *QUICKLY)["ioserver"]["pid"]):

@@ -77,6 +77,7 @@ def children_cpu_s():
 
 
 @pytest.mark.skipif(IS_SANITIZED, reason="the time of an instrumented build says nothing")
+@pytest.mark.alone
 def test_the_next_frontend_is_soon_ready_with_a_large_vocabulary(ntx, tmp_path):
     shape = {"n_layers": 1, "hidden": 64, "ffn": 64, "n_heads": 1, "n_kv_heads": 1}
     model = TinyModel(**shape, n_vocab=128256, metadata=large_vocabulary())
@@ -93,6 +94,7 @@ def test_the_next_frontend_is_soon_ready_with_a_large_vocabulary(ntx, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["ntx-ioserver", "ntx-gpuworker", "ntx"])
+@pytest.mark.alone
 def test_idle_and_busy_clients_hear_of_a_death_in_time(ntx, model, victim):
     ntx.ok("up", "--detach", "-m", model, *CPU)
     pid = pids(ntx)[victim]
@@ -118,6 +120,7 @@ def test_a_death_after_the_json_adds_no_second_object(ntx, model, victim):
         assert f"{victim} was killed" in server.stderr.read().decode()
 
 
+@pytest.mark.alone
 def test_an_idle_worker_follows_its_ioserver_and_tells_its_frontends(ntx, model):
     with (
         start_service(ntx, "ntx-ioserver", model) as ioserver,
@@ -156,6 +159,7 @@ def test_a_change_that_spares_the_weights_changes_no_answer(ntx, model, placemen
         assert ntx.json(*ANSWER)["output_ids"] == expected
 
 
+@pytest.mark.alone
 def test_a_cut_that_takes_weights_is_told_to_every_client_in_time(ntx, model):
     ntx.ok("up", "--detach", "-m", model, *FROM_STORAGE)
     with Server(ntx) as idle, ntx.start(*ENDLESS, "-q") as busy:

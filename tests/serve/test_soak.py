@@ -8,6 +8,8 @@ import statistics
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.serve.server import CHAT, CPU, Server, events, process_status, read_response
 from tests.support.build import IS_SANITIZED
 
@@ -88,6 +90,7 @@ def n_descriptors(pids):
     return {name: len(list(Path(f"/proc/{pid}/fd").iterdir())) for name, pid in pids.items()}
 
 
+@pytest.mark.alone
 def test_answers_stay_the_same_and_memory_flat(ntx, small_model):
     with Server(ntx, "-m", small_model, "--kv-size", 4096, *CPU) as server:
         pids = server.pids()

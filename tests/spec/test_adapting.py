@@ -44,6 +44,7 @@ def test_a_right_chain_yields_its_depth_and_one_more(ntx, tmp_path, depth):
     assert ntx.json("-m", model, *options)["stats"]["decode_passes"] == 4
 
 
+@pytest.mark.alone
 def test_a_useless_draft_is_laid_off(ntx, target, useless_draft):
     with ntx.up(target, "--draft-model", useless_draft, *CPU), Worker(ntx) as worker:
         result = ntx.ok(*ENDLESS, "-n", 300, "-v")

@@ -202,11 +202,13 @@ def assert_long_runs_are_quick(ntx, model):
 
 
 @pytest.mark.parametrize("pre", [None, *FAMILIES])
+@pytest.mark.alone
 def test_a_megabyte_of_one_character_takes_under_a_second(ntx, small, pre):
     assert_long_runs_are_quick(ntx, small("bpe", pre=pre) if pre else small("spm"))
 
 
 @pytest.mark.parametrize("name", REAL[:2])
+@pytest.mark.alone
 def test_so_it_does_with_a_real_vocabulary(ntx, real_vocabulary, name):
     assert_long_runs_are_quick(ntx, real_vocabulary(name))
 
