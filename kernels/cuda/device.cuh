@@ -40,6 +40,18 @@ DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
     return mask;
 }
 
+/* Keeps the compiler from taking an address apart, to redo its sum for each offset from it. */
+template <class T>
+DEVICE T *opaque(T *address) {
+    asm("" : "+l"(address));
+    return address;
+}
+
+/* The same value, which the compiler now takes to change with a loop's counter, below 2^31. */
+DEVICE uint32_t unhoisted(uint32_t value, uint32_t counter) {
+    return select_bits(1u << 31, counter, value);
+}
+
 /* exp2f without its detour for results that are all but zero. */
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

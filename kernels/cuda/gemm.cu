@@ -6,7 +6,7 @@
  * each lane decodes whole groups straight into its operand registers, and x is laid out to match.
  * If that gives too few blocks, they share the columns too, and `reduce` adds up their sums.
  *
- * For a mixture, each tile has a matrix of its own and a list of tokens, which it gathers. */
+ * For a mixture, each tile has a matrix of its own, and its tokens lie anywhere in x and y. */
 #include "kernels/cuda/gemm.cuh"
 
 #include <errno.h>
@@ -65,8 +65,8 @@ void prepare(JOB(prepare_job) job) {
         in.load(job.in, token, col);
         in.apply_gain(squares);
         auto pair = [&](int i) { return half_pair(in.x[i] * inverse, in.x[i + 1] * inverse); };
-        *job.x.chunk(col / STEP, token, col / 8 % 4, col / GROUP % 4) = {pair(0), pair(2), pair(4),
-                                                                         pair(6)};
+        uint4 *to = job.x.first_token(col / STEP, col / 8 % 4, col / GROUP % 4);
+        to[packed_x::place(token)] = {pair(0), pair(2), pair(4), pair(6)};
     }
 }
 
@@ -94,13 +94,16 @@ struct quad_rows {
     }
 
     DEVICE uint32_t offset(int i, uint32_t step) const {
-        return first_skew + min(8 * i, last_row) * row_bytes + step / PIECE_STEPS * F::bytes(PIECE);
+        /* Hoisted, the rows' offsets would push other things out of registers. */
+        uint32_t last = F::aligned ? unhoisted(last_row, step) : last_row;
+        return first_skew + min(8 * i, last) * row_bytes + step / PIECE_STEPS * F::bytes(PIECE);
     }
 
     /* Past the end of a row come zero bytes, which are zero weights in every format. */
     DEVICE void fetch(uint32_t step) const {
         int mine = threadIdx.x % 4 * CHUNK, size = F::bytes(PIECE);
         if (F::block_weights < PIECE) size = min(size, row_bytes - step * size);
+        constexpr bool WHOLE_CHUNKS = F::aligned && F::block_weights == PIECE;
 #pragma unroll
         for (int i = 0; i < LANE_ROWS; i++) {
             uint32_t start = offset(i, step);
@@ -110,7 +113,8 @@ struct quad_rows {
 #pragma unroll
             for (int at = 0; at < F::chunks(PIECE) * CHUNK; at += 4 * CHUNK)
                 if (mine + at < F::chunks(PIECE) * CHUNK)
-                    fetch_chunk(to + at, from + at, max(0, min(skew + size - mine - at, CHUNK)));
+                    fetch_chunk(to + at, from + at,
+                                WHOLE_CHUNKS ? CHUNK : max(0, min(skew + size - mine - at, CHUNK)));
         }
     }
 
@@ -124,41 +128,34 @@ struct quad_rows {
 /* A block's tokens, in shared memory. */
 template <int TILE>
 struct tile_tokens {
-    static_assert(TILE <= N_THREADS);
-    uint32_t x_rows[TILE], y_rows[TILE]; /* y_rows is NO_ROW past the last token */
+    static_assert(TILE <= N_THREADS && N_THREADS == 8 * packed_x::TOKEN_CHUNKS);
+    static constexpr int N_EIGHTS = TILE / 8;
+    alignas(CHUNK) uint32_t places[8][N_EIGHTS]; /* in packed x: [token % 8][token / 8] */
+    uint32_t y_rows[TILE];                       /* NO_ROW past the last token */
 
     /* By the whole block, before a barrier. */
     DEVICE void list(const gemm_job &job) {
-        uint32_t t = threadIdx.x;
+        uint32_t t = threadIdx.x, x_row = blockIdx.x * TILE + t;
         if (t >= TILE) return;
+        uint32_t y_row = x_row < job.n_tokens ? x_row : NO_ROW;
         if (const expert_tile *tile = job.groups.my_tile()) {
-            uint32_t n_choices = __ldcg(&tile->n_choices);
-            uint32_t choice =
-                __ldcg(job.groups.order + __ldcg(&tile->first) + min(t, n_choices - 1));
-            x_rows[t] = choice / job.groups.row_choices;
-            y_rows[t] = t < n_choices ? choice : NO_ROW;
-        } else {
-            uint32_t token = blockIdx.x * TILE + t;
-            x_rows[t] = token;
-            y_rows[t] = token < job.n_tokens ? token : NO_ROW;
+            uint32_t first = __ldcg(&tile->first), n_choices = __ldcg(&tile->n_choices);
+            uint32_t choice = __ldcg(job.groups.order + first + min(t, n_choices - 1));
+            x_row = choice / job.groups.row_choices;
+            y_row = t < n_choices ? choice : NO_ROW;
         }
+        places[t % 8][t / 8] = packed_x::place(x_row);
+        y_rows[t] = y_row;
     }
 
     /* A step of their x, eight tokens at a time. */
-    DEVICE void fetch(uint4 *shared, const gemm_job &job, uint32_t step) const {
-        static_assert(N_THREADS == 8 * packed_x::TOKEN_CHUNKS);
-        uint32_t me = threadIdx.x;
-        if (job.groups.tiles) {
+    DEVICE void fetch(uint4 *shared, const packed_x &x, uint32_t step) const {
+        uint32_t me = threadIdx.x, mine[N_EIGHTS];
 #pragma unroll
-            for (int t = 0; t < TILE; t += 8)
-                fetch_chunk(shared + t * packed_x::TOKEN_CHUNKS + me,
-                            job.x.chunk(step, x_rows[t + me / 4 % 8], me / WARP, me % 4));
-        } else {
-            const uint4 *run = job.x.chunk(step, blockIdx.x * TILE, 0, 0);
+        for (int i = 0; i < N_EIGHTS; i++) mine[i] = places[me / 4 % 8][i];
+        const uint4 *from = opaque(x.first_token(step, me / WARP, me % 4));
 #pragma unroll
-            for (int i = 0; i < TILE * packed_x::TOKEN_CHUNKS; i += N_THREADS)
-                fetch_chunk(shared + me + i, run + me + i);
-        }
+        for (int i = 0; i < N_EIGHTS; i++) fetch_chunk(shared + i * N_THREADS + me, from + mine[i]);
     }
 };
 
@@ -194,11 +191,25 @@ DEVICE void multiply_step(float (&sums)[N][2][4], const Group (&w)[LANE_ROWS], c
     }
 }
 
+/* A lane's matrix and its first row. They are found again for the results, since the largest tiles
+ * leave no registers to keep them in. */
+struct lane_rows {
+    uint32_t m = 0, in_block, first;
+
+    DEVICE lane_rows(const gemm_job &job) {
+        while (blockIdx.y >= job.w[m].end_tile) m++;
+        in_block = threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4;
+        first = (blockIdx.y - (m ? job.w[m - 1].end_tile : 0)) * BLOCK_ROWS + in_block;
+    }
+};
+
 /* Loads come in batches before the stores, past which the compiler could not move them. */
 template <int N>
-DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2][4],
-                       const tile_tokens<8 * N> &tokens, uint32_t first_row) {
+DEVICE void store_sums(const gemm_job &job, const float (&sums)[N][2][4],
+                       const tile_tokens<8 * N> &tokens) {
     constexpr int BATCH = N < 4 ? 2 * N : 8; /* tokens */
+    lane_rows mine(job);
+    uint32_t m = mine.m, first_row = mine.first;
     uint32_t n_rows = job.w[m].n_rows, first_token = threadIdx.x % 4 * 2;
     bool split = job.n_splits > 1;
     outcome result = split ? outcome::store : job.result;
@@ -217,7 +228,7 @@ DEVICE void store_sums(const gemm_job &job, uint32_t m, const float (&sums)[N][2
 #pragma unroll
         for (int t = 0; t < BATCH; t++) {
             uint32_t token = first_token + (first + t) / 2 * 8 + t % 2;
-            factors[t] = job.x.factors[tokens.x_rows[token]];
+            factors[t] = job.x.factors[packed_x::token_at(tokens.places[token % 8][token / 8])];
             y_rows[t] = tokens.y_rows[token];
         }
         auto for_each_result = [&](auto visit) {
@@ -252,22 +263,17 @@ template <class F, int TILE>
 KERNEL(N_THREADS, (N_RESIDENT<F, TILE>))
 void multiply(JOB(gemm_job) job) {
     constexpr int TILE_CHUNKS = TILE * packed_x::TOKEN_CHUNKS;
-    extern __shared__ uint4
-        tiles[]; /* two of x, their tokens, the code table and the rows' slots */
-    uint32_t m = 0;
-    while (blockIdx.y >= job.w[m].end_tile) m++;
-    const void *matrix = job.w[m].data;
+    extern __shared__ uint4 tiles[]; /* two of x, then tokens, the code table and the rows' slots */
+    lane_rows mine(job);
+    const void *matrix = job.w[mine.m].data;
     if (const expert_tile *tile = job.groups.my_tile()) {
         matrix = (const void *)__ldcg((const uintptr_t *)&tile->matrices[job.groups.matrix]);
         if (!matrix) return await_inputs();
     }
-    uint32_t row_tile = blockIdx.y - (m ? job.w[m - 1].end_tile : 0);
-    uint32_t block_row = threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4;
-    uint32_t first_row = row_tile * BLOCK_ROWS + block_row;
     auto &tokens = *(tile_tokens<TILE> *)(tiles + 2 * TILE_CHUNKS);
     uint8_t *table = (uint8_t *)(&tokens + 1);
-    uint8_t *slots = table + F::table_bytes + block_row * quad_rows<F>::SLOT_BYTES;
-    quad_rows<F> rows(slots, (const uint8_t *)matrix, job.w[m].n_rows, job.n_cols, first_row);
+    uint8_t *slots = table + F::table_bytes + mine.in_block * quad_rows<F>::SLOT_BYTES;
+    quad_rows<F> rows(slots, (const uint8_t *)matrix, job.w[mine.m].n_rows, job.n_cols, mine.first);
 
     uint32_t step = blockIdx.z * job.split_steps; /* even */
     uint32_t end_step = min(step + job.split_steps, ceil_div(job.n_cols, STEP));
@@ -276,7 +282,7 @@ void multiply(JOB(gemm_job) job) {
     tokens.list(job);
     __syncthreads();
     await_inputs();
-    tokens.fetch(tiles, job, step);
+    tokens.fetch(tiles, job.x, step);
 
     float sums[TILE / 8][2][4] = {};
 #pragma unroll 1
@@ -285,7 +291,7 @@ void multiply(JOB(gemm_job) job) {
         fetch_wait<0>();
         __syncthreads();
         uint32_t next = step + 1;
-        if (next < end_step) tokens.fetch(tiles + next % 2 * TILE_CHUNKS, job, next);
+        if (next < end_step) tokens.fetch(tiles + next % 2 * TILE_CHUNKS, job.x, next);
 
         decltype(rows.unpack(0, 0, table)) w[LANE_ROWS];
 #pragma unroll
@@ -294,7 +300,7 @@ void multiply(JOB(gemm_job) job) {
         if (next < end_step && next % rows.PIECE_STEPS == 0) rows.fetch(next);
         multiply_step<F>(sums, w, tiles + step % 2 * TILE_CHUNKS);
     }
-    store_sums(job, m, sums, tokens, first_row);
+    store_sums(job, sums, tokens);
 }
 
 /* The grid is [matrix][results / (REDUCE_RESULTS * REDUCE_THREADS)]. */

@@ -28,9 +28,17 @@ struct packed_x {
         factors = (float *)(chunks + div_up(n_cols, STEP) * n_tokens * TOKEN_CHUNKS);
     }
 
-    DEVICE uint4 *chunk(uint32_t step, uint32_t token, uint32_t j, uint32_t t) const {
-        uint4 *first_token = chunks + (size_t)step * n_tokens * TOKEN_CHUNKS + (j * WARP + t);
-        return first_token + (token / 8 * 8 * TOKEN_CHUNKS + token % 8 * 4);
+    DEVICE uint4 *first_token(uint32_t step, uint32_t j, uint32_t t) const {
+        return chunks + (size_t)step * n_tokens * TOKEN_CHUNKS + (j * WARP + t);
+    }
+
+    /* How far a token's chunks are from the first token's. */
+    static DEVICE uint32_t place(uint32_t token) {
+        return token / 8 * 8 * TOKEN_CHUNKS + token % 8 * 4;
+    }
+
+    static DEVICE uint32_t token_at(uint32_t place) {
+        return place / (8 * TOKEN_CHUNKS) * 8 + place / 4 % 8;
     }
 };
 
