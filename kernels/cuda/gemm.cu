@@ -150,7 +150,7 @@ struct tile_tokens {
 
     /* A step of their x, eight tokens at a time. */
     DEVICE void fetch(uint4 *shared, const packed_x &x, uint32_t step) const {
-        uint32_t me = threadIdx.x, mine[N_EIGHTS];
+        uint32_t me = unhoisted(threadIdx.x, step), mine[N_EIGHTS]; /* to spare registers */
 #pragma unroll
         for (int i = 0; i < N_EIGHTS; i++) mine[i] = places[me / 4 % 8][i];
         const uint4 *from = opaque(x.first_token(step, me / WARP, me % 4));
