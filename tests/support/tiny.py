@@ -15,6 +15,8 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
 TYPES = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+GRID_TYPES = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
+SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss")
 
@@ -22,8 +24,16 @@ UNKNOWN, BOS, EOS, FIRST_BYTE = 0, 1, 2, 3
 PIECES = ["▁", *string.ascii_lowercase, "▁t", "he", "▁the", "▁a", "in", "ing", "er", "on"]
 MIN_VOCAB = FIRST_BYTE + 256 + len(PIECES)
 
-# Where a K-quant block holds halves, and their ratio when its weights have a mean of zero.
-K_QUANT_SCALES = {"Q4_K": {0: 1, 2: 7.5}, "Q5_K": {0: 1, 2: 15.5}, "Q6_K": {208: 1}}
+# Types that the package can only decode get random blocks. This says where a block holds halves,
+# and their ratio when its weights have a mean of zero.
+BLOCK_SCALES = {
+    "Q2_K": {80: 1, 82: 1.5},
+    "Q3_K": {108: 1},
+    "Q4_K": {0: 1, 2: 7.5},
+    "Q5_K": {0: 1, 2: 15.5},
+    "Q6_K": {208: 1},
+    **{type: {0: 1} for type in ("IQ4_NL", "IQ4_XS", *GRID_TYPES)},
+}
 
 
 @dataclass
@@ -35,13 +45,13 @@ class Tensor:
 
     @classmethod
     def encode(cls, values, type="F32"):
-        """Any type but the K-quants, which the package can only decode."""
+        """Any type but those of BLOCK_SCALES."""
         return cls(gguf.quantize(np.asarray(values, np.float32), GGMLQuantizationType[type]), type)
 
     @classmethod
     def random(cls, rng, shape, type, spread):
         """Weights with a mean near 0 and a standard deviation near `spread`."""
-        if type not in K_QUANT_SCALES:
+        if type not in BLOCK_SCALES:
             return cls.encode(rng.standard_normal(shape, np.float32) * spread, type)
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type]]
         if shape[-1] % block_weights:
@@ -50,7 +60,7 @@ class Tensor:
         scales = rng.uniform(0.5, 1.5, (len(blocks), 1))
 
         def scaled(factor):
-            for at, ratio in K_QUANT_SCALES[type].items():
+            for at, ratio in BLOCK_SCALES[type].items():
                 blocks[:, at : at + 2] = (scales * factor * ratio).astype("<f2").view(np.uint8)
             return blocks
 
