@@ -116,7 +116,8 @@ static void hard_inputs(void **state) {
     suite_finish();
 }
 
-/* The CPU's kernels do not change with the number of rows, so it gets few. */
+/* The CPU's kernels do not change with the number of rows, so it gets few. Its types share
+ * their loops, so they take turns with the shapes. */
 static void real_sizes(void **state) {
     static const struct real {
         enum kern_epilogue epilogue;
@@ -134,6 +135,7 @@ static void real_sizes(void **state) {
     if (rig->is_quick) skip();
     foreach (type, matmul_types)
         foreach (real, reals) {
+            if (rig->is_cpu && (type - matmul_types + (real - reals)) % 2) continue;
             uint32_t few_rows = 9 + (1 << 20) / real->n_cols / real->n_tokens;
             uint32_t n_rows = rig->is_cpu && few_rows < real->n_rows ? few_rows : real->n_rows;
             struct matmul_spec spec =
