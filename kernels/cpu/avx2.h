@@ -12,9 +12,16 @@
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 
 /* These serve as templates: constant arguments pick their branches and unroll their loops, which
- * keeps their arrays in registers. */
-#define AVX2_INLINE static inline __attribute__((always_inline)) AVX2
+ * keeps their arrays in registers. With a sanitizer, or without the optimizer, the constants are
+ * not followed, and a copy of every branch for every type would take minutes to compile. */
+#if defined __OPTIMIZE__ && !defined NTX_SANITIZE
+#define TEMPLATE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
+#else
+#define TEMPLATE static inline
+#define UNROLL
+#endif
+#define AVX2_INLINE TEMPLATE AVX2
 
 AVX2 void avx2_quantize(const float x[TILE_COLS], struct tile *tile);
 AVX2 void avx2_dot_tiles(const struct dots *dots);

@@ -9,7 +9,7 @@
 #ifdef __x86_64__
 #include "shared/model/quant_codes.h"
 
-/* A tile's indices into its grid, of `size` bytes each. A group's start `stride` of them apart. */
+/* A tile's indices into its grid, of `size` bytes each. Groups lie `stride` indices apart. */
 struct points {
     const void *first;
     size_t size, stride;
@@ -31,7 +31,8 @@ AVX2_INLINE struct points stored(struct wide_points *wide, size_t n_points) {
     return (struct points){wide->indices, sizeof *wide->indices, n_points / TILE_GROUPS};
 }
 
-/* Index i is low[i] under field i of `high`, whose fields have 1 or 2 bits. */
+/* Index i is low[i] under field i of `high`, whose fields have 1 or 2 bits. Each 16-bit lane takes
+ * the byte that holds its field, and a multiplication shifts that to bit 8. */
 AVX2_INLINE struct points widen(const uint8_t *low, const uint8_t *high, size_t width,
                                 struct wide_points *wide) {
     const __m256i bytes =

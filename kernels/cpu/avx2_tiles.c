@@ -7,8 +7,7 @@
 
 enum { PANEL_ROWS = ISA_PANEL_ROWS }; /* their sums and one tile of each token fit the L1 cache */
 
-/* How many vectors' products can be added in 16 bits: each is up to 2 * 127 * the largest factor.
- */
+/* How many vectors' products can be added in 16 bits: each is up to 2 * 127 * f.largest. */
 AVX2_INLINE int run_length(struct form f) {
     if ((f.traits & (SIGNED | SIGNS | RAMP)) == SIGNED) return 1;
     int most = INT16_MAX / (2 * 127 * f.largest);
@@ -45,8 +44,8 @@ AVX2_INLINE __m256i group_totals(struct form f, const struct weights *w, const s
         run = _mm256_add_epi16(run, multiply(f, w, q, k));
         if (f.traits & RAMP) {
             steps = _mm256_add_epi16(steps, _mm256_maddubs_epi16(w->steps[k], q));
-            __asm__(""
-                    : "+x"(run), "+x"(steps)); /* or GCC puts one sum off, and spills its terms */
+            /* Without this GCC puts one of the sums off, and spills its terms. */
+            __asm__("" : "+x"(run), "+x"(steps));
         }
         if ((k + 1) % run_length(f)) continue;
         totals = _mm256_add_epi32(totals, _mm256_madd_epi16(run, run_factors(f, w, k)));
@@ -92,7 +91,7 @@ AVX2_INLINE void dot_panel(struct form f, const struct dots *d, const uint8_t *r
                            size_t row_bytes, __m256 (*sums)[PANEL_ROWS]) {
     size_t n_tokens = d->n_tokens, n_groups = d->n_cols / GROUP_COLS;
     const struct tile *x = d->tiles;
-    f.traits &= ~RAMP; /* it needs too many registers to keep */
+    f.traits &= ~RAMP; /* twice the vectors would not stay in registers */
     for (size_t g = 0; g < n_groups; g += TILE_GROUPS, rows += f.tile_bytes, x += n_tokens)
         for (size_t r = 0; r < n_rows; r++) {
             struct weights w;
@@ -121,7 +120,7 @@ AVX2_INLINE void dot_type(struct form f, const struct dots *d) {
     }
 }
 
-/* A function for each type, as compilers are slow and allocate registers badly in one for all. */
+/* A function for each type, so that none disturbs another's use of registers. */
 #define DEFINE(type, block, ...)                                                                   \
     static AVX2 void dot_##block(const struct dots *d) {                                           \
         dot_type(FORM(type, block, __VA_ARGS__), d);                                               \

@@ -35,9 +35,7 @@ struct form {
 };
 
 #define FORM(type, block, n_blocks, largest, traits)                                               \
-    (struct form) {                                                                                \
-        type, (n_blocks) * sizeof(struct block), n_blocks, largest, traits                         \
-    }
+    ((struct form){type, (n_blocks) * sizeof(struct block), n_blocks, largest, traits})
 
 /* Blocks of 18 bytes: the half that begins block g is half g of the 16 bytes at 16g. */
 AVX2_INLINE __m256 diagonal_scales(const uint8_t *first) {

@@ -8,7 +8,7 @@
 #include "shared/util.h"
 
 #define AVX512 __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vnni")))
-#define AVX512_INLINE static inline __attribute__((always_inline)) AVX512
+#define AVX512_INLINE TEMPLATE AVX512
 
 enum { PANEL_PAIRS = ISA_PANEL_ROWS / 2 };
 
