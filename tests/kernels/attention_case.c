@@ -9,6 +9,7 @@
 #include "shared/util.h"
 
 enum { N_LAYERS = 3, LAYER = 1, N_SPARE_PAGES = 2 };
+enum { LANES = 8 }; /* loops of this fixed length are ones that a compiler vectorizes */
 
 #define DEVIATIONS 6
 #define REFERENCE_TERMS 4000000 /* in a span; beyond it, queries are sampled */
@@ -75,7 +76,7 @@ static uint32_t lowest_start(const struct attention_case *c, const struct kern_s
 
 static double saturate(const struct kern_kv *kv, double value) {
     double most = kv->type == QUANT_Q8_0 ? KERN_KV_Q8_MAX : HALF_MAX;
-    return fmin(fmax(value, -most), most);
+    return value > most ? most : value < -most ? -most : value;
 }
 
 /* The tables are all spans' pages, and then all their masks. */
@@ -322,10 +323,11 @@ static void check_stored(const struct attention_case *c, const struct kern_span 
         for (size_t d = 0; d < kv->head_size; d++) wanted[1][d] = c->op.v[at * kv->head_size + d];
         for (uint32_t side = 0; side < 2; side++) {
             struct kv_row row = row_at(c, span, span->first_slot + index, side, head);
+            double step = 0;
             for (size_t d = 0; d < width; d++) {
                 double value = saturate(kv, wanted[side][d]);
                 double pair = fabs(wanted[side][d]) + fabs(wanted[side][d ^ 1]);
-                double step = row.scales_size ? q8_error(kv, wanted[side] + d / 32 * 32) : 0;
+                if (row.scales_size && d % 32 == 0) step = q8_error(kv, wanted[side] + d);
                 verdict_add(&verdicts[side], at * width + d, row_value(cache, row, d), value,
                             0x1p-11 * fabs(value) + 0x1p-25 + 0x1p-22 * pair + step);
             }
@@ -346,12 +348,12 @@ static bool check_cache(const struct attention_case *c, uint16_t *cache) {
     return false;
 }
 
-/* The slots that a span sees, as [slot][KV head][key, value][head_size]. */
+/* The slots that a span sees, as [slot][KV head][key, value][head_size], and LANES zeros. */
 static float *decode_span(const struct attention_case *c, const void *cache,
                           const struct kern_span *span) {
     size_t size = c->op.kv.head_size, n_rows = (size_t)2 * c->op.kv.n_kv_heads;
     uint32_t end = span->first_slot + span->n_tokens;
-    float *rows = xcalloc(end * n_rows * size, sizeof *rows);
+    float *rows = xcalloc(end * n_rows * size + LANES, sizeof *rows);
     for (uint32_t slot = lowest_start(c, span); slot < end; slot++)
         for (uint32_t i = 0; i < n_rows; i++) {
             struct kv_row row = row_at(c, span, slot, i % 2, i / 2);
@@ -378,13 +380,15 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig, 
     for (uint32_t slot = window_start(c, token); slot <= span->first_slot + index; slot++) {
         if (!attention_case_follows(c, span, index, slot)) continue;
         const float *k = rows + ((size_t)slot * op->kv.n_kv_heads + kv_head) * 2 * op->kv.head_size;
-        double score = 0, squares = 0;
-        for (uint32_t d = 0; d < op->kv.head_size; d++) {
-            double term = q[d] * k[d] * op->scale;
-            score += term;
-            squares += term * term;
-        }
-        keys[n_keys++] = (struct key){k + op->kv.head_size, score, rig->rounding * sqrt(squares)};
+        double scores[2] = {0}, squares[2] = {0}; /* of the even elements, and the odd */
+        for (size_t d = 0; d < op->kv.head_size; d += 2)
+            for (size_t i = 0; i < 2; i++) {
+                double term = q[d + i] * k[d + i] * op->scale;
+                scores[i] += term;
+                squares[i] += term * term;
+            }
+        keys[n_keys++] = (struct key){k + op->kv.head_size, scores[0] + scores[1],
+                                      rig->rounding * sqrt(squares[0] + squares[1])};
     }
     return n_keys;
 }
@@ -405,16 +409,19 @@ static void check_query(const struct rig *rig, const struct key *keys, size_t n_
     for (const struct key *k = keys; k < keys + n_keys; k++) total += exp(k->score - most);
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         double p = exp(k->score - most) / total;
-        for (size_t d = 0; d < size; d++) wanted[d] += p * k->value[d];
+        for (size_t first = 0; first < size; first += LANES)
+            for (size_t i = 0; i < LANES; i++) wanted[first + i] += p * k->value[first + i];
     }
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         double p = fmin(1, exp(k->score - most + 2 * DEVIATIONS * worst) / total);
         double by_score = p * fmin(1, k->deviation),
                by_weight = rig->rounding * (p + 0x1p-14 / total);
-        for (size_t d = 0; d < size; d++) {
-            double v = k->value[d], a = by_score * (v - wanted[d]), b = by_weight * v;
-            variances[d] += a * a + b * b;
-        }
+        for (size_t first = 0; first < size; first += LANES)
+            for (size_t i = 0; i < LANES; i++) {
+                double v = k->value[first + i];
+                double a = by_score * (v - wanted[first + i]), b = by_weight * v;
+                variances[first + i] += a * a + b * b;
+            }
     }
     for (size_t d = 0; d < size; d++)
         verdict_add(verdict, at + d, out[at + d], wanted[d], DEVIATIONS * sqrt(variances[d]));

@@ -105,8 +105,8 @@ void matmul_random_scales(enum quant_type type, void *block, uint64_t *seed) {
 }
 
 void matmul_random_block(enum quant_type type, void *block, uint64_t *seed) {
-    for (uint32_t i = 0; i < quant_info(type)->block_bytes; i++)
-        ((uint8_t *)block)[i] = (uint8_t)random_next(seed);
+    uint32_t size = quant_info(type)->block_bytes;
+    for (uint32_t i = 0; i < size; i++) ((uint8_t *)block)[i] = (uint8_t)random_next(seed);
     matmul_random_scales(type, block, seed);
 }
 
@@ -169,41 +169,76 @@ static void normalize(const struct matmul_case *c, const float *x, double *norme
     for (uint32_t i = 0; i < n; i++) normed[i] = x[i] * factor * c->gain[i];
 }
 
+/* Of the squares of 32 columns. */
+struct group_squares {
+    double sum, most;
+};
+
+/* A row or a token, filled up with zeros to whole groups. */
+struct operand {
+    double *values;
+    struct group_squares *groups;
+};
+
+static struct operand operand_new(size_t n_groups) {
+    return (struct operand){xcalloc(n_groups * GROUP, sizeof(double)),
+                            xcalloc(n_groups, sizeof(struct group_squares))};
+}
+
+static void operand_free(struct operand o) {
+    free(o.groups);
+    free(o.values);
+}
+
+static void square_groups(struct operand o, size_t n_groups) {
+    for (size_t g = 0; g < n_groups; g++) {
+        double sum = 0, most = 0;
+        for (size_t i = g * GROUP; i < (g + 1) * GROUP; i++) {
+            double square = o.values[i] * o.values[i];
+            sum += square;
+            most = square > most ? square : most;
+        }
+        o.groups[g] = (struct group_squares){sum, most};
+    }
+}
+
 /* Rounding to 8 bits moves each x of a group evenly within a step of (largest |x|) / 127, which is
  * a variance of step^2 / 12. Halves and bfloat16 move it less. A relative rounding of weights is
  * charged at the group's largest, since a small weight may be the difference of two large terms. */
-static struct product multiply(const float *w, const double *x, uint32_t n_cols) {
+static struct product multiply(struct operand w, struct operand x, size_t n_groups) {
     struct product p = {0};
-    for (uint32_t at = 0; at < n_cols; at += GROUP) {
-        double w_most = 0, x_most = 0, w_squares = 0, x_squares = 0;
-        for (uint32_t i = at; i < at + GROUP && i < n_cols; i++) {
-            double w_square = (double)w[i] * w[i], x_square = x[i] * x[i];
-            p.value += w[i] * x[i];
-            w_squares += w_square;
-            x_squares += x_square;
-            w_most = w_square > w_most ? w_square : w_most;
-            x_most = x_square > x_most ? x_square : x_most;
-        }
-        p.term_squares += w_most * x_squares;
-        p.step_variances += w_squares * x_most / (127.0 * 127 * 12);
+    double sums[GROUP] = {0}; /* apart, so that a compiler can vectorize them */
+    for (size_t g = 0; g < n_groups; g++) {
+        for (size_t i = 0; i < GROUP; i++)
+            sums[i] += w.values[g * GROUP + i] * x.values[g * GROUP + i];
+        p.term_squares += w.groups[g].most * x.groups[g].sum;
+        p.step_variances += w.groups[g].sum * x.groups[g].most / (127.0 * 127 * 12);
     }
+    for (size_t i = 0; i < GROUP; i++) p.value += sums[i];
     return p;
 }
 
 static void make_reference(struct matmul_case *c) {
     const struct matmul_spec *s = &c->spec;
     size_t n_kinds = min_u64(s->n_tokens, N_TOKEN_KINDS), n = s->n_cols;
-    double *x = xcalloc(n_kinds * n, sizeof *x);
+    size_t n_groups = div_up(n, GROUP);
+    struct operand x[N_TOKEN_KINDS], w = operand_new(n_groups);
     float *row = xcalloc(n, sizeof *row);
-    for (size_t t = 0; t < n_kinds; t++) normalize(c, c->x + t * n, x + t * n);
+    for (size_t t = 0; t < n_kinds; t++) {
+        x[t] = operand_new(n_groups);
+        normalize(c, c->x + t * n, x[t].values);
+        square_groups(x[t], n_groups);
+    }
     for (uint32_t m = 0; m < s->n_matrices; m++)
         for (size_t r = 0; r < min_u64(s->w[m].n_rows, N_ROW_KINDS); r++) {
             quant_decode(s->w[m].type, c->w[m] + quant_bytes(s->w[m].type, r * n), row, n);
-            for (size_t t = 0; t < n_kinds; t++)
-                c->products[m][t][r] = multiply(row, x + t * n, s->n_cols);
+            for (size_t i = 0; i < n; i++) w.values[i] = row[i];
+            square_groups(w, n_groups);
+            for (size_t t = 0; t < n_kinds; t++) c->products[m][t][r] = multiply(w, x[t], n_groups);
         }
+    for (size_t t = 0; t < n_kinds; t++) operand_free(x[t]);
+    operand_free(w);
     free(row);
-    free(x);
 }
 
 static void make_name(struct matmul_case *c) {

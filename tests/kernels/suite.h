@@ -2,8 +2,9 @@
  *
  *     test_matmul [--quick] [cpu|portable|cuda [PATTERN]]
  *
- * The default is cpu, then portable. PATTERN selects tests by name, with * and ?. --quick keeps to
- * cases that are small enough for compute-sanitizer's racecheck. */
+ * PATTERN selects tests by name, with * and ?. --quick, or NTX_TEST_QUICK=1, keeps to a few small
+ * cases, which compute-sanitizer's racecheck gets through. The default is cpu, and then a quick run
+ * of portable, which is slow and differs only in its inner loops. */
 #ifndef NTX_TESTS_KERNELS_SUITE_H
 #define NTX_TESTS_KERNELS_SUITE_H
 

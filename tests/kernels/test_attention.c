@@ -14,11 +14,17 @@ static void run_as(struct rig *rig, const struct attention_spec *spec) {
     attention_case_free(c);
 }
 
+/* With both types of cache. On the CPU they differ only in how a row is read and written, so there
+ * the case draws one. */
 static void run(struct rig *rig, const struct attention_spec *spec) {
+    uint64_t seed = (uint64_t)(spec->spans[0].depth + spec->window) << 32 |
+                    spec->spans[0].n_tokens << 20 | spec->head_size << 10 |
+                    (spec->group + spec->features + spec->input);
+    bool draws_q8 = random_next(&seed) & 1;
     struct attention_spec q8 = *spec;
     q8.is_q8 = true;
-    run_as(rig, spec);
-    run_as(rig, &q8);
+    if (!rig->is_cpu || !draws_q8) run_as(rig, spec);
+    if (!rig->is_cpu || draws_q8) run_as(rig, &q8);
 }
 
 static void head_shapes(void **state) {
@@ -126,24 +132,28 @@ static void windows(void **state) {
     suite_finish();
 }
 
+/* Depth changes how a GPU shares out the work. The CPU only loops longer, and gets the first few.
+ */
 static void deep_contexts(void **state) {
+    enum { N_FOR_CPU = 3 };
     static const struct attention_spec specs[] = {
+        {1, 3, 64, .spans = {{70000, 1, 0}}},
+        {1, 7, 64, .spans = {{5000, 24, 40}}},
+        {1, 8, 64, .spans = {{9000, 512, 0}}, .features = WITH_SINKS, .window = 128},
         {8, 4, 128, .spans = {{4095, 1, 0}}},
         {2, 8, 128, .spans = {{8192, 1, 0}, {3, 1, 0}}},
-        {1, 3, 64, .spans = {{70000, 1, 0}}},
         {1, 4, 128, .spans = {{4000, 70, 0}}},
-        {1, 7, 64, .spans = {{5000, 24, 40}}},
         {2, 4, 128, .spans = {{0, 512, 0}}},
         {1, 2, 64, .spans = {{100, 2048, 0}}},
         {1, 2, 256, .spans = {{2100, 3, 0}}},
         {1, 8, 64, .spans = {{70000, 1, 0}}, .features = WITH_SINKS, .window = 128},
-        {1, 8, 64, .spans = {{9000, 512, 0}}, .features = WITH_SINKS, .window = 128},
         {2, 2, 256, .spans = {{9000, 1, 0}, {5000, 2, 0}}, .window = 4096},
         {4, 8, 128, .spans = {{4095, 1, 0}}, .features = WITH_ALL},
     };
     struct rig *rig = *state;
     if (rig->is_quick) skip();
-    foreach (spec, specs) run(rig, spec);
+    foreach (spec, specs)
+        if (!rig->is_cpu || spec - specs < N_FOR_CPU) run(rig, spec);
     suite_finish();
 }
 

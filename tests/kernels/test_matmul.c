@@ -13,6 +13,11 @@ static void run(struct rig *rig, const struct matmul_spec *spec) {
     matmul_case_free(c);
 }
 
+/* Of the three epilogues, each with a norm and without. The CPU's do not depend on the type. */
+static bool takes_variant(const struct rig *rig, uint32_t variant, uint32_t turn) {
+    return !(rig->is_cpu || rig->is_quick) || variant == turn % 6;
+}
+
 static void types_epilogues_and_batches(void **state) {
     static const uint32_t batches[] = {1, 2, 3, 4, 5, 8, 9, 17, 32, 33, 64, 65, 130, 512};
     struct rig *rig = *state;
@@ -20,7 +25,7 @@ static void types_epilogues_and_batches(void **state) {
         foreach (n_tokens, batches) {
             if (rig->is_quick && *n_tokens != 1 && *n_tokens != 5 && *n_tokens != 65) continue;
             for (uint32_t variant = 0; variant < 6; variant++) {
-                if (rig->is_quick && variant != (*type + *n_tokens) % 6) continue;
+                if (!takes_variant(rig, variant, *type + *n_tokens)) continue;
                 struct matmul_spec spec = matmul_spec_of(*type, variant / 2, *n_tokens, 37, 328);
                 spec.has_norm = variant % 2;
                 run(rig, &spec);
@@ -105,7 +110,9 @@ static void hard_inputs(void **state) {
         foreach (n_tokens, batches) {
             for (uint32_t input = INPUT_NORMAL; input < INPUT_END; input++)
                 for (uint32_t variant = 0; variant < 6; variant++) {
-                    if (++turn % 41 && rig->is_quick) continue;
+                    if (++turn % 41 && rig->is_quick && !rig->is_cpu) continue;
+                    if (rig->is_cpu && !takes_variant(rig, variant, *type + *n_tokens + input))
+                        continue;
                     struct matmul_spec spec =
                         matmul_spec_of(*type, variant / 2, *n_tokens, 19, 480);
                     spec.input = input;
@@ -135,7 +142,7 @@ static void real_sizes(void **state) {
     if (rig->is_quick) skip();
     foreach (type, matmul_types)
         foreach (real, reals) {
-            if (rig->is_cpu && (type - matmul_types + (real - reals)) % 2) continue;
+            if (rig->is_cpu && (type - matmul_types + (real - reals)) % 4) continue;
             uint32_t few_rows = 9 + (1 << 20) / real->n_cols / real->n_tokens;
             uint32_t n_rows = rig->is_cpu && few_rows < real->n_rows ? few_rows : real->n_rows;
             struct matmul_spec spec =
@@ -200,6 +207,7 @@ static void cpu_ignores_batching_and_threads(void **state) {
     struct rig *others[] = {rig_open(rig->name, 1), rig_open(rig->name, 7)};
     foreach (type, matmul_types)
         for (uint32_t epilogue = 0; epilogue < 3; epilogue++) {
+            if (epilogue != (type - matmul_types) % 3 && rig->is_quick) continue;
             struct matmul_spec spec = matmul_spec_of(*type, epilogue, 150, 77, 328);
             spec.input = INPUT_NORMAL;
             spec.has_norm = epilogue != KERN_ADD;

@@ -1,3 +1,4 @@
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,11 +14,6 @@ static const struct fan {
     uint32_t n_experts, n_choices;
 } fans[] = {{1, 1},   {2, 1},   {2, 2},  {8, 2},   {5, 3},    {32, 4},
             {16, 16}, {128, 8}, {60, 6}, {256, 1}, {256, 16}, {161, 9}};
-
-/* The portable kernels are slow, and differ only in the loops that test_matmul covers. */
-static bool is_brief(const struct rig *rig) {
-    return rig->is_quick || strcmp(rig->name, "portable") == 0;
-}
 
 static enum quant_type type_at(uint32_t turn) {
     return matmul_types[turn % ARRAY_SIZE(matmul_types)];
@@ -52,7 +48,7 @@ static void experts_of_each_type(void **state) {
     uint32_t turn = 0;
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
-            if (++turn % 3 && is_brief(rig)) continue;
+            if (++turn % 3 && rig->is_quick) continue;
             struct mixture_spec spec =
                 spec_of(*type, (struct mixture_shape){*n_tokens, 160, 96, 4, 2}, turn);
             run(rig, &spec);
@@ -66,7 +62,7 @@ static void experts_with_mixed_types_and_biases(void **state) {
     uint32_t turn = 0;
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
-            if (++turn % 7 && is_brief(rig)) continue;
+            if (++turn % 7 && rig->is_quick) continue;
             struct mixture_spec spec =
                 spec_of(*type, (struct mixture_shape){*n_tokens, 64, 96, 3, 2}, turn);
             if (turn % 2) spec.types[KERN_UP] = type_at(turn);
@@ -85,7 +81,7 @@ static void experts_in_any_number_and_batch(void **state) {
     foreach (fan, fans)
         foreach (n_tokens, batches)
             for (enum routing routing = 0; routing < ROUTING_END; routing++) {
-                if ((++turn % 13 || *n_tokens > 64) && is_brief(rig)) continue;
+                if ((++turn % 13 || *n_tokens > 64) && rig->is_quick) continue;
                 if (rig->is_cpu && (*n_tokens > 17 ? turn % 5 : turn % 2 == 0)) continue;
                 struct mixture_shape shape = {*n_tokens, 64, 32, fan->n_experts, fan->n_choices};
                 struct mixture_spec spec = spec_of(types[turn % ARRAY_SIZE(types)], shape, turn);
@@ -104,7 +100,7 @@ static void experts_of_awkward_widths(void **state) {
     uint32_t turn = 0;
     foreach (w, widths)
         foreach (n_tokens, batches)
-            for (int i = 0; i < (is_brief(rig) ? 1 : 4); i++, turn++) {
+            for (int i = 0; i < (rig->is_quick ? 1 : 4); i++, turn++) {
                 struct mixture_spec spec =
                     spec_of(type_at(turn),
                             (struct mixture_shape){*n_tokens, w->n_embd, w->n_ffn, 3, 2}, turn);
@@ -119,7 +115,7 @@ static void experts_with_hard_inputs(void **state) {
     uint32_t turn = 0;
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
-            if (++turn % 7 && is_brief(rig)) continue;
+            if (++turn % 7 && rig->is_quick) continue;
             struct mixture_spec spec =
                 spec_of(*type, (struct mixture_shape){*n_tokens, 128, 64, 3, 2}, turn);
             spec.input = turn % 4 ? INPUT_HUGE : INPUT_ZEROS;
@@ -141,7 +137,7 @@ static void experts_of_real_sizes(void **state) {
     };
     static const uint32_t batches[] = {1, 6, 512};
     struct rig *rig = *state;
-    if (is_brief(rig)) skip();
+    if (rig->is_quick) skip();
     foreach (real, reals)
         foreach (n_tokens, batches) {
             struct mixture_spec spec = *real;
@@ -246,7 +242,7 @@ static void experts_in_lots_give_the_same_bits(void **state) {
     uint32_t turn = 0;
     foreach (type, matmul_types)
         foreach (shape, shapes) {
-            if (++turn % 11 && is_brief(rig)) continue;
+            if (++turn % 11 && rig->is_quick) continue;
             struct mixture_spec spec = spec_of(*type, *shape, turn);
             run_in_lots(rig, &spec);
         }
@@ -263,7 +259,7 @@ static void cpu_experts_ignore_batching_and_threads(void **state) {
     static const enum quant_type types[] = {QUANT_F16, QUANT_Q8_0, QUANT_Q4_K};
     static const uint32_t steps[] = {1, 2, 33, 150};
     struct rig *rig = *state;
-    if (!rig->is_cpu || is_brief(rig)) skip();
+    if (!rig->is_cpu || rig->is_quick) skip();
     struct rig *others[] = {rig_open(rig->name, 7), rig_open(rig->name, 1)};
     foreach (type, types) {
         struct kern_expert experts[KERN_MAX_EXPERTS];
@@ -293,7 +289,7 @@ static void cpu_experts_ignore_batching_and_threads(void **state) {
 /* The suite's own test: even a GPU's tolerance shows that one row of any matrix is lost. */
 static void the_reference_notices_one_wrong_row(void **state) {
     struct rig *rig = *state, lenient = *rig;
-    if (!rig->is_cpu || is_brief(rig)) skip();
+    if (!rig->is_cpu || rig->is_quick) skip();
     puts("  These faults are meant:");
     lenient.is_cpu = false;
     lenient.rounding = RIG_GPU_ROUNDING;
@@ -370,7 +366,7 @@ static void route_with_any_scores(void **state) {
     foreach (fan, fans)
         foreach (n_tokens, batches)
             for (enum scores scores = 0; scores < SCORES_END; scores++) {
-                if (++turn % 7 && is_brief(rig)) continue;
+                if (++turn % 7 && rig->is_quick) continue;
                 struct mixture_shape shape = {*n_tokens, 32 * (1 + turn % 5), 32, fan->n_experts,
                                               fan->n_choices};
                 run_route(rig, &shape, scores, turn);
@@ -384,7 +380,7 @@ static void route_of_real_sizes(void **state) {
                                                   {9, 4096, 1536, 128, 8}, {131, 2880, 2880, 32, 4},
                                                   {512, 256, 768, 128, 8}, {2049, 288, 32, 8, 2}};
     struct rig *rig = *state;
-    if (is_brief(rig)) skip();
+    if (rig->is_quick) skip();
     foreach (shape, shapes) run_route(rig, shape, SCORES_PLAIN, (uint64_t)(shape - shapes));
     suite_finish();
 }
@@ -441,11 +437,64 @@ static void mix_from_device_and_host(void **state) {
     uint32_t turn = 0;
     foreach (fan, fans)
         foreach (size, sizes) {
-            if (++turn % 5 && is_brief(rig)) continue;
+            if (++turn % 5 && rig->is_quick) continue;
             struct mixture_shape shape = {size->n_tokens, size->n_embd, 32, fan->n_experts,
                                           fan->n_choices};
             run_mix(rig, &shape, turn);
         }
+    suite_finish();
+}
+
+/* Two layers, with y as the next x and one scratch for all operations, whose experts come in two
+ * lots. Returns the last y. */
+static float *run_layers(struct rig *rig, const struct mixture_case *c, bool waits) {
+    struct kern_expert all[KERN_MAX_EXPERTS], lots[2][KERN_MAX_EXPERTS] = {0};
+    struct kern_experts experts = mixture_case_place(c, rig, all);
+    struct mixture_shape s = {experts.n_tokens, experts.n_embd, experts.n_ffn, experts.n_experts,
+                              experts.n_choices};
+    struct kern_route route = route_case_place(rig, &s, SCORES_PLAIN, true);
+    struct kern_mix mix = {s.n_tokens,    s.n_embd,        s.n_choices,
+                           route.choices, experts.outputs, .y = (float *)route.x};
+    experts.x = route.x;
+    experts.choices = route.choices;
+    experts.scratch = route.scratch;
+    for (uint32_t e = 0; e < s.n_experts; e++) lots[e % 3 == 1][e] = all[e];
+
+    for (int layer = 0; layer < 2; layer++) {
+        RIG_DO(rig, route, &route);
+        for (int lot = 0; lot < 2; lot++) {
+            if (waits) rig_sync(rig);
+            experts.host_experts = lots[lot];
+            RIG_DO(rig, experts, &experts);
+        }
+        if (waits) rig_sync(rig);
+        RIG_DO(rig, mix, &mix);
+        if (waits) rig_sync(rig);
+    }
+    return rig_get(rig, mix.y, sizeof *mix.y * s.n_tokens * s.n_embd);
+}
+
+/* A GPU starts a kernel while the one before it runs, unless something comes between them. */
+static void layers_need_no_waits(void **state) {
+    static const struct mixture_shape shapes[] = {{1, 64, 32, 256, 16},
+                                                  {4, 96, 160, 32, 4},
+                                                  {70, 64, 96, 8, 2},
+                                                  {1, 2048, 768, 128, 8},
+                                                  {200, 512, 256, 160, 8}};
+    struct rig *rig = *state;
+    foreach (shape, shapes) {
+        if (shape->n_embd > 96 && (rig->is_cpu || rig->is_quick)) continue;
+        struct mixture_spec spec = {*shape, .types = {QUANT_Q4_0, QUANT_Q4_0, QUANT_Q8_0}};
+        struct mixture_case *c = mixture_case_new(&spec);
+        float *wanted = run_layers(rig, c, true), *got = run_layers(rig, c, false);
+        size_t count = (size_t)shape->n_tokens * shape->n_embd;
+        bool passed = same_bits("y without waits", got, wanted, count);
+        for (size_t i = 0; i < count; i++) passed &= isfinite(got[i]) != 0;
+        count_case(rig, passed, shape, "two layers");
+        free(got);
+        free(wanted);
+        mixture_case_free(c);
+    }
     suite_finish();
 }
 
@@ -462,6 +511,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(experts_of_real_sizes),
         cmocka_unit_test(experts_below_the_limit_of_tokens),
         cmocka_unit_test(experts_in_lots_give_the_same_bits),
+        cmocka_unit_test(layers_need_no_waits),
         cmocka_unit_test(cpu_experts_ignore_batching_and_threads),
         cmocka_unit_test(the_reference_notices_one_wrong_row),
     };
