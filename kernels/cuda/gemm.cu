@@ -138,7 +138,8 @@ struct tile_tokens {
         uint32_t t = threadIdx.x, x_row = blockIdx.x * TILE + t;
         if (t >= TILE) return;
         uint32_t y_row = x_row < job.n_tokens ? x_row : NO_ROW;
-        if (const expert_tile *tile = job.groups.my_tile()) {
+        if (job.groups.tiles) {
+            const expert_tile *tile = job.groups.my_tile();
             uint32_t first = __ldcg(&tile->first), n_choices = __ldcg(&tile->n_choices);
             uint32_t choice = __ldcg(job.groups.order + first + min(t, n_choices - 1));
             x_row = choice / job.groups.row_choices;
@@ -266,7 +267,8 @@ void multiply(JOB(gemm_job) job) {
     extern __shared__ uint4 tiles[]; /* two of x, then tokens, the code table and the rows' slots */
     lane_rows mine(job);
     const void *matrix = job.w[mine.m].data;
-    if (const expert_tile *tile = job.groups.my_tile()) {
+    if (job.groups.tiles) {
+        const expert_tile *tile = job.groups.my_tile();
         matrix = (const void *)__ldcg((const uintptr_t *)&tile->matrices[job.groups.matrix]);
         if (!matrix) return await_inputs();
     }

@@ -57,7 +57,8 @@ struct choice_groups {
     kern_expert_matrix matrix;
     uint32_t row_choices; /* that share a row of x */
 
-    DEVICE const expert_tile *my_tile() const { return tiles ? tiles + blockIdx.x : nullptr; }
+    /* Only if there are tiles. Were it null otherwise, CUDA 13.0 would test it before it is set. */
+    DEVICE const expert_tile *my_tile() const { return tiles + blockIdx.x; }
 };
 
 /* What becomes of a product: gating is one product stored, and a second one gated by it. */
