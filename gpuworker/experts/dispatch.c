@@ -30,8 +30,10 @@ struct dispatch {
     uint32_t n_tokens; /* in this pass */
     bool is_shifted;
     struct ahead ahead;
-    uint64_t link_free_ns; /* when the copies under way should end */
+    uint64_t awaited_ticket; /* the latest that the compute stream was made to wait for */
+    uint64_t link_free_ns;   /* when the copies under way should end */
 
+    bool is_hit[KERN_MAX_EXPERTS]; /* launched before the choices were known */
     uint32_t n_needs, n_unlaunched;
     struct need needs[KERN_MAX_EXPERTS]; /* most used first, and of those the hottest */
 };
@@ -109,17 +111,39 @@ static int route(struct dispatch *d, struct mixture *m, struct kern_choice **cho
                           sizeof **choices * d->n_tokens * m->route.n_choices, err);
 }
 
-static int run_whole(struct dispatch *d, struct mixture *m, struct err *err) {
-    enum work_tier near = experts_near(d->x);
-    const struct expert *row = experts_of_layer(d->x, m->layer);
-    uint32_t n_choices = d->n_tokens * m->experts.n_choices;
-    struct kern_expert table[KERN_MAX_EXPERTS];
-    for (uint32_t i = 0; i < m->experts.n_experts; i++) table[i] = expert_matrices(&row[i], near);
+static int launch(struct dispatch *d, const struct mixture *m, const struct kern_expert *table,
+                  uint32_t n_used, struct err *err) {
     struct kern_experts op = m->experts;
     op.host_experts = table;
-    d->options.stats->choices[near] += n_choices;
-    if (mark(d, TRACE_EXPERTS, m->layer, min_u64(n_choices, op.n_experts), err) < 0) return -1;
+    if (mark(d, TRACE_EXPERTS, m->layer, n_used, err) < 0) return -1;
     return d->device->ops->experts(d->device, &op, err);
+}
+
+static bool is_at_hand(const struct experts *x, const struct expert *expert) {
+    enum work_tier near = experts_near(x);
+    return expert_is_in(expert, near) &&
+           (near == WORK_TIER_VRAM ? expert->ticket <= x->n_landed : !expert->is_being_read);
+}
+
+/* The device knows the choices before the host does, so it is given every expert that it has. */
+static int launch_hits(struct dispatch *d, const struct mixture *m, struct err *err) {
+    const struct expert *row = experts_of_layer(d->x, m->layer);
+    uint32_t n_experts = m->experts.n_experts, count = 0;
+    struct kern_expert table[KERN_MAX_EXPERTS];
+    for (uint32_t i = 0; i < n_experts; i++) {
+        count += d->is_hit[i] = is_at_hand(d->x, &row[i]);
+        table[i] =
+            d->is_hit[i] ? expert_matrices(&row[i], experts_near(d->x)) : (struct kern_expert){0};
+    }
+    uint32_t n_choices = d->n_tokens * m->experts.n_choices;
+    return count
+               ? launch(d, m, table, div_up(min_u64(n_choices, n_experts) * count, n_experts), err)
+               : 0;
+}
+
+static int run_whole(struct dispatch *d, const struct mixture *m, struct err *err) {
+    d->options.stats->choices[experts_near(d->x)] += (uint64_t)d->n_tokens * m->experts.n_choices;
+    return launch_hits(d, m, err);
 }
 
 static int compare_needs(const void *left, const void *right) {
@@ -129,7 +153,7 @@ static int compare_needs(const void *left, const void *right) {
     return a->expert < b->expert ? -1 : 1;
 }
 
-/* The device is idle, so the last layer's experts can be let go. */
+/* The router has run, so the last layer's experts can be let go. */
 static void list_needs(struct dispatch *d, const struct mixture *m,
                        const struct kern_choice *choices) {
     struct expert *row = experts_of_layer(d->x, m->layer);
@@ -141,6 +165,7 @@ static void list_needs(struct dispatch *d, const struct mixture *m,
         origins[d->ahead.experts[i]->index] = d->ahead.origins[i];
     ahead_release(&d->ahead);
     release_needs(d);
+    d->n_unlaunched = 0;
 
     struct work_expert_stats *stats = d->options.stats;
     for (uint32_t i = 0; i < m->route.n_experts; i++) {
@@ -148,12 +173,13 @@ static void list_needs(struct dispatch *d, const struct mixture *m,
         enum work_tier tier = expert_tier(&row[i]), origin = max_u64(tier, origins[i]);
         if (tier != WORK_TIER_STORAGE) expert_hold(&row[i], tier, true);
         experts_count_uses(d->x, &row[i], n_uses[i]);
-        d->needs[d->n_needs++] = (struct need){&row[i], n_uses[i], NEED_WAITING};
+        d->needs[d->n_needs++] =
+            (struct need){&row[i], n_uses[i], d->is_hit[i] ? NEED_LAUNCHED : NEED_WAITING};
+        d->n_unlaunched += !d->is_hit[i];
         stats->choices[origin] += n_uses[i];
         if (origin != experts_near(d->x))
             stats->missed_bytes += layout_expert_bytes(d->x->layout.model, m->layer);
     }
-    d->n_unlaunched = d->n_needs;
     qsort(d->needs, d->n_needs, sizeof *d->needs, compare_needs);
 }
 
@@ -241,10 +267,8 @@ static int launch_lot(struct dispatch *d, const struct mixture *m, struct err *e
     if (ticket > d->x->n_landed &&
         (mark(d, TRACE_WAIT_LINK, m->layer, 0, err) < 0 || experts_await(d->x, ticket, err) < 0))
         return -1;
-    struct kern_experts op = m->experts;
-    op.host_experts = table;
-    if (mark(d, TRACE_EXPERTS, m->layer, count, err) < 0) return -1;
-    return d->device->ops->experts(d->device, &op, err);
+    d->awaited_ticket = max_u64(d->awaited_ticket, ticket);
+    return launch(d, m, table, count, err);
 }
 
 static int compute_on_cpu(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
@@ -316,7 +340,12 @@ static int run_round(struct dispatch *d, struct mixture *m, const struct kern_ch
 
 static int run_cached(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
                       struct err *err) {
-    if (sync_device(d, err) < 0 || experts_poll(d->x, 0, err) < 0) return -1;
+    struct backend *b = d->device;
+    if (b->ops->record(b, BACKEND_COMPUTE, d->idle, err) < 0 || launch_hits(d, m, err) < 0 ||
+        stopwatch_collect(b->stopwatch, err) < 0 || b->ops->sync(b, d->idle, err) < 0 ||
+        experts_poll(d->x, 0, err) < 0)
+        return -1;
+    d->x->n_landed = max_u64(d->x->n_landed, d->awaited_ticket);
     list_needs(d, m, choices);
     if (run_round(d, m, choices, true, err) < 0) return -1;
     while (d->n_unlaunched > 0)

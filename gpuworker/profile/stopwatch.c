@@ -6,8 +6,9 @@
 #include "shared/util.h"
 
 enum {
-    MAX_MARKS = 1024, /* unread, on one stream; the next one waits for the oldest */
-    DRY_NS = 20000,   /* copies that were queued together follow each other sooner */
+    MAX_MARKS = 1024,     /* unread, on one stream; the next one waits for the oldest */
+    DRY_NS = 20000,       /* copies that were queued together follow each other sooner */
+    COLLECT_NS = 1000000, /* a new mark looks at the old ones only so often */
 };
 
 struct mark {
@@ -27,6 +28,7 @@ struct lane {
 struct stopwatch {
     struct backend *backend;
     struct lane lanes[BACKEND_N_STREAMS];
+    uint64_t collected_ns;
     uint64_t dry_until_ns;           /* when the link last took up work after waiting for a read */
     uint64_t counted_until_ns;       /* of a wait for storage that has not ended */
     double copied_bytes, copying_ns; /* fading sums */
@@ -123,8 +125,9 @@ static int time_oldest(struct stopwatch *w, struct lane *lane, uint64_t *time_ns
     return 0;
 }
 
-/* Reads the marks that have passed, those of both streams in the order of their times. */
-static int collect(struct stopwatch *w, struct err *err) {
+/* Those of both streams are read in the order of their times. */
+int stopwatch_collect(struct stopwatch *w, struct err *err) {
+    w->collected_ns = now_ns();
     struct lane *compute = &w->lanes[BACKEND_COMPUTE], *copy = &w->lanes[BACKEND_COPY];
     for (;;) {
         uint64_t compute_ns, copy_ns;
@@ -138,7 +141,7 @@ static int collect(struct stopwatch *w, struct err *err) {
 
 static int leave_unread(struct stopwatch *w, struct lane *lane, uint64_t most, struct err *err) {
     struct backend *b = w->backend;
-    while (collect(w, err) == 0) {
+    while (stopwatch_collect(w, err) == 0) {
         if (lane->n_marked - lane->n_read <= most) return 0;
         if (b->ops->sync(b, lane->timers[lane->n_read % MAX_MARKS], err) < 0) break;
     }
@@ -157,6 +160,8 @@ static int add_mark(struct stopwatch *w, enum backend_stream stream, struct mark
     }
     lane->marks[lane->n_marked++ % MAX_MARKS] = mark;
     lane->latest = mark.activity.kind;
+    if (lane->n_marked - lane->n_read < MAX_MARKS && now_ns() - w->collected_ns < COLLECT_NS)
+        return 0;
     return leave_unread(w, lane, MAX_MARKS - 1, err);
 }
 
@@ -178,7 +183,7 @@ static bool is_in(const struct lane *lane, enum trace_kind kind) {
 
 int stopwatch_count_stall(struct stopwatch *w, struct err *err) {
     const struct lane *compute = &w->lanes[BACKEND_COMPUTE];
-    if (collect(w, err) < 0) return -1;
+    if (stopwatch_collect(w, err) < 0) return -1;
     if (!is_in(compute, TRACE_WAIT_LINK) || !is_in(&w->lanes[BACKEND_COPY], TRACE_NOTHING))
         return 0;
     uint64_t since_ns = max_u64(compute->present.time_ns, w->counted_until_ns);
@@ -209,8 +214,8 @@ int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err 
     struct lane *compute = &w->lanes[BACKEND_COMPUTE];
     /* Marks are read while the kernels behind them run, which hides the time that it takes. */
     if (leave_unread(w, compute, 0, err) < 0 || b->ops->sync(b, event, err) < 0) return -1;
-    if (compute->latest == TRACE_NOTHING) return collect(w, err);
+    if (compute->latest == TRACE_NOTHING) return stopwatch_collect(w, err);
     struct mark idle = {.time_ns = now_ns()};
     journal_run(JOURNAL_DEVICE_NS, false, idle.time_ns);
-    return add_mark(w, BACKEND_COMPUTE, idle, err);
+    return add_mark(w, BACKEND_COMPUTE, idle, err) < 0 ? -1 : stopwatch_collect(w, err);
 }

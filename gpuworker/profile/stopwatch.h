@@ -25,6 +25,10 @@ void stopwatch_free(struct stopwatch *watch); /* both streams must be idle */
 int stopwatch_mark(struct stopwatch *watch, enum backend_stream stream, struct activity activity,
                    struct err *err);
 
+/* Reads the marks that have passed, which takes microseconds for each. A caller with time to spare
+ * can so keep that from a later stopwatch_mark. */
+int stopwatch_collect(struct stopwatch *watch, struct err *err);
+
 /* For a caller that waits for a read: counts the time so far, so that a stalled drive shows. */
 int stopwatch_count_stall(struct stopwatch *watch, struct err *err);
 
