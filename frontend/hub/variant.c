@@ -42,11 +42,20 @@ static const char *find_quant(const char *name, size_t *size) {
     return quant;
 }
 
+/* These lie beside a model to draft for it, and cannot run alone. gpt-oss comes only as MXFP4, so
+ * its head's Q8_0 would be preferred to it. */
+static bool is_draft_head(const char *name) {
+    static const char *const prefixes[] = {"eagle3-", "mtp-", "dflash-", "dspark-"};
+    for (size_t i = 0; i < ARRAY_SIZE(prefixes); i++)
+        if (strncasecmp(path_base(name), prefixes[i], strlen(prefixes[i])) == 0) return true;
+    return false;
+}
+
 bool variant_is_model(const char *name) {
     size_t size;
     if (!path_has_suffix(name, ".gguf") || strcasestr(path_base(name), "mmproj")) return false;
     if (strcasestr(path_base(name), "imatrix") && !find_quant(name, &size)) return false;
-    return shards_parse_name(name).number == 1;
+    return !is_draft_head(name) && shards_parse_name(name).number == 1;
 }
 
 char *variant_label(const char *name) {

@@ -57,6 +57,10 @@ static int read_name(const struct gguf *meta, struct gguf_str *name, struct err 
         return err_set(err, EINVAL,
                        "this is a multimodal projector (mmproj), not a model; pass the language "
                        "model that came with it");
+    if (gguf_str_is(*name, "gptoss"))
+        return err_set(err, ENOTSUP,
+                       "Ollama's own form of gpt-oss is not supported; take llama.cpp's, such as "
+                       "hf:ggml-org/gpt-oss-20b-GGUF");
     return 0;
 }
 

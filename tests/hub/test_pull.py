@@ -87,6 +87,13 @@ def test_unknown_quant_lists_those_there_are(ntx, hub, model, quant):
     assert line.endswith("it has BF16, Q8_0, Q4_K_M, sub/a b#?%é.gguf")
 
 
+@pytest.mark.parametrize("name", ["gpt-oss-20b-MXFP4.gguf", "m-MTP-F16.gguf"])
+def test_draft_heads_are_not_taken_for_the_model(ntx, hub, model, name):
+    heads = "eagle3-gpt-oss-20b-BF16.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf", "MTP/mtp-m-Q4_0.gguf"
+    hub.files = dict.fromkeys([*heads, name], model)
+    assert pull(ntx).name == name
+
+
 def test_bare_name_keeps_its_meaning(ntx, hub, model):
     hub.files = {"m-Q6_K.gguf": model, "m-Q8_0.gguf": model}
     other = pull(ntx, f"{NAME}:Q8_0")

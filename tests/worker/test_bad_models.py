@@ -14,6 +14,7 @@ METADATA = {
     "no architecture": ({"general.architecture": None}, "general.architecture"),
     "LoRA": ({"general.type": "adapter"}, "LoRA"),
     "projector": ({"general.architecture": "clip"}, "projector"),
+    "Ollama's gpt-oss": ({"general.architecture": "gptoss"}, "Ollama", "hf:ggml-org/gpt-oss"),
     "no experts to choose": ({"llama.expert_count": 8}, "llama.expert_used_count is missing"),
     "LongRoPE": ({"llama.rope.scaling.type": "longrope"}, "'longrope'", "linear, yarn"),
     "not causal": ({"llama.attention.causal": False}, "later tokens", "llama.attention.causal"),
