@@ -36,6 +36,8 @@ MODELS = {
     "1 query head a KV head": precise(n_kv_heads=4),
     "3 query heads a KV head": precise(hidden=384, n_heads=6),
     "7 query heads a KV head": precise(hidden=448, n_heads=7, n_kv_heads=1),
+    "12 query heads a KV head": precise(n_heads=24, head_size=128),  # Qwen3-Coder-480B
+    "16 query heads a KV head": precise(n_heads=16, n_kv_heads=1, head_size=128),  # Qwen3-235B
     **{f"odd rows in {t}": TinyModel(type=t, **NARROW) for t in ("BF16", "Q5_0", "Q8_0")},
 }
 
@@ -60,6 +62,14 @@ def assert_right(logits, model):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_float64(logits_of, name):
     assert_right(logits_of(MODELS[name]), MODELS[name])
+
+
+def test_vectors_that_are_loaded_in_several_lots(logits_of):
+    """The output's bias is so long that a lot has room for only 16 layers."""
+    bias = np.random.default_rng(2).normal(0, 0.5, 1 << 16)
+    shape = {"n_layers": 18, "hidden": 32, "ffn": 32, "n_vocab": len(bias), "tied": True}
+    model = precise(architecture="qwen2", tensors={"output.bias": bias}, **shape)
+    assert_right(logits_of(model), model)
 
 
 def test_the_tolerance_rejects_small_faults(logits_of):

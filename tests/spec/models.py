@@ -19,10 +19,10 @@ SHAPE = TinyModel(
 )
 
 
-def write_target(path, n_layers=SHAPE.n_layers):
+def write_target(path, **fields):
     """Each layer changes the last token's embedding only a little, so the text has phrases that
     come again, and fewer layers say nearly the same. Its logits are as far apart as real ones."""
-    model = dataclasses.replace(SHAPE, n_layers=n_layers)
+    model = dataclasses.replace(SHAPE, **fields)
     factors = {"token_embd": 100, "output_norm": 4}
     tensors = {
         name: Tensor.encode(tensor.values() * factors[role], tensor.type)
