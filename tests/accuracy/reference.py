@@ -55,6 +55,8 @@ class Forward:
         self.epsilon = self.key("attention.layer_norm_rms_epsilon")
         self.tensors = {k.removesuffix(".weight"): v for k, v in model.all_tensors().items()}
         self.values = {name: tensor.values() for name, tensor in self.tensors.items()}
+        for table in (self.tensors, self.values):
+            table.setdefault("output", table["token_embd"])
         self.scores = []  # the routers' in the last pass, as [layer][token][expert]
 
     def key(self, name, default=None):
@@ -66,8 +68,7 @@ class Forward:
         for layer in range(self.model.n_layers):
             x = x + self.attention(f"blk.{layer}", x, self.window(layer))
             x = x + block(f"blk.{layer}", x)
-        output = "output" if "output" in self.tensors else "token_embd"
-        return self.times(output, self.norm("output_norm", x))
+        return self.times("output", self.norm("output_norm", x))
 
     def norm(self, name, x):
         if name not in self.values:
