@@ -25,19 +25,25 @@ enum { MAX_STAGES = 4, MAX_NAMES = 8 };
 
 #define GPT2_WORDS "'(?:[stmd]|re|ve|ll)| ?\\p{L}+| ?\\p{N}+| ?" SYMBOL "+|" SPACES
 
-#define CONTRACTION "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"
-
 #define LLAMA3_WORDS(number)                                                                       \
-    CONTRACTION "|" BEFORE_WORD "\\p{L}+|" number "| ?" SYMBOL "+[\\r\\n]*|" LINES_OR_SPACES
+    "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|" BEFORE_WORD "\\p{L}+|" number "| ?" SYMBOL              \
+    "+[\\r\\n]*|" LINES_OR_SPACES
 
-/* Tekken and o200k end a word where a capital follows. These are the classes of llama.cpp b9222,
- * which sees case only in ASCII and, unlike the makers' own patterns, does not count marks as
- * letters. */
-#define UPPER "[^\\P{L}a-z]"
-#define LOWER "[^\\P{L}A-Z]"
-#define CASED_WORDS(ending, number)                                                                \
-    BEFORE_WORD UPPER "*" LOWER "+" ending "|" BEFORE_WORD UPPER "+" LOWER "*" ending "|" number   \
+/* These end a word where a capital follows. */
+#define CASED_WORDS(upper, lower, ending, number)                                                  \
+    BEFORE_WORD upper "*" lower "+" ending "|" BEFORE_WORD upper "+" lower "*" ending "|" number   \
                       "| ?" SYMBOL "+[\\r\\n/]*|" LINES_OR_SPACES
+
+/* The classes of llama.cpp b9222, which sees case only in ASCII and, unlike Mistral's own pattern,
+ * does not count marks as letters. */
+#define TEKKEN_WORDS CASED_WORDS("[^\\P{L}a-z]", "[^\\P{L}A-Z]", "", "\\p{N}")
+
+/* OpenAI's own pattern. llama.cpp has the classes above here too, and so cuts a word of Hindi or
+ * Thai at each vowel sign, into tokens that the model was not trained on. */
+#define CASELESS "\\p{Lm}\\p{Lo}\\p{M}"
+#define O200K_WORDS                                                                                \
+    CASED_WORDS("[\\p{Lu}\\p{Lt}" CASELESS "]", "[\\p{Ll}" CASELESS "]",                           \
+                "(?i:'(?:[stmd]|re|ve|ll))?", "\\p{N}{1,3}")
 
 /* Each pattern cuts the pieces that the one before it left, at both ends of every match. */
 static const struct family {
@@ -74,12 +80,12 @@ static const struct family {
     },
     {
         .names = {"tekken"},
-        .patterns = {CASED_WORDS("", "\\p{N}")},
+        .patterns = {TEKKEN_WORDS},
         .traits = {.whole_words = true, .add_bos = true},
     },
     {
         .names = {"gpt-4o", "llama4"},
-        .patterns = {CASED_WORDS(CONTRACTION "?", "\\p{N}{1,3}")},
+        .patterns = {O200K_WORDS},
     },
 };
 

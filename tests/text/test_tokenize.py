@@ -1,5 +1,6 @@
 """`ntx tokenize` against llama.cpp's vectors, against llama.cpp itself, and on bad input."""
 
+import json
 import random
 import resource
 import subprocess
@@ -7,7 +8,9 @@ import sys
 
 import pytest
 from gguf import TokenType
+from tokenizers import Tokenizer
 
+from tests.hub.repository import split_on, tokenizer_json
 from tests.support.build import IS_SANITIZED
 from tests.support.programs import assert_refused
 from tests.text.vocabularies import (
@@ -21,6 +24,12 @@ from tests.text.vocabularies import (
 
 REAL = ("llama-spm", "llama-bpe", "gpt-2", "qwen2")
 FAMILIES = ("default", "gpt-2", "llama-bpe", "qwen2", "smollm", "tekken", "gpt-4o")
+O200K_NAMES = ("gpt-4o", "llama4")
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+O200K = "|".join(
+    rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    for word in (f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*")
+) + (r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+")
 TEXT = random_text(seed=1, n_parts=6000)
 SMALL = {"bpe": byte_level("aaaa    1111\n\n\n\n"), "spm": sentencepiece("aaaa    1111\n\n\n\n")}
 
@@ -134,7 +143,20 @@ def test_every_supported_pre_tokenizer(ntx, made_bpe, tmp_path, assert_as_llama_
     names = assert_refused(refusal, "new.gguf", '"new-pre"').split("these are: ")[1].split(", ")
     assert {*FAMILIES, "llama3"} <= set(names)
     for name in names:
-        assert_as_llama_cpp(relabel(made_bpe, tmp_path / f"{name}.gguf", name), TEXT)
+        text = TEXT.encode("ascii", "ignore").decode() if name in O200K_NAMES else TEXT
+        assert_as_llama_cpp(relabel(made_bpe, tmp_path / f"{name}.gguf", name), text)
+
+
+def test_o200k_cuts_words_by_openais_pattern(made_bpe, tmp_path, tokenize):
+    """llama.cpp does not, outside ASCII."""
+    values = byte_level(TEXT)
+    known = set(values["tokens"])
+    merges = [pair for pair in map(str.split, values["merges"]) if known.issuperset(pair)]
+    description = tokenizer_json(values["tokens"], merges, [], pre_tokenizer=split_on(O200K))
+    text = TEXT.replace("=-=", "").replace("<tool>", "")  # found even with --no-special
+    expected = Tokenizer.from_str(json.dumps(description)).compile().encode(text).ids
+    model = relabel(made_bpe, tmp_path / "o200k.gguf", "gpt-4o")
+    assert tokenize(model, text, bos=False, special=False) == list(expected)
 
 
 @pytest.mark.parametrize(
@@ -195,9 +217,9 @@ def cpu_seconds():
 
 
 def assert_long_runs_are_quick(ntx, model):
-    for unit in ("a", "A", " ", "1", "\n", " \n", "<>"):
+    for unit in ("a", "A", " ", "1", "\n", " \n", "<>", "\u0301"):
         before = cpu_seconds()
-        ntx.ok("tokenize", "-m", model, input=unit * (1_000_000 // len(unit)))
+        ntx.ok("tokenize", "-m", model, input=unit * (1_000_000 // len(unit.encode())))
         assert IS_SANITIZED or cpu_seconds() - before < 1, repr(unit)
 
 
