@@ -4,8 +4,7 @@
 
 #define UNTRIED_SURCHARGE 1.1 /* so that no size is tried for next to nothing */
 
-/* Of the growth that even routing would give. Neighbouring tokens choose alike, and a pass has
- * fixed costs that the prior does not know. */
+/* Of the growth that even routing would give, since neighbouring tokens choose alike. */
 #define HOPED_GROWTH 0.75
 
 static uint32_t size_at(int index) {

@@ -1,6 +1,9 @@
 #include "shared/ipc/effort.h"
 
-static const double nominal_gb_s[WORK_N_TIERS] = {1000, 50, 3};
+/* Fitted to Qwen3-30B-A3B on an H100, but for storage. A layer has a fixed cost, and another if the
+ * host must wait for its router. */
+static const double nominal_gb_s[WORK_N_TIERS] = {1400, 60, 3};
+enum { LAYER_NS = 12000, HOST_WAIT_NS = 35000 };
 
 /* Dense weights are always in the fastest tier that the machine has. */
 static enum work_tier home_tier(const struct work_model *model) {
@@ -12,12 +15,17 @@ static uint64_t chosen_bytes(const struct work_model *model) {
 }
 
 struct effort effort_of(const struct work_model *model) {
-    double dense_ns = (double)model->dense_bytes / nominal_gb_s[home_tier(model)], experts_ns = 0;
-    for (int tier = 0; tier < WORK_N_TIERS; tier++)
-        experts_ns += (double)chosen_bytes(model) * model->expected_hits[tier] / nominal_gb_s[tier];
+    enum work_tier home = home_tier(model);
+    double hits_ns = 0, misses_ns = 0;
+    for (enum work_tier tier = home; tier < WORK_N_TIERS; tier++)
+        *(tier == home ? &hits_ns : &misses_ns) +=
+            (double)chosen_bytes(model) * model->expected_hits[tier] / nominal_gb_s[tier];
+    double experts_ns = hits_ns > misses_ns ? hits_ns : misses_ns; /* they overlap */
     if (!(experts_ns > 0)) return (struct effort){0};
+    double fixed_ns = (double)model->dense_bytes / nominal_gb_s[home] +
+                      (double)model->n_layers * (LAYER_NS + (misses_ns > 0 ? HOST_WAIT_NS : 0));
     return (struct effort){(double)model->n_choices / model->n_experts,
-                           experts_ns / (dense_ns + experts_ns)};
+                           experts_ns / (fixed_ns + experts_ns)};
 }
 
 double effort_growth(struct effort effort, uint32_t n_tokens) {

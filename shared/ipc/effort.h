@@ -2,7 +2,8 @@
  * does not. In a mixture n tokens touch about E (1 - (1 - k/E)^n) of a layer's E experts, and each
  * that is missed has to be fetched.
  *
- * This is a prior, from even routing and nominal bandwidths. It leaves out the arithmetic. */
+ * This is a prior, from even routing and nominal speeds. It leaves out the arithmetic, which
+ * doubles the time of 512 tokens on resident weights. */
 #ifndef NTX_SHARED_IPC_EFFORT_H
 #define NTX_SHARED_IPC_EFFORT_H
 

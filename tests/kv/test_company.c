@@ -119,6 +119,35 @@ static void the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch
     }
 }
 
+/* Qwen3-30B-A3B in Q4_K_M on an H100. With misses, a layer took 60 µs and 45 for each. */
+static void the_growth_is_within_an_eighth_of_what_was_measured(void **state) {
+    (void)state;
+    const struct {
+        float missing;
+        uint32_t n_tokens;
+        double one_us, all_us;
+    } cases[] = {
+        {0, 4, 40, 93},
+        {0, 16, 40, 176},
+        {0, 64, 40, 285},
+        {0.2F, 4, 60 + 45 * 0.2 * 8, 60 + 45 * 0.2 * 29.1},
+        {0.2F, 64, 60 + 45 * 0.2 * 8, 60 + 45 * 0.2 * 125.9},
+        {0.6F, 4, 60 + 45 * 0.6 * 8, 60 + 45 * 0.6 * 29.1},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        struct work_model model = {.weight_bytes = {GIB},
+                                   .n_layers = 48,
+                                   .n_experts = 128,
+                                   .n_choices = 8,
+                                   .expert_bytes = 16740 * MIB,
+                                   .dense_bytes = 790 * MIB,
+                                   .expected_hits = {1 - cases[i].missing, cases[i].missing}};
+        double measured = cases[i].all_us / cases[i].one_us;
+        assert_float_equal(effort_growth(effort_of(&model), cases[i].n_tokens), measured,
+                           measured / 8);
+    }
+}
+
 static void prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass(void **state) {
     (void)state;
     const struct {
@@ -161,6 +190,7 @@ int main(void) {
         cmocka_unit_test_setup(trees_stay_whole_beside_a_chunk_of_the_prompts, set_up),
         cmocka_unit_test_setup(a_long_prompt_ends_in_a_crowd, set_up),
         cmocka_unit_test(the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch),
+        cmocka_unit_test(the_growth_is_within_an_eighth_of_what_was_measured),
         cmocka_unit_test(prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass),
         cmocka_unit_test(the_backgrounds_experts_slow_the_foreground_by_about_an_eighth),
         cmocka_unit_test(company_saves_a_pass_but_in_a_mixture_only_what_is_shared),

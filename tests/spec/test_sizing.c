@@ -235,6 +235,7 @@ static double mixture_pass_s(const struct mixture *mixture, uint32_t n_nodes, do
 static double mixture_gain(const struct mixture *mixture, float p, bool is_told, uint64_t seed) {
     struct work_model model = {.backend = "cuda", .weight_bytes = {GIB}, .dense_bytes = GIB};
     if (is_told) {
+        model.n_layers = 48;
         model.n_experts = 128;
         model.n_choices = 8;
         model.expert_bytes = 16 * GIB;
