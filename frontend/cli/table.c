@@ -63,6 +63,8 @@ enum {
 
 static const char use_vram[] = "ntx places the weights by itself; to limit its share of the GPU, "
                                "give --vram SIZE";
+static const char use_caches[] = "ntx keeps the most used experts in VRAM by itself; to limit its "
+                                 "caches, give --vram SIZE and --ram SIZE, and see `ntx plan`";
 
 /* clang-format off */
 const struct option_spec option_specs[] = {
@@ -237,7 +239,8 @@ const struct option_spec option_specs[] = {
     {{"-ngl", "--n-gpu-layers", "--gpu-layers"}, "N", use_vram,
      GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED},
     {{"-ot", "--override-tensor"}, "RULE", use_vram, GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED},
-    {{"-ncmoe", "--n-cpu-moe"}, "N", use_vram, GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED},
+    {{"-ncmoe", "--n-cpu-moe"}, "N", use_caches, GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED},
+    {{"-cmoe", "--cpu-moe"}, NULL, use_caches, GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED},
 
     {{"--worker"}, "ADDRESS", "the worker's socket, if not that of `ntx up`",
      GROUP_INTERNAL, ALL, TEXT(worker)},
