@@ -32,7 +32,8 @@ static void report_end(struct generation *g) {
     }
     g->end.text = stream_finish(g->stream);
     if (g->request.reply) {
-        reply_push(g->request.reply, g->end.text, MARKER_NONE);
+        enum marker marker = g->end.reason == GENERATION_STOP ? MARKER_END : MARKER_NONE;
+        reply_push(g->request.reply, g->end.text, marker);
         reply_finish(g->request.reply);
     }
     if (g->request.on_end) g->request.on_end(g->request.context, &g->end);

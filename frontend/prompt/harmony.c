@@ -4,6 +4,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "shared/util.h"
+
+void harmony_adapt_source(struct buffer *source) {
+    static const char *const tests[] = {"\"<|channel|>analysis<|message|>\" in ",
+                                        "\"<|channel|>final<|message|>\" in "};
+    const struct span never = span_of("\"\" not in"); /* false of any string */
+    for (size_t i = 0; i < ARRAY_SIZE(tests) && source->size; i++) {
+        size_t size = strlen(tests[i]);
+        for (char *test; (test = memmem(source->data, source->size, tests[i], size));) {
+            memset(test, ' ', size);
+            memcpy(test, never.data, never.size);
+        }
+    }
+}
+
 static void adapt_function(json_t *function) {
     if (!json_is_string(json_object_get(function, "description")))
         json_object_set_new(function, "description", json_string(""));

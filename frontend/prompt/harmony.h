@@ -1,10 +1,15 @@
-/* What gpt-oss's template would refuse or lose of a request in OpenAI's form. Both functions
- * replace members of the template's variables, and change nothing that those share with the
- * request. */
+/* What gpt-oss's template would refuse or lose of a request in OpenAI's form. Nothing that the
+ * template's variables share with the request is changed. */
 #ifndef NTX_FRONTEND_PROMPT_HARMONY_H
 #define NTX_FRONTEND_PROMPT_HARMONY_H
 
 #include <jansson.h>
+
+#include "frontend/text/buffer.h"
+
+/* It refuses an answer that spells out a header, so one that explains harmony would end its
+ * conversation. Such text stays text here, and this turns the test off. */
+void harmony_adapt_source(struct buffer *source);
 
 /* It joins a tool's description, and some defaults, to other strings, so they must be strings. */
 void harmony_adapt_tools(json_t *variables);

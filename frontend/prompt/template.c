@@ -5,6 +5,7 @@
 
 #include "frontend/jinja/jinja.h"
 #include "frontend/prompt/conversation.h"
+#include "frontend/prompt/harmony.h"
 #include "frontend/text/prompt.h"
 #include "shared/util.h"
 
@@ -33,7 +34,8 @@ struct job {
 
 static int compile(struct variant *variant, struct span source, const char *name, struct err *err) {
     buffer_append(&variant->source, source);
-    variant->jinja = jinja_new(source, err);
+    if (marker_is_in_template(source)) harmony_adapt_source(&variant->source);
+    variant->jinja = jinja_new(buffer_span(&variant->source), err);
     return variant->jinja ? 0 : err_wrap(err, "%s", name);
 }
 

@@ -83,6 +83,31 @@ static void end_message(struct channels *channels) {
     channels->has_text = false;
 }
 
+/* The model has ended a message without <|message|>. What follows the usual word is its body. */
+static void find_body_in_header(struct channels *channels) {
+    static const char *const words[] = {"assistant", "analysis", "commentary", "final", "json"};
+    struct span rest = call_trim(buffer_span(&channels->held));
+    for (size_t i = 0; i < ARRAY_SIZE(words) && channels->phase != BEFORE_MESSAGE; i++) {
+        if (!span_starts_with(rest, span_of(words[i]))) continue;
+        rest = call_trim(span_slice(rest, strlen(words[i]), rest.size));
+        break;
+    }
+    struct buffer body = {0};
+    buffer_append(&body, rest);
+    end_header_part(channels);
+    channels->phase = IN_BODY;
+    channels_push(channels, buffer_span(&body));
+    buffer_fini(&body);
+}
+
+/* By the model's own choice, so nothing more was to come. */
+static void close_message(struct channels *channels) {
+    if (channels->phase != IN_BODY) find_body_in_header(channels);
+    if (channels->function && call_trim(buffer_span(&channels->held)).size == 0)
+        buffer_append(&channels->held, span_of("{}"));
+    end_message(channels);
+}
+
 /* A model that leaves the header out is still answering. */
 static void check_for_header(struct channels *channels) {
     struct span text = buffer_span(&channels->held), start = call_trim(text);
@@ -119,7 +144,7 @@ void channels_mark(struct channels *channels, enum marker marker) {
     /* These begin no header, so in a body they are strays. */
     if (is_in_body && (marker == MARKER_MESSAGE || marker == MARKER_CONSTRAIN)) return;
     if (is_in_body || marker == MARKER_START || marker == MARKER_END)
-        end_message(channels);
+        close_message(channels);
     else
         end_header_part(channels);
     static const enum phase next[N_MARKERS] = {
@@ -127,6 +152,10 @@ void channels_mark(struct channels *channels, enum marker marker) {
         [MARKER_MESSAGE] = IN_BODY, [MARKER_END] = BEFORE_MESSAGE,
     };
     channels->phase = next[marker];
+}
+
+void channels_finish(struct channels *channels) {
+    end_message(channels);
 }
 
 bool channels_in_content(const struct channels *channels) {

@@ -18,8 +18,11 @@ void channels_free(struct channels *channels); /* accepts NULL */
 
 void channels_push(struct channels *channels, struct span text);
 
-/* MARKER_END also serves for the end of generation. */
+/* MARKER_END also stands for an end token. */
 void channels_mark(struct channels *channels, enum marker marker);
+
+/* At the end of generation. A header that was cut off is dropped. */
+void channels_finish(struct channels *channels);
 
 /* Whether the text that comes next is content. */
 bool channels_in_content(const struct channels *channels);

@@ -299,7 +299,7 @@ void reply_push(struct reply *reply, struct span text, enum marker marker) {
 
 void reply_finish(struct reply *reply) {
     if (reply->channels) {
-        channels_mark(reply->channels, MARKER_END);
+        channels_finish(reply->channels);
         return;
     }
     /* A call that lacks only its closing tag is whole. */

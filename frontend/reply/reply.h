@@ -57,15 +57,14 @@ void reply_free(struct reply *reply);
 
 /* What a token is to the answer, if it comes next. */
 struct reply_piece {
-    struct span
-        text; /* its bytes, or the name of a control token that is a tag, such as </think> */
+    struct span text; /* its bytes, or the name of a control token such as </think> */
     enum marker marker;
     bool may_stop; /* stop strings apply to it: in harmony, only to content */
 };
 struct reply_piece reply_piece(const struct reply *reply, const struct tokenizer *tokenizer,
                                int32_t token);
 
-/* Takes text, and then the marker that follows it, or MARKER_NONE. */
+/* Takes text, and then the marker that follows it, or MARKER_NONE. An end token is MARKER_END. */
 void reply_push(struct reply *reply, struct span text, enum marker marker);
 
 /* At the end of generation, for whatever reason: releases what was held back. */

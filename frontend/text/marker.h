@@ -1,8 +1,7 @@
 /* The control tokens that frame messages in harmony, the format of gpt-oss:
  *
  *   <|start|>assistant<|channel|>analysis<|message|>Reasoning.<|end|>
- *   <|start|>assistant<|channel|>commentary to=functions.NAME
- * <|constrain|>json<|message|>{}<|call|>
+ *   <|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}<|call|>
  *   <|start|>assistant<|channel|>final<|message|>The answer.<|return|>
  *
  * <|call|> and <|return|> end generation, and are end tokens like any other. */

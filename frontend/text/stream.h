@@ -25,9 +25,7 @@ void stream_free(struct stream *stream);
  * and valid until the next call. After a stop string it returns nothing more. */
 struct span stream_push(struct stream *stream, struct span piece);
 
-/* The same for bytes that no stop string may end or span, so it releases what was held back for
- * one.
- */
+/* The same for bytes that no stop string may end or span. It releases what was held for one. */
 struct span stream_pass(struct stream *stream, struct span piece);
 
 /* At the end of generation, for whatever reason: returns what was held back, once. */

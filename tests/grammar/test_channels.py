@@ -48,6 +48,11 @@ def parse(probe, answer, tools=TOOLS):
         (f"<|channel|>analysis<|message|>a<|message|>b{FINAL}4", "ab", "4"),
         (f"{FINAL}<think>a</think>", "", "<think>a</think>"),
         ("total: 4", "", "total: 4"),
+        ("to<|end|>", "", "to"),
+        (f"<|channel|>analysis Hmm.{NEXT}<|channel|>final It is 4.<|end|>", "Hmm.", "It is 4."),
+        (THOUGHT + "It is 4.<|end|>", "Hmm.", "It is 4."),
+        (f"<|channel|>{NEXT}<|channel|>final<|end|>", "", ""),
+        ("<|channel|>commentary to=functions.now<|message|>", "", ""),
         (THOUGHT + "<|channel|>fin", "Hmm.", ""),
         (" to=functions.now", "", ""),
         ("<|channel|>analysis to=python code<|message|>2 + 2", "2 + 2", ""),
@@ -75,6 +80,12 @@ def test_the_recipient_follows_the_role_or_the_channel(probe, header):
     assert parse(probe, call) == ("", "", [ZIP])
     assert parse(probe, THOUGHT + call + NEXT + call) == ("Hmm.", "", [ZIP, ZIP])
     assert parse(probe, call, tools=None)[2] == []
+
+
+def test_a_call_may_lack_its_arguments_or_the_marker_before_them(probe):
+    header = "<|channel|>commentary to=functions.{} <|constrain|>json"
+    assert parse(probe, header.format("now") + "<|message|><|end|>") == ("", "", [("now", {})])
+    assert parse(probe, header.format("weather") + '{"zip": "1"}<|end|>') == ("", "", [ZIP])
 
 
 def test_a_marker_that_is_spelled_out_is_text(probe):

@@ -68,6 +68,11 @@ def test_a_limit_never_shows_a_header(answering):
     assert [answer[1] for answer in answers] == [""] * 11 + ["It is"]
 
 
+def test_an_answer_inside_a_header_is_not_lost(ntx, model_of):
+    model = model_of(GPT_OSS, script_of("<|channel|>final/ It is 4.<|return|><|call|>"))
+    assert ntx.ok("chat", "-m", model, "-p", "hi", "-t", 0).stdout == "It is 4."
+
+
 def test_stop_strings_apply_to_content_alone(answering):
     for stop in ("\n", "final", "<|", "assistant", "?\nIt", "4.!"):
         assert chatted(answering, stop=stop) == ("Is it 4?\n", "It is 4.", [], "stop")
@@ -128,6 +133,12 @@ def test_each_of_several_calls_gets_its_result(ntx, answering_model, call_ids, r
     assert re.findall(r'functions\.\w|"\w"|user', text) == [
         *("user", "functions.f", "functions.f", '"f"', "functions.g", "functions.g", '"g"', "user")
     ]
+
+
+def test_an_answer_that_spells_out_a_header_does_not_end_the_conversation(ntx, answering_model):
+    text = "Write <|channel|>analysis<|message|> or <|channel|>final<|message|>."
+    answer = {"role": "assistant", "content": text, "reasoning_content": text}
+    assert rendered(ntx, answering_model, messages=[*HELLO, answer, *HELLO]).count(text) == 1
 
 
 def test_chat_and_batch(ntx, answering_model, tmp_path):
