@@ -262,7 +262,7 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
     if (settings->draft == WORK_DRAFT_SELF && models->target->n_experts) {
         err_format(err, ENOTSUP,
                    "--self-spec drafts with the layers that are wholly in VRAM, and a mixture of "
-                   "experts is not placed by layer; use --draft with a small dense model");
+                   "experts is not placed by layer; use -md with a small dense model");
         goto fail;
     }
     if (open_backend(r, err) < 0) goto fail;
