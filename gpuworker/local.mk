@@ -9,6 +9,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/experts/ahead.c gpuworker/experts/ahead.h \
 	gpuworker/experts/dispatch.c gpuworker/experts/dispatch.h \
 	gpuworker/experts/drill.c gpuworker/experts/drill.h \
+	gpuworker/experts/errand.c gpuworker/experts/errand.h \
 	gpuworker/experts/expert.c gpuworker/experts/expert.h \
 	gpuworker/experts/experts.c gpuworker/experts/experts.h \
 	gpuworker/experts/heap.c gpuworker/experts/heap.h \

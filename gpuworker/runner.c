@@ -335,8 +335,10 @@ static int make_share(struct runner *r, struct err *err) {
     const struct settings *settings = r->settings;
     /* Where the CPU stands for the device too, a share gains nothing and has to be asked for. */
     if (r->machine.cpu_gb_s == 0 && settings->cpu_share <= 0) return 0;
-    r->share =
-        share_new(r->models->target, r->backend, settings->cpu_share, settings->n_threads, err);
+    /* In a mixture this thread launches while the CPU computes. */
+    unsigned n_threads = settings->n_threads;
+    if (n_threads == 0 && r->models->target->n_experts) n_threads = backend_cpu_spare_threads();
+    r->share = share_new(r->models->target, r->backend, settings->cpu_share, n_threads, err);
     return r->share ? 0 : -1;
 }
 
@@ -458,6 +460,12 @@ int runner_place_draft(struct runner *r, bool is_wanted, bool *is_broken, struct
     if (!is_wanted) free_pass(&r->actors[WORK_DRAFT]);
     if (rearrange(r, with_draft(r, is_wanted), NULL, is_broken, err) < 0) return -1;
     return is_wanted ? start_actor(r, WORK_DRAFT, err) : 0;
+}
+
+int runner_measure(struct runner *r, struct work_ceilings *ceilings, struct err *err) {
+    if (!r->experts) return weights_measure(r->weights, ceilings, err);
+    return stock_measure(r->experts, r->plan->experts.weight_bytes[WORK_TIER_STORAGE] > 0, ceilings,
+                         err);
 }
 
 static void describe_layers(const struct runner *r, struct work_model *out) {

@@ -85,6 +85,9 @@ bool runner_is_draft_in_the_way(const struct runner *runner);
  * draft's KV cache gone. */
 int runner_place_draft(struct runner *runner, bool is_wanted, bool *is_broken, struct err *err);
 
+/* Measures the paths that the plan uses. The runner must be loaded. */
+int runner_measure(struct runner *runner, struct work_ceilings *ceilings, struct err *err);
+
 /* Fills in all but what concerns the sources. */
 void runner_describe(const struct runner *runner, struct work_model *out);
 

@@ -62,7 +62,7 @@ struct kern_matmul {
 
 /* The paged KV cache is planes, as [page][layer][key, value][kv head], so it grows at its end. A
  * plane has a row for each slot, filled up with zeros. Slots that were never stored hold anything,
- * NaNs too.
+ * NaNs too. A key's elements that turn together lie side by side, also if RoPE is split.
  *
  * In F16 a plane is halves[slot][row], which saturate at HALF_MAX. In Q8_0 it is int8_t
  * q[slot][row] and then halves scale[slot][block], apart so that rows stay aligned. A value

@@ -71,6 +71,11 @@ struct backend_ops {
     int (*query)(struct backend *b, struct backend_event *event, struct err *err);
     int (*sync)(struct backend *b, struct backend_event *event, struct err *err);
 
+    /* Holds back the compute stream until another thread has stored `value` there, and shows it
+     * what that thread wrote before. `flag` lies in memory from host_alloc. */
+    int (*await_host)(struct backend *b, const _Atomic uint32_t *flag, uint32_t value,
+                      struct err *err);
+
     /* An event that also takes the time at which it is done, by now_ns. Read it once it is. */
     struct backend_event *(*timer_new)(struct backend *b, struct err *err);
     int (*read_timer)(struct backend *b, struct backend_event *timer, uint64_t *time_ns,
@@ -89,6 +94,7 @@ struct backend_ops {
 
 /* One for each physical core that this process may use. It is what 0 threads means below. */
 unsigned backend_cpu_threads(void);
+unsigned backend_cpu_spare_threads(void); /* fewer, if those would leave the caller no processor */
 struct backend *backend_cpu_open(unsigned n_threads, struct err *err);
 double backend_cpu_gb_s(unsigned n_threads); /* its memory_gb_s, without opening it */
 extern const struct backend_ops backend_cpu_ops;

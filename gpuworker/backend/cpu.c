@@ -161,6 +161,13 @@ static int cpu_wait(struct backend *b, enum backend_stream stream, struct backen
     return stream == BACKEND_COMPUTE ? cpu_sync(b, event, err) : 0;
 }
 
+static int cpu_await_host(struct backend *b, const _Atomic uint32_t *flag, uint32_t value,
+                          struct err *err) {
+    (void)b, (void)err;
+    while (*flag != value) sched_yield();
+    return 0;
+}
+
 static int run_matmul(struct backend *b, const struct kern_matmul *op, struct err *err) {
     (void)err;
     cpu_matmul(&self(b)->cpu, op);
@@ -232,6 +239,7 @@ const struct backend_ops backend_cpu_ops = {
     .wait = cpu_wait,
     .query = cpu_query,
     .sync = cpu_sync,
+    .await_host = cpu_await_host,
     .timer_new = cpu_timer_new,
     .read_timer = cpu_read_timer,
     .scratch_bytes = cpu_scratch_bytes,
@@ -244,11 +252,21 @@ const struct backend_ops backend_cpu_ops = {
     .kv_move = run_kv_move,
 };
 
-unsigned backend_cpu_threads(void) {
+static cpu_set_t allowed_processors(void) {
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) < 0) /* more CPUs than a set holds */
         memset(&allowed, 0xff, sizeof allowed);
+    return allowed;
+}
+
+unsigned backend_cpu_threads(void) {
+    cpu_set_t allowed = allowed_processors();
     return cores_count("", &allowed);
+}
+
+unsigned backend_cpu_spare_threads(void) {
+    cpu_set_t allowed = allowed_processors();
+    return max_u64(min_u64(backend_cpu_threads(), CPU_COUNT(&allowed) - 1), 1);
 }
 
 double backend_cpu_gb_s(unsigned n_threads) {

@@ -220,6 +220,11 @@ static int cuda_sync(struct backend *b, struct backend_event *event, struct err 
     return check(cudaEventSynchronize((cudaEvent_t)event), "the GPU failed", err);
 }
 
+static int cuda_await_host(struct backend *b, const _Atomic uint32_t *flag, uint32_t value,
+                           struct err *err) {
+    return kern_cuda_await_host(&cuda_of(b)->kernels, flag, value, err);
+}
+
 /* A slow round trip may mean that this thread was not running when the event passed. */
 static int drop_anchor(struct cuda_backend *c, struct err *err) {
     for (int n_tries = 0; n_tries < 3; n_tries++) {
@@ -309,6 +314,7 @@ const struct backend_ops backend_cuda_ops = {
     .wait = cuda_wait,
     .query = cuda_query,
     .sync = cuda_sync,
+    .await_host = cuda_await_host,
     .timer_new = cuda_timer_new,
     .read_timer = cuda_read_timer,
     .scratch_bytes = kern_cuda_scratch_bytes,

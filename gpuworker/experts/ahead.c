@@ -3,6 +3,24 @@
 /* With so many uses expected, one guess in five is wasted. */
 #define LIKELY_USES 1.6
 
+/* A wrong guess holds up the link for longer than a right one spares it. */
+#define LEAST_RIGHT 0.75
+
+static bool is_likely(const struct experts *x, const struct expert *expert, uint32_t n_tokens) {
+    return n_tokens * experts_use_rate(x, expert) >= LIKELY_USES;
+}
+
+void ahead_judge(struct ahead *a, const struct experts *x, uint32_t layer, uint32_t n_tokens,
+                 const uint32_t *n_uses) {
+    uint32_t n_guesses = 0, n_right = 0;
+    for (uint32_t i = 0; x->is_sweep && i < x->layout.model->n_experts; i++) {
+        if (!is_likely(x, &experts_of_layer(x, layer)[i], n_tokens)) continue;
+        n_guesses++;
+        n_right += n_uses[i] > 0;
+    }
+    a->n_tokens = n_right > LEAST_RIGHT * n_guesses ? n_tokens : 0;
+}
+
 static uint32_t next_layer(const struct layout *layout, uint32_t layer) {
     do layer++;
     while (layer < layout->model->n_layers && !layout->layers[layer].runs);
@@ -19,18 +37,17 @@ static int read_lot(struct experts *x, struct expert *const *lot, uint32_t count
     return (int)count;
 }
 
-int ahead_fetch(struct ahead *a, struct experts *x, uint32_t layer, uint32_t n_tokens,
-                enum work_tier from, struct err *err) {
+int ahead_fetch(struct ahead *a, struct experts *x, uint32_t layer, enum work_tier from,
+                struct err *err) {
     const struct model *model = x->layout.model;
     layer = next_layer(&x->layout, layer);
-    if (!x->is_sweep || layer == model->n_layers) return 0;
+    if (a->n_tokens == 0 || layer == model->n_layers) return 0;
 
     struct expert *row = experts_of_layer(x, layer), **lot = a->experts + a->count;
     uint32_t count = 0, most = shelf_n_slots(experts_shelf(x, from - 1, layer)) / 2;
     for (struct expert *expert = row; expert < row + model->n_experts && count < most; expert++)
         if (expert_tier(expert) == from && !expert->is_being_read &&
-            !expert->seats[WORK_TIER_RAM].is_held &&
-            n_tokens * experts_use_rate(x, expert) >= LIKELY_USES)
+            !expert->seats[WORK_TIER_RAM].is_held && is_likely(x, expert, a->n_tokens))
             lot[count++] = expert;
 
     int n_started = (from == WORK_TIER_RAM ? experts_send : read_lot)(x, lot, count, err);

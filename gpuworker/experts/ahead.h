@@ -5,16 +5,22 @@
 
 #include "gpuworker/experts/experts.h"
 
-struct ahead { /* zeroed, it has fetched nothing */
+struct ahead {         /* zeroed, it has fetched nothing */
+    uint32_t n_tokens; /* to guess for; 0 if guessing would not pay */
     uint32_t count;
     struct expert *experts[KERN_MAX_EXPERTS]; /* held in the tier that they are going to */
     enum work_tier origins[KERN_MAX_EXPERTS];
 };
 
+/* Decides whether to guess the next layer's experts, by how right it would have been about these.
+ * `n_uses` is each one's in this pass. */
+void ahead_judge(struct ahead *ahead, const struct experts *x, uint32_t layer, uint32_t n_tokens,
+                 const uint32_t *n_uses);
+
 /* Starts moving the likely experts of the layer after `layer` from `from` to the tier above. They
  * take at most half of its slots, so the present layer can always go on. */
-int ahead_fetch(struct ahead *ahead, struct experts *x, uint32_t layer, uint32_t n_tokens,
-                enum work_tier from, struct err *err);
+int ahead_fetch(struct ahead *ahead, struct experts *x, uint32_t layer, enum work_tier from,
+                struct err *err);
 
 /* Lets go of them all. */
 void ahead_release(struct ahead *ahead);

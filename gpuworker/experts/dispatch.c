@@ -1,13 +1,12 @@
 #include "gpuworker/experts/dispatch.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "gpuworker/experts/ahead.h"
 #include "gpuworker/experts/drill.h"
+#include "gpuworker/experts/errand.h"
 #include "gpuworker/experts/stock.h"
-#include "shared/trace/journal.h"
 #include "shared/util.h"
 
 /* An expert that the present layer's tokens have chosen. It is held in the fastest tier that has
@@ -16,7 +15,7 @@
 struct need {
     struct expert *expert;
     uint32_t n_uses;
-    enum { NEED_WAITING, NEED_FOR_CPU, NEED_LAUNCHED, NEED_MET } state;
+    enum { NEED_WAITING, NEED_LAUNCHED, NEED_MET } state;
 };
 
 struct dispatch {
@@ -24,6 +23,7 @@ struct dispatch {
     struct backend *device;
     struct dispatch_options options;
     struct backend_event *idle;
+    struct errand *errand;       /* NULL if the CPU takes nothing */
     struct drill *drill;         /* or NULL */
     struct kern_choice *choices; /* the host's copy; with a drill, one for each layer */
 
@@ -52,13 +52,15 @@ struct dispatch *dispatch_new(struct experts *x, const struct dispatch_options *
     size_t n_choices = (d->drill ? model->n_layers : 1) * n_layer_choices(d);
     d->choices = b->ops->host_alloc(b, n_choices * sizeof *d->choices, err);
     if (d->choices) d->idle = b->ops->event_new(b, err);
-    if (d->idle) return d;
+    if (d->idle && options->cpu) d->errand = errand_new(model, options->cpu, b, err);
+    if (d->errand || (d->idle && !options->cpu)) return d;
     dispatch_free(d);
     return NULL;
 }
 
 void dispatch_free(struct dispatch *d) {
     if (!d) return;
+    errand_free(d->errand);
     if (d->idle) d->device->ops->event_free(d->device, d->idle);
     if (d->choices) d->device->ops->host_free(d->device, d->choices);
     free(d->drill);
@@ -73,7 +75,12 @@ int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position
     return 0;
 }
 
+static void finish_errand(struct dispatch *d) {
+    if (d->errand) errand_finish(d->errand, &d->options.split);
+}
+
 static void release_needs(struct dispatch *d) {
+    finish_errand(d);
     while (d->n_needs > 0) expert_release(d->needs[--d->n_needs].expert);
 }
 
@@ -164,6 +171,7 @@ static void list_needs(struct dispatch *d, const struct mixture *m,
     for (uint32_t i = 0; i < d->ahead.count; i++)
         origins[d->ahead.experts[i]->index] = d->ahead.origins[i];
     ahead_release(&d->ahead);
+    ahead_judge(&d->ahead, d->x, m->layer, d->n_tokens, n_uses);
     release_needs(d);
     d->n_unlaunched = 0;
 
@@ -198,10 +206,6 @@ static int read_misses(struct dispatch *d, struct err *err) {
     return 0;
 }
 
-static double expert_gb(const struct dispatch *d, uint32_t layer) {
-    return 1e-9 * (double)layout_expert_bytes(d->x->layout.model, layer);
-}
-
 /* Gives how long the link will still be busy. */
 static int look_at_link(struct dispatch *d, double *backlog_s, struct err *err) {
     int is_idle = experts_have_landed(d->x, err);
@@ -217,8 +221,25 @@ static bool deserves_vram(const struct dispatch *d, const struct expert *expert)
     return slot && slot->worth.key < expert->heat && !d->x->is_fixed;
 }
 
-/* Shares out the misses that RAM has, and starts the link on its part. */
-static int split_and_send(struct dispatch *d, const struct mixture *m, struct err *err) {
+static void give_to_cpu(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                        struct need *const *misses, uint32_t count) {
+    if (count == 0) return;
+    finish_errand(d);
+    for (uint32_t i = 0; i < count; i++) {
+        errand_add(d->errand, misses[i]->expert, misses[i]->n_uses);
+        m->mix.is_on_host[misses[i]->expert->index] = true;
+        d->options.stats->cpu_choices += misses[i]->n_uses;
+        misses[i]->state = NEED_LAUNCHED;
+    }
+    d->n_unlaunched -= count;
+    m->on_cpu.choices = choices;
+    m->mix.host_outputs = m->on_cpu.outputs;
+    errand_start(d->errand, &m->on_cpu, m->layer);
+}
+
+/* Shares out the misses that RAM has, and starts the CPU and the link on their parts. */
+static int split_and_start(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                           struct err *err) {
     struct need *misses[KERN_MAX_EXPERTS];
     struct expert *lot[KERN_MAX_EXPERTS];
     uint32_t n_uses[KERN_MAX_EXPERTS], count = 0;
@@ -231,20 +252,17 @@ static int split_and_send(struct dispatch *d, const struct mixture *m, struct er
     if (count == 0) return 0;
 
     struct split *split = &d->options.split;
-    double backlog_s, gb = expert_gb(d, m->layer);
+    double backlog_s, gb = 1e-9 * (double)layout_expert_bytes(d->x->layout.model, m->layer);
     if (look_at_link(d, &backlog_s, err) < 0) return -1;
     uint32_t n_for_link = m->cpu_x ? split_misses(split, n_uses, count, gb, backlog_s) : count;
+    give_to_cpu(d, m, choices, misses + n_for_link, count - n_for_link);
+
     bool promotes = n_for_link == 0 && backlog_s == 0 && deserves_vram(d, lot[0]);
     int n_sent = experts_send(d->x, lot, n_for_link + promotes, err);
     if (n_sent < 0) return -1;
     d->link_free_ns = now_ns() + (uint64_t)(1e9 * (backlog_s + n_sent * gb / split->link_gb_s));
-
-    for (uint32_t i = 0; i < count; i++) {
-        if (i >= n_for_link)
-            misses[i]->state = NEED_FOR_CPU;
-        else if (i < (uint32_t)n_sent)
-            expert_hold(lot[i], WORK_TIER_RAM, false);
-    }
+    for (uint32_t i = 0; i < min_u64(n_sent, n_for_link); i++)
+        expert_hold(lot[i], WORK_TIER_RAM, false);
     return 0;
 }
 
@@ -271,44 +289,10 @@ static int launch_lot(struct dispatch *d, const struct mixture *m, struct err *e
     return launch(d, m, table, count, err);
 }
 
-static int compute_on_cpu(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
-                          uint64_t decided_ns, struct err *err) {
-    struct kern_expert table[KERN_MAX_EXPERTS];
-    memset(table, 0, m->experts.n_experts * sizeof *table);
-    uint32_t count = 0;
-    double work = 0;
-    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
-        if (need->state != NEED_FOR_CPU) continue;
-        table[need->expert->index] = expert_matrices(need->expert, WORK_TIER_RAM);
-        m->mix.is_on_host[need->expert->index] = true;
-        d->options.stats->cpu_choices += need->n_uses;
-        work += split_cpu_work(need->n_uses);
-        need->state = NEED_LAUNCHED;
-        count++;
-    }
-    if (count == 0) return 0;
-    d->n_unlaunched -= count;
-
-    struct backend *cpu = d->options.cpu;
-    struct kern_experts op = m->on_cpu;
-    op.choices = choices;
-    op.host_experts = table;
-    m->mix.host_outputs = op.outputs;
-    if (mark(d, TRACE_WAIT_CPU, m->layer, 0, err) < 0) return -1;
-    uint64_t start_ns = now_ns();
-    if (cpu->ops->experts(cpu, &op, err) < 0) return -1;
-    uint64_t end_ns = now_ns();
-    journal_add((struct trace_span){start_ns, end_ns,
-                                    count * layout_expert_bytes(d->x->layout.model, m->layer),
-                                    TRACE_ON_CPU, TRACE_EXPERTS, m->layer});
-    split_note_job(&d->options.split, work * expert_gb(d, m->layer),
-                   1e-9 * (double)(start_ns - decided_ns), 1e-9 * (double)(end_ns - start_ns));
-    return 0;
-}
-
 /* Between two rounds: frees the slots of what was launched, or else waits for a read. */
 static int make_way(struct dispatch *d, struct err *err) {
     if (sync_device(d, err) < 0) return -1;
+    finish_errand(d);
     bool has_freed = false;
     for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
         if (need->state != NEED_LAUNCHED) continue;
@@ -328,14 +312,13 @@ static int run_round(struct dispatch *d, struct mixture *m, const struct kern_ch
     struct experts *x = d->x;
     bool has_link = experts_near(x) == WORK_TIER_VRAM;
     if (read_misses(d, err) < 0 ||
-        (is_first && ahead_fetch(&d->ahead, x, m->layer, d->n_tokens, WORK_TIER_STORAGE, err) < 0))
+        (is_first && ahead_fetch(&d->ahead, x, m->layer, WORK_TIER_STORAGE, err) < 0))
         return -1;
-    uint64_t decided_ns = now_ns();
-    if ((has_link && split_and_send(d, m, err) < 0) || launch_lot(d, m, err) < 0) return -1;
+    if ((has_link && split_and_start(d, m, choices, err) < 0) || launch_lot(d, m, err) < 0)
+        return -1;
     /* What the link fetched ahead would be lost to the CPU's share. */
-    if (m->cpu_x) return compute_on_cpu(d, m, choices, decided_ns, err);
-    if (!has_link || !is_first) return 0;
-    return ahead_fetch(&d->ahead, x, m->layer, d->n_tokens, WORK_TIER_RAM, err);
+    if (!has_link || !is_first || m->cpu_x) return 0;
+    return ahead_fetch(&d->ahead, x, m->layer, WORK_TIER_RAM, err);
 }
 
 static int run_cached(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
@@ -350,7 +333,8 @@ static int run_cached(struct dispatch *d, struct mixture *m, const struct kern_c
     if (run_round(d, m, choices, true, err) < 0) return -1;
     while (d->n_unlaunched > 0)
         if (make_way(d, err) < 0 || run_round(d, m, choices, false, err) < 0) return -1;
-    return 0;
+    if (!m->mix.host_outputs) return 0;
+    return mark(d, TRACE_WAIT_CPU, m->layer, 0, err) < 0 ? -1 : errand_await(d->errand, err);
 }
 
 int dispatch_run(struct dispatch *d, struct mixture m, struct err *err) {

@@ -38,12 +38,15 @@ static double slab_worth(const struct shelf *shelf, const struct slab *slab) {
     return total;
 }
 
+static void vacate(struct shelf *shelf, struct slab *slab) {
+    for (uint32_t i = 0; i < slab->n_slots; i++)
+        if (slab->slots[i].expert) expert_unseat(slab->slots[i].expert, shelf->tier);
+}
+
 static void drop_slab(struct shelf *shelf, struct slab **link) {
     struct slab *slab = *link;
-    for (struct slot *slot = slab->slots; slot < slab->slots + slab->n_slots; slot++) {
-        if (slot->expert) expert_unseat(slot->expert, shelf->tier);
-        heap_remove(&shelf->slots, &slot->worth);
-    }
+    vacate(shelf, slab);
+    for (uint32_t i = 0; i < slab->n_slots; i++) heap_remove(&shelf->slots, &slab->slots[i].worth);
     *link = slab->next;
     free_slab(shelf, slab);
 }
@@ -63,6 +66,13 @@ void shelf_shrink(struct shelf *shelf) {
     while (shelf_n_slots(shelf) > shelf->n_wanted_slots ||
            shelf_n_slots(shelf) % whole_slots(shelf))
         drop_slab(shelf, cheapest_slab(shelf));
+}
+
+const struct pool_block *shelf_lend(struct shelf *shelf) {
+    struct slab *slab = shelf->slabs;
+    while (slab->n_slots < whole_slots(shelf) && slab->next) slab = slab->next;
+    vacate(shelf, slab);
+    return &slab->vram;
 }
 
 void shelf_fini(struct shelf *shelf) {

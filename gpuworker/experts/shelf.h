@@ -33,6 +33,9 @@ void shelf_shrink(struct shelf *shelf);
 /* Adds empty slots. `progress`, which may be NULL, can only cancel it. */
 int shelf_grow(struct shelf *shelf, const struct progress *progress, struct err *err);
 
+/* Empties one of the largest slabs of a shelf in VRAM, for use until the shelf is next filled. */
+const struct pool_block *shelf_lend(struct shelf *shelf);
+
 void shelf_fini(struct shelf *shelf);
 
 #endif

@@ -20,4 +20,8 @@ int stock_fill(struct experts *x, const struct progress *progress, struct err *e
  * sizes of slots, if the ranking has changed enough for that. */
 int stock_tend(struct experts *x, struct err *err);
 
+/* Measures the paths by which experts can come. */
+int stock_measure(struct experts *x, bool uses_storage, struct work_ceilings *ceilings,
+                  struct err *err);
+
 #endif

@@ -52,8 +52,8 @@ static uint32_t largest_source(const struct io_client *io, uint64_t *size_bytes)
 }
 
 /* A read that ends is replaced at once, until the time is up. */
-int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
-                    double *gb_s, struct err *err) {
+static int time_reads(struct io_client *io, const struct io_region *ring, double seconds,
+                      double *gb_s, struct err *err) {
     uint64_t source_bytes;
     struct io_read read = {
         .source = largest_source(io, &source_bytes), .region = ring, .bypass_cache = true};
@@ -73,4 +73,14 @@ int ceiling_storage(struct io_client *io, const struct io_region *ring, double s
     } while (n_done < n_sent);
     *gb_s = (double)(n_done * read.size_bytes) / (double)(now_ns() - start_ns);
     return 0;
+}
+
+int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
+                    double *gb_s, struct err *err) {
+    if (ring) return time_reads(io, ring, seconds, gb_s, err);
+    struct io_region own = {.size_bytes = (size_t)N_READS * IO_MAX_READ_BYTES};
+    if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
+    int result = time_reads(io, &own, seconds, gb_s, err);
+    io_region_free(io, &own);
+    return result;
 }

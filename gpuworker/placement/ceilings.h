@@ -11,7 +11,8 @@
 int ceiling_h2d(struct link *link, const struct io_region *from, const struct pool_block *device,
                 double seconds, double *gb_s, struct err *err);
 
-/* Reads the largest source in order into `ring`, past the page cache, for about `seconds`. */
+/* Reads the largest source in order into `ring`, or into a region of its own if that is NULL, past
+ * the page cache and for about `seconds`. */
 int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
                     double *gb_s, struct err *err);
 

@@ -29,6 +29,7 @@ struct stopwatch {
     struct backend *backend;
     struct lane lanes[BACKEND_N_STREAMS];
     uint64_t collected_ns;
+    bool is_idle_for_cpu;            /* the compute stream has had no work since stopwatch_sync */
     uint64_t dry_until_ns;           /* when the link last took up work after waiting for a read */
     uint64_t counted_until_ns;       /* of a wait for storage that has not ended */
     double copied_bytes, copying_ns; /* fading sums */
@@ -171,7 +172,9 @@ int stopwatch_mark(struct stopwatch *w, enum backend_stream stream, struct activ
     if (stream == BACKEND_COMPUTE) {
         enum trace_kind latest = w->lanes[stream].latest;
         if (!mark.is_traced && counter_of(activity.kind) == counter_of(latest)) return 0;
-        if (latest == TRACE_NOTHING || latest == TRACE_WAIT_CPU) mark.time_ns = now_ns();
+        bool is_idle = latest == TRACE_NOTHING || w->is_idle_for_cpu;
+        w->is_idle_for_cpu = is_idle && activity.kind == TRACE_WAIT_CPU;
+        if (is_idle) mark.time_ns = now_ns();
         if (latest == TRACE_NOTHING) journal_run(JOURNAL_DEVICE_NS, true, mark.time_ns);
     }
     return add_mark(w, stream, mark, err);

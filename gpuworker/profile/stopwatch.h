@@ -20,8 +20,7 @@ struct stopwatch *stopwatch_new(struct backend *backend);
 void stopwatch_free(struct stopwatch *watch); /* both streams must be idle */
 
 /* What the stream is given from now on. TRACE_WAIT_LINK stands for any wait for weights: the copies
- * show how much of it was for storage. TRACE_WAIT_CPU is for a stream that stopwatch_sync has left
- * idle. */
+ * show how much of it was for storage. */
 int stopwatch_mark(struct stopwatch *watch, enum backend_stream stream, struct activity activity,
                    struct err *err);
 

@@ -122,7 +122,7 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
     if (kind == WORK_OPEN && (role >= WORK_N_ROLES || !e->runner->actors[role].model))
         return err_set(err, ENOTSUP, "this worker has no draft: see --draft-model and --self-spec");
     if (load(e, err) < 0) return -1;
-    if (kind == WORK_MEASURE) return weights_measure(e->runner->weights, &job->reply.ceilings, err);
+    if (kind == WORK_MEASURE) return runner_measure(e->runner, &job->reply.ceilings, err);
     if (kind == WORK_OPEN && role == WORK_DRAFT && !scheduler_n_open(s, role) &&
         !runner_is_draft_ready(e->runner) && place_draft(e, s, true, err) < 0)
         return err_wrap(err, "cannot bring the draft back");

@@ -138,6 +138,16 @@ void pool_run(struct pool *pool, uint32_t n_items,
     await(&pool->unfinished, false);
 }
 
+void pool_start(struct pool *pool, void (*work)(const void *job, uint32_t begin, uint32_t end),
+                const void *job) {
+    announce(pool, (struct task){work, job, 1, 1});
+    wake(&pool->unclaimed, 1);
+}
+
+void pool_finish(struct pool *pool) {
+    await(&pool->unfinished, false);
+}
+
 struct pool *pool_new(unsigned n_threads, struct err *err) {
     if (n_threads < 1 || n_threads > POOL_MAX_THREADS) {
         err_format(err, EINVAL, "cannot use %u threads: the limit is %d", n_threads,

@@ -21,4 +21,10 @@ unsigned pool_n_threads(const struct pool *pool);
 void pool_run(struct pool *pool, uint32_t n_items,
               void (*work)(const void *job, uint32_t begin, uint32_t end), const void *job);
 
+/* Has another of the pool's threads call `work` on item 0, and returns at once. Before the pool
+ * gets any more to do, pool_finish must have waited for that. */
+void pool_start(struct pool *pool, void (*work)(const void *job, uint32_t begin, uint32_t end),
+                const void *job);
+void pool_finish(struct pool *pool);
+
 #endif

@@ -1,4 +1,4 @@
-/* Kernels that only move bytes. */
+/* Kernels that only move bytes, or wait for them. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
 
@@ -51,10 +51,23 @@ __global__ void move_slots(move_job job) {
     }
 }
 
+struct await_job {
+    const volatile uint32_t *flag;
+    uint32_t value;
+};
+
+/* One thread. Each look is a round trip over the link, which paces it. */
+__global__ void await_host(await_job job) {
+    await_inputs();
+    while (*job.flag != job.value) {
+    }
+    __threadfence_system();
+}
+
 } // namespace
 
 int copy_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, copy<uint32_t>, copy<uint4>, move_slots);
+    return load_kernels(gpu, err, copy<uint32_t>, copy<uint4>, move_slots, await_host);
 }
 
 int kern_cuda_copy(kern_cuda *gpu, void *to, const void *from, size_t size, err *err) {
@@ -65,6 +78,10 @@ int kern_cuda_copy(kern_cuda *gpu, void *to, const void *from, size_t size, err 
                         copy_job{to, from, size}, err);
     gpu->follows_operation = false; /* it may have written what operations read ahead in */
     return status;
+}
+
+int kern_cuda_await_host(kern_cuda *gpu, const void *flag, uint32_t value, err *err) {
+    return launch(gpu, await_host, {1, 1, 0}, await_job{(const uint32_t *)flag, value}, err);
 }
 
 int kern_cuda_kv_move(kern_cuda *gpu, const kern_kv_move *op, err *err) {

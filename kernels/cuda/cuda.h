@@ -18,8 +18,9 @@ extern "C" {
 /* A stream, and what its kernels need to know of the card.
  *
  * From compute capability 9.0 on, a kernel starts while the one before it still runs, and reads
- * ahead in what no operation writes: matrices, spans and tables. So whoever puts anything else
- * into the stream, such as a wait for new weights, must clear `follows_operation`. */
+ * ahead in what no operation writes: matrices, spans, tables, first_slots and sinks. So whoever
+ * puts anything else into the stream, such as a wait for new weights, must clear
+ * `follows_operation`. */
 struct kern_cuda {
     void *stream;
     bool follows_operation;
@@ -49,6 +50,9 @@ int kern_cuda_mix(struct kern_cuda *gpu, const struct kern_mix *op, struct err *
 /* Copies without a copy engine, between device memory and mapped host memory in either direction.
  * Addresses and size are multiples of 4. */
 int kern_cuda_copy(struct kern_cuda *gpu, void *to, const void *from, size_t size, struct err *err);
+
+/* Holds back later kernels until a word of mapped host memory has this value. */
+int kern_cuda_await_host(struct kern_cuda *gpu, const void *flag, uint32_t value, struct err *err);
 
 #ifdef __cplusplus
 }

@@ -31,7 +31,9 @@ void mix(JOB(kern_mix) op) {
             bool is_on_host = USES_HOST && op.is_on_host[choices[i].expert];
             const float *rows = is_on_host ? op.host_outputs : op.outputs;
             const float4 *from = (const float4 *)(rows + (first_row + first + i) * op.n_embd + col);
-            outputs[i] = first + i < op.n_choices ? *from : float4{};
+            outputs[i] = {};
+            /* The host's rows may be newer than this launch, so no cache can be trusted. */
+            if (first + i < op.n_choices) outputs[i] = USES_HOST ? __ldcv(from) : *from;
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {

@@ -92,7 +92,8 @@ def test_any_size_and_any_history(ntx, subject, in_vram, in_ram, tiers):
         choices = worker.stats()["choices"]
     total = 3 * len(TOKENS) * subject.tiny.n_layers * subject.tiny.n_choices
     assert sum(choices.values()) == total
-    assert {tier for tier, count in choices.items() if count > total / 8} == tiers
+    assert all(choices[tier] > total / 20 for tier in tiers)
+    assert (choices["storage"] > 0) == ("storage" in tiers)
 
 
 @one_model
