@@ -142,10 +142,9 @@ static int launch_hits(struct dispatch *d, const struct mixture *m, struct err *
         table[i] =
             d->is_hit[i] ? expert_matrices(&row[i], experts_near(d->x)) : (struct kern_expert){0};
     }
-    uint32_t n_choices = d->n_tokens * m->experts.n_choices;
-    return count
-               ? launch(d, m, table, div_up(min_u64(n_choices, n_experts) * count, n_experts), err)
-               : 0;
+    if (count == 0) return 0;
+    uint64_t most_used = min_u64((uint64_t)d->n_tokens * m->experts.n_choices, n_experts);
+    return launch(d, m, table, div_up(most_used * count, n_experts), err); /* a guess, for traces */
 }
 
 static int run_whole(struct dispatch *d, const struct mixture *m, struct err *err) {

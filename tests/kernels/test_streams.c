@@ -1,6 +1,7 @@
 /* A back end's memory, transfers and events. */
 #include <fcntl.h>
 #include <math.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -248,6 +249,34 @@ static void operations_wait_for_inputs_and_weights(void **state) {
     suite_finish();
 }
 
+struct late_word {
+    uint32_t word;
+    _Atomic uint32_t flag;
+};
+
+static void *write_late(void *argument) {
+    struct late_word *late = argument;
+    usleep(20000);
+    late->word = 42;
+    late->flag = 7;
+    return NULL;
+}
+
+static void the_stream_waits_for_another_thread(void **state) {
+    struct rig *rig = *state;
+    struct late_word *late = RIG_NEW(rig, host_alloc, sizeof *late);
+    *late = (struct late_word){.flag = 6};
+    void *device = rig_put(rig, NULL, sizeof late->word);
+    pthread_t writer;
+    assert_int_equal(pthread_create(&writer, NULL, write_late, late), 0);
+    RIG_DO(rig, await_host, &late->flag, 7);
+    RIG_DO(rig, upload, device, &late->word, sizeof late->word);
+    assert_device_holds(rig, device, &(uint32_t){42}, sizeof late->word);
+    pthread_join(writer, NULL);
+    assert_true(rig_clear(rig));
+    rig->backend->ops->host_free(rig->backend, late);
+}
+
 int main(int argc, char **argv) {
     static const struct CMUnitTest tests[] = {
         cmocka_unit_test(mappings_come_and_go_beside_each_other),
@@ -257,6 +286,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_new_event_is_done),
         cmocka_unit_test(events_order_a_double_buffer),
         cmocka_unit_test(operations_wait_for_inputs_and_weights),
+        cmocka_unit_test(the_stream_waits_for_another_thread),
     };
     return suite_main(argc, argv, tests, ARRAY_SIZE(tests));
 }

@@ -158,6 +158,15 @@ static void a_wait_for_a_copy_from_ram_is_the_links(void **state) {
     assert_int_equal(counted(JOURNAL_COPIED_BYTES), 1000);
 }
 
+static void a_wait_for_the_cpu_behind_kernels_is_timed_by_the_device(void **state) {
+    (void)state;
+    mark(BACKEND_COMPUTE, TRACE_EXPERTS, 0);
+    mark(BACKEND_COMPUTE, TRACE_WAIT_CPU, 10);
+    mark(BACKEND_COMPUTE, TRACE_MIX, 17);
+    finish();
+    assert_int_equal(counted(JOURNAL_WAIT_CPU_NS), 7 * MS);
+}
+
 /* The link works for 12 of these 16 ms, but a faster one would gain only on the last 3. */
 static void a_drive_that_is_a_little_slower_than_the_link_gets_the_blame(void **state) {
     (void)state;
@@ -201,6 +210,7 @@ int main(void) {
         WITH_RIG(a_resident_pass_takes_no_event),
         WITH_RIG(in_detail_every_kernel_has_a_span_however_many_are_queued),
         WITH_RIG(a_wait_for_a_copy_from_ram_is_the_links),
+        WITH_RIG(a_wait_for_the_cpu_behind_kernels_is_timed_by_the_device),
         WITH_RIG(a_drive_that_is_a_little_slower_than_the_link_gets_the_blame),
         WITH_RIG(a_drive_that_keeps_the_link_full_gets_none),
         WITH_RIG(a_stall_is_counted_while_it_lasts_and_only_once),

@@ -103,3 +103,12 @@ def test_layers_of_other_types_give_up_what_they_do_not_use(ntx, tmp_path):
             rates.append(counts["vram"])
     assert rates[2] < 0.95  # the sizes are looked at every 512 tokens
     assert rates[4] > 0.98
+
+
+def test_a_prompt_that_uses_few_experts_fetches_no_others(ntx, tmp_path):
+    """Every router chooses the same two, which the cache is too small to keep."""
+    routers = {f"blk.{i}.ffn_gate_inp.weight": np.zeros((N_EXPERTS, 256)) for i in range(N_LAYERS)}
+    path = tiny(tensors=routers).write(tmp_path / "tiny.gguf")
+    with caching(ntx, path, 0.04, 2) as (worker, size), counting(worker) as counts:
+        worker.sequence().feed(random_tokens(0, 100), 1)
+    assert 0 < counts["h2d_bytes"] <= size * PADDED * N_CHOICES / N_EXPERTS
