@@ -69,6 +69,7 @@ WORK = (
     Work("llama-8b-Q4_K_M", "CPU", (), 24, repetitions=2, ntx="--backend cpu", llama="-dev none"),
     Work(MIXTURE, "resident", (512,), 128),
     Work(MIXTURE, "8 GiB", (512,), 128, repetitions=3, ntx="--vram 8G", llama=IN_8_GIB),
+    Work(MIXTURE, "8 GiB", (512,), 128, repetitions=3, llama=f"{IN_8_GIB} -mmp 0"),
     # llama.cpp's experts are fixed, so its rate is the same for any routing.
     Work(
         MIXTURE,
