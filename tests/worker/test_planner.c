@@ -222,6 +222,99 @@ static void expects_the_pace_of_the_slowest_path(void **state) {
     }
 }
 
+#define EXPERT_BYTES (16 * GIB)
+#define LEAST_CACHE_BYTES (6 * MIB)
+#define DENSE_BYTES (N_UNITS * (2 * MIB))
+
+static struct plan_input mixture(uint64_t vram_bytes, uint64_t ram_bytes) {
+    struct plan_input in = seventy_b(vram_bytes, ram_bytes);
+    for (uint32_t i = 0; i < N_UNITS; i++)
+        units[i] = (struct plan_unit){2 * MIB, 2 * MIB, 2 * MIB, i / 4, .kind = PLAN_RESIDENT};
+    in.mixture = (struct plan_mixture){EXPERT_BYTES, EXPERT_BYTES / 16, N_LAYERS,
+                                       .vram = {LEAST_CACHE_BYTES, EXPERT_BYTES},
+                                       .ram = {LEAST_CACHE_BYTES, EXPERT_BYTES}};
+    return in;
+}
+
+static void check_caches(const struct plan_input *in, const struct plan *plan) {
+    struct plan_experts experts = plan->experts;
+    const uint64_t *cache_bytes = experts.cache_bytes, *bytes = experts.weight_bytes;
+    uint64_t ram_bytes = cache_bytes[WORK_TIER_RAM];
+    for (uint32_t i = 0; i < in->n_units; i++)
+        ram_bytes += plan->places[i].is_in_ram * units[i].ram_bytes;
+    assert_in_range(cache_bytes[WORK_TIER_RAM], LEAST_CACHE_BYTES, EXPERT_BYTES);
+    assert_int_equal(plan->device_bytes, DENSE_BYTES + cache_bytes[WORK_TIER_VRAM]);
+    if (in->is_one_memory) {
+        assert_int_equal(cache_bytes[WORK_TIER_VRAM], 0);
+        ram_bytes += DENSE_BYTES + plan->ring_bytes;
+    } else {
+        assert_int_equal(
+            cache_bytes[WORK_TIER_VRAM],
+            min_u64(EXPERT_BYTES, in->vram_budget_bytes - in->fixed_vram_bytes - DENSE_BYTES));
+        assert_int_equal(plan->vram_total_bytes, in->fixed_vram_bytes + plan->device_bytes);
+    }
+    assert_int_equal(plan->ram_total_bytes, ram_bytes);
+    if (in->ram_budget_bytes)
+        assert_true(ram_bytes <= in->ram_budget_bytes);
+    else
+        assert_int_equal(cache_bytes[WORK_TIER_RAM], 256 * MIB);
+
+    enum work_tier near = in->is_one_memory ? WORK_TIER_RAM : WORK_TIER_VRAM;
+    uint64_t lacking_bytes =
+        sub_or_zero(EXPERT_BYTES, cache_bytes[WORK_TIER_VRAM] + cache_bytes[WORK_TIER_RAM]);
+    assert_int_equal(plan_is_streamed(plan), cache_bytes[near] < EXPERT_BYTES);
+    assert_int_equal(bytes[WORK_TIER_VRAM], cache_bytes[WORK_TIER_VRAM]);
+    assert_int_equal(bytes[WORK_TIER_RAM], EXPERT_BYTES - bytes[WORK_TIER_VRAM] - lacking_bytes);
+    assert_int_equal(bytes[WORK_TIER_STORAGE], lacking_bytes);
+    assert_true(plan->pass_s > lacking_bytes / 16e9 / in->rates.storage && plan->pass_s < 1);
+}
+
+static void gives_experts_what_any_budgets_leave(void **state) {
+    (void)state;
+    uint64_t seed = 1;
+    for (int round = 0; round < 1000; round++) {
+        uint64_t vram_bytes = (2700 + random_below(&seed, 20000)) * MIB;
+        uint64_t ram_bytes = round % 10 ? (650 + random_below(&seed, 20000)) * MIB : 0;
+        struct plan_input in = mixture(vram_bytes, ram_bytes);
+        in.is_one_memory = round % 3 == 0;
+        in.growth_bytes = round % 2 * random_below(&seed, 30000) * MIB;
+        struct plan *plan = must_plan(&in);
+        check_caches(&in, plan);
+        free(plan);
+    }
+}
+
+static void names_the_least_budgets_for_a_mixture(void **state) {
+    (void)state;
+    for (int round = 0; round < 3; round++) {
+        struct plan_input in = mixture(8 * GIB, 8 * GIB);
+        in.is_one_memory = round == 2;
+        uint64_t *budget = round ? &in.ram_budget_bytes : &in.vram_budget_bytes;
+        struct err err;
+        *budget = 1;
+        assert_null(plan_new(&in, &err));
+        assert_int_equal(parse_size(strrchr(err.text, ' ') + 1, budget, &err), 0);
+        struct plan *plan = must_plan(&in);
+        check_caches(&in, plan);
+        free(plan);
+        *budget -= MIB;
+        assert_null(plan_new(&in, &err));
+    }
+}
+
+static void keeps_experts_in_ram_too_only_if_some_may_leave_vram(void **state) {
+    (void)state;
+    struct plan_input in = mixture(3 * GIB + DENSE_BYTES + EXPERT_BYTES, 64 * GIB);
+    for (uint64_t excess_bytes = 0; excess_bytes < 2; excess_bytes++) {
+        in.growth_bytes = GIB + excess_bytes;
+        struct plan *plan = must_plan(&in);
+        assert_false(plan_is_streamed(plan));
+        assert_int_equal(plan->experts.cache_bytes[WORK_TIER_RAM],
+                         excess_bytes ? EXPERT_BYTES : 256 * MIB);
+        free(plan);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(keeps_to_any_budgets_and_wastes_no_vram),
@@ -233,6 +326,9 @@ int main(void) {
         cmocka_unit_test(counts_a_draft_and_leaves_a_ring_for_its_return),
         cmocka_unit_test(keeps_copies_of_just_what_growth_would_displace),
         cmocka_unit_test(expects_the_pace_of_the_slowest_path),
+        cmocka_unit_test(gives_experts_what_any_budgets_leave),
+        cmocka_unit_test(names_the_least_budgets_for_a_mixture),
+        cmocka_unit_test(keeps_experts_in_ram_too_only_if_some_may_leave_vram),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
