@@ -9,9 +9,7 @@
 #include "gpuworker/experts/stock.h"
 #include "shared/util.h"
 
-/* An expert that the present layer's tokens have chosen. It is held in the fastest tier that has
- * it.
- */
+/* An expert that the present layer's tokens have chosen, held in the fastest tier that has it. */
 struct need {
     struct expert *expert;
     uint32_t n_uses;
@@ -84,10 +82,10 @@ static void release_needs(struct dispatch *d) {
     while (d->n_needs > 0) expert_release(d->needs[--d->n_needs].expert);
 }
 
-void dispatch_end_pass(struct dispatch *d) {
+void dispatch_end_pass(struct dispatch *d, bool is_complete) {
     release_needs(d);
     ahead_release(&d->ahead);
-    experts_end_pass(d->x);
+    experts_end_pass(d->x, is_complete);
 }
 
 static int mark(struct dispatch *d, enum trace_kind kind, uint32_t layer, uint32_t n_experts,

@@ -40,7 +40,7 @@ void dispatch_free(struct dispatch *dispatch);
 /* Around the layers of a pass, also one that fails. The position is that of any of its tokens. */
 int dispatch_begin_pass(struct dispatch *dispatch, uint32_t n_tokens, uint32_t position,
                         struct err *err);
-void dispatch_end_pass(struct dispatch *dispatch);
+void dispatch_end_pass(struct dispatch *dispatch, bool is_complete);
 
 int dispatch_run(struct dispatch *dispatch, struct mixture mixture, struct err *err);
 

@@ -88,6 +88,7 @@ static void rescale_heats(struct experts *x) {
 void experts_begin_pass(struct experts *x, uint32_t n_tokens) {
     const struct model *model = x->layout.model;
     double untouched = pow(1 - (double)model->n_choices / model->n_experts, n_tokens);
+    if (x->is_whole) return; /* no use is counted, so none may fade */
     x->is_sweep = n_tokens > 1 && untouched < 0.5;
     if (x->use_heat > MOST_USE_HEAT) rescale_heats(x);
     double lives = n_tokens / MEAN_LIFE_TOKENS;
@@ -106,15 +107,16 @@ void experts_count_uses(struct experts *x, struct expert *expert, uint32_t n_use
     }
 }
 
-void experts_end_pass(struct experts *x) {
+void experts_end_pass(struct experts *x, bool is_complete) {
     for (uint32_t i = 0; x->is_sweep && i < x->n_all; i++) {
         struct expert *expert = &x->all[i];
-        expert->heat += x->sweep_uses[i] * x->pass_use_heat;
+        if (is_complete) expert->heat += x->sweep_uses[i] * x->pass_use_heat;
         x->sweep_uses[i] = 0;
         for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++) expert->seats[tier].is_visitor = false;
         expert_appraise(expert);
     }
-    x->use_heat *= x->pass_growth;
+    if (is_complete) x->use_heat *= x->pass_growth;
+    x->pass_growth = 1;
     x->is_sweep = false;
 }
 
@@ -220,10 +222,11 @@ int experts_await(struct experts *x, uint64_t ticket, struct err *err) {
     return ticket <= x->n_landed ? 0 : b->ops->wait(b, BACKEND_COMPUTE, landing(x, ticket), err);
 }
 
+/* A failed device does not stop the reads, nor a failed client the copies. */
 int experts_settle(struct experts *x, struct err *err) {
-    if (link_drain(x->link, err) < 0) return -1;
-    x->n_landed = x->n_sent;
+    int result = link_drain(x->link, err);
+    if (result == 0) x->n_landed = x->n_sent;
     while (x->being_read)
         if (experts_poll(x, -1, err) < 0) return -1;
-    return 0;
+    return result;
 }

@@ -48,10 +48,11 @@ static inline enum work_tier experts_near(const struct experts *x) {
 }
 
 /* A pass that touches most experts is a sweep. Left to recency, it would push out just those that
- * it is about to need. So its uses count only when it ends, and what it brings in goes first. */
+ * it is about to need. So its uses count only when it ends, and what it brings in goes first.
+ * If it is cut short they do not count at all, since that would favour the first layers. */
 void experts_begin_pass(struct experts *x, uint32_t n_tokens);
 void experts_count_uses(struct experts *x, struct expert *expert, uint32_t n_uses);
-void experts_end_pass(struct experts *x);
+void experts_end_pass(struct experts *x, bool is_complete);
 
 /* How often a token has lately chosen it. */
 double experts_use_rate(const struct experts *x, const struct expert *expert);

@@ -33,8 +33,8 @@ uint32_t split_misses(struct split *s, const uint32_t *n_uses, uint32_t count, d
         double end_s = fmax(cpu_s, n_sent ? backlog_s + n_sent * link_s : 0);
         if (end_s < best_s) best_s = end_s, best = n_sent;
     }
-    if (best == count && s->cpu_gb_s < s->nominal_cpu_gb_s) {
-        s->cpu_gb_s = blend(s->cpu_gb_s, s->nominal_cpu_gb_s, HOPE_WEIGHT);
+    if (best == count) {
+        s->cpu_gb_s = blend(s->cpu_gb_s, fmax(s->cpu_gb_s, s->nominal_cpu_gb_s), HOPE_WEIGHT);
         s->cpu_lead_s = blend(s->cpu_lead_s, 0, HOPE_WEIGHT);
     }
     return best;

@@ -1,6 +1,7 @@
 #include "gpuworker/experts/stock.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "gpuworker/placement/ceilings.h"
 #include "shared/util.h"
@@ -35,25 +36,39 @@ static uint32_t size_of(const struct experts *x, const struct expert *expert) {
     return x->layout.layers[expert->layer].size;
 }
 
-/* Counts the slots of each size for as many of the ranking as the tier's budget holds, from place
- * `first` on and then around. Returns their sum. */
-static uint32_t allot(const struct experts *x, enum work_tier tier, struct ranking r,
-                      uint32_t first, uint32_t *n_slots) {
-    const struct layout *layout = &x->layout;
-    uint32_t n_seen[WORK_MAX_LAYERS] = {0}, total = 0;
-    if (x->budget_bytes[tier] == 0) return 0;
-    uint64_t room_bytes = x->budget_bytes[tier] - layout_total_bytes(layout, tier, 1);
+/* Moves those that VRAM has slots for to the end. */
+static void put_vram_last(const struct experts *x, struct ranking r) {
+    struct expert **last = xcalloc(r.count, sizeof(struct expert *));
+    uint32_t n_seen[WORK_MAX_LAYERS] = {0}, n_first = 0, n_last = 0;
     for (uint32_t i = 0; i < r.count; i++) {
-        uint32_t size = size_of(x, r.experts[(first + i) % r.count]);
-        uint64_t cost_bytes = n_seen[size]++ ? layout_bytes(layout, tier, size, n_slots[size] + 1) -
-                                                   layout_bytes(layout, tier, size, n_slots[size])
-                                             : 0;
+        uint32_t size = size_of(x, r.experts[i]);
+        if (n_seen[size]++ < x->shelves[WORK_TIER_VRAM][size].n_wanted_slots)
+            last[n_last++] = r.experts[i];
+        else
+            r.experts[n_first++] = r.experts[i];
+    }
+    memcpy(r.experts + n_first, last, n_last * sizeof(struct expert *));
+    free(last);
+}
+
+/* Counts the slots of each size for as many of the ranking as the tier's budget holds. However cold
+ * a size is, a token's misses should be fetched in one round. */
+static void allot(const struct experts *x, enum work_tier tier, struct ranking r,
+                  uint32_t *n_slots) {
+    const struct layout *layout = &x->layout;
+    if (x->budget_bytes[tier] == 0) return;
+    uint32_t least = layout->model->n_choices;
+    while (least > 1 && layout_total_bytes(layout, tier, least) > x->budget_bytes[tier]) least--;
+    uint64_t room_bytes = x->budget_bytes[tier] - layout_total_bytes(layout, tier, least);
+    for (uint32_t i = 0; i < r.count; i++) {
+        uint32_t size = size_of(x, r.experts[i]), count = n_slots[size];
+        uint64_t cost_bytes = count < least ? 0
+                                            : layout_bytes(layout, tier, size, count + 1) -
+                                                  layout_bytes(layout, tier, size, count);
         if (cost_bytes > room_bytes) continue;
         room_bytes -= cost_bytes;
         n_slots[size]++;
-        total++;
     }
-    return total;
 }
 
 static bool has_drifted(const struct experts *x, enum work_tier tier, const uint32_t *n_slots) {
@@ -62,6 +77,18 @@ static bool has_drifted(const struct experts *x, enum work_tier tier, const uint
         lacking_bytes += sub_or_zero(n_slots[size], x->shelves[tier][size].n_wanted_slots) *
                          x->layout.sizes[size].slot_bytes;
     return lacking_bytes > x->budget_bytes[tier] / DRIFT_DIVISOR;
+}
+
+/* Whether with these slots in RAM no expert would be left on storage, while some now are. */
+static bool would_spare_storage(const struct experts *x, const uint32_t *n_slots) {
+    bool has_too_few = false;
+    for (uint32_t size = 0; size < x->layout.n_sizes; size++) {
+        uint32_t n_left =
+            x->layout.sizes[size].n_experts - x->shelves[WORK_TIER_VRAM][size].n_wanted_slots;
+        if (n_slots[size] < n_left) return false;
+        has_too_few |= x->shelves[WORK_TIER_RAM][size].n_wanted_slots < n_left;
+    }
+    return has_too_few;
 }
 
 static int reshelve(struct experts *x, enum work_tier tier, const uint32_t *n_slots,
@@ -75,15 +102,16 @@ static int reshelve(struct experts *x, enum work_tier tier, const uint32_t *n_sl
     return 0;
 }
 
-/* RAM's part of the ranking begins where VRAM's ends. */
 static int measure_shelves(struct experts *x, const bool must_change[LAYOUT_N_MEMORIES],
                            struct err *err) {
     struct ranking r = rank(x);
     int result = 0;
-    for (uint32_t tier = 0, first = 0; result == 0 && tier < LAYOUT_N_MEMORIES; tier++) {
+    for (int tier = 0; result == 0 && tier < LAYOUT_N_MEMORIES; tier++) {
         uint32_t n_slots[WORK_MAX_LAYERS] = {0};
-        first = allot(x, tier, r, first, n_slots);
-        if (must_change[tier] || has_drifted(x, tier, n_slots))
+        if (tier == WORK_TIER_RAM) put_vram_last(x, r);
+        allot(x, tier, r, n_slots);
+        if (must_change[tier] || has_drifted(x, tier, n_slots) ||
+            (tier == WORK_TIER_RAM && would_spare_storage(x, n_slots)))
             result = reshelve(x, tier, n_slots, err);
     }
     free(r.experts);

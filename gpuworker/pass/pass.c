@@ -123,12 +123,12 @@ static int upload_batch(struct pass *p, const struct batch_part *parts, uint32_t
 
 static int begin_layers(struct pass *p, const struct batch *batch, struct err *err) {
     if (!p->forward.dispatch) return 0;
-    return dispatch_begin_pass(p->forward.dispatch, batch->n_tokens, batch->parts[0].seq->n_committed,
-                               err);
+    return dispatch_begin_pass(p->forward.dispatch, batch->n_tokens,
+                               batch->parts[0].seq->n_committed, err);
 }
 
-static void end_layers(struct pass *p) {
-    if (p->forward.dispatch) dispatch_end_pass(p->forward.dispatch);
+static void end_layers(struct pass *p, bool is_complete) {
+    if (p->forward.dispatch) dispatch_end_pass(p->forward.dispatch, is_complete);
 }
 
 int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
@@ -139,7 +139,7 @@ int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
     for (uint32_t layer = 0; layer < p->actor->model->n_layers; layer++)
         if (actor_runs(p->actor, layer)) forward_layer(&p->forward, &batch, p->input, layer);
     int result = schedule_run(p->forward.schedule, progress, err);
-    end_layers(p);
+    end_layers(p, result == 0);
     if (result < 0) {
         weights_rewind(p->weights);
         return -1;
@@ -208,7 +208,7 @@ static int compare_layers(struct pass *p, const struct forward *f, const struct 
                                      model->n_layers * layer_bytes, err);
     }
     free(before);
-    end_layers(p);
+    end_layers(p, result == 0);
     return result;
 }
 

@@ -1,4 +1,4 @@
-/* The parts of gpuworker/experts that need no device. */
+/* The parts of gpuworker/experts that need no file. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -10,6 +10,7 @@
 #include "gpuworker/experts/heap.h"
 #include "gpuworker/experts/layout.h"
 #include "gpuworker/experts/split.h"
+#include "gpuworker/experts/stock.h"
 #include "shared/util.h"
 #include "tests/worker/random.h"
 
@@ -84,6 +85,113 @@ static void the_split_follows_the_cpu_down_and_up_again(void **state) {
     assert_in_range(n_layers, 100, 1000);
 }
 
+static void the_split_forgets_that_a_fast_cpu_was_slow_to_start(void **state) {
+    (void)state;
+    static const uint32_t once[] = {1, 1, 1, 1};
+    struct split split = split_start(-1, 50, 40);
+    for (int i = 0; i < 200; i++) split_note_job(&split, 0.05, 0.001, 0.001);
+    int n_layers = 0;
+    while (n_layers < 10000 && split_misses(&split, once, 4, 0.003, 0) == 4) n_layers++;
+    assert_in_range(n_layers, 100, 3000);
+}
+
+/* Caches that are given sizes, but never any memory. */
+struct rig {
+    struct model model;
+    struct link link;
+    struct experts *x;
+};
+
+static int rig_open(void **state) {
+    struct rig *rig = *state = xcalloc(1, sizeof *rig);
+    struct err err;
+    struct backend *cpu = backend_cpu_open(1, &err);
+    if (!cpu || link_init(&rig->link, cpu, NULL, 0, &err) < 0) return -1;
+    rig->model = thirty_b();
+    rig->x = experts_new(&rig->model, NULL, &rig->link, false, &err);
+    return rig->x ? 0 : -1;
+}
+
+static int rig_close(void **state) {
+    struct rig *rig = *state;
+    experts_free(rig->x);
+    link_fini(&rig->link);
+    rig->link.backend->ops->close(rig->link.backend);
+    free(rig);
+    return 0;
+}
+
+static void give_budgets(struct experts *x, uint64_t vram_bytes, uint64_t ram_bytes) {
+    struct err err;
+    assert_int_equal(stock_shrink(x, (uint64_t[]){vram_bytes, ram_bytes}, NULL, &err), 0);
+    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++) {
+        uint64_t total_bytes = 0;
+        for (uint32_t size = 0; size < x->layout.n_sizes; size++)
+            total_bytes +=
+                layout_bytes(&x->layout, tier, size, x->shelves[tier][size].n_wanted_slots);
+        assert_true(total_bytes <= x->budget_bytes[tier]);
+    }
+}
+
+static void tiers_that_can_hold_all_between_them_do_as_heats_and_vram_change(void **state) {
+    struct experts *x = ((struct rig *)*state)->x;
+    uint64_t seed = 1, half_bytes = layout_total_bytes(&x->layout, WORK_TIER_RAM, UINT32_MAX) / 2;
+    for (uint64_t round = 0; round < 40; round++) {
+        uint64_t bias = random_below(&seed, 200);
+        for (struct expert *expert = x->all; expert < x->all + x->n_all; expert++)
+            expert->heat = (double)(random_below(&seed, 1000) + expert->layer % 2 * bias);
+        give_budgets(x, half_bytes + round % 2 * 80 * MIB, half_bytes + 20 * MIB);
+        for (uint32_t size = 0; size < x->layout.n_sizes; size++)
+            assert_true(x->shelves[WORK_TIER_VRAM][size].n_wanted_slots +
+                            x->shelves[WORK_TIER_RAM][size].n_wanted_slots >=
+                        x->layout.sizes[size].n_experts);
+    }
+}
+
+static void the_coldest_size_has_room_for_a_tokens_choices(void **state) {
+    struct experts *x = ((struct rig *)*state)->x;
+    for (struct expert *expert = x->all; expert < x->all + x->n_all; expert++)
+        expert->heat = 1 + expert->layer % 2;
+    give_budgets(x, GIB, GIB);
+    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
+        assert_int_equal(experts_shelf(x, tier, 0)->n_wanted_slots, N_CHOICES);
+}
+
+/* In which the tokens choose all experts of the first layers alike. */
+static void run_pass(struct experts *x, uint32_t n_layers) {
+    experts_begin_pass(x, 2048);
+    for (uint32_t i = 0; i < n_layers * N_EXPERTS; i++)
+        experts_count_uses(x, &x->all[i], 2048 * N_CHOICES / N_EXPERTS);
+    experts_end_pass(x, n_layers == N_LAYERS || x->is_whole);
+}
+
+static void assert_even_rates(const struct experts *x) {
+    for (uint32_t i = 0; i < x->n_all; i++)
+        assert_true(fabs(experts_use_rate(x, &x->all[i]) * N_EXPERTS / N_CHOICES - 1) < 1e-3);
+}
+
+static void heats_stay_true_for_long(void **state) {
+    struct experts *x = ((struct rig *)*state)->x;
+    for (int i = 0; i < 100; i++) run_pass(x, N_LAYERS); /* beyond a double's exponent */
+    assert_even_rates(x);
+}
+
+static void a_cancelled_prompt_does_not_favour_the_first_layers(void **state) {
+    struct experts *x = ((struct rig *)*state)->x;
+    run_pass(x, 3);
+    assert_even_rates(x);
+    run_pass(x, N_LAYERS);
+    assert_even_rates(x);
+}
+
+static void heats_do_not_fade_while_no_uses_are_counted(void **state) {
+    struct experts *x = ((struct rig *)*state)->x;
+    run_pass(x, N_LAYERS);
+    x->is_whole = true;
+    run_pass(x, 0);
+    assert_even_rates(x);
+}
+
 enum { N_TOKENS = 4000 };
 
 /* Marks the experts that get more than an even share, and returns their part of all choices. */
@@ -122,12 +230,20 @@ static void drills_are_as_uneven_as_they_say(void **state) {
     assert_int_equal(n_hot, N_EXPERTS / 5);
 }
 
+#define RIGGED(test) cmocka_unit_test_setup_teardown(test, rig_open, rig_close)
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_heap_knows_its_least_through_any_changes),
         cmocka_unit_test(slots_and_slabs_waste_under_one_percent),
         cmocka_unit_test(the_split_ends_as_early_as_any),
         cmocka_unit_test(the_split_follows_the_cpu_down_and_up_again),
+        cmocka_unit_test(the_split_forgets_that_a_fast_cpu_was_slow_to_start),
+        RIGGED(tiers_that_can_hold_all_between_them_do_as_heats_and_vram_change),
+        RIGGED(the_coldest_size_has_room_for_a_tokens_choices),
+        RIGGED(heats_stay_true_for_long),
+        RIGGED(a_cancelled_prompt_does_not_favour_the_first_layers),
+        RIGGED(heats_do_not_fade_while_no_uses_are_counted),
         cmocka_unit_test(drills_are_as_uneven_as_they_say),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
