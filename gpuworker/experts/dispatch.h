@@ -33,7 +33,7 @@ struct dispatch_options {
 
 struct dispatch;
 
-struct dispatch *dispatch_new(struct experts *experts, const struct dispatch_options *options,
+struct dispatch *dispatch_new(struct experts *x, const struct dispatch_options *options,
                               struct err *err);
 void dispatch_free(struct dispatch *dispatch);
 
