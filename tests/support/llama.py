@@ -1,20 +1,31 @@
 """Runs llama.cpp's programs."""
 
+import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 PERPLEXITY = r"Final estimate: PPL = (\S+) \+/- (\S+)"
+FLUSH_LOG = Path(__file__).with_name("flush_log.c")
+
+
+def run_llama(program, *options):
+    """All that it prints, to the end."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/flush_log.so"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, FLUSH_LOG], check=True)
+        return subprocess.check_output(
+            [program, *options],
+            env=os.environ | {"LD_PRELOAD": library},
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
 
 
 def run_llama_perplexity(llama_cpp, *options):
-    """All that it prints, in which PERPLEXITY is found.
-
-    Its log is written by a thread that it does not wait for, so a busy machine can lose the end.
-    """
-    for _ in range(4):
-        command = [llama_cpp / "llama-perplexity", *options]
-        log = subprocess.check_output(
-            command, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
-        if "Final estimate" in log:
-            return log
-    raise AssertionError(f"llama-perplexity gave no estimate:\n{log}")
+    """Its log, in which PERPLEXITY is found."""
+    log = run_llama(llama_cpp / "llama-perplexity", "--no-warmup", *options)
+    assert "Final estimate" in log, log
+    return log

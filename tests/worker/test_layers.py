@@ -60,7 +60,7 @@ def test_similarities_are_those_of_numpy(ntx, model):
     forward, expected = Forward(MODEL), []
     x = forward.tensors["token_embd"].values()[np.random.default_rng(7).integers(512, size=160)]
     for layer in range(MODEL.n_layers):
-        y = x + forward.attention(f"blk.{layer}", x)
+        y = x + forward.attention(f"blk.{layer}", x, window=0)
         y += forward.feed_forward(f"blk.{layer}", y)
         expected.append(np.mean((x * y).sum(1) / np.sqrt((x * x).sum(1) * (y * y).sum(1))))
         x = y
