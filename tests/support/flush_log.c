@@ -7,8 +7,6 @@
 void *common_log_main(void) __asm__("_Z15common_log_mainv") __attribute__((weak));
 void common_log_pause(void *log) __asm__("_Z16common_log_pauseP10common_log") __attribute__((weak));
 
-__attribute__((destructor)) static void flush_log(void)
-{
-    if (common_log_main && common_log_pause)
-        common_log_pause(common_log_main());
+__attribute__((destructor)) static void flush_log(void) {
+    if (common_log_main && common_log_pause) common_log_pause(common_log_main());
 }
