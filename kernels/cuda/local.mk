@@ -33,5 +33,5 @@ $(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h ker
 
 .cu.o:
 	$(AM_V_GEN)$(MKDIR_P) $(@D) && $(NVCC) -std=c++17 -O2 -I$(srcdir) -Xcompiler -Wall,-Wextra \
-		$(CUDA_GENCODE) $(NVCC_WERROR) $(NVCCFLAGS) -c -o $@ $<
+		--threads 0 $(CUDA_GENCODE) $(NVCC_WERROR) $(NVCCFLAGS) -c -o $@ $<
 endif
