@@ -1,5 +1,6 @@
 """The fixtures of every area. One that cannot be had here skips its tests and says why."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -16,6 +17,14 @@ from tests.support.tiny import TinyModel
 pytest_plugins = ["tests.support.parallel"]
 
 REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def pytest_configure():
+    """NumPy's short-lived arrays then reuse their pages. The programs' heaps are left alone."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(M_TRIM_THRESHOLD, 128 << 20)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from tests.support.tiny import Tensor
 # they land, since each distance averages over a whole row of logits. A fault is many times larger.
 MARGIN = 2
 HALF_BITS, BF16_BITS = 11, 8
+QUERIES_AT_ONCE = 64  # keeps a long context's scores in the CPU's cache
 
 
 def to_bits(x, n_bits):
@@ -124,20 +125,25 @@ class Forward:
         )
         q, k = self.norm(f"{layer}.attn_q_norm", q), self.norm(f"{layer}.attn_k_norm", k)
         q, k, v = self.half(self.rotate(q)), self.half(self.rotate(k)), self.half(v)
-        unseen = ~np.tri(n_tokens, dtype=bool)
-        if window:
-            unseen |= np.tri(n_tokens, k=-window, dtype=bool)
         sinks = self.values.get(f"{layer}.attn_sinks", np.full(len(q), -np.inf))
-        heads = []
+        y = np.empty_like(q)
         for head, sink in enumerate(sinks):
             kv_head = head // (len(q) // len(k))
-            scores = q[head] @ k[kv_head].T / np.sqrt(size)
-            scores[unseen] = -np.inf
-            top = scores.max(-1, keepdims=True)
-            shares = np.exp(scores - top)
-            total = shares.sum(-1, keepdims=True) + np.exp(sink - top)
-            heads.append(self.half(shares) @ v[kv_head] / total)
-        return self.times(f"{layer}.attn_output", np.concatenate(heads, axis=-1))
+            for first in range(0, n_tokens, QUERIES_AT_ONCE):
+                end = first + QUERIES_AT_ONCE
+                parts = q[head, first:end] / np.sqrt(size), k[kv_head, :end], v[kv_head, :end]
+                y[head, first:end] = self.attend(*parts, sink, window)
+        return self.times(f"{layer}.attn_output", np.concatenate(y, axis=-1))
+
+    def attend(self, q, k, v, sink, window):
+        """One head's output. The last query is at the position of the last key."""
+        scores, first = q @ k.T, len(k) - len(q)
+        scores[~np.tri(*scores.shape, k=first, dtype=bool)] = -np.inf
+        if window:
+            scores[np.tri(*scores.shape, k=first - window, dtype=bool)] = -np.inf
+        top = scores.max(-1, keepdims=True)
+        shares = np.exp(scores - top)
+        return self.half(shares) @ v / (shares.sum(-1, keepdims=True) + np.exp(sink - top))
 
     def gating(self, gate, up):
         if self.model.architecture != "gpt-oss":

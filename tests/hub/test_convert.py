@@ -26,8 +26,16 @@ def convert(ntx, hub, files, quant=""):
     return Path(ntx.ok("pull", NAME + quant).stdout.rstrip("\n"))
 
 
+class QuickReader(gguf.GGUFReader):
+    """A vocabulary takes many slices, and those of a plain array cost far less than a memmap's."""
+
+    def _get(self, *args, **options):
+        self.data = np.asarray(self.data)
+        return super()._get(*args, **options)
+
+
 def metadata(path):
-    return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    return {key: field.contents() for key, field in QuickReader(path).fields.items()}
 
 
 def tokenize(ntx, path, text):

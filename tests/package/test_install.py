@@ -49,7 +49,8 @@ def test_install_use_and_uninstall(ntx, tmp_path, model):
 @pytest.mark.skipif(IS_SANITIZED, reason="a build with sanitizers is not for packaging")
 @pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="no dpkg-dev")
 def test_the_debian_package_unpacks_and_runs(ntx, tmp_path, model):
-    package = run(ntx, SOURCE / "scripts/deb", BUILD, cwd=tmp_path).strip()
+    quickly = {"DPKG_DEB_COMPRESSOR_LEVEL": 0}
+    package = run(ntx, SOURCE / "scripts/deb", BUILD, cwd=tmp_path, **quickly).strip()
     version = run(ntx, "dpkg-deb", "--field", package, "Version")
     assert ntx.ok("--version").stdout == f"ntx {version}"
     depends = run(ntx, "dpkg-deb", "--field", package, "Depends")

@@ -4,6 +4,8 @@ TinyModel(type="Q4_K", n_layers=4).write(tmp_path / "model.gguf")
 TinyModel(architecture="qwen3moe", n_experts=16, n_choices=4)
 """
 
+import functools
+import math
 import string
 import struct
 import zlib
@@ -19,6 +21,8 @@ GRID_TYPES = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss")
+
+MOST_KEPT_WEIGHTS = 1 << 20
 
 UNKNOWN, BOS, EOS, FIRST_BYTE = 0, 1, 2, 3
 PIECES = ["▁", *string.ascii_lowercase, "▁t", "he", "▁the", "▁a", "in", "ing", "er", "on"]
@@ -136,10 +140,10 @@ class TinyModel:
 
     def all_tensors(self):
         """{name: Tensor}. Each depends on the seed, its name, its shape and its type alone."""
-        entries = {
-            name if name.endswith(".bias") else f"{name}.weight": self._tensor(name, shape)
-            for name, shape in self._shapes()
-        }
+        entries = {}
+        for stem, shape in self._shapes():
+            name = stem if stem.endswith(".bias") else f"{stem}.weight"
+            entries[name] = None if name in self.tensors else self._tensor(stem, shape)
         return {
             name: tensor if isinstance(tensor, Tensor) else Tensor.encode(tensor)
             for name, tensor in (entries | self.tensors).items()
@@ -232,8 +236,8 @@ class TinyModel:
             yield "output", (self.n_vocab, self.hidden)
 
     def _tensor(self, name, shape):
-        rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        role = name.split(".")[-1]
+        seed = self.seed, zlib.crc32(name.encode())
+        rng, role = np.random.default_rng(seed), name.split(".")[-1]
         if role == "rope_freqs":  # as in Llama 3.1: 1 for the fast pairs, rising to 8 for the slow
             return Tensor.encode(np.clip(np.linspace(-6, 15, shape[0]), 1, 8))
         if role.endswith("norm"):
@@ -245,8 +249,14 @@ class TinyModel:
         if role == "ffn_gate_inp":
             return Tensor.random(rng, shape, self.types.get(role, "F32"), shape[-1] ** -0.5)
         type = self.types.get(name) or self.types.get(role) or self.type
-        # This spread keeps every product near 1, so that each matrix matters to the logits.
-        return Tensor.random(rng, shape, type, shape[-1] ** -0.5)
+        make = _matrix if math.prod(shape) <= MOST_KEPT_WEIGHTS else _matrix.__wrapped__
+        return Tensor(make(seed, shape, type).copy(), type)
+
+
+@functools.lru_cache(maxsize=256)  # most models have most of their matrices in common
+def _matrix(seed, shape, type):
+    # This spread keeps every product near 1, so that each matrix matters to the logits.
+    return Tensor.random(np.random.default_rng(seed), shape, type, shape[-1] ** -0.5).data
 
 
 def shard_paths(path, n_shards):

@@ -16,6 +16,10 @@ from tests.support.places import BUILD, SOURCE
 from tests.support.programs import wait_until
 
 TIMEOUT_S = 180
+# An emulator pays for a fifth level of page tables, and for each byte of a `rep movsb`. It also
+# translates a library's code anew for each address at which that is mapped.
+CPU = "max,la57=off,erms=off,fsrm=off"
+THRIFT = "mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests"
 PROGRAMS = (
     *("ntx", "ntx-ioserver", "ntx-gpuworker", "ntx-frontend"),
     *("tests/vfio/lose_pages", "tests/vfio/verify_drive"),
@@ -179,13 +183,10 @@ class Guest:
         # Always emulated, so that the tests are the same with and without KVM.
         command = [
             "qemu-system-x86_64",
-            *("-machine", "q35", "-accel", "tcg", "-cpu", "max", "-m", "2048"),
+            *("-machine", "q35", "-accel", "tcg", "-cpu", CPU, "-m", "2048"),
             *("-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot"),
             *("-kernel", kernel / "vmlinux", "-initrd", make_initramfs(kernel, folder)),
-            *(
-                "-append",
-                "console=ttyS0 quiet panic=-1 intel_iommu=on mitigations=off no_timer_check",
-            ),
+            *("-append", f"console=ttyS0 quiet panic=-1 intel_iommu=on no_timer_check {THRIFT}"),
             *("-serial", f"file:{self._console}", "-device", "intel-iommu,intremap=on"),
             *(
                 "-virtfs",

@@ -22,9 +22,9 @@ from tests.vfio.machine import (
 
 NOBODY = 65534
 AS_NOBODY = "/usr/bin/setpriv --reuid nobody --regid nogroup --clear-groups"
-MODEL = TinyModel(n_layers=6, ffn=2048)
+MODEL = TinyModel(n_layers=6, ffn=1024)
 ANSWER = "-n 4 -t 0 --ignore-eos --logprobs 3 --json"
-PROMPT = f"-p Hello --no-spec {ANSWER}"
+PROMPT = f"-p a --no-spec {ANSWER}"
 ON_DRIVE = f"--nvme {MODEL_512.address} --nvme-lba {MODEL_BLOCK}"
 
 
@@ -72,7 +72,7 @@ def test_one_command_under_sudo_generates_from_the_drive(guest, expected, placem
             "for name in ioserver gpuworker frontend; do\n"
             f"    until pid=$(pidof ntx-$name); do kill -0 {job.pid} || exit; sleep 0.1; done\n"
             "    grep '^Uid' /proc/$pid/status | cut -f3\n"
-            "done; printf Hello >/tmp/prompt"
+            "done; printf a >/tmp/prompt"
         ).stdout
         assert job.wait() == 0, job.log()
     assert answer(job.log()) == expected
@@ -138,7 +138,7 @@ def test_a_worker_that_is_killed_in_mid_read_leaves_nothing_pinned(guest, expect
 
 def test_a_file_can_be_the_drives_draft_or_must_have_its_header(guest, expected):
     TinyModel().write(guest.share / "other.gguf")
-    command = f"ntx -q {ON_DRIVE} --user nobody --backend cpu -c 64 -p Hello"
+    command = f"ntx -q {ON_DRIVE} --user nobody --backend cpu -c 64 -p a"
     with watching(guest, MODEL_512):
         output = guest.ok(
             f"{command} {ANSWER} -m /share/model.gguf --draft-model /share/other.gguf"
@@ -149,5 +149,5 @@ def test_a_file_can_be_the_drives_draft_or_must_have_its_header(guest, expected)
 
 def test_a_drive_that_holds_no_model_is_named(guest):
     with watching(guest, PLAIN):
-        result = guest.run(f"ntx --nvme {PLAIN.address} --user nobody --backend cpu -p Hello")
+        result = guest.run(f"ntx --nvme {PLAIN.address} --user nobody --backend cpu -p a")
     assert_refused(result, PLAIN.address, "GGUF", status=1)

@@ -5,12 +5,14 @@ import os
 import re
 import subprocess
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.programs import assert_refused
-from tests.support.tiny import TinyModel
+from tests.support.tiny import Tensor, TinyModel
 
 MIB = 1 << 20
 
@@ -18,8 +20,15 @@ MIB = 1 << 20
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """About 350 MB, of which the layers are all but 2."""
-    shape = TinyModel(n_layers=12, hidden=1024, ffn=4096, n_heads=8, type="F16")
-    return shape.write(tmp_path_factory.mktemp("memory") / "model.gguf")
+    shape = TinyModel(n_layers=1, hidden=1024, ffn=4096, n_heads=8, type="F16")
+    tensors = {  # turning the first layer's weights is much quicker than drawing new ones
+        name.replace("blk.0.", f"blk.{layer}."): Tensor(np.roll(tensor.data, layer), tensor.type)
+        for name, tensor in shape.all_tensors().items()
+        for layer in range(12 if name.startswith("blk.") else 1)
+    }
+    return replace(shape, n_layers=12, tensors=tensors).write(
+        tmp_path_factory.mktemp("memory") / "model.gguf"
+    )
 
 
 def generate(ntx, model, *options, **how):
