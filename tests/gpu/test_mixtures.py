@@ -3,16 +3,15 @@
 docs/testing.md names the variables that give the models. Each test prints its figures.
 """
 
-import json
 import mmap
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 
 from tests.gpu.memory import watching
+from tests.gpu.models import model_in
 from tests.support.driver import assert_same_bits, serving
 
 GIB = 1 << 30
@@ -21,19 +20,6 @@ VRAM = int(float(os.environ.get("NTX_TEST_MIXTURE_VRAM_GIB", 8)) * GIB)
 EACH_BUDGET = int(float(os.environ.get("NTX_TEST_MIXTURE_EACH_GIB", 16)) * GIB)
 N_PROMPT, N_DECODED = 40, 8
 DISK_GB_S = 2.1
-
-
-def model_in(variable):
-    return os.environ.get(variable) or pytest.skip(f"{variable} names no model")
-
-
-@pytest.fixture
-def show(capsys):
-    def print_figures(name, figures):
-        with capsys.disabled():
-            print(f"\n{name}:", json.dumps(figures))
-
-    return print_figures
 
 
 def decode(ntx, model, n_tokens, *options):

@@ -7,18 +7,12 @@ import json
 import os
 from pathlib import Path
 
-import pytest
-
+from tests.gpu.models import model_in
 from tests.gpu.test_large_models import BACKEND, RAM, VRAM
 from tests.profile.traces import Trace
 from tests.support.programs import wait_until
 
 CLOCK_SLACK_NS = 200_000  # twice the slowest round trip that sets the GPU's clock by the host's
-
-
-def model(variable):
-    name = f"NTX_TEST_LARGE_{variable}"
-    return os.environ.get(name) or pytest.skip(f"{name} names no model")
 
 
 def decode(n_tokens):
@@ -31,7 +25,7 @@ def show(capsys, **figures):
 
 
 def test_a_resident_model_only_computes(ntx, tmp_path, capsys):
-    with ntx.up(model("8B"), "--backend", BACKEND):
+    with ntx.up(model_in("NTX_TEST_LARGE_8B"), "--backend", BACKEND):
         ntx.ok(*decode(8))
         plain = ntx.json(*decode(96))
         traced = ntx.json(*decode(96), "--trace", tmp_path / "trace.json")
@@ -54,7 +48,17 @@ def test_a_resident_model_only_computes(ntx, tmp_path, capsys):
 def test_a_model_in_three_tiers_waits_for_a_path_that_is_full(ntx, tmp_path, capsys):
     path = Path(os.environ.get("NTX_TEST_TRACE") or tmp_path / "trace.json")
     with (
-        ntx.up(model("70B"), "--backend", BACKEND, "--vram", VRAM, "--ram", RAM, "--cpu-share", 0),
+        ntx.up(
+            model_in("NTX_TEST_LARGE_70B"),
+            "--backend",
+            BACKEND,
+            "--vram",
+            VRAM,
+            "--ram",
+            RAM,
+            "--cpu-share",
+            0,
+        ),
         ntx.start(*decode(5), "--trace", path) as run,
     ):
         assert wait_until(lambda: ntx.json("status", "--interval", 0.01)["gpuworker"]["passes"], 60)

@@ -3,7 +3,6 @@
 docs/speculation.md names the variables that give the models.
 """
 
-import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.generate.scenes import play, role
+from tests.gpu.models import model_in
 from tests.spec.models import streaming
 from tests.spec.score import PROMPTS
 from tests.support.driver import Worker
@@ -19,19 +19,6 @@ from tests.support.programs import Ntx
 BACKEND = os.environ.get("NTX_TEST_LARGE_BACKEND", "cuda")
 VRAM = int(float(os.environ.get("NTX_TEST_LARGE_VRAM_GIB", 24)) * (1 << 30))
 BUDGET = ("--backend", BACKEND, "--vram", VRAM)
-
-
-def model_of(variable):
-    return os.environ.get(variable) or pytest.skip(f"{variable} names no model")
-
-
-@pytest.fixture
-def show(capsys):
-    def print_figures(name, figures):
-        with capsys.disabled():
-            print(f"\n{name}:", json.dumps(figures))
-
-    return print_figures
 
 
 def bench(ntx, n_tokens, *options):
@@ -49,13 +36,13 @@ def streamed_beyond_plan(ntx, *options):
     baseline."""
     with Worker(ntx) as worker:
         now = worker.describe()["weight_bytes"]
-    alone = ("-m", model_of("NTX_TEST_LARGE_70B"), "--run-dir", ntx.home, *BUDGET, *options)
+    alone = ("-m", model_in("NTX_TEST_LARGE_70B"), "--run-dir", ntx.home, *BUDGET, *options)
     planned = ntx.json("plan", *alone)["weight_bytes"]
     return (now["ram"] + now["storage"]) / (planned["ram"] + planned["storage"])
 
 
 def up_with_draft(ntx, *options):
-    target, draft = model_of("NTX_TEST_LARGE_70B"), model_of("NTX_TEST_LARGE_1B")
+    target, draft = model_in("NTX_TEST_LARGE_70B"), model_in("NTX_TEST_LARGE_1B")
     return ntx.up(target, "--draft-model", draft, *BUDGET, *options)
 
 
@@ -106,7 +93,7 @@ def test_a_useless_draft_costs_at_most_5_percent(ntx, show):
 
 def test_a_real_pair_is_twice_as_fast_with_most_of_the_target_streamed(ntx, show):
     """Both runs stream the same share of the target, so the draft's VRAM comes on top."""
-    target, draft = model_of("NTX_TEST_SPEC_TARGET"), model_of("NTX_TEST_MODEL_Q8_0")
+    target, draft = model_in("NTX_TEST_SPEC_TARGET"), model_in("NTX_TEST_MODEL_Q8_0")
 
     def decode(placement, speculation):
         options = streaming(ntx, target, "--backend", BACKEND, "-c", 512, *placement, share=0.6)
