@@ -1,5 +1,6 @@
 #include "tests/kernels/matmul_case.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -128,6 +129,7 @@ static bool is_exact(enum matmul_input input) {
 }
 
 void matmul_random_exact_group(float *x, size_t n, float size, uint64_t *seed) {
+    assert(n > 0);
     float step = ldexpf(size, -5 - (int)(random_next(seed) % 3));
     for (size_t i = 0; i < n; i++) x[i] = step * rintf(random_uniform(seed) * 127);
     x[random_next(seed) % n] = step * copysignf(127, random_uniform(seed));
