@@ -266,7 +266,7 @@ unsigned backend_cpu_threads(void) {
 
 unsigned backend_cpu_spare_threads(void) {
     cpu_set_t allowed = allowed_processors();
-    return max_u64(min_u64(backend_cpu_threads(), CPU_COUNT(&allowed) - 1), 1);
+    return max_u64(min_u64(cores_count("", &allowed), CPU_COUNT(&allowed) - 1), 1);
 }
 
 double backend_cpu_gb_s(unsigned n_threads) {

@@ -263,13 +263,12 @@ int stock_measure(struct experts *x, bool uses_storage, struct work_ceilings *ce
                   struct err *err) {
     *ceilings = (struct work_ceilings){0};
     if (stock_fill(x, NULL, err) < 0 || experts_settle(x, err) < 0) return -1;
-    if (uses_storage && ceiling_storage(x->link->io, NULL, 3, &ceilings->storage_gb_s, err) < 0)
+    if (uses_storage && ceiling_storage(x->link->io, NULL, &ceilings->storage_gb_s, err) < 0)
         return -1;
     if (x->is_whole || experts_near(x) != WORK_TIER_VRAM) return 0;
     const struct pool_block *block =
         shelf_lend(experts_shelf(x, WORK_TIER_VRAM, 0)); /* never skipped */
     x->is_stocked = false;
-    return ceiling_h2d(x->link, NULL, block, 0.25, &ceilings->h2d_gb_s, err) < 0
-               ? -1
-               : stock_fill(x, NULL, err);
+    if (ceiling_h2d(x->link, NULL, block, CEILING_H2D_S, &ceilings->h2d_gb_s, err) < 0) return -1;
+    return stock_fill(x, NULL, err);
 }

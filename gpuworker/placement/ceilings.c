@@ -51,9 +51,11 @@ static uint32_t largest_source(const struct io_client *io, uint64_t *size_bytes)
     return largest;
 }
 
+enum { READING_S = 3 };
+
 /* A read that ends is replaced at once, until the time is up. */
-static int time_reads(struct io_client *io, const struct io_region *ring, double seconds,
-                      double *gb_s, struct err *err) {
+static int time_reads(struct io_client *io, const struct io_region *ring, double *gb_s,
+                      struct err *err) {
     uint64_t source_bytes;
     struct io_read read = {
         .source = largest_source(io, &source_bytes), .region = ring, .bypass_cache = true};
@@ -61,7 +63,7 @@ static int time_reads(struct io_client *io, const struct io_region *ring, double
     read.size_bytes = min_u64(ring->size_bytes / N_READS, source_bytes);
 
     struct io_read reads[N_READS];
-    uint64_t start_ns = now_ns(), end_ns = deadline_ns(seconds), n_sent = 0, n_done = 0;
+    uint64_t start_ns = now_ns(), end_ns = deadline_ns(READING_S), n_sent = 0, n_done = 0;
     do {
         for (; n_sent < N_READS || (n_sent - n_done < N_READS && now_ns() < end_ns); n_sent++) {
             read.offset = n_sent % (source_bytes / read.size_bytes) * read.size_bytes;
@@ -75,12 +77,12 @@ static int time_reads(struct io_client *io, const struct io_region *ring, double
     return 0;
 }
 
-int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
-                    double *gb_s, struct err *err) {
-    if (ring) return time_reads(io, ring, seconds, gb_s, err);
+int ceiling_storage(struct io_client *io, const struct io_region *ring, double *gb_s,
+                    struct err *err) {
+    if (ring) return time_reads(io, ring, gb_s, err);
     struct io_region own = {.size_bytes = (size_t)N_READS * IO_MAX_READ_BYTES};
     if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
-    int result = time_reads(io, &own, seconds, gb_s, err);
+    int result = time_reads(io, &own, gb_s, err);
     io_region_free(io, &own);
     return result;
 }

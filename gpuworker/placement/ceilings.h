@@ -5,6 +5,8 @@
 #include "gpuworker/placement/link.h"
 #include "gpuworker/placement/pool.h"
 
+#define CEILING_H2D_S 0.25 /* enough for a steady figure */
+
 /* Copies from `from`, or from a region of its own if that is NULL, into `device`, whose contents
  * are lost. It tries pieces of several sizes for about `seconds` each, and gives the best rate. The
  * device must be idle. */
@@ -12,8 +14,8 @@ int ceiling_h2d(struct link *link, const struct io_region *from, const struct po
                 double seconds, double *gb_s, struct err *err);
 
 /* Reads the largest source in order into `ring`, or into a region of its own if that is NULL, past
- * the page cache and for about `seconds`. */
-int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
-                    double *gb_s, struct err *err);
+ * the page cache and for about 3 seconds. */
+int ceiling_storage(struct io_client *io, const struct io_region *ring, double *gb_s,
+                    struct err *err);
 
 #endif

@@ -206,9 +206,9 @@ int weights_measure(struct weights *w, struct work_ceilings *ceilings, struct er
     if (!d->staging.is_filled) return 0;
     weights_rewind(w);
     if (w->load.stored == 0)
-        return ceiling_h2d(d->link, NULL, &d->staging, 0.25, &ceilings->h2d_gb_s, err);
-    if (ceiling_storage(d->link->io, &d->ring.io, 3, &ceilings->storage_gb_s, err) < 0) return -1;
-    return ceiling_h2d(d->link, &d->ring.io, &d->staging, 0.25, &ceilings->h2d_gb_s, err);
+        return ceiling_h2d(d->link, NULL, &d->staging, CEILING_H2D_S, &ceilings->h2d_gb_s, err);
+    if (ceiling_storage(d->link->io, &d->ring.io, &ceilings->storage_gb_s, err) < 0) return -1;
+    return ceiling_h2d(d->link, &d->ring.io, &d->staging, CEILING_H2D_S, &ceilings->h2d_gb_s, err);
 }
 
 int weights_time_link(struct weights *w, double *gb,
