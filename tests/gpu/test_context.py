@@ -3,7 +3,6 @@
 NTX_TEST_LARGE_CONTEXT gives another length, for a rehearsal.
 """
 
-import json
 import os
 import time
 
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.gpu.memory import vram_in_use
+from tests.gpu.models import model_in
 from tests.support.driver import assert_same_bits, chain, serving
 from tests.support.programs import wait_until
 
@@ -19,10 +19,8 @@ N_TOKENS = int(os.environ.get("NTX_TEST_LARGE_CONTEXT", 32768))
 N_TAIL = 8
 
 
-def test_a_long_prompt_borrows_the_weights_room(ntx, capsys):
-    model = os.environ.get("NTX_TEST_LARGE_8B")
-    if not model:
-        pytest.skip("NTX_TEST_LARGE_8B names no model")
+def test_a_long_prompt_borrows_the_weights_room(ntx, show):
+    model = model_in("NTX_TEST_LARGE_8B")
     read_vram = vram_in_use if BACKEND == "cuda" else lambda: 0
     vram_of_others, figures = read_vram(), {}
     options = "--backend", BACKEND, "--cpu-share", 0, "-c", N_TOKENS
@@ -61,8 +59,7 @@ def test_a_long_prompt_borrows_the_weights_room(ntx, capsys):
         logits = worker.step(again, chain(tokens[n_cached:]), rows=[N_TAIL - 1], n_keep=1)
         note("resumed", start_s)
 
-    with capsys.disabled():
-        print(f"\n{N_TOKENS} tokens in {budget} bytes:", json.dumps(figures))
+    show(f"{N_TOKENS} tokens in {budget} bytes", figures)
     assert plan["staging_bytes"] == 0
     assert whole["weights_in_vram"] < half["weights_in_vram"] < resident_bytes
     assert whole["kv_bytes"] == pytest.approx(2 * half["kv_bytes"], rel=0.02)

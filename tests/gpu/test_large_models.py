@@ -4,7 +4,6 @@ docs/testing.md names the variables that give the models. Each set-up is loaded 
 first test needs it, and prints its figures.
 """
 
-import json
 import os
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.gpu.memory import vram_in_use, watching
+from tests.gpu.models import model_in
 from tests.support.driver import assert_same_bits, serving
 
 GIB = 1 << 30
@@ -63,17 +63,14 @@ def runs():
 
 
 @pytest.fixture
-def run(ntx, runs, capsys):
+def run(ntx, runs, show):
     def get(setup):
         variable, options, bench_sizes = SETUPS[setup]
-        model = os.environ.get(f"NTX_TEST_LARGE_{variable}")
-        if not model:
-            pytest.skip(f"NTX_TEST_LARGE_{variable} names no model")
+        model = model_in(f"NTX_TEST_LARGE_{variable}")
         if setup not in runs:
             runs[setup] = None
             runs[setup] = done = perform(ntx, model, options, *bench_sizes)
-            with capsys.disabled():
-                print(f"\n{setup}:", json.dumps([done.plan, done.bench, {"peaks": done.peaks}]))
+            show(setup, [done.plan, done.bench, {"peaks": done.peaks}])
         return runs[setup] or pytest.fail(f"the set-up '{setup}' failed in an earlier test")
 
     return get

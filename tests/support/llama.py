@@ -9,23 +9,18 @@ PERPLEXITY = r"Final estimate: PPL = (\S+) \+/- (\S+)"
 FLUSH_LOG = Path(__file__).with_name("flush_log.c")
 
 
-def run_llama(program, *options):
-    """All that it prints, to the end."""
+def run_llama_perplexity(llama_cpp, *options):
+    """All that it prints, in which PERPLEXITY is found."""
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/flush_log.so"
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, FLUSH_LOG], check=True)
-        return subprocess.check_output(
-            [program, *options],
+        log = subprocess.check_output(
+            [llama_cpp / "llama-perplexity", "--no-warmup", *options],
             env=os.environ | {"LD_PRELOAD": library},
             stdin=subprocess.DEVNULL,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
         )
-
-
-def run_llama_perplexity(llama_cpp, *options):
-    """Its log, in which PERPLEXITY is found."""
-    log = run_llama(llama_cpp / "llama-perplexity", "--no-warmup", *options)
     assert "Final estimate" in log, log
     return log
