@@ -25,9 +25,9 @@ include gpuworker/backend/local.mk
 include gpuworker/local.mk
 include frontend/text/local.mk
 include frontend/hub/local.mk
-include frontend/doctor/local.mk
+include frontend/cli/doctor/local.mk
 include frontend/local.mk
-include frontend/manual/local.mk
+include frontend/cli/manual/local.mk
 include scripts/local.mk
 
 if HAVE_CMOCKA

@@ -1,5 +1,8 @@
-noinst_LIBRARIES += frontend/libclient.a frontend/cli/libcli.a
-frontend_libclient_a_SOURCES = frontend/client.c frontend/client.h
+noinst_LIBRARIES += frontend/engine/libengine.a frontend/cli/libcli.a
+frontend_engine_libengine_a_SOURCES = \
+	frontend/engine/client.c frontend/engine/client.h \
+	frontend/engine/logits.c frontend/engine/logits.h \
+	frontend/engine/sampler.c frontend/engine/sampler.h
 
 frontend_cli_libcli_a_SOURCES = \
 	frontend/cli/attach.c frontend/cli/attach.h \
@@ -11,7 +14,7 @@ frontend_cli_libcli_a_SOURCES = \
 	frontend/cli/result.c frontend/cli/result.h \
 	frontend/cli/table.c frontend/cli/table.h \
 	frontend/cli/terminal.c frontend/cli/terminal.h
-CLI_LIBS = frontend/cli/libcli.a frontend/libclient.a $(JANSSON_LIBS) $(TEXT_LIBS)
+CLI_LIBS = frontend/cli/libcli.a frontend/engine/libengine.a $(JANSSON_LIBS) $(TEXT_LIBS)
 
 bin_PROGRAMS += ntx ntx-frontend
 
@@ -30,35 +33,35 @@ ntx_SOURCES = \
 ntx_LDADD = $(DOCTOR_LIBS) $(HUB_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
 
 ntx_frontend_SOURCES = \
-	frontend/commands/batch.c \
-	frontend/commands/bench.c \
-	frontend/commands/chat.c \
-	frontend/commands/commands.h \
-	frontend/commands/perplexity.c \
-	frontend/commands/placement.c \
-	frontend/commands/run.c \
-	frontend/commands/serve.c \
-	frontend/commands/setup.c frontend/commands/setup.h \
-	frontend/commands/status.c \
-	frontend/commands/template.c \
-	frontend/commands/tokenize.c \
-	frontend/main.c \
-	frontend/session.c frontend/session.h
+	frontend/cli/commands/batch.c \
+	frontend/cli/commands/bench.c \
+	frontend/cli/commands/chat.c \
+	frontend/cli/commands/commands.h \
+	frontend/cli/commands/perplexity.c \
+	frontend/cli/commands/placement.c \
+	frontend/cli/commands/run.c \
+	frontend/cli/commands/serve.c \
+	frontend/cli/commands/setup.c frontend/cli/commands/setup.h \
+	frontend/cli/commands/status.c \
+	frontend/cli/commands/template.c \
+	frontend/cli/commands/tokenize.c \
+	frontend/cli/main.c \
+	frontend/cli/session.c frontend/cli/session.h
 
 # Each of these may use those after it.
 ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(HTTP_LIBS) $(OPENAI_LIBS) $(GENERATE_LIBS) \
 	$(REPLY_LIBS) $(GRAMMAR_LIBS) $(PROMPT_LIBS) $(JINJA_LIBS) $(MONITOR_LIBS) $(CLI_LIBS) \
 	shared/libshared.a $(UV_LIBS) -lm
 
-include frontend/jinja/local.mk
-include frontend/prompt/local.mk
-include frontend/grammar/local.mk
-include frontend/reply/local.mk
-include frontend/spec/local.mk
-include frontend/generate/local.mk
-include frontend/openai/local.mk
-include frontend/http/local.mk
-include frontend/batch/local.mk
-include frontend/chat/local.mk
-include frontend/monitor/local.mk
+include frontend/text/jinja/local.mk
+include frontend/text/prompt/local.mk
+include frontend/text/grammar/local.mk
+include frontend/text/reply/local.mk
+include frontend/engine/speculation/local.mk
+include frontend/engine/generation/local.mk
+include frontend/server/api/local.mk
+include frontend/server/http/local.mk
+include frontend/cli/batch/local.mk
+include frontend/cli/chat/local.mk
+include frontend/cli/monitor/local.mk
 include frontend/libntx/local.mk

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 
 #include "frontend/cli/options.h"
-#include "frontend/client.h"
+#include "frontend/engine/client.h"
 #include "shared/err.h"
 
 /* Connects to the worker that is up. Fails if there is none, if options->model is a file that it

@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "frontend/generate/generate.h"
+#include "frontend/engine/generation/generate.h"
 #include "frontend/text/buffer.h"
 #include "frontend/text/tokens.h"
 

@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include "frontend/cli/attach.h"
+#include "frontend/cli/doctor/doctor.h"
 #include "frontend/cli/help.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
-#include "frontend/doctor/doctor.h"
 #include "frontend/launcher/daemons.h"
 #include "frontend/launcher/down.h"
 #include "frontend/launcher/frontend.h"

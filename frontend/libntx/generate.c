@@ -3,8 +3,8 @@
 #include <sys/random.h>
 
 #include "frontend/libntx/handle.h"
-#include "frontend/reply/reply.h"
-#include "frontend/text/prompt.h"
+#include "frontend/text/input.h"
+#include "frontend/text/reply/reply.h"
 #include "shared/util.h"
 
 /* Members that come later are read only if the caller's struct is large enough to hold them. */

@@ -7,7 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "frontend/commands/setup.h"
+#include "frontend/cli/commands/setup.h"
 #include "shared/ipc/daemon.h"
 #include "shared/log.h"
 #include "shared/util.h"

@@ -5,11 +5,11 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "frontend/client.h"
-#include "frontend/generate/generate.h"
+#include "frontend/engine/client.h"
+#include "frontend/engine/generation/generate.h"
 #include "frontend/libntx/keeper.h"
 #include "frontend/libntx/ntx.h"
-#include "frontend/prompt/template.h"
+#include "frontend/text/prompt/template.h"
 
 struct ntx {
     atomic_bool is_cancelled;

@@ -6,7 +6,7 @@ libntx_so_0_SOURCES = \
 	frontend/libntx/handle.c frontend/libntx/handle.h \
 	frontend/libntx/keeper.c frontend/libntx/keeper.h \
 	frontend/libntx/tokenize.c \
-	frontend/commands/setup.c
+	frontend/cli/commands/setup.c
 libntx_so_0_LDFLAGS = $(AM_LDFLAGS) -shared -Wl,-soname,libntx.so.0 -Wl,--no-undefined \
 	-Wl,--version-script=$(srcdir)/frontend/libntx/libntx.map
 libntx_so_0_LDADD = $(GENERATE_LIBS) $(REPLY_LIBS) $(GRAMMAR_LIBS) $(PROMPT_LIBS) $(JINJA_LIBS) \

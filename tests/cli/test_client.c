@@ -12,7 +12,7 @@
 
 #include <cmocka.h>
 
-#include "frontend/client.h"
+#include "frontend/engine/client.h"
 #include "shared/ipc/socket.h"
 #include "shared/util.h"
 

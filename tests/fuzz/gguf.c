@@ -2,7 +2,7 @@
  * believe a header's numbers: the worker's description of the model, and the tokenizer. */
 #include <string.h>
 
-#include "frontend/text/tokenizer.h"
+#include "frontend/text/tokenizer/tokenizer.h"
 #include "gpuworker/model/model.h"
 #include "shared/log.h"
 #include "tests/fuzz/target.h"

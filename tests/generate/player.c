@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "frontend/generate/generate.h"
-#include "frontend/grammar/grammar.h"
+#include "frontend/engine/generation/generate.h"
+#include "frontend/text/grammar/grammar.h"
 #include "shared/util.h"
 
 struct actor {

@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "frontend/grammar/grammar.h"
-#include "frontend/reply/reply.h"
 #include "frontend/text/buffer.h"
+#include "frontend/text/grammar/grammar.h"
+#include "frontend/text/reply/reply.h"
 #include "shared/util.h"
 
 enum { MAX_WALK_TOKENS = 3000, N_PADDING_LOGITS = 5 };

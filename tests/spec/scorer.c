@@ -5,7 +5,7 @@
 
 #include <jansson.h>
 
-#include "frontend/spec/drafter.h"
+#include "frontend/engine/speculation/drafter.h"
 #include "shared/util.h"
 
 struct scorer {

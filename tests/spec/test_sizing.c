@@ -1,5 +1,5 @@
 /* Trees, and how they are sized on machines whose costs are known. */
-#include "frontend/spec/sizing.h"
+#include "frontend/engine/speculation/sizing.h"
 
 #include <math.h>
 #include <setjmp.h>
@@ -12,8 +12,8 @@
 
 #include <cmocka.h>
 
-#include "frontend/spec/drafter.h"
-#include "frontend/spec/trial.h"
+#include "frontend/engine/speculation/drafter.h"
+#include "frontend/engine/speculation/trial.h"
 #include "shared/util.h"
 #include "tests/worker/random.h"
 

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "frontend/jinja/jinja.h"
+#include "frontend/text/jinja/jinja.h"
 #include "frontend/text/utf8.h"
 
 /* No case, escape or digit turns into this character, so it can only have been copied. */

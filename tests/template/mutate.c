@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "frontend/text/buffer.h"
-#include "frontend/text/prompt.h"
+#include "frontend/text/input.h"
 #include "shared/util.h"
 #include "tests/template/fuzz.h"
 

@@ -2,7 +2,7 @@
  * with the code. */
 #include <stdio.h>
 
-#include "frontend/prompt/template.h"
+#include "frontend/text/prompt/template.h"
 
 static void answer(const struct template *template, const json_t *request) {
     struct chat_prompt prompt = {0};

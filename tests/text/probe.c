@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "frontend/text/sampler.h"
-#include "frontend/text/tokenizer.h"
+#include "frontend/engine/sampler.h"
+#include "frontend/text/tokenizer/tokenizer.h"
 #include "shared/util.h"
 
 static int print_vocab(const char *path, struct err *err) {

@@ -1,4 +1,4 @@
-#include "frontend/text/prompt.h"
+#include "frontend/text/input.h"
 
 #include <fcntl.h>
 #include <iconv.h>

@@ -1,10 +1,10 @@
 /* test_sampling.py compares the distributions with llama.cpp's. */
-#include "frontend/text/sampler.h"
+#include "frontend/engine/sampler.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#include "frontend/text/logits.h"
+#include "frontend/engine/logits.h"
 #include "shared/util.h"
 #include "tests/text/check.h"
 #include "tests/text/header.h"

@@ -1,5 +1,5 @@
 /* What `ntx tokenize` cannot show; test_tokenize.py has the rest. */
-#include "frontend/text/tokenizer.h"
+#include "frontend/text/tokenizer/tokenizer.h"
 
 #include "shared/util.h"
 #include "tests/text/check.h"

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "frontend/client.h"
+#include "frontend/engine/client.h"
 #include "shared/util.h"
 
 /* A step between "begin" and "finish". */

@@ -1,0 +1,9 @@
+noinst_LIBRARIES += frontend/cli/batch/libbatch.a
+frontend_cli_batch_libbatch_a_SOURCES = \
+	frontend/cli/batch/input.c frontend/cli/batch/input.h \
+	frontend/cli/batch/job.c frontend/cli/batch/job.h \
+	frontend/cli/batch/line.c frontend/cli/batch/line.h \
+	frontend/cli/batch/results.c frontend/cli/batch/results.h
+
+# Of the hub it takes only SHA-256.
+BATCH_LIBS = frontend/cli/batch/libbatch.a frontend/hub/libhub.a

@@ -1,0 +1,41 @@
+/* A batch's output, which is also its journal: a line of the input is done if and only if the file
+ * has a whole record for it. Records are only ever appended, so the worst that a kill can leave is
+ * a part of the last one. */
+#ifndef NTX_FRONTEND_CLI_BATCH_RESULTS_H
+#define NTX_FRONTEND_CLI_BATCH_RESULTS_H
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "frontend/cli/batch/job.h"
+#include "frontend/server/api/error.h"
+#include "shared/err.h"
+
+struct results;
+
+/* Creates or opens the file and locks it. Unless `overwrite`, reads it and refuses what is not this
+ * job's. Changes nothing in it. `path` and `job` must outlive the result. */
+struct results *results_open(const char *path, const struct job *job, bool overwrite,
+                             struct err *err);
+void results_close(struct results *results); /* accepts NULL */
+
+/* Before the first record: cuts off what is to be overwritten, or else a torn last record. */
+int results_begin(struct results *results, struct err *err);
+
+struct results_count {
+    uint32_t n_done, n_failed; /* the first includes the second */
+};
+struct results_count results_count(const struct results *results);
+bool results_has(const struct results *results, uint32_t line);
+
+/* Each appends a record whole or not at all. The JSON is only lent; `custom_id` may be NULL. */
+int results_add_response(struct results *results, uint32_t line, json_t *custom_id, json_t *body,
+                         struct err *err);
+int results_add_error(struct results *results, uint32_t line, json_t *custom_id,
+                      const struct openai_error *error, struct err *err);
+
+/* Waits until the records are on the disk. */
+int results_sync(struct results *results, struct err *err);
+
+#endif

@@ -1,0 +1,243 @@
+#include "frontend/cli/chat/dialogue.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "frontend/cli/chat/conversation.h"
+#include "frontend/cli/chat/editor.h"
+#include "frontend/cli/chat/entry.h"
+#include "frontend/cli/output.h"
+#include "frontend/cli/terminal.h"
+#include "shared/util.h"
+
+struct dialogue {
+    struct answerer *answerer;
+    json_t *messages;
+    struct editor *editor;
+    struct entry entry;
+
+    bool is_over;
+    struct err lost; /* how the worker was, if the code is not 0 */
+};
+
+/* Commands */
+
+static int run_clear(struct dialogue *dialogue, struct err *err) {
+    (void)err;
+    conversation_clear(dialogue->messages);
+    log_note("the conversation is cleared%s",
+             conversation_system(dialogue->messages) ? ", but for its system message" : "");
+    return 0;
+}
+
+static int show_system(const json_t *message, struct err *err) {
+    const json_t *content = json_object_get(message, "content");
+    if (!content) {
+        log_note("there is no system message; /system TEXT sets one");
+        return 0;
+    }
+    /* One that was loaded may be a list of parts. */
+    char *parts = json_is_string(content) ? NULL : json_dumps(content, JSON_ENCODE_ANY);
+    const char *text = parts ? parts : json_string_value(content);
+    int status = output_text(span_of(text ? text : ""), err);
+    output_end_text();
+    free(parts);
+    return status;
+}
+
+/* Takes `messages` for the conversation if another could follow them, and releases them. */
+static int adopt(struct dialogue *dialogue, json_t *messages, struct err *err) {
+    int status = answerer_check(dialogue->answerer, messages, err);
+    if (status == 0) {
+        json_array_clear(dialogue->messages);
+        json_array_extend(dialogue->messages, messages);
+    }
+    json_decref(messages);
+    return status;
+}
+
+static int run_system(struct dialogue *dialogue, struct err *err) {
+    struct span text = dialogue->entry.text;
+    if (!text.size && !dialogue->entry.is_quoted)
+        return show_system(conversation_system(dialogue->messages), err);
+    if (span_equals(text, span_of("\"\""))) text.size = 0;
+    json_t *messages = json_copy(dialogue->messages);
+    conversation_set_system(messages, text);
+    if (adopt(dialogue, messages, err) < 0) return err_wrap(err, "the system message is unchanged");
+    log_note("the system message is %s", text.size ? "set" : "removed");
+    return 0;
+}
+
+/* As typed, or as a file manager drops it: in quotes. The caller frees the result. */
+static char *path_of(const struct entry *entry, struct err *err) {
+    struct span name = entry->text;
+    if (name.size >= 2 && strchr("'\"", name.data[0]) && name.data[name.size - 1] == name.data[0])
+        name = span_slice(name, 1, name.size - 1);
+    if (name.size == 0) {
+        err_format(err, EINVAL, "%.*s needs the name of a file", (int)entry->command.size,
+                   entry->command.data);
+        return NULL;
+    }
+    const char *home = span_starts_with(name, span_of("~/")) ? getenv("HOME") : NULL;
+    if (home) name = span_slice(name, 1, name.size);
+    return xasprintf("%s%.*s", home ? home : "", (int)name.size, name.data);
+}
+
+static void tell_count(const struct dialogue *dialogue, const char *verb) {
+    size_t count = json_array_size(dialogue->messages);
+    log_note("%s %zu message%s", verb, count, count == 1 ? "" : "s");
+}
+
+static int run_save(struct dialogue *dialogue, struct err *err) {
+    char *path = path_of(&dialogue->entry, err);
+    int status = path ? conversation_save(dialogue->messages, path, err) : -1;
+    if (status == 0) tell_count(dialogue, "saved");
+    free(path);
+    return status;
+}
+
+static int run_load(struct dialogue *dialogue, struct err *err) {
+    char *path = path_of(&dialogue->entry, err);
+    json_t *messages = path ? conversation_load(path, err) : NULL;
+    int status = messages ? 0 : -1;
+    if (messages && adopt(dialogue, messages, err) < 0) status = err_wrap(err, "%s", path);
+    if (status == 0) tell_count(dialogue, "loaded");
+    free(path);
+    return status;
+}
+
+static int run_exit(struct dialogue *dialogue, struct err *err) {
+    (void)err;
+    dialogue->is_over = true;
+    return 0;
+}
+
+static int run_help(struct dialogue *dialogue, struct err *err);
+
+static const struct slash_command {
+    const char *name, *argument;
+    const char *help; /* NULL for other programs' spellings */
+    int (*run)(struct dialogue *dialogue, struct err *err);
+} commands[] = {
+    {"/clear", "", "start again, with the same system message", run_clear},
+    {"/system", "[TEXT]", "show or set the system message; /system \"\" removes it", run_system},
+    {"/save", "FILE", "write the conversation as JSON", run_save},
+    {"/load", "FILE", "go on with a saved conversation", run_load},
+    {"/help", "", "show this", run_help},
+    {"/exit", "", "end, as Ctrl-D does", run_exit},
+    {"/?", "", NULL, run_help},
+    {"/quit", "", NULL, run_exit},
+    {"/bye", "", NULL, run_exit},
+};
+
+static int run_help(struct dialogue *dialogue, struct err *err) {
+    (void)dialogue;
+    for (size_t i = 0; i < ARRAY_SIZE(commands) && commands[i].help; i++)
+        printf("  %-7s %-7s %s\n", commands[i].name, commands[i].argument, commands[i].help);
+    puts("For several lines, paste them, end each but the last with \\, or put them between "
+         "\"\"\".\n"
+         "Start with // to send a message that starts with a slash. Ctrl-C stops an answer.");
+    return output_flush(err);
+}
+
+static int run_command(struct dialogue *dialogue, struct err *err) {
+    const struct entry *entry = &dialogue->entry;
+    for (size_t i = 0; i < ARRAY_SIZE(commands); i++) {
+        const struct slash_command *command = &commands[i];
+        if (!span_equals(entry->command, span_of(command->name))) continue;
+        if (entry->text.size && !*command->argument)
+            return err_set(err, EINVAL, "%s takes nothing after it", command->name);
+        return command->run(dialogue, err);
+    }
+    return err_set(err, EINVAL,
+                   "unknown command %.*s; /help lists them, and // starts a message with a slash",
+                   (int)entry->command.size, entry->command.data);
+}
+
+/* Messages */
+
+static int refuse_message(const struct dialogue *dialogue, struct err *err) {
+    bool has_earlier =
+        json_array_size(dialogue->messages) > 1U + !!conversation_system(dialogue->messages);
+    if (err->code == E2BIG && has_earlier)
+        err_format(err, E2BIG, "%s" ANSWERER_OTHER_CURES, err->text);
+    return err_wrap(err, "not sent");
+}
+
+/* A message that gets no answer is taken back, since many templates want the roles to alternate. */
+static int send_message(struct dialogue *dialogue, struct err *err) {
+    json_t *messages = dialogue->messages;
+    conversation_add_question(messages, dialogue->entry.text);
+    size_t n_messages = json_array_size(messages);
+    struct chat_prompt prompt = {0};
+    int status = answerer_prepare(dialogue->answerer, messages, &prompt, err) < 0
+                     ? refuse_message(dialogue, err)
+                     : answerer_answer(dialogue->answerer, &prompt, messages, err);
+    chat_prompt_fini(&prompt);
+    if (json_array_size(messages) > n_messages) return status;
+    conversation_drop_last(messages);
+    if (status == 0) log_note("stopped before the answer began, so the message is taken back");
+    return status;
+}
+
+/* The loop */
+
+static void on_signal(void *context, int number) {
+    struct dialogue *dialogue = context;
+    if (number != SIGINT) terminal_restore_and_die(number);
+    dialogue->answerer->is_interrupted = true;
+    editor_abort(dialogue->editor);
+}
+
+static void on_lost(void *context, const struct err *why) {
+    struct dialogue *dialogue = context;
+    dialogue->lost = *why;
+    editor_abort(dialogue->editor);
+}
+
+static int take_turn(struct dialogue *dialogue, struct err *err) {
+    switch (entry_read(&dialogue->entry, dialogue->editor)) {
+    case ENTRY_MESSAGE: return send_message(dialogue, err);
+    case ENTRY_COMMAND: return run_command(dialogue, err);
+    case ENTRY_END_OF_INPUT: return run_exit(dialogue, err);
+    case ENTRY_ABORTED:
+        if (!dialogue->entry.typed.size && !dialogue->lost.code) log_note("Ctrl-D or /exit ends");
+        return 0;
+    default: return 0;
+    }
+}
+
+/* Without the worker the prompt stays, so that the conversation can still be saved. */
+static int converse(struct dialogue *dialogue, struct err *err) {
+    log_note("talking to %s; /help lists the commands, and Ctrl-D ends",
+             client_model(dialogue->answerer->client)->source_name);
+    for (bool is_loss_told = false; !dialogue->is_over;) {
+        int status = take_turn(dialogue, err);
+        if (dialogue->answerer->has_lost_output) return -1;
+        if (dialogue->lost.code && json_array_size(dialogue->messages) < 2) break;
+        if (dialogue->lost.code && !is_loss_told) {
+            log_error("%s; /save FILE keeps the conversation, and /exit ends", dialogue->lost.text);
+            is_loss_told = true;
+        } else if (status < 0) {
+            log_error("%s", err->text);
+        }
+    }
+    return dialogue->lost.code ? err_adopt(err, &dialogue->lost) : 0;
+}
+
+int dialogue_run(struct answerer *answerer, json_t *messages, struct err *err) {
+    struct session *session = answerer->session;
+    struct dialogue dialogue = {.answerer = answerer, .messages = messages};
+    dialogue.editor = editor_new(session_loop(session), err);
+    if (!dialogue.editor) return -1;
+    session_take_signals(session, on_signal, &dialogue);
+    session_on_lost(session, on_lost, &dialogue);
+    int status = converse(&dialogue, err);
+    session_on_lost(session, NULL, NULL);
+    session_take_signals(session, NULL, NULL);
+    entry_fini(&dialogue.entry);
+    editor_free(dialogue.editor);
+    return status;
+}

@@ -1,0 +1,101 @@
+/* `ntx serve`: OpenAI's HTTP API. */
+#include <signal.h>
+
+#include "frontend/cli/commands/commands.h"
+#include "frontend/cli/outcome.h"
+#include "frontend/cli/output.h"
+#include "frontend/server/http/server.h"
+#include "shared/ipc/notify.h"
+
+#define DEFAULT_HOST "127.0.0.1"
+enum { DEFAULT_PORT = 8080 };
+
+struct serve {
+    struct session *session;
+    const struct options *options;
+    struct listener listener;
+    struct access access;
+    struct openai *openai;
+    struct server *server;
+
+    bool has_failed;
+    struct err failure;
+};
+
+static void stop_with(void *context, const struct err *why) {
+    struct serve *serve = context;
+    if (!serve->has_failed) serve->failure = *why;
+    serve->has_failed = true;
+    if (serve->server) server_stop(serve->server);
+}
+
+/* One SIGTERM can arrive twice, from its sender and from the launcher, so a second hurries nothing.
+ */
+static void on_signal(void *context, int number) {
+    struct serve *serve = context;
+    if (number == SIGTERM) {
+        if (serve->server) server_drain(serve->server);
+        return;
+    }
+    struct err interrupted;
+    outcome_interrupted(&interrupted);
+    stop_with(serve, &interrupted);
+}
+
+/* The port comes first, so that a busy one is named before anything is loaded. */
+static int open_server(struct serve *serve, struct err *err) {
+    const struct options *options = serve->options;
+    const char *host = is_given(options->host) ? options->host.text : DEFAULT_HOST;
+    uint16_t port = (uint16_t)integer_or(options->port, DEFAULT_PORT);
+    if (listener_open(&serve->listener, host, port, err) < 0 ||
+        access_init(&serve->access, options, serve->listener.is_loopback, err) < 0)
+        return -1;
+    struct client *client = session_connect(serve->session, options, err);
+    if (client) serve->openai = openai_new(client, options, err);
+    if (!serve->openai) return -1;
+
+    struct server_config config = {
+        .loop = session_loop(serve->session),
+        .listener = &serve->listener,
+        .access = &serve->access,
+        .client = client,
+        .openai = serve->openai,
+        .idle_unload_s = (uint64_t)integer_or(options->idle_unload, 0),
+    };
+    serve->server = server_open(&config, err);
+    return serve->server ? 0 : -1;
+}
+
+static int announce(const struct serve *serve, struct err *err) {
+    const char *name = openai_model_name(serve->openai), *url = serve->listener.url;
+    if (!serve->listener.is_loopback && !serve->access.key)
+        log_note("anyone who can reach this machine may use the model; --api-key limits that");
+    log_note("serving %s at %s/v1", name, url);
+    if (!is_given(serve->options->json)) return 0;
+    return output_json(json_pack("{s:s+,s:s}", "base_url", url, "/v1", "model", name), err);
+}
+
+static int run(struct serve *serve, struct err *err) {
+    session_on_lost(serve->session, stop_with, serve);
+    if (open_server(serve, err) < 0 || session_await(serve->session, err) < 0) return -1;
+    if (session_signal(serve->session)) return outcome_interrupted(err);
+    session_take_signals(serve->session, on_signal, serve);
+    if (announce(serve, err) < 0) return -1;
+    notify_ready();
+    server_run(serve->server);
+    return serve->has_failed ? err_adopt(err, &serve->failure) : 0;
+}
+
+int command_serve(struct session *session, const struct options *options, struct err *err) {
+    struct serve serve = {.session = session, .options = options};
+    int status = run(&serve, err);
+
+    struct server *server = serve.server;
+    serve.server = NULL; /* closing runs the loop, and with it our callbacks */
+    server_close(server);
+    session_take_signals(session, NULL, NULL);
+    session_on_lost(session, NULL, NULL);
+    openai_free(serve.openai);
+    listener_close(&serve.listener);
+    return status;
+}

@@ -1,0 +1,111 @@
+/* `ntx status` and `ntx top`: what the processes, the paths and the device are doing. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "frontend/cli/commands/commands.h"
+#include "frontend/cli/monitor/report.h"
+#include "frontend/cli/output.h"
+#include "frontend/cli/terminal.h"
+#include "shared/util.h"
+
+#define STATUS_INTERVAL_S 0.25
+#define TOP_INTERVAL_S 1.0
+
+enum { KEY_INTERVAL_NS = 50000000 };
+
+struct watch {
+    struct client *client;
+    double interval_s;
+    int64_t n_reports; /* or -1 for no end */
+    bool is_json, redraws, reads_keys, is_quitting;
+
+    struct daemon_journals journals;
+    struct snapshot snapshots[2];
+    struct usage usage;
+};
+
+static void on_alarm(void *has_rung) {
+    *(bool *)has_rung = true;
+}
+
+/* A signal or the loss of the worker ends it early. */
+static int pause_until(struct client *client, uint64_t time_ns, struct err *err) {
+    bool has_rung = false;
+    int status = 0;
+    client_set_alarm(client, time_ns, on_alarm, &has_rung);
+    while (status == 0 && !has_rung) status = client_wait_once(client, err);
+    client_clear_alarm(client);
+    return status;
+}
+
+static bool was_q_pressed(void) {
+    char keys[256];
+    ssize_t size = terminal_is_anothers() ? 0 : read(STDIN_FILENO, keys, sizeof keys);
+    return size > 0 && (memchr(keys, 'q', (size_t)size) || memchr(keys, 'Q', (size_t)size));
+}
+
+/* If the loop watched the keys, it would make the shell's own descriptor non-blocking. */
+static int pause_for_interval(struct watch *w, struct err *err) {
+    uint64_t end_ns = now_ns() + (uint64_t)(w->interval_s * 1e9);
+    if (!w->reads_keys) return pause_until(w->client, end_ns, err);
+    do {
+        if (pause_until(w->client, min_u64(end_ns, now_ns() + KEY_INTERVAL_NS), err) < 0) return -1;
+        w->is_quitting = was_q_pressed();
+    } while (!w->is_quitting && now_ns() < end_ns);
+    return 0;
+}
+
+static int show(const struct watch *w, bool is_first, struct err *err) {
+    if (w->is_json) return output_json(report_json(&w->usage), err);
+    if (w->redraws)
+        fputs("\033[H\033[J", stdout);
+    else if (!is_first)
+        putchar('\n');
+    report_print(&w->usage);
+    return output_flush(err);
+}
+
+static int keep_watch(struct watch *w, struct err *err) {
+    if (daemon_journals_init(&w->journals, w->client, false, err) < 0 ||
+        snapshot_take(&w->snapshots[0], w->client, &w->journals, err) < 0)
+        return -1;
+    for (int64_t i = 0; i != w->n_reports; i++) {
+        struct snapshot *before = &w->snapshots[i % 2], *now = &w->snapshots[(i + 1) % 2];
+        if (pause_for_interval(w, err) < 0) return -1;
+        if (w->is_quitting) break;
+        if (snapshot_take(now, w->client, &w->journals, err) < 0) return -1;
+        usage_between(&w->usage, before, now);
+        if (show(w, i == 0, err) < 0) return -1;
+    }
+    return 0;
+}
+
+static int watch(struct session *session, const struct options *options, double interval_s,
+                 int64_t n_reports, struct err *err) {
+    struct watch *w = xcalloc(1, sizeof *w);
+    w->interval_s = is_given(options->interval) ? options->interval.real : interval_s;
+    w->n_reports = n_reports;
+    w->is_json = is_given(options->json);
+    w->redraws = n_reports != 1 && isatty(STDOUT_FILENO) && terminal_has_escapes();
+    setvbuf(stdout, NULL, _IOFBF, 0); /* a screen that comes in one write does not flicker */
+    w->client = session_connect(session, options, err);
+    w->reads_keys = w->client && options->reads_keys;
+    if (w->reads_keys) terminal_take_keys();
+    int status = w->client ? keep_watch(w, err) : -1;
+    terminal_restore();
+    daemon_journals_fini(&w->journals);
+    free(w);
+    return status;
+}
+
+int command_status(struct session *session, const struct options *options, struct err *err) {
+    return watch(session, options, STATUS_INTERVAL_S, 1, err);
+}
+
+int command_top(struct session *session, const struct options *options, struct err *err) {
+    bool is_live = isatty(STDOUT_FILENO) && !is_given(options->json);
+    return watch(session, options, TOP_INTERVAL_S, integer_or(options->n_reports, is_live ? -1 : 1),
+                 err);
+}

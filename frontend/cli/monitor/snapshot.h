@@ -1,0 +1,26 @@
+/* All that is counted about the running system, at one moment. Taking one involves the worker's
+ * loop and never its engine, so it holds up no pass. */
+#ifndef NTX_FRONTEND_CLI_MONITOR_SNAPSHOT_H
+#define NTX_FRONTEND_CLI_MONITOR_SNAPSHOT_H
+
+#include "frontend/cli/monitor/daemons.h"
+#include "frontend/cli/monitor/process.h"
+
+struct daemon_snapshot {
+    struct process process;
+    uint64_t counters[JOURNAL_N_COUNTERS];
+};
+
+struct snapshot {
+    uint64_t time_ns;
+    struct work_model model;
+    struct work_stats stats;
+    struct daemon_snapshot ioserver, worker;
+    size_t n_frontends; /* other than this one */
+    struct process frontends[JOURNAL_PEERS];
+};
+
+int snapshot_take(struct snapshot *snapshot, struct client *client,
+                  const struct daemon_journals *journals, struct err *err);
+
+#endif

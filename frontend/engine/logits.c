@@ -1,0 +1,78 @@
+#include "frontend/engine/logits.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdlib.h>
+
+#include "shared/util.h"
+
+int logits_check(struct work_candidate candidate, struct err *err) {
+    if (candidate.logit < INFINITY) return 0;
+    return err_set(err, EDOM, "the model gave token %d a logit of %s; its file may be damaged",
+                   candidate.token, isnan(candidate.logit) ? "NaN" : "infinity");
+}
+
+static bool is_better(struct work_candidate a, struct work_candidate b) {
+    return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
+}
+
+/* Puts `item` in the hole at `at`, or below it, in a heap with the worst candidate on top. */
+static void sink(struct work_candidate *heap, uint32_t size, uint32_t at,
+                 struct work_candidate item) {
+    for (uint32_t child = 2 * at + 1; child < size; child = 2 * at + 1) {
+        if (child + 1 < size && is_better(heap[child], heap[child + 1])) child++;
+        if (!is_better(item, heap[child])) break;
+        heap[at] = heap[child];
+        at = child;
+    }
+    heap[at] = item;
+}
+
+void logits_keep_best(struct work_candidate *candidates, uint32_t n_all, uint32_t n_best) {
+    if (n_best == 0) return;
+    for (uint32_t i = n_best / 2; i-- > 0;) sink(candidates, n_best, i, candidates[i]);
+    for (uint32_t i = n_best; i < n_all; i++)
+        if (is_better(candidates[i], candidates[0])) sink(candidates, n_best, 0, candidates[i]);
+    for (uint32_t size = n_best - 1; size > 0; size--) {
+        struct work_candidate worst = candidates[0];
+        sink(candidates, size, 0, candidates[size]);
+        candidates[size] = worst;
+    }
+}
+
+double logits_log_sum_exp(const float *logits, uint32_t n_vocab) {
+    double highest = -INFINITY, sum = 0;
+    for (uint32_t i = 0; i < n_vocab; i++)
+        if (logits[i] > highest) highest = logits[i];
+    for (uint32_t i = 0; i < n_vocab; i++) sum += exp(logits[i] - highest);
+    return highest + log(sum);
+}
+
+static int normalize(const struct work_candidate *best, uint32_t count, double log_sum_exp,
+                     struct logprob *out, struct err *err) {
+    if (!isfinite(log_sum_exp))
+        return err_set(err, EDOM,
+                       "the model's logits are NaN or infinite; its file may be damaged");
+    for (uint32_t i = 0; i < count; i++) {
+        if (logits_check(best[i], err) < 0) return -1;
+        out[i] = (struct logprob){best[i].token, best[i].logit - log_sum_exp};
+    }
+    return 0;
+}
+
+int logprobs_from_top(const struct work_top *top, uint32_t count, struct logprob *out,
+                      struct err *err) {
+    return normalize(top->best, count, top->log_sum_exp, out, err);
+}
+
+int logprobs_from_row(const float *logits, uint32_t n_vocab, uint32_t count, struct logprob *out,
+                      struct err *err) {
+    double log_sum_exp = logits_log_sum_exp(logits, n_vocab);
+    struct work_candidate *all = xcalloc(n_vocab, sizeof *all);
+    for (uint32_t i = 0; i < n_vocab; i++) all[i] = (struct work_candidate){(int32_t)i, logits[i]};
+    if (isfinite(log_sum_exp)) logits_keep_best(all, n_vocab, count);
+    int status = normalize(all, count, log_sum_exp, out, err);
+    free(all);
+    return status;
+}

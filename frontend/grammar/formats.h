@@ -1,9 +1,0 @@
-/* The values of JSON Schema's "format", as regular expressions. Each takes the everyday part of its
- * format, and nothing that is outside it. */
-#ifndef NTX_FRONTEND_GRAMMAR_FORMATS_H
-#define NTX_FRONTEND_GRAMMAR_FORMATS_H
-
-/* NULL for a format that we do not know; "" for one that every string has. */
-const char *format_expression(const char *name);
-
-#endif

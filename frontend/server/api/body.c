@@ -1,0 +1,46 @@
+/* A request's text to JSON, within limits that bound the stack and the heap. */
+#include "frontend/server/api/openai.h"
+
+#define refuse_body(error, ...)                                                                    \
+    openai_fail(error, OPENAI_BAD_REQUEST, "invalid_json", NULL, __VA_ARGS__)
+
+/* Runs before the parser, which would allocate it all first. Bad syntax is left to the parser. */
+static int check_limits(struct span text, struct openai_error *error) {
+    long depth = 0, n_values = 0;
+    bool is_in_string = false;
+    for (size_t i = 0; i < text.size; i++) {
+        char byte = text.data[i];
+        if (byte == '"') is_in_string = !is_in_string;
+        if (is_in_string) {
+            i += byte == '\\';
+            continue;
+        }
+        bool opens = byte == '[' || byte == '{';
+        depth += opens - (byte == ']' || byte == '}');
+        n_values += opens || byte == ',';
+        if (depth > OPENAI_MAX_DEPTH)
+            return refuse_body(error, "the request is nested more than %d levels deep",
+                               OPENAI_MAX_DEPTH);
+        if (n_values > OPENAI_MAX_VALUES)
+            return refuse_body(error, "the request holds more than %d values", OPENAI_MAX_VALUES);
+    }
+    return 0;
+}
+
+json_t *openai_parse(struct span text, struct openai_error *error) {
+    struct span byte_order_mark = span_of("\xEF\xBB\xBF"); /* as in `curl -d @FILE` from Windows */
+    if (span_starts_with(text, byte_order_mark))
+        text = span_slice(text, byte_order_mark.size, text.size);
+    if (check_limits(text, error) < 0) return NULL;
+
+    json_error_t fault;
+    json_t *body = json_loadb(text.data, text.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &fault);
+    if (json_is_object(body)) return body;
+    if (body)
+        refuse_body(error, "the request must be a JSON object");
+    else
+        refuse_body(error, "the request is not valid JSON: %s, at byte %d", fault.text,
+                    fault.position);
+    json_decref(body);
+    return NULL;
+}

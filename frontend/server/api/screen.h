@@ -1,0 +1,11 @@
+/* Sorts a request's fields into those that ntx reads, those that cannot change an answer, those
+ * that would change it but are not supported, and those that it has never heard of. */
+#ifndef NTX_FRONTEND_SERVER_API_SCREEN_H
+#define NTX_FRONTEND_SERVER_API_SCREEN_H
+
+#include "frontend/server/api/openai.h"
+
+/* Refuses the third kind, and logs each name of the last kind once. Any thread may call it. */
+int screen_fields(enum openai_route route, json_t *body, struct openai_error *error);
+
+#endif

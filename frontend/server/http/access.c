@@ -1,0 +1,133 @@
+#include "frontend/server/http/access.h"
+
+#include <arpa/inet.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "frontend/cli/outcome.h"
+
+/* Takes the next item off a list that is joined by commas; the list becomes NULL after its last. */
+static struct span next_item(const char **list) {
+    const char *start = *list + strspn(*list, " "), *end = strchrnul(start, ',');
+    *list = *end ? end + 1 : NULL;
+    while (end > start && (end[-1] == ' ' || end[-1] == '/')) end--;
+    return (struct span){start, (size_t)(end - start)};
+}
+
+static int check_origins(const char *list, struct err *err) {
+    while (list) {
+        struct span item = next_item(&list);
+        const char *mark = memmem(item.data, item.size, "://", 3);
+        size_t host_at = mark ? (size_t)(mark - item.data) + 3 : 0;
+        bool is_origin = mark && strcspn(item.data + host_at, "/*") >= item.size - host_at;
+        if (!is_origin && !span_equals(item, span_of("*")))
+            return err_set(err, OUTCOME_USAGE,
+                           "--cors-origin: \"%.*s\" is neither * nor an origin such as "
+                           "http://localhost:3000",
+                           (int)item.size, item.data);
+    }
+    return 0;
+}
+
+static int check_key(const char *key, const char *source, struct err *err) {
+    const char *end = key;
+    while (*end > ' ' && *end <= '~') end++;
+    if (end > key && !*end) return 0;
+    return err_set(err, OUTCOME_USAGE, "%s must be printable ASCII without spaces, and not empty",
+                   source);
+}
+
+int access_init(struct access *access, const struct options *options, bool is_loopback,
+                struct err *err) {
+    bool has_option = is_given(options->api_key);
+    const char *key = has_option ? options->api_key.text : getenv("NTX_API_KEY");
+    *access = (struct access){
+        .key = key,
+        .origins = options->cors_origin.text,
+        .host = options->host.text,
+        .checks_host = is_loopback && !key,
+    };
+    if (key && check_key(key, has_option ? "--api-key" : "$NTX_API_KEY", err) < 0) return -1;
+    return check_origins(access->origins, err);
+}
+
+static bool is_in_domain(const char *name, const char *domain) {
+    const char *dot = strrchr(name, '.');
+    return strcasecmp(dot ? dot + 1 : name, domain) == 0;
+}
+
+/* A page can point its own name at 127.0.0.1, and is then no foreign origin to the browser. It
+ * cannot do that with an address, or with a name that the public DNS will never hold, such as
+ * host.docker.internal. */
+static bool is_own_host(const struct access *access, const char *host) {
+    if (host[0] == '[') return true;
+    char name[NI_MAXHOST];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(host, ":"), host);
+    return inet_pton(AF_INET, name, &(struct in_addr){0}) == 1 || is_in_domain(name, "localhost") ||
+           is_in_domain(name, "internal") || (access->host && strcasecmp(name, access->host) == 0);
+}
+
+static bool is_allowed_origin(const char *list, const char *origin) {
+    while (list) {
+        struct span item = next_item(&list);
+        if (span_equals(item, span_of("*"))) return true;
+        if (item.size == strlen(origin) && strncasecmp(item.data, origin, item.size) == 0)
+            return true;
+    }
+    return false;
+}
+
+int access_check_source(const struct access *access, struct exchange *exchange,
+                        struct openai_error *error) {
+    const char *host = exchange_header(exchange, "Host");
+    if (host && access->checks_host && !is_own_host(access, host))
+        return openai_fail(error, HTTP_FORBIDDEN, "host_not_allowed", NULL,
+                           "the Host \"%.100s\" is not this machine; have the proxy send \"Host: "
+                           "localhost\", or start the server with --api-key",
+                           host);
+    if (access->origins) exchange_add_header(exchange, "Vary", "Origin");
+    const char *origin = exchange_header(exchange, "Origin");
+    if (!origin) return 0;
+    if (!is_allowed_origin(access->origins, origin))
+        return openai_fail(
+            error, HTTP_FORBIDDEN, "origin_not_allowed", NULL,
+            "pages from \"%.100s\" may not call this server; --cors-origin allows it", origin);
+    exchange_add_header(exchange, "Access-Control-Allow-Origin", origin);
+    return 0;
+}
+
+/* Takes a time that does not depend on how much of the guess is right. */
+static bool is_key(struct span key, struct span guess) {
+    volatile unsigned difference = key.size != guess.size;
+    for (size_t i = 0; i < guess.size; i++)
+        difference |= (unsigned char)(guess.data[i] ^ key.data[i % key.size]);
+    return difference == 0;
+}
+
+static const char *bearer_token(const struct exchange *exchange) {
+    static const char scheme[] = "Bearer ";
+    const char *value = exchange_header(exchange, "Authorization");
+    if (!value || strncasecmp(value, scheme, strlen(scheme)) != 0) return NULL;
+    value += strlen(scheme);
+    return value + strspn(value, " ");
+}
+
+int access_check_key(const struct access *access, struct exchange *exchange,
+                     struct openai_error *error) {
+    const char *token = bearer_token(exchange);
+    if (!access->key || (token && is_key(span_of(access->key), span_of(token)))) return 0;
+    exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
+    return openai_fail(error, HTTP_UNAUTHORIZED, "invalid_api_key", NULL, "%s",
+                       token ? "the API key is wrong"
+                             : "this server needs an API key, as \"Authorization: Bearer KEY\"");
+}
+
+void access_answer_preflight(struct exchange *exchange) {
+    const char *headers = exchange_header(exchange, "Access-Control-Request-Headers");
+    if (headers) exchange_add_header(exchange, "Access-Control-Allow-Headers", headers);
+    exchange_add_header(exchange, "Access-Control-Allow-Methods", "GET, POST");
+    exchange_add_header(exchange, "Access-Control-Max-Age", "600");
+    exchange_respond(exchange, HTTP_NO_CONTENT, NULL, span_of(""));
+}

@@ -1,0 +1,83 @@
+#include "frontend/text/grammar/matcher.h"
+
+#include <stdlib.h>
+
+#include "shared/util.h"
+
+_Static_assert(STACKS_MAX *(RULE_MAX_DEPTH + 2) < MATCHER_MAX_FRAMES, "forgetting makes room");
+
+static uint32_t add_place(struct matcher *matcher, const struct stacks *stacks) {
+    uint32_t n_known = matcher->places.count;
+    uint32_t place = pool_add(&matcher->places, stacks->at, stacks->count * sizeof *stacks->at);
+    if (place < n_known) return place;
+    if (place >= matcher->capacity) {
+        matcher->capacity = place + place / 4 + 16;
+        matcher->moves = xrealloc(matcher->moves, matcher->capacity, sizeof *matcher->moves);
+    }
+    memset(matcher->moves[place], 0, sizeof *matcher->moves);
+    return place;
+}
+
+static void get_place(const struct matcher *matcher, uint32_t place, struct stacks *stacks) {
+    struct span bytes = pool_get(&matcher->places, place);
+    stacks->count = bytes.size / sizeof *stacks->at;
+    memcpy(stacks->at, bytes.data, bytes.size);
+}
+
+/* Takes the numbers MATCHER_UNKNOWN, with a stack that cannot exist, and MATCHER_NOWHERE. */
+static void reserve_places(struct matcher *matcher) {
+    add_place(matcher, &(struct stacks){1, {UINT32_MAX}});
+    add_place(matcher, &(struct stacks){0});
+}
+
+uint32_t matcher_init(struct matcher *matcher, const struct answer *answer) {
+    *matcher = (struct matcher){.answer = answer};
+    reserve_places(matcher);
+    return add_place(matcher, &(struct stacks){1, {stack_start(&matcher->frames, answer)}});
+}
+
+void matcher_fini(struct matcher *matcher) {
+    pool_fini(&matcher->frames);
+    pool_fini(&matcher->places);
+    free(matcher->moves);
+}
+
+uint32_t matcher_learn(struct matcher *matcher, uint32_t place, uint8_t byte) {
+    struct stacks now, next;
+    get_place(matcher, place, &now);
+    next.count = 0;
+    for (uint32_t i = 0; i < now.count; i++)
+        stack_step(&matcher->frames, matcher->answer, now.at[i], byte, &next);
+    uint32_t to = add_place(matcher, &next);
+    matcher->moves[place][byte] = to;
+    return to;
+}
+
+bool matcher_is_whole(const struct matcher *matcher, uint32_t place) {
+    struct stacks stacks;
+    get_place(matcher, place, &stacks);
+    for (uint32_t i = 0; i < stacks.count; i++)
+        if (stack_is_whole(&matcher->frames, matcher->answer, stacks.at[i])) return true;
+    return false;
+}
+
+bool matcher_expects(const struct matcher *matcher, uint32_t place, struct span name) {
+    struct stacks stacks;
+    get_place(matcher, place, &stacks);
+    for (uint32_t i = 0; i < stacks.count; i++)
+        if (stack_expects(&matcher->frames, matcher->answer, stacks.at[i], name)) return true;
+    return false;
+}
+
+uint32_t matcher_forget(struct matcher *matcher, uint32_t place) {
+    struct stacks stacks;
+    get_place(matcher, place, &stacks);
+    struct pool frames = {0};
+    for (uint32_t i = 0; i < stacks.count; i++)
+        stacks.at[i] = stack_copy(&frames, &matcher->frames, stacks.at[i]);
+    pool_fini(&matcher->frames);
+    pool_fini(&matcher->places);
+    matcher->frames = frames;
+    reserve_places(matcher);
+    return add_place(matcher, &stacks);
+}

@@ -1,0 +1,234 @@
+#include "frontend/text/grammar/scalars.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "frontend/text/grammar/formats.h"
+#include "shared/util.h"
+
+void scalars_fini(struct scalars *scalars) {
+    pool_fini(&scalars->expressions);
+    buffer_fini(&scalars->patterns);
+}
+
+static int add_type(const json_t *name, unsigned *types, struct err *err) {
+    static const struct {
+        const char *name;
+        unsigned types;
+    } known[] = {{"null", TYPE_NULL},     {"boolean", TYPE_BOOLEAN}, {"integer", TYPE_INTEGER},
+                 {"number", TYPE_NUMBER}, {"string", TYPE_STRING},   {"array", TYPE_ARRAY},
+                 {"object", TYPE_OBJECT}};
+    for (size_t i = 0; i < ARRAY_SIZE(known) && json_is_string(name); i++) {
+        if (strcmp(known[i].name, json_string_value(name)) != 0) continue;
+        *types |= known[i].types;
+        return 0;
+    }
+    return err_set(err, EINVAL,
+                   "\"type\" must be null, boolean, integer, number, string, array or object");
+}
+
+int scalars_types(const struct terms *terms, unsigned *types, struct err *err) {
+    *types = TYPE_ANY;
+    for (int i = 0; i < terms->count; i++) {
+        const json_t *type = terms_get(terms, i, "type");
+        if (!type) continue;
+        unsigned named = 0;
+        if (!json_is_array(type) && add_type(type, &named, err) < 0) return -1;
+        for (size_t j = 0; j < json_array_size(type); j++)
+            if (add_type(json_array_get(type, j), &named, err) < 0) return -1;
+        *types &= named;
+    }
+    return 0;
+}
+
+void scalars_counts(const struct terms *terms, const char *min_keyword, const char *max_keyword,
+                    uint32_t *least, uint32_t *most) {
+    *least = 0;
+    *most = LENGTH_UNBOUNDED;
+    for (int i = 0; i < terms->count; i++) {
+        /* No context is long enough to tell larger counts from INT32_MAX. */
+        const json_t *min = terms_get(terms, i, min_keyword),
+                     *max = terms_get(terms, i, max_keyword);
+        if (min) *least = max_u64(*least, fmin(json_number_value(min), INT32_MAX));
+        if (max) *most = min_u64(*most, fmin(json_number_value(max), INT32_MAX));
+    }
+}
+
+static long double exact_value(const json_t *number) {
+    return json_is_integer(number) ? (long double)json_integer_value(number)
+                                   : json_real_value(number);
+}
+
+/* `inwards` is 1 for a lower bound and -1 for an upper. */
+static void tighten(struct number_bound *bound, const json_t *limit, bool exclusive, int inwards) {
+    if (!limit) return;
+    long double value = exact_value(limit);
+    if (value * inwards > bound->value * inwards || (value == bound->value && exclusive))
+        *bound = (struct number_bound){value, exclusive};
+}
+
+static int add_multiple(struct number *number, const json_t *factor, struct err *err) {
+    long double value = exact_value(factor);
+    /* Validators divide in floating point, where even 0.07 is no multiple of 0.01. */
+    if (value < 1 || value > INT64_MAX || value != floorl(value))
+        return err_set(err, EINVAL, "\"multipleOf\" is supported only for whole numbers above 0");
+    int64_t divisor = value;
+    for (int64_t other = number->multiple ? number->multiple : 1; other != 0;) {
+        int64_t rest = divisor % other;
+        divisor = other;
+        other = rest;
+    }
+    if (__builtin_mul_overflow(max_u64(number->multiple, 1) / divisor, (int64_t)value,
+                               &number->multiple))
+        return err_set(err, EINVAL, "the values of \"multipleOf\" are too large together");
+    return 0;
+}
+
+int scalars_number(const struct terms *terms, unsigned types, struct number *number,
+                   struct err *err) {
+    *number = (struct number){
+        .low = {-INFINITY, false}, .high = {INFINITY, false}, .multiple = !(types & TYPE_FRACTION)};
+    for (int i = 0; i < terms->count; i++) {
+        tighten(&number->low, terms_get(terms, i, "minimum"), false, 1);
+        tighten(&number->low, terms_get(terms, i, "exclusiveMinimum"), true, 1);
+        tighten(&number->high, terms_get(terms, i, "maximum"), false, -1);
+        tighten(&number->high, terms_get(terms, i, "exclusiveMaximum"), true, -1);
+        const json_t *factor = terms_get(terms, i, "multipleOf");
+        if (factor && add_multiple(number, factor, err) < 0) return -1;
+    }
+    return 0;
+}
+
+static int add_expression(struct scalars *scalars, struct span source, struct quoted *string,
+                          struct err *err) {
+    if (source.size == 0) return 0;
+    if (arena_spend(scalars->arena, source.size, err) < 0) return -1;
+    uint32_t id = pool_add(&scalars->expressions, source.data, source.size);
+    if (id == LIST_COUNT(&scalars->patterns, const void *)) {
+        const void *made = pattern_new(source, false, scalars->arena, err);
+        if (!made) return -1;
+        LIST_PUSH(&scalars->patterns, made);
+    }
+    const struct pattern *pattern = LIST_ITEMS(&scalars->patterns, const void *)[id];
+    if (string->pattern != &PATTERN_ANY && string->pattern != pattern)
+        return err_set(err, EINVAL, "one string can have only one \"pattern\" or \"format\"");
+    string->pattern = pattern;
+    return 0;
+}
+
+int scalars_string(struct scalars *scalars, const struct terms *terms, struct quoted *string,
+                   struct err *err) {
+    *string = QUOTED_ANY;
+    scalars_counts(terms, "minLength", "maxLength", &string->least, &string->most);
+    for (int i = 0; i < terms->count; i++) {
+        const json_t *pattern = terms_get(terms, i, "pattern");
+        struct span source = {json_string_value(pattern), json_string_length(pattern)};
+        if (pattern && add_expression(scalars, source, string, err) < 0)
+            return err_wrap(err, "\"pattern\" \"%.100s\"", source.data);
+
+        const char *format = json_string_value(terms_get(terms, i, "format"));
+        if (!format) continue;
+        const char *expression = format_expression(format);
+        if (!expression)
+            return err_set(err, EINVAL, "\"format\" \"%.100s\" is not supported", format);
+        if (add_expression(scalars, span_of(expression), string, err) < 0) return -1;
+    }
+    return quoted_prepare(string, scalars->arena, err);
+}
+
+static unsigned type_of(const json_t *value) {
+    switch (json_typeof(value)) {
+    case JSON_OBJECT: return TYPE_OBJECT;
+    case JSON_ARRAY: return TYPE_ARRAY;
+    case JSON_STRING: return TYPE_STRING;
+    case JSON_INTEGER: return TYPE_INTEGER;
+    case JSON_REAL: return fmod(json_real_value(value), 1) == 0 ? TYPE_INTEGER : TYPE_FRACTION;
+    case JSON_NULL: return TYPE_NULL;
+    default: return TYPE_BOOLEAN;
+    }
+}
+
+/* With no more digits than it takes: 0.1, not 0.10000000000000001. */
+static char *dump(const json_t *value) {
+    for (int n_digits = 15;; n_digits++) {
+        char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(n_digits));
+        if (!text) abort(); /* out of memory, as in xcalloc */
+        if (json_is_string(value) || n_digits == 17) return text;
+        json_t *read = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+        bool same = json_equal(read, value);
+        json_decref(read);
+        if (same) return text;
+        free(text);
+    }
+}
+
+struct span scalars_spell(struct scalars *scalars, const json_t *value) {
+    /* 1.0 equals 1, so the two must have one spelling. */
+    bool whole = json_is_real(value) && type_of(value) == TYPE_INTEGER &&
+                 fabs(json_real_value(value)) < 0x1p63;
+    char *text = whole ? xasprintf("%lld", (long long)json_real_value(value)) : dump(value);
+    struct span spelling = {arena_copy(scalars->arena, span_of(text)), strlen(text)};
+    free(text);
+    return spelling;
+}
+
+static bool same_value(const json_t *a, const json_t *b) {
+    if (json_is_number(a) && json_is_number(b)) return exact_value(a) == exact_value(b);
+    return json_equal(a, b);
+}
+
+/* Whether every "const" and "enum" has the value, which was taken from `source`. */
+static bool all_list(const struct terms *terms, const json_t *value, const json_t *source,
+                     struct arena *arena) {
+    for (int i = 0; i < terms->count; i++) {
+        const json_t *only = terms_get(terms, i, "const"), *list = terms_get(terms, i, "enum");
+        if (only && !same_value(only, value)) return false;
+        if (!list || list == source) continue;
+        size_t at = 0;
+        while (at < json_array_size(list) && !same_value(json_array_get(list, at), value)) at++;
+        arena->n_steps += at;
+        if (at == json_array_size(list)) return false;
+    }
+    return true;
+}
+
+static int refuse_keywords_of_parts(const struct terms *terms, struct err *err) {
+    static const char *const keywords[] = {"items",    "prefixItems",  "minItems",
+                                           "maxItems", "properties",   "additionalProperties",
+                                           "required", "propertyNames"};
+    for (size_t i = 0; i < ARRAY_SIZE(keywords); i++)
+        if (terms_find(terms, keywords[i]))
+            return err_set(err, EINVAL,
+                           "\"%s\" is not supported beside an \"enum\" or \"const\" "
+                           "of arrays or objects",
+                           keywords[i]);
+    return 0;
+}
+
+int scalars_literals(struct scalars *scalars, const struct terms *terms, unsigned types,
+                     struct shape *shape, struct err *err) {
+    struct number number;
+    struct quoted string = QUOTED_ANY;
+    if (scalars_number(terms, types, &number, err) < 0) return -1;
+    if ((types & TYPE_STRING) && scalars_string(scalars, terms, &string, err) < 0) return -1;
+
+    const json_t *only = terms_find(terms, "const"),
+                 *list = only ? NULL : terms_find(terms, "enum");
+    size_t count = only ? 1 : json_array_size(list);
+    struct literals *literals = &shape->literals;
+    literals->texts = arena_alloc(scalars->arena, count, sizeof *literals->texts);
+    for (size_t i = 0; i < count; i++) {
+        if (arena_spend(scalars->arena, 200, err) < 0) return -1;
+        const json_t *value = only ? only : json_array_get(list, i);
+        unsigned type = type_of(value);
+        if (!(type & types) || !all_list(terms, value, list, scalars->arena)) continue;
+        struct span text = scalars_spell(scalars, value);
+        if ((type & TYPE_NUMBER) && !number_matches(&number, exact_value(value))) continue;
+        if (type == TYPE_STRING && !quoted_matches(&string, text)) continue;
+        literals->texts[literals->count++] = text;
+        shape->types |= type;
+    }
+    qsort(literals->texts, literals->count, sizeof *literals->texts, literals_compare);
+    return shape->types & (TYPE_ARRAY | TYPE_OBJECT) ? refuse_keywords_of_parts(terms, err) : 0;
+}

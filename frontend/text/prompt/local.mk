@@ -1,0 +1,8 @@
+noinst_LIBRARIES += frontend/text/prompt/libprompt.a
+frontend_text_prompt_libprompt_a_SOURCES = \
+	frontend/text/prompt/conversation.c frontend/text/prompt/conversation.h \
+	frontend/text/prompt/harmony.c frontend/text/prompt/harmony.h \
+	frontend/text/prompt/template.c frontend/text/prompt/template.h
+
+# Link $(JINJA_LIBS) after this.
+PROMPT_LIBS = frontend/text/prompt/libprompt.a

@@ -1,0 +1,51 @@
+/* A conversation to tokens, through a model's chat template. What users wrote never becomes a
+ * control token, whatever the template does to it. A template never changes once made, so threads
+ * may share it. */
+#ifndef NTX_FRONTEND_TEXT_PROMPT_TEMPLATE_H
+#define NTX_FRONTEND_TEXT_PROMPT_TEMPLATE_H
+
+#include <jansson.h>
+#include <stdbool.h>
+
+#include "frontend/text/buffer.h"
+#include "frontend/text/span.h"
+#include "frontend/text/tokenizer/tokenizer.h"
+#include "frontend/text/tokens.h"
+#include "shared/err.h"
+#include "shared/model/gguf.h"
+
+struct template;
+
+/* Compiles the file at `path`, or if that is NULL the template in `gguf`. A model without one is
+ * ENOENT, with a text that names --template. `gguf` may be freed afterwards; `tokenizer` must
+ * outlive the result. With a path both may be NULL, and rendering then gives text but no tokens. */
+struct template *template_new(const struct gguf *gguf, const struct tokenizer *tokenizer,
+                              const char *path, struct err *err);
+void template_free(struct template *template); /* accepts NULL */
+
+/* The Jinja source; a model may have a second one for conversations with tools. */
+struct span template_source(const struct template *template, bool with_tools);
+
+struct chat_prompt {
+    struct buffer text;   /* what the template wrote, with nothing added */
+    struct tokens tokens; /* with exactly one BOS if the template or the vocabulary wants one */
+};
+
+/* `request` is the body of an OpenAI chat request, which is not changed. These keys are read and
+ * checked, and the rest ignored; null counts as absent:
+ *   messages               required
+ *   tools                  left out if the list is empty or tool_choice is "none"
+ *   chat_template_kwargs   more variables for the template
+ *   reasoning_effort       passed on; also sets enable_thinking, to false for "none"
+ *   add_generation_prompt  true unless given
+ * A fault of the request, one that the template raises included, is EINVAL; a prompt past the
+ * limits is E2BIG. `prompt` starts as {0}, and a failure leaves it so. */
+int template_render(const struct template *template, const json_t *request,
+                    struct chat_prompt *prompt, struct err *err);
+void chat_prompt_fini(struct chat_prompt *prompt);
+
+/* Appends only the text, to show what the template does, even if it drops a system message. */
+int template_render_text(const struct template *template, const json_t *request,
+                         struct buffer *text, struct err *err);
+
+#endif

@@ -1,0 +1,214 @@
+#include "frontend/text/tokenizer/pretokenizer.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+
+#include <errno.h>
+#include <pcre2.h>
+#include <stdlib.h>
+
+#include "frontend/text/buffer.h"
+#include "frontend/text/tokenizer/vocab.h"
+#include "frontend/text/utf8.h"
+#include "shared/util.h"
+
+enum { MAX_STAGES = 4, MAX_NAMES = 8 };
+
+/* Unicode's White_Space. PCRE2's \s differs: it takes U+180E too. */
+#define WHITE "\\t-\\r\\x{85}\\p{Z}"
+#define SPACE "[" WHITE "]"
+#define SYMBOL "[^" WHITE "\\p{L}\\p{N}]"
+#define BEFORE_WORD "[^\\r\\n\\p{L}\\p{N}]?"
+
+/* A run of white space leaves its last character to the word that follows. */
+#define SPACES SPACE "+(?![^" WHITE "])|" SPACE "+"
+#define LINES_OR_SPACES SPACE "*[\\r\\n]+|" SPACES
+
+#define GPT2_WORDS "'(?:[stmd]|re|ve|ll)| ?\\p{L}+| ?\\p{N}+| ?" SYMBOL "+|" SPACES
+
+#define LLAMA3_WORDS(number)                                                                       \
+    "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|" BEFORE_WORD "\\p{L}+|" number "| ?" SYMBOL              \
+    "+[\\r\\n]*|" LINES_OR_SPACES
+
+/* These end a word where a capital follows. */
+#define CASED_WORDS(upper, lower, ending, number)                                                  \
+    BEFORE_WORD upper "*" lower "+" ending "|" BEFORE_WORD upper "+" lower "*" ending "|" number   \
+                      "| ?" SYMBOL "+[\\r\\n/]*|" LINES_OR_SPACES
+
+/* The classes of llama.cpp b9222, which sees case only in ASCII and, unlike Mistral's own pattern,
+ * does not count marks as letters. */
+#define TEKKEN_WORDS CASED_WORDS("[^\\P{L}a-z]", "[^\\P{L}A-Z]", "", "\\p{N}")
+
+/* OpenAI's own pattern. llama.cpp has the classes above here too, and so cuts a word of Hindi or
+ * Thai at each vowel sign, into tokens that the model was not trained on. */
+#define CASELESS "\\p{Lm}\\p{Lo}\\p{M}"
+#define O200K_WORDS                                                                                \
+    CASED_WORDS("[\\p{Lu}\\p{Lt}" CASELESS "]", "[\\p{Ll}" CASELESS "]",                           \
+                "(?i:'(?:[stmd]|re|ve|ll))?", "\\p{N}{1,3}")
+
+/* Each pattern cuts the pieces that the one before it left, at both ends of every match. */
+static const struct family {
+    const char *names[MAX_NAMES];
+    const char *patterns[MAX_STAGES];
+    struct pretokenizer_traits traits;
+} families[] = {
+    {
+        .names = {"default"},
+        .patterns = {"[\\p{P}$+<=>^~|]+", GPT2_WORDS, "\\p{N}+", "[0-9]{3}"},
+    },
+    {
+        .names = {"gpt-2", "phi-2", "gigachat", "mellum", "mpt", "olmo", "trillion", "exaone4"},
+        .patterns = {GPT2_WORDS},
+    },
+    {
+        .names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2",
+                  "pixtral"},
+        .patterns = {LLAMA3_WORDS("\\p{N}{1,3}")},
+        .traits = {.whole_words = true, .add_bos = true},
+    },
+    {
+        .names = {"smaug-bpe", "dbrx"},
+        .patterns = {LLAMA3_WORDS("\\p{N}{1,3}")},
+    },
+    {
+        .names = {"qwen2", "deepseek-r1-qwen", "megrez", "stablelm2", "hunyuan"},
+        .patterns = {LLAMA3_WORDS("\\p{N}")},
+    },
+    {
+        .names = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone",
+                  "minerva-7b"},
+        .patterns = {"\\p{N}", GPT2_WORDS},
+    },
+    {
+        .names = {"tekken"},
+        .patterns = {TEKKEN_WORDS},
+        .traits = {.whole_words = true, .add_bos = true},
+    },
+    {
+        .names = {"gpt-4o", "llama4"},
+        .patterns = {O200K_WORDS},
+    },
+};
+
+struct pretokenizer {
+    pcre2_code *stages[MAX_STAGES];
+    size_t n_stages;
+    pcre2_match_context *limits;
+};
+
+/* One call of pretokenizer_split. */
+struct splitter {
+    const struct pretokenizer *pretokenizer;
+    struct span text;
+    const char *subject; /* what the patterns see: the text, made valid at the same offsets */
+    pcre2_match_data *match;
+    pretokenizer_word_fn *take;
+    void *context;
+};
+
+static const struct family *find_family(struct span name, struct err *err) {
+    struct buffer known = {0};
+    for (const struct family *f = families; f < families + ARRAY_SIZE(families); f++) {
+        for (size_t i = 0; i < MAX_NAMES && f->names[i]; i++) {
+            if (span_equals(name, span_of(f->names[i]))) {
+                buffer_fini(&known);
+                return f;
+            }
+            if (known.size) buffer_append(&known, span_of(", "));
+            buffer_append(&known, span_of(f->names[i]));
+        }
+    }
+    err_format(err, ENOTSUP, "pre-tokenizer \"%.*s\" is not supported; these are: %.*s",
+               QUOTED(name), (int)known.size, known.data);
+    buffer_fini(&known);
+    return NULL;
+}
+
+static int fail_in_pcre2(int code, struct err *err) {
+    PCRE2_UCHAR reason[256];
+    pcre2_get_error_message(code, reason, sizeof reason);
+    return err_set(err, EINVAL, "cannot cut text into words: PCRE2: %s", (const char *)reason);
+}
+
+static int compile(struct pretokenizer *pretokenizer, const struct family *family,
+                   struct err *err) {
+    /* The patterns take linear time, but one long word would exceed the default count of steps. */
+    pretokenizer->limits = pcre2_match_context_create(NULL);
+    if (!pretokenizer->limits) return fail_in_pcre2(PCRE2_ERROR_NOMEMORY, err);
+    pcre2_set_match_limit(pretokenizer->limits, UINT32_MAX);
+
+    for (size_t i = 0; i < MAX_STAGES && family->patterns[i]; i++) {
+        int code;
+        PCRE2_SIZE offset;
+        pcre2_code *stage = pcre2_compile((PCRE2_SPTR)family->patterns[i], PCRE2_ZERO_TERMINATED,
+                                          PCRE2_UTF, &code, &offset, NULL);
+        if (!stage) return fail_in_pcre2(code, err);
+        pcre2_jit_compile(stage, PCRE2_JIT_COMPLETE); /* where this fails, PCRE2 interprets */
+        pretokenizer->stages[pretokenizer->n_stages++] = stage;
+    }
+    return 0;
+}
+
+struct pretokenizer *pretokenizer_new(struct span name, struct pretokenizer_traits *traits,
+                                      struct err *err) {
+    const struct family *family = find_family(name, err);
+    if (!family) return NULL;
+    *traits = family->traits;
+    struct pretokenizer *pretokenizer = xcalloc(1, sizeof *pretokenizer);
+    if (compile(pretokenizer, family, err) == 0) return pretokenizer;
+    pretokenizer_free(pretokenizer);
+    return NULL;
+}
+
+void pretokenizer_free(struct pretokenizer *pretokenizer) {
+    if (!pretokenizer) return;
+    for (size_t i = 0; i < pretokenizer->n_stages; i++) pcre2_code_free(pretokenizer->stages[i]);
+    pcre2_match_context_free(pretokenizer->limits);
+    free(pretokenizer);
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): at most MAX_STAGES deep */
+static int split(const struct splitter *splitter, size_t stage, size_t start, size_t end,
+                 struct err *err) {
+    const struct pretokenizer *pretokenizer = splitter->pretokenizer;
+    if (start < end && stage == pretokenizer->n_stages)
+        return splitter->take(splitter->context, span_slice(splitter->text, start, end), err);
+
+    while (start < end) {
+        int code =
+            pcre2_match(pretokenizer->stages[stage], (PCRE2_SPTR)splitter->subject + start,
+                        end - start, 0, PCRE2_NO_UTF_CHECK, splitter->match, pretokenizer->limits);
+        if (code == PCRE2_ERROR_NOMATCH) return split(splitter, stage + 1, start, end, err);
+        if (code < 0) return fail_in_pcre2(code, err);
+
+        const PCRE2_SIZE *found = pcre2_get_ovector_pointer(splitter->match);
+        size_t match_start = start + found[0], match_end = start + found[1];
+        if (split(splitter, stage + 1, start, match_start, err) < 0) return -1;
+        if (split(splitter, stage + 1, match_start, match_end, err) < 0) return -1;
+        start = match_end;
+    }
+    return 0;
+}
+
+/* Copies `text` with ASCII's SUB, which no pattern singles out, for each byte of a fault. */
+static void mask_faults(struct span text, struct buffer *out) {
+    buffer_append(out, text);
+    for (size_t at = utf8_valid_size(text); at < text.size;) {
+        out->data[at++] = '\x1A';
+        at += utf8_valid_size(span_slice(text, at, text.size));
+    }
+}
+
+int pretokenizer_split(const struct pretokenizer *pretokenizer, struct span text,
+                       pretokenizer_word_fn *take, void *context, struct err *err) {
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    if (!match) return fail_in_pcre2(PCRE2_ERROR_NOMEMORY, err);
+    struct buffer subject = {0};
+    mask_faults(text, &subject);
+
+    struct splitter splitter = {pretokenizer, text, subject.data, match, take, context};
+    int status = split(&splitter, 0, 0, text.size, err);
+
+    buffer_fini(&subject);
+    pcre2_match_data_free(match);
+    return status;
+}
