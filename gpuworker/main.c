@@ -5,7 +5,7 @@
 
 #include "gpuworker/serve/server.h"
 #include "shared/ipc/daemon.h"
-#include "shared/trace/journal.h"
+#include "shared/trace/trace_ring.h"
 
 struct worker {
     struct io_client *io;
@@ -15,7 +15,7 @@ struct worker {
 
 static int start(struct worker *w, uv_loop_t *loop, const struct settings *settings,
                  struct err *err) {
-    if (journal_open(err) < 0) return -1;
+    if (trace_ring_open(err) < 0) return -1;
     w->io = io_connect(settings->ioserver_address, err);
     if (!w->io) return -1;
     w->models = models_read(w->io, settings, err);

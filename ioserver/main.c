@@ -15,7 +15,7 @@
 #include "ioserver/server.h"
 #include "shared/ipc/daemon.h"
 #include "shared/log.h"
-#include "shared/trace/journal.h"
+#include "shared/trace/trace_ring.h"
 #include "shared/util.h"
 
 enum { EXIT_USAGE = 2 };
@@ -108,7 +108,7 @@ static int set_up(struct ioserver *self, const struct options *options, struct e
     if (open_sources(&self->server, options, err) < 0) return -1;
     sandbox_forbid_new_rings();
     if (start_listening(self, options, err) < 0) return -1;
-    if (journal_open(err) < 0) log_note("%s; this process cannot be profiled", err->text);
+    if (trace_ring_open(err) < 0) log_note("%s; this process cannot be profiled", err->text);
     sandbox_drop_privileges(self->address, options->has_drive);
     if (start_threads(&self->server, err) < 0) {
         daemon_close(self->daemon);

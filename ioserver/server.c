@@ -9,7 +9,7 @@
 #include "ioserver/region.h"
 #include "shared/log.h"
 #include "shared/memory.h"
-#include "shared/trace/journal.h"
+#include "shared/trace/trace_ring.h"
 #include "shared/util.h"
 
 /* A peer outlives its channel for as long as it has handles, tasks or leases. */
@@ -186,7 +186,7 @@ static struct source *find_source(const struct server *server, uint32_t index, s
 static int describe_server(struct task *task) {
     task->reply.server.n_sources = task->peer->server->n_sources;
     task->reply.server.available_bytes = memory_room("").size_bytes;
-    answer(task, journal_fd());
+    answer(task, trace_ring_fd());
     return 0;
 }
 
@@ -201,7 +201,7 @@ static int describe_source(struct task *task, struct err *err) {
 static void on_read_done(struct source_read *read, const struct err *failure) {
     struct task *task = CONTAINER_OF(read, struct task, read);
     struct lease *lease = task->lease;
-    journal_end(TRACE_READ, task->read_start_ns, failure ? 0 : read->size_bytes);
+    trace_ring_end(TRACE_READ, task->read_start_ns, failure ? 0 : read->size_bytes);
     task->reply.has_failed = failure != NULL;
     if (failure) task->reply.err = *failure;
     answer(task, -1);
@@ -244,7 +244,7 @@ static int start_read(struct task *task, struct err *err) {
                                       .bypass_cache = request->read.bypass_cache,
                                       .is_abandoned = &task->peer->is_gone,
                                       .on_done = on_read_done};
-    task->read_start_ns = journal_begin();
+    task->read_start_ns = trace_ring_begin();
     source->ops->submit(source, &task->read);
     return 0;
 }

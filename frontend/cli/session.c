@@ -10,7 +10,7 @@
 #include "frontend/cli/monitor/recorder.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
-#include "shared/ipc/vigil.h"
+#include "shared/ipc/busy_poll.h"
 #include "shared/util.h"
 
 /* A hang-up is left out: with the terminal gone there is nothing to finish. */
@@ -21,7 +21,7 @@ struct session {
     uv_signal_t signals[ARRAY_SIZE(stop_signals)];
     uv_poll_t channel, notes;
     uv_timer_t repaint;
-    struct vigil vigil;
+    struct busy_poll busy_poll;
 
     struct client *client;
     struct recorder *recorder;
@@ -50,7 +50,7 @@ struct session *session_new(struct err *err) {
     }
     session->loop.data = session;
     uv_timer_init(&session->loop, &session->repaint);
-    vigil_init(&session->vigil, &session->loop);
+    busy_poll_init(&session->busy_poll, &session->loop);
     return session;
 }
 
@@ -69,7 +69,7 @@ void session_free(struct session *session) {
     for (size_t i = 0; i < ARRAY_SIZE(stop_signals); i++) sigaddset(&signals, stop_signals[i]);
     sigprocmask(SIG_BLOCK, &signals, NULL);
 
-    vigil_close(&session->vigil);
+    busy_poll_close(&session->busy_poll);
     uv_walk(&session->loop, close_handle, NULL);
     uv_run(&session->loop, UV_RUN_DEFAULT);
     uv_loop_close(&session->loop);
@@ -90,7 +90,7 @@ static void on_channel(uv_poll_t *handle, int status, int events) {
     struct session *session = handle->loop->data;
     struct err lost; /* every call, now or later, fails with it */
     int result = client_dispatch(session->client, &lost);
-    if (work_is_on_gpu(client_model(session->client))) vigil_beat(&session->vigil);
+    if (work_is_on_gpu(client_model(session->client))) busy_poll_beat(&session->busy_poll);
     if (result == 0 || session->is_lost) return;
     session->is_lost = true;
     if (session->on_lost) session->on_lost(session->lost_context, &lost);

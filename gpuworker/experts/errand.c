@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "kernels/cpu/pool.h"
-#include "shared/trace/journal.h"
+#include "shared/trace/trace_ring.h"
 #include "shared/util.h"
 
 struct errand {
@@ -75,8 +75,8 @@ void errand_finish(struct errand *e, struct split *split) {
     if (e->n_experts == 0) return;
     pool_finish(e->thread);
     uint64_t expert_bytes = layout_expert_bytes(e->model, e->layer);
-    journal_add((struct trace_span){e->start_ns, e->end_ns, e->n_experts * expert_bytes,
-                                    TRACE_ON_CPU, TRACE_EXPERTS, e->layer});
+    trace_ring_add((struct trace_span){e->start_ns, e->end_ns, e->n_experts * expert_bytes,
+                                       TRACE_ON_CPU, TRACE_EXPERTS, e->layer});
     split_note_job(split, 1e-9 * e->work * (double)expert_bytes,
                    1e-9 * (double)(e->start_ns - e->given_ns),
                    1e-9 * (double)(e->end_ns - e->start_ns));

@@ -36,7 +36,7 @@ struct io_client {
     uint32_t n_sources;
     uint64_t available_at_start, available_now;
     _Atomic uint64_t read_bytes;
-    int journal_fd;
+    int trace_ring_fd;
 
     struct call calls[IO_MAX_IN_FLIGHT];
     uint32_t next_id, n_read_calls, n_control_calls;
@@ -133,7 +133,7 @@ static int take_description(struct io_client *io, const struct io_reply *reply, 
                        reply->server.n_sources);
     if (io->n_sources == 0) {
         io->n_sources = reply->server.n_sources;
-        io->journal_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+        io->trace_ring_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     }
     io->available_now = reply->server.available_bytes;
     return 0;
@@ -301,7 +301,7 @@ static int list_sources(struct io_client *io, struct err *err) {
 
 struct io_client *io_connect(const char *address, struct err *err) {
     struct io_client *io = xcalloc(1, sizeof *io);
-    io->journal_fd = -1;
+    io->trace_ring_fd = -1;
     io->channel = channel_connect(address, &io_protocol, err);
     if (io->channel && list_sources(io, err) == 0) return io;
     io_close(io);
@@ -310,7 +310,7 @@ struct io_client *io_connect(const char *address, struct err *err) {
 
 void io_close(struct io_client *io) {
     if (!io) return;
-    if (io->journal_fd >= 0) close(io->journal_fd);
+    if (io->trace_ring_fd >= 0) close(io->trace_ring_fd);
     channel_close(io->channel);
     free(io);
 }
@@ -332,8 +332,8 @@ struct ucred io_peer(const struct io_client *io) {
     return channel_peer(io->channel);
 }
 
-int io_journal_fd(const struct io_client *io) {
-    return io->journal_fd;
+int io_trace_ring_fd(const struct io_client *io) {
+    return io->trace_ring_fd;
 }
 
 uint64_t io_read_bytes(const struct io_client *io) {

@@ -46,7 +46,7 @@ uint64_t io_memory_available(const struct io_client *io);
 /* Any thread may call these four. */
 int io_socket(const struct io_client *io); /* only to watch for the ioserver's hang-up */
 struct ucred io_peer(const struct io_client *io);
-int io_journal_fd(const struct io_client *io);      /* the ioserver's, or -1 */
+int io_trace_ring_fd(const struct io_client *io);   /* the ioserver's, or -1 */
 uint64_t io_read_bytes(const struct io_client *io); /* finished so far */
 
 /* Makes a region of each `size_bytes`, all or none, and blocks until they are reserved and mapped;

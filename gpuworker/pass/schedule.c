@@ -146,8 +146,8 @@ static int run_on_cpu(struct schedule *s, const struct step *step, struct err *e
     if (mark(s, (struct activity){TRACE_WAIT_CPU, job->layer, 0}, err) < 0) return -1;
     uint64_t start_ns = now_ns();
     int result = launch(s, step, err);
-    journal_add((struct trace_span){start_ns, now_ns(), job->size_bytes, TRACE_ON_CPU, job->kind,
-                                    job->layer});
+    trace_ring_add((struct trace_span){start_ns, now_ns(), job->size_bytes, TRACE_ON_CPU, job->kind,
+                                       job->layer});
     return result;
 }
 

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "shared/trace/journal.h"
+#include "shared/trace/trace_ring.h"
 #include "shared/util.h"
 
 enum {
@@ -49,28 +49,28 @@ void stopwatch_free(struct stopwatch *w) {
     free(w);
 }
 
-static enum journal_counter counter_of(enum trace_kind kind) {
+static enum trace_ring_counter counter_of(enum trace_kind kind) {
     switch (kind) {
-    case TRACE_NOTHING: return JOURNAL_N_COUNTERS;
+    case TRACE_NOTHING: return TRACE_RING_N_COUNTERS;
     case TRACE_COPY_FROM_RAM:
-    case TRACE_COPY_FROM_STORAGE: return JOURNAL_COPYING_NS;
-    case TRACE_WAIT_LINK: return JOURNAL_WAIT_LINK_NS;
-    case TRACE_WAIT_STORAGE: return JOURNAL_WAIT_STORAGE_NS;
-    case TRACE_WAIT_CPU: return JOURNAL_WAIT_CPU_NS;
-    default: return JOURNAL_COMPUTING_NS;
+    case TRACE_COPY_FROM_STORAGE: return TRACE_RING_COPYING_NS;
+    case TRACE_WAIT_LINK: return TRACE_RING_WAIT_LINK_NS;
+    case TRACE_WAIT_STORAGE: return TRACE_RING_WAIT_STORAGE_NS;
+    case TRACE_WAIT_CPU: return TRACE_RING_WAIT_CPU_NS;
+    default: return TRACE_RING_COMPUTING_NS;
     }
 }
 
 static void book(const struct mark *mark, uint64_t counted_until_ns, uint64_t end_ns) {
     const struct activity *a = &mark->activity;
     if (a->kind == TRACE_NOTHING) return;
-    journal_count(counter_of(a->kind),
-                  sub_or_zero(end_ns, max_u64(mark->time_ns, counted_until_ns)));
-    if (counter_of(a->kind) == JOURNAL_COPYING_NS)
-        journal_count(JOURNAL_COPIED_BYTES, a->size_bytes);
+    trace_ring_count(counter_of(a->kind),
+                     sub_or_zero(end_ns, max_u64(mark->time_ns, counted_until_ns)));
+    if (counter_of(a->kind) == TRACE_RING_COPYING_NS)
+        trace_ring_count(TRACE_RING_COPIED_BYTES, a->size_bytes);
     if (mark->is_traced)
-        journal_add((struct trace_span){mark->time_ns, end_ns, a->size_bytes,
-                                        trace_kinds[a->kind].usual_track, a->kind, a->layer});
+        trace_ring_add((struct trace_span){mark->time_ns, end_ns, a->size_bytes,
+                                           trace_kinds[a->kind].usual_track, a->kind, a->layer});
 }
 
 /* A faster link would shorten only the unbroken run of copies that ends a wait. Whatever came
@@ -168,14 +168,14 @@ static int add_mark(struct stopwatch *w, enum backend_stream stream, struct mark
 
 int stopwatch_mark(struct stopwatch *w, enum backend_stream stream, struct activity activity,
                    struct err *err) {
-    struct mark mark = {activity, journal_is_detail_wanted(), 0};
+    struct mark mark = {activity, trace_ring_is_detail_wanted(), 0};
     if (stream == BACKEND_COMPUTE) {
         enum trace_kind latest = w->lanes[stream].latest;
         if (!mark.is_traced && counter_of(activity.kind) == counter_of(latest)) return 0;
         bool is_idle = latest == TRACE_NOTHING || w->is_idle_for_cpu;
         w->is_idle_for_cpu = is_idle && activity.kind == TRACE_WAIT_CPU;
         if (is_idle) mark.time_ns = now_ns();
-        if (latest == TRACE_NOTHING) journal_run(JOURNAL_DEVICE_NS, true, mark.time_ns);
+        if (latest == TRACE_NOTHING) trace_ring_run(TRACE_RING_DEVICE_NS, true, mark.time_ns);
     }
     return add_mark(w, stream, mark, err);
 }
@@ -191,14 +191,14 @@ int stopwatch_count_stall(struct stopwatch *w, struct err *err) {
         return 0;
     uint64_t since_ns = max_u64(compute->present.time_ns, w->counted_until_ns);
     w->counted_until_ns = w->dry_until_ns = now_ns();
-    journal_count(JOURNAL_WAIT_STORAGE_NS, sub_or_zero(w->counted_until_ns, since_ns));
+    trace_ring_count(TRACE_RING_WAIT_STORAGE_NS, sub_or_zero(w->counted_until_ns, since_ns));
     return 0;
 }
 
 static uint64_t run_read_counters(bool is_running) {
     uint64_t time_ns = now_ns();
-    journal_run(JOURNAL_DEVICE_NS, is_running, time_ns);
-    journal_run(JOURNAL_WAIT_STORAGE_NS, is_running, time_ns);
+    trace_ring_run(TRACE_RING_DEVICE_NS, is_running, time_ns);
+    trace_ring_run(TRACE_RING_WAIT_STORAGE_NS, is_running, time_ns);
     return time_ns;
 }
 
@@ -209,7 +209,8 @@ uint64_t stopwatch_begin_read(struct stopwatch *w) {
 void stopwatch_end_read(uint64_t start_ns) {
     if (!start_ns) return;
     uint64_t end_ns = run_read_counters(false);
-    journal_add((struct trace_span){start_ns, end_ns, 0, TRACE_ON_DEVICE, TRACE_WAIT_STORAGE, 0});
+    trace_ring_add(
+        (struct trace_span){start_ns, end_ns, 0, TRACE_ON_DEVICE, TRACE_WAIT_STORAGE, 0});
 }
 
 int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err *err) {
@@ -219,6 +220,6 @@ int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err 
     if (leave_unread(w, compute, 0, err) < 0 || b->ops->sync(b, event, err) < 0) return -1;
     if (compute->latest == TRACE_NOTHING) return stopwatch_collect(w, err);
     struct mark idle = {.time_ns = now_ns()};
-    journal_run(JOURNAL_DEVICE_NS, false, idle.time_ns);
+    trace_ring_run(TRACE_RING_DEVICE_NS, false, idle.time_ns);
     return add_mark(w, BACKEND_COMPUTE, idle, err) < 0 ? -1 : stopwatch_collect(w, err);
 }

@@ -1,7 +1,7 @@
-/* Says where a device's time goes, in the process's journal. Whoever gives a stream work first
+/* Says where a device's time goes, in the process's trace ring. Whoever gives a stream work first
  * marks what that work is. A mark is an event that takes the time, and is read when it has passed.
  *
- * An event between two kernels keeps them from overlapping. So unless the journal is wanted in
+ * An event between two kernels keeps them from overlapping. So unless the trace ring is wanted in
  * detail, a run of kernels gets one mark, and on an idle stream the host's clock serves for that:
  * a resident pass costs no event at all. */
 #ifndef NTX_GPUWORKER_PROFILE_STOPWATCH_H

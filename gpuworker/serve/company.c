@@ -79,20 +79,20 @@ uint32_t company_chunk(const struct company_weights *weights, uint32_t n_pass_no
     uint64_t n_riding =
         2 * weights->streamed_bytes * n_pass_nodes / max_u64(weights->token_bytes, 1);
     uint64_t n_least = n_pass_nodes / 8;
-    if (weights->effort.chosen > 0)
-        n_least = max_u64(n_least, (uint64_t)(LEAST_TOKENS_AN_EXPERT / weights->effort.chosen));
+    if (weights->cost.chosen > 0)
+        n_least = max_u64(n_least, (uint64_t)(LEAST_TOKENS_AN_EXPERT / weights->cost.chosen));
     return (uint32_t)min_u64(max_u64(n_riding, n_least), n_pass_nodes);
 }
 
-uint32_t company_background_turn(struct effort effort, uint32_t n_foreground,
+uint32_t company_background_turn(struct pass_cost cost, uint32_t n_foreground,
                                  uint32_t n_background) {
     double growth =
-        effort_growth(effort, n_foreground + n_background) / effort_growth(effort, n_foreground);
+        cost_growth(cost, n_foreground + n_background) / cost_growth(cost, n_foreground);
     return (uint32_t)max_u64((uint64_t)(FOREGROUND_PARTS * (growth - 1)), LEAST_BACKGROUND_TURN);
 }
 
-double company_saving(struct effort effort, const struct company *c) {
+double company_saving(struct pass_cost cost, const struct company *c) {
     uint32_t n_more = c->n_nodes / c->count;
-    double own = effort_growth(effort, c->n_nodes);
-    return (own + effort_growth(effort, n_more) - effort_growth(effort, c->n_nodes + n_more)) / own;
+    double own = cost_growth(cost, c->n_nodes);
+    return (own + cost_growth(cost, n_more) - cost_growth(cost, c->n_nodes + n_more)) / own;
 }

@@ -4,7 +4,7 @@
 
 #include "gpuworker/pass/batch.h"
 #include "gpuworker/serve/job.h"
-#include "shared/ipc/effort.h"
+#include "shared/ipc/cost.h"
 
 struct company_rules {
     uint32_t n_nodes;        /* the most in the pass */
@@ -30,17 +30,17 @@ void company_form(struct company *company, const struct job_list *stepping,
 struct company_weights {
     uint64_t token_bytes;    /* read for one token */
     uint64_t streamed_bytes; /* fetched by a pass of many */
-    struct effort effort;
+    struct pass_cost cost;
 };
 
 /* For rules.n_prompt_nodes while somebody decodes. */
 uint32_t company_chunk(const struct company_weights *weights, uint32_t n_pass_nodes);
 
 /* In one of how many passes of the foreground the background rides, given their nodes. */
-uint32_t company_background_turn(struct effort effort, uint32_t n_foreground,
+uint32_t company_background_turn(struct pass_cost cost, uint32_t n_foreground,
                                  uint32_t n_background);
 
 /* What one more step like those in `company` would save by joining it, in passes like its own. */
-double company_saving(struct effort effort, const struct company *company);
+double company_saving(struct pass_cost cost, const struct company *company);
 
 #endif

@@ -228,21 +228,21 @@ static bool is_any_decoding(const struct lane *lane) {
 static struct company_weights weights_of(const struct scheduler *s, enum work_role role) {
     if (role == WORK_DRAFT) return (struct company_weights){.token_bytes = s->model->draft_bytes};
     if (s->model->n_experts)
-        return (struct company_weights){effort_token_bytes(s->model),
-                                        effort_missing_bytes(s->model), effort_of(s->model)};
+        return (struct company_weights){cost_token_bytes(s->model), cost_missing_bytes(s->model),
+                                        cost_of(s->model)};
     const uint64_t *bytes = s->runner->plan->weight_bytes;
     uint64_t streamed_bytes = bytes[WORK_TIER_RAM] + bytes[WORK_TIER_STORAGE];
     return (struct company_weights){.token_bytes = bytes[WORK_TIER_VRAM] + streamed_bytes,
                                     .streamed_bytes = streamed_bytes};
 }
 
-static bool takes_background(struct lane *lane, struct effort effort) {
+static bool takes_background(struct lane *lane, struct pass_cost cost) {
     uint32_t n_foreground = 0, n_background = 0;
     for (const struct job *job = lane->stepping.first; job; job = job->next)
         *(job->seq->is_background ? &n_background : &n_foreground) +=
             sequence_n_unevaluated(job->seq);
     if (n_foreground && n_background &&
-        ++lane->n_sat_out < company_background_turn(effort, n_foreground, n_background))
+        ++lane->n_sat_out < company_background_turn(cost, n_foreground, n_background))
         return false;
     lane->n_sat_out = 0;
     return true;
@@ -256,7 +256,7 @@ static void form_company(struct lane *lane, const struct company_weights *weight
                            (uint32_t)max_u64(job->request.step.n_keep, 1));
     uint32_t n_nodes = actor_of(lane)->ws.n_tokens;
     uint32_t n_prompt_nodes = is_any_decoding(lane) ? company_chunk(weights, n_nodes) : n_nodes;
-    bool mixes = takes_background(lane, weights->effort);
+    bool mixes = takes_background(lane, weights->cost);
     company_form(c, &lane->stepping, (struct company_rules){n_nodes, n_prompt_nodes, mixes});
 }
 
@@ -325,7 +325,7 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
     struct pace_pass pass = {{c.n_foreground, c.count - c.n_foreground},
                              start_ns,
                              start_ns + pass_ns,
-                             company_saving(weights.effort, &c)};
+                             company_saving(weights.cost, &c)};
     pace_note_pass(&s->pace, role, pass, count_steps(&s->lanes[WORK_TARGET]));
     return result;
 }

@@ -6,13 +6,13 @@
 #include <unistd.h>
 
 #include "gpuworker/serve/engine.h"
+#include "shared/ipc/busy_poll.h"
 #include "shared/ipc/daemon.h"
 #include "shared/ipc/shm.h"
-#include "shared/ipc/vigil.h"
-#include "shared/trace/journal.h"
+#include "shared/trace/trace_ring.h"
 #include "shared/util.h"
 
-enum { MAX_PEERS = JOURNAL_PEERS, PROGRESS_PERIOD_MS = 100, REQUESTS_A_TURN = 32 };
+enum { MAX_PEERS = TRACE_RING_PEERS, PROGRESS_PERIOD_MS = 100, REQUESTS_A_TURN = 32 };
 
 struct peer {
     struct server *server;
@@ -44,7 +44,7 @@ struct server {
     uv_timer_t progress_timer;
     uv_idle_t next_turn;
     uv_poll_t ioserver;
-    struct vigil vigil;
+    struct busy_poll busy_poll;
     bool is_on_gpu; /* else the kernels need every core */
 
     struct peer *peers;
@@ -65,7 +65,7 @@ static void finish_stopping(struct server *server) {
     uv_close((uv_handle_t *)&server->engine_news, NULL);
     uv_close((uv_handle_t *)&server->progress_timer, NULL);
     uv_close((uv_handle_t *)&server->next_turn, NULL);
-    vigil_close(&server->vigil);
+    busy_poll_close(&server->busy_poll);
 }
 
 static void on_peer_closed(uv_handle_t *handle) {
@@ -77,8 +77,8 @@ static void on_peer_closed(uv_handle_t *handle) {
     while (*link != peer) link = &(*link)->next;
     *link = peer->next;
     server->n_peers--;
-    if (peer->wants_detail) journal_want_detail(false);
-    journal_peer_left(channel_peer(peer->channel).pid);
+    if (peer->wants_detail) trace_ring_want_detail(false);
+    trace_ring_peer_left(channel_peer(peer->channel).pid);
     channel_close(peer->channel);
     free(peer);
     finish_stopping(server);
@@ -172,12 +172,13 @@ static void cancel(struct peer *peer, uint32_t id) {
             engine_cancel(peer->server->engine, peer->jobs[i].job);
 }
 
-static int lend_journal(struct peer *peer, const struct work_request *request) {
-    if (request->journal.wants_detail && !peer->wants_detail) {
+static int lend_trace_ring(struct peer *peer, const struct work_request *request) {
+    if (request->trace_ring.wants_detail && !peer->wants_detail) {
         peer->wants_detail = true;
-        journal_want_detail(true);
+        trace_ring_want_detail(true);
     }
-    return request->journal.is_of_ioserver ? io_journal_fd(peer->server->io) : journal_fd();
+    return request->trace_ring.is_of_ioserver ? io_trace_ring_fd(peer->server->io)
+                                              : trace_ring_fd();
 }
 
 static void serve_request(struct peer *peer, const struct work_request *request) {
@@ -190,7 +191,7 @@ static void serve_request(struct peer *peer, const struct work_request *request)
         fd = server->header_fd;
         break;
     case WORK_STATS: take_stats(server, &answer.stats); break;
-    case WORK_JOURNAL: fd = lend_journal(peer, request); break;
+    case WORK_TRACE_RING: fd = lend_trace_ring(peer, request); break;
     case WORK_CANCEL: cancel(peer, request->cancel.id); break;
     case WORK_AWAIT:
     case WORK_OPEN:
@@ -256,7 +257,7 @@ static void on_peer(void *context, struct channel *channel) {
     peer->next = server->peers;
     server->peers = peer;
     server->n_peers++;
-    journal_peer_joined(channel_peer(channel).pid);
+    trace_ring_peer_joined(channel_peer(channel).pid);
     uv_poll_start(&peer->poll, UV_READABLE, on_peer_readable);
 }
 
@@ -282,7 +283,7 @@ static void on_engine_news(uv_async_t *handle) {
     if (!server->is_stopping) server->is_broken = engine_failure(server->engine, &server->failure);
     for (struct job *job; (job = job_pop(&jobs)); job_free(job))
         if (job->request.kind != JOB_RELEASE) deliver(server, job);
-    if (server->is_on_gpu) vigil_beat(&server->vigil);
+    if (server->is_on_gpu) busy_poll_beat(&server->busy_poll);
 
     /* Under a launcher a frontend is the one to say it, so the worker stays until one has heard. */
     if (server->is_broken && (server->settings->launcher_fd < 0 || server->has_told)) stop(server);
@@ -333,7 +334,7 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
     uv_async_init(loop, &server->engine_news,
                   on_engine_news); /* on a descriptor of the loop's own */
     uv_idle_init(loop, &server->next_turn);
-    vigil_init(&server->vigil, loop);
+    busy_poll_init(&server->busy_poll, loop);
     server->progress_timer.data = server->engine_news.data = server->next_turn.data = server;
 
     struct daemon_config config = {.address = settings->address,

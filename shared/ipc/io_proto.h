@@ -24,11 +24,12 @@ enum {
 static const struct channel_protocol io_protocol = {"ntx-ioserver", IO_VERSION, 0};
 
 enum io_request_kind {
-    IO_DESCRIBE = 1, /* -> server, and the descriptor of its journal (shared/trace/journal.h) */
-    IO_SOURCE,       /* source -> source */
-    IO_REGION_NEW,   /* new_region -> region, and its descriptor */
-    IO_REGION_FREE,  /* region; answered once its reads have ended and the memory is let go */
-    IO_READ,         /* read; it may end past the source's end by less than IO_ALIGN */
+    IO_DESCRIBE =
+        1,         /* -> server, and the descriptor of its trace ring (shared/trace/trace_ring.h) */
+    IO_SOURCE,     /* source -> source */
+    IO_REGION_NEW, /* new_region -> region, and its descriptor */
+    IO_REGION_FREE, /* region; answered once its reads have ended and the memory is let go */
+    IO_READ,        /* read; it may end past the source's end by less than IO_ALIGN */
 };
 
 struct io_request {

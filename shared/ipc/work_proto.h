@@ -47,8 +47,9 @@ enum work_request_kind {
     /* Gives back the weights' memory and the KV cache, or fails with EBUSY if a sequence is open.
      * The next request that needs them loads them again, and fails alone if it cannot. */
     WORK_UNLOAD,
-    /* journal -> the descriptor of a daemon's journal (shared/trace/journal.h), at once. */
-    WORK_JOURNAL,
+    /* trace ring -> the descriptor of a daemon's trace ring (shared/trace/trace_ring.h), at once.
+     */
+    WORK_TRACE_RING,
 };
 
 /* What a sequence runs on. The two have the same context size, take the same tokens, and give rows
@@ -137,7 +138,7 @@ struct work_request {
         struct {
             uint32_t is_of_ioserver;
             uint32_t wants_detail; /* every kernel is timed until this frontend has gone */
-        } journal;
+        } trace_ring;
     };
 };
 

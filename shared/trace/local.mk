@@ -1,4 +1,4 @@
 shared_libshared_a_SOURCES += \
-	shared/trace/journal.c shared/trace/journal.h \
+	shared/trace/trace_ring.c shared/trace/trace_ring.h \
 	shared/trace/span.c shared/trace/span.h \
 	shared/trace/trace.c shared/trace/trace.h

@@ -28,10 +28,10 @@ void trace_pop(void) {}
 
 uint64_t trace_begin(enum trace_kind kind) {
     trace_push(kind, 0);
-    return journal_begin();
+    return trace_ring_begin();
 }
 
 void trace_end(enum trace_kind kind, uint64_t start_ns, uint64_t amount) {
-    journal_end(kind, start_ns, amount);
+    trace_ring_end(kind, start_ns, amount);
     trace_pop();
 }

@@ -7,7 +7,7 @@ io_tests = \
 	tests/io/test_ring \
 	tests/io/test_sandbox \
 	tests/io/test_sources \
-	tests/io/test_vigil
+	tests/io/test_busy_poll
 TESTS += $(io_tests)
 check_PROGRAMS += $(io_tests) tests/io/bench_read tests/io/without_uring
 
@@ -26,6 +26,6 @@ tests_io_test_regions_LDADD = $(io_test_libs) $(CMOCKA_LIBS)
 tests_io_test_ring_LDADD = $(io_test_libs) $(CMOCKA_LIBS)
 tests_io_test_sandbox_LDADD = $(io_test_libs) $(CMOCKA_LIBS) $(UV_LIBS) $(URING_LIBS) $(SECCOMP_LIBS)
 tests_io_test_sources_LDADD = $(io_test_libs) $(CMOCKA_LIBS)
-tests_io_test_vigil_LDADD = $(io_test_libs) $(CMOCKA_LIBS) $(UV_LIBS)
+tests_io_test_busy_poll_LDADD = $(io_test_libs) $(CMOCKA_LIBS) $(UV_LIBS)
 tests_io_bench_read_LDADD = gpuworker/io/libio.a shared/libshared.a
 tests_io_without_uring_LDADD = tests/io/librig.a

@@ -92,8 +92,8 @@ static struct company_weights mixture(float missing) {
                                .expert_bytes = 16 * GIB,
                                .dense_bytes = GIB,
                                .expected_hits = {1 - missing, missing}};
-    return (struct company_weights){effort_token_bytes(&model), effort_missing_bytes(&model),
-                                    effort_of(&model)};
+    return (struct company_weights){cost_token_bytes(&model), cost_missing_bytes(&model),
+                                    cost_of(&model)};
 }
 
 static void the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch(void **state) {
@@ -115,7 +115,7 @@ static void the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch
         /* When resident, a token's experts weigh as much as the dense part. The count's standard
          * error is under 0.3%. */
         double counted = (1 + n_touched / N_LAYERS / N_CHOICES) / 2;
-        assert_float_equal(effort_growth(mixture(0).effort, n_tokens), counted, 0.01 * counted);
+        assert_float_equal(cost_growth(mixture(0).cost, n_tokens), counted, 0.01 * counted);
     }
 }
 
@@ -143,8 +143,7 @@ static void the_growth_is_within_an_eighth_of_what_was_measured(void **state) {
                                    .dense_bytes = 790 * MIB,
                                    .expected_hits = {1 - cases[i].missing, cases[i].missing}};
         double measured = cases[i].all_us / cases[i].one_us;
-        assert_float_equal(effort_growth(effort_of(&model), cases[i].n_tokens), measured,
-                           measured / 8);
+        assert_float_equal(cost_growth(cost_of(&model), cases[i].n_tokens), measured, measured / 8);
     }
 }
 
@@ -167,21 +166,21 @@ static void prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass(void
 
 static void the_backgrounds_experts_slow_the_foreground_by_about_an_eighth(void **state) {
     (void)state;
-    struct effort effort = mixture(0.6F).effort;
-    assert_int_equal(company_background_turn((struct effort){0}, 1, 56), 16);
+    struct pass_cost cost = mixture(0.6F).cost;
+    assert_int_equal(company_background_turn((struct pass_cost){0}, 1, 56), 16);
     for (uint32_t n_background = 1; n_background <= 2048; n_background *= 2) {
-        uint32_t turn = company_background_turn(effort, 1, n_background);
+        uint32_t turn = company_background_turn(cost, 1, n_background);
         assert_in_range(turn, 16, 128);
-        assert_true(effort_growth(effort, 1 + n_background) - 1 < 0.13 * turn);
+        assert_true(cost_growth(cost, 1 + n_background) - 1 < 0.13 * turn);
     }
 }
 
 static void company_saves_a_pass_but_in_a_mixture_only_what_is_shared(void **state) {
     (void)state;
     company.count = company.n_nodes = 1;
-    assert_true(company_saving((struct effort){0}, &company) == 1);
-    assert_float_equal(company_saving(mixture(0).effort, &company), 0.5 + 0.5 / 16, 1e-6);
-    assert_in_range(100 * company_saving(mixture(0.6F).effort, &company), 100 / 16, 15);
+    assert_true(company_saving((struct pass_cost){0}, &company) == 1);
+    assert_float_equal(company_saving(mixture(0).cost, &company), 0.5 + 0.5 / 16, 1e-6);
+    assert_in_range(100 * company_saving(mixture(0.6F).cost, &company), 100 / 16, 15);
 }
 
 int main(void) {

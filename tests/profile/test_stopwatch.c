@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "shared/trace/journal.h"
+#include "shared/trace/trace_ring.h"
 #include "shared/util.h"
 
 #define MS UINT64_C(1000000)
@@ -20,8 +20,8 @@ struct backend_event {
 
 static struct {
     struct backend backend;
-    struct journal_reader *journal;
-    uint64_t at_start[JOURNAL_N_COUNTERS];
+    struct trace_ring_reader *trace_ring;
+    uint64_t at_start[TRACE_RING_N_COUNTERS];
     uint64_t origin_ns, next_ns, passed_ns;
     unsigned n_records;
 } rig;
@@ -71,17 +71,17 @@ static const struct backend_ops ops = {.timer_new = timer_new,
                                        .sync = pass,
                                        .read_timer = read_timer};
 
-static int open_journal(void **state) {
+static int open_trace_ring(void **state) {
     (void)state;
-    return journal_open(&err);
+    return trace_ring_open(&err);
 }
 
 static int set_up(void **state) {
     (void)state;
     rig.backend = (struct backend){&ops, .stopwatch = stopwatch_new(&rig.backend)};
-    rig.journal = journal_reader_open(journal_fd(), &err);
-    for (int i = 0; i < JOURNAL_N_COUNTERS; i++)
-        rig.at_start[i] = journal_read_counter(rig.journal, i);
+    rig.trace_ring = trace_ring_reader_open(trace_ring_fd(), &err);
+    for (int i = 0; i < TRACE_RING_N_COUNTERS; i++)
+        rig.at_start[i] = trace_ring_read_counter(rig.trace_ring, i);
     rig.origin_ns = now_ns() + 3600000 * MS; /* after all that the host's clock will say */
     rig.passed_ns = rig.n_records = 0;
     return 0;
@@ -90,7 +90,7 @@ static int set_up(void **state) {
 static int tear_down(void **state) {
     (void)state;
     stopwatch_free(rig.backend.stopwatch);
-    journal_reader_close(rig.journal);
+    trace_ring_reader_close(rig.trace_ring);
     return 0;
 }
 
@@ -116,14 +116,14 @@ static void finish(void) {
     assert_int_equal(stopwatch_sync(rig.backend.stopwatch, &idle, &err), 0);
 }
 
-static uint64_t counted(enum journal_counter counter) {
-    return journal_read_counter(rig.journal, counter) - rig.at_start[counter];
+static uint64_t counted(enum trace_ring_counter counter) {
+    return trace_ring_read_counter(rig.trace_ring, counter) - rig.at_start[counter];
 }
 
 static unsigned count_spans(void) {
     unsigned count = 0;
     uint64_t n_lost = 0;
-    for (struct trace_span span; journal_read_span(rig.journal, &span, &n_lost);) count++;
+    for (struct trace_span span; trace_ring_read_span(rig.trace_ring, &span, &n_lost);) count++;
     assert_int_equal(n_lost, 0);
     return count;
 }
@@ -135,15 +135,15 @@ static void a_resident_pass_takes_no_event(void **state) {
     finish();
     assert_int_equal(rig.n_records, 0);
     assert_int_equal(count_spans(), 0);
-    assert_in_range(counted(JOURNAL_COMPUTING_NS), 1, now_ns() - start_ns);
+    assert_in_range(counted(TRACE_RING_COMPUTING_NS), 1, now_ns() - start_ns);
 }
 
 static void in_detail_every_kernel_has_a_span_however_many_are_queued(void **state) {
     (void)state;
-    journal_want_detail(true);
+    trace_ring_want_detail(true);
     for (uint64_t i = 0; i < 5000; i++) mark(BACKEND_COMPUTE, TRACE_QKV, i);
     finish();
-    journal_want_detail(false);
+    trace_ring_want_detail(false);
     assert_int_equal(count_spans(), 5000);
 }
 
@@ -152,10 +152,10 @@ static void a_wait_for_a_copy_from_ram_is_the_links(void **state) {
     copy(TRACE_COPY_FROM_RAM, 12, 30);
     wait_for_weights(10, 30);
     finish();
-    assert_int_equal(counted(JOURNAL_WAIT_LINK_NS), 20 * MS);
-    assert_int_equal(counted(JOURNAL_WAIT_STORAGE_NS), 0);
-    assert_int_equal(counted(JOURNAL_COPYING_NS), 18 * MS);
-    assert_int_equal(counted(JOURNAL_COPIED_BYTES), 1000);
+    assert_int_equal(counted(TRACE_RING_WAIT_LINK_NS), 20 * MS);
+    assert_int_equal(counted(TRACE_RING_WAIT_STORAGE_NS), 0);
+    assert_int_equal(counted(TRACE_RING_COPYING_NS), 18 * MS);
+    assert_int_equal(counted(TRACE_RING_COPIED_BYTES), 1000);
 }
 
 static void a_wait_for_the_cpu_behind_kernels_is_timed_by_the_device(void **state) {
@@ -164,7 +164,7 @@ static void a_wait_for_the_cpu_behind_kernels_is_timed_by_the_device(void **stat
     mark(BACKEND_COMPUTE, TRACE_WAIT_CPU, 10);
     mark(BACKEND_COMPUTE, TRACE_MIX, 17);
     finish();
-    assert_int_equal(counted(JOURNAL_WAIT_CPU_NS), 7 * MS);
+    assert_int_equal(counted(TRACE_RING_WAIT_CPU_NS), 7 * MS);
 }
 
 /* The link works for 12 of these 16 ms, but a faster one would gain only on the last 3. */
@@ -174,8 +174,8 @@ static void a_drive_that_is_a_little_slower_than_the_link_gets_the_blame(void **
     copy(TRACE_COPY_FROM_STORAGE, 40, 43); /* of a later unit */
     wait_for_weights(10, 26);
     finish();
-    assert_int_equal(counted(JOURNAL_WAIT_STORAGE_NS), 13 * MS);
-    assert_int_equal(counted(JOURNAL_WAIT_LINK_NS), 3 * MS);
+    assert_int_equal(counted(TRACE_RING_WAIT_STORAGE_NS), 13 * MS);
+    assert_int_equal(counted(TRACE_RING_WAIT_LINK_NS), 3 * MS);
 }
 
 static void a_drive_that_keeps_the_link_full_gets_none(void **state) {
@@ -183,8 +183,8 @@ static void a_drive_that_keeps_the_link_full_gets_none(void **state) {
     for (uint64_t ms = 6; ms < 26; ms += 4) copy(TRACE_COPY_FROM_STORAGE, ms, ms + 4);
     wait_for_weights(10, 26);
     finish();
-    assert_int_equal(counted(JOURNAL_WAIT_STORAGE_NS), 0);
-    assert_int_equal(counted(JOURNAL_WAIT_LINK_NS), 16 * MS);
+    assert_int_equal(counted(TRACE_RING_WAIT_STORAGE_NS), 0);
+    assert_int_equal(counted(TRACE_RING_WAIT_LINK_NS), 16 * MS);
 }
 
 static void a_stall_is_counted_while_it_lasts_and_only_once(void **state) {
@@ -194,13 +194,13 @@ static void a_stall_is_counted_while_it_lasts_and_only_once(void **state) {
     uint64_t latest_start_ns = now_ns();
     usleep(2000);
     assert_int_equal(stopwatch_count_stall(rig.backend.stopwatch, &err), 0);
-    assert_true(counted(JOURNAL_WAIT_STORAGE_NS) >= 2 * MS);
+    assert_true(counted(TRACE_RING_WAIT_STORAGE_NS) >= 2 * MS);
 
     copy(TRACE_COPY_FROM_STORAGE, 60000, 60001);
     mark(BACKEND_COMPUTE, TRACE_DOWN, 60001);
     finish();
-    assert_in_range(counted(JOURNAL_WAIT_STORAGE_NS), rig.origin_ns + 60000 * MS - latest_start_ns,
-                    60000 * MS);
+    assert_in_range(counted(TRACE_RING_WAIT_STORAGE_NS),
+                    rig.origin_ns + 60000 * MS - latest_start_ns, 60000 * MS);
 }
 
 #define WITH_RIG(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
@@ -215,5 +215,5 @@ int main(void) {
         WITH_RIG(a_drive_that_keeps_the_link_full_gets_none),
         WITH_RIG(a_stall_is_counted_while_it_lasts_and_only_once),
     };
-    return cmocka_run_group_tests(tests, open_journal, NULL);
+    return cmocka_run_group_tests(tests, open_trace_ring, NULL);
 }

@@ -116,7 +116,7 @@ def test_only_a_trace_is_replaced_and_a_failure_names_the_file(ntx, tiny_model, 
     notes.write_text("mine")
 
     def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1_100_000, 1_100_000))  # a journal fits
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1_100_000, 1_100_000))  # a trace ring fits
 
     with ntx.up(tiny_model, "--backend", "cpu"):
         assert_refused(ntx.run(*GENERATE, "--trace", notes), notes, "not a trace")

@@ -32,16 +32,16 @@ static void live_through(const struct second *s) {
     now.stats.passes += in_passes > 0;
     now.stats.nodes += in_passes > 0 ? max_u64(s->tokens_a_pass, 1) : 0;
     now.frontends[0].main_thread_cpu_s += 1e-3 * (double)s->frontend;
-    work[JOURNAL_BUSY_NS] += (in_passes + s->busy_outside_passes) * MS;
-    work[JOURNAL_DEVICE_NS] += in_passes * MS;
-    work[JOURNAL_COMPUTING_NS] += s->computing * MS;
-    work[JOURNAL_WAIT_LINK_NS] += s->wait_link * MS;
-    work[JOURNAL_WAIT_STORAGE_NS] += s->wait_storage * MS;
-    work[JOURNAL_WAIT_CPU_NS] += s->wait_cpu * MS;
-    work[JOURNAL_COPYING_NS] += s->copying * MS;
-    work[JOURNAL_COPIED_BYTES] += s->copied * GB;
-    io[JOURNAL_BUSY_NS] += s->reading * MS;
-    io[JOURNAL_READ_BYTES] += s->read * GB;
+    work[TRACE_RING_BUSY_NS] += (in_passes + s->busy_outside_passes) * MS;
+    work[TRACE_RING_DEVICE_NS] += in_passes * MS;
+    work[TRACE_RING_COMPUTING_NS] += s->computing * MS;
+    work[TRACE_RING_WAIT_LINK_NS] += s->wait_link * MS;
+    work[TRACE_RING_WAIT_STORAGE_NS] += s->wait_storage * MS;
+    work[TRACE_RING_WAIT_CPU_NS] += s->wait_cpu * MS;
+    work[TRACE_RING_COPYING_NS] += s->copying * MS;
+    work[TRACE_RING_COPIED_BYTES] += s->copied * GB;
+    io[TRACE_RING_BUSY_NS] += s->reading * MS;
+    io[TRACE_RING_READ_BYTES] += s->read * GB;
     usage_between(&usage, &before, &now);
 }
 

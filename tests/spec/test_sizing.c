@@ -150,7 +150,7 @@ static double adapted_rate(const struct world *world) {
     sizing_init(&sizing, &model);
     sizing.n_sharing = world->n_sharing;
     if (world->pass_s == missing_experts) { /* its prompt has shown that large passes are cheap */
-        sizing.target.effort = (struct effort){1.0 / 16, 0.9};
+        sizing.target.cost = (struct pass_cost){1.0 / 16, 0.9};
         costs_record(&sizing.target, 512, 1, missing_experts(512));
     }
     struct tree tree = {0};

@@ -21,7 +21,7 @@ struct watch {
     int64_t n_reports; /* or -1 for no end */
     bool is_json, redraws, reads_keys, is_quitting;
 
-    struct daemon_journals journals;
+    struct daemon_trace_rings trace_rings;
     struct snapshot snapshots[2];
     struct usage usage;
 };
@@ -68,14 +68,14 @@ static int show(const struct watch *w, bool is_first, struct err *err) {
 }
 
 static int keep_watch(struct watch *w, struct err *err) {
-    if (daemon_journals_init(&w->journals, w->client, false, err) < 0 ||
-        snapshot_take(&w->snapshots[0], w->client, &w->journals, err) < 0)
+    if (daemon_trace_rings_init(&w->trace_rings, w->client, false, err) < 0 ||
+        snapshot_take(&w->snapshots[0], w->client, &w->trace_rings, err) < 0)
         return -1;
     for (int64_t i = 0; i != w->n_reports; i++) {
         struct snapshot *before = &w->snapshots[i % 2], *now = &w->snapshots[(i + 1) % 2];
         if (pause_for_interval(w, err) < 0) return -1;
         if (w->is_quitting) break;
-        if (snapshot_take(now, w->client, &w->journals, err) < 0) return -1;
+        if (snapshot_take(now, w->client, &w->trace_rings, err) < 0) return -1;
         usage_between(&w->usage, before, now);
         if (show(w, i == 0, err) < 0) return -1;
     }
@@ -95,7 +95,7 @@ static int watch(struct session *session, const struct options *options, double 
     if (w->reads_keys) terminal_take_keys();
     int status = w->client ? keep_watch(w, err) : -1;
     terminal_restore();
-    daemon_journals_fini(&w->journals);
+    daemon_trace_rings_fini(&w->trace_rings);
     free(w);
     return status;
 }

@@ -4,7 +4,7 @@
 
 #include "frontend/cli/monitor/hits.h"
 #include "frontend/cli/output.h"
-#include "shared/ipc/effort.h"
+#include "shared/ipc/cost.h"
 #include "shared/util.h"
 
 static json_t *experts_json(const struct work_model *model) {
@@ -14,7 +14,7 @@ static json_t *experts_json(const struct work_model *model) {
         "per_layer", (json_int_t)model->n_experts,
         "per_token", (json_int_t)model->n_choices,
         "bytes", (json_int_t)model->expert_bytes,
-        "weight_bytes_per_token", (json_int_t)effort_token_bytes(model),
+        "weight_bytes_per_token", (json_int_t)cost_token_bytes(model),
         "expected_hits", hits_json(hits_expected(model)));
     /* clang-format on */
 }
@@ -22,7 +22,7 @@ static json_t *experts_json(const struct work_model *model) {
 static void print_experts(const struct work_model *model) {
     printf("experts    %u of %u a layer, %s in all; a token reads %s of weights\n",
            model->n_choices, model->n_experts, format_size(model->expert_bytes).text,
-           format_size(effort_token_bytes(model)).text);
+           format_size(cost_token_bytes(model)).text);
     printf("           projected for even routing: %s\n", hits_format(hits_expected(model)).text);
 }
 

@@ -17,19 +17,20 @@ enum { PERIOD_US = 10000 };
 
 struct recorder {
     const char *path;
-    struct daemon_journals daemons;
-    struct journal_reader *own;
+    struct daemon_trace_rings daemons;
+    struct trace_ring_reader *own;
     struct trace_file *file;
     pthread_t thread;
     atomic_bool is_ending;
     uint64_t start_ns, n_lost;
 };
 
-/* At most a journal's worth, so that a busy one starves no other. A copy that ran ahead of the last
- * pass is booked by the next, which may be hours later. */
-static void move_from(struct recorder *r, struct journal_reader *journal) {
+/* At most a trace ring's worth, so that a busy one starves no other. A copy that ran ahead of the
+ * last pass is booked by the next, which may be hours later. */
+static void move_from(struct recorder *r, struct trace_ring_reader *trace_ring) {
     struct trace_span span;
-    for (int n = 0; n < JOURNAL_SPANS && journal_read_span(journal, &span, &r->n_lost); n++)
+    for (int n = 0; n < TRACE_RING_SPANS && trace_ring_read_span(trace_ring, &span, &r->n_lost);
+         n++)
         if (span.end_ns >= r->start_ns) trace_file_add(r->file, &span);
 }
 
@@ -53,8 +54,8 @@ static void *record(void *context) {
 }
 
 static void recorder_free(struct recorder *r) {
-    journal_reader_close(r->own);
-    daemon_journals_fini(&r->daemons);
+    trace_ring_reader_close(r->own);
+    daemon_trace_rings_fini(&r->daemons);
     free(r);
 }
 
@@ -63,9 +64,9 @@ struct recorder *recorder_start(struct client *client, const char *path, struct 
     r->path = path;
     r->start_ns = now_ns();
     struct work_stats stats;
-    if (daemon_journals_init(&r->daemons, client, true, err) == 0 &&
-        client_stats(client, &stats, err) == 0 && journal_open(err) == 0)
-        r->own = journal_reader_open(journal_fd(), err);
+    if (daemon_trace_rings_init(&r->daemons, client, true, err) == 0 &&
+        client_stats(client, &stats, err) == 0 && trace_ring_open(err) == 0)
+        r->own = trace_ring_reader_open(trace_ring_fd(), err);
     if (r->own) r->file = trace_file_open(path, client_model(client), &stats, err);
     if (r->file) {
         int code = pthread_create(&r->thread, NULL, record, r);

@@ -1,5 +1,5 @@
-/* --trace: a thread that moves the spans of the two daemons and of this process from their journals
- * into one file, as they come. It keeps none, so its memory does not grow. */
+/* --trace: a thread that moves the spans of the two daemons and of this process from their trace
+ * rings into one file, as they come. It keeps none, so its memory does not grow. */
 #ifndef NTX_FRONTEND_CLI_MONITOR_RECORDER_H
 #define NTX_FRONTEND_CLI_MONITOR_RECORDER_H
 

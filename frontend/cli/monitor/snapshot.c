@@ -4,14 +4,15 @@
 
 #include "shared/util.h"
 
-static void read_counters(struct daemon_snapshot *daemon, const struct journal_reader *journal) {
-    for (enum journal_counter counter = 0; counter < JOURNAL_N_COUNTERS; counter++)
-        daemon->counters[counter] = journal_read_counter(journal, counter);
+static void read_counters(struct daemon_snapshot *daemon,
+                          const struct trace_ring_reader *trace_ring) {
+    for (enum trace_ring_counter counter = 0; counter < TRACE_RING_N_COUNTERS; counter++)
+        daemon->counters[counter] = trace_ring_read_counter(trace_ring, counter);
 }
 
-static void look_at_processes(struct snapshot *s, const struct journal_reader *worker) {
-    int32_t pids[JOURNAL_PEERS], own_pid = getpid();
-    size_t count = journal_read_peers(worker, pids);
+static void look_at_processes(struct snapshot *s, const struct trace_ring_reader *worker) {
+    int32_t pids[TRACE_RING_PEERS], own_pid = getpid();
+    size_t count = trace_ring_read_peers(worker, pids);
     /* If the worker knows us by another number, its numbers mean other processes here. */
     struct process (*look)(int32_t) = process_unknown;
     for (size_t i = 0; i < count; i++)
@@ -26,8 +27,8 @@ static void look_at_processes(struct snapshot *s, const struct journal_reader *w
         if (pids[i] != own_pid) s->frontends[s->n_frontends++] = look(pids[i]);
 }
 
-int snapshot_take(struct snapshot *s, struct client *client, const struct daemon_journals *journals,
-                  struct err *err) {
+int snapshot_take(struct snapshot *s, struct client *client,
+                  const struct daemon_trace_rings *trace_rings, struct err *err) {
     int header_fd; /* only the plan is of interest, which may have changed */
     if (client_fetch_fd(client, (struct work_request){.kind = WORK_DESCRIBE}, &header_fd, err) < 0)
         return -1;
@@ -35,8 +36,8 @@ int snapshot_take(struct snapshot *s, struct client *client, const struct daemon
     s->model = *client_model(client);
     if (client_stats(client, &s->stats, err) < 0) return -1;
     s->time_ns = now_ns();
-    read_counters(&s->ioserver, journals->ioserver);
-    read_counters(&s->worker, journals->worker);
-    look_at_processes(s, journals->worker);
+    read_counters(&s->ioserver, trace_rings->ioserver);
+    read_counters(&s->worker, trace_rings->worker);
+    look_at_processes(s, trace_rings->worker);
     return 0;
 }

@@ -8,7 +8,7 @@
 
 struct daemon_snapshot {
     struct process process;
-    uint64_t counters[JOURNAL_N_COUNTERS];
+    uint64_t counters[TRACE_RING_N_COUNTERS];
 };
 
 struct snapshot {
@@ -17,10 +17,10 @@ struct snapshot {
     struct work_stats stats;
     struct daemon_snapshot ioserver, worker;
     size_t n_frontends; /* other than this one */
-    struct process frontends[JOURNAL_PEERS];
+    struct process frontends[TRACE_RING_PEERS];
 };
 
 int snapshot_take(struct snapshot *snapshot, struct client *client,
-                  const struct daemon_journals *journals, struct err *err);
+                  const struct daemon_trace_rings *trace_rings, struct err *err);
 
 #endif

@@ -7,11 +7,11 @@
 /* Less than this tells a path's latency rather than its bandwidth. */
 #define TELLING_BYTES (16 * MIB)
 
-static const enum journal_counter state_counters[DEVICE_N_STATES] = {
-    [DEVICE_COMPUTING] = JOURNAL_COMPUTING_NS,
-    [DEVICE_WAIT_LINK] = JOURNAL_WAIT_LINK_NS,
-    [DEVICE_WAIT_STORAGE] = JOURNAL_WAIT_STORAGE_NS,
-    [DEVICE_WAIT_CPU] = JOURNAL_WAIT_CPU_NS,
+static const enum trace_ring_counter state_counters[DEVICE_N_STATES] = {
+    [DEVICE_COMPUTING] = TRACE_RING_COMPUTING_NS,
+    [DEVICE_WAIT_LINK] = TRACE_RING_WAIT_LINK_NS,
+    [DEVICE_WAIT_STORAGE] = TRACE_RING_WAIT_STORAGE_NS,
+    [DEVICE_WAIT_CPU] = TRACE_RING_WAIT_CPU_NS,
 };
 
 struct change {
@@ -19,7 +19,7 @@ struct change {
     double interval_ns;
 };
 
-static double growth(struct change c, enum journal_counter counter) {
+static double growth(struct change c, enum trace_ring_counter counter) {
     return (double)sub_or_zero(c.now[counter], c.before[counter]);
 }
 
@@ -32,8 +32,8 @@ static double share(double part, double whole) {
     return part > whole ? 1 : part / whole;
 }
 
-static struct path_usage path_usage(struct change c, enum journal_counter bytes,
-                                    enum journal_counter busy_ns) {
+static struct path_usage path_usage(struct change c, enum trace_ring_counter bytes,
+                                    enum trace_ring_counter busy_ns) {
     double moved = growth(c, bytes), ceiling = ratio(moved, growth(c, busy_ns));
     if (moved < TELLING_BYTES)
         ceiling =
@@ -44,7 +44,7 @@ static struct path_usage path_usage(struct change c, enum journal_counter bytes,
 static struct process_usage daemon_usage(const struct process *before, const struct process *now,
                                          struct change c) {
     return (struct process_usage){*now, 1e9 * (now->cpu_s - before->cpu_s) / c.interval_ns,
-                                  share(growth(c, JOURNAL_BUSY_NS), c.interval_ns)};
+                                  share(growth(c, TRACE_RING_BUSY_NS), c.interval_ns)};
 }
 
 static struct process_usage frontend_usage(const struct snapshot *before, const struct process *now,
@@ -78,7 +78,7 @@ static void describe_passes(struct usage *u, struct work_stats since,
 }
 
 void usage_between(struct usage *u, const struct snapshot *before, const struct snapshot *now) {
-    static const uint64_t at_start[JOURNAL_N_COUNTERS];
+    static const uint64_t at_start[TRACE_RING_N_COUNTERS];
     double interval_ns = (double)(now->time_ns - before->time_ns);
     struct change io = {before->ioserver.counters, now->ioserver.counters, interval_ns};
     struct change work = {before->worker.counters, now->worker.counters, interval_ns};
@@ -88,10 +88,10 @@ void usage_between(struct usage *u, const struct snapshot *before, const struct 
     u->worker = daemon_usage(&before->worker.process, &now->worker.process, work);
     for (size_t i = 0; i < now->n_frontends; i++)
         u->frontends[i] = frontend_usage(before, &now->frontends[i], u->interval_s);
-    u->storage = path_usage(io, JOURNAL_READ_BYTES, JOURNAL_BUSY_NS);
-    u->link = path_usage(work, JOURNAL_COPIED_BYTES, JOURNAL_COPYING_NS);
+    u->storage = path_usage(io, TRACE_RING_READ_BYTES, TRACE_RING_BUSY_NS);
+    u->link = path_usage(work, TRACE_RING_COPIED_BYTES, TRACE_RING_COPYING_NS);
     describe_passes(u, before->stats, &now->stats);
-    u->in_passes = share(growth(work, JOURNAL_DEVICE_NS), interval_ns);
+    u->in_passes = share(growth(work, TRACE_RING_DEVICE_NS), interval_ns);
 
     /* A long run of kernels is booked only at its end, and meanwhile nothing else is. */
     if (!split_into_states(work, u->states) && u->in_passes == 0)

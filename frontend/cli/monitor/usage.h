@@ -26,7 +26,7 @@ struct path_usage {
 struct usage {
     const struct snapshot *now;
     double interval_s;
-    struct process_usage ioserver, worker, frontends[JOURNAL_PEERS];
+    struct process_usage ioserver, worker, frontends[TRACE_RING_PEERS];
     struct path_usage storage, link;
     double passes_s;
     double pass_ms, pass_tokens; /* of those that ended, or if none did, of all so far */

@@ -29,7 +29,7 @@ static bool is_known(const struct costs *costs, int index) {
  * fast by luck, when it misses few experts. */
 static double weight_of(const struct costs *costs, int index, double pass_s) {
     if (!is_known(costs, index)) return 1;
-    if (costs->effort.chosen > 0) return 0.25;
+    if (costs->cost.chosen > 0) return 0.25;
     return pass_s < costs->sizes[index].pass_s ? 0.5 : 0.125;
 }
 
@@ -58,8 +58,8 @@ uint32_t costs_largest(const struct costs *costs) {
 static double grown_s(const struct costs *costs, int wanted) {
     for (int index = wanted; index-- > 0;) {
         if (!is_known(costs, index)) continue;
-        double growth = effort_growth(costs->effort, size_at(wanted)) /
-                        effort_growth(costs->effort, size_at(index));
+        double growth =
+            cost_growth(costs->cost, size_at(wanted)) / cost_growth(costs->cost, size_at(index));
         return costs->sizes[index].pass_s * (1 + HOPED_GROWTH * (growth - 1));
     }
     return 0;

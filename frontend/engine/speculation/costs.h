@@ -3,20 +3,20 @@
  * No formula would do. On a CPU the time grows with each node; with streamed weights it is flat for
  * hundreds, but may double where the CPU's share ends. So each size is measured as it is used, and
  * guesses at the others lean to the cheap side, so that they get tried. Start from {0},
- * but for `effort`. */
+ * but for `cost`. */
 #ifndef NTX_FRONTEND_ENGINE_SPECULATION_COSTS_H
 #define NTX_FRONTEND_ENGINE_SPECULATION_COSTS_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "shared/ipc/effort.h"
+#include "shared/ipc/cost.h"
 
 /* The sizes that are told apart: 1 to 8, and then four to each doubling, up to 2,048. */
 enum { COSTS_N_SIZES = 40 };
 
 struct costs {
-    struct effort effort;
+    struct pass_cost cost;
     double clock_s; /* it runs only during our share of the passes */
     struct cost {
         double pass_s, stale_at_s, n_passes;

@@ -10,7 +10,7 @@ enum { MAX_PASS_NODES = 2048 };
 
 void sizing_init(struct sizing *sizing, const struct work_model *model) {
     *sizing = (struct sizing){
-        .is_on_gpu = work_is_on_gpu(model), .n_sharing = 1, .target.effort = effort_of(model)};
+        .is_on_gpu = work_is_on_gpu(model), .n_sharing = 1, .target.cost = cost_of(model)};
 }
 
 static uint32_t n_steps_of(const struct work_reply *reply) {
@@ -82,7 +82,7 @@ uint32_t sizing_n_nodes(const struct sizing *sizing, const struct tree *tree, do
  * mixture's cost rises steeply and then levels off, so there only the next few nodes count. */
 static double node_price(const struct sizing *sizing, const struct tree *tree, struct choice now) {
     uint64_t largest = min_u64(costs_largest(&sizing->target) / sizing->n_sharing, tree->max_best);
-    if (sizing->target.effort.chosen > 0) largest = 2 * (uint64_t)now.n_nodes;
+    if (sizing->target.cost.chosen > 0) largest = 2 * (uint64_t)now.n_nodes;
     if (largest <= now.n_nodes) return 0;
     double more_s =
         sizing_verify_s(sizing, (uint32_t)largest) - sizing_verify_s(sizing, now.n_nodes);

@@ -140,8 +140,8 @@ static void end_drafting(struct speculation *s) {
         .taken_s = draft_s + setup_s / sizing->n_sharing,
     };
     if (n_trees)
-        journal_add((struct trace_span){s->draft_start_ns, now_ns(), s->n_nodes,
-                                        TRACE_ON_SPECULATION, TRACE_DRAFT, 0});
+        trace_ring_add((struct trace_span){s->draft_start_ns, now_ns(), s->n_nodes,
+                                           TRACE_ON_SPECULATION, TRACE_DRAFT, 0});
 }
 
 enum draft_status speculation_draft(struct speculation *s, uint32_t max_nodes, uint32_t n_wanted) {

@@ -1,73 +1,74 @@
 /* The beats that came before are written into the struct, so no test depends on its own speed. */
-#include "shared/ipc/vigil.h"
+#include "shared/ipc/busy_poll.h"
 #include "shared/util.h"
 #include "tests/io/check.h"
 
-enum { QUICK_NS = 5000000, SLOW_NS = 2 * VIGIL_SLOWEST_NS };
+enum { QUICK_NS = 5000000, SLOW_NS = 2 * BUSY_POLL_SLOWEST_NS };
 
 static uv_loop_t loop;
-static struct vigil vigil;
+static struct busy_poll busy_poll;
 
 static int set_up(void **state) {
     if (enter_scratch(state) < 0 || uv_loop_init(&loop) < 0) return -1;
-    vigil_init(&vigil, &loop);
-    return vigil.timer < 0 ? -1 : 0;
+    busy_poll_init(&busy_poll, &loop);
+    return busy_poll.timer < 0 ? -1 : 0;
 }
 
 static int tear_down(void **state) {
-    vigil_close(&vigil);
+    busy_poll_close(&busy_poll);
     uv_run(&loop, UV_RUN_DEFAULT);
     return uv_loop_close(&loop) | leave_scratch(state);
 }
 
 static void beat_after(uint64_t earlier_period_ns, uint64_t period_ns) {
-    vigil.period_ns = earlier_period_ns;
-    vigil.beat_ns = now_ns() - period_ns;
-    vigil_beat(&vigil);
+    busy_poll.period_ns = earlier_period_ns;
+    busy_poll.beat_ns = now_ns() - period_ns;
+    busy_poll_beat(&busy_poll);
 }
 
 static bool is_polling(void) {
-    return uv_is_active((uv_handle_t *)&vigil.polling);
+    return uv_is_active((uv_handle_t *)&busy_poll.polling);
 }
 
 static void assert_stays_asleep(void) {
     assert_false(is_polling());
-    assert_false(is_readable(vigil.timer, 2 * SLOW_NS / 1000000));
+    assert_false(is_readable(busy_poll.timer, 2 * SLOW_NS / 1000000));
 }
 
 TEST(after_quick_beats_it_polls_around_the_next_and_then_sleeps) {
     beat_after(QUICK_NS, SLOW_NS); /* one late beat changes nothing */
     assert_true(is_polling());
-    uv_ref((uv_handle_t *)&vigil.alarm); /* as a channel would keep the loop going */
-    while (vigil.until_ns < vigil.beat_ns + QUICK_NS + VIGIL_LATE_NS) uv_run(&loop, UV_RUN_ONCE);
+    uv_ref((uv_handle_t *)&busy_poll.alarm); /* as a channel would keep the loop going */
+    while (busy_poll.until_ns < busy_poll.beat_ns + QUICK_NS + BUSY_POLL_LATE_NS)
+        uv_run(&loop, UV_RUN_ONCE);
     assert_true(is_polling());
 
-    uv_unref((uv_handle_t *)&vigil.alarm);
+    uv_unref((uv_handle_t *)&busy_poll.alarm);
     uv_run(&loop, UV_RUN_DEFAULT);
-    assert_true(now_ns() >= vigil.until_ns);
+    assert_true(now_ns() >= busy_poll.until_ns);
     assert_stays_asleep();
 }
 
 TEST(it_never_polls_after_a_first_beat_or_slow_ones) {
-    vigil_beat(&vigil);
+    busy_poll_beat(&busy_poll);
     assert_stays_asleep();
     beat_after(SLOW_NS, SLOW_NS);
     assert_stays_asleep();
 }
 
-TEST(a_loop_with_only_a_vigil_ends) {
+TEST(a_loop_with_only_a_busy_poll_ends) {
     assert_false(uv_loop_alive(&loop));
     beat_after(QUICK_NS, QUICK_NS);
     assert_int_equal(uv_run(&loop, UV_RUN_DEFAULT), 0);
 }
 
-#define VIGIL_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+#define BUSY_POLL_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        VIGIL_TEST(after_quick_beats_it_polls_around_the_next_and_then_sleeps),
-        VIGIL_TEST(it_never_polls_after_a_first_beat_or_slow_ones),
-        VIGIL_TEST(a_loop_with_only_a_vigil_ends),
+        BUSY_POLL_TEST(after_quick_beats_it_polls_around_the_next_and_then_sleeps),
+        BUSY_POLL_TEST(it_never_polls_after_a_first_beat_or_slow_ones),
+        BUSY_POLL_TEST(a_loop_with_only_a_busy_poll_ends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
