@@ -116,15 +116,19 @@ static uint32_t put_input(struct client *client, uint32_t *at, const void *input
 }
 
 int client_submit_open(struct client *client, struct client_call *call, const int32_t *tokens,
-                       uint32_t n_tokens, unsigned flags, struct err *err) {
-    size_t size = n_tokens * sizeof *tokens;
-    struct flight *flight = reserve(client, size, err);
+                       uint32_t n_tokens, const struct client_opening *opening, struct err *err) {
+    size_t tokens_bytes = n_tokens * sizeof *tokens;
+    size_t marks_bytes = opening->n_marks * sizeof *opening->marks;
+    struct flight *flight = reserve(client, round_up(tokens_bytes, ARENA_ALIGN) + marks_bytes, err);
     if (!flight) return -1;
     uint32_t at = flight->arena_at;
-    struct work_request request = {.kind = WORK_OPEN, .open.n_tokens = n_tokens};
-    request.open.is_background = (flags & CLIENT_OPEN_BACKGROUND) != 0;
-    request.open.model = flags & CLIENT_OPEN_DRAFT ? WORK_DRAFT : WORK_TARGET;
-    request.open.tokens_at = put_input(client, &at, tokens, size);
+    struct work_request request = {WORK_OPEN, .open = {.n_tokens = n_tokens,
+                                                       .is_background = opening->is_background,
+                                                       .model = opening->model,
+                                                       .n_marks = opening->n_marks,
+                                                       .salt = opening->salt}};
+    request.open.tokens_at = put_input(client, &at, tokens, tokens_bytes);
+    request.open.marks_at = put_input(client, &at, opening->marks, marks_bytes);
     return launch(client, flight, call, request, err);
 }
 
@@ -452,7 +456,7 @@ int client_await(struct client *client, const struct client_progress *progress, 
 int client_open(struct client *client, const int32_t *tokens, uint32_t n_tokens, uint32_t *sequence,
                 uint32_t *n_cached, struct err *err) {
     struct client_call call = {0};
-    if (client_submit_open(client, &call, tokens, n_tokens, 0, err) < 0 ||
+    if (client_submit_open(client, &call, tokens, n_tokens, &(struct client_opening){0}, err) < 0 ||
         client_wait(client, &call, err) < 0)
         return -1;
     *sequence = call.reply.opened.sequence;

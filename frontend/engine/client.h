@@ -33,7 +33,14 @@ struct client_step {
     double *log_sums;           /* [n_rows], or NULL if they are not wanted */
 };
 
-enum client_open_flag { CLIENT_OPEN_BACKGROUND = 1, CLIENT_OPEN_DRAFT = 2 };
+/* What WORK_OPEN is told besides the tokens. Start from {0}. */
+struct client_opening {
+    enum work_role model;
+    bool is_background;
+    uint64_t salt;
+    uint32_t n_marks;
+    uint32_t marks[WORK_MAX_MARKS];
+};
 
 /* Counts bytes while loading and nodes in a step. */
 struct client_progress {
@@ -76,7 +83,7 @@ uint32_t client_max_rows(const struct client *client, uint32_t n_nodes, uint32_t
 int client_submit(struct client *client, struct client_call *call, struct work_request request,
                   struct err *err);
 int client_submit_open(struct client *client, struct client_call *call, const int32_t *tokens,
-                       uint32_t n_tokens, unsigned flags, struct err *err);
+                       uint32_t n_tokens, const struct client_opening *opening, struct err *err);
 int client_submit_step(struct client *client, struct client_call *call,
                        const struct client_step *step, struct err *err);
 

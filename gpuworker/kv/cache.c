@@ -22,7 +22,7 @@ struct cache {
     struct entry entries[CACHE_MAX_SEQUENCES];
     uint32_t n_open;
     uint64_t n_opens;
-    struct shelf shelf;
+    struct prefix_list shelf;
 };
 
 #define FOR_EACH_ENTRY(entry, cache)                                                               \
@@ -71,7 +71,7 @@ void cache_free(struct cache *cache) {
 static struct prefix stored_part(const struct entry *entry) {
     const struct sequence *seq = &entry->seq;
     uint32_t n_tokens = seq->n_committed + (sequence_is_chain(seq) ? seq->n_evaluated : 0);
-    return (struct prefix){entry->owner.user, n_tokens, seq->tokens, entry->pages};
+    return (struct prefix){entry->owner.scope, n_tokens, seq->tokens, entry->pages};
 }
 
 static void search_all(struct cache *cache, struct search *search) {
@@ -89,7 +89,7 @@ struct sequence *cache_open(struct cache *cache, struct cache_owner owner, const
         return NULL;
     }
     /* The last token is evaluated again, for its logits. */
-    struct search search = {owner.user, (uint32_t)sub_or_zero(n_tokens, 1), .tokens = tokens};
+    struct search search = {owner.scope, (uint32_t)sub_or_zero(n_tokens, 1), .tokens = tokens};
     search_all(cache, &search);
 
     for (*index = 0; cache->entries[*index].owner.peer;) ++*index;
@@ -114,7 +114,7 @@ void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last) 
     struct entry *entry = entry_of(seq);
     uint32_t n_stored = seq->n_committed + seq->n_evaluated;
     uint32_t n_to_beat = (uint32_t)round_up(n_stored + 1, KERN_PAGE_SLOTS) - 1;
-    struct search search = {entry->owner.user, seq->n_committed + seq->n_pending - n_last,
+    struct search search = {entry->owner.scope, seq->n_committed + seq->n_pending - n_last,
                             seq->tokens, .needs_frames = true, .n_found = n_to_beat};
     if (!entry->takes_from_others || !sequence_is_chain(seq) || search.n_tokens <= n_to_beat)
         return;

@@ -7,14 +7,14 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#include "gpuworker/kv/pages.h"
+#include "gpuworker/kv/prefix.h"
 #include "gpuworker/kv/sequence.h"
 
 enum { CACHE_MAX_SEQUENCES = 256 };
 
 struct cache_owner {
     uint64_t peer; /* not 0 */
-    uid_t user;
+    struct prefix_scope scope;
 };
 
 struct cache;

@@ -5,9 +5,13 @@
 
 #include "shared/util.h"
 
+static bool is_same(struct prefix_scope a, struct prefix_scope b) {
+    return a.user == b.user && a.salt == b.salt;
+}
+
 void search_in(struct search *search, const struct prefix *prefix) {
     uint32_t n_most = (uint32_t)min_u64(search->n_tokens, prefix->n_tokens), count = 0;
-    if (prefix->user != search->user || n_most <= search->n_found ||
+    if (!is_same(prefix->scope, search->scope) || n_most <= search->n_found ||
         prefix->tokens[search->n_found] != search->tokens[search->n_found])
         return;
     for (; count < n_most && prefix->tokens[count] == search->tokens[count]; count++) {
@@ -20,7 +24,7 @@ void search_in(struct search *search, const struct prefix *prefix) {
     search->pages = prefix->pages;
 }
 
-static void discard(struct shelf *shelf, struct pages *pages, uint32_t index) {
+static void discard(struct prefix_list *shelf, struct pages *pages, uint32_t index) {
     struct prefix *prefix = &shelf->prefixes[index];
     for (uint32_t i = 0; i < pages_for(prefix->n_tokens); i++) page_forget(pages, prefix->pages[i]);
     free(prefix->pages);
@@ -30,11 +34,11 @@ static void discard(struct shelf *shelf, struct pages *pages, uint32_t index) {
 
 static bool is_needless(const struct prefix *older, const struct prefix *newer) {
     return page_is_lost(older->pages[0]) ||
-           (older->user == newer->user && older->n_tokens <= newer->n_tokens &&
+           (is_same(older->scope, newer->scope) && older->n_tokens <= newer->n_tokens &&
             memcmp(older->tokens, newer->tokens, older->n_tokens * sizeof *older->tokens) == 0);
 }
 
-void shelf_add(struct shelf *shelf, struct pages *pages, struct prefix prefix) {
+void shelf_add(struct prefix_list *shelf, struct pages *pages, struct prefix prefix) {
     pages_keep(pages, prefix.pages, pages_for(prefix.n_tokens));
     for (uint32_t i = shelf->count; i-- > 0;)
         if (is_needless(&shelf->prefixes[i], &prefix)) discard(shelf, pages, i);
@@ -42,6 +46,6 @@ void shelf_add(struct shelf *shelf, struct pages *pages, struct prefix prefix) {
     shelf->prefixes[shelf->count++] = prefix;
 }
 
-void shelf_clear(struct shelf *shelf, struct pages *pages) {
+void shelf_clear(struct prefix_list *shelf, struct pages *pages) {
     while (shelf->count > 0) discard(shelf, pages, shelf->count - 1);
 }

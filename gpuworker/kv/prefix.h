@@ -9,8 +9,12 @@
 
 enum { SHELF_MAX_PREFIXES = 256 };
 
+struct prefix_scope {
+    uint64_t user, salt;
+};
+
 struct prefix {
-    uid_t user;
+    struct prefix_scope scope;
     uint32_t n_tokens;
     int32_t *tokens;
     struct page **pages; /* as many as the tokens take */
@@ -22,7 +26,7 @@ static inline uint32_t pages_for(uint32_t n_tokens) {
 
 /* The search for the longest stored start of some tokens. */
 struct search {
-    uid_t user;
+    struct prefix_scope scope;
     uint32_t n_tokens;
     const int32_t *tokens;
     bool needs_frames; /* pages that have spilled do not count */
@@ -35,14 +39,14 @@ struct search {
  */
 void search_in(struct search *search, const struct prefix *prefix);
 
-struct shelf {
+struct prefix_list {
     uint32_t count;
     struct prefix prefixes[SHELF_MAX_PREFIXES]; /* the oldest first */
 };
 
 /* Takes over the prefix's arrays, and keeps the pages that were used. Those that it makes needless
  * go, and if the shelf is still full, the oldest. */
-void shelf_add(struct shelf *shelf, struct pages *pages, struct prefix prefix);
-void shelf_clear(struct shelf *shelf, struct pages *pages);
+void shelf_add(struct prefix_list *shelf, struct pages *pages, struct prefix prefix);
+void shelf_clear(struct prefix_list *shelf, struct pages *pages);
 
 #endif

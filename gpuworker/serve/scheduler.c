@@ -160,6 +160,7 @@ static int admit_open(struct scheduler *s, struct job *job, struct err *err) {
     struct lane *lane = &s->lanes[request->open.model];
     uint32_t index;
     if (tenant_enter(&lane->kv, err) < 0) return refuse(s, job, err);
+    job->owner.scope.salt = request->open.salt;
     struct sequence *seq =
         cache_open(lane->kv.cache, job->owner, job->tokens, request->open.n_tokens, &index, err);
     if (!seq) return refuse(s, job, err);

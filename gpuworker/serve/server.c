@@ -251,7 +251,7 @@ static void on_peer(void *context, struct channel *channel) {
         return;
     }
     peer->server = server;
-    peer->owner = (struct cache_owner){++server->last_peer_id, channel_peer(channel).uid};
+    peer->owner = (struct cache_owner){++server->last_peer_id, {.user = channel_peer(channel).uid}};
     peer->channel = channel;
     peer->poll.data = peer;
     peer->next = server->peers;

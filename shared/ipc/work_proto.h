@@ -17,14 +17,15 @@
 #include "shared/ipc/channel.h"
 
 enum {
-    WORK_VERSION = 3,
+    WORK_VERSION = 4,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
     WORK_MAX_LAYERS = 1024,
     WORK_MAX_IN_FLIGHT = 64,    /* requests of one frontend; of one sequence, only one */
     WORK_MAX_TREE_NODES = 1024, /* pending nodes of a tree that is not a chain */
-    WORK_MAX_TOP = 1024,        /* candidates in a row; ask for the whole row beyond that */
+    WORK_MAX_MARKS = 64,
+    WORK_MAX_TOP = 1024, /* candidates in a row; ask for the whole row beyond that */
 };
 
 static const struct channel_protocol work_protocol = {"ntx-gpuworker", WORK_VERSION,
@@ -124,6 +125,10 @@ struct work_request {
              * steps fail with ENOSPC from then on: close it, and open it again later. */
             uint32_t is_background;
             uint32_t model; /* enum work_role */
+            /* uint32_t[n_marks]: lengths of those starts of the tokens after which another prompt
+             * is likely to part from this one. A recurrent model keeps its state there. */
+            uint32_t n_marks, marks_at;
+            uint64_t salt; /* prefixes are shared only by one Unix user, under one salt */
         } open;
         struct {
             uint32_t sequence;

@@ -183,7 +183,8 @@ static void a_nan_costs_the_call_and_a_false_token_the_link(void **state) {
 static void a_cached_prefix_must_leave_a_token(void **state) {
     struct rig *rig = *state;
     struct client_call call = {0};
-    assert_int_equal(client_submit_open(rig->client, &call, (int32_t[]){1, 2}, 2, false, &rig->err),
+    assert_int_equal(client_submit_open(rig->client, &call, (int32_t[]){1, 2}, 2,
+                                        &(struct client_opening){0}, &rig->err),
                      0);
     send_reply(rig, (struct work_reply){WORK_DONE, take_request(rig).id, .opened.n_cached = 2});
     expect_failure(rig, &call, EPROTO);

@@ -55,10 +55,17 @@ class Worker:
     def unload(self):
         self._call("unload")
 
-    def open(self, tokens=(), *, background=False, draft=False):
+    def open(self, tokens=(), *, background=False, draft=False, salt=0, marks=()):
         """(sequence, n_cached)"""
         tokens = [int(token) for token in tokens]
-        answer = self._call("open", tokens=tokens, background=int(background), model=int(draft))
+        answer = self._call(
+            "open",
+            tokens=tokens,
+            background=int(background),
+            model=int(draft),
+            salt=salt,
+            marks=list(marks),
+        )
         return answer["sequence"], answer["n_cached"]
 
     def close(self, sequence):

@@ -143,9 +143,12 @@ static int do_open(struct exchange *x, struct err *err) {
     struct client_call call = {0};
     uint32_t n_tokens;
     int32_t *tokens = array_argument(x, "tokens", &n_tokens);
-    unsigned flags = (argument(x, "background") ? CLIENT_OPEN_BACKGROUND : 0) |
-                     (argument(x, "model") == WORK_DRAFT ? CLIENT_OPEN_DRAFT : 0);
-    int status = client_submit_open(x->client, &call, tokens, n_tokens, flags, err);
+    struct client_opening opening = {argument(x, "model"), argument(x, "background"),
+                                     .salt = argument(x, "salt")};
+    int32_t *marks = array_argument(x, "marks", &opening.n_marks);
+    memcpy(opening.marks, marks, opening.n_marks * sizeof *marks);
+    int status = client_submit_open(x->client, &call, tokens, n_tokens, &opening, err);
+    free(marks);
     free(tokens);
     if (status < 0 || client_wait(x->client, &call, err) < 0) return -1;
     PUT_FIELD(x, &call.reply.opened, sequence);

@@ -16,8 +16,8 @@
 
 enum { PAGE = KERN_PAGE_SLOTS, N_FRAMES = 16, N_SLOTS = N_FRAMES * PAGE };
 
-static const struct cache_owner first_user = {1, 1000}, same_user = {2, 1000},
-                                other_user = {3, 1001};
+static const struct cache_owner first_user = {1, {1000, 0}}, same_user = {2, {1000, 0}},
+                                other_user = {3, {1001, 0}}, other_salt = {4, {1000, 1}};
 
 static struct {
     struct backend *backend;
@@ -144,6 +144,7 @@ static void a_prefix_serves_only_its_own_user(void **state) {
     assert_int_equal(other->n_committed + other->n_evaluated, 0);
     cache_close(rig.cache, open);
     assert_int_equal(open_with(other_user, prompt(1), 200)->n_committed, 0);
+    assert_int_equal(open_with(other_salt, prompt(1), 200)->n_committed, 0);
     assert_int_equal(open_with(same_user, prompt(1), 200)->n_committed, 199);
 }
 

@@ -87,6 +87,12 @@ struct generation_request {
      * and decides where stop strings apply. It must live as long as the grammar. */
     struct reply *reply;
 
+    /* As for WORK_OPEN: who may share the prompt's prefixes, and where the next may part from it.
+     */
+    uint64_t salt;
+    const uint32_t *marks;
+    uint32_t n_marks; /* at most WORK_MAX_MARKS */
+
     /* Yields to other frontends' generations, and to those of this generator that are not. */
     bool is_background;
     /* The last token, which is never fed to the model, need not fit the context. */

@@ -57,9 +57,8 @@ static bool has_submitted(struct generation *g, int status, enum phase phase,
 
 void generation_open(struct generation *g) {
     struct err err;
-    unsigned flags = g->request.is_background ? CLIENT_OPEN_BACKGROUND : 0;
     int status = client_submit_open(g->generator->client, &g->call, g->tokens.ids,
-                                    (uint32_t)g->tokens.count, flags, &err);
+                                    (uint32_t)g->tokens.count, &g->opening, &err);
     has_submitted(g, status, PHASE_OPENING, &err);
 }
 
@@ -321,10 +320,14 @@ struct generation *generation_start(struct generator *generator,
         return NULL;
     }
     g->request = *request;
+    g->opening =
+        (struct client_opening){.is_background = request->is_background, .salt = request->salt};
+    for (uint32_t i = 0; i < request->n_marks; i++)
+        g->opening.marks[g->opening.n_marks++] = request->marks[i];
     for (size_t i = 0; i < request->n_prompt; i++) tokens_push(&g->tokens, request->prompt[i]);
     g->call = (struct client_call){.on_done = on_reply, .progress = {on_progress, g}};
     struct draft_context context = {generator->client, &g->call, &g->tokens,
-                                    chooser_sampler(g->chooser), request->is_background};
+                                    chooser_sampler(g->chooser), &g->opening};
     g->speculation = speculation_new(&generator->speculator, &context);
     g->end.text = span_of("");
     g->end.n_prompt = (uint32_t)request->n_prompt;

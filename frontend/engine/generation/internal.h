@@ -30,6 +30,7 @@ struct generation {
     struct generator *generator;
     TAILQ_ENTRY(generation) link;
     struct generation_request request; /* its arrays are no longer good */
+    struct client_opening opening;
     struct chooser *chooser;
     struct speculation *speculation;
     struct stream *stream;

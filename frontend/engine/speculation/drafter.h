@@ -21,7 +21,7 @@ struct draft_context {
     struct client_call *call;
     const struct tokens *tokens; /* the prompt, then the answer so far */
     const struct sampler *sampler;
-    bool is_background;
+    const struct client_opening *opening; /* of the target's sequence */
 };
 
 struct draft_shape {

@@ -57,10 +57,11 @@ static enum draft_status submitted(struct model_drafter *m, enum call_kind kind,
 
 static enum draft_status submit_open(struct model_drafter *m) {
     const struct draft_context *c = m->base.context;
-    unsigned flags = CLIENT_OPEN_DRAFT | (c->is_background ? CLIENT_OPEN_BACKGROUND : 0);
+    struct client_opening opening = *c->opening;
+    opening.model = WORK_DRAFT;
     struct err err;
     int status = client_submit_open(c->client, c->call, c->tokens->ids, (uint32_t)c->tokens->count,
-                                    flags, &err);
+                                    &opening, &err);
     return submitted(m, CALL_OPEN, status, &err);
 }
 
