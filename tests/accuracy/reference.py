@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from tests.support.tiny import Tensor
+from tests.support.tiny import DELTA_HEAD_SIZE, GRANITES, HYBRIDS, Tensor
 
 # Two runs with independent rounding errors of one size differ by some tens of percent in how far
 # they land, since each distance averages over a whole row of logits. A fault is many times larger.
@@ -43,6 +43,10 @@ def sigmoid(x):
     return (1 + np.tanh(x / 2)) / 2
 
 
+def silu(x):
+    return x * sigmoid(x)
+
+
 def softmax(x):
     return np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True))
 
@@ -54,7 +58,7 @@ class Forward:
         self.model, self.rounding = model, rounding
         self.metadata = model.all_metadata()
         self.epsilon = self.key("attention.layer_norm_rms_epsilon")
-        self.tensors = {k.removesuffix(".weight"): v for k, v in model.all_tensors().items()}
+        self.tensors = {k.removesuffix(".weight"): v for k, v in model.weights().items()}
         self.values = {name: tensor.values() for name, tensor in self.tensors.items()}
         for table in (self.tensors, self.values):
             table.setdefault("output", table["token_embd"])
@@ -64,12 +68,52 @@ class Forward:
         return self.metadata.get(f"{self.model.architecture}.{name}", default)
 
     def logits(self, tokens):
-        x, self.scores = self.values["token_embd"][tokens], []
+        h = self.norm("output_norm", self.residuals(tokens))
+        return self.times("output", h) / self.key("logit_scale", 1)
+
+    def residuals(self, tokens):
+        """What the last layer leaves."""
+        x, self.scores = self.values["token_embd"][tokens] * self.key("embedding_scale", 1), []
+        for number in range(self.model.n_layers):
+            x = self.layer(number, x)
+        return x
+
+    def layer(self, number, x):
+        layer, scale = f"blk.{number}", self.key("residual_scale", 1)
+        if self.model.is_recurrent(number):
+            x = x + scale * self.delta_net(layer, x)
+        else:
+            x = x + scale * self.attention(layer, x, self.window(number))
         block = self.mixture if self.model.n_experts else self.feed_forward
-        for layer in range(self.model.n_layers):
-            x = x + self.attention(f"blk.{layer}", x, self.window(layer))
-            x = x + block(f"blk.{layer}", x)
-        return self.times("output", self.norm("output_norm", x))
+        return x + scale * block(layer, x)
+
+    def mtp_logits(self, tokens, guesses=()):
+        """The MTP block's, with a row for each of `tokens` and then for each of `guesses`.
+
+        A row is computed from its token and the state h of the token before, and predicts the
+        token after. Up to the last of `tokens` h is the model's, or 0 at the start. A guess has not
+        been through the model, so it takes what the block itself made of the token before.
+        """
+        h = self.mtp_state("output_norm", self.residuals(tokens))
+        h, text = np.vstack([np.zeros_like(h[0]), h[:-1]]), [*tokens, *guesses]
+        n_scores, norm = len(self.scores), self.mtp_tensor("shared_head_norm", "output_norm")
+        for end in range(len(tokens), len(text) + 1):
+            del self.scores[n_scores:]
+            x = self.layer(self.model.n_layers, self.mtp_input(text[:end], h))
+            h = np.vstack([h, self.mtp_state(norm, x[-1])])
+        return self.times(self.mtp_tensor("shared_head_head", "output"), self.norm(norm, x))
+
+    def mtp_tensor(self, role, otherwise=None):
+        name = f"blk.{self.model.n_layers}.nextn.{role}"
+        return name if name in self.values else otherwise
+
+    def mtp_state(self, norm, x):
+        return self.norm(norm, x)
+
+    def mtp_input(self, tokens, h):
+        embedded = self.values[self.mtp_tensor("embed_tokens", "token_embd")][tokens]
+        both = self.norm(self.mtp_tensor("enorm"), embedded), self.norm(self.mtp_tensor("hnorm"), h)
+        return self.times(self.mtp_tensor("eh_proj"), np.hstack(both))
 
     def norm(self, name, x):
         if name not in self.values:
@@ -88,7 +132,7 @@ class Forward:
     def speeds_and_magnitude(self):
         """Radians a position for each pair, and how much longer a turn makes it."""
         model, scale = self.model, self.model.rope_scale or 1
-        pairs = np.arange(model.head_size // 2)
+        pairs = np.arange(model.n_turned() // 2)
         speeds = model.rope_base ** (-pairs / len(pairs)) / self.values.get("rope_freqs", 1)
         magnitude = self.key("rope.scaling.attn_factor", 1)
         if not model.yarn_ctx_size:
@@ -105,12 +149,13 @@ class Forward:
         angles = np.outer(np.arange(x.shape[1]), speeds)
         if self.rounding:
             angles = angles.astype(np.float32)
+        x, rest = np.split(x, [2 * len(speeds)], -1)
         real, imaginary = self.pairs(x)
         turned = (real + 1j * imaginary) * np.exp(1j * angles) * magnitude
-        return np.concatenate([turned.real, turned.imag], -1)  # any order gives the same scores
+        return np.concatenate([turned.real, turned.imag, rest], -1)  # the order changes no score
 
     def pairs(self, x):
-        is_llama = self.model.architecture == "llama"
+        is_llama = self.model.architecture in ("llama", *GRANITES)
         return (x[..., ::2], x[..., 1::2]) if is_llama else np.split(x, 2, -1)
 
     def window(self, layer):
@@ -123,17 +168,24 @@ class Forward:
             self.times(f"{layer}.attn_{role}", x).reshape(n_tokens, -1, size).swapaxes(0, 1)
             for role in "qkv"
         )
+        q, gate = self.queries_and_gates(q)
         q, k = self.norm(f"{layer}.attn_q_norm", q), self.norm(f"{layer}.attn_k_norm", k)
         q, k, v = self.half(self.rotate(q)), self.half(self.rotate(k)), self.half(v)
         sinks = self.values.get(f"{layer}.attn_sinks", np.full(len(q), -np.inf))
-        y = np.empty_like(q)
+        y, scale = np.empty_like(q), self.key("attention.scale", size**-0.5)
         for head, sink in enumerate(sinks):
             kv_head = head // (len(q) // len(k))
             for first in range(0, n_tokens, QUERIES_AT_ONCE):
                 end = first + QUERIES_AT_ONCE
-                parts = q[head, first:end] / np.sqrt(size), k[kv_head, :end], v[kv_head, :end]
+                parts = q[head, first:end] * scale, k[kv_head, :end], v[kv_head, :end]
                 y[head, first:end] = self.attend(*parts, sink, window)
-        return self.times(f"{layer}.attn_output", np.concatenate(y, axis=-1))
+        return self.times(f"{layer}.attn_output", np.concatenate(y * gate, axis=-1))
+
+    def queries_and_gates(self, heads):
+        """A hybrid's projection gives two heads for each: the query, and a gate for the output."""
+        if self.model.architecture not in HYBRIDS:
+            return heads, 1
+        return heads[::2], sigmoid(heads[1::2])
 
     def attend(self, q, k, v, sink, window):
         """One head's output. The last query is at the position of the last key."""
@@ -145,9 +197,53 @@ class Forward:
         shares = np.exp(scores - top)
         return self.half(shares) @ v / (shares.sum(-1, keepdims=True) + np.exp(sink - top))
 
+    def delta_net(self, layer, x):
+        x = self.norm(f"{layer}.attn_norm", x)
+        mixed = silu(self.convolve(layer, self.times(f"{layer}.attn_qkv", x)))
+        heads, n_keys = mixed.reshape(len(x), -1, DELTA_HEAD_SIZE), self.model.n_key_heads
+        q, k, v = np.split(heads, [n_keys, 2 * n_keys], 1)
+        q, k = self.unit(q)[:, self.key_heads()], self.unit(k)[:, self.key_heads()]
+        beta = sigmoid(self.times(f"{layer}.ssm_beta", x))
+        alpha = self.times(f"{layer}.ssm_alpha", x) + self.values[f"{layer}.ssm_dt.bias"]
+        decay = np.exp(self.values[f"{layer}.ssm_a"] * np.logaddexp(0, alpha))
+        y = self.recur(
+            self.half(q) / np.sqrt(DELTA_HEAD_SIZE), *map(self.half, (k, v)), beta, decay
+        )
+        gate = self.times(f"{layer}.attn_gate", x).reshape(y.shape)
+        y = self.gated_norm(f"{layer}.ssm_norm", y, gate)
+        return self.times(f"{layer}.ssm_out", y.reshape(len(x), -1))
+
+    def convolve(self, layer, x):
+        """Each channel over time. The last tap weighs the token itself."""
+        taps = self.values[f"{layer}.ssm_conv1d"].T
+        padded = np.pad(x, [(len(taps) - 1, 0), (0, 0)])
+        return sum(tap * padded[at : at + len(x)] for at, tap in enumerate(taps))
+
+    def unit(self, x):
+        return x / np.sqrt((x * x).sum(-1, keepdims=True) + self.epsilon)
+
+    def key_heads(self):
+        """The key head of each value head."""
+        heads, n_keys = np.arange(self.model.n_value_heads), self.model.n_key_heads
+        is_grouped = self.model.architecture == "qwen3next"
+        return heads // (len(heads) // n_keys) if is_grouped else heads % n_keys
+
+    def recur(self, q, k, v, beta, decay):
+        """All are [token][head]. A head's state is a matrix that maps keys to values."""
+        state, y = np.zeros((v.shape[1], DELTA_HEAD_SIZE, DELTA_HEAD_SIZE)), np.empty_like(v)
+        for t in range(len(v)):
+            state *= decay[t, :, None, None]
+            correction = beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state)
+            state += k[t, :, :, None] * correction
+            y[t, :, None] = q[t, :, None] @ state
+        return y
+
+    def gated_norm(self, name, y, gate):
+        return self.norm(name, y) * silu(gate)
+
     def gating(self, gate, up):
         if self.model.architecture != "gpt-oss":
-            return gate * sigmoid(gate) * up
+            return silu(gate) * up
         gate, up = np.minimum(gate, self.LIMIT), np.clip(up, -self.LIMIT, self.LIMIT)
         return gate * sigmoid(1.702 * gate) * (up + 1)
 
@@ -156,8 +252,16 @@ class Forward:
         gate, up = (self.times(name.format(role), x, expert) for role in ("gate", "up"))
         return self.times(name.format("down"), self.gating(gate, up), expert)
 
+    def feed_forward_norm(self, layer, x):
+        """A model has it under one of two names."""
+        return self.norm(f"{layer}.ffn_norm", self.norm(f"{layer}.post_attention_norm", x))
+
     def feed_forward(self, layer, x):
-        return self.network(f"{layer}.ffn_{{}}", self.norm(f"{layer}.ffn_norm", x))
+        return self.network(f"{layer}.ffn_{{}}", self.feed_forward_norm(layer, x))
+
+    def shared_expert(self, layer, x):
+        y, gate = self.network(f"{layer}.ffn_{{}}_shexp", x), f"{layer}.ffn_gate_inp_shexp"
+        return y * sigmoid(self.times(gate, x))[:, None] if gate in self.values else y
 
     def expert_weights(self, scores):
         """[token][expert], with 0 for those that are not chosen."""
@@ -165,10 +269,9 @@ class Forward:
         return softmax(np.where(scores >= least, scores, -np.inf))
 
     def mixture(self, layer, x):
-        norm = "post_attention_norm" if self.model.architecture == "gpt-oss" else "ffn_norm"
-        x = self.norm(f"{layer}.{norm}", x)
+        x = self.feed_forward_norm(layer, x)
         self.scores.append(self.times(f"{layer}.ffn_gate_inp", x))
-        y = np.zeros_like(x)
+        y = self.shared_expert(layer, x) if self.model.shared_ffn else np.zeros_like(x)
         for expert, weights in enumerate(self.expert_weights(self.scores[-1]).T):
             rows = weights > 0
             y[rows] += weights[rows, None] * self.network(f"{layer}.ffn_{{}}_exps", x[rows], expert)
@@ -177,7 +280,7 @@ class Forward:
 
 def scaled(model, factors):
     """`model` with the tensors of its first layer multiplied by `factors`."""
-    tensors = model.all_tensors()
+    tensors = model.weights()
     names = {f"blk.0.{role}.weight": factor for role, factor in factors.items()}
     changed = {n: Tensor.encode(tensors[n].values() * f, tensors[n].type) for n, f in names.items()}
     return replace(model, tensors=model.tensors | changed)
@@ -193,3 +296,9 @@ def exact_and_tolerance(model, tokens):
     """The logits of every position, and the distance from them that rounding can explain."""
     exact = Forward(model).logits(tokens)
     return exact, MARGIN * distance(Forward(model, rounding=True).logits(tokens), exact)
+
+
+def mtp_exact_and_tolerance(model, tokens, guesses=()):
+    """The same for Forward.mtp_logits."""
+    exact, rounded = (Forward(model, r).mtp_logits(tokens, guesses) for r in (False, True))
+    return exact, MARGIN * distance(rounded, exact)

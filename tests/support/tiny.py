@@ -1,26 +1,32 @@
-"""Writes small models with random weights, through the `gguf` package.
+"""Writes small models with random weights.
 
 TinyModel(type="Q4_K", n_layers=4).write(tmp_path / "model.gguf")
 TinyModel(architecture="qwen3moe", n_experts=16, n_choices=4)
+TinyModel(architecture="qwen35", joined=("attn_qkv_gate",), mtp="inside")
 """
 
 import functools
 import math
 import string
-import struct
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFValueType, TokenType
+from gguf import GGUFValueType, TokenType
+
+from tests.support.layouts import join
+from tests.support.tensors import GRID_TYPES, Tensor, shard_paths, write_gguf
 
 TYPES = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
-GRID_TYPES = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss")
+GRANITES = ("granite", "granitemoe")
+HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")  # most of their layers are gated delta nets
+MIXTURES = ("qwen3moe", "gpt-oss", "granitemoe", "qwen35moe", "qwen3next")
+
+DELTA_HEAD_SIZE, N_TAPS = 128, 4
 
 MOST_KEPT_WEIGHTS = 1 << 20
 
@@ -28,56 +34,10 @@ UNKNOWN, BOS, EOS, FIRST_BYTE = 0, 1, 2, 3
 PIECES = ["▁", *string.ascii_lowercase, "▁t", "he", "▁the", "▁a", "in", "ing", "er", "on"]
 MIN_VOCAB = FIRST_BYTE + 256 + len(PIECES)
 
-# Types that the package can only decode get random blocks. This says where a block holds halves,
-# and their ratio when its weights have a mean of zero.
-BLOCK_SCALES = {
-    "Q2_K": {80: 1, 82: 1.5},
-    "Q3_K": {108: 1},
-    "Q4_K": {0: 1, 2: 7.5},
-    "Q5_K": {0: 1, 2: 15.5},
-    "Q6_K": {208: 1},
-    **{type: {0: 1} for type in ("IQ4_NL", "IQ4_XS", *GRID_TYPES)},
-}
-
-
-@dataclass
-class Tensor:
-    """`data` is as the `gguf` package holds it: floats for F32 and F16, else rows of bytes."""
-
-    data: np.ndarray
-    type: str
-
-    @classmethod
-    def encode(cls, values, type="F32"):
-        """Any type but those of BLOCK_SCALES."""
-        return cls(gguf.quantize(np.asarray(values, np.float32), GGMLQuantizationType[type]), type)
-
-    @classmethod
-    def random(cls, rng, shape, type, spread):
-        """Weights with a mean near 0 and a standard deviation near `spread`."""
-        if type not in BLOCK_SCALES:
-            return cls.encode(rng.standard_normal(shape, np.float32) * spread, type)
-        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[type]]
-        if shape[-1] % block_weights:
-            raise ValueError(f"a row of {shape[-1]} is not whole blocks of {type}")
-        blocks = rng.integers(0, 256, (np.prod(shape) // block_weights, block_bytes), np.uint8)
-        scales = rng.uniform(0.5, 1.5, (len(blocks), 1))
-
-        def scaled(factor):
-            for at, ratio in BLOCK_SCALES[type].items():
-                blocks[:, at : at + 2] = (scales * factor * ratio).astype("<f2").view(np.uint8)
-            return blocks
-
-        unit_spread = cls(scaled(1)[:512], type).values().std()
-        return cls(scaled(spread / unit_spread).reshape(*shape[:-1], -1), type)
-
-    def values(self):
-        return gguf.dequantize(self.data, GGMLQuantizationType[self.type]).astype(np.float64)
-
 
 @dataclass
 class TinyModel:
-    n_layers: int = 2
+    n_layers: int | None = None  # 2, or 4 in a hybrid; the MTP block is not one of them
     hidden: int = 256
     ffn: int = 512
     n_heads: int = 4
@@ -97,6 +57,15 @@ class TinyModel:
     n_choices: int = 2
     window: int = 24  # in every other layer of gpt-oss
     biases: bool | None = None  # those that the architecture may have; qwen2's are usually there
+    shared_ffn: int | None = None  # the shared expert's width: `ffn` in a hybrid, else it has none
+    rope_size: int | None = None  # how much of a head turns: a quarter in a hybrid, else all
+    n_key_heads: int = 2  # of a delta net
+    n_value_heads: int = 4
+    attention_interval: int = 4  # every such layer of a hybrid attends
+    recurrent_layers: tuple | None = None  # a bool for each layer, which overrules the interval
+    joined: tuple = ()  # names from layouts.PARTS; the weights are the same in every layout
+    mtp: str | None = None  # "inside" the file, or in a "companion" beside it
+    mtp_extras: tuple = ("shared_head_norm",)  # also "embed_tokens" and "shared_head_head"
     seed: int = 1
     # Overrides, in which None leaves an entry out. A value is a bool, int, float, str, list or
     # (value, GGUFValueType). A tensor is a Tensor, or an array to be stored as F32.
@@ -104,11 +73,26 @@ class TinyModel:
     tensors: dict = field(default_factory=dict)
 
     def __post_init__(self):
+        is_hybrid = self.architecture in HYBRIDS
+        if self.n_layers is None:
+            self.n_layers = 4 if is_hybrid else 2
         self.head_size = self.head_size or self.hidden // self.n_heads
         if self.n_experts is None:
-            self.n_experts = 8 if self.architecture in ("qwen3moe", "gpt-oss") else 0
+            self.n_experts = 8 if self.architecture in MIXTURES else 0
+        if self.shared_ffn is None:
+            self.shared_ffn = self.ffn if is_hybrid and self.n_experts else 0
         if self.biases is None:
             self.biases = self.architecture in ("qwen2", "gpt-oss")
+
+    def is_recurrent(self, layer):
+        if self.architecture not in HYBRIDS or layer == self.n_layers:
+            return False
+        if self.recurrent_layers:
+            return bool(self.recurrent_layers[layer])
+        return (layer + 1) % self.attention_interval != 0
+
+    def n_turned(self):
+        return self.rope_size or self.head_size // (4 if self.architecture in HYBRIDS else 1)
 
     def vocabulary(self):
         """(text, TokenType) for each id: <unk>, <s>, </s>, the bytes, PIECES, and then words."""
@@ -138,11 +122,11 @@ class TinyModel:
         }
         return {key: value for key, value in (entries | self.metadata).items() if value is not None}
 
-    def all_tensors(self):
-        """{name: Tensor}. Each depends on the seed, its name, its shape and its type alone."""
+    def weights(self):
+        """{name: Tensor}, unjoined. Each depends on the seed, its name, shape and type alone."""
         entries = {}
         for stem, shape in self._shapes():
-            name = stem if stem.endswith(".bias") else f"{stem}.weight"
+            name = stem if stem.endswith((".bias", ".ssm_a")) else f"{stem}.weight"
             entries[name] = None if name in self.tensors else self._tensor(stem, shape)
         return {
             name: tensor if isinstance(tensor, Tensor) else Tensor.encode(tensor)
@@ -150,9 +134,26 @@ class TinyModel:
             if tensor is not None
         }
 
-    def write(self, path, *, n_shards=1, bare_first_shard=False, alignment=None, version=3):
+    def all_tensors(self):
+        """{name: Tensor}, as a file holds them."""
+        joined = (*self.joined, "ssm_ba") if self.architecture == "qwen3next" else self.joined
+        return join(self.weights(), joined, self.n_key_heads)
+
+    def write(self, path, **options):
         """Returns the path of the first shard; shard_paths gives them all."""
         tensors = self.all_tensors()
+        if self.mtp != "companion":
+            return self._write_shards(path, tensors, **options)
+        # As llama.cpp's converter writes the two files, with --mtp and with --no-mtp.
+        block = f"blk.{self.n_layers}."
+        own = {n: t for n, t in tensors.items() if n.startswith(block) or not n.startswith("blk.")}
+        write_gguf(companion_path(path), self.all_metadata(), own)
+        trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith(block)}
+        return replace(self, mtp=None)._write_shards(path, trunk, **options)
+
+    def _write_shards(
+        self, path, tensors, *, n_shards=1, bare_first_shard=False, alignment=None, version=3
+    ):
         groups = list(np.array_split(list(tensors), n_shards - bare_first_shard))
         groups = [[]] * bare_first_shard + groups
         paths = shard_paths(path, n_shards)
@@ -167,7 +168,7 @@ class TinyModel:
 
     def _own_keys(self):
         keys = {
-            "block_count": self.n_layers,
+            "block_count": self.n_layers + bool(self.mtp),
             "context_length": self.ctx_size,
             "embedding_length": self.hidden,
             "feed_forward_length": self.ffn,
@@ -176,7 +177,7 @@ class TinyModel:
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.layer_norm_rms_epsilon": 1e-5,
-            "rope.dimension_count": self.head_size,
+            "rope.dimension_count": self.n_turned(),
             "rope.freq_base": float(self.rope_base),
             "rope.scaling.type": self.rope_scale and ("yarn" if self.yarn_ctx_size else "linear"),
             "rope.scaling.factor": self.rope_scale and float(self.rope_scale),
@@ -190,13 +191,50 @@ class TinyModel:
             keys["expert_feed_forward_length"] = self.ffn
         if self.architecture == "gpt-oss":
             keys["attention.sliding_window"] = self.window
+        if self.shared_ffn:
+            keys["expert_shared_feed_forward_length"] = self.shared_ffn
+        if self.architecture in GRANITES:
+            keys |= self._granite_keys()
+        if self.architecture in HYBRIDS:
+            keys |= self._hybrid_keys()
+        return keys
+
+    def _granite_keys(self):
+        """Those of Granite 3.1, but for attention's scale, which would flatten random scores."""
+        return {
+            "attention.scale": 1.5 / math.sqrt(self.head_size),
+            "embedding_scale": 12.0,
+            "residual_scale": 0.22,
+            "logit_scale": 6.0,
+        }
+
+    def _hybrid_keys(self):
+        keys = {
+            "ssm.conv_kernel": N_TAPS,
+            "ssm.state_size": DELTA_HEAD_SIZE,
+            "ssm.group_count": self.n_key_heads,
+            "ssm.time_step_rank": self.n_value_heads,
+            "ssm.inner_size": self.n_value_heads * DELTA_HEAD_SIZE,
+            "full_attention_interval": self.attention_interval,
+            "nextn_predict_layers": 1 if self.mtp else None,
+        }
+        if self.recurrent_layers:
+            layers = range(self.n_layers + bool(self.mtp))
+            keys["attention.recurrent_layers"] = [self.is_recurrent(layer) for layer in layers]
+        if self.architecture != "qwen3next":  # the pairs for time, height and width, in turn
+            n_pairs = self.n_turned() // 2
+            keys["rope.dimension_sections"] = [*(len(range(n, n_pairs, 3)) for n in range(3)), 0]
+        if self.n_experts:  # qwen3next gives a dense length too, which is unused
+            keys["feed_forward_length"] = 8 * self.ffn if self.architecture == "qwen3next" else None
+            keys["expert_feed_forward_length"] = self.ffn
         return keys
 
     def _attention_shapes(self):
         q_size, kv_size = self.n_heads * self.head_size, self.n_kv_heads * self.head_size
+        gate_size = q_size if self.architecture in HYBRIDS else 0
         shapes = {
             "attn_norm": (self.hidden,),
-            "attn_q": (q_size, self.hidden),
+            "attn_q": (q_size + gate_size, self.hidden),
             "attn_k": (kv_size, self.hidden),
             "attn_v": (kv_size, self.hidden),
             "attn_output": (self.hidden, q_size),
@@ -210,27 +248,62 @@ class TinyModel:
             shapes["attn_sinks"] = (self.n_heads,)
         return shapes
 
-    def _feed_forward_shapes(self):
-        shapes = {
-            "ffn_gate": (self.ffn, self.hidden),
-            "ffn_up": (self.ffn, self.hidden),
-            "ffn_down": (self.hidden, self.ffn),
+    def _delta_net_shapes(self):
+        v_size = self.n_value_heads * DELTA_HEAD_SIZE
+        n_channels = 2 * self.n_key_heads * DELTA_HEAD_SIZE + v_size
+        return {
+            "attn_norm": (self.hidden,),
+            "attn_qkv": (n_channels, self.hidden),
+            "attn_gate": (v_size, self.hidden),
+            "ssm_conv1d": (n_channels, N_TAPS),
+            "ssm_beta": (self.n_value_heads, self.hidden),
+            "ssm_alpha": (self.n_value_heads, self.hidden),
+            "ssm_dt.bias": (self.n_value_heads,),
+            "ssm_a": (self.n_value_heads,),
+            "ssm_norm": (DELTA_HEAD_SIZE,),
+            "ssm_out": (self.hidden, v_size),
         }
+
+    def _network_shapes(self, width, suffix="", experts=()):
+        return {
+            f"ffn_gate{suffix}": (*experts, width, self.hidden),
+            f"ffn_up{suffix}": (*experts, width, self.hidden),
+            f"ffn_down{suffix}": (*experts, self.hidden, width),
+        }
+
+    def _feed_forward_shapes(self):
+        shapes = self._network_shapes(self.ffn)
         if self.n_experts:
-            shapes = {f"{role}_exps": (self.n_experts, *shape) for role, shape in shapes.items()}
+            shapes = self._network_shapes(self.ffn, "_exps", [self.n_experts])
             shapes["ffn_gate_inp"] = (self.n_experts, self.hidden)
-        if self.architecture != "gpt-oss":
-            return {"ffn_norm": (self.hidden,)} | shapes
-        biases = {f"{role}.bias": shape[:-1] for role, shape in shapes.items()}
-        return {"post_attention_norm": (self.hidden,)} | shapes | biases
+        if self.shared_ffn:
+            shapes |= self._network_shapes(self.shared_ffn, "_shexp")
+        if self.shared_ffn and self.architecture in HYBRIDS:
+            shapes["ffn_gate_inp_shexp"] = (self.hidden,)
+        if self.architecture == "gpt-oss":
+            shapes |= {f"{role}.bias": shape[:-1] for role, shape in shapes.items()}
+        norm = "post_attention_norm" if self.architecture in ("gpt-oss", *HYBRIDS) else "ffn_norm"
+        return {norm: (self.hidden,)} | shapes
+
+    def _mtp_shapes(self):
+        vector, table = (self.hidden,), (self.n_vocab, self.hidden)
+        extras = {"shared_head_norm": vector, "embed_tokens": table, "shared_head_head": table}
+        shapes = {"eh_proj": (self.hidden, 2 * self.hidden), "enorm": vector, "hnorm": vector}
+        shapes |= {role: extras[role] for role in self.mtp_extras}
+        return {f"nextn.{role}": shape for role, shape in shapes.items()}
+
+    def _layer_shapes(self, layer):
+        mixer = self._delta_net_shapes() if self.is_recurrent(layer) else self._attention_shapes()
+        mtp = self._mtp_shapes() if layer == self.n_layers else {}
+        return mixer | self._feed_forward_shapes() | mtp
 
     def _shapes(self):
-        layer = self._attention_shapes() | self._feed_forward_shapes()
         if self.rope_freqs:
-            yield "rope_freqs", (self.head_size // 2,)
+            yield "rope_freqs", (self.n_turned() // 2,)
         yield "token_embd", (self.n_vocab, self.hidden)
-        for number in range(self.n_layers):
-            yield from ((f"blk.{number}.{role}", shape) for role, shape in layer.items())
+        for layer in range(self.n_layers + bool(self.mtp)):
+            shapes = self._layer_shapes(layer)
+            yield from ((f"blk.{layer}.{role}", shape) for role, shape in shapes.items())
         yield "output_norm", (self.hidden,)
         if not self.tied:
             yield "output", (self.n_vocab, self.hidden)
@@ -246,7 +319,9 @@ class TinyModel:
             return Tensor.encode(rng.uniform(1, 5, shape))
         if role == "bias":
             return Tensor.encode(rng.normal(0, 0.5, shape))
-        if role == "ffn_gate_inp":
+        if role == "ssm_a":  # heads that remember from about one token to about a hundred
+            return Tensor.encode(-rng.permutation(np.geomspace(0.01, 1, shape[0])))
+        if role in ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d"):
             return Tensor.random(rng, shape, self.types.get(role, "F32"), shape[-1] ** -0.5)
         type = self.types.get(name) or self.types.get(role) or self.type
         make = _matrix if math.prod(shape) <= MOST_KEPT_WEIGHTS else _matrix.__wrapped__
@@ -259,31 +334,5 @@ def _matrix(seed, shape, type):
     return Tensor.random(np.random.default_rng(seed), shape, type, shape[-1] ** -0.5).data
 
 
-def shard_paths(path, n_shards):
-    path = Path(path)
-    if n_shards == 1:
-        return [path]
-    return [path.with_stem(f"{path.stem}-{n + 1:05}-of-{n_shards:05}") for n in range(n_shards)]
-
-
-def write_gguf(path, metadata, tensors, alignment=None, version=3):
-    """Any GGUF file, from values as in TinyModel.metadata and from Tensors."""
-    writer = gguf.GGUFWriter(path, "")
-    writer.kv_data[0].clear()  # the constructor adds an architecture, which later shards lack
-    if alignment:
-        writer.add_custom_alignment(alignment)
-    for key, value in metadata.items():
-        if type(value) is int and value >= 0:
-            value = (value, GGUFValueType.UINT32)
-        elif not isinstance(value, tuple):
-            value = (value, GGUFValueType.get_type(value))
-        writer.add_key_value(key, *value)
-    for name, tensor in tensors.items():
-        writer.add_tensor(name, tensor.data, raw_dtype=GGMLQuantizationType[tensor.type])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    with open(path, "r+b") as file:  # little-endian files of versions 2 and 3 differ only here
-        file.seek(4)
-        file.write(struct.pack("<I", version))
+def companion_path(path):
+    return Path(path).with_name(f"mtp-{Path(path).name}")
