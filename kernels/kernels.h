@@ -16,7 +16,7 @@ enum {
     KERN_ALIGN = 256,      /* of every device array, and readable to the next multiple of it */
     KERN_COL_MULTIPLE = 8, /* of n_cols, besides whole blocks */
     KERN_MAX_COLS = 1 << 16,
-    KERN_MAX_MATRICES = 3,
+    KERN_MAX_MATRICES = 4,
     KERN_MAX_TOP = 1024,
     KERN_MAX_HEAD_SIZE = 256, /* and even */
     KERN_PAGE_SLOTS = 64,     /* tokens in a page of the KV cache */
@@ -31,6 +31,7 @@ struct kern_limits {
     uint32_t n_cols, n_rows; /* of any matrix; the output matrix's rows do not count */
     uint32_t n_heads, n_kv_heads, head_size;
     uint32_t n_experts, n_choices, n_embd, n_expert_ffn; /* of a mixture (mixture.h), or all 0 */
+    uint32_t n_delta_keys, n_delta_values; /* heads of a delta net (delta_net.h), or 0 */
 };
 
 enum kern_epilogue {
@@ -45,7 +46,7 @@ struct kern_matrix {
     uint32_t n_rows;
 };
 
-/* One input through up to three matrices, which may differ in type. Any finite x is fine, also far
+/* One input through up to four matrices, which may differ in type. Any finite x is fine, also far
  * beyond the range of a half. No y overlaps x. */
 struct kern_matmul {
     uint32_t n_tokens, n_cols;
@@ -58,6 +59,17 @@ struct kern_matmul {
     float *y[KERN_MAX_MATRICES]; /* [n_tokens][w[i].n_rows] */
     void *scratch;
     const float *biases[KERN_MAX_MATRICES]; /* added to w[i] x, or NULL; none with KERN_SWIGLU */
+};
+
+/* The plain operation for what no other fuses: y = RMSNorm(x) * gain, row by row. */
+struct kern_norm {
+    uint32_t n_rows, n_cols;
+    const float *x;       /* [][n_cols] */
+    const uint32_t *rows; /* [n_rows]: the row of x for each row of y; or NULL for the same one */
+    const float *gain;    /* [n_cols] */
+    float norm_eps;
+    float *y;          /* may be x, if there are no `rows` and y_stride is n_cols */
+    uint32_t y_stride; /* floats from one row to the next, a multiple of KERN_COL_MULTIPLE */
 };
 
 /* The paged KV cache is planes, as [page][layer][key, value][kv head], so it grows at its end. A
@@ -102,7 +114,8 @@ struct kern_span {
     uint32_t tree_slot, masks_at, mask_words; /* mask_words is 0 for a chain */
 };
 
-/* Rotates q and k, stores k and v in the cache, and attends. It may overwrite q, k and v. */
+/* Rotates q and k, stores k and v in the cache, and attends. It may overwrite q, k and v. If q and
+ * out are NULL it only stores k and v, with the same bits. */
 struct kern_attention {
     uint32_t n_tokens, n_heads; /* any multiple of kv.n_kv_heads */
     float *q;                   /* [n_tokens][n_heads][head_size] */
@@ -126,8 +139,12 @@ struct kern_attention {
     float norm_eps;
     const float *sinks; /* [n_heads], or NULL: one more score in the softmax, which has no value */
     /* A sliding window: no token sees a slot below its first_slots[token], or NULL. Among the
-     * tokens of a chain they never fall, and none is above the token's own slot. */
+     * tokens of a chain they never fall, and none is above the token's own slot. Pages wholly below
+     * all first slots of a span may be gone, and their entries in the table hold anything. */
     const uint32_t *first_slots, *host_first_slots;
+    /* Each head of q is followed by as many gates, whose sigmoids multiply its output: q is
+     * [n_tokens][n_heads][2][head_size], and out keeps its shape. */
+    uint32_t is_gated;
 };
 
 /* Copies slots in all layers, one move after the other. A cell is page * KERN_PAGE_SLOTS + slot. */

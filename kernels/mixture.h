@@ -1,6 +1,6 @@
 /* A feed-forward block that is a mixture of experts, as three operations: route, experts and mix.
- * kernels.h's rules hold. They are apart so that a layer's experts can be computed in several lots,
- * as their weights arrive, and some of them on the CPU. */
+ * kernels.h's rules hold. They are apart so that a layer's experts can be computed in several
+ * batches, as their weights arrive, and some of them on the CPU. */
 #ifndef NTX_KERNELS_MIXTURE_H
 #define NTX_KERNELS_MIXTURE_H
 
@@ -9,7 +9,7 @@
 #include "kernels/kernels.h"
 
 enum {
-    KERN_MAX_EXPERTS = 256,
+    KERN_MAX_EXPERTS = 512,
     KERN_MAX_CHOICES = 16,     /* experts for one token */
     KERN_EXPERT_MULTIPLE = 32, /* of n_embd and n_ffn */
     KERN_EXPERT_ALIGN = 16,    /* of an expert's matrices, in place of KERN_ALIGN */
@@ -35,6 +35,9 @@ struct kern_route {
     struct kern_choice *host_choices;
     float *host_x;
     void *scratch;
+
+    const float *shared_router; /* [n_embd], or NULL if there is no shared expert to weigh */
+    float *shared_weights;      /* [n_tokens]: sigmoid(shared_router * RMSNorm(x)) */
 };
 
 enum kern_expert_matrix { KERN_GATE, KERN_UP, KERN_DOWN, KERN_EXPERT_MATRICES };
@@ -77,6 +80,9 @@ struct kern_mix {
     const float *host_outputs; /* the same shape, in host memory that the device can reach */
     bool is_on_host[KERN_MAX_EXPERTS]; /* that expert's rows are taken from there */
     float *y;                          /* [n_tokens][n_embd] */
+
+    /* [n_tokens][n_embd] and [n_tokens], or both NULL: a shared expert's row, which comes last. */
+    const float *shared, *shared_weights;
 };
 
 #endif

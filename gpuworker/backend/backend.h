@@ -10,6 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "kernels/delta_net.h"
 #include "kernels/kernels.h"
 #include "kernels/mixture.h"
 #include "shared/err.h"
@@ -84,7 +85,10 @@ struct backend_ops {
     /* On the compute stream. scratch_bytes needs no device. */
     size_t (*scratch_bytes)(const struct kern_limits *limits);
     int (*matmul)(struct backend *b, const struct kern_matmul *op, struct err *err);
+    int (*norm)(struct backend *b, const struct kern_norm *op, struct err *err);
     int (*attention)(struct backend *b, const struct kern_attention *op, struct err *err);
+    int (*delta_net)(struct backend *b, const struct kern_delta_net *op, struct err *err);
+    int (*delta_commit)(struct backend *b, const struct kern_delta_commit *op, struct err *err);
     int (*route)(struct backend *b, const struct kern_route *op, struct err *err);
     int (*experts)(struct backend *b, const struct kern_experts *op, struct err *err);
     int (*mix)(struct backend *b, const struct kern_mix *op, struct err *err);

@@ -174,9 +174,28 @@ static int run_matmul(struct backend *b, const struct kern_matmul *op, struct er
     return 0;
 }
 
+static int run_norm(struct backend *b, const struct kern_norm *op, struct err *err) {
+    (void)err;
+    cpu_norm(&self(b)->cpu, op);
+    return 0;
+}
+
 static int run_attention(struct backend *b, const struct kern_attention *op, struct err *err) {
     (void)err;
     cpu_attention(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_delta_net(struct backend *b, const struct kern_delta_net *op, struct err *err) {
+    (void)err;
+    cpu_delta_net(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_delta_commit(struct backend *b, const struct kern_delta_commit *op,
+                            struct err *err) {
+    (void)err;
+    cpu_delta_commit(&self(b)->cpu, op);
     return 0;
 }
 
@@ -244,7 +263,10 @@ const struct backend_ops backend_cpu_ops = {
     .read_timer = cpu_read_timer,
     .scratch_bytes = cpu_scratch_bytes,
     .matmul = run_matmul,
+    .norm = run_norm,
     .attention = run_attention,
+    .delta_net = run_delta_net,
+    .delta_commit = run_delta_commit,
     .route = run_route,
     .experts = run_experts,
     .mix = run_mix,

@@ -8,7 +8,7 @@ struct drill {
     const struct model *model;
     uint32_t n_hot; /* 0 if the routing is uniform */
     uint64_t state;
-    uint8_t orders[][KERN_MAX_EXPERTS]; /* each layer's experts, shuffled; the hot sets lead */
+    uint16_t orders[][KERN_MAX_EXPERTS]; /* each layer's experts, shuffled; the hot sets lead */
 };
 
 /* The high bits of Knuth's MMIX generator. */
@@ -25,12 +25,12 @@ struct drill *drill_new(const struct model *model, enum work_routing routing) {
         for (uint32_t i = 0; i < model->n_experts; i++) {
             uint32_t other = random_below(d, i + 1);
             d->orders[layer][i] = d->orders[layer][other];
-            d->orders[layer][other] = (uint8_t)i;
+            d->orders[layer][other] = (uint16_t)i;
         }
     return d;
 }
 
-static void choose_for_token(struct drill *d, const uint8_t *order, uint32_t first_hot,
+static void choose_for_token(struct drill *d, const uint16_t *order, uint32_t first_hot,
                              struct kern_choice *choices) {
     uint32_t n_experts = d->model->n_experts, n_choices = d->model->n_choices;
     uint32_t n_cold = n_experts - d->n_hot, n_hot_taken = 0;

@@ -147,11 +147,16 @@ static void store_tokens(const void *argument, uint32_t begin, uint32_t end) {
     }
 }
 
-/* Where query i lies in q and out. */
+/* Where query i lies in out. */
 static size_t query_at(const struct queries *qs, uint32_t i) {
     const struct kern_attention *op = qs->job->op;
     size_t token = qs->first_token + i / qs->n_heads, head = qs->first_head + i % qs->n_heads;
     return (token * op->n_heads + head) * op->kv.head_size;
+}
+
+static const float *query_of(const struct queries *qs, uint32_t i) {
+    const struct kern_attention *op = qs->job->op;
+    return op->q + query_at(qs, i) * (op->is_gated ? 2 : 1);
 }
 
 static void load_queries(struct queries *qs) {
@@ -160,8 +165,7 @@ static void load_queries(struct queries *qs) {
     uint32_t count = qs->n_tokens * qs->n_heads;
     for (uint32_t i = 0; i < count; i++) {
         float *row = qs->q + i * width, scale = op->scale;
-        prepare(qs->job, qs->first_token + i / qs->n_heads, op->q + query_at(qs, i), op->q_norm,
-                row);
+        prepare(qs->job, qs->first_token + i / qs->n_heads, query_of(qs, i), op->q_norm, row);
         for (size_t d = 0; d < width; d++) row[d] *= scale;
         qs->softmax[i] = op->sinks
                              ? (struct softmax){op->sinks[qs->first_head + i % qs->n_heads], 1}
@@ -176,6 +180,8 @@ static void store_results(const struct queries *qs) {
         const float *sums = qs->sums + (size_t)i * qs->job->width;
         float *out = op->out + query_at(qs, i), factor = 1 / qs->softmax[i].total;
         for (uint32_t d = 0; d < op->kv.head_size; d++) out[d] = sums[d] * factor;
+        const float *gates = query_of(qs, i) + op->kv.head_size;
+        for (uint32_t d = 0; op->is_gated && d < op->kv.head_size; d++) out[d] *= sigmoid(gates[d]);
     }
 }
 
@@ -320,7 +326,7 @@ void cpu_attention(const struct cpu *cpu, const struct kern_attention *op) {
         job.item_heads = (job.item_heads + 1) / 2;
 
     pool_run(cpu->pool, op->n_tokens, store_tokens, &job);
-    pool_run(cpu->pool, count_items(&job), attend_items, &job);
+    if (op->out) pool_run(cpu->pool, count_items(&job), attend_items, &job);
 }
 
 static void move_row(struct row to, struct row from, size_t width) {

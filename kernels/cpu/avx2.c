@@ -218,6 +218,38 @@ static AVX2 void to_halves(const float *x, uint16_t *out, uint32_t count) {
     }
 }
 
+/* The first pass brings the strip into the cache for the second. */
+static AVX2 void delta_step(const struct delta_step *s, const float *from, float *to,
+                            const float *v, float *read) {
+    enum { N_VECTORS = DELTA_STRIP / LANES };
+    const float *q = s->q, *k = s->k;
+    __m256 by_k[N_VECTORS], by_q[N_VECTORS], d[N_VECTORS], decay = _mm256_set1_ps(s->decay);
+    UNROLL
+    for (size_t i = 0; i < N_VECTORS; i++) by_k[i] = by_q[i] = _mm256_setzero_ps();
+    for (size_t key = 0; key < DELTA_SIZE; key++) {
+        UNROLL
+        for (size_t i = 0; i < N_VECTORS; i++) {
+            __m256 old = _mm256_loadu_ps(from + key * DELTA_STRIP + i * LANES);
+            by_k[i] = _mm256_fmadd_ps(old, _mm256_set1_ps(k[key]), by_k[i]);
+            by_q[i] = _mm256_fmadd_ps(old, _mm256_set1_ps(q[key]), by_q[i]);
+        }
+    }
+    UNROLL
+    for (size_t i = 0; i < N_VECTORS; i++) {
+        d[i] = _mm256_mul_ps(_mm256_set1_ps(s->beta),
+                             _mm256_fnmadd_ps(decay, by_k[i], _mm256_loadu_ps(v + i * LANES)));
+        _mm256_storeu_ps(read + i * LANES, _mm256_fmadd_ps(_mm256_set1_ps(s->overlap), d[i],
+                                                           _mm256_mul_ps(decay, by_q[i])));
+    }
+    for (size_t key = 0; to && key < DELTA_SIZE; key++) {
+        __m256 weight = _mm256_set1_ps(k[key]);
+        UNROLL
+        for (size_t i = 0, at = key * DELTA_STRIP; i < N_VECTORS; i++, at += LANES)
+            _mm256_storeu_ps(to + at, _mm256_fmadd_ps(decay, _mm256_loadu_ps(from + at),
+                                                      _mm256_mul_ps(weight, d[i])));
+    }
+}
+
 const struct isa *isa_avx2(void) {
     static const struct isa isa = {
         .name = "AVX2",
@@ -229,6 +261,7 @@ const struct isa *isa_avx2(void) {
         .to_halves = to_halves,
         .soften = soften,
         .blend = blend,
+        .delta_step = delta_step,
     };
     unsigned eax, ebx, ecx, edx; /* Clang's builtin does not know F16C */
     bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);

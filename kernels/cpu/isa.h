@@ -8,6 +8,7 @@
 
 #include <stdbool.h>
 
+#include "kernels/delta_layout.h"
 #include "kernels/kernels.h"
 
 enum {
@@ -54,6 +55,13 @@ struct softmax {
     float most, total;
 };
 
+/* One token of a delta net's head, as in delta_net.h. */
+struct delta_step {
+    const float *q, *k; /* [DELTA_SIZE] */
+    float decay, beta;  /* exp(g) and b */
+    float overlap;      /* q . k */
+};
+
 /* Columns and counts are multiples of 8 unless noted. No pointer needs more than its own alignment.
  */
 struct isa {
@@ -70,6 +78,11 @@ struct isa {
     void (*soften)(struct softmax *softmax, float scores[ISA_ROWS], uint32_t n_scores, float *sums,
                    uint32_t n_cols);
     void (*blend)(const struct blend *blend);
+
+    /* Advances a strip of S into `to`, which may be `from` or NULL. v and `read`, which gets the
+     * new S^T q, are that strip's columns. */
+    void (*delta_step)(const struct delta_step *step, const float *from, float *to, const float *v,
+                       float *read);
 };
 
 extern const struct isa isa_portable;

@@ -1,6 +1,6 @@
 noinst_LIBRARIES += kernels/cpu/libcpu.a
 kernels_cpu_libcpu_a_SOURCES = \
-	kernels/kernels.h kernels/mixture.h \
+	kernels/delta_layout.h kernels/delta_net.h kernels/kernels.h kernels/mixture.h \
 	kernels/cpu/attention.c \
 	kernels/cpu/avx2.c kernels/cpu/avx2.h \
 	kernels/cpu/avx2_grids.h \
@@ -8,9 +8,11 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/avx2_unpack.h \
 	kernels/cpu/avx2_weights.h \
 	kernels/cpu/avx512.c \
+	kernels/cpu/delta_net.c \
 	kernels/cpu/experts.c \
 	kernels/cpu/isa.h \
 	kernels/cpu/matmul.c \
+	kernels/cpu/norm.c \
 	kernels/cpu/ops.h \
 	kernels/cpu/pool.c kernels/cpu/pool.h \
 	kernels/cpu/portable.c \

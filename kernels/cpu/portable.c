@@ -218,6 +218,26 @@ static void blend(const struct blend *b) {
         }
 }
 
+static void delta_step(const struct delta_step *s, const float *from, float *to, const float *v,
+                       float *read) {
+    float by_k[DELTA_STRIP] = {0}, by_q[DELTA_STRIP] = {0}, d[DELTA_STRIP];
+    for (size_t key = 0; key < DELTA_SIZE; key++)
+        for (size_t i = 0; i < DELTA_STRIP; i++) {
+            by_k[i] += from[key * DELTA_STRIP + i] * s->k[key];
+            by_q[i] += from[key * DELTA_STRIP + i] * s->q[key];
+        }
+    for (size_t i = 0; i < DELTA_STRIP; i++) {
+        d[i] = s->beta * (v[i] - s->decay * by_k[i]);
+        read[i] = s->decay * by_q[i] + s->overlap * d[i];
+    }
+    for (size_t key = 0; to && key < DELTA_SIZE; key++) {
+        float row[DELTA_STRIP];
+        for (size_t i = 0; i < DELTA_STRIP; i++)
+            row[i] = s->decay * from[key * DELTA_STRIP + i] + s->k[key] * d[i];
+        memcpy(to + key * DELTA_STRIP, row, sizeof row);
+    }
+}
+
 const struct isa isa_portable = {
     .name = "portable C",
     .normalize = normalize,
@@ -228,4 +248,5 @@ const struct isa isa_portable = {
     .to_halves = to_halves,
     .soften = soften,
     .blend = blend,
+    .delta_step = delta_step,
 };

@@ -42,6 +42,7 @@ static void choose(const void *job, uint32_t begin, uint32_t end) {
         struct kern_choice *best = op->choices + token * op->n_choices;
         find_best(scores_of(op) + token * op->n_experts, op->n_experts, best, op->n_choices);
         soften(best, op->n_choices);
+        if (op->shared_router) op->shared_weights[token] = sigmoid(op->shared_weights[token]);
     }
 }
 
@@ -53,10 +54,10 @@ void cpu_route(const struct cpu *cpu, const struct kern_route *op) {
         .norm = op->norm,
         .norm_eps = op->norm_eps,
         .epilogue = KERN_STORE,
-        .n_matrices = 1,
-        .w = {{op->router, QUANT_F32, op->n_experts}},
+        .n_matrices = op->shared_router ? 2 : 1,
+        .w = {{op->router, QUANT_F32, op->n_experts}, {op->shared_router, QUANT_F32, 1}},
         .biases = {op->bias},
-        .y = {scores_of(op)},
+        .y = {scores_of(op), op->shared_weights},
         .scratch = op->scratch,
     };
     cpu_matmul(cpu, &scoring);
@@ -76,6 +77,11 @@ static void mix_columns(const struct kern_mix *op, size_t token, size_t first_co
         const float *outputs = op->is_on_host[choice.expert] ? op->host_outputs : op->outputs;
         outputs += row * op->n_embd + first_col;
         for (size_t i = 0; i < ARRAY_SIZE(sums); i++) sums[i] += choice.weight * outputs[i];
+    }
+    if (op->shared) {
+        const float *shared = op->shared + token * op->n_embd + first_col;
+        float weight = op->shared_weights[token];
+        for (size_t i = 0; i < ARRAY_SIZE(sums); i++) sums[i] += weight * shared[i];
     }
     for (size_t i = 0; i < ARRAY_SIZE(sums); i++) y[i] += sums[i];
 }

@@ -60,7 +60,7 @@ def with_key(architecture, key, value, *words):
 MODELS = {
     "experts in qwen2": with_key("qwen2", "expert_count", 8, "mixture"),
     "no experts in qwen3moe": with_key("qwen3moe", "expert_count", None, "missing"),
-    "too many experts": with_key("qwen3moe", "expert_count", 257, "1 to 256"),
+    "too many experts": with_key("qwen3moe", "expert_count", 513, "1 to 512"),
     "more choices than experts": with_key("qwen3moe", "expert_used_count", 9, "1 to 8"),
     "too many choices": (model("qwen3moe", n_experts=32, n_choices=17), "17", "1 to 16"),
     "odd experts": (model("qwen3moe", ffn=40, type="F16"), "64 x 40", "multiples of 32"),

@@ -1,0 +1,18 @@
+#include "kernels/cpu/ops.h"
+
+struct job {
+    const struct isa *isa;
+    const struct kern_norm *op;
+};
+
+static void normalize_rows(const void *argument, uint32_t begin, uint32_t end) {
+    const struct job *job = argument;
+    const struct kern_norm *op = job->op;
+    for (size_t row = begin; row < end; row++)
+        job->isa->normalize(op->x + (op->rows ? op->rows[row] : row) * op->n_cols, op->gain,
+                            op->norm_eps, op->y + row * op->y_stride, op->n_cols);
+}
+
+void cpu_norm(const struct cpu *cpu, const struct kern_norm *op) {
+    pool_run(cpu->pool, op->n_rows, normalize_rows, &(struct job){cpu->isa, op});
+}
