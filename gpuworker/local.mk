@@ -2,27 +2,7 @@ include gpuworker/io/local.mk
 
 noinst_LIBRARIES += gpuworker/libworker.a
 gpuworker_libworker_a_SOURCES = \
-	gpuworker/layers.c gpuworker/layers.h \
-	gpuworker/progress.h \
-	gpuworker/runner.c gpuworker/runner.h \
-	gpuworker/settings.c gpuworker/settings.h \
-	gpuworker/experts/ahead.c gpuworker/experts/ahead.h \
-	gpuworker/experts/dispatch.c gpuworker/experts/dispatch.h \
-	gpuworker/experts/drill.c gpuworker/experts/drill.h \
-	gpuworker/experts/errand.c gpuworker/experts/errand.h \
-	gpuworker/experts/expert.c gpuworker/experts/expert.h \
-	gpuworker/experts/experts.c gpuworker/experts/experts.h \
-	gpuworker/experts/heap.c gpuworker/experts/heap.h \
-	gpuworker/experts/layout.c gpuworker/experts/layout.h \
-	gpuworker/experts/shelf.c gpuworker/experts/shelf.h \
-	gpuworker/experts/split.c gpuworker/experts/split.h \
-	gpuworker/experts/stock.c gpuworker/experts/stock.h \
 	gpuworker/io/reader.c gpuworker/io/reader.h \
-	gpuworker/kv/cache.c gpuworker/kv/cache.h \
-	gpuworker/kv/pages.c gpuworker/kv/pages.h \
-	gpuworker/kv/prefix.c gpuworker/kv/prefix.h \
-	gpuworker/kv/sequence.c gpuworker/kv/sequence.h \
-	gpuworker/kv/store.c gpuworker/kv/store.h \
 	gpuworker/model/architecture.c gpuworker/model/architecture.h \
 	gpuworker/model/keys.c gpuworker/model/keys.h \
 	gpuworker/model/model.c gpuworker/model/model.h \
@@ -34,32 +14,52 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/model/vocabulary.c gpuworker/model/vocabulary.h \
 	gpuworker/pass/actor.h \
 	gpuworker/pass/batch.c gpuworker/pass/batch.h \
+	gpuworker/pass/cpu_job.c gpuworker/pass/cpu_job.h \
+	gpuworker/pass/dispatch.c gpuworker/pass/dispatch.h \
 	gpuworker/pass/forward.c gpuworker/pass/forward.h \
 	gpuworker/pass/logits.c gpuworker/pass/logits.h \
 	gpuworker/pass/pass.c gpuworker/pass/pass.h \
 	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
 	gpuworker/pass/share.c gpuworker/pass/share.h \
+	gpuworker/pass/split.c gpuworker/pass/split.h \
+	gpuworker/pass/synthetic_routing.c gpuworker/pass/synthetic_routing.h \
 	gpuworker/pass/vectors.c gpuworker/pass/vectors.h \
 	gpuworker/pass/workspace.c gpuworker/pass/workspace.h \
-	gpuworker/placement/balance.c gpuworker/placement/balance.h \
-	gpuworker/placement/capacity.c gpuworker/placement/capacity.h \
-	gpuworker/placement/ceilings.c gpuworker/placement/ceilings.h \
-	gpuworker/placement/feed.c gpuworker/placement/feed.h \
-	gpuworker/placement/home.c gpuworker/placement/home.h \
-	gpuworker/placement/link.c gpuworker/placement/link.h \
-	gpuworker/placement/machine.c gpuworker/placement/machine.h \
-	gpuworker/placement/move.c gpuworker/placement/move.h \
-	gpuworker/placement/planner.c gpuworker/placement/planner.h \
-	gpuworker/placement/pool.c gpuworker/placement/pool.h \
-	gpuworker/placement/stream.c gpuworker/placement/stream.h \
-	gpuworker/placement/weights.c gpuworker/placement/weights.h \
-	gpuworker/serve/company.c gpuworker/serve/company.h \
+	gpuworker/plan/balance.c gpuworker/plan/balance.h \
+	gpuworker/plan/capacity.c gpuworker/plan/capacity.h \
+	gpuworker/plan/expert_layout.c gpuworker/plan/expert_layout.h \
+	gpuworker/plan/machine.c gpuworker/plan/machine.h \
+	gpuworker/plan/planner.c gpuworker/plan/planner.h \
+	gpuworker/serve/batching.c gpuworker/serve/batching.h \
 	gpuworker/serve/engine.c gpuworker/serve/engine.h \
 	gpuworker/serve/job.c gpuworker/serve/job.h \
+	gpuworker/serve/kv_budget.c gpuworker/serve/kv_budget.h \
+	gpuworker/serve/layers.c gpuworker/serve/layers.h \
 	gpuworker/serve/pace.c gpuworker/serve/pace.h \
+	gpuworker/serve/runner.c gpuworker/serve/runner.h \
 	gpuworker/serve/scheduler.c gpuworker/serve/scheduler.h \
 	gpuworker/serve/server.c gpuworker/serve/server.h \
-	gpuworker/serve/tenant.c gpuworker/serve/tenant.h
+	gpuworker/serve/settings.c gpuworker/serve/settings.h \
+	gpuworker/state/cache.c gpuworker/state/cache.h \
+	gpuworker/state/pages.c gpuworker/state/pages.h \
+	gpuworker/state/prefix_tree.c gpuworker/state/prefix_tree.h \
+	gpuworker/state/sequence.c gpuworker/state/sequence.h \
+	gpuworker/state/store.c gpuworker/state/store.h \
+	gpuworker/weights/cache_resize.c gpuworker/weights/cache_resize.h \
+	gpuworker/weights/ceilings.c gpuworker/weights/ceilings.h \
+	gpuworker/weights/expert.c gpuworker/weights/expert.h \
+	gpuworker/weights/expert_cache.c gpuworker/weights/expert_cache.h \
+	gpuworker/weights/feed.c gpuworker/weights/feed.h \
+	gpuworker/weights/heap.c gpuworker/weights/heap.h \
+	gpuworker/weights/move.c gpuworker/weights/move.h \
+	gpuworker/weights/prefetch.c gpuworker/weights/prefetch.h \
+	gpuworker/weights/progress.h \
+	gpuworker/weights/residency.c gpuworker/weights/residency.h \
+	gpuworker/weights/ring.c gpuworker/weights/ring.h \
+	gpuworker/weights/slot_pool.c gpuworker/weights/slot_pool.h \
+	gpuworker/weights/transfer.c gpuworker/weights/transfer.h \
+	gpuworker/weights/vram.c gpuworker/weights/vram.h \
+	gpuworker/weights/weights.c gpuworker/weights/weights.h
 
 WORKER_LIBS = gpuworker/libworker.a gpuworker/io/libio.a $(BACKEND_LIBS) shared/libshared.a $(UV_LIBS)
 

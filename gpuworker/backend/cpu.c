@@ -11,7 +11,7 @@
 
 #include "gpuworker/backend/cpu_copier.h"
 #include "gpuworker/backend/cpu_cores.h"
-#include "gpuworker/profile/stopwatch.h"
+#include "gpuworker/backend/stopwatch.h"
 #include "kernels/cpu/ops.h"
 #include "shared/util.h"
 

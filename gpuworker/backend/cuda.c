@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "gpuworker/profile/stopwatch.h"
+#include "gpuworker/backend/stopwatch.h"
 #include "kernels/cuda/cuda.h"
 #include "shared/util.h"
 

@@ -3,8 +3,8 @@ gpuworker_backend_libbackend_a_SOURCES = \
 	gpuworker/backend/backend.h \
 	gpuworker/backend/cpu.c gpuworker/backend/cpu.h \
 	gpuworker/backend/cpu_copier.c gpuworker/backend/cpu_copier.h \
-	gpuworker/backend/cpu_cores.c gpuworker/backend/cpu_cores.h
-include gpuworker/profile/local.mk
+	gpuworker/backend/cpu_cores.c gpuworker/backend/cpu_cores.h \
+	gpuworker/backend/stopwatch.c gpuworker/backend/stopwatch.h
 
 # What a program that uses a back end links, before shared/libshared.a. cuda.mk adds to both lists.
 BACKEND_LIBS = gpuworker/backend/libbackend.a kernels/cpu/libcpu.a

@@ -3,7 +3,7 @@
 #define NTX_GPUWORKER_MODEL_MODELS_H
 
 #include "gpuworker/model/model.h"
-#include "gpuworker/settings.h"
+#include "gpuworker/serve/settings.h"
 
 struct models {
     struct shards *shards; /* the target's */

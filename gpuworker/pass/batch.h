@@ -4,8 +4,8 @@
 
 #include <stdint.h>
 
-#include "gpuworker/kv/sequence.h"
 #include "gpuworker/model/model.h"
+#include "gpuworker/state/sequence.h"
 
 /* A sequence's next n_nodes unevaluated nodes. Those from `first_kept` on keep their hidden state.
  */

@@ -12,9 +12,9 @@ struct pass {
     const struct actor *actor;
     struct forward forward;
     struct backend *backend;
-    struct pool *pool;
+    struct vram *vram;
     struct weights *weights;
-    struct pool_block block;
+    struct vram_block block;
     uint8_t *input; /* the host's side of the workspace's */
     struct logits *logits;
     int32_t *tokens;
@@ -48,16 +48,16 @@ static int load_rope(struct pass *p, struct err *err) {
     return 0;
 }
 
-struct pass *pass_new(const struct actor *actor, struct pool *pool, struct weights *weights,
+struct pass *pass_new(const struct actor *actor, struct vram *vram, struct weights *weights,
                       const struct share *share, struct dispatch *dispatch, struct err *err) {
     const struct workspace *ws = &actor->ws;
-    struct backend *b = pool->backend;
+    struct backend *b = vram->backend;
     struct pass *p = xcalloc(1, sizeof *p);
     p->actor = actor;
     p->backend = b;
-    p->pool = pool;
+    p->vram = vram;
     p->weights = weights;
-    if (pool_alloc(pool, &p->block, ws->size_bytes, err) < 0) goto fail;
+    if (vram_alloc(vram, &p->block, ws->size_bytes, err) < 0) goto fail;
     p->forward = (struct forward){
         actor, ws, p->block.data, schedule_new(actor->model, weights, b), weights, share, dispatch};
     p->tokens = xcalloc(ws->n_tokens, sizeof *p->tokens);
@@ -76,7 +76,7 @@ void pass_free(struct pass *p) {
     if (p->input) p->backend->ops->host_free(p->backend, p->input);
     free(p->tokens);
     schedule_free(p->forward.schedule);
-    pool_release(p->pool, &p->block);
+    vram_release(p->vram, &p->block);
     free(p);
 }
 
@@ -226,15 +226,15 @@ int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens
     for (int32_t i = 0; i < (int32_t)n_tokens; i++)
         sequence_add(&seq, &(struct work_node){tokens[i], i - 1}, 1);
 
-    struct pool_block kv = {0};
+    struct vram_block kv = {0};
     struct batch_part part = {.seq = &seq, .n_nodes = n_tokens};
     struct batch batch;
-    int result = pool_alloc(p->pool, &kv, ARRAY_SIZE(pages) * kern_kv_page_bytes(&actor.kv), err);
+    int result = vram_alloc(p->vram, &kv, ARRAY_SIZE(pages) * kern_kv_page_bytes(&actor.kv), err);
     actor.kv.data = kv.data;
     if (result == 0) result = upload_batch(p, &part, 1, &batch, err);
     if (result == 0) result = compare_layers(p, &f, &batch, similarity, progress, err);
     weights_rewind(p->weights);
-    pool_release(p->pool, &kv);
+    vram_release(p->vram, &kv);
     seq.pages = NULL;
     sequence_fini(&seq);
     return result;

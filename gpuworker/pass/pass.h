@@ -10,7 +10,7 @@ struct pass;
 /* Takes the actor's workspace from the pool, and loads the vectors into it and into `share`, which
  * may be NULL. Only a mixture has a `dispatch`. The actor's layers and KV cache may change between
  * calls. */
-struct pass *pass_new(const struct actor *actor, struct pool *pool, struct weights *weights,
+struct pass *pass_new(const struct actor *actor, struct vram *vram, struct weights *weights,
                       const struct share *share, struct dispatch *dispatch, struct err *err);
 void pass_free(struct pass *pass);
 

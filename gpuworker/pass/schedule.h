@@ -7,8 +7,8 @@
 #ifndef NTX_GPUWORKER_PASS_SCHEDULE_H
 #define NTX_GPUWORKER_PASS_SCHEDULE_H
 
-#include "gpuworker/experts/dispatch.h"
-#include "gpuworker/placement/weights.h"
+#include "gpuworker/pass/dispatch.h"
+#include "gpuworker/weights/weights.h"
 
 struct schedule;
 

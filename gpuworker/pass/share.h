@@ -5,7 +5,7 @@
 #define NTX_GPUWORKER_PASS_SHARE_H
 
 #include "gpuworker/pass/workspace.h"
-#include "gpuworker/placement/weights.h"
+#include "gpuworker/weights/weights.h"
 
 enum {
     SHARE_MAX_TOKENS = 32, /* larger batches stream everything */

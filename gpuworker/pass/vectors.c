@@ -7,7 +7,7 @@
 
 /* Layers go through pinned memory a few at a time: enough to keep many reads in flight, and far
  * less than the 200 MB that the biases and routers of a large mixture come to. */
-#define LOT_BYTES (4 * MIB)
+#define BATCH_BYTES (4 * MIB)
 
 static size_t layer_bytes(const struct model *model, uint32_t layer) {
     size_t total = 0;
@@ -52,7 +52,7 @@ int vectors_load(const struct forward *f, struct backend *device, struct err *er
     size_t most_bytes = 1;
     for (uint32_t layer = 0; layer < n_rows; layer++)
         most_bytes = max_u64(most_bytes, layer_bytes(model, layer));
-    uint32_t step = (uint32_t)min_u64(div_up(LOT_BYTES, most_bytes), n_rows);
+    uint32_t step = (uint32_t)min_u64(div_up(BATCH_BYTES, most_bytes), n_rows);
 
     float *values = device->ops->host_alloc(device, step * most_bytes, err);
     if (!values) return -1;

@@ -6,7 +6,7 @@
 #include "gpuworker/io/client.h"
 #include "gpuworker/model/models.h"
 #include "gpuworker/serve/job.h"
-#include "gpuworker/settings.h"
+#include "gpuworker/serve/settings.h"
 
 struct engine;
 

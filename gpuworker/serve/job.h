@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "gpuworker/kv/cache.h"
+#include "gpuworker/state/cache.h"
 #include "shared/ipc/work_proto.h"
 
 enum { JOB_RELEASE = 0x100 }; /* a request of the server's own: the owner has gone */

@@ -31,27 +31,27 @@ static void expect_at_least(uint32_t *n_expected, uint32_t count) {
 }
 
 void pace_note_pass(struct pace *pace, enum work_role role, struct pace_pass pass,
-                    struct headcount for_target) {
+                    struct step_count for_target) {
     struct pace_lane *lane = &pace->lanes[role];
-    struct headcount company = lane->expected = pass.company;
+    struct step_count steps = lane->expected = pass.steps;
     uint64_t end_ns = lane->ended_ns = pass.end_ns;
     uint64_t pass_ns = lane->pass_ns = end_ns - pass.start_ns;
     lane->window_ns = max_u64(pass_ns / 16, min_u64(pass_ns / 2, ROUND_TRIP_NS));
-    /* Nobody is worth a longer wait than their company saves. */
+    /* Nobody is worth a longer wait than sharing a pass saves. */
     lane->patience_ns = end_ns + (uint64_t)(pass.saving * (double)pass_ns);
     struct pace_lane *target = &pace->lanes[WORK_TARGET];
-    if (company.n_foreground)
+    if (steps.n_foreground)
         lane->foreground_until_ns = target->foreground_until_ns = end_ns + FOREGROUND_GRACE_NS;
     if (role == WORK_DRAFT) { /* each will bring a tree, even if it missed the target's last pass */
         expect_at_least(&target->expected.n_foreground,
-                        company.n_foreground + for_target.n_foreground);
+                        steps.n_foreground + for_target.n_foreground);
         expect_at_least(&target->expected.n_background,
-                        company.n_background + for_target.n_background);
+                        steps.n_background + for_target.n_background);
     }
     pace_note_life(pace, role, end_ns);
 }
 
-static uint64_t gathered_ns(const struct pace_lane *lane, struct headcount waiting) {
+static uint64_t gathered_ns(const struct pace_lane *lane, struct step_count waiting) {
     if (waiting.n_foreground)
         return waiting.n_foreground < lane->expected.n_foreground ? lane->gather_until_ns : 0;
     if (!waiting.n_background) return UINT64_MAX;
@@ -61,7 +61,7 @@ static uint64_t gathered_ns(const struct pace_lane *lane, struct headcount waiti
 
 /* A draft's pass is short, so it goes first, for as long as the target has patience. */
 uint64_t pace_due_ns(const struct pace *pace, enum work_role role,
-                     const struct headcount waiting[WORK_N_ROLES]) {
+                     const struct step_count waiting[WORK_N_ROLES]) {
     const struct pace_lane *target = &pace->lanes[WORK_TARGET];
     uint64_t draft_ns = gathered_ns(&pace->lanes[WORK_DRAFT], waiting[WORK_DRAFT]);
     if (role == WORK_DRAFT) return draft_ns;

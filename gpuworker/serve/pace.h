@@ -10,7 +10,7 @@
 
 #include "shared/ipc/work_proto.h"
 
-struct headcount {
+struct step_count {
     uint32_t n_foreground, n_background;
 };
 
@@ -18,7 +18,7 @@ struct pace { /* starts out zero */
     struct pace_lane {
         /* The next pass waits for the steps that are `expected`. Each sign of life gives them
          * another `window_ns`, but none after `patience_ns`. */
-        struct headcount expected;
+        struct step_count expected;
         uint64_t ended_ns, pass_ns, window_ns, gather_until_ns, patience_ns;
         uint64_t foreground_until_ns; /* before which the background stays out of the way */
     } lanes[WORK_N_ROLES];
@@ -32,18 +32,18 @@ void pace_note_step(struct pace *pace, enum work_role role, bool is_background,
                     uint64_t arrived_ns);
 
 struct pace_pass {
-    struct headcount company;
+    struct step_count steps;
     uint64_t start_ns, end_ns;
     double saving; /* by a step that joins such a pass, as a share of its time; 1 if dense */
 };
 
 /* A pass has ended, and the steps in `for_target` still wait for the target. */
 void pace_note_pass(struct pace *pace, enum work_role role, struct pace_pass pass,
-                    struct headcount for_target);
+                    struct step_count for_target);
 
 /* If no more steps come than those `waiting`; UINT64_MAX if the model has none. When both are due,
  * the target goes first. */
 uint64_t pace_due_ns(const struct pace *pace, enum work_role role,
-                     const struct headcount waiting[WORK_N_ROLES]);
+                     const struct step_count waiting[WORK_N_ROLES]);
 
 #endif

@@ -17,17 +17,17 @@ enum { CLAIM_PASSES = 4 };
 
 static void cap_spill(void *context, uint64_t host_bytes) {
     struct scheduler *s = context;
-    FOR_EACH_LANE(lane, s) tenant_cap_spill(&lane->kv, host_bytes);
+    FOR_EACH_LANE(lane, s) kv_budget_cap_spill(&lane->kv, host_bytes);
 }
 
 void scheduler_init(struct scheduler *s, struct runner *runner, const struct work_model *model) {
     *s = (struct scheduler){.runner = runner, .model = model};
     runner->spill = (struct runner_spill){cap_spill, s};
-    FOR_EACH_LANE(lane, s) tenant_init(&lane->kv, runner, lane - s->lanes);
+    FOR_EACH_LANE(lane, s) kv_budget_init(&lane->kv, runner, lane - s->lanes);
 }
 
 void scheduler_fini(struct scheduler *s) {
-    FOR_EACH_LANE(lane, s) tenant_leave(&lane->kv);
+    FOR_EACH_LANE(lane, s) kv_budget_leave(&lane->kv);
 }
 
 static const struct actor *actor_of(const struct lane *lane) {
@@ -109,7 +109,7 @@ static int find_room(struct scheduler *s, struct lane *lane, const struct job *j
                      struct err *err) {
     struct sequence *seq = job->seq;
     struct claim *claim = &s->claim;
-    if (lane->kv.role != WORK_TARGET || seq->answered_ns) return tenant_fit(&lane->kv, seq, err);
+    if (lane->kv.role != WORK_TARGET || seq->answered_ns) return kv_budget_fit(&lane->kv, seq, err);
 
     /* If no passes run, the room is held by somebody who has stalled, and waiting is of no use. */
     const struct pace_lane *last = &s->pace.lanes[WORK_TARGET];
@@ -117,7 +117,7 @@ static int find_room(struct scheduler *s, struct lane *lane, const struct job *j
     if (!is_own && now_ns() < min_u64(claim->until_ns, last->ended_ns + CLAIM_NS) &&
         (seq->is_background || !claim->is_background))
         return err_set(err, ENOSPC, "the KV cache is full, and an earlier request waits for room");
-    int result = tenant_fit(&lane->kv, seq, err);
+    int result = kv_budget_fit(&lane->kv, seq, err);
     uint64_t lasts_ns = CLAIM_NS + CLAIM_PASSES * last->pass_ns;
     if (result < 0 && err->code == ENOSPC)
         *claim = (struct claim){job->owner.peer, now_ns() + lasts_ns, seq->is_background};
@@ -159,7 +159,7 @@ static int admit_open(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_request *request = &job->request;
     struct lane *lane = &s->lanes[request->open.model];
     uint32_t index;
-    if (tenant_enter(&lane->kv, err) < 0) return refuse(s, job, err);
+    if (kv_budget_enter(&lane->kv, err) < 0) return refuse(s, job, err);
     job->owner.scope.salt = request->open.salt;
     struct sequence *seq =
         cache_open(lane->kv.cache, job->owner, job->tokens, request->open.n_tokens, &index, err);
@@ -174,7 +174,7 @@ static int admit_open(struct scheduler *s, struct job *job, struct err *err) {
 static void close_all(struct lane *lane, uint64_t peer) {
     for (uint32_t i = 0; lane->kv.cache && i < CACHE_MAX_SEQUENCES; i++) {
         struct sequence *seq = cache_find(lane->kv.cache, peer, i);
-        if (seq) tenant_close(&lane->kv, seq);
+        if (seq) kv_budget_close(&lane->kv, seq);
     }
 }
 
@@ -185,7 +185,7 @@ int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
         struct lane *lane;
         struct sequence *seq = find_idle(s, job, job->request.close.sequence, &lane, err);
         if (!seq) return refuse(s, job, err);
-        tenant_close(&lane->kv, seq);
+        kv_budget_close(&lane->kv, seq);
     } else {
         FOR_EACH_LANE(lane, s) close_all(lane, job->owner.peer);
         if (s->claim.peer == job->owner.peer) s->claim = (struct claim){0};
@@ -195,16 +195,16 @@ int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
 
 /* Passes */
 
-static struct headcount count_steps(const struct lane *lane) {
-    struct headcount count = {0};
+static struct step_count count_steps(const struct lane *lane) {
+    struct step_count count = {0};
     for (const struct job *job = lane->stepping.first; job; job = job->next)
         ++*(job->seq->is_background ? &count.n_background : &count.n_foreground);
     return count;
 }
 
 static uint64_t due_ns(const struct scheduler *s, enum work_role role) {
-    struct headcount waiting[] = {count_steps(&s->lanes[WORK_TARGET]),
-                                  count_steps(&s->lanes[WORK_DRAFT])};
+    struct step_count waiting[] = {count_steps(&s->lanes[WORK_TARGET]),
+                                   count_steps(&s->lanes[WORK_DRAFT])};
     return pace_due_ns(&s->pace, role, waiting);
 }
 
@@ -215,7 +215,7 @@ uint64_t scheduler_due_ns(const struct scheduler *s) {
 /* Whether a long pass would keep somebody waiting who is not in the middle of a prompt. */
 static bool is_any_decoding(const struct lane *lane) {
     for (const struct job *job = lane->stepping.first; job; job = job->next)
-        if (!job->seq->is_background && !company_is_prompt(job)) return true;
+        if (!job->seq->is_background && !batching_is_prompt(job)) return true;
     uint64_t now = now_ns();
     for (uint32_t i = 0; i < CACHE_MAX_SEQUENCES; i++) {
         const struct sequence *seq = cache_find(lane->kv.cache, 0, i);
@@ -226,15 +226,15 @@ static bool is_any_decoding(const struct lane *lane) {
     return false;
 }
 
-static struct company_weights weights_of(const struct scheduler *s, enum work_role role) {
-    if (role == WORK_DRAFT) return (struct company_weights){.token_bytes = s->model->draft_bytes};
+static struct batching_weights weights_of(const struct scheduler *s, enum work_role role) {
+    if (role == WORK_DRAFT) return (struct batching_weights){.token_bytes = s->model->draft_bytes};
     if (s->model->n_experts)
-        return (struct company_weights){cost_token_bytes(s->model), cost_missing_bytes(s->model),
-                                        cost_of(s->model)};
+        return (struct batching_weights){cost_token_bytes(s->model), cost_missing_bytes(s->model),
+                                         cost_of(s->model)};
     const uint64_t *bytes = s->runner->plan->weight_bytes;
     uint64_t streamed_bytes = bytes[WORK_TIER_RAM] + bytes[WORK_TIER_STORAGE];
-    return (struct company_weights){.token_bytes = bytes[WORK_TIER_VRAM] + streamed_bytes,
-                                    .streamed_bytes = streamed_bytes};
+    return (struct batching_weights){.token_bytes = bytes[WORK_TIER_VRAM] + streamed_bytes,
+                                     .streamed_bytes = streamed_bytes};
 }
 
 static bool takes_background(struct lane *lane, struct pass_cost cost) {
@@ -243,26 +243,26 @@ static bool takes_background(struct lane *lane, struct pass_cost cost) {
         *(job->seq->is_background ? &n_background : &n_foreground) +=
             sequence_n_unevaluated(job->seq);
     if (n_foreground && n_background &&
-        ++lane->n_sat_out < company_background_turn(cost, n_foreground, n_background))
+        ++lane->n_sat_out < batching_background_turn(cost, n_foreground, n_background))
         return false;
     lane->n_sat_out = 0;
     return true;
 }
 
-static void form_company(struct lane *lane, const struct company_weights *weights,
-                         struct company *c) {
+static void form_batch(struct lane *lane, const struct batching_weights *weights,
+                       struct step_batch *c) {
     for (struct job *job = lane->stepping.first; job; job = job->next)
-        if (company_is_prompt(job))
+        if (batching_is_prompt(job))
             cache_catch_up(lane->kv.cache, job->seq,
                            (uint32_t)max_u64(job->request.step.n_keep, 1));
     uint32_t n_nodes = actor_of(lane)->ws.n_tokens;
-    uint32_t n_prompt_nodes = is_any_decoding(lane) ? company_chunk(weights, n_nodes) : n_nodes;
+    uint32_t n_prompt_nodes = is_any_decoding(lane) ? batching_chunk(weights, n_nodes) : n_nodes;
     bool mixes = takes_background(lane, weights->cost);
-    company_form(c, &lane->stepping, (struct company_rules){n_nodes, n_prompt_nodes, mixes});
+    batching_form(c, &lane->stepping, (struct batching_rules){n_nodes, n_prompt_nodes, mixes});
 }
 
 static bool is_pass_wanted(void *context, uint64_t done, uint64_t total) {
-    const struct company *c = context;
+    const struct step_batch *c = context;
     bool is_wanted = false;
     for (uint32_t i = 0; i < c->count; i++) {
         struct job *job = c->jobs[i];
@@ -287,7 +287,8 @@ static int move_on(struct scheduler *s, struct lane *lane, struct job *job, stru
     return 0;
 }
 
-static int run_company(struct scheduler *s, struct lane *lane, struct company *c, struct err *err) {
+static int run_batch(struct scheduler *s, struct lane *lane, struct step_batch *c,
+                     struct err *err) {
     struct progress progress = {is_pass_wanted, c};
     if (pass_eval(actor_of(lane)->pass, c->parts, c->count, &progress, err) == 0) {
         lane->n_passes++;
@@ -305,12 +306,12 @@ static int run_company(struct scheduler *s, struct lane *lane, struct company *c
 int scheduler_run_pass(struct scheduler *s, struct err *err) {
     enum work_role role = due_ns(s, WORK_TARGET) <= now_ns() ? WORK_TARGET : WORK_DRAFT;
     struct lane *lane = &s->lanes[role];
-    struct company c;
-    struct company_weights weights = weights_of(s, role);
-    form_company(lane, &weights, &c);
+    struct step_batch c;
+    struct batching_weights weights = weights_of(s, role);
+    form_batch(lane, &weights, &c);
     enum trace_kind kind = role == WORK_TARGET ? TRACE_PASS : TRACE_DRAFT_PASS;
     uint64_t traced_ns = trace_begin(kind), start_ns = now_ns();
-    int result = run_company(s, lane, &c, err);
+    int result = run_batch(s, lane, &c, err);
     uint64_t pass_ns = now_ns() - start_ns;
     trace_end(kind, traced_ns, c.n_nodes);
 
@@ -326,7 +327,7 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
     struct pace_pass pass = {{c.n_foreground, c.count - c.n_foreground},
                              start_ns,
                              start_ns + pass_ns,
-                             company_saving(weights.cost, &c)};
+                             batching_saving(weights.cost, &c)};
     pace_note_pass(&s->pace, role, pass, count_steps(&s->lanes[WORK_TARGET]));
     return result;
 }
@@ -352,7 +353,7 @@ static int survive(const struct lane *lane, int result, const struct err *err) {
 
 int scheduler_tidy(struct scheduler *s, struct err *err) {
     FOR_EACH_LANE(lane, s) {
-        if (now_ns() >= lane->kv.tidy_ns && survive(lane, tenant_tidy(&lane->kv, err), err) < 0)
+        if (now_ns() >= lane->kv.tidy_ns && survive(lane, kv_budget_tidy(&lane->kv, err), err) < 0)
             return -1;
     }
     return 0;
@@ -360,7 +361,7 @@ int scheduler_tidy(struct scheduler *s, struct err *err) {
 
 int scheduler_shed(struct scheduler *s, struct err *err) {
     FOR_EACH_LANE(lane, s) {
-        if (survive(lane, tenant_shed(&lane->kv, err), err) < 0) return -1;
+        if (survive(lane, kv_budget_shed(&lane->kv, err), err) < 0) return -1;
     }
     return 0;
 }
@@ -375,7 +376,7 @@ static uint32_t n_all_open(const struct scheduler *s) {
 
 int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) {
     struct lane *lane = &s->lanes[role];
-    tenant_leave(&lane->kv);
+    kv_budget_leave(&lane->kv);
     return survive(lane, runner_resize_kv(s->runner, role, 0, &lane->kv.is_broken, err), err);
 }
 

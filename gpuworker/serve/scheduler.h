@@ -7,14 +7,14 @@
 #ifndef NTX_GPUWORKER_SERVE_SCHEDULER_H
 #define NTX_GPUWORKER_SERVE_SCHEDULER_H
 
-#include "gpuworker/serve/company.h"
+#include "gpuworker/serve/batching.h"
 #include "gpuworker/serve/job.h"
+#include "gpuworker/serve/kv_budget.h"
 #include "gpuworker/serve/pace.h"
-#include "gpuworker/serve/tenant.h"
 
 /* The sequences of one model. */
 struct lane {
-    struct tenant kv;
+    struct kv_budget kv;
     struct job_list stepping;            /* in order of arrival */
     uint32_t n_sat_out;                  /* passes that the background has waited through */
     uint64_t n_passes, pass_ns, n_nodes; /* totals */

@@ -7,7 +7,7 @@
 
 #include "gpuworker/io/client.h"
 #include "gpuworker/model/models.h"
-#include "gpuworker/settings.h"
+#include "gpuworker/serve/settings.h"
 
 struct server;
 

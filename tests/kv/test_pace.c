@@ -28,15 +28,15 @@ static enum work_role role_of(const struct client *c) {
     return c->level < c->depth ? WORK_DRAFT : WORK_TARGET;
 }
 
-static void count(const struct client *clients, size_t n_clients, struct headcount *waiting) {
-    waiting[WORK_TARGET] = waiting[WORK_DRAFT] = (struct headcount){0};
+static void count(const struct client *clients, size_t n_clients, struct step_count *waiting) {
+    waiting[WORK_TARGET] = waiting[WORK_DRAFT] = (struct step_count){0};
     for (const struct client *c = clients; c < clients + n_clients; c++)
         waiting[role_of(c)].n_foreground += c->is_waiting;
 }
 
 static void simulate(struct client *clients, size_t n_clients) {
     struct pace pace = {0};
-    struct headcount waiting[WORK_N_ROLES];
+    struct step_count waiting[WORK_N_ROLES];
     uint64_t seed = 1;
     for (uint64_t now = 0; now < RUN_NS; now += MS / 20) {
         for (struct client *c = clients; c < clients + n_clients; c++) {
@@ -50,7 +50,7 @@ static void simulate(struct client *clients, size_t n_clients) {
             pace_due_ns(&pace, WORK_TARGET, waiting) <= now ? WORK_TARGET : WORK_DRAFT;
         if (now < pace_due_ns(&pace, role, waiting)) continue;
 
-        struct headcount company = waiting[role];
+        struct step_count steps = waiting[role];
         uint64_t start_ns = now;
         now += role == WORK_TARGET ? TARGET_NS : DRAFT_NS;
         for (struct client *c = clients; c < clients + n_clients; c++) {
@@ -61,7 +61,7 @@ static void simulate(struct client *clients, size_t n_clients) {
             c->arrival_ns = now + MS / 10 + random_below(&seed, MS / 2);
         }
         count(clients, n_clients, waiting);
-        pace_note_pass(&pace, role, (struct pace_pass){company, start_ns, now, 1},
+        pace_note_pass(&pace, role, (struct pace_pass){steps, start_ns, now, 1},
                        waiting[WORK_TARGET]);
     }
 }
@@ -106,9 +106,9 @@ static void endless_drafting_takes_at_most_half_of_the_time(void **state) {
 /* One of two is back, and the other keeps showing signs of life. */
 static uint64_t longest_wait_ns(double saving) {
     struct pace pace = {0};
-    const struct headcount waiting[WORK_N_ROLES] = {{.n_foreground = 1}};
+    const struct step_count waiting[WORK_N_ROLES] = {{.n_foreground = 1}};
     pace_note_pass(&pace, WORK_TARGET, (struct pace_pass){{2, 0}, 0, TARGET_NS, saving},
-                   (struct headcount){0});
+                   (struct step_count){0});
     uint64_t now = TARGET_NS;
     for (; now < pace_due_ns(&pace, WORK_TARGET, waiting); now += MS)
         pace_note_life(&pace, WORK_TARGET, now);

@@ -1,6 +1,6 @@
 /* The stopwatch against a device that is far behind the host, as a GPU is: an event passes only
  * when it is waited for, at the time that the test has given it. */
-#include "gpuworker/profile/stopwatch.h"
+#include "gpuworker/backend/stopwatch.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

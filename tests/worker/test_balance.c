@@ -1,4 +1,4 @@
-#include "gpuworker/placement/balance.h"
+#include "gpuworker/plan/balance.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

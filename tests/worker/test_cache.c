@@ -1,6 +1,6 @@
 /* The KV cache on the CPU back end's memory. A slot holds a hash of the tokens up to its own, which
  * stands for a key and a value. */
-#include "gpuworker/kv/cache.h"
+#include "gpuworker/state/cache.h"
 
 #include <errno.h>
 #include <setjmp.h>

@@ -6,11 +6,11 @@
 
 #include <cmocka.h>
 
-#include "gpuworker/experts/drill.h"
-#include "gpuworker/experts/heap.h"
-#include "gpuworker/experts/layout.h"
-#include "gpuworker/experts/split.h"
-#include "gpuworker/experts/stock.h"
+#include "gpuworker/pass/split.h"
+#include "gpuworker/pass/synthetic_routing.h"
+#include "gpuworker/plan/expert_layout.h"
+#include "gpuworker/weights/cache_resize.h"
+#include "gpuworker/weights/heap.h"
 #include "shared/util.h"
 #include "tests/worker/random.h"
 
@@ -53,7 +53,7 @@ static void the_heap_knows_its_least_through_any_changes(void **state) {
 static void slots_and_slabs_waste_under_one_percent(void **state) {
     (void)state;
     struct model model = thirty_b();
-    static struct layout layout;
+    static struct expert_layout layout;
     layout_init(&layout, &model, NULL, 2 * MIB);
     assert_int_equal(layout.n_sizes, 2);
     for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
@@ -99,7 +99,7 @@ static void the_split_forgets_that_a_fast_cpu_was_slow_to_start(void **state) {
 struct rig {
     struct model model;
     struct link link;
-    struct experts *x;
+    struct expert_cache *x;
 };
 
 static int rig_open(void **state) {
@@ -121,20 +121,20 @@ static int rig_close(void **state) {
     return 0;
 }
 
-static void give_budgets(struct experts *x, uint64_t vram_bytes, uint64_t ram_bytes) {
+static void give_budgets(struct expert_cache *x, uint64_t vram_bytes, uint64_t ram_bytes) {
     struct err err;
-    assert_int_equal(stock_shrink(x, (uint64_t[]){vram_bytes, ram_bytes}, NULL, &err), 0);
+    assert_int_equal(cache_resize_shrink(x, (uint64_t[]){vram_bytes, ram_bytes}, NULL, &err), 0);
     for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++) {
         uint64_t total_bytes = 0;
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
             total_bytes +=
-                layout_bytes(&x->layout, tier, size, x->shelves[tier][size].n_wanted_slots);
+                layout_bytes(&x->layout, tier, size, x->pools[tier][size].n_wanted_slots);
         assert_true(total_bytes <= x->budget_bytes[tier]);
     }
 }
 
 static void tiers_that_can_hold_all_between_them_do_as_heats_and_vram_change(void **state) {
-    struct experts *x = ((struct rig *)*state)->x;
+    struct expert_cache *x = ((struct rig *)*state)->x;
     uint64_t seed = 1, half_bytes = layout_total_bytes(&x->layout, WORK_TIER_RAM, UINT32_MAX) / 2;
     for (uint64_t round = 0; round < 40; round++) {
         uint64_t bias = random_below(&seed, 200);
@@ -142,42 +142,42 @@ static void tiers_that_can_hold_all_between_them_do_as_heats_and_vram_change(voi
             expert->heat = (double)(random_below(&seed, 1000) + expert->layer % 2 * bias);
         give_budgets(x, half_bytes + round % 2 * 80 * MIB, half_bytes + 20 * MIB);
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
-            assert_true(x->shelves[WORK_TIER_VRAM][size].n_wanted_slots +
-                            x->shelves[WORK_TIER_RAM][size].n_wanted_slots >=
+            assert_true(x->pools[WORK_TIER_VRAM][size].n_wanted_slots +
+                            x->pools[WORK_TIER_RAM][size].n_wanted_slots >=
                         x->layout.sizes[size].n_experts);
     }
 }
 
 static void the_coldest_size_has_room_for_a_tokens_choices(void **state) {
-    struct experts *x = ((struct rig *)*state)->x;
+    struct expert_cache *x = ((struct rig *)*state)->x;
     for (struct expert *expert = x->all; expert < x->all + x->n_all; expert++)
         expert->heat = 1 + expert->layer % 2;
     give_budgets(x, GIB, GIB);
     for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
-        assert_int_equal(experts_shelf(x, tier, 0)->n_wanted_slots, N_CHOICES);
+        assert_int_equal(experts_pool(x, tier, 0)->n_wanted_slots, N_CHOICES);
 }
 
 /* In which the tokens choose all experts of the first layers alike. */
-static void run_pass(struct experts *x, uint32_t n_layers) {
+static void run_pass(struct expert_cache *x, uint32_t n_layers) {
     experts_begin_pass(x, 2048);
     for (uint32_t i = 0; i < n_layers * N_EXPERTS; i++)
         experts_count_uses(x, &x->all[i], 2048 * N_CHOICES / N_EXPERTS);
     experts_end_pass(x, n_layers == N_LAYERS || x->is_whole);
 }
 
-static void assert_even_rates(const struct experts *x) {
+static void assert_even_rates(const struct expert_cache *x) {
     for (uint32_t i = 0; i < x->n_all; i++)
         assert_true(fabs(experts_use_rate(x, &x->all[i]) * N_EXPERTS / N_CHOICES - 1) < 1e-3);
 }
 
 static void heats_stay_true_for_long(void **state) {
-    struct experts *x = ((struct rig *)*state)->x;
+    struct expert_cache *x = ((struct rig *)*state)->x;
     for (int i = 0; i < 100; i++) run_pass(x, N_LAYERS); /* beyond a double's exponent */
     assert_even_rates(x);
 }
 
 static void a_cancelled_prompt_does_not_favour_the_first_layers(void **state) {
-    struct experts *x = ((struct rig *)*state)->x;
+    struct expert_cache *x = ((struct rig *)*state)->x;
     run_pass(x, 3);
     assert_even_rates(x);
     run_pass(x, N_LAYERS);
@@ -185,7 +185,7 @@ static void a_cancelled_prompt_does_not_favour_the_first_layers(void **state) {
 }
 
 static void heats_do_not_fade_while_no_uses_are_counted(void **state) {
-    struct experts *x = ((struct rig *)*state)->x;
+    struct expert_cache *x = ((struct rig *)*state)->x;
     run_pass(x, N_LAYERS);
     x->is_whole = true;
     run_pass(x, 0);
@@ -198,9 +198,9 @@ enum { N_TOKENS = 4000 };
 static double find_hot(enum work_routing routing, bool is_shifted, bool is_hot[N_EXPERTS]) {
     static struct kern_choice choices[N_TOKENS][N_CHOICES];
     struct model model = thirty_b();
-    struct drill *drill = drill_new(&model, routing);
-    drill_choose(drill, 5, is_shifted, N_TOKENS, choices[0]);
-    free(drill);
+    struct synthetic_routing *synthetic = synthetic_routing_new(&model, routing);
+    synthetic_routing_choose(synthetic, 5, is_shifted, N_TOKENS, choices[0]);
+    free(synthetic);
 
     uint32_t counts[N_EXPERTS] = {0}, n_hot_choices = 0;
     for (int token = 0; token < N_TOKENS; token++)
@@ -216,7 +216,7 @@ static double find_hot(enum work_routing routing, bool is_shifted, bool is_hot[N
     return (double)n_hot_choices / (N_TOKENS * N_CHOICES);
 }
 
-static void drills_are_as_uneven_as_they_say(void **state) {
+static void synthetic_routing_is_as_uneven_as_it_says(void **state) {
     (void)state;
     bool before[N_EXPERTS], after[N_EXPERTS];
     assert_true(find_hot(WORK_ROUTING_UNIFORM, false, before) == 0);
@@ -244,7 +244,7 @@ int main(void) {
         RIGGED(heats_stay_true_for_long),
         RIGGED(a_cancelled_prompt_does_not_favour_the_first_layers),
         RIGGED(heats_do_not_fade_while_no_uses_are_counted),
-        cmocka_unit_test(drills_are_as_uneven_as_they_say),
+        cmocka_unit_test(synthetic_routing_is_as_uneven_as_it_says),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,4 @@
-#include "gpuworker/placement/planner.h"
+#include "gpuworker/plan/planner.h"
 
 #include <errno.h>
 #include <setjmp.h>
@@ -45,13 +45,13 @@ static struct plan *must_plan(const struct plan_input *in) {
 }
 
 static void check_budgets(const struct plan_input *in, const struct plan *plan) {
-    uint64_t taken[WORK_N_TIERS] = {plan->staging_bytes, 0, 0}, smallest_homeless = UINT64_MAX;
+    uint64_t taken[WORK_N_TIERS] = {plan->staging_bytes, 0, 0}, smallest_unplaced = UINT64_MAX;
     for (uint32_t i = 0; i < N_UNITS; i++) {
         enum work_tier tier = plan->places[i].tier;
         taken[tier] += tier == WORK_TIER_RAM ? units[i].ram_bytes : units[i].vram_bytes;
         if (tier == WORK_TIER_VRAM) continue;
         assert_true(plan->staging_bytes >= 2 * units[i].vram_bytes);
-        smallest_homeless = min_u64(smallest_homeless, units[i].vram_bytes);
+        smallest_unplaced = min_u64(smallest_unplaced, units[i].vram_bytes);
     }
     assert_int_equal(plan->places[N_UNITS - 1].tier, WORK_TIER_VRAM);
     assert_int_equal(plan->device_bytes, taken[WORK_TIER_VRAM]);
@@ -66,7 +66,7 @@ static void check_budgets(const struct plan_input *in, const struct plan *plan) 
     } else {
         assert_int_equal(plan->vram_total_bytes, in->fixed_vram_bytes + taken[WORK_TIER_VRAM]);
         assert_true(plan->vram_total_bytes <= in->vram_budget_bytes);
-        assert_true(in->vram_budget_bytes - plan->vram_total_bytes < smallest_homeless);
+        assert_true(in->vram_budget_bytes - plan->vram_total_bytes < smallest_unplaced);
     }
     assert_int_equal(plan->ram_total_bytes, ram_bytes);
     if (in->ram_budget_bytes)

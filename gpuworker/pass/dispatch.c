@@ -1,0 +1,345 @@
+#include "gpuworker/pass/dispatch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpuworker/pass/cpu_job.h"
+#include "gpuworker/pass/synthetic_routing.h"
+#include "gpuworker/weights/cache_resize.h"
+#include "gpuworker/weights/prefetch.h"
+#include "shared/util.h"
+
+/* An expert that the present layer's tokens have chosen, held in the fastest tier that has it. */
+struct need {
+    struct expert *expert;
+    uint32_t n_uses;
+    enum { NEED_WAITING, NEED_LAUNCHED, NEED_MET } state;
+};
+
+struct dispatch {
+    struct expert_cache *x;
+    struct backend *device;
+    struct dispatch_options options;
+    struct backend_event *idle;
+    struct cpu_job *cpu_job;             /* NULL if the CPU takes nothing */
+    struct synthetic_routing *synthetic; /* or NULL */
+    struct kern_choice *choices; /* the host's copy; if they are synthetic, one for each layer */
+
+    uint32_t n_tokens; /* in this pass */
+    bool is_shifted;
+    struct prefetch prefetch;
+    uint64_t awaited_ticket; /* the latest that the compute stream was made to wait for */
+    uint64_t link_free_ns;   /* when the copies under way should end */
+
+    bool is_hit[KERN_MAX_EXPERTS]; /* launched before the choices were known */
+    uint32_t n_needs, n_unlaunched;
+    struct need needs[KERN_MAX_EXPERTS]; /* most used first, and of those the hottest */
+};
+
+static size_t n_layer_choices(const struct dispatch *d) {
+    return (size_t)d->options.n_tokens * d->x->layout.model->n_choices;
+}
+
+struct dispatch *dispatch_new(struct expert_cache *x, const struct dispatch_options *options,
+                              struct err *err) {
+    const struct model *model = x->layout.model;
+    struct backend *b = x->link->backend;
+    struct dispatch *d = xcalloc(1, sizeof *d);
+    *d = (struct dispatch){.x = x, .device = b, .options = *options};
+    if (options->routing != WORK_ROUTING_MODEL)
+        d->synthetic = synthetic_routing_new(model, options->routing);
+    size_t n_choices = (d->synthetic ? model->n_layers : 1) * n_layer_choices(d);
+    d->choices = b->ops->host_alloc(b, n_choices * sizeof *d->choices, err);
+    if (d->choices) d->idle = b->ops->event_new(b, err);
+    if (d->idle && options->cpu) d->cpu_job = cpu_job_new(model, options->cpu, b, err);
+    if (d->cpu_job || (d->idle && !options->cpu)) return d;
+    dispatch_free(d);
+    return NULL;
+}
+
+void dispatch_free(struct dispatch *d) {
+    if (!d) return;
+    cpu_job_free(d->cpu_job);
+    if (d->idle) d->device->ops->event_free(d->device, d->idle);
+    if (d->choices) d->device->ops->host_free(d->device, d->choices);
+    free(d->synthetic);
+    free(d);
+}
+
+int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position, struct err *err) {
+    if (cache_resize_rebalance(d->x, err) < 0) return -1;
+    d->n_tokens = n_tokens;
+    d->is_shifted = position >= d->options.shift_position;
+    experts_begin_pass(d->x, n_tokens);
+    return 0;
+}
+
+static void finish_cpu_job(struct dispatch *d) {
+    if (d->cpu_job) cpu_job_finish(d->cpu_job, &d->options.split);
+}
+
+static void release_needs(struct dispatch *d) {
+    finish_cpu_job(d);
+    while (d->n_needs > 0) expert_release(d->needs[--d->n_needs].expert);
+}
+
+void dispatch_end_pass(struct dispatch *d, bool is_complete) {
+    release_needs(d);
+    prefetch_release(&d->prefetch);
+    experts_end_pass(d->x, is_complete);
+}
+
+static int mark(struct dispatch *d, enum trace_kind kind, uint32_t layer, uint32_t n_experts,
+                struct err *err) {
+    uint64_t size_bytes = n_experts * layout_expert_bytes(d->x->layout.model, layer);
+    return stopwatch_mark(d->device->stopwatch, BACKEND_COMPUTE,
+                          (struct activity){kind, layer, size_bytes}, err);
+}
+
+static int sync_device(struct dispatch *d, struct err *err) {
+    if (d->device->ops->record(d->device, BACKEND_COMPUTE, d->idle, err) < 0) return -1;
+    return link_sync(d->x->link, d->idle, err);
+}
+
+/* Unless the device has every expert, `*choices` is good once it is idle. */
+static int route(struct dispatch *d, struct mixture *m, struct kern_choice **choices,
+                 struct err *err) {
+    struct backend *b = d->device;
+    *choices = d->choices + (d->synthetic ? m->layer * n_layer_choices(d) : 0);
+    if (!d->x->is_whole) {
+        m->route.host_choices = d->synthetic ? NULL : *choices;
+        m->route.host_x = m->cpu_x;
+    }
+    if (b->ops->route(b, &m->route, err) < 0) return -1;
+    if (!d->synthetic) return 0;
+    synthetic_routing_choose(d->synthetic, m->layer, d->is_shifted, d->n_tokens, *choices);
+    return b->ops->upload(b, m->route.choices, *choices,
+                          sizeof **choices * d->n_tokens * m->route.n_choices, err);
+}
+
+static int launch(struct dispatch *d, const struct mixture *m, const struct kern_expert *table,
+                  uint32_t n_used, struct err *err) {
+    struct kern_experts op = m->experts;
+    op.host_experts = table;
+    if (mark(d, TRACE_EXPERTS, m->layer, n_used, err) < 0) return -1;
+    return d->device->ops->experts(d->device, &op, err);
+}
+
+static bool is_at_hand(const struct expert_cache *x, const struct expert *expert) {
+    enum work_tier near = experts_near(x);
+    return expert_is_in(expert, near) &&
+           (near == WORK_TIER_VRAM ? expert->ticket <= x->n_landed : !expert->is_being_read);
+}
+
+/* The device knows the choices before the host does, so it is given every expert that it has. */
+static int launch_hits(struct dispatch *d, const struct mixture *m, struct err *err) {
+    const struct expert *row = experts_of_layer(d->x, m->layer);
+    uint32_t n_experts = m->experts.n_experts, count = 0;
+    struct kern_expert table[KERN_MAX_EXPERTS];
+    for (uint32_t i = 0; i < n_experts; i++) {
+        count += d->is_hit[i] = is_at_hand(d->x, &row[i]);
+        table[i] =
+            d->is_hit[i] ? expert_matrices(&row[i], experts_near(d->x)) : (struct kern_expert){0};
+    }
+    if (count == 0) return 0;
+    uint64_t most_used = min_u64((uint64_t)d->n_tokens * m->experts.n_choices, n_experts);
+    return launch(d, m, table, div_up(most_used * count, n_experts), err); /* a guess, for traces */
+}
+
+static int run_whole(struct dispatch *d, const struct mixture *m, struct err *err) {
+    d->options.stats->choices[experts_near(d->x)] += (uint64_t)d->n_tokens * m->experts.n_choices;
+    return launch_hits(d, m, err);
+}
+
+static int compare_needs(const void *left, const void *right) {
+    const struct need *a = left, *b = right;
+    if (a->n_uses != b->n_uses) return a->n_uses > b->n_uses ? -1 : 1;
+    if (a->expert->heat != b->expert->heat) return a->expert->heat > b->expert->heat ? -1 : 1;
+    return a->expert < b->expert ? -1 : 1;
+}
+
+/* The router has run, so the last layer's experts can be let go. */
+static void list_needs(struct dispatch *d, const struct mixture *m,
+                       const struct kern_choice *choices) {
+    struct expert *row = experts_of_layer(d->x, m->layer);
+    uint32_t n_uses[KERN_MAX_EXPERTS] = {0};
+    enum work_tier origins[KERN_MAX_EXPERTS] = {0}; /* of those that were fetched ahead */
+    for (size_t i = 0; i < (size_t)d->n_tokens * m->route.n_choices; i++)
+        n_uses[choices[i].expert]++;
+    for (uint32_t i = 0; i < d->prefetch.count; i++)
+        origins[d->prefetch.experts[i]->index] = d->prefetch.origins[i];
+    prefetch_release(&d->prefetch);
+    prefetch_judge(&d->prefetch, d->x, m->layer, d->n_tokens, n_uses);
+    release_needs(d);
+    d->n_unlaunched = 0;
+
+    struct work_expert_stats *stats = d->options.stats;
+    for (uint32_t i = 0; i < m->route.n_experts; i++) {
+        if (n_uses[i] == 0) continue;
+        enum work_tier tier = expert_tier(&row[i]), origin = max_u64(tier, origins[i]);
+        if (tier != WORK_TIER_STORAGE) expert_hold(&row[i], tier, true);
+        experts_count_uses(d->x, &row[i], n_uses[i]);
+        d->needs[d->n_needs++] =
+            (struct need){&row[i], n_uses[i], d->is_hit[i] ? NEED_LAUNCHED : NEED_WAITING};
+        d->n_unlaunched += !d->is_hit[i];
+        stats->choices[origin] += n_uses[i];
+        if (origin != experts_near(d->x))
+            stats->missed_bytes += layout_expert_bytes(d->x->layout.model, m->layer);
+    }
+    qsort(d->needs, d->n_needs, sizeof *d->needs, compare_needs);
+}
+
+static bool is_ready_in(const struct need *need, enum work_tier tier) {
+    return need->state == NEED_WAITING && expert_tier(need->expert) == tier &&
+           !(tier == WORK_TIER_RAM && need->expert->is_being_read);
+}
+
+static int read_misses(struct dispatch *d, struct err *err) {
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (!is_ready_in(need, WORK_TIER_STORAGE)) continue;
+        int has_slot = experts_read(d->x, need->expert, err);
+        if (has_slot <= 0) return has_slot;
+        expert_hold(need->expert, WORK_TIER_RAM, true);
+    }
+    return 0;
+}
+
+/* Gives how long the link will still be busy. */
+static int look_at_link(struct dispatch *d, double *backlog_s, struct err *err) {
+    int is_idle = experts_have_landed(d->x, err);
+    double measured_gb_s = stopwatch_link_gb_s(d->device->stopwatch);
+    if (measured_gb_s > 0) d->options.split.link_gb_s = measured_gb_s;
+    *backlog_s = is_idle ? 0 : 1e-9 * (double)sub_or_zero(d->link_free_ns, now_ns());
+    return is_idle;
+}
+
+/* If the CPU took every miss, the cache would never learn. */
+static bool deserves_vram(const struct dispatch *d, const struct expert *expert) {
+    const struct slot *slot = slot_pool_cheapest(experts_pool(d->x, WORK_TIER_VRAM, expert->layer));
+    return slot && slot->worth.key < expert->heat && !d->x->is_fixed;
+}
+
+static void give_to_cpu(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                        struct need *const *misses, uint32_t count) {
+    if (count == 0) return;
+    finish_cpu_job(d);
+    for (uint32_t i = 0; i < count; i++) {
+        cpu_job_add(d->cpu_job, misses[i]->expert, misses[i]->n_uses);
+        m->mix.is_on_host[misses[i]->expert->index] = true;
+        d->options.stats->cpu_choices += misses[i]->n_uses;
+        misses[i]->state = NEED_LAUNCHED;
+    }
+    d->n_unlaunched -= count;
+    m->on_cpu.choices = choices;
+    m->mix.host_outputs = m->on_cpu.outputs;
+    cpu_job_start(d->cpu_job, &m->on_cpu, m->layer);
+}
+
+/* Shares out the misses that RAM has, and starts the CPU and the link on their parts. */
+static int split_and_start(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                           struct err *err) {
+    struct need *misses[KERN_MAX_EXPERTS];
+    struct expert *batch[KERN_MAX_EXPERTS];
+    uint32_t n_uses[KERN_MAX_EXPERTS], count = 0;
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (!is_ready_in(need, WORK_TIER_RAM)) continue;
+        misses[count] = need;
+        batch[count] = need->expert;
+        n_uses[count++] = need->n_uses;
+    }
+    if (count == 0) return 0;
+
+    struct split *split = &d->options.split;
+    double backlog_s, gb = 1e-9 * (double)layout_expert_bytes(d->x->layout.model, m->layer);
+    if (look_at_link(d, &backlog_s, err) < 0) return -1;
+    uint32_t n_for_link = m->cpu_x ? split_misses(split, n_uses, count, gb, backlog_s) : count;
+    give_to_cpu(d, m, choices, misses + n_for_link, count - n_for_link);
+
+    bool promotes = n_for_link == 0 && backlog_s == 0 && deserves_vram(d, batch[0]);
+    int n_sent = experts_send(d->x, batch, n_for_link + promotes, err);
+    if (n_sent < 0) return -1;
+    d->link_free_ns = now_ns() + (uint64_t)(1e9 * (backlog_s + n_sent * gb / split->link_gb_s));
+    for (uint32_t i = 0; i < min_u64(n_sent, n_for_link); i++)
+        expert_hold(batch[i], WORK_TIER_RAM, false);
+    return 0;
+}
+
+/* Launches all that the device has or is being sent. */
+static int launch_batch(struct dispatch *d, const struct mixture *m, struct err *err) {
+    enum work_tier near = experts_near(d->x);
+    struct kern_expert table[KERN_MAX_EXPERTS];
+    memset(table, 0, m->experts.n_experts * sizeof *table);
+    uint64_t ticket = 0;
+    uint32_t count = 0;
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (!is_ready_in(need, near)) continue;
+        table[need->expert->index] = expert_matrices(need->expert, near);
+        ticket = max_u64(ticket, need->expert->ticket);
+        need->state = NEED_LAUNCHED;
+        count++;
+    }
+    if (count == 0) return 0;
+    d->n_unlaunched -= count;
+    if (ticket > d->x->n_landed &&
+        (mark(d, TRACE_WAIT_LINK, m->layer, 0, err) < 0 || experts_await(d->x, ticket, err) < 0))
+        return -1;
+    d->awaited_ticket = max_u64(d->awaited_ticket, ticket);
+    return launch(d, m, table, count, err);
+}
+
+/* Between two rounds: frees the slots of what was launched, or else waits for a read. */
+static int make_way(struct dispatch *d, struct err *err) {
+    if (sync_device(d, err) < 0) return -1;
+    finish_cpu_job(d);
+    bool has_freed = false;
+    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
+        if (need->state != NEED_LAUNCHED) continue;
+        expert_release(need->expert);
+        need->state = NEED_MET;
+        has_freed = true;
+    }
+    if (has_freed) return experts_poll(d->x, 0, err);
+    uint64_t start_ns = stopwatch_begin_read(d->device->stopwatch);
+    int result = experts_poll(d->x, -1, err);
+    stopwatch_end_read(start_ns);
+    return result;
+}
+
+static int run_round(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                     bool is_first, struct err *err) {
+    struct expert_cache *x = d->x;
+    bool has_link = experts_near(x) == WORK_TIER_VRAM;
+    if (read_misses(d, err) < 0 ||
+        (is_first && prefetch_start(&d->prefetch, x, m->layer, WORK_TIER_STORAGE, err) < 0))
+        return -1;
+    if ((has_link && split_and_start(d, m, choices, err) < 0) || launch_batch(d, m, err) < 0)
+        return -1;
+    /* What the link fetched ahead would be lost to the CPU's share. */
+    if (!has_link || !is_first || m->cpu_x) return 0;
+    return prefetch_start(&d->prefetch, x, m->layer, WORK_TIER_RAM, err);
+}
+
+static int run_cached(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
+                      struct err *err) {
+    struct backend *b = d->device;
+    if (b->ops->record(b, BACKEND_COMPUTE, d->idle, err) < 0 || launch_hits(d, m, err) < 0 ||
+        stopwatch_collect(b->stopwatch, err) < 0 || b->ops->sync(b, d->idle, err) < 0 ||
+        experts_poll(d->x, 0, err) < 0)
+        return -1;
+    d->x->n_landed = max_u64(d->x->n_landed, d->awaited_ticket);
+    list_needs(d, m, choices);
+    if (run_round(d, m, choices, true, err) < 0) return -1;
+    while (d->n_unlaunched > 0)
+        if (make_way(d, err) < 0 || run_round(d, m, choices, false, err) < 0) return -1;
+    if (!m->mix.host_outputs) return 0;
+    return mark(d, TRACE_WAIT_CPU, m->layer, 0, err) < 0 ? -1 : cpu_job_await(d->cpu_job, err);
+}
+
+int dispatch_run(struct dispatch *d, struct mixture m, struct err *err) {
+    struct kern_choice *choices;
+    if (route(d, &m, &choices, err) < 0 ||
+        (d->x->is_whole ? run_whole(d, &m, err) : run_cached(d, &m, choices, err)) < 0 ||
+        mark(d, TRACE_MIX, m.layer, 0, err) < 0)
+        return -1;
+    return d->device->ops->mix(d->device, &m.mix, err);
+}

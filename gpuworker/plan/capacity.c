@@ -1,0 +1,86 @@
+#include "gpuworker/plan/capacity.h"
+
+#include <stdlib.h>
+
+#include "gpuworker/state/cache.h"
+#include "shared/util.h"
+
+#define BEYOND_ANY_MEMORY_BYTES (UINT64_C(1) << 48)
+
+uint64_t capacity_kv_bytes(struct kv_cost cost, uint32_t n_tokens) {
+    return div_up(n_tokens, KERN_PAGE_SLOTS) * cost.page_bytes + cost.slack_bytes;
+}
+
+static uint64_t tokens_within(struct kv_cost cost, uint64_t size_bytes) {
+    return sub_or_zero(size_bytes, cost.slack_bytes) / cost.page_bytes * KERN_PAGE_SLOTS;
+}
+
+static struct plan *try_plan(const struct machine *machine, const struct demand *demand) {
+    struct err ignored;
+    return machine_plan(machine, demand, &ignored);
+}
+
+/* The most kv_bytes that have a plan, and one `like` this if that is given. The planner has the
+ * last word on what fits, and takes microseconds, so it is simply asked. */
+static uint64_t most_kv_bytes(const struct machine *machine, struct demand demand,
+                              const struct plan *like) {
+    uint64_t fits = demand.kv_bytes, too_many = BEYOND_ANY_MEMORY_BYTES;
+    while (fits + 1 < too_many) {
+        demand.kv_bytes = fits + (too_many - fits) / 2;
+        struct plan *plan = try_plan(machine, &demand);
+        *(plan && (!like || plan_has_same_vram(plan, like)) ? &fits : &too_many) = demand.kv_bytes;
+        free(plan);
+    }
+    return fits;
+}
+
+uint64_t capacity_spare_bytes(const struct machine *machine, struct demand demand) {
+    struct plan *plan = try_plan(machine, &demand);
+    uint64_t spare_bytes = plan ? most_kv_bytes(machine, demand, plan) : demand.kv_bytes;
+    free(plan);
+    return spare_bytes;
+}
+
+int capacity_check(const struct machine *machine, struct demand demand, struct kv_cost cost,
+                   uint32_t n_tokens, struct err *err) {
+    demand.kv_bytes = capacity_kv_bytes(cost, n_tokens);
+    struct plan *plan = machine_plan(machine, &demand, err);
+    int result = plan ? 0 : -1;
+    free(plan);
+    return result;
+}
+
+uint32_t capacity_longest(const struct settings *settings, const struct model *model) {
+    if (settings->ctx_size) return settings->ctx_size;
+    uint64_t n_tokens = min_u64(model->train_ctx_size, WORK_MAX_CTX);
+    return (uint32_t)(settings->kv_size ? min_u64(n_tokens, settings->kv_size) : n_tokens);
+}
+
+/* A model that fits is many times faster than one that is streamed, and more sequences at once
+ * would not make up for that. So unless one long context needs it to, it stays. */
+static uint64_t worthwhile_tokens(const struct machine *machine, struct demand demand,
+                                  struct kv_cost cost) {
+    struct plan *plan = try_plan(machine, &demand);
+    bool is_resident = plan && !plan_is_streamed(plan);
+    free(plan);
+    return is_resident ? tokens_within(cost, capacity_spare_bytes(machine, demand)) : UINT64_MAX;
+}
+
+int capacity_choose(const struct settings *settings, const struct machine *machine,
+                    struct demand demand, struct kv_cost cost, struct capacity *capacity,
+                    struct err *err) {
+    uint32_t longest = capacity_longest(settings, demand.target);
+    uint32_t least =
+        settings->ctx_size ? longest : (uint32_t)min_u64(longest, CAPACITY_LEAST_TOKENS);
+    if (capacity_check(machine, demand, cost, least, err) < 0) return -1;
+    uint64_t wanted = settings->kv_size ? round_up(settings->kv_size, KERN_PAGE_SLOTS)
+                                        : worthwhile_tokens(machine, demand, cost);
+    demand.kv_bytes = capacity_kv_bytes(cost, least);
+    uint64_t most = tokens_within(cost, most_kv_bytes(machine, demand, NULL));
+
+    capacity->ctx_size = (uint32_t)min_u64(longest, most);
+    uint64_t of_one = round_up(capacity->ctx_size, KERN_PAGE_SLOTS);
+    capacity->kv_tokens =
+        (uint32_t)min_u64(max_u64(wanted, of_one), min_u64(most, CACHE_MAX_SEQUENCES * of_one));
+    return 0;
+}

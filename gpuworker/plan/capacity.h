@@ -1,0 +1,38 @@
+/* How large the KV caches can become, in bytes and in tokens. */
+#ifndef NTX_GPUWORKER_PLAN_CAPACITY_H
+#define NTX_GPUWORKER_PLAN_CAPACITY_H
+
+#include "gpuworker/plan/machine.h"
+
+enum {
+    CAPACITY_LEAST_TOKENS = 512,  /* any budget must hold, unless --ctx-size says otherwise */
+    CAPACITY_USUAL_TOKENS = 4096, /* may soon come */
+};
+
+struct kv_cost { /* of the caches of both roles together */
+    uint64_t page_bytes;
+    uint64_t slack_bytes; /* they grow by this much at a time */
+};
+
+uint64_t capacity_kv_bytes(struct kv_cost cost, uint32_t n_tokens);
+
+/* The most that the demand's kv_bytes could be with no weight leaving VRAM. */
+uint64_t capacity_spare_bytes(const struct machine *machine, struct demand demand);
+
+/* Fails, naming the least budget that works, unless there is room for `n_tokens`. */
+int capacity_check(const struct machine *machine, struct demand demand, struct kv_cost cost,
+                   uint32_t n_tokens, struct err *err);
+
+/* The most tokens in one sequence that the settings and the model allow. */
+uint32_t capacity_longest(const struct settings *settings, const struct model *model);
+
+struct capacity {
+    uint32_t ctx_size, kv_tokens; /* in one sequence, and in all together */
+};
+
+/* Fails as capacity_check does. */
+int capacity_choose(const struct settings *settings, const struct machine *machine,
+                    struct demand demand, struct kv_cost cost, struct capacity *capacity,
+                    struct err *err);
+
+#endif

@@ -1,0 +1,49 @@
+/* How experts lie in memory. Pure arithmetic, which the planner and the cache share.
+ *
+ * An expert takes one slot, which holds the aligned reads of its three matrices. A slot is the same
+ * in RAM and in VRAM, so one copy moves an expert. Layers differ in their types, so slots come in
+ * a few sizes. Memory is taken and given back in slabs, each of slots of one size. */
+#ifndef NTX_GPUWORKER_PLAN_EXPERT_LAYOUT_H
+#define NTX_GPUWORKER_PLAN_EXPERT_LAYOUT_H
+
+#include "gpuworker/model/model.h"
+#include "shared/ipc/work_proto.h"
+
+enum { LAYOUT_N_MEMORIES = WORK_TIER_STORAGE }; /* the tiers that have slots */
+
+struct slot_size {
+    uint64_t slot_bytes;
+    uint32_t n_experts; /* of the layers that run */
+    uint32_t slab_slots[LAYOUT_N_MEMORIES];
+};
+
+struct expert_layout {
+    const struct model *model;
+    size_t page_bytes[LAYOUT_N_MEMORIES];
+    uint64_t weight_bytes; /* of the layers that run */
+    struct {
+        uint16_t size; /* its index */
+        bool runs;
+    } layers[WORK_MAX_LAYERS];
+    uint32_t n_sizes;
+    struct slot_size sizes[WORK_MAX_LAYERS];
+};
+
+/* `worth` is as in struct demand. It changes neither the sizes nor their slabs. */
+void layout_init(struct expert_layout *layout, const struct model *model, const float *worth,
+                 size_t device_page_bytes);
+
+uint64_t layout_expert_bytes(const struct model *model, uint32_t layer); /* its weights */
+
+/* Where the read of a matrix starts in a slot; KERN_EXPERT_MATRICES gives the slot's end. */
+uint64_t layout_read_at(const struct model *model, uint32_t layer, uint32_t matrix);
+
+/* The memory for so many slots of one size, in whole slabs and one for the rest. */
+uint64_t layout_bytes(const struct expert_layout *layout, enum work_tier tier, uint32_t size,
+                      uint32_t n_slots);
+
+/* The memory for all experts, but at most `most_slots` of each size. */
+uint64_t layout_total_bytes(const struct expert_layout *layout, enum work_tier tier,
+                            uint32_t most_slots);
+
+#endif

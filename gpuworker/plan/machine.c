@@ -1,0 +1,170 @@
+#include "gpuworker/plan/machine.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "gpuworker/plan/expert_layout.h"
+#include "gpuworker/weights/residency.h"
+#include "shared/log.h"
+#include "shared/util.h"
+
+#define TYPICAL_STORAGE_GB_S 3.0 /* a PCIe 3 x4 drive */
+
+const struct backend machine_typical_gpu = {
+    .device_name = "a typical GPU",
+    .page_bytes = 2 * MIB,
+    .free_bytes = 24 * GIB - 640 * MIB,
+    .overhead_bytes = 640 * MIB,
+    .memory_gb_s = 850,
+};
+
+struct balance_rates machine_rates(const struct machine *machine) {
+    return (struct balance_rates){.device = machine->device->memory_gb_s,
+                                  .storage = TYPICAL_STORAGE_GB_S,
+                                  .link = machine->link_gb_s,
+                                  .cpu = 0.75 * machine->cpu_gb_s, /* each gives way to the other */
+                                  .link_beside_cpu = 0.75 * machine->link_gb_s};
+}
+
+/* Pinned memory cannot be dropped as page cache can, so the system is left room. */
+static uint64_t usable_ram_bytes(uint64_t available_bytes) {
+    return available_bytes - min_u64(available_bytes / 2, GIB + available_bytes / 16);
+}
+
+/* The driver's page tables for pinned memory lie in VRAM: an entry for every host page. */
+static uint64_t page_table_bytes(const struct model *model) {
+    if (!model) return 0;
+    uint64_t total_bytes = unit_weight_bytes(&model->embedding);
+    for (uint32_t i = 0; i < model->n_units; i++) total_bytes += model->units[i].device_bytes;
+    for (uint32_t layer = 0; model->n_experts && layer < model->n_layers; layer++)
+        total_bytes += model->n_experts * layout_expert_bytes(model, layer);
+    return total_bytes / IO_ALIGN * sizeof(uint64_t);
+}
+
+static uint64_t vram_budget(const struct machine *machine, uint64_t wanted_bytes) {
+    uint64_t most_bytes = machine->device->free_bytes + machine->device->overhead_bytes;
+    if (!machine_has_gpu(machine)) return wanted_bytes;
+    if (wanted_bytes == WORK_SIZE_AUTO) return sub_or_zero(most_bytes, machine->vram_reserve_bytes);
+    /* The driver refuses to hand out its last few pages. */
+    most_bytes = sub_or_zero(most_bytes, 64 * MIB);
+    return machine->is_imagined ? wanted_bytes : min_u64(wanted_bytes, most_bytes);
+}
+
+/* `other_bytes` of host memory go to what the budget does not cover. */
+static uint64_t ram_budget(const struct machine *machine, uint64_t wanted_bytes,
+                           uint64_t other_bytes) {
+    uint64_t most_bytes = usable_ram_bytes(sub_or_zero(machine->ram_available_bytes, other_bytes));
+    if (wanted_bytes == WORK_SIZE_AUTO) return most_bytes;
+    /* A user who names a size may squeeze the system harder than we would. */
+    most_bytes += sub_or_zero(machine->ram_available_bytes, other_bytes + most_bytes) / 2;
+    return machine->is_imagined ? wanted_bytes : min_u64(wanted_bytes, most_bytes);
+}
+
+uint64_t machine_most_ram_bytes(const struct machine *machine, const struct plan *plan) {
+    return ram_budget(machine, machine->ram_available_bytes,
+                      machine_has_gpu(machine) ? 0 : plan->vram_total_bytes);
+}
+
+void machine_explain(const struct machine *machine, const struct plan *plan,
+                     struct budgets wanted) {
+    if (machine->is_imagined) return;
+    uint64_t stored_bytes = plan_tier_bytes(plan, WORK_TIER_STORAGE);
+    if (plan_is_streamed(plan) && wanted.vram_bytes != WORK_SIZE_AUTO &&
+        plan->vram_budget_bytes < wanted.vram_bytes)
+        log_note("--vram is %s, but only %s is free; using that",
+                 format_size(wanted.vram_bytes).text, format_size(plan->vram_budget_bytes).text);
+    if (stored_bytes && plan->ram_budget_bytes < wanted.ram_bytes)
+        log_note("only %s of RAM can be spared, so %s of weights is read from storage %s",
+                 format_size(plan->ram_budget_bytes).text, format_size(stored_bytes).text,
+                 plan->experts.can_miss ? "as tokens need it" : "for each pass");
+}
+
+/* Returns how many there are. */
+static uint32_t list_units(struct plan_unit *out, const struct model *model, size_t page_bytes) {
+    for (uint32_t i = 0; i <= model->n_units; i++) {
+        const struct unit *unit = i < model->n_units ? &model->units[i] : &model->embedding;
+        out[i] = (struct plan_unit){.weight_bytes = unit_weight_bytes(unit),
+                                    .vram_bytes = round_up(unit->device_bytes, page_bytes),
+                                    .ram_bytes = unit_ram_bytes(unit),
+                                    .layer = unit->layer,
+                                    .is_shareable = i % UNITS_PER_LAYER >= UNIT_GATE_UP};
+        if (model->n_experts) out[i].kind = unit->n_tensors ? PLAN_RESIDENT : PLAN_UNUSED;
+    }
+    out[model_output_unit(model)].kind = PLAN_RESIDENT; /* logits are asked for between passes */
+    out[model->n_units].kind = PLAN_TABLE;
+    return model->n_units + 1;
+}
+
+static struct plan_unit *list_demand(const struct demand *demand, size_t page_bytes,
+                                     uint32_t *count) {
+    const struct model *target = demand->target, *draft = demand->draft;
+    struct plan_unit *units =
+        xcalloc(target->n_units + 1 + (draft ? draft->n_units + 1 : 0), sizeof *units);
+    uint32_t n_own = list_units(units, target, page_bytes);
+    for (uint32_t i = 0; demand->worth && i < model_output_unit(target); i++) {
+        units[i].worth = demand->worth[units[i].layer];
+        if (demand_skips(demand, units[i].layer)) units[i].kind = PLAN_UNUSED;
+    }
+    *count = n_own + (draft ? list_units(units + n_own, draft, page_bytes) : 0);
+    for (struct plan_unit *unit = units + n_own; unit < units + *count; unit++) {
+        unit->is_draft = true;
+        if (unit->kind != PLAN_TABLE)
+            unit->kind = demand->is_draft_away ? PLAN_UNUSED : PLAN_RESIDENT;
+    }
+    return units;
+}
+
+static struct plan_mixture describe_mixture(const struct demand *demand, size_t page_bytes) {
+    const struct model *model = demand->target;
+    if (model->n_experts == 0) return (struct plan_mixture){0};
+    struct expert_layout layout;
+    layout_init(&layout, model, demand->worth, page_bytes);
+    return (struct plan_mixture){.weight_bytes = layout.weight_bytes,
+                                 .token_bytes =
+                                     layout.weight_bytes / model->n_experts * model->n_choices,
+                                 .n_layers = model->n_layers,
+                                 .vram = {layout_total_bytes(&layout, WORK_TIER_VRAM, 1),
+                                          layout_total_bytes(&layout, WORK_TIER_VRAM, UINT32_MAX)},
+                                 .ram = {layout_total_bytes(&layout, WORK_TIER_RAM, 1),
+                                         layout_total_bytes(&layout, WORK_TIER_RAM, UINT32_MAX)}};
+}
+
+struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
+                          struct err *err) {
+    const struct backend *device = machine->device;
+    bool has_gpu = machine_has_gpu(machine);
+    uint64_t work_bytes = demand->workspace_bytes + demand->kv_bytes;
+    if (!has_gpu && work_bytes > usable_ram_bytes(machine->ram_available_bytes)) {
+        err_format(
+            err, ENOMEM,
+            "the KV cache and activations need %s, but %s of RAM can be spared; lower --ctx-size",
+            format_size(work_bytes).text,
+            format_size(usable_ram_bytes(machine->ram_available_bytes)).text);
+        return NULL;
+    }
+
+    uint32_t n_units;
+    struct plan_unit *units = list_demand(demand, device->page_bytes, &n_units);
+    struct plan_input in = {
+        .n_units = n_units,
+        .units = units,
+        .mixture = describe_mixture(demand, device->page_bytes),
+        .fixed_vram_bytes =
+            device->overhead_bytes + work_bytes +
+            (has_gpu ? page_table_bytes(demand->target) + page_table_bytes(demand->draft) : 0),
+        .growth_bytes = demand->growth_bytes,
+        .vram_budget_bytes = vram_budget(machine, demand->budgets.vram_bytes),
+        .is_one_memory = machine_is_one_memory(machine, demand->budgets),
+        .rates = machine_rates(machine),
+        .cpu_share = machine->cpu_share,
+    };
+    uint64_t whole_bytes = in.fixed_vram_bytes + in.mixture.vram.all_bytes;
+    for (uint32_t i = 0; i < n_units; i++) whole_bytes += units[i].vram_bytes;
+    uint64_t other_bytes = has_gpu            ? 0
+                           : in.is_one_memory ? work_bytes
+                                              : min_u64(whole_bytes, in.vram_budget_bytes);
+    in.ram_budget_bytes = ram_budget(machine, demand->budgets.ram_bytes, other_bytes);
+    struct plan *plan = plan_new(&in, err);
+    free(units);
+    return plan;
+}

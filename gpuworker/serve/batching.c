@@ -1,0 +1,99 @@
+#include "gpuworker/serve/batching.h"
+
+#include "shared/util.h"
+
+enum {
+    LEAST_TOKENS_AN_EXPERT = 8, /* with fewer, a chunk's time goes into reading weights */
+    LEAST_BACKGROUND_TURN = 16,
+    FOREGROUND_PARTS = 8, /* of time, for each that the background's experts take */
+};
+
+bool batching_is_prompt(const struct job *job) {
+    return job->request.step.n_nodes > KERN_PAGE_SLOTS && sequence_is_chain(job->seq);
+}
+
+static void invite(struct step_batch *c, const struct job_list *stepping, uint32_t n_most,
+                   bool with_background) {
+    for (struct job *job = stepping->first; job && c->count < n_most; job = job->next) {
+        struct sequence *seq = job->seq;
+        if (seq->is_background && !with_background) continue;
+        c->n_foreground += !seq->is_background;
+        c->jobs[c->count] = job;
+        c->parts[c->count++] = (struct batch_part){
+            .seq = seq, .n_nodes = 1, .first_kept = seq->n_pending - job->request.step.n_keep};
+    }
+    c->n_nodes = c->count;
+}
+
+static uint32_t n_left_out(const struct batch_part *part) {
+    return sequence_n_unevaluated(part->seq) - part->n_nodes;
+}
+
+/* Returns how many of the `n_offered` it took. */
+static uint32_t offer(struct step_batch *c, struct batch_part *part, uint64_t n_offered) {
+    uint32_t n_taken = (uint32_t)min_u64(n_left_out(part), n_offered);
+    part->n_nodes += n_taken;
+    c->n_nodes += n_taken;
+    return n_taken;
+}
+
+static uint64_t rank(const struct batch_part *part) {
+    return (uint64_t)part->seq->is_background << 32 | n_left_out(part);
+}
+
+/* Of those that have nodes left out, or NULL. */
+static struct batch_part *shortest(struct step_batch *c) {
+    struct batch_part *best = NULL;
+    for (struct batch_part *part = c->parts; part < c->parts + c->count; part++)
+        if (n_left_out(part) && (!best || rank(part) < rank(best))) best = part;
+    return best;
+}
+
+void batching_form(struct step_batch *c, const struct job_list *stepping,
+                   struct batching_rules rules) {
+    c->count = c->n_foreground = 0;
+    if (!rules.mixes) invite(c, stepping, rules.n_nodes, false);
+    if (c->count == 0) invite(c, stepping, rules.n_nodes, true);
+
+    uint64_t n_for_prompts = rules.n_prompt_nodes;
+    uint32_t oldest = 0;
+    while (oldest < c->count && !batching_is_prompt(c->jobs[oldest])) oldest++;
+    if (oldest < c->count)
+        n_for_prompts -= offer(c, &c->parts[oldest],
+                               min_u64(n_for_prompts / 2, (rules.n_nodes - c->n_nodes) / 4));
+
+    for (uint32_t i = 0; i < c->count; i++)
+        if (!batching_is_prompt(c->jobs[i])) offer(c, &c->parts[i], rules.n_nodes - c->n_nodes);
+
+    n_for_prompts = min_u64(n_for_prompts, rules.n_nodes - c->n_nodes);
+    for (struct batch_part *part; n_for_prompts > 0 && (part = shortest(c));)
+        n_for_prompts -= offer(c, part, n_for_prompts);
+
+    for (uint32_t i = 0; i < c->count; i++)
+        if (!n_left_out(&c->parts[i])) c->parts[i].step = &c->jobs[i]->request.step;
+}
+
+/* On resident weights, each token of a prompt delays those who decode. The more is streamed, the
+ * more tokens ride for nothing. Any chunk fetches nearly all that a mixture lacks, while each of
+ * its tokens computes with a small part, so a few missing experts make cutting a loss. */
+uint32_t batching_chunk(const struct batching_weights *weights, uint32_t n_pass_nodes) {
+    uint64_t n_riding =
+        2 * weights->streamed_bytes * n_pass_nodes / max_u64(weights->token_bytes, 1);
+    uint64_t n_least = n_pass_nodes / 8;
+    if (weights->cost.chosen > 0)
+        n_least = max_u64(n_least, (uint64_t)(LEAST_TOKENS_AN_EXPERT / weights->cost.chosen));
+    return (uint32_t)min_u64(max_u64(n_riding, n_least), n_pass_nodes);
+}
+
+uint32_t batching_background_turn(struct pass_cost cost, uint32_t n_foreground,
+                                  uint32_t n_background) {
+    double growth =
+        cost_growth(cost, n_foreground + n_background) / cost_growth(cost, n_foreground);
+    return (uint32_t)max_u64((uint64_t)(FOREGROUND_PARTS * (growth - 1)), LEAST_BACKGROUND_TURN);
+}
+
+double batching_saving(struct pass_cost cost, const struct step_batch *c) {
+    uint32_t n_more = c->n_nodes / c->count;
+    double own = cost_growth(cost, c->n_nodes);
+    return (own + cost_growth(cost, n_more) - cost_growth(cost, c->n_nodes + n_more)) / own;
+}

@@ -1,0 +1,530 @@
+#include "gpuworker/serve/runner.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpuworker/plan/capacity.h"
+#include "gpuworker/serve/layers.h"
+#include "gpuworker/state/store.h"
+#include "gpuworker/weights/cache_resize.h"
+#include "gpuworker/weights/ceilings.h"
+#include "shared/util.h"
+
+/* The KV caches take room from the weights in steps of this part of the memory in use. */
+enum { KV_STEP_DIVISOR = 100 };
+
+#ifdef HAVE_CUDA
+static const struct backend_ops *const gpu_ops = &backend_cuda_ops;
+#else
+static const struct backend_ops *const gpu_ops = &backend_cpu_ops;
+
+static struct backend *backend_cuda_open(unsigned device, struct err *err) {
+    (void)device;
+    err_format(err, ENODEV, "this ntx was built without CUDA");
+    return NULL;
+}
+#endif
+
+static int open_backend(struct runner *r, struct err *err) {
+    const struct settings *settings = r->settings;
+    if (settings->backend != SETTINGS_CPU) {
+        r->backend = backend_cuda_open(settings->device, err);
+        if (r->backend) return 0;
+        bool can_imagine = settings->plan_only && settings->budgets.vram_bytes != WORK_SIZE_AUTO;
+        if (err->code != ENODEV || (settings->backend == SETTINGS_CUDA && !can_imagine)) return -1;
+        if (!can_imagine) log_note("%s; running on the CPU", err->text);
+    }
+    r->backend = backend_cpu_open(settings->n_threads, err);
+    return r->backend ? 0 : -1;
+}
+
+/* A few milliseconds of copying tell a PCIe 3 x8 link from a PCIe 5 x16. */
+static double probe_link_gb_s(struct runner *r) {
+    struct vram_block block = {0};
+    struct err ignored; /* only the expected speed depends on it */
+    double gb_s;
+    r->vram.limit_bytes = 16 * MIB;
+    if (vram_alloc(&r->vram, &block, r->vram.limit_bytes, &ignored) < 0 ||
+        ceiling_h2d(&r->link, NULL, &block, 0, &gb_s, &ignored) < 0)
+        gb_s = MACHINE_TYPICAL_LINK_GB_S;
+    vram_release(&r->vram, &block);
+    return gb_s;
+}
+
+static struct kv_cost kv_cost(const struct runner *r, const struct demand *demand) {
+    struct kv_cost cost = {0};
+    for (int role = 0; role < (demand->is_draft_away ? WORK_DRAFT : WORK_N_ROLES); role++) {
+        cost.page_bytes += kern_kv_page_bytes(&r->actors[role].kv);
+        cost.slack_bytes += store_piece_bytes(&r->actors[role].kv, r->machine.device->page_bytes);
+    }
+    return cost;
+}
+
+static uint64_t held_kv_bytes(const struct runner *r) {
+    return r->kv_bytes[WORK_TARGET] + r->kv_bytes[WORK_DRAFT];
+}
+
+/* The demand with just the KV that a short request needs, so that such a one moves nothing. */
+static struct demand at_rest(const struct runner *r, struct demand demand) {
+    demand.kv_bytes = kv_cost(r, &demand).slack_bytes;
+    return demand;
+}
+
+static struct demand with_draft(const struct runner *r, bool is_wanted) {
+    size_t page_bytes = r->machine.device->page_bytes;
+    struct demand demand = r->demand;
+    demand.is_draft_away = !is_wanted || !r->actors[WORK_DRAFT].model;
+    demand.workspace_bytes = round_up(r->actors[WORK_TARGET].ws.size_bytes, page_bytes);
+    if (!demand.is_draft_away)
+        demand.workspace_bytes += round_up(r->actors[WORK_DRAFT].ws.size_bytes, page_bytes);
+    return demand;
+}
+
+static bool is_resident(const struct plan *plan, uint32_t layer) {
+    for (uint32_t i = 0; i < UNITS_PER_LAYER; i++)
+        if (plan->places[layer * UNITS_PER_LAYER + i].tier != WORK_TIER_VRAM) return false;
+    return true;
+}
+
+/* Whether an actor that was cast now would run this layer of its model. */
+static bool would_run(const struct runner *r, enum work_role role, uint32_t layer) {
+    if (role == WORK_TARGET) return !demand_skips(&r->demand, layer);
+    return r->settings->draft == WORK_DRAFT_MODEL || is_resident(r->plan, layer);
+}
+
+static void cast(struct runner *r, enum work_role role) {
+    struct actor *actor = &r->actors[role];
+    int16_t count = 0;
+    for (uint32_t layer = 0; layer < actor->model->n_layers; layer++)
+        actor->kv_layers[layer] = (int16_t)(would_run(r, role, layer) ? count++ : ACTOR_LEFT_OUT);
+    actor->kv.n_layers = (uint32_t)max_u64(count, 1);
+}
+
+static int calibrate_share(struct runner *r, struct err *err) {
+    if (!r->share || r->is_share_calibrated) return 0;
+    struct balance_rates rates = machine_rates(&r->machine);
+    r->is_share_calibrated = weights_load(r->weights).shareable > 0;
+    return share_calibrate(r->share, r->weights, &rates, err);
+}
+
+/* A --cache-ram that is given comes on top of --ram. */
+static uint64_t host_bytes_left(const struct runner *r, const struct plan *plan) {
+    bool is_on_top = r->settings->cache_ram_bytes != WORK_SIZE_AUTO;
+    return sub_or_zero(is_on_top ? machine_most_ram_bytes(&r->machine, plan)
+                                 : plan->ram_budget_bytes,
+                       plan->ram_total_bytes);
+}
+
+static int apply(struct runner *r, const struct demand *demand, const struct plan *plan,
+                 const struct progress *progress, struct err *err) {
+    uint64_t start_ns = now_ns();
+    r->vram.limit_bytes = demand->workspace_bytes + plan->device_bytes;
+    r->spill.cap(r->spill.context, host_bytes_left(r, plan));
+    if ((r->experts &&
+         cache_resize_shrink(r->experts, plan->experts.cache_bytes, demand->worth, err) < 0) ||
+        weights_apply(r->weights, plan, progress, err) < 0 ||
+        (r->experts && cache_resize_fill(r->experts, progress, err) < 0))
+        return -1;
+    if (progress || !plan_has_same_vram(plan, r->plan))
+        log_debug("placed the weights in %.2f s: %s on %s, %s streamed from RAM, %s from storage",
+                  (double)(now_ns() - start_ns) * 1e-9,
+                  format_size(plan_tier_bytes(plan, WORK_TIER_VRAM)).text, r->backend->device_name,
+                  format_size(plan_tier_bytes(plan, WORK_TIER_RAM)).text,
+                  format_size(plan_tier_bytes(plan, WORK_TIER_STORAGE)).text);
+    return calibrate_share(r, err);
+}
+
+/* What of the demand comes and goes. */
+static uint64_t guest_bytes(const struct runner *r, const struct demand *demand) {
+    uint64_t total = demand->workspace_bytes + demand->kv_bytes;
+    for (uint32_t i = 0; demand->draft && !demand->is_draft_away && i < demand->draft->n_units; i++)
+        total += round_up(demand->draft->units[i].device_bytes, r->machine.device->page_bytes);
+    return total;
+}
+
+/* Every change of placement comes through here. */
+static int meet(struct runner *r, struct demand demand, const struct progress *progress,
+                bool *is_broken, struct err *err) {
+    demand.growth_bytes = sub_or_zero(r->peak_bytes, guest_bytes(r, &demand));
+    struct plan *plan = machine_plan(&r->machine, &demand, err);
+    if (!plan) return -1;
+    if (r->weights && apply(r, &demand, plan, progress, err) < 0) {
+        struct err again;
+        free(plan);
+        if (is_broken) *is_broken = apply(r, &r->demand, r->plan, progress, &again) < 0;
+        return -1;
+    }
+    free(r->plan);
+    r->plan = plan;
+    r->n_plans++;
+    r->demand = demand;
+    r->peak_bytes = guest_bytes(r, &demand) + demand.growth_bytes;
+
+    /* The target's own draft goes on without a layer that has left VRAM. */
+    struct actor *draft = &r->actors[WORK_DRAFT];
+    for (uint32_t layer = 0; draft->model && layer < draft->model->n_layers; layer++)
+        if (!would_run(r, WORK_DRAFT, layer)) draft->kv_layers[layer] = ACTOR_LEFT_OUT;
+    return 0;
+}
+
+/* For a change in anything but the size of the KV caches. */
+static int rearrange(struct runner *r, struct demand demand, const struct progress *progress,
+                     bool *is_broken, struct err *err) {
+    demand = at_rest(r, demand);
+    uint64_t spare_bytes = capacity_spare_bytes(&r->machine, demand);
+    demand.kv_bytes = max_u64(demand.kv_bytes, held_kv_bytes(r));
+    if (meet(r, demand, progress, is_broken, err) < 0) return -1;
+    r->spare_kv_bytes = spare_bytes;
+    return 0;
+}
+
+/* With the draft, with empty caches, and with copies in RAM of what a usual context displaces. */
+static int start_afresh(struct runner *r, const struct progress *progress, struct err *err) {
+    struct demand demand = with_draft(r, true);
+    demand.kv_bytes = capacity_kv_bytes(kv_cost(r, &demand),
+                                        (uint32_t)min_u64(r->ctx_size, CAPACITY_USUAL_TOKENS));
+    r->peak_bytes = guest_bytes(r, &demand);
+    return rearrange(r, demand, progress, NULL, err);
+}
+
+static void make_actor(struct runner *r, enum work_role role, const struct model *model,
+                       const struct backend_ops *ops) {
+    uint32_t longest = capacity_longest(r->settings, r->models->target);
+    r->actors[role] = (struct actor){
+        .model = model,
+        .n_vocab = r->n_vocab,
+        .ws = workspace_lay_out(model, role == WORK_TARGET ? longest : 0, longest, ops),
+        .kv = {.n_layers = model->n_layers,
+               .n_kv_heads = model->n_kv_heads,
+               .head_size = model->head_size,
+               .type = r->settings->kv_type == WORK_KV_Q8_0 ? QUANT_Q8_0 : QUANT_F16}};
+}
+
+static int plan_for(struct runner *r, const struct backend *device, const struct backend_ops *ops,
+                    struct err *err) {
+    const struct settings *settings = r->settings;
+    r->machine.device = device;
+    bool may_share = machine_has_gpu(&r->machine) && settings->cpu_share != 0;
+    r->machine.cpu_share = settings->cpu_share;
+    r->machine.cpu_gb_s = may_share ? backend_cpu_gb_s(settings->n_threads) : 0;
+
+    const struct model *draft =
+        settings->draft == WORK_DRAFT_SELF ? r->models->target : r->models->draft;
+    make_actor(r, WORK_TARGET, r->models->target, ops);
+    if (draft) make_actor(r, WORK_DRAFT, draft, ops);
+    struct demand demand = at_rest(r, with_draft(r, true));
+    struct capacity capacity;
+    if (capacity_choose(settings, &r->machine, demand, kv_cost(r, &demand), &capacity, err) < 0)
+        return -1;
+    r->ctx_size = capacity.ctx_size;
+    r->kv_tokens = capacity.kv_tokens;
+    return start_afresh(r, NULL, err);
+}
+
+static int make_first_plan(struct runner *r, struct err *err) {
+    const struct settings *settings = r->settings;
+    r->machine = (struct machine){.device = r->backend,
+                                  .ram_available_bytes = io_memory_available(r->link.io),
+                                  .vram_reserve_bytes = settings->vram_reserve_bytes,
+                                  .link_gb_s = MACHINE_TYPICAL_LINK_GB_S,
+                                  .is_imagined = settings->plan_only};
+    if (machine_has_gpu(&r->machine)) {
+        r->machine.link_gb_s = probe_link_gb_s(r);
+    } else if (settings->plan_only && settings->backend != SETTINGS_CPU &&
+               settings->budgets.vram_bytes != WORK_SIZE_AUTO) {
+        /* The question is about a GPU elsewhere, unless the budget is too small for any. */
+        if (plan_for(r, &machine_typical_gpu, gpu_ops, err) == 0) return 0;
+        /* A least budget would be taken as a GPU's, so that is the one to name. */
+        struct err ignored;
+        if (settings->backend == SETTINGS_CUDA ||
+            settings->budgets.vram_bytes >= machine_typical_gpu.overhead_bytes)
+            return -1;
+        return plan_for(r, r->backend, r->backend->ops, &ignored);
+    }
+    return plan_for(r, r->backend, r->backend->ops, err);
+}
+
+struct runner *runner_open(const struct settings *settings, struct io_client *io,
+                           const struct models *models, struct err *err) {
+    struct runner *r = xcalloc(1, sizeof *r);
+    r->settings = settings;
+    r->models = models;
+    r->n_vocab = models->target->n_vocab;
+    r->demand = (struct demand){
+        .budgets = settings->budgets, .target = models->target, .draft = models->draft};
+    if (settings->ctx_size > models->target->train_ctx_size)
+        log_note("the model was trained on a context of %u; beyond that its output gets worse",
+                 models->target->train_ctx_size);
+    if (settings->plan_only && settings->skip_threshold > 0)
+        log_note("the plan is for all layers: which are skipped is known only after loading");
+    if (settings->draft == WORK_DRAFT_SELF && models->target->n_experts) {
+        err_format(err, ENOTSUP,
+                   "--self-spec drafts with the layers that are wholly in VRAM, and a mixture of "
+                   "experts is not placed by layer; use -md with a small dense model");
+        goto fail;
+    }
+    if (open_backend(r, err) < 0) goto fail;
+    r->vram.backend = r->backend;
+    if (link_init(&r->link, r->backend, io, settings->pin_limit_bytes, err) < 0 ||
+        make_first_plan(r, err) < 0)
+        goto fail;
+    machine_explain(&r->machine, r->plan, settings->budgets);
+    if (r->ctx_size < min_u64(capacity_longest(settings, models->target), CAPACITY_USUAL_TOKENS))
+        log_note("memory holds a context of only %u tokens", r->ctx_size);
+    return r;
+fail:
+    runner_close(r);
+    return NULL;
+}
+
+static void free_pass(struct actor *actor) {
+    pass_free(actor->pass);
+    actor->pass = NULL;
+}
+
+void runner_unload(struct runner *r) {
+    if (r->weights) weights_rewind(r->weights);
+    free_pass(&r->actors[WORK_DRAFT]);
+    free_pass(&r->actors[WORK_TARGET]);
+    dispatch_free(r->dispatch);
+    experts_free(r->experts);
+    share_free(r->share);
+    weights_free(r->weights);
+    r->dispatch = NULL;
+    r->experts = NULL;
+    r->share = NULL;
+    r->weights = NULL;
+    r->is_share_calibrated = false;
+    memset(r->kv_bytes, 0, sizeof r->kv_bytes);
+}
+
+void runner_close(struct runner *r) {
+    if (!r) return;
+    runner_unload(r);
+    link_fini(&r->link);
+    if (r->backend) r->backend->ops->close(r->backend);
+    free(r->worth);
+    free(r->plan);
+    free(r);
+}
+
+static int start_actor(struct runner *r, enum work_role role, struct err *err) {
+    struct actor *actor = &r->actors[role];
+    cast(r, role);
+    if (actor->pass) return 0;
+    actor->pass = role == WORK_TARGET
+                      ? pass_new(actor, &r->vram, r->weights, r->share, r->dispatch, err)
+                      : pass_new(actor, &r->vram, weights_of_draft(r->weights), NULL, NULL, err);
+    return actor->pass ? 0 : -1;
+}
+
+/* Once in the worker's life, before any sequence, so that all of them see the same layers. */
+static int judge_layers(struct runner *r, const struct progress *progress, struct err *err) {
+    if (r->worth || !layers_need_judging(r->settings)) return 0;
+    r->vram.limit_bytes += r->demand.kv_bytes; /* for the sample's keys and values */
+    r->worth = layers_judge(r->settings, r->models, r->actors[WORK_TARGET].pass, progress, err);
+    if (!r->worth) return -1;
+    r->demand.worth = r->worth;
+    cast(r, WORK_TARGET);
+    return rearrange(r, r->demand, progress, NULL, err);
+}
+
+static int make_share(struct runner *r, struct err *err) {
+    const struct settings *settings = r->settings;
+    /* Where the CPU stands for the device too, a share gains nothing and has to be asked for. */
+    if (r->machine.cpu_gb_s == 0 && settings->cpu_share <= 0) return 0;
+    /* In a mixture this thread launches while the CPU computes. */
+    unsigned n_threads = settings->n_threads;
+    if (n_threads == 0 && r->models->target->n_experts) n_threads = backend_cpu_spare_threads();
+    r->share = share_new(r->models->target, r->backend, settings->cpu_share, n_threads, err);
+    return r->share ? 0 : -1;
+}
+
+static int make_mixture(struct runner *r, struct err *err) {
+    const struct settings *settings = r->settings;
+    if (r->models->target->n_experts == 0) return 0;
+    r->experts =
+        experts_new(r->models->target, &r->vram, &r->link, settings->are_experts_fixed, err);
+    if (!r->experts) return -1;
+    struct balance_rates rates = machine_rates(&r->machine);
+    struct dispatch_options options = {.n_tokens = r->actors[WORK_TARGET].ws.n_tokens,
+                                       .cpu = r->share ? r->share->cpu : NULL,
+                                       .split =
+                                           split_start(settings->cpu_share, rates.link, rates.cpu),
+                                       .routing = settings->routing,
+                                       .shift_position = settings->shift_position,
+                                       .stats = &r->expert_stats};
+    r->dispatch = dispatch_new(r->experts, &options, err);
+    return r->dispatch ? 0 : -1;
+}
+
+int runner_load(struct runner *r, const struct progress *progress, struct err *err) {
+    r->weights = weights_new(r->models->target, r->models->draft, &r->vram, &r->link, err);
+    if (r->weights && make_share(r, err) == 0 && make_mixture(r, err) == 0 &&
+        start_afresh(r, progress, err) == 0 && start_actor(r, WORK_TARGET, err) == 0 &&
+        judge_layers(r, progress, err) == 0 &&
+        (r->demand.is_draft_away || start_actor(r, WORK_DRAFT, err) == 0))
+        return 0;
+    runner_unload(r);
+    return -1;
+}
+
+int runner_replan(struct runner *r, struct budgets budgets, const struct progress *progress,
+                  bool *is_broken, struct err *err) {
+    struct demand demand = r->demand;
+    if (budgets.vram_bytes != WORK_SIZE_AUTO) demand.budgets.vram_bytes = budgets.vram_bytes;
+    if (budgets.ram_bytes != WORK_SIZE_AUTO) demand.budgets.ram_bytes = budgets.ram_bytes;
+    if (capacity_check(&r->machine, demand, kv_cost(r, &demand), r->settings->ctx_size, err) < 0)
+        return -1;
+    r->is_share_calibrated = false;
+    if (rearrange(r, demand, progress, is_broken, err) < 0) return -1;
+    machine_explain(&r->machine, r->plan, demand.budgets);
+    return 0;
+}
+
+/* What to plan for when the caches hold `held_bytes`. They get a step more than they need, and keep
+ * it until they need two steps less, so a cache that hovers about one size moves no weight. */
+static uint64_t kv_allowance(const struct runner *r, uint64_t held_bytes) {
+    const struct plan *plan = r->plan;
+    bool is_one_memory = machine_is_one_memory(&r->machine, r->demand.budgets);
+    uint64_t step_bytes =
+        (is_one_memory ? plan->ram_total_bytes : plan->vram_total_bytes) / KV_STEP_DIVISOR;
+    uint64_t least_bytes = at_rest(r, r->demand).kv_bytes, present_bytes = r->demand.kv_bytes;
+    if (held_bytes <= least_bytes) return least_bytes;
+    if (held_bytes <= present_bytes && present_bytes <= held_bytes + 2 * step_bytes)
+        return present_bytes;
+    return min_u64(held_bytes + step_bytes,
+                   held_bytes <= r->spare_kv_bytes ? r->spare_kv_bytes : UINT64_MAX);
+}
+
+static enum work_tier slowest_tier(const struct plan *plan) {
+    if (plan_tier_bytes(plan, WORK_TIER_STORAGE)) return WORK_TIER_STORAGE;
+    return plan_tier_bytes(plan, WORK_TIER_RAM) ? WORK_TIER_RAM : WORK_TIER_VRAM;
+}
+
+/* Passes get slower in the middle of an answer, and nothing else would tell why. */
+static void explain_descent(struct runner *r, enum work_tier from) {
+    enum work_tier to = slowest_tier(r->plan);
+    if (to <= from || to <= r->explained_tier) return;
+    r->explained_tier = to;
+    log_note("the context is pushing weights out to %s, so passes get slower%s",
+             to == WORK_TIER_RAM ? "RAM" : "storage",
+             r->settings->kv_type == WORK_KV_F16 ? "; --kv-type q8_0 halves its size" : "");
+}
+
+static int allow_kv(struct runner *r, uint64_t size_bytes, bool *is_broken, struct err *err) {
+    struct demand demand = r->demand;
+    if (size_bytes == demand.kv_bytes) return 0;
+    demand.kv_bytes = size_bytes;
+    enum work_tier slowest = slowest_tier(r->plan);
+    if (meet(r, demand, NULL, is_broken, err) < 0) return -1;
+    explain_descent(r, slowest);
+    return 0;
+}
+
+int runner_resize_kv(struct runner *r, enum work_role role, uint64_t size_bytes, bool *is_broken,
+                     struct err *err) {
+    uint64_t held_bytes = held_kv_bytes(r) - r->kv_bytes[role] + size_bytes;
+    *is_broken = false;
+    if (allow_kv(r, kv_allowance(r, held_bytes), is_broken, err) < 0 &&
+        (*is_broken || allow_kv(r, max_u64(held_bytes, r->demand.kv_bytes), is_broken, err) < 0)) {
+        if (err->code == ENOMEM) err->code = ENOSPC;
+        return err_wrap(err, "the KV cache cannot grow to %s", format_size(size_bytes).text);
+    }
+    r->kv_bytes[role] = size_bytes;
+    return 0;
+}
+
+struct runner_kv_room runner_kv_room(const struct runner *r, enum work_role role) {
+    uint64_t others_bytes = held_kv_bytes(r) - r->kv_bytes[role];
+    return (struct runner_kv_room){sub_or_zero(r->spare_kv_bytes, others_bytes),
+                                   host_bytes_left(r, r->plan),
+                                   machine_is_one_memory(&r->machine, r->demand.budgets)};
+}
+
+bool runner_is_draft_ready(const struct runner *r) {
+    const struct actor *draft = &r->actors[WORK_DRAFT];
+    for (uint32_t layer = 0; layer < draft->model->n_layers; layer++)
+        if (would_run(r, WORK_DRAFT, layer) && !actor_runs(draft, layer)) return false;
+    return draft->pass != NULL;
+}
+
+bool runner_is_draft_in_the_way(const struct runner *r) {
+    return !r->demand.is_draft_away && plan_is_streamed(r->plan);
+}
+
+int runner_place_draft(struct runner *r, bool is_wanted, bool *is_broken, struct err *err) {
+    log_debug("the draft %s", is_wanted ? "is wanted again" : "is idle, and leaves VRAM");
+    if (!is_wanted) free_pass(&r->actors[WORK_DRAFT]);
+    if (rearrange(r, with_draft(r, is_wanted), NULL, is_broken, err) < 0) return -1;
+    return is_wanted ? start_actor(r, WORK_DRAFT, err) : 0;
+}
+
+int runner_measure(struct runner *r, struct work_ceilings *ceilings, struct err *err) {
+    if (!r->experts) return weights_measure(r->weights, ceilings, err);
+    return cache_resize_measure(r->experts, r->plan->experts.weight_bytes[WORK_TIER_STORAGE] > 0,
+                                ceilings, err);
+}
+
+static void describe_layers(const struct runner *r, struct work_model *out) {
+    for (uint32_t layer = 0; layer < out->n_layers; layer++) {
+        if (would_run(r, WORK_TARGET, layer)) continue;
+        out->skipped_layers[layer / 8] |= (uint8_t)(1 << layer % 8);
+        out->n_skipped_layers++;
+    }
+    const struct model *draft = r->actors[WORK_DRAFT].model;
+    for (uint32_t i = 0; draft && i < draft->n_units; i++) {
+        uint32_t layer = draft->units[i].layer;
+        if (layer < draft->n_layers && !would_run(r, WORK_DRAFT, layer)) continue;
+        out->draft_bytes += unit_weight_bytes(&draft->units[i]);
+        out->n_draft_layers += i % UNITS_PER_LAYER == UNIT_DOWN;
+    }
+}
+
+static void describe_experts(const struct runner *r, struct work_model *out) {
+    const struct model *m = r->models->target;
+    const uint64_t *bytes = r->plan->experts.weight_bytes;
+    out->n_experts = m->n_experts;
+    out->n_choices = m->n_choices;
+    out->routing = r->settings->routing;
+    out->are_experts_fixed = r->settings->are_experts_fixed;
+    out->dense_bytes = r->plan->weight_bytes[WORK_TIER_VRAM] + model_vector_bytes(m);
+    for (int tier = 0; tier < WORK_N_TIERS; tier++) out->expert_bytes += bytes[tier];
+    for (int tier = 0; tier < WORK_N_TIERS; tier++) {
+        out->weight_bytes[tier] += bytes[tier];
+        out->expected_hits[tier] = (float)((double)bytes[tier] / (double)out->expert_bytes);
+    }
+}
+
+void runner_describe(const struct runner *r, struct work_model *out) {
+    const struct model *m = r->models->target;
+    const struct plan *plan = r->plan;
+    *out = (struct work_model){.n_vocab = m->n_vocab,
+                               .n_layers = m->n_layers,
+                               .ctx_size = r->ctx_size,
+                               .train_ctx_size = m->train_ctx_size,
+                               .vram_total_bytes = plan->vram_total_bytes,
+                               .ram_total_bytes = plan->ram_total_bytes,
+                               .kv_bytes = r->demand.kv_bytes,
+                               .staging_bytes = plan->staging_bytes,
+                               .expected_decode_tok_s = 1 / plan->pass_s,
+                               .kv_tokens = r->kv_tokens,
+                               .kv_type = r->settings->kv_type,
+                               .draft = r->settings->draft};
+    snprintf(out->backend, sizeof out->backend, "%s",
+             machine_has_gpu(&r->machine) ? "cuda" : "cpu");
+    snprintf(out->device, sizeof out->device, "%s", r->machine.device->device_name);
+    describe_layers(r, out);
+
+    uint64_t on_device_bytes = plan->weight_bytes[WORK_TIER_VRAM] + model_vector_bytes(m);
+    out->weight_bytes[WORK_TIER_RAM] = plan->weight_bytes[WORK_TIER_RAM];
+    out->weight_bytes[WORK_TIER_STORAGE] = plan->weight_bytes[WORK_TIER_STORAGE];
+    out->weight_bytes[machine_is_one_memory(&r->machine, r->demand.budgets) ? WORK_TIER_RAM
+                                                                            : WORK_TIER_VRAM] +=
+        on_device_bytes;
+    if (!m->is_tied)
+        out->weight_bytes[plan->places[m->n_units].tier] += unit_weight_bytes(&m->embedding);
+    if (m->n_experts) describe_experts(r, out);
+}

@@ -1,0 +1,94 @@
+/* The models on a device: the back end, the plan, and the memory that follows from them. One thread
+ * uses it, and only between passes.
+ *
+ * Each call that moves weights plans anew and moves what differs. If it fails the old plan holds,
+ * unless that could not be restored either, which sets `*is_broken`. */
+#ifndef NTX_GPUWORKER_SERVE_RUNNER_H
+#define NTX_GPUWORKER_SERVE_RUNNER_H
+
+#include "gpuworker/model/models.h"
+#include "gpuworker/pass/pass.h"
+#include "gpuworker/plan/machine.h"
+#include "gpuworker/serve/settings.h"
+
+/* Whoever keeps idle prefixes in host memory. Before weights move, it is told what they leave. */
+struct runner_spill {
+    void (*cap)(void *context, uint64_t host_bytes);
+    void *context;
+};
+
+struct runner {
+    const struct settings *settings;
+    const struct models *models;
+    uint32_t n_vocab, ctx_size;
+    uint32_t kv_tokens; /* the most in each actor's KV cache: whole pages, and at least ctx_size */
+    struct actor actors[WORK_N_ROLES];
+
+    struct backend *backend;
+    struct machine machine;
+    struct demand demand; /* its kv_bytes run ahead of what the caches hold */
+    struct plan *plan;
+    uint64_t n_plans;                /* so far; runner_describe says the same until it changes */
+    float *worth;                    /* once the layers have been judged */
+    uint64_t kv_bytes[WORK_N_ROLES]; /* that the caches hold */
+    uint64_t spare_kv_bytes;         /* that they could hold at no weight's expense */
+    uint64_t peak_bytes;             /* the most that caches and draft have taken, or soon may */
+    enum work_tier explained_tier;   /* the lowest that they are said to have pushed weights to */
+    struct runner_spill spill;       /* the caller sets it before loading */
+
+    struct vram vram;
+    struct link link;
+    struct weights *weights; /* these while it is loaded */
+    struct share *share;     /* NULL if the CPU takes none */
+    bool is_share_calibrated;
+    struct expert_cache *experts; /* both NULL for a dense model */
+    struct dispatch *dispatch;
+    struct work_expert_stats expert_stats;
+};
+
+/* Opens the back end and plans, but loads nothing. */
+struct runner *runner_open(const struct settings *settings, struct io_client *io,
+                           const struct models *models, struct err *err);
+void runner_close(struct runner *runner);
+
+/* If it fails, nothing is loaded. */
+int runner_load(struct runner *runner, const struct progress *progress, struct err *err);
+
+/* Gives back all memory but the back end's own. The KV caches must be gone. */
+void runner_unload(struct runner *runner);
+
+/* Takes new budgets, of which WORK_SIZE_AUTO keeps the old. */
+int runner_replan(struct runner *runner, struct budgets budgets, const struct progress *progress,
+                  bool *is_broken, struct err *err);
+
+/* Lets the role's KV cache map `size_bytes` from now on: ask before mapping more, and tell after
+ * unmapping. Weights move out of the way or come back, in coarse steps, so most calls cost nothing.
+ */
+int runner_resize_kv(struct runner *runner, enum work_role role, uint64_t size_bytes,
+                     bool *is_broken, struct err *err);
+
+struct runner_kv_room {
+    uint64_t spare_bytes; /* what this cache can have in all without costing any weight its place */
+    uint64_t host_bytes;  /* what the weights leave for idle prefixes */
+    bool is_one_memory;
+};
+
+struct runner_kv_room runner_kv_room(const struct runner *runner, enum work_role role);
+
+/* Whether the draft is loaded, and if it is the target's own, runs all the layers that it could. */
+bool runner_is_draft_ready(const struct runner *runner);
+
+/* Whether the draft holds memory that the target's weights could use. */
+bool runner_is_draft_in_the_way(const struct runner *runner);
+
+/* Makes the draft ready, or gives its memory to the target. The runner must be loaded, and the
+ * draft's KV cache gone. */
+int runner_place_draft(struct runner *runner, bool is_wanted, bool *is_broken, struct err *err);
+
+/* Measures the paths that the plan uses. The runner must be loaded. */
+int runner_measure(struct runner *runner, struct work_ceilings *ceilings, struct err *err);
+
+/* Fills in all but what concerns the sources. */
+void runner_describe(const struct runner *runner, struct work_model *out);
+
+#endif

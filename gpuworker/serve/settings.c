@@ -1,0 +1,226 @@
+#include "gpuworker/serve/settings.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shared/ipc/daemon.h"
+#include "shared/util.h"
+
+static const char help[] =
+    "Usage: ntx-gpuworker [OPTION]...\n"
+    "Runs the model that an ntx-ioserver serves, for any number of ntx-frontends.\n"
+    "`ntx` starts it for you.\n"
+    "\n"
+    "  --listen ADDRESS       its socket (" DAEMON_GPUWORKER_SOCKET " in the run directory)\n"
+    "  --ioserver ADDRESS     the ioserver's (" DAEMON_IOSERVER_SOCKET " in the run directory)\n"
+    "  --group NAME           let this group's members attach too\n"
+    "  --backend NAME         auto, cuda or cpu (auto)\n"
+    "  --device N             which GPU (0)\n"
+    "  --vram SIZE            all the VRAM that it may use (what is free, less the reserve)\n"
+    "  --vram-reserve SIZE    left free when --vram is not given (1G)\n"
+    "  --ram SIZE             host memory for weights and rings (most of what is available)\n"
+    "  --pin-limit SIZE       pin no more host memory than this (no limit)\n"
+    "  --cpu-share X          auto, or from 0 to 1: what the CPU computes of the weights in RAM\n"
+    "  --threads N            for the CPU (one for each core)\n"
+    "  -c, --ctx-size N       tokens in a sequence (the model's own, as far as memory holds it)\n"
+    "  --kv-type TYPE         f16, or q8_0 for a KV cache of half the size (f16)\n"
+    "  --kv-size N            the most tokens of all sequences together (what memory holds)\n"
+    "  --cache-ram SIZE       host memory for idle prefixes (some of what the weights leave)\n"
+    "  --draft-source N       the ioserver's sources from N on, counted from 0, are a draft model\n"
+    "  --self-spec            draft with the layers that are in VRAM\n"
+    "  --skip-threshold X     skip middle layers whose input and output are more alike than X\n"
+    "  --routing KIND         for benchmarks: model, uniform or skewed choice of experts (model)\n"
+    "  --shift-position N     for benchmarks: where skewed routing changes its favourites (0)\n"
+    "  --fixed-experts        for benchmarks: experts stay where loading put them\n"
+    "  --plan-only            describe the placement, and load nothing\n"
+    "  --launcher-fd N        report the start there, and stop when it closes\n"
+    "  -q, -v                 say less, or more\n"
+    "  --help, --version\n";
+
+enum {
+    OPT_LISTEN = 256,
+    OPT_IOSERVER,
+    OPT_GROUP,
+    OPT_BACKEND,
+    OPT_DEVICE,
+    OPT_VRAM,
+    OPT_VRAM_RESERVE,
+    OPT_RAM,
+    OPT_PIN_LIMIT,
+    OPT_CPU_SHARE,
+    OPT_THREADS,
+    OPT_KV_TYPE,
+    OPT_KV_SIZE,
+    OPT_CACHE_RAM,
+    OPT_DRAFT_SOURCE,
+    OPT_SELF_SPEC,
+    OPT_SKIP_THRESHOLD,
+    OPT_ROUTING,
+    OPT_SHIFT_POSITION,
+    OPT_FIXED_EXPERTS,
+    OPT_PLAN_ONLY,
+    OPT_LAUNCHER_FD,
+    OPT_HELP,
+    OPT_VERSION
+};
+
+static const struct option options[] = {
+    {"listen", required_argument, NULL, OPT_LISTEN},
+    {"ioserver", required_argument, NULL, OPT_IOSERVER},
+    {"group", required_argument, NULL, OPT_GROUP},
+    {"backend", required_argument, NULL, OPT_BACKEND},
+    {"device", required_argument, NULL, OPT_DEVICE},
+    {"vram", required_argument, NULL, OPT_VRAM},
+    {"vram-reserve", required_argument, NULL, OPT_VRAM_RESERVE},
+    {"ram", required_argument, NULL, OPT_RAM},
+    {"pin-limit", required_argument, NULL, OPT_PIN_LIMIT},
+    {"cpu-share", required_argument, NULL, OPT_CPU_SHARE},
+    {"threads", required_argument, NULL, OPT_THREADS},
+    {"ctx-size", required_argument, NULL, 'c'},
+    {"kv-type", required_argument, NULL, OPT_KV_TYPE},
+    {"kv-size", required_argument, NULL, OPT_KV_SIZE},
+    {"cache-ram", required_argument, NULL, OPT_CACHE_RAM},
+    {"draft-source", required_argument, NULL, OPT_DRAFT_SOURCE},
+    {"self-spec", no_argument, NULL, OPT_SELF_SPEC},
+    {"skip-threshold", required_argument, NULL, OPT_SKIP_THRESHOLD},
+    {"routing", required_argument, NULL, OPT_ROUTING},
+    {"shift-position", required_argument, NULL, OPT_SHIFT_POSITION},
+    {"fixed-experts", no_argument, NULL, OPT_FIXED_EXPERTS},
+    {"plan-only", no_argument, NULL, OPT_PLAN_ONLY},
+    {"launcher-fd", required_argument, NULL, OPT_LAUNCHER_FD},
+    {"help", no_argument, NULL, OPT_HELP},
+    {"version", no_argument, NULL, OPT_VERSION},
+    {0},
+};
+
+static int parse_count(const char *text, unsigned most, unsigned *count, struct err *err) {
+    int64_t value;
+    if (parse_int(text, 0, most, &value, err) < 0) return -1;
+    *count = (unsigned)value;
+    return 0;
+}
+
+static int parse_backend(struct settings *s, const char *name, struct err *err) {
+    static const char *const names[] = {"auto", "cuda", "cpu"};
+    for (s->backend = SETTINGS_AUTO; s->backend <= SETTINGS_CPU; s->backend++)
+        if (strcmp(name, names[s->backend]) == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not auto, cuda or cpu", name);
+}
+
+static int parse_kv_type(struct settings *s, const char *name, struct err *err) {
+    s->kv_type = strcmp(name, "q8_0") == 0 ? WORK_KV_Q8_0 : WORK_KV_F16;
+    if (s->kv_type == WORK_KV_Q8_0 || strcmp(name, "f16") == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not f16 or q8_0", name);
+}
+
+static int parse_routing(struct settings *s, const char *name, struct err *err) {
+    for (s->routing = WORK_ROUTING_MODEL; s->routing < WORK_N_ROUTINGS; s->routing++)
+        if (strcmp(name, work_routing_name(s->routing)) == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not model, uniform or skewed", name);
+}
+
+static int choose_draft(struct settings *s, enum work_draft draft, struct err *err) {
+    if (s->draft != WORK_DRAFT_NONE && s->draft != draft)
+        return err_set(err, EINVAL, "a draft model and --self-spec exclude each other");
+    s->draft = draft;
+    return 0;
+}
+
+static bool is_fraction(const char *text, double *value) {
+    char *end;
+    *value = strtod(text, &end);
+    return end > text && !*end && *value >= 0 && *value <= 1;
+}
+
+static int parse_threshold(const char *text, double *threshold, struct err *err) {
+    if (is_fraction(text, threshold) && *threshold > 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not a number above 0 and at most 1", text);
+}
+
+static int parse_share(const char *text, double *share, struct err *err) {
+    if (is_fraction(text, share)) return 0;
+    *share = -1;
+    return strcmp(text, "auto") == 0
+               ? 0
+               : err_set(err, EINVAL, "'%s' is not auto or a number from 0 to 1", text);
+}
+
+static int replace(char **text, const char *with) {
+    free(*text);
+    *text = xstrdup(with);
+    return 0;
+}
+
+static int take_option(struct settings *s, int option, const char *value, struct err *err) {
+    switch (option) {
+    case OPT_LISTEN: return replace(&s->address, value);
+    case OPT_IOSERVER: return replace(&s->ioserver_address, value);
+    case OPT_GROUP: s->group = value; return 0;
+    case OPT_BACKEND: return parse_backend(s, value, err);
+    case OPT_DEVICE: return parse_count(value, INT_MAX, &s->device, err);
+    case OPT_VRAM: return parse_size(value, &s->budgets.vram_bytes, err);
+    case OPT_VRAM_RESERVE: return parse_size(value, &s->vram_reserve_bytes, err);
+    case OPT_RAM: return parse_size(value, &s->budgets.ram_bytes, err);
+    case OPT_PIN_LIMIT: return parse_size(value, &s->pin_limit_bytes, err);
+    case OPT_CPU_SHARE: return parse_share(value, &s->cpu_share, err);
+    case OPT_THREADS: return parse_count(value, 1024, &s->n_threads, err);
+    case 'c': return parse_count(value, WORK_MAX_CTX, &s->ctx_size, err);
+    case OPT_KV_TYPE: return parse_kv_type(s, value, err);
+    case OPT_KV_SIZE: return parse_count(value, INT_MAX, &s->kv_size, err);
+    case OPT_CACHE_RAM: return parse_size(value, &s->cache_ram_bytes, err);
+    case OPT_DRAFT_SOURCE:
+        return parse_count(value, INT_MAX, &s->draft_source, err) < 0
+                   ? -1
+                   : choose_draft(s, WORK_DRAFT_MODEL, err);
+    case OPT_SELF_SPEC: return choose_draft(s, WORK_DRAFT_SELF, err);
+    case OPT_SKIP_THRESHOLD: return parse_threshold(value, &s->skip_threshold, err);
+    case OPT_ROUTING: return parse_routing(s, value, err);
+    case OPT_SHIFT_POSITION: return parse_count(value, INT_MAX, &s->shift_position, err);
+    case OPT_FIXED_EXPERTS: s->are_experts_fixed = true; return 0;
+    case OPT_LAUNCHER_FD: return parse_count(value, INT_MAX, (unsigned *)&s->launcher_fd, err);
+    case OPT_PLAN_ONLY: s->plan_only = true; return 0;
+    case 'q': s->log_level = LOG_QUIET; return 0;
+    case 'v': s->log_level = LOG_VERBOSE; return 0;
+    case OPT_HELP: fputs(help, stdout); return 1;
+    case OPT_VERSION: puts("ntx-gpuworker " PACKAGE_VERSION); return 1;
+    case ':': return err_set(err, EINVAL, "it needs a value");
+    default: return err_set(err, EINVAL, "no such option; see --help");
+    }
+}
+
+int settings_parse(struct settings *s, int argc, char **argv, struct err *err) {
+    char *run_dir = daemon_default_run_dir();
+    *s = (struct settings){.address = xasprintf("%s/%s", run_dir, DAEMON_GPUWORKER_SOCKET),
+                           .ioserver_address = xasprintf("%s/%s", run_dir, DAEMON_IOSERVER_SOCKET),
+                           .launcher_fd = -1,
+                           .log_level = LOG_NORMAL,
+                           .budgets = {WORK_SIZE_AUTO, WORK_SIZE_AUTO},
+                           .vram_reserve_bytes = GIB,
+                           .cpu_share = -1,
+                           .cache_ram_bytes = WORK_SIZE_AUTO,
+                           .pin_limit_bytes = UINT64_MAX};
+    free(run_dir);
+
+    for (;;) {
+        const char *word = argv[optind];
+        int option = getopt_long(argc, argv, "+:c:qv", options, NULL);
+        if (option == -1) break;
+        int result = take_option(s, option, optarg, err);
+        if (result) return result < 0 ? err_wrap(err, "%s", word) : result;
+    }
+    if (optind < argc)
+        return err_set(err, EINVAL, "unexpected argument '%s': the ioserver names the model",
+                       argv[optind]);
+    if (s->kv_size && s->kv_size < s->ctx_size)
+        return err_set(err, EINVAL, "--kv-size %u is below --ctx-size %u", s->kv_size, s->ctx_size);
+    return 0;
+}
+
+void settings_fini(struct settings *s) {
+    free(s->address);
+    free(s->ioserver_address);
+}

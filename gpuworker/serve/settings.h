@@ -1,0 +1,48 @@
+/* The worker's command line. */
+#ifndef NTX_GPUWORKER_SERVE_SETTINGS_H
+#define NTX_GPUWORKER_SERVE_SETTINGS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "shared/err.h"
+#include "shared/ipc/work_proto.h"
+#include "shared/log.h"
+
+struct budgets { /* each may be WORK_SIZE_AUTO */
+    uint64_t vram_bytes, ram_bytes;
+};
+
+struct settings {
+    char *address, *ioserver_address;
+    const char *group; /* whose members may attach too, or NULL */
+    int launcher_fd;
+    enum log_level log_level;
+
+    enum { SETTINGS_AUTO, SETTINGS_CUDA, SETTINGS_CPU } backend;
+    unsigned device, n_threads;
+    struct budgets budgets;
+    uint64_t vram_reserve_bytes, pin_limit_bytes;
+    double cpu_share;  /* of the RAM tier; negative: automatic */
+    uint32_t ctx_size; /* 0: automatic */
+    bool plan_only;
+
+    enum work_kv_type kv_type;
+    uint32_t kv_size;         /* the most in a KV cache, over all sequences; 0: what memory holds */
+    uint64_t cache_ram_bytes; /* for idle prefixes; may be WORK_SIZE_AUTO */
+    enum work_draft draft;
+    unsigned draft_source; /* the first of a draft model's, among the ioserver's sources */
+    double skip_threshold; /* 0: no layer is skipped */
+
+    /* For benchmarks of a mixture. */
+    enum work_routing routing;
+    uint32_t shift_position; /* from which on skewed routing has another hot set */
+    bool are_experts_fixed;  /* they stay where loading put them */
+};
+
+/* Returns 0, or 1 if it has printed the help or the version, or -1. Call settings_fini in any case.
+ */
+int settings_parse(struct settings *settings, int argc, char **argv, struct err *err);
+void settings_fini(struct settings *settings);
+
+#endif

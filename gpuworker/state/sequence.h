@@ -1,0 +1,71 @@
+/* A sequence: committed tokens, and a pending tree of nodes that hangs from the last of them.
+ *
+ * Slot i of a sequence holds committed token i, and slot n_committed + j holds pending node j. This
+ * is bookkeeping only: it touches no device. */
+#ifndef NTX_GPUWORKER_STATE_SEQUENCE_H
+#define NTX_GPUWORKER_STATE_SEQUENCE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "shared/err.h"
+#include "shared/ipc/work_proto.h"
+
+struct node {
+    int32_t parent;
+    uint32_t depth; /* its position is n_committed + depth */
+    float *hidden;  /* the last layer's output, if the node is to give logits */
+};
+
+struct sequence {
+    uint32_t n_committed, n_pending;
+    uint32_t n_evaluated; /* leading pending nodes whose keys and values are stored */
+    uint32_t n_chain;     /* leading pending nodes that form a chain */
+    int32_t *tokens;      /* by slot */
+    struct node *nodes;
+
+    uint32_t n_pages;
+    uint32_t *pages;    /* their frames in the KV cache */
+    bool is_background; /* others may take them */
+    bool is_evicted;    /* and have, so it is empty */
+
+    uint64_t answered_ns; /* when its last step was */
+};
+
+static inline bool sequence_is_chain(const struct sequence *seq) {
+    return seq->n_chain == seq->n_pending;
+}
+
+static inline uint32_t sequence_n_unevaluated(const struct sequence *seq) {
+    return seq->n_pending - seq->n_evaluated;
+}
+
+struct sequence_limits {
+    uint32_t ctx_size, n_vocab;
+};
+
+/* Whether the whole of `step` can be done. */
+int sequence_check_step(const struct sequence *seq, const struct work_step *step,
+                        const struct work_node *nodes, const int32_t *rows,
+                        const struct sequence_limits *limits, struct err *err);
+
+/* Keeps the path down to `node`. Where that is not a prefix of the pending nodes, keys and values
+ * must follow: it puts [from, to] slots into `moves`, and returns the number of pairs, which is
+ * below both the context size and WORK_MAX_TREE_NODES. */
+uint32_t sequence_commit(struct sequence *seq, int32_t node, uint32_t *moves);
+
+void sequence_add(struct sequence *seq, const struct work_node *nodes, uint32_t n_nodes);
+
+/* Drops the nodes that were added but not evaluated. */
+void sequence_drop_unevaluated(struct sequence *seq);
+
+/* Commits the evaluated chain and drops the other nodes. Nothing has to move. */
+void sequence_settle(struct sequence *seq);
+
+/* Sets a bit for the node and each of its ancestors, in a mask that starts out zero. */
+void sequence_mask(const struct sequence *seq, uint32_t node, uint32_t *mask);
+
+/* Frees all but the pages, which the cache takes back first. */
+void sequence_fini(struct sequence *seq);
+
+#endif

@@ -1,0 +1,42 @@
+/* The memory behind a KV cache. On the device it is a row of frames, each for one page, which grows
+ * and shrinks at its end. Calls come between passes, and leave the compute stream idle. */
+#ifndef NTX_GPUWORKER_STATE_STORE_H
+#define NTX_GPUWORKER_STATE_STORE_H
+
+#include "gpuworker/backend/backend.h"
+
+/* Whoever the device's memory belongs to. */
+struct store_lender {
+    /* Called before the store maps more, and after it has unmapped. ENOSPC means no more. */
+    int (*resize)(void *context, uint64_t size_bytes, struct err *err);
+    void *context;
+};
+
+struct store;
+
+/* What a store maps at a time. */
+size_t store_piece_bytes(const struct kern_kv *kv, size_t device_page_bytes);
+
+/* Reserves addresses for `most_bytes` of pages shaped as `kv`, and points kv->data at them. */
+struct store *store_new(struct backend *backend, struct kern_kv *kv, uint64_t most_bytes,
+                        struct store_lender lender, struct err *err);
+
+/* The lender is not told. */
+void store_free(struct store *store);
+
+/* Maps whole pieces, so there may be a few more frames than were asked for. */
+int store_resize(struct store *store, uint32_t n_frames, struct err *err);
+uint32_t store_n_frames(const struct store *store);
+uint64_t store_mapped_bytes(const struct store *store);
+
+/* The most frames that it can have without mapping more than `size_bytes`. */
+uint32_t store_frames_within(const struct store *store, uint64_t size_bytes);
+
+int store_copy(struct store *store, uint32_t to, uint32_t from, struct err *err);
+
+/* A copy of a frame in host memory, until store_discard. */
+void *store_save(struct store *store, uint32_t frame, struct err *err);
+int store_load(struct store *store, uint32_t frame, const void *saved, struct err *err);
+void store_discard(struct store *store, void *saved);
+
+#endif

@@ -1,0 +1,27 @@
+/* Sizes the caches of experts to a plan, and fills them. Between passes only.
+ *
+ * The experts are ranked by heat, and a tier gets the slots that its part of the ranking calls for.
+ * That is what makes slots of several sizes one cache. */
+#ifndef NTX_GPUWORKER_WEIGHTS_CACHE_RESIZE_H
+#define NTX_GPUWORKER_WEIGHTS_CACHE_RESIZE_H
+
+#include "gpuworker/weights/expert_cache.h"
+
+/* Gives up the memory that the budgets have no room for. Each is 0, or enough for a slot of every
+ * size; RAM's is never 0. `worth` is as in struct demand. */
+int cache_resize_shrink(struct expert_cache *x, const uint64_t budget_bytes[LAYOUT_N_MEMORIES],
+                        const float *worth, struct err *err);
+
+/* Then takes what they have room for, and fills it with the hottest experts that are missing.
+ * Progress, which may be NULL, counts bytes. */
+int cache_resize_fill(struct expert_cache *x, const struct progress *progress, struct err *err);
+
+/* Before each pass, which may run only if this succeeds. Now and then it moves memory between the
+ * sizes of slots, if the ranking has changed enough for that. */
+int cache_resize_rebalance(struct expert_cache *x, struct err *err);
+
+/* Measures the paths by which experts can come. */
+int cache_resize_measure(struct expert_cache *x, bool uses_storage, struct work_ceilings *ceilings,
+                         struct err *err);
+
+#endif

@@ -1,0 +1,59 @@
+/* One expert, the slots that hold it, and how much they are worth keeping. That is the caches'
+ * whole policy: whoever needs a slot takes the one that is worth least. */
+#ifndef NTX_GPUWORKER_WEIGHTS_EXPERT_H
+#define NTX_GPUWORKER_WEIGHTS_EXPERT_H
+
+#include "gpuworker/plan/expert_layout.h"
+#include "gpuworker/weights/heap.h"
+
+struct slot {
+    struct heap_item worth; /* -INFINITY if it is empty, and INFINITY while it cannot be taken */
+    struct heap *peers;     /* the slots of its tier and size */
+    enum work_tier tier;
+    struct expert *expert; /* or NULL */
+    uint8_t *data;
+    const struct io_region *region; /* in RAM */
+};
+
+struct expert {
+    uint32_t layer, index;
+    double heat; /* its uses, of which older ones count less */
+    struct occupancy {
+        struct slot *slot; /* or NULL */
+        bool is_held;      /* a pass needs it there */
+        bool is_transient; /* it came in a sweep that has not ended; see experts_begin_pass */
+    } in[LAYOUT_N_MEMORIES];
+    uint64_t matrix_at[KERN_EXPERT_MATRICES]; /* in a slot */
+
+    uint64_t ticket; /* of its latest copy to VRAM */
+    bool is_being_read;
+    struct expert *next_being_read;
+    struct io_read reads[KERN_EXPERT_MATRICES];
+};
+
+static inline bool expert_is_in(const struct expert *expert, enum work_tier tier) {
+    return expert->in[tier].slot != NULL;
+}
+
+/* The fastest that has it, or will once a transfer ends. */
+static inline enum work_tier expert_tier(const struct expert *expert) {
+    if (expert_is_in(expert, WORK_TIER_VRAM)) return WORK_TIER_VRAM;
+    return expert_is_in(expert, WORK_TIER_RAM) ? WORK_TIER_RAM : WORK_TIER_STORAGE;
+}
+
+struct kern_expert expert_matrices(const struct expert *expert, enum work_tier tier);
+
+/* What its slot in `tier` is worth, or would be if it had one. */
+double expert_worth(const struct expert *expert, enum work_tier tier);
+
+/* Call it after any change to the expert. */
+void expert_appraise(struct expert *expert);
+
+void expert_hold(struct expert *expert, enum work_tier tier, bool is_held);
+void expert_release(struct expert *expert); /* in both tiers */
+
+/* Only the bookkeeping: whoever had the slot loses it. */
+void expert_place(struct expert *expert, struct slot *slot, bool is_transient);
+void expert_evict(struct expert *expert, enum work_tier tier);
+
+#endif

@@ -1,0 +1,62 @@
+#include "gpuworker/weights/prefetch.h"
+
+/* With so many uses expected, one guess in five is wasted. */
+#define LIKELY_USES 1.6
+
+/* A wrong guess holds up the link for longer than a right one spares it. */
+#define LEAST_RIGHT 0.75
+
+static bool is_likely(const struct expert_cache *x, const struct expert *expert,
+                      uint32_t n_tokens) {
+    return n_tokens * experts_use_rate(x, expert) >= LIKELY_USES;
+}
+
+void prefetch_judge(struct prefetch *a, const struct expert_cache *x, uint32_t layer,
+                    uint32_t n_tokens, const uint32_t *n_uses) {
+    uint32_t n_guesses = 0, n_right = 0;
+    for (uint32_t i = 0; x->is_sweep && i < x->layout.model->n_experts; i++) {
+        if (!is_likely(x, &experts_of_layer(x, layer)[i], n_tokens)) continue;
+        n_guesses++;
+        n_right += n_uses[i] > 0;
+    }
+    a->n_tokens = n_right > LEAST_RIGHT * n_guesses ? n_tokens : 0;
+}
+
+static uint32_t next_layer(const struct expert_layout *layout, uint32_t layer) {
+    do layer++;
+    while (layer < layout->model->n_layers && !layout->layers[layer].runs);
+    return layer;
+}
+
+/* Returns how many of the first could be given a slot. */
+static int read_batch(struct expert_cache *x, struct expert *const *batch, uint32_t count,
+                      struct err *err) {
+    for (uint32_t i = 0; i < count; i++) {
+        int has_slot = experts_read(x, batch[i], err);
+        if (has_slot <= 0) return has_slot < 0 ? -1 : (int)i;
+        expert_hold(batch[i], WORK_TIER_RAM, true);
+    }
+    return (int)count;
+}
+
+int prefetch_start(struct prefetch *a, struct expert_cache *x, uint32_t layer, enum work_tier from,
+                   struct err *err) {
+    const struct model *model = x->layout.model;
+    layer = next_layer(&x->layout, layer);
+    if (a->n_tokens == 0 || layer == model->n_layers) return 0;
+
+    struct expert *row = experts_of_layer(x, layer), **batch = a->experts + a->count;
+    uint32_t count = 0, most = slot_pool_n_slots(experts_pool(x, from - 1, layer)) / 2;
+    for (struct expert *expert = row; expert < row + model->n_experts && count < most; expert++)
+        if (expert_tier(expert) == from && !expert->is_being_read &&
+            !expert->in[WORK_TIER_RAM].is_held && is_likely(x, expert, a->n_tokens))
+            batch[count++] = expert;
+
+    int n_started = (from == WORK_TIER_RAM ? experts_send : read_batch)(x, batch, count, err);
+    for (int i = 0; i < n_started; i++) a->origins[a->count++] = from;
+    return n_started < 0 ? -1 : 0;
+}
+
+void prefetch_release(struct prefetch *a) {
+    while (a->count > 0) expert_release(a->experts[--a->count]);
+}

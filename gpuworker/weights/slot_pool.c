@@ -1,0 +1,132 @@
+#include "gpuworker/weights/slot_pool.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "shared/util.h"
+
+enum { SLAB_BATCH = 32 }; /* regions asked for at once, which the ioserver reserves in parallel */
+
+struct slab {
+    struct slab *next;
+    struct vram_block vram; /* one of these two */
+    struct host_region ram;
+    uint32_t n_slots;
+    struct slot slots[];
+};
+
+static uint32_t whole_slots(const struct slot_pool *pool) {
+    return pool->layout->sizes[pool->size].slab_slots[pool->tier];
+}
+
+struct slot *slot_pool_cheapest(const struct slot_pool *pool) {
+    if (slot_pool_n_slots(pool) == 0 || pool->slots.items[0]->key == INFINITY) return NULL;
+    return CONTAINER_OF(pool->slots.items[0], struct slot, worth);
+}
+
+static void free_slab(struct slot_pool *pool, struct slab *slab) {
+    vram_release(pool->vram, &slab->vram);
+    link_region_free(pool->link, &slab->ram);
+    free(slab);
+}
+
+/* The smaller slab goes first, whatever it holds. */
+static double slab_worth(const struct slot_pool *pool, const struct slab *slab) {
+    if (slab->n_slots < whole_slots(pool)) return -1;
+    double total = 0;
+    for (uint32_t i = 0; i < slab->n_slots; i++) total += fmax(slab->slots[i].worth.key, 0);
+    return total;
+}
+
+static void vacate(struct slot_pool *pool, struct slab *slab) {
+    for (uint32_t i = 0; i < slab->n_slots; i++)
+        if (slab->slots[i].expert) expert_evict(slab->slots[i].expert, pool->tier);
+}
+
+static void drop_slab(struct slot_pool *pool, struct slab **link) {
+    struct slab *slab = *link;
+    vacate(pool, slab);
+    for (uint32_t i = 0; i < slab->n_slots; i++) heap_remove(&pool->slots, &slab->slots[i].worth);
+    *link = slab->next;
+    free_slab(pool, slab);
+}
+
+static struct slab **cheapest_slab(struct slot_pool *pool) {
+    struct slab **cheapest = &pool->slabs;
+    double least = INFINITY;
+    for (struct slab **link = &pool->slabs; *link; link = &(*link)->next) {
+        double worth = slab_worth(pool, *link);
+        if (worth < least) least = worth, cheapest = link;
+    }
+    return cheapest;
+}
+
+void slot_pool_shrink(struct slot_pool *pool) {
+    if (slot_pool_n_slots(pool) == pool->n_wanted_slots) return;
+    while (slot_pool_n_slots(pool) > pool->n_wanted_slots ||
+           slot_pool_n_slots(pool) % whole_slots(pool))
+        drop_slab(pool, cheapest_slab(pool));
+}
+
+const struct vram_block *slot_pool_lend(struct slot_pool *pool) {
+    struct slab *slab = pool->slabs;
+    while (slab->n_slots < whole_slots(pool) && slab->next) slab = slab->next;
+    vacate(pool, slab);
+    return &slab->vram;
+}
+
+void slot_pool_fini(struct slot_pool *pool) {
+    while (pool->slabs) drop_slab(pool, &pool->slabs);
+    heap_fini(&pool->slots);
+}
+
+static int take_memory(struct slot_pool *pool, struct slab **batch, size_t count, struct err *err) {
+    struct io_region *regions[SLAB_BATCH];
+    for (size_t i = 0; i < count; i++) {
+        size_t size_bytes = layout_bytes(pool->layout, pool->tier, pool->size, batch[i]->n_slots);
+        regions[i] = &batch[i]->ram.io;
+        if (pool->tier == WORK_TIER_RAM)
+            regions[i]->size_bytes = size_bytes;
+        else if (vram_alloc(pool->vram, &batch[i]->vram, size_bytes, err) < 0)
+            return -1;
+    }
+    if (pool->tier == WORK_TIER_VRAM) return 0;
+    if (link_regions_new(pool->link, regions, count, err) < 0) return -1;
+    for (size_t i = 0; i < count; i++) link_pin(pool->link, &batch[i]->ram);
+    return 0;
+}
+
+static void add_slab(struct slot_pool *pool, struct slab *slab) {
+    uint8_t *data = pool->tier == WORK_TIER_VRAM ? slab->vram.data : slab->ram.io.data;
+    for (uint32_t i = 0; i < slab->n_slots; i++) {
+        slab->slots[i] =
+            (struct slot){.peers = &pool->slots,
+                          .tier = pool->tier,
+                          .data = data + i * pool->layout->sizes[pool->size].slot_bytes,
+                          .region = &slab->ram.io};
+        heap_add(&pool->slots, &slab->slots[i].worth, -INFINITY);
+    }
+    slab->next = pool->slabs;
+    pool->slabs = slab;
+}
+
+static int add_batch(struct slot_pool *pool, uint32_t n_lacking, struct err *err) {
+    struct slab *batch[SLAB_BATCH];
+    size_t count = 0;
+    for (; count < SLAB_BATCH && n_lacking > 0; n_lacking -= batch[count++]->n_slots) {
+        uint32_t n_slots = min_u64(n_lacking, whole_slots(pool));
+        batch[count] = xcalloc(1, sizeof(struct slab) + n_slots * sizeof(struct slot));
+        batch[count]->n_slots = n_slots;
+    }
+    int result = take_memory(pool, batch, count, err);
+    for (size_t i = 0; i < count; i++) (result < 0 ? free_slab : add_slab)(pool, batch[i]);
+    return result;
+}
+
+int slot_pool_grow(struct slot_pool *pool, const struct progress *progress, struct err *err) {
+    while (slot_pool_n_slots(pool) < pool->n_wanted_slots)
+        if ((progress && progress_report(progress, 0, pool->layout->weight_bytes, err) < 0) ||
+            add_batch(pool, pool->n_wanted_slots - slot_pool_n_slots(pool), err) < 0)
+            return -1;
+    return 0;
+}

@@ -1,0 +1,197 @@
+#include "gpuworker/serve/batching.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+
+#include <cmocka.h>
+
+#include "shared/util.h"
+#include "tests/worker/random.h"
+
+enum { N_JOBS = 40 };
+
+static struct job jobs[N_JOBS];
+static struct sequence seqs[N_JOBS];
+static struct job_list stepping;
+static struct step_batch batch;
+
+static void arrive(uint32_t index, uint32_t n_nodes, bool is_tree, bool is_background) {
+    seqs[index] = (struct sequence){
+        .n_pending = n_nodes, .n_chain = is_tree ? 0 : n_nodes, .is_background = is_background};
+    jobs[index] = (struct job){.seq = &seqs[index], .request.step.n_nodes = n_nodes};
+    job_push(&stepping, &jobs[index]);
+}
+
+static void run_pass(struct batching_rules rules) {
+    uint32_t n_nodes = 0;
+    batching_form(&batch, &stepping, rules);
+    for (const struct batch_part *part = batch.parts; part < batch.parts + batch.count; part++) {
+        assert_in_range(part->n_nodes, 1, sequence_n_unevaluated(part->seq));
+        part->seq->n_evaluated += part->n_nodes;
+        assert_int_equal(part->step != NULL, sequence_n_unevaluated(part->seq) == 0);
+        n_nodes += part->n_nodes;
+    }
+    assert_int_equal(batch.n_nodes, n_nodes);
+    assert_in_range(n_nodes, 1, rules.n_nodes);
+
+    struct job_list all = job_take_all(&stepping);
+    for (struct job *job; (job = job_pop(&all));)
+        if (sequence_n_unevaluated(job->seq)) job_push(&stepping, job);
+}
+
+static int set_up(void **state) {
+    (void)state;
+    job_take_all(&stepping);
+    return 0;
+}
+
+static void a_prompt_alone_fills_the_pass(void **state) {
+    (void)state;
+    arrive(0, 5000, false, false);
+    run_pass((struct batching_rules){2048, 2048, false});
+    assert_int_equal(batch.n_nodes, 2048);
+}
+
+static void trees_stay_whole_beside_a_chunk_of_the_prompts(void **state) {
+    (void)state;
+    arrive(0, 30000, false, false);
+    arrive(1, 100, false, false);
+    arrive(2, 600, true, false);
+    arrive(3, 1, false, false);
+    arrive(4, 1, false, true);
+    run_pass((struct batching_rules){2048, 256, false});
+    const uint32_t wanted[] = {256 + 2 - 100, 100, 600, 1, 0};
+    for (int i = 0; i < 5; i++) assert_int_equal(seqs[i].n_evaluated, wanted[i]);
+    run_pass((struct batching_rules){2048, 256, true});
+    assert_int_equal(seqs[4].n_evaluated, 1);
+}
+
+/* The others come straight back, and would fill every pass. */
+static void a_long_prompt_ends_in_a_crowd(void **state) {
+    (void)state;
+    uint64_t seed = 1;
+    arrive(0, 4000, false, false);
+    for (uint32_t i = 1; i < N_JOBS; i++) arrive(i, 100, false, false);
+    for (int n_passes = 1; sequence_n_unevaluated(&seqs[0]); n_passes++) {
+        assert_in_range(n_passes, 1, 4000 / 32);
+        run_pass((struct batching_rules){512, 64, false});
+        assert_int_equal(batch.count, N_JOBS);
+        for (uint32_t i = 1; i < N_JOBS; i++)
+            if (!sequence_n_unevaluated(&seqs[i]))
+                arrive(i, 1 + random_below(&seed, 200), random_below(&seed, 2), false);
+    }
+}
+
+/* Like Qwen3-30B-A3B, with that share of its experts in RAM. */
+static struct batching_weights mixture(float missing) {
+    struct work_model model = {.weight_bytes = {GIB},
+                               .n_experts = 128,
+                               .n_choices = 8,
+                               .expert_bytes = 16 * GIB,
+                               .dense_bytes = GIB,
+                               .expected_hits = {1 - missing, missing}};
+    return (struct batching_weights){cost_token_bytes(&model), cost_missing_bytes(&model),
+                                     cost_of(&model)};
+}
+
+static void the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch(void **state) {
+    (void)state;
+    enum { N_LAYERS = 500, N_EXPERTS = 128, N_CHOICES = 8 };
+    uint64_t seed = 1;
+    for (uint32_t n_tokens = 1; n_tokens < 100; n_tokens *= 3) {
+        double n_touched = 0;
+        for (int layer = 0; layer < N_LAYERS; layer++) {
+            uint32_t last_user[N_EXPERTS] = {0};
+            for (uint32_t n_chosen = 0; n_chosen < n_tokens * N_CHOICES;) {
+                uint32_t token = 1 + n_chosen / N_CHOICES;
+                uint32_t *user = &last_user[random_below(&seed, N_EXPERTS)];
+                n_touched += *user == 0;
+                n_chosen += *user != token;
+                *user = token;
+            }
+        }
+        /* When resident, a token's experts weigh as much as the dense part. The count's standard
+         * error is under 0.3%. */
+        double counted = (1 + n_touched / N_LAYERS / N_CHOICES) / 2;
+        assert_float_equal(cost_growth(mixture(0).cost, n_tokens), counted, 0.01 * counted);
+    }
+}
+
+/* Qwen3-30B-A3B in Q4_K_M on an H100. With misses, a layer took 60 µs and 45 for each. */
+static void the_growth_is_within_an_eighth_of_what_was_measured(void **state) {
+    (void)state;
+    const struct {
+        float missing;
+        uint32_t n_tokens;
+        double one_us, all_us;
+    } cases[] = {
+        {0, 4, 40, 93},
+        {0, 16, 40, 176},
+        {0, 64, 40, 285},
+        {0.2F, 4, 60 + 45 * 0.2 * 8, 60 + 45 * 0.2 * 29.1},
+        {0.2F, 64, 60 + 45 * 0.2 * 8, 60 + 45 * 0.2 * 125.9},
+        {0.6F, 4, 60 + 45 * 0.6 * 8, 60 + 45 * 0.6 * 29.1},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        struct work_model model = {.weight_bytes = {GIB},
+                                   .n_layers = 48,
+                                   .n_experts = 128,
+                                   .n_choices = 8,
+                                   .expert_bytes = 16740 * MIB,
+                                   .dense_bytes = 790 * MIB,
+                                   .expected_hits = {1 - cases[i].missing, cases[i].missing}};
+        double measured = cases[i].all_us / cases[i].one_us;
+        assert_float_equal(cost_growth(cost_of(&model), cases[i].n_tokens), measured, measured / 8);
+    }
+}
+
+static void prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass(void **state) {
+    (void)state;
+    const struct {
+        struct batching_weights weights;
+        uint32_t n_pass_nodes, n_wanted;
+    } cases[] = {
+        {{.token_bytes = 16 * GIB}, 2048, 256},
+        {{16 * GIB, .streamed_bytes = 2 * GIB}, 2048, 512},
+        {mixture(0), 2048, 256},
+        {mixture(0), 512, 128},
+        {mixture(0.125F), 2048, 2048},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
+        assert_int_equal(batching_chunk(&cases[i].weights, cases[i].n_pass_nodes),
+                         cases[i].n_wanted);
+}
+
+static void the_backgrounds_experts_slow_the_foreground_by_about_an_eighth(void **state) {
+    (void)state;
+    struct pass_cost cost = mixture(0.6F).cost;
+    assert_int_equal(batching_background_turn((struct pass_cost){0}, 1, 56), 16);
+    for (uint32_t n_background = 1; n_background <= 2048; n_background *= 2) {
+        uint32_t turn = batching_background_turn(cost, 1, n_background);
+        assert_in_range(turn, 16, 128);
+        assert_true(cost_growth(cost, 1 + n_background) - 1 < 0.13 * turn);
+    }
+}
+
+static void company_saves_a_pass_but_in_a_mixture_only_what_is_shared(void **state) {
+    (void)state;
+    batch.count = batch.n_nodes = 1;
+    assert_true(batching_saving((struct pass_cost){0}, &batch) == 1);
+    assert_float_equal(batching_saving(mixture(0).cost, &batch), 0.5 + 0.5 / 16, 1e-6);
+    assert_in_range(100 * batching_saving(mixture(0.6F).cost, &batch), 100 / 16, 15);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup(a_prompt_alone_fills_the_pass, set_up),
+        cmocka_unit_test_setup(trees_stay_whole_beside_a_chunk_of_the_prompts, set_up),
+        cmocka_unit_test_setup(a_long_prompt_ends_in_a_crowd, set_up),
+        cmocka_unit_test(the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch),
+        cmocka_unit_test(the_growth_is_within_an_eighth_of_what_was_measured),
+        cmocka_unit_test(prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass),
+        cmocka_unit_test(the_backgrounds_experts_slow_the_foreground_by_about_an_eighth),
+        cmocka_unit_test(company_saves_a_pass_but_in_a_mixture_only_what_is_shared),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

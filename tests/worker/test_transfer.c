@@ -1,0 +1,50 @@
+/* What happens when the driver refuses to pin, as it does early under WSL2. */
+#include "gpuworker/weights/transfer.h"
+
+#include <errno.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+#include "shared/util.h"
+
+static uint64_t driver_room_bytes = 3 * MIB;
+
+static int pin(struct backend *b, const void *host, size_t size, struct err *err) {
+    (void)b, (void)host;
+    if (size > driver_room_bytes) return err_set(err, ENOMEM, "the driver says no");
+    driver_room_bytes -= size;
+    return 0;
+}
+
+static void pins_what_it_may_and_says_so_once(void **state) {
+    (void)state;
+    struct backend backend = {.ops = &(struct backend_ops){.pin = pin}};
+    struct link link = {.backend = &backend, .pin_limit_bytes = UINT64_MAX};
+    struct host_region regions[] = {{.io.size_bytes = 2 * MIB},
+                                    {.io.size_bytes = 2 * MIB},
+                                    {.io.size_bytes = 2 * MIB},
+                                    {.io.size_bytes = MIB}};
+    int log = memfd_create("log", 0), real_stderr = dup(STDERR_FILENO);
+    dup2(log, STDERR_FILENO);
+    for (size_t i = 0; i < ARRAY_SIZE(regions); i++) link_pin(&link, &regions[i]);
+    dup2(real_stderr, STDERR_FILENO);
+
+    assert_true(regions[0].is_pinned && !regions[1].is_pinned && !regions[2].is_pinned &&
+                regions[3].is_pinned);
+    assert_int_equal(link.pinned_bytes, 3 * MIB);
+    char said[512] = {0};
+    assert_true(pread(log, said, sizeof said - 1, 0) > 0);
+    assert_non_null(strstr(said, "the driver says no"));
+    assert_string_equal(strchr(said, '\n'), "\n");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(pins_what_it_may_and_says_so_once)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
