@@ -1,11 +1,15 @@
 #!/usr/bin/env python3
 """Runs `ntx bench` beside a llama-bench on the same machine, and draws the result.
 
-    scripts/compare.py measure LLAMA_BENCH MODELS_DIR RESULTS.json [--only PATTERN]
+    scripts/compare.py measure LLAMA_BENCH MODELS_DIR RESULTS.json [--only PATTERN ...]
     scripts/compare.py draw RESULTS.json CHART.svg
 
-MODELS_DIR holds files named as in WORK below; work whose file is missing is left out. Where a
-row is in it twice, llama.cpp's better settings count. Results are added to those in the file.
+MODELS_DIR holds files named as in WORK below; work whose file is missing is left out. Results
+are added to those in the file.
+
+llama.cpp has a VRAM cache of experts, but its llama-bench has no option for it. A mixture that
+does not fit is measured with that cache if `llama-bench --help` names LLAMA_ARG_MOE_CACHE_MIB. Such
+a build must take that variable and LLAMA_ARG_MOE_CACHE_CPU_SHARE as llama-server does.
 """
 
 import argparse
@@ -14,20 +18,21 @@ import ctypes
 import fnmatch
 import json
 import os
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
+from typing import Any
 
 NTX = Path(os.environ.get("NTX_BUILD") or Path(__file__).resolve().parents[1] / "build") / "ntx"
-FIT = "-fitt 256 -fitc 4096"
-MIXTURE = "qwen3-30b-a3b-Q4_K_M"
-IN_8_GIB = "-ncmoe 32"  # about what the other 16 layers' experts take, with the rest of the model
-# A 70B's KV cache for 4,096 tokens. llama.cpp sets it aside, while ntx would lend it to weights,
-# so it is taken off ntx's budget.
-CONTEXT_MIB = 1280
+FIT = "-fitt 256 -fitc 4096"  # as many weights in VRAM as leave 256 MiB and 4,096 tokens of context
+PINNED = "-lm none"  # weights in pinned memory rather than mapped; `-mmp 0` in older builds
+EXPERTS_IN_RAM = f"-ncmoe 99 {PINNED}"
+CACHE_MIB, CACHE_CPU_SHARE = "LLAMA_ARG_MOE_CACHE_MIB", "LLAMA_ARG_MOE_CACHE_CPU_SHARE"
+CPU_SHARES = 0, 0.6, 0.95  # of the cache's misses; the best counts
 
 # By row and engine, in tokens a second. A mixture's row also has ntx's shares of HITS.
 Results = dict[str, dict[str, float]]
@@ -43,43 +48,61 @@ class Work:
     depth: int = 0
     repetitions: int = 5
     vram_gib: int = 0  # 0: the whole card
+    kept_mib: int = (
+        0  # the KV cache that FIT sets aside; ntx would lend it to weights, so gets less
+    )
+    n_cores: int = 0  # 0: all
     ntx: str = ""
     llama: str = ""
+    cache_mib: int = 0  # llama.cpp's cache of experts: what the rest of the model leaves
 
     def row(self, n_prefilled: int) -> str:
         task = f"prefill {n_prefilled}" if n_prefilled else "decode"
         return f"{self.model}, {self.where}, {task}" + f" at depth {self.depth}" * bool(self.depth)
 
+    def sizes(self) -> list[tuple[int, int]]:
+        """The tokens that each row prefills and decodes."""
+        return [(n, 0) for n in self.prefills] + [(0, self.n_decoded)] * bool(self.n_decoded)
+
+    def cores(self) -> list[int]:
+        return sorted(os.sched_getaffinity(0))[: self.n_cores or None]
+
+
+def resident(model: str) -> Iterator[Work]:
+    yield Work(model, "resident", (512,), 128)
+    yield Work(model, "resident", (), 128, depth=32768, repetitions=3)
+
+
+def with_six_cores(work: Work) -> Iterator[Work]:
+    """The work, and the same with as many cores as a desktop has."""
+    yield work
+    yield replace(work, where=f"{work.where}, 6 cores", n_cores=6)
+
+
+def dense_in(model: str, gib: int, kept_mib: int, n_decoded: int) -> Iterator[Work]:
+    work = Work(model, f"{gib} GiB", repetitions=2, vram_gib=gib, kept_mib=kept_mib)
+    yield from with_six_cores(replace(work, n_decoded=n_decoded, llama=FIT))
+    yield replace(work, prefills=(512,), llama=f"{FIT} {PINNED}")
+
+
+def mixture_in(model: str, gib: int, cache_mib: int) -> Iterator[Work]:
+    work = Work(model, f"{gib} GiB", repetitions=3, vram_gib=gib)
+    yield from with_six_cores(replace(work, n_decoded=128, llama=FIT, cache_mib=cache_mib))
+    yield replace(work, prefills=(512, 8192), llama=f"{EXPERTS_IN_RAM} -b 4096 -ub 4096")
+
 
 WORK = (
-    Work("llama-70b-Q4_K_M", "24 GiB", (16,), 12, repetitions=2, vram_gib=24, llama=FIT),
-    Work(
-        "llama-70b-Q4_K_M",
-        "24 GiB",
-        (16, 512, 2048),
-        repetitions=2,
-        vram_gib=24,
-        llama="-ngl 42 -mmp 0 -ub 2048",
-    ),
-    Work("llama-70b-Q6_K", "24 GiB", (), 8, repetitions=2, vram_gib=24, llama=FIT),
+    *resident("qwen3.8-27b-Q4_K_M"),
+    *dense_in("qwen3.8-27b-Q4_K_M", 12, kept_mib=256, n_decoded=24),
+    *resident("qwen3.6-35b-a3b-Q4_K_M"),
+    *mixture_in("qwen3.6-35b-a3b-Q4_K_M", 8, cache_mib=5200),
+    *resident("qwen3-30b-a3b-Q4_K_M"),
+    *mixture_in("qwen3-30b-a3b-Q4_K_M", 8, cache_mib=5900),
+    *dense_in("llama-70b-Q4_K_M", 24, kept_mib=1280, n_decoded=12),
     Work("llama-70b-Q4_K_M", "resident", (), 48, repetitions=2),
-    Work("llama-8b-Q4_K_M", "resident", (512,), 128),
-    Work("llama-8b-Q4_K_M", "resident", (), 128, depth=8192, repetitions=3),
+    *resident("llama-8b-Q4_K_M"),
     Work("llama-8b-Q8_0", "resident", (512,), 128),
     Work("llama-8b-Q4_K_M", "CPU", (), 24, repetitions=2, ntx="--backend cpu", llama="-dev none"),
-    Work(MIXTURE, "resident", (512,), 128),
-    Work(MIXTURE, "8 GiB", (512,), 128, repetitions=3, ntx="--vram 8G", llama=IN_8_GIB),
-    Work(MIXTURE, "8 GiB", (512,), 128, repetitions=3, llama=f"{IN_8_GIB} -mmp 0"),
-    # llama.cpp's experts are fixed, so its rate is the same for any routing.
-    Work(
-        MIXTURE,
-        "8 GiB, uniform routing",
-        (),
-        128,
-        repetitions=3,
-        ntx="--vram 8G --routing uniform",
-        llama=IN_8_GIB,
-    ),
 )
 
 
@@ -112,20 +135,22 @@ def output_of(*command: object) -> str:
     print("+", *words, file=sys.stderr)
     result = subprocess.run(words, capture_output=True, text=True, check=False)
     if result.returncode:
-        sys.exit(f"{words[0]} failed:\n{result.stderr[-2000:]}")
+        sys.exit(f"that failed:\n{result.stderr[-2000:]}")
     return result.stdout
 
 
-def run_ntx(work: Work, model: Path, done: Results) -> Iterator[tuple[str, dict[str, float]]]:
+def run(work: Work, *command: object) -> Any:
+    """The JSON that a command prints on the cores of `work`."""
+    return json.loads(output_of("taskset", "-c", ",".join(map(str, work.cores())), *command))
+
+
+def run_ntx(work: Work, model: Path) -> Iterator[tuple[str, dict[str, float]]]:
     options = work.ntx.split()
     if work.vram_gib:
-        options += ["--vram", f"{1024 * work.vram_gib - CONTEXT_MIB}M"]
-    sizes = [(n, 0) for n in work.prefills] + [(0, work.n_decoded)] * bool(work.n_decoded)
-    for n_prefilled, n_decoded in sizes:
-        if work.row(n_prefilled) in done:
-            continue
+        options += ["--vram", f"{1024 * work.vram_gib - work.kept_mib}M"]
+    for n_prefilled, n_decoded in work.sizes():
         counts = "-p", n_prefilled, "-n", n_decoded, "-d", work.depth, "-r", work.repetitions
-        answer = json.loads(output_of(NTX, "bench", "--json", "-m", model, *counts, *options))
+        answer = run(work, NTX, "bench", "--json", "-m", model, *counts, *options)
         part, experts = "prefill" if n_prefilled else "decode", answer["experts"]
         if experts:
             print(json.dumps(experts), file=sys.stderr)
@@ -134,22 +159,34 @@ def run_ntx(work: Work, model: Path, done: Results) -> Iterator[tuple[str, dict[
 
 
 def run_llama(work: Work, model: Path, program: Path) -> Iterator[tuple[str, float]]:
-    prefills = ",".join(map(str, work.prefills or [0]))
-    counts = "-p", prefills, "-n", work.n_decoded, "-d", work.depth, "-r", work.repetitions
-    common = "-o", "json", "-fa", 1, "-t", len(os.sched_getaffinity(0)), "-m", model, *counts
+    usage, options, environments = output_of(program, "--help"), work.llama, [list[str]()]
+    n_warmups = 0
+    if work.cache_mib and CACHE_MIB in usage:
+        options, n_warmups = EXPERTS_IN_RAM, 1  # the first repetition fills the cache
+        size = f"{CACHE_MIB}={work.cache_mib}"
+        environments = [[size, f"{CACHE_CPU_SHARE}={share}"] for share in CPU_SHARES]
+    elif work.cache_mib:
+        print(f"{program} has no cache of experts, so it is not at its best", file=sys.stderr)
+    if "--load-mode" not in usage:
+        options = options.replace(PINNED, "-mmp 0")
+    prefills, n_runs = ",".join(map(str, work.prefills or [0])), n_warmups + work.repetitions
+    counts = "-p", prefills, "-n", work.n_decoded, "-d", work.depth, "-r", n_runs
+    common = "-o", "json", "-fa", 1, "-t", len(work.cores()), "-m", model, *counts
     with leaving_vram(work.vram_gib):
-        tests = json.loads(output_of(program, *common, *work.llama.split()))
-    return ((work.row(test["n_prompt"]), test["avg_ts"]) for test in tests)
+        for environment in environments:
+            for test in run(work, "env", *environment, program, *common, *options.split()):
+                yield work.row(test["n_prompt"]), statistics.mean(test["samples_ts"][n_warmups:])
 
 
-def measure(llama_bench: Path, models: Path, path: Path, only: str) -> None:
+def measure(llama_bench: Path, models: Path, path: Path, only: list[str]) -> None:
     results: Results = json.loads(path.read_text()) if path.exists() else {}
     measured: Results = {}
     for work in WORK:
         model = models / f"{work.model}.gguf"
-        if not model.exists() or not fnmatch.fnmatch(f"{work.model}, {work.where}", only):
+        rows = [work.row(n_prefilled) for n_prefilled, _ in work.sizes()]
+        if not model.exists() or not any(fnmatch.filter(rows, pattern) for pattern in only):
             continue
-        for row, figures in run_ntx(work, model, measured):
+        for row, figures in run_ntx(work, model):
             measured[row] = {"llama.cpp": 0, **figures}
         for row, rate in run_llama(work, model, llama_bench):
             measured[row]["llama.cpp"] = max(rate, measured[row]["llama.cpp"])
@@ -197,7 +234,9 @@ def main() -> None:
     measuring, drawing = commands.add_parser("measure"), commands.add_parser("draw")
     for name in ("llama_bench", "models", "results"):
         measuring.add_argument(name, type=Path)
-    measuring.add_argument("--only", default="*", help="such as '*8b*resident' or 'qwen3*'")
+    measuring.add_argument(
+        "--only", nargs="+", default=["*"], help="rows, such as '*8b*resident*' or '*GiB*decode'"
+    )
     for name in ("results", "chart"):
         drawing.add_argument(name, type=Path)
     args = parser.parse_args()
