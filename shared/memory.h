@@ -11,8 +11,8 @@ struct memory_room {
 };
 
 /* The least of MemAvailable and the room in this process's cgroup and each one above it, v1 or v2.
- * Page cache counts as room and swap does not. `root` goes before "/proc" and "/sys": "" for the
- * real ones. Any thread may call it. */
+ * Page cache and ZFS's cache count as room, and swap does not. `root` goes before "/proc" and
+ * "/sys": "" for the real ones. Any thread may call it. */
 struct memory_room memory_room(const char *root);
 
 #endif

@@ -283,12 +283,12 @@ static cpu_set_t allowed_processors(void) {
 
 unsigned backend_cpu_threads(void) {
     cpu_set_t allowed = allowed_processors();
-    return cores_count("", &allowed);
+    return cores_count("", &allowed, 0);
 }
 
 unsigned backend_cpu_spare_threads(void) {
     cpu_set_t allowed = allowed_processors();
-    return max_u64(min_u64(cores_count("", &allowed), CPU_COUNT(&allowed) - 1), 1);
+    return cores_count("", &allowed, 1);
 }
 
 double backend_cpu_gb_s(unsigned n_threads) {

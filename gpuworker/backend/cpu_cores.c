@@ -1,83 +1,53 @@
 #include "gpuworker/backend/cpu_cores.h"
 
-#include <limits.h>
-#include <stdio.h>
+#include <ctype.h>
 #include <stdlib.h>
-#include <string.h>
 
+#include "shared/sysfs.h"
 #include "shared/util.h"
 
-/* The two numbers that a file starts with. If it cannot be read, the first is `otherwise`. */
-struct numbers {
-    long first, second;
-};
-
-static struct numbers read_numbers(const char *folder, const char *name, long otherwise) {
-    char *path = xasprintf("%s/%s", folder, name), line[64], *rest;
-    FILE *file = fopen(path, "re");
-    struct numbers numbers = {otherwise, 0};
-    if (file && fgets(line, sizeof line, file)) {
-        numbers.first = strtol(line, &rest, 10);
-        numbers.second = strtol(rest, NULL, 10);
+/* A pass ends with its slowest thread, so Intel's efficiency cores are used only if we have no
+ * others. The kernel lists them as ranges, such as "16-23,28". */
+static cpu_set_t fast_processors(const char *root, const cpu_set_t *allowed) {
+    cpu_set_t fast = *allowed;
+    char *list = sysfs_read(root, "sys/devices/cpu_atom/cpus");
+    for (char *at = list; isdigit((unsigned char)*at); at += *at == ',') {
+        unsigned long first = strtoul(at, &at, 10);
+        unsigned long last = *at == '-' ? strtoul(at + 1, &at, 10) : first;
+        for (unsigned long cpu = first; cpu <= last && cpu < CPU_SETSIZE; cpu++)
+            CPU_CLR(cpu, &fast);
     }
-    if (file) fclose(file);
-    free(path);
-    return numbers;
+    free(list);
+    return CPU_COUNT(&fast) ? fast : *allowed;
 }
 
 /* A core goes by the first CPU in its list of siblings. A CPU that lists none is its own core. */
-static unsigned count_physical(const char *root, const cpu_set_t *allowed) {
-    cpu_set_t cores;
+static uint64_t count_physical(const char *root, const cpu_set_t *allowed) {
+    cpu_set_t fast = fast_processors(root, allowed), cores;
     CPU_ZERO(&cores);
-    for (long cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-        if (!CPU_ISSET(cpu, allowed)) continue;
-        char *folder = xasprintf("%s/sys/devices/system/cpu/cpu%ld/topology", root, cpu);
-        CPU_SET(read_numbers(folder, "thread_siblings_list", cpu).first, &cores);
+    for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &fast)) continue;
+        char *folder = xasprintf("%s/sys/devices/system/cpu/cpu%u/topology", root, cpu);
+        CPU_SET(sysfs_number(folder, "thread_siblings_list", "", cpu), &cores);
         free(folder);
     }
-    return (unsigned)CPU_COUNT(&cores);
+    return (uint64_t)CPU_COUNT(&cores);
 }
 
-/* Version 2 has one file that says "max" for no limit, and version 1 has two and says -1. */
-static uint64_t own_quota(const char *folder) {
-    struct numbers us = read_numbers(folder, "cpu.max", 0);
-    if (us.first <= 0)
-        us = (struct numbers){read_numbers(folder, "cpu.cfs_quota_us", 0).first,
-                              read_numbers(folder, "cpu.cfs_period_us", 0).first};
-    return us.first > 0 && us.second > 0 ? div_up((uint64_t)us.first, (uint64_t)us.second)
-                                         : UINT_MAX;
+/* In whole CPUs. Threads that use up the quota all stop until the period ends, so it is rounded
+ * down. Version 2 has one file, "QUOTA PERIOD", and version 1 has two. */
+static uint64_t group_quota(const char *group) {
+    char *both = sysfs_read(group, "cpu.max"), *rest;
+    uint64_t quota_us = strtoull(both, &rest, 10), period_us = strtoull(rest, NULL, 10);
+    free(both);
+    quota_us = sysfs_number(group, "cpu.cfs_quota_us", "", quota_us);
+    period_us = sysfs_number(group, "cpu.cfs_period_us", "", period_us);
+    return quota_us && period_us ? quota_us / period_us : UINT64_MAX;
 }
 
-/* Limits are inherited. A container may see its own group as the top, under the host's name for it.
- */
-static uint64_t inherited_quota(const char *root, const char *controllers, const char *group) {
-    char *folder = xasprintf("%s/sys/fs/cgroup/%s%s", root, controllers, group);
-    char *below_top = folder + strlen(folder) - strlen(group);
-    uint64_t quota = own_quota(folder);
-    for (char *slash; (slash = strrchr(below_top, '/'));) {
-        *slash = '\0';
-        quota = min_u64(quota, own_quota(folder));
-    }
-    free(folder);
-    return quota;
-}
-
-/* Each line is "number:controllers:group". Hierarchies without the CPU controller have no quota. */
-static uint64_t cgroup_quota(const char *root) {
-    char *path = xasprintf("%s/proc/self/cgroup", root), line[PATH_MAX];
-    FILE *file = fopen(path, "re");
-    uint64_t quota = UINT_MAX;
-    while (file && fgets(line, sizeof line, file)) {
-        char *rest = line;
-        strsep(&rest, ":");
-        const char *controllers = strsep(&rest, ":"), *group = strsep(&rest, "\n");
-        if (group) quota = min_u64(quota, inherited_quota(root, controllers, group));
-    }
-    if (file) fclose(file);
-    free(path);
-    return quota;
-}
-
-unsigned cores_count(const char *root, const cpu_set_t *allowed) {
-    return (unsigned)max_u64(1, min_u64(count_physical(root, allowed), cgroup_quota(root)));
+unsigned cores_count(const char *root, const cpu_set_t *allowed, unsigned n_other_threads) {
+    uint64_t n_running =
+        min_u64((uint64_t)CPU_COUNT(allowed), sysfs_least_in_cgroups(root, "cpu", group_quota));
+    return (unsigned)max_u64(
+        1, min_u64(count_physical(root, allowed), sub_or_zero(n_running, n_other_threads)));
 }

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "shared/sysfs.h"
 #include "shared/util.h"
 
 /* Takes up to `most_digits` hexadecimal digits and the character `then` off `*text`. */
@@ -41,20 +42,14 @@ static const char *link_name(int dir, const char *name, char buffer[PATH_MAX]) {
     return slash ? slash + 1 : buffer;
 }
 
-static bool is_nvme(int dir) {
-    char class[16] = "";
-    int fd = openat(dir, "class", O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return false;
-    bool is_read = read(fd, class, sizeof class - 1) > 0;
-    close(fd);
-    return is_read && strcmp(class, "0x010802\n") == 0;
+static bool is_nvme(const char *path) {
+    char *class = sysfs_read(path, "class");
+    bool is_drive = strcmp(class, "0x010802\n") == 0;
+    free(class);
+    return is_drive;
 }
 
 static int find_group(int dir, const struct pci_address *address, struct err *err) {
-    /* Opening a device resets it, so this has to be known before. */
-    if (!is_nvme(dir))
-        return err_set(err, ENODEV, "it is not an NVMe drive; `lspci -D` lists them");
-
     char buffer[PATH_MAX];
     int64_t group;
     if (parse_int(link_name(dir, "iommu_group", buffer), 0, INT_MAX, &group, err) < 0)
@@ -74,7 +69,10 @@ int pci_find_drive(const struct pci_address *address, struct err *err) {
     if (dir < 0 && errno == ENOENT)
         return err_set(err, ENODEV, "there is no such PCI device; `lspci -D` lists them");
     if (dir < 0) return err_sys(err, "cannot open %s", path);
-    int group = find_group(dir, address, err);
+    /* Opening a device resets it, so its kind has to be known before. */
+    int group = is_nvme(path)
+                    ? find_group(dir, address, err)
+                    : err_set(err, ENODEV, "it is not an NVMe drive; `lspci -D` lists them");
     close(dir);
     return group;
 }

@@ -27,6 +27,19 @@ TEST(without_a_lower_limit_it_is_mem_available) {
     assert_room(2000 * KIB, false);
 }
 
+TEST(what_zfs_can_give_back_is_room) {
+    describe_machine("0::/a\n", V2_MOUNT);
+    write_text("proc/spl/kstat/zfs/arcstats", "9 1 0x01 147 39984 5 6\n"
+                                              "name              type data\n"
+                                              "c_min             4    1000\n"
+                                              "c_max             4    90000\n"
+                                              "compressed_size   4    7\n"
+                                              "size              4    8000\n");
+    assert_room(2000 * KIB + 7000, false);
+    write_text("sys/fs/cgroup/a/memory.max", "900\n");
+    assert_room(900, true);
+}
+
 TEST(page_cache_is_room_and_shared_memory_is_not) {
     describe_machine("0::/a\n", V2_MOUNT);
     write_text("sys/fs/cgroup/a/memory.max", "1000\n");
@@ -89,6 +102,7 @@ TEST(lines_that_make_no_sense_are_passed_over) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(without_a_lower_limit_it_is_mem_available),
+        SCRATCH_TEST(what_zfs_can_give_back_is_room),
         SCRATCH_TEST(page_cache_is_room_and_shared_memory_is_not),
         SCRATCH_TEST(the_tightest_ancestor_counts),
         SCRATCH_TEST(a_container_sees_its_limit_at_the_top),

@@ -88,12 +88,16 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
     return remove(path);
 }
 
-static unsigned count_among(const char *root, unsigned cpu_bits) {
+static unsigned count_beside(const char *root, unsigned cpu_bits, unsigned n_other_threads) {
     cpu_set_t allowed;
     CPU_ZERO(&allowed);
     for (int cpu = 0; cpu < 32; cpu++)
         if (cpu_bits >> cpu & 1) CPU_SET(cpu, &allowed);
-    return cores_count(root, &allowed);
+    return cores_count(root, &allowed, n_other_threads);
+}
+
+static unsigned count_among(const char *root, unsigned cpu_bits) {
+    return count_beside(root, cpu_bits, 0);
 }
 
 static void threads_follow_cores_and_quotas(void **state) {
@@ -112,12 +116,22 @@ static void threads_follow_cores_and_quotas(void **state) {
     assert_int_equal(count_among(root, 0xffff), 8);
     assert_int_equal(count_among(root, 0xff00), 8);
     assert_int_equal(count_among(root, 0x0303), 2);
+    assert_int_equal(count_beside(root, 0xffff, 1), 8);
+    assert_int_equal(count_beside(root, 0x00ff, 1), 7);
 
+    write_file(root, "sys/devices/cpu_atom/cpus", "16-29,31\n");
+    assert_int_equal(count_among(root, 0xffffffff), 9);
+    assert_int_equal(count_among(root, 0x000f0000), 4);
+
+    write_file(root, "proc/self/mountinfo",
+               "30 24 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
+               "31 30 0:27 /box /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n");
     write_file(root, "proc/self/cgroup", "0::/slice/unit\n");
     write_file(root, "sys/fs/cgroup/slice/unit/cpu.max", "max 100000\n");
     assert_int_equal(count_among(root, 0xffff), 8);
     write_file(root, "sys/fs/cgroup/slice/cpu.max", "450000 100000\n");
-    assert_int_equal(count_among(root, 0xffff), 5);
+    assert_int_equal(count_among(root, 0xffff), 4);
+    assert_int_equal(count_beside(root, 0xffff, 1), 3);
     assert_int_equal(count_among(root, 0x0007), 3);
 
     write_file(root, "proc/self/cgroup", "5:memory:/box\nnonsense\n4:cpu,cpuacct:/box\n");

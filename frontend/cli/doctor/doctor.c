@@ -5,6 +5,7 @@
 
 #include "frontend/cli/doctor/exam.h"
 #include "frontend/cli/output.h"
+#include "shared/sysfs.h"
 #include "shared/util.h"
 
 static const char *const level_names[] = {[LEVEL_OK] = "ok",
@@ -13,11 +14,9 @@ static const char *const level_names[] = {[LEVEL_OK] = "ok",
                                           [LEVEL_PROBLEM] = "problem"};
 
 static bool is_virtual(const char *root) {
-    FILE *file = fopen(line_of("%s/proc/cpuinfo", root).text, "re");
-    bool is_found = false;
-    for (char word[64]; file && !is_found && fscanf(file, "%63s", word) == 1;)
-        is_found = strcmp(word, "hypervisor") == 0;
-    if (file) fclose(file);
+    char *cpuinfo = sysfs_read(root, "proc/cpuinfo");
+    bool is_found = strstr(cpuinfo, " hypervisor");
+    free(cpuinfo);
     return is_found;
 }
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "shared/sysfs.h"
 #include "shared/util.h"
 
 #define FORMAT_LINE(line, format)                                                                  \
@@ -36,12 +37,9 @@ struct line line_of(const char *format, ...) {
 }
 
 struct line read_line(const char *folder, const char *name) {
-    struct line line = {""};
-    FILE *file = fopen(line_of("%s/%s", folder, name).text, "re");
-    if (!file) return line;
-    if (!fgets(line.text, sizeof line.text, file)) line.text[0] = '\0';
-    line.text[strcspn(line.text, "\n")] = '\0';
-    fclose(file);
+    char *text = sysfs_read(folder, name);
+    struct line line = line_of("%.*s", (int)strcspn(text, "\n"), text);
+    free(text);
     return line;
 }
 
