@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "shared/util.h"
 
@@ -77,8 +79,12 @@ void uring_submit(struct uring *uring, struct uring_read *read) {
     start_waiting_reads(uring);
 }
 
-/* Returns minus an errno, as does the next. liburing 2.3 declares helpers for this, but lacks them.
- */
+/* Returns minus an errno, as do the next two. liburing exports no such function before 2.3. */
+static int register_with(const struct io_uring *ring, unsigned opcode, const void *items,
+                         unsigned count) {
+    return syscall(SYS_io_uring_register, ring->ring_fd, opcode, items, count) < 0 ? -errno : 0;
+}
+
 static int restrict_to_reading(struct io_uring *ring, const int *fds, unsigned n_fds) {
     const struct io_uring_restriction rules[] = {
         {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_READ},
@@ -86,10 +92,8 @@ static int restrict_to_reading(struct io_uring *ring, const int *fds, unsigned n
     };
     int status = io_uring_register_files(ring, fds, n_fds);
     if (status == 0)
-        status = io_uring_register(ring->ring_fd, IORING_REGISTER_RESTRICTIONS, rules,
-                                   ARRAY_SIZE(rules));
-    return status < 0 ? status
-                      : io_uring_register(ring->ring_fd, IORING_REGISTER_ENABLE_RINGS, NULL, 0);
+        status = register_with(ring, IORING_REGISTER_RESTRICTIONS, rules, ARRAY_SIZE(rules));
+    return status < 0 ? status : register_with(ring, IORING_REGISTER_ENABLE_RINGS, NULL, 0);
 }
 
 /* Some sandboxes make a ring, and then refuse to read through it; so try a read, which should get
