@@ -1,4 +1,5 @@
-/* Lines for the user on standard error, each written whole, since three processes share it. */
+/* Lines for the user on standard error, each written whole, since three processes share it.
+ * Control characters in them are shown, not obeyed. */
 #ifndef NTX_SHARED_LOG_H
 #define NTX_SHARED_LOG_H
 
