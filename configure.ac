@@ -8,14 +8,18 @@ AC_PROG_CC
 AM_PROG_AR
 AC_PROG_RANLIB
 
-PKG_CHECK_MODULES([UV], [libuv])
-PKG_CHECK_MODULES([URING], [liburing])
-PKG_CHECK_MODULES([SECCOMP], [libseccomp])
-PKG_CHECK_MODULES([PCRE2], [libpcre2-8])
-PKG_CHECK_MODULES([JANSSON], [jansson])
-PKG_CHECK_MODULES([CURL], [libcurl])
-PKG_CHECK_MODULES([MHD], [libmicrohttpd])
-PKG_CHECK_MODULES([EDIT], [libedit])
+dnl The least versions are the oldest that ntx has been built with. Ubuntu 22.04 has them all.
+PKG_CHECK_MODULES([UV], [libuv >= 1.40])
+PKG_CHECK_MODULES([URING], [liburing >= 2.0])
+PKG_CHECK_MODULES([SECCOMP], [libseccomp >= 2.5.1])
+PKG_CHECK_MODULES([PCRE2], [libpcre2-8 >= 10.36])
+PKG_CHECK_MODULES([JANSSON], [jansson >= 2.13])
+PKG_CHECK_MODULES([CURL], [libcurl >= 7.74])
+PKG_CHECK_MODULES([MHD], [libmicrohttpd >= 0.9.72])
+PKG_CHECK_MODULES([EDIT], [libedit >= 3.1])
+PKG_CHECK_MODULES([NETTLE], [nettle >= 3.7])
+AC_CHECK_LIB([unistring], [u8_normalize], [:], [AC_MSG_ERROR([ntx needs libunistring])])
+AC_CHECK_FUNC([closefrom], [], [AC_MSG_ERROR([ntx needs glibc 2.34 or later])])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 
@@ -50,8 +54,11 @@ AC_ARG_WITH([cuda-arch],
                     (default: those of 80 86 89 90 120 that nvcc knows)]))
 AC_ARG_VAR([NVCC], [CUDA compiler])
 AC_ARG_VAR([NVCCFLAGS], [CUDA compiler flags])
-AS_IF([test "$with_cuda" = no], [NVCC=],
-      [AC_PATH_PROG([NVCC], [nvcc], [], [$PATH:/usr/local/cuda/bin:/opt/cuda/bin])])
+AS_IF([test "$with_cuda" = no], [NVCC=], [
+    NVCC=$(NVCC=$NVCC "$srcdir/scripts/find_nvcc")
+    AS_IF([test $? = 2], [AC_MSG_ERROR([$NVCC: install a newer toolkit from
+https://developer.nvidia.com/cuda-downloads, or give --without-cuda])])
+])
 AS_IF([test -n "$NVCC"], [
     cuda_root=$(dirname "$(dirname "$(readlink -f "$NVCC")")")
     AS_IF([test -z "$with_cuda_arch"], [
@@ -59,7 +66,6 @@ AS_IF([test -n "$NVCC"], [
             "$NVCC" --list-gpu-code | grep -qx "sm_$arch" && with_cuda_arch="$with_cuda_arch $arch"
         done
     ])
-    AS_IF([test -z "$with_cuda_arch"], [AC_MSG_ERROR([$NVCC is too old: ntx needs CUDA 11.8 or later])])
     for arch in $with_cuda_arch; do
         CUDA_GENCODE="$CUDA_GENCODE -gencode=arch=compute_$arch,code=sm_$arch"
     done

@@ -73,7 +73,7 @@ install_missing() {
     missing=()
 }
 
-find_nvcc() { PATH=$PATH:/usr/local/cuda/bin:/opt/cuda/bin command -v "${NVCC:-nvcc}"; }
+find_nvcc() { "$top/scripts/find_nvcc"; }
 
 need_build_packages() {
     need gcc gcc have cc
@@ -90,6 +90,8 @@ need_build_packages() {
     need libcurl4-openssl-dev libcurl-devel pkg-config --exists libcurl
     need libmicrohttpd-dev libmicrohttpd-devel pkg-config --exists libmicrohttpd
     need libedit-dev libedit-devel pkg-config --exists libedit
+    need nettle-dev nettle-devel pkg-config --exists nettle
+    need libunistring-dev libunistring-devel test -e /usr/include/uninorm.h
     need ca-certificates ca-certificates test -s /etc/ssl/certs/ca-certificates.crt
     if find_nvcc >/dev/null; then need g++ gcc-c++ have g++; fi
 }
@@ -121,25 +123,29 @@ installed_cards() {
 
 # Compiling for the installed cards alone is several times quicker than for all that we support.
 cuda_option() {
-    local nvcc cards card archs
+    local nvcc cards card arch archs=()
     cards=$(installed_cards || true)
     if ! nvcc=$(find_nvcc); then
         if [[ -n $cards || ! -e $build/Makefile ]]; then
-            say "there is no nvcc, so ntx will run on the CPU. For an NVIDIA GPU, install the" \
-                "CUDA Toolkit from https://developer.nvidia.com/cuda-downloads and run this again."
+            say "${nvcc:-there is no nvcc}, so ntx will run on the CPU. For an NVIDIA GPU, install" \
+                "the CUDA Toolkit from https://developer.nvidia.com/cuda-downloads and run this again."
         fi
         echo --without-cuda
         return
     fi
-    # A card newer than nvcc gets the newest code that nvcc knows, which the driver translates.
-    archs=$(for card in ${cards:-80}; do
-        "$nvcc" --list-gpu-code 2>/dev/null | sed 's/^sm_//' | sort -n |
-            awk -v card="$card" '/^[0-9]+$/ && $1 >= 80 && $1 <= card' | tail -n 1
-    done | uniq | xargs)
-    if [[ -n $archs ]]; then
-        echo "--with-cuda-arch=$archs"
+    for card in ${cards:-80}; do
+        arch=$("$nvcc" --list-gpu-code | sed 's/^sm_//' | sort -n |
+            awk -v card="$card" '/^[0-9]+$/ && $1 >= 80 && $1 <= card' | tail -n 1)
+        [[ $arch ]] || continue
+        archs+=("$arch")
+        ((arch / 10 == card / 10)) ||
+            say "the GPU (sm_$card) is newer than $nvcc, so its driver will compile ntx's kernels" \
+                "at their first start, for about a minute. A newer CUDA Toolkit avoids that."
+    done
+    if ((${#archs[@]})); then
+        echo "--with-cuda-arch=$(printf '%s\n' "${archs[@]}" | uniq | xargs)"
     else
-        say "ntx will run on the CPU: its GPU code needs compute capability 8.0 and CUDA 11.8."
+        say "ntx will run on the CPU: its GPU code needs compute capability 8.0 or later."
         echo --without-cuda
     fi
 }
