@@ -15,4 +15,4 @@ frontend_text_libtext_a_SOURCES = \
 	frontend/text/tokenizer/vocab.c frontend/text/tokenizer/vocab.h
 
 # Link shared/libshared.a after these.
-TEXT_LIBS = frontend/text/libtext.a $(PCRE2_LIBS) -lm
+TEXT_LIBS = frontend/text/libtext.a $(PCRE2_LIBS) -lunistring -lm

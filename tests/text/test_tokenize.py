@@ -23,13 +23,43 @@ from tests.text.vocabularies import (
 )
 
 REAL = ("llama-spm", "llama-bpe", "gpt-2", "qwen2")
-FAMILIES = ("default", "gpt-2", "llama-bpe", "qwen2", "smollm", "tekken", "gpt-4o")
-O200K_NAMES = ("gpt-4o", "llama4")
-UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-O200K = "|".join(
-    rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-    for word in (f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*")
-) + (r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+")
+# Each with the other names that llama.cpp 9222 gives the same meaning.
+ALIASES = {
+    "default": "",
+    "falcon": "",
+    "gpt-2": "phi-2 gigachat mellum mpt olmo trillion exaone4 a.x-4.0 granite-docling",
+    "smollm": "starcoder refact command-r codeshell exaone minerva-7b",
+    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
+    "dbrx": "smaug-bpe chatglm-bpe",
+    "qwen2": "deepseek-r1-qwen megrez stablelm2 hunyuan kormo grok-2 solar-open",
+    "qwen35": "",
+    "seed-coder": "",
+    "tekken": "",
+    "gpt-4o": "llama4 minimax-m2 kanana2",
+    "deepseek-coder": "",
+    "deepseek-llm": "",
+    "deepseek-v3": "joyai-llm hunyuan-dense",
+}
+FAMILIES = (*ALIASES, "kimi-k2")
+
+
+def cased_words(ending, number, after_symbols, but=""):
+    upper, lower = (
+        rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    words = (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{w}{ending}" for w in (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    )
+    symbols = rf" ?[^\s\p{{L}}\p{{N}}]+[{after_symbols}]*"
+    return "|".join((*words, number, symbols, r"\s*[\r\n]+|\s+(?!\S)|\s+"))
+
+
+ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+MAKERS_PATTERNS = {
+    "gpt-4o": cased_words(ENDING, r"\p{N}{1,3}", r"\r\n/"),
+    "tekken": cased_words("", r"\p{N}", r"\r\n/"),
+    "kimi-k2": r"\p{Han}+|" + cased_words(ENDING, r"\p{N}{1,3}", r"\r\n", r"&&[^\p{Han}]"),
+}
 TEXT = random_text(seed=1, n_parts=6000)
 SMALL = {"bpe": byte_level("aaaa    1111\n\n\n\n"), "spm": sentencepiece("aaaa    1111\n\n\n\n")}
 
@@ -138,24 +168,61 @@ def test_the_special_tokens_of_a_family(small, llama, entries, tokenize, pre, na
     assert max(tokenize(model, text, special=False)) < first
 
 
-def test_every_supported_pre_tokenizer(ntx, made_bpe, tmp_path, assert_as_llama_cpp):
-    refusal = ntx.run("tokenize", "-m", relabel(made_bpe, tmp_path / "new.gguf", "new-pre"))
-    names = assert_refused(refusal, "new.gguf", '"new-pre"').split("these are: ")[1].split(", ")
-    assert {*FAMILIES, "llama3"} <= set(names)
-    for name in names:
-        text = TEXT.encode("ascii", "ignore").decode() if name in O200K_NAMES else TEXT
-        assert_as_llama_cpp(relabel(made_bpe, tmp_path / f"{name}.gguf", name), text)
+def where_llama_cpp_is_right(family):
+    if family in MAKERS_PATTERNS:  # it sees case only in ASCII
+        return TEXT.encode("ascii", "ignore").decode()
+    if family in ("deepseek-llm", "deepseek-coder"):  # its ranges never match a space outside ASCII
+        return "".join(c for c in TEXT if c.isascii() or not c.isspace())
+    return TEXT.replace("~", "") if family == "deepseek-v3" else TEXT  # no symbol to build 9222
 
 
-def test_o200k_cuts_words_by_openais_pattern(made_bpe, tmp_path, tokenize):
-    """llama.cpp does not, outside ASCII."""
+@pytest.mark.parametrize("family", ALIASES)
+def test_pre_tokenizers_as_llama_cpp(made_bpe, tmp_path, assert_as_llama_cpp, family):
+    for name in (family, *ALIASES[family].split()):
+        model = relabel(made_bpe, tmp_path / f"{name}.gguf", name)
+        assert_as_llama_cpp(model, where_llama_cpp_is_right(family))
+
+
+@pytest.mark.parametrize(
+    ("name", "like"),
+    [
+        *[("pixtral", "tekken"), ("mellum2", "smollm"), ("hy_v4", "deepseek-v3")],
+        *[("glm4", "llama-bpe"), ("glm5", "llama-bpe")],
+    ],
+)
+def test_names_that_later_builds_of_llama_cpp_define(made_bpe, tmp_path, tokenize, name, like):
+    ours, theirs = (relabel(made_bpe, tmp_path / f"{pre}.gguf", pre) for pre in (name, like))
+    assert tokenize(ours, TEXT, bos=False) == tokenize(theirs, TEXT, bos=False)
+
+
+def test_an_unknown_pre_tokenizer_is_named(ntx, small):
+    result = ntx.run("tokenize", "-m", small("bpe", pre="new-pre"))
+    assert_refused(result, "small.gguf", '"new-pre"', *FAMILIES)
+
+
+def test_llama_3_is_known_without_its_pre_tokenizer(ntx, real_vocabulary, tmp_path, tokenize):
+    original, bare = real_vocabulary("llama-bpe"), tmp_path / "bare.gguf"
+    bare.write_bytes(original.read_bytes().replace(b"tokenizer.ggml.pre", b"tokenizer.ggml.xxx"))
+    assert tokenize(bare, TEXT) == tokenize(original, TEXT)
+    assert ntx.ok("tokenize", "-m", bare).stderr == ""
+
+
+@pytest.mark.parametrize("name", MAKERS_PATTERNS)
+def test_words_are_cut_by_their_makers_patterns(made_bpe, tmp_path, tokenize, name):
+    """llama.cpp's are not, outside ASCII."""
     values = byte_level(TEXT)
     known = set(values["tokens"])
     merges = [pair for pair in map(str.split, values["merges"]) if known.issuperset(pair)]
-    description = tokenizer_json(values["tokens"], merges, [], pre_tokenizer=split_on(O200K))
+    description = tokenizer_json(
+        values["tokens"],
+        merges,
+        [],
+        pre_tokenizer=split_on(MAKERS_PATTERNS[name]),
+        model={"ignore_merges": name == "tekken"},
+    )
     text = TEXT.replace("=-=", "").replace("<tool>", "")  # found even with --no-special
     expected = Tokenizer.from_str(json.dumps(description)).compile().encode(text).ids
-    model = relabel(made_bpe, tmp_path / "o200k.gguf", "gpt-4o")
+    model = relabel(made_bpe, tmp_path / "model.gguf", name)
     assert tokenize(model, text, bos=False, special=False) == list(expected)
 
 
@@ -258,6 +325,7 @@ MALFORMED = [
     ("spm", replaced("spm", "token_type", 20, 7), "unknown type 7"),
     ("spm", {"bos_token_id": 999}, "bos_token_id is 999"),
     ("spm", {"eot_token_id": 999}, "eot_token_id is 999"),
+    ("spm", {"eos_token_ids": [1, 999]}, "eos_token_ids holds 999"),
     ("spm", {"add_bos_token": "yes"}, "add_bos_token"),
     ("spm", replaced("spm", "tokens", 20, "<0xZZ>"), '"<0xZZ>"'),
     ("spm", replaced("spm", "tokens", 5, "x" * 1025), "the limit is 1024"),

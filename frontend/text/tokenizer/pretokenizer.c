@@ -11,7 +11,7 @@
 #include "frontend/text/utf8.h"
 #include "shared/util.h"
 
-enum { MAX_STAGES = 4, MAX_NAMES = 8 };
+enum { MAX_STAGES = 6, MAX_NAMES = 10 };
 
 /* Unicode's White_Space. PCRE2's \s differs: it takes U+180E too. */
 #define WHITE "\\t-\\r\\x{85}\\p{Z}"
@@ -25,25 +25,47 @@ enum { MAX_STAGES = 4, MAX_NAMES = 8 };
 
 #define GPT2_WORDS "'(?:[stmd]|re|ve|ll)| ?\\p{L}+| ?\\p{N}+| ?" SYMBOL "+|" SPACES
 
+#define CONTRACTION "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+
 #define LLAMA3_WORDS(number)                                                                       \
-    "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|" BEFORE_WORD "\\p{L}+|" number "| ?" SYMBOL              \
-    "+[\\r\\n]*|" LINES_OR_SPACES
+    CONTRACTION "|" BEFORE_WORD "\\p{L}+|" number "| ?" SYMBOL "+[\\r\\n]*|" LINES_OR_SPACES
 
-/* These end a word where a capital follows. */
-#define CASED_WORDS(upper, lower, ending, number)                                                  \
-    BEFORE_WORD upper "*" lower "+" ending "|" BEFORE_WORD upper "+" lower "*" ending "|" number   \
-                      "| ?" SYMBOL "+[\\r\\n/]*|" LINES_OR_SPACES
+/* Combining marks, such as the vowel signs of Hindi, stay in their word. */
+#define QWEN35_WORDS                                                                               \
+    CONTRACTION "|" BEFORE_WORD "[\\p{L}\\p{M}]+|\\p{N}| ?[^" WHITE                                \
+                "\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" LINES_OR_SPACES
 
-/* The classes of llama.cpp b9222, which sees case only in ASCII and, unlike Mistral's own pattern,
- * does not count marks as letters. */
-#define TEKKEN_WORDS CASED_WORDS("[^\\P{L}a-z]", "[^\\P{L}A-Z]", "", "\\p{N}")
-
-/* OpenAI's own pattern. llama.cpp has the classes above here too, and so cuts a word of Hindi or
- * Thai at each vowel sign, into tokens that the model was not trained on. */
+/* These end a word where a capital follows. They are their makers' own patterns; llama.cpp sees
+ * case only in ASCII, and so can give tokens that the model was not trained on. */
 #define CASELESS "\\p{Lm}\\p{Lo}\\p{M}"
-#define O200K_WORDS                                                                                \
-    CASED_WORDS("[\\p{Lu}\\p{Lt}" CASELESS "]", "[\\p{Ll}" CASELESS "]",                           \
-                "(?i:'(?:[stmd]|re|ve|ll))?", "\\p{N}{1,3}")
+#define UPPER "[\\p{Lu}\\p{Lt}" CASELESS "]"
+#define LOWER "[\\p{Ll}" CASELESS "]"
+#define ENDING "(?i:'(?:[stmd]|re|ve|ll))?"
+#define CASED_WORDS(upper, lower, ending, number, after_symbols)                                   \
+    BEFORE_WORD upper "*" lower "+" ending "|" BEFORE_WORD upper "+" lower "*" ending "|" number   \
+                      "| ?" SYMBOL "+" after_symbols "|" LINES_OR_SPACES
+#define O200K_WORDS CASED_WORDS(UPPER, LOWER, ENDING, "\\p{N}{1,3}", "[\\r\\n/]*")
+
+/* The script, spelled out: since 10.40, PCRE2's \p{Han} also takes Chinese punctuation. */
+#define HAN                                                                                        \
+    "\\x{2E80}-\\x{2FD5}\\x{3005}\\x{3007}\\x{3021}-\\x{3029}\\x{3038}-\\x{303B}"                  \
+    "\\x{3400}-\\x{4DBF}\\x{4E00}-\\x{9FFF}\\x{F900}-\\x{FAFF}\\x{20000}-\\x{3FFFD}"
+#define NOT_WORD_OR_HAN "\\p{C}\\p{N}\\p{P}\\p{S}\\p{Z}" HAN
+#define KIMI_WORDS                                                                                 \
+    "[" HAN                                                                                        \
+    "]+|" CASED_WORDS("[^\\p{Ll}" NOT_WORD_OR_HAN "]", "[^\\p{Lu}\\p{Lt}" NOT_WORD_OR_HAN "]",     \
+                      ENDING, "\\p{N}{1,3}", "[\\r\\n]*")
+
+/* The letters with case, less those that Unicode has added since DeepSeek listed them. */
+#define DEEPSEEK_LETTER                                                                            \
+    "[^\\P{L&}\\x{560}-\\x{588}\\x{10C7}-\\x{10FF}\\x{1C80}-\\x{1C8A}\\x{2D00}-\\x{2D2D}"          \
+    "\\x{A790}-\\x{AB68}\\x{10570}-\\x{105BC}\\x{10D50}-\\x{10D85}\\x{16E40}-\\x{1DFFF}]"
+#define DEEPSEEK_PUNCTUATION                                                                       \
+    "[!-/:-~\\x{FF01}-\\x{FF0F}\\x{FF1A}-\\x{FF5E}\\x{2018}-\\x{201F}\\x{3000}-\\x{3002}]"
+#define DEEPSEEK_ASIAN "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+"
+#define DEEPSEEK3_WORDS                                                                            \
+    "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"                       \
+    " ?[\\p{P}\\p{S}]+[\\r\\n]*|" LINES_OR_SPACES
 
 /* Each pattern cuts the pieces that the one before it left, at both ends of every match. */
 static const struct family {
@@ -56,36 +78,81 @@ static const struct family {
         .patterns = {"[\\p{P}$+<=>^~|]+", GPT2_WORDS, "\\p{N}+", "[0-9]{3}"},
     },
     {
-        .names = {"gpt-2", "phi-2", "gigachat", "mellum", "mpt", "olmo", "trillion", "exaone4"},
+        .names = {"falcon"},
+        .patterns = {"[\\p{P}$+<=>^~|`]+", GPT2_WORDS, "[0-9]{3}"},
+    },
+    {
+        .names = {"gpt-2", "phi-2", "gigachat", "mellum", "mpt", "olmo", "trillion", "exaone4",
+                  "a.x-4.0", "granite-docling"},
         .patterns = {GPT2_WORDS},
     },
     {
-        .names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2",
-                  "pixtral"},
-        .patterns = {LLAMA3_WORDS("\\p{N}{1,3}")},
-        .traits = {.whole_words = true, .add_bos = true},
-    },
-    {
-        .names = {"smaug-bpe", "dbrx"},
-        .patterns = {LLAMA3_WORDS("\\p{N}{1,3}")},
-    },
-    {
-        .names = {"qwen2", "deepseek-r1-qwen", "megrez", "stablelm2", "hunyuan"},
-        .patterns = {LLAMA3_WORDS("\\p{N}")},
-    },
-    {
-        .names = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone",
-                  "minerva-7b"},
+        .names = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b",
+                  "mellum2"},
         .patterns = {"\\p{N}", GPT2_WORDS},
     },
     {
-        .names = {"tekken"},
-        .patterns = {TEKKEN_WORDS},
+        .names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"},
+        .patterns = {LLAMA3_WORDS("\\p{N}{1,3}")},
         .traits = {.whole_words = true, .add_bos = true},
     },
     {
-        .names = {"gpt-4o", "llama4"},
+        .names = {"glm4", "glm5"},
+        .patterns = {LLAMA3_WORDS("\\p{N}{1,3}")},
+        .traits = {.whole_words = true},
+    },
+    {
+        .names = {"dbrx", "smaug-bpe", "chatglm-bpe"},
+        .patterns = {LLAMA3_WORDS("\\p{N}{1,3}")},
+    },
+    {
+        .names = {"minicpm5"},
+        .patterns = {"\\p{N}{1,3}", LLAMA3_WORDS("\\p{N}+")},
+        .traits = {.whole_words = true},
+    },
+    {
+        .names = {"qwen2", "deepseek-r1-qwen", "megrez", "stablelm2", "hunyuan", "kormo", "grok-2",
+                  "solar-open"},
+        .patterns = {LLAMA3_WORDS("\\p{N}")},
+    },
+    {
+        .names = {"qwen35"},
+        .patterns = {QWEN35_WORDS},
+    },
+    {
+        .names = {"seed-coder"},
+        .patterns = {CONTRACTION "|" BEFORE_WORD "\\p{L}+|\\p{N}| ?" SYMBOL "+|" LINES_OR_SPACES},
+    },
+    {
+        .names = {"tekken", "pixtral"},
+        .patterns = {CASED_WORDS(UPPER, LOWER, "", "\\p{N}", "[\\r\\n/]*")},
+        .traits = {.whole_words = true, .add_bos = true},
+    },
+    {
+        .names = {"gpt-4o", "llama4", "minimax-m2", "kanana2"},
         .patterns = {O200K_WORDS},
+    },
+    {
+        .names = {"inkling2"},
+        .patterns = {O200K_WORDS},
+        .traits = {.whole_words = true},
+    },
+    {
+        .names = {"kimi-k2"},
+        .patterns = {KIMI_WORDS},
+    },
+    {
+        .names = {"deepseek-coder"},
+        .patterns = {"[\\r\\n]", SPACE "?\\p{L}+", SPACE "?\\p{P}+", DEEPSEEK_ASIAN, "\\p{N}"},
+    },
+    {
+        .names = {"deepseek-llm"},
+        .patterns = {"[\\r\\n]", SPACE "?" DEEPSEEK_LETTER "+", SPACE "?" DEEPSEEK_PUNCTUATION "+",
+                     "(?<!" SPACE ")" SPACE "++\\z", DEEPSEEK_ASIAN, "\\p{N}+"},
+    },
+    {
+        .names = {"deepseek-v3", "joyai-llm", "hunyuan-dense", "hy_v4"},
+        .patterns = {"\\p{N}{1,3}", "[\\x{4E00}-\\x{9FA5}\\x{3040}-\\x{30FF}]+", DEEPSEEK3_WORDS},
     },
 };
 
@@ -106,18 +173,16 @@ struct splitter {
 };
 
 static const struct family *find_family(struct span name, struct err *err) {
+    for (const struct family *f = families; f < families + ARRAY_SIZE(families); f++)
+        for (size_t i = 0; i < MAX_NAMES && f->names[i]; i++)
+            if (span_equals(name, span_of(f->names[i]))) return f;
     struct buffer known = {0};
     for (const struct family *f = families; f < families + ARRAY_SIZE(families); f++) {
-        for (size_t i = 0; i < MAX_NAMES && f->names[i]; i++) {
-            if (span_equals(name, span_of(f->names[i]))) {
-                buffer_fini(&known);
-                return f;
-            }
-            if (known.size) buffer_append(&known, span_of(", "));
-            buffer_append(&known, span_of(f->names[i]));
-        }
+        buffer_append(&known, span_of(f->names[0]));
+        buffer_append(&known, span_of(", "));
     }
-    err_format(err, ENOTSUP, "pre-tokenizer \"%.*s\" is not supported; these are: %.*s",
+    err_format(err, ENOTSUP,
+               "pre-tokenizer \"%.*s\" is not supported; these are: %.*sand their other names",
                QUOTED(name), (int)known.size, known.data);
     buffer_fini(&known);
     return NULL;

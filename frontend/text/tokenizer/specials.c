@@ -5,6 +5,8 @@
 
 #include "shared/util.h"
 
+enum { MAX_LISTED_ENDS = 256 };
+
 /* Which bytes the special tokens of one size begin and end with: most text needs no look-up. */
 struct special_shape {
     bool exists;
@@ -62,6 +64,24 @@ static void add_end(struct specials *specials, int32_t token) {
         tokens_push(&specials->ends, token);
 }
 
+/* The keys above hold too few for some models, so Ollama's converter and ours also write a list. */
+static int read_listed_ends(struct specials *specials, const struct gguf *gguf, struct err *err) {
+    const char *key = VOCAB_KEY("eos_token_ids");
+    struct gguf_array list = {0};
+    if (gguf_get_array(gguf, key, GGUF_I32, &list, err) < 0) return -1;
+    if (list.count > MAX_LISTED_ENDS)
+        return err_set(err, E2BIG, "%s has %zu tokens; the limit is %d", key, list.count,
+                       MAX_LISTED_ENDS);
+    for (size_t i = 0; i < list.count; i++) {
+        int32_t token;
+        memcpy(&token, list.data + i * sizeof token, sizeof token);
+        if ((uint32_t)token >= specials->vocab->n_tokens)
+            return err_set(err, EINVAL, "%s holds %d, which is no token", key, token);
+        add_end(specials, token);
+    }
+    return 0;
+}
+
 static int read_ids(struct specials *specials, const struct gguf *gguf, struct err *err) {
     const struct vocab *vocab = specials->vocab;
     bool has_defaults = vocab->alphabet == ALPHABET_SENTENCEPIECE && vocab->n_tokens > 2;
@@ -76,7 +96,7 @@ static int read_ids(struct specials *specials, const struct gguf *gguf, struct e
         if (vocab_get_id(vocab, gguf, end_keys[i], &token, err) < 0) return -1;
         add_end(specials, token);
     }
-    return 0;
+    return read_listed_ends(specials, gguf, err);
 }
 
 static int32_t make_control(struct vocab *vocab, const char *spelling) {

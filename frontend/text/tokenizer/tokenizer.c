@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <uninorm.h>
 
 #include "frontend/text/tokenizer/alphabet.h"
 #include "frontend/text/tokenizer/merge.h"
@@ -20,7 +21,7 @@ struct tokenizer {
 
     /* Byte-level BPE */
     struct pretokenizer *pretokenizer;
-    bool whole_words;
+    bool whole_words, wants_nfc;
 
     /* SentencePiece */
     bool add_space_prefix;
@@ -61,22 +62,31 @@ static int load_sentencepiece(struct tokenizer *tokenizer, const struct gguf *gg
     return gguf_get_bool(gguf, VOCAB_KEY("add_space_prefix"), &tokenizer->add_space_prefix, err);
 }
 
+/* Files from before the key was there include Ollama's Llama 3, which this token gives away. */
+static struct span guess_pretokenizer(const struct vocab *vocab) {
+    enum { LLAMA3_END_OF_TURN = 128009 };
+    if (vocab_find(vocab, span_of("<|eot_id|>")) == LLAMA3_END_OF_TURN) return span_of("llama-bpe");
+    log_note(VOCAB_KEY("pre") " is missing, so \"default\" is used; if the output is poor, convert "
+                              "the model again");
+    return span_of("default");
+}
+
 static int load_byte_level(struct tokenizer *tokenizer, const struct gguf *gguf, struct err *err) {
     const char *key = VOCAB_KEY("pre");
     struct gguf_str pre = {0};
-    if (gguf_get_str(gguf, key, &pre, err) < 0) return -1;
-    if (pre.size == 0)
-        log_note("%s is missing, so \"default\" is used; if the output is poor, convert the model "
-                 "again",
-                 key);
-    struct span name = pre.size ? (struct span){pre.data, pre.size} : span_of("default");
+    if (gguf_get_str(gguf, key, &pre, err) < 0 ||
+        gguf_get_bool(gguf, VOCAB_KEY("normalizer.nfc"), &tokenizer->wants_nfc, err) < 0 ||
+        vocab_init(&tokenizer->vocab, gguf, ALPHABET_BYTE_LEVEL, err) < 0)
+        return -1;
+    struct span name =
+        pre.size ? (struct span){pre.data, pre.size} : guess_pretokenizer(&tokenizer->vocab);
 
     struct pretokenizer_traits traits;
     tokenizer->pretokenizer = pretokenizer_new(name, &traits, err);
     if (!tokenizer->pretokenizer) return err_wrap(err, "%s", key);
     tokenizer->whole_words = traits.whole_words;
     tokenizer->add_bos = traits.add_bos;
-    return vocab_init(&tokenizer->vocab, gguf, ALPHABET_BYTE_LEVEL, err);
+    return 0;
 }
 
 static int load_model(struct tokenizer *tokenizer, const struct gguf *gguf, struct err *err) {
@@ -158,14 +168,27 @@ static int encode_sentencepiece(struct encoder *encoder, struct span text, struc
     return 0;
 }
 
+static int encode_byte_level(struct encoder *encoder, struct span text, struct err *err) {
+    const struct tokenizer *tokenizer = encoder->tokenizer;
+    uint8_t *normal = NULL;
+    if (tokenizer->wants_nfc && utf8_valid_size(text) == text.size) {
+        normal = u8_normalize(UNINORM_NFC, (const uint8_t *)text.data, text.size, NULL, &text.size);
+        if (!normal) return err_sys(err, "cannot normalize the text");
+        text.data = (const char *)normal;
+    }
+    int status =
+        pretokenizer_split(tokenizer->pretokenizer, text, encode_byte_level_word, encoder, err);
+    free(normal);
+    return status;
+}
+
 static int encode_fragment(struct encoder *encoder, struct fragment fragment, struct err *err) {
-    const struct pretokenizer *pretokenizer = encoder->tokenizer->pretokenizer;
     if (fragment.token != TOKEN_NONE) {
         tokens_push(encoder->tokens, fragment.token);
         return 0;
     }
-    if (!pretokenizer) return encode_sentencepiece(encoder, fragment.text, err);
-    return pretokenizer_split(pretokenizer, fragment.text, encode_byte_level_word, encoder, err);
+    return encoder->tokenizer->pretokenizer ? encode_byte_level(encoder, fragment.text, err)
+                                            : encode_sentencepiece(encoder, fragment.text, err);
 }
 
 static bool is_control(const struct vocab *vocab, int32_t token) {
