@@ -2,20 +2,18 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <iconv.h>
 #include <poll.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "frontend/text/buffer.h"
 #include "frontend/text/utf8.h"
 #include "shared/util.h"
 
-enum { READ_BYTES = 64 << 10, BYTE_ORDER_MARK = 0xFEFF };
-
-enum byte_order { LITTLE, BIG, N_BYTE_ORDERS };
-
-static const char *const order_names[] = {"LE", "BE"};
+enum { READ_BYTES = 64 << 10 };
 
 /* What people pass by mistake. A PDF file may begin as ASCII, so it takes a name to catch it. */
 static const struct {
@@ -59,61 +57,29 @@ static int read_input(const char *path, struct buffer *out, struct err *err) {
     return status;
 }
 
-static uint32_t unit_at(struct span bytes, size_t offset, size_t width, enum byte_order order) {
-    uint32_t unit = 0;
-    for (size_t i = 0; i < width; i++)
-        unit = unit << 8 | (uint8_t)bytes.data[offset + (order == BIG ? i : width - 1 - i)];
-    return unit;
+bool prompt_is_utf16(struct span start) {
+    return span_starts_with(start, span_of("\xFF\xFE")) ||
+           span_starts_with(start, span_of("\xFE\xFF"));
 }
 
-static bool starts_with_mark(struct span bytes, size_t width, enum byte_order order) {
-    return bytes.size >= width && unit_at(bytes, 0, width, order) == BYTE_ORDER_MARK;
-}
-
-static bool is_text_character(uint32_t code) {
-    return code >= ' ' ? code <= UTF8_LAST_CODE : code >= '\t' && code <= '\r';
-}
-
-/* Whether a character could hardly be text in a narrower encoding or the other byte order, because
- * its high half would be a control character there. In UTF-16, those from Latin to Arabic. */
-static bool is_telling(uint32_t unit, size_t width) {
-    return width == 4 ? unit >> 16 == 0 : unit >> 8 < '\t' && (unit & 0xFF) >= '\t';
-}
-
-/* UTF-16 or UTF-32: marked, or free of control characters and mostly telling. */
-static bool is_wide_text(struct span bytes, size_t width, enum byte_order order) {
-    if (starts_with_mark(bytes, width, order)) return true;
-    if (bytes.size % width != 0) return false;
-    size_t n_units = 0, n_telling = 0;
-    for (size_t at = 0; at < bytes.size; at += width, n_units++) {
-        uint32_t unit = unit_at(bytes, at, width, order);
-        if (!is_text_character(unit)) return false;
-        n_telling += is_telling(unit, width);
+int prompt_convert_utf16(FILE *from, FILE *to, struct err *err) {
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1) return err_sys(err, "cannot convert it from UTF-16");
+    char in[4096], out[2 * sizeof in];
+    size_t n_left = 0, n_done = 0;
+    for (size_t n_read; (n_read = fread(in + n_left, 1, sizeof in - n_left, from)) > 0;) {
+        char *rest = in, *end = out;
+        n_left += n_read;
+        size_t status = iconv(converter, &rest, &n_left, &end, &(size_t){sizeof out});
+        n_done += (size_t)(rest - in);
+        if (status == (size_t)-1 && errno == EILSEQ) break;
+        fwrite(out, 1, (size_t)(end - out), to);
+        memmove(in, rest, n_left);
     }
-    return 2 * n_telling > n_units;
-}
-
-static int convert_utf16(struct span bytes, enum byte_order order, struct buffer *out,
-                         struct err *err) {
-    const char *name = order_names[order];
-    if (bytes.size % 2 != 0)
-        return err_set(err, EILSEQ, "it is UTF-16%s, but ends inside a character, at offset %zu",
-                       name, bytes.size - 1);
-    for (size_t at = 0; at < bytes.size; at += 2) {
-        uint32_t code = unit_at(bytes, at, 2, order);
-        if (code >= 0xD800 && code <= 0xDFFF) {
-            uint32_t low = at + 2 < bytes.size ? unit_at(bytes, at + 2, 2, order) : 0;
-            if (code >= 0xDC00 || low < 0xDC00 || low > 0xDFFF)
-                return err_set(err, EILSEQ,
-                               "it is UTF-16%s, but has half a surrogate pair at offset %zu", name,
-                               at);
-            code = 0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00);
-            at += 2;
-        }
-        if (code == 0) return err_set(err, EILSEQ, "it is binary, not text: NUL at offset %zu", at);
-        utf8_append(out, (int32_t)code);
-    }
-    return 0;
+    iconv_close(converter);
+    if (ferror(from) || fflush(to) != 0 || ferror(to))
+        return err_sys(err, "cannot convert it from UTF-16");
+    return n_left ? err_set(err, EILSEQ, "it is UTF-16, but damaged at offset %zu", n_done) : 0;
 }
 
 int prompt_check_utf8(const char *text, size_t size, struct err *err) {
@@ -130,30 +96,27 @@ int prompt_check_utf8(const char *text, size_t size, struct err *err) {
                    (uint8_t)text[at], at);
 }
 
-static int convert_to_utf8(struct span bytes, struct buffer *out, struct err *err) {
-    for (size_t i = 0; i < ARRAY_SIZE(formats); i++)
-        if (span_starts_with(bytes, span_of(formats[i].magic)))
-            return err_set(err, EILSEQ, "it is %s, not text", formats[i].name);
-    /* UTF-32 first, since its little-endian mark starts with that of UTF-16. */
-    for (enum byte_order order = LITTLE; order < N_BYTE_ORDERS; order++)
-        if (is_wide_text(bytes, 4, order))
-            return err_set(err, EILSEQ,
-                           "it is UTF-32%s; convert it with `iconv -f UTF-32%s -t UTF-8`",
-                           order_names[order], order_names[order]);
-    for (enum byte_order order = LITTLE; order < N_BYTE_ORDERS; order++)
-        if (starts_with_mark(bytes, 2, order)) return convert_utf16(bytes, order, out, err);
-    for (enum byte_order order = LITTLE; order < N_BYTE_ORDERS; order++)
-        if (is_wide_text(bytes, 2, order)) return convert_utf16(bytes, order, out, err);
+static int convert_in_place(struct buffer *text, struct err *err) {
+    struct buffer converted = {0};
+    FILE *from = fmemopen(text->data, text->size, "r");
+    FILE *to = open_memstream(&converted.data, &converted.size);
+    int status = from && to ? prompt_convert_utf16(from, to, err) : err_sys(err, "cannot read it");
+    if (to) fclose(to);
+    if (from) fclose(from);
+    text->size = 0;
+    buffer_append(text, buffer_span(&converted));
+    free(converted.data);
+    return status;
+}
 
-    const char *nul = memchr(bytes.data, '\0', bytes.size);
-    if (nul)
-        return err_set(err, EILSEQ,
-                       "it is binary, or UTF-16 without a byte order mark: NUL at offset %td; save "
-                       "text as UTF-8",
-                       nul - bytes.data);
-    if (prompt_check_utf8(bytes.data, bytes.size, err) < 0) return -1;
-    buffer_append(out, bytes);
-    return 0;
+static int make_utf8(struct buffer *text, struct err *err) {
+    for (size_t i = 0; i < ARRAY_SIZE(formats); i++)
+        if (span_starts_with(buffer_span(text), span_of(formats[i].magic)))
+            return err_set(err, EILSEQ, "it is %s, not text", formats[i].name);
+    if (prompt_is_utf16(buffer_span(text)) && convert_in_place(text, err) < 0) return -1;
+    struct span bytes = buffer_span(text);
+    if (memchr(bytes.data, '\0', bytes.size)) return err_set(err, EILSEQ, "it " PROMPT_HAS_NUL);
+    return prompt_check_utf8(bytes.data, bytes.size, err);
 }
 
 static void drop_mark_and_carriage_returns(struct buffer *text) {
@@ -186,10 +149,9 @@ char *prompt_read_raw(const char *path, size_t *size, struct err *err) {
 }
 
 char *prompt_read(const char *path, size_t *size, struct err *err) {
-    struct buffer bytes = {0}, text = {0};
-    int status = read_input(path, &bytes, err);
-    if (status == 0) status = convert_to_utf8(buffer_span(&bytes), &text, err);
+    struct buffer text = {0};
+    int status = read_input(path, &text, err);
+    if (status == 0) status = make_utf8(&text, err);
     if (status == 0) drop_mark_and_carriage_returns(&text);
-    buffer_fini(&bytes);
     return hand_over(status, &text, path, size, err);
 }

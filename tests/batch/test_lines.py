@@ -90,11 +90,7 @@ def test_files_as_people_save_them_give_the_same_answers(ntx, model, tmp_path):
         text.replace("\n", "\r").encode(),
         text.rstrip().encode(),
         b"".join(line.encode("utf-8-sig") for line in text.splitlines(keepends=True)),
-        *(
-            (mark + crlf).encode(f"utf-16-{order}")
-            for mark in ("\ufeff", "")
-            for order in ("le", "be")
-        ),
+        *(("\ufeff" + crlf).encode(f"utf-16-{order}") for order in ("le", "be")),
     ]
     source, clean, out = write(tmp_path / "in", requests(3)), tmp_path / "clean", tmp_path / "out"
     with ntx.up(model, *CPU):
@@ -110,11 +106,13 @@ def test_files_as_people_save_them_give_the_same_answers(ntx, model, tmp_path):
         assert answers(out) == answers(clean)
 
 
-def test_half_a_surrogate_pair_costs_only_its_line(ntx, model, tmp_path):
-    source, out = tmp_path / "in", tmp_path / "out"
-    source.write_bytes(jsonl(['"\ud83d', *requests(1)]).encode("utf-16", "surrogatepass"))
-    assert ntx.run("batch", "-m", model, "-i", source, "-o", out, *CPU).returncode == 3
-    assert [record["error"] is None for record in records(out)] == [False, True]
+def test_utf_16_of_many_blocks(ntx, model, tmp_path):
+    source, out, names = tmp_path / "in", tmp_path / "out", ["😀" * 3000, "a" + "😀" * 3000]
+    source.write_bytes(jsonl({"custom_id": name, "prompt": "a"} for name in names).encode("utf-16"))
+    ntx.ok("batch", "-m", model, "-i", "-", "-o", out, "-n", 1, *CPU, input=source.read_bytes())
+    assert [record["custom_id"] for record in records(out)] == names
+    result = ntx.run("batch", "-m", model, "-i", source, "-o", source, "--overwrite")
+    assert_refused(result, "that is the input")
 
 
 @pytest.mark.parametrize(
@@ -125,8 +123,10 @@ def test_half_a_surrogate_pair_costs_only_its_line(ntx, model, tmp_path):
         (json.dumps(requests(1)[0], indent=2).encode(), "one JSON document"),
         (gzip.compress(b"{}\n"), "gzip"),
         ("{}\n".encode("utf-32"), "UTF-32"),
+        ("{}\n".encode("utf-16-le"), "without a byte order mark"),
+        ('{}\n"\ud83d"\n'.encode("utf-16", "surrogatepass"), "damaged at offset 10"),
     ],
-    ids=["array", "indented array", "indented object", "gzip", "utf-32"],
+    ids=["array", "indented array", "indented object", "gzip", "utf-32", "utf-16", "cut"],
 )
 def test_what_is_not_json_lines_is_named(ntx, model, tmp_path, data, words):
     source, out = tmp_path / "in", tmp_path / "out"

@@ -68,30 +68,27 @@ static void utf8_loses_only_its_mark_and_crlf(void **state) {
 static void utf16_is_converted(void **state) {
     (void)state;
     const char *const encodings[] = {"UTF-16LE", "UTF-16BE"};
-    const char *const plain[] = {"a", "a\n", "Hello, 世界 🦙\n", "Привет", "مرحبا بكم"};
     for (size_t i = 0; i < ARRAY_SIZE(encodings); i++) {
         assert_reads(prompt_read, encode(encodings[i], MARK), BYTES(""));
         assert_reads(prompt_read, encode(encodings[i], MARK "\n"), BYTES("\n"));
         assert_reads(prompt_read, encode(encodings[i], MARK "一🦙\r\n"), BYTES("一🦙\n"));
-        for (size_t j = 0; j < ARRAY_SIZE(plain); j++)
-            assert_reads(prompt_read, encode(encodings[i], plain[j]), span_of(plain[j]));
     }
 }
 
 static void damaged_utf16_is_refused(void **state) {
     (void)state;
-    assert_refused(BYTES("\xFF\xFEx\0y"), "UTF-16LE, but ends inside a character, at offset 4");
-    assert_refused(BYTES("\xFE\xFF\0x\xD8\x3E"), "half a surrogate pair at offset 4");
-    assert_refused(BYTES("\xFE\xFF\xDD\x99\xDD\x99"), "half a surrogate pair at offset 2");
-    assert_refused(BYTES("\xFF\xFEx\0\0\0"), "NUL at offset 4");
+    assert_refused(BYTES("\xFF\xFEx\0y"), "UTF-16, but damaged at offset 4");
+    assert_refused(BYTES("\xFE\xFF\0x\xD8\x3E"), "damaged at offset 4");
+    assert_refused(BYTES("\xFE\xFF\xDD\x99\xDD\x99"), "damaged at offset 2");
+    assert_refused(BYTES("\xFF\xFEx\0\0\0"), "binary");
 }
 
 static void other_encodings_are_refused_with_a_cure(void **state) {
     (void)state;
-    assert_refused(encode("UTF-32LE", MARK "hi"), "iconv -f UTF-32LE");
-    assert_refused(encode("UTF-32BE", MARK "hi"), "iconv -f UTF-32BE");
-    assert_refused(encode("UTF-32LE", "世界🦙"), "iconv -f UTF-32LE");
-    assert_refused(encode("UTF-32BE", "hi\n"), "iconv -f UTF-32BE");
+    assert_refused(encode("UTF-32LE", MARK "hi"), "UTF-32");
+    assert_refused(encode("UTF-32BE", MARK "hi"), "UTF-32");
+    assert_refused(encode("UTF-16LE", "hi\n"), "without a byte order mark; save it as UTF-8");
+    assert_refused(encode("UTF-16BE", "Привет\n"), "without a byte order mark");
     assert_refused(BYTES("caf\xE9 noir"), "byte 0xE9 at offset 3");
     assert_refused(BYTES("caf\xE9"), "Latin-1");
     assert_refused(BYTES("ab\xE6\xAD"), "ends inside a UTF-8 character, at offset 2");

@@ -8,19 +8,16 @@
 #include <unistd.h>
 
 #include "frontend/text/buffer.h"
-#include "frontend/text/utf8.h"
+#include "frontend/text/input.h"
 #include "shared/util.h"
 
-enum { BLOCK_BYTES = 64 << 10, END = -1, NOT_UTF8 = 0xFF, DOS_END_OF_FILE = 0x1A };
-
-enum encoding { ENCODING_UTF8, ENCODING_UTF16LE, ENCODING_UTF16BE };
+enum { BLOCK_BYTES = 64 << 10, END = -1, DOS_END_OF_FILE = 0x1A };
 
 struct input {
     const char *name;
     int fd;
-    struct stat opened;
-    enum encoding encoding;
-    struct err failure; /* code 0 while reading goes well */
+    struct stat named, opened; /* what the user gave, and that or its copy */
+    struct err failure;        /* code 0 while reading goes well */
 
     uint8_t block[BLOCK_BYTES];
     size_t block_size, at;
@@ -60,41 +57,15 @@ static int32_t next_byte(struct input *input) {
     return input->block[input->at++];
 }
 
-static int32_t next_unit(struct input *input) {
-    int32_t first = next_byte(input);
-    if (input->encoding == ENCODING_UTF8 || first == END) return first;
-    int32_t second = next_byte(input);
-    if (second == END) return 0xDC00; /* half a unit is as faulty as half a pair */
-    return input->encoding == ENCODING_UTF16LE ? second << 8 | first : first << 8 | second;
-}
-
-/* `*high` carries the first half of a surrogate pair to the next call. A half that is left alone
- * becomes a byte that UTF-8 never has, so that it costs only its own line. */
-static void append_utf16(struct buffer *text, int32_t unit, int32_t *high) {
-    bool is_high = unit >= 0xD800 && unit < 0xDC00, is_low = unit >= 0xDC00 && unit < 0xE000;
-    if ((*high != 0) != is_low) buffer_push(text, (char)NOT_UTF8);
-    if (is_low && *high)
-        utf8_append(text, 0x10000 + ((*high - 0xD800) << 10) + (unit - 0xDC00));
-    else if (!is_low && !is_high)
-        utf8_append(text, unit);
-    *high = is_high ? unit : 0;
-}
-
 /* Returns false at the end of the file. */
 static bool read_line(struct input *input) {
     struct buffer *text = &input->text;
-    int32_t unit = next_unit(input), high = 0;
-    if (input->is_after_cr && unit == '\n') unit = next_unit(input);
-    if (unit == END) return false;
-    for (text->size = 0; unit != END && unit != '\n' && unit != '\r'; unit = next_unit(input)) {
-        if (text->size > INPUT_MAX_LINE_BYTES) continue;
-        if (input->encoding == ENCODING_UTF8)
-            buffer_push(text, (char)unit);
-        else
-            append_utf16(text, unit, &high);
-    }
-    if (high) buffer_push(text, (char)NOT_UTF8);
-    input->is_after_cr = unit == '\r';
+    int32_t byte = next_byte(input);
+    if (input->is_after_cr && byte == '\n') byte = next_byte(input);
+    if (byte == END) return false;
+    for (text->size = 0; byte != END && byte != '\n' && byte != '\r'; byte = next_byte(input))
+        if (text->size <= INPUT_MAX_LINE_BYTES) buffer_push(text, (char)byte);
+    input->is_after_cr = byte == '\r';
     return !input->failure.code;
 }
 
@@ -151,34 +122,6 @@ void input_rewind(struct input *input) {
 
 /* Opening */
 
-static int find_encoding(struct input *input, struct err *err) {
-    static const struct {
-        const char *magic, *name;
-    } formats[] = {
-        {"\x1F\x8B", "compressed with gzip; pipe it through zcat, with -i -"},
-        {"\x28\xB5\x2F\xFD", "compressed with zstd; pipe it through zstdcat, with -i -"},
-        {"\xFD\x37zXZ", "compressed with xz; pipe it through xzcat, with -i -"},
-        {"PK\x03\x04", "a ZIP archive or a spreadsheet, not JSON Lines"},
-        {"PAR1", "a Parquet file, not JSON Lines"},
-        {"GGUF", "a GGUF model, not JSON Lines"},
-    };
-    read_block(input);
-    if (input->failure.code) return err_adopt(err, &input->failure);
-    struct span start = {(const char *)input->block, input->block_size};
-    for (size_t i = 0; i < ARRAY_SIZE(formats); i++)
-        if (span_starts_with(start, span_of(formats[i].magic)))
-            return err_set(err, EILSEQ, "%s is %s", input->name, formats[i].name);
-    if (start.size < 2) return 0;
-
-    /* Without a mark, the first character tells: in JSON it is ASCII. */
-    const uint8_t *b = input->block;
-    if ((!b[0] && !b[1]) || (start.size >= 4 && !b[2] && !b[3]))
-        return err_set(err, EILSEQ, "%s is binary or UTF-32; save it as UTF-8", input->name);
-    if ((b[0] == 0xFF && b[1] == 0xFE) || !b[1]) input->encoding = ENCODING_UTF16LE;
-    if ((b[0] == 0xFE && b[1] == 0xFF) || !b[0]) input->encoding = ENCODING_UTF16BE;
-    return 0;
-}
-
 static int copy_stream(struct input *input, int from, struct err *err) {
     for (;;) {
         ssize_t size = read(from, input->block, sizeof input->block);
@@ -191,20 +134,58 @@ static int copy_stream(struct input *input, int from, struct err *err) {
     }
 }
 
-/* The input is read twice: to know the job by it, and to do it. */
-static int spool(struct input *input, struct err *err) {
+static int copy_utf16(struct input *input, int fd, struct err *err) {
+    FILE *from = fdopen(fcntl(fd, F_DUPFD_CLOEXEC, 0), "r");
+    FILE *to = fdopen(fcntl(input->fd, F_DUPFD_CLOEXEC, 0), "w");
+    int status = from && to && fseek(from, 0, SEEK_SET) == 0 ? prompt_convert_utf16(from, to, err)
+                                                             : err_sys(err, "cannot read it");
+    if (to) fclose(to);
+    if (from) fclose(from);
+    return status < 0 ? err_wrap(err, "%s", input->name) : 0;
+}
+
+/* Goes on with a temporary file, which `copy` fills: the input is read more than once. */
+static int spool(struct input *input, int (*copy)(struct input *, int from, struct err *),
+                 struct err *err) {
     const char *folder = getenv("TMPDIR");
     char *path = xasprintf("%s/ntx-batch-XXXXXX", folder && *folder ? folder : "/tmp");
     int stream = input->fd;
     input->fd = mkostemp(path, O_CLOEXEC);
     int status = input->fd < 0 || unlink(path) < 0
                      ? err_sys(err, "cannot make %s to hold %s", path, input->name)
-                     : copy_stream(input, stream, err);
+                     : copy(input, stream, err);
     if (status == 0 && fstat(input->fd, &input->opened) < 0)
         status = err_sys(err, "cannot examine %s", path);
     close(stream);
     free(path);
     return status;
+}
+
+static int check_format(struct input *input, struct err *err) {
+    static const struct {
+        const char *magic, *name;
+    } formats[] = {
+        {"\x1F\x8B", "compressed with gzip; pipe it through zcat, with -i -"},
+        {"\x28\xB5\x2F\xFD", "compressed with zstd; pipe it through zstdcat, with -i -"},
+        {"\xFD\x37zXZ", "compressed with xz; pipe it through xzcat, with -i -"},
+        {"PK\x03\x04", "a ZIP archive or a spreadsheet, not JSON Lines"},
+        {"PAR1", "a Parquet file, not JSON Lines"},
+        {"GGUF", "a GGUF model, not JSON Lines"},
+    };
+    read_block(input);
+    if (prompt_is_utf16((struct span){(const char *)input->block, input->block_size})) {
+        if (spool(input, copy_utf16, err) < 0) return -1;
+        input_rewind(input);
+        read_block(input);
+    }
+    if (input->failure.code) return err_adopt(err, &input->failure);
+    struct span start = {(const char *)input->block, input->block_size};
+    for (size_t i = 0; i < ARRAY_SIZE(formats); i++)
+        if (span_starts_with(start, span_of(formats[i].magic)))
+            return err_set(err, EILSEQ, "%s is %s", input->name, formats[i].name);
+    if (memchr(start.data, '\0', min_u64(start.size, sizeof(uint32_t))))
+        return err_set(err, EILSEQ, "%s " PROMPT_HAS_NUL, input->name);
+    return 0;
 }
 
 static int open_file(struct input *input, const char *path, struct err *err) {
@@ -214,16 +195,18 @@ static int open_file(struct input *input, const char *path, struct err *err) {
                             : open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY);
     if (input->fd < 0 || fstat(input->fd, &input->opened) < 0)
         return err_sys(err, "cannot open %s", input->name);
+    input->named = input->opened;
     mode_t mode = input->opened.st_mode;
     if (S_ISDIR(mode)) return err_set(err, EISDIR, "%s is a folder, not a file", input->name);
     if (S_ISREG(mode)) return 0;
-    if (S_ISFIFO(mode) || S_ISSOCK(mode) || isatty(input->fd)) return spool(input, err);
+    if (S_ISFIFO(mode) || S_ISSOCK(mode) || isatty(input->fd))
+        return spool(input, copy_stream, err);
     return err_set(err, EINVAL, "%s is a device, not a file or a pipe", input->name);
 }
 
 struct input *input_open(const char *path, struct err *err) {
     struct input *input = xcalloc(1, sizeof *input);
-    if (open_file(input, path, err) < 0 || find_encoding(input, err) < 0) {
+    if (open_file(input, path, err) < 0 || check_format(input, err) < 0) {
         input_close(input);
         return NULL;
     }
@@ -238,5 +221,5 @@ void input_close(struct input *input) {
 }
 
 bool input_is_file(const struct input *input, const struct stat *file) {
-    return input->opened.st_dev == file->st_dev && input->opened.st_ino == file->st_ino;
+    return input->named.st_dev == file->st_dev && input->named.st_ino == file->st_ino;
 }
