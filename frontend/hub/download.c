@@ -16,8 +16,9 @@ struct download {
     const struct remote *remote;
     const struct remote_file *file;
     char *path;
-    FILE *stream;       /* unbuffered, and appends */
-    struct sha256 hash; /* of all that the stream holds */
+    FILE *stream;           /* unbuffered, and appends */
+    struct sha256_ctx hash; /* of all that the stream holds */
+    uint64_t hashed_bytes;
 };
 
 char *download_path(const struct cache *cache, const struct remote_file *file) {
@@ -31,8 +32,14 @@ uint64_t download_missing_bytes(const struct cache *cache, const struct remote_f
     return missing_bytes;
 }
 
+static void add_to_hash(struct download *d, const void *data, size_t size) {
+    sha256_update(&d->hash, size, data);
+    d->hashed_bytes += size;
+}
+
 static int start_again(struct download *d, struct err *err) {
     sha256_init(&d->hash);
+    d->hashed_bytes = 0;
     return ftruncate(fileno(d->stream), 0) < 0 ? err_sys(err, "cannot write %s", d->path) : 0;
 }
 
@@ -44,10 +51,10 @@ static int hash_earlier_bytes(struct download *d, struct err *err) {
     char *piece = xcalloc(CHECK_PIECE_BYTES, 1);
     int result = 0;
     sha256_init(&d->hash);
-    while (result == 0 && d->hash.size_bytes < earlier_bytes) {
-        ssize_t n = pread(fileno(d->stream), piece, CHECK_PIECE_BYTES, (off_t)d->hash.size_bytes);
-        if (n > 0) sha256_update(&d->hash, piece, (size_t)n);
-        result = n > 0 ? progress_report(&progress, d->hash.size_bytes, err) : start_again(d, err);
+    while (result == 0 && d->hashed_bytes < earlier_bytes) {
+        ssize_t n = pread(fileno(d->stream), piece, CHECK_PIECE_BYTES, (off_t)d->hashed_bytes);
+        if (n > 0) add_to_hash(d, piece, (size_t)n);
+        result = n > 0 ? progress_report(&progress, d->hashed_bytes, err) : start_again(d, err);
         if (n <= 0) break;
     }
     free(piece);
@@ -57,21 +64,21 @@ static int hash_earlier_bytes(struct download *d, struct err *err) {
 
 static int append(void *context, uint64_t offset, const void *data, size_t size, struct err *err) {
     struct download *d = context;
-    if (offset != d->hash.size_bytes && start_again(d, err) < 0) return -1;
+    if (offset != d->hashed_bytes && start_again(d, err) < 0) return -1;
     if (fwrite(data, 1, size, d->stream) != size) return err_sys(err, "cannot write %s", d->path);
-    sha256_update(&d->hash, data, size);
+    add_to_hash(d, data, size);
     return 0;
 }
 
 static int fetch_rest(struct download *d, struct err *err) {
-    if (d->hash.size_bytes == d->file->size_bytes) return 0;
+    if (d->hashed_bytes == d->file->size_bytes) return 0;
     char *name = http_escape(d->file->name);
     char *path = xasprintf("%s/resolve/main/%s", d->remote->repo, name);
     char *label = xasprintf("downloading %s", path_base(d->file->name));
     struct http_request request = {
         .path = path,
         .progress = {d->remote->options, label, d->file->size_bytes},
-        .have_bytes = d->hash.size_bytes,
+        .have_bytes = d->hashed_bytes,
         .write = append,
         .context = d,
     };
@@ -91,7 +98,7 @@ static bool is_intact(struct download *d) {
 
 static int complete(struct download *d, struct err *err) {
     if (hash_earlier_bytes(d, err) < 0) return -1;
-    bool resumed = d->hash.size_bytes > 0;
+    bool resumed = d->hashed_bytes > 0;
     if (fetch_rest(d, err) < 0) return -1;
     if (is_intact(d)) return 0;
     if (resumed) {

@@ -7,7 +7,9 @@ frontend_hub_libhub_a_SOURCES = \
 	frontend/hub/convert/encode.c frontend/hub/convert/encode.h \
 	frontend/hub/convert/header.c frontend/hub/convert/header.h \
 	frontend/hub/convert/safetensors.c frontend/hub/convert/safetensors.h \
+	frontend/hub/convert/sampling.c frontend/hub/convert/sampling.h \
 	frontend/hub/convert/scheme.c frontend/hub/convert/scheme.h \
+	frontend/hub/convert/shape.h \
 	frontend/hub/convert/source.c frontend/hub/convert/source.h \
 	frontend/hub/convert/vocab.c frontend/hub/convert/vocab.h \
 	frontend/hub/download.c frontend/hub/download.h \
@@ -22,4 +24,4 @@ frontend_hub_libhub_a_SOURCES = \
 	frontend/hub/shards.c frontend/hub/shards.h \
 	frontend/hub/variant.c frontend/hub/variant.h
 
-HUB_LIBS = frontend/hub/libhub.a $(CURL_LIBS) $(JANSSON_LIBS) -lm
+HUB_LIBS = frontend/hub/libhub.a $(CURL_LIBS) $(JANSSON_LIBS) $(NETTLE_LIBS) -lm

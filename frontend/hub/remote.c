@@ -29,10 +29,10 @@ static int write_page(void *context, uint64_t offset, const void *data, size_t s
 }
 
 static struct sha256_hex make_key(const char *name, const char *version) {
-    struct sha256 hash;
+    struct sha256_ctx hash;
     sha256_init(&hash);
-    sha256_update(&hash, name, strlen(name) + 1);
-    sha256_update(&hash, version, strlen(version));
+    sha256_update(&hash, strlen(name) + 1, (const uint8_t *)name);
+    sha256_update(&hash, strlen(version), (const uint8_t *)version);
     return sha256_finish(&hash);
 }
 

@@ -127,6 +127,12 @@ class Repository:
             layer |= {f"{name}.bias": layer[name][:1] for name in projections}
         if self.config["architectures"] == ["Qwen3ForCausalLM"]:
             layer |= {"self_attn.q_norm": (HEAD_SIZE,), "self_attn.k_norm": (HEAD_SIZE,)}
+        if experts := self.config.get("num_local_experts"):
+            layer = {role: shape for role, shape in layer.items() if "mlp" not in role} | {
+                "block_sparse_moe.router.layer": (experts, HIDDEN),
+                "block_sparse_moe.input_linear": (experts, 2 * FFN, HIDDEN),
+                "block_sparse_moe.output_linear": (experts, HIDDEN, FFN),
+            }
         yield "model.embed_tokens", (self.config["vocab_size"], HIDDEN)
         for number in range(2):
             yield from ((f"model.layers.{number}.{role}", shape) for role, shape in layer.items())

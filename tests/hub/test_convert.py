@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import unicodedata
 from pathlib import Path
 
 import gguf
@@ -61,12 +62,20 @@ def reference_tokens(tokenizer, text):
 def expected_tensors(repo, dtype, target, architecture=gguf.MODEL_ARCH.LLAMA):
     """{GGUF name: (type, bytes)} from the gguf package's names and quantizers."""
     names, source, expected = gguf.get_tensor_name_map(architecture, 2), dtype, {}
+    parts = {}
     for name, exact in repo.tensors.items():
+        if "input_linear" in name:
+            stem = name.replace("block_sparse_moe.input_linear", "mlp.experts.{}_proj")
+            parts[stem.format("gate")], parts[stem.format("up")] = np.split(exact, 2, axis=1)
+        else:
+            parts[name] = exact
+    is_paired = architecture in (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.GRANITE_MOE)
+    for name, exact in parts.items():
         values = gguf.dequantize(gguf.quantize(exact, source), source)
-        if architecture == gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
+        if is_paired and ("q_proj" in name or "k_proj" in name):
             halves = values.reshape(-1, 2, HEAD_SIZE // 2, values.shape[1])
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        stored = target if values.ndim == 2 else GGMLQuantizationType.F32
+        stored = target if values.ndim > 1 and "router" not in name else GGMLQuantizationType.F32
         if values.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0]:
             stored = GGMLQuantizationType.F16
         data = gguf.quantize(values, stored).tobytes()
@@ -119,6 +128,75 @@ def test_qwen_converts_to_what_llama_cpp_runs_alike(ntx, hub, llama_cpp, tmp_pat
     theirs = re.search(PERPLEXITY, run_llama_perplexity(llama_cpp, *options, "-t", "1"))[1]
     ours = ntx.json("perplexity", *options, "--backend", "cpu")["perplexity"]
     assert ours == pytest.approx(float(theirs), rel=0.001)  # both round to halves, at 0.0005
+
+
+def test_granite_is_laid_out_as_llama_cpp_reads_it(ntx, hub, llama_cpp, tmp_path):
+    repo = Repository(
+        architectures=["GraniteMoeForCausalLM"],
+        num_attention_heads=repository.HIDDEN // HEAD_SIZE,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        attention_multiplier=0.125,
+        embedding_multiplier=12,
+        residual_multiplier=0.25,
+        logits_scaling=6,
+    )
+    path = convert(ntx, hub, repo.files())
+    tensors = {t.name: (t.tensor_type, t.data.tobytes()) for t in gguf.GGUFReader(path).tensors}
+    types = GGMLQuantizationType.BF16, GGMLQuantizationType.Q8_0
+    assert tensors == expected_tensors(repo, *types, gguf.MODEL_ARCH.GRANITE_MOE)
+    keys = (
+        "expert_count expert_used_count attention.scale embedding_scale residual_scale logit_scale"
+    )
+    found = metadata(path)
+    assert [found[f"granitemoe.{key}"] for key in keys.split()] == [4, 2, 0.125, 12, 0.25, 6]
+    (tmp_path / "text").write_text(TEXT * 8)
+    options = ("-m", path, "-f", tmp_path / "text", "-c", "128", "--chunks", "1", "-t", "1")
+    assert re.search(PERPLEXITY, run_llama_perplexity(llama_cpp, *options))
+
+
+def with_generation(repo, **settings):
+    return repo.files() | {"generation_config.json": json.dumps(settings).encode()}
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        (
+            {
+                "temperature": 0.6,
+                "top_k": 20,
+                "top_p": 0.95,
+                "min_p": 0.1,
+                "repetition_penalty": 1.05,
+            },
+            "--temp 0.6 --top-k 20 --top-p 0.95 --min-p 0.1 --repeat-penalty 1.05",
+        ),
+        ({"do_sample": False, "temperature": 1, "top_k": -1, "num_beams": 1}, "--temp 0 --top-k 0"),
+    ],
+)
+def test_the_makers_sampling_is_the_default(ntx, hub, settings, options):
+    path = convert(ntx, hub, with_generation(Repository(), **settings))
+    assert options in ntx.ok("run", "-m", path, "-p", "a", "-n", 1, "-v", "--backend", "cpu").stderr
+
+
+@pytest.mark.parametrize("setting", [{"num_beams": 4}, {"suppress_tokens": [5]}, {"top_p": 2}])
+def test_sampling_that_cannot_be_kept_is_named(ntx, hub, setting):
+    hub.files = with_generation(Repository(), **setting)
+    assert_refused(ntx.run("pull", NAME), "generation_config.json", *setting, status=1)
+
+
+def test_every_end_token_ends(ntx, hub):
+    ends = [1, 2, 0, 40, 50]
+    path = convert(ntx, hub, with_generation(Repository(), eos_token_id=ends))
+    lines = ntx.ok("vocab", path, program="tests/text/probe").stdout.split()
+    assert [token for token, line in enumerate(lines) if line[0] == "1"] == sorted(ends)
+
+
+def test_the_context_ends_with_mistrals_window(ntx, hub):
+    repo = Repository(architectures=["MistralForCausalLM"], sliding_window=64)
+    path = convert(ntx, hub, repo.files())
+    assert_refused(ntx.run("run", "-m", path, "-p", "z" * 80, "--backend", "cpu"), "holds 64")
 
 
 def test_metadata(ntx, hub):
@@ -179,7 +257,8 @@ def test_byte_level_tokens_equal_the_tokenizers_packages(ntx, hub, in_format, pr
     }
     path = convert(ntx, hub, Repository(in_format(tokenizer)).files())
     assert metadata(path)["tokenizer.ggml.pre"] == pre
-    assert tokenize(ntx, path, TEXT + "</s>") == reference_tokens(tokenizer, TEXT + "</s>")
+    text = TEXT + unicodedata.normalize("NFD", TEXT) + "</s>"
+    assert tokenize(ntx, path, text) == reference_tokens(tokenizer, text)
 
 
 def sentencepiece_tokenizer(vocab, scores):

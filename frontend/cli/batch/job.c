@@ -19,15 +19,16 @@
 
 enum { DIGEST_DIGITS = 10, N_SAMPLES = 128, SAMPLE_BYTES = 4096 };
 
-static void set_digest(struct job *job, enum job_part part, struct sha256 *hash) {
+static void set_digest(struct job *job, enum job_part part, struct sha256_ctx *hash) {
     snprintf(job->parts[part], JOB_PART_BYTES, "%.*s", DIGEST_DIGITS, sha256_finish(hash).text);
 }
 
 /* Each text follows its tag and size, so that no two lists of them run together alike. */
-static void add_text(struct sha256 *hash, uint32_t tag, struct span text) {
+static void add_text(struct sha256_ctx *hash, uint32_t tag, struct span text) {
     char head[48];
-    sha256_update(hash, head, (size_t)snprintf(head, sizeof head, "%u %zu ", tag, text.size));
-    sha256_update(hash, text.data, text.size);
+    int size = snprintf(head, sizeof head, "%u %zu ", tag, text.size);
+    sha256_update(hash, (size_t)size, (const uint8_t *)head);
+    sha256_update(hash, text.size, (const uint8_t *)text.data);
 }
 
 static int parse_shard(struct job *job, const char *text, struct err *err) {
@@ -59,7 +60,7 @@ bool job_includes(const struct job *job, const struct input_line *line) {
 }
 
 int job_add_input(struct job *job, struct input *input, struct err *err) {
-    struct sha256 hash;
+    struct sha256_ctx hash;
     struct input_line line;
     int status;
     sha256_init(&hash);
@@ -93,7 +94,7 @@ static void add_weights(struct job *job, const struct work_model *model,
     struct stat file;
     int fd = open_weights(model, options, &file);
     if (fd < 0) return;
-    struct sha256 hash;
+    struct sha256_ctx hash;
     sha256_init(&hash);
     ssize_t size = 0;
     for (uint32_t i = 0; i < N_SAMPLES && size >= 0; i++) {
@@ -111,7 +112,7 @@ static int add_options(struct job *job, const struct work_model *model,
     enum { TAG_NUMBERS, TAG_STOP, TAG_TEMPLATE, TAG_SKIPPED_LAYERS, TAG_KV_TYPE };
     struct sampler_params p;
     if (setup_sampling(options, header, &p, err) < 0) return -1;
-    struct sha256 hash;
+    struct sha256_ctx hash;
     sha256_init(&hash);
     char *numbers = xasprintf("%a %u %a %a %a %" PRId64 " %" PRId64 " %d", p.temperature, p.top_k,
                               p.top_p, p.min_p, p.repeat_penalty, integer_or(options->seed, -1),
@@ -140,11 +141,11 @@ int job_add_model(struct job *job, const struct client *client, const struct opt
                   struct err *err) {
     struct gguf *header = client_read_header(client, err);
     if (!header) return -1;
-    struct sha256 hash;
+    struct sha256_ctx hash;
     size_t size;
     const void *bytes = gguf_header(header, &size);
     sha256_init(&hash);
-    sha256_update(&hash, bytes, size);
+    sha256_update(&hash, size, bytes);
     set_digest(job, JOB_HEADER, &hash);
     add_weights(job, client_model(client), options);
     int status = add_options(job, client_model(client), options, header, err);

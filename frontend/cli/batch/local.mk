@@ -6,4 +6,4 @@ frontend_cli_batch_libbatch_a_SOURCES = \
 	frontend/cli/batch/results.c frontend/cli/batch/results.h
 
 # Of the hub it takes only SHA-256.
-BATCH_LIBS = frontend/cli/batch/libbatch.a frontend/hub/libhub.a
+BATCH_LIBS = frontend/cli/batch/libbatch.a frontend/hub/libhub.a $(NETTLE_LIBS)

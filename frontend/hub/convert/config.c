@@ -11,7 +11,13 @@
 #include "shared/util.h"
 
 /* Far above any real model, and low enough that no size overflows. */
-enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 21 };
+enum {
+    MAX_LAYERS = 1024,
+    MAX_HEADS = 1024,
+    MAX_EXPERTS = 1024,
+    MAX_WIDTH = 1 << 20,
+    MAX_VOCAB = 1 << 21
+};
 
 /* In both, *value holds the default, or 0 if the key is required. */
 static int get_count(const json_t *json, const char *key, uint32_t most, uint32_t *value,
@@ -34,9 +40,10 @@ static int get_positive(const json_t *json, const char *key, double *value, stru
 static int find_family(struct config *c, const json_t *json, struct err *err) {
     static const struct family families[] = {
         {"LlamaForCausalLM", "llama", .pairs_neighbours = true},
-        {"MistralForCausalLM", "llama", .pairs_neighbours = true},
+        {"MistralForCausalLM", "llama", .pairs_neighbours = true, .has_window = true},
         {"Qwen2ForCausalLM", "qwen2", .has_qkv_biases = true},
         {"Qwen3ForCausalLM", "qwen3", .head_size = 128, .has_head_norms = true},
+        {"GraniteMoeForCausalLM", "granitemoe", .pairs_neighbours = true, .is_granite = true},
     };
     const char *name = json_string_value(json_array_get(json_given(json, "architectures"), 0));
     if (!name) name = "(none given)";
@@ -44,8 +51,8 @@ static int find_family(struct config *c, const json_t *json, struct err *err) {
         if (strcmp(name, c->family->class_name) == 0) return 0;
     return err_set(err, ENOTSUP,
                    "cannot convert architecture %s (supported: LlamaForCausalLM, "
-                   "MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM); look for a GGUF "
-                   "version of the model",
+                   "MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM, "
+                   "GraniteMoeForCausalLM); look for a GGUF version of the model",
                    name);
 }
 
@@ -82,6 +89,27 @@ static int parse_shape(struct config *c, const json_t *json, struct err *err) {
     if (c->n_heads % c->n_kv_heads)
         return err_set(err, EINVAL, "num_key_value_heads must divide num_attention_heads");
     return 0;
+}
+
+/* Readers of `llama` files attend to the whole context, which is right as far as the window goes.
+ */
+static int parse_window(struct config *c, const json_t *json, struct err *err) {
+    uint32_t window = c->ctx_size;
+    if (c->family->has_window && get_count(json, "sliding_window", INT32_MAX, &window, err) < 0)
+        return -1;
+    c->ctx_size = (uint32_t)min_u64(c->ctx_size, window);
+    return 0;
+}
+
+static int parse_granite(struct config *c, const json_t *json, struct err *err) {
+    c->attention_scale = c->embedding_scale = c->residual_scale = c->logit_divisor = 1;
+    if (get_count(json, "num_local_experts", MAX_EXPERTS, &c->n_experts, err) < 0 ||
+        get_count(json, "num_experts_per_tok", c->n_experts, &c->n_choices, err) < 0 ||
+        get_positive(json, "attention_multiplier", &c->attention_scale, err) < 0 ||
+        get_positive(json, "embedding_multiplier", &c->embedding_scale, err) < 0 ||
+        get_positive(json, "residual_multiplier", &c->residual_scale, err) < 0)
+        return -1;
+    return get_positive(json, "logits_scaling", &c->logit_divisor, err);
 }
 
 /* Pairs that turn fewer than `low` times in the original context are slowed by `factor`, those
@@ -154,7 +182,8 @@ int config_parse(struct config *config, const json_t *json, struct err *err) {
     if (find_family(config, json, err) < 0 || check_supported(config, json, err) < 0 ||
         parse_shape(config, json, err) < 0 ||
         get_positive(json, "rms_norm_eps", &config->norm_epsilon, err) < 0 ||
-        parse_rope(config, json, err) < 0)
+        parse_rope(config, json, err) < 0 || parse_window(config, json, err) < 0 ||
+        (config->family->is_granite && parse_granite(config, json, err) < 0))
         return err_wrap(err, "config.json");
     return 0;
 }
@@ -167,6 +196,15 @@ static struct key key(const struct config *config, const char *name) {
     struct key full;
     snprintf(full.text, sizeof full.text, "%s.%s", config->family->architecture, name);
     return full;
+}
+
+static void write_granite(const struct config *config, struct header *header) {
+    header_add_u32(header, key(config, "expert_count").text, config->n_experts);
+    header_add_u32(header, key(config, "expert_used_count").text, config->n_choices);
+    header_add_f32(header, key(config, "attention.scale").text, (float)config->attention_scale);
+    header_add_f32(header, key(config, "embedding_scale").text, (float)config->embedding_scale);
+    header_add_f32(header, key(config, "residual_scale").text, (float)config->residual_scale);
+    header_add_f32(header, key(config, "logit_scale").text, (float)config->logit_divisor);
 }
 
 void config_write(const struct config *config, struct header *header) {
@@ -191,4 +229,5 @@ void config_write(const struct config *config, struct header *header) {
     if (config->yarn_ctx_size)
         header_add_u32(header, key(config, "rope.scaling.original_context_length").text,
                        config->yarn_ctx_size);
+    if (config->family->is_granite) write_granite(config, header);
 }

@@ -10,19 +10,29 @@
 #include "frontend/hub/convert/config.h"
 #include "frontend/hub/convert/encode.h"
 #include "frontend/hub/convert/safetensors.h"
+#include "frontend/hub/convert/sampling.h"
 #include "frontend/hub/convert/vocab.h"
 #include "frontend/hub/files.h"
 #include "frontend/hub/progress.h"
 #include "shared/util.h"
 
 #define INDEX_FILE "model.safetensors.index.json"
+#define ROUTER "ffn_gate_inp.weight"
 
 enum { NAME_BYTES = 64, MAX_WEIGHT_FILES = 512, QUANTIZATION_VERSION = 2, ROWS_A_REPORT = 1024 };
 
+/* Which of the source's rows a tensor has, and in what order. */
+enum row_order {
+    ROWS_SAME,
+    ROWS_PAIRED,      /* for RoPE */
+    ROWS_FIRST_HALF,  /* of each expert, whose gate and up are one matrix in the source */
+    ROWS_SECOND_HALF, /* follows the tensor with the first */
+};
+
 struct tensor {
     char source_name[NAME_BYTES];
-    uint64_t n_columns, n_rows; /* n_rows is 0 for a vector */
-    bool is_reordered;          /* its rows, for RoPE */
+    struct tensor_shape shape;
+    enum row_order order;
     enum quant_type type;
     struct safetensor source;
 };
@@ -101,68 +111,92 @@ bool convert_is_complete(const struct convert_source *source) {
 /* A layer's names are given without its prefix. With no columns the model has no such tensor. */
 struct role {
     const char *name, *source_name;
-    uint64_t n_columns, n_rows;
-    bool is_reordered;
+    struct tensor_shape shape;
+    enum row_order order;
 };
+
+/* A router's rounding would change which experts run. */
+static enum quant_type choose_type(const struct convert *c, struct role role) {
+    if (shape_n_dims(role.shape) == 1 || strcmp(role.name, ROUTER) == 0) return QUANT_F32;
+    bool is_whole_blocks = role.shape.dims[0] % quant_info(c->target->type)->block_weights == 0;
+    return is_whole_blocks ? c->target->type : QUANT_F16;
+}
 
 static void plan_tensor(struct convert *c, const char *prefix, const char *source_prefix,
                         struct role role) {
     c->tensors = xrealloc(c->tensors, c->n_tensors + 1, sizeof *c->tensors);
     struct tensor *t = &c->tensors[c->n_tensors++];
-    *t = (struct tensor){
-        .n_columns = role.n_columns, .n_rows = role.n_rows, .is_reordered = role.is_reordered};
-    t->type = role.n_rows ? c->target->type : QUANT_F32;
-    if (t->n_columns % quant_info(t->type)->block_weights) t->type = QUANT_F16;
+    *t = (struct tensor){.shape = role.shape, .order = role.order, .type = choose_type(c, role)};
     char name[NAME_BYTES];
     snprintf(name, sizeof name, "%s%s", prefix, role.name);
     snprintf(t->source_name, sizeof t->source_name, "%s%s", source_prefix, role.source_name);
-    header_add_tensor(&c->header, name, t->type, t->n_columns, t->n_rows);
+    header_add_tensor(&c->header, name, t->type, t->shape);
 }
 
 static void plan_layer(struct convert *c, uint32_t layer) {
     const struct config *m = &c->config;
-    uint64_t hidden = m->hidden_size, ffn = m->ffn_size;
+    uint64_t hidden = m->hidden_size, ffn = m->ffn_size, experts = m->n_experts;
     uint64_t q = (uint64_t)m->n_heads * m->head_size, kv = (uint64_t)m->n_kv_heads * m->head_size;
     uint64_t q_bias = m->family->has_qkv_biases ? q : 0, kv_bias = q_bias ? kv : 0;
     uint64_t head_norm = m->family->has_head_norms ? m->head_size : 0;
-    bool pairs = m->family->pairs_neighbours;
+    uint64_t dense = !experts, routed = !dense;
+    enum row_order rope = m->family->pairs_neighbours ? ROWS_PAIRED : ROWS_SAME;
+    /* clang-format off */
     const struct role roles[] = {
-        {"attn_norm.weight", "input_layernorm.weight", hidden, 0, false},
-        {"attn_q.weight", "self_attn.q_proj.weight", hidden, q, pairs},
-        {"attn_k.weight", "self_attn.k_proj.weight", hidden, kv, pairs},
-        {"attn_v.weight", "self_attn.v_proj.weight", hidden, kv, false},
-        {"attn_q.bias", "self_attn.q_proj.bias", q_bias, 0, false},
-        {"attn_k.bias", "self_attn.k_proj.bias", kv_bias, 0, false},
-        {"attn_v.bias", "self_attn.v_proj.bias", kv_bias, 0, false},
-        {"attn_q_norm.weight", "self_attn.q_norm.weight", head_norm, 0, false},
-        {"attn_k_norm.weight", "self_attn.k_norm.weight", head_norm, 0, false},
-        {"attn_output.weight", "self_attn.o_proj.weight", q, hidden, false},
-        {"ffn_norm.weight", "post_attention_layernorm.weight", hidden, 0, false},
-        {"ffn_gate.weight", "mlp.gate_proj.weight", hidden, ffn, false},
-        {"ffn_up.weight", "mlp.up_proj.weight", hidden, ffn, false},
-        {"ffn_down.weight", "mlp.down_proj.weight", ffn, hidden, false},
+        {"attn_norm.weight", "input_layernorm.weight", {{hidden}}, ROWS_SAME},
+        {"attn_q.weight", "self_attn.q_proj.weight", {{hidden, q}}, rope},
+        {"attn_k.weight", "self_attn.k_proj.weight", {{hidden, kv}}, rope},
+        {"attn_v.weight", "self_attn.v_proj.weight", {{hidden, kv}}, ROWS_SAME},
+        {"attn_q.bias", "self_attn.q_proj.bias", {{q_bias}}, ROWS_SAME},
+        {"attn_k.bias", "self_attn.k_proj.bias", {{kv_bias}}, ROWS_SAME},
+        {"attn_v.bias", "self_attn.v_proj.bias", {{kv_bias}}, ROWS_SAME},
+        {"attn_q_norm.weight", "self_attn.q_norm.weight", {{head_norm}}, ROWS_SAME},
+        {"attn_k_norm.weight", "self_attn.k_norm.weight", {{head_norm}}, ROWS_SAME},
+        {"attn_output.weight", "self_attn.o_proj.weight", {{q, hidden}}, ROWS_SAME},
+        {"ffn_norm.weight", "post_attention_layernorm.weight", {{hidden}}, ROWS_SAME},
+        {"ffn_gate.weight", "mlp.gate_proj.weight", {{dense * hidden, ffn}}, ROWS_SAME},
+        {"ffn_up.weight", "mlp.up_proj.weight", {{dense * hidden, ffn}}, ROWS_SAME},
+        {"ffn_down.weight", "mlp.down_proj.weight", {{dense * ffn, hidden}}, ROWS_SAME},
+        {ROUTER, "block_sparse_moe.router.layer.weight", {{routed * hidden, experts}}, ROWS_SAME},
+        {"ffn_gate_exps.weight", "block_sparse_moe.input_linear.weight",
+         {{routed * hidden, ffn, experts}}, ROWS_FIRST_HALF},
+        {"ffn_up_exps.weight", "block_sparse_moe.input_linear.weight",
+         {{routed * hidden, ffn, experts}}, ROWS_SECOND_HALF},
+        {"ffn_down_exps.weight", "block_sparse_moe.output_linear.weight",
+         {{routed * ffn, hidden, experts}}, ROWS_SAME},
     };
+    /* clang-format on */
     char prefix[16], source_prefix[32];
     snprintf(prefix, sizeof prefix, "blk.%" PRIu32 ".", layer);
     snprintf(source_prefix, sizeof source_prefix, "model.layers.%" PRIu32 ".", layer);
     for (size_t i = 0; i < ARRAY_SIZE(roles); i++)
-        if (roles[i].n_columns) plan_tensor(c, prefix, source_prefix, roles[i]);
+        if (roles[i].shape.dims[0]) plan_tensor(c, prefix, source_prefix, roles[i]);
 }
 
 /* In the order of a pass, so that streaming the model reads the file from start to end. */
 static void plan_tensors(struct convert *c) {
     const struct config *m = &c->config;
-    uint64_t hidden = m->hidden_size, vocab = m->vocab_size;
+    struct tensor_shape norm = {{m->hidden_size}}, table = {{m->hidden_size, m->vocab_size}};
     if (m->has_rope_freqs)
-        header_add_tensor(&c->header, "rope_freqs.weight", QUANT_F32, m->head_size / 2, 0);
+        header_add_tensor(&c->header, "rope_freqs.weight", QUANT_F32,
+                          (struct tensor_shape){{m->head_size / 2}});
     plan_tensor(c, "", "model.",
-                (struct role){"token_embd.weight", "embed_tokens.weight", hidden, vocab, false});
+                (struct role){"token_embd.weight", "embed_tokens.weight", table, ROWS_SAME});
     for (uint32_t layer = 0; layer < m->n_layers; layer++) plan_layer(c, layer);
     plan_tensor(c, "", "model.",
-                (struct role){"output_norm.weight", "norm.weight", hidden, 0, false});
+                (struct role){"output_norm.weight", "norm.weight", norm, ROWS_SAME});
     if (!m->tied_embeddings)
-        plan_tensor(c, "", "",
-                    (struct role){"output.weight", "lm_head.weight", hidden, vocab, false});
+        plan_tensor(c, "", "", (struct role){"output.weight", "lm_head.weight", table, ROWS_SAME});
+}
+
+static int plan_text(struct convert *c, const json_t *config, struct err *err) {
+    json_t *generation = NULL;
+    bool has_failed =
+        source_read_json(c->source, "generation_config.json", &generation, err) < 0 ||
+        sampling_write(generation, &c->header, err) < 0 ||
+        vocab_write(c->source, config, generation, c->config.vocab_size, &c->header, err) < 0;
+    json_decref(generation);
+    return has_failed ? -1 : 0;
 }
 
 static int plan_file(struct convert *c, const json_t *config, struct err *err) {
@@ -173,7 +207,7 @@ static int plan_file(struct convert *c, const json_t *config, struct err *err) {
     header_add_u32(&c->header, "general.file_type", c->target->file_type);
     header_add_u32(&c->header, "general.quantization_version", QUANTIZATION_VERSION);
     config_write(&c->config, &c->header);
-    if (vocab_write(c->source, config, c->config.vocab_size, &c->header, err) < 0) return -1;
+    if (plan_text(c, config, err) < 0) return -1;
     plan_tensors(c);
     header_finish(&c->header);
     return list_weight_files(c->source, &c->weight_files, err);
@@ -225,10 +259,14 @@ static int fetch_weights(struct convert *c, struct err *err) {
 }
 
 static int match_tensors(struct convert *c, struct err *err) {
-    for (struct tensor *t = c->tensors; t < c->tensors + c->n_tensors; t++)
-        if (safetensors_take(c->weights, t->source_name, t->n_columns, t->n_rows, &t->source, err) <
-            0)
+    for (struct tensor *t = c->tensors; t < c->tensors + c->n_tensors; t++) {
+        struct tensor_shape shape = t->shape;
+        if (t->order == ROWS_FIRST_HALF) shape.dims[1] *= 2;
+        if (t->order == ROWS_SECOND_HALF)
+            t->source = t[-1].source;
+        else if (safetensors_take(c->weights, t->source_name, shape, &t->source, err) < 0)
             return -1;
+    }
     /* Some checkpoints also save what follows from the rest. */
     safetensors_drop(c->weights, ".rotary_emb.inv_freq");
     safetensors_drop(c->weights, "lm_head.weight");
@@ -257,16 +295,26 @@ static uint64_t unpaired_row(uint64_t row, uint64_t head_size) {
     return row - within + within % 2 * (head_size / 2) + within / 2;
 }
 
+static uint64_t source_row(const struct tensor *t, uint64_t row, uint64_t head_size) {
+    switch (t->order) {
+    case ROWS_PAIRED: return unpaired_row(row, head_size);
+    case ROWS_FIRST_HALF: return row + round_down(row, t->shape.dims[1]);
+    case ROWS_SECOND_HALF: return row + round_down(row, t->shape.dims[1]) + t->shape.dims[1];
+    default: return row;
+    }
+}
+
 static int write_rows(const struct tensor *t, uint32_t head_size, float *weights, void *bytes,
                       struct output *out, struct err *err) {
-    for (uint64_t row = 0; row < max_u64(t->n_rows, 1); row++) {
+    uint64_t n_columns = t->shape.dims[0];
+    for (uint64_t row = 0; row < shape_n_rows(t->shape); row++) {
         if (row % ROWS_A_REPORT == 0 && progress_report(&out->progress, out->size_bytes, err) < 0)
             return -1;
-        uint64_t source_row = t->is_reordered ? unpaired_row(row, head_size) : row;
-        if (safetensors_read_row(&t->source, source_row, bytes, err) < 0) return -1;
-        quant_decode(t->source.type, bytes, weights, t->n_columns);
-        if (encode_weights(t->type, weights, t->n_columns, bytes, err) < 0 ||
-            put(out, bytes, quant_bytes(t->type, t->n_columns), err) < 0)
+        if (safetensors_read_row(&t->source, source_row(t, row, head_size), bytes, err) < 0)
+            return -1;
+        quant_decode(t->source.type, bytes, weights, n_columns);
+        if (encode_weights(t->type, weights, n_columns, bytes, err) < 0 ||
+            put(out, bytes, quant_bytes(t->type, n_columns), err) < 0)
             return -1;
     }
     return pad(out, err);
@@ -279,8 +327,8 @@ static int write_file(const struct convert *c, struct output *out, struct err *e
         put(out, m->rope_freqs, rope_bytes, err) < 0 || pad(out, err) < 0)
         return -1;
     for (const struct tensor *t = c->tensors; t < c->tensors + c->n_tensors; t++) {
-        float *weights = xcalloc(t->n_columns, sizeof *weights);
-        void *bytes = xcalloc(t->n_columns, sizeof *weights); /* no type is wider */
+        float *weights = xcalloc(t->shape.dims[0], sizeof *weights);
+        void *bytes = xcalloc(t->shape.dims[0], sizeof *weights); /* no type is wider */
         int result = write_rows(t, m->head_size, weights, bytes, out, err);
         free(bytes);
         free(weights);

@@ -53,6 +53,11 @@ void header_add_u32(struct header *header, const char *key, uint32_t value) {
     put_u32(header, value);
 }
 
+void header_add_i32(struct header *header, const char *key, int32_t value) {
+    put_key(header, key, GGUF_I32);
+    header_put(header, &value, sizeof value);
+}
+
 void header_add_f32(struct header *header, const char *key, float value) {
     put_key(header, key, GGUF_F32);
     header_put(header, &value, sizeof value);
@@ -75,16 +80,15 @@ void header_add_array(struct header *header, const char *key, enum gguf_type ele
     put_u64(header, count);
 }
 
-void header_add_tensor(struct header *header, const char *name, uint32_t type, uint64_t n_columns,
-                       uint64_t n_rows) {
+void header_add_tensor(struct header *header, const char *name, uint32_t type,
+                       struct tensor_shape shape) {
     header_put_string(header, name);
-    put_u32(header, n_rows ? 2 : 1);
-    put_u64(header, n_columns);
-    if (n_rows) put_u64(header, n_rows);
+    put_u32(header, shape_n_dims(shape));
+    for (uint32_t i = 0; i < shape_n_dims(shape); i++) put_u64(header, shape.dims[i]);
     put_u32(header, type);
     put_u64(header, header->data_bytes);
     header->data_bytes +=
-        round_up(quant_bytes(type, n_columns) * max_u64(n_rows, 1), HEADER_ALIGNMENT);
+        round_up(quant_bytes(type, shape.dims[0]) * shape_n_rows(shape), HEADER_ALIGNMENT);
     header->n_tensors++;
 }
 

@@ -79,38 +79,41 @@ static int parse_type(const char *dtype, enum quant_type *type, struct err *err)
     return err_set(err, ENOTSUP, "type '%s' is not supported (supported: BF16, F16, F32)", dtype);
 }
 
-static bool has_shape(const json_t *shape, uint64_t n_columns, uint64_t n_rows) {
-    size_t n_dims = n_rows ? 2 : 1;
-    return json_array_size(shape) == n_dims &&
-           (uint64_t)json_integer_value(json_array_get(shape, n_dims - 1)) == n_columns &&
-           (!n_rows || (uint64_t)json_integer_value(json_array_get(shape, 0)) == n_rows);
+/* Safetensors lists the slowest dimension first. */
+static bool has_shape(const json_t *listed, struct tensor_shape shape) {
+    uint32_t n_dims = shape_n_dims(shape);
+    for (uint32_t i = 0; i < n_dims; i++)
+        if ((uint64_t)json_integer_value(json_array_get(listed, n_dims - 1 - i)) != shape.dims[i])
+            return false;
+    return json_array_size(listed) == n_dims;
 }
 
-static int parse_entry(const struct file *file, const json_t *entry, uint64_t n_columns,
-                       uint64_t n_rows, struct safetensor *tensor, struct err *err) {
+static int parse_entry(const struct file *file, const json_t *entry, struct tensor_shape shape,
+                       struct safetensor *tensor, struct err *err) {
     if (parse_type(json_text(entry, "dtype"), &tensor->type, err) < 0) return -1;
-    if (!has_shape(json_given(entry, "shape"), n_columns, n_rows))
+    if (!has_shape(json_given(entry, "shape"), shape))
         return err_set(err, EINVAL,
-                       "its shape is not %" PRIu64 " x %" PRIu64 ", as config.json implies",
-                       max_u64(n_rows, 1), n_columns);
+                       "its shape is not the %" PRIu64 " rows of %" PRIu64
+                       " that config.json implies",
+                       shape_n_rows(shape), shape.dims[0]);
     const json_t *offsets = json_given(entry, "data_offsets");
     uint64_t start, end;
-    tensor->row_bytes = quant_bytes(tensor->type, n_columns);
+    tensor->row_bytes = quant_bytes(tensor->type, shape.dims[0]);
     if (!json_whole(json_array_get(offsets, 0), file->data_bytes, &start) ||
         !json_whole(json_array_get(offsets, 1), file->data_bytes, &end) ||
-        end != start + tensor->row_bytes * max_u64(n_rows, 1))
+        end != start + tensor->row_bytes * shape_n_rows(shape))
         return err_set(err, EINVAL, "its data lies outside the file or has the wrong size");
     tensor->fd = file->fd;
     tensor->offset = file->data_offset + start;
     return 0;
 }
 
-int safetensors_take(struct safetensors *set, const char *name, uint64_t n_columns, uint64_t n_rows,
+int safetensors_take(struct safetensors *set, const char *name, struct tensor_shape shape,
                      struct safetensor *tensor, struct err *err) {
     for (size_t i = 0; i < set->count; i++) {
         const json_t *entry = json_object_get(set->files[i].table, name);
         if (!entry) continue;
-        if (parse_entry(&set->files[i], entry, n_columns, n_rows, tensor, err) < 0)
+        if (parse_entry(&set->files[i], entry, shape, tensor, err) < 0)
             return err_wrap(err, "tensor %s", name);
         json_object_del(set->files[i].table, name);
         return 0;

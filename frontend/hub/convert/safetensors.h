@@ -3,6 +3,7 @@
 #ifndef NTX_FRONTEND_HUB_CONVERT_SAFETENSORS_H
 #define NTX_FRONTEND_HUB_CONVERT_SAFETENSORS_H
 
+#include "frontend/hub/convert/shape.h"
 #include "shared/err.h"
 #include "shared/model/quant.h"
 
@@ -19,8 +20,8 @@ void safetensors_free(struct safetensors *set);
 
 int safetensors_add_file(struct safetensors *set, const char *path, struct err *err);
 
-/* Removes a tensor of this shape from the table. An `n_rows` of 0 asks for a vector. */
-int safetensors_take(struct safetensors *set, const char *name, uint64_t n_columns, uint64_t n_rows,
+/* Removes a tensor of this shape from the table. */
+int safetensors_take(struct safetensors *set, const char *name, struct tensor_shape shape,
                      struct safetensor *tensor, struct err *err);
 /* Removes every tensor whose name ends so. */
 void safetensors_drop(struct safetensors *set, const char *suffix);

@@ -24,25 +24,28 @@ static const struct {
     const char *normalizer, *pre_tokenizer;
     bool may_ignore_merges; /* that is, look a whole word up first */
 } known[] = {
-    {{false, false, "gpt-2"}, "", GPT2_SPLIT, false},
-    {{false, false, "smollm"}, "", "Digits(individual) " GPT2_SPLIT, false},
-    {{false, false, "llama-bpe"},
+    {{false, false, "gpt-2", false}, "", GPT2_SPLIT, false},
+    {{false, false, "smollm", false}, "", "Digits(individual) " GPT2_SPLIT, false},
+    {{false, false, "llama-bpe", false},
      "",
      SPLIT(CONTRACTIONS LEAD "\\p{L}+|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*" SPACES),
      true},
-    {{false, false, "qwen2"},
-     "NFC",
+    {{false, false, "qwen2", false},
+     "",
      SPLIT(CONTRACTIONS LEAD "\\p{L}+|\\p{N}|" SYMBOLS "[\\r\\n]*" SPACES),
      false},
-    {{false, false, "tekken"},
+    {{false, false, "tekken", false},
      "",
      SPLIT(LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*|\\p{N}|" SYMBOLS "[\\r\\n/]*" SPACES),
      true},
-    {{true, true, "default"}, "Prepend(" SPACE_MARK ") Replace( ," SPACE_MARK ")", "", false},
-    {{true, false, "default"}, "Replace( ," SPACE_MARK ")", "", false},
-    {{true, true, "default"}, "", "Metaspace(" SPACE_MARK ",first)", false},
-    {{true, true, "default"}, "", "Metaspace(" SPACE_MARK ",always)", false},
-    {{true, false, "default"}, "", "Metaspace(" SPACE_MARK ",never)", false},
+    {{true, true, "default", false},
+     "Prepend(" SPACE_MARK ") Replace( ," SPACE_MARK ")",
+     "",
+     false},
+    {{true, false, "default", false}, "Replace( ," SPACE_MARK ")", "", false},
+    {{true, true, "default", false}, "", "Metaspace(" SPACE_MARK ",first)", false},
+    {{true, true, "default", false}, "", "Metaspace(" SPACE_MARK ",always)", false},
+    {{true, false, "default", false}, "", "Metaspace(" SPACE_MARK ",never)", false},
 };
 
 static bool flag(const json_t *step, const char *key, bool otherwise) {
@@ -130,7 +133,8 @@ int scheme_recognise(struct scheme *scheme, const json_t *tokenizer, struct err 
     bool has_byte_fallback = flag(model, "byte_fallback", false), found = false;
     for (size_t i = 0; !found && i < ARRAY_SIZE(known); i++) {
         *scheme = known[i].scheme;
-        found = strcmp(normalizer, known[i].normalizer) == 0 &&
+        scheme->wants_nfc = !scheme->is_sentencepiece && strcmp(normalizer, "NFC") == 0;
+        found = (scheme->wants_nfc || strcmp(normalizer, known[i].normalizer) == 0) &&
                 strcmp(pre_tokenizer, known[i].pre_tokenizer) == 0 &&
                 (known[i].may_ignore_merges || !ignores_merges) &&
                 (has_byte_fallback || !scheme->is_sentencepiece);

@@ -12,6 +12,7 @@ struct scheme {
     bool is_sentencepiece; /* else byte-level BPE */
     bool add_space_prefix;
     const char *pre; /* for tokenizer.ggml.pre */
+    bool wants_nfc;
 };
 
 int scheme_recognise(struct scheme *scheme, const json_t *tokenizer, struct err *err);

@@ -22,8 +22,8 @@ struct token {
 };
 
 struct vocab {
-    json_t *tokenizer, *settings, *generation; /* the last two may be NULL */
-    const json_t *config, *model;
+    json_t *tokenizer, *settings; /* the second may be NULL, as may `generation` */
+    const json_t *config, *generation, *model;
     json_t *ids; /* by text */
     struct scheme scheme;
     struct token *tokens;
@@ -173,19 +173,29 @@ static int64_t find_special(const struct vocab *v, const char *text_key, const c
     return found;
 }
 
-/* Generation may end at several tokens. GGUF has keys for two besides the EOS. */
+/* Generation may end at several tokens. ntx and Ollama read the list of them all; llama.cpp has
+ * keys for two besides the EOS. */
 static void write_other_ends(const struct vocab *v, int64_t eos, struct header *header) {
     static const char *const keys[] = {"tokenizer.ggml.eot_token_id",
                                        "tokenizer.ggml.eom_token_id"};
     const json_t *ids = json_given(v->generation, "eos_token_id");
+    bool is_binding = ids != NULL; /* config.json's are often left from a base model */
     if (!ids) ids = json_given(v->config, "eos_token_id");
-    size_t count = json_is_array(ids) ? json_array_size(ids) : 1;
-    for (size_t i = 0, used = 0; i < count && used < ARRAY_SIZE(keys); i++) {
+    size_t count = json_is_array(ids) ? json_array_size(ids) : 1, n_ends = 0;
+    int32_t *ends = xcalloc(count, sizeof *ends);
+    for (size_t i = 0; i < count; i++) {
         uint64_t id;
         if (json_whole(json_is_array(ids) ? json_array_get(ids, i) : ids, v->count - 1, &id) &&
-            (int64_t)id != eos && v->tokens[id].type == CONTROL)
-            header_add_u32(header, keys[used++], (uint32_t)id);
+            (int64_t)id != eos && (is_binding || v->tokens[id].type == CONTROL))
+            ends[n_ends++] = (int32_t)id;
     }
+    for (size_t i = 0; i < n_ends && i < ARRAY_SIZE(keys); i++)
+        header_add_u32(header, keys[i], (uint32_t)ends[i]);
+    if (n_ends > ARRAY_SIZE(keys)) {
+        header_add_array(header, "tokenizer.ggml.eos_token_ids", GGUF_I32, n_ends);
+        header_put(header, ends, n_ends * sizeof *ends);
+    }
+    free(ends);
 }
 
 /* The special token that the post-processor puts before or after a text, or -1. */
@@ -251,6 +261,7 @@ static int write_tokenizer(struct vocab *v, struct header *header, struct err *e
     header_add_string(header, "tokenizer.ggml.model",
                       v->scheme.is_sentencepiece ? "llama" : "gpt2");
     header_add_string(header, "tokenizer.ggml.pre", v->scheme.pre);
+    if (v->scheme.wants_nfc) header_add_bool(header, "tokenizer.ggml.normalizer.nfc", true);
     write_tokens(v, header);
     write_specials(v, header);
     return v->scheme.is_sentencepiece ? write_scores(v, header, err) : write_merges(v, header, err);
@@ -259,21 +270,19 @@ static int write_tokenizer(struct vocab *v, struct header *header, struct err *e
 static int read_files(const struct convert_source *source, struct vocab *v, struct err *err) {
     int found = source_read_json(source, "tokenizer.json", &v->tokenizer, err);
     if (source_require(found, "tokenizer.json", err) < 0 ||
-        source_read_json(source, "tokenizer_config.json", &v->settings, err) < 0 ||
-        source_read_json(source, "generation_config.json", &v->generation, err) < 0)
+        source_read_json(source, "tokenizer_config.json", &v->settings, err) < 0)
         return -1;
     return 0;
 }
 
-int vocab_write(const struct convert_source *source, const json_t *config, uint32_t vocab_size,
-                struct header *header, struct err *err) {
-    struct vocab v = {.config = config, .count = vocab_size};
+int vocab_write(const struct convert_source *source, const json_t *config, const json_t *generation,
+                uint32_t vocab_size, struct header *header, struct err *err) {
+    struct vocab v = {.config = config, .generation = generation, .count = vocab_size};
     v.tokens = xcalloc(vocab_size, sizeof *v.tokens);
     int result = read_files(source, &v, err);
     if (result == 0 && write_tokenizer(&v, header, err) < 0)
         result = err_wrap(err, "tokenizer.json");
     if (result == 0) result = write_chat_template(source, &v, header, err);
-    json_decref(v.generation);
     json_decref(v.settings);
     json_decref(v.tokenizer);
     free(v.tokens);

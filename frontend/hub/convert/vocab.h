@@ -5,8 +5,9 @@
 #include "frontend/hub/convert/header.h"
 #include "frontend/hub/convert/source.h"
 
-/* `config` is config.json. The vocabulary is padded to `vocab_size`, the embedding table's rows. */
-int vocab_write(const struct convert_source *source, const json_t *config, uint32_t vocab_size,
-                struct header *header, struct err *err);
+/* `config` is config.json, and `generation` is generation_config.json or NULL. The vocabulary is
+ * padded to `vocab_size`, the embedding table's rows. */
+int vocab_write(const struct convert_source *source, const json_t *config, const json_t *generation,
+                uint32_t vocab_size, struct header *header, struct err *err);
 
 #endif
