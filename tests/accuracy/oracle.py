@@ -14,29 +14,40 @@ from tests.accuracy.reference import MARGIN, Forward, distance, exact_and_tolera
 from tests.support.tiny import BOS, FIRST_BYTE, MIN_VOCAB, PIECES, TinyModel
 
 N_TOKENS = 110  # past a page of the KV cache, and several windows
+N_GUESSES = 4  # the last of them, to an MTP block
 START = [BOS, MIN_VOCAB - len(PIECES)]  # llama.cpp begins a text with <s> and a space
 ALPHABET = [FIRST_BYTE + ord(c) for c in string.ascii_uppercase + string.digits]  # no piece's parts
 
 
+def router_scores(forward, tokens):
+    """[layer][token][expert], with the MTP block as the last layer."""
+    forward.logits(tokens)
+    scores = forward.scores
+    if forward.model.mtp:
+        forward.mtp_logits(*np.split(tokens, [-N_GUESSES]))
+        scores.append(forward.scores[-1])
+    return np.array(scores)
+
+
 def near_ties(exact, rounded, tokens):
     """The positions at which rounding might choose another expert, and rightly so."""
-    exact.logits(tokens)
-    rounded.logits(tokens)
-    scores, n_choices = np.array(exact.scores), exact.model.n_choices
+    scores, n_choices = router_scores(exact, tokens), exact.model.n_choices
     # Both scores of a pair may be off. The median token's, since a tie upsets some tokens' scores.
-    errors = np.median(np.abs(rounded.scores - scores).max(-1), axis=-1, keepdims=True)
+    errors = np.median(
+        np.abs(router_scores(rounded, tokens) - scores).max(-1), axis=-1, keepdims=True
+    )
     ranked = np.sort(scores)
     gaps = ranked[..., -n_choices] - ranked[..., -n_choices - 1]
     return np.flatnonzero((gaps < 3 * MARGIN * errors).any(0))
 
 
-def choose_tokens(model):
-    """Random ones, for each of which every router's choice is clear."""
+def choose_tokens(model, start=()):
+    """Random ones after `start`, for each of which every router's choice is clear."""
     rng = np.random.default_rng(5)
-    tokens = np.array([*START, *rng.choice(ALPHABET, N_TOKENS - len(START))])
+    tokens = np.array([*start, *rng.choice(ALPHABET, N_TOKENS - len(start))])
     passes = Forward(model), Forward(model, rounding=True)
     while model.n_experts and len(ties := near_ties(*passes, tokens)):
-        assert ties[0] >= len(START), "give the model another seed"
+        assert ties[0] >= len(start), "give the model another seed"
         tokens[ties] = rng.choice(ALPHABET, len(ties))
     return tokens
 
@@ -74,7 +85,7 @@ def make_case(request, model, folder):
     digest = hashlib.sha256(path.read_bytes() + bytes(N_TOKENS)).hexdigest()
     kept = request.getfixturevalue("download_cache") / f"llama-logits-{digest[:16]}.npz"
     if not kept.exists():
-        llama_cpp, tokens = request.getfixturevalue("llama_cpp"), choose_tokens(model)
+        llama_cpp, tokens = request.getfixturevalue("llama_cpp"), choose_tokens(model, START)
         logits, partial = run_llama_cpp(llama_cpp, path, tokens), f"{kept}.{os.getpid()}.npz"
         np.savez(partial, tokens, logits)
         Path(partial).rename(kept)

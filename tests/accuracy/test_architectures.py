@@ -2,14 +2,21 @@
 
 import os
 import signal
-from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 import pytest
 
+from tests.accuracy.faults import (
+    HEAD_NORMS,
+    QKV_BIASES,
+    ROUTING,
+    NeighboursPaired,
+    changed,
+    lacking,
+)
 from tests.accuracy.oracle import check_a_prompt_and_decoding, make_case
-from tests.accuracy.reference import Forward, distance, scaled, softmax
+from tests.accuracy.reference import Forward, distance, scaled
 from tests.support.driver import ROOT, chain, serving
 from tests.support.tiny import TinyModel
 
@@ -105,32 +112,8 @@ def test_a_mixture_split_in_the_middle_of_its_layers(ntx, backend, case_of, tmp_
         case.check(worker.sequence().feed(case.tokens))
 
 
-def without(role, model):
-    names = [name for name in model.all_tensors() if name.endswith(role)]
-    assert names
-    return Forward(replace(model, tensors=model.tensors | dict.fromkeys(names)))
-
-
-def lacking(*roles):
-    return {f"no {role}": partial(without, role) for role in roles}
-
-
-def changed(**fields):
-    return lambda model: Forward(replace(model, **fields))
-
-
 class Unclamped(Forward):
     LIMIT = np.inf
-
-
-class Unnormalized(Forward):
-    def expert_weights(self, scores):
-        return np.where(super().expert_weights(scores) > 0, softmax(scores), 0)
-
-
-class NeighboursPaired(Forward):
-    def pairs(self, x):
-        return x[..., ::2], x[..., 1::2]
 
 
 class WindowsEverywhere(Forward):
@@ -138,11 +121,8 @@ class WindowsEverywhere(Forward):
         return self.model.window
 
 
-QKV_BIASES = lacking("attn_q.bias", "attn_k.bias", "attn_v.bias")
-HEAD_NORMS = lacking("attn_q_norm.weight", "attn_k_norm.weight")
 NO_YARN = {"linear": changed(yarn_ctx_size=None), "other context": changed(yarn_ctx_size=512)}
 NO_FACTOR = {"no attn_factor": changed(metadata={})}
-ROUTING = {"unnormalized": Unnormalized, "one choice": changed(n_choices=1)}
 FAULTS = {
     "llama with biases": QKV_BIASES | lacking("attn_output.bias") | NO_FACTOR,
     "Mixtral": ROUTING,

@@ -1,0 +1,241 @@
+"""Mistakes that an engine might make. Each is a function from a model to its faulty Forward."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tests.accuracy.reference import Forward, sigmoid, silu, softmax
+from tests.support.tiny import DELTA_HEAD_SIZE
+
+
+def changed(**fields):
+    return lambda model: Forward(replace(model, **fields))
+
+
+def with_key(name, value):
+    """None leaves the key out."""
+    return lambda model: changed(metadata={f"{model.architecture}.{name}": value})(model)
+
+
+def without(role, model):
+    names = [name for name in model.weights() if name.endswith(role)]
+    assert names
+    return Forward(replace(model, tensors=model.tensors | dict.fromkeys(names)))
+
+
+def lacking(*roles):
+    return {f"no {role}": partial(without, role) for role in roles}
+
+
+def misread(role, change):
+    """Each tensor of that role is taken as change(values)."""
+
+    def faulty(model):
+        forward = Forward(model)
+        names = [name for name in forward.values if name.endswith(f".{role}")]
+        assert names
+        forward.values |= {name: change(forward.values[name]) for name in names}
+        return forward
+
+    return faulty
+
+
+def swapped(one, other):
+    def faulty(model):
+        forward = Forward(model)
+        pairs = [(n, n.removesuffix(one) + other) for n in forward.values if n.endswith(f".{one}")]
+        assert pairs
+        for a, b in pairs:
+            forward.values[a], forward.values[b] = forward.values[b], forward.values[a]
+        return forward
+
+    return faulty
+
+
+def halves_swapped(matrix):
+    return np.roll(matrix, matrix.shape[-1] // 2, -1)
+
+
+class Unnormalized(Forward):
+    def expert_weights(self, scores):
+        return np.where(super().expert_weights(scores) > 0, softmax(scores), 0)
+
+
+class ExpertsInAByte(Forward):
+    def network(self, name, x, expert=...):
+        return super().network(name, x, expert if expert is ... else expert % 256)
+
+
+class NeighboursPaired(Forward):
+    def pairs(self, x):
+        return x[..., ::2], x[..., 1::2]
+
+
+class HalvesPaired(Forward):
+    def pairs(self, x):
+        return np.split(x, 2, -1)
+
+
+class SpeedsOfAWholeHead(Forward):
+    def speeds_and_magnitude(self):
+        speeds, magnitude = super().speeds_and_magnitude()
+        return speeds ** (self.model.n_turned() / self.model.head_size), magnitude
+
+
+class SharedExpertAfterTheScale(Forward):
+    def shared_expert(self, layer, x):
+        return super().shared_expert(layer, x) / self.key("residual_scale")
+
+
+class UngatedAttention(Forward):
+    def queries_and_gates(self, heads):
+        return heads[::2], 1
+
+
+class GatesAfterAllQueries(Forward):
+    def queries_and_gates(self, heads):
+        queries, gates = np.split(heads, 2)
+        return queries, sigmoid(gates)
+
+
+class SiluOnAttention(Forward):
+    def queries_and_gates(self, heads):
+        return heads[::2], silu(heads[1::2])
+
+
+class OtherHeadOrder(Forward):
+    def key_heads(self):
+        heads, n_keys = np.arange(self.model.n_value_heads), self.model.n_key_heads
+        tiled, grouped = heads % n_keys, heads // (len(heads) // n_keys)
+        return grouped if np.array_equal(super().key_heads(), tiled) else tiled
+
+
+class HistoryLostAtAStep(Forward):
+    def convolve(self, layer, x):
+        return np.vstack([Forward.convolve(self, layer, part) for part in np.split(x, [70])])
+
+
+class StateLostAtAChunk(Forward):
+    def recur(self, *inputs):
+        parts = zip(*(np.split(x, [64]) for x in inputs), strict=True)
+        return np.vstack([Forward.recur(self, *part) for part in parts])
+
+
+class UnscaledQueries(Forward):
+    def recur(self, q, *rest):
+        return super().recur(q * np.sqrt(DELTA_HEAD_SIZE), *rest)
+
+
+class QueriesForKeys(Forward):
+    def recur(self, q, k, *rest):
+        return super().recur(k / np.sqrt(DELTA_HEAD_SIZE), q * np.sqrt(DELTA_HEAD_SIZE), *rest)
+
+
+class DecayAfterTheUpdate(Forward):
+    def recur(self, q, k, v, beta, decay):
+        return super().recur(q, k, v, beta, np.roll(decay, 1, 0))
+
+
+class UngatedDeltaNet(Forward):
+    def gated_norm(self, name, y, gate):
+        return self.norm(name, y)
+
+
+class SigmoidOnTheDeltaNet(Forward):
+    def gated_norm(self, name, y, gate):
+        return self.norm(name, y) * sigmoid(gate)
+
+
+class GateBeforeTheNorm(Forward):
+    def gated_norm(self, name, y, gate):
+        return self.norm(name, y * silu(gate))
+
+
+class StateBeforeTheNorm(Forward):
+    def mtp_state(self, norm, x):
+        return x if norm == "output_norm" and x.ndim == 2 else self.norm(norm, x)
+
+
+class GuessedStateBeforeTheNorm(Forward):
+    def mtp_state(self, norm, x):
+        return x if x.ndim == 1 else self.norm(norm, x)
+
+
+class StateOfTheSameToken(Forward):
+    def mtp_input(self, tokens, h):
+        return super().mtp_input(tokens, np.vstack([h[1:], h[-1]]))
+
+
+class FirstStateLeftOver(Forward):
+    def mtp_input(self, tokens, h):
+        return super().mtp_input(tokens, np.vstack([h[1], h[1:]]))
+
+
+HEAD_NORMS = lacking("attn_q_norm.weight", "attn_k_norm.weight")
+QKV_BIASES = lacking("attn_q.bias", "attn_k.bias", "attn_v.bias")
+ROUTING = {"unnormalized": Unnormalized, "one choice": changed(n_choices=1)}
+GRANITE = {
+    **{
+        f"no {key}": with_key(key, None)
+        for key in ("embedding_scale", "residual_scale", "attention.scale", "logit_scale")
+    },
+    "logits multiplied": with_key("logit_scale", 1 / 6),
+    "pairs": HalvesPaired,
+}
+NO_SHARED_EXPERT = {"no shared expert": changed(shared_ffn=0)}
+SHARED_EXPERT = NO_SHARED_EXPERT | lacking("ffn_gate_inp_shexp.weight")
+GATED_ATTENTION = {
+    **HEAD_NORMS,
+    "no gate on attention": UngatedAttention,
+    "gates after all queries": GatesAfterAllQueries,
+    "SiLU on attention": SiluOnAttention,
+    "the whole head turns": lambda model: changed(rope_size=model.head_size)(model),
+    "speeds of a whole head": SpeedsOfAWholeHead,
+    "pairs": NeighboursPaired,
+}
+HEAD_ORDER = {"order of value heads": OtherHeadOrder}
+GROSS = {  # what shows even through 8-bit activations
+    **HEAD_ORDER,
+    "taps reversed": misread("ssm_conv1d", np.fliplr),
+    "beta for alpha": swapped("ssm_beta", "ssm_alpha"),
+    "no gate on the delta net": UngatedDeltaNet,
+}
+DELTA_NET = {
+    **GROSS,
+    **lacking("ssm_norm.weight"),
+    "no ssm_dt.bias": misread("ssm_dt.bias", np.zeros_like),
+    "ssm_a as a logarithm": misread("ssm_a", lambda a: -np.exp(a)),
+    "no decay": misread("ssm_a", np.zeros_like),
+    "decay after the update": DecayAfterTheUpdate,
+    "history lost at a step": HistoryLostAtAStep,
+    "state lost at a chunk": StateLostAtAChunk,
+    "unscaled queries": UnscaledQueries,
+    "queries for keys": QueriesForKeys,
+    "sigmoid on the delta net": SigmoidOnTheDeltaNet,
+    "gate before the norm": GateBeforeTheNorm,
+}
+MTP = {
+    "state before the norm": StateBeforeTheNorm,
+    "a guess's state before the norm": GuessedStateBeforeTheNorm,
+    "state of the same token": StateOfTheSameToken,
+    "first state left over": FirstStateLeftOver,
+    "state before embedding": misread("eh_proj", halves_swapped),
+    "enorm for hnorm": swapped("enorm", "hnorm"),
+}
+
+# By the name of a recording.
+FAULTS = {
+    "granite": GRANITE | QKV_BIASES | lacking("attn_output.bias"),
+    "granitemoe": GRANITE | ROUTING,
+    "granitemoe-shared": NO_SHARED_EXPERT | {"unscaled": SharedExpertAfterTheScale},
+    "qwen35": GATED_ATTENTION | DELTA_NET | lacking("post_attention_norm.weight"),
+    "qwen35-quantized": GROSS,
+    "qwen35moe": HEAD_ORDER | ROUTING | SHARED_EXPERT,
+    "qwen3next": GROSS | ROUTING | SHARED_EXPERT,
+    "qwen3next-512-experts": {"8 choices": changed(n_choices=8), "in a byte": ExpertsInAByte},
+}
+MTP_FAULTS = {
+    "qwen35": MTP | lacking("shared_head_norm.weight"),
+    "qwen35moe": lacking("embed_tokens.weight", "shared_head_head.weight"),
+}

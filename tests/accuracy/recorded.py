@@ -1,0 +1,152 @@
+"""Tiny models whose logits under llama.cpp f5e6915c2 are kept in recordings/. See record.py."""
+
+import hashlib
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from operator import methodcaller
+from pathlib import Path
+
+import numpy as np
+
+from tests.accuracy.oracle import N_GUESSES
+from tests.accuracy.reference import MARGIN, Forward, distance
+from tests.support.tiny import TinyModel, companion_path
+
+RECORDINGS = Path(__file__).with_name("recordings")
+COLUMNS = slice(None, None, 8)  # the part of the vocabulary that is kept
+
+# Without 8-bit activations the tolerance is twenty times smaller.
+precise = partial(TinyModel, type="F16", hidden=128, ffn=96, head_size=64, n_vocab=320)
+MODELS = {
+    "qwen2": precise(architecture="qwen2", head_size=32),
+    "granite": precise(architecture="granite", head_size=32, biases=True),
+    "granitemoe": precise(architecture="granitemoe", n_choices=3, tied=True),
+    "granitemoe-shared": precise(architecture="granitemoe", shared_ffn=64),
+    "qwen35": precise(architecture="qwen35", n_value_heads=6, mtp="inside"),
+    "qwen35-listed-layers": precise(
+        architecture="qwen35",
+        n_layers=5,
+        recurrent_layers=(False, True, True, False, True),
+        head_size=256,
+        n_heads=2,
+        n_kv_heads=1,
+        n_value_heads=2,
+        tied=True,
+        mtp="inside",
+        mtp_extras=(),
+    ),
+    "qwen35-quantized": TinyModel(
+        architecture="qwen35",
+        n_layers=2,
+        attention_interval=2,
+        type="Q4_K",
+        types={"attn_v": "Q6_K", "ssm_out": "Q5_K", "ssm_beta": "Q8_0", "ssm_alpha": "Q8_0"},
+        n_vocab=320,
+        mtp="inside",
+    ),
+    "qwen35moe": precise(
+        architecture="qwen35moe",
+        shared_ffn=64,
+        mtp="inside",
+        mtp_extras=("shared_head_norm", "embed_tokens", "shared_head_head"),
+    ),
+    "qwen3next": precise(architecture="qwen3next", n_value_heads=6, mtp="inside"),
+    "qwen3next-512-experts": precise(
+        architecture="qwen3next",
+        n_layers=2,
+        attention_interval=2,
+        hidden=64,
+        ffn=32,
+        n_experts=512,
+        n_choices=10,
+    ),
+}
+
+FIELDS = {  # of each layout
+    "apart": {},
+    "joined": {"joined": ("attn_qkv",)},
+    "joined with biases": {"joined": ("attn_qkv", "attn_qkv.bias")},
+    "joined delta net": {"joined": ("attn_qkv_gate", "ssm_beta_alpha")},
+    "joined throughout": {"joined": ("attn_qkv_gate", "ssm_beta_alpha", "attn_qkv")},
+    "joined experts": {"joined": ("ffn_gate_up_exps",)},
+    "ssm_in": {"joined": ("ssm_in",)},
+    "companion": {"mtp": "companion"},
+}
+LAYOUTS = {
+    "qwen2": ("apart", "joined", "joined with biases"),
+    "granite": ("apart", "joined with biases"),
+    "granitemoe": ("apart", "joined"),
+    "granitemoe-shared": ("apart",),
+    "qwen35": ("apart", "joined delta net", "joined throughout", "companion"),
+    "qwen35-listed-layers": ("apart", "companion"),
+    "qwen35-quantized": ("apart", "joined delta net"),
+    "qwen35moe": ("apart", "joined", "joined experts", "companion"),
+    "qwen3next": ("apart", "ssm_in", "joined experts", "companion"),
+    "qwen3next-512-experts": ("apart", "joined experts"),
+}
+
+
+def laid_out(name, layout):
+    return replace(MODELS[name], **FIELDS[layout])
+
+
+def digest(model, path):
+    paths = [path, companion_path(path)] if model.mtp == "companion" else [path]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+class Expected:
+    """The logits of a text by the reference and by llama.cpp, and how far from each one may be."""
+
+    def __init__(self, model, compute, theirs):
+        self.compute, self.theirs = compute, theirs
+        self.exact, rounded = compute(Forward(model)), compute(Forward(model, rounding=True))
+        self.tolerance = MARGIN * distance(rounded, self.exact)
+        self.their_tolerance = MARGIN * distance(rounded[:, COLUMNS], self.exact[:, COLUMNS])
+
+    def excess(self, logits, first=0):
+        """The distances from both, in tolerances, of logits from position `first` on."""
+        rows = slice(first, first + len(logits))
+        return (
+            distance(logits, self.exact[rows]) / self.tolerance,
+            distance(logits[:, COLUMNS], self.theirs[rows]) / self.their_tolerance,
+        )
+
+    def check(self, logits, first=0):
+        from_exact, from_theirs = self.excess(logits, first)
+        print(f"{from_exact:.2g} and {from_theirs:.2g} of a tolerance of {self.tolerance:.2g}")
+        assert from_exact <= 1
+        assert from_theirs <= 1
+
+
+class Recording:
+    def __init__(self, name, arrays):
+        self.name, self.arrays = name, arrays
+        self.model, self.tokens = MODELS[name], arrays["tokens"]
+
+    def write(self, layout, folder):
+        """The path of the model in that layout, which is checked to be what llama.cpp was given."""
+        model = laid_out(self.name, layout)
+        path = model.write(folder / "model.gguf")
+        if digest(model, path) not in self.arrays["digests"]:
+            raise AssertionError(f"{self.name} ({layout}) has changed: run tests.accuracy.record")
+        return path
+
+    @cached_property
+    def target(self):
+        return Expected(self.model, methodcaller("logits", self.tokens), self.arrays["logits"])
+
+    @cached_property
+    def mtp(self):
+        """The block's logits, with the last N_GUESSES tokens as a chain of guesses."""
+        compute = methodcaller("mtp_logits", *np.split(self.tokens, [-N_GUESSES]))
+        return Expected(self.model, compute, self.arrays["mtp_logits"])
+
+    def check(self, logits, first=0):
+        self.target.check(logits, first)
+
+
+@cache
+def recording(name):
+    with np.load(RECORDINGS / f"{name}.npz") as arrays:
+        return Recording(name, dict(arrays))
