@@ -11,16 +11,18 @@ from tests.support.driver import Worker, assert_same_bits, chain, serving
 from tests.support.programs import Ntx, assert_refused
 from tests.support.tiny import TinyModel
 
-SHAPE = {"n_layers": 4, "hidden": 512, "ffn": 768, "n_heads": 8, "type": "Q4_K"}
+# Many layers, so that the slots which any one layer needs are a small part of a cache.
+SHAPE = {"n_layers": 12, "hidden": 512, "ffn": 256, "n_heads": 8, "n_experts": 16, "n_choices": 4}
 MODELS = {  # each has slots of two sizes
     "qwen3moe": TinyModel(
         **SHAPE,
         architecture="qwen3moe",
-        n_experts=16,
-        n_choices=4,
-        types={"blk.1.ffn_down_exps": "Q6_K", "blk.3.ffn_down_exps": "Q6_K"},
+        type="Q4_K",
+        types={f"blk.{layer}.ffn_down_exps": "Q6_K" for layer in range(1, 12, 2)},
     ),
-    "gpt-oss": TinyModel(**SHAPE, architecture="gpt-oss", types={"blk.0.ffn_up_exps": "Q5_K"}),
+    "gpt-oss": TinyModel(
+        **SHAPE, architecture="gpt-oss", type="Q4_K", types={"blk.0.ffn_up_exps": "Q5_K"}
+    ),
 }
 TOKENS = np.random.default_rng(3).integers(512, size=84)
 OTHER_TOKENS = np.random.default_rng(4).integers(512, size=84)
@@ -92,7 +94,8 @@ def test_any_size_and_any_history(ntx, subject, in_vram, in_ram, tiers):
         choices = worker.stats()["choices"]
     total = 3 * len(TOKENS) * subject.tiny.n_layers * subject.tiny.n_choices
     assert sum(choices.values()) == total
-    assert all(choices[tier] > total / 20 for tier in tiers)
+    print({tier: round(count / total, 2) for tier, count in choices.items()})
+    assert {tier for tier, count in choices.items() if count > total / 8} == tiers
     assert (choices["storage"] > 0) == ("storage" in tiers)
 
 
@@ -162,7 +165,7 @@ def test_a_cancelled_prompt_leaves_the_caches_whole(ntx, subject):
 def test_skipped_layers_take_no_room(ntx, subject):
     skipping = "--skip-threshold", 0.001
     with subject.serving(ntx, PLENTY, PLENTY, *skipping) as worker:
-        assert worker.placement()["expert_bytes"] == subject.expert_bytes / 2
+        assert worker.placement()["expert_bytes"] == subject.expert_bytes / 3  # 2 at each end
         logits = generate(worker)
     with subject.serving(ntx, *subject.budgets(0.6, 0.2), *skipping) as worker:
         assert worker.placement()["expected_hits"]["vram"] == 1
