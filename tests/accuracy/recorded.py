@@ -80,14 +80,22 @@ LAYOUTS = {
     "qwen35": ("apart", "joined delta net", "joined throughout", "companion"),
     "qwen35-listed-layers": ("apart", "companion"),
     "qwen35-quantized": ("apart", "joined delta net"),
-    "qwen35moe": ("apart", "joined", "joined experts", "companion"),
+    "qwen35moe": ("apart", "as converted", "joined", "joined experts", "companion"),
     "qwen3next": ("apart", "ssm_in", "joined experts", "companion"),
     "qwen3next-512-experts": ("apart", "joined experts"),
 }
 
 
+def as_converted(model):
+    """The converter lists the recurrent layers, and writes a shared expert's gate as a matrix."""
+    gates = {n: t.data[None] for n, t in model.weights().items() if "ffn_gate_inp_shexp" in n}
+    listed = tuple(map(model.is_recurrent, range(model.n_layers)))
+    return replace(model, tensors=gates, recurrent_layers=listed)
+
+
 def laid_out(name, layout):
-    return replace(MODELS[name], **FIELDS[layout])
+    model = MODELS[name]
+    return as_converted(model) if layout == "as converted" else replace(model, **FIELDS[layout])
 
 
 def digest(model, path):
