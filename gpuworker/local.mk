@@ -2,6 +2,7 @@ include gpuworker/io/local.mk
 
 noinst_LIBRARIES += gpuworker/libworker.a
 gpuworker_libworker_a_SOURCES = \
+	gpuworker/io/fingerprint.c gpuworker/io/fingerprint.h \
 	gpuworker/io/reader.c gpuworker/io/reader.h \
 	gpuworker/model/architecture.c gpuworker/model/architecture.h \
 	gpuworker/model/keys.c gpuworker/model/keys.h \
@@ -61,7 +62,8 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/weights/vram.c gpuworker/weights/vram.h \
 	gpuworker/weights/weights.c gpuworker/weights/weights.h
 
-WORKER_LIBS = gpuworker/libworker.a gpuworker/io/libio.a $(BACKEND_LIBS) shared/libshared.a $(UV_LIBS)
+WORKER_LIBS = gpuworker/libworker.a gpuworker/io/libio.a $(BACKEND_LIBS) shared/libshared.a $(UV_LIBS) \
+	$(NETTLE_LIBS)
 
 bin_PROGRAMS += ntx-gpuworker
 ntx_gpuworker_SOURCES = gpuworker/main.c

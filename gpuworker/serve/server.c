@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "gpuworker/io/fingerprint.h"
 #include "gpuworker/serve/engine.h"
 #include "shared/ipc/busy_poll.h"
 #include "shared/ipc/daemon.h"
@@ -37,6 +38,7 @@ struct server {
     uint32_t n_vocab;
     int header_fd;
     size_t header_bytes;
+    struct work_fingerprint fingerprint;
 
     struct engine *engine;
     struct daemon *daemon;
@@ -109,6 +111,7 @@ static void describe(struct server *server, struct work_model *model) {
     const struct io_source *source = io_sources(server->io, &count);
     *model = state.model;
     model->header_bytes = server->header_bytes;
+    model->fingerprint = server->fingerprint;
     model->source_device = source->device;
     model->source_inode = source->inode;
     model->source_bytes = source->size_bytes;
@@ -344,7 +347,9 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
                                    .on_peer = on_peer,
                                    .on_stop = stop,
                                    .group = settings->group};
-    if (server->header_fd >= 0 && watch_ioserver(server, err) == 0)
+    if (server->header_fd >= 0 &&
+        fingerprint_take(io, shards_metadata(models->shards), &server->fingerprint, err) == 0 &&
+        watch_ioserver(server, err) == 0)
         server->daemon = daemon_open(loop, &config, err);
     if (server->daemon) server->engine = engine_start(settings, io, models, notify, server, err);
     if (server->engine) {

@@ -149,11 +149,18 @@ struct work_request {
 
 enum work_tier { WORK_TIER_VRAM, WORK_TIER_RAM, WORK_TIER_STORAGE, WORK_N_TIERS };
 
+/* Sums of samples of a model's files: see gpuworker/io/fingerprint.h. */
+enum { WORK_FINGERPRINT_BYTES = 5 };
+struct work_fingerprint {
+    uint8_t first_shard[WORK_FINGERPRINT_BYTES], later_shards[WORK_FINGERPRINT_BYTES];
+};
+
 struct work_model {
     uint32_t n_vocab, n_layers, ctx_size, train_ctx_size;
     uint64_t header_bytes;
     uint64_t source_device, source_inode;      /* of the first shard: which model is up */
     uint64_t source_bytes, source_modified_ns; /* and when it was opened */
+    struct work_fingerprint fingerprint;
     uint64_t weight_bytes[WORK_N_TIERS];
     uint64_t vram_total_bytes; /* with KV cache, staging, activations and the CUDA context */
     uint64_t ram_total_bytes;  /* weights and rings */
