@@ -30,7 +30,7 @@ class Chat(Terminal):
         return self.read_until(PROMPT)
 
     def messages(self):
-        assert "saved" in self.enter("/save now.json")
+        assert "saved" in self.enter("/save! now.json")
         return json.loads((self.folder / "now.json").read_text())["messages"]
 
     def questions(self):

@@ -80,11 +80,27 @@ def test_save_destroys_no_other_file(ntx, greeter):
         for name, text in others.items():
             (ntx.home / name).write_text(text)
             assert f"{name} exists" in chat.enter(f"/save {name}")
+            assert f"{name} exists" in chat.enter(f"/save! {name}")
         assert "link exists" in chat.enter("/save link")
         for name in ("pipe", ".", "absent/chat.json"):
             assert f"cannot write {name}: " in chat.enter(f"/save {name}")
     assert {name: (ntx.home / name).read_text() for name in others} == others
     assert (ntx.home / "pipe").is_fifo()
+
+
+def test_save_spares_a_conversation_that_is_not_this_chats(ntx, greeter):
+    path = ntx.home / "c.json"
+    path.write_text(VERSION_1)
+    with Chat(ntx, greeter) as chat:
+        assert "holds another conversation" in chat.enter("/save c.json")
+        assert path.read_text() == VERSION_1
+        chat.enter("/load c.json")
+        for count in (5, 7):
+            chat.enter("more")
+            assert f"saved {count} messages" in chat.enter("/save ./c.json")
+        path.write_text(VERSION_1)  # as another chat would
+        assert "holds another conversation" in chat.enter("/save c.json")
+        assert "saved 7 messages" in chat.enter("/save! c.json")
 
 
 def test_save_replaces_a_conversation_whole_or_not_at_all(ntx, greeter):
@@ -96,10 +112,10 @@ def test_save_replaces_a_conversation_whole_or_not_at_all(ntx, greeter):
         frontend = next(pid for pid, name in ntx.processes().items() if name == "ntx-frontend")
         limit = resource.prlimit(frontend, resource.RLIMIT_FSIZE)
         resource.prlimit(frontend, resource.RLIMIT_FSIZE, (1000, limit[1]))
-        assert "cannot write link: File too large" in chat.enter("/save link")
+        assert "cannot write link: File too large" in chat.enter("/save! link")
         assert path.read_text() == VERSION_1
         resource.prlimit(frontend, resource.RLIMIT_FSIZE, limit)
-        assert "saved 1 message" in chat.enter("/save link")
+        assert "saved 1 message" in chat.enter("/save! link")
     assert json.loads(path.read_text())["messages"] == [{"role": "system", "content": "x" * 2000}]
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640

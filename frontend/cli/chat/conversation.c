@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "frontend/cli/chat/replace.h"
+#include "frontend/cli/replace.h"
 #include "frontend/text/input.h"
 
 #define FORMAT_NAME "ntx-chat"
@@ -100,13 +100,18 @@ json_t *conversation_load(const char *path, struct err *err) {
     return messages;
 }
 
-static int check_replaceable(const char *path, struct err *err) {
+static int check_replaceable(const char *path, bool may_replace, struct err *err) {
     struct stat file;
     if (stat(path, &file) < 0 || !S_ISREG(file.st_mode) || file.st_size == 0) return 0;
     json_t *document = read_document(path, err);
     bool is_ours = has_text(document, "format", FORMAT_NAME) && check_version(document, err) == 0;
     json_decref(document);
-    if (is_ours) return 0;
+    if (is_ours && may_replace) return 0;
+    if (is_ours)
+        return err_set(err, EEXIST,
+                       "%s holds another conversation; /load goes on with that one, and /save! "
+                       "replaces it",
+                       path);
     return err_set(err, EEXIST,
                    "%s exists, and is not a conversation that this ntx saved; choose another name",
                    path);
@@ -116,8 +121,8 @@ static int write_document(FILE *file, void *document) {
     return json_dumpf(document, file, JSON_INDENT(2)) < 0 ? -1 : fputc('\n', file);
 }
 
-int conversation_save(const json_t *messages, const char *path, struct err *err) {
-    if (check_replaceable(path, err) < 0) return -1;
+int conversation_save(const json_t *messages, const char *path, bool may_replace, struct err *err) {
+    if (check_replaceable(path, may_replace, err) < 0) return -1;
     json_t *document = json_pack("{s:s,s:i,s:O}", "format", FORMAT_NAME, "version", FORMAT_VERSION,
                                  "messages", messages);
     int status = replace_file(path, write_document, document, err);

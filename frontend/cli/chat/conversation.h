@@ -20,8 +20,9 @@ void conversation_set_system(json_t *messages, struct span text); /* an empty te
 /* Leaves only that message. */
 void conversation_clear(json_t *messages);
 
-/* Replaces no file but an empty one or a conversation that this version could have saved. */
-int conversation_save(const json_t *messages, const char *path, struct err *err);
+/* Replaces no file but an empty one or, if `may_replace`, a conversation that this version could
+ * have saved. */
+int conversation_save(const json_t *messages, const char *path, bool may_replace, struct err *err);
 
 /* The caller releases the result. What each message holds is left for the template to check. */
 json_t *conversation_load(const char *path, struct err *err);

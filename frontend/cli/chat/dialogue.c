@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "frontend/cli/chat/conversation.h"
 #include "frontend/cli/chat/editor.h"
@@ -17,6 +18,9 @@ struct dialogue {
     json_t *messages;
     struct editor *editor;
     struct entry entry;
+
+    struct stat *own_files; /* as they were when this chat loaded or saved them */
+    size_t n_own_files;
 
     bool is_over;
     struct err lost; /* how the worker was, if the code is not 0 */
@@ -85,17 +89,43 @@ static char *path_of(const struct entry *entry, struct err *err) {
     return xasprintf("%s%.*s", home ? home : "", (int)name.size, name.data);
 }
 
-static void tell_count(const struct dialogue *dialogue, const char *verb) {
+static void remember(struct dialogue *dialogue, const char *path, const char *verb) {
+    dialogue->own_files =
+        xrealloc(dialogue->own_files, dialogue->n_own_files + 1, sizeof *dialogue->own_files);
+    dialogue->n_own_files += stat(path, &dialogue->own_files[dialogue->n_own_files]) == 0;
     size_t count = json_array_size(dialogue->messages);
     log_note("%s %zu message%s", verb, count, count == 1 ? "" : "s");
 }
 
-static int run_save(struct dialogue *dialogue, struct err *err) {
+/* Not if another chat or an editor has written it since. */
+static bool is_own_file(const struct dialogue *dialogue, const char *path) {
+    struct stat now;
+    if (stat(path, &now) < 0) return false;
+    for (size_t i = 0; i < dialogue->n_own_files; i++) {
+        const struct stat *own = &dialogue->own_files[i];
+        if (own->st_dev == now.st_dev && own->st_ino == now.st_ino && own->st_size == now.st_size &&
+            timespec_ns(own->st_mtim) == timespec_ns(now.st_mtim))
+            return true;
+    }
+    return false;
+}
+
+static int save(struct dialogue *dialogue, bool is_confirmed, struct err *err) {
     char *path = path_of(&dialogue->entry, err);
-    int status = path ? conversation_save(dialogue->messages, path, err) : -1;
-    if (status == 0) tell_count(dialogue, "saved");
+    if (!path) return -1;
+    bool may_replace = is_confirmed || is_own_file(dialogue, path);
+    int status = conversation_save(dialogue->messages, path, may_replace, err);
+    if (status == 0) remember(dialogue, path, "saved");
     free(path);
     return status;
+}
+
+static int run_save(struct dialogue *dialogue, struct err *err) {
+    return save(dialogue, false, err);
+}
+
+static int run_save_over(struct dialogue *dialogue, struct err *err) {
+    return save(dialogue, true, err);
 }
 
 static int run_load(struct dialogue *dialogue, struct err *err) {
@@ -103,7 +133,7 @@ static int run_load(struct dialogue *dialogue, struct err *err) {
     json_t *messages = path ? conversation_load(path, err) : NULL;
     int status = messages ? 0 : -1;
     if (messages && adopt(dialogue, messages, err) < 0) status = err_wrap(err, "%s", path);
-    if (status == 0) tell_count(dialogue, "loaded");
+    if (status == 0) remember(dialogue, path, "loaded");
     free(path);
     return status;
 }
@@ -124,6 +154,7 @@ static const struct slash_command {
     {"/clear", "", "start again, with the same system message", run_clear},
     {"/system", "[TEXT]", "show or set the system message; /system \"\" removes it", run_system},
     {"/save", "FILE", "write the conversation as JSON", run_save},
+    {"/save!", "FILE", "the same, in place of another saved conversation", run_save_over},
     {"/load", "FILE", "go on with a saved conversation", run_load},
     {"/help", "", "show this", run_help},
     {"/exit", "", "end, as Ctrl-D does", run_exit},
@@ -237,6 +268,7 @@ int dialogue_run(struct answerer *answerer, json_t *messages, struct err *err) {
     int status = converse(&dialogue, err);
     session_on_lost(session, NULL, NULL);
     session_take_signals(session, NULL, NULL);
+    free(dialogue.own_files);
     entry_fini(&dialogue.entry);
     editor_free(dialogue.editor);
     return status;
