@@ -11,6 +11,8 @@ frontend_cli_libcli_a_SOURCES = \
 	frontend/cli/outcome.c frontend/cli/outcome.h \
 	frontend/cli/output.c frontend/cli/output.h \
 	frontend/cli/progress.c frontend/cli/progress.h \
+	frontend/cli/question.c frontend/cli/question.h \
+	frontend/cli/replace.c frontend/cli/replace.h \
 	frontend/cli/result.c frontend/cli/result.h \
 	frontend/cli/table.c frontend/cli/table.h \
 	frontend/cli/terminal.c frontend/cli/terminal.h

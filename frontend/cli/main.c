@@ -7,6 +7,7 @@
 #include "frontend/cli/help.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/question.h"
 #include "frontend/cli/table.h"
 #include "shared/ipc/daemon.h"
 
@@ -38,7 +39,10 @@ static int run_command(const struct options *options, int *signal_number, struct
 
     struct session *session = session_new(err);
     if (!session) return -1;
+    if (options->is_t_doubtful)
+        log_note("-t is the temperature in ntx, like --temp; for threads, give --threads");
     int status = commands[options->command](session, options, err);
+    if (status == 0) question_note_unread(options);
     struct err later; /* a command's own failure is the one to tell */
     if (session_end_trace(session, status < 0 ? &later : err) < 0) status = -1;
     *signal_number = session_signal(session);

@@ -137,6 +137,9 @@ static int take_option(struct options *options, struct argument argument, struct
         return usage(err, "%s needs a value: %s", name, spec->value);
     if (!spec->value && argument.value) return usage(err, "%s takes no value", name);
 
+    if (strcmp(name, "-t") == 0)
+        options->is_t_doubtful =
+            strcmp(argument.value, "1") == 0 || strcmp(argument.value, "2") == 0;
     if (spec->group == GROUP_PLACEMENT) options->placement = name;
     return store_as(options, spec, spec->value ? argument.value : name, name, err);
 }
@@ -203,8 +206,6 @@ static int check_together(const struct options *options, struct err *err) {
         return usage(err, "--nvme-lba needs --nvme BDF");
     if (is_given(options->draft_model) && is_given(options->self_spec))
         return usage(err, "--draft-model and --self-spec both name a drafter: give one");
-    if (is_given(options->prompt) && is_given(options->file))
-        return usage(err, "-p and -f both give a prompt: give one");
     if (is_given(options->repeat_penalty) && (float)options->repeat_penalty.real <= 0)
         return usage(err, "--repeat-penalty must be above 0; 1 turns it off");
     if (is_given(options->interval) && options->interval.real < 0.01)

@@ -58,6 +58,7 @@ struct options {
     bool is_dialogue;      /* `ntx chat` is to read its messages from the terminal */
     bool reads_keys;       /* that, or `ntx top` in the foreground: it sets the terminal's modes */
     bool has_root_reader;  /* the ioserver is root, and we are not */
+    bool is_t_doubtful;    /* -t 1 or -t 2, which are counts of threads to llama.cpp */
     const char *placement; /* the name of a placement or storage option that was given, or NULL */
 
     /* These are settled from several options and the environment. */
@@ -74,7 +75,7 @@ struct options {
     struct setting system, template_file, reasoning_effort;
     struct setting host, port, alias, api_key, cors_origin, idle_unload;
     struct setting interval, n_reports;
-    struct setting input, output, overwrite, shard;
+    struct setting input, output, overwrite, retry_failed, shard;
     struct setting n_prefill, n_decode, depth, repetitions, parallel, new_vram, new_ram;
     struct setting backend, device, vram, vram_reserve, ram, pin_limit, cpu_share, threads;
     struct setting ctx_size, kv_size, kv_type, cache_ram, io;

@@ -1,4 +1,4 @@
-#include "frontend/cli/chat/replace.h"
+#include "frontend/cli/replace.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* Writes a file so that, whatever happens, it holds either all of the old text or all of the new.
  */
-#ifndef NTX_FRONTEND_CLI_CHAT_REPLACE_H
-#define NTX_FRONTEND_CLI_CHAT_REPLACE_H
+#ifndef NTX_FRONTEND_CLI_REPLACE_H
+#define NTX_FRONTEND_CLI_REPLACE_H
 
 #include <stdio.h>
 

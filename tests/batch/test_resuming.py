@@ -80,7 +80,7 @@ def test_another_job_is_refused_until_overwrite(ntx, model, tmp_path):
     ntx.ok(*command)
     before = out.read_bytes()
     changes = {
-        "different input": [("-i", write(tmp_path / "other", requests(5)))],
+        "different input": [("-i", write(tmp_path / "other", requests(9)[5:]))],
         "different model": [("-m", tuned)],
         "different --shard": [("--shard", "0/2")],
         "different options": [
@@ -112,7 +112,7 @@ def test_what_is_not_ours_is_left_as_it_is(ntx, model, tmp_path):
             (b'{"id":"batch_req_123","custom_id":"r0"}\n', "not an output"),
             (ours + b"notes", "line 3"),
             (ours + ours, "two records"),
-            (ours.replace(b"batch_req_1-", b"batch_req_2-"), "another version"),
+            (ours.replace(b"batch_req_2-", b"batch_req_3-"), "another version"),
         ]:
             out.write_bytes(data)
             assert_refused(ntx.run("batch", "-i", source, "-o", out), out, words, status=1)

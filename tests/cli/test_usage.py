@@ -49,7 +49,6 @@ COMMANDS = [
         ("serve --n-cpu-moe=3", ["experts", "--vram"]),
         ("-cmoe", ["experts", "--vram"]),
         ("chat --cpu-moe", ["experts", "--vram"]),
-        ("-p a -f b", ["-p", "-f"]),
         ("-m a -hf b/c", ["-m", "-hf"]),
         ("--model=", ["empty"]),
         ("-p a --logprobs 2", ["--json"]),

@@ -70,11 +70,11 @@ static bool read_line(struct input *input) {
 }
 
 static bool is_blank(char byte) {
-    return byte == ' ' || byte == '\t' || byte == DOS_END_OF_FILE;
+    return byte == ' ' || byte == '\t' || byte == '\r' || byte == DOS_END_OF_FILE;
 }
 
 /* Any line may have a byte order mark: files are joined with cat. */
-static struct span trim(struct span text) {
+struct span input_trim(struct span text) {
     const struct span mark = span_of("\xEF\xBB\xBF");
     while (span_starts_with(text, mark)) text = span_slice(text, mark.size, text.size);
     while (text.size && is_blank(text.data[0])) text = span_slice(text, 1, text.size);
@@ -99,7 +99,7 @@ int input_next(struct input *input, struct input_line *line, struct err *err) {
                            input->name, INPUT_MAX_LINES);
         struct span whole = buffer_span(&input->text);
         bool is_too_long = whole.size > INPUT_MAX_LINE_BYTES;
-        struct span text = is_too_long ? whole : trim(whole);
+        struct span text = is_too_long ? whole : input_trim(whole);
         if (text.size == 0) continue;
         note_shape(input, text);
         *line = (struct input_line){input->n_lines, input->n_given++, text, is_too_long};

@@ -1,11 +1,10 @@
 #include "frontend/cli/batch/job.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
+#include <nettle/base16.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
@@ -14,10 +13,13 @@
 #include "shared/util.h"
 
 /* A change to what any sum covers needs a new version. */
-#define VERSION_PART "1"
-#define UNKNOWN_PART "x"
+enum { FORMAT_VERSION = 2, DIGEST_DIGITS = 10, LINE_DIGITS = 16 };
 
-enum { DIGEST_DIGITS = 10, N_SAMPLES = 128, SAMPLE_BYTES = 4096 };
+static uint64_t first_digits(struct sha256_ctx hash, int n_digits) {
+    struct sha256_hex hex = sha256_finish(&hash);
+    hex.text[n_digits] = '\0';
+    return strtoull(hex.text, NULL, 16);
+}
 
 static void set_digest(struct job *job, enum job_part part, struct sha256_ctx *hash) {
     snprintf(job->parts[part], JOB_PART_BYTES, "%.*s", DIGEST_DIGITS, sha256_finish(hash).text);
@@ -48,7 +50,7 @@ static int parse_shard(struct job *job, const char *text, struct err *err) {
 }
 
 int job_init(struct job *job, const char *shard, struct err *err) {
-    *job = (struct job){.parts[JOB_VERSION] = VERSION_PART, .n_shards = 1};
+    *job = (struct job){.n_shards = 1};
     if (shard && parse_shard(job, shard, err) < 0) return -1;
     snprintf(job->parts[JOB_SHARD], JOB_PART_BYTES, "%uof%u", job->shard % JOB_MAX_SHARDS,
              job->n_shards % (JOB_MAX_SHARDS + 1));
@@ -59,51 +61,42 @@ bool job_includes(const struct job *job, const struct input_line *line) {
     return line->ordinal % job->n_shards == job->shard;
 }
 
+struct job_line job_line_of(const struct input_line *line) {
+    struct sha256_ctx hash;
+    sha256_init(&hash);
+    sha256_update(&hash, line->text.size, (const uint8_t *)line->text.data);
+    return (struct job_line){first_digits(hash, LINE_DIGITS), line->number};
+}
+
 int job_add_input(struct job *job, struct input *input, struct err *err) {
+    struct input_line line;
+    int status;
+    while ((status = input_next(input, &line, err)) > 0) {
+        if (!job_includes(job, &line)) continue;
+        job->n_requests++;
+        job->last_line = line.number;
+    }
+    input_rewind(input);
+    return status;
+}
+
+int job_input_starts_with(struct input *input, uint64_t sum, struct err *err) {
     struct sha256_ctx hash;
     struct input_line line;
     int status;
     sha256_init(&hash);
     while ((status = input_next(input, &line, err)) > 0) {
         add_text(&hash, line.number, line.text);
-        if (!job_includes(job, &line)) continue;
-        job->n_requests++;
-        job->last_line = line.number;
+        if (first_digits(hash, DIGEST_DIGITS) == sum) break;
     }
-    set_digest(job, JOB_INPUT, &hash);
     input_rewind(input);
     return status;
 }
 
-/* The worker's own file, if we can find and read it. */
-static int open_weights(const struct work_model *model, const struct options *options,
-                        struct stat *file) {
-    const char *path =
-        is_given(options->model_file) ? options->model_file.text : model->source_name;
-    if (stat(path, file) < 0 || !S_ISREG(file->st_mode) || file->st_dev != model->source_device ||
-        file->st_ino != model->source_inode)
-        return -1;
-    return open(path, O_RDONLY | O_CLOEXEC);
-}
-
-/* Two tunings of one model can have the same header. Names and dates would not do, since a job may
- * go on with a copy, on another machine; and reading it all would take minutes. */
-static void add_weights(struct job *job, const struct work_model *model,
-                        const struct options *options) {
-    snprintf(job->parts[JOB_WEIGHTS], JOB_PART_BYTES, UNKNOWN_PART);
-    struct stat file;
-    int fd = open_weights(model, options, &file);
-    if (fd < 0) return;
-    struct sha256_ctx hash;
-    sha256_init(&hash);
-    ssize_t size = 0;
-    for (uint32_t i = 0; i < N_SAMPLES && size >= 0; i++) {
-        char sample[SAMPLE_BYTES];
-        size = pread(fd, sample, sizeof sample, file.st_size / N_SAMPLES * i);
-        if (size >= 0) add_text(&hash, i, (struct span){sample, (size_t)size});
-    }
-    if (size >= 0) set_digest(job, JOB_WEIGHTS, &hash);
-    close(fd);
+static void add_weights(struct job *job, const struct work_fingerprint *fingerprint) {
+    _Static_assert(2 * sizeof *fingerprint < JOB_PART_BYTES, "it must fit as text");
+    base16_encode_update(job->parts[JOB_WEIGHTS], sizeof *fingerprint,
+                         (const uint8_t *)fingerprint);
 }
 
 /* By their effect, so that it does not matter how they were spelled or whether a default was. */
@@ -147,29 +140,38 @@ int job_add_model(struct job *job, const struct client *client, const struct opt
     sha256_init(&hash);
     sha256_update(&hash, size, bytes);
     set_digest(job, JOB_HEADER, &hash);
-    add_weights(job, client_model(client), options);
+    add_weights(job, &client_model(client)->fingerprint);
     int status = add_options(job, client_model(client), options, header, err);
     gguf_free(header);
     return status;
 }
 
-char *job_record_id(const struct job *job, uint32_t line) {
+char *job_record_id(const struct job *job, struct job_line line) {
     const char(*parts)[JOB_PART_BYTES] = job->parts;
-    return xasprintf(JOB_ID_PREFIX "%s-%s-%s-%s-%s-%s-%u", parts[JOB_VERSION], parts[JOB_INPUT],
-                     parts[JOB_HEADER], parts[JOB_WEIGHTS], parts[JOB_OPTIONS], parts[JOB_SHARD],
-                     line);
+    return xasprintf(JOB_ID_PREFIX "%d-%0*" PRIx64 "-%s-%s-%s-%s-%u", FORMAT_VERSION, LINE_DIGITS,
+                     line.sum, parts[JOB_HEADER], parts[JOB_WEIGHTS], parts[JOB_OPTIONS],
+                     parts[JOB_SHARD], line.number);
 }
 
-static bool do_parts_agree(enum job_part part, struct span ours, struct span theirs) {
-    const struct span unknown = span_of(UNKNOWN_PART);
-    return span_equals(ours, theirs) ||
-           (part == JOB_WEIGHTS && (span_equals(ours, unknown) || span_equals(theirs, unknown)));
+/* Takes a number and the character `then` off `*text`. */
+static bool take_number(const char **text, int base, char then, uint64_t *number) {
+    char *end;
+    *number = strtoull(*text, &end, base);
+    bool is_taken = end > *text && *end == then;
+    *text = end + 1;
+    return is_taken;
 }
 
-int job_check_id(const struct job *job, const char *id, uint32_t *line, struct err *err) {
+static bool do_parts_agree(uint64_t version, enum job_part part, struct span ours,
+                           struct span theirs) {
+    if (version == 1 && part == JOB_WEIGHTS)
+        return span_equals(theirs, span_of("x")) ||
+               span_equals(theirs, span_slice(ours, 0, DIGEST_DIGITS));
+    return span_equals(ours, theirs);
+}
+
+int job_parse_id(const struct job *job, const char *id, struct job_line *line, struct err *err) {
     static const char *const differences[JOB_N_PARTS] = {
-        [JOB_VERSION] = "in another version of the batch format",
-        [JOB_INPUT] = "from a different input",
         [JOB_HEADER] = "with a different model",
         [JOB_WEIGHTS] = "with a different model",
         [JOB_OPTIONS] = ("with different options (for sampling, -n, --stop, --template, "
@@ -179,16 +181,20 @@ int job_check_id(const struct job *job, const char *id, uint32_t *line, struct e
     if (!span_starts_with(span_of(id), span_of(JOB_ID_PREFIX)))
         return err_set(err, EILSEQ, "not a record's id");
     const char *rest = id + strlen(JOB_ID_PREFIX);
+    uint64_t version, number;
+    if (!take_number(&rest, 10, '-', &version)) return err_set(err, EILSEQ, "not a record's id");
+    if (version < 1 || version > FORMAT_VERSION)
+        return err_set(err, ESTALE, "was written in another version of the batch format");
+    if (!take_number(&rest, 16, '-', &line->sum)) return err_set(err, EILSEQ, "not a record's id");
     for (enum job_part part = 0; part < JOB_N_PARTS; part++) {
         struct span theirs = {rest, strcspn(rest, "-")};
         if (!rest[theirs.size]) return err_set(err, EILSEQ, "not a record's id");
-        if (!do_parts_agree(part, span_of(job->parts[part]), theirs))
-            return err_set(err, ESTALE, "%s", differences[part]);
+        if (!do_parts_agree(version, part, span_of(job->parts[part]), theirs))
+            return err_set(err, ESTALE, "was written %s", differences[part]);
         rest += theirs.size + 1;
     }
-    int64_t number;
-    if (parse_int(rest, 1, job->last_line, &number, err) < 0)
+    if (!take_number(&rest, 10, '\0', &number) || number < 1 || number > INPUT_MAX_LINES)
         return err_set(err, EILSEQ, "not a record's id");
-    *line = (uint32_t)number;
-    return 0;
+    line->number = (uint32_t)number;
+    return (int)version;
 }

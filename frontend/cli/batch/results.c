@@ -7,24 +7,33 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "frontend/cli/batch/matching.h"
+#include "frontend/cli/batch/records.h"
 #include "frontend/cli/output.h"
-#include "frontend/text/buffer.h"
+#include "frontend/cli/replace.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
-#define RECORD_START "{\"id\":\"" JOB_ID_PREFIX
 #define CURE "give --overwrite to start again, or name another output"
+#define RESUME "run it again, without --overwrite, to resume"
 
-enum { MAX_RECORD_BYTES = 256 << 20, BLOCK_BYTES = 64 << 10, HTTP_OK = 200 };
+enum { HTTP_OK = 200 };
 
 struct results {
     const char *path;
     const struct job *job;
+    enum results_keeping keeping;
     int fd;
-    off_t size;          /* of what is to be kept */
-    bool lacks_newline;  /* after its last record, which is whole otherwise */
-    uint8_t *done_lines; /* a bit for each */
+    struct stat opened;
+    struct records_end end; /* of what is to be kept */
+    uint8_t *done_lines;    /* a bit for each */
     struct results_count count;
+
+    /* From results_open to results_begin */
+    struct matching matching;
+    uint64_t version_1_input; /* the sum in such records, if there are any */
+    uint32_t n_version_1, n_stale;
+    bool needs_rewriting;
 };
 
 bool results_has(const struct results *results, uint32_t line) {
@@ -43,93 +52,91 @@ struct results_count results_count(const struct results *results) {
 
 /* Reading what is there */
 
-static int not_a_record(const struct results *results, struct err *err) {
-    if (results->count.n_done == 0)
-        return err_set(err, EEXIST, "%s exists and is not an output of `ntx batch`; " CURE,
-                       results->path);
-    return err_set(err, EILSEQ, "%s: line %u is not a record of `ntx batch`; remove it, " CURE,
-                   results->path, results->count.n_done + 1);
+static bool is_to_be_retried(const struct results *results, bool has_failed) {
+    return has_failed && results->keeping == RESULTS_KEEP_ANSWERS;
 }
 
-static int take_record(struct results *results, const json_t *record, struct err *err) {
-    const char *id = json_string_value(json_object_get(record, "id"));
-    uint32_t line;
-    if (job_check_id(results->job, id ? id : "", &line, err) < 0) {
-        if (err->code != ESTALE) return not_a_record(results, err);
-        struct err difference = *err;
-        return err_set(err, ESTALE, "%s was written %s; " CURE, results->path, difference.text);
-    }
+static int keep(struct results *results, uint32_t line, bool has_failed, struct err *err) {
     if (results_has(results, line))
-        return err_set(err, EEXIST, "%s has two records for line %u; remove one, " CURE,
-                       results->path, line);
-    mark_done(results, line, json_is_object(json_object_get(record, "error")));
+        return err_set(err, EEXIST, "has two records for line %u", line);
+    if (is_to_be_retried(results, has_failed))
+        results->needs_rewriting = true;
+    else
+        mark_done(results, line, has_failed);
     return 0;
 }
 
-/* A power cut can leave zeros in place of what was last written. */
-static bool is_torn_record(const struct results *results, struct span text) {
-    const struct span start = span_of(RECORD_START);
-    text.size = strnlen(text.data, text.size);
-    if (text.size == 0) return results->count.n_done > 0;
-    return span_starts_with(text, start) || span_starts_with(start, text);
+static int another_input(struct err *err) {
+    return err_set(err, ESTALE, "was written from a different input");
 }
 
-static int take_line(struct results *results, struct span text, bool has_newline, struct err *err) {
-    json_t *record = json_loadb(text.data, text.size, JSON_ALLOW_NUL, NULL);
-    if (!record && !has_newline && is_torn_record(results, text)) return 0;
-    int status = take_record(results, record, err);
-    json_decref(record);
-    results->size += (off_t)text.size + has_newline;
-    results->lacks_newline = !has_newline;
-    return status;
-}
-
-static int take_block(struct results *results, struct buffer *line, struct span block,
-                      struct err *err) {
-    for (const char *end; (end = memchr(block.data, '\n', block.size));) {
-        size_t size = (size_t)(end - block.data);
-        buffer_append(line, span_slice(block, 0, size));
-        if (take_line(results, buffer_span(line), true, err) < 0) return -1;
-        line->size = 0;
-        block = span_slice(block, size + 1, block.size);
+/* A record of version 1 names no request, so it can only stay with its line's number. */
+static int note_record(void *context, const struct record *record, struct err *err) {
+    struct results *results = context;
+    if (record->version > 1) {
+        matching_add(&results->matching, record->line, record->has_failed);
+        return 0;
     }
-    buffer_append(line, block);
-    return line->size > MAX_RECORD_BYTES ? not_a_record(results, err) : 0;
+    if (results->n_version_1++ == 0) results->version_1_input = record->line.sum;
+    if (record->line.sum != results->version_1_input ||
+        record->line.number > results->job->last_line)
+        return another_input(err);
+    return keep(results, record->line.number, record->has_failed, err);
 }
 
-static int read_records(struct results *results, struct err *err) {
-    char block[BLOCK_BYTES];
-    struct buffer line = {0};
-    int status = 0;
-    for (ssize_t size; status == 0 && (size = read(results->fd, block, sizeof block)) != 0;)
-        status = size < 0 ? err_sys(err, "cannot read %s", results->path)
-                          : take_block(results, &line, (struct span){block, (size_t)size}, err);
-    if (status == 0 && line.size) status = take_line(results, buffer_span(&line), false, err);
-    buffer_fini(&line);
-    return status;
+static int keep_matches(struct results *results, struct err *err) {
+    const struct matching *matching = &results->matching;
+    size_t n_matched = results->n_version_1;
+    for (size_t i = 0; i < matching->count; i++) {
+        struct match match = matching->items[i];
+        if (match.line && keep(results, match.line, match.has_failed, err) < 0) return -1;
+        n_matched += match.line > 0;
+        results->n_stale += !match.line && !match.has_failed;
+        results->needs_rewriting |= match.line != match.old_line;
+    }
+    return results->n_stale && !n_matched ? another_input(err) : 0;
+}
+
+/* Such an error goes on from the file's name. */
+static int refuse(const struct results *results, struct err *err) {
+    return err_set(err, err->code, "%s %s; " CURE, results->path, err->text);
+}
+
+static int read_records(struct results *results, struct input *input, struct err *err) {
+    if (records_read(results->fd, results->job, note_record, results, &results->end, err) < 0)
+        return refuse(results, err);
+    int is_same =
+        results->n_version_1 ? job_input_starts_with(input, results->version_1_input, err) : 1;
+    if (is_same < 0 || matching_run(&results->matching, results->job, input, err) < 0)
+        return err->code == EEXIST ? refuse(results, err) : -1;
+    return (is_same ? keep_matches(results, err) : another_input(err)) < 0 ? refuse(results, err)
+                                                                           : 0;
+}
+
+static int open_private(const char *path, int flags, struct err *err) {
+    int fd = open(path, flags | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, S_IRUSR | S_IWUSR);
+    return fd < 0 ? err_sys(err, "cannot open %s", path) : fd;
 }
 
 static int open_locked(struct results *results, struct err *err) {
     const char *path = results->path;
-    results->fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0666);
-    if (results->fd < 0) return err_sys(err, "cannot open %s", path);
-    if (flock(results->fd, LOCK_EX | LOCK_NB) == 0) return 0;
-    if (errno == EWOULDBLOCK)
+    results->fd = open_private(path, O_RDWR, err);
+    if (results->fd < 0) return -1;
+    /* Where the file system has no locks, check_untouched still stops one of two runs. */
+    if (flock(results->fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK)
         return err_set(err, EBUSY,
                        "another `ntx batch` is writing %s; each shard needs an output of its own",
                        path);
-    log_note("cannot lock %s (%s), so take care that no other run writes it", path,
-             strerror(errno));
-    return 0;
+    return fstat(results->fd, &results->opened) < 0 ? err_sys(err, "cannot examine %s", path) : 0;
 }
 
-struct results *results_open(const char *path, const struct job *job, bool overwrite,
-                             struct err *err) {
+struct results *results_open(const char *path, const struct job *job, struct input *input,
+                             enum results_keeping keeping, struct err *err) {
     struct results *results = xcalloc(1, sizeof *results);
-    results->path = path;
-    results->job = job;
+    *results = (struct results){.path = path, .job = job, .keeping = keeping};
     results->done_lines = xcalloc(job->last_line / 8 + 1, 1);
-    if (open_locked(results, err) == 0 && (overwrite || read_records(results, err) == 0))
+    if (open_locked(results, err) == 0 &&
+        (keeping == RESULTS_KEEP_NONE || read_records(results, input, err) == 0))
         return results;
     results_close(results);
     return NULL;
@@ -138,6 +145,7 @@ struct results *results_open(const char *path, const struct job *job, bool overw
 void results_close(struct results *results) {
     if (!results) return;
     if (results->fd >= 0) close(results->fd);
+    matching_fini(&results->matching);
     free(results->done_lines);
     free(results);
 }
@@ -145,63 +153,142 @@ void results_close(struct results *results) {
 /* Writing */
 
 static int cannot_write(const struct results *results, struct err *err) {
-    return err_set(err, errno, "cannot write %s: %s; run it again, without --overwrite, to resume",
-                   results->path, strerror(errno));
+    return err_set(err, errno, "cannot write %s: %s; " RESUME, results->path, strerror(errno));
+}
+
+/* Locks bind only other runs. After `rm`, `sed -i` or an editor's save, we would be writing to a
+ * file that has no name; after `>`, to one that lacks records which we count as done. */
+static int check_untouched(const struct results *results, off_t size, struct err *err) {
+    struct stat now;
+    const char *how = NULL;
+    if (stat(results->path, &now) < 0)
+        how = "removed or moved";
+    else if (now.st_dev != results->opened.st_dev || now.st_ino != results->opened.st_ino)
+        how = "replaced";
+    else if (now.st_size != size)
+        how = now.st_size < size ? "cut short" : "written by another program";
+    if (!how) return 0;
+    return err_set(err, ESTALE, "%s was %s during the run; " RESUME, results->path, how);
 }
 
 static int append(struct results *results, struct span text, struct err *err) {
+    if (check_untouched(results, results->end.size, err) < 0) return -1;
     for (size_t done = 0; done < text.size;) {
         ssize_t size = write(results->fd, text.data + done, text.size - done);
         if (size < 0) {
             cannot_write(results, err);
-            if (ftruncate(results->fd, results->size) < 0)
+            if (ftruncate(results->fd, results->end.size) < 0)
                 log_debug("the next run will drop the torn end of %s", results->path);
             return -1;
         }
         done += (size_t)size;
     }
-    results->size += (off_t)text.size;
+    results->end.size += (off_t)text.size;
+    return 0;
+}
+
+struct rewriting {
+    const struct results *results;
+    FILE *kept, *stale;
+};
+
+static int sort_record(void *context, const struct record *record, struct err *err) {
+    const struct rewriting *rewriting = context;
+    const struct results *results = rewriting->results;
+    const struct match *match =
+        record->version > 1 ? matching_find(&results->matching, record->line) : NULL;
+    struct job_line line = {record->line.sum, match ? match->line : record->line.number};
+    if (is_to_be_retried(results, record->has_failed) || (!line.number && record->has_failed))
+        return 0;
+    struct buffer text = {0};
+    int status = 0;
+    if (line.number && line.number != record->line.number) {
+        status = record_format(record->json, results->job, line, &text, err);
+    } else {
+        buffer_append(&text, record->text);
+        buffer_push(&text, '\n');
+    }
+    fwrite(text.data, 1, text.size, line.number ? rewriting->kept : rewriting->stale);
+    buffer_fini(&text);
+    return status;
+}
+
+/* The stale records are on the disk before the file that had them is replaced. */
+static int sort_records(FILE *file, void *context) {
+    struct rewriting *rewriting = context;
+    const struct results *results = rewriting->results;
+    struct records_end end;
+    struct err err;
+    rewriting->kept = file;
+    if (records_read(results->fd, results->job, sort_record, rewriting, &end, &err) < 0) {
+        errno = err.code;
+        return -1;
+    }
+    FILE *stale = rewriting->stale;
+    return stale && (fflush(stale) != 0 || ferror(stale) || fsync(fileno(stale)) < 0) ? -1 : 0;
+}
+
+static int open_stale(const struct results *results, FILE **stale, struct err *err) {
+    char *path = xasprintf("%s.stale", results->path);
+    int fd = open_private(path, O_WRONLY | O_NONBLOCK, err);
+    *stale = fd < 0 ? NULL : fdopen(fd, "a");
+    if (fd >= 0 && !*stale) {
+        err_format_errno(err, "cannot open %s", path);
+        close(fd);
+    }
+    if (*stale)
+        log_note("moving %u answer%s to %s, since the input no longer has %s", results->n_stale,
+                 results->n_stale == 1 ? "" : "s", path,
+                 results->n_stale == 1 ? "that request" : "those requests");
+    free(path);
+    return *stale ? 0 : -1;
+}
+
+static int rewrite(struct results *results, struct err *err) {
+    struct rewriting rewriting = {.results = results};
+    if (results->n_stale && open_stale(results, &rewriting.stale, err) < 0) return -1;
+    int status = replace_file(results->path, sort_records, &rewriting, err);
+    if (rewriting.stale) fclose(rewriting.stale);
+    if (status < 0) return -1;
+    close(results->fd);
+    if (open_locked(results, err) < 0) return -1;
+    results->end = (struct records_end){.size = results->opened.st_size};
     return 0;
 }
 
 int results_begin(struct results *results, struct err *err) {
-    if (lseek(results->fd, 0, SEEK_END) != results->size &&
-        ftruncate(results->fd, results->size) < 0)
+    if (check_untouched(results, results->opened.st_size, err) < 0 ||
+        (results->needs_rewriting && rewrite(results, err) < 0))
+        return -1;
+    matching_fini(&results->matching);
+    if (results->opened.st_size != results->end.size &&
+        ftruncate(results->fd, results->end.size) < 0)
         return cannot_write(results, err);
-    return results->lacks_newline ? append(results, span_of("\n"), err) : 0;
-}
-
-static int collect(const char *text, size_t size, void *buffer) {
-    buffer_append(buffer, (struct span){text, size});
-    return 0;
+    return results->end.lacks_newline ? append(results, span_of("\n"), err) : 0;
 }
 
 /* Takes over `response` and `error`, one of which is NULL. */
-static int add_record(struct results *results, uint32_t line, json_t *custom_id, json_t *response,
-                      json_t *error, struct err *err) {
-    char *id = job_record_id(results->job, line);
-    json_t *record = json_pack("{s:s,s:O?,s:I,s:o?,s:o?}", "id", id, "custom_id", custom_id, "line",
-                               (json_int_t)line, "response", response, "error", error);
+static int add_record(struct results *results, struct job_line line, json_t *custom_id,
+                      json_t *response, json_t *error, struct err *err) {
+    json_t *record = json_pack("{s:n,s:O?,s:n,s:o?,s:o?}", "id", "custom_id", custom_id, "line",
+                               "response", response, "error", error);
     struct buffer text = {0};
-    int status = json_dump_callback(record, collect, &text, JSON_COMPACT);
-    buffer_push(&text, '\n');
-    status = status < 0 ? err_set(err, EINVAL, "cannot encode the record for line %u", line)
-                        : append(results, buffer_span(&text), err);
-    if (status == 0) mark_done(results, line, error != NULL);
+    int status = record_format(record, results->job, line, &text, err);
+    if (status == 0) status = append(results, buffer_span(&text), err);
+    if (status == 0) mark_done(results, line.number, error != NULL);
     buffer_fini(&text);
     json_decref(record);
-    free(id);
     return status;
 }
 
-int results_add_response(struct results *results, uint32_t line, json_t *custom_id, json_t *body,
-                         struct err *err) {
+int results_add_response(struct results *results, struct job_line line, json_t *custom_id,
+                         json_t *body, struct err *err) {
     json_t *response = json_pack("{s:i,s:O?,s:O}", "status_code", HTTP_OK, "request_id",
                                  json_object_get(body, "id"), "body", body);
     return add_record(results, line, custom_id, response, NULL, err);
 }
 
-int results_add_error(struct results *results, uint32_t line, json_t *custom_id,
+int results_add_error(struct results *results, struct job_line line, json_t *custom_id,
                       const struct openai_error *error, struct err *err) {
     const char *usual = error->status < OPENAI_SERVER_ERROR ? "invalid_request" : "server_error";
     json_t *details =
@@ -211,5 +298,6 @@ int results_add_error(struct results *results, uint32_t line, json_t *custom_id,
 }
 
 int results_sync(struct results *results, struct err *err) {
-    return fdatasync(results->fd) < 0 && errno != EINVAL ? cannot_write(results, err) : 0;
+    if (fdatasync(results->fd) < 0 && errno != EINVAL) return cannot_write(results, err);
+    return check_untouched(results, results->end.size, err);
 }

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "frontend/cli/chat/replace.h"
+#include "frontend/cli/replace.h"
 #include "shared/log.h"
 #include "shared/util.h"
 

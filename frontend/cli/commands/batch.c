@@ -18,7 +18,7 @@ struct task {
     LIST_ENTRY(task) link;
     struct batch *batch;
     struct openai_answer *answer;
-    uint32_t line;
+    struct job_line line;
     json_t *custom_id; /* or NULL */
 };
 
@@ -73,8 +73,10 @@ static int prepare(struct batch *batch, struct err *err) {
     bool may_skip = is_given(options->skip_threshold) || !is_given(options->worker);
     if (may_skip && session_await(batch->session, err) < 0) return -1;
     if (job_add_model(&batch->job, batch->client, options, err) < 0) return -1;
-    batch->results =
-        results_open(options->output.text, &batch->job, is_given(options->overwrite), err);
+    enum results_keeping keeping = is_given(options->overwrite)      ? RESULTS_KEEP_NONE
+                                   : is_given(options->retry_failed) ? RESULTS_KEEP_ANSWERS
+                                                                     : RESULTS_KEEP_ALL;
+    batch->results = results_open(options->output.text, &batch->job, batch->input, keeping, err);
     if (!batch->results) return -1;
     batch->n_resumed = results_count(batch->results).n_done;
     return 0;
@@ -118,7 +120,7 @@ static void on_end(void *context, json_t *response, const struct openai_error *f
 
 static void start_task(struct batch *batch, const struct input_line *line) {
     struct task *task = xcalloc(1, sizeof *task);
-    *task = (struct task){.batch = batch, .line = line->number};
+    *task = (struct task){.batch = batch, .line = job_line_of(line)};
     LIST_INSERT_HEAD(&batch->tasks, task, link);
     struct openai_error error;
     struct openai_sink sink = {.on_end = on_end, .context = task, .is_background = true};

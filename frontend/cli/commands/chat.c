@@ -6,6 +6,7 @@
 #include "frontend/cli/chat/dialogue.h"
 #include "frontend/cli/commands/commands.h"
 #include "frontend/cli/outcome.h"
+#include "frontend/cli/question.h"
 #include "frontend/text/input.h"
 
 static int check_argument(const char *option, const char *text, struct err *err) {
@@ -21,14 +22,11 @@ static int add_question(json_t *messages, struct span text, struct err *err) {
 }
 
 static int read_question(const struct options *options, json_t *messages, struct err *err) {
-    if (is_given(options->prompt)) {
-        if (check_argument("-p", options->prompt.text, err) < 0) return -1;
-        return add_question(messages, span_of(options->prompt.text), err);
-    }
     size_t size;
-    char *text = prompt_read(options->file.text, &size, err);
+    char *text = question_read(options, &size, err);
     if (!text) return -1;
-    if (size && text[size - 1] == '\n') size--; /* it ends the line, as Enter does */
+    /* A file's last newline ends the line, as Enter does. */
+    if (!is_given(options->prompt) && size && text[size - 1] == '\n') size--;
     int status = add_question(messages, (struct span){text, size}, err);
     free(text);
     return status;

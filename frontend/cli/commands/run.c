@@ -8,9 +8,9 @@
 #include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/question.h"
 #include "frontend/cli/result.h"
 #include "frontend/engine/generation/generate.h"
-#include "frontend/text/input.h"
 #include "frontend/text/stream.h"
 #include "shared/util.h"
 
@@ -40,14 +40,8 @@ static int read_input(struct run *run, struct err *err) {
     const struct options *options = run->options;
     if (stream_check_stops(options->stops, options->n_stops, err) < 0)
         return as_usage_error("--stop", err);
-    if (!is_given(options->prompt)) {
-        run->prompt_text = prompt_read(options->file.text, &run->prompt_bytes, err);
-        return run->prompt_text ? 0 : -1;
-    }
-    run->prompt_text = xstrdup(options->prompt.text);
-    run->prompt_bytes = strlen(run->prompt_text);
-    if (prompt_check_utf8(run->prompt_text, run->prompt_bytes, err) == 0) return 0;
-    return as_usage_error("-p", err);
+    run->prompt_text = question_read(options, &run->prompt_bytes, err);
+    return run->prompt_text ? 0 : -1;
 }
 
 static int tokenize_prompt(struct run *run, struct err *err) {
@@ -137,6 +131,9 @@ static int report(const struct run *run, struct err *err) {
     if (run->result.end.reason == GENERATION_CONTEXT_FULL)
         log_note("stopped because the context of %u tokens is full; -c sets its size",
                  client_model(run->client)->ctx_size);
+    else if (!is_given(run->options->n_tokens) && run->result.end.reason == GENERATION_LENGTH)
+        log_note("stopped at the default of %d tokens; -n sets another limit, and -n -1 none",
+                 DEFAULT_RUN_TOKENS);
     result_note_speed(&run->result);
     return 0;
 }

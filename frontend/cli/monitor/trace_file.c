@@ -1,6 +1,7 @@
 #include "frontend/cli/monitor/trace_file.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -107,11 +108,17 @@ static int check_replaceable(const char *path, struct err *err) {
     return err_set(err, EEXIST, "%s is not a trace, so --trace will not replace it", path);
 }
 
+/* A trace shows the size and time of every request. */
+static FILE *create_private(const char *path) {
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOCTTY, S_IRUSR | S_IWUSR);
+    return fd < 0 ? NULL : fdopen(fd, "w");
+}
+
 struct trace_file *trace_file_open(const char *path, const struct work_model *model,
                                    const struct work_stats *stats, struct err *err) {
     if (check_replaceable(path, err) < 0) return NULL;
     struct trace_file *f = xcalloc(1, sizeof *f);
-    *f = (struct trace_file){path, fopen(path, "we"),
+    *f = (struct trace_file){path, create_private(path),
                              .pids = {stats->ioserver_pid, stats->worker_pid, getpid()}};
     if (f->stream)
         put_header(f, model);

@@ -1,0 +1,33 @@
+#include "frontend/cli/question.h"
+
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "frontend/cli/outcome.h"
+#include "frontend/text/input.h"
+#include "shared/util.h"
+
+char *question_read(const struct options *options, size_t *size, struct err *err) {
+    const char *typed = options->prompt.text;
+    if (!typed) return prompt_read(options->file.text, size, err);
+    if (prompt_check_utf8(typed, strlen(typed), err) < 0) {
+        err_format(err, OUTCOME_USAGE, "-p: %s", err->text);
+        return NULL;
+    }
+    *size = 0;
+    char *file = is_given(options->file) ? prompt_read(options->file.text, size, err) : xstrdup("");
+    if (!file) return NULL;
+    const char *gap = *size == 0 || !*typed ? "" : file[*size - 1] == '\n' ? "\n" : "\n\n";
+    char *text = xasprintf("%s%s%s", file, gap, typed);
+    free(file);
+    *size = strlen(text);
+    return text;
+}
+
+void question_note_unread(const struct options *options) {
+    int n_waiting = 0;
+    if (is_given(options->prompt) && !is_given(options->file) && !isatty(STDIN_FILENO) &&
+        ioctl(STDIN_FILENO, FIONREAD, &n_waiting) == 0 && n_waiting > 0)
+        log_note("the text on standard input was not read; add -f - to put it before that of -p");
+}
