@@ -75,6 +75,7 @@ AS_IF([test -n "$NVCC"], [
     AC_SUBST([CUDA_CFLAGS])
     AC_SUBST([CUDA_LIBS], ["-L$cuda_root/lib64 -L$cuda_root/lib -lcudart_static -lstdc++ -ldl -lrt"])
     AC_DEFINE([HAVE_CUDA], [1])
+    AC_DEFINE_UNQUOTED([NTX_CUDA_PTX_ARCH], [$arch])
     cuda_major=$("$NVCC" --version | sed -n 's/.*release \(@<:@0-9@:>@*\).*/\1/p')
     AC_DEFINE_UNQUOTED([NTX_CUDA_MAJOR], [$cuda_major])
 ], [test "$with_cuda" = yes], [AC_MSG_ERROR([--with-cuda was given, but there is no nvcc])])

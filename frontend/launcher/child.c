@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "frontend/cli/outcome.h"
+#include "frontend/cli/output.h"
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/daemon.h"
 #include "shared/ipc/socket.h"
@@ -21,6 +22,7 @@
 #include "shared/util.h"
 
 enum {
+    SILENCE_MS = 3000, /* after which a slow start shows its notes, which may say why */
     DISMISS_GRACE_MS = 10000,
     HURRIED_GRACE_MS = 500, /* after a signal: a daemon has nothing to save */
 };
@@ -178,8 +180,12 @@ int child_check_report(struct child *child, struct err *err) {
 }
 
 int child_await_report(struct child *child, struct err *err) {
-    while (!signals_wait(child->link, SIGNALS_NO_DEADLINE))
+    for (uint64_t due_ns = signals_deadline(SILENCE_MS); !signals_wait(child->link, due_ns);) {
         if (signals_stop()) return outcome_interrupted(err);
+        if (now_ns() < due_ns) continue;
+        if (child->notes_fd) output_relay_notes(child->notes_fd);
+        due_ns = signals_deadline(SILENCE_MS);
+    }
     struct err report;
     if (take_report(child, &report)) return report.code ? err_adopt(err, &report) : 0;
     child_dismiss(child);

@@ -12,6 +12,7 @@
 
 #include "gpuworker/backend/stopwatch.h"
 #include "kernels/cuda/cuda.h"
+#include "shared/log.h"
 #include "shared/util.h"
 
 enum {
@@ -356,6 +357,11 @@ static int choose_device(unsigned device, struct cudaDeviceProp *card, struct er
         return err_set(err, n_devices == 1 ? ENODEV : ENOTSUP,
                        "GPU %u, %s, has compute capability %d.%d, and ntx needs %d.0 or later",
                        device, card->name, card->major, card->minor, MIN_MAJOR);
+    if (card->major > NTX_CUDA_PTX_ARCH / 10)
+        log_note(
+            "the %s is newer than this build's kernels, so at its first start the driver "
+            "compiles them, for about a minute; building with a newer CUDA Toolkit avoids that",
+            card->name);
     return check(cudaSetDevice((int)device), "cannot use the GPU", err);
 }
 

@@ -346,7 +346,8 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
                                    .context = server,
                                    .on_peer = on_peer,
                                    .on_stop = stop,
-                                   .group = settings->group};
+                                   .group = settings->group,
+                                   .n_peers = &server->n_peers};
     if (server->header_fd >= 0 &&
         fingerprint_take(io, shards_metadata(models->shards), &server->fingerprint, err) == 0 &&
         watch_ioserver(server, err) == 0)

@@ -15,7 +15,7 @@
 #include "shared/log.h"
 #include "shared/util.h"
 
-enum { ACCEPT_PAUSE_MS = 100, MAX_HANDLES = 5 };
+enum { ACCEPT_PAUSE_MS = 100, ORPHAN_CHECK_MS = 2000, MAX_HANDLES = 6 };
 
 struct daemon {
     struct daemon_config config;
@@ -24,7 +24,7 @@ struct daemon {
     int socket;
     struct stat socket_file; /* to tell ours from a successor's */
     uv_poll_t listener, launcher;
-    uv_timer_t pause;
+    uv_timer_t pause, orphan_check;
     uv_signal_t terminate, interrupt;
     uv_handle_t *handles[MAX_HANDLES]; /* those of the above that are open */
     int n_handles;
@@ -109,6 +109,19 @@ static void on_connection(uv_poll_t *handle, int status, int events) {
     }
 }
 
+static bool has_socket_file(const struct daemon *daemon) {
+    struct stat now;
+    return S_ISSOCK(daemon->socket_file.st_mode) && lstat(daemon->address, &now) == 0 &&
+           now.st_dev == daemon->socket_file.st_dev && now.st_ino == daemon->socket_file.st_ino;
+}
+
+static void on_orphan_check(uv_timer_t *timer) {
+    struct daemon *daemon = timer->data;
+    if (*daemon->config.n_peers > 0 || has_socket_file(daemon)) return;
+    log_note("stopping, since %s has been removed", daemon->address);
+    stop(daemon);
+}
+
 /* Takes charge of a handle, given the result of initializing it, and passes that on. */
 static int own(struct daemon *daemon, void *handle, int status) {
     if (status < 0) return status;
@@ -154,7 +167,10 @@ static int start(struct daemon *daemon, uv_loop_t *loop, struct err *err) {
 
     daemon->socket = listen_for_peers(daemon, err);
     if (daemon->socket < 0) return -1;
-    if (daemon->address[0] != '@') lstat(daemon->address, &daemon->socket_file);
+    if (daemon->address[0] != '@' && lstat(daemon->address, &daemon->socket_file) == 0 &&
+        daemon->config.n_peers &&
+        own(daemon, &daemon->orphan_check, uv_timer_init(loop, &daemon->orphan_check)) == 0)
+        uv_timer_start(&daemon->orphan_check, on_orphan_check, ORPHAN_CHECK_MS, ORPHAN_CHECK_MS);
     status = watch_fd(daemon, loop, &daemon->listener, daemon->socket, on_connection);
     if (status < 0)
         return err_set(err, -status, "cannot watch %s: %s", daemon->address, strerror(-status));
@@ -187,13 +203,6 @@ struct daemon *daemon_open(uv_loop_t *loop, const struct daemon_config *config, 
     return NULL;
 }
 
-static void remove_socket_file(const struct daemon *daemon) {
-    struct stat now;
-    if (S_ISSOCK(daemon->socket_file.st_mode) && lstat(daemon->address, &now) == 0 &&
-        now.st_dev == daemon->socket_file.st_dev && now.st_ino == daemon->socket_file.st_ino)
-        unlink(daemon->address);
-}
-
 static void on_closed(uv_handle_t *handle) {
     struct daemon *daemon = handle->data;
     if (--daemon->n_handles == 0) free(daemon);
@@ -202,7 +211,7 @@ static void on_closed(uv_handle_t *handle) {
 void daemon_close(struct daemon *daemon) {
     if (!daemon) return;
     daemon->is_stopping = true;
-    remove_socket_file(daemon);
+    if (has_socket_file(daemon)) unlink(daemon->address);
     free(daemon->address);
     for (int i = 0; i < daemon->n_handles; i++) uv_close(daemon->handles[i], on_closed);
     if (daemon->socket >= 0) close(daemon->socket);

@@ -26,6 +26,9 @@ struct daemon_config {
     void (*on_peer)(void *context, struct channel *channel); /* takes the channel over */
     void (*on_stop)(void *context); /* once: SIGTERM, SIGINT, or the launcher has gone */
     const char *user, *group;       /* whom else to admit: a name or a number, or NULL */
+    /* May be NULL. Else, once the socket's file is gone and this is 0, on_stop is called: nobody
+     * could use the daemon or ask it to stop. A logout removes the run directory. */
+    const uint32_t *n_peers;
 };
 
 struct daemon;
