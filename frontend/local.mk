@@ -7,6 +7,7 @@ frontend_engine_libengine_a_SOURCES = \
 frontend_cli_libcli_a_SOURCES = \
 	frontend/cli/attach.c frontend/cli/attach.h \
 	frontend/cli/help.c frontend/cli/help.h \
+	frontend/cli/limits.c frontend/cli/limits.h \
 	frontend/cli/options.c frontend/cli/options.h \
 	frontend/cli/outcome.c frontend/cli/outcome.h \
 	frontend/cli/output.c frontend/cli/output.h \
@@ -31,7 +32,8 @@ ntx_SOURCES = \
 	frontend/launcher/nvidia.c frontend/launcher/nvidia.h \
 	frontend/launcher/privilege.c frontend/launcher/privilege.h \
 	frontend/launcher/signals.c frontend/launcher/signals.h \
-	frontend/launcher/up.c frontend/launcher/up.h
+	frontend/launcher/up.c frontend/launcher/up.h \
+	frontend/launcher/vet.c frontend/launcher/vet.h
 ntx_LDADD = $(DOCTOR_LIBS) $(HUB_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
 
 ntx_frontend_SOURCES = \

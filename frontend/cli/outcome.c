@@ -2,6 +2,7 @@
 
 #include <signal.h>
 
+#include "frontend/cli/limits.h"
 #include "frontend/cli/output.h"
 #include "shared/log.h"
 
@@ -25,8 +26,10 @@ int outcome_status(const struct err *failure, int signal_number) {
 
 void outcome_report(const struct options *options, const struct err *failure) {
     if (failure->code == OUTCOME_NO_READER || failure->code == OUTCOME_FINDINGS) return;
-    if (failure->code != OUTCOME_INTERRUPTED) log_error("%s", failure->text);
+    struct err told = *failure;
+    limits_explain(&told);
+    if (told.code != OUTCOME_INTERRUPTED) log_error("%s", told.text);
     struct err ignored; /* the first failure is the one to tell */
     if (is_given(options->json) && !output_has_json())
-        output_json(json_pack("{s:o}", "error", output_json_text(failure->text)), &ignored);
+        output_json(json_pack("{s:o}", "error", output_json_text(told.text)), &ignored);
 }

@@ -213,7 +213,7 @@ void catalog_fini(struct catalog *catalog) {
 
 const struct catalog_entry *catalog_choose(const struct catalog *catalog, const char *repo,
                                            const char *wanted) {
-    struct hub_files names = {xcalloc(catalog->count, sizeof *names.paths), 0};
+    struct hub_files names = {.paths = xcalloc(catalog->count, sizeof *names.paths)};
     for (size_t i = 0; i < catalog->count; i++)
         if (strcasecmp(catalog->entries[i].repo, repo) == 0)
             names.paths[names.count++] = catalog->entries[i].name;

@@ -72,22 +72,16 @@ static int append(void *context, uint64_t offset, const void *data, size_t size,
 
 static int fetch_rest(struct download *d, struct err *err) {
     if (d->hashed_bytes == d->file->size_bytes) return 0;
-    char *name = http_escape(d->file->name);
-    char *path = xasprintf("%s/resolve/main/%s", d->remote->repo, name);
     char *label = xasprintf("downloading %s", path_base(d->file->name));
     struct http_request request = {
-        .path = path,
         .progress = {d->remote->options, label, d->file->size_bytes},
         .have_bytes = d->hashed_bytes,
         .write = append,
         .context = d,
     };
-    int result = http_get(d->remote->http, &request, err);
+    int result = remote_get(d->remote, d->file, &request, err);
     if (result == 0) result = progress_report(&request.progress, request.have_bytes, err);
-    free(request.next_query);
     free(label);
-    free(path);
-    free(name);
     return result;
 }
 

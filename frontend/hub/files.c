@@ -19,6 +19,7 @@ void files_add(struct hub_files *files, char *path) {
 }
 
 void hub_files_fini(struct hub_files *files) {
+    for (size_t i = 0; files->are_stubs && i < files->count; i++) unlink(files->paths[i]);
     for (size_t i = 0; i < files->count; i++) free(files->paths[i]);
     free(files->paths);
     *files = (struct hub_files){0};
@@ -85,6 +86,14 @@ char *path_in_user_cache(const char *below) {
     path = path_from_env("HOME", below_home);
     free(below_home);
     return path;
+}
+
+bool env_is_true(const char *variable) {
+    static const char *const words[] = {"1", "on", "yes", "true"};
+    const char *value = getenv(variable);
+    for (size_t i = 0; value && i < ARRAY_SIZE(words); i++)
+        if (strcasecmp(value, words[i]) == 0) return true;
+    return false;
 }
 
 bool path_is_contained(const char *name) {

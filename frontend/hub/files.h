@@ -25,6 +25,8 @@ uint64_t path_size(const char *path); /* 0 if it is absent */
 char *path_from_env(const char *variable, const char *below);
 char *path_in_user_cache(const char *below); /* under XDG_CACHE_HOME or ~/.cache, or NULL */
 
+bool env_is_true(const char *variable); /* as huggingface_hub reads it */
+
 /* Whether a name from a stranger stays below the folder it is joined to, and is not hidden. */
 bool path_is_contained(const char *name);
 

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "frontend/hub/files.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
@@ -20,7 +21,12 @@ enum {
     FIRST_PAUSE_MS = 250, /* doubles with each attempt that gains nothing */
     ATTEMPTS_AT_FIRST = 3,
     ATTEMPTS_UNDER_WAY = 8, /* half a minute of pauses: a long download is worth waiting for */
+    ATTEMPTS_WHEN_LIMITED = 6,
+    LONGEST_WAIT_S = 600, /* Hugging Face counts requests over five minutes */
 };
+
+/* Its storage refuses a file of over 50 GB unless it is asked for in ranges. */
+#define MAX_RANGE_BYTES (16 * GIB)
 
 struct http {
     CURL *curl;
@@ -35,6 +41,8 @@ struct attempt {
     uint64_t offset;      /* in the whole body, of the next byte to arrive */
     bool stopped;         /* by a callback, which has set `err` */
     bool worth_repeating; /* after a failure */
+    bool is_limited;      /* by HTTP 429 */
+    uint64_t wait_s;      /* that the server asks for, or 0 */
     struct err *err;
 };
 
@@ -58,20 +66,37 @@ static int set_endpoint(struct http *http, struct err *err) {
     return 0;
 }
 
+/* The file that `hf auth login` writes, or NULL. The caller frees the path. */
+static char *token_file(void) {
+    const char *named = env_or("HF_TOKEN_PATH", NULL);
+    char *path = named ? xstrdup(named) : path_from_env("HF_HOME", "token");
+    return path ? path : path_in_user_cache("huggingface/token");
+}
+
 /* libcurl drops this header when a redirect changes the host, the port or the scheme. */
-static int set_token(struct http *http, struct err *err) {
-    const char *token = env_or("HF_TOKEN", "");
+static int use_token(struct http *http, const char *token, const char *origin, struct err *err) {
     token += strspn(token, " \t\r\n");
     size_t size = 0;
     while (isgraph((unsigned char)token[size])) size++;
     if (token[size + strspn(token + size, " \t\r\n")])
-        return err_set(err, EINVAL, "HF_TOKEN holds a space or a character that no token has");
+        return err_set(err, EINVAL, "%s holds a space or a character that no token has", origin);
     if (size == 0) return 0;
     char *header = xasprintf("Authorization: Bearer %.*s", (int)size, token);
     http->authorization = curl_slist_append(NULL, header);
     curl_easy_setopt(http->curl, CURLOPT_HTTPHEADER, http->authorization);
     free(header);
     return 0;
+}
+
+static int set_token(struct http *http, struct err *err) {
+    const char *token = env_or("HF_TOKEN", env_or("HUGGING_FACE_HUB_TOKEN", NULL));
+    if (token) return use_token(http, token, "HF_TOKEN", err);
+    if (env_is_true("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return 0;
+    char *path = token_file(), *stored = path ? read_text(path, err) : NULL;
+    int result = stored ? use_token(http, stored, path, err) : 0;
+    free(stored);
+    free(path);
+    return result;
 }
 
 /* The curl program reads these variables; the library does not. */
@@ -97,7 +122,7 @@ static char *parse_next_query(const char *links) {
 }
 
 static size_t on_header(char *data, size_t one, size_t size, void *context) {
-    static const char range[] = "content-range: bytes ", link[] = "link:";
+    static const char range[] = "content-range: bytes ", link[] = "link:", limit[] = "ratelimit:";
     struct attempt *a = context;
     char *line = xasprintf("%.*s", (int)(one * size), data);
     if (strncmp(line, "HTTP/", 5) == 0) {
@@ -106,6 +131,8 @@ static size_t on_header(char *data, size_t one, size_t size, void *context) {
         a->offset = strtoull(line + strlen(range), NULL, 10);
     } else if (strncasecmp(line, link, strlen(link)) == 0 && !a->request->next_query) {
         a->request->next_query = parse_next_query(line);
+    } else if (strncasecmp(line, limit, strlen(limit)) == 0 && strstr(line, ";t=")) {
+        a->wait_s = strtoull(strstr(line, ";t=") + strlen(";t="), NULL, 10);
     }
     free(line);
     return size;
@@ -129,7 +156,9 @@ static size_t on_body(char *data, size_t one, size_t size, void *context) {
     long status = response_status(a->http);
     if (status != 200 && status != 206) return 0;
     if (size > 0 && deliver(a, data, one * size) < 0) a->stopped = true;
-    return a->stopped ? 0 : size;
+    uint64_t stop_bytes = a->request->stop_bytes;
+    bool has_too_much = stop_bytes && a->offset > stop_bytes; /* the server ignores Range */
+    return a->stopped || has_too_much ? 0 : size;
 }
 
 static uint64_t shown_bytes(const struct http_request *request) {
@@ -181,9 +210,10 @@ static int explain_status(struct attempt *a, long status) {
     const char *cure;
     int code = EACCES;
     if (status == 401 && a->http->authorization) {
-        cure = "check the name, and that HF_TOKEN is valid";
+        cure = "check the name, and that the token of HF_TOKEN or `hf auth login` is valid";
     } else if (status == 401) { /* also the answer for a repository that does not exist */
-        cure = "check the name; a private or gated repository needs a token in HF_TOKEN";
+        cure = "check the name; a private or gated repository needs a token in HF_TOKEN, or `hf "
+               "auth login`";
     } else if (status == 403) {
         cure = "access is denied; accept the model's terms on its page, and put a token that may "
                "read it in HF_TOKEN";
@@ -192,6 +222,11 @@ static int explain_status(struct attempt *a, long status) {
         code = ENOENT;
     } else {
         a->worth_repeating = status == 408 || status == 429 || status >= 500;
+        a->is_limited = status == 429;
+        curl_off_t retry_after_s = 0;
+        curl_easy_getinfo(a->http->curl, CURLINFO_RETRY_AFTER, &retry_after_s);
+        if (!a->is_limited) a->wait_s = 0; /* every answer says when the count starts again */
+        if (retry_after_s > 0) a->wait_s = (uint64_t)retry_after_s;
         cure = a->worth_repeating ? "try again later" : "is HF_ENDPOINT a Hugging Face server?";
         code = EPROTO;
     }
@@ -214,12 +249,26 @@ static int explain_failure(struct attempt *a, CURLcode code) {
     }
 }
 
+static uint64_t wanted_bytes(const struct http_request *request) {
+    return request->stop_bytes ? request->stop_bytes : request->progress.total_bytes;
+}
+
+/* Returns where the range ends, or UINT64_MAX if it goes to the end of the body. */
+static uint64_t set_range(CURL *curl, const struct http_request *r) {
+    uint64_t end = min_u64(wanted_bytes(r), r->have_bytes + MAX_RANGE_BYTES);
+    bool is_bounded = r->stop_bytes || r->progress.total_bytes > MAX_RANGE_BYTES;
+    char *range = is_bounded ? xasprintf("%" PRIu64 "-%" PRIu64, r->have_bytes, end - 1)
+                             : xasprintf("%" PRIu64 "-", r->have_bytes);
+    curl_easy_setopt(curl, CURLOPT_RANGE, is_bounded || shown_bytes(r) ? range : NULL);
+    free(range);
+    return is_bounded ? end : UINT64_MAX;
+}
+
+/* Returns 0 when all has come, 1 when a range has and there is more, or -1. */
 static int perform(struct attempt *a) {
     struct http_request *r = a->request;
     CURL *curl = a->http->curl;
-    char range[24];
-    snprintf(range, sizeof range, "%" PRIu64 "-", r->have_bytes);
-    curl_easy_setopt(curl, CURLOPT_RANGE, shown_bytes(r) ? range : NULL);
+    uint64_t range_end = set_range(curl, r);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, a);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, a);
     curl_easy_setopt(curl, CURLOPT_XFERINFODATA, a);
@@ -227,12 +276,31 @@ static int perform(struct attempt *a) {
 
     long status = response_status(a->http);
     if (a->stopped) return -1;
-    if (r->progress.total_bytes && r->have_bytes == r->progress.total_bytes) return 0;
+    if (wanted_bytes(r) && r->have_bytes >= wanted_bytes(r)) return 0;
+    if (r->have_bytes == range_end) return 1;
     if (code != CURLE_OK && code != CURLE_WRITE_ERROR) return explain_failure(a, code);
     if (status != 200 && status != 206) return explain_status(a, status);
     if (code == CURLE_OK && r->progress.total_bytes == 0) return 0;
     a->worth_repeating = true;
     return err_set(a->err, EPROTO, "the server stopped after %" PRIu64 " bytes", r->have_bytes);
+}
+
+/* Fails if the attempt is not to be repeated. */
+static int pause_after(const struct attempt *a, unsigned n_failures, bool is_under_way) {
+    unsigned most = is_under_way    ? ATTEMPTS_UNDER_WAY
+                    : a->is_limited ? ATTEMPTS_WHEN_LIMITED
+                                    : ATTEMPTS_AT_FIRST;
+    if (!a->worth_repeating || n_failures >= most) return -1;
+    if (a->wait_s > LONGEST_WAIT_S)
+        return err_set(a->err, a->err->code, "%s, in %" PRIu64 " minutes", a->err->text,
+                       a->wait_s / 60);
+    if (a->wait_s)
+        log_note("the server is busy, and asks us to wait %" PRIu64 " s", a->wait_s);
+    else
+        log_debug("%s; trying again", a->err->text);
+    uint64_t pause_ms = max_u64((uint64_t)FIRST_PAUSE_MS << (n_failures - 1), a->wait_s * 1000);
+    return progress_wait(&a->request->progress, shown_bytes(a->request), (unsigned)pause_ms,
+                         a->err);
 }
 
 int http_get(struct http *http, struct http_request *request, struct err *err) {
@@ -241,19 +309,15 @@ int http_get(struct http *http, struct http_request *request, struct err *err) {
     free(url);
 
     uint64_t most_bytes = shown_bytes(request);
-    for (unsigned failures = 1;; failures++) {
+    for (unsigned n_failures = 0;;) {
         struct attempt attempt = {.http = http, .request = request, .err = err};
-        if (perform(&attempt) == 0) return 0;
+        int status = perform(&attempt);
+        if (status == 0) return 0;
         if (shown_bytes(request) > most_bytes) {
             most_bytes = shown_bytes(request);
-            failures = 1;
+            n_failures = 0;
         }
-        if (!attempt.worth_repeating ||
-            failures == (most_bytes ? ATTEMPTS_UNDER_WAY : ATTEMPTS_AT_FIRST))
-            return -1;
-        log_debug("%s; trying again", err->text);
-        unsigned pause_ms = (unsigned)FIRST_PAUSE_MS << (failures - 1);
-        if (progress_wait(&request->progress, shown_bytes(request), pause_ms, err) < 0) return -1;
+        if (status < 0 && pause_after(&attempt, ++n_failures, most_bytes > 0) < 0) return -1;
     }
 }
 

@@ -12,6 +12,7 @@ struct http_request {
     /* If its total_bytes is not 0, that is the body's exact size, and attempts resume. */
     struct progress progress;
     uint64_t have_bytes; /* the part of the body that `write` already has; kept up to date */
+    uint64_t stop_bytes; /* if not 0, only so much of the body is wanted */
 
     /* `offset` follows on from the last call, or is 0 when the body starts again. */
     int (*write)(void *context, uint64_t offset, const void *data, size_t size, struct err *err);
@@ -20,7 +21,8 @@ struct http_request {
     char *next_query; /* out: "?..." of the next page, or NULL; the caller frees it */
 };
 
-/* Reads HF_ENDPOINT, HF_TOKEN and the variables that name certificates. */
+/* Reads HF_ENDPOINT, the token where huggingface_hub looks for it, and the variables that name
+ * certificates. */
 struct http *http_open(struct err *err);
 void http_close(struct http *http);
 

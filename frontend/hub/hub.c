@@ -54,14 +54,11 @@ static int resolve_path(const char *path, const struct hub_options *options,
 
 static int resolve_hf(const char *name, const struct hub_options *options, struct hub_files *files,
                       struct err *err) {
-    char *repo = xstrdup(name), *wanted = strchr(repo, ':'), *path = NULL;
+    char *repo = xstrdup(name), *wanted = strchr(repo, ':');
     if (wanted) *wanted++ = '\0';
-    if (!catalog_is_repo(repo) || (wanted && !*wanted))
-        err_format(err, EINVAL, "not a name of the form hf:ORG/REPO[:QUANT]");
-    else
-        path = pull_model(repo, wanted, options, err);
-    int result = path ? shards_find(path, files, err) : -1;
-    free(path);
+    int result = catalog_is_repo(repo) && (!wanted || *wanted)
+                     ? pull_model(repo, wanted, options, files, err)
+                     : err_set(err, EINVAL, "not a name of the form hf:ORG/REPO[:QUANT]");
     free(repo);
     return result;
 }

@@ -17,17 +17,21 @@
 typedef bool hub_progress_fn(void *context, const char *label, uint64_t done_bytes,
                              uint64_t total_bytes);
 
-struct hub_options {
-    bool offline;              /* never use the network */
-    hub_progress_fn *progress; /* may be NULL */
-    void *context;
-    bool is_for_root; /* a path that we may not read is taken on trust */
-};
-
 /* A model's files in order: one, or every shard of a split model. The paths are absolute. */
 struct hub_files {
     char **paths;
     size_t count;
+    bool are_stubs; /* they hold only headers (stub.h), and hub_files_fini deletes them */
+};
+
+struct hub_options {
+    bool offline;              /* never use the network */
+    hub_progress_fn *progress; /* may be NULL */
+    void *context;
+    bool is_for_root;   /* a path that we may not read is taken on trust */
+    bool accepts_stubs; /* in place of a model that is not here */
+    /* May be NULL. Sees the stubs before a large download, and prevents it by failing. */
+    int (*vet)(const struct hub_files *stubs, struct err *err);
 };
 
 /* `name` is a path, "ollama:NAME[:TAG]" or "hf:ORG/REPO[:QUANT]". Only the last may download, and

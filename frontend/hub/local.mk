@@ -22,6 +22,7 @@ frontend_hub_libhub_a_SOURCES = \
 	frontend/hub/remote.c frontend/hub/remote.h \
 	frontend/hub/sha256.c frontend/hub/sha256.h \
 	frontend/hub/shards.c frontend/hub/shards.h \
+	frontend/hub/stub.c frontend/hub/stub.h \
 	frontend/hub/variant.c frontend/hub/variant.h
 
 HUB_LIBS = frontend/hub/libhub.a $(CURL_LIBS) $(JANSSON_LIBS) $(NETTLE_LIBS) -lm

@@ -11,10 +11,13 @@
 #include "frontend/hub/download.h"
 #include "frontend/hub/files.h"
 #include "frontend/hub/shards.h"
+#include "frontend/hub/stub.h"
 #include "frontend/hub/variant.h"
 #include "shared/log.h"
 #include "shared/model/gguf.h"
 #include "shared/util.h"
+
+enum { WORTH_VETTING_BYTES = 4 << 20 }; /* less than most headers */
 
 struct pull {
     const char *repo, *wanted;
@@ -23,7 +26,8 @@ struct pull {
     struct cache cache;
     const char *snapshot;       /* a folder to convert from, instead of `remote` */
     struct hub_files downloads; /* made only to be converted */
-    char *path;                 /* the result */
+    char *path;                 /* the result, */
+    struct hub_files stubs;     /* unless it is these */
 };
 
 static bool find_local(struct pull *p, const char *wanted) {
@@ -55,8 +59,9 @@ static int produce(struct pull *p, const char *name,
                    int (*make)(struct pull *, const char *, struct err *), struct err *err) {
     if (cache_open(&p->cache, p->repo, p->options, err) < 0) return -1;
     int result = find_local(p, name) ? 0 : make(p, name, err);
-    if (result == 0 && !p->path) p->path = xasprintf("%s/%s", p->cache.models, name);
-    if (result == 0 && !p->wanted) cache_set_default(&p->cache, name);
+    bool is_made = result == 0 && !p->stubs.count;
+    if (is_made && !p->path) p->path = xasprintf("%s/%s", p->cache.models, name);
+    if (is_made && !p->wanted) cache_set_default(&p->cache, name);
     cache_close(&p->cache);
     return result;
 }
@@ -68,6 +73,21 @@ static void reclaim_shard(const struct pull *p, const struct remote_file *file) 
     if (*file->sha256.text && path_size(published) == file->size_bytes) rename(published, path);
     free(path);
     free(published);
+}
+
+static int fetch_stubs(struct pull *p, const struct remote_file *const *shards, unsigned count,
+                       struct err *err) {
+    for (unsigned i = 0; i < count; i++)
+        if (stub_fetch(&p->remote, &p->cache, shards[i], &p->stubs, err) < 0) return -1;
+    return 0;
+}
+
+/* Whatever else goes wrong here is left for the download to meet and explain. */
+static int vet_shards(struct pull *p, const struct remote_file *const *shards, unsigned count,
+                      struct err *err) {
+    int result = fetch_stubs(p, shards, count, err) < 0 ? -1 : p->options->vet(&p->stubs, err);
+    hub_files_fini(&p->stubs);
+    return result < 0 && (err->code == ENOTSUP || err->code == ECANCELED) ? -1 : 0;
 }
 
 static int download_shards(struct pull *p, const char *first, struct err *err) {
@@ -83,9 +103,13 @@ static int download_shards(struct pull *p, const char *first, struct err *err) {
         if (!shards[i]) err_format(err, ENOENT, "the repository lacks %s", name);
         free(name);
         if (!shards[i]) return -1;
-        reclaim_shard(p, shards[i]);
+        if (!p->options->accepts_stubs) reclaim_shard(p, shards[i]);
         missing_bytes += download_missing_bytes(&p->cache, shards[i]);
     }
+    if (p->options->accepts_stubs) return fetch_stubs(p, shards, count, err);
+    if (p->options->vet && missing_bytes > WORTH_VETTING_BYTES &&
+        vet_shards(p, shards, count, err) < 0)
+        return -1;
     if (cache_check_space(&p->cache, missing_bytes, err) < 0) return -1;
 
     for (unsigned i = 0; i < count; i++) {
@@ -145,9 +169,14 @@ static int convert_sources(struct pull *p, const char *name, struct err *err) {
     struct convert_source source = {path_base(p->repo), fetch_source, p};
     struct convert *convert = convert_open(&source, convert_find_target(p->wanted), err);
     int result = -1;
-    if (convert && check_conversion_space(p, convert, err) == 0 &&
-        convert_write(convert, draft, p->options, err) == 0)
+    if (convert && p->options->accepts_stubs) {
+        const struct header *header = convert_header(convert);
+        result = stub_write(&p->cache, name, header->bytes, header->size,
+                            convert_output_bytes(convert), &p->stubs, err);
+    } else if (convert && check_conversion_space(p, convert, err) == 0 &&
+               convert_write(convert, draft, p->options, err) == 0) {
         result = cache_publish(&p->cache, draft, name, err);
+    }
     convert_close(convert);
 
     if (result < 0) unlink(draft);
@@ -204,10 +233,10 @@ static int pull_listed(struct pull *p, struct err *err) {
 }
 
 static int pull_remote(struct pull *p, struct err *err) {
-    if (p->options->offline) {
+    if (p->options->offline || env_is_true("HF_HUB_OFFLINE")) {
         err_format(err, ENOENT,
-                   "not on this machine, and --offline forbids downloading; "
-                   "'ntx list' shows what is here");
+                   "not on this machine, and %s forbids downloading; 'ntx list' shows what is here",
+                   p->options->offline ? "--offline" : "HF_HUB_OFFLINE");
     } else if (remote_open(&p->remote, p->repo, p->options, err) == 0) {
         int result = pull_listed(p, err);
         remote_close(&p->remote);
@@ -231,8 +260,16 @@ static int pull_snapshot_or_remote(struct pull *p, struct err *err) {
     return result;
 }
 
-char *pull_model(const char *repo, const char *wanted, const struct hub_options *options,
-                 struct err *err) {
+int pull_model(const char *repo, const char *wanted, const struct hub_options *options,
+               struct hub_files *files, struct err *err) {
     struct pull p = {.repo = repo, .wanted = wanted, .options = options};
-    return find_exact(&p) || pull_snapshot_or_remote(&p, err) == 0 ? p.path : NULL;
+    int result = find_exact(&p) ? 0 : pull_snapshot_or_remote(&p, err);
+    if (result == 0 && p.stubs.count) {
+        *files = p.stubs;
+        return 0;
+    }
+    if (result == 0) result = shards_find(p.path, files, err);
+    hub_files_fini(&p.stubs);
+    free(p.path);
+    return result;
 }

@@ -4,8 +4,8 @@
 
 #include "frontend/hub/hub.h"
 
-/* Returns the path of the first shard, which the caller frees. `wanted` is QUANT, or NULL. */
-char *pull_model(const char *repo, const char *wanted, const struct hub_options *options,
-                 struct err *err);
+/* `wanted` is QUANT, or NULL. */
+int pull_model(const char *repo, const char *wanted, const struct hub_options *options,
+               struct hub_files *files, struct err *err);
 
 #endif

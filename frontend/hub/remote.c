@@ -111,3 +111,16 @@ const struct remote_file *remote_find(const struct remote *remote, const char *n
         if (strcmp(remote->files[i].name, name) == 0) return &remote->files[i];
     return NULL;
 }
+
+int remote_get(const struct remote *remote, const struct remote_file *file,
+               struct http_request *request, struct err *err) {
+    char *name = http_escape(file->name),
+         *path = xasprintf("%s/resolve/main/%s", remote->repo, name);
+    request->path = path;
+    int result = http_get(remote->http, request, err);
+    free(request->next_query);
+    request->path = request->next_query = NULL;
+    free(path);
+    free(name);
+    return result;
+}

@@ -27,4 +27,8 @@ void remote_close(struct remote *remote);
 
 const struct remote_file *remote_find(const struct remote *remote, const char *name);
 
+/* http_get for a file, whose path it fills in. */
+int remote_get(const struct remote *remote, const struct remote_file *file,
+               struct http_request *request, struct err *err);
+
 #endif

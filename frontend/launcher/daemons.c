@@ -145,8 +145,7 @@ static bool may_use_gpu(const struct options *options) {
 }
 
 int daemons_prepare(struct daemons *daemons, struct options *options, struct err *err) {
-    *daemons =
-        (struct daemons){.ioserver = CHILD("ntx-ioserver"), .worker = CHILD("ntx-gpuworker")};
+    *daemons = DAEMONS;
     uid_t user;
     if (child_find_programs(err) < 0 || privilege_choose_user(options, &user, err) < 0) return -1;
     if (user == 0) return 0;

@@ -14,6 +14,9 @@ struct daemons {
     char *ioserver_address, *worker_address;
 };
 
+#define DAEMONS                                                                                    \
+    ((struct daemons){.ioserver = CHILD("ntx-ioserver"), .worker = CHILD("ntx-gpuworker")})
+
 /* Whether the command starts daemons, unless its model is up. */
 bool daemons_may_be_needed(const struct options *options);
 

@@ -6,6 +6,7 @@
 #include "frontend/cli/attach.h"
 #include "frontend/cli/doctor/doctor.h"
 #include "frontend/cli/help.h"
+#include "frontend/cli/limits.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "frontend/launcher/daemons.h"
@@ -24,6 +25,7 @@ static int run_with_private_daemons(struct daemons *daemons, struct options *opt
     if (pipe2(notes, O_CLOEXEC) < 0) return err_sys(err, "cannot make a pipe");
     fcntl(notes[0], F_SETFL, O_NONBLOCK);
     int error_fd = log_level() == LOG_VERBOSE ? STDERR_FILENO : notes[1];
+    daemons->worker.notes_fd = notes[0];
     int status = daemons_start(daemons, options, model, error_fd, err);
     close(notes[1]);
 
@@ -78,7 +80,7 @@ static int run_command(struct options *options, struct err *err) {
 
     /* A caller may be waiting for the end of any pipe that we inherited. */
     if (is_given(options->detach) || is_given(options->for_library)) closefrom(STDERR_FILENO + 1);
-    if (signals_init(err) < 0) return -1;
+    if (limits_check(err) < 0 || signals_init(err) < 0) return -1;
     if (options_share_daemons(options)) return up_run(options, err);
 
     struct daemons daemons;

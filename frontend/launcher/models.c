@@ -8,6 +8,7 @@
 #include "frontend/cli/output.h"
 #include "frontend/cli/progress.h"
 #include "frontend/launcher/signals.h"
+#include "frontend/launcher/vet.h"
 #include "shared/util.h"
 
 struct step {
@@ -36,8 +37,15 @@ int models_resolve(const struct options *options, const char *name, struct hub_f
     *files = (struct hub_files){0};
     if (!name) return 0;
     struct step step = {0};
-    struct hub_options how = {is_given(options->offline), on_progress, &step,
-                              options->has_root_reader};
+    bool is_target = name != options->draft_model.text;
+    struct hub_options how = {
+        .offline = is_given(options->offline),
+        .progress = on_progress,
+        .context = &step,
+        .is_for_root = options->has_root_reader,
+        .vet = is_target ? vet_model : NULL,
+        .accepts_stubs = is_target && options->command == COMMAND_PLAN,
+    };
     int status = hub_resolve(name, &how, files, err);
     progress_end(&step.bar);
     free(step.label);

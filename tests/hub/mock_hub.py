@@ -19,6 +19,7 @@ class Request:
     name: str | None  # of a file; None for the listing
     start: int
     authorization: str | None
+    last: int | None
 
 
 class MockHub(ThreadingHTTPServer):
@@ -31,6 +32,8 @@ class MockHub(ThreadingHTTPServer):
         self.listed = {}  # by name, fields that override the truth in the listing
         self.page_size = 1000
         self.statuses = []  # answers to the next requests
+        self.refusal_headers = {}
+        self.sent_bytes = 0  # of files
         self.cuts = []  # for the next downloads, the bytes sent before the connection closes
         self.hold_at = None  # bytes sent before a download waits for `release`
         self.release = threading.Event()
@@ -66,19 +69,22 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         name = unquote(url.path.removeprefix(FILES)) if url.path.startswith(FILES) else None
-        start = int(self.headers.get("Range", "0").removeprefix("bytes=").rstrip("-"))
-        hub.requests.append(Request(name, start, self.headers["Authorization"]))
+        first, last = self.headers.get("Range", "0-").removeprefix("bytes=").split("-")
+        start, last = int(first), int(last) if last else None
+        hub.requests.append(Request(name, start, self.headers["Authorization"], last))
         with contextlib.suppress(ConnectionError):
             if hub.statuses:
-                self.answer(hub.statuses.pop(0), b"<html>no</html>")
+                self.answer(hub.statuses.pop(0), b"<html>no</html>", hub.refusal_headers)
             elif url.path == LISTING:
                 self.send_listing(int(parse_qs(url.query).get("cursor", [0])[0]))
             elif name not in hub.files:
                 self.answer(404, b"")
             elif hub.redirect_to:
                 self.answer(302, b"moved", {"Location": hub.redirect_to + self.path})
+            elif hub.ignores_range:
+                self.send_file(hub.files[name], 0, None)
             else:
-                self.send_file(hub.files[name], 0 if hub.ignores_range else start)
+                self.send_file(hub.files[name], start, last)
 
     def begin(self, status, size, headers):
         self.send_response(status)
@@ -97,10 +103,12 @@ class Handler(BaseHTTPRequestHandler):
         entries = [hub.entry(name) for name in list(hub.files)[first:end]]
         self.answer(200, json.dumps(entries).encode(), link if end < len(hub.files) else {})
 
-    def send_file(self, data, start):
-        hub, body = self.server, data[start:]
-        headers = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
-        self.begin(206 if start else 200, len(body), headers)
+    def send_file(self, data, start, last):
+        hub, body = self.server, data[start : last and last + 1]
+        headers = {"Content-Range": f"bytes {start}-{start + len(body) - 1}/{len(data)}"}
+        is_part = len(body) < len(data)
+        self.begin(206 if is_part else 200, len(body), headers if is_part else {})
+        hub.sent_bytes += len(body)
         if hub.cuts:
             body = body[: hub.cuts.pop(0)]
         if hub.hold_at is not None:

@@ -1,6 +1,8 @@
 """Downloading GGUF files from a server that may be slow, broken or dishonest."""
 
+import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -191,6 +193,46 @@ def test_token_stays_with_the_endpoint(ntx, hub, model):
     assert storage.downloads() == [(FILE, 0), (FILE, PART)]
 
 
+@pytest.mark.parametrize(
+    ("place", "env"),
+    [
+        (".cache/huggingface/token", {}),
+        ("hf/token", {"HF_HOME": "hf"}),
+        ("mine", {"HF_TOKEN_PATH": "mine"}),
+    ],
+)
+def test_the_token_of_a_login_is_used(ntx, hub, model, place, env):
+    (ntx.home / place).parent.mkdir(parents=True, exist_ok=True)
+    (ntx.home / place).write_text("stored\n")
+    hub.files = {FILE: model}
+    pull(ntx, env={name: ntx.home / value for name, value in env.items()})
+    assert {request.authorization for request in hub.requests} == {"Bearer stored"}
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": "2"}, {"RateLimit": '"api";r=0;t=2'}], ids=str)
+def test_waits_as_long_as_the_server_asks(ntx, hub, model, header):
+    hub.files, hub.statuses, hub.refusal_headers = {FILE: model}, [429], header
+    start = time.monotonic()
+    assert "wait 2 s" in ntx.ok("pull", NAME).stderr
+    assert time.monotonic() - start >= 2
+
+
+def test_a_wait_of_hours_is_left_to_the_user(ntx, hub):
+    hub.statuses, hub.refusal_headers = [429], {"Retry-After": "7200"}
+    assert_refused(ntx.run("pull", NAME), "429", "in 120 minutes")
+
+
+def test_a_huge_file_is_asked_for_in_ranges(ntx, hub, model):
+    size = 17 << 30
+    if shutil.disk_usage(ntx.home).free < size:
+        pytest.skip("ntx would rightly find the disk too small")
+    hub.files, hub.listed = {FILE: model}, {FILE: {"size": size}}
+    with ntx.start("pull", NAME) as process:
+        assert wait_until(lambda: hub.downloads() and hub.downloads()[-1][1] == len(model))
+        process.kill()
+    assert all(r.last and r.last - r.start < 16 << 30 for r in hub.requests if r.name)
+
+
 def test_refuses_a_token_of_two_lines_without_showing_it(ntx, hub):
     line = assert_refused(ntx.run("pull", NAME, env={"HF_TOKEN": "secret\r\nX: y"}), "HF_TOKEN")
     assert "secret" not in line
@@ -230,6 +272,7 @@ def test_refuses_a_malformed_name(ntx, hub, name):
 def test_offline_never_asks(ntx, hub, model):
     hub.files = {FILE: model}
     assert_refused(ntx.run("pull", NAME, "--offline"), NAME, "--offline")
+    assert_refused(ntx.run("pull", NAME, env={"HF_HUB_OFFLINE": "True"}), "HF_HUB_OFFLINE")
     assert hub.requests == []
 
 

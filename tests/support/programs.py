@@ -18,7 +18,14 @@ MARKER = "NTX_TEST_MARKER"
 # Through these a program would find the models, daemons or account of whoever runs the tests.
 PERSONAL = (
     *("NTX_", "XDG_", "GPUNVME_", "SUDO_", "NOTIFY_SOCKET", "OLLAMA_", "LLAMA_CACHE"),
-    *("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN"),
+    *(
+        "HF_HOME",
+        "HF_HUB_CACHE",
+        "HUGGINGFACE_HUB_CACHE",
+        "HF_TOKEN",
+        "HUGGING_FACE_",
+        "HF_HUB_OFFLINE",
+    ),
 )
 
 

@@ -241,6 +241,10 @@ const struct hub_files *convert_weight_files(const struct convert *convert) {
     return &convert->weight_files;
 }
 
+const struct header *convert_header(const struct convert *convert) {
+    return &convert->header;
+}
+
 uint64_t convert_output_bytes(const struct convert *convert) {
     return convert->header.size + convert->header.data_bytes;
 }

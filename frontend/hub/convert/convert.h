@@ -2,6 +2,7 @@
 #ifndef NTX_FRONTEND_HUB_CONVERT_CONVERT_H
 #define NTX_FRONTEND_HUB_CONVERT_CONVERT_H
 
+#include "frontend/hub/convert/header.h"
 #include "frontend/hub/convert/source.h"
 #include "frontend/hub/hub.h"
 #include "shared/model/quant.h"
@@ -28,8 +29,9 @@ struct convert *convert_open(const struct convert_source *source,
                              const struct convert_target *target, struct err *err);
 void convert_close(struct convert *convert);
 
-/* What convert_write will fetch, and how much it will write. */
+/* What convert_write will fetch, what it will write first, and how much in all. */
 const struct hub_files *convert_weight_files(const struct convert *convert);
+const struct header *convert_header(const struct convert *convert);
 uint64_t convert_output_bytes(const struct convert *convert);
 
 int convert_write(struct convert *convert, const char *path, const struct hub_options *options,
