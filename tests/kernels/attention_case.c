@@ -236,7 +236,8 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
     }
 
     size_t kv_count = (size_t)op->n_tokens * spec->n_kv_heads * spec->head_size;
-    op->q = random_floats(kv_count * spec->group, sizes[0], &seed);
+    op->is_gated = !!(spec->features & WITH_GATES);
+    op->q = random_floats(kv_count * spec->group << op->is_gated, sizes[0], &seed);
     op->k = random_floats(kv_count, sizes[1], &seed);
     op->v = random_floats(kv_count, sizes[2], &seed);
     op->rope = random_turns((size_t)op->n_tokens * op->n_rope_pairs,
@@ -259,6 +260,17 @@ void attention_case_free(struct attention_case *c) {
     free(c);
 }
 
+static uint32_t *place_tables(const struct attention_case *c, struct rig *rig) {
+    size_t size = c->n_table_words * sizeof *c->tables;
+    uint32_t *tables = memcpy(xcalloc(size, 1), c->tables, size);
+    for (const struct kern_span *span = c->spans; span < c->spans + c->op.n_spans; span++)
+        for (uint32_t i = 0; i < lowest_start(c, span) / KERN_PAGE_SLOTS; i++)
+            tables[span->pages_at + i] = UINT32_MAX;
+    uint32_t *device = rig_put(rig, tables, size);
+    free(tables);
+    return device;
+}
+
 struct kern_attention attention_case_place(const struct attention_case *c, struct rig *rig) {
     struct kern_attention op = c->op;
     uint32_t width = op.n_heads * op.kv.head_size;
@@ -269,14 +281,14 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
                                  .n_kv_heads = op.kv.n_kv_heads,
                                  .head_size = op.kv.head_size};
     size_t head_bytes = (size_t)op.n_tokens * op.kv.head_size * sizeof(float);
-    op.q = rig_put(rig, op.q, op.n_heads * head_bytes);
+    op.q = rig_put(rig, op.q, op.n_heads * head_bytes << op.is_gated);
     op.k = rig_put(rig, op.k, op.kv.n_kv_heads * head_bytes);
     op.v = rig_put(rig, op.v, op.kv.n_kv_heads * head_bytes);
     op.out = rig_put(rig, NULL, op.n_heads * head_bytes);
     op.rope = rig_put(rig, op.rope, (size_t)op.n_tokens * op.n_rope_pairs * 2 * sizeof(float));
     op.kv.data = rig_put(rig, op.kv.data, cache_bytes(c));
     op.spans = rig_put(rig, c->spans, op.n_spans * sizeof *c->spans);
-    op.tables = rig_put(rig, c->tables, c->n_table_words * sizeof *c->tables);
+    op.tables = place_tables(c, rig);
     op.scratch = rig_put(rig, NULL, rig->backend->ops->scratch_bytes(&limits));
     if (op.q_norm) op.q_norm = rig_put(rig, op.q_norm, op.kv.head_size * sizeof(float));
     if (op.k_norm) op.k_norm = rig_put(rig, op.k_norm, op.kv.head_size * sizeof(float));
@@ -376,7 +388,8 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig, 
     size_t token = span->first_token + index, n_keys = 0;
     uint32_t kv_head = head / (op->n_heads / op->kv.n_kv_heads);
     double q[KERN_MAX_HEAD_SIZE] = {0};
-    prepare(op, token, op->q + (token * op->n_heads + head) * op->kv.head_size, op->q_norm, q);
+    prepare(op, token, op->q + ((token * op->n_heads + head) * op->kv.head_size << op->is_gated),
+            op->q_norm, q);
     for (uint32_t slot = window_start(c, token); slot <= span->first_slot + index; slot++) {
         if (!attention_case_follows(c, span, index, slot)) continue;
         const float *k = rows + ((size_t)slot * op->kv.n_kv_heads + kv_head) * 2 * op->kv.head_size;
@@ -398,7 +411,8 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig, 
  * scores have errors that can change which key wins, so p is taken as large as they could make it.
  */
 static void check_query(const struct rig *rig, const struct key *keys, size_t n_keys, double sink,
-                        size_t size, const float *out, size_t at, struct verdict *verdict) {
+                        const float *gates, size_t size, const float *out, size_t at,
+                        struct verdict *verdict) {
     double most = sink, worst = 0;
     double wanted[KERN_MAX_HEAD_SIZE] = {0}, variances[KERN_MAX_HEAD_SIZE] = {0};
     for (const struct key *k = keys; k < keys + n_keys; k++) {
@@ -423,8 +437,12 @@ static void check_query(const struct rig *rig, const struct key *keys, size_t n_
                 variances[first + i] += a * a + b * b;
             }
     }
-    for (size_t d = 0; d < size; d++)
-        verdict_add(verdict, at + d, out[at + d], wanted[d], DEVIATIONS * sqrt(variances[d]));
+    for (size_t d = 0; d < size; d++) { /* a fast sigmoid is good to 2^-16, and may end at 2^-100 */
+        double gate = gates ? 1 / (1 + exp(-gates[d])) : 1;
+        double by_gate = gates ? (0x1p-16 * gate + 0x1p-100) * fabs(wanted[d]) + 0x1p-120 : 0;
+        verdict_add(verdict, at + d, out[at + d], gate * wanted[d],
+                    gate * DEVIATIONS * sqrt(variances[d]) + by_gate);
+    }
 }
 
 /* The reference reads the cache as the kernel left it, so the rounding of k and v does not count.
@@ -442,7 +460,8 @@ static void check_span(const struct attention_case *c, const struct rig *rig, co
         if (query == 0 || query == n_queries - 1 || random_next(&seed) % one_in == 0) {
             size_t n_keys = score_keys(c, rig, rows, span, query / n_heads, query % n_heads, keys);
             double sink = c->op.sinks ? c->op.sinks[query % n_heads] : -INFINITY;
-            check_query(rig, keys, n_keys, sink, size, out, at, verdict);
+            const float *gates = c->op.is_gated ? c->op.q + 2 * at + size : NULL;
+            check_query(rig, keys, n_keys, sink, gates, size, out, at, verdict);
         }
         for (size_t d = 0; d < size; d++)
             if (!isfinite(out[at + d])) verdict_add(verdict, at + d, out[at + d], 0, INFINITY);

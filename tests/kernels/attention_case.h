@@ -19,7 +19,8 @@ enum attention_feature {
     WITH_SCALED_ROPE = 2, /* turns that also stretch, as YaRN's do */
     WITH_NORMS = 4,
     WITH_SINKS = 8,
-    WITH_ALL = 15,
+    WITH_GATES = 16,
+    WITH_ALL = 31,
 };
 
 struct span_spec {
@@ -38,7 +39,8 @@ struct attention_spec {
 };
 
 /* The operation is in host memory. Its pages are shuffled, and the cache is poison wherever the
- * spans have stored nothing, also in the other layers, and below all of a span's windows. */
+ * spans have stored nothing, also in the other layers, and below all of a span's windows.
+ * On the device, the table names no page that is wholly below those. */
 struct attention_case {
     struct kern_attention op;
     struct kern_span spans[ATTENTION_MAX_SPANS];

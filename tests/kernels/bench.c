@@ -8,33 +8,38 @@
 
 #include "shared/util.h"
 #include "tests/kernels/attention_case.h"
+#include "tests/kernels/delta_reference.h"
 #include "tests/kernels/matmul_case.h"
 #include "tests/kernels/route_case.h"
 
 static const char usage[] =
     "usage: bench [-m MODEL] [-q TYPE,...] [-n TOKENS,...] [-d DEPTH,...] [-e EXPERTS,...]\n"
     "             [-t THREADS] [-s MILLISECONDS] cpu|portable|cuda [PART...]\n"
-    "MODEL    135m, 8b, 70b, qwen3-30b-a3b or gpt-oss-20b\n"
+    "MODEL    135m, 8b, 70b, qwen3-30b-a3b, gpt-oss-20b, qwen3.8-27b or qwen3.6-35b-a3b\n"
     "EXPERTS  how many of a token's experts are present\n"
-    "PART     matmul, attention, mixture or layer\n"
+    "PART     matmul, attention, delta, mixture or layer\n"
     "default: -m 8b -q Q8_0,Q4_K,Q6_K -n 1,512 -d 0,512,4096,8192 -s 100, all experts and parts\n";
 
 #define ROTATION_BYTES (256 * MIB)
 
 enum { MAX_LIST = 16, MAX_COPIES = 128 };
-enum part { QKV, ATTENTION_OUT, GATE_UP, DOWN, OUTPUT, N_PARTS };
+enum { HYBRID_PERIOD = 4, DELTA_KEYS = 16 }; /* one layer in four attends */
+enum part { QKV, DELTA_IN, MIXER_OUT, GATE_UP, DOWN, OUTPUT };
 
 static const struct model {
     const char *name;
     uint32_t n_layers, width, hidden, n_heads, n_kv_heads, head_size, n_vocab;
     uint32_t n_experts, n_choices; /* 0 in a dense model */
     bool is_clamped;               /* and its experts have biases */
+    uint32_t n_delta_values; /* if not 0, attention is gated and a mixture has a shared expert */
 } models[] = {
-    {"8b", 32, 4096, 14336, 32, 8, 128, 128256, 0, 0, false},
-    {"70b", 80, 8192, 28672, 64, 8, 128, 128256, 0, 0, false},
-    {"135m", 30, 576, 1536, 9, 3, 64, 49152, 0, 0, false},
-    {"qwen3-30b-a3b", 48, 2048, 768, 32, 4, 128, 151936, 128, 8, false},
-    {"gpt-oss-20b", 24, 2880, 2880, 64, 8, 64, 201088, 32, 4, true},
+    {"8b", 32, 4096, 14336, 32, 8, 128, 128256, 0, 0, false, 0},
+    {"70b", 80, 8192, 28672, 64, 8, 128, 128256, 0, 0, false, 0},
+    {"135m", 30, 576, 1536, 9, 3, 64, 49152, 0, 0, false, 0},
+    {"qwen3-30b-a3b", 48, 2048, 768, 32, 4, 128, 151936, 128, 8, false, 0},
+    {"gpt-oss-20b", 24, 2880, 2880, 64, 8, 64, 201088, 32, 4, true, 0},
+    {"qwen3.8-27b", 64, 5120, 17408, 24, 4, 256, 248320, 0, 0, false, 48},
+    {"qwen3.6-35b-a3b", 40, 2048, 512, 16, 2, 256, 248320, 256, 8, false, 32},
 };
 
 struct list {
@@ -49,11 +54,14 @@ struct bench {
     bool failed;
 };
 
-/* Attention follows the first product, and a mixture the last. Those without tokens are absent. */
+/* Attention or a delta net follows the first product, routing the second, and experts the last.
+ * Those without tokens are absent. */
 struct sequence {
-    struct kern_matmul products[N_PARTS];
+    struct kern_matmul products[OUTPUT];
     uint32_t n_products;
     struct kern_attention attention;
+    struct kern_delta_net delta;
+    struct kern_delta_commit commit;
     struct kern_route route;
     struct kern_experts experts;
     struct kern_mix mix;
@@ -62,8 +70,11 @@ struct sequence {
 static void run_sequence(struct rig *rig, const struct sequence *s) {
     if (s->n_products) RIG_DO(rig, matmul, &s->products[0]);
     if (s->attention.n_tokens) RIG_DO(rig, attention, &s->attention);
-    for (uint32_t i = 1; i < s->n_products; i++) RIG_DO(rig, matmul, &s->products[i]);
+    if (s->delta.n_tokens) RIG_DO(rig, delta_net, &s->delta);
+    if (s->commit.n_guesses) RIG_DO(rig, delta_commit, &s->commit);
+    if (s->n_products > 1) RIG_DO(rig, matmul, &s->products[1]);
     if (s->route.n_tokens) RIG_DO(rig, route, &s->route);
+    for (uint32_t i = 2; i < s->n_products; i++) RIG_DO(rig, matmul, &s->products[i]);
     if (s->experts.n_tokens) RIG_DO(rig, experts, &s->experts);
     if (s->mix.n_tokens) RIG_DO(rig, mix, &s->mix);
 }
@@ -102,20 +113,28 @@ static void expect(struct bench *b, bool is_right, const char *name) {
     b->failed |= !is_right;
 }
 
-/* A layer's products are the parts before this one. */
-static enum part end_of_layer(const struct model *m) {
-    return m->n_experts ? GATE_UP : OUTPUT;
+/* Whether any layer has it. In a mixture, the last two are the shared expert's. */
+static bool has_part(const struct model *m, enum part part) {
+    return m->n_delta_values || (part != DELTA_IN && (part < GATE_UP || !m->n_experts));
+}
+
+static struct kern_delta_heads delta_heads_of(const struct model *m) {
+    return (struct kern_delta_heads){DELTA_KEYS, m->n_delta_values, true};
 }
 
 static struct matmul_spec part_spec(const struct model *m, enum part part, enum quant_type type,
                                     uint32_t n_tokens) {
     uint32_t q_width = m->n_heads * m->head_size, kv_width = m->n_kv_heads * m->head_size;
+    uint32_t n_values = m->n_delta_values, n_channels = kern_delta_n_channels(delta_heads_of(m));
     const struct {
         enum kern_epilogue epilogue;
         uint32_t n_cols, n_rows[KERN_MAX_MATRICES];
-    } parts[N_PARTS] = {
-        [QKV] = {KERN_STORE, m->width, {q_width, kv_width, kv_width}},
-        [ATTENTION_OUT] = {KERN_ADD, q_width, {m->width}},
+    } parts[] = {
+        [QKV] = {KERN_STORE, m->width, {n_values ? 2 * q_width : q_width, kv_width, kv_width}},
+        [DELTA_IN] = {KERN_STORE,
+                      m->width,
+                      {n_channels, n_values * DELTA_SIZE, n_values, n_values}},
+        [MIXER_OUT] = {KERN_ADD, q_width, {m->width}},
         [GATE_UP] = {KERN_SWIGLU, m->width, {m->hidden, m->hidden}},
         [DOWN] = {KERN_ADD, m->hidden, {m->width}},
         [OUTPUT] = {KERN_STORE, m->width, {m->n_vocab}},
@@ -129,11 +148,22 @@ static struct matmul_spec part_spec(const struct model *m, enum part part, enum 
     };
     for (uint32_t i = 0; i < KERN_MAX_MATRICES && parts[part].n_rows[i]; i++)
         spec.w[spec.n_matrices++] = (struct kern_matrix){NULL, type, parts[part].n_rows[i]};
+    if (part == DELTA_IN)
+        spec.w[2].type = spec.w[3].type = QUANT_F32; /* the hardest of the usual */
     return spec;
 }
 
 static size_t count_weights(const struct matmul_spec *spec) {
-    return (size_t)spec->n_cols * (spec->w[0].n_rows + spec->w[1].n_rows + spec->w[2].n_rows);
+    size_t n_rows = 0;
+    for (uint32_t m = 0; m < spec->n_matrices; m++) n_rows += spec->w[m].n_rows;
+    return n_rows * spec->n_cols;
+}
+
+static size_t count_bytes(const struct matmul_spec *spec) {
+    size_t size = 0;
+    for (uint32_t m = 0; m < spec->n_matrices; m++)
+        size += quant_bytes(spec->w[m].type, spec->n_cols) * spec->w[m].n_rows;
+    return size;
 }
 
 /* Appends a checked product to each copy. */
@@ -158,8 +188,13 @@ static void add_product(struct bench *b, const struct matmul_case *c, struct seq
 static struct attention_case *add_attention(struct bench *b, uint32_t n_tokens, uint32_t depth,
                                             struct sequence *copies, size_t n_copies) {
     const struct model *m = b->model;
-    struct attention_case *c = attention_case_new(&(struct attention_spec){
-        m->n_kv_heads, m->n_heads / m->n_kv_heads, m->head_size, .spans = {{depth, n_tokens, 0}}});
+    struct attention_spec spec = {m->n_kv_heads, m->n_heads / m->n_kv_heads, m->head_size,
+                                  .spans = {{depth, n_tokens, 0}}};
+    if (m->n_delta_values) {
+        spec.n_unturned_pairs = m->head_size * 3 / 8;
+        spec.features = WITH_SPLIT_ROPE | WITH_NORMS | WITH_GATES;
+    }
+    struct attention_case *c = attention_case_new(&spec);
     for (size_t i = 0; i < n_copies; i++) {
         struct kern_attention op = attention_case_place(c, b->rig);
         copies[i].attention = i ? copies->attention : op;
@@ -168,6 +203,22 @@ static struct attention_case *add_attention(struct bench *b, uint32_t n_tokens, 
     RIG_DO(b->rig, attention, &copies->attention);
     expect(b, attention_case_check(c, b->rig, &copies->attention), c->name);
     return c;
+}
+
+/* Each copy gets states of its own. The caller frees the pass, which they refer to. */
+static struct delta_pass *add_delta(struct bench *b, const struct delta_case *c,
+                                    struct sequence *copies, size_t n_copies) {
+    struct kern_delta_net placed = delta_case_place(c, b->rig);
+    struct delta_results results = delta_case_run(c, b->rig, &placed, UINT32_MAX);
+    expect(b, delta_results_pass(c, &results, b->rig->rounding, FAULT_NONE), c->name);
+    delta_results_free(&results);
+    struct delta_pass *pass = delta_pass_new(c, b->rig, &placed, 0, UINT32_MAX);
+    for (size_t i = 0; i < n_copies; i++) {
+        copies[i].delta = pass->op;
+        copies[i].delta.layer.states.data =
+            rig_put(b->rig, c->layer.states.data, delta_case_store_bytes(c));
+    }
+    return pass;
 }
 
 static struct mixture_shape mixture_shape_of(const struct model *m, enum quant_type type,
@@ -184,6 +235,7 @@ static size_t router_bytes(const struct mixture_shape *shape) {
 static void add_route(struct bench *b, const struct mixture_shape *shape, struct sequence *copies,
                       size_t n_copies) {
     struct kern_route op = route_case_place(b->rig, shape, SCORES_PLAIN, b->model->is_clamped);
+    if (b->model->n_delta_values) route_case_share(b->rig, &op);
     expect(b, route_passes(b->rig, &op), "route");
     float *router = rig_get(b->rig, op.router, router_bytes(shape));
     for (size_t i = 0; i < n_copies; i++) {
@@ -266,7 +318,7 @@ static double bench_product(struct bench *b, enum part part, enum quant_type typ
     struct matmul_spec spec = part_spec(b->model, part, type, n_tokens);
     struct matmul_case *c = matmul_case_new(&spec);
     struct sequence copies[MAX_COPIES] = {0};
-    size_t size = quant_bytes(type, count_weights(&spec)), n_copies = copies_for(size);
+    size_t size = count_bytes(&spec), n_copies = copies_for(size);
     add_product(b, c, copies, n_copies);
     double seconds = measure(b, copies, n_copies);
     report(matmul_case_name(c), seconds, size, (double)count_weights(&spec) * spec.n_tokens);
@@ -283,6 +335,30 @@ static void bench_attention(struct bench *b, uint32_t n_tokens, uint32_t depth) 
     report(c->name, measure(b, copies, n_copies), size,
            2.0 * m->n_heads * m->head_size * n_tokens * (depth + (n_tokens + 1) / 2.0));
     attention_case_free(c);
+}
+
+/* With `commits`, it times the commit of the first span's last guess. */
+static void bench_delta(struct bench *b, uint32_t n_spans, struct delta_span_spec span,
+                        bool commits) {
+    struct delta_spec spec = {.heads = delta_heads_of(b->model)};
+    for (uint32_t i = 0; i < n_spans; i++) spec.spans[i] = span;
+    struct delta_case *c = delta_case_new(&spec);
+    struct sequence copies[MAX_COPIES] = {0};
+    size_t size = 2 * kern_delta_state_bytes(spec.heads) * n_spans, n_copies = copies_for(size);
+    struct delta_pass *pass = add_delta(b, c, copies, n_copies);
+    for (struct sequence *s = copies; commits && s < copies + n_copies; s++) {
+        s->commit = delta_case_commit(c, b->rig, &s->delta, 0, span.n_guesses - 1);
+        s->delta.n_tokens = 0;
+    }
+    uint32_t n_tokens = commits ? copies->commit.n_guesses : c->n_tokens;
+    char *name = commits ? xasprintf("delta net, a commit of %u", n_tokens)
+                         : xasprintf("delta net, %u x (%u certain + %u guesses)", n_spans,
+                                     span.n_certain, span.n_guesses);
+    report(name, measure(b, copies, n_copies), size,
+           3.0 * n_tokens * (double)delta_case_width(c) * DELTA_SIZE);
+    free(name);
+    delta_pass_free(pass);
+    delta_case_free(c);
 }
 
 static void bench_route(struct bench *b, uint32_t n_tokens) {
@@ -323,15 +399,40 @@ static void bench_mix(struct bench *b, uint32_t n_tokens) {
     free(m);
 }
 
-static void bench_layer(struct bench *b, enum quant_type type, uint32_t n_tokens, uint32_t depth,
-                        double output_seconds) {
+static double measure_with_attention(struct bench *b, uint32_t n_tokens, uint32_t depth,
+                                     struct sequence *copies, size_t n_copies) {
+    struct attention_case *c = add_attention(b, n_tokens, depth, copies, n_copies);
+    for (struct sequence *s = copies; s < copies + n_copies; s++) {
+        s->attention.q = s->products->y[0];
+        s->attention.k = s->products->y[1];
+        s->attention.v = s->products->y[2];
+    }
+    double seconds = measure(b, copies, n_copies);
+    attention_case_free(c);
+    return seconds;
+}
+
+static double measure_with_delta(struct bench *b, uint32_t n_tokens, struct sequence *copies,
+                                 size_t n_copies) {
+    struct delta_case *c = delta_case_new(
+        &(struct delta_spec){delta_heads_of(b->model), .spans = {{.n_certain = n_tokens}}});
+    struct delta_pass *pass = add_delta(b, c, copies, n_copies);
+    double seconds = measure(b, copies, n_copies);
+    delta_pass_free(pass);
+    delta_case_free(c);
+    return seconds;
+}
+
+/* The layer whose first product is `first`. Returns its seconds. */
+static double bench_layer(struct bench *b, enum part first, enum quant_type type, uint32_t n_tokens,
+                          uint32_t depth) {
     struct sequence copies[MAX_COPIES] = {0};
     struct matmul_spec specs[OUTPUT];
-    enum part end = end_of_layer(b->model);
-    size_t n_weights = 0;
-    for (enum part part = 0; part < end; part++) {
-        specs[part] = part_spec(b->model, part, type, n_tokens);
-        n_weights += count_weights(&specs[part]);
+    size_t n_specs = 0, n_weights = 0;
+    for (enum part part = first; part < OUTPUT; part = max_u64(part + 1, MIXER_OUT)) {
+        if (!has_part(b->model, part)) continue;
+        specs[n_specs] = part_spec(b->model, part, type, n_tokens);
+        n_weights += count_weights(&specs[n_specs++]);
     }
     struct mixture_shape shape = mixture_shape_of(b->model, type, n_tokens);
     struct mixture *m =
@@ -343,39 +444,47 @@ static void bench_layer(struct bench *b, enum quant_type type, uint32_t n_tokens
         add_experts(m, copies, n_copies);
         for (size_t i = 0; i < n_copies; i++) copies[i].mix = m->mix;
     }
-    for (enum part part = 0; part < end; part++) {
-        struct matmul_case *c = matmul_case_new(&specs[part]);
+    for (size_t i = 0; i < n_specs; i++) {
+        struct matmul_case *c = matmul_case_new(&specs[i]);
         add_product(b, c, copies, n_copies);
         matmul_case_free(c);
     }
-    struct attention_case *c = add_attention(b, n_tokens, depth, copies, n_copies);
-    for (struct sequence *s = copies; s < copies + n_copies; s++) {
-        s->attention.q = s->products[QKV].y[0];
-        s->attention.k = s->products[QKV].y[1];
-        s->attention.v = s->products[QKV].y[2];
-    }
 
-    double seconds = measure(b, copies, n_copies);
-    char *name = xasprintf("%s %s layer, %u tokens at depth %u: %.1f tok/s", b->model->name,
-                           quant_info(type)->name, n_tokens, depth,
-                           n_tokens / (b->model->n_layers * seconds + output_seconds));
+    double seconds = first == QKV ? measure_with_attention(b, n_tokens, depth, copies, n_copies)
+                                  : measure_with_delta(b, n_tokens, copies, n_copies);
+    char *name = xasprintf("%s layer, %u tokens, %s", quant_info(type)->name, n_tokens,
+                           first == QKV ? "attention" : "delta net");
     report(name, seconds, size, (double)n_weights * n_tokens + (m ? m->n_products : 0));
     free(name);
     free(m);
-    attention_case_free(c);
+    return seconds;
 }
 
 static void bench_products(struct bench *b) {
     for (uint32_t t = 0; t < b->types.count; t++)
         for (uint32_t n = 0; n < b->batches.count; n++)
-            for (enum part part = 0; part < end_of_layer(b->model); part++)
-                bench_product(b, part, b->types.items[t], b->batches.items[n]);
+            for (enum part part = 0; part < OUTPUT; part++)
+                if (has_part(b->model, part))
+                    bench_product(b, part, b->types.items[t], b->batches.items[n]);
 }
 
 static void bench_attentions(struct bench *b) {
     for (uint32_t n = 0; n < b->batches.count; n++)
         for (uint32_t d = 0; d < b->depths.count; d++)
             bench_attention(b, b->batches.items[n], b->depths.items[d]);
+}
+
+/* A batch as a prompt, as a token with a tree below it, and as one token of many sequences. */
+static void bench_deltas(struct bench *b) {
+    for (uint32_t n = 0; n < b->batches.count; n++) {
+        uint32_t n_tokens = b->batches.items[n];
+        bench_delta(b, 1, (struct delta_span_spec){.n_certain = n_tokens}, false);
+        if (n_tokens > 1 && n_tokens <= KERN_DELTA_MAX_GUESSES)
+            bench_delta(b, 1, (struct delta_span_spec){1, .n_guesses = n_tokens - 1}, false);
+        if (n_tokens > 1 && n_tokens <= DELTA_MAX_SPANS)
+            bench_delta(b, n_tokens, (struct delta_span_spec){.n_certain = 1}, false);
+    }
+    bench_delta(b, 1, (struct delta_span_spec){.n_guesses = 4, .tree = TREE_CHAIN}, true);
 }
 
 static void bench_mixtures(struct bench *b) {
@@ -389,12 +498,23 @@ static void bench_mixtures(struct bench *b) {
 }
 
 /* At the first depth and number of experts only. */
+static void bench_model(struct bench *b, enum quant_type type, uint32_t n_tokens,
+                        double output_seconds) {
+    const struct model *m = b->model;
+    uint32_t depth = b->depths.items[0];
+    uint32_t n_attending = m->n_delta_values ? m->n_layers / HYBRID_PERIOD : m->n_layers;
+    double seconds = output_seconds + n_attending * bench_layer(b, QKV, type, n_tokens, depth);
+    if (m->n_delta_values)
+        seconds += (m->n_layers - n_attending) * bench_layer(b, DELTA_IN, type, n_tokens, depth);
+    printf("%s %s, %u tokens at depth %u: %.1f tok/s\n", m->name, quant_info(type)->name, n_tokens,
+           depth, n_tokens / seconds);
+}
+
 static void bench_layers(struct bench *b) {
     for (uint32_t t = 0; t < b->types.count; t++) {
         double output_seconds = bench_product(b, OUTPUT, b->types.items[t], 1);
         for (uint32_t n = 0; n < b->batches.count; n++)
-            bench_layer(b, b->types.items[t], b->batches.items[n], b->depths.items[0],
-                        output_seconds);
+            bench_model(b, b->types.items[t], b->batches.items[n], output_seconds);
     }
 }
 
@@ -477,6 +597,7 @@ int main(int argc, char **argv) {
     puts(b.rig->backend->device_name);
     if (is_wanted("matmul", parts)) bench_products(&b);
     if (is_wanted("attention", parts)) bench_attentions(&b);
+    if (is_wanted("delta", parts) && b.model->n_delta_values) bench_deltas(&b);
     if (is_wanted("mixture", parts) && b.model->n_experts) bench_mixtures(&b);
     if (is_wanted("layer", parts)) bench_layers(&b);
     rig_close(b.rig);

@@ -5,11 +5,15 @@ kernel_rig_sources = \
 kernel_mixture_sources = \
 	tests/kernels/mixture_case.c tests/kernels/mixture_case.h \
 	tests/kernels/route_case.c tests/kernels/route_case.h
+kernel_delta_sources = \
+	tests/kernels/delta_case.c tests/kernels/delta_case.h \
+	tests/kernels/delta_reference.c tests/kernels/delta_reference.h
 kernel_suite_sources = $(kernel_rig_sources) tests/kernels/suite.c tests/kernels/suite.h
 kernel_rig_libs = $(BACKEND_LIBS) shared/libshared.a
 
-kernel_tests = tests/kernels/test_attention tests/kernels/test_cpu tests/kernels/test_matmul \
-	tests/kernels/test_mixture tests/kernels/test_streams tests/kernels/test_top
+kernel_tests = tests/kernels/test_attention tests/kernels/test_cpu tests/kernels/test_delta \
+	tests/kernels/test_matmul tests/kernels/test_mixture tests/kernels/test_norm \
+	tests/kernels/test_streams tests/kernels/test_top
 check_PROGRAMS += $(kernel_tests) tests/kernels/bench tests/kernels/quant_filter
 TESTS += $(kernel_tests) tests/kernels/test_cuda.sh
 EXTRA_DIST += tests/kernels/test_cuda.sh tests/kernels/test_quant.py
@@ -18,16 +22,22 @@ tests_kernels_test_attention_SOURCES = tests/kernels/test_attention.c $(kernel_s
 tests_kernels_test_attention_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_cpu_SOURCES = tests/kernels/test_cpu.c $(kernel_suite_sources)
 tests_kernels_test_cpu_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_test_delta_SOURCES = tests/kernels/test_delta.c $(kernel_delta_sources) \
+	$(kernel_suite_sources)
+tests_kernels_test_delta_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_matmul_SOURCES = tests/kernels/test_matmul.c $(kernel_suite_sources)
 tests_kernels_test_matmul_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_mixture_SOURCES = tests/kernels/test_mixture.c $(kernel_mixture_sources) \
 	$(kernel_suite_sources)
 tests_kernels_test_mixture_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_test_norm_SOURCES = tests/kernels/test_norm.c $(kernel_suite_sources)
+tests_kernels_test_norm_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_streams_SOURCES = tests/kernels/test_streams.c $(kernel_suite_sources)
 tests_kernels_test_streams_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_top_SOURCES = tests/kernels/test_top.c $(kernel_suite_sources)
 tests_kernels_test_top_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
-tests_kernels_bench_SOURCES = tests/kernels/bench.c $(kernel_mixture_sources) $(kernel_rig_sources)
+tests_kernels_bench_SOURCES = tests/kernels/bench.c $(kernel_delta_sources) \
+	$(kernel_mixture_sources) $(kernel_rig_sources)
 tests_kernels_bench_LDADD = $(kernel_rig_libs)
 tests_kernels_quant_filter_SOURCES = tests/kernels/quant_filter.c
 tests_kernels_quant_filter_LDADD = shared/libshared.a -lm

@@ -367,7 +367,7 @@ static bool check_output(const struct matmul_case *c, const struct rig *rig, uin
                         e.tolerance + 0x1p-21 * (fabs(residual) + fabs(bias)));
         }
     }
-    static const char *const names[] = {"y[0]", "y[1]", "y[2]"};
+    static const char *const names[] = {"y[0]", "y[1]", "y[2]", "y[3]"};
     return verdict_passes(&verdict, names[m], c->spec.w[m].n_rows);
 }
 

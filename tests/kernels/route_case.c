@@ -69,6 +69,13 @@ struct kern_route route_case_place(struct rig *rig, const struct mixture_shape *
     return op;
 }
 
+void route_case_share(struct rig *rig, struct kern_route *op) {
+    uint64_t seed = op->n_embd;
+    float size = 2 / sqrtf((float)op->n_embd);
+    op->shared_router = hand_over(rig, random_floats(op->n_embd, 0, size, &seed), op->n_embd);
+    op->shared_weights = rig_put(rig, NULL, op->n_tokens * sizeof(float));
+}
+
 /* Of one token. */
 struct true_scores {
     double of[KERN_MAX_EXPERTS];
@@ -136,6 +143,24 @@ static bool is_copied(const char *name, const void *copy, const void *original, 
     return !copy || same_bits(name, copy, original, size / sizeof(float));
 }
 
+/* A sigmoid's slope is at most a quarter. */
+static bool weighs_shared(struct rig *rig, struct kern_route host) {
+    if (!host.shared_router) return true;
+    float *router = rig_get(rig, host.shared_router, host.n_embd * sizeof *router);
+    float *weights = rig_get(rig, host.shared_weights, host.n_tokens * sizeof *weights);
+    host.router = router, host.bias = NULL, host.n_experts = 1;
+    struct verdict verdict = {0};
+    for (size_t t = 0; t < host.n_tokens; t++) {
+        struct true_scores s = score(&host, host.x + t * host.n_embd);
+        double wanted = 1 / (1 + exp(-s.of[0]));
+        if (isfinite(s.tolerance))
+            verdict_add(&verdict, t, weights[t], wanted, s.tolerance / 4 + 0x1p-16 * wanted);
+    }
+    free(weights);
+    free(router);
+    return verdict_passes(&verdict, "shared_weights", 1);
+}
+
 bool route_passes(struct rig *rig, const struct kern_route *op) {
     RIG_DO(rig, route, op);
     size_t row_bytes = op->n_embd * sizeof(float), n_bad = 0;
@@ -159,6 +184,7 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
     bool passed =
         is_copied("host_choices, as floats", op->host_choices, host.choices, choices_bytes);
     passed &= is_copied("host_x", op->host_x, host.x, op->n_tokens * row_bytes);
+    passed &= weighs_shared(rig, host);
     free(host.choices);
     free((void *)host.bias);
     free((void *)host.router);
@@ -176,10 +202,14 @@ bool mix_passes(struct rig *rig, const struct kern_mix *op) {
     float *outputs = rig_get(rig, op->outputs, op->n_choices * y_bytes);
     struct kern_choice *choices =
         rig_get(rig, op->choices, sizeof *choices * op->n_tokens * op->n_choices);
+    float *shared = op->shared ? rig_get(rig, op->shared, y_bytes) : NULL;
+    float *weights =
+        shared ? rig_get(rig, op->shared_weights, op->n_tokens * sizeof *weights) : NULL;
 
     struct verdict verdict = {0};
     for (size_t at = 0; at < op->n_tokens * n; at++) {
-        double sum = before[at], magnitudes = fabs(sum);
+        double last = shared ? (double)weights[at / n] * shared[at] : 0;
+        double sum = before[at] + last, magnitudes = fabsf(before[at]) + fabs(last);
         for (size_t row = at / n * op->n_choices, i = 0; i < op->n_choices; i++, row++) {
             const float *rows = op->is_on_host[choices[row].expert] ? op->host_outputs : outputs;
             double term = (double)choices[row].weight * rows[row * n + at % n];
@@ -188,6 +218,8 @@ bool mix_passes(struct rig *rig, const struct kern_mix *op) {
         }
         verdict_add(&verdict, at, y[at], sum, 0x1p-19 * magnitudes);
     }
+    free(weights);
+    free(shared);
     free(choices);
     free(outputs);
     free(y);

@@ -18,6 +18,9 @@ enum scores {
 struct kern_route route_case_place(struct rig *rig, const struct mixture_shape *shape,
                                    enum scores scores, bool has_bias);
 
+/* Gives it a shared expert to weigh. */
+void route_case_share(struct rig *rig, struct kern_route *op);
+
 /* These run any operation once, and compare with a reference made from its arrays. */
 bool route_passes(struct rig *rig, const struct kern_route *op);
 bool mix_passes(struct rig *rig, const struct kern_mix *op);

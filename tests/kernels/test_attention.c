@@ -91,8 +91,8 @@ static void trees(void **state) {
 
 /* With one split and with several, in both kinds of tile, and in a tree. */
 static void features_alone_and_together(void **state) {
-    static const uint32_t features[] = {WITH_SPLIT_ROPE, WITH_SCALED_ROPE, WITH_NORMS, WITH_SINKS,
-                                        WITH_ALL};
+    static const uint32_t features[] = {WITH_SPLIT_ROPE, WITH_SCALED_ROPE, WITH_NORMS,
+                                        WITH_SINKS,      WITH_GATES,       WITH_ALL};
     static const struct {
         uint32_t n_kv_heads, group, size, n_unturned_pairs;
     } shapes[] = {
@@ -149,6 +149,8 @@ static void deep_contexts(void **state) {
         {1, 8, 64, .spans = {{70000, 1, 0}}, .features = WITH_SINKS, .window = 128},
         {2, 2, 256, .spans = {{9000, 1, 0}, {5000, 2, 0}}, .window = 4096},
         {4, 8, 128, .spans = {{4095, 1, 0}}, .features = WITH_ALL},
+        {2, 8, 256, 96, .spans = {{12000, 1, 0}}, .features = WITH_ALL},
+        {4, 6, 256, 96, .spans = {{300, 512, 0}}, .features = WITH_ALL},
     };
     struct rig *rig = *state;
     if (rig->is_quick) skip();
@@ -201,6 +203,31 @@ static void same_bits_elsewhere_and_again(void **state) {
     suite_finish();
 }
 
+static void storing_alone_gives_the_same_cache(void **state) {
+    static const struct attention_spec specs[] = {
+        {2, 8, 256, 96, .spans = {{70, 1, 0}}, .features = WITH_ALL},
+        {2, 3, 80, .spans = {{7, 1, 0}, {60, 70, 0}}, .is_q8 = true, .features = WITH_NORMS},
+        {1, 2, 64, .spans = {{300, 9, 9}}, .features = WITH_SPLIT_ROPE, .window = 70},
+    };
+    struct rig *rig = *state;
+    foreach (spec, specs) {
+        struct attention_case *c = attention_case_new(spec);
+        struct kern_attention whole = attention_case_place(c, rig),
+                              op = attention_case_place(c, rig);
+        op.q = op.out = NULL;
+        RIG_DO(rig, attention, &whole);
+        RIG_DO(rig, attention, &op);
+        size_t size = c->n_pages * kern_kv_page_bytes(&op.kv);
+        float *wanted = rig_get(rig, whole.kv.data, size), *got = rig_get(rig, op.kv.data, size);
+        bool passed = same_bits("the cache, as floats", got, wanted, size / sizeof *got);
+        suite_count(rig_clear(rig) && passed, c->name);
+        free(got);
+        free(wanted);
+        attention_case_free(c);
+    }
+    suite_finish();
+}
+
 /* Runs one token of a placed operation alone, as a chain that ends in `slot`. */
 static void attend_alone(struct rig *rig, const struct kern_attention *whole, size_t token,
                          uint32_t pages_at, uint32_t slot, uint32_t window) {
@@ -211,7 +238,7 @@ static void attend_alone(struct rig *rig, const struct kern_attention *whole, si
     op.n_tokens = op.n_spans = 1;
     op.host_spans = &span;
     op.spans = rig_put(rig, &span, sizeof span);
-    op.q += q_at;
+    op.q += q_at << op.is_gated;
     op.out += q_at;
     op.k += kv_at;
     op.v += kv_at;
@@ -341,6 +368,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(deep_contexts),
         cmocka_unit_test(beyond_halves),
         cmocka_unit_test(same_bits_elsewhere_and_again),
+        cmocka_unit_test(storing_alone_gives_the_same_cache),
         cmocka_unit_test(cpu_ignores_batching_trees_and_threads),
         cmocka_unit_test(kv_moves),
     };

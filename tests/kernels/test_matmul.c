@@ -78,6 +78,47 @@ static void mixed_types(void **state) {
     suite_finish();
 }
 
+/* A delta net's product: two large matrices, and two small ones that are often not quantized. */
+static void four_matrices(void **state) {
+    static const enum quant_type small_types[] = {QUANT_F32, QUANT_F16, QUANT_BF16, QUANT_Q8_0,
+                                                  QUANT_Q4_K};
+    static const uint32_t batches[] = {1, 2, 3, 4, 5, 70};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (type, small_types)
+        foreach (n_tokens, batches) {
+            if (++turn % 4 && rig->is_quick) continue;
+            uint32_t n_rows = rig->is_cpu || rig->is_quick ? 301 : 10240;
+            struct matmul_spec spec =
+                matmul_spec_of(QUANT_Q5_K, KERN_STORE, *n_tokens, n_rows, 2304);
+            spec.has_norm = turn % 5;
+            spec.n_matrices = 4;
+            spec.w[1] = (struct kern_matrix){.type = QUANT_Q4_K, .n_rows = n_rows / 2};
+            spec.w[2] = spec.w[3] = (struct kern_matrix){.type = *type, .n_rows = 17 + turn};
+            spec.has_bias[3] = turn % 2;
+            run(rig, &spec);
+        }
+    suite_finish();
+}
+
+/* A GPU gives the rows that are left over after even rounds of its multiprocessors a launch of
+ * their own. Whatever the card, some of these sizes leave a few, and in any of the matrices. */
+static void rows_left_over(void **state) {
+    struct rig *rig = *state;
+    if (rig->is_cpu || rig->is_quick) skip();
+    for (uint32_t n_rows = 2500, turn = 0; n_rows < 6000; n_rows += 290, turn++) {
+        struct matmul_spec spec = matmul_spec_of(QUANT_Q6_K, turn % 3, 500, n_rows, 4096);
+        spec.has_bias[0] = spec.epilogue != KERN_SWIGLU;
+        if (spec.epilogue == KERN_STORE) {
+            spec.n_matrices = 3;
+            spec.w[1] = spec.w[2] = (struct kern_matrix){.type = QUANT_Q6_K, .n_rows = 150};
+            spec.has_bias[2] = true;
+        }
+        run(rig, &spec);
+    }
+    suite_finish();
+}
+
 /* Some rows are long enough for a GPU to split their sums, and a bias must still count once. */
 static void biases(void **state) {
     static const uint32_t batches[] = {1, 3, 8, 20, 130};
@@ -234,6 +275,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(types_epilogues_and_batches),
         cmocka_unit_test(awkward_shapes),
         cmocka_unit_test(mixed_types),
+        cmocka_unit_test(four_matrices),
+        cmocka_unit_test(rows_left_over),
         cmocka_unit_test(biases),
         cmocka_unit_test(hard_inputs),
         cmocka_unit_test(real_sizes),

@@ -12,8 +12,8 @@ enum { HOST_GUARD_BYTES = 256 };
 /* Numbers of experts and of choices. */
 static const struct fan {
     uint32_t n_experts, n_choices;
-} fans[] = {{1, 1},   {2, 1},   {2, 2},  {8, 2},   {5, 3},    {32, 4},
-            {16, 16}, {128, 8}, {60, 6}, {256, 1}, {256, 16}, {161, 9}};
+} fans[] = {{1, 1},   {2, 1},  {2, 2},   {8, 2},    {5, 3},   {32, 4},  {16, 16},
+            {128, 8}, {60, 6}, {256, 1}, {256, 16}, {161, 9}, {512, 10}};
 
 static enum quant_type type_at(uint32_t turn) {
     return matmul_types[turn % ARRAY_SIZE(matmul_types)];
@@ -255,6 +255,28 @@ static void experts_in_lots_give_the_same_bits(void **state) {
     suite_finish();
 }
 
+/* No layout is promised, though a GPU takes the usual ones in fewer launches. */
+static void experts_may_lie_anywhere(void **state) {
+    static const uint32_t batches[] = {1, 3, 40};
+    struct rig *rig = *state;
+    foreach (n_tokens, batches) {
+        struct kern_expert experts[KERN_MAX_EXPERTS], others[KERN_MAX_EXPERTS];
+        struct mixture_spec spec =
+            spec_of(QUANT_Q4_0, (struct mixture_shape){*n_tokens, 64, 32, 9, 6}, *n_tokens);
+        struct mixture_case *c = mixture_case_new(&spec);
+        struct kern_experts op = mixture_case_place(c, rig, experts);
+        mixture_case_place(c, rig, others);
+        for (uint32_t e = 0; e < op.n_experts; e++)
+            experts[e].matrices[e % KERN_EXPERT_MATRICES] =
+                others[e].matrices[e % KERN_EXPERT_MATRICES];
+        RIG_DO(rig, experts, &op);
+        bool passed = mixture_case_check(c, rig, &op);
+        suite_count(rig_clear(rig) && passed, mixture_case_name(c));
+        mixture_case_free(c);
+    }
+    suite_finish();
+}
+
 static void cpu_experts_ignore_batching_and_threads(void **state) {
     static const enum quant_type types[] = {QUANT_F16, QUANT_Q8_0, QUANT_Q4_K};
     static const uint32_t steps[] = {1, 2, 33, 150};
@@ -338,6 +360,7 @@ static void run_route(struct rig *rig, const struct mixture_shape *s, enum score
                                         "tied",  "bad tokens'", "bad experts'"};
     uint64_t bits = random_next(&turn);
     struct kern_route op = route_case_place(rig, s, scores, scores == SCORES_NEGATIVE || bits & 1);
+    if (bits & 16) route_case_share(rig, &op);
     size_t choices_bytes = sizeof *op.choices * s->n_tokens * s->n_choices;
     size_t x_bytes = sizeof *op.x * s->n_tokens * s->n_embd;
     RIG_DO(rig, route, &op);
@@ -378,7 +401,8 @@ static void route_of_real_sizes(void **state) {
     static const struct mixture_shape shapes[] = {{1, 2048, 768, 128, 8},  {1, 2880, 2880, 32, 4},
                                                   {5, 2880, 32, 5, 2},     {1, 7168, 2048, 256, 8},
                                                   {9, 4096, 1536, 128, 8}, {131, 2880, 2880, 32, 4},
-                                                  {512, 256, 768, 128, 8}, {2049, 288, 32, 8, 2}};
+                                                  {512, 256, 768, 128, 8}, {2049, 288, 32, 8, 2},
+                                                  {1, 2048, 512, 512, 10}, {40, 2048, 512, 256, 8}};
     struct rig *rig = *state;
     if (rig->is_quick) skip();
     foreach (shape, shapes) run_route(rig, shape, SCORES_PLAIN, (uint64_t)(shape - shapes));
@@ -412,6 +436,10 @@ static void run_mix(struct rig *rig, const struct mixture_shape *s, uint64_t see
     for (size_t i = 0; i < count; i++) rows[i] = random_normal(&seed);
     struct kern_choice *choices = random_choices(s, ROUTING_EVEN, &seed);
     struct kern_mix op = {.n_tokens = s->n_tokens, .n_embd = s->n_embd, .n_choices = s->n_choices};
+    if (seed & 1) { /* any numbers do */
+        op.shared = rig_put(rig, rows, y_count * sizeof *rows);
+        op.shared_weights = rig_put(rig, rows + y_count, s->n_tokens * sizeof *rows);
+    }
 
     bool passed = true;
     float *wanted = mix_from_both_sides(rig, op, rows, choices, &passed);
@@ -511,6 +539,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(experts_of_real_sizes),
         cmocka_unit_test(experts_below_the_limit_of_tokens),
         cmocka_unit_test(experts_in_lots_give_the_same_bits),
+        cmocka_unit_test(experts_may_lie_anywhere),
         cmocka_unit_test(layers_need_no_waits),
         cmocka_unit_test(cpu_experts_ignore_batching_and_threads),
         cmocka_unit_test(the_reference_notices_one_wrong_row),

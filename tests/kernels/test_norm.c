@@ -1,0 +1,79 @@
+/* The plain RMSNorm, against float64. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "tests/kernels/suite.h"
+
+enum way { IN_PLACE, STRIDED, GATHERED, N_WAYS };
+
+static bool is_normalized(const struct kern_norm *host) {
+    struct verdict verdict = {0};
+    bool keeps_gaps = true;
+    for (size_t row = 0; row < host->n_rows; row++) {
+        const float *x = host->x + (host->rows ? host->rows[row] : row) * host->n_cols;
+        const float *y = host->y + row * host->y_stride;
+        double squares = 0;
+        for (size_t i = 0; i < host->n_cols; i++) squares += (double)x[i] * x[i];
+        double root = sqrt(squares / host->n_cols + host->norm_eps);
+        for (size_t i = 0; i < host->n_cols; i++) {
+            double wanted = x[i] / root * host->gain[i];
+            verdict_add(&verdict, row * host->n_cols + i, y[i], wanted, 0x1p-20 * fabs(wanted));
+        }
+        for (size_t i = host->n_cols; i < host->y_stride; i++) keeps_gaps &= isnan(y[i]) != 0;
+    }
+    if (!keeps_gaps) puts("  something was written between the rows");
+    return verdict_passes(&verdict, "y", host->n_cols) && keeps_gaps;
+}
+
+/* Rows are in turn ordinary, too large to square, about as small as the epsilon, and zeros. */
+static void run(struct rig *rig, uint32_t n_rows, uint32_t n_cols, enum way way) {
+    static const float sizes[] = {1, 0x1p70f, 0x1p-10f, 0};
+    uint64_t seed = n_cols;
+    size_t count = (size_t)n_rows * n_cols;
+    float *x = xcalloc(count, sizeof *x), *gain = xcalloc(n_cols, sizeof *gain);
+    uint32_t *rows = xcalloc(n_rows, sizeof *rows);
+    for (size_t i = 0; i < count; i++)
+        x[i] = sizes[i / n_cols % ARRAY_SIZE(sizes)] * random_normal(&seed);
+    for (size_t i = 0; i < n_cols; i++) gain[i] = 1 + random_normal(&seed);
+    for (size_t i = 0; i < n_rows; i++) rows[i] = (uint32_t)(random_next(&seed) % n_rows);
+
+    struct kern_norm host = {n_rows,
+                             n_cols,
+                             x,
+                             way == GATHERED ? rows : NULL,
+                             gain,
+                             1e-6f,
+                             .y_stride = way == IN_PLACE ? n_cols : 2 * n_cols};
+    struct kern_norm op = host;
+    size_t y_bytes = sizeof *x * n_rows * op.y_stride;
+    op.x = rig_put(rig, x, count * sizeof *x);
+    op.gain = rig_put(rig, gain, n_cols * sizeof *gain);
+    if (op.rows) op.rows = rig_put(rig, rows, n_rows * sizeof *rows);
+    op.y = way == IN_PLACE ? (float *)op.x : rig_put(rig, NULL, y_bytes);
+    RIG_DO(rig, norm, &op);
+    host.y = rig_get(rig, op.y, y_bytes);
+
+    char name[80];
+    snprintf(name, sizeof name, "%u rows of %u, way %d", n_rows, n_cols, way);
+    bool passed = is_normalized(&host);
+    suite_count(rig_clear(rig) && passed, name);
+    free(host.y);
+    free(rows);
+    free(gain);
+    free(x);
+}
+
+static void rows_in_place_strided_and_gathered(void **state) {
+    static const struct {
+        uint32_t n_rows, n_cols;
+    } shapes[] = {{1, 8}, {1, 5120}, {9, 264}, {5, 17408}, {300, 64}};
+    foreach (shape, shapes)
+        for (enum way way = 0; way < N_WAYS; way++) run(*state, shape->n_rows, shape->n_cols, way);
+    suite_finish();
+}
+
+int main(int argc, char **argv) {
+    static const struct CMUnitTest tests[] = {cmocka_unit_test(rows_in_place_strided_and_gathered)};
+    return suite_main(argc, argv, tests, ARRAY_SIZE(tests));
+}
