@@ -256,8 +256,21 @@ static int cuda_matmul(struct backend *b, const struct kern_matmul *op, struct e
     return kern_cuda_matmul(&cuda_of(b)->kernels, op, err);
 }
 
+static int cuda_norm(struct backend *b, const struct kern_norm *op, struct err *err) {
+    return kern_cuda_norm(&cuda_of(b)->kernels, op, err);
+}
+
 static int cuda_attention(struct backend *b, const struct kern_attention *op, struct err *err) {
     return kern_cuda_attention(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_delta_net(struct backend *b, const struct kern_delta_net *op, struct err *err) {
+    return kern_cuda_delta_net(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_delta_commit(struct backend *b, const struct kern_delta_commit *op,
+                             struct err *err) {
+    return kern_cuda_delta_commit(&cuda_of(b)->kernels, op, err);
 }
 
 static int cuda_top(struct backend *b, const struct kern_top *op, struct err *err) {
@@ -320,7 +333,10 @@ const struct backend_ops backend_cuda_ops = {
     .read_timer = cuda_read_timer,
     .scratch_bytes = kern_cuda_scratch_bytes,
     .matmul = cuda_matmul,
+    .norm = cuda_norm,
     .attention = cuda_attention,
+    .delta_net = cuda_delta_net,
+    .delta_commit = cuda_delta_commit,
     .top = cuda_top,
     .kv_move = cuda_kv_move,
     .route = cuda_route,

@@ -21,7 +21,8 @@ namespace {
 constexpr int PAGE = KERN_PAGE_SLOTS;
 constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP;
 constexpr int WARP_ROWS = 16, TILE_ROWS = N_WARPS * WARP_ROWS;
-constexpr int MAX_SPLITS = WARP;      /* `merge` has a lane for each */
+constexpr int MAX_SPLITS = 2 * WARP;  /* a lane of `merge` has two */
+constexpr int LONG_SPLIT_PAGES = 4;   /* shorter splits gain less from a second one than it costs */
 constexpr int MAX_SPLIT_BLOCKS = 288; /* bounds scratch memory */
 constexpr int MAX_UNSPLIT_PAGES = 3;  /* which take less time than one page and `merge` */
 constexpr int PAD = 8;                /* halves after a row in shared memory, to spread banks */
@@ -50,6 +51,11 @@ struct attention_job {
 
     DEVICE half *values(uint32_t page, uint32_t kv_head) const {
         return keys(page, kv_head) + layer_halves / 2;
+    }
+
+    /* Its gates follow it, if there are any. */
+    DEVICE const float *query(size_t row) const {
+        return op.q + row * (op.kv.head_size << !!op.is_gated);
     }
 
     /* A split's result for a row: the weighted sum of values, the highest score, the weights' sum.
@@ -209,7 +215,7 @@ struct tile {
         return kv_head * group + (first_row + row) % group;
     }
 
-    /* In q and out. */
+    /* In out. */
     DEVICE size_t head(const kern_attention &op, uint32_t row) const {
         return (size_t)(span.first_token + token(row)) * op.n_heads + own_head(row);
     }
@@ -345,7 +351,7 @@ DEVICE void load_queries(const attention_job &job, const tile &t, shared_tiles<D
 #pragma unroll
         for (int b = 0; b < BATCH; b++) {
             uint32_t row = min(first + b * N_WARPS, t.n_rows - 1);
-            const float *head = op.q + t.head(op, row) * op.kv.head_size;
+            const float *head = job.query(t.head(op, row));
 #pragma unroll
             for (int i = 0; i < LANE_PAIRS; i++) {
                 uint32_t pair = i * WARP + lane;
@@ -480,6 +486,16 @@ struct warp_rows {
         }
     }
 
+    DEVICE void apply_gates(const attention_job &job, const tile &t, int r) {
+        if (row(r) >= t.n_rows) return;
+        const float *gates = job.query(t.head(job.op, row(r))) + job.op.kv.head_size;
+#pragma unroll
+        for (int n = 0; n < D / 8; n++) {
+            float2 pair = load_pair(job.op, gates, 4 * n + threadIdx.x % 4);
+            out[n][2 * r] *= sigmoid(pair.x), out[n][2 * r + 1] *= sigmoid(pair.y);
+        }
+    }
+
     DEVICE void finish(const attention_job &job, const tile &t, tiles &shared, int r) const {
         uint32_t head_size = job.op.kv.head_size, first = threadIdx.x % 4 * 2;
         float sum = lanes_sum<4>(total[r]);
@@ -572,6 +588,10 @@ void attend(JOB(attention_job) job) {
 #pragma unroll 1
         for (int i = 0; i < N_WARPS - 1; i++) rows.take_over(shared.warp_results[i]);
     }
+    if (job.op.is_gated && job.n_splits == 1) {
+        rows.apply_gates(job, t, 0);
+        rows.apply_gates(job, t, 1);
+    }
     rows.finish(job, t, shared, 0);
     rows.finish(job, t, shared, 1);
 }
@@ -584,19 +604,26 @@ void merge(JOB(attention_job) job) {
     uint32_t element = min(threadIdx.x, head_size - 1);
     await_inputs();
 
-    float2 mine = {-FLT_MAX, 0};
-    if (lane < job.n_splits) mine = *(const float2 *)(job.partial(blockIdx.x, lane) + head_size);
-    float sum = 0, weight = 0;
+    auto scores = [&](uint32_t split) {
+        if (split >= job.n_splits) return float2{-FLT_MAX, 0};
+        return *(const float2 *)(job.partial(blockIdx.x, split) + head_size);
+    };
+    float2 lower = scores(lane), upper = scores(WARP + lane);
+    float gate = job.op.is_gated ? job.query(blockIdx.x)[head_size + element] : 0;
+    float sum = 0, highest = 0;
     for (uint32_t first = 0; first < job.n_splits; first += BATCH) {
         float parts[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             parts[i] = first + i < job.n_splits ? job.partial(blockIdx.x, first + i)[element] : 0;
-        weight = fast_exp2(mine.x - lanes_max(mine.x));
+        highest = lanes_max(fmaxf(lower.x, upper.x));
+        float weight = fast_exp2((first < WARP ? lower.x : upper.x) - highest);
 #pragma unroll
         for (int i = 0; i < BATCH; i++) sum += parts[i] * __shfl_sync(ALL_LANES, weight, first + i);
     }
-    float result = __fdividef(sum, lanes_sum(weight * mine.y));
+    float total = fast_exp2(lower.x - highest) * lower.y + fast_exp2(upper.x - highest) * upper.y;
+    float result = __fdividef(sum, lanes_sum(total));
+    if (job.op.is_gated) result *= sigmoid(gate);
     if (threadIdx.x < head_size) job.op.out[(size_t)blockIdx.x * head_size + element] = result;
 }
 
@@ -644,11 +671,12 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
         n_pages = max_u64(n_pages, count_pages(op, span));
     }
     uint64_t n_blocks = min_u64(2 * gpu->n_multiprocessors, MAX_SPLIT_BLOCKS);
-    uint64_t wanted = min_u64(n_blocks / (n_tiles * op.kv.n_kv_heads), MAX_SPLITS);
+    uint64_t most = min_u64(max_u64(n_pages / LONG_SPLIT_PAGES, WARP), MAX_SPLITS);
+    uint64_t wanted = min_u64(n_blocks / (n_tiles * op.kv.n_kv_heads), most);
     if (n_pages <= MAX_UNSPLIT_PAGES) wanted = 1;
     job->split_pages = div_up(n_pages, max_u64(wanted, 1));
     job->n_splits = div_up(n_pages, job->split_pages);
-    job->stores = n_tiles == 1;
+    job->stores = n_tiles == 1 && op.out;
     return {n_tiles, op.kv.n_kv_heads, job->n_splits};
 }
 
@@ -685,6 +713,7 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     void (*storer)(attention_job) = is_q8 ? store<true> : store<false>;
     if (!job.stores && launch(gpu, storer, {op->n_tokens, STORE_THREADS, 0}, job, err) < 0)
         return -1;
+    if (!op->out) return 0;
     if (launch(gpu, is_q8 ? v->q8 : v->f16, {grid, N_THREADS, v->shared_bytes}, job, err) < 0)
         return -1;
     if (job.n_splits == 1) return 0;

@@ -1,4 +1,5 @@
-/* The operations of kernels.h and mixture.h on an NVIDIA GPU of compute capability 8.0 or later.
+/* The operations of kernels.h, mixture.h and delta_net.h on an NVIDIA GPU of compute capability 8.0
+ * or later.
  *
  * Operations queue kernels on the current device, and neither allocate nor wait. */
 #ifndef NTX_KERNELS_CUDA_CUDA_H
@@ -7,6 +8,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "kernels/delta_net.h"
 #include "kernels/kernels.h"
 #include "kernels/mixture.h"
 #include "shared/err.h"
@@ -18,12 +20,13 @@ extern "C" {
 /* A stream, and what its kernels need to know of the card.
  *
  * From compute capability 9.0 on, a kernel starts while the one before it still runs, and reads
- * ahead in what no operation writes: matrices, spans, tables, first_slots and sinks. So whoever
+ * ahead in what no operation writes: weights, spans, tables, first_slots and sinks. So whoever
  * puts anything else into the stream, such as a wait for new weights, must clear
  * `follows_operation`. */
 struct kern_cuda {
     void *stream;
     bool follows_operation;
+    const void *written_states; /* of a delta net's layer, if the last kernel may write them */
 
     bool can_overlap;
     unsigned n_multiprocessors;
@@ -37,9 +40,13 @@ int kern_cuda_init(struct kern_cuda *gpu, void *stream, struct err *err);
 size_t kern_cuda_scratch_bytes(const struct kern_limits *limits);
 
 int kern_cuda_matmul(struct kern_cuda *gpu, const struct kern_matmul *op, struct err *err);
+int kern_cuda_norm(struct kern_cuda *gpu, const struct kern_norm *op, struct err *err);
 int kern_cuda_attention(struct kern_cuda *gpu, const struct kern_attention *op, struct err *err);
 int kern_cuda_top(struct kern_cuda *gpu, const struct kern_top *op, struct err *err);
 int kern_cuda_kv_move(struct kern_cuda *gpu, const struct kern_kv_move *op, struct err *err);
+int kern_cuda_delta_net(struct kern_cuda *gpu, const struct kern_delta_net *op, struct err *err);
+int kern_cuda_delta_commit(struct kern_cuda *gpu, const struct kern_delta_commit *op,
+                           struct err *err);
 
 /* Routing has counters that all streams share, so only one stream of a process may route at a time.
  */

@@ -58,6 +58,10 @@ DEVICE float fast_exp2(float x) {
     return x;
 }
 
+DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(-x));
+}
+
 /* Over each N neighbouring lanes, all of which get the same bits. */
 template <int N = WARP, class T>
 DEVICE T lanes_sum(T value) {
@@ -97,12 +101,17 @@ DEVICE bool count_arrival(uint32_t *counter, uint32_t n_blocks) {
 
 constexpr int CACHE_LINE_BYTES = 128;
 
-/* By one warp. L2 is coherent, so this is safe whoever still writes there. */
+/* L2 is coherent, so this is safe whoever still writes there. */
+DEVICE void prefetch_line(const void *data) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
+
+/* By one warp. */
 DEVICE void prefetch(const void *data, uint32_t size) {
 #pragma unroll 1
     for (uint32_t at = threadIdx.x % WARP * CACHE_LINE_BYTES; at < size;
          at += WARP * CACHE_LINE_BYTES)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)data + at));
+        prefetch_line((const char *)data + at);
 }
 
 DEVICE uint32_t shared_address(const void *shared) {
@@ -158,6 +167,13 @@ DEVICE void mma_tf32(float (&c)[4], uint4 a, float2 b) {
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(__float_as_uint(b.x)),
           "r"(__float_as_uint(b.y)));
+}
+
+/* Rounded to the nearest, in place of being cut. */
+DEVICE float to_tf32(float x) {
+    uint32_t bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return __uint_as_float(bits);
 }
 
 /* Four 8 x 8 tiles of halves. Lane 8i + r names row r of tile i; lane 4g + t gets elements 2t and

@@ -15,8 +15,29 @@ static_assert(MAX_CHOICES <= MIN_WARPS * WARP);
 constexpr int MAX_MEAN_CHOICES = 3; /* for each expert; with more, tensor cores are faster */
 constexpr uint32_t MATRIX_COST = 6; /* of reading a matrix, if each token's products cost 1 */
 
+/* The experts of a launch, with a matrix for each of the two rows of a pair. They travel in the
+ * kernel's parameters, which have room for 4 KiB. So an address takes 48 bits, and the second
+ * matrix lies at the same distance from the first in all of them, as it does in any usual layout.
+ */
+struct expert_table {
+    ptrdiff_t distance;
+    uint32_t low[KERN_MAX_EXPERTS]; /* of the address, in units of KERN_EXPERT_ALIGN; or 0 */
+    uint16_t high[KERN_MAX_EXPERTS];
+
+    void put(uint32_t expert, const void *matrix) {
+        uint64_t units = (uintptr_t)matrix / KERN_EXPERT_ALIGN;
+        low[expert] = (uint32_t)units, high[expert] = (uint16_t)(units >> 32);
+    }
+
+    DEVICE bool has(uint32_t expert) const { return low[expert] | high[expert]; }
+
+    DEVICE const uint8_t *matrix(uint32_t expert, uint32_t which) const {
+        uint64_t units = (uint64_t)high[expert] << 32 | low[expert];
+        return (const uint8_t *)(units * KERN_EXPERT_ALIGN + which * distance);
+    }
+};
+
 struct teams_job {
-    expert_shelf shelf;
     const kern_choice *choices;
     uint32_t n_choices;   /* of all tokens */
     uint32_t row_choices; /* that share a row of x */
@@ -27,36 +48,38 @@ struct teams_job {
     bool gated;
     kern_gating gating;
     const float *biases[2];
-    float *y;                               /* [n_choices][n_rows] */
-    const void *matrices[SHELF_EXPERTS][2]; /* for the two rows of a pair */
+    float *y; /* [n_choices][n_rows] */
+    expert_table experts;
 };
+static_assert(sizeof(teams_job) <= 4096);
 
 /* The pairs of rows of one team that fall to this block. */
 struct team_share {
     uint32_t members; /* a byte for each */
-    uint16_t place, n_members;
+    uint16_t expert, n_members;
     uint32_t first, end;
 };
 
 struct block_plan {
     team_share shares[MAX_CHOICES];
     uint32_t n_shares;
-    uint8_t places[MAX_CHOICES], costs[MAX_CHOICES];
+    uint16_t experts[MAX_CHOICES];
+    uint8_t costs[MAX_CHOICES];
 };
 
 /* The first of each team_size choices of an expert leads a team. Others get one without members. */
 template <int N_TOKENS>
 DEVICE team_share my_team(const teams_job &job, block_plan &plan) {
     uint32_t me = threadIdx.x;
-    uint32_t place = me < job.n_choices ? job.shelf.place_of(job.choices + me) : SHELF_EXPERTS;
-    team_share team = {me, (uint16_t)place, job.shelf.has(place), 0, 0};
+    uint32_t expert = me < job.n_choices ? __ldcg(&job.choices[me].expert) : 0;
+    team_share team = {me, (uint16_t)expert, me < job.n_choices && job.experts.has(expert), 0, 0};
     if constexpr (N_TOKENS > 1) {
-        if (me < job.n_choices) plan.places[me] = min(place, SHELF_EXPERTS);
+        if (me < job.n_choices) plan.experts[me] = expert;
         __syncthreads();
         if (team.n_members == 0) return team;
         uint32_t n_before = 0;
         for (uint32_t other = 0; other < job.n_choices; other++) {
-            if (plan.places[other] != place) continue;
+            if (plan.experts[other] != expert) continue;
             if (other < me) n_before++;
             if (other > me && team.n_members < job.team_size)
                 team.members |= other << 8 * team.n_members++;
@@ -107,13 +130,13 @@ DEVICE block_part part_of(const teams_job &job, team_share share) {
     part.x_rows = 0;
 #pragma unroll
     for (int t = 0; t < N_TOKENS; t++) part.x_rows |= member(t) / job.row_choices << 8 * t;
-    part.pairs.data = (const uint8_t *)job.matrices[share.place][lane_which()];
+    part.pairs.data = job.experts.matrix(share.expert, lane_which());
     part.pairs.n_rows = job.n_rows;
     part.pairs.first = share.first + threadIdx.x / WARP;
     part.pairs.step = blockDim.x / WARP;
     part.pairs.end = share.end;
     part.pairs.gated = job.gated;
-    part.biases = biases ? biases + (job.shelf.first_expert + share.place) * job.n_rows : nullptr;
+    part.biases = biases ? biases + share.expert * job.n_rows : nullptr;
     part.gating = job.gating;
     part.adds = false;
     part.y = job.y + member(lane_token()) * job.n_rows;
@@ -152,9 +175,28 @@ bool fits(const kern_cuda *gpu, quant_type type, uint32_t team_size, uint32_t n_
     return plan_bytes + block_bytes(type, team_size, n_cols, n_warps) <= gpu->block_shared_bytes;
 }
 
+/* With the experts whose two matrices have the least distance above `done`, if there are any. */
+bool fill_table(const kern_experts &op, const kern_expert_matrix (&pair)[2], ptrdiff_t done,
+                expert_table *table) {
+    auto distance = [&](const kern_expert &e) {
+        return (intptr_t)e.matrices[pair[1]] - (intptr_t)e.matrices[pair[0]];
+    };
+    ptrdiff_t least = PTRDIFF_MAX;
+    for (const kern_expert *e = op.host_experts; e < op.host_experts + op.n_experts; e++)
+        if (e->matrices[pair[0]] && distance(*e) > done && distance(*e) < least)
+            least = distance(*e);
+    if (least == PTRDIFF_MAX) return false;
+
+    table->distance = least;
+    for (uint32_t i = 0; i < op.n_experts; i++) {
+        const kern_expert &e = op.host_experts[i];
+        table->put(i, distance(e) == least ? e.matrices[pair[0]] : nullptr);
+    }
+    return true;
+}
+
 /* Gate and up, or down. */
-int multiply_teams(kern_cuda *gpu, const kern_experts &op, const expert_shelf &shelf, bool gated,
-                   err *err) {
+int multiply_teams(kern_cuda *gpu, const kern_experts &op, bool gated, err *err) {
     kern_expert_matrix pair[] = {gated ? KERN_GATE : KERN_DOWN, gated ? KERN_UP : KERN_DOWN};
     float *hidden = (float *)op.scratch;
     input in = gated ? input_of(op) : input{hidden, nullptr, 0, op.n_ffn, op.n_ffn};
@@ -163,8 +205,7 @@ int multiply_teams(kern_cuda *gpu, const kern_experts &op, const expert_shelf &s
     while (!fits(gpu, type, team_size, in.n_cols, MIN_WARPS)) team_size--;
     while (!fits(gpu, type, team_size, in.n_cols, n_warps)) n_warps--;
 
-    teams_job job = {shelf,
-                     op.choices,
+    teams_job job = {op.choices,
                      op.n_tokens * op.n_choices,
                      gated ? op.n_choices : 1,
                      team_size,
@@ -176,27 +217,28 @@ int multiply_teams(kern_cuda *gpu, const kern_experts &op, const expert_shelf &s
                      {op.biases[pair[0]], op.biases[pair[1]]},
                      gated ? hidden : op.outputs,
                      {}};
-    for (uint32_t place = 0; place < SHELF_EXPERTS; place++)
-        for (int i = 0; i < 2 && shelf.has(place); i++)
-            job.matrices[place][i] = op.host_experts[shelf.first_expert + place].matrices[pair[i]];
-
     size_t size = block_bytes(type, team_size, in.n_cols, n_warps);
-    return launch(gpu, team_size == 1 ? multiply<1> : multiply<MAX_TOKENS>,
-                  lone_blocks(gpu, gpu->n_multiprocessors, n_warps, size), job, err);
+    launch_shape shape = lone_blocks(gpu, gpu->n_multiprocessors, n_warps, size);
+    for (ptrdiff_t done = PTRDIFF_MIN; fill_table(op, pair, done, &job.experts);) {
+        if (launch(gpu, team_size == 1 ? multiply<1> : multiply<MAX_TOKENS>, shape, job, err) < 0)
+            return -1;
+        done = job.experts.distance;
+    }
+    return 0;
 }
 
 } // namespace
 
-int teams_load(kern_cuda *gpu, err *err) {
+int expert_gemv_load(kern_cuda *gpu, err *err) {
     return load_kernels(gpu, err, multiply<1>, multiply<MAX_TOKENS>);
 }
 
-size_t teams_scratch_bytes(const kern_limits *limits) {
+size_t expert_gemv_scratch_bytes(const kern_limits *limits) {
     uint64_t n_choices = min_u64((uint64_t)limits->n_tokens * limits->n_choices, MAX_CHOICES);
     return n_choices * limits->n_expert_ffn * sizeof(float);
 }
 
-bool teams_suit(const kern_cuda *gpu, const kern_experts &op) {
+bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op) {
     uint64_t most = min_u64(MAX_MEAN_CHOICES * op.n_experts, MAX_CHOICES);
     static_assert(MAX_TOKENS * KERN_MAX_CHOICES <= MAX_CHOICES);
     if (op.n_tokens > MAX_TOKENS && (uint64_t)op.n_tokens * op.n_choices > most) return false;
@@ -205,7 +247,7 @@ bool teams_suit(const kern_cuda *gpu, const kern_experts &op) {
            fits(gpu, op.types[KERN_DOWN], 1, op.n_ffn, MIN_WARPS);
 }
 
-int teams(kern_cuda *gpu, const kern_experts &op, const expert_shelf &shelf, err *err) {
-    if (multiply_teams(gpu, op, shelf, true, err) < 0) return -1;
-    return multiply_teams(gpu, op, shelf, false, err);
+int expert_gemv(kern_cuda *gpu, const kern_experts &op, err *err) {
+    if (multiply_teams(gpu, op, true, err) < 0) return -1;
+    return multiply_teams(gpu, op, false, err);
 }

@@ -1,4 +1,4 @@
-/* A mixture's experts for a batch of tokens, on tensor cores; teams.cu has those for a few.
+/* A mixture's experts for a batch of tokens, on tensor cores; expert_gemv.cu is for a few.
  *
  * `group` sorts the choices by expert and cuts each expert's into tiles. gemm.cu's kernels then
  * pack x, multiply the tiles by gate and by up, pack the result, and multiply by down. The host
@@ -12,13 +12,37 @@ namespace {
 
 constexpr int N_THREADS = 1024;
 
+/* The addresses of matrices travel in kernels' parameters, which have room for 4 KiB. So each
+ * launch computes one range of a mixture's experts. */
+constexpr uint32_t RANGE_EXPERTS = 128;
+
+struct expert_range {
+    uint32_t first_expert, n_present;
+    uint32_t present[RANGE_EXPERTS / 32]; /* a bit for each place */
+
+    expert_range(const kern_experts &op, uint32_t first)
+        : first_expert(first), n_present(0), present() {
+        for (uint32_t place = 0; place < min_u64(RANGE_EXPERTS, op.n_experts - first); place++)
+            if (op.host_experts[first + place].matrices[KERN_GATE])
+                present[place / 32] |= 1u << place % 32, n_present++;
+    }
+
+    __host__ __device__ bool has(uint32_t place) const {
+        return place < RANGE_EXPERTS && present[place / 32] >> place % 32 & 1;
+    }
+
+    DEVICE uint32_t place_of(const kern_choice *choice) const {
+        return __ldcg(&choice->expert) - first_expert;
+    }
+};
+
 struct group_job {
-    expert_shelf shelf;
+    expert_range range;
     const kern_choice *choices;
     uint32_t n_choices; /* of all tokens */
     uint32_t tile_size;
     choice_groups groups;
-    kern_expert experts[SHELF_EXPERTS];
+    kern_expert experts[RANGE_EXPERTS];
 };
 static_assert(sizeof(group_job) <= 4096);
 
@@ -30,10 +54,10 @@ DEVICE void for_my_choices(const group_job &job, Visit visit) {
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             places[i] =
-                job.shelf.place_of(job.choices + min(first + i * N_THREADS, job.n_choices - 1));
+                job.range.place_of(job.choices + min(first + i * N_THREADS, job.n_choices - 1));
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            if (first + i * N_THREADS < job.n_choices && job.shelf.has(places[i]))
+            if (first + i * N_THREADS < job.n_choices && job.range.has(places[i]))
                 visit(first + i * N_THREADS, places[i]);
     }
 }
@@ -42,11 +66,11 @@ DEVICE void for_my_choices(const group_job &job, Visit visit) {
  * where in a tile its token is. */
 KERNEL(N_THREADS, 1)
 void group(JOB(group_job) job) {
-    __shared__ uint32_t counts[SHELF_EXPERTS], next[SHELF_EXPERTS], n_listed, n_used_tiles;
+    __shared__ uint32_t counts[RANGE_EXPERTS], next[RANGE_EXPERTS], n_listed, n_used_tiles;
     const choice_groups &groups = job.groups;
     uint32_t me = threadIdx.x;
-    expert_tile tile = {{}, job.shelf.first_expert + me, 0, 0};
-    if (me < SHELF_EXPERTS) {
+    expert_tile tile = {{}, job.range.first_expert + me, 0, 0};
+    if (me < RANGE_EXPERTS) {
         counts[me] = 0;
         for (int m = 0; m < KERN_EXPERT_MATRICES; m++)
             tile.matrices[m] = job.experts[me].matrices[m];
@@ -56,7 +80,7 @@ void group(JOB(group_job) job) {
     for_my_choices(job, [&](uint32_t, uint32_t place) { atomicAdd(&counts[place], 1); });
     __syncthreads();
 
-    if (me < SHELF_EXPERTS) {
+    if (me < RANGE_EXPERTS) {
         uint32_t n_tiles = 0, shift = __ffs(job.tile_size) - 1;
         for (uint32_t place = 0; place < me; place++)
             tile.first += counts[place], n_tiles += (counts[place] + job.tile_size - 1) >> shift;
@@ -66,7 +90,7 @@ void group(JOB(group_job) job) {
             tile.n_choices = min(end - tile.first, job.tile_size);
             groups.tiles[n_tiles++] = tile;
         }
-        if (me == SHELF_EXPERTS - 1) n_listed = tile.first, n_used_tiles = n_tiles;
+        if (me == RANGE_EXPERTS - 1) n_listed = tile.first, n_used_tiles = n_tiles;
     }
     __syncthreads();
 
@@ -90,7 +114,7 @@ struct scratch_layout {
 
     scratch_layout(uint32_t n_tokens, uint32_t token_choices, uint32_t n_embd, uint32_t n_ffn) {
         uint32_t n_choices = n_tokens * token_choices;
-        size_t n_tiles = most_tiles(n_choices, SHELF_EXPERTS, MIN_TILE);
+        size_t n_tiles = most_tiles(n_choices, RANGE_EXPERTS, MIN_TILE);
         has_hidden = n_ffn > n_embd;
         order_at = max_u64(packed_x::size(n_tokens, n_embd), packed_x::size(n_choices, n_ffn));
         tiles_at = order_at + round_up(n_choices * sizeof(uint32_t), KERN_ALIGN);
@@ -122,19 +146,19 @@ int multiply_tiles(kern_cuda *gpu, const kern_experts &op, const group_job &grou
     return gemm_groups(gpu, op.types[matrix], job, err);
 }
 
-int batch(kern_cuda *gpu, const kern_experts &op, const expert_shelf &shelf, err *err) {
+int batch(kern_cuda *gpu, const kern_experts &op, const expert_range &range, err *err) {
     int tile_size = choose_tile_size(op, err);
     if (tile_size < 0) return -1;
     scratch_layout layout(op.n_tokens, op.n_choices, op.n_embd, op.n_ffn);
     uint8_t *scratch = (uint8_t *)op.scratch;
     uint32_t n_choices = op.n_tokens * op.n_choices;
 
-    group_job job = {shelf, op.choices, n_choices, (uint32_t)tile_size, {}, {}};
+    group_job job = {range, op.choices, n_choices, (uint32_t)tile_size, {}, {}};
     job.groups.tiles = (expert_tile *)(scratch + layout.tiles_at);
     job.groups.order = (uint32_t *)(scratch + layout.order_at);
-    job.groups.n_tiles = most_tiles(n_choices, shelf.n_present, tile_size);
-    for (uint32_t place = 0; place < SHELF_EXPERTS; place++)
-        if (shelf.has(place)) job.experts[place] = op.host_experts[shelf.first_expert + place];
+    job.groups.n_tiles = most_tiles(n_choices, range.n_present, tile_size);
+    for (uint32_t place = 0; place < RANGE_EXPERTS; place++)
+        if (range.has(place)) job.experts[place] = op.host_experts[range.first_expert + place];
 
     float *hidden = layout.has_hidden ? (float *)(scratch + layout.hidden_at) : op.outputs;
     uint32_t stride = layout.has_hidden ? op.n_ffn : op.n_embd;
@@ -158,15 +182,15 @@ int experts_load(kern_cuda *gpu, err *err) {
 size_t experts_scratch_bytes(const kern_limits *limits) {
     scratch_layout layout(limits->n_tokens, limits->n_choices, limits->n_embd,
                           limits->n_expert_ffn);
-    return max_u64(layout.size, teams_scratch_bytes(limits));
+    return max_u64(layout.size, expert_gemv_scratch_bytes(limits));
 }
 
 int kern_cuda_experts(kern_cuda *gpu, const kern_experts *op, err *err) {
     if (op->n_tokens == 0) return 0;
-    auto compute = teams_suit(gpu, *op) ? teams : batch;
-    for (uint32_t first = 0; first < op->n_experts; first += SHELF_EXPERTS) {
-        expert_shelf shelf(*op, first);
-        if (shelf.n_present && compute(gpu, *op, shelf, err) < 0) return -1;
+    if (expert_gemv_suits(gpu, *op)) return expert_gemv(gpu, *op, err);
+    for (uint32_t first = 0; first < op->n_experts; first += RANGE_EXPERTS) {
+        expert_range range(*op, first);
+        if (range.n_present && batch(gpu, *op, range, err) < 0) return -1;
     }
     return 0;
 }

@@ -313,22 +313,26 @@ void reduce(JOB(gemm_job) job) {
     const auto &w = job.w[blockIdx.y];
     uint32_t n_results = job.n_tokens * w.n_rows; /* few, or there would be no splits */
     uint32_t first = blockIdx.x * REDUCE_RESULTS * REDUCE_THREADS + threadIdx.x;
-    await_inputs();
-    if (first >= n_results) return;
-
     uint32_t at[REDUCE_RESULTS];
-    float old[REDUCE_RESULTS], sums[REDUCE_RESULTS] = {};
+    float *y[REDUCE_RESULTS];
 #pragma unroll
     for (int i = 0; i < REDUCE_RESULTS; i++) {
         at[i] = first + i * REDUCE_THREADS < n_results ? first + i * REDUCE_THREADS : first;
-        old[i] = job.result == outcome::store ? 0 : w.y[at[i]];
+        y[i] = w.y + at[i];
+        if (w.y_stride != w.n_rows) y[i] += (size_t)(at[i] / w.n_rows) * (w.y_stride - w.n_rows);
     }
+    await_inputs();
+    if (first >= n_results) return;
+
+    float old[REDUCE_RESULTS], sums[REDUCE_RESULTS] = {};
+#pragma unroll
+    for (int i = 0; i < REDUCE_RESULTS; i++) old[i] = job.result == outcome::store ? 0 : *y[i];
 #pragma unroll 4
     for (uint32_t split = 0; split < job.n_splits; split++)
 #pragma unroll
         for (int i = 0; i < REDUCE_RESULTS; i++) sums[i] += w.partial[split * n_results + at[i]];
 #pragma unroll
-    for (int i = 0; i < REDUCE_RESULTS; i++) w.y[at[i]] = combine(job, job.result, old[i], sums[i]);
+    for (int i = 0; i < REDUCE_RESULTS; i++) *y[i] = combine(job, job.result, old[i], sums[i]);
 }
 
 struct variant {
@@ -384,7 +388,7 @@ struct scratch_layout {
 
     scratch_layout(uint32_t n_tokens, uint32_t n_cols) {
         /* Enough for the splits that fill the largest cards, with small tiles and with large. */
-        constexpr size_t TOKEN_SUMS = 96 << 10, MAX_SUMS = 4 << 20;
+        constexpr size_t TOKEN_SUMS = 96 << 10, MAX_SUMS = 9 << 19;
         n_padded_tokens = round_up(n_tokens, TILE_SIZES[coarse_tile(tile_for(n_tokens))]);
         partial_at = packed_x::size(n_padded_tokens, n_cols);
         bool may_split = n_cols >= 2 * MIN_SPLIT_STEPS * STEP;
@@ -415,30 +419,75 @@ void plan_splits(const kern_cuda *gpu, const variant &v, uint32_t n_blocks, void
     }
 }
 
-/* Matrices `first` to `end` of the operation, which have one type. */
-int multiply_matrices(kern_cuda *gpu, const kern_matmul &op, const packed_x &x, uint32_t first,
-                      uint32_t end, outcome result, err *err) {
-    const variant *v = find_variant(op.w[first].type, op.n_tokens, err);
-    if (!v) return -1;
-    gemm_job job = {x, op.n_tokens, op.n_cols, result, KERN_GATING_SILU, {}, 0, 0, {}};
+/* Matrices `first` to `end` of the operation, which have one type. Their tiles of rows are counted
+ * through all of them. */
+struct matrix_run {
+    const kern_matmul &op;
+    uint32_t first, end;
+    outcome result;
+};
 
-    dim3 grid(div_up(op.n_tokens, v->tile), 0);
-    uint64_t most_results = 0;
-    for (uint32_t m = first; m < end; m++) {
-        grid.y += div_up(op.w[m].n_rows, BLOCK_ROWS);
-        float *y = op.y[result == outcome::store ? m : 0];
-        uint32_t n_rows = op.w[m].n_rows;
-        job.w[m - first] = {op.w[m].data, op.biases[m], y, n_rows, n_rows, grid.y, nullptr};
+int multiply_tiles(kern_cuda *gpu, const matrix_run &run, const variant &v, const packed_x &x,
+                   uint32_t first_tile, uint32_t end_tile, err *err) {
+    const kern_matmul &op = run.op;
+    gemm_job job = {x, op.n_tokens, op.n_cols, run.result, KERN_GATING_SILU, {}, 0, 0, {}};
+    dim3 grid(div_up(op.n_tokens, v.tile), 0);
+    uint64_t most_results = 0, n_parts = 0, n_before = 0;
+    for (uint32_t m = run.first; m < run.end; m++) {
+        const kern_matrix &w = op.w[m];
+        auto row = [&](uint32_t tile) {
+            return (uint32_t)min_u64(sub_or_zero(tile, n_before) * BLOCK_ROWS, w.n_rows);
+        };
+        uint32_t first_row = row(first_tile), n_rows = row(end_tile) - first_row;
+        n_before += div_up(w.n_rows, BLOCK_ROWS);
+        if (n_rows == 0) continue;
+        grid.y += div_up(n_rows, BLOCK_ROWS);
+        job.w[n_parts++] = {(const uint8_t *)w.data + first_row * quant_bytes(w.type, op.n_cols),
+                            op.biases[m] ? op.biases[m] + first_row : nullptr,
+                            op.y[run.result == outcome::store ? m : 0] + first_row,
+                            n_rows,
+                            w.n_rows,
+                            grid.y,
+                            nullptr};
         most_results = max_u64(most_results, (uint64_t)op.n_tokens * n_rows);
     }
     if (most_results == 0) return 0;
-    plan_splits(gpu, *v, grid.x * grid.y, op.scratch, &job);
+    plan_splits(gpu, v, grid.x * grid.y, op.scratch, &job);
     grid.z = job.n_splits;
+    if (job.n_splits == 1)
+        return launch(gpu, v.kernel, {grid, N_THREADS, v.shared_bytes}, job, err);
 
-    if (launch(gpu, v->kernel, {grid, N_THREADS, v->shared_bytes}, job, err) < 0) return -1;
-    if (job.n_splits == 1) return 0;
-    dim3 reduce_grid(div_up(most_results, REDUCE_RESULTS * REDUCE_THREADS), end - first);
+    gemm_job parts = job;
+    for (auto &w : parts.w) w.y_stride = w.n_rows;
+    if (launch(gpu, v.kernel, {grid, N_THREADS, v.shared_bytes}, parts, err) < 0) return -1;
+    dim3 reduce_grid(div_up(most_results, REDUCE_RESULTS * REDUCE_THREADS), n_parts);
     return launch(gpu, reduce, {reduce_grid, REDUCE_THREADS, 0}, job, err);
+}
+
+/* A few blocks more than a whole number for each multiprocessor would keep the card nearly idle for
+ * as long as a block takes. If that is long, their rows get a launch of their own, in which they
+ * split the columns. Returns the tiles of rows that come before those. */
+uint32_t count_even_tiles(const kern_cuda *gpu, const kern_matmul &op, const variant &v,
+                          uint32_t n_tiles) {
+    constexpr uint64_t MIN_BLOCK_WORK = 64 * 4096; /* tokens times columns */
+    constexpr uint64_t MAX_BUSY_PERCENT = 50;
+    uint64_t n_columns = div_up(op.n_tokens, v.tile), n_blocks = n_tiles * n_columns;
+    uint32_t n_even = round_down(n_blocks, gpu->n_multiprocessors) / n_columns;
+    uint64_t n_left = (n_tiles - n_even) * n_columns;
+    bool pays = (uint64_t)v.tile * op.n_cols >= MIN_BLOCK_WORK &&
+                100 * n_left <= MAX_BUSY_PERCENT * gpu->n_multiprocessors;
+    return pays ? n_even : n_tiles;
+}
+
+int multiply_matrices(kern_cuda *gpu, const matrix_run &run, const packed_x &x, err *err) {
+    const variant *v = find_variant(run.op.w[run.first].type, run.op.n_tokens, err);
+    if (!v) return -1;
+    uint32_t n_tiles = 0;
+    for (uint32_t m = run.first; m < run.end; m++)
+        n_tiles += div_up(run.op.w[m].n_rows, BLOCK_ROWS);
+    uint32_t n_even = count_even_tiles(gpu, run.op, *v, n_tiles);
+    if (multiply_tiles(gpu, run, *v, x, 0, n_even, err) < 0) return -1;
+    return multiply_tiles(gpu, run, *v, x, n_even, n_tiles, err);
 }
 
 } // namespace
@@ -488,7 +537,7 @@ int gemm(kern_cuda *gpu, const kern_matmul *op, err *err) {
         outcome result = op->epilogue == KERN_ADD                    ? outcome::add
                          : op->epilogue == KERN_SWIGLU && first == 1 ? outcome::gate
                                                                      : outcome::store;
-        if (multiply_matrices(gpu, *op, x, first, end, result, err) < 0) return -1;
+        if (multiply_matrices(gpu, {*op, first, end, result}, x, err) < 0) return -1;
     }
     return 0;
 }

@@ -60,21 +60,33 @@ size_t shared_bytes(const kern_matmul &op, unsigned n_warps) {
     return most;
 }
 
-/* Shares out the multiprocessors by the matrices' bytes. Returns the number of blocks. */
+uint64_t matrix_bytes(const kern_matmul &op, uint32_t m) {
+    return quant_bytes(op.w[m].type, op.n_cols) * op.w[m].n_rows;
+}
+
+/* Shares out the multiprocessors by the matrices' bytes. Each gets one for a start, and what
+ * rounding leaves over goes to those whose blocks have the most. Returns the number of blocks. */
 unsigned assign_blocks(const kern_cuda *gpu, gemv_job *job) {
     constexpr int MIN_BLOCK_ROWS = 8;
     const kern_matmul &op = job->op;
     uint32_t n_outputs = op.epilogue == KERN_STORE ? op.n_matrices : 1;
-    uint64_t bytes[KERN_MAX_MATRICES], total_bytes = 0;
+    uint64_t bytes[KERN_MAX_MATRICES] = {}, shares[KERN_MAX_MATRICES] = {}, total_bytes = 0;
+    for (uint32_t m = 0; m < n_outputs; m++) total_bytes += bytes[m] = matrix_bytes(op, m);
+
+    uint64_t n_free = sub_or_zero(gpu->n_multiprocessors, n_outputs), n_given = 0;
     for (uint32_t m = 0; m < n_outputs; m++)
-        total_bytes += bytes[m] = quant_bytes(op.w[m].type, op.n_cols) * op.w[m].n_rows;
+        n_given += shares[m] = 1 + n_free * bytes[m] / max_u64(total_bytes, 1);
+    for (; n_given < gpu->n_multiprocessors; n_given++) {
+        uint32_t slowest = 0;
+        for (uint32_t m = 1; m < n_outputs; m++)
+            if (bytes[m] * shares[slowest] > bytes[slowest] * shares[m]) slowest = m;
+        shares[slowest]++;
+    }
 
     uint32_t n_blocks = 0;
-    for (uint32_t m = 0; m < n_outputs; m++) {
-        uint64_t share = min_u64(gpu->n_multiprocessors * bytes[m] / max_u64(total_bytes, 1),
-                                 op.w[m].n_rows / MIN_BLOCK_ROWS);
-        job->first_block[m + 1] = n_blocks += max_u64(share, 1);
-    }
+    for (uint32_t m = 0; m < n_outputs; m++)
+        job->first_block[m + 1] = n_blocks +=
+            max_u64(min_u64(shares[m], op.w[m].n_rows / MIN_BLOCK_ROWS), 1);
     return n_blocks;
 }
 
@@ -84,9 +96,12 @@ int gemv_load(kern_cuda *gpu, err *err) {
     return load_kernels(gpu, err, multiply<1>, multiply<MAX_TOKENS>);
 }
 
+/* The types that have most of the bytes decide, so a small matrix of floats comes along. */
 bool gemv_suits(const kern_cuda *gpu, const kern_matmul *op) {
+    uint64_t bytes[2] = {}; /* of the matrices that it does not suit, and of the others */
     for (uint32_t m = 0; m < op->n_matrices; m++)
-        if (op->n_tokens > most_tokens(op->w[m].type)) return false;
+        bytes[op->n_tokens <= most_tokens(op->w[m].type)] += matrix_bytes(*op, m);
+    if (op->n_tokens > MAX_TOKENS || bytes[0] > bytes[1]) return false;
     if (op->epilogue == KERN_SWIGLU && op->w[0].type != op->w[1].type) return false;
     return shared_bytes(*op, MIN_WARPS) <= gpu->block_shared_bytes;
 }

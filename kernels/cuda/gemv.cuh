@@ -1,11 +1,11 @@
-/* A block's part of a matrix times a few tokens, for gemv.cu and teams.cu.
+/* A block's part of a matrix times a few tokens, for gemv.cu and expert_gemv.cu.
  *
  * The block rounds x to bytes in shared memory, with a scale for each group. Each warp then takes
  * two rows at a time (for gating, one of each matrix) and streams them through a ring of its own,
  * in pieces of one group a lane. The rings start to fill while the previous kernel is still ending,
  * and so does a format's code table.
  *
- * Unquantized matrices take only one token, which stays in floats, and need no rings.
+ * For unquantized matrices x stays in floats, and they need no rings.
  *
  * On an H100, more warps, deeper rings and prefetching further into L2 all measured no faster. */
 #ifndef NTX_KERNELS_CUDA_GEMV_CUH
@@ -98,10 +98,12 @@ struct float_x {
     float *values;
     uint32_t n_cols;
 
-    DEVICE void store(uint32_t, uint32_t col, const float (&x)[8], float) {
+    DEVICE float *at(uint32_t token, uint32_t col) const { return values + token * n_cols + col; }
+
+    DEVICE void store(uint32_t token, uint32_t col, const float (&x)[8], float) {
         if (col >= n_cols) return;
-        ((float4 *)(values + col))[0] = {x[0], x[1], x[2], x[3]};
-        ((float4 *)(values + col))[1] = {x[4], x[5], x[6], x[7]};
+        ((float4 *)at(token, col))[0] = {x[0], x[1], x[2], x[3]};
+        ((float4 *)at(token, col))[1] = {x[4], x[5], x[6], x[7]};
     }
 };
 
@@ -295,7 +297,7 @@ DEVICE float dot_chunk(uint4 chunk, const float *x, float sum) {
 }
 
 /* Here half a warp takes each row, a chunk a lane. */
-template <class F>
+template <class F, int N_TOKENS>
 DEVICE void multiply_floats(const block_part &part, uint8_t *shared, warp_squares &squares) {
     const input &in = part.in;
     const row_pairs &pairs = part.pairs;
@@ -304,17 +306,24 @@ DEVICE void multiply_floats(const block_part &part, uint8_t *shared, warp_square
     auto row = [&](uint32_t pair) {
         return (const uint4 *)pairs.data + (size_t)pairs.row(pair, which) * n_chunks;
     };
+    uint32_t n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens;
     await_inputs();
 
     float_x x = {(float *)shared, in.n_cols};
-    load_token(part, 0, x, squares);
+#pragma unroll 1
+    for (uint32_t t = 0; t < n_tokens; t++) load_token(part, t, x, squares);
     __syncthreads();
-    float factor = norm_factor(in, 0, squares);
+    float factor = 0; /* of this lane's token */
+#pragma unroll 1
+    for (uint32_t t = 0; t < n_tokens; t++) {
+        float found = norm_factor(in, t, squares);
+        if (N_TOKENS == 1 || t == lane_token()) factor = found;
+    }
 
     for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
         lane_result result(part, pair);
         const uint4 *chunks = row(pair);
-        float sum = 0;
+        float sums[N_TOKENS] = {}, mine = 0;
 #pragma unroll 1
         for (uint32_t at = threadIdx.x % ROW_LANES; at < n_chunks; at += BATCH * ROW_LANES) {
             uint4 w[BATCH];
@@ -322,11 +331,19 @@ DEVICE void multiply_floats(const block_part &part, uint8_t *shared, warp_square
             for (int i = 0; i < BATCH; i++)
                 w[i] = __ldcs(chunks + min(at + i * ROW_LANES, n_chunks - 1));
 #pragma unroll
-            for (int i = 0; i < BATCH; i++)
-                if (at + i * ROW_LANES < n_chunks)
-                    sum = dot_chunk<F>(w[i], x.values + (at + i * ROW_LANES) * CHUNK_WEIGHTS, sum);
+            for (int i = 0; i < BATCH * N_TOKENS; i++) {
+                uint32_t t = i % N_TOKENS, chunk = at + i / N_TOKENS * ROW_LANES;
+                if (chunk < n_chunks && t < n_tokens)
+                    sums[t] =
+                        dot_chunk<F>(w[i / N_TOKENS], x.at(t, chunk * CHUNK_WEIGHTS), sums[t]);
+            }
         }
-        result.store(part, factor * lanes_sum<ROW_LANES>(sum));
+#pragma unroll
+        for (int t = 0; t < N_TOKENS; t++) {
+            float sum = lanes_sum<ROW_LANES>(sums[t]);
+            if (N_TOKENS == 1 || t == lane_token()) mine = sum;
+        }
+        result.store(part, factor * mine);
     }
 }
 
@@ -337,10 +354,11 @@ DEVICE void multiply_part(const block_part &part, void *shared) {
     uint8_t *rest = (uint8_t *)shared + sizeof squares;
     if constexpr (F::block_weights > 1)
         multiply_ints<F, N_TOKENS>(part, rest, squares);
-    else if constexpr (N_TOKENS == 1)
-        multiply_floats<F>(part, rest, squares);
+    else
+        multiply_floats<F, N_TOKENS>(part, rest, squares);
 }
 
+/* With more, tensor cores are faster. */
 inline uint32_t most_tokens(quant_type type) {
     return quant_info(type)->block_weights > 1 ? MAX_TOKENS : 1;
 }
@@ -352,7 +370,7 @@ inline size_t block_bytes(quant_type type, uint32_t n_tokens, uint32_t n_cols, u
     if (type == TYPE) return sizeof(warp_squares) + F::table_bytes + for_ints;
     INT_FORMATS(CASE)
 #undef CASE
-    return sizeof(warp_squares) + n_cols * sizeof(float);
+    return sizeof(warp_squares) + n_tokens * n_cols * sizeof(float);
 }
 
 /* No two blocks may share a multiprocessor, or it would hold up the rest. This also keeps the next

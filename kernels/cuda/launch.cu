@@ -43,6 +43,7 @@ int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const 
     config.attrs = &overlap;
     config.numAttrs = gpu->can_overlap && gpu->follows_operation;
     gpu->follows_operation = true;
+    gpu->written_states = nullptr;
 
     void *arguments[] = {const_cast<void *>(job)};
     return check(cudaLaunchKernelExC(&config, kernel, arguments), "launch", err);
@@ -73,16 +74,17 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
     gpu->n_multiprocessors = card.multiProcessorCount;
     gpu->block_shared_bytes = card.sharedMemPerBlockOptin;
     gpu->multiprocessor_shared_bytes = card.sharedMemPerMultiprocessor;
-    for (auto load : {gemv_load, gemm_load, route_load, teams_load, experts_load, mix_load,
-                      attention_load, top_load, copy_load})
+    for (auto load :
+         {gemv_load, gemm_load, route_load, expert_gemv_load, experts_load, mix_load,
+          attention_load, delta_steps_load, delta_chunks_load, norm_load, top_load, copy_load})
         if (load(gpu, err) < 0) return -1;
     return allocate_stacks(gpu, err);
 }
 
 size_t kern_cuda_scratch_bytes(const kern_limits *limits) {
     size_t most = 0;
-    for (auto bytes :
-         {gemm_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, attention_scratch_bytes})
+    for (auto bytes : {gemm_scratch_bytes, route_scratch_bytes, experts_scratch_bytes,
+                       attention_scratch_bytes, delta_scratch_bytes})
         most = max_u64(most, bytes(limits));
     return round_up(most, KERN_ALIGN);
 }

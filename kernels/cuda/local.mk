@@ -1,5 +1,7 @@
 cuda_headers = \
 	kernels/cuda/cuda.h \
+	kernels/cuda/delta.cuh \
+	kernels/cuda/delta_tiles.cuh \
 	kernels/cuda/device.cuh \
 	kernels/cuda/experts.cuh \
 	kernels/cuda/format.cuh \
@@ -17,18 +19,22 @@ noinst_LIBRARIES += kernels/cuda/libcuda_kernels.a
 kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/attention.cu \
 	kernels/cuda/copy.cu \
+	kernels/cuda/delta_chunks.cu \
+	kernels/cuda/delta_steps.cu \
+	kernels/cuda/expert_gemv.cu \
 	kernels/cuda/experts.cu \
 	kernels/cuda/gemm.cu \
 	kernels/cuda/gemv.cu \
 	kernels/cuda/launch.cu \
 	kernels/cuda/matmul.cu \
 	kernels/cuda/mix.cu \
+	kernels/cuda/norm.cu \
 	kernels/cuda/route.cu \
-	kernels/cuda/teams.cu \
 	kernels/cuda/top.cu
 
 # Automake does not track what .cu files include.
 $(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h kernels/mixture.h \
+	kernels/delta_layout.h kernels/delta_net.h \
 	shared/err.h shared/model/half.h shared/model/quant.h shared/model/quant_codes.h shared/util.h
 
 .cu.o:

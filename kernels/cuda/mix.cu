@@ -9,6 +9,11 @@ namespace {
 
 constexpr int N_THREADS = 128, BATCH = 8;
 
+DEVICE void add_row(float4 &sum, float weight, float4 row) {
+    sum = {fmaf(weight, row.x, sum.x), fmaf(weight, row.y, sum.y), fmaf(weight, row.z, sum.z),
+           fmaf(weight, row.w, sum.w)};
+}
+
 /* The grid is [part of a row][token]. Without USES_HOST, no address waits for a choice. */
 template <bool USES_HOST>
 KERNEL(N_THREADS, 4)
@@ -19,7 +24,12 @@ void mix(JOB(kern_mix) op) {
     if (col >= op.n_embd) return;
 
     float4 *y = (float4 *)(op.y + (size_t)blockIdx.x * op.n_embd + col);
-    float4 old = *y, sum = {};
+    float4 old = *y, sum = {}, shared = {};
+    float shared_weight = 0;
+    if (op.shared) {
+        shared = *(const float4 *)(op.shared + (size_t)blockIdx.x * op.n_embd + col);
+        shared_weight = op.shared_weights[blockIdx.x];
+    }
     for (uint32_t first = 0; first < op.n_choices; first += BATCH) {
         kern_choice choices[BATCH];
         float4 outputs[BATCH];
@@ -36,12 +46,10 @@ void mix(JOB(kern_mix) op) {
             if (first + i < op.n_choices) outputs[i] = USES_HOST ? __ldcv(from) : *from;
         }
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            float weight = first + i < op.n_choices ? choices[i].weight : 0;
-            sum = {fmaf(weight, outputs[i].x, sum.x), fmaf(weight, outputs[i].y, sum.y),
-                   fmaf(weight, outputs[i].z, sum.z), fmaf(weight, outputs[i].w, sum.w)};
-        }
+        for (int i = 0; i < BATCH; i++)
+            add_row(sum, first + i < op.n_choices ? choices[i].weight : 0, outputs[i]);
     }
+    add_row(sum, shared_weight, shared);
     *y = {old.x + sum.x, old.y + sum.y, old.z + sum.z, old.w + sum.w};
 }
 

@@ -31,8 +31,8 @@ DEVICE float score_of(uint32_t key) {
 }
 
 /* By one warp. A lane holds the keys of every 32nd expert, and lane c gets choice c. */
-DEVICE void choose(const kern_route &op, uint32_t token) {
-    constexpr int N_KEYS = KERN_MAX_EXPERTS / WARP;
+template <int N_KEYS>
+DEVICE void choose_among(const kern_route &op, uint32_t token) {
     const uint32_t *all_keys = (const uint32_t *)op.scratch + (size_t)token * op.n_experts;
     uint32_t lane = threadIdx.x % WARP, keys[N_KEYS], my_key = 0, my_expert = 0;
 #pragma unroll
@@ -61,7 +61,19 @@ DEVICE void choose(const kern_route &op, uint32_t token) {
     if (op.host_choices) op.host_choices[token * op.n_choices + lane] = choice;
 }
 
-/* Leaves the tile's keys in scratch memory. Past the last token or expert, that one repeats. */
+DEVICE void choose(const kern_route &op, uint32_t token) {
+    if (op.n_experts <= 4 * WARP) return choose_among<4>(op, token);
+    if (op.n_experts <= 8 * WARP) return choose_among<8>(op, token);
+    choose_among<KERN_MAX_EXPERTS / WARP>(op, token);
+}
+
+/* A shared expert counts as one after the others. Past the last expert, that one repeats. */
+DEVICE const float *router_row(const kern_route &op, uint32_t expert) {
+    if (expert >= op.n_experts && op.shared_router) return op.shared_router;
+    return op.router + min(expert, op.n_experts - 1) * op.n_embd;
+}
+
+/* Leaves the tile's keys in scratch memory. Past the last token, that one repeats. */
 template <int TILE>
 DEVICE void score(const kern_route &op, uint32_t first_token, uint32_t first_expert) {
     __shared__ float warp_sums[N_WARPS<TILE>][TILE][TILE];
@@ -76,8 +88,7 @@ DEVICE void score(const kern_route &op, uint32_t first_token, uint32_t first_exp
     for (uint32_t col = threadIdx.x * 8; col < op.n_embd; col += blockDim.x * 8) {
         float w[TILE][8];
 #pragma unroll
-        for (int e = 0; e < TILE; e++)
-            load_eight(w[e], op.router + min(first_expert + e, op.n_experts - 1) * op.n_embd + col);
+        for (int e = 0; e < TILE; e++) load_eight(w[e], router_row(op, first_expert + e) + col);
 #pragma unroll
         for (int t = 0; t < TILE; t++) {
             octet token;
@@ -97,7 +108,7 @@ DEVICE void score(const kern_route &op, uint32_t first_token, uint32_t first_exp
     __syncthreads();
 
     uint32_t token = first_token + my_t, expert = first_expert + my_e;
-    if (my_t >= TILE || token >= op.n_tokens || expert >= op.n_experts) return;
+    if (my_t >= TILE || token >= op.n_tokens || expert > op.n_experts) return;
     float sum = 0;
     square_sum all_squares = {};
 #pragma unroll
@@ -105,8 +116,12 @@ DEVICE void score(const kern_route &op, uint32_t first_token, uint32_t first_exp
         sum += warp_sums[warp][my_t][my_e];
         all_squares.add(warp_squares[warp][my_t]);
     }
-    ((uint32_t *)op.scratch)[(size_t)token * op.n_experts + expert] =
-        key_of(sum * all_squares.norm_factor(in) + bias);
+    float factor = all_squares.norm_factor(in);
+    if (expert < op.n_experts)
+        ((uint32_t *)op.scratch)[(size_t)token * op.n_experts + expert] =
+            key_of(sum * factor + bias);
+    else if (op.shared_router)
+        op.shared_weights[token] = sigmoid(sum * factor);
 }
 
 /* The grid is [tile of tokens][tile of experts]. */
@@ -118,8 +133,8 @@ void route(JOB(route_job) job) {
     uint32_t end_token = min(first_token + TILE, op.n_tokens), warp = threadIdx.x / WARP;
     uint32_t row_bytes = op.n_embd * sizeof(float);
     if (blockIdx.y == 0 && warp == 0)
-        prefetch(op.router + first_expert * op.n_embd,
-                 min(TILE, op.n_experts - first_expert) * row_bytes);
+        prefetch(router_row(op, first_expert),
+                 max(min(TILE, op.n_experts - first_expert), 1) * row_bytes);
     if (blockIdx.y == 0 && blockIdx.x == 0 && warp == 1) prefetch(op.norm, row_bytes);
     await_inputs();
 
@@ -142,7 +157,7 @@ void route(JOB(route_job) job) {
 template <int TILE>
 int route_tiles(kern_cuda *gpu, const kern_route *op, err *err) {
     for (uint32_t first = 0; first < op->n_tokens; first += MAX_TOKEN_TILES * TILE) {
-        dim3 grid(div_up(op->n_experts, TILE),
+        dim3 grid(div_up(op->n_experts + !!op->shared_router, TILE),
                   min_u64(div_up(op->n_tokens - first, TILE), MAX_TOKEN_TILES));
         route_job job = {*op, first};
         if (launch(gpu, route<TILE>, {grid, N_WARPS<TILE> * WARP, 0}, job, err) < 0) return -1;
