@@ -286,11 +286,12 @@ int ntx_chat(struct ntx *ntx, const struct ntx_message *messages, size_t n_messa
     int status = begin(ntx, &err);
     if (status == 0) status = render(ntx, messages, n_messages, &prompt, &err);
     if (status == 0) {
-        struct span source = template_source(ntx->template, false);
-        job.reply = reply_new(&(struct reply_options){
-            .reasoning = reply_reasoning_of(source, buffer_span(&prompt.text))});
+        struct reply_spec spec = {.tokenizer = ntx->tokenizer, .start = prompt.start};
+        struct reply_form *form = reply_form_new(&spec, NULL, &err);
+        job.reply = reply_new(form);
         status = run(&job, prompt.tokens.ids, prompt.tokens.count, &err);
         reply_free(job.reply);
+        reply_form_free(form);
     }
     chat_prompt_fini(&prompt);
     return finish_with(ntx, status, &err);

@@ -3,6 +3,7 @@ frontend_text_libtext_a_SOURCES = \
 	frontend/text/span.h \
 	frontend/text/tokenizer/alphabet.c frontend/text/tokenizer/alphabet.h \
 	frontend/text/buffer.c frontend/text/buffer.h \
+	frontend/text/json.c frontend/text/json.h \
 	frontend/text/marker.h \
 	frontend/text/tokenizer/merge.c frontend/text/tokenizer/merge.h \
 	frontend/text/tokenizer/pretokenizer.c frontend/text/tokenizer/pretokenizer.h \
@@ -15,4 +16,4 @@ frontend_text_libtext_a_SOURCES = \
 	frontend/text/tokenizer/vocab.c frontend/text/tokenizer/vocab.h
 
 # Link shared/libshared.a after these.
-TEXT_LIBS = frontend/text/libtext.a $(PCRE2_LIBS) -lunistring -lm
+TEXT_LIBS = frontend/text/libtext.a $(PCRE2_LIBS) $(JANSSON_LIBS) -lunistring -lm

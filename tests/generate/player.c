@@ -4,19 +4,20 @@
 #include <stdlib.h>
 
 #include "frontend/engine/generation/generate.h"
-#include "frontend/text/grammar/grammar.h"
+#include "frontend/text/reply/form.h"
 #include "shared/util.h"
 
 struct actor {
     struct scene *scene;
     int index;
     json_t *role;
-    struct grammar *grammar;
+    struct reply_form *form;
     struct generation *generation; /* NULL before its start and after its end */
     int n_tokens;
 };
 
 struct scene {
+    const struct tokenizer *tokenizer;
     struct generator *generator;
     struct actor *actors;
     size_t n_actors, n_alive;
@@ -39,7 +40,8 @@ static void start(struct actor *actor);
 static void leave(struct actor *actor) {
     actor->generation = NULL;
     actor->scene->n_alive--;
-    if (actor->grammar) grammar_free(actor->grammar);
+    reply_form_free(actor->form);
+    actor->form = NULL;
 }
 
 static void act(struct actor *actor, const char *verb) {
@@ -123,10 +125,10 @@ static void start(struct actor *actor) {
     request.sampling.repeat_penalty = (float)number(role, "repeat_penalty", 1);
 
     struct err err;
-    struct grammar_spec spec = {.schema = json_object_get(role, "schema")};
-    if (spec.schema) request.grammar = actor->grammar = grammar_new(&spec, &err);
-    if (!spec.schema || actor->grammar)
-        actor->generation = generation_start(actor->scene->generator, &request, &err);
+    struct reply_spec spec = {actor->scene->tokenizer, .schema = json_object_get(role, "schema")};
+    actor->form = reply_form_new(&spec, NULL, &err);
+    if (actor->form) request.grammar = reply_form_grammar(actor->form);
+    if (actor->form) actor->generation = generation_start(actor->scene->generator, &request, &err);
     tokens_fini(&prompt);
     actor->scene->n_alive++;
     if (actor->generation) return;
@@ -170,7 +172,7 @@ int main(int argc, char **argv) {
     struct client *client = client_connect(argv[1], &err);
     struct gguf *header = client ? client_read_header(client, &err) : NULL;
     struct tokenizer *tokenizer = header ? tokenizer_new(header, &err) : NULL;
-    struct scene scene = {.n_actors = json_array_size(roles)};
+    struct scene scene = {tokenizer, .n_actors = json_array_size(roles)};
     scene.actors = xcalloc(scene.n_actors, sizeof *scene.actors);
     if (tokenizer) scene.generator = generator_new(client, tokenizer);
     if (tokenizer && argc == 3) generator_set_speculation(scene.generator, read_settings(argv[2]));

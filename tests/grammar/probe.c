@@ -1,11 +1,10 @@
-/* `probe VOCABULARY` lets the Python tests drive the grammar and the reply parser. It reads one
- * JSON request and prints one JSON answer. */
-#include <math.h>
+/* `probe VOCABULARY [TEMPLATE]` lets the Python tests drive a template, the grammar and the reply
+ * parser. It answers each JSON request on standard input with one line of JSON. */
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "frontend/text/buffer.h"
-#include "frontend/text/grammar/grammar.h"
+#include "frontend/text/json.h"
+#include "frontend/text/prompt/template.h"
 #include "frontend/text/reply/reply.h"
 #include "shared/util.h"
 
@@ -14,14 +13,35 @@ enum { MAX_WALK_TOKENS = 3000, N_PADDING_LOGITS = 5 };
 struct probe {
     struct tokenizer *tokenizer;
     struct grammar_vocab *vocab;
-    struct grammar *grammar;
-    struct reply_options options;
+    struct template *template; /* or NULL */
     uint64_t random;
-    bool check_masks;
+
+    /* Of the request at hand */
+    const json_t *request;
+    struct reply_form *form;
 };
 
-static struct span text_of(const json_t *string) {
-    return (struct span){string ? json_string_value(string) : "", json_string_length(string)};
+static json_t *field(const struct probe *probe, const char *name) {
+    json_t *value = json_object_get(probe->request, name);
+    return json_is_null(value) ? NULL : value;
+}
+
+static json_t *json_of_tokens(const struct tokens *tokens) {
+    json_t *ids = json_array();
+    for (size_t i = 0; i < tokens->count; i++)
+        json_array_append_new(ids, json_integer(tokens->ids[i]));
+    return ids;
+}
+
+/* Takes a text, or an array of tokens. */
+static struct tokens tokens_of(const struct probe *probe, const json_t *answer) {
+    struct span text = json_span(answer);
+    struct tokens tokens = {0};
+    struct err err;
+    tokenizer_encode(probe->tokenizer, text.data, text.size, TOKENIZE_PARSE_SPECIAL, &tokens, &err);
+    for (size_t i = 0; i < json_array_size(answer); i++)
+        tokens_push(&tokens, (int32_t)json_integer_value(json_array_get(answer, i)));
+    return tokens;
 }
 
 static uint32_t draw(struct probe *probe, uint32_t limit) {
@@ -29,133 +49,175 @@ static uint32_t draw(struct probe *probe, uint32_t limit) {
     return (probe->random >> 33) % limit;
 }
 
-/* Any allowed token, or a fault. Short ASCII ones are favoured, as those are what ends values. */
-static const char *pick(struct probe *probe, struct grammar_state *state, int32_t *token) {
+/* Any allowed token. Those that end values are favoured. */
+static int pick(struct probe *probe, struct grammar_state *state, int32_t *token, struct err *err) {
     uint32_t n_logits = tokenizer_n_tokens(probe->tokenizer) + N_PADDING_LOGITS;
     float *logits = xcalloc(n_logits, sizeof *logits);
-    uint32_t n_left = grammar_mask(state, logits, n_logits), total = 0;
-    uint32_t favour = n_left / 16 + 1;
-    const char *fault = n_left ? NULL : "a dead end";
-    for (uint32_t i = 0; i < n_logits; i++) {
-        if (probe->check_masks && grammar_allows(state, i) != (logits[i] == 0))
-            fault = "the mask and the check of one token differ";
+    int status = grammar_mask(state, logits, n_logits, err);
+    bool checks_masks = json_is_true(field(probe, "check_masks"));
+    uint32_t n_left = 0, total = 0;
+    for (uint32_t i = 0; i < n_logits; i++) n_left += logits[i] == 0;
+    for (uint32_t i = 0; i < n_logits && status == 0; i++) {
+        if (checks_masks && grammar_allows(state, i) != (logits[i] == 0))
+            status = err_set(err, 0, "the mask and the check of token %u differ", i);
         if (logits[i] != 0) continue;
-        n_left--;
         struct span piece = tokenizer_piece(probe->tokenizer, i);
-        bool closes = piece.size == 0 || (piece.size == 1 && strchr("\"]},", piece.data[0]));
-        uint32_t weight = closes ? 2 * favour : 1;
+        bool closes = piece.size == 0 || (piece.size == 1 && strchr("\"]},", piece.data[0])) ||
+                      span_contains(piece, "</") || span_contains(piece, "<|");
+        uint32_t weight = closes ? n_left / 8 + 2 : 1;
         total += weight;
         if (draw(probe, total) < weight) *token = i;
     }
     free(logits);
-    return n_left ? "the mask's count is wrong" : fault;
+    return status;
 }
 
 static json_t *walk(struct probe *probe) {
-    struct grammar_state *state = grammar_state_new(probe->grammar, probe->vocab);
+    struct grammar_state *state = grammar_state_new(reply_form_grammar(probe->form), probe->vocab);
     struct buffer text = {0};
-    struct err err;
-    const char *fault = NULL;
+    struct tokens tokens = {0};
+    struct err err = {.text = "no end"};
     int32_t token = TOKEN_NONE;
-    for (int n = 0; !fault && !tokenizer_is_end(probe->tokenizer, token); n++) {
-        fault = n == MAX_WALK_TOKENS ? "no end" : pick(probe, state, &token);
-        if (!fault && grammar_accept(state, token, &err) < 0) fault = err.text;
-        if (!fault && !tokenizer_is_end(probe->tokenizer, token))
-            buffer_append(&text, tokenizer_spelling(probe->tokenizer, token));
+    bool has_ended = false;
+    while (!has_ended && tokens.count < MAX_WALK_TOKENS && pick(probe, state, &token, &err) == 0 &&
+           grammar_accept(state, token, &err) == 0) {
+        has_ended = tokenizer_is_end(probe->tokenizer, token);
+        if (has_ended) continue;
+        buffer_append(&text, tokenizer_spelling(probe->tokenizer, token));
+        tokens_push(&tokens, token);
     }
-    json_t *result = json_pack("{so? ss?}", "text",
-                               json_stringn(buffer_span(&text).data, text.size), "fault", fault);
+    json_t *result =
+        json_pack("{so? so ss?}", "text", json_stringn(buffer_span(&text).data, text.size),
+                  "tokens", json_of_tokens(&tokens), "fault", has_ended ? NULL : err.text);
+    tokens_fini(&tokens);
     buffer_fini(&text);
     grammar_state_free(state);
     return result;
 }
 
-/* Takes a text, or an array of tokens. */
-static bool accepts(struct probe *probe, const json_t *answer) {
-    struct span text = text_of(json_is_string(answer) ? answer : NULL);
-    struct grammar_state *state = grammar_state_new(probe->grammar, probe->vocab);
-    struct tokens tokens = {0};
+static json_t *accepts(struct probe *probe, const json_t *answer) {
+    if (!reply_form_grammar(probe->form)) return json_true();
+    struct grammar_state *state = grammar_state_new(reply_form_grammar(probe->form), probe->vocab);
+    struct tokens tokens = tokens_of(probe, answer);
+    tokens_push(&tokens, tokenizer_eos(probe->tokenizer));
     struct err err;
-    int status = tokenizer_encode(probe->tokenizer, text.data, text.size, TOKENIZE_PARSE_SPECIAL,
-                                  &tokens, &err);
-    for (size_t i = 0; i < json_array_size(answer); i++)
-        tokens_push(&tokens, (int32_t)json_integer_value(json_array_get(answer, i)));
+    int status = 0;
     for (size_t i = 0; i < tokens.count && status == 0; i++)
         status = grammar_accept(state, tokens.ids[i], &err);
-    bool whole = status == 0 && grammar_may_end(state);
     tokens_fini(&tokens);
     grammar_state_free(state);
-    return whole;
+    return json_boolean(status == 0);
 }
 
-static void take_deltas(struct reply *reply, json_t *deltas) {
+static void take_deltas(struct reply *reply, size_t n_tokens, json_t *deltas) {
     for (struct reply_delta delta; reply_next(reply, &delta);)
-        json_array_append_new(deltas, json_pack("[i s% s? i]", delta.kind, delta.text.data,
-                                                delta.text.size, delta.name, delta.index));
+        json_array_append_new(deltas,
+                              json_pack("[i s% s? i i]", delta.kind, delta.text.data,
+                                        delta.text.size, delta.name, delta.index, (int)n_tokens));
 }
 
-/* Takes an array of chunks, in which a number stands for that token. */
-static json_t *parse(struct probe *probe, const json_t *chunks) {
-    struct reply *reply = reply_new(&probe->options);
+/* Each delta says how many tokens it took. */
+static json_t *parse(struct probe *probe, const json_t *answer) {
+    struct reply *reply = reply_new(probe->form);
+    const char *stop = json_string_value(field(probe, "stop"));
+    struct stream *stops = stream_new(&stop, stop != NULL, &(struct err){0});
+    struct tokens tokens = tokens_of(probe, answer);
     json_t *deltas = json_array();
-    for (size_t i = 0; i < json_array_size(chunks); i++) {
-        const json_t *chunk = json_array_get(chunks, i);
-        struct reply_piece piece =
-            json_is_string(chunk) ? (struct reply_piece){.text = text_of(chunk)}
-                                  : reply_piece(reply, probe->tokenizer, json_integer_value(chunk));
-        reply_push(reply, piece.text, piece.marker);
-        take_deltas(reply, deltas);
+    bool goes_on = true;
+    for (size_t i = 0; i < tokens.count && goes_on; i++) {
+        goes_on = reply_push(reply, tokens.ids[i], stops);
+        take_deltas(reply, i + 1, deltas);
     }
-    reply_finish(reply);
-    take_deltas(reply, deltas);
+    reply_finish(reply, json_is_true(field(probe, "is_cut")), stops);
+    take_deltas(reply, tokens.count, deltas);
+    tokens_fini(&tokens);
+    stream_free(stops);
     reply_free(reply);
     return deltas;
 }
 
-static json_t *answer(struct probe *probe, json_t *request) {
-    struct span template = text_of(json_object_get(request, "template"));
-    probe->options = (struct reply_options){
-        reply_style_of(template), json_object_get(request, "tools"),
-        reply_reasoning_of(template, text_of(json_object_get(request, "prompt")))};
-    probe->check_masks = json_is_true(json_object_get(request, "check_masks"));
-    struct grammar_spec spec = {.schema = json_object_get(request, "schema"),
-                                .reasoning = probe->options.reasoning};
-    const json_t *force = json_object_get(request, "force");
-    struct err err;
-    probe->grammar = force ? reply_call_grammar(&probe->options, json_string_value(force), &err)
-                           : grammar_new(&spec, &err);
-    if (!probe->grammar) return json_pack("{ss}", "error", err.text);
+static json_t *map(struct probe *probe, const char *name,
+                   json_t *(*function)(struct probe *, const json_t *)) {
+    json_t *results = json_array();
+    for (size_t i = 0; i < json_array_size(field(probe, name)); i++)
+        json_array_append_new(results, function(probe, json_array_get(field(probe, name), i)));
+    return results;
+}
 
-    json_t *walks = json_array(), *accepted = json_array(), *parsed = json_array();
-    const json_t *texts = json_object_get(request, "texts");
-    const json_t *replies = json_object_get(request, "replies");
-    for (json_int_t i = 0; i < json_integer_value(json_object_get(request, "n_walks")); i++)
+/* From a chat request, or from a template's source and the end of a prompt. */
+static int prepare(struct probe *probe, struct chat_prompt *prompt, struct err *err) {
+    const json_t *chat = field(probe, "chat");
+    if (chat) return template_render(probe->template, chat, prompt, err);
+    struct span source = json_span(field(probe, "template"));
+    prompt->start.style = style_of(source);
+    prompt->start.opening =
+        style_opening(prompt->start.style, source, json_span(field(probe, "prompt")));
+    return 0;
+}
+
+static json_t *answer(struct probe *probe) {
+    struct chat_prompt prompt = {0};
+    struct err err;
+    if (prepare(probe, &prompt, &err) < 0) return json_pack("{ss}", "error", err.text);
+    json_t *tools = json_object_get(field(probe, "chat"), "tools");
+    struct reply_spec spec = {probe->tokenizer,
+                              prompt.start,
+                              tools ? tools : field(probe, "tools"),
+                              field(probe, "allowed"),
+                              json_is_true(field(probe, "must_call")),
+                              json_is_true(field(probe, "one_call")),
+                              field(probe, "schema")};
+    probe->form = reply_form_new(&spec, NULL, &err);
+    json_t *result = json_pack("{ss so ss%}", "style", prompt.start.style->name, "tokens",
+                               json_of_tokens(&prompt.tokens), "text",
+                               buffer_span(&prompt.text).data, prompt.text.size);
+    chat_prompt_fini(&prompt);
+    if (!probe->form) {
+        json_object_set_new(result, "error", json_string(err.text));
+        return result;
+    }
+    json_t *walks = json_array();
+    for (json_int_t i = 0; i < json_integer_value(field(probe, "n_walks")); i++)
         json_array_append_new(walks, walk(probe));
-    for (size_t i = 0; i < json_array_size(texts); i++)
-        json_array_append_new(accepted, json_boolean(accepts(probe, json_array_get(texts, i))));
-    for (size_t i = 0; i < json_array_size(replies); i++)
-        json_array_append_new(parsed, parse(probe, json_array_get(replies, i)));
-    grammar_free(probe->grammar);
-    return json_pack("{so so so si}", "walks", walks, "accepted", accepted, "parsed", parsed,
-                     "style", probe->options.style);
+    json_object_set_new(result, "walks", walks);
+    json_object_set_new(result, "accepted", map(probe, "texts", accepts));
+    json_object_set_new(result, "parsed", map(probe, "replies", parse));
+    reply_form_free(probe->form);
+    return result;
+}
+
+static int serve(struct probe *probe) {
+    char *line = NULL;
+    size_t capacity = 0;
+    int status = 0;
+    for (ssize_t size; status == 0 && (size = getline(&line, &capacity, stdin)) > 0;) {
+        json_t *request = json_read((struct span){line, size}, 0, NULL);
+        probe->request = request;
+        json_t *result = request ? answer(probe) : NULL;
+        status = json_dumpf(result, stdout, 0) < 0 || puts("") < 0 || fflush(stdout) != 0;
+        json_decref(result);
+        json_decref(request);
+    }
+    free(line);
+    return status;
 }
 
 int main(int argc, char **argv) {
-    struct err err = {.text = "usage: probe VOCABULARY"};
-    struct gguf *gguf = argc == 2 ? gguf_read_file(argv[1], &err) : NULL;
+    struct err err = {.text = "usage: probe VOCABULARY [TEMPLATE]"};
+    struct gguf *gguf = argc > 1 ? gguf_read_file(argv[1], &err) : NULL;
     struct probe probe = {.tokenizer = gguf ? tokenizer_new(gguf, &err) : NULL, .random = 1};
     gguf_free(gguf);
-    if (!probe.tokenizer) {
+    if (probe.tokenizer && argc > 2)
+        probe.template = template_new(NULL, probe.tokenizer, argv[2], &err);
+    int status = !probe.tokenizer || (argc > 2 && !probe.template);
+    if (status == 0) {
+        probe.vocab = grammar_vocab_new(probe.tokenizer);
+        status = serve(&probe);
+    } else {
         fprintf(stderr, "%s\n", err.text);
-        return 1;
     }
-    probe.vocab = grammar_vocab_new(probe.tokenizer);
-    json_t *request = json_loadf(stdin, JSON_ALLOW_NUL, NULL);
-    json_t *result = request ? answer(&probe, request) : NULL;
-    int status = json_dumpf(result, stdout, 0);
-    json_decref(result);
-    json_decref(request);
     grammar_vocab_free(probe.vocab);
+    template_free(probe.template);
     tokenizer_free(probe.tokenizer);
-    return status != 0;
+    return status;
 }

@@ -1,12 +1,9 @@
 """Harmony, in the parser and the grammar. The answers follow OpenAI's guide to the format."""
 
-import re
-
 import pytest
-from jsonschema import validate
 
-from tests.grammar.conftest import MARKERS
-from tests.grammar.test_replies import PARAMETERS, TOOLS, joined
+from tests.grammar.probing import joined, tool
+from tests.grammar.test_replies import TOOLS
 
 HARMONY = "<|channel|><|message|>"  # the least that a template holds
 NEXT = "<|end|><|start|>assistant"
@@ -15,24 +12,12 @@ FINAL = "<|channel|>final<|message|>"
 ZIP = ("weather", {"zip": "1"})
 
 
-def chunks(answer):
-    """Markers become their tokens, and the rest stays text."""
-    parts = filter(None, re.split(r"(<\|\w+\|>)", answer))
-    return [MARKERS.index(part) if part in MARKERS else part for part in parts]
-
-
-def spelled(data):
-    return [len(MARKERS) + byte for byte in data]
-
-
 def parse(probe, answer, tools=TOOLS):
-    whole = chunks(answer) if isinstance(answer, str) else answer
-    cut = [piece for chunk in whole for piece in (chunk if isinstance(chunk, str) else [chunk])]
-    first, second = map(
-        joined, probe(template=HARMONY, tools=tools, replies=[whole, cut])["parsed"]
-    )
-    assert first == second
-    return first
+    """An answer that does not end in <|end|> was cut."""
+    tokens = probe.said(answer) if isinstance(answer, str) else answer
+    is_cut = tokens[-1:] != probe.said("<|end|>")
+    (deltas,) = probe(template=HARMONY, tools=tools, replies=[tokens], is_cut=is_cut)["parsed"]
+    return joined(deltas)
 
 
 @pytest.mark.parametrize(
@@ -90,10 +75,15 @@ def test_a_call_may_lack_its_arguments_or_the_marker_before_them(probe):
 
 def test_a_marker_that_is_spelled_out_is_text(probe):
     text = NEXT + FINAL
-    assert parse(probe, [*chunks("<|channel|>analysis<|message|>"), text]) == (text, "", [])
+    assert parse(probe, probe.said("<|channel|>analysis<|message|>") + probe.spelled(text)) == (
+        text,
+        "",
+        [],
+    )
 
 
 def test_a_schema_holds_the_final_channel_alone(probe):
+    chunks, spelled = probe.said, probe.spelled
     opening, closing = chunks("<|channel|>"), chunks("<|end|><|start|>")
     opening += [*spelled(b"analysis"), *chunks("<|message|>")]
     rest = [*spelled(b"assistant"), *chunks("<|channel|>"), *spelled(b"final")]
@@ -107,31 +97,15 @@ def test_a_schema_holds_the_final_channel_alone(probe):
         FINAL + '{"<|end|>": 1}',
         THOUGHT.replace("Hmm", "<|return|>") + FINAL + "{}",
         opening + spelled(b"<|end|><|start|>") + rest,
-        opening + spelled(b"\xfd\xf9") + rest,  # what the grammar reads these markers as
-        opening + spelled(b"\xc3") + closing + rest,
+        opening + spelled(b"\xff<|end|>\xff<|start|>") + rest,  # as the grammar reads markers
     ]
-    accepted = probe(template=HARMONY, texts=good + bad)["accepted"]
+    accepted = probe(template=HARMONY, schema={"type": "object"}, texts=good + bad)["accepted"]
     assert accepted == [True] * len(good) + [False] * len(bad)
 
 
-@pytest.mark.parametrize(("force", "names"), [(None, {"weather", "now"}), ("now", {"now"})])
-def test_a_forced_answer_parses_as_one_valid_call(probe, force, names):
-    request = {"template": HARMONY, "tools": TOOLS}
-    walks = probe(force=force, n_walks=40, check_masks=True, **request)["walks"]
-    assert {walk["fault"] for walk in walks} == {None}
-    texts = [chunks(walk["text"]) for walk in walks]
-    answers = [joined(deltas) for deltas in probe(replies=texts, **request)["parsed"]]
-    for _, content, [(name, arguments)] in answers:
-        assert content == ""
-        validate(arguments, PARAMETERS if name == "weather" else {"const": {}})
-    assert {calls[0][0] for *_, calls in answers} == names
-    assert {bool(reasoning) for reasoning, *_ in answers} == {False, True}
-
-
-def test_the_most_functions_to_force_a_call_among(probe):
-    tools = [{"function": {"name": f"f {n}"}} for n in range(256)]
-    call = "<|channel|>commentary to=functions.f 254 <|constrain|>json<|message|>{}"
-    request = {"template": HARMONY, "force": None, "texts": [THOUGHT + call]}
-    assert probe(tools=tools[:255], **request)["accepted"] == [True]
-    assert parse(probe, call, tools) == ("", "", [("f 254", {})])
-    assert "at most 255" in probe(tools=tools, **request)["error"]
+def test_a_call_can_be_forced_among_many_functions(probe):
+    tools = [tool(f"f {n}") for n in range(1000)]
+    call = "<|channel|>commentary to=functions.f 999 <|constrain|>json<|message|>{}"
+    request = {"template": HARMONY, "must_call": True, "texts": [THOUGHT + call, FINAL + "{}"]}
+    assert probe(tools=tools, **request)["accepted"] == [True, False]
+    assert parse(probe, call, tools) == ("", "", [("f 999", {})])

@@ -1,17 +1,21 @@
-"""The reply parser, on answers as real templates write them, cut at every place."""
+"""The reply parser, on what models really write: mostly calls, and often slightly wrong."""
 
 import json
 
 import pytest
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jsonschema import validate
 
-from tests.grammar.conftest import MARKERS
-
-REASONING, CONTENT, CALL = range(3)
+from tests.grammar.probing import ARGUMENTS, CALL, Probe, joined, tool
 
 # The least that a template of each style holds.
 LLAMA, HERMES, XML = '<|start_header_id|>"parameters"', "<tool_call>", "<tool_call><function="
+GLM, GEMMA, MINIMAX, DSML = (
+    "<tool_call><arg_key>",
+    "<|tool_call>",
+    "<minimax:tool_call>",
+    "｜DSML｜",
+)
+NEMO, MISTRAL, GRANITE = "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", "<|tool_call|>"
+KIMI, INKLING, GENERIC = "<|tool_call_argument_begin|>", "<|content_invoke_tool_json|>", ""
 
 PARAMETERS = {
     "$defs": {"Zip": {"type": "string", "maxLength": 5}},
@@ -21,123 +25,263 @@ PARAMETERS = {
         "days": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
         "metric": {"type": "boolean"},
         "at": {"type": "array", "items": {"type": "number"}},
+        "hint": {"type": ["string", "null"]},
     },
     "required": ["zip"],
 }
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}},
-    {"type": "function", "function": {"name": "now"}},
-]
-ARGUMENTS = {
-    "zip": "10115",
-    "note": ' é "}\n</tool_call>',
-    "days": None,
-    "metric": True,
-    "at": [0.1],
-}
+TOOLS = [tool("weather", PARAMETERS), tool("now")]
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+ZIP = ("weather", {"zip": "1"})
+BARE = '{"name": "weather", "arguments": {"zip": "1"}}'
 
 
-def joined(deltas):
-    assert all(text for _, text, _, _ in deltas)
-    calls = [delta for delta in deltas if delta[0] == CALL]
-    assert [index for *_, index in calls] == list(range(len(calls)))
-    return (
-        "".join(text for kind, text, _, _ in deltas if kind == REASONING),
-        "".join(text for kind, text, _, _ in deltas if kind == CONTENT),
-        [(name, json.loads(text)) for _, text, name, _ in calls],
-    )
+@pytest.fixture
+def parse(tmp_path):
+    """Says an answer byte by byte, in one token, and cut in two at every place."""
+
+    def run(answer, template, tools=TOOLS, **request):
+        data = answer.encode()
+        cuts = [[data[:at], data[at:]] for at in range(1, len(data))] + [[data]]
+        with Probe(tmp_path / "v.gguf", pieces=[piece for cut in cuts for piece in cut]) as probe:
+            replies = [probe.spelled(data), *([probe.ids[p] for p in cut] for cut in cuts)]
+            parsed = probe(template=template, tools=tools, replies=replies, **request)["parsed"]
+        first, *others = map(joined, parsed)
+        assert all(other == first for other in others)
+        return first
+
+    return run
 
 
-def parse(probe, answer, **request):
-    cuts = [list(answer), *([answer[:at], answer[at:]] for at in range(len(answer)))]
-    first, *others = map(joined, probe(tools=TOOLS, replies=cuts, **request)["parsed"])
-    assert all(other == first for other in others)
-    return first
+def xml(body, name="weather"):
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
 
 
-@pytest.mark.parametrize(
-    ("name", "reasoning", "content", "n_calls"),
-    [
-        ("meta-llama-Llama-3.1-8B-Instruct", "", "", 1),
-        ("Qwen-Qwen2.5-7B-Instruct", "", "I will look.", 2),
-        ("Qwen-Qwen3-0.6B", "Is 1 < 2?", "I will look.", 2),
-        ("Qwen3.5-4B", "Is 1 < 2?", "I will look.", 2),
-    ],
-)
-def test_calls_as_the_template_writes_them(probe, shared, name, reasoning, content, n_calls):
-    source = (shared / "data/templates" / f"{name}.jinja").read_text()
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    environment.filters["tojson"] = lambda value, **how: json.dumps(
-        value, ensure_ascii=False, **how
-    )
-    template = environment.from_string(source, {"tools": TOOLS})
-    calls = [("weather", ARGUMENTS), ("now", {})][:n_calls]
-    question = {"role": "user", "content": "Rain?"}
-    message = {
-        "role": "assistant",
-        "content": content,
-        "reasoning_content": reasoning,
-        "tool_calls": [{"function": {"name": n, "arguments": a}} for n, a in calls],
-    }
-    prompt = template.render(messages=[question], add_generation_prompt=True)
-    answer = template.render(messages=[question, message]).removeprefix(prompt)
-    answer = answer[: answer.rindex("<|")]
-    assert parse(probe, answer, template=source, prompt=prompt) == (reasoning, content, calls)
+def parameter(key, value):
+    return f"<parameter={key}>\n{value}\n</parameter>\n"
+
+
+def hermes(arguments):
+    return f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'
 
 
 @pytest.mark.parametrize(
     ("template", "answer"),
     [
-        ("", f"  a <think>b</think> {NOW}\n"),
         (HERMES, " <thin a < b <tool_c \n"),
         (HERMES, "Use the <tool_call> tag."),
         (HERMES, "a\n" + NOW.replace("now", "then") + "\nb"),
         (HERMES, NOW.replace("{}", "{,}")),
         (HERMES, NOW.replace("{}", "[]")),
         (HERMES, NOW[:30]),
+        (HERMES, f"Call it so: {BARE}"),
+        (HERMES, f"{BARE} would call it."),
+        (HERMES, f"```json\n{BARE}\n```\nis the form."),
+        (HERMES, '{"name": "now", "description": "The time", "parameters": {}}'),
+        # Each of these could be mended in more than one way.
+        (HERMES, hermes('{"note": "say "hi" now"}')),
+        (HERMES, hermes('{"note": "C:\\dir\\new"}')),
+        (HERMES, hermes('{"zip": "1"}, "note": "a"')),
+        (HERMES, hermes('{"zip": "1"}}, "note": "a"')),
+        (HERMES, hermes('{"zip": "1"}, "arguments": {}')),
+        (HERMES, hermes('{"days": 012}')),
+        (HERMES, '<tool_call>{"name": "weather", "arguments": {"days": 1</tool_call>'),
+        (XML, xml(parameter("zip", "1") * 2)),
+        (XML, xml(parameter("at", "[1, 2"))),
         (XML, "<tool_call>\n<function=weather>\n<parameter=zip>\n1"),
-        (XML, "<tool_call>\n<function=then>\n</function>\n</tool_call>"),
+        (XML, xml("", "then")),
+        (XML, "The <function=now> tag."),
+        (GLM, "The <tool_call>now tag."),
         (LLAMA, '{"name": "Ann", "age": 3}\n'),
         (LLAMA, ' {"a": {"name": "now"}}'),
         (LLAMA, '{"name": "weather", "zip": "1"}'),
         (LLAMA, '<|python_tag|>search.call(query="a")'),
         (LLAMA, '{"name": "now", "parameters": {'),
+        (NEMO, "[1, 2] [TOOL_CALLS]"),
     ],
 )
-def test_what_is_no_call_is_content(probe, template, answer):
-    assert parse(probe, answer, template=template) == ("", answer, [])
+def test_what_is_no_call_is_content(parse, template, answer):
+    assert parse(answer, template) == ("", answer, [])
 
 
-def test_calls_among_other_things(probe):
+def test_without_tools_nothing_is_a_call(parse):
+    answer = f"  a <think>b</think> {NOW}\n"
+    assert parse(answer, HERMES, tools=None) == ("", answer, [])
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        (XML, xml(parameter("zip", "1")).removeprefix("<tool_call>\n")),
+        (XML, xml(parameter("zip", "1")).removesuffix("\n</tool_call>")),
+        (XML, xml(parameter("zip", "1")).replace("</function>", "")),
+        (XML, "<function=weather><parameter=zip>1</parameter>"),
+        (XML, xml("<parameter=zip>\n1\n")),
+        (XML, f"<tool_call>{BARE}</tool_call>"),
+        (GLM, "<tool_call>weather\n<arg_key>zip</arg_key>\n<arg_value>1</tool_call>"),
+        (MINIMAX, '<invoke name="weather"><parameter name="zip">1</parameter></invoke>'),
+        (DSML, '<｜DSML｜invoke name="weather"><｜DSML｜parameter name="zip">1</｜DSML｜invoke>'),
+        (HERMES, f"<tool_call>{BARE}"),
+        (HERMES, f"<tool_call>{BARE[:-1]}</tool_call>"),
+        (HERMES, f"<tool_call>{BARE}}}</tool_call>"),
+        (HERMES, f"<tool_call>[{BARE}]</tool_call>"),
+        (HERMES, f"<tool_call>\n```json\n{BARE}\n```\n</tool_call>"),
+        (HERMES, '<tool_call>{"arguments": {"zip": "1"}, "name": "weather"}</tool_call>'),
+        (HERMES, f'<tool_call>{{"type": "function", "function": {BARE}}}</tool_call>'),
+        (HERMES, "<tool_call>{'name': 'weather', 'arguments': {'zip': '1',}}</tool_call>"),
+        (HERMES, hermes(json.dumps('{"zip": "1"}'))),
+        *((style, BARE) for style in (HERMES, XML, GLM, GEMMA, NEMO, GRANITE, GENERIC)),
+        (HERMES, f"\n```json\n{BARE}\n```\n"),
+        (XML, f"```\n[{BARE}]\n```"),
+        (LLAMA, f"```json\n{BARE}\n```"),
+        (LLAMA, '{"type": "function", "name": "weather", "parameters": {"zip": "1"}}'),
+        *((style, '[TOOL_CALLS]weather[ARGS]{"zip": "1"}') for style in (NEMO, MISTRAL)),
+        *((style, f"[TOOL_CALLS] [{BARE}]") for style in (NEMO, MISTRAL)),
+        (GEMMA, '<|tool_call>call:weather{ "zip": "1" }'),
+        (KIMI, f'<|tool_call_begin|>weather{KIMI}{{"zip": "1"}}<|tool_call_end|>'),
+        (INKLING, f"{INKLING}{BARE}"),
+    ],
+)
+def test_a_call_that_has_one_meaning_is_read(parse, template, answer):
+    assert parse(answer, template) == ("", "", [ZIP])
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ('"a\nb\tc"', "a\nb\tc"),
+        ('"\\d+\\.\\""', '\\d+\\."'),
+        ('"it\\\'s"', "it's"),
+        ("'say \"hi\"'", 'say "hi"'),
+        ('"\\u00e9\\ud83d\\ude00\\/"', "é😀/"),
+        ('"</tool_call>"', "</tool_call>"),
+        ("[True, None, 1e400,]", [True, None, float("inf")]),
+        ("123456789012345678901234567890", 123456789012345678901234567890),
+    ],
+)
+def test_values_in_json(parse, written, value):
+    assert parse(hermes(f'{{"note": {written}}}'), HERMES)[2] == [("weather", {"note": value})]
+
+
+EXAMPLE = xml(parameter("zip", "2") + parameter("days", "3"))
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        *(("note", text, text) for text in ("1", "null", "[1]", '"a"', " a\n", "\n", "")),
+        *(("note", text, text) for text in ("a</parameter>b", "</function>", "</tool_call>")),
+        *(("note", text, text) for text in ("<parameter=x>", "<parameter=zip>", "<function=x>")),
+        *(("note", text, text) for text in (EXAMPLE, f"So:\n{EXAMPLE}\n{EXAMPLE}\nand so on")),
+        ("note", "</parameter></function>", "</parameter></function>"),
+        ("days", " 12 ", 12),
+        ("days", "None", None),
+        ("days", "12 days", "12 days"),
+        ("metric", "True", True),
+        ("at", "['</parameter>', 0.10]", ["</parameter>", 0.1]),
+        ("hint", "null", None),
+        ("hint", "null and void", "null and void"),
+        ("hint", "7", "7"),
+        ("unlisted", '{"a": 1}', {"a": 1}),
+        ("unlisted", "{a}", "{a}"),
+    ],
+)
+def test_values_in_tags_are_read_by_the_schema(parse, key, written, value):
+    expected = [("weather", {key: value, "zip": "1"})]
+    own, other = parameter(key, written), parameter("zip", "1")
+    assert parse(xml(own + other), XML) == ("", "", expected)
+    assert parse(xml(other + own) + xml("", "now"), XML) == ("", "", [*expected, ("now", {})])
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        (XML, xml("<parameter=note>a.txt<parameter=days>2</parameter>")),
+        (XML, xml("<parameter=note>\na.txt\n<parameter=days>\n2\n")),
+        (XML, xml("<parameter=days>\n2\n" + parameter("note", "a.txt"))),
+        (
+            GLM,
+            "<tool_call>weather<arg_key>note</arg_key><arg_value>a.txt\n"
+            "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>",
+        ),
+    ],
+)
+def test_a_value_that_lost_its_closing_tag_ends_at_the_next_parameter(parse, template, answer):
+    assert parse(answer, template)[2] == [("weather", {"note": "a.txt", "days": 2})]
+
+
+def test_calls_among_other_things(parse):
     now, bare = ("now", {}), '{"name": "now", "parameters": {}}'
-    assert parse(probe, f"<|python_tag|>{bare}; {bare}\n", template=LLAMA) == ("", "", [now, now])
-    assert parse(probe, f"a\n{NOW}\nb", template=HERMES) == ("", "a\nb", [now])
-    assert parse(probe, f"<think>{NOW}", template=HERMES) == (NOW, "", [])
-    assert parse(probe, NOW.removesuffix("</tool_call>"), template=HERMES) == ("", "", [now])
+    assert parse(f"<|python_tag|>{bare}; {bare}\n", LLAMA) == ("", "", [now, now])
+    assert parse(f"a\n{NOW}\nb", HERMES) == ("", "a\nb", [now])
+    assert parse(f"{NOW}\n{NOW}\nb", HERMES, one_call=True) == ("", "", [now])
+    assert parse(NOW, HERMES, allowed=["weather"]) == ("", NOW, [])
 
 
-def test_markers_may_be_control_tokens(probe):
-    parts = ["<think>", "a", "<|x|>", "</think>", "<tool_call>", '{"name":"now"}', "</tool_call>"]
-    chunks = [MARKERS.index(part) if part in MARKERS else part for part in parts]
-    (deltas,) = probe(template=HERMES, tools=TOOLS, replies=[chunks])["parsed"]
-    assert joined(deltas) == ("a", "", [("now", {})])
+@pytest.mark.parametrize(("template", "call"), [(HERMES, NOW), (XML, xml("", "now"))])
+def test_a_call_in_reasoning_counts_if_the_answer_ends_with_it(parse, template, call):
+    now = ("now", {})
+    assert parse(f"<think>Hmm.\n{call}\n{call}\n", template) == ("Hmm.", "", [now, now])
+    assert parse(f"Hmm.{call}", template, prompt="<think>\n") == ("Hmm.", "", [now])
+    assert parse(f"<think>{call} No.", template) == (f"{call} No.", "", [])
+    assert parse(f"<think>{call}</think>No.", template) == (call, "No.", [])
 
 
-@pytest.mark.parametrize("template", [LLAMA, HERMES, XML])
-@pytest.mark.parametrize(("force", "names"), [(None, {"weather", "now"}), ("now", {"now"})])
-def test_a_forced_answer_parses_as_one_valid_call(probe, template, force, names):
-    request = {"template": template, "tools": TOOLS}
-    walks = probe(force=force, n_walks=50, **request)["walks"]
-    called = set()
-    for deltas in probe(replies=[[walk["text"]] for walk in walks], **request)["parsed"]:
-        _, content, [(name, arguments)] = joined(deltas)
-        assert content == ""
-        validate(arguments, PARAMETERS if name == "weather" else {"const": {}})
-        called.add(name)
-    assert called == names
+@pytest.mark.parametrize("template", [NEMO, GENERIC])
+def test_mistrals_reasoning(parse, template):
+    assert parse("[THINK]a[/THINK]b", template, tools=None) == ("a", "b", [])
 
 
-def test_a_call_that_cannot_be_forced_is_refused(probe):
-    assert '"then"' in probe(template=HERMES, tools=TOOLS, force="then")["error"]
-    assert "no known style" in probe(template="", tools=TOOLS, force=None)["error"]
+def test_an_answer_that_is_cut_gives_no_part_of_a_call(plain):
+    for template, answer in (
+        (HERMES, hermes('{"zip": "12", "days": 34}')),
+        (XML, xml(parameter("zip", "12") + parameter("days", "34"))),
+    ):
+        replies = [plain.spelled(answer[:size]) for size in range(1, len(answer) + 1)]
+        parsed = plain(template=template, tools=TOOLS, replies=replies, is_cut=True)["parsed"]
+        calls = {json.dumps(joined(deltas)[2]) for deltas in parsed}
+        assert calls == {"[]", json.dumps([("weather", {"zip": "12", "days": 34})])}
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        (HERMES, hermes(json.dumps({"note": "word " * 20}))),
+        (XML, xml(parameter("note", "word " * 20))),
+        (XML, xml(parameter("at", [0.5] * 20))),
+        (GEMMA, '<|tool_call>call:weather{note:<|"|>' + "word " * 20 + '<|"|>}'),
+    ],
+)
+def test_arguments_stream_as_they_come(plain, template, answer):
+    (deltas,) = plain(template=template, tools=TOOLS, replies=[plain.spelled(answer)])["parsed"]
+    assert deltas[0][0] == CALL and deltas[0][-1] < 50
+    assert len({n_tokens for kind, *_, n_tokens in deltas if kind == ARGUMENTS}) > 40
+
+
+def test_a_tag_that_has_a_token_counts_only_as_that(probe):
+    def parse(*parts):
+        reply = [token for part in parts for token in part]
+        return joined(probe(template=HERMES, tools=TOOLS, replies=[reply])["parsed"][0])
+
+    said, spelled = probe.said, probe.spelled
+    assert parse(said(f"<think>a<|x|></think>{NOW}")) == ("a", "", [("now", {})])
+    assert parse(said("<think>"), spelled("</think>"), said("</think>b")) == ("</think>", "b", [])
+    assert parse(spelled(f"<think>a</think>{NOW}")) == ("", f"<think>a</think>{NOW}", [])
+    assert parse(spelled(b"\xff<think>a")) == ("", "\ufffd<think>a", [])
+    note = "<think><|x|></tool_call>"
+    assert parse(said(hermes(json.dumps({"note": note}))))[2] == [("weather", {"note": note})]
+
+
+def test_stop_strings_apply_to_content_alone(parse):
+    answer = "<think>END</think>aE" + hermes('{"zip": "END"}') + "ND bENDc"
+    assert parse(answer, HERMES, stop="END") == ("END", "aEND b", [("weather", {"zip": "END"})])
+
+
+def test_a_long_wait_takes_linear_time(plain):
+    """Each of these holds 200,000 tokens back until its end."""
+    text = "<a> " * 50000
+    for template, answer in (
+        (HERMES, json.dumps({"arguments": {"note": text}, "name": "weather"})),
+        (XML, "<think>" + xml(parameter("note", text))),
+    ):
+        (deltas,) = plain(template=template, tools=TOOLS, replies=[plain.spelled(answer)])["parsed"]
+        assert joined(deltas)[2] == [("weather", {"note": text})]

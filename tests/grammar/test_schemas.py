@@ -9,6 +9,8 @@ import uuid
 import pytest
 from jsonschema import Draft202012Validator
 
+from tests.grammar.probing import Probe
+
 
 def record(optional=(), **properties):
     required = [name for name in properties if name not in optional]
@@ -162,7 +164,9 @@ def test_the_only_white_space_is_one_space_after_a_separator(probe):
 def test_only_reasoning_is_followed_by_a_blank_line(probe):
     gaps = ["", "\n", "\n\n", "\n\n\n", " "]
     texts = [f"<think></think>{gap}{{}}" for gap in gaps] + ["\n{}"]
-    assert probe(template="</think>", texts=texts)["accepted"] == [True] * 3 + [False] * 3
+    assert (
+        probe(template="</think>", schema=True, texts=texts)["accepted"] == [True] * 3 + [False] * 3
+    )
 
 
 def nested(depth):
@@ -208,19 +212,19 @@ def test_forgetting_places_loses_nothing(probe):
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "llama-spm"])
-def test_masks_agree_with_single_checks_on_a_real_vocabulary(probe, shared, name):
+def test_masks_agree_with_single_checks_on_a_real_vocabulary(shared, name):
     schema = record(a=text(maxLength=30), b={"type": "number"}, c=text(format="date"))
-    vocabulary = shared / "data/tokenizers" / f"{name}.gguf"
-    for source in walks(probe, 2, vocabulary=vocabulary, schema=schema, check_masks=True):
-        assert fits(schema, source), source
+    with Probe.of(shared / "data/tokenizers" / f"{name}.gguf") as probe:
+        for source in walks(probe, 2, schema=schema, check_masks=True):
+            assert fits(schema, source), source
 
 
 def test_reasoning_is_free_until_it_is_closed(probe):
     texts = ["{}", "<think>a<</think>\n\n{}", "a</think>{}", "<think>{}", "a<|x|></think>{}"]
 
     def accepted(prompt):
-        return probe(template="</think>", prompt=prompt, texts=texts)["accepted"]
+        return probe(template="</think>", prompt=prompt, schema=True, texts=texts)["accepted"]
 
     assert accepted("") == [True, True, False, False, False]
-    assert accepted("<think>\n") == [False, False, True, False, False]
+    assert accepted("<think>\n") == [False, True, True, False, False]
     assert accepted("<think></think>\n") == [True, False, False, False, False]

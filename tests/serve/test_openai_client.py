@@ -140,7 +140,6 @@ def test_models(client):
     ("fields", "param", "code"),
     [
         ({"temperature": 3}, "temperature", "invalid_value"),
-        ({"tools": TOOLS}, "tools", "unsupported_parameter"),
         ({"messages": QUESTION * 100}, "messages", "context_length_exceeded"),
     ],
 )

@@ -193,7 +193,6 @@ def schema(value):
         (CHAT, "response_format", {"type": "xml"}, {}),
         (CHAT, "response_format", {"type": "json_schema"}, {}),
         (CHAT, "response_format", schema({"type": "thing"}), {}),
-        (CHAT, "response_format", {"type": "json_object"}, {"tools": [TOOL]}),
         (CHAT, "functions", [{"name": "f"}], {}),
         (CHAT, "modalities", ["text", "audio"], {}),
         (CHAT, "web_search_options", {}, {}),

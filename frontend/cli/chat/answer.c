@@ -180,12 +180,11 @@ static int report(const struct answer *answer, const struct tokens *prompt, stru
 
 int answerer_answer(struct answerer *answerer, const struct chat_prompt *prompt, json_t *messages,
                     struct err *err) {
-    struct span source = template_source(answerer->template, false);
-    struct reply_options how = {.reasoning =
-                                    reply_reasoning_of(source, buffer_span(&prompt->text))};
+    struct reply_spec spec = {.tokenizer = answerer->tokenizer, .start = prompt->start};
+    struct reply_form *form = reply_form_new(&spec, NULL, err);
     struct answer answer = {
         .answerer = answerer,
-        .reply = reply_new(&how),
+        .reply = reply_new(form),
         .result.logprobs = is_given(answerer->options->logprobs) ? json_array() : NULL,
     };
     int status = generate(&answer, &prompt->tokens, err);
@@ -198,5 +197,6 @@ int answerer_answer(struct answerer *answerer, const struct chat_prompt *prompt,
     result_fini(&answer.result);
     buffer_fini(&answer.reasoning);
     reply_free(answer.reply);
+    reply_form_free(form);
     return status;
 }

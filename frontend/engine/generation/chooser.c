@@ -141,8 +141,8 @@ static int choose_from_row(struct chooser *chooser, struct generation_token *tok
     if (chooser->n_logprobs &&
         logprobs_from_row(row, chooser->n_vocab, chooser->n_logprobs, chooser->logprobs, err) < 0)
         return -1;
-    if (chooser->grammar && grammar_mask(chooser->grammar, row, chooser->n_vocab) == 0)
-        return err_set(err, EDOM, "the model has no token for what the schema needs next");
+    if (chooser->grammar && grammar_mask(chooser->grammar, row, chooser->n_vocab, err) < 0)
+        return -1;
     if (sampler_pick_row(chooser->sampler, row, &token->id, err) < 0) return -1;
     if (chooser->want_logprobs) token->logprob = row[token->id] - log_sum_exp;
     return 1;

@@ -36,7 +36,7 @@ struct reply;
 struct generation_token {
     int32_t id;
     /* The text that has now become certain: valid UTF-8, perhaps empty, perhaps with NULs, and
-     * perhaps in part from earlier tokens. An end token adds none. */
+     * perhaps in part from earlier tokens. An end token adds none, and a reply takes it all. */
     struct span text;
 
     /* With `want_logprobs`: as the model gave them, before any sampler or grammar. */

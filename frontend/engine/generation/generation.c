@@ -30,12 +30,9 @@ static void report_end(struct generation *g) {
         g->generator->awaited = NULL;
         g->generator->awaited_end = g->end;
     }
-    g->end.text = stream_finish(g->stream);
-    if (g->request.reply) {
-        enum marker marker = g->end.reason == GENERATION_STOP ? MARKER_END : MARKER_NONE;
-        reply_push(g->request.reply, g->end.text, marker);
-        reply_finish(g->request.reply);
-    }
+    g->end.text = g->request.reply ? span_of("") : stream_finish(g->stream);
+    if (g->request.reply)
+        reply_finish(g->request.reply, g->end.reason != GENERATION_STOP, g->stream);
     if (g->request.on_end) g->request.on_end(g->request.context, &g->end);
 }
 
@@ -153,10 +150,8 @@ static void check_length(struct generation *g) {
 static struct span add_text(struct generation *g, int32_t token) {
     const struct tokenizer *tokenizer = g->generator->tokenizer;
     if (!g->request.reply) return stream_push(g->stream, tokenizer_piece(tokenizer, token));
-    struct reply_piece piece = reply_piece(g->request.reply, tokenizer, token);
-    struct span text = (piece.may_stop ? stream_push : stream_pass)(g->stream, piece.text);
-    reply_push(g->request.reply, text, piece.marker);
-    return text;
+    if (!reply_push(g->request.reply, token, g->stream)) conclude(g, GENERATION_STOP);
+    return span_of("");
 }
 
 /* Adds a token to the answer, decides whether it is the last, and returns the text to show. */

@@ -158,7 +158,7 @@ static int start_lane(struct openai_answer *answer, struct openai_error *error) 
         .n_stops = params->n_stops,
         .want_logprobs = params->want_logprobs,
         .n_top_logprobs = params->n_top_logprobs,
-        .grammar = request->form.grammar,
+        .grammar = reply_form_grammar(request->form.reply),
         .reply = lane->choice.reply,
         .is_background = answer->sink.is_background,
         .on_token = on_token,

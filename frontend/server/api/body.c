@@ -1,5 +1,6 @@
 /* A request's text to JSON, within limits that bound the stack and the heap. */
 #include "frontend/server/api/openai.h"
+#include "frontend/text/json.h"
 
 #define refuse_body(error, ...)                                                                    \
     openai_fail(error, OPENAI_BAD_REQUEST, "invalid_json", NULL, __VA_ARGS__)
@@ -34,7 +35,7 @@ json_t *openai_parse(struct span text, struct openai_error *error) {
     if (check_limits(text, error) < 0) return NULL;
 
     json_error_t fault;
-    json_t *body = json_loadb(text.data, text.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &fault);
+    json_t *body = json_read(text, 0, &fault);
     if (json_is_object(body)) return body;
     if (body)
         refuse_body(error, "the request must be a JSON object");

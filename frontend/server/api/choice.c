@@ -7,7 +7,7 @@ void choice_init(struct choice *choice, const struct openai_request *request, ui
     *choice = (struct choice){
         .request = request,
         .index = index,
-        .reply = request->route == OPENAI_CHAT ? reply_new(&request->form.reply) : NULL,
+        .reply = request->route == OPENAI_CHAT ? reply_new(request->form.reply) : NULL,
         .logprobs.text_offset = request->prompts[index / request->params.n].n_characters,
     };
 }
@@ -18,10 +18,6 @@ void choice_fini(struct choice *choice) {
     buffer_fini(&choice->reasoning);
     buffer_fini(&choice->content);
     reply_free(choice->reply);
-}
-
-static bool is_complete(const struct choice *choice) {
-    return choice->n_calls > 0 && !choice->request->form.allows_many_calls;
 }
 
 static json_t *new_call_id(void) {
@@ -47,11 +43,13 @@ static void add_text(struct choice *choice, struct span text) {
         buffer_append(&choice->content, text);
         return;
     }
-    for (struct reply_delta delta; reply_next(choice->reply, &delta) && !is_complete(choice);) {
+    for (struct reply_delta delta; reply_next(choice->reply, &delta);) {
         switch (delta.kind) {
         case REPLY_REASONING: buffer_append(&choice->reasoning, delta.text); break;
-        case REPLY_CONTENT: buffer_append(&choice->content, delta.text); break;
-        case REPLY_CALL: add_call(choice, &delta); break;
+        case REPLY_CONTENT:
+        case REPLY_CALL_BROKEN: buffer_append(&choice->content, delta.text); break;
+        case REPLY_CALL_END: add_call(choice, &delta); break;
+        default: break;
         }
     }
 }
@@ -61,13 +59,13 @@ bool choice_add(struct choice *choice, const struct generation_token *token) {
     if (request->params.want_logprobs && !tokenizer_is_end(request->openai->tokenizer, token->id))
         logprobs_add(&choice->logprobs, token);
     add_text(choice, token->text);
-    return !is_complete(choice);
+    return true;
 }
 
 void choice_finish(struct choice *choice, const struct generation_end *end) {
     add_text(choice, end->text);
     bool was_cut = end->reason == GENERATION_LENGTH || end->reason == GENERATION_CONTEXT_FULL;
-    if (was_cut && !is_complete(choice))
+    if (was_cut)
         choice->finish_reason = "length";
     else
         choice->finish_reason = choice->n_calls ? "tool_calls" : "stop";

@@ -50,71 +50,52 @@ int form_check_tools(const json_t *body, struct openai_error *error) {
     return check_tool_choice(field_get(body, "tool_choice"), tools, error);
 }
 
-static int read_response_format(struct form *form, const json_t *body, struct openai_error *error) {
+static int read_response_format(struct reply_spec *spec, const json_t *body,
+                                struct openai_error *error) {
     static const char param[] = "response_format";
     const json_t *format = field_get(body, param), *type = field_get(format, "type");
     if (!format || field_is(type, "text")) return 0;
 
-    struct grammar_spec spec = {.reasoning = form->reply.reasoning};
     if (field_is(type, "json_schema")) {
-        spec.schema = field_get(field_get(format, "json_schema"), "schema");
-        if (!spec.schema)
+        spec->schema = json_incref(field_get(field_get(format, "json_schema"), "schema"));
+        if (!spec->schema)
             return openai_refuse(error, param, "response_format.json_schema.schema is missing");
     } else if (field_is(type, "json_object")) {
         json_t *schema = field_get(format, "schema"); /* where llama.cpp's clients put one */
-        bool is_empty = json_is_object(schema) && json_object_size(schema) == 0;
-        spec.schema = is_empty ? NULL : schema;
+        bool is_empty = !schema || (json_is_object(schema) && json_object_size(schema) == 0);
+        spec->schema = is_empty ? json_pack("{ss}", "type", "object") : json_incref(schema);
     } else {
         return openai_refuse(
             error, param,
             "response_format.type must be \"text\", \"json_object\" or \"json_schema\"");
     }
-    form->grammar = grammar_new(&spec, &error->err);
-    if (form->grammar) return 0;
+    return 0;
+}
+
+int form_read(struct form *form, const struct tokenizer *tokenizer, struct reply_start start,
+              const json_t *body, struct openai_error *error) {
+    json_t *tools = field_get(body, "tools"), *choice = field_get(body, "tool_choice");
+    struct reply_spec spec = {.tokenizer = tokenizer, .start = start};
+    bool allows_many_calls = true;
+    if (field_bool(body, "parallel_tool_calls", &allows_many_calls, error) < 0 ||
+        read_response_format(&spec, body, error) < 0)
+        return -1;
+    if (json_array_size(tools) > 0 && !field_is(choice, "none")) {
+        spec.tools = tools;
+        spec.must_call = choice && !field_is(choice, "auto");
+        if (function_name(choice)) spec.allowed = json_pack("[s]", function_name(choice));
+        spec.one_call = !allows_many_calls || spec.allowed;
+    }
+    enum reply_fault fault;
+    form->reply = reply_form_new(&spec, &fault, &error->err);
+    json_decref(spec.allowed);
+    json_decref(spec.schema);
+    if (form->reply) return 0;
+    const char *param = fault == REPLY_FAULT_TOOLS ? "tools" : "response_format";
     err_prefix(&error->err, "%s", param);
     return openai_error_mark(error, OPENAI_BAD_REQUEST, "invalid_json_schema", param);
 }
 
-/* A call that is forced leaves no content for a response_format to apply to. */
-static int force_call(struct form *form, const char *name, struct openai_error *error) {
-    grammar_free(form->grammar);
-    form->grammar = reply_call_grammar(&form->reply, name, &error->err);
-    if (form->grammar) return 0;
-    err_prefix(&error->err, "tools");
-    return openai_error_mark(error, OPENAI_BAD_REQUEST, "invalid_json_schema", "tools");
-}
-
-int form_read_chat(struct form *form, const struct template *template, struct span prompt,
-                   const json_t *body, struct openai_error *error) {
-    json_t *tools = field_get(body, "tools"), *choice = field_get(body, "tool_choice");
-    bool has_tools = json_array_size(tools) > 0 && !field_is(choice, "none");
-    struct span source = template_source(template, has_tools);
-    form->reply.reasoning = reply_reasoning_of(source, prompt);
-    form->allows_many_calls = true;
-    if (field_bool(body, "parallel_tool_calls", &form->allows_many_calls, error) < 0 ||
-        read_response_format(form, body, error) < 0)
-        return -1;
-    if (!has_tools) return 0;
-
-    form->reply.tools = json_incref(tools);
-    form->reply.style = reply_style_of(source);
-    if (form->reply.style == REPLY_STYLE_NONE)
-        return openai_unsupported(error, "tools",
-                                  "the chat template has no tool calls in a style that ntx reads; "
-                                  "give --template FILE with one that has");
-    if (choice && !field_is(choice, "auto")) return force_call(form, function_name(choice), error);
-    if (form->grammar)
-        return openai_unsupported(error, "response_format",
-                                  "response_format would rule out every tool call; set tool_choice "
-                                  "to \"none\" or \"required\"");
-    return 0;
-}
-
-int form_read_text(struct form *form, const json_t *body, struct openai_error *error) {
-    return read_response_format(form, body, error);
-}
-
 void form_fini(struct form *form) {
-    grammar_free(form->grammar);
-    json_decref(form->reply.tools);
+    reply_form_free(form->reply);
 }

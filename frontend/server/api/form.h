@@ -7,19 +7,15 @@
 #include "frontend/text/reply/reply.h"
 
 struct form {
-    struct reply_options reply; /* holds a reference to the tools, if any may be called */
-    bool allows_many_calls;
-    struct grammar *grammar; /* or NULL for free text */
+    struct reply_form *reply;
 };
 
-/* For both, `form` starts as {0}, and needs form_fini even after a failure. `prompt` is what the
- * template made of `body`. */
-int form_read_chat(struct form *form, const struct template *template, struct span prompt,
-                   const json_t *body, struct openai_error *error);
-int form_read_text(struct form *form, const json_t *body, struct openai_error *error);
+/* `form` starts as {0}, and needs form_fini even after a failure. */
+int form_read(struct form *form, const struct tokenizer *tokenizer, struct reply_start start,
+              const json_t *body, struct openai_error *error);
 void form_fini(struct form *form);
 
-/* The part of form_read_chat's checks that must come before rendering, which would blame the
+/* The part of form_read's checks that must come before rendering, which would blame the
  * messages for a bad tool. */
 int form_check_tools(const json_t *body, struct openai_error *error);
 

@@ -59,8 +59,7 @@ static int read_chat(struct openai_request *request, const json_t *body,
     size_t n_tokens = rendered.tokens.count;
     add_prompt(request)->tokens = rendered.tokens;
     rendered.tokens = (struct tokens){0};
-    int status =
-        form_read_chat(&request->form, openai->template, buffer_span(&rendered.text), body, error);
+    int status = form_read(&request->form, openai->tokenizer, rendered.start, body, error);
     chat_prompt_fini(&rendered);
     if (status < 0) return -1;
     if (n_tokens == 0) return openai_refuse(error, "messages", "the chat template wrote nothing");
@@ -112,7 +111,9 @@ static int read_prompt(struct openai_request *request, const json_t *value,
 
 static int read_completion(struct openai_request *request, const json_t *body,
                            struct openai_error *error) {
-    if (form_read_text(&request->form, body, error) < 0) return -1;
+    if (form_read(&request->form, request->openai->tokenizer, (struct reply_start){0}, body,
+                  error) < 0)
+        return -1;
     const json_t *prompts = field_get(body, "prompt"), *first = json_array_get(prompts, 0);
     if (!first || json_is_number(first)) return read_prompt(request, prompts, error);
 

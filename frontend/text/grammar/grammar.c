@@ -5,13 +5,20 @@
 #include <stdlib.h>
 
 #include "frontend/text/grammar/matcher.h"
-#include "frontend/text/grammar/schema.h"
-#include "frontend/text/utf8.h"
 #include "shared/util.h"
 
+enum {
+    MAX_WAITING_BYTES = 64 << 10, /* of a graph that is kept until it is needed */
+    /* For one token. A step takes about 50 ns, and no plain schema needs a fifth of these. */
+    MAX_STEPS = 1 << 20,
+    NO_TEXT = 0xFE, /* stands for any byte that UTF-8 never has, which only free text takes */
+};
+
 struct grammar {
-    struct arena arena;
-    struct answer answer;
+    grammar_builder *build;
+    void *context;
+    const struct tokens *markers;
+    struct graph *graph; /* without nodes until it is needed */
 };
 
 struct entry {
@@ -30,70 +37,44 @@ struct grammar_vocab {
 };
 
 struct grammar_state {
+    const struct grammar *grammar;
     const struct grammar_vocab *vocab;
-    struct matcher matcher;
+    struct matcher matcher; /* its graph is NULL until the first token */
     uint32_t place;
     uint32_t *trail; /* while masking, the place after each byte of a token */
 };
 
-static int check_literal(const char *text, struct err *err) {
-    if (!text || utf8_valid_size(span_of(text)) == strlen(text)) return 0;
-    return err_set(err, EINVAL, "the text around a schema is not UTF-8");
+bool grammar_is_marker(const struct tokens *markers, const struct tokenizer *tokenizer,
+                       int32_t token) {
+    if (!tokenizer_is_special(tokenizer, token)) return false;
+    struct span name = tokenizer_spelling(tokenizer, token);
+    for (size_t i = 0; i < markers->count; i++)
+        if (span_equals(tokenizer_spelling(tokenizer, markers->ids[i]), name)) return true;
+    return false;
 }
 
-static struct span copy_literal(struct grammar *grammar, const char *text) {
-    struct span span = span_of(text ? text : "");
-    return (struct span){arena_copy(&grammar->arena, span), span.size};
+static int build_graph(const struct grammar *grammar, struct err *err) {
+    graph_init(grammar->graph);
+    return grammar->build(grammar->graph, grammar->context, err);
 }
 
-static int add_branch(struct grammar *grammar, const char *prefix, json_t *schema,
-                      struct err *err) {
-    json_t *any_object = json_pack("{ss}", "type", "object");
-    const struct rule *value = schema_compile(schema ? schema : any_object, &grammar->arena, err);
-    json_decref(any_object);
-    if (!value) return -1;
-    struct answer *answer = &grammar->answer;
-    answer->branches[answer->n_branches++] =
-        (struct answer_branch){copy_literal(grammar, prefix), value};
-    return 0;
-}
-
-static int add_calls(struct grammar *grammar, json_t *functions, struct err *err) {
-    const size_t most = ARRAY_SIZE(grammar->answer.branches);
-    if (json_object_size(functions) > most)
-        return err_set(err, EINVAL, "a call can be forced among at most %zu functions", most);
-    const char *name;
-    json_t *schema;
-    json_object_foreach(functions, name, schema) {
-        char *header = xasprintf(
-            BYTE_CHANNEL "commentary to=functions.%s " BYTE_CONSTRAIN "json" BYTE_MESSAGE, name);
-        int status = add_branch(grammar, header, schema, err);
-        free(header);
-        if (status < 0) return err_wrap(err, "%.100s", name);
-    }
-    return 0;
-}
-
-static int compile(struct grammar *grammar, const struct grammar_spec *spec, struct err *err) {
-    if (check_literal(spec->prefix, err) < 0 || check_literal(spec->suffix, err) < 0) return -1;
-    grammar->answer.reasoning = spec->reasoning;
-    grammar->answer.suffix = copy_literal(grammar, spec->suffix);
-    if (spec->reasoning != GRAMMAR_REASONING_CHANNELS)
-        return add_branch(grammar, spec->prefix, spec->schema, err);
-    if (spec->functions) return add_calls(grammar, spec->functions, err);
-    return add_branch(grammar, BYTE_CHANNEL "final" BYTE_MESSAGE, spec->schema, err);
-}
-
-struct grammar *grammar_new(const struct grammar_spec *spec, struct err *err) {
+struct grammar *grammar_new(grammar_builder *build, void *context, const struct tokens *markers,
+                            struct err *err) {
     struct grammar *grammar = xcalloc(1, sizeof *grammar);
-    if (compile(grammar, spec, err) == 0) return grammar;
-    grammar_free(grammar);
-    return NULL;
+    struct graph *graph = xcalloc(1, sizeof *graph);
+    *grammar = (struct grammar){build, context, markers, graph};
+    if (build_graph(grammar, err) < 0) {
+        grammar_free(grammar);
+        return NULL;
+    }
+    if (graph->arena.size_bytes + graph->edges.size > MAX_WAITING_BYTES) graph_fini(graph);
+    return grammar;
 }
 
 void grammar_free(struct grammar *grammar) {
     if (!grammar) return;
-    arena_fini(&grammar->arena);
+    graph_fini(grammar->graph);
+    free(grammar->graph);
     free(grammar);
 }
 
@@ -118,9 +99,7 @@ static void share_beginnings(struct grammar_vocab *vocab) {
 }
 
 static bool has_marker_byte(struct span text) {
-    for (size_t i = 0; i < text.size; i++)
-        if ((uint8_t)text.data[i] >= MARKER_BYTES) return true;
-    return false;
+    return memchr(text.data, GRAMMAR_MARKER, text.size) != NULL;
 }
 
 struct grammar_vocab *grammar_vocab_new(const struct tokenizer *tokenizer) {
@@ -132,7 +111,7 @@ struct grammar_vocab *grammar_vocab_new(const struct tokenizer *tokenizer) {
     for (int32_t token = 0; token < n_tokens; token++) {
         struct span piece = tokenizer_piece(tokenizer, token);
         if (piece.size == 0 || has_marker_byte(piece) || tokenizer_is_end(tokenizer, token) ||
-            tokenizer_marker(tokenizer, token) != MARKER_NONE) {
+            tokenizer_is_special(tokenizer, token)) {
             LIST_PUSH(&vocab->others, token);
             continue;
         }
@@ -157,9 +136,8 @@ void grammar_vocab_free(struct grammar_vocab *vocab) {
 struct grammar_state *grammar_state_new(const struct grammar *grammar,
                                         const struct grammar_vocab *vocab) {
     struct grammar_state *state = xcalloc(1, sizeof *state);
+    state->grammar = grammar;
     state->vocab = vocab;
-    state->place = matcher_init(&state->matcher, &grammar->answer);
-    state->trail = xcalloc(vocab->longest + 1, sizeof *state->trail);
     return state;
 }
 
@@ -170,28 +148,45 @@ void grammar_state_free(struct grammar_state *state) {
     free(state);
 }
 
+static void prepare(struct grammar_state *state) {
+    struct graph *graph = state->grammar->graph;
+    if (!state->matcher.graph) {
+        struct err ignored; /* it has been built once */
+        if (graph->nodes.size == 0) build_graph(state->grammar, &ignored);
+        state->place = matcher_init(&state->matcher, graph);
+        state->trail = xcalloc(state->vocab->longest + 1, sizeof *state->trail);
+    }
+    if (matcher_is_full(&state->matcher))
+        state->place = matcher_forget(&state->matcher, state->place);
+}
+
+static bool is_spent(const struct grammar_state *state) {
+    return state->matcher.n_steps > MAX_STEPS;
+}
+
 static uint32_t place_after(struct grammar_state *state, int32_t token) {
     const struct tokenizer *tokenizer = state->vocab->tokenizer;
     struct matcher *matcher = &state->matcher;
-    if (matcher_is_full(matcher)) state->place = matcher_forget(matcher, state->place);
+    prepare(state);
     uint32_t place = state->place;
-    if (tokenizer_is_end(tokenizer, token)) return grammar_may_end(state) ? place : MATCHER_NOWHERE;
-    enum marker marker = tokenizer_marker(tokenizer, token);
-    if (marker != MARKER_NONE) return matcher_move(matcher, place, MARKER_BYTES + marker);
-
-    struct span text = tokenizer_piece(tokenizer, token);
-    if (has_marker_byte(text)) return MATCHER_NOWHERE;
-    if (text.size == 0) {
-        text = tokenizer_spelling(tokenizer, token);
-        if (text.size == 0 || !matcher_expects(matcher, place, text)) return MATCHER_NOWHERE;
+    bool is_marker = grammar_is_marker(state->grammar->markers, tokenizer, token);
+    struct span text = (is_marker ? tokenizer_spelling : tokenizer_piece)(tokenizer, token);
+    bool is_end = tokenizer_is_end(tokenizer, token);
+    if (is_end || text.size == 0) {
+        bool is_free = (uint32_t)token < tokenizer_n_tokens(tokenizer) &&
+                       matcher_move(matcher, place, NO_TEXT) != MATCHER_NOWHERE;
+        return (is_end || is_free) && matcher_is_whole(matcher, place) ? place : MATCHER_NOWHERE;
     }
-    for (size_t i = 0; i < text.size && place != MATCHER_NOWHERE; i++)
-        place = matcher_move(matcher, place, text.data[i]);
+    if (is_marker) place = matcher_move(matcher, place, GRAMMAR_MARKER);
+    for (size_t i = 0; i < text.size && place != MATCHER_NOWHERE; i++) {
+        uint8_t byte = text.data[i];
+        place = matcher_move(matcher, place, byte == GRAMMAR_MARKER ? NO_TEXT : byte);
+    }
     return place;
 }
 
 bool grammar_allows(struct grammar_state *state, int32_t token) {
-    return place_after(state, token) != MATCHER_NOWHERE;
+    return !is_spent(state) && place_after(state, token) != MATCHER_NOWHERE;
 }
 
 int grammar_accept(struct grammar_state *state, int32_t token, struct err *err) {
@@ -199,11 +194,8 @@ int grammar_accept(struct grammar_state *state, int32_t token, struct err *err) 
     if (place == MATCHER_NOWHERE)
         return err_set(err, EINVAL, "the schema does not allow token %d here", token);
     state->place = place;
+    state->matcher.n_steps = 0;
     return 0;
-}
-
-bool grammar_may_end(struct grammar_state *state) {
-    return matcher_is_whole(&state->matcher, state->place);
 }
 
 /* Carries the trail on from its first `from` bytes, and returns how far it then gets in all. */
@@ -232,11 +224,12 @@ static uint32_t apply(float *logits, uint32_t n_logits, uint32_t token, bool all
     return allowed;
 }
 
-uint32_t grammar_mask(struct grammar_state *state, float *logits, uint32_t n_logits) {
+int grammar_mask(struct grammar_state *state, float *logits, uint32_t n_logits, struct err *err) {
     const struct grammar_vocab *vocab = state->vocab;
     uint32_t n_allowed = 0, n_good = 0;
+    prepare(state);
     state->trail[0] = state->place;
-    for (uint32_t i = 0; i < vocab->n_entries; i++) {
+    for (uint32_t i = 0; i < vocab->n_entries && !is_spent(state); i++) {
         const struct entry *entry = &vocab->entries[i];
         n_good = follow_entry(state, entry, n_good);
         n_allowed +=
@@ -248,5 +241,11 @@ uint32_t grammar_mask(struct grammar_state *state, float *logits, uint32_t n_log
     }
     for (uint32_t token = tokenizer_n_tokens(vocab->tokenizer); token < n_logits; token++)
         logits[token] = -INFINITY;
-    return n_allowed;
+    if (is_spent(state))
+        return err_set(err, EINVAL,
+                       "the schema takes more than the limit of %d steps to choose one token; give "
+                       "it fewer alternatives that begin alike",
+                       MAX_STEPS);
+    if (n_allowed > 0) return 0;
+    return err_set(err, EDOM, "the model has no token for what the schema needs next");
 }

@@ -1,44 +1,36 @@
-/* Holds an answer to a JSON schema, token by token. What it lets through is valid UTF-8 and valid
- * JSON, and can always be finished. docs/structured-output.md lists the keywords and the limits.
+/* Holds an answer to a graph (graph.h), token by token. What it lets through can always be
+ * finished. docs/structured-output.md lists the keywords of schemas, and the limits.
  *
- * A grammar and a grammar_vocab never change once made, so threads and sequences may share them.
- * A grammar_state belongs to one sequence. */
+ * A grammar_vocab never changes once made, so threads may share it. Sequences on one thread may
+ * share a grammar. A grammar_state belongs to one sequence. */
 #ifndef NTX_FRONTEND_TEXT_GRAMMAR_GRAMMAR_H
 #define NTX_FRONTEND_TEXT_GRAMMAR_GRAMMAR_H
 
-#include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
 
 #include "frontend/text/tokenizer/tokenizer.h"
 #include "shared/err.h"
 
-#define GRAMMAR_THINK_OPEN "<think>"
-#define GRAMMAR_THINK_CLOSE "</think>"
+/* A marker is a token that is read as this byte and then its name. UTF-8 never has the byte, so no
+ * text can pass for the token. */
+enum { GRAMMAR_MARKER = 0xFF };
 
-enum grammar_reasoning {
-    GRAMMAR_REASONING_NONE,
-    GRAMMAR_REASONING_OPTIONAL, /* the answer may begin with <think>, free text and </think> */
-    GRAMMAR_REASONING_OPEN,     /* the prompt ended inside <think>: free text until </think> */
-    GRAMMAR_REASONING_CHANNELS, /* harmony: a message of analysis may come first */
-};
+/* Whether it is a special token with the name of one of `markers`. Names may occur twice. */
+bool grammar_is_marker(const struct tokens *markers, const struct tokenizer *tokenizer,
+                       int32_t token);
 
-/* An answer is the reasoning, the prefix, one JSON value and the suffix. {0} is any JSON object. */
-struct grammar_spec {
-    json_t *schema;              /* only read; NULL for any object */
-    const char *prefix, *suffix; /* literal UTF-8, or NULL */
-    enum grammar_reasoning reasoning;
-    /* With CHANNELS a header takes the place of the prefix: that of the final answer, or if this is
-     * an object of names and their arguments' schemas, that of a call of one of them. */
-    json_t *functions;
-};
-
+struct graph;
 struct grammar;
 
-/* Keeps nothing of `spec`. Fails with EINVAL, naming the keyword and its place, for a schema that
- * is malformed, that nothing satisfies, that is past a limit or that would not be enforced. */
-struct grammar *grammar_new(const struct grammar_spec *spec, struct err *err);
-void grammar_free(struct grammar *grammar);
+/* Adds to a graph that has only its start. Each call must do the same. */
+typedef int grammar_builder(struct graph *graph, void *context, struct err *err);
+
+/* Fails as `build` does. A large graph is then dropped, and built again when it is first needed, so
+ * that a request holds little while it waits. `context` and `markers` must outlive the result. */
+struct grammar *grammar_new(grammar_builder *build, void *context, const struct tokens *markers,
+                            struct err *err);
+void grammar_free(struct grammar *grammar); /* accepts NULL */
 
 /* A tokenizer's tokens, arranged for grammar_mask. Making it takes tens of milliseconds, so keep
  * one for each tokenizer, which must outlive it. */
@@ -55,19 +47,15 @@ struct grammar_state *grammar_state_new(const struct grammar *grammar,
 void grammar_state_free(struct grammar_state *state);
 
 /* Whether `token`, which may be any number, can come next. The tokens that end generation are
- * allowed just when grammar_may_end. Other control tokens never are, unless one spells <think>,
- * </think> or a part of the prefix or suffix, at the place where that is due. Where harmony has a
- * marker, only that token will do, and not its name in text. */
+ * allowed just when the answer is whole. Other control tokens are allowed as markers, and in free
+ * text that may end. Once choosing this token has taken too much work, none is allowed. */
 bool grammar_allows(struct grammar_state *state, int32_t token);
 
 /* Moves past a token. One that is not allowed fails with EINVAL and changes nothing. */
 int grammar_accept(struct grammar_state *state, int32_t token, struct err *err);
 
-/* Whether the text so far is a whole answer. */
-bool grammar_may_end(struct grammar_state *state);
-
-/* Sets the logit of every token that grammar_allows would refuse to -INFINITY, and returns how many
- * are allowed. That is 0 only if the vocabulary cannot spell what has to come next. */
-uint32_t grammar_mask(struct grammar_state *state, float *logits, uint32_t n_logits);
+/* Sets the logit of every token that grammar_allows would refuse to -INFINITY. Fails with EINVAL if
+ * that takes too much work, and with EDOM if no token is left. */
+int grammar_mask(struct grammar_state *state, float *logits, uint32_t n_logits, struct err *err);
 
 #endif

@@ -26,14 +26,14 @@ static void get_place(const struct matcher *matcher, uint32_t place, struct stac
 
 /* Takes the numbers MATCHER_UNKNOWN, with a stack that cannot exist, and MATCHER_NOWHERE. */
 static void reserve_places(struct matcher *matcher) {
-    add_place(matcher, &(struct stacks){1, {UINT32_MAX}});
+    add_place(matcher, &(struct stacks){1, .at = {UINT32_MAX}});
     add_place(matcher, &(struct stacks){0});
 }
 
-uint32_t matcher_init(struct matcher *matcher, const struct answer *answer) {
-    *matcher = (struct matcher){.answer = answer};
+uint32_t matcher_init(struct matcher *matcher, const struct graph *graph) {
+    *matcher = (struct matcher){.graph = graph};
     reserve_places(matcher);
-    return add_place(matcher, &(struct stacks){1, {stack_start(&matcher->frames, answer)}});
+    return add_place(matcher, &(struct stacks){1, .at = {stack_start(&matcher->frames)}});
 }
 
 void matcher_fini(struct matcher *matcher) {
@@ -46,10 +46,13 @@ uint32_t matcher_learn(struct matcher *matcher, uint32_t place, uint8_t byte) {
     struct stacks now, next;
     get_place(matcher, place, &now);
     next.count = 0;
+    next.has_committed = false;
+    next.n_steps = 0;
     for (uint32_t i = 0; i < now.count; i++)
-        stack_step(&matcher->frames, matcher->answer, now.at[i], byte, &next);
+        stack_step(&matcher->frames, matcher->graph, now.at[i], byte, &next);
     uint32_t to = add_place(matcher, &next);
     matcher->moves[place][byte] = to;
+    matcher->n_steps += next.n_steps;
     return to;
 }
 
@@ -57,15 +60,7 @@ bool matcher_is_whole(const struct matcher *matcher, uint32_t place) {
     struct stacks stacks;
     get_place(matcher, place, &stacks);
     for (uint32_t i = 0; i < stacks.count; i++)
-        if (stack_is_whole(&matcher->frames, matcher->answer, stacks.at[i])) return true;
-    return false;
-}
-
-bool matcher_expects(const struct matcher *matcher, uint32_t place, struct span name) {
-    struct stacks stacks;
-    get_place(matcher, place, &stacks);
-    for (uint32_t i = 0; i < stacks.count; i++)
-        if (stack_expects(&matcher->frames, matcher->answer, stacks.at[i], name)) return true;
+        if (stack_is_whole(&matcher->frames, matcher->graph, stacks.at[i])) return true;
     return false;
 }
 

@@ -18,14 +18,15 @@ enum {
 };
 
 struct matcher {
-    const struct answer *answer;
+    const struct graph *graph;
+    uint64_t n_steps; /* of learning so far */
     struct pool frames, places;
     uint32_t (*moves)[256]; /* [place][byte] */
     uint32_t capacity;      /* of `moves` */
 };
 
 /* Returns the place where an answer starts. */
-uint32_t matcher_init(struct matcher *matcher, const struct answer *answer);
+uint32_t matcher_init(struct matcher *matcher, const struct graph *graph);
 void matcher_fini(struct matcher *matcher);
 
 uint32_t matcher_learn(struct matcher *matcher, uint32_t place, uint8_t byte);
@@ -35,9 +36,8 @@ static inline uint32_t matcher_move(struct matcher *matcher, uint32_t place, uin
     return known != MATCHER_UNKNOWN ? known : matcher_learn(matcher, place, byte);
 }
 
-/* Whether these hold for any of the place's stacks. */
+/* Whether any of the place's stacks is. */
 bool matcher_is_whole(const struct matcher *matcher, uint32_t place);
-bool matcher_expects(const struct matcher *matcher, uint32_t place, struct span name);
 
 /* To bound its memory, have a full matcher forget all places but one, which gets a new number. */
 static inline bool matcher_is_full(const struct matcher *matcher) {

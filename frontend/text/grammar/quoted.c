@@ -198,8 +198,3 @@ bool quoted_matches(const struct quoted *quoted, struct span text) {
         result = quoted_step(quoted, &scan, text.data[i]);
     return result == SCAN_DONE;
 }
-
-bool quoted_step_bare(struct quoted_scan *scan, uint8_t byte) {
-    if (scan->n_left) return continue_utf8(&QUOTED_ANY, scan, byte);
-    return byte < 0x80 || begin_utf8(&QUOTED_ANY, scan, byte);
-}

@@ -30,6 +30,11 @@ struct quoted_scan {
     uint8_t n_left; /* continuation bytes or hexadecimal digits */
 };
 
+static inline bool quoted_is_any(const struct quoted *quoted) {
+    return quoted->pattern == &PATTERN_ANY && quoted->least == 0 &&
+           quoted->most == LENGTH_UNBOUNDED;
+}
+
 /* Fills in `viable`, which the functions below need. */
 int quoted_prepare(struct quoted *quoted, struct arena *arena, struct err *err);
 bool quoted_is_possible(const struct quoted *quoted);
@@ -38,8 +43,5 @@ enum scan_result quoted_step(const struct quoted *quoted, struct quoted_scan *sc
 
 /* Whether a whole string, in its quotes, fits. */
 bool quoted_matches(const struct quoted *quoted, struct span text);
-
-/* For text without quotes or escapes, from {0}: whether it is still on its way to be UTF-8. */
-bool quoted_step_bare(struct quoted_scan *scan, uint8_t byte);
 
 #endif

@@ -72,9 +72,9 @@ static bool rules_are_disjoint(const struct rule *a, const struct rule *b, int d
     return true;
 }
 
-static const struct rule *value_at(const struct object *object, struct span key) {
+static const struct rule *value_at(const struct object *object, struct span name) {
     for (uint32_t i = 0; i < object->n_properties; i++)
-        if (span_equals(object->properties[i].key, key)) return object->properties[i].value;
+        if (span_equals(object->properties[i].name, name)) return object->properties[i].value;
     return object->other_value;
 }
 
@@ -83,7 +83,7 @@ static bool has_tag(const struct object *a, const struct object *b, int depth,
                     struct arena *arena) {
     for (uint32_t i = 0; i < a->n_properties && can_afford(arena, b->n_properties + 1); i++) {
         const struct property *tag = &a->properties[i];
-        if (tag->required && rules_are_disjoint(tag->value, value_at(b, tag->key), depth, arena))
+        if (tag->required && rules_are_disjoint(tag->value, value_at(b, tag->name), depth, arena))
             return true;
     }
     return false;

@@ -45,10 +45,12 @@ struct array {
     const struct rule **items; /* the last is for all that follow, too */
     uint32_t n_items;
     uint32_t least, most;
+    bool is_unique;
 };
 
 struct property {
-    struct span key; /* in its quotes */
+    struct span name;          /* a NUL follows it */
+    struct span key, bare_key; /* with the colon; in quotes, and without if that is not ambiguous */
     const struct rule *value;
     bool required;
 };
@@ -57,8 +59,9 @@ struct property {
 struct object {
     struct property *properties;
     uint32_t n_properties;
-    const struct rule
-        *other_key; /* NULL if no others are written, though the schema may allow it */
+    uint32_t least, most; /* members; `least` is 0 if the required ones are enough */
+    /* NULL if no others are written, though the schema may allow it. */
+    const struct rule *other_key;
     const struct rule *other_value;
 };
 

@@ -12,18 +12,21 @@ void scalars_fini(struct scalars *scalars) {
     buffer_fini(&scalars->patterns);
 }
 
-static int add_type(const json_t *name, unsigned *types, struct err *err) {
+unsigned scalars_types_named(const json_t *name) {
     static const struct {
         const char *name;
         unsigned types;
     } known[] = {{"null", TYPE_NULL},     {"boolean", TYPE_BOOLEAN}, {"integer", TYPE_INTEGER},
                  {"number", TYPE_NUMBER}, {"string", TYPE_STRING},   {"array", TYPE_ARRAY},
                  {"object", TYPE_OBJECT}};
-    for (size_t i = 0; i < ARRAY_SIZE(known) && json_is_string(name); i++) {
-        if (strcmp(known[i].name, json_string_value(name)) != 0) continue;
-        *types |= known[i].types;
-        return 0;
-    }
+    for (size_t i = 0; i < ARRAY_SIZE(known) && json_is_string(name); i++)
+        if (strcmp(known[i].name, json_string_value(name)) == 0) return known[i].types;
+    return 0;
+}
+
+static int add_type(const json_t *name, unsigned *types, struct err *err) {
+    *types |= scalars_types_named(name);
+    if (scalars_types_named(name)) return 0;
     return err_set(err, EINVAL,
                    "\"type\" must be null, boolean, integer, number, string, array or object");
 }
@@ -55,7 +58,7 @@ void scalars_counts(const struct terms *terms, const char *min_keyword, const ch
     }
 }
 
-static long double exact_value(const json_t *number) {
+long double scalars_exact(const json_t *number) {
     return json_is_integer(number) ? (long double)json_integer_value(number)
                                    : json_real_value(number);
 }
@@ -63,13 +66,13 @@ static long double exact_value(const json_t *number) {
 /* `inwards` is 1 for a lower bound and -1 for an upper. */
 static void tighten(struct number_bound *bound, const json_t *limit, bool exclusive, int inwards) {
     if (!limit) return;
-    long double value = exact_value(limit);
+    long double value = scalars_exact(limit);
     if (value * inwards > bound->value * inwards || (value == bound->value && exclusive))
         *bound = (struct number_bound){value, exclusive};
 }
 
 static int add_multiple(struct number *number, const json_t *factor, struct err *err) {
-    long double value = exact_value(factor);
+    long double value = scalars_exact(factor);
     /* Validators divide in floating point, where even 0.07 is no multiple of 0.01. */
     if (value < 1 || value > INT64_MAX || value != floorl(value))
         return err_set(err, EINVAL, "\"multipleOf\" is supported only for whole numbers above 0");
@@ -137,7 +140,7 @@ int scalars_string(struct scalars *scalars, const struct terms *terms, struct qu
     return quoted_prepare(string, scalars->arena, err);
 }
 
-static unsigned type_of(const json_t *value) {
+unsigned scalars_type_of(const json_t *value) {
     switch (json_typeof(value)) {
     case JSON_OBJECT: return TYPE_OBJECT;
     case JSON_ARRAY: return TYPE_ARRAY;
@@ -163,18 +166,18 @@ static char *dump(const json_t *value) {
     }
 }
 
-struct span scalars_spell(struct scalars *scalars, const json_t *value) {
+struct span scalars_spell(struct arena *arena, const json_t *value) {
     /* 1.0 equals 1, so the two must have one spelling. */
-    bool whole = json_is_real(value) && type_of(value) == TYPE_INTEGER &&
+    bool whole = json_is_real(value) && scalars_type_of(value) == TYPE_INTEGER &&
                  fabs(json_real_value(value)) < 0x1p63;
     char *text = whole ? xasprintf("%lld", (long long)json_real_value(value)) : dump(value);
-    struct span spelling = {arena_copy(scalars->arena, span_of(text)), strlen(text)};
+    struct span spelling = {arena_copy(arena, span_of(text)), strlen(text)};
     free(text);
     return spelling;
 }
 
 static bool same_value(const json_t *a, const json_t *b) {
-    if (json_is_number(a) && json_is_number(b)) return exact_value(a) == exact_value(b);
+    if (json_is_number(a) && json_is_number(b)) return scalars_exact(a) == scalars_exact(b);
     return json_equal(a, b);
 }
 
@@ -221,10 +224,10 @@ int scalars_literals(struct scalars *scalars, const struct terms *terms, unsigne
     for (size_t i = 0; i < count; i++) {
         if (arena_spend(scalars->arena, 200, err) < 0) return -1;
         const json_t *value = only ? only : json_array_get(list, i);
-        unsigned type = type_of(value);
+        unsigned type = scalars_type_of(value);
         if (!(type & types) || !all_list(terms, value, list, scalars->arena)) continue;
-        struct span text = scalars_spell(scalars, value);
-        if ((type & TYPE_NUMBER) && !number_matches(&number, exact_value(value))) continue;
+        struct span text = scalars_spell(scalars->arena, value);
+        if ((type & TYPE_NUMBER) && !number_matches(&number, scalars_exact(value))) continue;
         if (type == TYPE_STRING && !quoted_matches(&string, text)) continue;
         literals->texts[literals->count++] = text;
         shape->types |= type;

@@ -17,7 +17,10 @@ struct scalars {
 
 void scalars_fini(struct scalars *scalars);
 
-/* A set of enum value_type. */
+/* Sets of enum value_type: a value's, those that "type" calls by a name, and what the terms allow.
+ */
+unsigned scalars_type_of(const json_t *value);
+unsigned scalars_types_named(const json_t *name);
 int scalars_types(const struct terms *terms, unsigned *types, struct err *err);
 
 void scalars_counts(const struct terms *terms, const char *min_keyword, const char *max_keyword,
@@ -33,7 +36,9 @@ int scalars_string(struct scalars *scalars, const struct terms *terms, struct qu
 int scalars_literals(struct scalars *scalars, const struct terms *terms, unsigned types,
                      struct shape *shape, struct err *err);
 
+long double scalars_exact(const json_t *number);
+
 /* A value as JSON, in the arena. */
-struct span scalars_spell(struct scalars *scalars, const json_t *value);
+struct span scalars_spell(struct arena *arena, const json_t *value);
 
 #endif

@@ -203,6 +203,23 @@ static int add_others(struct compiler *c, const struct terms *terms, json_t *nam
     return object->other_key ? 0 : -1;
 }
 
+static struct span with_colon(struct compiler *c, struct span text) {
+    char *copy = memcpy(arena_alloc(c->arena, text.size + 1, 1), text.data, text.size);
+    copy[text.size] = ':';
+    return (struct span){copy, text.size + 1};
+}
+
+static void spell_key(struct compiler *c, const char *name, struct property *property) {
+    json_t *string = json_string_nocheck(name);
+    struct span text = span_of(name), quoted = scalars_spell(c->arena, string);
+    json_decref(string);
+    bool is_plain = text.size > 0 && quoted.size == text.size + 2 && !strpbrk(name, ":,{}[]'<") &&
+                    name[0] != ' ' && name[text.size - 1] != ' ';
+    property->name = (struct span){arena_copy(c->arena, text), text.size};
+    property->key = with_colon(c, quoted);
+    property->bare_key = is_plain ? with_colon(c, text) : property->key;
+}
+
 static int fill_object(struct compiler *c, const struct terms *terms, json_t *names,
                        struct object *object) {
     if (list_properties(c, terms, names) < 0) return -1;
@@ -212,16 +229,17 @@ static int fill_object(struct compiler *c, const struct terms *terms, json_t *na
         const struct rule *value =
             compile_part(c, terms, (struct part){property_in, ".", .name = name});
         if (!value) return -1;
-        json_t *key = json_string_nocheck(name);
-        object->properties[object->n_properties++] = (struct property){
-            scalars_spell(&c->scalars, key), value, json_is_true(json_object_iter_value(at))};
-        json_decref(key);
+        struct property *property = &object->properties[object->n_properties++];
+        *property =
+            (struct property){.value = value, .required = json_is_true(json_object_iter_value(at))};
+        spell_key(c, name, property);
     }
     return add_others(c, terms, names, object);
 }
 
 static int add_object(struct compiler *c, struct rule *rule, const struct terms *terms) {
-    struct shape shape = {.kind = SHAPE_OBJECT, .types = TYPE_OBJECT, .object = {0}};
+    struct shape shape = {
+        .kind = SHAPE_OBJECT, .types = TYPE_OBJECT, .object.most = LENGTH_UNBOUNDED};
     json_t *names = json_object();
     int status = fill_object(c, terms, names, &shape.object);
     json_decref(names);

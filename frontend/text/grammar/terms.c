@@ -130,20 +130,29 @@ static json_t *child_named(json_t *parent, const char *name) {
     return json_array_get(parent, index);
 }
 
+static bool is_local(const char *reference) {
+    return reference[0] == '#' && (!reference[1] || reference[1] == '/');
+}
+
+json_t *terms_resolve(const char *reference, json_t **base) {
+    json_t *target = is_local(reference) ? *base : NULL;
+    struct buffer part = {0};
+    for (const char *at = reference + 1; target && *at;) {
+        at = read_part(at + 1, &part);
+        target = child_named(target, part.data);
+        *base = base_within(target, *base);
+    }
+    buffer_fini(&part);
+    return target;
+}
+
 static int add_reference(struct terms *terms, const char *reference, int origin, struct err *err) {
-    if (reference[0] != '#' || (reference[1] && reference[1] != '/'))
+    if (!is_local(reference))
         return err_set(err, EINVAL,
                        "\"$ref\" must point into the schema, as \"#/$defs/NAME\" does, "
                        "but is \"%.100s\"",
                        reference);
-    json_t *base = terms->at[origin].base, *target = base;
-    struct buffer part = {0};
-    for (const char *at = reference + 1; *at && target;) {
-        at = read_part(at + 1, &part);
-        target = child_named(target, part.data);
-        base = base_within(target, base);
-    }
-    buffer_fini(&part);
+    json_t *base = terms->at[origin].base, *target = terms_resolve(reference, &base);
     if (!target) return err_set(err, EINVAL, "\"$ref\" \"%.100s\" points at nothing", reference);
     return terms_add(terms, target, base, origin, err);
 }

@@ -31,6 +31,9 @@ struct terms {
 /* Adds nothing for NULL. Fails on a keyword that is malformed or that we do not enforce. */
 int terms_add(struct terms *terms, json_t *schema, json_t *base, int origin, struct err *err);
 
+/* What a "$ref" points at within `*base`, which becomes the base there; or NULL. */
+json_t *terms_resolve(const char *reference, json_t **base);
+
 /* Appends bytes that are equal for lists that are sure to mean the same. */
 void terms_identify(const struct terms *terms, struct buffer *identity);
 

@@ -5,4 +5,4 @@ frontend_text_prompt_libprompt_a_SOURCES = \
 	frontend/text/prompt/template.c frontend/text/prompt/template.h
 
 # Link $(JINJA_LIBS) after this.
-PROMPT_LIBS = frontend/text/prompt/libprompt.a
+PROMPT_LIBS = frontend/text/prompt/libprompt.a $(REPLY_LIBS) $(GRAMMAR_LIBS)

@@ -5,8 +5,10 @@
 
 #include "frontend/text/input.h"
 #include "frontend/text/jinja/jinja.h"
+#include "frontend/text/json.h"
 #include "frontend/text/prompt/conversation.h"
 #include "frontend/text/prompt/harmony.h"
+#include "frontend/text/reply/replay.h"
 #include "shared/util.h"
 
 #define PLAIN_KEY "tokenizer.chat_template"
@@ -20,6 +22,7 @@ struct variant {
 struct template {
     const struct tokenizer *tokenizer; /* or NULL */
     struct variant plain, tools;
+    struct replay *replay;
 };
 
 /* One request on its way through a template. */
@@ -68,6 +71,7 @@ struct template *template_new(const struct gguf *gguf, const struct tokenizer *t
                               const char *path, struct err *err) {
     struct template *template = xcalloc(1, sizeof *template);
     template->tokenizer = tokenizer;
+    template->replay = replay_new();
     if ((path ? load_file(template, path, err) : load_model(template, gguf, err)) == 0)
         return template;
     template_free(template);
@@ -76,6 +80,7 @@ struct template *template_new(const struct gguf *gguf, const struct tokenizer *t
 
 void template_free(struct template *template) {
     if (!template) return;
+    replay_free(template->replay);
     jinja_free(template->tools.jinja);
     buffer_fini(&template->tools.source);
     jinja_free(template->plain.jinja);
@@ -85,10 +90,6 @@ void template_free(struct template *template) {
 
 static const struct variant *variant_for(const struct template *template, bool with_tools) {
     return with_tools && template->tools.jinja ? &template->tools : &template->plain;
-}
-
-struct span template_source(const struct template *template, bool with_tools) {
-    return buffer_span(&variant_for(template, with_tools)->source);
 }
 
 /* The model's; without one, whatever the request says. */
@@ -198,17 +199,29 @@ static int check_system_messages(struct job *job, struct err *err) {
                    "first message");
 }
 
+static int encode(const struct job *job, struct chat_prompt *prompt, struct err *err) {
+    struct span source = buffer_span(&job->variant->source), text = buffer_span(&job->output.text);
+    const struct style *style = style_of(source);
+    prompt->start = (struct reply_start){style, style_opening(style, source, text),
+                                         .replay = job->template->replay};
+    struct replay_prompt written = {text, buffer_span(&job->output.foreign).data,
+                                    json_span(json_object_get(job->request, "cache_salt")),
+                                    job->template->tokenizer,
+                                    json_object_get(job->request, "tools")};
+    return replay_encode(&prompt->start, &written, &prompt->text, &prompt->tokens, err);
+}
+
 static int run(const struct template *template, const json_t *request, struct buffer *text,
-               struct tokens *tokens, struct err *err) {
+               struct chat_prompt *prompt, struct err *err) {
     struct job job = {.template = template,
                       .variant = variant_for(template, conversation_has_tools(request)),
                       .request = request};
     int status = render_in_some_dialect(&job, err);
-    if (status == 0 && tokens) status = check_system_messages(&job, err);
-    if (status == 0 && tokens && template->tokenizer)
-        status = tokenizer_encode_chat(template->tokenizer, buffer_span(&job.output.text),
-                                       buffer_span(&job.output.foreign).data, tokens, err);
-    if (status == 0) buffer_append(text, buffer_span(&job.output.text));
+    if (status == 0 && prompt) status = check_system_messages(&job, err);
+    if (status == 0 && prompt && template->tokenizer)
+        status = encode(&job, prompt, err);
+    else if (status == 0)
+        buffer_append(text, buffer_span(&job.output.text));
     jinja_output_fini(&job.output);
     conversation_fini(&job.conversation);
     return status;
@@ -221,7 +234,7 @@ int template_render_text(const struct template *template, const json_t *request,
 
 int template_render(const struct template *template, const json_t *request,
                     struct chat_prompt *prompt, struct err *err) {
-    int status = run(template, request, &prompt->text, &prompt->tokens, err);
+    int status = run(template, request, &prompt->text, prompt, err);
     if (status < 0) chat_prompt_fini(prompt);
     return status;
 }

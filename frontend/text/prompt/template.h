@@ -8,6 +8,7 @@
 #include <stdbool.h>
 
 #include "frontend/text/buffer.h"
+#include "frontend/text/reply/form.h"
 #include "frontend/text/span.h"
 #include "frontend/text/tokenizer/tokenizer.h"
 #include "frontend/text/tokens.h"
@@ -23,12 +24,10 @@ struct template *template_new(const struct gguf *gguf, const struct tokenizer *t
                               const char *path, struct err *err);
 void template_free(struct template *template); /* accepts NULL */
 
-/* The Jinja source; a model may have a second one for conversations with tools. */
-struct span template_source(const struct template *template, bool with_tools);
-
 struct chat_prompt {
-    struct buffer text;   /* what the template wrote, with nothing added */
-    struct tokens tokens; /* with exactly one BOS if the template or the vocabulary wants one */
+    struct buffer text;       /* what the template wrote, with nothing added */
+    struct tokens tokens;     /* with exactly one BOS if the template or the vocabulary wants one */
+    struct reply_start start; /* for the form of its answer */
 };
 
 /* `request` is the body of an OpenAI chat request, which is not changed. These keys are read and

@@ -1,220 +1,301 @@
 #include "frontend/text/reply/calls.h"
 
-#include <stdlib.h>
+#include <ctype.h>
 
+#include "frontend/text/json.h"
 #include "shared/util.h"
 
-/* Integers as reals, because Jansson refuses one that is too large, and we only check the form. */
-enum { LOAD_FLAGS = JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL };
-enum { MAX_SCHEMAS_READ = 256 }; /* for the type of one parameter; $ref may go round in circles */
+enum { MAX_ID_BYTES = 64 };
 
-#define TYPE_BIT(json_type) (1u << (json_type))
+enum phase {
+    IN_JSON,
+    IN_TAGS,
+    AT_STRING,  /* that holds the object, as in OpenAI's API */
+    AT_NOTHING, /* no arguments are written */
+    AFTER_JSON,
+};
 
-static struct span after(struct span text, size_t n_bytes) {
-    return span_slice(text, n_bytes, text.size);
+/* The members of a call that is one JSON object. */
+enum member { MEMBER_UNKNOWN, MEMBER_NAME, MEMBER_FUNCTION, MEMBER_ARGUMENTS, MEMBER_NOTE };
+
+static struct span tag(const struct call *call, enum tag which) {
+    return call->markup->tags[which];
 }
 
-static struct span skip_space(struct span text) {
-    while (text.size && call_is_space(text.data[0])) text = after(text, 1);
-    return text;
+static bool sees_closer(const struct call *call, struct cursor *cursor) {
+    return cursor_sees(cursor, tag(call, TAG_CALL_CLOSE)) ||
+           cursor_sees(cursor, tag(call, TAG_CALLS_CLOSE)) ||
+           cursor_sees(cursor, tag(call, TAG_MESSAGE_CLOSE));
 }
 
-struct span call_trim(struct span text) {
-    while (text.size && call_is_space(text.data[text.size - 1])) text.size--;
-    return skip_space(text);
-}
-
-/* Moves past white space and `word`, if that is what comes. */
-static bool take(struct span *text, const char *word) {
-    struct span rest = skip_space(*text);
-    if (!span_starts_with(rest, span_of(word))) return false;
-    *text = after(rest, strlen(word));
+static bool begin(struct call *call, json_t *function, enum phase phase) {
+    call->function = function;
+    call->phase = phase;
+    call->json = (struct loose){.raw_quote = tag(call, TAG_QUOTE)};
+    call->parameters = (struct parameters){.markup = call->markup,
+                                           .schema = json_object_get(function, "parameters"),
+                                           .keys = &call->text->keys};
     return true;
 }
 
-static bool take_until(struct span *text, const char *end, struct span *taken) {
-    const char *found = memmem(text->data, text->size, end, strlen(end));
-    if (!found) return false;
-    *taken = span_slice(*text, 0, found - text->data);
-    *text = after(*text, taken->size + strlen(end));
-    return true;
+static bool begin_json(struct call *call, json_t *function, struct cursor *cursor) {
+    if (cursor_sees(cursor, span_of("{"))) return begin(call, function, IN_JSON);
+    return cursor_sees(cursor, span_of("\"{")) && begin(call, function, AT_STRING);
 }
 
-static struct span span_of_json(const json_t *string) {
-    if (!json_is_string(string)) return span_of("");
-    return (struct span){json_string_value(string), json_string_length(string)};
+bool call_begin_arguments(struct call *call, json_t *function, struct cursor *cursor) {
+    call->n_braces = 0;
+    if (call->markup->style->syntax == SYNTAX_TAGS)
+        return parameters_begin(call->markup, cursor) && begin(call, function, IN_TAGS);
+    if (begin_json(call, function, cursor)) return true;
+    bool has_none = sees_closer(call, cursor) || (cursor_sees_end(cursor) && !cursor->is_cut);
+    return has_none && begin(call, function, AT_NOTHING);
 }
 
-json_t *call_find_function(json_t *tools, struct span name) {
-    for (size_t i = 0; i < json_array_size(tools) && name.size; i++) {
-        json_t *function = json_object_get(json_array_get(tools, i), "function");
-        if (span_equals(span_of_json(json_object_get(function, "name")), name)) return function;
+/* A name between tags */
+
+static bool take_name(struct call *call, const char *name, struct cursor *cursor) {
+    if (!cursor_take(cursor, span_of(name))) return false;
+    if (cursor_take_next(cursor, tag(call, TAG_ID_OPEN))) {
+        size_t start = cursor->at;
+        while (cursor->at - start < MAX_ID_BYTES && isalnum(cursor_peek(cursor))) cursor->at++;
     }
-    return NULL;
+    return space_trim(tag(call, TAG_NAME_CLOSE)).size == 0 ||
+           cursor_take_next(cursor, tag(call, TAG_NAME_CLOSE));
 }
 
-/* One bit of TYPE_BIT, or 0 if the text is not JSON. */
-static unsigned type_of_text(struct span text) {
-    json_t *value = json_loadb(text.data, text.size, LOAD_FLAGS, NULL);
-    unsigned type = value ? TYPE_BIT(json_typeof(value)) : 0;
-    json_decref(value);
-    return type;
-}
-
-/* Takes one value, or one key, from the inside of an object that is known to be valid. */
-static struct span take_json(struct span *text) {
-    size_t size = 0;
-    int depth = 0;
-    for (bool quoted = false; size < text->size; size++) {
-        char byte = text->data[size];
-        if (byte == '"') quoted = !quoted;
-        if (byte == '\\') size++;
-        if (quoted) continue;
-        if (depth == 0 && (byte == ',' || byte == ':' || byte == '}')) break;
-        depth += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
-    }
-    struct span taken = call_trim(span_slice(*text, 0, size));
-    *text = after(*text, size + 1);
-    return taken;
-}
-
-/* Some models write the object inside a string, as OpenAI's API does. */
-bool call_read_arguments(struct span text, struct buffer *arguments) {
-    json_t *value = json_loadb(text.data, text.size, LOAD_FLAGS, NULL);
-    if (json_is_string(value)) text = span_of_json(value);
-    bool valid = type_of_text(text) == TYPE_BIT(JSON_OBJECT);
-    buffer_append(arguments, text);
-    json_decref(value);
-    return valid;
-}
-
-const char *call_read_json(struct span text, json_t *tools, struct buffer *arguments) {
-    json_t *call = json_loadb(text.data, text.size, LOAD_FLAGS, NULL);
-    json_t *function = call_find_function(tools, span_of_json(json_object_get(call, "name")));
-    json_decref(call);
-    if (!function) return NULL;
-
-    struct span given = span_of("{}");
-    int n_given = 0;
-    bool has_more = false;
-    text = call_trim(text);
-    for (text = after(text, 1); text.size;) {
-        struct span key = take_json(&text), value = take_json(&text);
-        if (span_equals(key, span_of("\"arguments\"")) ||
-            span_equals(key, span_of("\"parameters\""))) {
-            given = value;
-            n_given++;
-        } else if (!span_equals(key, span_of("\"name\"")) &&
-                   !span_equals(key, span_of("\"type\""))) {
-            has_more = true;
-        }
-    }
-    /* Arguments that are given twice, or perhaps loose beside the name, would be lost. */
-    if (n_given > 1 || (n_given == 0 && has_more) || !call_read_arguments(given, arguments))
-        return NULL;
-    return json_string_value(json_object_get(function, "name"));
-}
-
-static unsigned types_named(const json_t *name) {
-    static const struct {
-        const char *name;
-        unsigned types;
-    } known[] = {
-        {"string", TYPE_BIT(JSON_STRING)}, {"integer", TYPE_BIT(JSON_REAL)},
-        {"number", TYPE_BIT(JSON_REAL)},   {"boolean", TYPE_BIT(JSON_TRUE) | TYPE_BIT(JSON_FALSE)},
-        {"null", TYPE_BIT(JSON_NULL)},     {"array", TYPE_BIT(JSON_ARRAY)},
-        {"object", TYPE_BIT(JSON_OBJECT)},
-    };
-    for (size_t i = 0; i < ARRAY_SIZE(known); i++)
-        if (span_equals(span_of_json(name), span_of(known[i].name))) return known[i].types;
-    return 0;
-}
-
-static unsigned type_of_value(const json_t *value) {
-    return !value ? 0 : TYPE_BIT(json_is_number(value) ? JSON_REAL : json_typeof(value));
-}
-
-static const json_t *follow_reference(const json_t *root, struct span reference) {
-    if (!take(&reference, "#/")) return NULL;
-    for (struct span part; take_until(&reference, "/", &part);)
-        root = json_object_getn(root, part.data, part.size);
-    return json_object_getn(root, reference.data, reference.size);
-}
-
-/* The types that a schema speaks of, or 0 if it speaks of none. */
-static unsigned types_in(const json_t *schema, const json_t *root, int *n_read) {
-    static const char *const choices[] = {"anyOf", "oneOf", "allOf"};
-    if (!schema || ++*n_read > MAX_SCHEMAS_READ) return 0;
-    const json_t *type = json_object_get(schema, "type"), *values = json_object_get(schema, "enum");
-    unsigned types = types_named(type) | type_of_value(json_object_get(schema, "const"));
-    for (size_t i = 0; i < json_array_size(type); i++)
-        types |= types_named(json_array_get(type, i));
-    for (size_t i = 0; i < json_array_size(values); i++)
-        types |= type_of_value(json_array_get(values, i));
-    for (size_t i = 0; i < ARRAY_SIZE(choices); i++) {
-        const json_t *branches = json_object_get(schema, choices[i]);
-        for (size_t j = 0; j < json_array_size(branches); j++)
-            types |= types_in(json_array_get(branches, j), root, n_read);
-    }
-    struct span reference = span_of_json(json_object_get(schema, "$ref"));
-    return types | types_in(follow_reference(root, reference), root, n_read);
-}
-
-static bool append_string(struct span text, struct buffer *out) {
-    json_t *string = json_stringn(text.data, text.size);
-    char *quoted = json_dumps(string, JSON_ENCODE_ANY);
-    bool valid = quoted != NULL;
-    if (valid) buffer_append(out, span_of(quoted));
-    free(quoted);
-    json_decref(string);
-    return valid;
-}
-
-/* Templates write strings bare, and other scalars as Python prints them. A value is a string unless
- * it reads as another type that the parameter may have. */
-static bool append_value(struct span text, unsigned types, struct buffer *out) {
-    static const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
-    struct span json = call_trim(text);
-    for (size_t i = 0; i < ARRAY_SIZE(words); i++)
-        if (span_equals(json, span_of(words[i][0]))) json = span_of(words[i][1]);
-    if (!(types & TYPE_BIT(JSON_STRING))) types = ~0u;
-    if (!(type_of_text(json) & types & ~TYPE_BIT(JSON_STRING))) return append_string(text, out);
-    buffer_append(out, json);
-    return true;
-}
-
-/* A value ends at the first </parameter> that another parameter or the function's end follows. */
-static bool take_value(struct span *text, struct span *value) {
-    const char *start = text->data;
-    for (struct span part; take_until(text, "</parameter>", &part);) {
-        struct span next = *text;
-        if (!take(&next, "<parameter=") && !take(&next, "</function>")) continue;
-        *value = (struct span){start, part.data + part.size - start};
-        if (value->size && value->data[0] == '\n') *value = after(*value, 1);
-        if (value->size && value->data[value->size - 1] == '\n') value->size--;
-        return true;
+static bool begin_named(struct call *call, struct cursor *cursor) {
+    cursor_take_next(cursor, tag(call, TAG_NAME_PREFIX));
+    cursor_skip_space(cursor);
+    size_t start = cursor->at;
+    const char *name;
+    json_t *function;
+    json_object_foreach(call->markup->functions, name, function) {
+        if (take_name(call, name, cursor) && call_begin_arguments(call, function, cursor))
+            return true;
+        cursor->at = start;
     }
     return false;
 }
 
-const char *call_read_xml(struct span text, json_t *tools, struct buffer *arguments) {
-    struct span name, key, value;
-    if (!take(&text, "<function=") || !take_until(&text, ">", &name)) return NULL;
-    json_t *function = call_find_function(tools, name);
-    if (!function) return NULL;
-    const json_t *root = json_object_get(function, "parameters");
+/* A name in a JSON object */
 
-    buffer_push(arguments, '{');
-    for (const char *comma = ""; take(&text, "<parameter="); comma = ", ") {
-        if (!take_until(&text, ">", &key) || !take_value(&text, &value)) return NULL;
-        const json_t *schema =
-            json_object_getn(json_object_get(root, "properties"), key.data, key.size);
-        buffer_append(arguments, span_of(comma));
-        if (!append_string(key, arguments)) return NULL;
-        buffer_append(arguments, span_of(": "));
-        if (!append_value(value, types_in(schema, root, &(int){0}), arguments)) return NULL;
+static enum member take_member(struct cursor *cursor) {
+    static const struct {
+        const char *key;
+        enum member member;
+    } members[] = {{"name", MEMBER_NAME},
+                   {"function", MEMBER_FUNCTION},
+                   {"arguments", MEMBER_ARGUMENTS},
+                   {"parameters", MEMBER_ARGUMENTS},
+                   {"args", MEMBER_ARGUMENTS},
+                   {"type", MEMBER_NOTE},
+                   {"id", MEMBER_NOTE}};
+    const char *quote = cursor_sees(cursor, span_of("'")) ? "'" : "\"";
+    if (!cursor_take_word(cursor, quote)) return MEMBER_UNKNOWN;
+    for (size_t i = 0; i < ARRAY_SIZE(members); i++) {
+        if (!cursor_take(cursor, span_of(members[i].key))) continue;
+        bool is_key = cursor_take(cursor, span_of(quote)) && cursor_take_word(cursor, ":");
+        return is_key ? members[i].member : MEMBER_UNKNOWN;
     }
-    buffer_push(arguments, '}');
-    if (!take(&text, "</function>") || skip_space(text).size) return NULL;
-    return json_string_value(json_object_get(function, "name"));
+    return MEMBER_UNKNOWN;
+}
+
+/* NULL if it is malformed. */
+static json_t *take_value(struct cursor *cursor) {
+    struct buffer text = {0};
+    json_t *value = NULL;
+    if (loose_read(span_of(""), cursor, &text)) value = json_read(buffer_span(&text), 0, NULL);
+    buffer_fini(&text);
+    return value;
+}
+
+static bool skip_value(struct cursor *cursor) {
+    struct buffer text = {0};
+    bool is_valid = loose_read(span_of(""), cursor, &text);
+    buffer_fini(&text);
+    return is_valid;
+}
+
+static json_t *take_function(const struct call *call, struct cursor *cursor) {
+    json_t *value = take_value(cursor);
+    struct span name = json_span(value);
+    json_t *function =
+        strlen(name.data) == name.size ? json_object_get(call->markup->functions, name.data) : NULL;
+    json_decref(value);
+    return function;
+}
+
+/* The arguments may come before the name, and are then read twice. Any other member may be an
+ * argument that has strayed, or show that this is a tool's definition. */
+static bool begin_object(struct call *call, struct cursor *cursor) {
+    json_t *function = NULL;
+    size_t arguments_at = 0;
+    if (!cursor_take_word(cursor, "{")) return false;
+    call->n_braces = 1;
+    do {
+        enum member member = take_member(cursor);
+        if (member == MEMBER_FUNCTION && !arguments_at && cursor_take_word(cursor, "{")) {
+            call->n_braces = 2;
+            member = take_member(cursor);
+        }
+        if (member == MEMBER_UNKNOWN || (member == MEMBER_ARGUMENTS && arguments_at)) return false;
+        if (member == MEMBER_ARGUMENTS) arguments_at = cursor->at;
+        if (member == MEMBER_NAME || member == MEMBER_FUNCTION) {
+            function = take_function(call, cursor);
+            if (!function) return false;
+        } else if (!(function && arguments_at) && !skip_value(cursor)) {
+            return false;
+        }
+    } while (!(function && arguments_at) && cursor_take_word(cursor, ","));
+
+    if (!function) return false;
+    if (!arguments_at)
+        return cursor_sees(cursor, span_of("}")) && begin(call, function, AT_NOTHING);
+    cursor->at = arguments_at;
+    if (cursor_take_word(cursor, "null")) return begin(call, function, AT_NOTHING);
+    return begin_json(call, function, cursor);
+}
+
+static enum progress end_object(struct call *call, struct cursor *cursor) {
+    for (; call->n_braces > 0; call->n_braces--) {
+        while (cursor_take_word(cursor, ",") && !cursor_sees(cursor, span_of("}"))) {
+            enum member member = take_member(cursor);
+            if (member == MEMBER_UNKNOWN || member == MEMBER_ARGUMENTS || !skip_value(cursor))
+                return PROGRESS_FAILED;
+        }
+        if (!cursor_take_word(cursor, "}") && !sees_closer(call, cursor) &&
+            !cursor_sees(cursor, span_of("]")) && !cursor_sees_end(cursor))
+            return PROGRESS_FAILED;
+    }
+    /* A brace too many may have shut further arguments out. */
+    while (cursor_take_word(cursor, "}")) continue;
+    return cursor_sees(cursor, span_of(", \"")) ? PROGRESS_FAILED : PROGRESS_DONE;
+}
+
+/* Beginnings */
+
+static bool begin_objects(struct call *call, struct cursor *cursor) {
+    call->in_fence |= cursor_take_word(cursor, "```json") || cursor_take_word(cursor, "```");
+    call->in_list |= cursor_take_word(cursor, "[");
+    return begin_object(call, cursor);
+}
+
+static bool begin_after_tags(struct call *call, struct cursor *cursor) {
+    bool has_own_tag = cursor_take_next(cursor, tag(call, TAG_CALL_OPEN));
+    bool needs_none = tag(call, TAG_CALL_OPEN).size == 0 && tag(call, TAG_NAME_CLOSE).size > 0;
+    if (!has_own_tag && !call->in_section) return false;
+    size_t start = cursor->at;
+    if ((has_own_tag || needs_none) && begin_named(call, cursor)) return true;
+    cursor->at = start;
+    return begin_objects(call, cursor);
+}
+
+/* Tries one way to begin, and leaves all as it was if that fails. */
+static bool attempt(bool (*way)(struct call *, struct cursor *), struct call *call,
+                    struct cursor *cursor) {
+    struct call tried = *call;
+    size_t start = cursor->at;
+    if (json_object_size(call->markup->functions) > 0 && way(&tried, cursor)) {
+        *call = tried;
+        return true;
+    }
+    cursor->at = start;
+    return false;
+}
+
+static bool begin_tagged(struct call *call, struct cursor *cursor) {
+    call->in_list = call->in_fence = false;
+    call->in_section = cursor_take_tag(cursor, tag(call, TAG_CALLS_OPEN)) ||
+                       cursor_take_tag(cursor, tag(call, TAG_OTHER_CALL_OPEN));
+    return begin_after_tags(call, cursor);
+}
+
+static bool begin_bare(struct call *call, struct cursor *cursor) {
+    call->in_section = true;
+    return begin_objects(call, cursor);
+}
+
+static bool begin_in_section(struct call *call, struct cursor *cursor) {
+    if (!cursor_take_word(cursor, ",")) cursor_take_word(cursor, ";");
+    return begin_after_tags(call, cursor);
+}
+
+static bool begin_after_space(struct call *call, struct cursor *cursor) {
+    cursor_skip_space(cursor);
+    return begin_tagged(call, cursor);
+}
+
+bool call_begin(struct call *call, struct cursor *cursor) {
+    return attempt(begin_tagged, call, cursor);
+}
+
+bool call_begin_bare(struct call *call, struct cursor *cursor) {
+    return attempt(begin_bare, call, cursor);
+}
+
+bool call_begin_next(struct call *call, struct cursor *cursor) {
+    return (call->in_section && attempt(begin_in_section, call, cursor)) ||
+           attempt(begin_after_space, call, cursor);
+}
+
+/* Arguments */
+
+static bool read_quoted_object(struct cursor *cursor, struct buffer *out) {
+    json_t *string = take_value(cursor);
+    struct cursor inner = {.text = json_span(string), .is_final = true};
+    bool is_object = loose_read(span_of(""), &inner, out) && cursor_sees_end(&inner);
+    json_decref(string);
+    return is_object;
+}
+
+enum progress call_step(struct call *call, struct cursor *cursor) {
+    struct buffer *out = &call->text->arguments;
+    enum progress progress = PROGRESS_DONE;
+    switch (call->phase) {
+    case IN_TAGS: return parameters_step(&call->parameters, cursor, out);
+    case AFTER_JSON: return end_object(call, cursor);
+    case IN_JSON: progress = loose_step(&call->json, cursor, out); break;
+    case AT_STRING: progress = read_quoted_object(cursor, out) ? progress : PROGRESS_FAILED; break;
+    default: buffer_append(out, span_of("{}"));
+    }
+    if (progress != PROGRESS_DONE) return progress;
+    call->phase = AFTER_JSON;
+    return PROGRESS_MORE;
+}
+
+size_t call_shown_size(const struct call *call) {
+    return call->text->arguments.size - (call->phase == AFTER_JSON);
+}
+
+void call_close(struct call *call, struct cursor *cursor) {
+    if (call->in_list && cursor_take_word(cursor, "]")) call->in_list = false;
+    if (call->in_fence && cursor_take_word(cursor, "```")) call->in_fence = false;
+    cursor_take_next(cursor, tag(call, TAG_CALL_CLOSE));
+    if (cursor_take_next(cursor, tag(call, TAG_CALLS_CLOSE))) call->in_section = false;
+}
+
+bool call_ends_answer(const struct call *call, struct cursor *cursor, size_t *reach) {
+    struct call_text text = {0};
+    struct call trial = *call;
+    trial.text = &text;
+    trial.parameters.keys = &text.keys;
+    size_t start = cursor->at;
+    enum progress progress;
+    do {
+        text.arguments.size = text.keys.size = 0;
+        do progress = call_step(&trial, cursor);
+        while (progress == PROGRESS_MORE && !cursor->is_starved);
+        if (progress == PROGRESS_DONE) call_close(&trial, cursor);
+    } while (progress == PROGRESS_DONE && call_begin_next(&trial, cursor));
+    bool is_all = progress == PROGRESS_DONE && cursor_sees_end(cursor);
+    *reach = cursor->at;
+    cursor->at = start;
+    call_text_fini(&text);
+    return is_all;
+}
+
+void call_text_fini(struct call_text *text) {
+    buffer_fini(&text->arguments);
+    buffer_fini(&text->keys);
 }

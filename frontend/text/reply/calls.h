@@ -1,5 +1,5 @@
-/* Reads one finished tool call, in JSON or in Qwen's XML. Its arguments keep the model's own
- * spelling, so that no number loses a digit. */
+/* Reads tool calls in any style: finds where one begins, streams its arguments as JSON, and moves
+ * on to the next. All of it follows the rule of cursor.h. */
 #ifndef NTX_FRONTEND_TEXT_REPLY_CALLS_H
 #define NTX_FRONTEND_TEXT_REPLY_CALLS_H
 
@@ -7,28 +7,54 @@
 #include <stdbool.h>
 
 #include "frontend/text/buffer.h"
-#include "frontend/text/span.h"
+#include "frontend/text/reply/cursor.h"
+#include "frontend/text/reply/loose.h"
+#include "frontend/text/reply/markup.h"
+#include "frontend/text/reply/parameters.h"
 
-#define CALL_OPEN "<tool_call>"
-#define CALL_CLOSE "</tool_call>"
-#define CALL_PYTHON_TAG "<|python_tag|>"
+/* What grows while a call is read. To undo a step, restore the sizes. Start from {0}. */
+struct call_text {
+    struct buffer arguments, keys;
+};
 
-/* The "function" of the tool with this name, or NULL. */
-json_t *call_find_function(json_t *tools, struct span name);
+/* Start from {.markup, .text}. To undo a step, restore a copy. */
+struct call {
+    const struct markup *markup;
+    struct call_text *text;
+    json_t *function;
+    uint8_t phase;
+    uint8_t n_braces; /* that are open around the arguments */
+    bool in_section;  /* another call may follow without an opening tag */
+    bool in_list, in_fence;
+    struct loose json;
+    struct parameters parameters;
+};
 
-/* Each appends the arguments, as a JSON object, and returns the name, which lives in `tools`. For
- * anything but a call of one of the tools it returns NULL, and may have appended something. */
-const char *call_read_json(struct span text, json_t *tools, struct buffer *arguments);
-const char *call_read_xml(struct span text, json_t *tools, struct buffer *arguments);
+/* If a call of one of the tools begins here, with a tag, moves to its arguments. */
+bool call_begin(struct call *call, struct cursor *cursor);
 
-/* The same for the arguments alone. */
-bool call_read_arguments(struct span text, struct buffer *arguments);
+/* The same for one that is only a JSON object with a name, perhaps in a list or a fence. */
+bool call_begin_bare(struct call *call, struct cursor *cursor);
 
-static inline bool call_is_space(char byte) {
-    return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t';
-}
+/* The same for a function whose name has been read. */
+bool call_begin_arguments(struct call *call, json_t *function, struct cursor *cursor);
 
-/* Without the white space at either end. */
-struct span call_trim(struct span text);
+/* Reads a little further into text->arguments. */
+enum progress call_step(struct call *call, struct cursor *cursor);
+
+/* How much of text->arguments may be shown before the call is DONE: never a whole object. */
+size_t call_shown_size(const struct call *call);
+
+/* After DONE: moves past the closing tags. */
+void call_close(struct call *call, struct cursor *cursor);
+
+/* After that: as call_begin, with what may stand between two calls. */
+bool call_begin_next(struct call *call, struct cursor *cursor);
+
+/* For a call that has just begun: whether it and any after it are whole, and end the answer. If
+ * not, `*reach` is how far they went. It changes neither the call nor the cursor's place. */
+bool call_ends_answer(const struct call *call, struct cursor *cursor, size_t *reach);
+
+void call_text_fini(struct call_text *text);
 
 #endif

@@ -1,4 +1,4 @@
-/* The deltas that a parser has made and its caller has yet to take. Start from {0}. */
+/* The deltas that a reply has made and its caller has yet to take. Start from {0}. */
 #ifndef NTX_FRONTEND_TEXT_REPLY_DELTAS_H
 #define NTX_FRONTEND_TEXT_REPLY_DELTAS_H
 
@@ -12,9 +12,12 @@ struct deltas {
     uint32_t n_calls;
 };
 
-/* Makes a delta of what was added to `text` from `start` on. Only a call has a name. */
-void deltas_add(struct deltas *deltas, enum reply_kind kind, size_t start, const char *name);
+/* Joins the text to the last delta if both are parts of one run. */
+void deltas_add(struct deltas *deltas, enum reply_kind kind, struct span text, const char *name);
 bool deltas_take(struct deltas *deltas, struct reply_delta *delta);
+
+/* Takes the last call back, unless the caller has seen it begin. */
+bool deltas_retract_call(struct deltas *deltas);
 
 /* Starts again from the front if all have been taken. */
 void deltas_recycle(struct deltas *deltas);

@@ -307,6 +307,12 @@ struct span tokenizer_spelling(const struct tokenizer *tokenizer, int32_t token)
     return token_text(&tokenizer->vocab, token, true);
 }
 
+bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t token) {
+    const struct vocab *vocab = &tokenizer->vocab;
+    return (uint32_t)token < vocab->n_tokens &&
+           (is_control(vocab, token) || vocab->types[token] == TOKEN_USER_DEFINED);
+}
+
 enum marker tokenizer_marker(const struct tokenizer *tokenizer, int32_t token) {
     return specials_marker(&tokenizer->specials, token);
 }

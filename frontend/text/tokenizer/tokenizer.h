@@ -50,6 +50,9 @@ struct span tokenizer_piece(const struct tokenizer *tokenizer, int32_t token);
 /* The same, but a control token gives its name, such as "<s>". */
 struct span tokenizer_spelling(const struct tokenizer *tokenizer, int32_t token);
 
+/* Whether it is a control or user-defined token, which a text's name for it always becomes. */
+bool tokenizer_is_special(const struct tokenizer *tokenizer, int32_t token);
+
 /* MARKER_NONE for any other number, and for all in a vocabulary that is not harmony's. */
 enum marker tokenizer_marker(const struct tokenizer *tokenizer, int32_t token);
 

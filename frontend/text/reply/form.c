@@ -1,0 +1,72 @@
+#include "frontend/text/reply/form.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "frontend/text/reply/constraint.h"
+#include "frontend/text/reply/markup.h"
+#include "shared/util.h"
+
+struct reply_form {
+    struct reply_spec spec;
+    struct markup markup;
+    enum reply_fault fault;
+    struct grammar *grammar;
+};
+
+static int build(struct graph *graph, void *context, struct err *err) {
+    struct reply_form *form = context;
+    return constraint_build(graph, &form->spec, &form->markup, &form->fault, err);
+}
+
+static int constrain(struct reply_form *form, struct err *err) {
+    const struct reply_spec *spec = &form->spec;
+    form->fault = spec->must_call ? REPLY_FAULT_TOOLS : REPLY_FAULT_SCHEMA;
+    if (spec->must_call && json_object_size(form->markup.functions) == 0)
+        return err_set(err, EINVAL, "a call is required, but of no tool that is offered");
+    if (spec->start.opening == REPLY_CONTINUES && (spec->must_call || spec->schema))
+        return err_set(err, EINVAL,
+                       "an answer that the request has begun cannot be held to %s; leave the last "
+                       "assistant message out",
+                       spec->must_call ? "a call" : "a schema");
+    if (!constraint_is_needed(spec, &form->markup)) return 0;
+    form->grammar = grammar_new(build, form, &form->markup.markers, err);
+    return form->grammar ? 0 : -1;
+}
+
+struct reply_form *reply_form_new(const struct reply_spec *spec, enum reply_fault *fault,
+                                  struct err *err) {
+    struct reply_form *form = xcalloc(1, sizeof *form);
+    form->spec = *spec;
+    json_incref(spec->tools);
+    json_incref(spec->allowed);
+    json_incref(spec->schema);
+    markup_init(&form->markup, spec->start.style ? spec->start.style : &STYLE_GENERIC,
+                spec->tokenizer, spec->tools, spec->allowed);
+    if (constrain(form, err) == 0) return form;
+    if (fault) *fault = form->fault;
+    reply_form_free(form);
+    return NULL;
+}
+
+void reply_form_free(struct reply_form *form) {
+    if (!form) return;
+    grammar_free(form->grammar);
+    markup_fini(&form->markup);
+    json_decref(form->spec.tools);
+    json_decref(form->spec.allowed);
+    json_decref(form->spec.schema);
+    free(form);
+}
+
+struct grammar *reply_form_grammar(const struct reply_form *form) {
+    return form->grammar;
+}
+
+const struct reply_spec *reply_form_spec(const struct reply_form *form) {
+    return &form->spec;
+}
+
+const struct markup *reply_form_markup(const struct reply_form *form) {
+    return &form->markup;
+}

@@ -1,0 +1,100 @@
+#include "frontend/text/reply/markup.h"
+
+#include "frontend/text/grammar/grammar.h"
+#include "frontend/text/json.h"
+#include "shared/util.h"
+
+/* Some vocabularies have special tokens for runs of white space, which mark nothing. */
+static bool may_be_marker(struct span spelling) {
+    return spelling.size > 2 && !memchr(spelling.data, '\n', spelling.size) &&
+           !memchr(spelling.data, ' ', spelling.size);
+}
+
+static void find_markers(struct markup *markup, struct span tag) {
+    struct tokens tokens = {0};
+    struct err ignored; /* a tag that the vocabulary cannot spell is never said */
+    tokenizer_encode(markup->tokenizer, tag.data, tag.size, TOKENIZE_PARSE_SPECIAL, &tokens,
+                     &ignored);
+    for (size_t i = 0; i < tokens.count; i++) {
+        int32_t token = tokens.ids[i];
+        struct span spelling = tokenizer_spelling(markup->tokenizer, token);
+        if (tokenizer_is_special(markup->tokenizer, token) && may_be_marker(spelling) &&
+            memmem(tag.data, tag.size, spelling.data, spelling.size) &&
+            !tokens_contain(&markup->markers, token))
+            tokens_push(&markup->markers, token);
+    }
+    tokens_fini(&tokens);
+}
+
+static void bind_tags(struct markup *markup) {
+    size_t ends[N_TAGS];
+    for (enum tag tag = 0; tag < N_TAGS; tag++) {
+        struct span text = span_of(style_tag(markup->style, tag));
+        if (text.size) find_markers(markup, text);
+        markup_mark(markup, text, NULL, &markup->storage);
+        ends[tag] = markup->storage.size;
+    }
+    for (enum tag tag = 0; tag < N_TAGS; tag++)
+        markup->tags[tag] =
+            span_slice(buffer_span(&markup->storage), tag ? ends[tag - 1] : 0, ends[tag]);
+}
+
+static void find_functions(struct markup *markup, json_t *tools, const json_t *allowed) {
+    json_t *offered = json_object();
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        json_t *function = json_object_get(json_array_get(tools, i), "function");
+        const char *name = json_span(json_object_get(function, "name")).data;
+        if (*name && !json_object_get(offered, name)) json_object_set(offered, name, function);
+    }
+    markup->functions = allowed ? json_object() : json_incref(offered);
+    for (size_t i = 0; i < json_array_size(allowed); i++) {
+        const char *name = json_span(json_array_get(allowed, i)).data;
+        json_t *function = json_object_get(offered, name);
+        if (function) json_object_set(markup->functions, name, function);
+    }
+    json_decref(offered);
+}
+
+void markup_init(struct markup *markup, const struct style *style,
+                 const struct tokenizer *tokenizer, json_t *tools, const json_t *allowed) {
+    *markup = (struct markup){.style = style, .tokenizer = tokenizer};
+    bind_tags(markup);
+    find_functions(markup, tools, allowed);
+}
+
+void markup_fini(struct markup *markup) {
+    tokens_fini(&markup->markers);
+    buffer_fini(&markup->storage);
+    json_decref(markup->functions);
+}
+
+void markup_mark(const struct markup *markup, struct span text, const char *foreign,
+                 struct buffer *out) {
+    for (size_t at = 0; at < text.size; at++) {
+        for (size_t i = 0; i < markup->markers.count && !(foreign && foreign[at]); i++) {
+            struct span name = tokenizer_spelling(markup->tokenizer, markup->markers.ids[i]);
+            if (!span_starts_with(span_slice(text, at, text.size), name)) continue;
+            buffer_push(out, (char)GRAMMAR_MARKER);
+            break;
+        }
+        buffer_push(out, text.data[at]);
+    }
+}
+
+void markup_unmark(struct span text, struct buffer *out) {
+    for (const char *mark; (mark = memchr(text.data, GRAMMAR_MARKER, text.size));) {
+        buffer_append(out, span_slice(text, 0, mark - text.data));
+        text = span_slice(text, mark + 1 - text.data, text.size);
+    }
+    buffer_append(out, text);
+}
+
+/* The "$id" makes "#/$defs/..." mean what it did alone. A function without parameters takes none.
+ */
+json_t *markup_arguments_schema(json_t *function) {
+    json_t *parameters = json_object_get(function, "parameters");
+    json_t *own =
+        json_is_object(parameters) ? json_copy(parameters) : json_pack("{s{}}", "properties");
+    json_object_set_new(own, "$id", json_string("arguments"));
+    return json_pack("{ss s[o]}", "type", "object", "allOf", own);
+}

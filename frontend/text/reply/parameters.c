@@ -1,0 +1,275 @@
+#include "frontend/text/reply/parameters.h"
+
+#include <ctype.h>
+
+#include "frontend/text/grammar/rules.h"
+#include "frontend/text/reply/types.h"
+
+enum { MAX_KEY_BYTES = 256 };
+
+enum phase { AT_START, AT_PARAMETER, IN_STRING, IN_JSON, AFTER_JSON, AT_HELD_VALUE };
+
+#define TAG_STARTS "<\n\xFF" /* with the line break that may pad a value */
+#define NO_QUOTE span_of("")
+
+struct key {
+    struct span text;
+    unsigned types; /* as far as the tag itself says */
+};
+
+static bool take_key_close(const struct markup *markup, struct cursor *cursor, struct key *key) {
+    bool says_type = markup->tags[TAG_STRING_KEY_CLOSE].size > 0;
+    key->types = TYPE_STRING;
+    if (cursor_take_tag(cursor, markup->tags[TAG_STRING_KEY_CLOSE])) return true;
+    key->types = says_type ? TYPE_ANY & ~TYPE_STRING : 0;
+    if (cursor_take_tag(cursor, markup->tags[TAG_KEY_CLOSE])) return true;
+    key->types = 0;
+    return says_type && cursor_take(cursor, span_of("\">"));
+}
+
+static bool take_key(const struct markup *markup, struct cursor *cursor, struct key *key) {
+    size_t before = cursor->at;
+    if (!cursor_take_next(cursor, markup->tags[TAG_KEY_OPEN])) return false;
+    for (size_t start = cursor->at; cursor->at - start <= MAX_KEY_BYTES; cursor->at++) {
+        key->text = cursor_since(cursor, start);
+        if (take_key_close(markup, cursor, key)) return true;
+        if (cursor_peek(cursor) < ' ') break;
+    }
+    cursor->at = before;
+    return false;
+}
+
+static bool sees_key(const struct markup *markup, struct cursor *cursor, struct key *key) {
+    size_t start = cursor->at;
+    bool is_there = take_key(markup, cursor, key);
+    cursor->at = start;
+    return is_there;
+}
+
+static bool sees_closer(const struct markup *markup, struct cursor *cursor) {
+    return cursor_sees(cursor, markup->tags[TAG_CALL_CLOSE]) ||
+           cursor_sees(cursor, markup->tags[TAG_CALLS_CLOSE]);
+}
+
+bool parameters_begin(const struct markup *markup, struct cursor *cursor) {
+    return sees_key(markup, cursor, &(struct key){0}) || sees_closer(markup, cursor);
+}
+
+static bool is_given(const struct parameters *parameters, struct span key) {
+    struct span keys = buffer_span(parameters->keys);
+    for (size_t at = 0; at + key.size < keys.size; at++)
+        if (keys.data[at] == '\n' && at + key.size + 1 < keys.size &&
+            keys.data[at + key.size + 1] == '\n' &&
+            memcmp(keys.data + at + 1, key.data, key.size) == 0)
+            return true;
+    return false;
+}
+
+/* Where a value ends. Most often the next tags settle that at once; only when a value has tags in
+ * it, or has lost its closing one, do we have to wait for the rest of the call. */
+
+/* Moves to the next place where a tag may begin. False at the end. */
+static bool find_tag(struct cursor *cursor) {
+    cursor_skip_to(cursor, "<\xFF");
+    return cursor_peek(cursor) != CURSOR_END;
+}
+
+/* A closing tag that a parameter or the end of the call follows. */
+static bool take_value_close(const struct markup *markup, struct cursor *cursor) {
+    size_t start = cursor->at;
+    if (!cursor_take_tag(cursor, markup->tags[TAG_VALUE_CLOSE])) return false;
+    if (parameters_begin(markup, cursor) || cursor_sees_end(cursor)) return true;
+    cursor->at = start;
+    return false;
+}
+
+static bool sees_call(const struct markup *markup, struct cursor *cursor) {
+    size_t start = cursor->at;
+    bool is_there = false;
+    if (!cursor_take_tag(cursor, markup->tags[TAG_CALL_OPEN])) return false;
+    const char *name;
+    json_t *function;
+    json_object_foreach(markup->functions, name, function) {
+        is_there = is_there || cursor_sees(cursor, span_of(name));
+    }
+    cursor->at = start;
+    return is_there;
+}
+
+/* After tags that would end the call: whether the value is closed once more before the next. */
+static bool is_closed_later(const struct markup *markup, struct cursor *cursor) {
+    for (; find_tag(cursor) && !sees_call(markup, cursor); cursor->at++)
+        if (take_value_close(markup, cursor)) return true;
+    return false;
+}
+
+/* At CALL_OPEN: the end of the examples of calls that the value has from here on, or 0 if its own
+ * closing tag does not follow them. */
+static size_t end_of_examples(const struct markup *markup, struct cursor *cursor) {
+    size_t end = 0;
+    for (int depth = 0; depth >= 0 && find_tag(cursor);) {
+        if (cursor_take_tag(cursor, markup->tags[TAG_CALL_OPEN])) {
+            depth++;
+        } else if (cursor_take_tag(cursor, markup->tags[TAG_CALL_CLOSE])) {
+            depth--;
+            end = cursor->at;
+        } else if (depth == 0 && take_value_close(markup, cursor)) {
+            return end;
+        } else {
+            cursor->at++;
+        }
+    }
+    return 0;
+}
+
+/* At a key's tag in a value: whether the value has lost its closing tag. So it has if the tool has
+ * that parameter and the call gives it nowhere else. */
+static bool begins_parameter(const struct parameters *parameters, struct cursor *cursor) {
+    const struct markup *markup = parameters->markup;
+    struct key key, later;
+    if (!take_key(markup, cursor, &key) || is_given(parameters, key.text)) return false;
+    struct parameter known = types_of_parameter(parameters->schema, key.text);
+    if (known.lists_some && !known.is_listed) return false;
+    while (find_tag(cursor)) {
+        if (!take_value_close(markup, cursor))
+            cursor->at++;
+        else if (!take_key(markup, cursor, &later))
+            break;
+        else if (span_equals(later.text, key.text))
+            return false;
+    }
+    return true;
+}
+
+/* If the value ends here, moves past its padding and any closing tag. */
+static bool take_end(struct parameters *parameters, struct cursor *cursor) {
+    const struct markup *markup = parameters->markup;
+    size_t start = cursor->at;
+    if (start < parameters->literal_end) return false;
+    bool has_break = cursor_take(cursor, span_of("\n"));
+    size_t end = cursor->at;
+    bool is_end = false;
+    if (is_space(cursor_peek(cursor))) {
+        /* More white space is a part of the value. */
+    } else if (take_value_close(markup, cursor)) {
+        end = cursor->at;
+        is_end = (!has_break || markup->style->pads_values) &&
+                 !(sees_closer(markup, cursor) && is_closed_later(markup, cursor));
+    } else if (sees_closer(markup, cursor)) {
+        is_end = !is_closed_later(markup, cursor) && !cursor->is_cut;
+    } else if (!has_break && cursor_sees(cursor, markup->tags[TAG_CALL_OPEN])) {
+        parameters->literal_end = end_of_examples(markup, cursor);
+    } else {
+        is_end = begins_parameter(parameters, cursor);
+    }
+    cursor->at = is_end ? end : start;
+    return is_end;
+}
+
+/* Values */
+
+static enum progress read_string(struct parameters *parameters, struct cursor *cursor,
+                                 struct buffer *out) {
+    if (cursor_peek(cursor) == CURSOR_END) return PROGRESS_FAILED;
+    if (take_end(parameters, cursor)) {
+        buffer_push(out, '"');
+        parameters->phase = AT_PARAMETER;
+        return PROGRESS_MORE;
+    }
+    size_t start = cursor->at++;
+    cursor_skip_to(cursor, TAG_STARTS);
+    loose_escape(cursor_since(cursor, start), out);
+    return PROGRESS_MORE;
+}
+
+/* The type other than a string that a value might have, by how it begins. */
+static unsigned apparent_type(struct cursor *cursor) {
+    static const struct {
+        const char *start;
+        unsigned type;
+    } starts[] = {{"{", TYPE_OBJECT},     {"[", TYPE_ARRAY},       {"true", TYPE_BOOLEAN},
+                  {"True", TYPE_BOOLEAN}, {"false", TYPE_BOOLEAN}, {"False", TYPE_BOOLEAN},
+                  {"null", TYPE_NULL},    {"None", TYPE_NULL},     {"-", TYPE_NUMBER}};
+    for (size_t i = 0; i < sizeof starts / sizeof *starts; i++)
+        if (cursor_sees(cursor, span_of(starts[i].start))) return starts[i].type;
+    size_t start = cursor->at;
+    cursor_skip_space(cursor);
+    bool is_number = isdigit(cursor_peek(cursor));
+    cursor->at = start;
+    return is_number ? TYPE_NUMBER : 0;
+}
+
+/* A value that may be a string or not is JSON if all of it reads so. */
+static enum progress read_held_value(struct parameters *parameters, struct cursor *cursor,
+                                     struct buffer *out) {
+    size_t start = cursor->at, out_size = out->size;
+    if (loose_read(NO_QUOTE, cursor, out)) {
+        while (!take_end(parameters, cursor) && is_space(cursor_peek(cursor))) cursor->at++;
+        parameters->phase = AT_PARAMETER;
+        if (parameters_begin(parameters->markup, cursor) || cursor_sees_end(cursor))
+            return PROGRESS_MORE;
+    }
+    cursor->at = start;
+    out->size = out_size;
+    buffer_push(out, '"');
+    parameters->phase = IN_STRING;
+    return PROGRESS_MORE;
+}
+
+static void begin_value(struct parameters *parameters, struct cursor *cursor, unsigned types,
+                        struct buffer *out) {
+    if (parameters->markup->style->pads_values) cursor_take(cursor, span_of("\n"));
+    bool may_be_string = !types || (types & TYPE_STRING);
+    unsigned apparent = types == TYPE_STRING ? 0 : apparent_type(cursor);
+    if (!may_be_string && (apparent & (TYPE_ARRAY | TYPE_OBJECT))) {
+        parameters->json = (struct loose){.raw_quote = NO_QUOTE};
+        parameters->phase = IN_JSON;
+    } else if (apparent && (!types || !may_be_string || (apparent & types))) {
+        parameters->phase = AT_HELD_VALUE;
+    } else {
+        buffer_push(out, '"');
+        parameters->phase = IN_STRING;
+    }
+}
+
+/* A parameter that is given twice has no one value. */
+static enum progress read_key(struct parameters *parameters, struct cursor *cursor,
+                              struct buffer *out) {
+    struct key key;
+    if (!take_key(parameters->markup, cursor, &key)) {
+        buffer_push(out, '}');
+        bool is_whole =
+            sees_closer(parameters->markup, cursor) || (cursor_sees_end(cursor) && !cursor->is_cut);
+        return is_whole ? PROGRESS_DONE : PROGRESS_FAILED;
+    }
+    if (is_given(parameters, key.text)) return PROGRESS_FAILED;
+    buffer_append(out, span_of(parameters->keys->size ? ", \"" : "\""));
+    loose_escape(key.text, out);
+    buffer_append(out, span_of("\": "));
+    buffer_push(parameters->keys, '\n');
+    buffer_append(parameters->keys, key.text);
+    buffer_push(parameters->keys, '\n');
+    begin_value(parameters, cursor,
+                key.types ? key.types : types_of_parameter(parameters->schema, key.text).types,
+                out);
+    return PROGRESS_MORE;
+}
+
+enum progress parameters_step(struct parameters *parameters, struct cursor *cursor,
+                              struct buffer *out) {
+    switch (parameters->phase) {
+    case AT_PARAMETER: return read_key(parameters, cursor, out);
+    case IN_STRING: return read_string(parameters, cursor, out);
+    case AT_HELD_VALUE: return read_held_value(parameters, cursor, out);
+    case IN_JSON: {
+        enum progress progress = loose_step(&parameters->json, cursor, out);
+        if (progress != PROGRESS_DONE) return progress;
+        parameters->phase = AFTER_JSON;
+        return PROGRESS_MORE;
+    }
+    case AFTER_JSON: cursor_take_next(cursor, parameters->markup->tags[TAG_VALUE_CLOSE]); break;
+    default: buffer_push(out, '{');
+    }
+    parameters->phase = AT_PARAMETER;
+    return PROGRESS_MORE;
+}
