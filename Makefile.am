@@ -47,6 +47,9 @@ include tests/kv/local.mk
 include tests/profile/local.mk
 include tests/tools/local.mk
 include tests/vfio/local.mk
+else
+check-local:
+	@echo "the C tests need cmocka: install it and configure again" >&2; exit 1
 endif
 
 include tests/package/local.mk

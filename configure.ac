@@ -10,7 +10,7 @@ AC_PROG_RANLIB
 
 dnl The least versions are the oldest that ntx has been built with. Ubuntu 22.04 has them all.
 PKG_CHECK_MODULES([UV], [libuv >= 1.40])
-PKG_CHECK_MODULES([URING], [liburing >= 2.0])
+PKG_CHECK_MODULES([URING], [liburing >= 2.0]) # which is what 2.1 calls itself
 PKG_CHECK_MODULES([SECCOMP], [libseccomp >= 2.5.1])
 PKG_CHECK_MODULES([PCRE2], [libpcre2-8 >= 10.36])
 PKG_CHECK_MODULES([JANSSON], [jansson >= 2.13])

@@ -33,9 +33,10 @@ def fuzz(ntx, folder, target, inputs, must_reach, *flags, env=None):
     log = result.stderr.decode(errors="replace")
     assert result.returncode == 0, re.sub(r"(?m)^( *(UN)?COVERED_|#\d+\t).*\n", "", log)
     print(f"\n{target}:", *re.findall(r"^#\d+\tDONE.*|^Done .*", log, re.MULTILINE), sep="\n")
-    if shutil.which("llvm-symbolizer"):
-        reached = set(re.findall(r"^COVERED_FUNC: .* (\w+) /", log, re.MULTILINE))
-        assert must_reach - reached == set()
+    if not shutil.which("llvm-symbolizer"):
+        pytest.skip("no fault was found, but without llvm-symbolizer its reach is unknown")
+    reached = set(re.findall(r"^COVERED_FUNC: .* (\w+) /", log, re.MULTILINE))
+    assert must_reach - reached == set()
 
 
 def test_gguf(ntx, tmp_path):

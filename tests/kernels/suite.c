@@ -44,5 +44,5 @@ int suite_main(int argc, char **argv, const struct CMUnitTest *tests, size_t n_t
     if (argc > 2) cmocka_set_test_filter(argv[2]);
     if (argc > 1) return run_on(argv[1], is_quick, tests, n_tests);
     int failed = run_on("cpu", is_quick, tests, n_tests);
-    return run_on("portable", true, tests, n_tests) | failed;
+    return run_on("portable", is_quick, tests, n_tests) | failed;
 }

@@ -3,8 +3,8 @@
  *     test_matmul [--quick] [cpu|portable|cuda [PATTERN]]
  *
  * PATTERN selects tests by name, with * and ?. --quick, or NTX_TEST_QUICK=1, keeps to a few small
- * cases, which compute-sanitizer's racecheck gets through. The default is cpu, and then a quick run
- * of portable, which is slow and differs only in its inner loops. */
+ * cases, which compute-sanitizer's racecheck gets through. The default is cpu, and then portable.
+ */
 #ifndef NTX_TESTS_KERNELS_SUITE_H
 #define NTX_TESTS_KERNELS_SUITE_H
 

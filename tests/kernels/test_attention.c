@@ -14,17 +14,12 @@ static void run_as(struct rig *rig, const struct attention_spec *spec) {
     attention_case_free(c);
 }
 
-/* With both types of cache. On the CPU they differ only in how a row is read and written, so there
- * the case draws one. */
+/* With both types of cache. */
 static void run(struct rig *rig, const struct attention_spec *spec) {
-    uint64_t seed = (uint64_t)(spec->spans[0].depth + spec->window) << 32 |
-                    spec->spans[0].n_tokens << 20 | spec->head_size << 10 |
-                    (spec->group + spec->features + spec->input);
-    bool draws_q8 = random_next(&seed) & 1;
     struct attention_spec q8 = *spec;
     q8.is_q8 = true;
-    if (!rig->is_cpu || !draws_q8) run_as(rig, spec);
-    if (!rig->is_cpu || draws_q8) run_as(rig, &q8);
+    run_as(rig, spec);
+    run_as(rig, &q8);
 }
 
 static void head_shapes(void **state) {
@@ -132,10 +127,7 @@ static void windows(void **state) {
     suite_finish();
 }
 
-/* Depth changes how a GPU shares out the work. The CPU only loops longer, and gets the first few.
- */
 static void deep_contexts(void **state) {
-    enum { N_FOR_CPU = 3 };
     static const struct attention_spec specs[] = {
         {1, 3, 64, .spans = {{70000, 1, 0}}},
         {1, 7, 64, .spans = {{5000, 24, 40}}},
@@ -154,8 +146,7 @@ static void deep_contexts(void **state) {
     };
     struct rig *rig = *state;
     if (rig->is_quick) skip();
-    foreach (spec, specs)
-        if (!rig->is_cpu || spec - specs < N_FOR_CPU) run(rig, spec);
+    foreach (spec, specs) run(rig, spec);
     suite_finish();
 }
 

@@ -13,9 +13,9 @@ static void run(struct rig *rig, const struct matmul_spec *spec) {
     matmul_case_free(c);
 }
 
-/* Of the three epilogues, each with a norm and without. The CPU's do not depend on the type. */
+/* Of the three epilogues, each with a norm and without. */
 static bool takes_variant(const struct rig *rig, uint32_t variant, uint32_t turn) {
-    return !(rig->is_cpu || rig->is_quick) || variant == turn % 6;
+    return !rig->is_quick || variant == turn % 6;
 }
 
 static void types_epilogues_and_batches(void **state) {
@@ -151,9 +151,7 @@ static void hard_inputs(void **state) {
         foreach (n_tokens, batches) {
             for (uint32_t input = INPUT_NORMAL; input < INPUT_END; input++)
                 for (uint32_t variant = 0; variant < 6; variant++) {
-                    if (++turn % 41 && rig->is_quick && !rig->is_cpu) continue;
-                    if (rig->is_cpu && !takes_variant(rig, variant, *type + *n_tokens + input))
-                        continue;
+                    if (++turn % 41 && rig->is_quick) continue;
                     struct matmul_spec spec =
                         matmul_spec_of(*type, variant / 2, *n_tokens, 19, 480);
                     spec.input = input;
@@ -183,7 +181,7 @@ static void real_sizes(void **state) {
     if (rig->is_quick) skip();
     foreach (type, matmul_types)
         foreach (real, reals) {
-            if (rig->is_cpu && (type - matmul_types + (real - reals)) % 4) continue;
+            if (rig->is_cpu && (type - matmul_types + (real - reals)) % 2) continue;
             uint32_t few_rows = 9 + (1 << 20) / real->n_cols / real->n_tokens;
             uint32_t n_rows = rig->is_cpu && few_rows < real->n_rows ? few_rows : real->n_rows;
             struct matmul_spec spec =

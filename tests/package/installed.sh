@@ -15,7 +15,10 @@ for program in ntx ntx-frontend ntx-gpuworker ntx-ioserver; do "$bindir/$program
 flags=$(PKG_CONFIG_LIBDIR=$libdir/pkgconfig pkg-config --cflags --libs ntx)
 # shellcheck disable=SC2086 # both are lists of words
 ${CC:-cc} "$docdir/examples/example.c" $flags -Wl,-rpath,"$libdir" -o example
-[[ $model ]] || exit 0
+if [[ -z $model ]]; then
+    echo "SKIPPED asking a model: give MODEL=FILE"
+    exit 0
+fi
 
 question="What is the capital of France?"
 by_program=$("$bindir/ntx" chat -q -m "$model" -p "$question" -n 256 --temp 0)
