@@ -2,26 +2,35 @@ include gpuworker/io/local.mk
 
 noinst_LIBRARIES += gpuworker/libworker.a
 gpuworker_libworker_a_SOURCES = \
+	gpuworker/arch/families.h \
+	gpuworker/arch/gpt_oss.c \
+	gpuworker/arch/llama.c \
+	gpuworker/arch/load.c gpuworker/arch/load.h \
+	gpuworker/arch/models.c gpuworker/arch/models.h \
+	gpuworker/arch/qwen.c \
+	gpuworker/blocks/attention.c gpuworker/blocks/attention.h \
+	gpuworker/blocks/ffn.c gpuworker/blocks/ffn.h \
+	gpuworker/blocks/head.c gpuworker/blocks/head.h \
+	gpuworker/blocks/moe.c gpuworker/blocks/moe.h \
 	gpuworker/io/fingerprint.c gpuworker/io/fingerprint.h \
 	gpuworker/io/reader.c gpuworker/io/reader.h \
-	gpuworker/model/architecture.c gpuworker/model/architecture.h \
+	gpuworker/model/block.h \
+	gpuworker/model/builder.c gpuworker/model/builder.h \
 	gpuworker/model/keys.c gpuworker/model/keys.h \
 	gpuworker/model/model.c gpuworker/model/model.h \
-	gpuworker/model/models.c gpuworker/model/models.h \
+	gpuworker/model/program.c gpuworker/model/program.h \
 	gpuworker/model/rope.c gpuworker/model/rope.h \
-	gpuworker/model/shape.c gpuworker/model/shape.h \
 	gpuworker/model/shards.c gpuworker/model/shards.h \
-	gpuworker/model/tensors.c gpuworker/model/tensors.h \
+	gpuworker/model/state_layout.h \
 	gpuworker/model/vocabulary.c gpuworker/model/vocabulary.h \
-	gpuworker/pass/actor.h \
 	gpuworker/pass/batch.c gpuworker/pass/batch.h \
 	gpuworker/pass/cpu_job.c gpuworker/pass/cpu_job.h \
+	gpuworker/pass/cpu_share.c gpuworker/pass/cpu_share.h \
 	gpuworker/pass/dispatch.c gpuworker/pass/dispatch.h \
 	gpuworker/pass/forward.c gpuworker/pass/forward.h \
 	gpuworker/pass/logits.c gpuworker/pass/logits.h \
 	gpuworker/pass/pass.c gpuworker/pass/pass.h \
 	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
-	gpuworker/pass/share.c gpuworker/pass/share.h \
 	gpuworker/pass/split.c gpuworker/pass/split.h \
 	gpuworker/pass/synthetic_routing.c gpuworker/pass/synthetic_routing.h \
 	gpuworker/pass/vectors.c gpuworker/pass/vectors.h \
@@ -42,12 +51,14 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/server.c gpuworker/serve/server.h \
 	gpuworker/serve/settings.c gpuworker/serve/settings.h \
 	gpuworker/state/cache.c gpuworker/state/cache.h \
+	gpuworker/state/marks.c gpuworker/state/marks.h \
 	gpuworker/state/pages.c gpuworker/state/pages.h \
 	gpuworker/state/prefix_tree.c gpuworker/state/prefix_tree.h \
 	gpuworker/state/sequence.c gpuworker/state/sequence.h \
 	gpuworker/state/store.c gpuworker/state/store.h \
 	gpuworker/weights/cache_resize.c gpuworker/weights/cache_resize.h \
 	gpuworker/weights/ceilings.c gpuworker/weights/ceilings.h \
+	gpuworker/weights/dense.c gpuworker/weights/dense.h \
 	gpuworker/weights/expert.c gpuworker/weights/expert.h \
 	gpuworker/weights/expert_cache.c gpuworker/weights/expert_cache.h \
 	gpuworker/weights/feed.c gpuworker/weights/feed.h \
@@ -55,7 +66,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/weights/move.c gpuworker/weights/move.h \
 	gpuworker/weights/prefetch.c gpuworker/weights/prefetch.h \
 	gpuworker/weights/progress.h \
-	gpuworker/weights/residency.c gpuworker/weights/residency.h \
+	gpuworker/weights/residency.h \
 	gpuworker/weights/ring.c gpuworker/weights/ring.h \
 	gpuworker/weights/slot_pool.c gpuworker/weights/slot_pool.h \
 	gpuworker/weights/transfer.c gpuworker/weights/transfer.h \

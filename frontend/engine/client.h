@@ -23,7 +23,7 @@ struct client_step {
     int32_t commit;
 
     const struct work_node *nodes;
-    uint32_t n_nodes, n_keep;
+    uint32_t n_nodes, n_guesses, n_keep;
 
     const int32_t *rows;
     uint32_t n_rows;            /* at most client_max_rows */

@@ -17,7 +17,7 @@ struct mark {
     uint64_t time_ns; /* 0 until it is known */
 };
 
-struct lane {
+struct mark_queue {
     struct mark present;    /* the latest that has been read */
     enum trace_kind latest; /* that has been marked */
     uint64_t n_marked, n_read;
@@ -27,7 +27,7 @@ struct lane {
 
 struct stopwatch {
     struct backend *backend;
-    struct lane lanes[BACKEND_N_STREAMS];
+    struct mark_queue lanes[BACKEND_N_STREAMS];
     uint64_t collected_ns;
     bool is_idle_for_cpu;            /* the compute stream has had no work since stopwatch_sync */
     uint64_t dry_until_ns;           /* when the link last took up work after waiting for a read */
@@ -43,7 +43,7 @@ struct stopwatch *stopwatch_new(struct backend *backend) {
 
 void stopwatch_free(struct stopwatch *w) {
     if (!w) return;
-    for (struct lane *lane = w->lanes; lane < w->lanes + BACKEND_N_STREAMS; lane++)
+    for (struct mark_queue *lane = w->lanes; lane < w->lanes + BACKEND_N_STREAMS; lane++)
         for (size_t i = 0; i < MAX_MARKS; i++)
             if (lane->timers[i]) w->backend->ops->event_free(w->backend, lane->timers[i]);
     free(w);
@@ -93,11 +93,11 @@ double stopwatch_link_gb_s(const struct stopwatch *w) {
     return w->copying_ns > 0 ? w->copied_bytes / w->copying_ns : 0;
 }
 
-static struct mark *oldest(struct lane *lane) {
+static struct mark *oldest(struct mark_queue *lane) {
     return &lane->marks[lane->n_read % MAX_MARKS];
 }
 
-static void read_oldest(struct stopwatch *w, struct lane *lane) {
+static void read_oldest(struct stopwatch *w, struct mark_queue *lane) {
     struct mark next = *oldest(lane), *present = &lane->present;
     lane->n_read++;
     next.time_ns = max_u64(next.time_ns, present->time_ns); /* two clocks never quite agree */
@@ -111,7 +111,8 @@ static void read_oldest(struct stopwatch *w, struct lane *lane) {
 }
 
 /* Gives the time of the lane's oldest unread mark, or UINT64_MAX if that has yet to pass. */
-static int time_oldest(struct stopwatch *w, struct lane *lane, uint64_t *time_ns, struct err *err) {
+static int time_oldest(struct stopwatch *w, struct mark_queue *lane, uint64_t *time_ns,
+                       struct err *err) {
     struct backend *b = w->backend;
     struct mark *mark = oldest(lane);
     *time_ns = UINT64_MAX;
@@ -129,7 +130,7 @@ static int time_oldest(struct stopwatch *w, struct lane *lane, uint64_t *time_ns
 /* Those of both streams are read in the order of their times. */
 int stopwatch_collect(struct stopwatch *w, struct err *err) {
     w->collected_ns = now_ns();
-    struct lane *compute = &w->lanes[BACKEND_COMPUTE], *copy = &w->lanes[BACKEND_COPY];
+    struct mark_queue *compute = &w->lanes[BACKEND_COMPUTE], *copy = &w->lanes[BACKEND_COPY];
     for (;;) {
         uint64_t compute_ns, copy_ns;
         if (time_oldest(w, compute, &compute_ns, err) < 0 ||
@@ -140,7 +141,8 @@ int stopwatch_collect(struct stopwatch *w, struct err *err) {
     }
 }
 
-static int leave_unread(struct stopwatch *w, struct lane *lane, uint64_t most, struct err *err) {
+static int leave_unread(struct stopwatch *w, struct mark_queue *lane, uint64_t most,
+                        struct err *err) {
     struct backend *b = w->backend;
     while (stopwatch_collect(w, err) == 0) {
         if (lane->n_marked - lane->n_read <= most) return 0;
@@ -153,7 +155,7 @@ static int leave_unread(struct stopwatch *w, struct lane *lane, uint64_t most, s
 static int add_mark(struct stopwatch *w, enum backend_stream stream, struct mark mark,
                     struct err *err) {
     struct backend *b = w->backend;
-    struct lane *lane = &w->lanes[stream];
+    struct mark_queue *lane = &w->lanes[stream];
     struct backend_event **timer = &lane->timers[lane->n_marked % MAX_MARKS];
     if (!mark.time_ns) {
         if (!*timer) *timer = b->ops->timer_new(b, err);
@@ -180,12 +182,12 @@ int stopwatch_mark(struct stopwatch *w, enum backend_stream stream, struct activ
     return add_mark(w, stream, mark, err);
 }
 
-static bool is_in(const struct lane *lane, enum trace_kind kind) {
+static bool is_in(const struct mark_queue *lane, enum trace_kind kind) {
     return lane->n_read == lane->n_marked && lane->present.activity.kind == kind;
 }
 
 int stopwatch_count_stall(struct stopwatch *w, struct err *err) {
-    const struct lane *compute = &w->lanes[BACKEND_COMPUTE];
+    const struct mark_queue *compute = &w->lanes[BACKEND_COMPUTE];
     if (stopwatch_collect(w, err) < 0) return -1;
     if (!is_in(compute, TRACE_WAIT_LINK) || !is_in(&w->lanes[BACKEND_COPY], TRACE_NOTHING))
         return 0;
@@ -215,7 +217,7 @@ void stopwatch_end_read(uint64_t start_ns) {
 
 int stopwatch_sync(struct stopwatch *w, struct backend_event *event, struct err *err) {
     struct backend *b = w->backend;
-    struct lane *compute = &w->lanes[BACKEND_COMPUTE];
+    struct mark_queue *compute = &w->lanes[BACKEND_COMPUTE];
     /* Marks are read while the kernels behind them run, which hides the time that it takes. */
     if (leave_unread(w, compute, 0, err) < 0 || b->ops->sync(b, event, err) < 0) return -1;
     if (compute->latest == TRACE_NOTHING) return stopwatch_collect(w, err);

@@ -1,30 +1,25 @@
-/* Checked reads of the metadata under an architecture's name. */
+/* Checked reads of the metadata under an architecture's name: "block_count" stands for
+ * "qwen2.block_count". A key that is absent has the value `otherwise`. */
 #ifndef NTX_GPUWORKER_MODEL_KEYS_H
 #define NTX_GPUWORKER_MODEL_KEYS_H
 
-#include "gpuworker/model/architecture.h"
+#include "gpuworker/model/builder.h"
 
-struct keys {
-    const struct gguf *meta;
-    const struct architecture *architecture;
-};
+/* Some converters write a number once for each layer. That will do if all are equal. */
+uint32_t key_u32(struct builder *b, const char *key, uint32_t otherwise);
+bool key_bool(struct builder *b, const char *key, bool otherwise);
+struct gguf_str key_str(struct builder *b, const char *key, const char *otherwise);
 
-struct key_name {
-    char text[96];
-};
+/* From 1 to `most`, also after a failure. With an `otherwise` of 0 the key must be there. */
+uint32_t key_count(struct builder *b, const char *key, uint32_t most, uint32_t otherwise);
 
-/* "qwen2.block_count" for "block_count". */
-struct key_name keys_name(const struct keys *keys, const char *key);
+/* Finite and not negative. With an `otherwise` of NAN the key must be there. */
+float key_real(struct builder *b, const char *key, float otherwise);
 
-/* These leave `*value` as it is if the key is absent. */
-int keys_get_u32(const struct keys *keys, const char *key, uint32_t *value, struct err *err);
-int keys_get_bool(const struct keys *keys, const char *key, bool *value, struct err *err);
+/* Exactly `count` numbers or truth values. Returns false if the key is absent. */
+bool key_list(struct builder *b, const char *key, uint32_t *values, uint32_t count);
 
-/* A key from 1 to `most`. It may be absent if `*value` holds a default, that is, not 0. */
-int keys_get_count(const struct keys *keys, const char *key, uint32_t most, uint32_t *value,
-                   struct err *err);
-
-/* A finite key that is not negative. It may be absent if `*value` holds a default, not NAN. */
-int keys_get_real(const struct keys *keys, const char *key, float *value, struct err *err);
+/* Fails with "WHAT, which KEY calls for, is not supported". */
+void key_refuse(struct builder *b, const char *key, const char *what);
 
 #endif

@@ -1,72 +1,95 @@
-/* A model as the worker sees it: its shape, and where each tensor lies in the ioserver's sources.
- * It is made from the GGUF headers alone and never changes. */
+/* A model as the worker sees it: a list of blocks, and where their tensors lie in the ioserver's
+ * sources. It is made from the GGUF headers alone and never changes. */
 #ifndef NTX_GPUWORKER_MODEL_MODEL_H
 #define NTX_GPUWORKER_MODEL_MODEL_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "gpuworker/model/architecture.h"
+#include "gpuworker/model/block.h"
 #include "gpuworker/model/rope.h"
 #include "gpuworker/model/shards.h"
 #include "kernels/mixture.h"
-#include "shared/err.h"
+#include "shared/ipc/work_proto.h"
+#include "shared/trace/span.h"
 
-/* The matrices of one matmul, which are placed and moved together. */
+enum unit_kind {
+    UNIT_MOVABLE,
+    UNIT_RESIDENT, /* it is used between the target's passes, so it cannot be streamed */
+    UNIT_TABLE,    /* a pass reads a row for each token, on the host */
+};
+
+/* The CPU can take over a feed-forward block's first product, or both. They are adjacent units. */
+enum unit_share { UNIT_NOT_SHARED, UNIT_SHARED_FIRST, UNIT_SHARED_SECOND };
+
+/* The matrices of one product, which are placed and moved together. */
 struct unit {
-    uint32_t layer; /* n_layers for the output matrix */
+    enum unit_kind kind;
+    enum unit_share share;
+    enum trace_kind product;
+    uint32_t layer;
+    uint32_t index; /* among the units of the target and then of the draft model */
     uint32_t n_tensors;
     struct tensor tensors[KERN_MAX_MATRICES];
     uint64_t device_at[KERN_MAX_MATRICES], device_bytes; /* how they are packed on the device */
 };
 
-enum layer_unit { UNIT_QKV, UNIT_ATTN_OUT, UNIT_GATE_UP, UNIT_DOWN, UNITS_PER_LAYER };
+/* A small tensor, which passes keep at hand as floats. */
+struct vector {
+    struct vector *next;
+    struct tensor tensor;
+    float scale;       /* that its values are multiplied by */
+    bool is_for_cpu;   /* the CPU's share of a pass needs a copy */
+    size_t at, cpu_at; /* among all vectors, and among those copies */
+};
 
-/* One layer's experts. The tensors are expert 0's, and each later expert's follow them directly. */
+/* One layer's routed experts. The tensors are expert 0's. */
 struct expert_row {
     struct tensor tensors[KERN_EXPERT_MATRICES];
+    uint64_t stride_bytes[KERN_EXPERT_MATRICES]; /* from one expert's to the next one's */
+};
+
+/* A way from tokens to logits. */
+struct stack {
+    uint32_t embedding; /* the table's unit */
+    uint32_t first_block, n_blocks;
+    const struct block *head;
 };
 
 struct model {
-    uint32_t n_layers, n_embd, n_ffn, n_vocab, train_ctx_size;
-    uint32_t n_heads, n_kv_heads, head_size;
-    float norm_eps;
+    uint32_t n_layers, n_embd, n_vocab, train_ctx_size;
+    float norm_eps, embedding_scale;
     struct rope rope;
+    bool is_tied; /* the output matrix is the embedding table */
 
-    /* A token sees so many positions, its own too, in all but the last layer of each period. */
-    uint32_t window_size, window_period; /* both 0 if no layer has a window */
-
-    struct unit embedding; /* a table of one tensor, which stays on the host */
-    bool is_tied;          /* the output matrix is the embedding table */
+    uint32_t n_blocks;
+    struct block **blocks;
+    struct stack layers;
+    /* The layer that predicts one token further, which counts as layer n_layers; and the block with
+     * which the target fills that layer's KV cache. Without one, both are zero. */
+    struct stack mtp;
+    const struct block *mtp_store;
 
     uint32_t n_units;
-    struct unit *units; /* in the order of a pass: the layers' own, then the output's */
-    struct tensor (*vectors)[N_VECTORS]; /* [n_layers + 1]; n_cols is 0 in one that is absent */
+    struct unit *units;                      /* the movable ones are in the order of a pass */
+    struct vector *vectors;                  /* a list */
+    size_t vectors_bytes, cpu_vectors_bytes; /* as floats */
 
-    /* In a mixture n_ffn is one expert's, and the layers' feed-forward units have no tensors. */
     uint32_t n_experts, n_choices; /* in a layer, and for a token; both 0 in a dense model */
-    enum kern_gating gating;
-    struct expert_row *experts; /* [n_layers] */
+    uint32_t n_expert_rows;
+    struct expert_row *experts; /* by layer */
 };
 
-/* Refuses, by name, whatever it would not compute correctly. */
-struct model *model_new(struct shards *shards, struct err *err);
 void model_free(struct model *model);
 
 /* Gives no logits for tokens from `n_vocab` on. */
 void model_limit_vocabulary(struct model *model, uint32_t n_vocab);
 
-static inline uint32_t model_output_unit(const struct model *model) {
-    return model->n_units - 1;
-}
-
-static inline bool model_has_window(const struct model *model, uint32_t layer) {
-    return model->window_size && (layer + 1) % model->window_period != 0;
-}
-
-/* What all that is not a matrix takes in the files. */
+/* What the vectors take in the files. */
 uint64_t model_vector_bytes(const struct model *model);
 
 uint64_t unit_weight_bytes(const struct unit *unit);
+/* What its tensors' aligned reads take, one after the other. */
+uint64_t unit_ram_bytes(const struct unit *unit);
 
 #endif

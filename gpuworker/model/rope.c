@@ -3,48 +3,43 @@
 #include <errno.h>
 #include <math.h>
 
-#include "shared/util.h"
+#include "gpuworker/model/keys.h"
 
 /* YaRN (arXiv:2309.00071) leaves alone the pairs that go round this often in the original context,
  * scales those that go round this seldom, and blends between them. The paper calls them beta and
  * alpha. llama.cpp heeds no key that names others in these architectures, so neither does ntx. */
 enum { YARN_FAST_ROUNDS = 32, YARN_SLOW_ROUNDS = 1 };
 
-static int read_scaling(struct rope *rope, const struct keys *keys, uint32_t ctx_size,
-                        struct err *err) {
-    struct gguf_str type = {"linear", 6};
-    uint32_t original_size = 0;
-    rope->magnitude = 1;
-    if (keys_get_real(keys, "rope.scale_linear", &rope->scale, err) < 0 || /* the old name */
-        keys_get_real(keys, "rope.scaling.factor", &rope->scale, err) < 0 ||
-        keys_get_real(keys, "rope.scaling.attn_factor", &rope->magnitude, err) < 0 ||
-        keys_get_u32(keys, "rope.scaling.original_context_length", &original_size, err) < 0 ||
-        gguf_get_str(keys->meta, keys_name(keys, "rope.scaling.type").text, &type, err) < 0)
-        return -1;
+static void read_scaling(struct builder *b, struct rope *rope) {
+    struct gguf_str type = key_str(b, "rope.scaling.type", "linear");
+    uint32_t original_size = key_u32(b, "rope.scaling.original_context_length", 0);
+    float old_scale = key_real(b, "rope.scale_linear", 0);
+    rope->scale = key_real(b, "rope.scaling.factor", old_scale);
+    rope->magnitude = key_real(b, "rope.scaling.attn_factor", 1);
     if (rope->scale == 0 || gguf_str_is(type, "none")) rope->scale = 1;
-    if (gguf_str_is(type, "none") || gguf_str_is(type, "linear")) return 0;
+    if (gguf_str_is(type, "none") || gguf_str_is(type, "linear")) return;
     if (!gguf_str_is(type, "yarn"))
-        return err_set(err, ENOTSUP,
-                       "RoPE scaling '%.*s' is not supported (supported: none, linear, yarn)",
-                       (int)min_u64(type.size, 64), type.data);
-    rope->yarn_ctx_size = original_size ? original_size : ctx_size;
+        build_fail(b, ENOTSUP,
+                   "RoPE scaling '%.*s' is not supported (supported: none, linear, yarn)",
+                   (int)min_u64(type.size, 64), type.data);
+
+    rope->yarn_ctx_size = original_size ? original_size : b->model->train_ctx_size;
     if (rope->scale > 1) rope->magnitude *= 1 + 0.1F * logf(rope->scale); /* its temperature */
-    return 0;
 }
 
-int rope_read(struct rope *rope, const struct keys *keys, uint32_t head_size, uint32_t ctx_size,
-              struct err *err) {
-    uint32_t n_dims = head_size;
-    *rope = (struct rope){.is_split = keys->architecture->is_rope_split, .base = 10000};
-    if (keys_get_count(keys, "rope.dimension_count", head_size, &n_dims, err) < 0 ||
-        keys_get_real(keys, "rope.freq_base", &rope->base, err) < 0)
-        return -1;
-    if (n_dims % 2)
-        return err_set(err, EINVAL, "%s is odd", keys_name(keys, "rope.dimension_count").text);
-    if (rope->base == 0)
-        return err_set(err, EINVAL, "%s is 0", keys_name(keys, "rope.freq_base").text);
-    rope->n_pairs = n_dims / 2;
-    return read_scaling(rope, keys, ctx_size, err);
+void rope_read(struct builder *b, uint32_t head_size, enum rope_pairing pairing) {
+    struct rope *rope = &b->model->rope;
+    uint32_t n_dims = key_count(b, "rope.dimension_count", head_size, head_size);
+    *rope = (struct rope){n_dims / 2, pairing, .base = key_real(b, "rope.freq_base", 10000)};
+    if (n_dims % 2) build_fail(b, EINVAL, "%s.rope.dimension_count is odd", b->architecture);
+    if (rope->base == 0) build_fail(b, EINVAL, "%s.rope.freq_base is 0", b->architecture);
+    read_scaling(b, rope);
+}
+
+void rope_take_divisors(struct builder *b) {
+    struct rope *rope = &b->model->rope;
+    if (build_has(b, "rope_freqs.weight"))
+        rope->divisors = build_take(b, "rope_freqs.weight", rope->n_pairs, 1);
 }
 
 /* Which pair, as a fraction, goes round so often in the original context. */

@@ -2,21 +2,27 @@
 #ifndef NTX_GPUWORKER_MODEL_ROPE_H
 #define NTX_GPUWORKER_MODEL_ROPE_H
 
-#include "gpuworker/model/keys.h"
 #include "gpuworker/model/shards.h"
+
+struct builder;
+
+enum rope_pairing {
+    ROPE_ADJACENT, /* elements 2i and 2i + 1 turn together */
+    ROPE_SPLIT,    /* elements i and i + n_pairs */
+};
 
 struct rope {
     uint32_t n_pairs;
-    bool is_split;          /* see struct kern_attention */
+    enum rope_pairing pairing;
     float base, scale;      /* positions are divided by the scale */
     float magnitude;        /* of the cosines and sines */
     uint32_t yarn_ctx_size; /* the context before YaRN stretched it, or 0 without YaRN */
     struct tensor divisors; /* one for each pair's frequency; n_cols is 0 if absent */
 };
 
-/* All but the divisors. */
-int rope_read(struct rope *rope, const struct keys *keys, uint32_t head_size, uint32_t ctx_size,
-              struct err *err);
+/* Fills in the model's, but for the divisors, which some families may have in a tensor. */
+void rope_read(struct builder *b, uint32_t head_size, enum rope_pairing pairing);
+void rope_take_divisors(struct builder *b);
 
 /* The pair's angle for one position in radians, before its divisor. */
 double rope_turn(const struct rope *rope, uint32_t pair);

@@ -117,8 +117,8 @@ static struct shape_text format_shape(const uint64_t *dims) {
     return shape;
 }
 
-int shards_take_stack(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
-                      uint32_t count, struct tensor *tensor, struct err *err) {
+int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                uint32_t count, struct tensor *tensor, struct err *err) {
     uint32_t index;
     const struct gguf_tensor *found = locate(shards, name, &index);
     if (!found) return err_set(err, ENOENT, "tensor %s is missing", name);
@@ -140,11 +140,6 @@ int shards_take_stack(struct shards *shards, const char *name, uint32_t n_cols, 
                               found->size_bytes / count};
     *tensor = (struct tensor){found->type, n_cols, n_rows, first};
     return 0;
-}
-
-int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
-                struct tensor *tensor, struct err *err) {
-    return shards_take_stack(shards, name, n_cols, n_rows, 1, tensor, err);
 }
 
 const char *shards_untaken(const struct shards *shards) {

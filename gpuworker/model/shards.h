@@ -20,6 +20,15 @@ static inline size_t tensor_n_weights(const struct tensor *tensor) {
     return (size_t)tensor->n_cols * tensor->n_rows;
 }
 
+/* Some of its rows, as a tensor of their own. */
+static inline struct tensor tensor_rows(struct tensor tensor, uint32_t first, uint32_t n_rows) {
+    uint64_t row_bytes = tensor.extent.size_bytes / max_u64(tensor.n_rows, 1);
+    tensor.n_rows = n_rows;
+    tensor.extent.offset += first * row_bytes;
+    tensor.extent.size_bytes = n_rows * row_bytes;
+    return tensor;
+}
+
 struct shards;
 
 /* Reads the header of `count` of the ioserver's sources, and checks that they form one model. */
@@ -31,13 +40,10 @@ const struct gguf *shards_metadata(const struct shards *shards);
 /* NULL if no shard has it. */
 const struct gguf_tensor *shards_find(const struct shards *shards, const char *name);
 
-/* Looks up a tensor that must have this shape and a supported type, and marks it as taken. */
+/* Looks up a tensor that must be `count` matrices of this shape and a supported type, marks it as
+ * taken, and gives the first of them. */
 int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
-                struct tensor *tensor, struct err *err);
-
-/* The same for `count` matrices in one tensor, of which it gives the first. */
-int shards_take_stack(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
-                      uint32_t count, struct tensor *tensor, struct err *err);
+                uint32_t count, struct tensor *tensor, struct err *err);
 
 /* The name of a tensor that was never taken, or NULL. */
 const char *shards_untaken(const struct shards *shards);

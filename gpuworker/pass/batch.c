@@ -5,28 +5,56 @@
 
 #include "shared/util.h"
 
-enum { MAX_MASK_WORDS = WORK_MAX_TREE_NODES / 32 };
+enum {
+    MAX_MASK_WORDS = WORK_MAX_TREE_NODES / 32,
+    MAX_DELTA_WORDS = 2 * SEQUENCE_MAX_DUE + KERN_DELTA_MAX_GUESSES +
+                      KERN_DELTA_MAX_GUESSES / KERN_DELTA_PAGE_GUESSES, /* of one span */
+};
 
-static void lay_out(struct batch *batch, const struct model *model) {
-    size_t column_bytes = sizeof(float) * batch->n_tokens;
-    batch->rope_at = round_up(column_bytes * model->n_embd, KERN_ALIGN);
-    batch->first_slots_at =
-        batch->rope_at + round_up(column_bytes * 2 * model->rope.n_pairs, KERN_ALIGN);
-    size_t n_first_slots = model->window_size ? batch->n_tokens : 0;
-    batch->spans_at =
-        batch->first_slots_at + round_up(sizeof(uint32_t) * n_first_slots, KERN_ALIGN);
-    batch->tables_at =
-        batch->spans_at + round_up(batch->n_parts * sizeof(struct kern_span), KERN_ALIGN);
+static size_t take(struct batch *batch, size_t count, size_t each_bytes) {
+    size_t at = batch->tables_at;
+    batch->tables_at += round_up(count * each_bytes, KERN_ALIGN);
+    return at;
+}
+
+static void lay_out(struct batch *batch, const struct program *program) {
+    const struct state_layout *state = &program->state;
+    uint32_t n_tokens = batch->n_tokens, n_parts = batch->n_parts;
+    batch->tables_at = 0;
+    take(batch, n_tokens, sizeof(float) * program->model->n_embd);
+    batch->rope_at = take(batch, n_tokens, sizeof(float) * 2 * program->model->rope.n_pairs);
+    batch->first_slots_at = take(batch, state->window_size ? n_tokens : 0, sizeof(uint32_t));
+    batch->parents_at = take(batch, state->n_hidden ? n_tokens : 0, sizeof(uint32_t));
+    batch->spans_at[STATE_PAGED] = take(batch, n_parts, sizeof(struct kern_span));
+    batch->spans_at[STATE_WINDOWED] =
+        take(batch, state->window_size ? n_parts : 0, sizeof(struct kern_span));
+    batch->spans_at[STATE_RECURRENT] =
+        take(batch, state->n_delta_layers ? n_parts : 0, sizeof(struct kern_delta_span));
+}
+
+size_t batch_max_bytes(const struct program *program, uint32_t n_tokens, uint32_t ctx_size) {
+    const struct state_layout *state = &program->state;
+    struct batch batch = {.n_parts = WORK_MAX_SEQUENCES, .n_tokens = n_tokens};
+    lay_out(&batch, program);
+    size_t n_part_words = div_up(ctx_size, KERN_PAGE_SLOTS) * (state->window_size ? 2 : 1) +
+                          (state->n_delta_layers ? MAX_DELTA_WORDS : 0);
+    return batch.tables_at +
+           sizeof(uint32_t) * (batch.n_parts * n_part_words + (size_t)n_tokens * MAX_MASK_WORDS);
 }
 
 uint32_t batch_n_unkept(const struct batch_part *part) {
     return (uint32_t)min_u64(sub_or_zero(part->first_kept, part->seq->n_evaluated), part->n_nodes);
 }
 
-size_t batch_max_bytes(const struct model *model, uint32_t n_tokens, uint32_t n_kv_pages) {
-    struct batch batch = {.n_parts = n_tokens, .n_tokens = n_tokens};
-    lay_out(&batch, model);
-    return batch.tables_at + sizeof(uint32_t) * (n_kv_pages + (size_t)n_tokens * MAX_MASK_WORDS);
+/* Besides logits, an MTP layer needs it wherever a later pass or a later prompt may go on. */
+bool batch_keeps_hidden(const struct program *program, const struct batch_part *part,
+                        uint32_t node) {
+    const struct sequence *seq = part->seq;
+    if (node >= part->first_kept) return true;
+    if (!program->state.n_hidden) return false;
+    for (uint32_t i = 0; i < seq->n_due; i++)
+        if (seq->due[i].position == seq->n_committed + node + 1) return true;
+    return node + 1 >= seq->n_certain || node + 1 == seq->n_evaluated + part->n_nodes;
 }
 
 /* In double precision, since a float angle is coarse at far positions. */
@@ -49,49 +77,126 @@ static uint32_t first_slot(const struct sequence *seq, uint32_t node, uint32_t w
     return seq->n_committed + node;
 }
 
-/* Appends the part's page table and masks to `tables`, of which `*n_words` are in use. */
+/* The upload's last part, which spans point into. */
+struct tables {
+    uint32_t *words;
+    uint32_t count;
+};
+
+/* Returns where they start. */
+static uint32_t append_frames(struct tables *tables, const struct page_table *pages) {
+    uint32_t at = tables->count;
+    for (uint32_t i = 0; i < pages->end; i++)
+        tables->words[tables->count++] =
+            i < pages->first ? PAGE_NO_FRAME : page_at(pages, i)->frame;
+    return at;
+}
+
+/* All but its pages. */
 static struct kern_span write_span(const struct batch_part *part, uint32_t first_token,
-                                   uint32_t *tables, uint32_t *n_words) {
+                                   struct tables *tables) {
     const struct sequence *seq = part->seq;
     uint32_t end = seq->n_evaluated + part->n_nodes;
     struct kern_span span = {.first_token = first_token,
                              .n_tokens = part->n_nodes,
                              .first_slot = seq->n_committed + seq->n_evaluated,
-                             .pages_at = *n_words,
                              .tree_slot = seq->n_committed,
-                             .masks_at = *n_words + seq->n_pages,
+                             .masks_at = tables->count,
                              .mask_words = end > seq->n_chain ? (uint32_t)div_up(end, 32) : 0};
-    memcpy(tables + span.pages_at, seq->pages, seq->n_pages * sizeof *tables);
-    *n_words = span.masks_at;
     for (uint32_t node = seq->n_evaluated; span.mask_words && node < end; node++) {
-        memset(tables + *n_words, 0, span.mask_words * sizeof *tables);
-        sequence_mask(seq, node, tables + *n_words);
-        *n_words += span.mask_words;
+        memset(tables->words + tables->count, 0, span.mask_words * sizeof *tables->words);
+        sequence_mask(seq, node, tables->words + tables->count);
+        tables->count += span.mask_words;
     }
     return span;
 }
 
-struct batch batch_describe(const struct model *model, const double *rope_turns,
-                            const struct batch_part *parts, uint32_t n_parts, uint8_t *input,
-                            int32_t *tokens) {
-    struct batch batch = {.parts = parts, .n_parts = n_parts};
-    for (uint32_t i = 0; i < n_parts; i++) batch.n_tokens += parts[i].n_nodes;
-    lay_out(&batch, model);
+static struct kern_delta_span write_delta_span(const struct batch_part *part, uint32_t first_token,
+                                               struct tables *tables) {
+    const struct sequence *seq = part->seq;
+    uint32_t n_stored = sequence_n_stored(seq);
+    struct kern_delta_span span = {
+        .first_token = first_token,
+        .n_tokens = part->n_nodes,
+        .state = page_at(&seq->tables[STATE_RECURRENT], 0)->frame,
+        .is_empty = n_stored == 0,
+        .n_certain =
+            (uint32_t)min_u64(sub_or_zero(seq->n_certain, seq->n_evaluated), part->n_nodes),
+        .n_checkpoints = seq->n_due,
+        .checkpoints_at = tables->count,
+        .n_earlier = (uint32_t)sub_or_zero(seq->n_evaluated, seq->n_certain),
+    };
+    for (const struct due_checkpoint *due = seq->due; due < seq->due + seq->n_due; due++) {
+        tables->words[tables->count++] = due->position - n_stored;
+        tables->words[tables->count++] = due->state->frame;
+    }
+    span.parents_at = tables->count;
+    for (uint32_t node = seq->n_certain; node < seq->n_evaluated + part->n_nodes; node++)
+        tables->words[tables->count++] = (uint32_t)seq->nodes[node].parent - seq->n_certain;
+    span.pages_at = append_frames(tables, &seq->tables[STATE_GUESSES]);
+    return span;
+}
 
-    float *rope = (float *)(input + batch.rope_at);
-    uint32_t *first_slots = (uint32_t *)(input + batch.first_slots_at);
-    struct kern_span *spans = (struct kern_span *)(input + batch.spans_at);
-    uint32_t *tables = (uint32_t *)(input + batch.tables_at), n_words = 0, n_tokens = 0;
-    for (uint32_t i = 0; i < n_parts; i++) {
-        const struct sequence *seq = parts[i].seq;
-        spans[i] = write_span(&parts[i], n_tokens, tables, &n_words);
-        for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + parts[i].n_nodes; node++) {
-            tokens[n_tokens++] = seq->tokens[seq->n_committed + node];
-            rope = write_rope(rope, &model->rope, rope_turns,
-                              seq->n_committed + seq->nodes[node].depth);
-            if (model->window_size) *first_slots++ = first_slot(seq, node, model->window_size);
+static void write_spans(struct batch *batch, const struct state_layout *state) {
+    struct tables tables = {(uint32_t *)(batch->input + batch->tables_at), 0};
+    for (uint32_t i = 0, token = 0; i < batch->n_parts; token += batch->parts[i++].n_nodes) {
+        const struct batch_part *part = &batch->parts[i];
+        struct kern_span span = write_span(part, token, &tables);
+        for (int kind = 0; kind < (state->window_size ? STATE_N_KV_KINDS : STATE_WINDOWED);
+             kind++) {
+            span.pages_at = append_frames(&tables, &part->seq->tables[kind]);
+            ((struct kern_span *)(batch->input + batch->spans_at[kind]))[i] = span;
+        }
+        if (state->n_delta_layers && !part->seq->is_drafted)
+            ((struct kern_delta_span *)(batch->input + batch->spans_at[STATE_RECURRENT]))[i] =
+                write_delta_span(part, token, &tables);
+    }
+    batch->size_bytes = batch->tables_at + tables.count * sizeof *tables.words;
+}
+
+/* For the tokens whose parents `role` has computed. The first token of all has a row of zeros. */
+static void write_parents(struct batch *batch, size_t n_hidden, enum work_role role) {
+    uint32_t *rows = (uint32_t *)(batch->input + batch->parents_at), token = 0;
+    for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
+         part++) {
+        const struct sequence *seq = part->seq;
+        for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + part->n_nodes;
+             node++, token++) {
+            int32_t parent = seq->nodes[node].parent;
+            if ((seq->is_drafted && parent != WORK_ROOT) != (role == WORK_DRAFT)) continue;
+            if (parent >= (int32_t)seq->n_evaluated) {
+                rows[token] = token - (node - (uint32_t)parent);
+                continue;
+            }
+            const float *hidden = parent == WORK_ROOT ? seq->hidden : seq->nodes[parent].hidden;
+            uint32_t row = batch->n_earlier[WORK_TARGET] + batch->n_earlier[WORK_DRAFT];
+            for (size_t i = 0; i < n_hidden; i++)
+                batch->earlier[row * n_hidden + i] = hidden ? hidden[i] : 0;
+            rows[token] = batch->n_tokens + row;
+            batch->n_earlier[role]++;
         }
     }
-    batch.size_bytes = batch.tables_at + n_words * sizeof *tables;
-    return batch;
+}
+
+void batch_describe(struct batch *batch, const struct program *program, const double *rope_turns,
+                    int32_t *tokens) {
+    const struct state_layout *state = &program->state;
+    for (uint32_t i = 0; i < batch->n_parts; i++) batch->n_tokens += batch->parts[i].n_nodes;
+    lay_out(batch, program);
+
+    float *rope = (float *)(batch->input + batch->rope_at);
+    uint32_t *first_slots = (uint32_t *)(batch->input + batch->first_slots_at);
+    for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
+         part++) {
+        const struct sequence *seq = part->seq;
+        for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + part->n_nodes; node++) {
+            *tokens++ = seq->tokens[seq->n_committed + node];
+            rope = write_rope(rope, &program->model->rope, rope_turns,
+                              seq->n_committed + seq->nodes[node].depth);
+            if (state->window_size) *first_slots++ = first_slot(seq, node, state->window_size);
+        }
+    }
+    write_spans(batch, state);
+    for (int role = 0; state->n_hidden && role < WORK_N_ROLES; role++)
+        write_parents(batch, state->n_hidden, role);
 }

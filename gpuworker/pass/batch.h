@@ -2,13 +2,10 @@
 #ifndef NTX_GPUWORKER_PASS_BATCH_H
 #define NTX_GPUWORKER_PASS_BATCH_H
 
-#include <stdint.h>
-
-#include "gpuworker/model/model.h"
+#include "gpuworker/model/program.h"
 #include "gpuworker/state/sequence.h"
 
-/* A sequence's next n_nodes unevaluated nodes. Those from `first_kept` on keep their hidden state.
- */
+/* A sequence's next n_nodes unevaluated nodes. Those from `first_kept` on can give logits. */
 struct batch_part {
     struct sequence *seq;
     uint32_t n_nodes, first_kept;
@@ -19,20 +16,36 @@ struct batch {
     const struct batch_part *parts;
     uint32_t n_parts, n_tokens;
 
-    /* All that the device is told goes in one upload: x at offset 0, then these. */
-    size_t rope_at, first_slots_at, spans_at, tables_at, size_bytes;
+    /* All that the device is told goes in one upload: x at offset 0, and then these. */
+    uint8_t *input; /* the host's copy */
+    size_t rope_at, first_slots_at, parents_at;
+    size_t spans_at[STATE_GUESSES]; /* struct kern_span, or struct kern_delta_span */
+    size_t tables_at, size_bytes;
+
+    /* An MTP layer needs the residual of each token's parent. That is row parents[token] of x
+     * followed by `earlier`: rows from earlier passes, the target's and then the MTP layer's own.
+     */
+    float *earlier;
+    uint32_t n_earlier[WORK_N_ROLES];
 };
 
-/* How many of the part's nodes, at its start, keep no hidden state. */
+static inline const void *batch_input(const struct batch *batch, size_t at) {
+    return batch->input + at;
+}
+
+/* How many of the part's nodes, at its start, give no logits. */
 uint32_t batch_n_unkept(const struct batch_part *part);
 
-/* The most that an upload can take, if the parts' sequences have `n_kv_pages` between them. */
-size_t batch_max_bytes(const struct model *model, uint32_t n_tokens, uint32_t n_kv_pages);
+/* Whether the host will need the residual of that node of the part's sequence. */
+bool batch_keeps_hidden(const struct program *program, const struct batch_part *part,
+                        uint32_t node);
 
-/* Writes all of the upload but x into `input`, and the batch's tokens into `tokens`.
- * `rope_turns` is each pair's angle for one position, in radians. */
-struct batch batch_describe(const struct model *model, const double *rope_turns,
-                            const struct batch_part *parts, uint32_t n_parts, uint8_t *input,
-                            int32_t *tokens);
+/* The most that an upload can take, if no sequence is longer than `ctx_size`. */
+size_t batch_max_bytes(const struct program *program, uint32_t n_tokens, uint32_t ctx_size);
+
+/* Given `parts`, `n_parts`, `input` and `earlier`, it fills in the rest, writes all of the upload
+ * but x, and puts the tokens into `tokens`. `rope_turns` is each pair's angle for one position. */
+void batch_describe(struct batch *batch, const struct program *program, const double *rope_turns,
+                    int32_t *tokens);
 
 #endif

@@ -31,6 +31,7 @@ struct dispatch {
     uint64_t awaited_ticket; /* the latest that the compute stream was made to wait for */
     uint64_t link_free_ns;   /* when the copies under way should end */
 
+    struct kern_mix mix;
     bool is_hit[KERN_MAX_EXPERTS]; /* launched before the choices were known */
     uint32_t n_needs, n_unlaunched;
     struct need needs[KERN_MAX_EXPERTS]; /* most used first, and of those the hottest */
@@ -43,12 +44,12 @@ static size_t n_layer_choices(const struct dispatch *d) {
 struct dispatch *dispatch_new(struct expert_cache *x, const struct dispatch_options *options,
                               struct err *err) {
     const struct model *model = x->layout.model;
-    struct backend *b = x->link->backend;
+    struct backend *b = x->transfers->backend;
     struct dispatch *d = xcalloc(1, sizeof *d);
     *d = (struct dispatch){.x = x, .device = b, .options = *options};
     if (options->routing != WORK_ROUTING_MODEL)
         d->synthetic = synthetic_routing_new(model, options->routing);
-    size_t n_choices = (d->synthetic ? model->n_layers : 1) * n_layer_choices(d);
+    size_t n_choices = (d->synthetic ? model->n_expert_rows : 1) * n_layer_choices(d);
     d->choices = b->ops->host_alloc(b, n_choices * sizeof *d->choices, err);
     if (d->choices) d->idle = b->ops->event_new(b, err);
     if (d->idle && options->cpu) d->cpu_job = cpu_job_new(model, options->cpu, b, err);
@@ -98,23 +99,27 @@ static int mark(struct dispatch *d, enum trace_kind kind, uint32_t layer, uint32
 
 static int sync_device(struct dispatch *d, struct err *err) {
     if (d->device->ops->record(d->device, BACKEND_COMPUTE, d->idle, err) < 0) return -1;
-    return link_sync(d->x->link, d->idle, err);
+    return transfers_sync(d->x->transfers, d->idle, err);
 }
 
-/* Unless the device has every expert, `*choices` is good once it is idle. */
-static int route(struct dispatch *d, struct mixture *m, struct kern_choice **choices,
-                 struct err *err) {
+static struct kern_choice *host_choices(const struct dispatch *d, uint32_t layer) {
+    return d->choices + (d->synthetic ? layer * n_layer_choices(d) : 0);
+}
+
+/* Unless the device has every expert, host_choices are good once it is idle. */
+static int route(struct dispatch *d, const struct mixture *m, struct err *err) {
     struct backend *b = d->device;
-    *choices = d->choices + (d->synthetic ? m->layer * n_layer_choices(d) : 0);
+    struct kern_choice *choices = host_choices(d, m->layer);
+    struct kern_route op = m->route;
     if (!d->x->is_whole) {
-        m->route.host_choices = d->synthetic ? NULL : *choices;
-        m->route.host_x = m->cpu_x;
+        op.host_choices = d->synthetic ? NULL : choices;
+        op.host_x = m->cpu_x;
     }
-    if (b->ops->route(b, &m->route, err) < 0) return -1;
+    if (b->ops->route(b, &op, err) < 0) return -1;
     if (!d->synthetic) return 0;
-    synthetic_routing_choose(d->synthetic, m->layer, d->is_shifted, d->n_tokens, *choices);
-    return b->ops->upload(b, m->route.choices, *choices,
-                          sizeof **choices * d->n_tokens * m->route.n_choices, err);
+    synthetic_routing_choose(d->synthetic, m->layer, d->is_shifted, d->n_tokens, choices);
+    return b->ops->upload(b, op.choices, choices, sizeof *choices * d->n_tokens * op.n_choices,
+                          err);
 }
 
 static int launch(struct dispatch *d, const struct mixture *m, const struct kern_expert *table,
@@ -128,7 +133,8 @@ static int launch(struct dispatch *d, const struct mixture *m, const struct kern
 static bool is_at_hand(const struct expert_cache *x, const struct expert *expert) {
     enum work_tier near = experts_near(x);
     return expert_is_in(expert, near) &&
-           (near == WORK_TIER_VRAM ? expert->ticket <= x->n_landed : !expert->is_being_read);
+           (near == WORK_TIER_VRAM ? expert->where->ticket <= x->transfers->n_landed
+                                   : !expert->where->is_being_read);
 }
 
 /* The device knows the choices before the host does, so it is given every expert that it has. */
@@ -144,11 +150,6 @@ static int launch_hits(struct dispatch *d, const struct mixture *m, struct err *
     if (count == 0) return 0;
     uint64_t most_used = min_u64((uint64_t)d->n_tokens * m->experts.n_choices, n_experts);
     return launch(d, m, table, div_up(most_used * count, n_experts), err); /* a guess, for traces */
-}
-
-static int run_whole(struct dispatch *d, const struct mixture *m, struct err *err) {
-    d->options.stats->choices[experts_near(d->x)] += (uint64_t)d->n_tokens * m->experts.n_choices;
-    return launch_hits(d, m, err);
 }
 
 static int compare_needs(const void *left, const void *right) {
@@ -191,7 +192,7 @@ static void list_needs(struct dispatch *d, const struct mixture *m,
 
 static bool is_ready_in(const struct need *need, enum work_tier tier) {
     return need->state == NEED_WAITING && expert_tier(need->expert) == tier &&
-           !(tier == WORK_TIER_RAM && need->expert->is_being_read);
+           !(tier == WORK_TIER_RAM && need->expert->where->is_being_read);
 }
 
 static int read_misses(struct dispatch *d, struct err *err) {
@@ -206,7 +207,7 @@ static int read_misses(struct dispatch *d, struct err *err) {
 
 /* Gives how long the link will still be busy. */
 static int look_at_link(struct dispatch *d, double *backlog_s, struct err *err) {
-    int is_idle = experts_have_landed(d->x, err);
+    int is_idle = transfers_has_landed(d->x->transfers, d->x->transfers->n_sent, err);
     double measured_gb_s = stopwatch_link_gb_s(d->device->stopwatch);
     if (measured_gb_s > 0) d->options.split.link_gb_s = measured_gb_s;
     *backlog_s = is_idle ? 0 : 1e-9 * (double)sub_or_zero(d->link_free_ns, now_ns());
@@ -219,25 +220,25 @@ static bool deserves_vram(const struct dispatch *d, const struct expert *expert)
     return slot && slot->worth.key < expert->heat && !d->x->is_fixed;
 }
 
-static void give_to_cpu(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
-                        struct need *const *misses, uint32_t count) {
+static void give_to_cpu(struct dispatch *d, const struct mixture *m, struct need *const *misses,
+                        uint32_t count) {
     if (count == 0) return;
     finish_cpu_job(d);
     for (uint32_t i = 0; i < count; i++) {
         cpu_job_add(d->cpu_job, misses[i]->expert, misses[i]->n_uses);
-        m->mix.is_on_host[misses[i]->expert->index] = true;
+        d->mix.is_on_host[misses[i]->expert->index] = true;
         d->options.stats->cpu_choices += misses[i]->n_uses;
         misses[i]->state = NEED_LAUNCHED;
     }
     d->n_unlaunched -= count;
-    m->on_cpu.choices = choices;
-    m->mix.host_outputs = m->on_cpu.outputs;
-    cpu_job_start(d->cpu_job, &m->on_cpu, m->layer);
+    d->mix.host_outputs = m->on_cpu.outputs;
+    struct kern_experts op = m->on_cpu;
+    op.choices = host_choices(d, m->layer);
+    cpu_job_start(d->cpu_job, &op, m->layer);
 }
 
 /* Shares out the misses that RAM has, and starts the CPU and the link on their parts. */
-static int split_and_start(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
-                           struct err *err) {
+static int split_and_start(struct dispatch *d, const struct mixture *m, struct err *err) {
     struct need *misses[KERN_MAX_EXPERTS];
     struct expert *batch[KERN_MAX_EXPERTS];
     uint32_t n_uses[KERN_MAX_EXPERTS], count = 0;
@@ -253,7 +254,7 @@ static int split_and_start(struct dispatch *d, struct mixture *m, const struct k
     double backlog_s, gb = 1e-9 * (double)layout_expert_bytes(d->x->layout.model, m->layer);
     if (look_at_link(d, &backlog_s, err) < 0) return -1;
     uint32_t n_for_link = m->cpu_x ? split_misses(split, n_uses, count, gb, backlog_s) : count;
-    give_to_cpu(d, m, choices, misses + n_for_link, count - n_for_link);
+    give_to_cpu(d, m, misses + n_for_link, count - n_for_link);
 
     bool promotes = n_for_link == 0 && backlog_s == 0 && deserves_vram(d, batch[0]);
     int n_sent = experts_send(d->x, batch, n_for_link + promotes, err);
@@ -274,14 +275,14 @@ static int launch_batch(struct dispatch *d, const struct mixture *m, struct err 
     for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
         if (!is_ready_in(need, near)) continue;
         table[need->expert->index] = expert_matrices(need->expert, near);
-        ticket = max_u64(ticket, need->expert->ticket);
+        ticket = max_u64(ticket, need->expert->where->ticket);
         need->state = NEED_LAUNCHED;
         count++;
     }
     if (count == 0) return 0;
     d->n_unlaunched -= count;
-    if (ticket > d->x->n_landed &&
-        (mark(d, TRACE_WAIT_LINK, m->layer, 0, err) < 0 || experts_await(d->x, ticket, err) < 0))
+    if (ticket > d->x->transfers->n_landed && (mark(d, TRACE_WAIT_LINK, m->layer, 0, err) < 0 ||
+                                               transfers_await(d->x->transfers, ticket, err) < 0))
         return -1;
     d->awaited_ticket = max_u64(d->awaited_ticket, ticket);
     return launch(d, m, table, count, err);
@@ -298,48 +299,56 @@ static int make_way(struct dispatch *d, struct err *err) {
         need->state = NEED_MET;
         has_freed = true;
     }
-    if (has_freed) return experts_poll(d->x, 0, err);
+    if (has_freed) return transfers_poll(d->x->transfers, 0, err);
     uint64_t start_ns = stopwatch_begin_read(d->device->stopwatch);
-    int result = experts_poll(d->x, -1, err);
+    int result = transfers_poll(d->x->transfers, -1, err);
     stopwatch_end_read(start_ns);
     return result;
 }
 
-static int run_round(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
-                     bool is_first, struct err *err) {
+static int run_round(struct dispatch *d, const struct mixture *m, bool is_first, struct err *err) {
     struct expert_cache *x = d->x;
     bool has_link = experts_near(x) == WORK_TIER_VRAM;
     if (read_misses(d, err) < 0 ||
         (is_first && prefetch_start(&d->prefetch, x, m->layer, WORK_TIER_STORAGE, err) < 0))
         return -1;
-    if ((has_link && split_and_start(d, m, choices, err) < 0) || launch_batch(d, m, err) < 0)
-        return -1;
+    if ((has_link && split_and_start(d, m, err) < 0) || launch_batch(d, m, err) < 0) return -1;
     /* What the link fetched ahead would be lost to the CPU's share. */
     if (!has_link || !is_first || m->cpu_x) return 0;
     return prefetch_start(&d->prefetch, x, m->layer, WORK_TIER_RAM, err);
 }
 
-static int run_cached(struct dispatch *d, struct mixture *m, const struct kern_choice *choices,
-                      struct err *err) {
+static int run_misses(struct dispatch *d, const struct mixture *m, struct err *err) {
     struct backend *b = d->device;
-    if (b->ops->record(b, BACKEND_COMPUTE, d->idle, err) < 0 || launch_hits(d, m, err) < 0 ||
-        stopwatch_collect(b->stopwatch, err) < 0 || b->ops->sync(b, d->idle, err) < 0 ||
-        experts_poll(d->x, 0, err) < 0)
+    struct transfers *transfers = d->x->transfers;
+    if (stopwatch_collect(b->stopwatch, err) < 0 || b->ops->sync(b, d->idle, err) < 0 ||
+        transfers_poll(transfers, 0, err) < 0)
         return -1;
-    d->x->n_landed = max_u64(d->x->n_landed, d->awaited_ticket);
-    list_needs(d, m, choices);
-    if (run_round(d, m, choices, true, err) < 0) return -1;
+    transfers->n_landed = max_u64(transfers->n_landed, d->awaited_ticket);
+    list_needs(d, m, host_choices(d, m->layer));
+    if (run_round(d, m, true, err) < 0) return -1;
     while (d->n_unlaunched > 0)
-        if (make_way(d, err) < 0 || run_round(d, m, choices, false, err) < 0) return -1;
-    if (!m->mix.host_outputs) return 0;
+        if (make_way(d, err) < 0 || run_round(d, m, false, err) < 0) return -1;
+    if (!d->mix.host_outputs) return 0;
     return mark(d, TRACE_WAIT_CPU, m->layer, 0, err) < 0 ? -1 : cpu_job_await(d->cpu_job, err);
 }
 
-int dispatch_run(struct dispatch *d, struct mixture m, struct err *err) {
-    struct kern_choice *choices;
-    if (route(d, &m, &choices, err) < 0 ||
-        (d->x->is_whole ? run_whole(d, &m, err) : run_cached(d, &m, choices, err)) < 0 ||
-        mark(d, TRACE_MIX, m.layer, 0, err) < 0)
+int dispatch_route(struct dispatch *d, const struct mixture *m, struct err *err) {
+    struct backend *b = d->device;
+    if (route(d, m, err) < 0) return -1;
+    if (d->x->is_whole)
+        d->options.stats->choices[experts_near(d->x)] += (uint64_t)d->n_tokens * m->route.n_choices;
+    else if (b->ops->record(b, BACKEND_COMPUTE, d->idle, err) < 0)
         return -1;
-    return d->device->ops->mix(d->device, &m.mix, err);
+    return launch_hits(d, m, err);
+}
+
+int dispatch_mix(struct dispatch *d, const struct mixture *m, struct err *err) {
+    const struct kern_experts *op = &m->experts;
+    d->mix = (struct kern_mix){
+        op->n_tokens, op->n_embd, op->n_choices,       op->choices,
+        op->outputs,  .y = m->y,  .shared = m->shared, .shared_weights = m->route.shared_weights};
+    if ((!d->x->is_whole && run_misses(d, m, err) < 0) || mark(d, TRACE_MIX, m->layer, 0, err) < 0)
+        return -1;
+    return d->device->ops->mix(d->device, &d->mix, err);
 }

@@ -10,12 +10,13 @@
 #include "gpuworker/pass/split.h"
 #include "gpuworker/weights/expert_cache.h"
 
-/* Complete, but for host_choices, host_x, host_experts and what concerns the host in `mix`. */
+/* Complete, but for host_choices, host_x and host_experts. */
 struct mixture {
     uint32_t layer;
     struct kern_route route;
     struct kern_experts experts;
-    struct kern_mix mix;
+    const float *shared; /* a shared expert's rows, or NULL */
+    float *y;
 
     /* If the CPU may take misses: the same in its own workspace, and the x of that. */
     struct kern_experts on_cpu;
@@ -42,6 +43,9 @@ int dispatch_begin_pass(struct dispatch *dispatch, uint32_t n_tokens, uint32_t p
                         struct err *err);
 void dispatch_end_pass(struct dispatch *dispatch, bool is_complete);
 
-int dispatch_run(struct dispatch *dispatch, struct mixture mixture, struct err *err);
+/* The first launches the router and the experts that the device has, and waits for nothing. The
+ * second sees to the others, and mixes. The device may be given other work between them. */
+int dispatch_route(struct dispatch *dispatch, const struct mixture *mixture, struct err *err);
+int dispatch_mix(struct dispatch *dispatch, const struct mixture *mixture, struct err *err);
 
 #endif

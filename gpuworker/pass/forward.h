@@ -1,28 +1,63 @@
-/* The forward pass, written once for every architecture, back end and placement. */
+/* What a block sees of a pass, while it appends its steps. Each block gets its own copy, so the
+ * activations that it takes are free again for the next. */
 #ifndef NTX_GPUWORKER_PASS_FORWARD_H
 #define NTX_GPUWORKER_PASS_FORWARD_H
 
-#include "gpuworker/pass/actor.h"
 #include "gpuworker/pass/batch.h"
+#include "gpuworker/pass/cpu_share.h"
 #include "gpuworker/pass/schedule.h"
-#include "gpuworker/pass/share.h"
 
 struct forward {
-    const struct actor *actor;
-    const struct workspace *ws; /* the actor's, or the CPU's for its share */
-    uint8_t *memory;            /* the workspace's */
+    const struct program *program;
+    const struct batch *batch; /* NULL for the head and for a replay */
+    uint32_t n_tokens;
+    float *x; /* the residual stream, [n_tokens][n_embd] */
+
+    const struct workspace *ws;
+    uint8_t *memory;        /* the workspace's */
+    size_t taken_bytes;     /* of its activations */
+    uint8_t *const *frames; /* where each kind of state starts on the device */
+
     struct schedule *schedule;
     struct weights *weights;
-    const struct share *share; /* needed if the weights have units on the CPU */
-    struct dispatch *dispatch; /* needed for a mixture */
+    const struct cpu_share *share; /* or NULL */
+    struct backend *cpu;           /* in the view that forward_on_cpu gives */
 };
 
-/* Schedules one layer, which adds to the uploaded residual stream in place. `input` is the host's
- * copy of the upload. */
-void forward_layer(const struct forward *f, const struct batch *batch, const uint8_t *input,
-                   uint32_t layer);
+/* A path of guesses that a commit keeps; see struct kern_delta_commit. */
+struct replay {
+    uint32_t state, is_empty, n_guesses;
+    const uint32_t *cells;
+};
 
-/* Schedules the output matrix, which turns rows of the residual stream into logits. */
-void forward_output(const struct forward *f, uint32_t first_token, uint32_t n_rows);
+/* Room for so many floats for each token. */
+float *forward_take(struct forward *f, size_t n_floats);
+
+/* NULL for NULL. */
+const float *forward_vector(const struct forward *f, const struct vector *vector);
+
+static inline void *forward_scratch(const struct forward *f) {
+    return f->memory + f->ws->scratch_at;
+}
+
+/* The device's copy of what the batch has at `at`. */
+static inline const void *forward_input(const struct forward *f, size_t at) {
+    return f->memory + f->ws->input_at + at;
+}
+
+/* Products for forward_matmul: of the normed residual stream, and of `x` to be added to it. */
+struct kern_matmul forward_from_residual(const struct forward *f, const struct vector *norm);
+struct kern_matmul forward_into_residual(const struct forward *f, const float *x);
+
+/* Appends `op` with the unit's matrices; with just the last ones if it has an n_matrices. */
+void forward_matmul(const struct forward *f, uint32_t unit, struct kern_matmul op);
+
+/* Whether the CPU computes that unit in this pass. */
+static inline bool forward_is_on_cpu(const struct forward *f, uint32_t unit) {
+    return weights_is_on_cpu(f->weights, &f->program->model->units[unit]);
+}
+
+/* The same pass in the workspace of the CPU's share, whose products the CPU computes. */
+struct forward forward_on_cpu(const struct forward *f);
 
 #endif

@@ -14,9 +14,9 @@ _Static_assert((int)WORK_MAX_TOP <= (int)KERN_MAX_TOP &&
 #define NO_CHANCE (-1e30F)
 
 struct logits {
-    const struct forward *forward;
+    const struct forward *forward; /* during a call */
     struct backend *backend;
-    uint32_t n_cols; /* the model's own vocabulary */
+    uint32_t n_vocab, n_cols; /* the target's vocabulary, and the model's own */
 
     uint32_t n_rows; /* on the device */
     struct {
@@ -29,11 +29,11 @@ struct logits {
     uint8_t *top, *answer; /* on the host */
 };
 
-struct logits *logits_new(const struct forward *forward, struct backend *b, struct err *err) {
-    const struct actor *actor = forward->actor;
-    size_t whole_bytes = sizeof(float) * WORKSPACE_LOGIT_ROWS * actor->n_vocab;
+struct logits *logits_new(const struct model *model, uint32_t n_vocab, struct backend *b,
+                          struct err *err) {
+    size_t whole_bytes = sizeof(float) * WORKSPACE_LOGIT_ROWS * n_vocab;
     struct logits *l = xcalloc(1, sizeof *l);
-    *l = (struct logits){.forward = forward, .backend = b, .n_cols = actor->model->n_vocab};
+    *l = (struct logits){.backend = b, .n_vocab = n_vocab, .n_cols = model->n_vocab};
     l->top = b->ops->host_alloc(b, workspace_top_bytes(), err);
     if (l->top) l->answer = b->ops->host_alloc(b, max_u64(whole_bytes, workspace_top_bytes()), err);
     if (l->answer) return l;
@@ -53,7 +53,7 @@ static const float *device_row(const struct logits *l, size_t row) {
 }
 
 static size_t hidden_bytes(const struct logits *l) {
-    return sizeof(float) * l->forward->actor->model->n_embd;
+    return sizeof(float) * l->forward->program->model->n_embd;
 }
 
 static void note_row(struct logits *l, size_t row, const struct sequence *seq, int32_t node) {
@@ -64,7 +64,10 @@ static void note_row(struct logits *l, size_t row, const struct sequence *seq, i
 static int start_output(struct logits *l, uint32_t first_token, uint32_t n_rows, struct err *err) {
     l->n_rows = n_rows;
     l->n_top = 0;
-    forward_output(l->forward, first_token, n_rows);
+    struct forward f = *l->forward;
+    f.n_tokens = n_rows;
+    f.x += (size_t)first_token * f.program->model->n_embd;
+    f.program->head->ops->emit(f.program->head, &f, 0);
     return schedule_run(l->forward->schedule, NULL, err);
 }
 
@@ -80,9 +83,11 @@ static int start_top(struct logits *l, uint32_t n_top, bool wants_log_sums, stru
 }
 
 /* One run of the batch's tokens is taken, from the first that is wanted to the last. */
-int logits_follow(struct logits *l, const struct batch *batch, struct err *err) {
+int logits_follow(struct logits *l, const struct forward *f, struct err *err) {
+    const struct batch *batch = f->batch;
     uint32_t first = 0, end = 0, n_top = 0, token = 0;
     bool wants_log_sums = false;
+    l->forward = f;
     l->n_rows = 0;
     memset(l->rows, 0, sizeof l->rows);
     for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
@@ -123,14 +128,14 @@ static int start_from_hidden(struct logits *l, const struct pass_rows *wanted, u
         note_row(l, i, wanted->seq, wanted->nodes[i]);
         rows[i] = i;
     }
-    if (l->backend->ops->upload(l->backend, f->memory + f->ws->input_at, input,
-                                wanted->n_nodes * hidden_bytes(l), err) < 0)
+    if (l->backend->ops->upload(l->backend, f->x, input, wanted->n_nodes * hidden_bytes(l), err) <
+        0)
         return -1;
     return start_output(l, 0, wanted->n_nodes, err);
 }
 
 static int answer_whole(struct logits *l, const uint32_t *rows, uint32_t n_rows, struct err *err) {
-    uint32_t n_vocab = l->forward->actor->n_vocab;
+    uint32_t n_vocab = l->n_vocab;
     for (size_t i = 0; i < n_rows; i++) {
         float *out = (float *)l->answer + i * n_vocab;
         for (uint32_t token = l->n_cols; token < n_vocab; token++) out[token] = NO_CHANCE;
@@ -158,9 +163,10 @@ static int answer_top(struct logits *l, const uint32_t *rows, const struct pass_
     return 0;
 }
 
-const void *logits_get(struct logits *l, const struct pass_rows *wanted, uint8_t *input,
-                       struct err *err) {
+const void *logits_get(struct logits *l, const struct forward *f, const struct pass_rows *wanted,
+                       uint8_t *input, struct err *err) {
     uint32_t rows[WORKSPACE_LOGIT_ROWS];
+    l->forward = f;
     if (!find_rows(l, wanted, rows) && start_from_hidden(l, wanted, input, rows, err) < 0)
         return NULL;
     int result = wanted->n_top ? answer_top(l, rows, wanted, err)

@@ -17,15 +17,18 @@ struct pass_rows {
 
 struct logits;
 
-struct logits *logits_new(const struct forward *forward, struct backend *backend, struct err *err);
+/* Rows have the target's `n_vocab`, which may be above the model's own. */
+struct logits *logits_new(const struct model *model, uint32_t n_vocab, struct backend *backend,
+                          struct err *err);
 void logits_free(struct logits *logits);
 
 /* Call it once the batch's layers are on the compute stream, before waiting for that. If the steps
  * want few enough logits, it puts those on the stream too. */
-int logits_follow(struct logits *logits, const struct batch *batch, struct err *err);
+int logits_follow(struct logits *logits, const struct forward *f, struct err *err);
 
-/* As pass_logits. `input` is host memory with room for the rows' hidden states. */
-const void *logits_get(struct logits *logits, const struct pass_rows *wanted, uint8_t *input,
-                       struct err *err);
+/* As pass_logits, with the head of f->program. `input` is host memory with room for the rows'
+ * hidden states. */
+const void *logits_get(struct logits *logits, const struct forward *f,
+                       const struct pass_rows *wanted, uint8_t *input, struct err *err);
 
 #endif

@@ -9,35 +9,49 @@
 #include "shared/util.h"
 
 struct pass {
-    const struct actor *actor;
-    struct forward forward;
+    struct pass_setup setup;
     struct backend *backend;
-    struct vram *vram;
-    struct weights *weights;
     struct vram_block block;
-    uint8_t *input; /* the host's side of the workspace's */
+    uint8_t *frames[STATE_N_KINDS];
+    struct schedule *schedule;
     struct logits *logits;
+
+    uint8_t *input; /* the host's side of the workspace's */
+    float *earlier; /* see struct batch */
     int32_t *tokens;
     double rope_turns[KERN_MAX_HEAD_SIZE / 2];
 };
 
 static size_t row_bytes(const struct pass *p) {
-    return sizeof(float) * p->actor->model->n_embd;
+    return sizeof(float) * p->setup.program->model->n_embd;
 }
 
 static uint8_t *device_input(const struct pass *p) {
-    return p->block.data + p->forward.ws->input_at;
+    return p->block.data + p->setup.ws->input_at;
 }
 
 static int upload_input(struct pass *p, size_t size_bytes, struct err *err) {
     return p->backend->ops->upload(p->backend, device_input(p), p->input, size_bytes, err);
 }
 
+/* For what runs on `seq`, which may be NULL. */
+static struct forward forward_of(const struct pass *p, const struct sequence *seq) {
+    return (struct forward){.program = seq && seq->is_drafted ? p->setup.mtp : p->setup.program,
+                            .x = (float *)device_input(p),
+                            .ws = p->setup.ws,
+                            .memory = p->block.data,
+                            .frames = p->frames,
+                            .schedule = p->schedule,
+                            .weights = p->setup.weights,
+                            .share = p->setup.share};
+}
+
 static int load_rope(struct pass *p, struct err *err) {
-    const struct rope *rope = &p->actor->model->rope;
+    const struct rope *rope = &p->setup.program->model->rope;
     float divisors[ARRAY_SIZE(p->rope_turns)];
     for (uint32_t i = 0; i < rope->n_pairs; i++) divisors[i] = 1;
-    if (rope->divisors.n_cols && weights_decode(p->weights, &rope->divisors, 1, divisors, err) < 0)
+    if (rope->divisors.n_cols &&
+        weights_decode(p->setup.weights, &rope->divisors, 1, divisors, err) < 0)
         return -1;
     for (uint32_t i = 0; i < rope->n_pairs; i++) {
         p->rope_turns[i] = rope_turn(rope, i) / divisors[i];
@@ -48,24 +62,29 @@ static int load_rope(struct pass *p, struct err *err) {
     return 0;
 }
 
-struct pass *pass_new(const struct actor *actor, struct vram *vram, struct weights *weights,
-                      const struct share *share, struct dispatch *dispatch, struct err *err) {
-    const struct workspace *ws = &actor->ws;
-    struct backend *b = vram->backend;
+static int take_memory(struct pass *p, struct err *err) {
+    const struct workspace *ws = p->setup.ws;
+    struct backend *b = p->backend;
+    size_t input_bytes = round_up(ws->input_bytes, KERN_ALIGN);
+    size_t earlier_bytes = p->setup.mtp ? ws->n_tokens * row_bytes(p) : 0;
+    if (vram_alloc(p->setup.vram, &p->block, ws->size_bytes, err) < 0) return -1;
+    p->input = b->ops->host_alloc(b, input_bytes + earlier_bytes, err);
+    if (!p->input) return -1;
+    p->earlier = (float *)(p->input + input_bytes);
+    p->logits = logits_new(p->setup.program->model, p->setup.n_vocab, b, err);
+    return p->logits ? 0 : -1;
+}
+
+struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
     struct pass *p = xcalloc(1, sizeof *p);
-    p->actor = actor;
-    p->backend = b;
-    p->vram = vram;
-    p->weights = weights;
-    if (vram_alloc(vram, &p->block, ws->size_bytes, err) < 0) goto fail;
-    p->forward = (struct forward){
-        actor, ws, p->block.data, schedule_new(actor->model, weights, b), weights, share, dispatch};
-    p->tokens = xcalloc(ws->n_tokens, sizeof *p->tokens);
-    p->input = b->ops->host_alloc(b, ws->input_bytes, err);
-    if (!p->input) goto fail;
-    p->logits = logits_new(&p->forward, b, err);
-    if (p->logits && load_rope(p, err) == 0 && vectors_load(&p->forward, b, err) == 0) return p;
-fail:
+    p->setup = *setup;
+    p->backend = setup->vram->backend;
+    p->schedule = schedule_new(setup->weights, p->backend, setup->dispatch);
+    p->tokens = xcalloc(setup->ws->n_tokens, sizeof *p->tokens);
+    if (take_memory(p, err) == 0 && load_rope(p, err) == 0) {
+        struct forward f = forward_of(p, NULL);
+        if (vectors_load(&f, p->backend, err) == 0) return p;
+    }
     pass_free(p);
     return NULL;
 }
@@ -75,101 +94,169 @@ void pass_free(struct pass *p) {
     logits_free(p->logits);
     if (p->input) p->backend->ops->host_free(p->backend, p->input);
     free(p->tokens);
-    schedule_free(p->forward.schedule);
-    vram_release(p->vram, &p->block);
+    schedule_free(p->schedule);
+    vram_release(p->setup.vram, &p->block);
     free(p);
 }
 
-/* Hidden states come back to the rows of `input` that their embeddings left from. */
-static int download_kept(struct pass *p, const struct batch *batch, struct err *err) {
-    size_t end = 0;
-    for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
-         part++) {
-        size_t start = end + batch_n_unkept(part) * row_bytes(p);
-        end += part->n_nodes * row_bytes(p);
-        if (start < end && p->backend->ops->download(p->backend, p->input + start,
-                                                     device_input(p) + start, end - start, err) < 0)
-            return -1;
-    }
+void pass_set_frames(struct pass *p, enum state_kind kind, uint8_t *frames) {
+    p->frames[kind] = frames;
+}
+
+/* Evaluating */
+
+static int embed(struct pass *p, const struct program *program, uint32_t n_tokens,
+                 struct err *err) {
+    const struct model *model = program->model;
+    float *x = (float *)p->input;
+    /* Only a draft can meet a token that it lacks, and then merely drafts worse. */
+    for (uint32_t i = 0; i < n_tokens; i++)
+        if ((uint32_t)p->tokens[i] >= model->n_vocab) p->tokens[i] = 0;
+    if (weights_embed(p->setup.weights, &model->units[program->embedding], p->tokens, n_tokens, x,
+                      err) < 0)
+        return -1;
+    for (size_t i = 0; model->embedding_scale != 1 && i < (size_t)n_tokens * model->n_embd; i++)
+        x[i] *= model->embedding_scale;
     return 0;
 }
 
-static void record_results(struct pass *p, const struct batch *batch) {
-    const uint8_t *rows = p->input;
+/* Completes `batch` and `f`, and gives the device its input. */
+static int begin(struct pass *p, struct forward *f, struct batch *batch, struct err *err) {
+    const struct pass_setup *setup = &p->setup;
+    batch->input = p->input;
+    batch->earlier = p->earlier;
+    batch_describe(batch, f->program, p->rope_turns, p->tokens);
+    f->batch = batch;
+    f->n_tokens = batch->n_tokens;
+
+    if (setup->share && f->program != setup->mtp)
+        weights_share(setup->weights, share_gb(setup->share, setup->weights, batch->n_tokens));
+    if (embed(p, f->program, batch->n_tokens, err) < 0 ||
+        upload_input(p, batch->size_bytes, err) < 0)
+        return -1;
+    if (!setup->dispatch) return 0;
+    return dispatch_begin_pass(setup->dispatch, batch->n_tokens, batch->parts[0].seq->n_committed,
+                               err);
+}
+
+static void end(struct pass *p, bool is_complete) {
+    if (p->setup.dispatch) dispatch_end_pass(p->setup.dispatch, is_complete);
+    if (!is_complete) weights_rewind(p->setup.weights);
+}
+
+static void emit(struct forward f, struct program_block each) {
+    each.block->ops->emit(each.block, &f, each.slot);
+}
+
+/* Hidden states come back to the rows of `input` that their embeddings left from, a run of them at
+ * a time. */
+static int download_hidden(struct pass *p, const struct forward *f, struct err *err) {
+    const struct batch *batch = f->batch;
+    size_t start = 0, at = 0;
+    for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts; part++)
+        for (uint32_t i = 0; i < part->n_nodes; i++) {
+            bool is_kept = batch_keeps_hidden(f->program, part, part->seq->n_evaluated + i);
+            bool is_last = at + row_bytes(p) == batch->n_tokens * row_bytes(p);
+            size_t stop = is_kept ? at + row_bytes(p) : at;
+            if ((!is_kept || is_last) && start < stop &&
+                p->backend->ops->download(p->backend, p->input + start, device_input(p) + start,
+                                          stop - start, err) < 0)
+                return -1;
+            at += row_bytes(p);
+            if (!is_kept) start = at;
+        }
+    return 0;
+}
+
+static void record_results(struct pass *p, const struct forward *f) {
+    const struct batch *batch = f->batch;
+    const uint8_t *row = p->input;
     for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
          part++) {
-        struct node *nodes = part->seq->nodes + part->seq->n_evaluated;
-        for (uint32_t i = batch_n_unkept(part); i < part->n_nodes; i++)
-            nodes[i].hidden =
-                memcpy(xcalloc(1, row_bytes(p)), rows + i * row_bytes(p), row_bytes(p));
-        rows += part->n_nodes * row_bytes(p);
-        part->seq->n_evaluated += part->n_nodes;
+        struct sequence *seq = part->seq;
+        for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + part->n_nodes;
+             node++, row += row_bytes(p))
+            if (batch_keeps_hidden(f->program, part, node))
+                seq->nodes[node].hidden = memcpy(xcalloc(1, row_bytes(p)), row, row_bytes(p));
+        seq->n_evaluated += part->n_nodes;
     }
-}
-
-static int upload_batch(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
-                        struct batch *batch, struct err *err) {
-    const struct model *model = p->actor->model;
-    *batch = batch_describe(model, p->rope_turns, parts, n_parts, p->input, p->tokens);
-    /* Only a draft can meet a token that it lacks, and then merely drafts worse. */
-    for (uint32_t i = 0; i < batch->n_tokens; i++)
-        if ((uint32_t)p->tokens[i] >= model->n_vocab) p->tokens[i] = 0;
-    if (p->forward.share)
-        weights_share(p->weights, share_gb(p->forward.share, p->weights, batch->n_tokens));
-    if (weights_embed(p->weights, p->tokens, batch->n_tokens, (float *)p->input, err) < 0)
-        return -1;
-    return upload_input(p, batch->size_bytes, err);
-}
-
-static int begin_layers(struct pass *p, const struct batch *batch, struct err *err) {
-    if (!p->forward.dispatch) return 0;
-    return dispatch_begin_pass(p->forward.dispatch, batch->n_tokens,
-                               batch->parts[0].seq->n_committed, err);
-}
-
-static void end_layers(struct pass *p, bool is_complete) {
-    if (p->forward.dispatch) dispatch_end_pass(p->forward.dispatch, is_complete);
 }
 
 int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
               const struct progress *progress, struct err *err) {
-    struct batch batch;
-    if (upload_batch(p, parts, n_parts, &batch, err) < 0 || begin_layers(p, &batch, err) < 0)
+    struct forward f = forward_of(p, parts->seq);
+    struct batch batch = {.parts = parts, .n_parts = n_parts};
+    if (begin(p, &f, &batch, err) < 0) return -1;
+    for (uint32_t i = 0; i < f.program->n_blocks; i++) emit(f, f.program->blocks[i]);
+    int result = schedule_run(p->schedule, progress, err);
+    end(p, result == 0);
+
+    if (result < 0 || logits_follow(p->logits, &f, err) < 0 || download_hidden(p, &f, err) < 0 ||
+        weights_sync(p->setup.weights, err) < 0)
         return -1;
-    for (uint32_t layer = 0; layer < p->actor->model->n_layers; layer++)
-        if (actor_runs(p->actor, layer)) forward_layer(&p->forward, &batch, p->input, layer);
-    int result = schedule_run(p->forward.schedule, progress, err);
-    end_layers(p, result == 0);
-    if (result < 0) {
-        weights_rewind(p->weights);
-        return -1;
-    }
-    if (logits_follow(p->logits, &batch, err) < 0 || download_kept(p, &batch, err) < 0 ||
-        weights_sync(p->weights, err) < 0)
-        return -1;
-    record_results(p, &batch);
+    record_results(p, &f);
     return 0;
 }
 
 const void *pass_logits(struct pass *p, const struct pass_rows *rows, struct err *err) {
-    return logits_get(p->logits, rows, p->input, err);
+    struct forward f = forward_of(p, rows->seq);
+    return logits_get(p->logits, &f, rows, p->input, err);
+}
+
+/* Committing */
+
+/* What a commit tells the device. The room that the input has for a batch's masks is enough. */
+struct commit_cells {
+    uint32_t moves[STATE_N_KV_KINDS][2 * WORK_MAX_TREE_NODES];
+    uint32_t guesses[KERN_DELTA_MAX_GUESSES];
+};
+
+static uint32_t cell_of(const struct page_table *table, uint32_t slot, uint32_t n_page_slots) {
+    return page_at(table, slot / n_page_slots)->frame * n_page_slots + slot % n_page_slots;
+}
+
+/* The guesses on the path to `node`, for a recurrent sequence. */
+static struct replay find_replay(const struct sequence *seq, int32_t node, uint32_t *cells) {
+    if (node < (int32_t)seq->n_certain) return (struct replay){0};
+    struct replay replay = {.state = page_at(&seq->tables[STATE_RECURRENT], 0)->frame,
+                            .is_empty = sequence_n_stored(seq) == 0,
+                            .n_guesses = seq->nodes[node].depth + 1 - seq->n_certain};
+    for (uint32_t i = replay.n_guesses; i-- > 0; node = seq->nodes[node].parent)
+        cells[i] = cell_of(&seq->tables[STATE_GUESSES], (uint32_t)node - seq->n_certain,
+                           KERN_DELTA_PAGE_GUESSES);
+    return replay;
 }
 
 int pass_commit(struct pass *p, struct sequence *seq, int32_t node, struct err *err) {
-    /* The room that the input has for a batch's masks is many times enough. */
-    uint32_t *cells = (uint32_t *)p->input;
-    uint32_t n_moves = sequence_commit(seq, node, cells);
-    if (n_moves == 0) return 0;
-    for (uint32_t i = 0; i < 2 * n_moves; i++)
-        cells[i] =
-            seq->pages[cells[i] / KERN_PAGE_SLOTS] * KERN_PAGE_SLOTS + cells[i] % KERN_PAGE_SLOTS;
+    const struct forward f = forward_of(p, NULL);
+    const struct state_layout *state = &f.program->state;
+    struct commit_cells *cells = (struct commit_cells *)p->input;
+    const struct commit_cells *uploaded = (const struct commit_cells *)device_input(p);
+    struct replay replay =
+        state->n_delta_layers ? find_replay(seq, node, cells->guesses) : (struct replay){0};
+    uint32_t slots[2 * WORK_MAX_TREE_NODES], n_moves = sequence_commit(seq, node, slots);
+    if (n_moves == 0 && replay.n_guesses == 0) return 0;
 
-    struct kern_kv_move move = {p->actor->kv, n_moves, (const uint32_t *)device_input(p)};
-    if (upload_input(p, sizeof *cells * 2 * n_moves, err) < 0 ||
-        p->backend->ops->kv_move(p->backend, &move, err) < 0)
-        return -1;
-    return weights_sync(p->weights, err);
+    for (int kind = 0; kind < STATE_N_KV_KINDS; kind++)
+        for (uint32_t i = 0; state->kv[kind].n_layers && i < 2 * n_moves; i++)
+            cells->moves[kind][i] = cell_of(&seq->tables[kind], slots[i], KERN_PAGE_SLOTS);
+    if (upload_input(p, sizeof *cells, err) < 0) return -1;
+    for (int kind = 0; n_moves && kind < STATE_N_KV_KINDS; kind++) {
+        struct kern_kv_move move = {state->kv[kind], n_moves, uploaded->moves[kind]};
+        move.kv.data = p->frames[kind];
+        if (move.kv.n_layers && p->backend->ops->kv_move(p->backend, &move, err) < 0) return -1;
+    }
+
+    replay.cells = uploaded->guesses;
+    for (uint32_t i = 0; replay.n_guesses && i < f.program->n_blocks; i++) {
+        const struct program_block *each = &f.program->blocks[i];
+        if (each->block->ops->replay)
+            each->block->ops->replay(each->block, &f, each->slot, &replay);
+    }
+    return schedule_run(p->schedule, NULL, err) < 0 ? -1 : weights_sync(p->setup.weights, err);
 }
+
+/* Comparing layers */
 
 /* The first token is left out: attention makes a sink of it, and its values dwarf all others. */
 static double mean_similarity(const float *a, const float *b, uint32_t n_tokens, size_t n_embd) {
@@ -186,56 +273,70 @@ static double mean_similarity(const float *a, const float *b, uint32_t n_tokens,
     return sum / (n_tokens - 1);
 }
 
-static int compare_layers(struct pass *p, const struct forward *f, const struct batch *batch,
-                          double *similarity, const struct progress *progress, struct err *err) {
-    const struct model *model = p->actor->model;
-    size_t size_bytes = batch->n_tokens * row_bytes(p);
-    uint64_t layer_bytes = 0;
-    for (uint32_t i = 0; i < UNITS_PER_LAYER; i++)
-        layer_bytes += unit_weight_bytes(&model->units[i]);
-    if (begin_layers(p, batch, err) < 0) return -1;
+static uint64_t bytes_before(const struct model *model, uint32_t layer) {
+    uint64_t total = 0;
+    for (const struct unit *unit = model->units; unit < model->units + model->n_units; unit++)
+        if (unit->layer < layer) total += unit_weight_bytes(unit);
+    return total;
+}
+
+static int compare_layers(struct pass *p, const struct forward *f, double *similarity,
+                          const struct progress *progress, struct err *err) {
+    const struct program *program = f->program;
+    const struct model *model = program->model;
+    size_t size_bytes = f->n_tokens * row_bytes(p);
     float *before = xcalloc(1, size_bytes);
     int result = 0;
-    for (uint32_t layer = 0; result == 0 && layer < model->n_layers; layer++) {
+    for (uint32_t layer = 0, i = 0; result == 0 && layer < model->n_layers; layer++) {
         memcpy(before, p->input, size_bytes);
-        forward_layer(f, batch, p->input, layer);
-        schedule_to_host(f->schedule, p->input, device_input(p), size_bytes);
-        result = schedule_run(f->schedule, NULL, err);
+        for (; i < program->n_blocks && program->blocks[i].block->layer == layer; i++)
+            emit(*f, (struct program_block){program->blocks[i].block, 0});
+        schedule_to_host(p->schedule, p->input, f->x, size_bytes);
+        result = schedule_run(p->schedule, NULL, err);
         similarity[layer] =
-            mean_similarity(before, (const float *)p->input, batch->n_tokens, model->n_embd);
+            mean_similarity(before, (const float *)p->input, f->n_tokens, model->n_embd);
         if (result == 0)
-            result = progress_report(progress, (layer + 1) * layer_bytes,
-                                     model->n_layers * layer_bytes, err);
+            result = progress_report(progress, bytes_before(model, layer + 1),
+                                     bytes_before(model, model->n_layers), err);
     }
     free(before);
-    end_layers(p, result == 0);
+    end(p, result == 0);
     return result;
 }
 
 int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens,
                         double *similarity, const struct progress *progress, struct err *err) {
-    /* No later pass needs the keys and values, so all layers take turns with one layer's room. */
-    struct actor actor = {.model = p->actor->model, .kv = p->actor->kv};
-    actor.kv.n_layers = 1;
-    struct forward f = p->forward;
-    f.actor = &actor;
+    /* No later pass needs the state, so all blocks take turns with the first frames of one room. */
+    enum { N_PAGES = WORKSPACE_LEAST_TOKENS / KERN_PAGE_SLOTS };
+    struct program program = *p->setup.program;
+    struct state_layout *state = &program.state;
+    state->n_hidden = 0;
+    state->n_delta_layers = state->n_delta_layers > 0;
+    size_t room_bytes = state_page_bytes(state, STATE_RECURRENT);
+    for (int kind = 0; kind < STATE_N_KV_KINDS; kind++) {
+        state->kv[kind].n_layers = 1;
+        room_bytes = max_u64(room_bytes, N_PAGES * state_page_bytes(state, kind));
+    }
 
-    uint32_t pages[WORKSPACE_LEAST_TOKENS / KERN_PAGE_SLOTS];
-    for (uint32_t i = 0; i < ARRAY_SIZE(pages); i++) pages[i] = i;
-    struct sequence seq = {.pages = pages, .n_pages = ARRAY_SIZE(pages)};
+    struct page pages[N_PAGES], *table[N_PAGES];
+    for (uint32_t i = 0; i < N_PAGES; i++) *(table[i] = &pages[i]) = (struct page){.frame = i};
+    struct sequence seq = {0};
     for (int32_t i = 0; i < (int32_t)n_tokens; i++)
-        sequence_add(&seq, &(struct work_node){tokens[i], i - 1}, 1);
+        sequence_add(&seq, &(struct work_node){tokens[i], i - 1}, 1, 0);
+    for (int kind = 0; kind < STATE_GUESSES; kind++)
+        seq.tables[kind] = page_table_slice(&(struct page_table){0, N_PAGES, table}, 0, N_PAGES);
 
-    struct vram_block kv = {0};
-    struct batch_part part = {.seq = &seq, .n_nodes = n_tokens};
-    struct batch batch;
-    int result = vram_alloc(p->vram, &kv, ARRAY_SIZE(pages) * kern_kv_page_bytes(&actor.kv), err);
-    actor.kv.data = kv.data;
-    if (result == 0) result = upload_batch(p, &part, 1, &batch, err);
-    if (result == 0) result = compare_layers(p, &f, &batch, similarity, progress, err);
-    weights_rewind(p->weights);
-    vram_release(p->vram, &kv);
-    seq.pages = NULL;
+    struct vram_block room = {0};
+    int result = vram_alloc(p->setup.vram, &room, room_bytes, err);
+    struct forward f = forward_of(p, NULL);
+    struct batch batch = {&(struct batch_part){.seq = &seq, .n_nodes = n_tokens}, .n_parts = 1};
+    f.program = &program;
+    f.frames = (uint8_t *[STATE_N_KINDS]){room.data, room.data, room.data, room.data};
+    if (result == 0) result = begin(p, &f, &batch, err);
+    if (result == 0) result = compare_layers(p, &f, similarity, progress, err);
+
+    weights_rewind(p->setup.weights);
+    vram_release(p->setup.vram, &room);
     sequence_fini(&seq);
     return result;
 }

@@ -1,21 +1,34 @@
-/* Runs passes: what goes to the device before the kernels, and what comes back after them. Every
+/* Runs programs: what goes to the device before their blocks, and what comes back after them. Every
  * call leaves the compute stream idle. */
 #ifndef NTX_GPUWORKER_PASS_PASS_H
 #define NTX_GPUWORKER_PASS_PASS_H
 
 #include "gpuworker/pass/logits.h"
 
+struct pass_setup {
+    const struct program *program; /* it may lose layers between calls */
+    const struct program *mtp;     /* for sequences that are drafted, or NULL */
+    const struct workspace *ws;
+    uint32_t n_vocab; /* the target's, which a draft's own may fall short of */
+
+    struct vram *vram;
+    struct weights *weights;
+    const struct cpu_share *share; /* or NULL */
+    struct dispatch *dispatch;     /* for a mixture */
+};
+
 struct pass;
 
-/* Takes the actor's workspace from the pool, and loads the vectors into it and into `share`, which
- * may be NULL. Only a mixture has a `dispatch`. The actor's layers and KV cache may change between
- * calls. */
-struct pass *pass_new(const struct actor *actor, struct vram *vram, struct weights *weights,
-                      const struct share *share, struct dispatch *dispatch, struct err *err);
+/* Takes the workspace from VRAM, and loads the vectors into it and into the share's. */
+struct pass *pass_new(const struct pass_setup *setup, struct err *err);
 void pass_free(struct pass *pass);
 
-/* Evaluates at most ws.n_tokens nodes, whose sequences have their pages. If `progress` cancels it,
- * they stay unevaluated and the next pass is unharmed. */
+/* Says where a kind of state starts on the device, before any sequence has some. */
+void pass_set_frames(struct pass *pass, enum state_kind kind, uint8_t *frames);
+
+/* Evaluates at most ws->n_tokens nodes, whose sequences have their pages and are all drafted or all
+ * not. If `progress` cancels it, they stay unevaluated and the next pass is unharmed, but the
+ * recurrent states that certain nodes were to advance are torn. */
 int pass_eval(struct pass *pass, const struct batch_part *parts, uint32_t n_parts,
               const struct progress *progress, struct err *err);
 
@@ -23,7 +36,7 @@ int pass_eval(struct pass *pass, const struct batch_part *parts, uint32_t n_part
  * logits are not numbers. Valid until the next call. */
 const void *pass_logits(struct pass *pass, const struct pass_rows *rows, struct err *err);
 
-/* sequence_commit, with the keys and values. */
+/* sequence_commit, with the state. */
 int pass_commit(struct pass *pass, struct sequence *seq, int32_t node, struct err *err);
 
 /* Runs at most WORKSPACE_LEAST_TOKENS through every layer, and gives for each layer the mean cosine

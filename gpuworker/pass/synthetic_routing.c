@@ -19,10 +19,10 @@ static uint32_t random_below(struct synthetic_routing *d, uint32_t end) {
 
 struct synthetic_routing *synthetic_routing_new(const struct model *model,
                                                 enum work_routing routing) {
-    struct synthetic_routing *d = xcalloc(1, sizeof *d + model->n_layers * sizeof *d->orders);
+    struct synthetic_routing *d = xcalloc(1, sizeof *d + model->n_expert_rows * sizeof *d->orders);
     d->model = model;
     d->n_hot = routing == WORK_ROUTING_SKEWED ? max_u64(model->n_experts / HOT_DIVISOR, 1) : 0;
-    for (uint32_t layer = 0; layer < model->n_layers; layer++)
+    for (uint32_t layer = 0; layer < model->n_expert_rows; layer++)
         for (uint32_t i = 0; i < model->n_experts; i++) {
             uint32_t other = random_below(d, i + 1);
             d->orders[layer][i] = d->orders[layer][other];

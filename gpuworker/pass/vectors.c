@@ -3,63 +3,53 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "shared/util.h"
-
-/* Layers go through pinned memory a few at a time: enough to keep many reads in flight, and far
- * less than the 200 MB that the biases and routers of a large mixture come to. */
+/* They go through pinned memory a few at a time: enough to keep many reads in flight, and far less
+ * than the 200 MB that the biases and routers of a large mixture come to. */
 #define BATCH_BYTES (4 * MIB)
 
-static size_t layer_bytes(const struct model *model, uint32_t layer) {
-    size_t total = 0;
-    for (int i = 0; i < N_VECTORS; i++)
-        total += sizeof(float) * tensor_n_weights(&model->vectors[layer][i]);
-    return total;
+static size_t size_of(const struct vector *vector) {
+    return sizeof(float) * tensor_n_weights(&vector->tensor);
 }
 
-static int put(const struct forward *f, struct backend *device, uint32_t layer, enum vector vector,
-               const float *values, struct err *err) {
-    const struct model *model = f->actor->model;
-    const struct share *share = f->share;
-    size_t size_bytes = sizeof *values * tensor_n_weights(&model->vectors[layer][vector]);
-    if (share && workspace_has_vector(&share->ws, model, layer, vector))
-        memcpy(share->memory + workspace_vector_at(&share->ws, layer, vector), values, size_bytes);
-    return device->ops->upload(device, f->memory + workspace_vector_at(f->ws, layer, vector),
-                               values, size_bytes, err);
+static int put(const struct forward *f, struct backend *device, const struct vector *vector,
+               float *values, struct err *err) {
+    const struct cpu_share *share = f->share;
+    for (size_t i = 0; i < tensor_n_weights(&vector->tensor); i++) values[i] *= vector->scale;
+    if (share && vector->is_for_cpu)
+        memcpy(share->memory + share->ws.vectors_at + vector->cpu_at, values, size_of(vector));
+    return device->ops->upload(device, f->memory + f->ws->vectors_at + vector->at, values,
+                               size_of(vector), err);
 }
 
-static int load_layers(const struct forward *f, struct backend *device, uint32_t first,
-                       uint32_t end, float *values, struct err *err) {
-    const struct model *model = f->actor->model;
-    struct tensor *present = xcalloc(end - first, sizeof *model->vectors);
+/* Loads as many from `*next` on as `values` has room for. */
+static int load_batch(const struct forward *f, struct backend *device, const struct vector **next,
+                      float *values, size_t room_bytes, struct err *err) {
+    const struct vector *vector = *next;
+    struct tensor *tensors = NULL;
     size_t count = 0;
-    for (uint32_t layer = first; layer < end; layer++)
-        for (int i = 0; i < N_VECTORS; i++)
-            if (model->vectors[layer][i].n_cols) present[count++] = model->vectors[layer][i];
-    int result = weights_decode(f->weights, present, count, values, err);
-    free(present);
-
-    for (uint32_t layer = first; layer < end; layer++)
-        for (int i = 0; result == 0 && i < N_VECTORS; i++) {
-            if (model->vectors[layer][i].n_cols) result = put(f, device, layer, i, values, err);
-            values += tensor_n_weights(&model->vectors[layer][i]);
-        }
+    for (; *next && size_of(*next) <= room_bytes; *next = (*next)->next) {
+        room_bytes -= size_of(*next);
+        tensors = xrealloc(tensors, count + 1, sizeof *tensors);
+        tensors[count++] = (*next)->tensor;
+    }
+    int result = weights_decode(f->weights, tensors, count, values, err);
+    free(tensors);
+    for (; result == 0 && vector != *next; vector = vector->next) {
+        result = put(f, device, vector, values, err);
+        values += tensor_n_weights(&vector->tensor);
+    }
     return result < 0 ? -1 : weights_sync(f->weights, err);
 }
 
 int vectors_load(const struct forward *f, struct backend *device, struct err *err) {
-    const struct model *model = f->actor->model;
-    uint32_t n_rows = model->n_layers + 1;
-    size_t most_bytes = 1;
-    for (uint32_t layer = 0; layer < n_rows; layer++)
-        most_bytes = max_u64(most_bytes, layer_bytes(model, layer));
-    uint32_t step = (uint32_t)min_u64(div_up(BATCH_BYTES, most_bytes), n_rows);
-
-    float *values = device->ops->host_alloc(device, step * most_bytes, err);
-    if (!values) return -1;
-    int result = 0;
-    for (uint32_t first = 0; result == 0 && first < n_rows; first += step)
-        result =
-            load_layers(f, device, first, (uint32_t)min_u64(first + step, n_rows), values, err);
-    device->ops->host_free(device, values);
+    const struct model *model = f->program->model;
+    size_t room_bytes = min_u64(BATCH_BYTES, model->vectors_bytes);
+    for (const struct vector *vector = model->vectors; vector; vector = vector->next)
+        room_bytes = max_u64(room_bytes, size_of(vector));
+    float *values = device->ops->host_alloc(device, room_bytes, err);
+    int result = values ? 0 : -1;
+    for (const struct vector *next = model->vectors; result == 0 && next;)
+        result = load_batch(f, device, &next, values, room_bytes, err);
+    if (values) device->ops->host_free(device, values);
     return result;
 }

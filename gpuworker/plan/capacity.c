@@ -2,17 +2,23 @@
 
 #include <stdlib.h>
 
-#include "gpuworker/state/cache.h"
 #include "shared/util.h"
 
 #define BEYOND_ANY_MEMORY_BYTES (UINT64_C(1) << 48)
 
 uint64_t capacity_kv_bytes(struct kv_cost cost, uint32_t n_tokens) {
-    return div_up(n_tokens, KERN_PAGE_SLOTS) * cost.page_bytes + cost.slack_bytes;
+    uint64_t n_pages = div_up(n_tokens, KERN_PAGE_SLOTS);
+    return n_pages * cost.page_bytes +
+           min_u64(n_pages, cost.n_window_pages) * cost.window_page_bytes + cost.slack_bytes;
 }
 
 static uint64_t tokens_within(struct kv_cost cost, uint64_t size_bytes) {
-    return sub_or_zero(size_bytes, cost.slack_bytes) / cost.page_bytes * KERN_PAGE_SLOTS;
+    uint64_t room_bytes = sub_or_zero(size_bytes, cost.slack_bytes);
+    uint64_t n_window_pages =
+        min_u64(room_bytes / (cost.page_bytes + cost.window_page_bytes), cost.n_window_pages);
+    if (n_window_pages < cost.n_window_pages) return n_window_pages * KERN_PAGE_SLOTS;
+    return (room_bytes - n_window_pages * cost.window_page_bytes) / cost.page_bytes *
+           KERN_PAGE_SLOTS;
 }
 
 static struct plan *try_plan(const struct machine *machine, const struct demand *demand) {
@@ -50,10 +56,10 @@ int capacity_check(const struct machine *machine, struct demand demand, struct k
     return result;
 }
 
-uint32_t capacity_longest(const struct settings *settings, const struct model *model) {
-    if (settings->ctx_size) return settings->ctx_size;
+uint32_t capacity_longest(struct capacity wanted, const struct model *model) {
+    if (wanted.ctx_size) return wanted.ctx_size;
     uint64_t n_tokens = min_u64(model->train_ctx_size, WORK_MAX_CTX);
-    return (uint32_t)(settings->kv_size ? min_u64(n_tokens, settings->kv_size) : n_tokens);
+    return (uint32_t)(wanted.kv_tokens ? min_u64(n_tokens, wanted.kv_tokens) : n_tokens);
 }
 
 /* A model that fits is many times faster than one that is streamed, and more sequences at once
@@ -66,21 +72,19 @@ static uint64_t worthwhile_tokens(const struct machine *machine, struct demand d
     return is_resident ? tokens_within(cost, capacity_spare_bytes(machine, demand)) : UINT64_MAX;
 }
 
-int capacity_choose(const struct settings *settings, const struct machine *machine,
-                    struct demand demand, struct kv_cost cost, struct capacity *capacity,
-                    struct err *err) {
-    uint32_t longest = capacity_longest(settings, demand.target);
-    uint32_t least =
-        settings->ctx_size ? longest : (uint32_t)min_u64(longest, CAPACITY_LEAST_TOKENS);
+int capacity_choose(struct capacity wanted, const struct machine *machine, struct demand demand,
+                    struct kv_cost cost, struct capacity *capacity, struct err *err) {
+    uint32_t longest = capacity_longest(wanted, demand.programs[WORK_TARGET]->model);
+    uint32_t least = wanted.ctx_size ? longest : (uint32_t)min_u64(longest, CAPACITY_LEAST_TOKENS);
     if (capacity_check(machine, demand, cost, least, err) < 0) return -1;
-    uint64_t wanted = settings->kv_size ? round_up(settings->kv_size, KERN_PAGE_SLOTS)
-                                        : worthwhile_tokens(machine, demand, cost);
+    uint64_t n_wanted = wanted.kv_tokens ? round_up(wanted.kv_tokens, KERN_PAGE_SLOTS)
+                                         : worthwhile_tokens(machine, demand, cost);
     demand.kv_bytes = capacity_kv_bytes(cost, least);
     uint64_t most = tokens_within(cost, most_kv_bytes(machine, demand, NULL));
 
     capacity->ctx_size = (uint32_t)min_u64(longest, most);
     uint64_t of_one = round_up(capacity->ctx_size, KERN_PAGE_SLOTS);
     capacity->kv_tokens =
-        (uint32_t)min_u64(max_u64(wanted, of_one), min_u64(most, CACHE_MAX_SEQUENCES * of_one));
+        (uint32_t)min_u64(max_u64(n_wanted, of_one), min_u64(most, WORK_MAX_SEQUENCES * of_one));
     return 0;
 }

@@ -11,7 +11,8 @@ enum {
 
 struct kv_cost { /* of the caches of both roles together */
     uint64_t page_bytes;
-    uint64_t slack_bytes; /* they grow by this much at a time */
+    uint64_t window_page_bytes, n_window_pages; /* a sequence has no more of those in a pass */
+    uint64_t slack_bytes; /* what they grow by at a time, and one recurrent state */
 };
 
 uint64_t capacity_kv_bytes(struct kv_cost cost, uint32_t n_tokens);
@@ -23,16 +24,15 @@ uint64_t capacity_spare_bytes(const struct machine *machine, struct demand deman
 int capacity_check(const struct machine *machine, struct demand demand, struct kv_cost cost,
                    uint32_t n_tokens, struct err *err);
 
-/* The most tokens in one sequence that the settings and the model allow. */
-uint32_t capacity_longest(const struct settings *settings, const struct model *model);
-
 struct capacity {
     uint32_t ctx_size, kv_tokens; /* in one sequence, and in all together */
 };
 
+/* The most tokens in one sequence that the model allows, and the user, who may want 0: any. */
+uint32_t capacity_longest(struct capacity wanted, const struct model *model);
+
 /* Fails as capacity_check does. */
-int capacity_choose(const struct settings *settings, const struct machine *machine,
-                    struct demand demand, struct kv_cost cost, struct capacity *capacity,
-                    struct err *err);
+int capacity_choose(struct capacity wanted, const struct machine *machine, struct demand demand,
+                    struct kv_cost cost, struct capacity *capacity, struct err *err);
 
 #endif

@@ -45,7 +45,7 @@ static uint32_t find_size(struct expert_layout *layout, uint64_t slot_bytes) {
     return size;
 }
 
-void layout_init(struct expert_layout *layout, const struct model *model, const float *worth,
+void layout_init(struct expert_layout *layout, const struct model *model, const bool *runs,
                  size_t device_page_bytes) {
     layout->model = model;
     layout->page_bytes[WORK_TIER_VRAM] = device_page_bytes;
@@ -53,18 +53,18 @@ void layout_init(struct expert_layout *layout, const struct model *model, const 
     layout->weight_bytes = layout->n_sizes = 0;
 
     uint64_t all_bytes = 0;
-    for (uint32_t layer = 0; layer < model->n_layers; layer++) {
-        uint32_t size = find_size(layout, layout_read_at(model, layer, KERN_EXPERT_MATRICES));
+    for (uint32_t layer = 0; layer < model->n_expert_rows; layer++) {
+        uint32_t size = find_size(layout, layout_slot_bytes(model, layer));
         uint64_t layer_bytes = model->n_experts * layout_expert_bytes(model, layer);
         all_bytes += layer_bytes;
         layout->layers[layer].size = (uint16_t)size;
-        layout->layers[layer].runs = !worth || worth[layer] != 0;
+        layout->layers[layer].runs = !runs || runs[layer];
         if (!layout->layers[layer].runs) continue;
         layout->sizes[size].n_experts += model->n_experts;
         layout->weight_bytes += layer_bytes;
     }
     for (struct slot_size *size = layout->sizes; size < layout->sizes + layout->n_sizes; size++)
-        for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
+        for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
             size->slab_slots[tier] =
                 slab_slots(size->slot_bytes, all_bytes / N_SLABS, layout->page_bytes[tier]);
 }

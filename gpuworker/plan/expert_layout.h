@@ -9,34 +9,39 @@
 #include "gpuworker/model/model.h"
 #include "shared/ipc/work_proto.h"
 
-enum { LAYOUT_N_MEMORIES = WORK_TIER_STORAGE }; /* the tiers that have slots */
+enum { LAYOUT_MAX_ROWS = WORK_MAX_LAYERS + 1 }; /* with an MTP layer */
 
 struct slot_size {
     uint64_t slot_bytes;
     uint32_t n_experts; /* of the layers that run */
-    uint32_t slab_slots[LAYOUT_N_MEMORIES];
+    uint32_t slab_slots[WORK_N_MEMORIES];
 };
 
 struct expert_layout {
     const struct model *model;
-    size_t page_bytes[LAYOUT_N_MEMORIES];
+    size_t page_bytes[WORK_N_MEMORIES];
     uint64_t weight_bytes; /* of the layers that run */
     struct {
         uint16_t size; /* its index */
         bool runs;
-    } layers[WORK_MAX_LAYERS];
+    } layers[LAYOUT_MAX_ROWS];
     uint32_t n_sizes;
-    struct slot_size sizes[WORK_MAX_LAYERS];
+    struct slot_size sizes[LAYOUT_MAX_ROWS];
 };
 
-/* `worth` is as in struct demand. It changes neither the sizes nor their slabs. */
-void layout_init(struct expert_layout *layout, const struct model *model, const float *worth,
+/* `runs` says it of each layer, or is NULL if all do. It changes neither the sizes nor their slabs.
+ */
+void layout_init(struct expert_layout *layout, const struct model *model, const bool *runs,
                  size_t device_page_bytes);
 
 uint64_t layout_expert_bytes(const struct model *model, uint32_t layer); /* its weights */
 
-/* Where the read of a matrix starts in a slot; KERN_EXPERT_MATRICES gives the slot's end. */
+/* Where the read of a matrix starts in a slot. */
 uint64_t layout_read_at(const struct model *model, uint32_t layer, uint32_t matrix);
+
+static inline uint64_t layout_slot_bytes(const struct model *model, uint32_t layer) {
+    return layout_read_at(model, layer, KERN_EXPERT_MATRICES);
+}
 
 /* The memory for so many slots of one size, in whole slabs and one for the rest. */
 uint64_t layout_bytes(const struct expert_layout *layout, enum work_tier tier, uint32_t size,

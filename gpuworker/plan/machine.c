@@ -2,9 +2,9 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "gpuworker/plan/expert_layout.h"
-#include "gpuworker/weights/residency.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
@@ -34,9 +34,10 @@ static uint64_t usable_ram_bytes(uint64_t available_bytes) {
 /* The driver's page tables for pinned memory lie in VRAM: an entry for every host page. */
 static uint64_t page_table_bytes(const struct model *model) {
     if (!model) return 0;
-    uint64_t total_bytes = unit_weight_bytes(&model->embedding);
-    for (uint32_t i = 0; i < model->n_units; i++) total_bytes += model->units[i].device_bytes;
-    for (uint32_t layer = 0; model->n_experts && layer < model->n_layers; layer++)
+    uint64_t total_bytes = 0;
+    for (uint32_t i = 0; i < model->n_units; i++)
+        total_bytes += unit_weight_bytes(&model->units[i]);
+    for (uint32_t layer = 0; layer < model->n_expert_rows; layer++)
         total_bytes += model->n_experts * layout_expert_bytes(model, layer);
     return total_bytes / IO_ALIGN * sizeof(uint64_t);
 }
@@ -79,54 +80,56 @@ void machine_explain(const struct machine *machine, const struct plan *plan,
                  plan->experts.can_miss ? "as tokens need it" : "for each pass");
 }
 
+/* A draft model's table stays in RAM while the draft is unloaded. */
+static enum plan_kind kind_of(const struct unit *unit, bool is_for_target, bool is_for_draft) {
+    if (unit->kind == UNIT_TABLE) return PLAN_TABLE;
+    if (is_for_target) return unit->kind == UNIT_MOVABLE ? PLAN_MOVABLE : PLAN_RESIDENT;
+    return is_for_draft ? PLAN_RESIDENT : PLAN_UNUSED;
+}
+
 /* Returns how many there are. */
-static uint32_t list_units(struct plan_unit *out, const struct model *model, size_t page_bytes) {
-    for (uint32_t i = 0; i <= model->n_units; i++) {
-        const struct unit *unit = i < model->n_units ? &model->units[i] : &model->embedding;
-        out[i] = (struct plan_unit){.weight_bytes = unit_weight_bytes(unit),
-                                    .vram_bytes = round_up(unit->device_bytes, page_bytes),
-                                    .ram_bytes = unit_ram_bytes(unit),
-                                    .layer = unit->layer,
-                                    .is_shareable = i % UNITS_PER_LAYER >= UNIT_GATE_UP};
-        if (model->n_experts) out[i].kind = unit->n_tensors ? PLAN_RESIDENT : PLAN_UNUSED;
+static uint32_t list_units(struct plan_unit *out, const struct model *model,
+                           const struct demand *demand, size_t page_bytes) {
+    bool *uses[WORK_N_ROLES], is_target = model == demand->programs[WORK_TARGET]->model;
+    for (int role = 0; role < WORK_N_ROLES; role++) {
+        const struct program *program = demand->programs[role];
+        uses[role] = xcalloc(model->n_units, sizeof(bool));
+        if (role == WORK_DRAFT && demand->is_draft_unloaded) continue;
+        if (program && program->model == model) program_mark_units(program, uses[role]);
     }
-    out[model_output_unit(model)].kind = PLAN_RESIDENT; /* logits are asked for between passes */
-    out[model->n_units].kind = PLAN_TABLE;
-    return model->n_units + 1;
+    for (uint32_t i = 0; i < model->n_units; i++) {
+        const struct unit *unit = &model->units[i];
+        bool has_worth = is_target && demand->worth && unit->layer < model->n_layers;
+        out[i] = (struct plan_unit){
+            .weight_bytes = unit_weight_bytes(unit),
+            .vram_bytes = round_up(unit->device_bytes, page_bytes),
+            .ram_bytes = unit_ram_bytes(unit),
+            .layer = unit->layer,
+            .kind = kind_of(unit, uses[WORK_TARGET][i], uses[WORK_DRAFT][i]),
+            .worth = has_worth ? demand->worth[unit->layer] : 0,
+            .is_shareable = unit->share != UNIT_NOT_SHARED,
+            .is_draft = !is_target || (uses[WORK_DRAFT][i] && !uses[WORK_TARGET][i])};
+    }
+    for (int role = 0; role < WORK_N_ROLES; role++) free(uses[role]);
+    return model->n_units;
 }
 
-static struct plan_unit *list_demand(const struct demand *demand, size_t page_bytes,
-                                     uint32_t *count) {
-    const struct model *target = demand->target, *draft = demand->draft;
-    struct plan_unit *units =
-        xcalloc(target->n_units + 1 + (draft ? draft->n_units + 1 : 0), sizeof *units);
-    uint32_t n_own = list_units(units, target, page_bytes);
-    for (uint32_t i = 0; demand->worth && i < model_output_unit(target); i++) {
-        units[i].worth = demand->worth[units[i].layer];
-        if (demand_skips(demand, units[i].layer)) units[i].kind = PLAN_UNUSED;
-    }
-    *count = n_own + (draft ? list_units(units + n_own, draft, page_bytes) : 0);
-    for (struct plan_unit *unit = units + n_own; unit < units + *count; unit++) {
-        unit->is_draft = true;
-        if (unit->kind != PLAN_TABLE)
-            unit->kind = demand->is_draft_away ? PLAN_UNUSED : PLAN_RESIDENT;
-    }
-    return units;
-}
-
-static struct plan_mixture describe_mixture(const struct demand *demand, size_t page_bytes) {
-    const struct model *model = demand->target;
+static struct plan_mixture describe_mixture(const struct demand *demand, size_t page_bytes,
+                                            bool *runs) {
+    const struct model *model = demand->programs[WORK_TARGET]->model;
     if (model->n_experts == 0) return (struct plan_mixture){0};
+    program_mark_layers(demand->programs[WORK_TARGET], runs);
     struct expert_layout layout;
-    layout_init(&layout, model, demand->worth, page_bytes);
-    return (struct plan_mixture){.weight_bytes = layout.weight_bytes,
-                                 .token_bytes =
-                                     layout.weight_bytes / model->n_experts * model->n_choices,
-                                 .n_layers = model->n_layers,
-                                 .vram = {layout_total_bytes(&layout, WORK_TIER_VRAM, 1),
-                                          layout_total_bytes(&layout, WORK_TIER_VRAM, UINT32_MAX)},
-                                 .ram = {layout_total_bytes(&layout, WORK_TIER_RAM, 1),
-                                         layout_total_bytes(&layout, WORK_TIER_RAM, UINT32_MAX)}};
+    layout_init(&layout, model, runs, page_bytes);
+    return (struct plan_mixture){
+        .weight_bytes = layout.weight_bytes,
+        .token_bytes = layout.weight_bytes / model->n_experts * model->n_choices,
+        .n_layers = model->n_layers,
+        .token_slots_bytes = layout_total_bytes(&layout, WORK_TIER_VRAM, model->n_choices),
+        .vram = {layout_total_bytes(&layout, WORK_TIER_VRAM, 1),
+                 layout_total_bytes(&layout, WORK_TIER_VRAM, UINT32_MAX)},
+        .ram = {layout_total_bytes(&layout, WORK_TIER_RAM, 1),
+                layout_total_bytes(&layout, WORK_TIER_RAM, UINT32_MAX)}};
 }
 
 struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
@@ -143,15 +146,18 @@ struct plan *machine_plan(const struct machine *machine, const struct demand *de
         return NULL;
     }
 
-    uint32_t n_units;
-    struct plan_unit *units = list_demand(demand, device->page_bytes, &n_units);
+    const struct model *target = demand->programs[WORK_TARGET]->model, *draft = demand->draft_model;
+    struct plan_unit *units =
+        xcalloc(target->n_units + (draft ? draft->n_units : 0), sizeof *units);
+    uint32_t n_units = list_units(units, target, demand, device->page_bytes);
+    if (draft) n_units += list_units(units + n_units, draft, demand, device->page_bytes);
+    bool runs[WORK_MAX_LAYERS + 1] = {0};
     struct plan_input in = {
         .n_units = n_units,
         .units = units,
-        .mixture = describe_mixture(demand, device->page_bytes),
-        .fixed_vram_bytes =
-            device->overhead_bytes + work_bytes +
-            (has_gpu ? page_table_bytes(demand->target) + page_table_bytes(demand->draft) : 0),
+        .mixture = describe_mixture(demand, device->page_bytes, runs),
+        .fixed_vram_bytes = device->overhead_bytes + work_bytes +
+                            (has_gpu ? page_table_bytes(target) + page_table_bytes(draft) : 0),
         .growth_bytes = demand->growth_bytes,
         .vram_budget_bytes = vram_budget(machine, demand->budgets.vram_bytes),
         .is_one_memory = machine_is_one_memory(machine, demand->budgets),
@@ -165,6 +171,7 @@ struct plan *machine_plan(const struct machine *machine, const struct demand *de
                                               : min_u64(whole_bytes, in.vram_budget_bytes);
     in.ram_budget_bytes = ram_budget(machine, demand->budgets.ram_bytes, other_bytes);
     struct plan *plan = plan_new(&in, err);
+    if (plan) memcpy(plan->experts.runs, runs, sizeof runs);
     free(units);
     return plan;
 }

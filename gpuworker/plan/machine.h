@@ -3,9 +3,12 @@
 #define NTX_GPUWORKER_PLAN_MACHINE_H
 
 #include "gpuworker/backend/backend.h"
-#include "gpuworker/model/model.h"
+#include "gpuworker/model/program.h"
 #include "gpuworker/plan/planner.h"
-#include "gpuworker/serve/settings.h"
+
+struct budgets { /* each may be WORK_SIZE_AUTO */
+    uint64_t vram_bytes, ram_bytes;
+};
 
 struct machine {
     const struct backend *device; /* only its figures are used, so it need not be real */
@@ -34,21 +37,17 @@ struct balance_rates machine_rates(const struct machine *machine);
 /* All that asks for memory, and what it may have. */
 struct demand {
     struct budgets budgets;
-    const struct model *target, *draft; /* the second is NULL without a draft model */
-    bool is_draft_away;
-    /* Of each of the target's layers, or NULL if they are alike. The highest have the first claim
-     * on VRAM, and those of 0 are skipped. */
-    const float *worth;
+    const struct model *draft_model; /* or NULL */
+    /* The draft's is NULL if it has no weights of its own. */
+    const struct program *programs[WORK_N_ROLES];
+    bool is_draft_unloaded;
+    const float *worth; /* of each of the target's layers in VRAM, or NULL if they are alike */
     uint64_t workspace_bytes, kv_bytes; /* of both roles together */
     uint64_t growth_bytes;              /* what those and the draft may soon take besides */
 };
 
-static inline bool demand_skips(const struct demand *demand, uint32_t layer) {
-    return demand->worth && layer < demand->target->n_layers && demand->worth[layer] == 0;
-}
-
 /* Fills in automatic budgets, cuts those that exceed the machine, and plans. The plan's units are
- * the target's and its embedding table, and then the same of the draft. */
+ * the target's and then the draft model's. */
 struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
                           struct err *err);
 

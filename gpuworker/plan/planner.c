@@ -109,18 +109,23 @@ static uint64_t staging_bytes(const struct plan_input *in, const struct totals *
     return depth * unit_bytes;
 }
 
-/* `room_bytes` is at least least_device_bytes. */
-static void fill_device(struct plan *plan, const struct plan_input *in, const struct totals *totals,
-                        uint64_t room_bytes) {
-    if (totals->resident_bytes + totals->movable_bytes > room_bytes)
-        plan->staging_bytes = staging_bytes(in, totals, room_bytes);
-    plan->device_bytes = totals->resident_bytes + plan->staging_bytes;
-    plan->device_bytes += fill_tier(plan, in, WORK_TIER_VRAM, room_bytes - plan->device_bytes);
-}
-
 static uint64_t least_device_bytes(const struct totals *totals) {
     return totals->resident_bytes +
            min_u64(totals->movable_bytes, 2 * totals->largest_movable_bytes);
+}
+
+/* A token reads every byte of a dense unit and few of an expert's, so the units come first. They
+ * leave the experts `least_bytes`, or if they must be streamed anyway, room for one token's.
+ * `room_bytes` is at least least_device_bytes, with that. */
+static void fill_device(struct plan *plan, const struct plan_input *in, const struct totals *totals,
+                        uint64_t room_bytes, uint64_t least_bytes) {
+    if (totals->resident_bytes + totals->movable_bytes + least_bytes > room_bytes) {
+        room_bytes -= min_u64(max_u64(least_bytes, in->mixture.token_slots_bytes),
+                              room_bytes - least_device_bytes(totals));
+        plan->staging_bytes = staging_bytes(in, totals, room_bytes);
+    }
+    plan->device_bytes = totals->resident_bytes + plan->staging_bytes;
+    plan->device_bytes += fill_tier(plan, in, WORK_TIER_VRAM, room_bytes - plan->device_bytes);
 }
 
 static uint64_t unplaced_ram_bytes(const struct plan *plan, const struct plan_input *in) {
@@ -171,23 +176,24 @@ static int place_in_two_memories(struct plan *plan, const struct plan_input *in,
     uint64_t least_bytes =
         in->fixed_vram_bytes + least_device_bytes(totals) + in->mixture.vram.least_bytes;
     uint64_t ram_bytes = in->ram_budget_bytes,
-             ring_room_bytes = sub_or_zero(ram_bytes, in->mixture.ram.least_bytes);
+             units_room_bytes = sub_or_zero(ram_bytes, in->mixture.ram.least_bytes);
     if (in->vram_budget_bytes < least_bytes)
         return refuse(totals, "VRAM", "--vram", in->vram_budget_bytes, least_bytes, err);
-    if (ram_bytes > 0 && ring_room_bytes < RING_STEP_BYTES)
+    if (ram_bytes > 0 && units_room_bytes < RING_STEP_BYTES)
         return refuse(totals, "RAM", "--ram", ram_bytes,
                       RING_STEP_BYTES + in->mixture.ram.least_bytes, err);
     if (ram_bytes > 0)
-        plan->ring_bytes = min_u64(plan->ring_bytes, round_down(ring_room_bytes, RING_STEP_BYTES));
+        plan->ring_bytes = min_u64(plan->ring_bytes, round_down(units_room_bytes, RING_STEP_BYTES));
 
-    fill_device(plan, in, totals, in->vram_budget_bytes - in->fixed_vram_bytes);
+    fill_device(plan, in, totals, in->vram_budget_bytes - in->fixed_vram_bytes,
+                in->mixture.vram.least_bytes);
     plan->vram_total_bytes = in->fixed_vram_bytes + plan->device_bytes;
     /* VRAM is loaded first, so the ring needs room of its own only if it stays, or if a
      * draft may come back through it. */
-    if (totals->has_draft || unplaced_ram_bytes(plan, in) > ram_bytes)
+    if (totals->has_draft || unplaced_ram_bytes(plan, in) > units_room_bytes)
         plan->ram_total_bytes = plan->ring_bytes;
     plan->ram_total_bytes +=
-        fill_tier(plan, in, WORK_TIER_RAM, sub_or_zero(ram_bytes, plan->ram_total_bytes));
+        fill_tier(plan, in, WORK_TIER_RAM, sub_or_zero(units_room_bytes, plan->ram_total_bytes));
     cache_experts_twice(plan, in);
     return 0;
 }
@@ -205,7 +211,7 @@ static int place_in_one_memory(struct plan *plan, const struct plan_input *in,
         plan->ring_bytes = min_u64(plan->ring_bytes, round_down(spare_bytes, RING_STEP_BYTES));
         room_bytes = in->ram_budget_bytes - plan->ring_bytes;
     }
-    fill_device(plan, in, totals, room_bytes);
+    fill_device(plan, in, totals, room_bytes, mixture->ram.least_bytes);
     uint64_t cache_bytes = min_u64(mixture->ram.all_bytes, room_bytes - plan->device_bytes);
     plan->experts.cache_bytes[WORK_TIER_RAM] = cache_bytes;
     plan->experts.can_miss = cache_bytes < mixture->ram.all_bytes;
@@ -232,8 +238,10 @@ static void place_copies(struct plan *plan, const struct plan_input *in,
                          const struct totals *totals) {
     uint64_t room_bytes =
         sub_or_zero(in->vram_budget_bytes, in->fixed_vram_bytes + in->growth_bytes);
+    uint64_t least_bytes = in->mixture.vram.least_bytes;
     struct plan *grown = first_draw(in);
-    fill_device(grown, in, totals, max_u64(room_bytes, least_device_bytes(totals)));
+    fill_device(grown, in, totals, max_u64(room_bytes, least_device_bytes(totals) + least_bytes),
+                least_bytes);
     const struct plan_unit **order = claims(in, WORK_TIER_VRAM);
     for (uint32_t i = in->n_units; i-- > 0;) {
         size_t unit = (size_t)(order[i] - in->units);
@@ -257,6 +265,7 @@ static void estimate(struct plan *plan, const struct plan_input *in) {
         if (tier == WORK_TIER_RAM && unit->is_shareable) load.shareable += gb;
         if (tier == WORK_TIER_STORAGE) load.stored += gb;
     }
+    plan->load = load;
     plan->pass_s =
         balance_pass_s(&load, &in->rates,
                        in->rates.cpu > 0 ? balance_cpu_gb(&load, &in->rates, in->cpu_share) : 0);
@@ -286,8 +295,10 @@ static void estimate_experts(struct plan *plan, const struct plan_input *in) {
 struct plan *plan_new(const struct plan_input *in, struct err *err) {
     struct totals totals = add_up(in);
     struct plan *plan = first_draw(in);
-    uint64_t unit_bytes =
-        totals.movable_bytes ? totals.largest_movable_bytes : totals.largest_resident_bytes;
+    /* Where all movable units are small, as beside experts, loading the head sets the size. */
+    uint64_t unit_bytes = in->mixture.weight_bytes
+                              ? max_u64(totals.largest_movable_bytes, totals.largest_resident_bytes)
+                              : totals.largest_movable_bytes;
     plan->ring_bytes = min_u64(RING_MAX_BYTES, round_up(2 * unit_bytes, RING_STEP_BYTES));
 
     if ((in->is_one_memory ? place_in_one_memory : place_in_two_memories)(plan, in, &totals, err) <

@@ -25,13 +25,14 @@ struct plan_unit {
     enum plan_kind kind;
     float worth;       /* the higher, the stronger its claim on VRAM */
     bool is_shareable; /* the CPU may compute it in RAM */
-    bool is_draft;     /* of the draft model, which comes and goes */
+    bool is_draft;     /* only the draft reads it */
 };
 
 /* A mixture's experts, which get what the units leave; all 0 for a dense model. */
 struct plan_mixture {
     uint64_t weight_bytes, token_bytes; /* of them all, and of those that one token chooses */
     uint32_t n_layers;
+    uint64_t token_slots_bytes; /* of VRAM, in which a layer's misses for a token take one round */
     struct {
         uint64_t least_bytes, all_bytes; /* for a cache that works, and for one that has them all */
     } vram, ram;
@@ -62,6 +63,7 @@ struct plan_place {
 struct plan_experts {
     uint64_t cache_bytes[WORK_TIER_STORAGE]; /* VRAM's is 0 if the device's memory is the host's */
     uint64_t weight_bytes[WORK_N_TIERS];     /* about; each in the fastest tier that has it */
+    bool runs[WORK_MAX_LAYERS + 1];          /* by layer, for whoever made the input to fill in */
     bool can_miss;                           /* the device cannot hold them all */
 };
 
@@ -73,6 +75,7 @@ struct plan {
     uint64_t ring_bytes;    /* for loading, and for good if units stay on storage */
     uint64_t vram_total_bytes, ram_total_bytes;
     uint64_t vram_budget_bytes, ram_budget_bytes; /* the input's */
+    struct balance_load load;                     /* of the target's dense units */
     double pass_s;                                /* expected, for one token */
     uint32_t n_units;
     struct plan_place places[];

@@ -119,7 +119,7 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
     if (kind == WORK_REPLAN) return replan(e, s, job, err);
     if (kind == WORK_STEP || kind == WORK_CLOSE || kind == JOB_RELEASE) return 1;
 
-    if (kind == WORK_OPEN && (role >= WORK_N_ROLES || !e->runner->actors[role].model))
+    if (kind == WORK_OPEN && role >= (uint32_t)runner_n_caches(e->runner))
         return err_set(err, ENOTSUP, "this worker has no draft: see --draft-model and --self-spec");
     if (load(e, err) < 0) return -1;
     if (kind == WORK_MEASURE) return runner_measure(e->runner, &job->reply.ceilings, err);
@@ -302,7 +302,7 @@ void engine_state(struct engine *e, struct engine_state *state) {
     *state = e->state;
     if (e->runner)
         state->stats.h2d_bytes =
-            atomic_load_explicit(&e->runner->link.copied_bytes, memory_order_relaxed);
+            atomic_load_explicit(&e->runner->transfers.copied_bytes, memory_order_relaxed);
     uv_mutex_unlock(&e->lock);
 }
 

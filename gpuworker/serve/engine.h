@@ -3,8 +3,8 @@
 #ifndef NTX_GPUWORKER_SERVE_ENGINE_H
 #define NTX_GPUWORKER_SERVE_ENGINE_H
 
+#include "gpuworker/arch/models.h"
 #include "gpuworker/io/client.h"
-#include "gpuworker/model/models.h"
 #include "gpuworker/serve/job.h"
 #include "gpuworker/serve/settings.h"
 

@@ -38,7 +38,13 @@ static int copy_step(struct job *job, uint8_t *arena, uint32_t n_vocab, struct e
 static int copy_tokens(struct job *job, const uint8_t *arena, struct err *err) {
     job->tokens = copy_out(arena, "tokens", job->request.open.tokens_at, job->request.open.n_tokens,
                            sizeof *job->tokens, err);
-    return job->tokens ? 0 : -1;
+    if (!job->tokens) return -1;
+    if (job->request.open.n_marks > WORK_MAX_MARKS)
+        return err_set(err, ERANGE, "%u marks are above the limit of %d", job->request.open.n_marks,
+                       WORK_MAX_MARKS);
+    job->marks = copy_out(arena, "marks", job->request.open.marks_at, job->request.open.n_marks,
+                          sizeof *job->marks, err);
+    return job->marks ? 0 : -1;
 }
 
 struct job *job_new(const struct work_request *request, struct cache_owner owner, uint8_t *arena,
@@ -59,6 +65,7 @@ struct job *job_new(const struct work_request *request, struct cache_owner owner
 
 void job_free(struct job *job) {
     free(job->tokens);
+    free(job->marks);
     free(job->rows);
     free(job->nodes);
     free(job);

@@ -20,6 +20,7 @@ struct job {
 
     /* Private copies of what the request points at in the arena, so that they can be checked. */
     int32_t *tokens, *rows;
+    uint32_t *marks;
     struct work_node *nodes;
     uint8_t *logits; /* in the arena itself, and only written */
 

@@ -1,7 +1,5 @@
 #include "gpuworker/serve/kv_budget.h"
 
-#include <errno.h>
-
 #include "shared/util.h"
 
 /* Memory goes back once it has been unused for a whole period, so that weights do not move to and
@@ -11,41 +9,96 @@
 
 #define MOST_AUTOMATIC_CACHE_RAM_BYTES (16 * GIB)
 
-void kv_budget_init(struct kv_budget *t, struct runner *runner, enum work_role role) {
-    *t = (struct kv_budget){runner, role, .tidy_ns = UINT64_MAX};
+enum {
+    /* Computing a long prompt again costs more than the weights that its state displaces. */
+    RECENT_PREFIXES = 4,
+    RECENT_CHECKPOINTS = 2, /* one turn's: before its answer, and after */
+
+    LEAST_STATES = 4, /* a chat, and the side requests that agents make */
+    MOST_STATES = 2 * WORK_MAX_SEQUENCES,
+    MOST_GUESSES = 4 * WORK_MAX_TREE_NODES,
+};
+
+#define FOR_EACH_KIND(kind, k)                                                                     \
+    for (int(kind) = 0; (kind) < STATE_N_KINDS; (kind)++)                                          \
+        if ((k)->loans[kind].store)
+
+void kv_budget_init(struct kv_budget *k, struct runner *runner, enum work_role role) {
+    *k = (struct kv_budget){runner, role, .tidy_ns = UINT64_MAX};
+}
+
+static const struct state_layout *layout_of(const struct kv_budget *k) {
+    return &k->runner->programs[k->role].state;
+}
+
+static uint64_t others_bytes(const struct kv_loan *loan) {
+    uint64_t total = 0;
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) total += loan->budget->loans[kind].size_bytes;
+    return total - loan->size_bytes;
 }
 
 static int resize(void *context, uint64_t size_bytes, struct err *err) {
-    struct kv_budget *t = context;
-    return runner_resize_kv(t->runner, t->role, size_bytes, &t->is_broken, err);
-}
-
-int kv_budget_enter(struct kv_budget *t, struct err *err) {
-    if (t->cache) return 0;
-    struct runner *r = t->runner;
-    struct kern_kv *kv = &r->actors[t->role].kv;
-    uint64_t most_bytes = r->kv_tokens / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv);
-    t->store = store_new(r->backend, kv, most_bytes, (struct store_lender){resize, t}, err);
-    if (!t->store) return -1;
-    t->cache = cache_new(t->store);
+    struct kv_loan *loan = context;
+    struct kv_budget *k = loan->budget;
+    if (runner_resize_kv(k->runner, k->role, others_bytes(loan) + size_bytes, &k->is_broken, err) <
+        0)
+        return -1;
+    loan->size_bytes = size_bytes;
     return 0;
 }
 
-void kv_budget_leave(struct kv_budget *t) {
-    cache_free(t->cache);
-    store_free(t->store);
-    kv_budget_init(t, t->runner, t->role);
+/* Only that of keys and values is a promise. For the others, memory runs out first. */
+static uint32_t most_frames(const struct runner *r, enum state_kind kind) {
+    uint32_t n_pages = r->kv_tokens / KERN_PAGE_SLOTS;
+    if (kind == STATE_PAGED) return n_pages;
+    if (kind == STATE_WINDOWED) return n_pages + WORK_MAX_SEQUENCES;
+    return kind == STATE_RECURRENT ? MOST_STATES : MOST_GUESSES / KERN_DELTA_PAGE_GUESSES;
 }
 
-/* The target and the draft see the same tokens, so each gets as many pages as the other. */
-static uint32_t n_host_pages(const struct runner *r, uint64_t size_bytes) {
-    uint64_t page_bytes = kern_kv_page_bytes(&r->actors[WORK_TARGET].kv);
-    if (r->actors[WORK_DRAFT].model) page_bytes += kern_kv_page_bytes(&r->actors[WORK_DRAFT].kv);
-    return (uint32_t)min_u64(size_bytes / page_bytes, INT32_MAX);
+int kv_budget_open(struct kv_budget *k, struct err *err) {
+    if (k->cache) return 0;
+    struct runner *r = k->runner;
+    struct store *stores[STATE_N_KINDS] = {0};
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) {
+        size_t page_bytes = state_page_bytes(layout_of(k), kind);
+        k->loans[kind].budget = k;
+        if (page_bytes == 0) continue;
+        stores[kind] = k->loans[kind].store =
+            store_new(r->backend, page_bytes, most_frames(r, kind),
+                      (struct store_lender){resize, &k->loans[kind]}, err);
+        if (!stores[kind]) {
+            kv_budget_close(k);
+            return -1;
+        }
+        pass_set_frames(r->passes[k->role], kind, store_data(stores[kind]));
+    }
+    k->cache = cache_new(layout_of(k), stores);
+    return 0;
 }
 
-void kv_budget_cap_spill(struct kv_budget *t, uint64_t host_bytes) {
-    if (t->cache) cache_cap_spill(t->cache, n_host_pages(t->runner, host_bytes));
+void kv_budget_close(struct kv_budget *k) {
+    cache_free(k->cache);
+    FOR_EACH_KIND(kind, k) store_free(k->loans[kind].store);
+    kv_budget_init(k, k->runner, k->role);
+}
+
+/* Checkpoints, if there are any, get half of the memory. The target and the draft see the same
+ * tokens, so each gets as many pages as the other. */
+static uint32_t n_host_pages(const struct runner *r, enum state_kind kind, uint64_t size_bytes) {
+    uint64_t page_bytes[STATE_N_KINDS] = {0};
+    for (int role = 0; role < runner_n_caches(r); role++)
+        for (int each = 0; each < STATE_GUESSES; each++)
+            page_bytes[each] += state_page_bytes(&r->programs[role].state, each);
+    uint32_t n_kinds = (page_bytes[STATE_WINDOWED] > 0) + (page_bytes[STATE_RECURRENT] > 0);
+    if (page_bytes[kind] == 0) return 0;
+    if (n_kinds) size_bytes /= kind == STATE_PAGED ? 2 : 2 * n_kinds;
+    return (uint32_t)min_u64(size_bytes / page_bytes[kind], INT32_MAX);
+}
+
+void kv_budget_cap_spill(struct kv_budget *k, uint64_t host_bytes) {
+    FOR_EACH_KIND(kind, k) {
+        pages_cap_spill(cache_pages(k->cache, kind), n_host_pages(k->runner, kind, host_bytes));
+    }
 }
 
 /* The other half is for the weights that a prefix displaces on its way back. */
@@ -55,53 +108,86 @@ static uint64_t cache_ram_bytes(const struct settings *settings, uint64_t host_b
                : min_u64(host_bytes, settings->cache_ram_bytes);
 }
 
-static struct page_limits limits_of(const struct kv_budget *t) {
-    struct runner_kv_room room = runner_kv_room(t->runner, t->role);
-    uint32_t n_host =
-        n_host_pages(t->runner, cache_ram_bytes(t->runner->settings, room.host_bytes));
+static struct page_limits limits_of(const struct kv_budget *k, enum state_kind kind,
+                                    struct runner_kv_room room) {
+    const struct runner *r = k->runner;
+    const struct kv_loan *loan = &k->loans[kind];
+    uint32_t n_host = n_host_pages(r, kind, cache_ram_bytes(r->settings, room.host_bytes));
     struct page_limits limits = {
-        .n_frames = t->runner->kv_tokens / KERN_PAGE_SLOTS,
-        .n_spare = store_frames_within(t->store, room.spare_bytes),
+        .n_frames = most_frames(r, kind),
+        .n_spare =
+            store_frames_within(loan->store, sub_or_zero(room.spare_bytes, others_bytes(loan))),
+        .n_recent = kind == STATE_PAGED                              ? RECENT_PREFIXES
+                    : r->settings->cache_ram_bytes == WORK_SIZE_AUTO ? RECENT_CHECKPOINTS
+                                                                     : 0,
     };
     /* In one memory, spilling would only add a copy. Elsewhere, half of the spare room stays clear
-     * for the other model, which could not have it without moving weights. */
+     * for other state, which could not have it without moving weights. */
     limits.n_idle = room.is_one_memory ? n_host : limits.n_spare / 2;
     limits.n_saved = room.is_one_memory ? 0 : n_host;
     return limits;
 }
 
-static void note_use(struct kv_budget *t) {
-    t->n_peak = (uint32_t)max_u64(t->n_peak, cache_count(t->cache).n_used);
-    if (t->tidy_ns == UINT64_MAX) t->tidy_ns = now_ns() + TIDY_PERIOD_NS;
+struct cache_limits kv_budget_limits(const struct kv_budget *k) {
+    struct runner_kv_room room = runner_kv_room(k->runner, k->role);
+    struct cache_limits limits = {.n_states = WORK_MAX_SEQUENCES};
+    FOR_EACH_KIND(kind, k) limits.kinds[kind] = limits_of(k, kind, room);
+    /* More sequences at once would not make up for streaming a model that fits. */
+    if (!plan_is_streamed(k->runner->plan))
+        limits.n_states = (uint32_t)max_u64(limits.kinds[STATE_RECURRENT].n_spare, LEAST_STATES);
+    return limits;
 }
 
-int kv_budget_fit(struct kv_budget *t, struct sequence *seq, struct err *err) {
-    struct page_limits limits = limits_of(t);
-    int result = cache_fit(t->cache, &limits, seq, err);
-    note_use(t);
-    /* ENOSPC says to wait. After the budgets were cut, there may be nobody to wait for. */
-    if (result < 0 && err->code == ENOSPC && cache_n_open(t->cache) == 1) err->code = ENOMEM;
-    return result;
+static uint32_t n_used(const struct kv_budget *k, enum state_kind kind) {
+    return pages_count(cache_pages(k->cache, kind)).n_used;
 }
 
-void kv_budget_close(struct kv_budget *t, struct sequence *seq) {
-    note_use(t);
-    cache_close(t->cache, seq);
+void kv_budget_note_use(struct kv_budget *k) {
+    FOR_EACH_KIND(kind, k) {
+        k->loans[kind].n_peak = (uint32_t)max_u64(k->loans[kind].n_peak, n_used(k, kind));
+    }
+    if (k->tidy_ns == UINT64_MAX) k->tidy_ns = now_ns() + TIDY_PERIOD_NS;
 }
 
-int kv_budget_tidy(struct kv_budget *t, struct err *err) {
-    struct page_limits limits = limits_of(t);
-    int result = cache_trim(t->cache, &limits, t->n_peak, now_ns() + TIDY_SLICE_NS, err);
+int kv_budget_tidy(struct kv_budget *k, struct err *err) {
+    uint64_t until_ns = now_ns() + TIDY_SLICE_NS;
+    int result = 0;
+    FOR_EACH_KIND(kind, k) {
+        struct page_limits limits = kv_budget_limits(k).kinds[kind];
+        if (result == 0)
+            result = pages_trim(cache_pages(k->cache, kind), &limits, k->loans[kind].n_peak,
+                                until_ns, err);
+    }
     if (result > 0) return 0;
-    uint32_t n_used = cache_count(t->cache).n_used;
-    t->tidy_ns = n_used < t->n_peak ? now_ns() + TIDY_PERIOD_NS : UINT64_MAX;
-    t->n_peak = n_used;
+
+    k->tidy_ns = UINT64_MAX;
+    FOR_EACH_KIND(kind, k) {
+        if (n_used(k, kind) < k->loans[kind].n_peak) k->tidy_ns = now_ns() + TIDY_PERIOD_NS;
+        k->loans[kind].n_peak = n_used(k, kind);
+    }
     return result;
 }
 
-int kv_budget_shed(struct kv_budget *t, struct err *err) {
-    if (!t->cache) return 0;
-    struct page_limits limits = limits_of(t);
-    limits.n_spare = 0;
-    return cache_trim(t->cache, &limits, 0, UINT64_MAX, err);
+int kv_budget_shed(struct kv_budget *k, struct err *err) {
+    FOR_EACH_KIND(kind, k) {
+        struct page_limits limits = kv_budget_limits(k).kinds[kind];
+        limits.n_spare = 0;
+        if (pages_trim(cache_pages(k->cache, kind), &limits, 0, UINT64_MAX, err) < 0) return -1;
+    }
+    return 0;
+}
+
+void kv_budget_add_stats(const struct kv_budget *k, struct work_stats *stats) {
+    FOR_EACH_KIND(kind, k) {
+        struct page_counts count = pages_count(cache_pages(k->cache, kind));
+        uint64_t page_bytes = state_page_bytes(layout_of(k), kind);
+        stats->kv_bytes += k->loans[kind].size_bytes;
+        stats->cache_ram_bytes += count.n_saved * page_bytes;
+        if (kind != STATE_PAGED) {
+            stats->checkpoint_bytes += (count.n_idle + count.n_saved) * page_bytes;
+        } else if (k->role == WORK_TARGET) {
+            stats->kv_used_tokens = (uint64_t)count.n_used * KERN_PAGE_SLOTS;
+            stats->kv_idle_tokens = (uint64_t)count.n_idle * KERN_PAGE_SLOTS;
+        }
+    }
 }

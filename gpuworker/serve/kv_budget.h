@@ -1,5 +1,5 @@
-/* A model's KV cache as a tenant of the runner's memory: how much it may have, and when it gives
- * some back. */
+/* How much of the runner's memory a program's sequences may have for each kind of state, and when
+ * they give some back. */
 #ifndef NTX_GPUWORKER_SERVE_KV_BUDGET_H
 #define NTX_GPUWORKER_SERVE_KV_BUDGET_H
 
@@ -9,32 +9,39 @@
 struct kv_budget {
     struct runner *runner;
     enum work_role role;
-    struct store *store; /* these two from kv_budget_enter to kv_budget_leave */
-    struct cache *cache;
+    struct cache *cache; /* this and the stores from kv_budget_open to kv_budget_close */
+    struct kv_loan {
+        struct kv_budget *budget;
+        struct store *store; /* NULL for a kind that the program lacks */
+        uint64_t size_bytes;
+        uint32_t n_peak; /* the most pages in use since the last tidying */
+    } loans[STATE_N_KINDS];
     uint64_t tidy_ns; /* when kv_budget_tidy is due, or UINT64_MAX */
-    uint32_t n_peak;  /* the most pages in use since it last ran */
     bool is_broken;   /* weights had to move, and the runner did not survive it */
 };
 
-void kv_budget_init(struct kv_budget *t, struct runner *runner, enum work_role role);
+void kv_budget_init(struct kv_budget *k, struct runner *runner, enum work_role role);
 
-/* Makes the cache if there is none. A model's shape is known only once it is loaded. */
-int kv_budget_enter(struct kv_budget *t, struct err *err);
-
+/* Makes the cache if there is none. A program's state is known only once it is loaded. */
+int kv_budget_open(struct kv_budget *k, struct err *err);
 /* Frees the cache, but does not tell the runner. */
-void kv_budget_leave(struct kv_budget *t);
+void kv_budget_close(struct kv_budget *k);
 
-/* cache_fit and cache_close. */
-int kv_budget_fit(struct kv_budget *t, struct sequence *seq, struct err *err);
-void kv_budget_close(struct kv_budget *t, struct sequence *seq);
+/* For the cache's calls. They hold until weights next move. */
+struct cache_limits kv_budget_limits(const struct kv_budget *k);
 
-/* Drops idle prefixes until those of both models fit in so much host memory. */
-void kv_budget_cap_spill(struct kv_budget *t, uint64_t host_bytes);
+/* Call it while sequences have taken pages, so that those are given back later. */
+void kv_budget_note_use(struct kv_budget *k);
+
+/* Drops idle prefixes until those of both programs fit in so much host memory. */
+void kv_budget_cap_spill(struct kv_budget *k, uint64_t host_bytes);
 
 /* Gives back memory that has not been needed for a while, a little at a time. */
-int kv_budget_tidy(struct kv_budget *t, struct err *err);
-
+int kv_budget_tidy(struct kv_budget *k, struct err *err);
 /* Gives back at once all that it can. */
-int kv_budget_shed(struct kv_budget *t, struct err *err);
+int kv_budget_shed(struct kv_budget *k, struct err *err);
+
+/* Adds its part to the bytes, and if it is the target's, sets the counts. */
+void kv_budget_add_stats(const struct kv_budget *k, struct work_stats *stats);
 
 #endif

@@ -3,15 +3,16 @@
 #ifndef NTX_GPUWORKER_SERVE_LAYERS_H
 #define NTX_GPUWORKER_SERVE_LAYERS_H
 
-#include "gpuworker/model/models.h"
+#include "gpuworker/arch/models.h"
 #include "gpuworker/pass/pass.h"
+#include "gpuworker/serve/settings.h"
 
 static inline bool layers_need_judging(const struct settings *settings) {
     return settings->skip_threshold > 0 || settings->draft == WORK_DRAFT_SELF;
 }
 
 /* Runs a sample through all the layers, says which are to be skipped, and returns the worth of each
- * as struct demand takes it. The caller frees that. */
+ * as struct demand takes it, or 0 for a skipped one. The caller frees that. */
 float *layers_judge(const struct settings *settings, const struct models *models, struct pass *pass,
                     const struct progress *progress, struct err *err);
 

@@ -8,7 +8,6 @@
 #include "gpuworker/plan/capacity.h"
 #include "gpuworker/serve/layers.h"
 #include "gpuworker/state/store.h"
-#include "gpuworker/weights/cache_resize.h"
 #include "gpuworker/weights/ceilings.h"
 #include "shared/util.h"
 
@@ -47,17 +46,29 @@ static double probe_link_gb_s(struct runner *r) {
     double gb_s;
     r->vram.limit_bytes = 16 * MIB;
     if (vram_alloc(&r->vram, &block, r->vram.limit_bytes, &ignored) < 0 ||
-        ceiling_h2d(&r->link, NULL, &block, 0, &gb_s, &ignored) < 0)
+        ceiling_h2d(&r->transfers, NULL, &block, 0, &gb_s, &ignored) < 0)
         gb_s = MACHINE_TYPICAL_LINK_GB_S;
     vram_release(&r->vram, &block);
     return gb_s;
 }
 
+static int n_loaded_caches(const struct runner *r, const struct demand *demand) {
+    return demand->is_draft_unloaded ? 1 : runner_n_caches(r);
+}
+
 static struct kv_cost kv_cost(const struct runner *r, const struct demand *demand) {
     struct kv_cost cost = {0};
-    for (int role = 0; role < (demand->is_draft_away ? WORK_DRAFT : WORK_N_ROLES); role++) {
-        cost.page_bytes += kern_kv_page_bytes(&r->actors[role].kv);
-        cost.slack_bytes += store_piece_bytes(&r->actors[role].kv, r->machine.device->page_bytes);
+    for (int role = 0; role < n_loaded_caches(r, demand); role++) {
+        const struct state_layout *state = &r->programs[role].state;
+        uint64_t n_in_window =
+            state->window_size + max_u64(r->workspaces[role].n_tokens, WORK_MAX_TREE_NODES);
+        cost.page_bytes += state_page_bytes(state, STATE_PAGED);
+        cost.window_page_bytes += state_page_bytes(state, STATE_WINDOWED);
+        cost.n_window_pages =
+            max_u64(cost.n_window_pages, div_up(n_in_window, KERN_PAGE_SLOTS) + 1);
+        for (int kind = 0; kind < STATE_GUESSES; kind++)
+            cost.slack_bytes +=
+                store_piece_bytes(state_page_bytes(state, kind), r->machine.device->page_bytes);
     }
     return cost;
 }
@@ -73,34 +84,38 @@ static struct demand at_rest(const struct runner *r, struct demand demand) {
 }
 
 static struct demand with_draft(const struct runner *r, bool is_wanted) {
-    size_t page_bytes = r->machine.device->page_bytes;
     struct demand demand = r->demand;
-    demand.is_draft_away = !is_wanted || !r->actors[WORK_DRAFT].model;
-    demand.workspace_bytes = round_up(r->actors[WORK_TARGET].ws.size_bytes, page_bytes);
-    if (!demand.is_draft_away)
-        demand.workspace_bytes += round_up(r->actors[WORK_DRAFT].ws.size_bytes, page_bytes);
+    demand.is_draft_unloaded = !is_wanted || r->draft == WORK_DRAFT_NONE;
+    demand.workspace_bytes = 0;
+    for (int role = 0; role < n_loaded_caches(r, &demand); role++)
+        demand.workspace_bytes +=
+            round_up(r->workspaces[role].size_bytes, r->machine.device->page_bytes);
     return demand;
 }
 
-static bool is_resident(const struct plan *plan, uint32_t layer) {
-    for (uint32_t i = 0; i < UNITS_PER_LAYER; i++)
-        if (plan->places[layer * UNITS_PER_LAYER + i].tier != WORK_TIER_VRAM) return false;
-    return true;
+/* Programs */
+
+struct layer_set {
+    bool has[WORK_MAX_LAYERS + 1];
+};
+
+/* Those of the target's that are wholly in VRAM. */
+static struct layer_set resident_layers(const struct runner *r) {
+    const struct model *model = r->models->target;
+    struct layer_set layers = {0};
+    program_mark_layers(&r->programs[WORK_TARGET], layers.has);
+    for (const struct unit *unit = model->units; unit < model->units + model->n_units; unit++)
+        if (r->plan->places[unit->index].tier != WORK_TIER_VRAM) layers.has[unit->layer] = false;
+    return layers;
 }
 
-/* Whether an actor that was cast now would run this layer of its model. */
-static bool would_run(const struct runner *r, enum work_role role, uint32_t layer) {
-    if (role == WORK_TARGET) return !demand_skips(&r->demand, layer);
-    return r->settings->draft == WORK_DRAFT_MODEL || is_resident(r->plan, layer);
+static void make_program(struct runner *r, enum work_role role, const struct model *model,
+                         const bool *runs) {
+    enum quant_type kv_type = r->settings->kv_type == WORK_KV_Q8_0 ? QUANT_Q8_0 : QUANT_F16;
+    program_of_layers(&r->programs[role], model, (struct program_choice){kv_type, runs, false});
 }
 
-static void cast(struct runner *r, enum work_role role) {
-    struct actor *actor = &r->actors[role];
-    int16_t count = 0;
-    for (uint32_t layer = 0; layer < actor->model->n_layers; layer++)
-        actor->kv_layers[layer] = (int16_t)(would_run(r, role, layer) ? count++ : ACTOR_LEFT_OUT);
-    actor->kv.n_layers = (uint32_t)max_u64(count, 1);
-}
+/* Plans */
 
 static int calibrate_share(struct runner *r, struct err *err) {
     if (!r->share || r->is_share_calibrated) return 0;
@@ -122,11 +137,7 @@ static int apply(struct runner *r, const struct demand *demand, const struct pla
     uint64_t start_ns = now_ns();
     r->vram.limit_bytes = demand->workspace_bytes + plan->device_bytes;
     r->spill.cap(r->spill.context, host_bytes_left(r, plan));
-    if ((r->experts &&
-         cache_resize_shrink(r->experts, plan->experts.cache_bytes, demand->worth, err) < 0) ||
-        weights_apply(r->weights, plan, progress, err) < 0 ||
-        (r->experts && cache_resize_fill(r->experts, progress, err) < 0))
-        return -1;
+    if (weights_apply(r->weights, plan, progress, err) < 0) return -1;
     if (progress || !plan_has_same_vram(plan, r->plan))
         log_debug("placed the weights in %.2f s: %s on %s, %s streamed from RAM, %s from storage",
                   (double)(now_ns() - start_ns) * 1e-9,
@@ -139,8 +150,9 @@ static int apply(struct runner *r, const struct demand *demand, const struct pla
 /* What of the demand comes and goes. */
 static uint64_t guest_bytes(const struct runner *r, const struct demand *demand) {
     uint64_t total = demand->workspace_bytes + demand->kv_bytes;
-    for (uint32_t i = 0; demand->draft && !demand->is_draft_away && i < demand->draft->n_units; i++)
-        total += round_up(demand->draft->units[i].device_bytes, r->machine.device->page_bytes);
+    const struct model *draft = demand->is_draft_unloaded ? NULL : demand->draft_model;
+    for (uint32_t i = 0; draft && i < draft->n_units; i++)
+        total += round_up(draft->units[i].device_bytes, r->machine.device->page_bytes);
     return total;
 }
 
@@ -163,9 +175,8 @@ static int meet(struct runner *r, struct demand demand, const struct progress *p
     r->peak_bytes = guest_bytes(r, &demand) + demand.growth_bytes;
 
     /* The target's own draft goes on without a layer that has left VRAM. */
-    struct actor *draft = &r->actors[WORK_DRAFT];
-    for (uint32_t layer = 0; draft->model && layer < draft->model->n_layers; layer++)
-        if (!would_run(r, WORK_DRAFT, layer)) draft->kv_layers[layer] = ACTOR_LEFT_OUT;
+    if (r->draft == WORK_DRAFT_SELF && r->passes[WORK_DRAFT])
+        program_narrow(&r->programs[WORK_DRAFT], resident_layers(r).has);
     return 0;
 }
 
@@ -189,17 +200,34 @@ static int start_afresh(struct runner *r, const struct progress *progress, struc
     return rearrange(r, demand, progress, NULL, err);
 }
 
-static void make_actor(struct runner *r, enum work_role role, const struct model *model,
-                       const struct backend_ops *ops) {
-    uint32_t longest = capacity_longest(r->settings, r->models->target);
-    r->actors[role] = (struct actor){
-        .model = model,
-        .n_vocab = r->n_vocab,
-        .ws = workspace_lay_out(model, role == WORK_TARGET ? longest : 0, longest, ops),
-        .kv = {.n_layers = model->n_layers,
-               .n_kv_heads = model->n_kv_heads,
-               .head_size = model->head_size,
-               .type = r->settings->kv_type == WORK_KV_Q8_0 ? QUANT_Q8_0 : QUANT_F16}};
+static struct capacity wanted_capacity(const struct runner *r) {
+    return (struct capacity){r->settings->ctx_size, r->settings->kv_size};
+}
+
+static int plan_with(struct runner *r, enum work_draft draft, const struct backend_ops *ops,
+                     struct err *err) {
+    const struct models *models = r->models;
+    r->draft = draft;
+    r->demand = (struct demand){r->settings->budgets, models->draft, .programs = {r->programs}};
+    make_program(r, WORK_TARGET, models->target, NULL);
+    if (draft == WORK_DRAFT_SELF) make_program(r, WORK_DRAFT, models->target, NULL);
+    if (draft == WORK_DRAFT_MODEL) {
+        make_program(r, WORK_DRAFT, models->draft, NULL);
+        r->demand.programs[WORK_DRAFT] = &r->programs[WORK_DRAFT];
+    }
+    uint32_t longest = capacity_longest(wanted_capacity(r), models->target);
+    for (int role = 0; role < runner_n_caches(r); role++)
+        r->workspaces[role] =
+            workspace_lay_out(&r->programs[role], role == WORK_TARGET ? longest : 0, longest, ops);
+
+    struct demand demand = at_rest(r, with_draft(r, true));
+    struct capacity capacity;
+    if (capacity_choose(wanted_capacity(r), &r->machine, demand, kv_cost(r, &demand), &capacity,
+                        err) < 0)
+        return -1;
+    r->ctx_size = capacity.ctx_size;
+    r->kv_tokens = capacity.kv_tokens;
+    return start_afresh(r, NULL, err);
 }
 
 static int plan_for(struct runner *r, const struct backend *device, const struct backend_ops *ops,
@@ -209,24 +237,13 @@ static int plan_for(struct runner *r, const struct backend *device, const struct
     bool may_share = machine_has_gpu(&r->machine) && settings->cpu_share != 0;
     r->machine.cpu_share = settings->cpu_share;
     r->machine.cpu_gb_s = may_share ? backend_cpu_gb_s(settings->n_threads) : 0;
-
-    const struct model *draft =
-        settings->draft == WORK_DRAFT_SELF ? r->models->target : r->models->draft;
-    make_actor(r, WORK_TARGET, r->models->target, ops);
-    if (draft) make_actor(r, WORK_DRAFT, draft, ops);
-    struct demand demand = at_rest(r, with_draft(r, true));
-    struct capacity capacity;
-    if (capacity_choose(settings, &r->machine, demand, kv_cost(r, &demand), &capacity, err) < 0)
-        return -1;
-    r->ctx_size = capacity.ctx_size;
-    r->kv_tokens = capacity.kv_tokens;
-    return start_afresh(r, NULL, err);
+    return plan_with(r, settings->draft, ops, err);
 }
 
 static int make_first_plan(struct runner *r, struct err *err) {
     const struct settings *settings = r->settings;
     r->machine = (struct machine){.device = r->backend,
-                                  .ram_available_bytes = io_memory_available(r->link.io),
+                                  .ram_available_bytes = io_memory_available(r->transfers.io),
                                   .vram_reserve_bytes = settings->vram_reserve_bytes,
                                   .link_gb_s = MACHINE_TYPICAL_LINK_GB_S,
                                   .is_imagined = settings->plan_only};
@@ -252,8 +269,6 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
     r->settings = settings;
     r->models = models;
     r->n_vocab = models->target->n_vocab;
-    r->demand = (struct demand){
-        .budgets = settings->budgets, .target = models->target, .draft = models->draft};
     if (settings->ctx_size > models->target->train_ctx_size)
         log_note("the model was trained on a context of %u; beyond that its output gets worse",
                  models->target->train_ctx_size);
@@ -267,11 +282,12 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
     }
     if (open_backend(r, err) < 0) goto fail;
     r->vram.backend = r->backend;
-    if (link_init(&r->link, r->backend, io, settings->pin_limit_bytes, err) < 0 ||
+    if (transfers_init(&r->transfers, r->backend, io, settings->pin_limit_bytes, err) < 0 ||
         make_first_plan(r, err) < 0)
         goto fail;
     machine_explain(&r->machine, r->plan, settings->budgets);
-    if (r->ctx_size < min_u64(capacity_longest(settings, models->target), CAPACITY_USUAL_TOKENS))
+    if (r->ctx_size <
+        min_u64(capacity_longest(wanted_capacity(r), models->target), CAPACITY_USUAL_TOKENS))
         log_note("memory holds a context of only %u tokens", r->ctx_size);
     return r;
 fail:
@@ -279,21 +295,19 @@ fail:
     return NULL;
 }
 
-static void free_pass(struct actor *actor) {
-    pass_free(actor->pass);
-    actor->pass = NULL;
+static void free_pass(struct runner *r, enum work_role role) {
+    pass_free(r->passes[role]);
+    r->passes[role] = NULL;
 }
 
 void runner_unload(struct runner *r) {
     if (r->weights) weights_rewind(r->weights);
-    free_pass(&r->actors[WORK_DRAFT]);
-    free_pass(&r->actors[WORK_TARGET]);
+    free_pass(r, WORK_DRAFT);
+    free_pass(r, WORK_TARGET);
     dispatch_free(r->dispatch);
-    experts_free(r->experts);
     share_free(r->share);
     weights_free(r->weights);
     r->dispatch = NULL;
-    r->experts = NULL;
     r->share = NULL;
     r->weights = NULL;
     r->is_share_calibrated = false;
@@ -303,31 +317,40 @@ void runner_unload(struct runner *r) {
 void runner_close(struct runner *r) {
     if (!r) return;
     runner_unload(r);
-    link_fini(&r->link);
+    transfers_fini(&r->transfers);
     if (r->backend) r->backend->ops->close(r->backend);
+    for (int role = 0; role < WORK_N_ROLES; role++) program_fini(&r->programs[role]);
     free(r->worth);
     free(r->plan);
     free(r);
 }
 
-static int start_actor(struct runner *r, enum work_role role, struct err *err) {
-    struct actor *actor = &r->actors[role];
-    cast(r, role);
-    if (actor->pass) return 0;
-    actor->pass = role == WORK_TARGET
-                      ? pass_new(actor, &r->vram, r->weights, r->share, r->dispatch, err)
-                      : pass_new(actor, &r->vram, weights_of_draft(r->weights), NULL, NULL, err);
-    return actor->pass ? 0 : -1;
+static int start_pass(struct runner *r, enum work_role role, struct err *err) {
+    struct pass_setup setup = {.program = &r->programs[role],
+                               .ws = &r->workspaces[role],
+                               .n_vocab = r->n_vocab,
+                               .vram = &r->vram,
+                               .weights = r->weights};
+    if (role == WORK_TARGET) {
+        setup.share = r->share;
+        setup.dispatch = r->dispatch;
+    } else if (r->draft == WORK_DRAFT_SELF) {
+        make_program(r, role, r->models->target, resident_layers(r).has);
+    }
+    if (!r->passes[role]) r->passes[role] = pass_new(&setup, err);
+    return r->passes[role] ? 0 : -1;
 }
 
 /* Once in the worker's life, before any sequence, so that all of them see the same layers. */
 static int judge_layers(struct runner *r, const struct progress *progress, struct err *err) {
     if (r->worth || !layers_need_judging(r->settings)) return 0;
     r->vram.limit_bytes += r->demand.kv_bytes; /* for the sample's keys and values */
-    r->worth = layers_judge(r->settings, r->models, r->actors[WORK_TARGET].pass, progress, err);
+    r->worth = layers_judge(r->settings, r->models, r->passes[WORK_TARGET], progress, err);
     if (!r->worth) return -1;
     r->demand.worth = r->worth;
-    cast(r, WORK_TARGET);
+    struct layer_set layers = {0};
+    for (uint32_t i = 0; i < r->models->target->n_layers; i++) layers.has[i] = r->worth[i] > 0;
+    make_program(r, WORK_TARGET, r->models->target, layers.has);
     return rearrange(r, r->demand, progress, NULL, err);
 }
 
@@ -338,34 +361,34 @@ static int make_share(struct runner *r, struct err *err) {
     /* In a mixture this thread launches while the CPU computes. */
     unsigned n_threads = settings->n_threads;
     if (n_threads == 0 && r->models->target->n_experts) n_threads = backend_cpu_spare_threads();
-    r->share = share_new(r->models->target, r->backend, settings->cpu_share, n_threads, err);
+    r->share =
+        share_new(&r->programs[WORK_TARGET], r->backend, settings->cpu_share, n_threads, err);
     return r->share ? 0 : -1;
 }
 
 static int make_mixture(struct runner *r, struct err *err) {
     const struct settings *settings = r->settings;
-    if (r->models->target->n_experts == 0) return 0;
-    r->experts =
-        experts_new(r->models->target, &r->vram, &r->link, settings->are_experts_fixed, err);
-    if (!r->experts) return -1;
+    struct expert_cache *experts = weights_experts(r->weights);
+    if (!experts) return 0;
+    experts->is_fixed = settings->are_experts_fixed;
     struct balance_rates rates = machine_rates(&r->machine);
-    struct dispatch_options options = {.n_tokens = r->actors[WORK_TARGET].ws.n_tokens,
+    struct dispatch_options options = {.n_tokens = r->workspaces[WORK_TARGET].n_tokens,
                                        .cpu = r->share ? r->share->cpu : NULL,
                                        .split =
                                            split_start(settings->cpu_share, rates.link, rates.cpu),
                                        .routing = settings->routing,
                                        .shift_position = settings->shift_position,
                                        .stats = &r->expert_stats};
-    r->dispatch = dispatch_new(r->experts, &options, err);
+    r->dispatch = dispatch_new(experts, &options, err);
     return r->dispatch ? 0 : -1;
 }
 
 int runner_load(struct runner *r, const struct progress *progress, struct err *err) {
-    r->weights = weights_new(r->models->target, r->models->draft, &r->vram, &r->link, err);
+    r->weights = weights_new(r->models->target, r->models->draft, &r->vram, &r->transfers, err);
     if (r->weights && make_share(r, err) == 0 && make_mixture(r, err) == 0 &&
-        start_afresh(r, progress, err) == 0 && start_actor(r, WORK_TARGET, err) == 0 &&
+        start_afresh(r, progress, err) == 0 && start_pass(r, WORK_TARGET, err) == 0 &&
         judge_layers(r, progress, err) == 0 &&
-        (r->demand.is_draft_away || start_actor(r, WORK_DRAFT, err) == 0))
+        (runner_n_caches(r) == 1 || start_pass(r, WORK_DRAFT, err) == 0))
         return 0;
     runner_unload(r);
     return -1;
@@ -445,42 +468,51 @@ struct runner_kv_room runner_kv_room(const struct runner *r, enum work_role role
 }
 
 bool runner_is_draft_ready(const struct runner *r) {
-    const struct actor *draft = &r->actors[WORK_DRAFT];
-    for (uint32_t layer = 0; layer < draft->model->n_layers; layer++)
-        if (would_run(r, WORK_DRAFT, layer) && !actor_runs(draft, layer)) return false;
-    return draft->pass != NULL;
+    if (!r->passes[WORK_DRAFT] || r->draft != WORK_DRAFT_SELF) return r->passes[WORK_DRAFT] != NULL;
+    struct layer_set possible = resident_layers(r), present = {0};
+    program_mark_layers(&r->programs[WORK_DRAFT], present.has);
+    return memcmp(possible.has, present.has, r->models->target->n_layers) == 0;
 }
 
 bool runner_is_draft_in_the_way(const struct runner *r) {
-    return !r->demand.is_draft_away && plan_is_streamed(r->plan);
+    return n_loaded_caches(r, &r->demand) > 1 && plan_is_streamed(r->plan);
 }
 
 int runner_place_draft(struct runner *r, bool is_wanted, bool *is_broken, struct err *err) {
     log_debug("the draft %s", is_wanted ? "is wanted again" : "is idle, and leaves VRAM");
-    if (!is_wanted) free_pass(&r->actors[WORK_DRAFT]);
+    if (!is_wanted) free_pass(r, WORK_DRAFT);
     if (rearrange(r, with_draft(r, is_wanted), NULL, is_broken, err) < 0) return -1;
-    return is_wanted ? start_actor(r, WORK_DRAFT, err) : 0;
+    return is_wanted ? start_pass(r, WORK_DRAFT, err) : 0;
 }
 
 int runner_measure(struct runner *r, struct work_ceilings *ceilings, struct err *err) {
-    if (!r->experts) return weights_measure(r->weights, ceilings, err);
-    return cache_resize_measure(r->experts, r->plan->experts.weight_bytes[WORK_TIER_STORAGE] > 0,
-                                ceilings, err);
+    return weights_measure(r->weights, r->plan, ceilings, err);
 }
 
-static void describe_layers(const struct runner *r, struct work_model *out) {
+/* Describing */
+
+static void describe_skipped(const struct runner *r, struct work_model *out) {
+    struct layer_set layers = {0};
+    program_mark_layers(&r->programs[WORK_TARGET], layers.has);
     for (uint32_t layer = 0; layer < out->n_layers; layer++) {
-        if (would_run(r, WORK_TARGET, layer)) continue;
+        if (layers.has[layer]) continue;
         out->skipped_layers[layer / 8] |= (uint8_t)(1 << layer % 8);
         out->n_skipped_layers++;
     }
-    const struct model *draft = r->actors[WORK_DRAFT].model;
-    for (uint32_t i = 0; draft && i < draft->n_units; i++) {
-        uint32_t layer = draft->units[i].layer;
-        if (layer < draft->n_layers && !would_run(r, WORK_DRAFT, layer)) continue;
-        out->draft_bytes += unit_weight_bytes(&draft->units[i]);
-        out->n_draft_layers += i % UNITS_PER_LAYER == UNIT_DOWN;
+}
+
+/* A self-draft is described as it would be if it were loaded now. */
+static void describe_draft(const struct runner *r, struct work_model *out) {
+    const struct program *draft = &r->programs[WORK_DRAFT];
+    struct program self = {0};
+    if (r->draft == WORK_DRAFT_SELF) {
+        program_of_layers(&self, draft->model,
+                          (struct program_choice){.runs = resident_layers(r).has});
+        draft = &self;
     }
+    out->n_draft_layers = program_mark_layers(draft, (struct layer_set){0}.has);
+    out->draft_bytes = program_weight_bytes(draft);
+    program_fini(&self);
 }
 
 static void describe_experts(const struct runner *r, struct work_model *out) {
@@ -490,7 +522,7 @@ static void describe_experts(const struct runner *r, struct work_model *out) {
     out->n_choices = m->n_choices;
     out->routing = r->settings->routing;
     out->are_experts_fixed = r->settings->are_experts_fixed;
-    out->dense_bytes = r->plan->weight_bytes[WORK_TIER_VRAM] + model_vector_bytes(m);
+    out->dense_bytes = program_weight_bytes(&r->programs[WORK_TARGET]) + model_vector_bytes(m);
     for (int tier = 0; tier < WORK_N_TIERS; tier++) out->expert_bytes += bytes[tier];
     for (int tier = 0; tier < WORK_N_TIERS; tier++) {
         out->weight_bytes[tier] += bytes[tier];
@@ -512,11 +544,12 @@ void runner_describe(const struct runner *r, struct work_model *out) {
                                .expected_decode_tok_s = 1 / plan->pass_s,
                                .kv_tokens = r->kv_tokens,
                                .kv_type = r->settings->kv_type,
-                               .draft = r->settings->draft};
+                               .draft = r->draft};
     snprintf(out->backend, sizeof out->backend, "%s",
              machine_has_gpu(&r->machine) ? "cuda" : "cpu");
     snprintf(out->device, sizeof out->device, "%s", r->machine.device->device_name);
-    describe_layers(r, out);
+    describe_skipped(r, out);
+    if (r->draft != WORK_DRAFT_NONE) describe_draft(r, out);
 
     uint64_t on_device_bytes = plan->weight_bytes[WORK_TIER_VRAM] + model_vector_bytes(m);
     out->weight_bytes[WORK_TIER_RAM] = plan->weight_bytes[WORK_TIER_RAM];
@@ -525,6 +558,7 @@ void runner_describe(const struct runner *r, struct work_model *out) {
                                                                             : WORK_TIER_VRAM] +=
         on_device_bytes;
     if (!m->is_tied)
-        out->weight_bytes[plan->places[m->n_units].tier] += unit_weight_bytes(&m->embedding);
+        out->weight_bytes[plan->places[m->layers.embedding].tier] +=
+            unit_weight_bytes(&m->units[m->layers.embedding]);
     if (m->n_experts) describe_experts(r, out);
 }

@@ -6,7 +6,7 @@
 #ifndef NTX_GPUWORKER_SERVE_RUNNER_H
 #define NTX_GPUWORKER_SERVE_RUNNER_H
 
-#include "gpuworker/model/models.h"
+#include "gpuworker/arch/models.h"
 #include "gpuworker/pass/pass.h"
 #include "gpuworker/plan/machine.h"
 #include "gpuworker/serve/settings.h"
@@ -21,8 +21,11 @@ struct runner {
     const struct settings *settings;
     const struct models *models;
     uint32_t n_vocab, ctx_size;
-    uint32_t kv_tokens; /* the most in each actor's KV cache: whole pages, and at least ctx_size */
-    struct actor actors[WORK_N_ROLES];
+    uint32_t kv_tokens; /* the most in each KV cache: whole pages, and at least ctx_size */
+    enum work_draft draft;
+    struct program programs[WORK_N_ROLES];
+    struct workspace workspaces[WORK_N_ROLES]; /* these two for each role that has a cache */
+    struct pass *passes[WORK_N_ROLES];         /* while it is loaded */
 
     struct backend *backend;
     struct machine machine;
@@ -37,14 +40,18 @@ struct runner {
     struct runner_spill spill;       /* the caller sets it before loading */
 
     struct vram vram;
-    struct link link;
+    struct transfers transfers;
     struct weights *weights; /* these while it is loaded */
-    struct share *share;     /* NULL if the CPU takes none */
+    struct cpu_share *share; /* NULL if the CPU takes none */
     bool is_share_calibrated;
-    struct expert_cache *experts; /* both NULL for a dense model */
-    struct dispatch *dispatch;
+    struct dispatch *dispatch; /* NULL for a dense model */
     struct work_expert_stats expert_stats;
 };
+
+/* The first so many roles have sequences of their own. */
+static inline int runner_n_caches(const struct runner *runner) {
+    return runner->draft == WORK_DRAFT_MODEL || runner->draft == WORK_DRAFT_SELF ? 2 : 1;
+}
 
 /* Opens the back end and plans, but loads nothing. */
 struct runner *runner_open(const struct settings *settings, struct io_client *io,

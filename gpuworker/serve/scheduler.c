@@ -15,23 +15,33 @@ enum { CLAIM_PASSES = 4 };
 #define FOR_EACH_LANE(lane, s)                                                                     \
     for (__typeof__(*(s)->lanes) *(lane) = (s)->lanes; (lane) < (s)->lanes + WORK_N_ROLES; (lane)++)
 
+#define FOR_EACH_BUDGET(kv, s)                                                                     \
+    for (__typeof__(*(s)->budgets) *(kv) = (s)->budgets; (kv) < (s)->budgets + WORK_N_ROLES; (kv)++)
+
 static void cap_spill(void *context, uint64_t host_bytes) {
     struct scheduler *s = context;
-    FOR_EACH_LANE(lane, s) kv_budget_cap_spill(&lane->kv, host_bytes);
+    FOR_EACH_BUDGET(kv, s) kv_budget_cap_spill(kv, host_bytes);
 }
 
 void scheduler_init(struct scheduler *s, struct runner *runner, const struct work_model *model) {
     *s = (struct scheduler){.runner = runner, .model = model};
     runner->spill = (struct runner_spill){cap_spill, s};
-    FOR_EACH_LANE(lane, s) kv_budget_init(&lane->kv, runner, lane - s->lanes);
+    for (int role = 0; role < WORK_N_ROLES; role++) {
+        kv_budget_init(&s->budgets[role], runner, role);
+        s->lanes[role] = (struct lane){role, .kv = &s->budgets[role % runner_n_caches(runner)]};
+    }
 }
 
 void scheduler_fini(struct scheduler *s) {
-    FOR_EACH_LANE(lane, s) kv_budget_leave(&lane->kv);
+    FOR_EACH_BUDGET(kv, s) kv_budget_close(kv);
 }
 
-static const struct actor *actor_of(const struct lane *lane) {
-    return &lane->kv.runner->actors[lane->kv.role];
+static struct pass *pass_of(const struct lane *lane) {
+    return lane->kv->runner->passes[lane->kv->role];
+}
+
+static const struct state_layout *layout_of(const struct lane *lane) {
+    return &lane->kv->runner->programs[lane->kv->role].state;
 }
 
 /* Replies */
@@ -53,7 +63,8 @@ static int break_down(struct scheduler *s, struct job *job, const struct err *er
 
 static int refuse_evicted(struct scheduler *s, struct job *job) {
     struct err err;
-    err_format(&err, ENOSPC, "this background sequence's part of the KV cache went to another");
+    if (job->reply.kind == WORK_FAILED) return finish(s, job);
+    err_format(&err, ENOSPC, "this sequence has lost its part of the KV cache; open it again");
     return refuse(s, job, &err);
 }
 
@@ -65,7 +76,7 @@ static int answer(struct scheduler *s, struct lane *lane, struct job *job, struc
         uint32_t count = (uint32_t)min_u64(step->n_rows - first, WORKSPACE_LOGIT_ROWS);
         struct pass_rows wanted = {job->seq, job->rows + first, count, step->n_top,
                                    step->want_log_sum};
-        const uint8_t *rows = pass_logits(actor_of(lane)->pass, &wanted, err);
+        const uint8_t *rows = pass_logits(pass_of(lane), &wanted, err);
         if (!rows) return break_down(s, job, err);
         for (uint32_t i = 0; step->n_top && i < count; i++) {
             if (((const struct work_top *)(rows + i * row_bytes))->best[0].token >= 0) continue;
@@ -83,7 +94,7 @@ static int answer(struct scheduler *s, struct lane *lane, struct job *job, struc
 static struct sequence *find_idle(struct scheduler *s, const struct job *job, uint32_t id,
                                   struct lane **lane, struct err *err) {
     uint32_t role = id / CACHE_MAX_SEQUENCES;
-    struct cache *cache = role < WORK_N_ROLES ? s->lanes[role].kv.cache : NULL;
+    struct cache *cache = role < WORK_N_ROLES ? s->budgets[role].cache : NULL;
     struct sequence *seq =
         cache ? cache_find(cache, job->owner.peer, id % CACHE_MAX_SEQUENCES) : NULL;
     if (!seq || sequence_n_unevaluated(seq)) {
@@ -95,21 +106,41 @@ static struct sequence *find_idle(struct scheduler *s, const struct job *job, ui
     return seq;
 }
 
-static void drop_evicted(struct scheduler *s, struct lane *lane) {
-    struct job_list jobs = job_take_all(&lane->stepping);
-    for (struct job *job; (job = job_pop(&jobs));) {
-        if (job->seq->is_evicted)
-            refuse_evicted(s, job);
-        else
-            job_push(&lane->stepping, job);
+static void drop_evicted(struct scheduler *s) {
+    FOR_EACH_LANE(lane, s) {
+        struct job_list jobs = job_take_all(&lane->stepping);
+        for (struct job *job; (job = job_pop(&jobs));) {
+            if (job->seq->is_evicted)
+                refuse_evicted(s, job);
+            else
+                job_push(&lane->stepping, job);
+        }
     }
+}
+
+/* ENOSPC says to wait. After the budgets were cut, there may be nobody to wait for. */
+static int note_outcome(struct kv_budget *kv, int result, struct err *err) {
+    kv_budget_note_use(kv);
+    if (result < 0 && err->code == ENOSPC && cache_n_open(kv->cache) == 1) err->code = ENOMEM;
+    return result;
+}
+
+static int fit(struct kv_budget *kv, struct sequence *seq, struct err *err) {
+    struct cache_limits limits = kv_budget_limits(kv);
+    return note_outcome(kv, cache_fit(kv->cache, &limits, seq, err), err);
+}
+
+static void close_sequence(struct kv_budget *kv, struct sequence *seq) {
+    struct cache_limits limits = kv_budget_limits(kv);
+    kv_budget_note_use(kv);
+    cache_close(kv->cache, &limits, seq);
 }
 
 static int find_room(struct scheduler *s, struct lane *lane, const struct job *job,
                      struct err *err) {
     struct sequence *seq = job->seq;
     struct claim *claim = &s->claim;
-    if (lane->kv.role != WORK_TARGET || seq->answered_ns) return kv_budget_fit(&lane->kv, seq, err);
+    if (lane->kv->role != WORK_TARGET || seq->answered_ns) return fit(lane->kv, seq, err);
 
     /* If no passes run, the room is held by somebody who has stalled, and waiting is of no use. */
     const struct pace_lane *last = &s->pace.lanes[WORK_TARGET];
@@ -117,7 +148,7 @@ static int find_room(struct scheduler *s, struct lane *lane, const struct job *j
     if (!is_own && now_ns() < min_u64(claim->until_ns, last->ended_ns + CLAIM_NS) &&
         (seq->is_background || !claim->is_background))
         return err_set(err, ENOSPC, "the KV cache is full, and an earlier request waits for room");
-    int result = kv_budget_fit(&lane->kv, seq, err);
+    int result = fit(lane->kv, seq, err);
     uint64_t lasts_ns = CLAIM_NS + CLAIM_PASSES * last->pass_ns;
     if (result < 0 && err->code == ENOSPC)
         *claim = (struct claim){job->owner.peer, now_ns() + lasts_ns, seq->is_background};
@@ -128,30 +159,32 @@ static int find_room(struct scheduler *s, struct lane *lane, const struct job *j
 
 static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_step *step = &job->request.step;
-    struct sequence_limits limits = {s->runner->ctx_size, s->runner->n_vocab};
     struct lane *lane;
     struct sequence *seq = job->seq = find_idle(s, job, step->sequence, &lane, err);
-    if (seq && seq->is_evicted) return refuse_evicted(s, job);
-    if (!seq || sequence_check_step(seq, step, job->nodes, job->rows, &limits, err) < 0)
+    if (!seq) return refuse(s, job, err);
+    if (seq->is_evicted) return refuse_evicted(s, job);
+    struct sequence_limits limits = {s->runner->ctx_size, s->runner->n_vocab,
+                                     layout_of(lane)->n_delta_layers ? KERN_DELTA_MAX_GUESSES
+                                                                     : UINT32_MAX};
+    if (sequence_check_step(seq, step, job->nodes, job->rows, &limits, err) < 0)
         return refuse(s, job, err);
 
-    if (step->commit != WORK_NO_COMMIT &&
-        pass_commit(actor_of(lane)->pass, seq, step->commit, err) < 0)
+    if (step->commit != WORK_NO_COMMIT && pass_commit(pass_of(lane), seq, step->commit, err) < 0)
         return break_down(s, job, err);
-    sequence_add(seq, job->nodes, step->n_nodes);
+    sequence_add(seq, job->nodes, step->n_nodes, step->n_guesses);
     int result = find_room(s, lane, job, err);
-    drop_evicted(s, lane);
+    drop_evicted(s);
     if (result < 0) {
         sequence_drop_unevaluated(seq);
-        return lane->kv.is_broken ? break_down(s, job, err) : refuse(s, job, err);
+        return lane->kv->is_broken ? break_down(s, job, err) : refuse(s, job, err);
     }
     if (step->n_nodes > 0) {
-        pace_note_step(&s->pace, lane->kv.role, seq->is_background, job->arrived_ns);
+        pace_note_step(&s->pace, lane->role, seq->is_background, job->arrived_ns);
         job_push(&lane->stepping, job);
     } else {
         result = answer(s, lane, job, err);
     }
-    pace_note_life(&s->pace, lane->kv.role, now_ns());
+    pace_note_life(&s->pace, lane->role, now_ns());
     return result;
 }
 
@@ -159,22 +192,23 @@ static int admit_open(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_request *request = &job->request;
     struct lane *lane = &s->lanes[request->open.model];
     uint32_t index;
-    if (kv_budget_enter(&lane->kv, err) < 0) return refuse(s, job, err);
+    if (kv_budget_open(lane->kv, err) < 0) return refuse(s, job, err);
     job->owner.scope.salt = request->open.salt;
-    struct sequence *seq =
-        cache_open(lane->kv.cache, job->owner, job->tokens, request->open.n_tokens, &index, err);
+    struct cache_prompt prompt = {request->open.n_tokens, request->open.n_marks, job->tokens,
+                                  job->marks};
+    struct sequence *seq = cache_open(lane->kv->cache, job->owner, prompt, &index, err);
     if (!seq) return refuse(s, job, err);
     seq->is_background = request->open.is_background;
     job->reply.opened.sequence = request->open.model * CACHE_MAX_SEQUENCES + index;
     job->reply.opened.n_cached = seq->n_committed;
-    pace_note_life(&s->pace, lane->kv.role, now_ns());
+    pace_note_life(&s->pace, lane->role, now_ns());
     return finish(s, job);
 }
 
-static void close_all(struct lane *lane, uint64_t peer) {
-    for (uint32_t i = 0; lane->kv.cache && i < CACHE_MAX_SEQUENCES; i++) {
-        struct sequence *seq = cache_find(lane->kv.cache, peer, i);
-        if (seq) kv_budget_close(&lane->kv, seq);
+static void close_all(struct kv_budget *kv, uint64_t peer) {
+    for (uint32_t i = 0; kv->cache && i < CACHE_MAX_SEQUENCES; i++) {
+        struct sequence *seq = cache_find(kv->cache, peer, i);
+        if (seq) close_sequence(kv, seq);
     }
 }
 
@@ -185,9 +219,9 @@ int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
         struct lane *lane;
         struct sequence *seq = find_idle(s, job, job->request.close.sequence, &lane, err);
         if (!seq) return refuse(s, job, err);
-        kv_budget_close(&lane->kv, seq);
+        close_sequence(lane->kv, seq);
     } else {
-        FOR_EACH_LANE(lane, s) close_all(lane, job->owner.peer);
+        FOR_EACH_BUDGET(kv, s) close_all(kv, job->owner.peer);
         if (s->claim.peer == job->owner.peer) s->claim = (struct claim){0};
     }
     return finish(s, job);
@@ -218,7 +252,7 @@ static bool is_any_decoding(const struct lane *lane) {
         if (!job->seq->is_background && !batching_is_prompt(job)) return true;
     uint64_t now = now_ns();
     for (uint32_t i = 0; i < CACHE_MAX_SEQUENCES; i++) {
-        const struct sequence *seq = cache_find(lane->kv.cache, 0, i);
+        const struct sequence *seq = cache_find(lane->kv->cache, 0, i);
         if (seq && !seq->is_background && !sequence_n_unevaluated(seq) &&
             now < seq->answered_ns + DECODING_NS)
             return true;
@@ -253,9 +287,9 @@ static void form_batch(struct lane *lane, const struct batching_weights *weights
                        struct step_batch *c) {
     for (struct job *job = lane->stepping.first; job; job = job->next)
         if (batching_is_prompt(job))
-            cache_catch_up(lane->kv.cache, job->seq,
+            cache_catch_up(lane->kv->cache, job->seq,
                            (uint32_t)max_u64(job->request.step.n_keep, 1));
-    uint32_t n_nodes = actor_of(lane)->ws.n_tokens;
+    uint32_t n_nodes = lane->kv->runner->workspaces[lane->kv->role].n_tokens;
     uint32_t n_prompt_nodes = is_any_decoding(lane) ? batching_chunk(weights, n_nodes) : n_nodes;
     bool mixes = takes_background(lane, weights->cost);
     batching_form(c, &lane->stepping, (struct batching_rules){n_nodes, n_prompt_nodes, mixes});
@@ -287,15 +321,48 @@ static int move_on(struct scheduler *s, struct lane *lane, struct job *job, stru
     return 0;
 }
 
+/* A prompt whose window finds no pages is evicted, and leaves the batch. */
+static int begin_pass(struct scheduler *s, struct kv_budget *kv, struct step_batch *c,
+                      struct err *err) {
+    uint32_t n_offered = c->count;
+    c->count = 0;
+    for (uint32_t i = 0; i < n_offered; i++) {
+        struct cache_limits limits = kv_budget_limits(kv);
+        struct batch_part part = c->parts[c->count] = c->parts[i];
+        struct job *job = c->jobs[c->count++] = c->jobs[i];
+        int result = cache_begin_pass(kv->cache, &limits, part.seq, part.n_nodes, err);
+        if (kv->is_broken) return -1;
+        if (note_outcome(kv, result, err) == 0) continue;
+        cache_evict(kv->cache, &limits, part.seq, false);
+        job_fail(job, err);
+        c->count--;
+    }
+    drop_evicted(s);
+    return 0;
+}
+
+static void end_pass(const struct lane *lane, const struct step_batch *c, bool is_complete) {
+    struct cache_limits limits = kv_budget_limits(lane->kv);
+    for (const struct batch_part *part = c->parts; part < c->parts + c->count; part++) {
+        struct sequence *seq = part->seq;
+        cache_end_pass(lane->kv->cache, &limits, seq);
+        if (!is_complete && layout_of(lane)->n_delta_layers && seq->n_evaluated < seq->n_certain)
+            cache_evict(lane->kv->cache, &limits, seq, true);
+    }
+}
+
 static int run_batch(struct scheduler *s, struct lane *lane, struct step_batch *c,
                      struct err *err) {
     struct progress progress = {is_pass_wanted, c};
-    if (pass_eval(actor_of(lane)->pass, c->parts, c->count, &progress, err) == 0) {
+    bool is_complete = pass_eval(pass_of(lane), c->parts, c->count, &progress, err) == 0;
+    end_pass(lane, c, is_complete);
+    if (is_complete) {
         lane->n_passes++;
         lane->n_nodes += c->n_nodes;
     } else if (err->code != ECANCELED) {
         return -1;
     }
+
     int result = 0;
     struct job_list jobs = job_take_all(&lane->stepping);
     for (struct job *job; (job = job_pop(&jobs));)
@@ -309,6 +376,8 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
     struct step_batch c;
     struct batching_weights weights = weights_of(s, role);
     form_batch(lane, &weights, &c);
+    if (begin_pass(s, lane->kv, &c, err) < 0) return -1;
+    if (c.count == 0) return 0;
     enum trace_kind kind = role == WORK_TARGET ? TRACE_PASS : TRACE_DRAFT_PASS;
     uint64_t traced_ns = trace_begin(kind), start_ns = now_ns();
     int result = run_batch(s, lane, &c, err);
@@ -341,33 +410,32 @@ void scheduler_fail_all(struct scheduler *s, const struct err *err) {
 /* Memory */
 
 uint64_t scheduler_tidy_ns(const struct scheduler *s) {
-    return min_u64(s->lanes[WORK_TARGET].kv.tidy_ns, s->lanes[WORK_DRAFT].kv.tidy_ns);
+    return min_u64(s->budgets[WORK_TARGET].tidy_ns, s->budgets[WORK_DRAFT].tidy_ns);
 }
 
 /* Memory that could not be given back harms no request. */
-static int survive(const struct lane *lane, int result, const struct err *err) {
-    if (result < 0 && lane->kv.is_broken) return -1;
+static int survive(const struct kv_budget *kv, int result, const struct err *err) {
+    if (result < 0 && kv->is_broken) return -1;
     if (result < 0) log_note("cannot give the KV cache's memory back: %s", err->text);
     return 0;
 }
 
 int scheduler_tidy(struct scheduler *s, struct err *err) {
-    FOR_EACH_LANE(lane, s) {
-        if (now_ns() >= lane->kv.tidy_ns && survive(lane, kv_budget_tidy(&lane->kv, err), err) < 0)
-            return -1;
+    FOR_EACH_BUDGET(kv, s) {
+        if (now_ns() >= kv->tidy_ns && survive(kv, kv_budget_tidy(kv, err), err) < 0) return -1;
     }
     return 0;
 }
 
 int scheduler_shed(struct scheduler *s, struct err *err) {
-    FOR_EACH_LANE(lane, s) {
-        if (survive(lane, kv_budget_shed(&lane->kv, err), err) < 0) return -1;
+    FOR_EACH_BUDGET(kv, s) {
+        if (survive(kv, kv_budget_shed(kv, err), err) < 0) return -1;
     }
     return 0;
 }
 
 uint32_t scheduler_n_open(const struct scheduler *s, enum work_role role) {
-    return s->lanes[role].kv.cache ? cache_n_open(s->lanes[role].kv.cache) : 0;
+    return s->budgets[role].cache ? cache_n_open(s->budgets[role].cache) : 0;
 }
 
 static uint32_t n_all_open(const struct scheduler *s) {
@@ -375,9 +443,9 @@ static uint32_t n_all_open(const struct scheduler *s) {
 }
 
 int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) {
-    struct lane *lane = &s->lanes[role];
-    kv_budget_leave(&lane->kv);
-    return survive(lane, runner_resize_kv(s->runner, role, 0, &lane->kv.is_broken, err), err);
+    struct kv_budget *kv = &s->budgets[role];
+    kv_budget_close(kv);
+    return survive(kv, runner_resize_kv(s->runner, role, 0, &kv->is_broken, err), err);
 }
 
 int scheduler_clear(struct scheduler *s, struct err *err) {
@@ -397,13 +465,6 @@ void scheduler_stats(const struct scheduler *s, struct work_stats *stats) {
     stats->draft_pass_ns = draft->pass_ns;
     stats->draft_nodes = draft->n_nodes;
     stats->kv_bytes = stats->cache_ram_bytes = stats->kv_used_tokens = stats->kv_idle_tokens = 0;
-    FOR_EACH_LANE(lane, s) {
-        if (!lane->kv.cache) continue;
-        struct page_counts count = cache_count(lane->kv.cache);
-        stats->kv_bytes += store_mapped_bytes(lane->kv.store);
-        stats->cache_ram_bytes += count.n_saved * kern_kv_page_bytes(&actor_of(lane)->kv);
-        if (lane != target) continue;
-        stats->kv_used_tokens = (uint64_t)count.n_used * KERN_PAGE_SLOTS;
-        stats->kv_idle_tokens = (uint64_t)count.n_idle * KERN_PAGE_SLOTS;
-    }
+    stats->checkpoint_bytes = 0;
+    FOR_EACH_BUDGET(kv, s) kv_budget_add_stats(kv, stats);
 }

@@ -12,9 +12,10 @@
 #include "gpuworker/serve/kv_budget.h"
 #include "gpuworker/serve/pace.h"
 
-/* The sequences of one model. */
+/* The steps of one program. */
 struct lane {
-    struct kv_budget kv;
+    enum work_role role;
+    struct kv_budget *kv;                /* of the sequences that they run on */
     struct job_list stepping;            /* in order of arrival */
     uint32_t n_sat_out;                  /* passes that the background has waited through */
     uint64_t n_passes, pass_ns, n_nodes; /* totals */
@@ -30,6 +31,7 @@ struct claim {
 struct scheduler {
     struct runner *runner;
     struct lane lanes[WORK_N_ROLES];
+    struct kv_budget budgets[WORK_N_ROLES];
     const struct work_model *model; /* the runner's description, which the caller keeps current */
     struct pace pace;
     struct claim claim;

@@ -5,8 +5,8 @@
 
 #include <uv.h>
 
+#include "gpuworker/arch/models.h"
 #include "gpuworker/io/client.h"
-#include "gpuworker/model/models.h"
 #include "gpuworker/serve/settings.h"
 
 struct server;

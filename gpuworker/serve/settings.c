@@ -173,9 +173,9 @@ static int take_option(struct settings *s, int option, const char *value, struct
     case OPT_KV_SIZE: return parse_count(value, INT_MAX, &s->kv_size, err);
     case OPT_CACHE_RAM: return parse_size(value, &s->cache_ram_bytes, err);
     case OPT_DRAFT_SOURCE:
-        return parse_count(value, INT_MAX, &s->draft_source, err) < 0
-                   ? -1
-                   : choose_draft(s, WORK_DRAFT_MODEL, err);
+        if (parse_count(value, INT_MAX, &s->draft_source, err) < 0) return -1;
+        if (s->draft_source == 0) return err_set(err, EINVAL, "0 leaves the model no source");
+        return choose_draft(s, WORK_DRAFT_MODEL, err);
     case OPT_SELF_SPEC: return choose_draft(s, WORK_DRAFT_SELF, err);
     case OPT_SKIP_THRESHOLD: return parse_threshold(value, &s->skip_threshold, err);
     case OPT_ROUTING: return parse_routing(s, value, err);

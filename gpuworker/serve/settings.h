@@ -5,13 +5,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "gpuworker/plan/machine.h"
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
 #include "shared/log.h"
-
-struct budgets { /* each may be WORK_SIZE_AUTO */
-    uint64_t vram_bytes, ram_bytes;
-};
 
 struct settings {
     char *address, *ioserver_address;

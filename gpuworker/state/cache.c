@@ -5,263 +5,426 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "gpuworker/state/prefix_tree.h"
 #include "shared/util.h"
 
-struct entry {
+struct cache_entry {
     struct sequence seq;
-    struct page **pages;      /* whose frames seq.pages lists */
     struct cache_owner owner; /* peer 0 unless it is open */
     uint64_t opened_at;       /* by the count of opens */
     bool takes_from_others;
+
+    uint32_t n_resumed;               /* the tokens that it was opened with */
+    bool is_borrowed[STATE_N_KINDS];  /* its last page is another's, who may write on in it */
+    struct prefix_node *whole, *tail; /* its last whole page in the tree, and the one after */
+    bool is_private;                  /* it adds no more to the tree */
+    struct marks marks;
 };
 
 struct cache {
-    struct store *store;
-    struct pages *pages;
-    struct entry entries[CACHE_MAX_SEQUENCES];
+    struct state_layout layout;
+    struct pages *pages[STATE_N_KINDS];
+    struct prefix_tree *tree;
+    struct cache_entry entries[CACHE_MAX_SEQUENCES];
     uint32_t n_open;
     uint64_t n_opens;
-    struct prefix_list shelf;
 };
 
 #define FOR_EACH_ENTRY(entry, cache)                                                               \
-    for (struct entry * (entry) = (cache)->entries;                                                \
+    for (struct cache_entry * (entry) = (cache)->entries;                                          \
          (entry) < (cache)->entries + CACHE_MAX_SEQUENCES; (entry)++)
 
-static struct entry *entry_of(struct sequence *seq) {
-    return CONTAINER_OF(seq, struct entry, seq);
+static struct cache_entry *entry_of(struct sequence *seq) {
+    return CONTAINER_OF(seq, struct cache_entry, seq);
 }
 
-static void shorten(struct cache *cache, struct entry *entry, uint32_t n_pages) {
-    while (entry->seq.n_pages > n_pages)
-        page_leave(cache->pages, entry->pages[--entry->seq.n_pages]);
+static uint32_t pages_for(uint32_t n_tokens) {
+    return (uint32_t)div_up(n_tokens, KERN_PAGE_SLOTS);
 }
 
-static void make_space(struct entry *entry, uint32_t n_pages) {
-    entry->pages = xrealloc(entry->pages, n_pages, sizeof(struct page *));
-    entry->seq.pages = xrealloc(entry->seq.pages, n_pages, sizeof *entry->seq.pages);
+static uint32_t n_whole(const struct cache_entry *entry) {
+    return entry->whole ? entry->whole->index + 1 : 0;
 }
 
-static void list_frames(struct entry *entry) {
-    for (uint32_t i = 0; i < entry->seq.n_pages; i++) entry->seq.pages[i] = entry->pages[i]->frame;
+/* The first page that the token at `position` sees. */
+static uint32_t window_start(const struct cache *cache, uint32_t position) {
+    return (uint32_t)sub_or_zero(position + 1, cache->layout.window_size) / KERN_PAGE_SLOTS;
 }
 
-struct cache *cache_new(struct store *store) {
+static float *copy_hidden(const struct cache *cache, const float *hidden) {
+    size_t count = cache->layout.n_hidden;
+    return count ? memcpy(xcalloc(count, sizeof *hidden), hidden, count * sizeof *hidden) : NULL;
+}
+
+struct cache *cache_new(const struct state_layout *layout, struct store *const *stores) {
     struct cache *cache = xcalloc(1, sizeof *cache);
-    cache->store = store;
-    cache->pages = pages_new(store);
+    cache->layout = *layout;
+    for (int kind = 0; kind < STATE_N_KINDS; kind++)
+        if (stores[kind]) cache->pages[kind] = pages_new(stores[kind]);
+    cache->tree = prefix_tree_new(cache->pages);
     return cache;
 }
 
 void cache_free(struct cache *cache) {
     if (!cache) return;
     FOR_EACH_ENTRY(entry, cache) {
-        if (entry->owner.peer) cache_close(cache, &entry->seq);
+        if (entry->owner.peer) cache_close(cache, &(struct cache_limits){0}, &entry->seq);
     }
-    shelf_clear(&cache->shelf, cache->pages);
-    pages_free(cache->pages);
+    prefix_tree_free(cache->tree);
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) pages_free(cache->pages[kind]);
     free(cache);
 }
 
-/* Sharing */
-
-/* What is stored of it for good. The commit of a tree moves keys and values about, so no pending
- * node of one counts. */
-static struct prefix stored_part(const struct entry *entry) {
-    const struct sequence *seq = &entry->seq;
-    uint32_t n_tokens = seq->n_committed + (sequence_is_chain(seq) ? seq->n_evaluated : 0);
-    return (struct prefix){entry->owner.scope, n_tokens, seq->tokens, entry->pages};
-}
-
-static void search_all(struct cache *cache, struct search *search) {
-    FOR_EACH_ENTRY(entry, cache) {
-        struct prefix prefix = stored_part(entry);
-        search_in(search, &prefix);
-    }
-    for (uint32_t i = cache->shelf.count; i-- > 0;) search_in(search, &cache->shelf.prefixes[i]);
-}
-
-struct sequence *cache_open(struct cache *cache, struct cache_owner owner, const int32_t *tokens,
-                            uint32_t n_tokens, uint32_t *index, struct err *err) {
-    if (cache->n_open == CACHE_MAX_SEQUENCES) {
-        err_format(err, EMFILE, "%d sequences are open, which is the limit", CACHE_MAX_SEQUENCES);
-        return NULL;
-    }
-    /* The last token is evaluated again, for its logits. */
-    struct search search = {owner.scope, (uint32_t)sub_or_zero(n_tokens, 1), .tokens = tokens};
-    search_all(cache, &search);
-
-    for (*index = 0; cache->entries[*index].owner.peer;) ++*index;
-    struct entry *entry = &cache->entries[*index];
-    *entry = (struct entry){
-        .owner = owner, .opened_at = cache->n_opens++, .takes_from_others = n_tokens > 0};
-    cache->n_open++;
-    struct sequence *seq = &entry->seq;
-    if (search.n_found == 0) return seq;
-
-    seq->n_committed = search.n_found;
-    seq->tokens = xcalloc(search.n_found, sizeof *tokens);
-    memcpy(seq->tokens, tokens, search.n_found * sizeof *tokens);
-    seq->n_pages = pages_for(search.n_found);
-    make_space(entry, seq->n_pages);
-    for (uint32_t i = 0; i < seq->n_pages; i++)
-        page_use(cache->pages, entry->pages[i] = search.pages[i]);
-    return seq;
-}
-
-void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last) {
-    struct entry *entry = entry_of(seq);
-    uint32_t n_stored = seq->n_committed + seq->n_evaluated;
-    uint32_t n_to_beat = (uint32_t)round_up(n_stored + 1, KERN_PAGE_SLOTS) - 1;
-    struct search search = {entry->owner.scope, seq->n_committed + seq->n_pending - n_last,
-                            seq->tokens, .needs_frames = true, .n_found = n_to_beat};
-    if (!entry->takes_from_others || !sequence_is_chain(seq) || search.n_tokens <= n_to_beat)
-        return;
-    search_all(cache, &search);
-    if (!search.pages) return;
-
-    uint32_t n_pages = search.n_found / KERN_PAGE_SLOTS;
-    for (uint32_t i = 0; i < n_pages; i++) {
-        page_use(cache->pages, search.pages[i]);
-        page_leave(cache->pages, entry->pages[i]);
-        entry->pages[i] = search.pages[i];
-    }
-    list_frames(entry);
-    seq->n_evaluated = n_pages * KERN_PAGE_SLOTS - seq->n_committed;
-}
-
-/* Closing */
-
-/* Leaves the sequence empty. */
-static void shelve(struct cache *cache, struct entry *entry) {
-    struct sequence *seq = &entry->seq;
-    sequence_settle(seq);
-    shorten(cache, entry, pages_for(seq->n_committed));
-    if (seq->n_committed == 0) return;
-    shelf_add(&cache->shelf, cache->pages, stored_part(entry));
-    seq->n_committed = seq->n_pages = 0;
-    seq->tokens = NULL;
-    entry->pages = NULL;
-}
-
-void cache_close(struct cache *cache, struct sequence *seq) {
-    struct entry *entry = entry_of(seq);
-    shelve(cache, entry);
-    sequence_fini(seq);
-    free(entry->pages);
-    *entry = (struct entry){0};
-    cache->n_open--;
-}
-
 struct sequence *cache_find(struct cache *cache, uint64_t peer, uint32_t index) {
-    struct entry *entry = &cache->entries[index];
+    struct cache_entry *entry = &cache->entries[index];
     return entry->owner.peer && (!peer || entry->owner.peer == peer) ? &entry->seq : NULL;
 }
 
-/* Making room */
-
-/* The first of the pages that the sequence will write in. A tree's commit may write in any that has
- * a pending node. */
-static uint32_t first_written(const struct entry *entry) {
-    return stored_part(entry).n_tokens / KERN_PAGE_SLOTS;
-}
-
-/* The frames that the entry needs beyond those that its pages have. `n_users` says by frame how
- * many sequences will go on using it, or is NULL if all of them will. */
-static uint32_t n_lacking(const struct entry *entry, const uint32_t *n_users) {
-    uint32_t count = 0, n_read = first_written(entry);
-    for (uint32_t i = 0; i < entry->seq.n_pages; i++) {
-        const struct page *page = entry->pages[i];
-        bool is_placed = page_is_placed(page);
-        count += !is_placed;
-        count += i >= n_read && (is_placed && n_users ? n_users[page->frame] : page->n_users) > 1;
-    }
-    return count;
-}
-
-/* The frames that would be in use if `needy` had its way, and the background had none. */
-static uint32_t n_foreground_frames(struct cache *cache, const struct entry *needy) {
-    uint32_t *n_users = xcalloc(store_n_frames(cache->store) + 1, sizeof *n_users), count = 0;
-    FOR_EACH_ENTRY(entry, cache) {
-        for (uint32_t i = 0; !entry->seq.is_background && i < entry->seq.n_pages; i++)
-            if (page_is_placed(entry->pages[i])) count += n_users[entry->pages[i]->frame]++ == 0;
-    }
-    count += n_lacking(needy, n_users);
-    free(n_users);
-    return count;
-}
-
-static void evict_youngest(struct cache *cache) {
-    struct entry *victim = NULL;
-    FOR_EACH_ENTRY(entry, cache) {
-        if (!entry->seq.is_background || entry->seq.n_pages == 0) continue;
-        if (!victim || entry->opened_at > victim->opened_at) victim = entry;
-    }
-    assert(victim);
-    shelve(cache, victim);
-    victim->seq.is_evicted = true;
-}
-
-static int make_room(struct cache *cache, uint32_t n_frames, const struct entry *needy,
-                     struct err *err) {
-    while (cache_count(cache).n_used + n_lacking(needy, NULL) > n_frames) {
-        if (needy->seq.is_background || n_foreground_frames(cache, needy) > n_frames)
-            return err_set(err, ENOSPC,
-                           "the KV cache is full: it holds %u tokens, %u are in use, and this "
-                           "sequence needs %u more; try again when others have ended",
-                           n_frames * KERN_PAGE_SLOTS, cache_count(cache).n_used * KERN_PAGE_SLOTS,
-                           n_lacking(needy, NULL) * KERN_PAGE_SLOTS);
-        evict_youngest(cache);
-    }
-    return 0;
-}
-
-/* The first `n_old` pages hold something. */
-static int place_and_unshare(struct cache *cache, const struct page_limits *limits,
-                             struct entry *entry, uint32_t n_old, struct err *err) {
-    if (make_room(cache, limits->n_frames, entry, err) < 0 ||
-        pages_place(cache->pages, limits, entry->pages, n_old, err) < 0)
-        return -1;
-    for (uint32_t i = first_written(entry); i < n_old; i++) {
-        struct page **page = &entry->pages[i];
-        bool is_shared = (*page)->n_users + (*page)->n_keepers > 1;
-        if (is_shared && page_unshare(cache->pages, limits, page, err) < 0) return -1;
-    }
-    return pages_place(cache->pages, limits, entry->pages + n_old, entry->seq.n_pages - n_old, err);
-}
-
-int cache_fit(struct cache *cache, const struct page_limits *limits, struct sequence *seq,
-              struct err *err) {
-    struct entry *entry = entry_of(seq);
-    uint32_t n_old = pages_for(seq->n_committed + seq->n_evaluated);
-    uint32_t n_pages = pages_for(seq->n_committed + seq->n_pending);
-    shorten(cache, entry, n_old);
-    if (seq->n_evaluated == seq->n_pending) return 0;
-
-    if (n_pages > n_old) make_space(entry, n_pages);
-    while (seq->n_pages < n_pages) entry->pages[seq->n_pages++] = page_new();
-    int result = place_and_unshare(cache, limits, entry, n_old, err);
-    if (result < 0) shorten(cache, entry, n_old);
-    list_frames(entry);
-    return result;
-}
-
-int cache_trim(struct cache *cache, const struct page_limits *limits, uint32_t n_least,
-               uint64_t until_ns, struct err *err) {
-    int result = pages_trim(cache->pages, limits, n_least, until_ns, err);
-    FOR_EACH_ENTRY(entry, cache) list_frames(entry);
-    return result;
-}
-
-void cache_cap_spill(struct cache *cache, uint32_t n_most) {
-    pages_cap_spill(cache->pages, n_most);
+struct pages *cache_pages(const struct cache *cache, enum state_kind kind) {
+    return cache->pages[kind];
 }
 
 uint32_t cache_n_open(const struct cache *cache) {
     return cache->n_open;
 }
 
-struct page_counts cache_count(const struct cache *cache) {
-    return pages_count(cache->pages);
+/* Taking from the tree */
+
+/* Makes the pages of `last` and its ancestors the sequence's, from its first that is not whole. */
+static void follow(struct cache *cache, struct cache_entry *entry, struct prefix_node *last) {
+    struct page **pages = entry->seq.tables[STATE_PAGED].pages;
+    for (const struct prefix_node *node = last; node != entry->whole; node = node->parent) {
+        page_use(cache->pages[STATE_PAGED], node->page);
+        if (pages[node->index]) page_leave(cache->pages[STATE_PAGED], pages[node->index]);
+        pages[node->index] = node->page;
+    }
+}
+
+static void resume(struct cache *cache, struct cache_entry *entry, const int32_t *tokens,
+                   struct prefix_match match) {
+    struct sequence *seq = &entry->seq;
+    bool is_in_page = match.n_tokens % KERN_PAGE_SLOTS;
+    seq->n_committed = entry->n_resumed = match.n_tokens;
+    seq->tokens = xcalloc(match.n_tokens, sizeof *tokens);
+    memcpy(seq->tokens, tokens, match.n_tokens * sizeof *tokens);
+    seq->tables[STATE_PAGED] = (struct page_table){
+        0, match.node->index + 1, xcalloc(match.node->index + 1, sizeof(struct page *))};
+    follow(cache, entry, match.node);
+    entry->whole = is_in_page ? match.node->parent : match.node;
+    entry->is_borrowed[STATE_PAGED] = is_in_page;
+    if (!match.checkpoint) return;
+
+    seq->hidden = copy_hidden(cache, match.checkpoint->hidden);
+    for (int kind = STATE_WINDOWED; kind <= STATE_RECURRENT; kind++) {
+        const struct page_table *kept = &match.checkpoint->tables[kind];
+        seq->tables[kind] = page_table_slice(kept, kept->first, kept->end);
+        for (uint32_t i = kept->first; i < kept->end; i++)
+            page_use(cache->pages[kind], page_at(kept, i));
+        entry->is_borrowed[kind] =
+            kept->end > kept->first && (kind == STATE_RECURRENT || is_in_page);
+    }
+}
+
+struct sequence *cache_open(struct cache *cache, struct cache_owner owner,
+                            struct cache_prompt prompt, uint32_t *index, struct err *err) {
+    if (cache->n_open == CACHE_MAX_SEQUENCES) {
+        err_format(err, EMFILE, "%d sequences are open, which is the limit", CACHE_MAX_SEQUENCES);
+        return NULL;
+    }
+    for (*index = 0; cache->entries[*index].owner.peer;) ++*index;
+    struct cache_entry *entry = &cache->entries[*index];
+    *entry = (struct cache_entry){
+        .owner = owner, .opened_at = cache->n_opens++, .takes_from_others = prompt.n_tokens > 0};
+    cache->n_open++;
+
+    /* The last token is evaluated again, for its logits. */
+    struct prefix_query query = {owner.scope, prompt.tokens,
+                                 (uint32_t)sub_or_zero(prompt.n_tokens, 1), false};
+    prefix_tree_prune(cache->tree);
+    struct prefix_match match = prefix_match(cache->tree, &query);
+    if (state_needs_checkpoints(&cache->layout)) {
+        uint32_t n_matched = match.n_tokens;
+        match = prefix_match_checkpoint(cache->tree, &query);
+        entry->marks = marks_choose(&(struct marks_prompt){
+            prompt.n_tokens, match.n_tokens, n_matched, prompt.n_marks, prompt.marks});
+    }
+    if (match.node) resume(cache, entry, prompt.tokens, match);
+    return &entry->seq;
+}
+
+void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last) {
+    struct cache_entry *entry = entry_of(seq);
+    uint32_t n_wanted =
+        seq->n_committed + (uint32_t)min_u64(seq->n_certain, seq->n_pending - n_last);
+    if (!entry->takes_from_others || entry->is_private || state_needs_checkpoints(&cache->layout))
+        return;
+    struct prefix_query query = {entry->owner.scope, seq->tokens,
+                                 (uint32_t)round_down(n_wanted, KERN_PAGE_SLOTS), true};
+    struct prefix_match match = prefix_match(cache->tree, &query);
+    uint32_t n_pages = match.n_tokens / KERN_PAGE_SLOTS;
+    if (n_pages <= n_whole(entry)) return;
+
+    struct prefix_node *last = match.node->index < n_pages ? match.node : match.node->parent;
+    if (entry->tail) prefix_finish(cache->tree, entry->tail);
+    follow(cache, entry, last);
+    entry->whole = last;
+    entry->tail = NULL;
+    seq->n_evaluated = n_pages * KERN_PAGE_SLOTS - seq->n_committed;
+}
+
+/* Giving to the tree */
+
+/* Another sequence may have computed the same page meanwhile. */
+static void finish_page(struct cache *cache, struct cache_entry *entry) {
+    struct prefix_node *node = prefix_finish(cache->tree, entry->tail);
+    bool is_own = node->page == page_at(&entry->seq.tables[STATE_PAGED], node->index);
+    entry->tail = NULL;
+    entry->is_private = !is_own && !(entry->takes_from_others && page_is_placed(node->page));
+    if (entry->is_private) return;
+    if (!is_own) follow(cache, entry, node);
+    entry->whole = node;
+}
+
+static void publish(struct cache *cache, struct cache_entry *entry) {
+    struct sequence *seq = &entry->seq;
+    uint32_t n_stored = sequence_n_stored(seq);
+    while (n_stored > entry->n_resumed && !entry->is_private &&
+           n_stored > n_whole(entry) * KERN_PAGE_SLOTS) {
+        uint32_t index = n_whole(entry), first = index * KERN_PAGE_SLOTS;
+        if (!entry->tail)
+            entry->tail = prefix_begin(cache->tree, entry->owner.scope, entry->whole,
+                                       page_at(&seq->tables[STATE_PAGED], index));
+        prefix_grow(entry->tail, seq->tokens + first,
+                    (uint32_t)min_u64(n_stored - first, KERN_PAGE_SLOTS));
+        if (entry->tail->n_tokens < KERN_PAGE_SLOTS) break;
+        finish_page(cache, entry);
+    }
+}
+
+/* `state` is NULL unless the model is recurrent. */
+static void take_checkpoint(struct cache *cache, struct cache_entry *entry, uint32_t position,
+                            struct page *state, const float *hidden) {
+    if (entry->is_private) return;
+    struct checkpoint checkpoint = {position, .hidden = copy_hidden(cache, hidden)};
+    if (cache->pages[STATE_WINDOWED])
+        checkpoint.tables[STATE_WINDOWED] = page_table_slice(
+            &entry->seq.tables[STATE_WINDOWED], window_start(cache, position), pages_for(position));
+    if (state)
+        checkpoint.tables[STATE_RECURRENT] =
+            page_table_slice(&(struct page_table){0, 1, &state}, 0, 1);
+    prefix_add_checkpoint(cache->tree, entry->tail ? entry->tail : entry->whole, checkpoint);
+}
+
+/* Where nothing spills, checkpoints keep to their limit at all times. */
+static void limit_checkpoints(struct cache *cache, const struct cache_limits *limits) {
+    for (int kind = STATE_WINDOWED; kind <= STATE_RECURRENT; kind++)
+        if (cache->pages[kind] && limits->kinds[kind].n_saved == 0)
+            pages_limit_idle(cache->pages[kind], &limits->kinds[kind]);
+}
+
+static void leave_window(struct cache *cache, struct sequence *seq) {
+    if (cache->pages[STATE_WINDOWED])
+        pages_leave_start(cache->pages[STATE_WINDOWED], &seq->tables[STATE_WINDOWED],
+                          window_start(cache, sequence_n_stored(seq)));
+}
+
+void cache_end_pass(struct cache *cache, const struct cache_limits *limits, struct sequence *seq) {
+    struct cache_entry *entry = entry_of(seq);
+    publish(cache, entry);
+    for (const struct due_checkpoint *due = seq->due; due < seq->due + seq->n_due; due++) {
+        if (due->position <= sequence_n_stored(seq))
+            take_checkpoint(cache, entry, due->position, due->state,
+                            seq->nodes[due->position - 1 - seq->n_committed].hidden);
+        if (due->state) page_leave(cache->pages[STATE_RECURRENT], due->state);
+    }
+    seq->n_due = 0;
+    leave_window(cache, seq);
+    limit_checkpoints(cache, limits);
+}
+
+/* Leaves the sequence empty. */
+static void retire(struct cache *cache, const struct cache_limits *limits,
+                   struct cache_entry *entry, bool is_torn) {
+    struct sequence *seq = &entry->seq;
+    const struct page_table *states = &seq->tables[STATE_RECURRENT];
+    sequence_settle(seq, !cache->layout.n_delta_layers && !cache->layout.n_hidden);
+    publish(cache, entry);
+    if (state_needs_checkpoints(&cache->layout) && seq->n_committed > entry->n_resumed && !is_torn)
+        take_checkpoint(cache, entry, seq->n_committed, states->end ? states->pages[0] : NULL,
+                        seq->hidden);
+    if (entry->tail) prefix_finish(cache->tree, entry->tail);
+
+    /* A prefix is of use from its start, so its end goes idle first, and is the first to be lost.
+     */
+    if (seq->n_committed) pages_renew(cache->pages[STATE_PAGED], &seq->tables[STATE_PAGED]);
+    for (int kind = 0; kind < STATE_N_KINDS; kind++)
+        pages_leave_end(cache->pages[kind], &seq->tables[kind], 0);
+    limit_checkpoints(cache, limits);
+    free(entry->marks.positions);
+    sequence_fini(seq);
+    *entry = (struct cache_entry){.owner = entry->owner, .opened_at = entry->opened_at};
+}
+
+void cache_evict(struct cache *cache, const struct cache_limits *limits, struct sequence *seq,
+                 bool is_torn) {
+    bool is_background = seq->is_background;
+    retire(cache, limits, entry_of(seq), is_torn);
+    seq->is_background = is_background;
+    seq->is_evicted = true;
+}
+
+void cache_close(struct cache *cache, const struct cache_limits *limits, struct sequence *seq) {
+    retire(cache, limits, entry_of(seq), false);
+    entry_of(seq)->owner.peer = 0;
+    cache->n_open--;
+}
+
+/* Making room */
+
+/* The frames of keys and values that the entry needs beyond those that its pages have. `n_users`
+ * says by frame how many sequences will go on using it, or is NULL if all of them will. */
+static uint32_t n_lacking(const struct cache_entry *entry, const uint32_t *n_users) {
+    const struct page_table *table = &entry->seq.tables[STATE_PAGED];
+    uint32_t count = pages_for(entry->seq.n_committed + entry->seq.n_pending) - table->end;
+    for (uint32_t i = 0; i < table->end; i++) count += !page_is_placed(table->pages[i]);
+    if (!entry->is_borrowed[STATE_PAGED]) return count;
+    const struct page *last = table->pages[table->end - 1];
+    return count + ((page_is_placed(last) && n_users ? n_users[last->frame] : last->n_users) > 1);
+}
+
+/* The frames that would be in use if `needy` had its way, and the background had none. */
+static uint32_t n_foreground_frames(struct cache *cache, const struct cache_entry *needy) {
+    uint32_t *n_users =
+        xcalloc(pages_count(cache->pages[STATE_PAGED]).n_frames + 1, sizeof *n_users);
+    uint32_t count = 0;
+    FOR_EACH_ENTRY(entry, cache) {
+        const struct page_table *table = &entry->seq.tables[STATE_PAGED];
+        for (uint32_t i = 0; !entry->seq.is_background && i < table->end; i++)
+            if (page_is_placed(table->pages[i])) count += n_users[table->pages[i]->frame]++ == 0;
+    }
+    count += n_lacking(needy, n_users);
+    free(n_users);
+    return count;
+}
+
+/* Returns false if nobody in the background has state of that kind. */
+static bool evict_youngest(struct cache *cache, const struct cache_limits *limits,
+                           enum state_kind kind) {
+    struct cache_entry *victim = NULL;
+    FOR_EACH_ENTRY(entry, cache) {
+        if (!entry->seq.is_background || entry->seq.tables[kind].end == 0) continue;
+        if (!victim || entry->opened_at > victim->opened_at) victim = entry;
+    }
+    if (victim) cache_evict(cache, limits, &victim->seq, false);
+    return victim != NULL;
+}
+
+static int make_room_for_pages(struct cache *cache, const struct cache_limits *limits,
+                               const struct cache_entry *needy, struct err *err) {
+    uint32_t n_frames = limits->kinds[STATE_PAGED].n_frames, n_used;
+    while ((n_used = pages_count(cache->pages[STATE_PAGED]).n_used) + n_lacking(needy, NULL) >
+           n_frames)
+        if (needy->seq.is_background || n_foreground_frames(cache, needy) > n_frames ||
+            !evict_youngest(cache, limits, STATE_PAGED))
+            return err_set(err, ENOSPC,
+                           "the KV cache is full: it holds %u tokens, %u are in use, and this "
+                           "sequence needs %u more; try again when others have ended",
+                           n_frames * KERN_PAGE_SLOTS, n_used * KERN_PAGE_SLOTS,
+                           n_lacking(needy, NULL) * KERN_PAGE_SLOTS);
+    return 0;
+}
+
+static bool has_own_state(const struct cache_entry *entry) {
+    return entry->seq.tables[STATE_RECURRENT].end && !entry->is_borrowed[STATE_RECURRENT];
+}
+
+static int make_room_for_state(struct cache *cache, const struct cache_limits *limits,
+                               const struct cache_entry *needy, struct err *err) {
+    while (cache->pages[STATE_RECURRENT] && !has_own_state(needy)) {
+        uint32_t n_states = 0;
+        FOR_EACH_ENTRY(entry, cache) n_states += has_own_state(entry);
+        if (n_states < limits->n_states) break;
+        if (needy->seq.is_background || !evict_youngest(cache, limits, STATE_RECURRENT))
+            return err_set(err, ENOSPC,
+                           "memory holds the recurrent states of %u sequences; try again when "
+                           "others have ended",
+                           n_states);
+    }
+    return 0;
+}
+
+/* The pages of that kind which the sequence has with its first `n_nodes` pending nodes. */
+static uint32_t n_pages_with(const struct sequence *seq, enum state_kind kind, uint32_t n_nodes) {
+    if (kind < STATE_N_KV_KINDS) return pages_for(seq->n_committed + n_nodes);
+    if (kind == STATE_RECURRENT) return seq->n_committed + n_nodes > 0;
+    if (seq->is_drafted) return 0;
+    return (uint32_t)div_up(sub_or_zero(n_nodes, seq->n_certain), KERN_DELTA_PAGE_GUESSES);
+}
+
+static int grow(struct cache *cache, const struct cache_limits *all, struct cache_entry *entry,
+                enum state_kind kind, uint32_t n_nodes, struct err *err) {
+    struct pages *pages = cache->pages[kind];
+    const struct page_limits *limits = &all->kinds[kind];
+    struct page_table *table = &entry->seq.tables[kind];
+    if (!pages) return 0;
+    uint32_t n_whole_pages = table->end - table->first - entry->is_borrowed[kind];
+    if (pages_place(pages, limits, table->pages, n_whole_pages, err) < 0 ||
+        (entry->is_borrowed[kind] &&
+         page_unshare(pages, limits, &table->pages[n_whole_pages], err) < 0))
+        return -1;
+    entry->is_borrowed[kind] = false;
+    return pages_extend(pages, limits, table, n_pages_with(&entry->seq, kind, n_nodes), err);
+}
+
+static void shorten(struct cache *cache, struct sequence *seq) {
+    for (int kind = 0; kind < STATE_N_KINDS; kind++)
+        pages_leave_end(cache->pages[kind], &seq->tables[kind],
+                        n_pages_with(seq, kind, seq->n_evaluated));
+}
+
+int cache_fit(struct cache *cache, const struct cache_limits *limits, struct sequence *seq,
+              struct err *err) {
+    struct cache_entry *entry = entry_of(seq);
+    publish(cache, entry);
+    shorten(cache, seq);
+    leave_window(cache, seq);
+    if (seq->n_evaluated == seq->n_pending) return 0;
+    if (make_room_for_pages(cache, limits, entry, err) < 0 ||
+        make_room_for_state(cache, limits, entry, err) < 0)
+        return -1;
+
+    bool is_long = sequence_n_unevaluated(seq) > WORK_MAX_TREE_NODES;
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) {
+        uint32_t n_nodes = kind == STATE_WINDOWED && is_long ? seq->n_evaluated : seq->n_pending;
+        if (grow(cache, limits, entry, kind, n_nodes, err) == 0) continue;
+        shorten(cache, seq);
+        return -1;
+    }
+    return 0;
+}
+
+/* Going without one only costs time later. */
+static void make_due(struct cache *cache, const struct cache_limits *limits, struct sequence *seq,
+                     uint32_t position) {
+    struct pages *states = cache->pages[STATE_RECURRENT];
+    struct page *state = states ? page_new() : NULL;
+    struct err ignored;
+    if (state && pages_place(states, &limits->kinds[STATE_RECURRENT], &state, 1, &ignored) < 0)
+        page_leave(states, state);
+    else
+        seq->due[seq->n_due++] = (struct due_checkpoint){position, state};
+}
+
+int cache_begin_pass(struct cache *cache, const struct cache_limits *limits, struct sequence *seq,
+                     uint32_t n_nodes, struct err *err) {
+    struct cache_entry *entry = entry_of(seq);
+    uint32_t end = seq->n_evaluated + n_nodes;
+    if (grow(cache, limits, entry, STATE_WINDOWED, end, err) < 0) return -1;
+
+    uint32_t last = seq->n_committed + (uint32_t)min_u64(end, seq->n_certain);
+    for (uint32_t i = 0; i < entry->marks.count && seq->n_due < SEQUENCE_MAX_DUE; i++) {
+        uint32_t position = entry->marks.positions[i];
+        if (position > sequence_n_stored(seq) && position <= last && !entry->is_private)
+            make_due(cache, limits, seq, position);
+    }
+    return 0;
 }

@@ -14,8 +14,8 @@ struct pages {
     struct page **frames; /* the page in each of the store's, or NULL */
     uint32_t first_free;  /* none below it is */
     struct page_counts count;
-    struct page_list idle, spilled; /* those without a user, the longest idle first */
-    uint64_t n_closes;
+    struct page_list idle, spilled, lost; /* those without a user, the longest idle first */
+    uint64_t n_renewals;
     uint32_t n_most_saved;
 };
 
@@ -25,6 +25,7 @@ struct pages *pages_new(struct store *store) {
     p->n_most_saved = UINT32_MAX;
     TAILQ_INIT(&p->idle);
     TAILQ_INIT(&p->spilled);
+    TAILQ_INIT(&p->lost);
     return p;
 }
 
@@ -43,17 +44,21 @@ static uint32_t n_placed(const struct pages *p) {
     return p->count.n_used + p->count.n_idle;
 }
 
+static struct page_list *list_of(struct pages *p, const struct page *page) {
+    return page->saved ? &p->spilled : page_is_placed(page) ? &p->idle : &p->lost;
+}
+
 /* A page is counted and listed by where it is and whether it has a user. So whatever changes either
  * comes between `withdraw` and `enter`. */
 static void withdraw(struct pages *p, struct page *page) {
+    if (!page->n_users) TAILQ_REMOVE(list_of(p, page), page, link);
     if (page_is_lost(page)) return;
-    if (!page->n_users) TAILQ_REMOVE(page->saved ? &p->spilled : &p->idle, page, link);
     --*(page->saved ? &p->count.n_saved : page->n_users ? &p->count.n_used : &p->count.n_idle);
 }
 
 static void enter(struct pages *p, struct page *page) {
+    if (!page->n_users) TAILQ_INSERT_TAIL(list_of(p, page), page, link);
     if (page_is_lost(page)) return;
-    if (!page->n_users) TAILQ_INSERT_TAIL(page->saved ? &p->spilled : &p->idle, page, link);
     ++*(page->saved ? &p->count.n_saved : page->n_users ? &p->count.n_used : &p->count.n_idle);
 }
 
@@ -90,6 +95,7 @@ struct page *page_new(void) {
 static void free_if_unheld(struct pages *p, struct page *page) {
     if (page->n_users || page->n_keepers) return;
     lose(p, page);
+    withdraw(p, page);
     free(page);
 }
 
@@ -109,33 +115,57 @@ void page_leave(struct pages *p, struct page *page) {
     free_if_unheld(p, page);
 }
 
+void page_keep(struct page *page) {
+    page->n_keepers++;
+}
+
 void page_forget(struct pages *p, struct page *page) {
     page->n_keepers--;
     free_if_unheld(p, page);
 }
 
-/* A prefix is of use from its start, so its end goes idle first, and is the first to be lost. */
-void pages_keep(struct pages *p, struct page **list, uint32_t count) {
-    p->n_closes++;
-    while (count > 0) {
-        struct page *page = list[--count];
-        page->n_keepers++;
-        page->closed_at = p->n_closes;
-        set_users(p, page, page->n_users - 1);
-    }
+struct page *pages_first_lost(const struct pages *p) {
+    return TAILQ_FIRST(&p->lost);
+}
+
+/* Tables */
+
+struct page_table page_table_slice(const struct page_table *table, uint32_t first, uint32_t end) {
+    struct page_table slice = {first, end, NULL};
+    if (end > first) slice.pages = xcalloc(end - first, sizeof(struct page *));
+    for (uint32_t i = first; i < end; i++) slice.pages[i - first] = page_at(table, i);
+    return slice;
+}
+
+void pages_renew(struct pages *p, const struct page_table *table) {
+    p->n_renewals++;
+    for (uint32_t i = table->first; i < table->end; i++)
+        page_at(table, i)->renewed_at = p->n_renewals;
+}
+
+void pages_leave_start(struct pages *p, struct page_table *table, uint32_t first) {
+    if (first <= table->first) return;
+    for (uint32_t i = table->first; i < first; i++) page_leave(p, page_at(table, i));
+    memmove(table->pages, table->pages + (first - table->first),
+            (table->end - first) * sizeof(struct page *));
+    table->first = first;
+}
+
+void pages_leave_end(struct pages *p, struct page_table *table, uint32_t end) {
+    while (table->end > max_u64(end, table->first)) page_leave(p, page_at(table, --table->end));
 }
 
 /* Finding frames */
 
-static bool may_lose(const struct pages *p, const struct page *page, bool is_forced) {
-    return is_forced || p->n_closes - page->closed_at >= PAGES_RECENT_CLOSES;
+static bool may_lose(const struct pages *p, const struct page *page, uint32_t n_recent) {
+    return p->n_renewals - page->renewed_at >= n_recent;
 }
 
 /* Returns whether fewer than `n_saved` are left. */
-static bool thin_out_spilled(struct pages *p, uint64_t n_saved, bool is_forced) {
+static bool thin_out_spilled(struct pages *p, uint64_t n_saved, uint32_t n_recent) {
     while (p->count.n_saved >= n_saved) {
         struct page *oldest = TAILQ_FIRST(&p->spilled);
-        if (!oldest || !may_lose(p, oldest, is_forced)) return false;
+        if (!oldest || !may_lose(p, oldest, n_recent)) return false;
         lose(p, oldest);
     }
     return true;
@@ -143,18 +173,18 @@ static bool thin_out_spilled(struct pages *p, uint64_t n_saved, bool is_forced) 
 
 void pages_cap_spill(struct pages *p, uint32_t n_most) {
     p->n_most_saved = n_most;
-    thin_out_spilled(p, n_most + UINT64_C(1), true);
+    thin_out_spilled(p, n_most + UINT64_C(1), 0);
 }
 
 /* Frees the frame of the longest idle page. Returns false if there is none, or it has to stay. */
-static bool evict(struct pages *p, uint32_t n_saved, bool is_forced) {
+static bool evict(struct pages *p, uint32_t n_saved, uint32_t n_recent) {
     struct page *page = TAILQ_FIRST(&p->idle);
     if (!page) return false;
     struct err ignored; /* what cannot be saved can be computed again */
-    void *saved = thin_out_spilled(p, min_u64(n_saved, p->n_most_saved), is_forced)
+    void *saved = thin_out_spilled(p, min_u64(n_saved, p->n_most_saved), n_recent)
                       ? store_save(p->store, page->frame, &ignored)
                       : NULL;
-    if (!saved && !may_lose(p, page, is_forced)) return false;
+    if (!saved && !may_lose(p, page, n_recent)) return false;
     relocate(p, page, PAGE_NO_FRAME, saved);
     return true;
 }
@@ -162,7 +192,7 @@ static bool evict(struct pages *p, uint32_t n_saved, bool is_forced) {
 static int resize(struct pages *p, uint32_t n_frames, struct err *err) {
     uint32_t n_old = store_n_frames(p->store);
     if (store_resize(p->store, n_frames, err) < 0) return -1;
-    uint32_t n_new = store_n_frames(p->store);
+    uint32_t n_new = p->count.n_frames = store_n_frames(p->store);
     if (n_new <= n_old) return 0;
     p->frames = xrealloc(p->frames, n_new, sizeof(struct page *));
     memset(p->frames + n_old, 0, (n_new - n_old) * sizeof(struct page *));
@@ -182,12 +212,12 @@ static int free_a_frame(struct pages *p, const struct page_limits *limits, uint3
     if (n_placed(p) < n_frames) return 0;
     bool has_spare = n_frames < min_u64(limits->n_spare, n_most);
     if ((!has_spare || p->count.n_idle > limits->n_idle) &&
-        evict(p, limits->n_saved, n_frames >= n_most))
+        evict(p, limits->n_saved, n_frames >= n_most ? 0 : limits->n_recent))
         return 0;
-    assert(n_frames < n_most);
+    if (n_frames >= n_most) return err_set(err, ENOSPC, "the KV cache is full");
     if (has_spare) n_most = (uint32_t)min_u64(limits->n_spare, n_most);
     if (resize(p, (uint32_t)min_u64(n_frames + n_wanted, n_most), err) == 0) return 0;
-    return err->code == ENOSPC && evict(p, limits->n_saved, true) ? 0 : -1;
+    return err->code == ENOSPC && evict(p, limits->n_saved, 0) ? 0 : -1;
 }
 
 int pages_place(struct pages *p, const struct page_limits *limits, struct page **list,
@@ -207,22 +237,34 @@ int pages_place(struct pages *p, const struct page_limits *limits, struct page *
     return 0;
 }
 
+int pages_extend(struct pages *p, const struct page_limits *limits, struct page_table *table,
+                 uint32_t end, struct err *err) {
+    uint32_t old_end = table->end;
+    if (end <= old_end) return 0;
+    table->pages = xrealloc(table->pages, end - table->first, sizeof(struct page *));
+    struct page **added = table->pages + (old_end - table->first);
+    for (; table->end < end; table->end++) added[table->end - old_end] = page_new();
+    if (pages_place(p, limits, added, end - old_end, err) == 0) return 0;
+    pages_leave_end(p, table, old_end);
+    return -1;
+}
+
 int page_unshare(struct pages *p, const struct page_limits *limits, struct page **page,
                  struct err *err) {
     struct page *shared = *page, *own = page_new();
-    uint32_t frame = shared->frame;
-    if (p->count.n_used >= limits->n_frames) { /* no room for a copy, so the keepers go without */
-        assert(shared->n_users == 1);
+    int result = pages_place(p, limits, &own, 1, err);
+    if (result == 0) {
+        result = shared->saved ? store_load(p->store, own->frame, shared->saved, err)
+                               : store_copy(p->store, own->frame, shared->frame, err);
+    } else if (err->code == ENOSPC && shared->n_users == 1 && page_is_placed(shared)) {
+        uint32_t frame = shared->frame;
         lose(p, shared);
         relocate(p, own, frame, NULL);
-    } else if (pages_place(p, limits, &own, 1, err) < 0 ||
-               store_copy(p->store, own->frame, frame, err) < 0) {
-        page_leave(p, own);
-        return -1;
+        result = 0;
     }
-    page_leave(p, shared);
-    *page = own;
-    return 0;
+    page_leave(p, result < 0 ? own : shared);
+    if (result == 0) *page = own;
+    return result;
 }
 
 /* Shrinking */
@@ -237,12 +279,17 @@ static int compact(struct pages *p, uint32_t n_frames, struct err *err) {
     return 0;
 }
 
+void pages_limit_idle(struct pages *p, const struct page_limits *limits) {
+    while (p->count.n_idle > limits->n_idle && evict(p, limits->n_saved, limits->n_recent))
+        continue;
+}
+
 int pages_trim(struct pages *p, const struct page_limits *limits, uint32_t n_least,
                uint64_t until_ns, struct err *err) {
-    thin_out_spilled(p, limits->n_saved + UINT64_C(1), false);
+    thin_out_spilled(p, limits->n_saved + UINT64_C(1), limits->n_recent);
     while (n_placed(p) > n_least &&
            (n_placed(p) > limits->n_spare || p->count.n_idle > limits->n_idle) &&
-           evict(p, limits->n_saved, false))
+           evict(p, limits->n_saved, limits->n_recent))
         if (now_ns() >= until_ns) return 1;
 
     uint32_t n_frames = (uint32_t)max_u64(n_placed(p), n_least);

@@ -24,6 +24,25 @@ static int check_nodes(const struct work_node *nodes, uint32_t n_nodes, uint32_t
     return 0;
 }
 
+/* `n_certain` of the `n_earlier` nodes are certain. */
+static int check_guesses(const struct work_step *step, const struct work_node *nodes,
+                         uint32_t n_earlier, uint32_t n_certain, uint32_t most, struct err *err) {
+    if (step->n_guesses > step->n_nodes)
+        return err_set(err, EINVAL, "%u of %u nodes cannot be guesses", step->n_guesses,
+                       step->n_nodes);
+    for (uint32_t i = 0; i < step->n_nodes; i++) {
+        bool is_certain = i < step->n_nodes - step->n_guesses;
+        if (nodes[i].parent < (int32_t)n_certain - 1 || (is_certain && n_certain != n_earlier + i))
+            return err_set(err, EINVAL, "node %u does not follow the nodes that are certain",
+                           n_earlier + i);
+        n_certain += is_certain;
+    }
+    if (n_earlier + step->n_nodes - n_certain > most)
+        return err_set(err, ERANGE, "%u guesses are above the limit of %u",
+                       n_earlier + step->n_nodes - n_certain, most);
+    return 0;
+}
+
 static int check_rows(const struct sequence *seq, const struct work_step *step, const int32_t *rows,
                       uint32_t n_earlier, struct err *err) {
     uint32_t n_pending = n_earlier + step->n_nodes;
@@ -44,6 +63,9 @@ int sequence_check_step(const struct sequence *seq, const struct work_step *step
     if (step->commit < WORK_NO_COMMIT || step->commit >= (int32_t)seq->n_pending)
         return err_set(err, EINVAL, "cannot commit node %d: %u are pending", step->commit,
                        seq->n_pending);
+    if (step->commit != WORK_NO_COMMIT && step->commit < (int32_t)seq->n_certain - 1)
+        return err_set(err, EINVAL, "cannot commit node %d: the first %u were certain",
+                       step->commit, seq->n_certain);
     if (step->n_keep > step->n_nodes)
         return err_set(err, EINVAL, "cannot keep %u of %u nodes", step->n_keep, step->n_nodes);
     if (step->n_top > WORK_MAX_TOP || step->n_top > limits->n_vocab)
@@ -57,7 +79,9 @@ int sequence_check_step(const struct sequence *seq, const struct work_step *step
         return err_set(err, ERANGE, "%u tokens do not fit the context of %u; raise --ctx-size",
                        n_slots, limits->ctx_size);
     if (check_nodes(nodes, step->n_nodes, n_earlier, seq->n_chain >= n_earlier, limits->n_vocab,
-                    err) < 0)
+                    err) < 0 ||
+        check_guesses(step, nodes, n_earlier, n_earlier ? seq->n_certain : 0, limits->n_guesses,
+                      err) < 0)
         return -1;
     return check_rows(seq, step, rows, n_earlier, err);
 }
@@ -66,10 +90,21 @@ static void keep_nodes(struct sequence *seq, uint32_t count) {
     while (seq->n_pending > count) free(seq->nodes[--seq->n_pending].hidden);
     seq->n_evaluated = (uint32_t)min_u64(seq->n_evaluated, count);
     seq->n_chain = (uint32_t)min_u64(seq->n_chain, count);
+    seq->n_certain = (uint32_t)min_u64(seq->n_certain, count);
+}
+
+/* Makes the path to `node` part of the committed tokens, which must be in their slots. */
+static void end_at(struct sequence *seq, int32_t node) {
+    if (node != WORK_ROOT) {
+        free(seq->hidden);
+        seq->hidden = seq->nodes[node].hidden;
+        seq->nodes[node].hidden = NULL;
+        seq->n_committed += seq->nodes[node].depth + 1;
+    }
+    keep_nodes(seq, 0);
 }
 
 uint32_t sequence_commit(struct sequence *seq, int32_t node, uint32_t *moves) {
-    uint32_t n_path = node == WORK_ROOT ? 0 : seq->nodes[node].depth + 1;
 
     /* A node whose number equals its depth is in place, and so are its ancestors. */
     uint32_t n_moves = 0;
@@ -84,13 +119,14 @@ uint32_t sequence_commit(struct sequence *seq, int32_t node, uint32_t *moves) {
     /* From the root down, no move overwrites the source of a later one. */
     for (uint32_t i = 0; i < n_moves; i++, move += 2) seq->tokens[move[1]] = seq->tokens[move[0]];
 
-    seq->n_committed += n_path;
-    keep_nodes(seq, 0);
+    end_at(seq, node);
     return n_moves;
 }
 
-void sequence_add(struct sequence *seq, const struct work_node *nodes, uint32_t n_nodes) {
+void sequence_add(struct sequence *seq, const struct work_node *nodes, uint32_t n_nodes,
+                  uint32_t n_guesses) {
     if (n_nodes == 0) return;
+    seq->n_certain += n_nodes - n_guesses;
     uint32_t n_pending = seq->n_pending + n_nodes;
     seq->tokens = xrealloc(seq->tokens, seq->n_committed + n_pending, sizeof *seq->tokens);
     seq->nodes = xrealloc(seq->nodes, n_pending, sizeof *seq->nodes);
@@ -107,9 +143,9 @@ void sequence_drop_unevaluated(struct sequence *seq) {
     keep_nodes(seq, seq->n_evaluated);
 }
 
-void sequence_settle(struct sequence *seq) {
-    seq->n_committed += (uint32_t)min_u64(seq->n_chain, seq->n_evaluated);
-    keep_nodes(seq, 0);
+void sequence_settle(struct sequence *seq, bool with_guesses) {
+    end_at(seq,
+           (int32_t)min_u64(with_guesses ? seq->n_chain : seq->n_certain, seq->n_evaluated) - 1);
 }
 
 void sequence_mask(const struct sequence *seq, uint32_t node, uint32_t *mask) {
@@ -121,6 +157,7 @@ void sequence_fini(struct sequence *seq) {
     keep_nodes(seq, 0);
     free(seq->tokens);
     free(seq->nodes);
-    free(seq->pages);
+    free(seq->hidden);
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) free(seq->tables[kind].pages);
     *seq = (struct sequence){0};
 }

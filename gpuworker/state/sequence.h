@@ -8,29 +8,49 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "gpuworker/model/state_layout.h"
+#include "gpuworker/state/pages.h"
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
+
+enum { SEQUENCE_MAX_DUE = 6 }; /* checkpoints in one pass; marks.h chooses no more */
 
 struct node {
     int32_t parent;
     uint32_t depth; /* its position is n_committed + depth */
-    float *hidden;  /* the last layer's output, if the node is to give logits */
+    float *hidden;  /* the last layer's output, if logits or an MTP layer will need it */
+};
+
+/* A checkpoint that the present pass is to write. */
+struct due_checkpoint {
+    uint32_t position;
+    struct page *state; /* NULL unless the model is recurrent */
 };
 
 struct sequence {
     uint32_t n_committed, n_pending;
     uint32_t n_evaluated; /* leading pending nodes whose keys and values are stored */
     uint32_t n_chain;     /* leading pending nodes that form a chain */
+    uint32_t n_certain;   /* those of the chain that a commit has to keep */
+    bool is_drafted;      /* the pending nodes are the MTP layer's, and no commit can keep any */
     int32_t *tokens;      /* by slot */
     struct node *nodes;
+    float *hidden; /* of the last committed token, if its node had one */
 
-    uint32_t n_pages;
-    uint32_t *pages;    /* their frames in the KV cache */
-    bool is_background; /* others may take them */
-    bool is_evicted;    /* and have, so it is empty */
+    struct page_table tables[STATE_N_KINDS];
+    uint32_t n_due;
+    struct due_checkpoint due[SEQUENCE_MAX_DUE];
+    bool is_background; /* others may take its pages */
+    bool is_evicted;    /* it has lost them, and is empty */
 
     uint64_t answered_ns; /* when its last step was */
 };
+
+/* The tokens that are stored for good, and that its recurrent state has seen. */
+static inline uint32_t sequence_n_stored(const struct sequence *seq) {
+    return seq->n_committed +
+           (seq->n_certain < seq->n_evaluated ? seq->n_certain : seq->n_evaluated);
+}
 
 static inline bool sequence_is_chain(const struct sequence *seq) {
     return seq->n_chain == seq->n_pending;
@@ -42,6 +62,7 @@ static inline uint32_t sequence_n_unevaluated(const struct sequence *seq) {
 
 struct sequence_limits {
     uint32_t ctx_size, n_vocab;
+    uint32_t n_guesses;
 };
 
 /* Whether the whole of `step` can be done. */
@@ -54,18 +75,20 @@ int sequence_check_step(const struct sequence *seq, const struct work_step *step
  * below both the context size and WORK_MAX_TREE_NODES. */
 uint32_t sequence_commit(struct sequence *seq, int32_t node, uint32_t *moves);
 
-void sequence_add(struct sequence *seq, const struct work_node *nodes, uint32_t n_nodes);
+void sequence_add(struct sequence *seq, const struct work_node *nodes, uint32_t n_nodes,
+                  uint32_t n_guesses);
 
 /* Drops the nodes that were added but not evaluated. */
 void sequence_drop_unevaluated(struct sequence *seq);
 
-/* Commits the evaluated chain and drops the other nodes. Nothing has to move. */
-void sequence_settle(struct sequence *seq);
+/* Commits the evaluated chain, with or without its guesses, and drops the other nodes. Nothing has
+ * to move. */
+void sequence_settle(struct sequence *seq, bool with_guesses);
 
 /* Sets a bit for the node and each of its ancestors, in a mask that starts out zero. */
 void sequence_mask(const struct sequence *seq, uint32_t node, uint32_t *mask);
 
-/* Frees all but the pages, which the cache takes back first. */
+/* The cache takes back the pages first. */
 void sequence_fini(struct sequence *seq);
 
 #endif

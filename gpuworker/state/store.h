@@ -1,5 +1,6 @@
-/* The memory behind a KV cache. On the device it is a row of frames, each for one page, which grows
- * and shrinks at its end. Calls come between passes, and leave the compute stream idle. */
+/* The memory behind one kind of state. On the device it is a row of frames, each for one page,
+ * which grows and shrinks at its end. Calls come between passes, and leave the compute stream idle.
+ */
 #ifndef NTX_GPUWORKER_STATE_STORE_H
 #define NTX_GPUWORKER_STATE_STORE_H
 
@@ -14,18 +15,18 @@ struct store_lender {
 
 struct store;
 
-/* What a store maps at a time. */
-size_t store_piece_bytes(const struct kern_kv *kv, size_t device_page_bytes);
+/* What a store maps at a time: a few pages, or one that is large. */
+size_t store_piece_bytes(size_t page_bytes, size_t device_page_bytes);
 
-/* Reserves addresses for `most_bytes` of pages shaped as `kv`, and points kv->data at them. */
-struct store *store_new(struct backend *backend, struct kern_kv *kv, uint64_t most_bytes,
+/* Reserves addresses for `n_frames`. */
+struct store *store_new(struct backend *backend, size_t page_bytes, uint32_t n_frames,
                         struct store_lender lender, struct err *err);
-
 /* The lender is not told. */
 void store_free(struct store *store);
 
 /* Maps whole pieces, so there may be a few more frames than were asked for. */
 int store_resize(struct store *store, uint32_t n_frames, struct err *err);
+uint8_t *store_data(const struct store *store); /* the first frame, for life */
 uint32_t store_n_frames(const struct store *store);
 uint64_t store_mapped_bytes(const struct store *store);
 

@@ -39,7 +39,7 @@ static uint32_t size_of(const struct expert_cache *x, const struct expert *exper
 /* Moves those that VRAM has slots for to the end. */
 static void put_vram_last(const struct expert_cache *x, struct ranking r) {
     struct expert **last = xcalloc(r.count, sizeof(struct expert *));
-    uint32_t n_seen[WORK_MAX_LAYERS] = {0}, n_first = 0, n_last = 0;
+    uint32_t n_seen[LAYOUT_MAX_ROWS] = {0}, n_first = 0, n_last = 0;
     for (uint32_t i = 0; i < r.count; i++) {
         uint32_t size = size_of(x, r.experts[i]);
         if (n_seen[size]++ < x->pools[WORK_TIER_VRAM][size].n_wanted_slots)
@@ -94,7 +94,7 @@ static bool would_spare_storage(const struct expert_cache *x, const uint32_t *n_
 
 static int resize_pools(struct expert_cache *x, enum work_tier tier, const uint32_t *n_slots,
                         struct err *err) {
-    if (experts_settle(x, err) < 0) return -1;
+    if (transfers_settle(x->transfers, err) < 0) return -1;
     x->is_filled = false;
     for (uint32_t size = 0; size < x->layout.n_sizes; size++) {
         x->pools[tier][size].n_wanted_slots = n_slots[size];
@@ -103,12 +103,12 @@ static int resize_pools(struct expert_cache *x, enum work_tier tier, const uint3
     return 0;
 }
 
-static int measure_pools(struct expert_cache *x, const bool must_change[LAYOUT_N_MEMORIES],
+static int measure_pools(struct expert_cache *x, const bool must_change[WORK_N_MEMORIES],
                          struct err *err) {
     struct ranking r = rank(x);
     int result = 0;
-    for (int tier = 0; result == 0 && tier < LAYOUT_N_MEMORIES; tier++) {
-        uint32_t n_slots[WORK_MAX_LAYERS] = {0};
+    for (int tier = 0; result == 0 && tier < WORK_N_MEMORIES; tier++) {
+        uint32_t n_slots[LAYOUT_MAX_ROWS] = {0};
         if (tier == WORK_TIER_RAM) put_vram_last(x, r);
         allot(x, tier, r, n_slots);
         if (must_change[tier] || has_drifted(x, tier, n_slots) ||
@@ -121,22 +121,22 @@ static int measure_pools(struct expert_cache *x, const bool must_change[LAYOUT_N
 }
 
 static int forget_skipped(struct expert_cache *x, struct err *err) {
-    if (experts_settle(x, err) < 0) return -1;
+    if (transfers_settle(x->transfers, err) < 0) return -1;
     for (struct expert *expert = x->all; expert < x->all + x->n_all; expert++)
-        for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
+        for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
             if (!x->layout.layers[expert->layer].runs) expert_evict(expert, tier);
     return 0;
 }
 
-int cache_resize_shrink(struct expert_cache *x, const uint64_t budget_bytes[LAYOUT_N_MEMORIES],
-                        const float *worth, struct err *err) {
+int cache_resize_shrink(struct expert_cache *x, const uint64_t budget_bytes[WORK_N_MEMORIES],
+                        const bool *runs, struct err *err) {
     uint64_t old_weight_bytes = x->layout.weight_bytes;
-    layout_init(&x->layout, x->layout.model, worth, x->link->backend->page_bytes);
+    layout_init(&x->layout, x->layout.model, runs, x->transfers->backend->page_bytes);
     bool has_other_layers = x->layout.weight_bytes != old_weight_bytes;
     if (has_other_layers && forget_skipped(x, err) < 0) return -1;
 
-    bool must_change[LAYOUT_N_MEMORIES];
-    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++) {
+    bool must_change[WORK_N_MEMORIES];
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++) {
         must_change[tier] = has_other_layers || budget_bytes[tier] != x->budget_bytes[tier];
         x->budget_bytes[tier] = budget_bytes[tier];
     }
@@ -167,7 +167,7 @@ static bool take_one(uint32_t *count) {
 /* First come the hottest of those that no tier as fast has. If slots are left, they get second
  * copies of the coldest, which would be the first to leave VRAM. */
 static struct ranking list_newcomers(const struct expert_cache *x, enum work_tier tier) {
-    struct vacancies vacancies[WORK_MAX_LAYERS];
+    struct vacancies vacancies[LAYOUT_MAX_ROWS];
     for (uint32_t size = 0; size < x->layout.n_sizes; size++)
         vacancies[size] = count_vacancies(&x->pools[tier][size]);
     struct ranking all = rank(x), chosen = {0, xcalloc(x->n_all, sizeof(struct expert *))};
@@ -202,8 +202,7 @@ static int bring_next(struct expert_cache *x, struct filling *f, struct err *err
         expert_hold(expert, WORK_TIER_RAM, true);
     }
     struct expert *expert = f->newcomers.experts[f->n_done];
-    while (expert->is_being_read)
-        if (experts_poll(x, -1, err) < 0) return -1;
+    if (transfers_wait_for_read(x->transfers, expert->where, err) < 0) return -1;
     if (f->tier == WORK_TIER_VRAM && experts_send(x, &expert, 1, err) < 0) return -1;
     expert_release(expert);
     f->n_done++;
@@ -213,7 +212,7 @@ static int bring_next(struct expert_cache *x, struct filling *f, struct err *err
 /* What the caches lack of what they could hold; it falls to about 0 as they are filled. */
 static uint64_t count_empty_bytes(const struct expert_cache *x) {
     uint64_t total = 0;
-    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
             total +=
                 count_vacancies(&x->pools[tier][size]).n_empty * x->layout.sizes[size].slot_bytes;
@@ -237,12 +236,13 @@ static int fill_tier(struct expert_cache *x, enum work_tier tier, uint64_t total
 
 int cache_resize_fill(struct expert_cache *x, const struct progress *progress, struct err *err) {
     if (x->is_filled) return 0;
-    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
             if (slot_pool_grow(&x->pools[tier][size], progress, err) < 0) return -1;
     uint64_t total_bytes = count_empty_bytes(x);
-    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
-        if (experts_settle(x, err) < 0 || fill_tier(x, tier, total_bytes, progress, err) < 0)
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
+        if (transfers_settle(x->transfers, err) < 0 ||
+            fill_tier(x, tier, total_bytes, progress, err) < 0)
             return -1;
 
     x->is_filled = x->is_whole = true;
@@ -253,23 +253,19 @@ int cache_resize_fill(struct expert_cache *x, const struct progress *progress, s
 }
 
 int cache_resize_rebalance(struct expert_cache *x, struct err *err) {
-    static const bool none_must_change[LAYOUT_N_MEMORIES];
+    static const bool none_must_change[WORK_N_MEMORIES];
     if (!x->is_whole && x->layout.n_sizes > 1 && x->n_unranked_tokens >= RANKING_TOKENS &&
         measure_pools(x, none_must_change, err) < 0)
         return -1;
     return cache_resize_fill(x, NULL, err);
 }
 
-int cache_resize_measure(struct expert_cache *x, bool uses_storage, struct work_ceilings *ceilings,
-                         struct err *err) {
-    *ceilings = (struct work_ceilings){0};
-    if (cache_resize_fill(x, NULL, err) < 0 || experts_settle(x, err) < 0) return -1;
-    if (uses_storage && ceiling_storage(x->link->io, NULL, &ceilings->storage_gb_s, err) < 0)
-        return -1;
+int cache_resize_measure(struct expert_cache *x, double *h2d_gb_s, struct err *err) {
+    if (cache_resize_fill(x, NULL, err) < 0 || transfers_settle(x->transfers, err) < 0) return -1;
     if (x->is_whole || experts_near(x) != WORK_TIER_VRAM) return 0;
     const struct vram_block *block =
         slot_pool_lend(experts_pool(x, WORK_TIER_VRAM, 0)); /* never skipped */
     x->is_filled = false;
-    if (ceiling_h2d(x->link, NULL, block, CEILING_H2D_S, &ceilings->h2d_gb_s, err) < 0) return -1;
+    if (ceiling_h2d(x->transfers, NULL, block, CEILING_H2D_S, h2d_gb_s, err) < 0) return -1;
     return cache_resize_fill(x, NULL, err);
 }

@@ -8,9 +8,9 @@
 #include "gpuworker/weights/expert_cache.h"
 
 /* Gives up the memory that the budgets have no room for. Each is 0, or enough for a slot of every
- * size; RAM's is never 0. `worth` is as in struct demand. */
-int cache_resize_shrink(struct expert_cache *x, const uint64_t budget_bytes[LAYOUT_N_MEMORIES],
-                        const float *worth, struct err *err);
+ * size; RAM's is never 0. `runs` is as for layout_init. */
+int cache_resize_shrink(struct expert_cache *x, const uint64_t budget_bytes[WORK_N_MEMORIES],
+                        const bool *runs, struct err *err);
 
 /* Then takes what they have room for, and fills it with the hottest experts that are missing.
  * Progress, which may be NULL, counts bytes. */
@@ -20,8 +20,7 @@ int cache_resize_fill(struct expert_cache *x, const struct progress *progress, s
  * sizes of slots, if the ranking has changed enough for that. */
 int cache_resize_rebalance(struct expert_cache *x, struct err *err);
 
-/* Measures the paths by which experts can come. */
-int cache_resize_measure(struct expert_cache *x, bool uses_storage, struct work_ceilings *ceilings,
-                         struct err *err);
+/* Measures the link, if experts come over it. */
+int cache_resize_measure(struct expert_cache *x, double *h2d_gb_s, struct err *err);
 
 #endif

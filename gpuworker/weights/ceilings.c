@@ -13,9 +13,10 @@ static uint64_t deadline_ns(double seconds) {
     return now_ns() + (uint64_t)(seconds * 1e9);
 }
 
-static int time_copies(struct link *link, const struct io_region *from, const struct vram_block *to,
-                       size_t piece_bytes, double seconds, double *gb_s, struct err *err) {
-    struct backend *b = link->backend;
+static int time_copies(struct transfers *transfers, const struct io_region *from,
+                       const struct vram_block *to, size_t piece_bytes, double seconds,
+                       double *gb_s, struct err *err) {
+    struct backend *b = transfers->backend;
     size_t size = min_u64(from->size_bytes, to->size_bytes);
     uint64_t start_ns = now_ns(), end_ns = deadline_ns(seconds), total_bytes = 0;
     do { /* four rounds at a time, so that waiting for their end hardly counts */
@@ -24,21 +25,23 @@ static int time_copies(struct link *link, const struct io_region *from, const st
                 if (b->ops->copy(b, to->data + at, from->data + at, min_u64(piece_bytes, size - at),
                                  err) < 0)
                     return -1;
-        if (link_drain(link, err) < 0) return -1;
+        if (transfers_drain(transfers, err) < 0) return -1;
     } while (now_ns() < end_ns);
     *gb_s = fmax(*gb_s, (double)total_bytes / (double)(now_ns() - start_ns));
     return 0;
 }
 
-int ceiling_h2d(struct link *link, const struct io_region *from, const struct vram_block *device,
-                double seconds, double *gb_s, struct err *err) {
+int ceiling_h2d(struct transfers *transfers, const struct io_region *from,
+                const struct vram_block *device, double seconds, double *gb_s, struct err *err) {
     struct host_region own = {0};
-    int result =
-        from ? 0 : link_region_new(link, &own, min_u64(device->size_bytes, REGION_BYTES), err);
+    int result = from ? 0
+                      : transfers_region_new(transfers, &own,
+                                             min_u64(device->size_bytes, REGION_BYTES), err);
     *gb_s = 0;
     for (size_t piece_bytes = 4 * MIB; result == 0 && piece_bytes <= REGION_BYTES; piece_bytes *= 8)
-        result = time_copies(link, from ? from : &own.io, device, piece_bytes, seconds, gb_s, err);
-    link_region_free(link, &own);
+        result =
+            time_copies(transfers, from ? from : &own.io, device, piece_bytes, seconds, gb_s, err);
+    transfers_region_free(transfers, &own);
     return result;
 }
 

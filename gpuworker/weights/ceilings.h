@@ -10,8 +10,8 @@
 /* Copies from `from`, or from a region of its own if that is NULL, into `device`, whose contents
  * are lost. It tries pieces of several sizes for about `seconds` each, and gives the best rate. The
  * device must be idle. */
-int ceiling_h2d(struct link *link, const struct io_region *from, const struct vram_block *device,
-                double seconds, double *gb_s, struct err *err);
+int ceiling_h2d(struct transfers *transfers, const struct io_region *from,
+                const struct vram_block *device, double seconds, double *gb_s, struct err *err);
 
 /* Reads the largest source in order into `ring`, or into a region of its own if that is NULL, past
  * the page cache and for about 3 seconds. */

@@ -5,6 +5,7 @@
 
 #include "gpuworker/plan/expert_layout.h"
 #include "gpuworker/weights/heap.h"
+#include "gpuworker/weights/residency.h"
 
 struct slot {
     struct heap_item worth; /* -INFINITY if it is empty, and INFINITY while it cannot be taken */
@@ -16,29 +17,22 @@ struct slot {
 };
 
 struct expert {
+    struct residency *where;
     uint32_t layer, index;
     double heat; /* its uses, of which older ones count less */
     struct occupancy {
         struct slot *slot; /* or NULL */
         bool is_held;      /* a pass needs it there */
         bool is_transient; /* it came in a sweep that has not ended; see experts_begin_pass */
-    } in[LAYOUT_N_MEMORIES];
-    uint64_t matrix_at[KERN_EXPERT_MATRICES]; /* in a slot */
-
-    uint64_t ticket; /* of its latest copy to VRAM */
-    bool is_being_read;
-    struct expert *next_being_read;
-    struct io_read reads[KERN_EXPERT_MATRICES];
+    } in[WORK_N_MEMORIES];
 };
 
 static inline bool expert_is_in(const struct expert *expert, enum work_tier tier) {
-    return expert->in[tier].slot != NULL;
+    return residency_is_in(expert->where, tier);
 }
 
-/* The fastest that has it, or will once a transfer ends. */
 static inline enum work_tier expert_tier(const struct expert *expert) {
-    if (expert_is_in(expert, WORK_TIER_VRAM)) return WORK_TIER_VRAM;
-    return expert_is_in(expert, WORK_TIER_RAM) ? WORK_TIER_RAM : WORK_TIER_STORAGE;
+    return residency_tier(expert->where);
 }
 
 struct kern_expert expert_matrices(const struct expert *expert, enum work_tier tier);

@@ -5,32 +5,27 @@
 
 #include "gpuworker/weights/slot_pool.h"
 
-enum { EXPERTS_N_TICKETS = 64 };
-
 struct expert_cache {
     struct expert_layout layout;
-    struct link *link;
-    struct slot_pool *pools[LAYOUT_N_MEMORIES]; /* [size] */
-    uint64_t budget_bytes[LAYOUT_N_MEMORIES];
+    struct transfers *transfers;
+    struct slot_pool *pools[WORK_N_MEMORIES]; /* [size] */
+    uint64_t budget_bytes[WORK_N_MEMORIES];
     bool is_filled;             /* every pool has the slots that it should */
     bool is_whole;              /* experts_near has them all */
     uint64_t n_unranked_tokens; /* since the pools were last measured against the heats */
     uint32_t n_all;
     struct expert *all; /* [layer][index] */
 
-    bool is_fixed, is_sweep;
+    bool is_fixed; /* heats never change, so the first placement stays */
+    bool is_sweep;
     double use_heat;                   /* what one use adds, as of the last pass's end */
     double pass_use_heat, pass_growth; /* its mean in this pass, and the factor that it grows by */
     uint32_t *sweep_uses;              /* like `all` */
-
-    struct expert *being_read; /* a list */
-    uint64_t n_sent, n_landed; /* tickets, which count from 1: one for each batch of copies */
-    struct backend_event *landings[EXPERTS_N_TICKETS];
 };
 
-/* With no slots yet. If `is_fixed`, heats never change, so the first placement stays. */
-struct expert_cache *experts_new(const struct model *model, struct vram *vram, struct link *link,
-                                 bool is_fixed, struct err *err);
+/* With no slots yet. It fills in `rows` of the residency table, one for each expert. */
+struct expert_cache *experts_new(const struct model *model, struct residency *rows,
+                                 struct vram *vram, struct transfers *transfers);
 void experts_free(struct expert_cache *x);
 
 static inline struct expert *experts_of_layer(const struct expert_cache *x, uint32_t layer) {
@@ -60,21 +55,9 @@ double experts_use_rate(const struct expert_cache *x, const struct expert *exper
 /* Starts reading it into RAM. Returns 1, or 0 if no slot can be taken now. */
 int experts_read(struct expert_cache *x, struct expert *expert, struct err *err);
 
-/* Notes the reads that have ended, waiting as io_poll does. */
-int experts_poll(struct expert_cache *x, int64_t timeout_us, struct err *err);
-
 /* Starts copying experts of one layer from RAM to VRAM, and holds them there. No kernel may be
  * using a slot that is not held. Returns how many of the first could be given a slot. */
 int experts_send(struct expert_cache *x, struct expert *const *batch, uint32_t count,
                  struct err *err);
-
-/* Returns 1 if the link has carried all that it was given. */
-int experts_have_landed(struct expert_cache *x, struct err *err);
-
-/* Holds back the compute stream until the copies with this ticket have landed. */
-int experts_await(struct expert_cache *x, uint64_t ticket, struct err *err);
-
-/* Blocks until no read, copy or kernel is under way. */
-int experts_settle(struct expert_cache *x, struct err *err);
 
 #endif

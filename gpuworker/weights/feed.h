@@ -12,9 +12,8 @@
 struct feed;
 
 /* Borrows `ring`, and keeps its own copy of the list, which must not be empty. */
-struct feed *feed_new(struct link *link, const struct io_region *ring,
-                      const struct unit *const *units, size_t n_units, bool repeats,
-                      struct err *err);
+struct feed *feed_new(struct transfers *transfers, const struct io_region *ring,
+                      const struct unit *const *units, size_t n_units, bool repeats);
 
 /* Waits for the reads and copies under way. */
 void feed_free(struct feed *feed);

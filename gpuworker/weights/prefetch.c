@@ -43,12 +43,12 @@ int prefetch_start(struct prefetch *a, struct expert_cache *x, uint32_t layer, e
                    struct err *err) {
     const struct model *model = x->layout.model;
     layer = next_layer(&x->layout, layer);
-    if (a->n_tokens == 0 || layer == model->n_layers) return 0;
+    if (a->n_tokens == 0 || layer >= model->n_layers) return 0;
 
     struct expert *row = experts_of_layer(x, layer), **batch = a->experts + a->count;
     uint32_t count = 0, most = slot_pool_n_slots(experts_pool(x, from - 1, layer)) / 2;
     for (struct expert *expert = row; expert < row + model->n_experts && count < most; expert++)
-        if (expert_tier(expert) == from && !expert->is_being_read &&
+        if (expert_tier(expert) == from && !expert->where->is_being_read &&
             !expert->in[WORK_TIER_RAM].is_held && is_likely(x, expert, a->n_tokens))
             batch[count++] = expert;
 

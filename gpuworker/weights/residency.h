@@ -1,41 +1,43 @@
-/* Where one unit of weights is now: in its block of VRAM, its region of RAM, both or neither. */
+/* Where one unit of weights is now, be it a dense product's matrices or an expert's. All units have
+ * a row in one table. Their policies (dense.h and expert.h) give them memory, and transfer.h moves
+ * them. */
 #ifndef NTX_GPUWORKER_WEIGHTS_RESIDENCY_H
 #define NTX_GPUWORKER_WEIGHTS_RESIDENCY_H
 
-#include "gpuworker/model/model.h"
-#include "gpuworker/weights/transfer.h"
-#include "gpuworker/weights/vram.h"
+#include "gpuworker/io/reader.h"
+#include "kernels/kernels.h"
+#include "shared/ipc/work_proto.h"
 
-struct home {
-    const struct unit *unit;
-    struct vram_block vram;
-    struct host_region ram; /* the tensors' aligned reads, one after the other */
+struct residency {
+    uint8_t *data[WORK_N_MEMORIES]; /* NULL where it is not, and is not on its way to */
+    uint64_t ticket;                /* of its latest copy to VRAM */
+    bool is_being_read;
+    /* Each tensor's offset from there. In RAM that is inside the tensor's aligned read. */
+    uint64_t at[WORK_N_MEMORIES][KERN_MAX_MATRICES];
+    uint64_t slot_bytes; /* if it lies alike in both memories, so that one copy moves it; else 0 */
+
+    uint32_t n_tensors;
+    struct io_extent extents[KERN_MAX_MATRICES];
+
+    void (*on_read)(void *owner); /* optional: it has arrived in RAM */
+    void *owner;
+    struct residency *next_being_read;
     struct io_read reads[KERN_MAX_MATRICES];
-    bool is_on_cpu; /* it is in RAM, and passes compute it there */
-    bool is_unused; /* no pass reads it */
 };
 
-uint64_t unit_ram_bytes(const struct unit *unit);
-
-static inline bool home_is_in_ram(const struct home *home) {
-    return home->ram.io.data != NULL;
+static inline bool residency_is_in(const struct residency *r, enum work_tier tier) {
+    return r->data[tier] != NULL;
 }
 
-static inline bool home_is_only_in_ram(const struct home *home) {
-    return home_is_in_ram(home) && !home->vram.is_filled;
+/* The fastest tier that has it, or will once a transfer ends. */
+static inline enum work_tier residency_tier(const struct residency *r) {
+    if (residency_is_in(r, WORK_TIER_VRAM)) return WORK_TIER_VRAM;
+    return residency_is_in(r, WORK_TIER_RAM) ? WORK_TIER_RAM : WORK_TIER_STORAGE;
 }
 
-static inline bool home_is_streamed(const struct home *home) {
-    return !home->vram.is_filled && !home->is_on_cpu && !home->is_unused;
+static inline const uint8_t *residency_tensor(const struct residency *r, enum work_tier tier,
+                                              uint32_t tensor) {
+    return r->data[tier] + r->at[tier][tensor];
 }
-
-/* Starts reading the unit into its region, and waits for that. */
-int home_read(struct home *home, struct io_client *io, struct err *err);
-int home_wait(const struct home *home, struct io_client *io, struct err *err);
-
-const uint8_t *home_tensor_in_ram(const struct home *home, uint32_t tensor);
-
-/* Starts copying the unit from its region to `device`. */
-int home_copy(const struct home *home, struct link *link, uint8_t *device, struct err *err);
 
 #endif

@@ -26,7 +26,7 @@ struct slot *slot_pool_cheapest(const struct slot_pool *pool) {
 
 static void free_slab(struct slot_pool *pool, struct slab *slab) {
     vram_release(pool->vram, &slab->vram);
-    link_region_free(pool->link, &slab->ram);
+    transfers_region_free(pool->transfers, &slab->ram);
     free(slab);
 }
 
@@ -91,8 +91,8 @@ static int take_memory(struct slot_pool *pool, struct slab **batch, size_t count
             return -1;
     }
     if (pool->tier == WORK_TIER_VRAM) return 0;
-    if (link_regions_new(pool->link, regions, count, err) < 0) return -1;
-    for (size_t i = 0; i < count; i++) link_pin(pool->link, &batch[i]->ram);
+    if (transfers_regions_new(pool->transfers, regions, count, err) < 0) return -1;
+    for (size_t i = 0; i < count; i++) transfers_pin(pool->transfers, &batch[i]->ram);
     return 0;
 }
 

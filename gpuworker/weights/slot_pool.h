@@ -12,7 +12,7 @@ struct slot_pool {
     enum work_tier tier;
     uint32_t size;
     struct vram *vram;
-    struct link *link;
+    struct transfers *transfers;
 
     uint32_t n_wanted_slots;
     struct heap slots;

@@ -5,86 +5,191 @@
 #include "shared/log.h"
 #include "shared/util.h"
 
-int link_init(struct link *link, struct backend *backend, struct io_client *io,
-              uint64_t pin_limit_bytes, struct err *err) {
-    link->backend = backend;
-    link->io = io;
-    link->pin_limit_bytes = pin_limit_bytes;
-    link->idle = backend->ops->event_new(backend, err);
-    return link->idle ? 0 : -1;
+int transfers_init(struct transfers *t, struct backend *backend, struct io_client *io,
+                   uint64_t pin_limit_bytes, struct err *err) {
+    t->backend = backend;
+    t->io = io;
+    t->pin_limit_bytes = pin_limit_bytes;
+    for (int i = 0; i < TRANSFERS_N_EVENTS; i++)
+        if (!(t->landings[i] = backend->ops->event_new(backend, err))) return -1;
+    t->idle = backend->ops->event_new(backend, err);
+    return t->idle ? 0 : -1;
 }
 
-void link_fini(struct link *link) {
-    if (link->idle) link->backend->ops->event_free(link->backend, link->idle);
+void transfers_fini(struct transfers *t) {
+    for (int i = 0; i < TRANSFERS_N_EVENTS && t->landings[i]; i++)
+        t->backend->ops->event_free(t->backend, t->landings[i]);
+    if (t->idle) t->backend->ops->event_free(t->backend, t->idle);
 }
 
-int link_regions_new(struct link *link, struct io_region *const *regions, size_t count,
-                     struct err *err) {
-    return io_regions_new(link->io, regions, count, !link->backend->pins_read_only, err);
+/* Regions */
+
+int transfers_regions_new(struct transfers *t, struct io_region *const *regions, size_t count,
+                          struct err *err) {
+    return io_regions_new(t->io, regions, count, !t->backend->pins_read_only, err);
 }
 
-static int try_to_pin(struct link *link, const struct io_region *region, struct err *err) {
-    if (region->size_bytes > link->pin_limit_bytes - link->pinned_bytes)
-        return err_set(err, ENOMEM, "--pin-limit is %s", format_size(link->pin_limit_bytes).text);
-    return link->backend->ops->pin(link->backend, region->data, region->size_bytes, err);
+static int try_to_pin(struct transfers *t, const struct io_region *region, struct err *err) {
+    if (region->size_bytes > t->pin_limit_bytes - t->pinned_bytes)
+        return err_set(err, ENOMEM, "--pin-limit is %s", format_size(t->pin_limit_bytes).text);
+    return t->backend->ops->pin(t->backend, region->data, region->size_bytes, err);
 }
 
-void link_pin(struct link *link, struct host_region *region) {
+void transfers_pin(struct transfers *t, struct host_region *region) {
     struct err why;
-    region->is_pinned = try_to_pin(link, &region->io, &why) == 0;
+    region->is_pinned = try_to_pin(t, &region->io, &why) == 0;
     if (region->is_pinned) {
-        link->pinned_bytes += region->io.size_bytes;
-    } else if (!link->has_said_unpinned) {
-        link->has_said_unpinned = true;
+        t->pinned_bytes += region->io.size_bytes;
+    } else if (!t->has_said_unpinned) {
+        t->has_said_unpinned = true;
         log_note(
             "cannot pin more than %s of RAM (%s); the rest goes through a bounce buffer, which "
             "is slower",
-            format_size(link->pinned_bytes).text, why.text);
+            format_size(t->pinned_bytes).text, why.text);
     }
 }
 
-int link_region_new(struct link *link, struct host_region *region, size_t size_bytes,
-                    struct err *err) {
+int transfers_region_new(struct transfers *t, struct host_region *region, size_t size_bytes,
+                         struct err *err) {
     region->io.size_bytes = size_bytes;
-    if (link_regions_new(link, &(struct io_region *){&region->io}, 1, err) < 0) return -1;
-    link_pin(link, region);
+    if (transfers_regions_new(t, &(struct io_region *){&region->io}, 1, err) < 0) return -1;
+    transfers_pin(t, region);
     return 0;
 }
 
-void link_region_free(struct link *link, struct host_region *region) {
+void transfers_region_free(struct transfers *t, struct host_region *region) {
     if (region->is_pinned) {
-        link->backend->ops->unpin(link->backend, region->io.data);
-        link->pinned_bytes -= region->io.size_bytes;
+        t->backend->ops->unpin(t->backend, region->io.data);
+        t->pinned_bytes -= region->io.size_bytes;
     }
-    io_region_free(link->io, &region->io);
+    io_region_free(t->io, &region->io);
     *region = (struct host_region){0};
 }
 
-int link_copy(struct link *link, void *device, const void *host, size_t size, struct err *err) {
-    atomic_fetch_add_explicit(&link->copied_bytes, size, memory_order_relaxed);
-    return link->backend->ops->copy(link->backend, device, host, size, err);
+/* Reads */
+
+int transfers_read(struct transfers *t, struct residency *r, const struct io_region *region,
+                   struct err *err) {
+    r->is_being_read = true;
+    r->next_being_read = t->being_read;
+    t->being_read = r;
+    for (uint32_t i = 0; i < r->n_tensors; i++) {
+        size_t at = (size_t)(residency_tensor(r, WORK_TIER_RAM, i) - region->data);
+        if (io_submit_extent(t->io, &r->reads[i], r->extents[i], region,
+                             at - io_extent_lead(r->extents[i]), err) < 0)
+            return -1;
+    }
+    return 0;
 }
 
-int link_begin(struct link *link, struct activity copy, struct err *err) {
-    return stopwatch_mark(link->backend->stopwatch, BACKEND_COPY, copy, err);
+static bool has_arrived(const struct residency *r) {
+    for (uint32_t i = 0; i < r->n_tensors; i++)
+        if (!r->reads[i].is_done) return false;
+    return true;
 }
 
-int link_end(struct link *link, struct backend_event *copied, struct err *err) {
-    struct backend *b = link->backend;
-    if (stopwatch_mark(b->stopwatch, BACKEND_COPY, (struct activity){.kind = TRACE_NOTHING}, err) <
-        0)
+/* Returns whether there were any. */
+static bool note_arrivals(struct transfers *t) {
+    bool has_any = false;
+    for (struct residency **link = &t->being_read, *r; (r = *link);) {
+        if (!has_arrived(r)) {
+            link = &r->next_being_read;
+            continue;
+        }
+        *link = r->next_being_read;
+        r->is_being_read = false;
+        if (r->on_read) r->on_read(r->owner);
+        has_any = true;
+    }
+    return has_any;
+}
+
+int transfers_poll(struct transfers *t, int64_t timeout_us, struct err *err) {
+    if (!t->being_read) return 0;
+    /* Others poll the same client, so some may have ended unseen. */
+    if (io_poll(t->io, note_arrivals(t) ? 0 : timeout_us, err) < 0) {
+        t->being_read = NULL; /* the client has failed for good, and no read will end */
         return -1;
-    return b->ops->record(b, BACKEND_COPY, copied, err);
+    }
+    note_arrivals(t);
+    return 0;
 }
 
-int link_sync(struct link *link, struct backend_event *event, struct err *err) {
-    return stopwatch_sync(link->backend->stopwatch, event, err);
+int transfers_wait_for_read(struct transfers *t, const struct residency *r, struct err *err) {
+    while (r->is_being_read)
+        if ((t->being_read ? transfers_poll(t, -1, err) : io_poll(t->io, -1, err)) < 0) return -1;
+    return 0;
 }
 
-int link_drain(struct link *link, struct err *err) {
-    struct backend *b = link->backend;
-    for (enum backend_stream stream = BACKEND_COMPUTE; stream <= BACKEND_COPY; stream++)
-        if (b->ops->record(b, stream, link->idle, err) < 0 || link_sync(link, link->idle, err) < 0)
+/* Copies */
+
+static struct backend_event *landing(const struct transfers *t, uint64_t ticket) {
+    return t->landings[ticket % TRANSFERS_N_EVENTS];
+}
+
+int transfers_begin(struct transfers *t, struct activity copy, struct err *err) {
+    return stopwatch_mark(t->backend->stopwatch, BACKEND_COPY, copy, err);
+}
+
+int transfers_end(struct transfers *t, struct err *err) {
+    if (transfers_begin(t, (struct activity){.kind = TRACE_NOTHING}, err) < 0) return -1;
+    return t->backend->ops->record(t->backend, BACKEND_COPY, landing(t, ++t->n_sent), err);
+}
+
+int transfers_copy_bytes(struct transfers *t, void *device, const void *host, size_t size,
+                         struct err *err) {
+    atomic_fetch_add_explicit(&t->copied_bytes, size, memory_order_relaxed);
+    return t->backend->ops->copy(t->backend, device, host, size, err);
+}
+
+int transfers_copy(struct transfers *t, struct residency *r, uint8_t *device, struct err *err) {
+    r->ticket = t->n_sent + 1;
+    if (r->slot_bytes)
+        return transfers_copy_bytes(t, device, r->data[WORK_TIER_RAM], r->slot_bytes, err);
+    for (uint32_t i = 0; i < r->n_tensors; i++)
+        if (transfers_copy_bytes(t, device + r->at[WORK_TIER_VRAM][i],
+                                 residency_tensor(r, WORK_TIER_RAM, i), r->extents[i].size_bytes,
+                                 err) < 0)
             return -1;
     return 0;
+}
+
+int transfers_has_landed(struct transfers *t, uint64_t ticket, struct err *err) {
+    if (ticket <= t->n_landed) return 1;
+    int is_done = t->backend->ops->query(t->backend, landing(t, ticket), err);
+    if (is_done > 0) t->n_landed = ticket;
+    return is_done;
+}
+
+int transfers_await(struct transfers *t, uint64_t ticket, struct err *err) {
+    if (ticket <= t->n_landed) return 0;
+    return t->backend->ops->wait(t->backend, BACKEND_COMPUTE, landing(t, ticket), err);
+}
+
+int transfers_wait_for_copy(struct transfers *t, uint64_t ticket, struct err *err) {
+    if (ticket <= t->n_landed) return 0;
+    if (t->backend->ops->sync(t->backend, landing(t, ticket), err) < 0) return -1;
+    t->n_landed = ticket;
+    return 0;
+}
+
+int transfers_sync(struct transfers *t, struct backend_event *event, struct err *err) {
+    return stopwatch_sync(t->backend->stopwatch, event, err);
+}
+
+int transfers_drain(struct transfers *t, struct err *err) {
+    struct backend *b = t->backend;
+    for (enum backend_stream stream = BACKEND_COMPUTE; stream <= BACKEND_COPY; stream++)
+        if (b->ops->record(b, stream, t->idle, err) < 0 || transfers_sync(t, t->idle, err) < 0)
+            return -1;
+    t->n_landed = t->n_sent;
+    return 0;
+}
+
+/* A failed device does not stop the reads, nor a failed client the copies. */
+int transfers_settle(struct transfers *t, struct err *err) {
+    int result = transfers_drain(t, err);
+    while (t->being_read)
+        if (transfers_poll(t, -1, err) < 0) return -1;
+    return result;
 }

@@ -1,22 +1,30 @@
-/* The way from shared memory to the device: regions that are pinned where that is allowed, and
- * counted copies out of them. */
+/* The one way to move a weight: reads from storage into regions of shared memory, and copies from
+ * there to the device. Both start in the order in which they are asked for.
+ *
+ * Copies go in batches. Each batch gets a ticket, which counts from 1, and by which the compute
+ * stream or the host can wait for it. */
 #ifndef NTX_GPUWORKER_WEIGHTS_TRANSFER_H
 #define NTX_GPUWORKER_WEIGHTS_TRANSFER_H
 
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
 
 #include "gpuworker/backend/backend.h"
 #include "gpuworker/backend/stopwatch.h"
-#include "gpuworker/io/client.h"
+#include "gpuworker/weights/residency.h"
 
-struct link {
+/* Tickets share so many events. A later batch's event will do for an earlier one, only late. */
+enum { TRANSFERS_N_EVENTS = 256 };
+
+struct transfers {
     struct backend *backend;
     struct io_client *io;
-    struct backend_event *idle;
+
     uint64_t pin_limit_bytes, pinned_bytes;
     bool has_said_unpinned;
+
+    struct residency *being_read; /* a list */
+    uint64_t n_sent, n_landed;    /* tickets; the second is only what the host knows */
+    struct backend_event *landings[TRANSFERS_N_EVENTS], *idle;
     _Atomic uint64_t copied_bytes; /* any thread may read it */
 };
 
@@ -25,34 +33,53 @@ struct host_region {
     bool is_pinned;
 };
 
-int link_init(struct link *link, struct backend *backend, struct io_client *io,
-              uint64_t pin_limit_bytes, struct err *err);
-void link_fini(struct link *link);
+int transfers_init(struct transfers *t, struct backend *backend, struct io_client *io,
+                   uint64_t pin_limit_bytes, struct err *err);
+void transfers_fini(struct transfers *t);
+
+/* Regions */
 
 /* As io_regions_new, in the form that this back end can pin. */
-int link_regions_new(struct link *link, struct io_region *const *regions, size_t count,
-                     struct err *err);
-
+int transfers_regions_new(struct transfers *t, struct io_region *const *regions, size_t count,
+                          struct err *err);
 /* A region that cannot be pinned still works, through the driver's own bounce buffer. */
-void link_pin(struct link *link, struct host_region *region);
-
+void transfers_pin(struct transfers *t, struct host_region *region);
 /* One region, made and pinned. */
-int link_region_new(struct link *link, struct host_region *region, size_t size_bytes,
-                    struct err *err);
-
+int transfers_region_new(struct transfers *t, struct host_region *region, size_t size_bytes,
+                         struct err *err);
 /* Accepts one that was never made. No copy from it may be under way. */
-void link_region_free(struct link *link, struct host_region *region);
+void transfers_region_free(struct transfers *t, struct host_region *region);
 
-int link_copy(struct link *link, void *device, const void *host, size_t size, struct err *err);
+/* Reads */
 
-/* The copies between these two are timed as one, and `copied` then stands for them. */
-int link_begin(struct link *link, struct activity copy, struct err *err);
-int link_end(struct link *link, struct backend_event *copied, struct err *err);
+/* Starts reading the unit to its place in RAM, which lies in `region`. */
+int transfers_read(struct transfers *t, struct residency *r, const struct io_region *region,
+                   struct err *err);
+/* Notes the units that have arrived. If none has, it first waits as io_poll does. */
+int transfers_poll(struct transfers *t, int64_t timeout_us, struct err *err);
+int transfers_wait_for_read(struct transfers *t, const struct residency *r, struct err *err);
+
+/* Copies */
+
+/* The copies between these two are a batch, and are timed as one. Its ticket is then `n_sent`. */
+int transfers_begin(struct transfers *t, struct activity copy, struct err *err);
+int transfers_end(struct transfers *t, struct err *err);
+/* Copies a unit from RAM to `device`, which is its place in VRAM or in the staging ring. */
+int transfers_copy(struct transfers *t, struct residency *r, uint8_t *device, struct err *err);
+int transfers_copy_bytes(struct transfers *t, void *device, const void *host, size_t size,
+                         struct err *err);
+
+/* Returns 1 if that batch is on the device. */
+int transfers_has_landed(struct transfers *t, uint64_t ticket, struct err *err);
+/* Hold back the compute stream, and the caller, until it is. */
+int transfers_await(struct transfers *t, uint64_t ticket, struct err *err);
+int transfers_wait_for_copy(struct transfers *t, uint64_t ticket, struct err *err);
 
 /* Blocks until `event` is done, which must be the last thing that the compute stream was given. */
-int link_sync(struct link *link, struct backend_event *event, struct err *err);
-
+int transfers_sync(struct transfers *t, struct backend_event *event, struct err *err);
 /* Blocks until both streams are idle. */
-int link_drain(struct link *link, struct err *err);
+int transfers_drain(struct transfers *t, struct err *err);
+/* The same, and until no unit is being read. */
+int transfers_settle(struct transfers *t, struct err *err);
 
 #endif

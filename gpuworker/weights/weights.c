@@ -3,62 +3,53 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "gpuworker/weights/cache_resize.h"
 #include "gpuworker/weights/ceilings.h"
 #include "gpuworker/weights/move.h"
 #include "gpuworker/weights/ring.h"
-#include "shared/util.h"
 
-/* What a target and its draft have in common. */
-struct depot {
+struct weights {
     struct vram *vram;
-    struct link *link;
+    struct transfers *transfers;
     struct reader *reader;
     struct backend_event *finished;
 
-    uint32_t n_homes;
-    struct home *homes; /* in the order of a plan's units */
+    struct residency *table; /* the dense units by their index, and then the experts */
+    uint32_t n_units;
+    struct dense *units;
+    struct expert_cache *experts;
 
-    struct vram_block staging;
-    struct host_region ring; /* if units are on storage */
-    struct stream *stream;   /* the target's, started by the first pass that needs it */
-};
-
-struct weights {
-    const struct model *model;
-    struct depot *depot;
-    struct home *homes; /* the model's units, then its embedding table */
     struct balance_load load;
-    struct weights *draft;
+    struct vram_block staging;
+    struct host_region read_ring; /* if dense units are on storage */
+    struct ring *ring;            /* started by the first pass that needs it */
 };
 
-static struct home *embedding_home(const struct weights *w) {
-    return &w->homes[w->model->n_units];
+static void add_units(struct weights *w, const struct model *model) {
+    for (uint32_t i = 0; model && i < model->n_units; i++, w->n_units++)
+        w->units[w->n_units] = dense_of(&model->units[i], &w->table[w->n_units]);
 }
 
-static struct weights *add_model(struct depot *d, const struct model *model) {
+struct weights *weights_new(const struct model *target, const struct model *draft,
+                            struct vram *vram, struct transfers *transfers, struct err *err) {
     struct weights *w = xcalloc(1, sizeof *w);
-    *w = (struct weights){.model = model, .depot = d, .homes = d->homes + d->n_homes};
-    for (uint32_t i = 0; i < model->n_units; i++) d->homes[d->n_homes++].unit = &model->units[i];
-    d->homes[d->n_homes++].unit = &model->embedding;
-    return w;
-}
+    size_t n_units = target->n_units + (draft ? draft->n_units : 0);
+    *w = (struct weights){.vram = vram, .transfers = transfers};
+    w->table =
+        xcalloc(n_units + (size_t)target->n_expert_rows * target->n_experts, sizeof *w->table);
+    w->units = xcalloc(n_units, sizeof *w->units);
+    add_units(w, target);
+    add_units(w, draft);
+    if (target->n_experts) w->experts = experts_new(target, w->table + n_units, vram, transfers);
 
-struct weights *weights_new(const struct model *model, const struct model *draft, struct vram *vram,
-                            struct link *link, struct err *err) {
-    struct depot *d = xcalloc(1, sizeof *d);
-    d->vram = vram;
-    d->link = link;
-    d->homes = xcalloc(model->n_units + 1 + (draft ? draft->n_units + 1 : 0), sizeof *d->homes);
-    struct weights *w = add_model(d, model);
-    if (draft) w->draft = add_model(d, draft);
-    for (struct home *home = d->homes; home < d->homes + d->n_homes; home++)
-        if (home->unit->device_bytes &&
-            vram_reserve(vram, &home->vram, home->unit->device_bytes, err) < 0)
+    for (struct dense *dense = w->units; dense < w->units + w->n_units; dense++)
+        if (dense->unit->device_bytes &&
+            vram_reserve(vram, &dense->vram, dense->unit->device_bytes, err) < 0)
             goto fail;
-    d->finished = link->backend->ops->event_new(link->backend, err);
-    if (!d->finished) goto fail;
-    d->reader = reader_new(link->io, err);
-    if (d->reader) return w;
+    w->finished = transfers->backend->ops->event_new(transfers->backend, err);
+    if (!w->finished) goto fail;
+    w->reader = reader_new(transfers->io, err);
+    if (w->reader) return w;
 fail:
     weights_free(w);
     return NULL;
@@ -66,78 +57,70 @@ fail:
 
 void weights_free(struct weights *w) {
     if (!w) return;
-    struct depot *d = w->depot;
+    struct backend *b = w->transfers->backend;
     weights_rewind(w);
-    vram_release(d->vram, &d->staging);
-    link_region_free(d->link, &d->ring);
-    reader_free(d->reader);
-    if (d->finished) d->link->backend->ops->event_free(d->link->backend, d->finished);
-    for (uint32_t i = 0; i < d->n_homes; i++) {
-        vram_release(d->vram, &d->homes[i].vram);
-        link_region_free(d->link, &d->homes[i].ram);
+    experts_free(w->experts);
+    vram_release(w->vram, &w->staging);
+    transfers_region_free(w->transfers, &w->read_ring);
+    reader_free(w->reader);
+    if (w->finished) b->ops->event_free(b, w->finished);
+    for (struct dense *dense = w->units; dense < w->units + w->n_units; dense++) {
+        vram_release(w->vram, &dense->vram);
+        dense_leave_ram(dense, w->transfers);
     }
-    free(d->homes);
-    free(d);
-    free(w->draft);
+    free(w->units);
+    free(w->table);
     free(w);
 }
 
-struct weights *weights_of_draft(struct weights *w) {
-    return w->draft ? w->draft : w;
+struct expert_cache *weights_experts(const struct weights *w) {
+    return w->experts;
+}
+
+const struct residency *weights_where(const struct weights *w, const struct unit *unit) {
+    return &w->table[unit->index];
 }
 
 void weights_rewind(struct weights *w) {
-    struct depot *d = w->depot;
     struct err ignored; /* a failed device has nothing under way */
-    link_drain(d->link, &ignored);
-    stream_free(d->stream);
-    d->stream = NULL;
+    transfers_drain(w->transfers, &ignored);
+    ring_free(w->ring);
+    w->ring = NULL;
 }
 
-static double unit_gb(const struct weights *w, uint32_t unit) {
-    return 1e-9 * (double)unit_weight_bytes(&w->model->units[unit]);
+/* The CPU's share */
+
+static double unit_gb(const struct unit *unit) {
+    return 1e-9 * (double)unit_weight_bytes(unit);
 }
 
-bool weights_is_shareable(const struct weights *w, uint32_t unit) {
-    const struct home *layer = &w->homes[round_down(unit, UNITS_PER_LAYER)];
-    return unit % UNITS_PER_LAYER >= UNIT_GATE_UP && home_is_only_in_ram(&layer[UNIT_GATE_UP]) &&
-           home_is_only_in_ram(&layer[UNIT_DOWN]);
-}
-
-static struct balance_load add_up_load(const struct weights *w, const struct plan *plan) {
-    struct balance_load load = {.staging = 1e-9 * (double)plan->staging_bytes};
-    for (uint32_t i = 0; i < w->model->n_units; i++) {
-        if (w->homes[i].is_unused) continue;
-        bool is_resident = w->homes[i].vram.is_filled;
-        load.total += unit_gb(w, i);
-        if (!is_resident) load.streamed += unit_gb(w, i);
-        if (!is_resident && !home_is_in_ram(&w->homes[i])) load.stored += unit_gb(w, i);
-        if (!weights_is_shareable(w, i)) continue;
-        load.shareable += unit_gb(w, i);
-        load.job = fmax(load.job, unit_gb(w, i));
-    }
-    return load;
+bool weights_is_shareable(const struct weights *w, const struct unit *unit) {
+    if (unit->share == UNIT_NOT_SHARED) return false;
+    const struct residency *pair = weights_where(w, unit) - (unit->share == UNIT_SHARED_SECOND);
+    return residency_tier(&pair[0]) == WORK_TIER_RAM && residency_tier(&pair[1]) == WORK_TIER_RAM;
 }
 
 struct balance_load weights_load(const struct weights *w) {
     return w->load;
 }
 
-/* Gives the CPU up to `gb` of the units at one place in their layers, and returns what is left. */
-static double share_units(struct weights *w, uint32_t first, double gb) {
+/* Gives the CPU up to `gb` of the first or of the second products, and returns what is left. */
+static double share_units(struct weights *w, enum unit_share which, double gb) {
     double all_gb = 0, owed_gb = 0;
-    for (uint32_t unit = first; unit < w->model->n_units; unit += UNITS_PER_LAYER)
-        if (weights_is_shareable(w, unit)) all_gb += unit_gb(w, unit);
-    for (uint32_t unit = first; unit < w->model->n_units; unit += UNITS_PER_LAYER) {
+    for (const struct dense *dense = w->units; dense < w->units + w->n_units; dense++)
+        if (dense->unit->share == which && weights_is_shareable(w, dense->unit))
+            all_gb += unit_gb(dense->unit);
+    for (struct dense *dense = w->units; dense < w->units + w->n_units; dense++) {
+        if (dense->unit->share != which) continue;
         bool is_on_cpu = false;
-        if (weights_is_shareable(w, unit)) {
-            owed_gb += fmin(gb / all_gb, 1) * unit_gb(w, unit);
-            is_on_cpu = owed_gb > unit_gb(w, unit) / 2;
+        if (weights_is_shareable(w, dense->unit)) {
+            owed_gb += fmin(gb / all_gb, 1) * unit_gb(dense->unit);
+            is_on_cpu = owed_gb > unit_gb(dense->unit) / 2;
         }
-        if (is_on_cpu) owed_gb -= unit_gb(w, unit);
-        if (is_on_cpu != w->homes[unit].is_on_cpu && w->depot->stream)
+        if (is_on_cpu) owed_gb -= unit_gb(dense->unit);
+        if (is_on_cpu != dense->is_on_cpu && w->ring)
             weights_rewind(w); /* what it fetched ahead was for another schedule */
-        w->homes[unit].is_on_cpu = is_on_cpu;
+        dense->is_on_cpu = is_on_cpu;
     }
     return fmax(gb - all_gb, 0);
 }
@@ -145,97 +128,119 @@ static double share_units(struct weights *w, uint32_t first, double gb) {
 /* The link can work during a job only until the staging ring is full, so jobs are kept short: a
  * second product is added only when the CPU has every first one. */
 void weights_share(struct weights *w, double gb) {
-    share_units(w, UNIT_DOWN, share_units(w, UNIT_GATE_UP, gb));
+    if (w->staging.is_filled)
+        share_units(w, UNIT_SHARED_SECOND, share_units(w, UNIT_SHARED_FIRST, gb));
 }
 
-bool weights_is_on_cpu(const struct weights *w, uint32_t unit) {
-    return w->homes[unit].is_on_cpu;
+bool weights_is_on_cpu(const struct weights *w, const struct unit *unit) {
+    return w->units[unit->index].is_on_cpu;
 }
 
-const uint8_t *weights_in_ram(const struct weights *w, uint32_t unit, uint32_t tensor) {
-    return home_tensor_in_ram(&w->homes[unit], tensor);
+/* Plans */
+
+static struct balance_load add_up_load(const struct weights *w, const struct plan *plan) {
+    struct balance_load load = plan->load;
+    load.staging = 1e-9 * (double)plan->staging_bytes;
+    load.shareable = 0;
+    for (const struct dense *dense = w->units; dense < w->units + w->n_units; dense++) {
+        if (!weights_is_shareable(w, dense->unit)) continue;
+        load.shareable += unit_gb(dense->unit);
+        load.job = fmax(load.job, unit_gb(dense->unit));
+    }
+    return load;
 }
 
-int weights_apply(struct weights *w, const struct plan *plan, const struct progress *progress,
-                  struct err *err) {
-    struct depot *d = w->depot;
-    struct move move = {d->vram, d->link, plan, w->homes, &d->ring, progress};
-    size_t staging_bytes = d->staging.is_filled ? d->staging.size_bytes : 0;
+static int move_dense(struct weights *w, const struct plan *plan, const struct progress *progress,
+                      struct err *err) {
+    struct move move = {w->vram, w->transfers, plan, w->units, &w->read_ring, progress};
+    size_t staging_bytes = w->staging.is_filled ? w->staging.size_bytes : 0;
     if (staging_bytes == plan->staging_bytes && !move_is_needed(&move)) return 0;
 
     weights_rewind(w);
     weights_share(w, 0);
-    if (staging_bytes != plan->staging_bytes) vram_release(d->vram, &d->staging);
+    if (staging_bytes != plan->staging_bytes) vram_release(w->vram, &w->staging);
     int result = move_run(&move, err);
     w->load = add_up_load(w, plan);
-    if (result < 0 || plan->staging_bytes == 0 || d->staging.is_filled) return result;
-    return vram_alloc(d->vram, &d->staging, plan->staging_bytes, err);
+    if (result < 0 || plan->staging_bytes == 0 || w->staging.is_filled) return result;
+    return vram_alloc(w->vram, &w->staging, plan->staging_bytes, err);
 }
 
-const uint8_t *weights_resident(const struct weights *w, uint32_t unit) {
-    return w->homes[unit].vram.is_filled ? w->homes[unit].vram.data : NULL;
+int weights_apply(struct weights *w, const struct plan *plan, const struct progress *progress,
+                  struct err *err) {
+    if (!w->experts) return move_dense(w, plan, progress, err);
+    if (cache_resize_shrink(w->experts, plan->experts.cache_bytes, plan->experts.runs, err) < 0 ||
+        move_dense(w, plan, progress, err) < 0)
+        return -1;
+    return cache_resize_fill(w->experts, progress, err);
 }
 
-const uint8_t *weights_acquire(struct weights *w, uint32_t unit, struct err *err) {
-    struct depot *d = w->depot;
-    if (!d->stream)
-        d->stream = stream_new(d->link, w->homes, w->model->n_units, &d->staging, &d->ring.io, err);
-    return d->stream ? stream_acquire(d->stream, &w->homes[unit], err) : NULL;
+/* Passes */
+
+const uint8_t *weights_acquire(struct weights *w, const struct unit *unit, struct err *err) {
+    if (!w->ring)
+        w->ring = ring_new(w->transfers, w->units, w->n_units, &w->staging, &w->read_ring.io, err);
+    return w->ring ? ring_acquire(w->ring, &w->units[unit->index], err) : NULL;
 }
 
 int weights_release(struct weights *w, struct err *err) {
-    return stream_release(w->depot->stream, err);
+    return ring_release(w->ring, err);
 }
 
 int weights_pump(struct weights *w, struct err *err) {
-    struct depot *d = w->depot;
-    return d->stream ? stream_pump(d->stream, err) : 0;
+    return w->ring ? ring_pump(w->ring, err) : 0;
 }
 
 int weights_sync(struct weights *w, struct err *err) {
-    struct depot *d = w->depot;
-    struct backend *b = d->link->backend;
-    if (b->ops->record(b, BACKEND_COMPUTE, d->finished, err) < 0) return -1;
-    return d->stream ? stream_sync(d->stream, d->finished, err)
-                     : link_sync(d->link, d->finished, err);
+    struct backend *b = w->transfers->backend;
+    if (b->ops->record(b, BACKEND_COMPUTE, w->finished, err) < 0) return -1;
+    return w->ring ? ring_sync(w->ring, w->finished, err)
+                   : transfers_sync(w->transfers, w->finished, err);
 }
 
-int weights_measure(struct weights *w, struct work_ceilings *ceilings, struct err *err) {
-    struct depot *d = w->depot;
+/* Measuring */
+
+int weights_measure(struct weights *w, const struct plan *plan, struct work_ceilings *ceilings,
+                    struct err *err) {
+    const struct io_region *ring = w->read_ring.io.data ? &w->read_ring.io : NULL;
     *ceilings = (struct work_ceilings){0};
-    if (!d->staging.is_filled) return 0;
     weights_rewind(w);
-    if (w->load.stored == 0)
-        return ceiling_h2d(d->link, NULL, &d->staging, CEILING_H2D_S, &ceilings->h2d_gb_s, err);
-    if (ceiling_storage(d->link->io, &d->ring.io, &ceilings->storage_gb_s, err) < 0) return -1;
-    return ceiling_h2d(d->link, &d->ring.io, &d->staging, CEILING_H2D_S, &ceilings->h2d_gb_s, err);
+    if (transfers_settle(w->transfers, err) < 0 ||
+        (plan_tier_bytes(plan, WORK_TIER_STORAGE) &&
+         ceiling_storage(w->transfers->io, w->experts ? NULL : ring, &ceilings->storage_gb_s, err) <
+             0))
+        return -1;
+    if (w->staging.is_filled)
+        return ceiling_h2d(w->transfers, ring, &w->staging, CEILING_H2D_S, &ceilings->h2d_gb_s,
+                           err);
+    return w->experts ? cache_resize_measure(w->experts, &ceilings->h2d_gb_s, err) : 0;
 }
 
 int weights_time_link(struct weights *w, double *gb,
                       int (*meanwhile)(void *context, struct err *err), void *context,
                       double *seconds, struct err *err) {
-    struct depot *d = w->depot;
     enum { MAX_UNITS = 128 }; /* the driver's queue must hold them all */
-    struct backend *b = d->link->backend;
+    struct backend *b = w->transfers->backend;
     weights_rewind(w);
     uint64_t start_ns = now_ns();
     double wanted_gb = *gb;
     *gb = 0;
-    /* From the far end, so as not to fill the CPU's caches with what `meanwhile` is about to read.
-     */
-    for (uint32_t unit = 0, count = 0; *gb < wanted_gb && count < MAX_UNITS;) {
-        unit = (unit ? unit : w->model->n_units) - 1;
-        if (!home_is_in_ram(&w->homes[unit])) continue;
-        if (home_copy(&w->homes[unit], d->link, d->staging.data, err) < 0) return -1;
-        *gb += unit_gb(w, unit);
+    /* From the far end, so as not to fill the CPU's caches with what `meanwhile` will read. */
+    for (uint32_t index = 0, count = 0; *gb < wanted_gb && count < MAX_UNITS;) {
+        index = (index ? index : w->n_units) - 1;
+        const struct dense *dense = &w->units[index];
+        if (dense->unit->kind != UNIT_MOVABLE || !dense_is_in_ram(dense)) continue;
+        if (dense_copy(dense, w->transfers, w->staging.data, err) < 0) return -1;
+        *gb += unit_gb(dense->unit);
         count++;
     }
-    int is_done = b->ops->record(b, BACKEND_COPY, d->finished, err);
+    int is_done = b->ops->record(b, BACKEND_COPY, w->finished, err);
     while (is_done == 0)
-        is_done = meanwhile(context, err) < 0 ? -1 : b->ops->query(b, d->finished, err);
+        is_done = meanwhile(context, err) < 0 ? -1 : b->ops->query(b, w->finished, err);
     *seconds = 1e-9 * (double)(now_ns() - start_ns);
     return is_done < 0 ? -1 : 0;
 }
+
+/* Small reads */
 
 int weights_decode(struct weights *w, const struct tensor *tensors, size_t count, float *out,
                    struct err *err) {
@@ -246,7 +251,7 @@ int weights_decode(struct weights *w, const struct tensor *tensors, size_t count
         total_bytes += extents[i].size_bytes;
     }
     uint8_t *blocks = xcalloc(total_bytes, 1);
-    int result = reader_gather(w->depot->reader, extents, count, blocks, err);
+    int result = reader_gather(w->reader, extents, count, blocks, err);
     for (size_t i = 0, at = 0; result == 0 && i < count; at += extents[i++].size_bytes) {
         size_t n_weights = (size_t)tensors[i].n_cols * tensors[i].n_rows;
         quant_decode(tensors[i].type, blocks + at, out, n_weights);
@@ -257,12 +262,12 @@ int weights_decode(struct weights *w, const struct tensor *tensors, size_t count
     return result;
 }
 
-int weights_embed(struct weights *w, const int32_t *tokens, uint32_t n_tokens, float *rows,
-                  struct err *err) {
-    const struct tensor *table = w->model->embedding.tensors;
-    size_t row_bytes = table->extent.size_bytes / table->n_rows;
-    if (home_is_in_ram(embedding_home(w))) {
-        const uint8_t *blocks = home_tensor_in_ram(embedding_home(w), 0);
+int weights_embed(struct weights *w, const struct unit *unit, const int32_t *tokens,
+                  uint32_t n_tokens, float *rows, struct err *err) {
+    const struct tensor *table = unit->tensors;
+    if (residency_is_in(weights_where(w, unit), WORK_TIER_RAM)) {
+        const uint8_t *blocks = residency_tensor(weights_where(w, unit), WORK_TIER_RAM, 0);
+        size_t row_bytes = table->extent.size_bytes / table->n_rows;
         for (size_t i = 0; i < n_tokens; i++)
             quant_decode(table->type, blocks + (size_t)tokens[i] * row_bytes,
                          rows + i * table->n_cols, table->n_cols);
@@ -270,13 +275,8 @@ int weights_embed(struct weights *w, const int32_t *tokens, uint32_t n_tokens, f
     }
 
     struct tensor *wanted = xcalloc(n_tokens, sizeof *wanted);
-    for (uint32_t i = 0; i < n_tokens; i++) {
-        wanted[i] = *table;
-        wanted[i].n_rows = 1;
-        wanted[i].extent.offset += (size_t)tokens[i] * row_bytes;
-        wanted[i].extent.size_bytes = row_bytes;
-    }
-    uint64_t start_ns = stopwatch_begin_read(w->depot->link->backend->stopwatch);
+    for (uint32_t i = 0; i < n_tokens; i++) wanted[i] = tensor_rows(*table, (uint32_t)tokens[i], 1);
+    uint64_t start_ns = stopwatch_begin_read(w->transfers->backend->stopwatch);
     int result = weights_decode(w, wanted, n_tokens, rows, err);
     stopwatch_end_read(start_ns);
     free(wanted);

@@ -5,7 +5,10 @@
  * (multiples of 8) and leaves alone until the reply.
  *
  * A sequence is a committed run of tokens plus a pending tree of nodes that hangs from its end. A
- * prompt is a chain of nodes, a decode step is one node, and a draft is a tree. */
+ * prompt is a chain of nodes, a decode step is one node, and a draft is a tree.
+ *
+ * A node is certain or a guess. The certain ones are a chain at the top of the tree, and a commit
+ * has to keep them, since recurrent layers take them into their state at once. */
 #ifndef NTX_SHARED_IPC_WORK_PROTO_H
 #define NTX_SHARED_IPC_WORK_PROTO_H
 
@@ -24,6 +27,7 @@ enum {
     WORK_MAX_LAYERS = 1024,
     WORK_MAX_IN_FLIGHT = 64,    /* requests of one frontend; of one sequence, only one */
     WORK_MAX_TREE_NODES = 1024, /* pending nodes of a tree that is not a chain */
+    WORK_MAX_SEQUENCES = 256,   /* that are open on one model */
     WORK_MAX_MARKS = 64,
     WORK_MAX_TOP = 1024, /* candidates in a row; ask for the whole row beyond that */
 };
@@ -92,12 +96,13 @@ struct work_node {
 
 /* Commit, then eval, then logits, each optional, in one round trip. An invalid step changes
  * nothing. One that finds the KV cache full (ENOSPC) has committed. One that is cancelled may have
- * done any part of its work, so the sequence is best closed. */
+ * done any part of its work, or lost a recurrent state, so the sequence is best closed. */
 struct work_step {
     uint32_t sequence;
     int32_t commit; /* the path from the root to this node is kept, and the rest dropped */
 
     uint32_t n_nodes, nodes_at; /* struct work_node[n_nodes] */
+    uint32_t n_guesses;         /* so many of the last of them are guesses */
     uint32_t n_keep;            /* so many of the last of them can give logits, until a commit */
 
     uint32_t n_rows, rows_at; /* int32_t[n_rows]: the nodes whose logits are wanted */
@@ -147,7 +152,13 @@ struct work_request {
     };
 };
 
-enum work_tier { WORK_TIER_VRAM, WORK_TIER_RAM, WORK_TIER_STORAGE, WORK_N_TIERS };
+enum work_tier {
+    WORK_TIER_VRAM,
+    WORK_TIER_RAM,
+    WORK_TIER_STORAGE,
+    WORK_N_TIERS,
+    WORK_N_MEMORIES = WORK_TIER_STORAGE,
+};
 
 /* Sums of samples of a model's files: see gpuworker/io/fingerprint.h. */
 enum { WORK_FINGERPRINT_BYTES = 5 };
@@ -207,6 +218,7 @@ struct work_stats {
     uint64_t draft_passes, draft_pass_ns, draft_nodes;
     uint64_t kv_bytes, cache_ram_bytes; /* now: KV caches on the device, and what they spilled */
     uint64_t kv_used_tokens, kv_idle_tokens; /* the target's on the device: open, and closed */
+    uint64_t checkpoint_bytes; /* of windowed and recurrent state that only checkpoints keep */
     struct work_expert_stats experts;
 };
 
@@ -238,7 +250,7 @@ struct work_reply {
     };
 };
 
-_Static_assert(sizeof(struct work_request) == 48, "a change of layout needs a new WORK_VERSION");
+_Static_assert(sizeof(struct work_request) == 56, "a change of layout needs a new WORK_VERSION");
 _Static_assert(sizeof(struct work_reply) == 776, "a change of layout needs a new WORK_VERSION");
 
 #endif

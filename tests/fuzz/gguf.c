@@ -3,27 +3,31 @@
 #include <string.h>
 
 #include "frontend/text/tokenizer/tokenizer.h"
-#include "gpuworker/model/model.h"
+#include "gpuworker/arch/load.h"
 #include "shared/log.h"
 #include "tests/fuzz/target.h"
 
-/* The one source that the worker sees: the input, and zeros after it. */
+/* The one source that the worker sees: the input, and zeros after it. The linker sends the worker's
+ * calls to these functions. */
 
 static struct span input;
 static const struct io_source source = {.name = "input", .size_bytes = 256 << 10};
 
-const struct io_source *io_sources(const struct io_client *io, uint32_t *count) {
+__typeof__(io_sources) fake_io_sources __asm__("__wrap_io_sources");
+const struct io_source *fake_io_sources(const struct io_client *io, uint32_t *count) {
     (void)io;
     *count = 1;
     return &source;
 }
 
-struct reader *reader_new(struct io_client *io, struct err *err) {
+__typeof__(reader_new) fake_reader_new __asm__("__wrap_reader_new");
+struct reader *fake_reader_new(struct io_client *io, struct err *err) {
     (void)io, (void)err;
     return xcalloc(1, 1);
 }
 
-void reader_free(struct reader *reader) {
+__typeof__(reader_free) fake_reader_free __asm__("__wrap_reader_free");
+void fake_reader_free(struct reader *reader) {
     free(reader);
 }
 
@@ -31,8 +35,9 @@ static void require_inside(uint64_t offset, uint64_t size_bytes) {
     REQUIRE(offset <= source.size_bytes && size_bytes <= source.size_bytes - offset);
 }
 
-int reader_gather(struct reader *reader, const struct io_extent *extents, size_t count, void *out,
-                  struct err *err) {
+__typeof__(reader_gather) fake_reader_gather __asm__("__wrap_reader_gather");
+int fake_reader_gather(struct reader *reader, const struct io_extent *extents, size_t count,
+                       void *out, struct err *err) {
     (void)reader, (void)err;
     REQUIRE(count == 1);
     require_inside(extents->offset, extents->size_bytes);
@@ -50,24 +55,24 @@ static void check_tensor(const struct tensor *tensor) {
             (uint64_t)tensor->n_rows * (tensor->n_cols / type->block_weights) * type->block_bytes);
 }
 
-static void check_layer(const struct model *model, uint32_t layer) {
-    for (int i = 0; i < N_VECTORS; i++)
-        if (model->vectors[layer][i].n_cols) check_tensor(&model->vectors[layer][i]);
-    if (!model->n_experts || layer == model->n_layers) return;
+static void check_experts(const struct model *model, const struct expert_row *row) {
     for (int i = 0; i < KERN_EXPERT_MATRICES; i++) {
-        const struct tensor *first = &model->experts[layer].tensors[i];
-        check_tensor(first);
-        require_inside(first->extent.offset, model->n_experts * first->extent.size_bytes);
+        struct tensor last = row->tensors[i];
+        check_tensor(&last);
+        last.extent.offset += (model->n_experts - 1) * row->stride_bytes[i];
+        check_tensor(&last);
     }
 }
 
 static void describe_model(void) {
     struct err err;
     struct shards *shards = shards_read(NULL, 0, 1, &err);
-    struct model *model = shards ? model_new(shards, &err) : NULL;
+    struct model *model = shards ? model_load(shards, &err) : NULL;
     if (model) {
-        check_tensor(model->embedding.tensors);
-        for (uint32_t layer = 0; layer <= model->n_layers; layer++) check_layer(model, layer);
+        for (const struct vector *vector = model->vectors; vector; vector = vector->next)
+            check_tensor(&vector->tensor);
+        for (uint32_t i = 0; i < model->n_expert_rows; i++)
+            check_experts(model, &model->experts[i]);
         for (const struct unit *unit = model->units; unit < model->units + model->n_units; unit++)
             for (uint32_t i = 0; i < unit->n_tensors; i++) check_tensor(&unit->tensors[i]);
     }

@@ -9,7 +9,8 @@ fuzz_sources += tests/fuzz/replay.c
 endif
 
 tests_fuzz_gguf_SOURCES = tests/fuzz/gguf.c $(fuzz_sources)
-tests_fuzz_gguf_LDFLAGS = $(fuzz_ldflags)
+tests_fuzz_gguf_LDFLAGS = $(fuzz_ldflags) \
+	-Wl,--wrap=io_sources,--wrap=reader_new,--wrap=reader_free,--wrap=reader_gather
 tests_fuzz_gguf_LDADD = $(TEXT_LIBS) $(ntx_gpuworker_LDADD)
 
 tests_fuzz_ioserver_SOURCES = tests/fuzz/ioserver.c tests/fuzz/peer.c tests/fuzz/peer.h $(fuzz_sources)

@@ -44,7 +44,11 @@ def resume(worker, tokens):
     """(sequence, n_cached, the last logits) of a prompt that does."""
     sequence, n_cached = worker.open(tokens)
     rest = tokens[n_cached:]
-    return sequence, n_cached, worker.step(sequence, chain(rest), rows=[len(rest) - 1], n_keep=1)
+    return (
+        sequence,
+        n_cached,
+        worker.step(sequence, chain(rest), rows=[len(rest) - 1], n_keep=1, n_certain=len(rest)),
+    )
 
 
 def tighten(worker):
@@ -80,17 +84,18 @@ def test_open_sequences_share_a_prefix_and_part_ways(ntx, model, backend, kv_typ
         assert worker.stats()["kv_used_tokens"] == 256 + 64 * len(tails)
 
 
-def test_a_sequence_that_takes_nodes_back_harms_no_sharer(ntx, model, backend):
+def test_guesses_are_shared_only_once_they_are_committed(ntx, model, backend):
     start = TOKENS[:200]
     with serving(ntx, model, *two_memories(backend)) as worker:
         expected = plainly(worker, start, TAIL)
         worker.unload()
         first, _ = worker.open()
         worker.step(first, chain(start))
+        assert worker.open(start + TAIL)[1] == 0
+        worker.step(first, [(7, ROOT), (8, ROOT), (9, 1)], commit=len(start) - 1)
         second, n_cached = worker.open(start + TAIL)
         assert n_cached == len(start)
-        worker.step(first, [(7, ROOT), (8, 0)])  # now a tree, whose commit moves these to the start
-        worker.step(first, chain(OTHER), commit=len(start) + 1)
+        worker.step(first, chain(OTHER), commit=2)  # it moves keys in the page that both use
         assert_same_bits(worker.step(second, chain(TAIL), rows=[4], n_keep=1), expected)
 
 
@@ -100,7 +105,7 @@ def test_prompts_that_come_together_compute_their_common_start_once(ntx, model):
     with serving(ntx, model, "--backend", "cpu") as worker:
         sequences = [worker.open(prompt)[0] for prompt in prompts]
         steps = [
-            worker.begin(sequence, chain(prompt), rows=[len(LONG)], n_keep=1)
+            worker.begin(sequence, chain(prompt), rows=[len(LONG)], n_keep=1, n_certain=len(prompt))
             for sequence, prompt in zip(sequences, prompts, strict=True)
         ]
         rows = [finish() for finish in steps]

@@ -44,9 +44,11 @@ def test_guesses_and_preemption(ntx, mixture, in_small_caches):
         assert sum(map(len, scene.answers)) > 1.1 * sum(end["passes"] for end in scene.ends)
 
 
-def test_a_prefix_is_reused_from_far_behind_the_window(ntx, mixture, in_small_caches):
+def test_behind_the_window_a_prefix_is_reused_where_prompts_have_parted(
+    ntx, mixture, in_small_caches
+):
     long = role(1, 200, 20, n_top=1)
-    lengths = (190, 129, 128, 66)
+    lengths = (190, 128, 64)
     branches = [long | {"prompt": long["prompt"][:n] + [5, 6]} for n in lengths]
     with ntx.up(mixture, *CPU, *CONTEXT), Worker(ntx) as worker:
         expected = []
@@ -56,6 +58,8 @@ def test_a_prefix_is_reused_from_far_behind_the_window(ntx, mixture, in_small_ca
     with in_small_caches():
         play(ntx, [long], n_nodes=12)
         for length, branch, fresh in zip(lengths, branches, expected, strict=True):
+            first = branch | {"prompt": [*branch["prompt"][:length], 7, 8]}
+            assert play(ntx, [first], n_nodes=12).ends[0]["cached"] == 0  # the old keys are gone
             scene = play(ntx, [branch], n_nodes=12)
             assert (fresh.ends[0]["cached"], scene.ends[0]["cached"]) == (0, length)
             assert scene.answers == fresh.answers

@@ -76,13 +76,23 @@ class Worker:
         return self.begin(*args, **options)()
 
     def begin(
-        self, sequence, nodes=(), *, commit=NO_COMMIT, rows=(), n_keep=None, n_top=0, cancel=False
+        self,
+        sequence,
+        nodes=(),
+        *,
+        commit=NO_COMMIT,
+        rows=(),
+        n_keep=None,
+        n_top=0,
+        n_certain=0,
+        cancel=False,
     ):
         """Sends a step that commits and then evaluates `nodes`, which are (token, parent).
 
         Returns a function that waits for the logits of `rows`. They are float32[row][token]; or
         with `n_top` a pair of CANDIDATE[row][n_top] and each row's log-sum-exp. `n_keep` defaults
-        to all nodes. `cancel` cancels the step once sent.
+        to all nodes. Those after the first `n_certain` are guesses. `cancel` cancels the step
+        once sent.
         """
         ticket = self._call(
             "begin",
@@ -92,6 +102,7 @@ class Worker:
             n_keep=len(nodes) if n_keep is None else n_keep,
             rows=[int(row) for row in rows],
             n_top=n_top,
+            n_guesses=len(nodes) - n_certain,
             cancel=int(cancel),
         )["ticket"]
         return lambda: self._finish(ticket, len(rows), n_top)
@@ -137,7 +148,14 @@ class Sequence:
         """Appends `tokens` in one step, and returns the logits of all or of the last `n_rows`."""
         rows = range(0 if n_rows is None else len(tokens) - n_rows, len(tokens))
         commit, self._last_node = self._last_node, len(tokens) - 1
-        return self.worker.step(self.id, chain(tokens), commit=commit, rows=rows, n_keep=len(rows))
+        return self.worker.step(
+            self.id,
+            chain(tokens),
+            commit=commit,
+            rows=rows,
+            n_keep=len(rows),
+            n_certain=len(tokens),
+        )
 
     def decode(self, tokens):
         """Appends `tokens` one step at a time, and returns the logits of each."""

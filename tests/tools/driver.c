@@ -124,6 +124,7 @@ static int do_stats(struct exchange *x, struct err *err) {
     PUT_FIELD(x, &stats, kv_used_tokens);
     PUT_FIELD(x, &stats, kv_idle_tokens);
     PUT_FIELD(x, &stats, cache_ram_bytes);
+    PUT_FIELD(x, &stats, checkpoint_bytes);
     put_tiers(x, "choices", stats.experts.choices);
     PUT_FIELD(x, &stats.experts, cpu_choices);
     PUT_FIELD(x, &stats.experts, missed_bytes);
@@ -193,6 +194,7 @@ static int do_begin(struct exchange *x, struct err *err) {
     struct client_step step = {
         .sequence = argument(x, "sequence"),
         .commit = argument(x, "commit"),
+        .n_guesses = argument(x, "n_guesses"),
         .n_keep = argument(x, "n_keep"),
         .n_top = argument(x, "n_top"),
     };

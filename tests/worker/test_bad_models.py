@@ -35,7 +35,7 @@ TENSORS = {
     "missing": ({"output_norm.weight": None}, "output_norm.weight is missing"),
     "bias": ({"blk.0.ffn_up.bias": np.ones(512)}, "blk.0.ffn_up.bias"),
     "short bias": ({"blk.1.attn_q.bias": np.ones(128)}, "attn_q.bias", "128 x 1", "256 x 1"),
-    "fused": ({"blk.0.attn_qkv.weight": np.ones((512, 256))}, "attn_qkv", "without fusing"),
+    "joined and apart": ({"blk.0.attn_qkv.weight": np.ones((512, 256))}, "attn_q.weight has no"),
     "vocabulary only": (NO_TENSORS, "no tensors"),
     "zero in rope_freqs": ({"rope_freqs.weight": np.zeros(32)}, "rope_freqs"),
     "NaN": ({"output_norm.weight": np.full(256, np.nan)}, "not numbers"),

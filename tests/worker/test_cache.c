@@ -1,5 +1,6 @@
-/* The KV cache on the CPU back end's memory. A slot holds a hash of the tokens up to its own, which
- * stands for a key and a value. */
+/* Sequences' state on the CPU back end's memory. A slot holds a hash of the tokens up to its own,
+ * which stands for a key and a value, and a recurrent state holds the hash of all that it has seen.
+ */
 #include "gpuworker/state/cache.h"
 
 #include <errno.h>
@@ -14,56 +15,84 @@
 #include "shared/util.h"
 #include "tests/worker/random.h"
 
-enum { PAGE = KERN_PAGE_SLOTS, N_FRAMES = 16, N_SLOTS = N_FRAMES * PAGE };
+enum { PAGE = KERN_PAGE_SLOTS, N_FRAMES = 16, N_SLOTS = N_FRAMES * PAGE, N_RECENT = 4 };
 
 static const struct cache_owner first_user = {1, {1000, 0}}, same_user = {2, {1000, 0}},
                                 other_user = {3, {1001, 0}}, other_salt = {4, {1000, 1}};
 
+enum { WINDOW = 100 };
+
+/* Four pages of keys and values are 64 KiB, which is a whole piece with any page size of the host.
+ */
+#define SMALL_KV                                                                                   \
+    { NULL, 1, 1, 64, QUANT_F16 }
+static struct state_layout paged = {.kv = {SMALL_KV}};
+static struct state_layout windowed = {.kv = {SMALL_KV, SMALL_KV}, .window_size = WINDOW};
+static struct state_layout recurrent = {
+    .kv = {SMALL_KV}, .delta_heads = {1, 1, false}, .n_delta_layers = 1, .n_hidden = 1};
+
 static struct {
     struct backend *backend;
-    struct kern_kv kv;
-    struct store *store;
+    const struct state_layout *layout;
+    struct store *stores[STATE_N_KINDS];
     struct cache *cache;
-    struct page_limits limits;
-    uint64_t lent_bytes, n_loans;
+    struct cache_limits limits;
+    uint64_t lent_bytes[STATE_N_KINDS], n_loans;
     bool refuses_loans;
     struct err err;
 } rig;
 
+static struct page_limits *const kv_limits = &rig.limits.kinds[STATE_PAGED];
+
 static int lend(void *context, uint64_t size_bytes, struct err *err) {
-    (void)context;
-    if (rig.refuses_loans && size_bytes > rig.lent_bytes) return err_set(err, ENOMEM, "no");
-    assert_true(store_mapped_bytes(rig.store) <= size_bytes);
-    rig.lent_bytes = size_bytes;
+    uint64_t *lent_bytes = context;
+    if (rig.refuses_loans && size_bytes > *lent_bytes) return err_set(err, ENOMEM, "no");
+    assert_true(store_mapped_bytes(rig.stores[lent_bytes - rig.lent_bytes]) <= size_bytes);
+    *lent_bytes = size_bytes;
     rig.n_loans++;
     return 0;
 }
 
 static int set_up(void **state) {
-    (void)state;
     memset(&rig, 0, sizeof rig);
     rig.backend = backend_cpu_open(1, &rig.err);
-    /* Four such pages are 64 KiB, which is a whole piece with any page size of the host's. */
-    rig.kv = (struct kern_kv){NULL, 1, 1, 64, QUANT_F16};
-    rig.store = store_new(rig.backend, &rig.kv, N_FRAMES * kern_kv_page_bytes(&rig.kv),
-                          (struct store_lender){lend, NULL}, &rig.err);
-    rig.cache = cache_new(rig.store);
-    rig.limits = (struct page_limits){N_FRAMES, N_FRAMES, N_FRAMES, 0};
+    rig.layout = *state;
+    rig.limits.n_states = CACHE_MAX_SEQUENCES;
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) {
+        size_t page_bytes = state_page_bytes(rig.layout, kind);
+        uint32_t n_frames = kind == STATE_PAGED ? N_FRAMES : 256;
+        rig.limits.kinds[kind] = (struct page_limits){n_frames, n_frames, n_frames, 0, N_RECENT};
+        if (page_bytes)
+            rig.stores[kind] =
+                store_new(rig.backend, page_bytes, n_frames,
+                          (struct store_lender){lend, &rig.lent_bytes[kind]}, &rig.err);
+    }
+    rig.cache = cache_new(rig.layout, rig.stores);
     return 0;
 }
 
 static int tear_down(void **state) {
     (void)state;
     cache_free(rig.cache);
-    store_free(rig.store);
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) store_free(rig.stores[kind]);
     rig.backend->ops->close(rig.backend);
     return 0;
 }
 
-static uint32_t *cell(const struct sequence *seq, uint32_t slot) {
-    size_t page_bytes = kern_kv_page_bytes(&rig.kv);
-    return (uint32_t *)((char *)rig.kv.data + seq->pages[slot / PAGE] * page_bytes +
-                        slot % PAGE * (page_bytes / PAGE));
+static struct page_counts count_of(enum state_kind kind) {
+    return pages_count(cache_pages(rig.cache, kind));
+}
+
+static uint32_t *cell_in(enum state_kind kind, const struct page *page, uint32_t place) {
+    assert_true(page_is_placed(page));
+    return (uint32_t *)(store_data(rig.stores[kind]) +
+                        page->frame * state_page_bytes(rig.layout, kind)) +
+           place;
+}
+
+static uint32_t *cell(const struct sequence *seq, enum state_kind kind, uint32_t slot) {
+    assert_in_range(slot / PAGE, seq->tables[kind].first, seq->tables[kind].end - 1);
+    return cell_in(kind, page_at(&seq->tables[kind], slot / PAGE), slot % PAGE);
 }
 
 /* What the slot should hold, if the one before it on its path is right. */
@@ -71,24 +100,61 @@ static uint32_t hash_at(const struct sequence *seq, uint32_t slot) {
     uint32_t before = slot - 1;
     if (slot >= seq->n_committed)
         before = seq->n_committed + (uint32_t)seq->nodes[slot - seq->n_committed].parent;
-    return (before == UINT32_MAX ? 1 : *cell(seq, before)) * 16777619 + (uint32_t)seq->tokens[slot];
+    return (before == UINT32_MAX ? 1 : *cell(seq, STATE_PAGED, before)) * 16777619 +
+           (uint32_t)seq->tokens[slot];
 }
 
-static void evaluate(struct sequence *seq, uint32_t n_nodes) {
-    for (; n_nodes > 0; n_nodes--, seq->n_evaluated++)
-        *cell(seq, seq->n_committed + seq->n_evaluated) =
-            hash_at(seq, seq->n_committed + seq->n_evaluated);
+static void evaluate_next(struct sequence *seq) {
+    uint32_t slot = seq->n_committed + seq->n_evaluated, hash = hash_at(seq, slot);
+    *cell(seq, STATE_PAGED, slot) = hash;
+    if (rig.layout->window_size) *cell(seq, STATE_WINDOWED, slot) = hash;
+    seq->nodes[seq->n_evaluated].hidden = memcpy(xcalloc(1, sizeof hash), &hash, sizeof hash);
+    if (rig.layout->n_delta_layers && seq->n_evaluated >= seq->n_certain) {
+        assert_true(seq->n_evaluated - seq->n_certain <
+                    seq->tables[STATE_GUESSES].end * KERN_DELTA_PAGE_GUESSES);
+    } else if (rig.layout->n_delta_layers) {
+        *cell(seq, STATE_RECURRENT, 0) = hash;
+        for (uint32_t i = 0; i < seq->n_due; i++)
+            if (seq->due[i].position == slot + 1)
+                *cell_in(STATE_RECURRENT, seq->due[i].state, 0) = hash;
+    }
+    seq->n_evaluated++;
+}
+
+static int evaluate(struct sequence *seq, uint32_t n_nodes) {
+    if (cache_begin_pass(rig.cache, &rig.limits, seq, n_nodes, &rig.err) < 0) return -1;
+    while (n_nodes-- > 0) evaluate_next(seq);
+    cache_end_pass(rig.cache, &rig.limits, seq);
+    return 0;
 }
 
 static void check(const struct sequence *seq) {
-    for (uint32_t slot = 0; slot < seq->n_committed + seq->n_evaluated; slot++)
-        assert_int_equal(*cell(seq, slot), hash_at(seq, slot));
+    uint32_t n_stored = sequence_n_stored(seq);
+    for (uint32_t slot = 0; slot < seq->n_committed + seq->n_evaluated; slot++) {
+        assert_int_equal(*cell(seq, STATE_PAGED, slot), hash_at(seq, slot));
+        if (rig.layout->window_size && slot + WINDOW > n_stored)
+            assert_int_equal(*cell(seq, STATE_WINDOWED, slot), hash_at(seq, slot));
+    }
+    if (!rig.layout->n_delta_layers || n_stored == 0) return;
+    assert_int_equal(*cell(seq, STATE_RECURRENT, 0), hash_at(seq, n_stored - 1));
+    if (seq->n_committed)
+        assert_memory_equal(seq->hidden, cell(seq, STATE_PAGED, seq->n_committed - 1),
+                            sizeof(float));
 }
+
+static void close_it(struct sequence *seq) {
+    cache_close(rig.cache, &rig.limits, seq);
+}
+
+static uint32_t marks[WORK_MAX_MARKS], n_marks; /* for the next prompt */
 
 static struct sequence *open_with(struct cache_owner owner, const int32_t *tokens,
                                   uint32_t n_tokens) {
     uint32_t index;
-    struct sequence *seq = cache_open(rig.cache, owner, tokens, n_tokens, &index, &rig.err);
+    struct sequence *seq =
+        cache_open(rig.cache, owner, (struct cache_prompt){n_tokens, n_marks, tokens, marks},
+                   &index, &rig.err);
+    n_marks = 0;
     assert_non_null(seq);
     assert_ptr_equal(cache_find(rig.cache, owner.peer, index), seq);
     assert_null(cache_find(rig.cache, owner.peer + 100, index));
@@ -104,7 +170,7 @@ static int fit(struct sequence *seq) {
 /* Adds the tokens that a chain lacks. */
 static int extend(struct sequence *seq, const int32_t *tokens, uint32_t n_tokens) {
     for (uint32_t slot = seq->n_committed + seq->n_pending; slot < n_tokens; slot++)
-        sequence_add(seq, &(struct work_node){tokens[slot], (int32_t)seq->n_pending - 1}, 1);
+        sequence_add(seq, &(struct work_node){tokens[slot], (int32_t)seq->n_pending - 1}, 1, 0);
     return fit(seq);
 }
 
@@ -127,12 +193,16 @@ static struct sequence *feed(struct cache_owner owner, int32_t first, uint32_t n
 static uint32_t ask(struct cache_owner owner, int32_t first, uint32_t n_tokens) {
     struct sequence *seq = feed(owner, first, n_tokens);
     uint32_t n_cached = seq->n_committed;
-    cache_close(rig.cache, seq);
+    close_it(seq);
     return n_cached;
 }
 
 static void trim(void) {
-    assert_int_equal(cache_trim(rig.cache, &rig.limits, 0, UINT64_MAX, &rig.err), 0);
+    for (int kind = 0; kind < STATE_N_KINDS; kind++)
+        if (rig.stores[kind])
+            assert_int_equal(pages_trim(cache_pages(rig.cache, kind), &rig.limits.kinds[kind], 0,
+                                        UINT64_MAX, &rig.err),
+                             0);
 }
 
 static void a_prefix_serves_only_its_own_user(void **state) {
@@ -142,7 +212,7 @@ static void a_prefix_serves_only_its_own_user(void **state) {
     assert_int_equal(extend(other, prompt(1), 200), 0);
     cache_catch_up(rig.cache, other, 1);
     assert_int_equal(other->n_committed + other->n_evaluated, 0);
-    cache_close(rig.cache, open);
+    close_it(open);
     assert_int_equal(open_with(other_user, prompt(1), 200)->n_committed, 0);
     assert_int_equal(open_with(other_salt, prompt(1), 200)->n_committed, 0);
     assert_int_equal(open_with(same_user, prompt(1), 200)->n_committed, 199);
@@ -152,7 +222,7 @@ static void open_sequences_share_all_but_the_page_that_they_write_in(void **stat
     (void)state;
     for (uint32_t i = 0; i < 6; i++) {
         assert_int_equal(feed(first_user, 1, 10 * PAGE + 9)->n_committed, i ? 10 * PAGE + 8 : 0);
-        assert_int_equal(cache_count(rig.cache).n_used, 11 + i);
+        assert_int_equal(count_of(STATE_PAGED).n_used, 11 + i);
     }
     assert_int_equal(extend(open_with(first_user, prompt(1), 10), prompt(1), 10), -1);
     assert_int_equal(rig.err.code, ENOSPC);
@@ -168,7 +238,7 @@ static void a_prompt_catches_up_with_one_that_came_with_it(void **state) {
     cache_catch_up(rig.cache, seqs[2], 50);
     assert_int_equal(seqs[1]->n_evaluated, 3 * PAGE);
     assert_int_equal(seqs[2]->n_evaluated, 0);
-    assert_int_equal(cache_count(rig.cache).n_used, 15 - 3);
+    assert_int_equal(count_of(STATE_PAGED).n_used, 15 - 3);
     check(seqs[1]);
 }
 
@@ -180,35 +250,37 @@ static void one_sequence_can_fill_the_cache_from_its_own_prefix(void **state) {
 
 static void idle_pages_spill_before_the_store_grows_and_come_back(void **state) {
     (void)state;
-    rig.limits = (struct page_limits){N_FRAMES, .n_spare = 8, .n_idle = 8, .n_saved = 8};
+    *kv_limits = (struct page_limits){N_FRAMES, .n_spare = 8, .n_idle = 8, .n_saved = 8,
+                                      .n_recent = N_RECENT};
     ask(first_user, 1, 7 * PAGE);
     ask(first_user, 2, 8 * PAGE);
-    assert_int_equal(cache_count(rig.cache).n_saved, 7);
+    assert_int_equal(count_of(STATE_PAGED).n_saved, 7);
     assert_int_equal(ask(first_user, 1, 8 * PAGE), 7 * PAGE);
-    assert_int_equal(store_n_frames(rig.store), 8);
+    assert_int_equal(store_n_frames(rig.stores[STATE_PAGED]), 8);
 }
 
 static void only_recent_prefixes_displace_weights(void **state) {
     (void)state;
-    rig.limits = (struct page_limits){N_FRAMES, .n_spare = 4, .n_idle = 4};
+    *kv_limits = (struct page_limits){N_FRAMES, .n_spare = 4, .n_idle = 4, .n_recent = N_RECENT};
     ask(first_user, 1, 12 * PAGE);
     assert_int_equal(rig.n_loans, 2); /* the spare room, and then all the rest at once */
     ask(first_user, 2, PAGE);
     trim();
     assert_int_equal(ask(first_user, 1, 12 * PAGE + 1), 12 * PAGE);
-    for (int i = 0; i < PAGES_RECENT_CLOSES; i++) ask(first_user, 3 + i, PAGE);
+    for (int i = 0; i < N_RECENT; i++) ask(first_user, 3 + i, PAGE);
     trim();
-    assert_int_equal(store_n_frames(rig.store), 4);
+    assert_int_equal(store_n_frames(rig.stores[STATE_PAGED]), 4);
 }
 
 static void the_store_shrinks_past_a_sequence_at_its_end(void **state) {
     (void)state;
-    rig.limits = (struct page_limits){N_FRAMES, .n_saved = N_FRAMES};
+    *kv_limits = (struct page_limits){N_FRAMES, .n_saved = N_FRAMES, .n_recent = N_RECENT};
     struct sequence *first = feed(first_user, 1, 13 * PAGE), *last = feed(first_user, 2, 3 * PAGE);
-    cache_close(rig.cache, first);
-    assert_int_equal(cache_trim(rig.cache, &rig.limits, 0, 0, &rig.err), 1); /* out of time */
+    close_it(first);
+    assert_int_equal(pages_trim(cache_pages(rig.cache, STATE_PAGED), kv_limits, 0, 0, &rig.err),
+                     1); /* out of time */
     trim();
-    assert_int_equal(rig.lent_bytes, 4 * kern_kv_page_bytes(&rig.kv));
+    assert_int_equal(rig.lent_bytes[STATE_PAGED], 4 * state_page_bytes(&paged, STATE_PAGED));
     check(last);
     assert_int_equal(ask(first_user, 1, 13 * PAGE), 13 * PAGE - 1);
 }
@@ -217,13 +289,13 @@ static void refuses_more_sequences_than_the_limit(void **state) {
     (void)state;
     uint32_t index;
     for (int i = 0; i < CACHE_MAX_SEQUENCES; i++) open_with(first_user, NULL, 0);
-    assert_null(cache_open(rig.cache, first_user, NULL, 0, &index, &rig.err));
+    assert_null(cache_open(rig.cache, first_user, (struct cache_prompt){0}, &index, &rig.err));
     assert_int_equal(rig.err.code, EMFILE);
 }
 
 static void the_youngest_in_the_background_makes_room_and_resumes(void **state) {
     (void)state;
-    rig.limits.n_saved = N_FRAMES;
+    kv_limits->n_saved = N_FRAMES;
     struct sequence *seqs[] = {feed(first_user, 1, 6 * PAGE), feed(first_user, 2, 6 * PAGE),
                                open_with(first_user, NULL, 0)};
     for (int i = 0; i < 3; i++) seqs[i]->is_background = true;
@@ -232,9 +304,90 @@ static void the_youngest_in_the_background_makes_room_and_resumes(void **state) 
     assert_false(seqs[1]->is_evicted);
     assert_int_equal(extend(urgent, prompt(4), 4 * PAGE + 1), 0);
     assert_true(!seqs[0]->is_evicted && seqs[1]->is_evicted && !seqs[2]->is_evicted);
-    assert_int_equal(seqs[1]->n_committed + seqs[1]->n_pending + seqs[1]->n_pages, 0);
-    cache_close(rig.cache, urgent);
+    assert_int_equal(seqs[1]->n_committed + seqs[1]->n_pending + seqs[1]->tables[STATE_PAGED].end,
+                     0);
+    close_it(urgent);
     assert_int_equal(ask(first_user, 2, 6 * PAGE + 1), 6 * PAGE);
+}
+
+static void a_page_that_two_prompts_computed_is_kept_once(void **state) {
+    (void)state;
+    int32_t tokens[2][3 * PAGE] = {[1][2 * PAGE] = 1};
+    struct sequence *seqs[2];
+    for (int i = 0; i < 2; i++) seqs[i] = open_with(first_user, tokens[i], 3 * PAGE);
+    for (int i = 0; i < 2; i++) assert_int_equal(extend(seqs[i], tokens[i], 3 * PAGE), 0);
+    for (int i = 0; i < 2; i++) evaluate(seqs[i], 3 * PAGE);
+    assert_int_equal(count_of(STATE_PAGED).n_used, 4);
+    for (int i = 0; i < 2; i++) close_it(seqs[i]);
+    for (int i = 0; i < 2; i++)
+        assert_int_equal(open_with(first_user, tokens[i], 3 * PAGE)->n_committed, 3 * PAGE - 1);
+}
+
+/* Checkpoints */
+
+/* How much is cached of a prompt that parts from prompt(1) after `n_common` tokens. */
+static uint32_t fork_at(uint32_t n_common) {
+    static int32_t tokens[N_SLOTS] = {1}, n_forks;
+    tokens[n_common] = ++n_forks;
+    struct sequence *seq = open_with(first_user, tokens, n_common + 10);
+    uint32_t n_cached = seq->n_committed;
+    assert_int_equal(extend(seq, tokens, n_common + 10), 0);
+    evaluate(seq, sequence_n_unevaluated(seq));
+    check(seq);
+    close_it(seq);
+    tokens[n_common] = 0;
+    return n_cached;
+}
+
+static void a_prompt_resumes_at_the_last_checkpoint_before_it_parts(void **state) {
+    (void)state;
+    memcpy(marks, (uint32_t[]){70, 200, 300}, (n_marks = 3) * sizeof *marks);
+    ask(first_user, 1, 330);
+    assert_int_equal(fork_at(330), 330);
+    assert_int_equal(fork_at(329), 300);
+    assert_int_equal(fork_at(69), 0);
+    assert_int_equal(fork_at(250), 70); /* the second mark was too near the first */
+    assert_int_equal(fork_at(250), 250);
+}
+
+static void a_window_holds_only_its_own_pages(void **state) {
+    (void)state;
+    rig.limits.kinds[STATE_WINDOWED].n_idle = rig.limits.kinds[STATE_WINDOWED].n_recent = 0;
+    feed(first_user, 1, N_SLOTS);
+    assert_int_equal(count_of(STATE_WINDOWED).n_used, div_up(WINDOW, PAGE));
+    assert_int_equal(count_of(STATE_WINDOWED).n_idle, 0);
+}
+
+static void a_torn_state_is_never_resumed(void **state) {
+    (void)state;
+    marks[n_marks++] = 100;
+    struct sequence *seq = feed(first_user, 1, 200);
+    *cell(seq, STATE_RECURRENT, 0) = 0;
+    cache_evict(rig.cache, &rig.limits, seq, true);
+    assert_int_equal(fork_at(200), 100);
+}
+
+static void states_are_limited_and_the_background_gives_way(void **state) {
+    (void)state;
+    rig.limits.n_states = 2;
+    struct sequence *background = feed(first_user, 1, 10);
+    background->is_background = true;
+    feed(first_user, 2, 10);
+    feed(first_user, 3, 10);
+    assert_true(background->is_evicted);
+    assert_int_equal(extend(open_with(first_user, NULL, 0), prompt(4), 10), -1);
+    assert_int_equal(rig.err.code, ENOSPC);
+}
+
+static void a_long_prompt_gets_few_checkpoints_and_no_long_gaps(void **state) {
+    (void)state;
+    uint32_t ends[] = {500, 600, 700, 3000, 3100, 29000, 29900, 40000};
+    static const uint32_t expected[] = {500, 3000, 5000, 13192, 21384, 29000, 29900};
+    struct marks chosen =
+        marks_choose(&(struct marks_prompt){30000, 0, 5000, ARRAY_SIZE(ends), ends});
+    assert_int_equal(chosen.count, ARRAY_SIZE(expected));
+    assert_memory_equal(chosen.positions, expected, sizeof expected);
+    free(chosen.positions);
 }
 
 /* Random clients */
@@ -250,10 +403,15 @@ struct client {
 enum event { SHARED, CAUGHT_UP, REFUSED, EVICTED, MOVED, RESTORED, SHRUNK, N_EVENTS };
 
 static void commit_somewhere(struct sequence *seq, uint64_t *seed, uint32_t *tally) {
-    uint32_t moves[2 * CTX];
-    int32_t node = (int32_t)random_below(seed, seq->n_pending + 1) - 1;
+    uint32_t moves[2 * CTX], n_stored = sequence_n_stored(seq);
+    int32_t node =
+        (int32_t)(seq->n_certain + random_below(seed, seq->n_pending - seq->n_certain + 1)) - 1;
     uint32_t n_moves = sequence_commit(seq, node, moves);
-    for (size_t i = 0; i < n_moves; i++) *cell(seq, moves[2 * i + 1]) = *cell(seq, moves[2 * i]);
+    for (int kind = 0; kind < STATE_N_KV_KINDS; kind++)
+        for (size_t i = 0; rig.stores[kind] && i < n_moves; i++)
+            *cell(seq, kind, moves[2 * i + 1]) = *cell(seq, kind, moves[2 * i]);
+    if (rig.layout->n_delta_layers && seq->n_committed > n_stored)
+        *cell(seq, STATE_RECURRENT, 0) = hash_at(seq, seq->n_committed - 1);
     tally[MOVED] += n_moves > 0;
 }
 
@@ -268,20 +426,21 @@ static uint32_t n_pages_of_all(const struct client *clients) {
 static void step(struct client *clients, struct client *c, uint64_t *seed, uint32_t *tally) {
     struct sequence *seq = c->seq;
     if (random_below(seed, 2)) commit_somewhere(seq, seed, tally);
-    bool is_tree = random_below(seed, 4) == 0;
+    bool is_tree = seq->n_certain < seq->n_pending || random_below(seed, 4) == 0;
     uint32_t slot = seq->n_committed + seq->n_pending;
     uint32_t end = (uint32_t)min_u64(slot + random_below(seed, is_tree ? 80 : 300), CTX);
     for (; slot < end; slot++) {
         uint32_t back = 1 + (is_tree ? random_below(seed, 2) : 0);
-        int32_t parent = seq->n_pending < back ? WORK_ROOT : (int32_t)(seq->n_pending - back);
-        sequence_add(seq, &(struct work_node){c->tokens[slot] + is_tree, parent}, 1);
+        int32_t parent =
+            (int32_t)max_u64(sub_or_zero(seq->n_pending + 1, back), seq->n_certain) - 1;
+        sequence_add(seq, &(struct work_node){c->tokens[slot] + is_tree, parent}, 1, is_tree);
     }
-    uint32_t n_saved = cache_count(rig.cache).n_saved, n_pages = n_pages_of_all(clients);
+    uint32_t n_saved = count_of(STATE_PAGED).n_saved, n_pages = n_pages_of_all(clients);
     if (fit(seq) == 0) {
         c->has_frames |= sequence_n_unevaluated(seq) > 0;
-        tally[RESTORED] += cache_count(rig.cache).n_saved < n_saved;
+        tally[RESTORED] += count_of(STATE_PAGED).n_saved < n_saved;
     } else {
-        assert_true(rig.err.code == ENOSPC ? n_pages > rig.limits.n_frames : rig.refuses_loans);
+        assert_true(rig.err.code == ENOSPC ? n_pages > kv_limits->n_frames : rig.refuses_loans);
         tally[REFUSED]++;
     }
 }
@@ -291,6 +450,7 @@ static void act(struct client *clients, struct client *c, uint64_t *seed, uint32
     if (!seq) {
         memcpy(c->tokens, clients[random_below(seed, N_CLIENTS)].tokens, sizeof c->tokens);
         if (random_below(seed, 2)) c->tokens[random_below(seed, CTX)] ^= 1;
+        for (n_marks = 0; n_marks < 3; n_marks++) marks[n_marks] = random_below(seed, CTX);
         c->seq = open_with(first_user, c->tokens, random_below(seed, CTX));
         c->seq->is_background = random_below(seed, 3) == 0;
         c->has_frames = false;
@@ -298,48 +458,63 @@ static void act(struct client *clients, struct client *c, uint64_t *seed, uint32
     } else if (seq->is_evicted || random_below(seed, 8) == 0) {
         tally[EVICTED] += seq->is_evicted;
         sequence_drop_unevaluated(seq);
-        cache_close(rig.cache, seq);
+        close_it(seq);
         c->seq = NULL;
     } else if (sequence_n_unevaluated(seq)) {
         uint32_t n_before = seq->n_evaluated;
         cache_catch_up(rig.cache, seq, 1);
         tally[CAUGHT_UP] += seq->n_evaluated > n_before;
-        evaluate(seq, (uint32_t)min_u64(sequence_n_unevaluated(seq), random_below(seed, 200)));
+        uint32_t n_nodes = (uint32_t)min_u64(sequence_n_unevaluated(seq), random_below(seed, 200));
+        assert_int_equal(evaluate(seq, n_nodes), 0);
     } else {
         step(clients, c, seed, tally);
     }
 }
 
+static void change_limits(uint64_t *seed) {
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) {
+        rig.limits.kinds[kind].n_spare = random_below(seed, N_FRAMES);
+        rig.limits.kinds[kind].n_idle = random_below(seed, N_FRAMES);
+        rig.limits.kinds[kind].n_saved = 6;
+    }
+    rig.refuses_loans = random_below(seed, 8) == 0;
+}
+
+static void check_counts(enum state_kind kind) {
+    struct page_counts count = count_of(kind);
+    assert_true(count.n_saved <= rig.limits.kinds[kind].n_saved);
+    assert_true(count.n_used + count.n_idle <= store_n_frames(rig.stores[kind]));
+    assert_int_equal(store_mapped_bytes(rig.stores[kind]), rig.lent_bytes[kind]);
+}
+
 static void sequences_never_see_a_wrong_page(void **state) {
     (void)state;
-    static struct client clients[N_CLIENTS];
+    struct client *clients = xcalloc(N_CLIENTS, sizeof *clients);
     uint32_t tally[N_EVENTS] = {0};
     uint64_t seed = 1;
-    rig.limits = (struct page_limits){N_FRAMES - 1, .n_saved = 6};
+    kv_limits->n_frames = N_FRAMES - 1;
     for (int round = 0; round < 20000; round++) {
-        if (round % 100 == 0) {
-            rig.limits.n_spare = random_below(&seed, N_FRAMES);
-            rig.limits.n_idle = random_below(&seed, N_FRAMES);
-            rig.refuses_loans = random_below(&seed, 8) == 0;
-        }
+        if (round % 100 == 0) change_limits(&seed);
         if (random_below(&seed, 10) == 0) {
-            uint64_t lent_bytes = rig.lent_bytes;
+            uint64_t lent_bytes = rig.lent_bytes[STATE_PAGED];
             trim();
-            tally[SHRUNK] += rig.lent_bytes < lent_bytes;
+            tally[SHRUNK] += rig.lent_bytes[STATE_PAGED] < lent_bytes;
         }
         act(clients, &clients[random_below(&seed, N_CLIENTS)], &seed, tally);
 
         for (const struct client *c = clients; c < clients + N_CLIENTS; c++)
             if (c->seq && c->has_frames) check(c->seq);
-        struct page_counts count = cache_count(rig.cache);
-        assert_true(count.n_saved <= rig.limits.n_saved);
-        assert_true(count.n_used + count.n_idle <= store_n_frames(rig.store));
-        assert_int_equal(store_mapped_bytes(rig.store), rig.lent_bytes);
+        for (int kind = 0; kind < STATE_N_KINDS; kind++)
+            if (rig.stores[kind]) check_counts(kind);
     }
-    for (int i = 0; i < N_EVENTS; i++) assert_in_range(tally[i], 10, UINT32_MAX);
+    free(clients);
+    for (int i = 0; i < N_EVENTS; i++)
+        if (i != CAUGHT_UP || rig.layout == &paged) assert_in_range(tally[i], 10, UINT32_MAX);
 }
 
-#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+#define TEST_ON(layout, name)                                                                      \
+    { #name " on " #layout, name, set_up, tear_down, &(layout) }
+#define TEST(name) TEST_ON(paged, name)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
@@ -352,7 +527,16 @@ int main(void) {
         TEST(the_store_shrinks_past_a_sequence_at_its_end),
         TEST(refuses_more_sequences_than_the_limit),
         TEST(the_youngest_in_the_background_makes_room_and_resumes),
+        TEST(a_page_that_two_prompts_computed_is_kept_once),
+        TEST_ON(windowed, a_prompt_resumes_at_the_last_checkpoint_before_it_parts),
+        TEST_ON(recurrent, a_prompt_resumes_at_the_last_checkpoint_before_it_parts),
+        TEST_ON(windowed, a_window_holds_only_its_own_pages),
+        TEST_ON(recurrent, a_torn_state_is_never_resumed),
+        TEST_ON(recurrent, states_are_limited_and_the_background_gives_way),
+        TEST(a_long_prompt_gets_few_checkpoints_and_no_long_gaps),
         TEST(sequences_never_see_a_wrong_page),
+        TEST_ON(windowed, sequences_never_see_a_wrong_page),
+        TEST_ON(recurrent, sequences_never_see_a_wrong_page),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -23,8 +23,11 @@ static struct model thirty_b(void) {
         for (int i = 0; i < KERN_EXPERT_MATRICES; i++)
             rows[layer].tensors[i].extent.size_bytes = quant_bytes(
                 i == KERN_DOWN && layer % 2 ? QUANT_Q6_K : QUANT_Q4_K, (size_t)2048 * 768);
-    return (struct model){
-        .n_layers = N_LAYERS, .n_experts = N_EXPERTS, .n_choices = N_CHOICES, .experts = rows};
+    return (struct model){.n_layers = N_LAYERS,
+                          .n_expert_rows = N_LAYERS,
+                          .n_experts = N_EXPERTS,
+                          .n_choices = N_CHOICES,
+                          .experts = rows};
 }
 
 static void the_heap_knows_its_least_through_any_changes(void **state) {
@@ -56,7 +59,7 @@ static void slots_and_slabs_waste_under_one_percent(void **state) {
     static struct expert_layout layout;
     layout_init(&layout, &model, NULL, 2 * MIB);
     assert_int_equal(layout.n_sizes, 2);
-    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         assert_in_range(layout_total_bytes(&layout, tier, UINT32_MAX), layout.weight_bytes,
                         layout.weight_bytes + layout.weight_bytes / 100);
 }
@@ -98,7 +101,8 @@ static void the_split_forgets_that_a_fast_cpu_was_slow_to_start(void **state) {
 /* Caches that are given sizes, but never any memory. */
 struct rig {
     struct model model;
-    struct link link;
+    struct transfers transfers;
+    struct residency table[N_LAYERS * N_EXPERTS];
     struct expert_cache *x;
 };
 
@@ -106,17 +110,17 @@ static int rig_open(void **state) {
     struct rig *rig = *state = xcalloc(1, sizeof *rig);
     struct err err;
     struct backend *cpu = backend_cpu_open(1, &err);
-    if (!cpu || link_init(&rig->link, cpu, NULL, 0, &err) < 0) return -1;
+    if (!cpu || transfers_init(&rig->transfers, cpu, NULL, 0, &err) < 0) return -1;
     rig->model = thirty_b();
-    rig->x = experts_new(&rig->model, NULL, &rig->link, false, &err);
-    return rig->x ? 0 : -1;
+    rig->x = experts_new(&rig->model, rig->table, NULL, &rig->transfers);
+    return 0;
 }
 
 static int rig_close(void **state) {
     struct rig *rig = *state;
     experts_free(rig->x);
-    link_fini(&rig->link);
-    rig->link.backend->ops->close(rig->link.backend);
+    transfers_fini(&rig->transfers);
+    rig->transfers.backend->ops->close(rig->transfers.backend);
     free(rig);
     return 0;
 }
@@ -124,7 +128,7 @@ static int rig_close(void **state) {
 static void give_budgets(struct expert_cache *x, uint64_t vram_bytes, uint64_t ram_bytes) {
     struct err err;
     assert_int_equal(cache_resize_shrink(x, (uint64_t[]){vram_bytes, ram_bytes}, NULL, &err), 0);
-    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++) {
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++) {
         uint64_t total_bytes = 0;
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
             total_bytes +=
@@ -153,7 +157,7 @@ static void the_coldest_size_has_room_for_a_tokens_choices(void **state) {
     for (struct expert *expert = x->all; expert < x->all + x->n_all; expert++)
         expert->heat = 1 + expert->layer % 2;
     give_budgets(x, GIB, GIB);
-    for (int tier = 0; tier < LAYOUT_N_MEMORIES; tier++)
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         assert_int_equal(experts_pool(x, tier, 0)->n_wanted_slots, N_CHOICES);
 }
 

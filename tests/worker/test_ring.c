@@ -92,12 +92,13 @@ static const struct backend_ops simulated_ops = {.event_new = event_new,
 
 struct trial {
     struct backend backend;
-    struct link link;
-    size_t n_homes;
-    struct unit units[MAX_UNITS];
-    struct home homes[MAX_UNITS];
+    struct transfers transfers;
+    size_t n_units;
+    struct unit described[MAX_UNITS];
+    struct residency table[MAX_UNITS];
+    struct dense units[MAX_UNITS];
     uint8_t ram[MAX_UNITS][MAX_UNIT_BYTES], staging[2 * MAX_UNIT_BYTES];
-    struct stream *stream;
+    struct ring *ring;
 };
 
 static struct trial *trial_new(uint64_t *seed) {
@@ -105,43 +106,45 @@ static struct trial *trial_new(uint64_t *seed) {
     memset(queues, 0, sizeof queues);
     t->backend.ops = &simulated_ops;
     t->backend.stopwatch = stopwatch_new(&t->backend);
-    t->link.backend = &t->backend;
-    t->n_homes = 1 + random_below(seed, MAX_UNITS);
+    struct err err;
+    assert_int_equal(transfers_init(&t->transfers, &t->backend, NULL, 0, &err), 0);
+    t->n_units = 1 + random_below(seed, MAX_UNITS);
 
     size_t largest = 0;
-    for (size_t i = 0; i < t->n_homes; i++) {
+    for (size_t i = 0; i < t->n_units; i++) {
         size_t size = (size_t)KERN_ALIGN * (1 + random_below(seed, MAX_UNIT_BYTES / KERN_ALIGN));
-        t->units[i] = (struct unit){.n_tensors = 1, .device_bytes = size};
-        t->units[i].tensors[0].extent.size_bytes = size;
-        t->homes[i] = (struct home){.unit = &t->units[i], .ram.io.data = t->ram[i]};
+        t->described[i] = (struct unit){.n_tensors = 1, .device_bytes = size};
+        t->described[i].tensors[0].extent.size_bytes = size;
+        t->units[i] = dense_of(&t->described[i], &t->table[i]);
+        t->table[i].data[WORK_TIER_RAM] = t->ram[i];
         memset(t->ram[i], (int)i + 1, size);
         largest = max_u64(largest, size);
     }
-    struct err err;
     struct vram_block staging = {t->staging, 2 * largest, true};
-    t->stream = stream_new(&t->link, t->homes, t->n_homes, &staging, NULL, &err);
-    assert_non_null(t->stream);
+    t->ring = ring_new(&t->transfers, t->units, t->n_units, &staging, NULL, &err);
+    assert_non_null(t->ring);
     return t;
 }
 
 static void trial_free(struct trial *t) {
-    stream_free(t->stream);
+    ring_free(t->ring);
+    transfers_fini(&t->transfers);
     stopwatch_free(t->backend.stopwatch);
     free(t);
 }
 
 static void use_next(struct trial *t, size_t index) {
     struct err err;
-    const struct home *home = &t->homes[index % t->n_homes];
-    const uint8_t *device = stream_acquire(t->stream, home, &err);
-    assert_in_range(device - t->staging, 0, sizeof t->staging - home->unit->device_bytes);
-    give(BACKEND_COMPUTE, (struct work){USE, (uint8_t *)device, home->ram.io.data,
-                                        .size = home->unit->device_bytes});
+    const struct dense *dense = &t->units[index % t->n_units];
+    const uint8_t *device = ring_acquire(t->ring, dense, &err);
+    assert_in_range(device - t->staging, 0, sizeof t->staging - dense->unit->device_bytes);
+    give(BACKEND_COMPUTE, (struct work){USE, (uint8_t *)device, dense->where->data[WORK_TIER_RAM],
+                                        .size = dense->unit->device_bytes});
 }
 
 static void release(struct trial *t) {
     struct err err;
-    assert_int_equal(stream_release(t->stream, &err), 0);
+    assert_int_equal(ring_release(t->ring, &err), 0);
 }
 
 static void kernels_see_their_weights_in_any_order(void **state) {
@@ -149,7 +152,7 @@ static void kernels_see_their_weights_in_any_order(void **state) {
     uint64_t seed = 1;
     for (uint32_t round = 0; round < 300; round++) {
         struct trial *t = trial_new(&seed);
-        for (size_t i = 0; i < N_PASSES * t->n_homes; i++) {
+        for (size_t i = 0; i < N_PASSES * t->n_units; i++) {
             use_next(t, i);
             release(t);
         }
@@ -169,12 +172,12 @@ static void the_next_unit_is_copied_while_one_is_in_use(void **state) {
     uint64_t seed = 2;
     for (int round = 0; round < 300; round++) {
         struct trial *t = trial_new(&seed);
-        uint64_t needed_bytes = t->units[0].device_bytes;
-        for (size_t i = 0; i < N_PASSES * t->n_homes; i++) {
+        uint64_t needed_bytes = t->described[0].device_bytes;
+        for (size_t i = 0; i < N_PASSES * t->n_units; i++) {
             use_next(t, i);
             needed_bytes +=
-                t->units[(i + 1) % t->n_homes].device_bytes; /* into the next pass too */
-            assert_true(t->link.copied_bytes >= needed_bytes);
+                t->described[(i + 1) % t->n_units].device_bytes; /* into the next pass too */
+            assert_true(t->transfers.copied_bytes >= needed_bytes);
             release(t);
         }
         trial_free(t);

@@ -25,19 +25,19 @@ static int pin(struct backend *b, const void *host, size_t size, struct err *err
 static void pins_what_it_may_and_says_so_once(void **state) {
     (void)state;
     struct backend backend = {.ops = &(struct backend_ops){.pin = pin}};
-    struct link link = {.backend = &backend, .pin_limit_bytes = UINT64_MAX};
+    struct transfers transfers = {.backend = &backend, .pin_limit_bytes = UINT64_MAX};
     struct host_region regions[] = {{.io.size_bytes = 2 * MIB},
                                     {.io.size_bytes = 2 * MIB},
                                     {.io.size_bytes = 2 * MIB},
                                     {.io.size_bytes = MIB}};
     int log = memfd_create("log", 0), real_stderr = dup(STDERR_FILENO);
     dup2(log, STDERR_FILENO);
-    for (size_t i = 0; i < ARRAY_SIZE(regions); i++) link_pin(&link, &regions[i]);
+    for (size_t i = 0; i < ARRAY_SIZE(regions); i++) transfers_pin(&transfers, &regions[i]);
     dup2(real_stderr, STDERR_FILENO);
 
     assert_true(regions[0].is_pinned && !regions[1].is_pinned && !regions[2].is_pinned &&
                 regions[3].is_pinned);
-    assert_int_equal(link.pinned_bytes, 3 * MIB);
+    assert_int_equal(transfers.pinned_bytes, 3 * MIB);
     char said[512] = {0};
     assert_true(pread(log, said, sizeof said - 1, 0) > 0);
     assert_non_null(strstr(said, "the driver says no"));

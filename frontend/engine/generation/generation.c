@@ -82,6 +82,7 @@ static void submit_step(struct generation *g) {
         .commit = n_nodes ? g->last_node : WORK_NO_COMMIT,
         .nodes = nodes,
         .n_nodes = n_nodes,
+        .n_guesses = (uint32_t)sub_or_zero(n_tree, 1),
         .n_keep = n_tree ? n_tree : n_nodes > 0,
         .rows = rows,
         .n_rows = speculation_get_rows(g->speculation, row, rows, CHOOSER_MAX_ROWS),
@@ -242,7 +243,7 @@ static void take_failure(struct generation *g, const struct err *why) {
     g->phase = g->phase == PHASE_OPENING ? PHASE_WAITING : PHASE_TO_STEP;
     g->last_node = WORK_ROOT; /* a step that finds no room has committed */
     if (is_leaving(g)) return;
-    if (why->code == ENOSPC && g->n_held < g->tokens.count &&
+    if ((why->code == ENOSPC || why->code == ENOMEM) && g->n_held < g->tokens.count &&
         speculation_n_nodes(g->speculation) > 1)
         speculation_hold_off(g->speculation);
     else if (why->code == ENOSPC || (why->code == EMFILE && g->phase == PHASE_WAITING))

@@ -76,6 +76,7 @@ static enum draft_status submit_step(struct model_drafter *m, enum call_kind kin
         .commit = m->n_slots ? WORK_NO_COMMIT : m->last_node,
         .nodes = nodes,
         .n_nodes = n_nodes,
+        .n_guesses = kind == CALL_LEVEL ? n_nodes : 0,
         .n_keep = m->n_leaves,
         .rows = rows,
         .n_rows = m->n_leaves,

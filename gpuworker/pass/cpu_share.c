@@ -1,4 +1,4 @@
-#include "gpuworker/pass/share.h"
+#include "gpuworker/pass/cpu_share.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -14,13 +14,13 @@
 /* Memory limits the CPU for a few tokens and arithmetic for more, so one line would not fit. */
 static const uint32_t trial_tokens[SHARE_N_TRIALS] = {1, 8, SHARE_MAX_TOKENS};
 
-struct share *share_new(const struct model *model, struct backend *device, double fraction,
-                        unsigned n_threads, struct err *err) {
-    struct share *share = xcalloc(1, sizeof *share);
-    share->model = model;
+struct cpu_share *share_new(const struct program *program, struct backend *device, double fraction,
+                            unsigned n_threads, struct err *err) {
+    struct cpu_share *share = xcalloc(1, sizeof *share);
+    share->model = program->model;
     share->device = device;
     share->fraction = fraction;
-    share->ws = workspace_lay_out_share(model, SHARE_MAX_TOKENS, &backend_cpu_ops);
+    share->ws = workspace_lay_out_share(program, SHARE_MAX_TOKENS);
     share->cpu = backend_cpu_open(n_threads, err);
     if (share->cpu) share->memory = device->ops->host_alloc(device, share->ws.size_bytes, err);
     if (share->memory) return share;
@@ -28,7 +28,7 @@ struct share *share_new(const struct model *model, struct backend *device, doubl
     return NULL;
 }
 
-void share_free(struct share *share) {
+void share_free(struct cpu_share *share) {
     if (!share) return;
     if (share->memory) share->device->ops->host_free(share->device, share->memory);
     if (share->cpu) share->cpu->ops->close(share->cpu);
@@ -37,7 +37,7 @@ void share_free(struct share *share) {
 
 /* The CPU's side of a trial: slice after slice of the matrices that it could be given. */
 struct trial {
-    const struct share *share;
+    const struct cpu_share *share;
     const struct weights *weights;
     struct kern_matmul op;
     uint32_t unit, tensor, row;
@@ -46,13 +46,15 @@ struct trial {
 
 static int compute_slice(void *context, struct err *err) {
     struct trial *t = context;
-    while (!weights_is_shareable(t->weights, t->unit))
+    while (!weights_is_shareable(t->weights, &t->share->model->units[t->unit]))
         t->unit = (t->unit + 1) % t->share->model->n_units;
     const struct unit *unit = &t->share->model->units[t->unit];
     const struct tensor *tensor = &unit->tensors[t->tensor];
     size_t row_bytes = tensor->extent.size_bytes / tensor->n_rows;
     uint32_t n_rows = (uint32_t)min_u64(tensor->n_rows - t->row, SLICE_BYTES / row_bytes);
-    const uint8_t *rows = weights_in_ram(t->weights, t->unit, t->tensor) + t->row * row_bytes;
+    const uint8_t *rows =
+        residency_tensor(weights_where(t->weights, unit), WORK_TIER_RAM, t->tensor) +
+        t->row * row_bytes;
     t->op.n_cols = tensor->n_cols;
     t->op.w[0] = (struct kern_matrix){rows, tensor->type, n_rows};
 
@@ -60,7 +62,7 @@ static int compute_slice(void *context, struct err *err) {
     t->n_jobs += n_rows / 2.0 / tensor->n_rows; /* most jobs have two matrices */
     t->row = (t->row + n_rows) % tensor->n_rows;
     if (t->row == 0) t->tensor = (t->tensor + 1) % unit->n_tensors;
-    if (t->row == 0 && t->tensor == 0) t->unit++;
+    if (t->row == 0 && t->tensor == 0) t->unit = (t->unit + 1) % t->share->model->n_units;
     return t->share->cpu->ops->matmul(t->share->cpu, &t->op, err);
 }
 
@@ -77,7 +79,7 @@ static int run_trial(struct trial *t, struct weights *weights, uint32_t n_tokens
     return 0;
 }
 
-int share_calibrate(struct share *share, struct weights *weights,
+int share_calibrate(struct cpu_share *share, struct weights *weights,
                     const struct balance_rates *nominal, struct err *err) {
     for (int i = 0; i < SHARE_N_TRIALS; i++) {
         share->rates[i] = *nominal;
@@ -86,7 +88,10 @@ int share_calibrate(struct share *share, struct weights *weights,
     if (share->fraction >= 0 || weights_load(weights).shareable == 0) return 0;
 
     const struct model *model = share->model;
-    size_t n_values = (size_t)SHARE_MAX_TOKENS * max_u64(model->n_embd, model->n_ffn);
+    size_t widest = model->n_embd;
+    for (const struct unit *unit = model->units; unit < model->units + model->n_units; unit++)
+        if (unit->share == UNIT_SHARED_FIRST) widest = max_u64(widest, unit->tensors[0].n_rows);
+    size_t n_values = SHARE_MAX_TOKENS * widest;
     float *x = xcalloc(2 * n_values, sizeof *x);
     for (size_t i = 0; i < n_values; i++) x[i] = 1;
     struct trial trial = {share, weights,
@@ -102,7 +107,7 @@ int share_calibrate(struct share *share, struct weights *weights,
     return result;
 }
 
-double share_gb(const struct share *share, const struct weights *weights, uint32_t n_tokens) {
+double share_gb(const struct cpu_share *share, const struct weights *weights, uint32_t n_tokens) {
     struct balance_load load = weights_load(weights);
     if (n_tokens > SHARE_MAX_TOKENS) return 0;
 

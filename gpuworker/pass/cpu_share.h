@@ -1,8 +1,8 @@
 /* The CPU's share of a pass on a GPU. For a few tokens it reads RAM faster than the link does, so
  * it computes some feed-forward products of the RAM tier in place while the link fetches the rest.
  * A layer has at most one hand-off each way, and attention stays with the KV cache. */
-#ifndef NTX_GPUWORKER_PASS_SHARE_H
-#define NTX_GPUWORKER_PASS_SHARE_H
+#ifndef NTX_GPUWORKER_PASS_CPU_SHARE_H
+#define NTX_GPUWORKER_PASS_CPU_SHARE_H
 
 #include "gpuworker/pass/workspace.h"
 #include "gpuworker/weights/weights.h"
@@ -12,7 +12,7 @@ enum {
     SHARE_N_TRIALS = 3,
 };
 
-struct share {
+struct cpu_share {
     const struct model *model;
     struct backend *device, *cpu;
     struct workspace ws;
@@ -21,15 +21,15 @@ struct share {
     struct balance_rates rates[SHARE_N_TRIALS];
 };
 
-struct share *share_new(const struct model *model, struct backend *device, double fraction,
-                        unsigned n_threads, struct err *err);
-void share_free(struct share *share);
+struct cpu_share *share_new(const struct program *program, struct backend *device, double fraction,
+                            unsigned n_threads, struct err *err);
+void share_free(struct cpu_share *share);
 
 /* Measures the CPU and the link side by side, on the plan's own weights. It takes about 0.2 s. */
-int share_calibrate(struct share *share, struct weights *weights,
+int share_calibrate(struct cpu_share *share, struct weights *weights,
                     const struct balance_rates *nominal, struct err *err);
 
 /* What the CPU should take of a pass, for weights_share. */
-double share_gb(const struct share *share, const struct weights *weights, uint32_t n_tokens);
+double share_gb(const struct cpu_share *share, const struct weights *weights, uint32_t n_tokens);
 
 #endif

@@ -1,0 +1,88 @@
+#include "gpuworker/arch/load.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdio.h>
+
+#include "gpuworker/arch/families.h"
+#include "shared/ipc/work_proto.h"
+
+static const struct family {
+    const char *architecture;
+    void (*build)(struct builder *b);
+} families[] = {
+    {"llama", build_llama},       {"qwen2", build_qwen2},     {"qwen3", build_qwen3},
+    {"qwen3moe", build_qwen3moe}, {"gpt-oss", build_gpt_oss},
+};
+
+static int read_name(const struct gguf *meta, struct gguf_str *name, struct err *err) {
+    struct gguf_str type = {"model", 5};
+    if (gguf_get_str(meta, "general.type", &type, err) < 0) return -1;
+    if (gguf_str_is(type, "adapter"))
+        return err_set(err, EINVAL,
+                       "this is a LoRA adapter, not a model; merge it into its base model first");
+    if (gguf_str_is(type, "imatrix"))
+        return err_set(err, EINVAL, "this is an importance matrix for quantizing, not a model");
+
+    int found = gguf_get_str(meta, "general.architecture", name, err);
+    if (found < 0) return -1;
+    if (!found) return err_set(err, EINVAL, "general.architecture is missing: this is not a model");
+    if (gguf_str_is(type, "mmproj") || gguf_str_is(*name, "clip"))
+        return err_set(err, EINVAL,
+                       "this is a multimodal projector (mmproj), not a model; pass the language "
+                       "model that came with it");
+    if (gguf_str_is(*name, "gptoss"))
+        return err_set(err, ENOTSUP,
+                       "Ollama's own form of gpt-oss is not supported; take llama.cpp's, such as "
+                       "hf:ggml-org/gpt-oss-20b-GGUF");
+    return 0;
+}
+
+static const struct family *find_family(const struct gguf *meta, struct err *err) {
+    struct gguf_str name;
+    if (read_name(meta, &name, err) < 0) return NULL;
+    for (size_t i = 0; i < ARRAY_SIZE(families); i++)
+        if (gguf_str_is(name, families[i].architecture)) return &families[i];
+
+    char known[sizeof err->text];
+    for (size_t i = 0, at = 0; i < ARRAY_SIZE(families) && at < sizeof known; i++)
+        at += (size_t)snprintf(known + at, sizeof known - at, "%s%s", i ? ", " : "",
+                               families[i].architecture);
+    err_format(err, ENOTSUP, "architecture '%.*s' is not supported (supported: %s)",
+               (int)min_u64(name.size, 64), name.data, known);
+    return NULL;
+}
+
+static void read_common_keys(struct builder *b) {
+    struct model *m = b->model;
+    m->n_layers = key_count(b, "block_count", WORK_MAX_LAYERS, 0);
+    m->train_ctx_size = key_count(b, "context_length", UINT32_MAX, 0);
+    m->n_embd = key_count(b, "embedding_length", KERN_MAX_COLS, 0);
+    m->norm_eps = key_real(b, "attention.layer_norm_rms_epsilon", NAN);
+    m->embedding_scale = 1;
+}
+
+/* Leaving out a bias, say, would give wrong answers without a sign. */
+static void refuse_untaken(struct builder *b, const struct shards *shards) {
+    const char *extra = shards_untaken(shards);
+    if (extra)
+        build_fail(b, ENOTSUP, "tensor %s has no place in a %s model of %u layers", extra,
+                   b->architecture, b->model->n_layers);
+}
+
+struct model *model_load(struct shards *shards, struct err *err) {
+    const struct family *family = find_family(shards_metadata(shards), err);
+    if (!family) return NULL;
+    struct model *m = xcalloc(1, sizeof *m);
+    struct builder b = {m,      family->architecture,    shards_metadata(shards),
+                        shards, .layer = BUILD_NO_LAYER, .err = err};
+    if (!shards_untaken(shards))
+        build_fail(&b, EINVAL, "it holds no tensors, so it can only be used to tokenize");
+    read_common_keys(&b);
+    family->build(&b);
+    m->layers.n_blocks = (m->mtp.head ? m->mtp.first_block : m->n_blocks) - m->layers.first_block;
+    refuse_untaken(&b, shards);
+    if (!b.has_failed) return m;
+    model_free(m);
+    return NULL;
+}

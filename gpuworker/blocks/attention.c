@@ -1,0 +1,173 @@
+#include "gpuworker/blocks/attention.h"
+
+#include <errno.h>
+#include <math.h>
+
+#include "gpuworker/model/keys.h"
+#include "gpuworker/pass/forward.h"
+
+enum { Q, K, V, N_PROJECTIONS };
+
+struct attention_block {
+    struct block base;
+    struct attention_shape shape;
+    uint32_t qkv, output; /* units */
+    uint32_t n_rows[N_PROJECTIONS];
+    const struct vector *norm, *biases[N_PROJECTIONS], *output_bias;
+    const struct vector *q_norm, *k_norm, *sinks;
+};
+
+static const struct attention_block *attention_of(const struct block *block) {
+    return CONTAINER_OF(block, const struct attention_block, base);
+}
+
+static enum state_kind kind_of(const struct attention_block *a) {
+    return a->shape.window_size ? STATE_WINDOWED : STATE_PAGED;
+}
+
+static size_t n_outputs(const struct attention_block *a) {
+    return (size_t)a->shape.n_heads * a->shape.head_size;
+}
+
+static size_t measure(const struct block *block, struct kern_limits *limits) {
+    const struct attention_block *a = attention_of(block);
+    limits->n_heads = (uint32_t)max_u64(limits->n_heads, a->shape.n_heads);
+    limits->n_kv_heads = (uint32_t)max_u64(limits->n_kv_heads, a->shape.n_kv_heads);
+    limits->head_size = (uint32_t)max_u64(limits->head_size, a->shape.head_size);
+    return n_outputs(a) + a->n_rows[Q] + a->n_rows[K] + a->n_rows[V];
+}
+
+static uint32_t add_state(const struct block *block, struct state_layout *layout) {
+    const struct attention_block *a = attention_of(block);
+    struct kern_kv *kv = &layout->kv[kind_of(a)];
+    kv->n_kv_heads = a->shape.n_kv_heads;
+    kv->head_size = a->shape.head_size;
+    if (a->shape.window_size) layout->window_size = a->shape.window_size;
+    return kv->n_layers++;
+}
+
+/* Appends the projections from `first` on, and returns the attention that takes them. */
+static struct kern_attention project(const struct attention_block *a, struct forward *f,
+                                     uint32_t slot, int first) {
+    struct kern_matmul qkv = forward_from_residual(f, a->norm);
+    float *heads[N_PROJECTIONS] = {0};
+    for (int i = first; i < N_PROJECTIONS; i++) {
+        qkv.y[i - first] = heads[i] = forward_take(f, a->n_rows[i]);
+        qkv.biases[i - first] = forward_vector(f, a->biases[i]);
+    }
+    qkv.n_matrices = N_PROJECTIONS - first;
+    forward_matmul(f, a->qkv, qkv);
+
+    const struct model *model = f->program->model;
+    const struct batch *batch = f->batch;
+    enum state_kind kind = kind_of(a);
+    struct kern_attention op = {
+        .n_tokens = f->n_tokens,
+        .n_heads = a->shape.n_heads,
+        .q = heads[Q],
+        .k = heads[K],
+        .v = heads[V],
+        .scale = a->shape.scale,
+        .n_rope_pairs = model->rope.n_pairs,
+        .rope = forward_input(f, batch->rope_at),
+        .kv = f->program->state.kv[kind],
+        .layer = slot,
+        .n_spans = batch->n_parts,
+        .spans = forward_input(f, batch->spans_at[kind]),
+        .host_spans = batch_input(batch, batch->spans_at[kind]),
+        .tables = forward_input(f, batch->tables_at),
+        .scratch = forward_scratch(f),
+        .is_rope_split = model->rope.pairing == ROPE_SPLIT,
+        .q_norm = forward_vector(f, a->q_norm),
+        .k_norm = forward_vector(f, a->k_norm),
+        .norm_eps = model->norm_eps,
+        .sinks = forward_vector(f, a->sinks),
+        .is_gated = a->shape.is_gated,
+    };
+    op.kv.data = f->frames[kind];
+    if (kind == STATE_WINDOWED) {
+        op.first_slots = forward_input(f, batch->first_slots_at);
+        op.host_first_slots = batch_input(batch, batch->first_slots_at);
+    }
+    return op;
+}
+
+static void emit(const struct block *block, struct forward *f, uint32_t slot) {
+    const struct attention_block *a = attention_of(block);
+    struct kern_attention op = project(a, f, slot, Q);
+    op.out = forward_take(f, n_outputs(a));
+    schedule_attention(f->schedule, block->layer, op);
+
+    struct kern_matmul output = forward_into_residual(f, op.out);
+    output.biases[0] = forward_vector(f, a->output_bias);
+    forward_matmul(f, a->output, output);
+}
+
+void attention_store(const struct block *block, struct forward *f, uint32_t slot) {
+    schedule_attention(f->schedule, block->layer, project(attention_of(block), f, slot, K));
+}
+
+struct attention_shape attention_read(struct builder *b, enum rope_pairing pairing) {
+    struct attention_shape s = {.n_heads = key_count(b, "attention.head_count", KERN_MAX_COLS, 0)};
+    s.n_kv_heads = key_count(b, "attention.head_count_kv", s.n_heads, s.n_heads);
+    s.head_size =
+        key_count(b, "attention.key_length", KERN_MAX_HEAD_SIZE, b->model->n_embd / s.n_heads);
+    s.scale = 1 / sqrtf((float)s.head_size);
+
+    uint32_t value_size = key_u32(b, "attention.value_length", s.head_size);
+    if (!key_bool(b, "attention.causal", true))
+        key_refuse(b, "attention.causal", "attending to later tokens");
+    if (s.n_heads % s.n_kv_heads)
+        build_fail(b, EINVAL, "%u query heads cannot share %u KV heads evenly", s.n_heads,
+                   s.n_kv_heads);
+    if (value_size != s.head_size || s.head_size % 2)
+        build_fail(b, ENOTSUP,
+                   "keys of size %u with values of size %u are not supported: the sizes must be "
+                   "equal and even",
+                   s.head_size, value_size);
+    rope_read(b, s.head_size, pairing);
+    return s;
+}
+
+static void take_biases(struct builder *b, struct attention_block *a) {
+    static const char *const roles[] = {"attn_q.bias", "attn_k.bias", "attn_v.bias"};
+    if (a->shape.qkv_biases == TENSOR_ABSENT || !build_has(b, "attn_qkv.bias")) {
+        for (int i = 0; i < N_PROJECTIONS; i++)
+            a->biases[i] = build_vector_if(b, a->shape.qkv_biases, roles[i], a->n_rows[i], 1);
+        return;
+    }
+    struct tensor all = build_take(b, "attn_qkv.bias", a->n_rows[Q] + 2 * a->n_rows[K], 1);
+    if (!b->has_failed && quant_info(all.type)->block_weights > 1)
+        build_fail(b, ENOTSUP, "a quantized attn_qkv.bias is not supported");
+    all.n_rows = all.n_cols; /* so that it can be cut between any two values */
+    all.n_cols = 1;
+    for (uint32_t i = 0, first = 0; i < N_PROJECTIONS; first += a->n_rows[i++])
+        a->biases[i] = build_vector_of(b, tensor_rows(all, first, a->n_rows[i]));
+}
+
+const struct block *add_attention(struct builder *b, uint32_t layer,
+                                  const struct attention_shape *shape) {
+    static const struct block_ops ops = {measure, emit, add_state, NULL};
+    struct attention_block *a = build_block(b, &ops, sizeof *a, layer);
+    uint32_t n_embd = b->model->n_embd, head_size = shape->head_size;
+    a->shape = *shape;
+    a->n_rows[Q] = shape->n_heads * head_size * (shape->is_gated ? 2 : 1);
+    a->n_rows[K] = a->n_rows[V] = shape->n_kv_heads * head_size;
+
+    const struct tensor_part parts[] = {{"attn_q.weight", a->n_rows[Q]},
+                                        {"attn_k.weight", a->n_rows[K]},
+                                        {"attn_v.weight", a->n_rows[V]}};
+    struct unit qkv = {.product = TRACE_QKV, .n_tensors = N_PROJECTIONS};
+    build_take_parts(b, "attn_qkv.weight", n_embd, parts, N_PROJECTIONS, qkv.tensors);
+    a->qkv = build_unit(b, qkv);
+    a->output =
+        build_product(b, TRACE_ATTN_OUT, "attn_output.weight", shape->n_heads * head_size, n_embd);
+
+    a->norm = build_vector(b, "attn_norm.weight", n_embd, 1);
+    take_biases(b, a);
+    a->q_norm = build_vector_if(b, shape->head_norms, "attn_q_norm.weight", head_size, 1);
+    a->k_norm = build_vector_if(b, shape->head_norms, "attn_k_norm.weight", head_size, 1);
+    a->sinks = build_vector_if(b, shape->sinks, "attn_sinks.weight", shape->n_heads, 1);
+    a->output_bias = build_vector_if(b, shape->output_bias, "attn_output.bias", n_embd, 1);
+    return &a->base;
+}

@@ -1,0 +1,43 @@
+#include "gpuworker/blocks/head.h"
+
+#include <errno.h>
+
+#include "gpuworker/pass/forward.h"
+
+static void emit(const struct block *block, struct forward *f, uint32_t slot) {
+    (void)slot;
+    const struct head_block *head = CONTAINER_OF(block, const struct head_block, base);
+    struct kern_matmul op = forward_from_residual(f, head->norm);
+    op.y[0] = (float *)(f->memory + f->ws->logits_at);
+    op.biases[0] = forward_vector(f, head->bias);
+    forward_matmul(f, block->first_unit, op);
+}
+
+struct head_block *add_head(struct builder *b, uint32_t layer) {
+    static const struct block_ops ops = {.emit = emit};
+    return build_block(b, &ops, sizeof(struct head_block), layer);
+}
+
+uint32_t add_embedding(struct builder *b, const char *role) {
+    struct tensor table = build_take(b, role, b->model->n_embd, b->model->n_vocab);
+    return build_unit(b, (struct unit){UNIT_TABLE, .n_tensors = 1, .tensors = {table}});
+}
+
+struct head_block *add_ends(struct builder *b, enum presence output_bias) {
+    static const char embedding[] = "token_embd.weight", output[] = "output.weight";
+    struct model *m = b->model;
+    const struct gguf_tensor *table = shards_find(b->shards, embedding);
+    if (table && table->dims[1] > WORK_MAX_VOCAB)
+        build_fail(b, ERANGE, "the vocabulary is above the limit of %d", WORK_MAX_VOCAB);
+    m->n_vocab = table ? (uint32_t)table->dims[1] : 0;
+    m->is_tied = !build_has(b, output);
+    m->layers.embedding = add_embedding(b, embedding);
+
+    struct head_block *head = add_head(b, BUILD_NO_LAYER);
+    head->norm = build_vector(b, "output_norm.weight", m->n_embd, 1);
+    head->bias = build_vector_if(b, output_bias, "output.bias", m->n_vocab, 1);
+    build_product(b, TRACE_OUTPUT, m->is_tied ? embedding : output, m->n_embd, m->n_vocab);
+    m->layers.head = &head->base;
+    m->layers.first_block = m->n_blocks;
+    return head;
+}

@@ -1,0 +1,211 @@
+#include "gpuworker/blocks/moe.h"
+
+#include <errno.h>
+
+#include "gpuworker/model/keys.h"
+#include "gpuworker/pass/forward.h"
+
+struct moe_block {
+    struct block base;
+    const struct model *model;
+    struct ffn_shape shape;
+    const struct vector *norm, *router, *router_bias;
+    const struct vector *biases[KERN_EXPERT_MATRICES];
+
+    uint32_t shared_gate_up, shared_down; /* units */
+    const struct vector *shared_router;   /* NULL without a shared expert */
+};
+
+enum { CHOICE_FLOATS = sizeof(struct kern_choice) / sizeof(float) };
+
+static const struct moe_block *moe_of(const struct block *block) {
+    return CONTAINER_OF(block, const struct moe_block, base);
+}
+
+static size_t measure(const struct block *block, struct kern_limits *limits) {
+    const struct moe_block *moe = moe_of(block);
+    const struct model *model = moe->model;
+    limits->n_experts = model->n_experts;
+    limits->n_choices = model->n_choices;
+    limits->n_embd = model->n_embd;
+    limits->n_expert_ffn = (uint32_t)max_u64(limits->n_expert_ffn, moe->shape.width);
+    size_t n_shared = moe->shared_router ? 1 + moe->shape.shared_width + model->n_embd : 0;
+    return (size_t)model->n_choices * (model->n_embd + CHOICE_FLOATS) + n_shared;
+}
+
+/* All but the choices. */
+static struct kern_experts experts_in(const struct moe_block *moe, struct forward *f) {
+    const struct model *model = moe->model;
+    struct kern_experts op = {
+        .n_tokens = f->n_tokens,
+        .n_embd = model->n_embd,
+        .n_ffn = moe->shape.width,
+        .n_experts = model->n_experts,
+        .n_choices = model->n_choices,
+        .x = f->x,
+        .norm = forward_vector(f, moe->norm),
+        .norm_eps = model->norm_eps,
+        .gating = moe->shape.gating,
+        .outputs = forward_take(f, (size_t)model->n_choices * model->n_embd),
+        .scratch = forward_scratch(f),
+    };
+    for (int i = 0; i < KERN_EXPERT_MATRICES; i++) {
+        op.types[i] = model->experts[moe->base.layer].tensors[i].type;
+        op.biases[i] = forward_vector(f, moe->biases[i]);
+    }
+    return op;
+}
+
+static const float *shared_expert(const struct moe_block *moe, struct forward *f) {
+    struct kern_matmul first = forward_from_residual(f, moe->norm);
+    first.epilogue = KERN_SWIGLU;
+    first.y[0] = forward_take(f, moe->shape.shared_width);
+    struct kern_matmul second = {.x = first.y[0], .y = {forward_take(f, moe->model->n_embd)}};
+    forward_matmul(f, moe->shared_gate_up, first);
+    forward_matmul(f, moe->shared_down, second);
+    return second.y[0];
+}
+
+static void emit(const struct block *block, struct forward *f, uint32_t slot) {
+    (void)slot;
+    const struct moe_block *moe = moe_of(block);
+    struct mixture m = {.layer = block->layer, .experts = experts_in(moe, f)};
+    const struct kern_experts *op = &m.experts;
+    m.route = (struct kern_route){
+        .n_tokens = op->n_tokens,
+        .n_embd = op->n_embd,
+        .n_experts = op->n_experts,
+        .n_choices = op->n_choices,
+        .x = op->x,
+        .norm = op->norm,
+        .norm_eps = op->norm_eps,
+        .router = forward_vector(f, moe->router),
+        .bias = forward_vector(f, moe->router_bias),
+        .choices = (struct kern_choice *)forward_take(f, (size_t)op->n_choices * CHOICE_FLOATS),
+        .scratch = op->scratch,
+        .shared_router = forward_vector(f, moe->shared_router),
+        .shared_weights = moe->shared_router ? forward_take(f, 1) : NULL,
+    };
+    m.experts.choices = m.route.choices;
+    m.y = f->x;
+    if (f->share && f->n_tokens <= SHARE_MAX_TOKENS) {
+        struct forward host = forward_on_cpu(f);
+        m.on_cpu = experts_in(moe, &host);
+        m.cpu_x = host.x;
+    }
+
+    /* The shared expert keeps the device busy while the host sees to the misses. */
+    schedule_route(f->schedule, &m);
+    if (moe->shared_router) m.shared = shared_expert(moe, f);
+    schedule_mix(f->schedule, &m);
+}
+
+/* GGUF's numbers. A softmax over all scores whose chosen weights are then made to sum to 1 is the
+ * same as a softmax over the chosen scores. */
+enum { GATING_UNSET = 0, GATING_SOFTMAX = 1, GATING_SOFTMAX_OF_CHOSEN = 3 };
+
+static void check_routing(struct builder *b) {
+    uint32_t function = key_u32(b, "expert_gating_func", GATING_UNSET);
+    float scale = key_real(b, "expert_weights_scale", 0);
+    if (key_u32(b, "expert_group_count", 0) > 1)
+        key_refuse(b, "expert_group_count", "routing by groups");
+    if (function != GATING_UNSET && function != GATING_SOFTMAX &&
+        function != GATING_SOFTMAX_OF_CHOSEN)
+        key_refuse(b, "expert_gating_func", "a gating function other than softmax");
+    if (scale != 0 && scale != 1)
+        key_refuse(b, "expert_weights_scale", "scaling the experts' weights");
+    if (!key_bool(b, "expert_weights_norm", true))
+        key_refuse(b, "expert_weights_norm", "leaving the experts' weights unnormalized");
+}
+
+uint32_t moe_read(struct builder *b) {
+    struct model *m = b->model;
+    m->n_experts = key_count(b, "expert_count", KERN_MAX_EXPERTS, 0);
+    m->n_choices =
+        key_count(b, "expert_used_count", (uint32_t)min_u64(m->n_experts, KERN_MAX_CHOICES), 0);
+    /* Where both lengths are given, the plain one is that of a dense layer which is not there. */
+    uint32_t width = key_count(b, "expert_feed_forward_length", KERN_MAX_COLS,
+                               key_u32(b, "feed_forward_length", 0));
+    if (m->n_embd % KERN_EXPERT_MULTIPLE || width % KERN_EXPERT_MULTIPLE)
+        build_fail(b, ENOTSUP, "experts of %u x %u are not supported: both must be multiples of %d",
+                   m->n_embd, width, KERN_EXPERT_MULTIPLE);
+    check_routing(b);
+    return width;
+}
+
+/* Rows `first` and on of each expert's matrix in a stack. */
+static void set_matrix(struct builder *b, enum kern_expert_matrix matrix, const char *role,
+                       struct tensor stacked, uint32_t first, uint32_t n_rows) {
+    struct expert_row *row = &b->model->experts[b->layer];
+    row->tensors[matrix] = tensor_rows(stacked, first, n_rows);
+    row->stride_bytes[matrix] = stacked.extent.size_bytes;
+    /* The later experts are aligned if the first is, since their rows come in 32s. */
+    if (stacked.extent.offset % KERN_EXPERT_ALIGN)
+        build_fail(b, ENOTSUP,
+                   "tensor blk.%u.%s does not start at a multiple of %d bytes; write the file "
+                   "again with the usual general.alignment of 32",
+                   b->layer, role, KERN_EXPERT_ALIGN);
+}
+
+static void take_experts(struct builder *b, uint32_t width) {
+    static const char joined[] = "ffn_gate_up_exps.weight";
+    static const char *const roles[] = {[KERN_GATE] = "ffn_gate_exps.weight",
+                                        [KERN_UP] = "ffn_up_exps.weight",
+                                        [KERN_DOWN] = "ffn_down_exps.weight"};
+    struct model *m = b->model;
+    m->n_expert_rows = b->layer + 1;
+    m->experts = xrealloc(m->experts, m->n_expert_rows, sizeof *m->experts);
+    if (build_has(b, "ffn_gate.0.weight"))
+        build_fail(b, ENOTSUP,
+                   "a tensor for each expert, as in files from before April 2024, is not "
+                   "supported; download a newer file, or convert the model again with llama.cpp's "
+                   "convert_hf_to_gguf.py");
+
+    uint32_t n_stacked = build_has(b, joined) ? 2 : 1;
+    for (uint32_t i = KERN_GATE; i <= KERN_UP; i++) {
+        const char *role = n_stacked == 2 ? joined : roles[i];
+        set_matrix(b, i, role,
+                   build_take_stack(b, role, m->n_embd, n_stacked * width, m->n_experts),
+                   i % n_stacked * width, width);
+    }
+    set_matrix(b, KERN_DOWN, roles[KERN_DOWN],
+               build_take_stack(b, roles[KERN_DOWN], width, m->n_embd, m->n_experts), 0, m->n_embd);
+}
+
+static void take_shared_expert(struct builder *b, struct moe_block *moe) {
+    uint32_t n_embd = b->model->n_embd, width = moe->shape.shared_width;
+    if (key_u32(b, "expert_shared_count", 0) > (width > 0))
+        key_refuse(b, "expert_shared_count", "a further shared expert");
+    if (width == 0 && build_has(b, "ffn_up_shexp.weight"))
+        build_fail(b, ENOTSUP,
+                   "tensor blk.%u.ffn_up_shexp.weight: a shared expert is not supported in %s",
+                   b->layer, b->architecture);
+    if (width == 0) return;
+
+    struct unit first = {.product = TRACE_GATE_UP, .n_tensors = 2};
+    first.tensors[0] = build_take(b, "ffn_gate_shexp.weight", n_embd, width);
+    first.tensors[1] = build_take(b, "ffn_up_shexp.weight", n_embd, width);
+    moe->shared_gate_up = build_unit(b, first);
+    moe->shared_down = build_product(b, TRACE_DOWN, "ffn_down_shexp.weight", width, n_embd);
+    moe->shared_router = build_vector(b, "ffn_gate_inp_shexp.weight", n_embd, 1);
+}
+
+void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
+    static const struct block_ops ops = {.measure = measure, .emit = emit};
+    static const char *const bias_roles[] = {[KERN_GATE] = "ffn_gate_exps.bias",
+                                             [KERN_UP] = "ffn_up_exps.bias",
+                                             [KERN_DOWN] = "ffn_down_exps.bias"};
+    struct moe_block *moe = build_block(b, &ops, sizeof *moe, layer);
+    const struct model *m = moe->model = b->model;
+    moe->base.has_experts = true;
+    moe->shape = *shape;
+    moe->norm = build_for_cpu(b, build_vector(b, shape->norm_role, m->n_embd, 1));
+    moe->router = build_vector(b, "ffn_gate_inp.weight", m->n_embd, m->n_experts);
+    moe->router_bias = build_vector_if(b, shape->biases, "ffn_gate_inp.bias", m->n_experts, 1);
+    take_experts(b, shape->width);
+    for (int i = 0; i < KERN_EXPERT_MATRICES; i++)
+        moe->biases[i] = build_for_cpu(b, build_vector_if(b, shape->biases, bias_roles[i],
+                                                          i == KERN_DOWN ? m->n_embd : shape->width,
+                                                          m->n_experts));
+    take_shared_expert(b, moe);
+}

@@ -1,0 +1,12 @@
+/* The feed-forward block as a mixture of experts. Families reach it through ffn.h. */
+#ifndef NTX_GPUWORKER_BLOCKS_MOE_H
+#define NTX_GPUWORKER_BLOCKS_MOE_H
+
+#include "gpuworker/blocks/ffn.h"
+
+/* Reads the number of experts and how they are chosen, and returns their width. */
+uint32_t moe_read(struct builder *b);
+
+void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape);
+
+#endif

@@ -1,0 +1,131 @@
+#include "gpuworker/model/builder.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "shared/util.h"
+
+void build_fail(struct builder *b, int code, const char *format, ...) {
+    if (b->has_failed) return;
+    char text[sizeof b->err->text];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    err_format(b->err, code, "%s", text);
+    b->has_failed = true;
+}
+
+void *build_block(struct builder *b, const struct block_ops *ops, size_t size_bytes,
+                  uint32_t layer) {
+    struct model *m = b->model;
+    struct block *block = xcalloc(1, size_bytes);
+    *block = (struct block){.ops = ops, .layer = layer, .first_unit = m->n_units};
+    m->blocks = xrealloc(m->blocks, m->n_blocks + 1, sizeof(struct block *));
+    b->layer = layer;
+    return m->blocks[m->n_blocks++] = block;
+}
+
+struct tensor_name {
+    char text[GGUF_MAX_NAME_BYTES + 1];
+};
+
+static struct tensor_name name_of(const struct builder *b, const char *role) {
+    struct tensor_name name;
+    if (b->layer == BUILD_NO_LAYER)
+        snprintf(name.text, sizeof name.text, "%s", role);
+    else
+        snprintf(name.text, sizeof name.text, "blk.%u.%s", b->layer, role);
+    return name;
+}
+
+bool build_has(const struct builder *b, const char *role) {
+    return shards_find(b->shards, name_of(b, role).text) != NULL;
+}
+
+struct tensor build_take_stack(struct builder *b, const char *role, uint32_t n_cols,
+                               uint32_t n_rows, uint32_t count) {
+    struct tensor tensor = {0};
+    b->has_failed = b->has_failed || shards_take(b->shards, name_of(b, role).text, n_cols, n_rows,
+                                                 count, &tensor, b->err) < 0;
+    return tensor;
+}
+
+struct tensor build_take(struct builder *b, const char *role, uint32_t n_cols, uint32_t n_rows) {
+    return build_take_stack(b, role, n_cols, n_rows, 1);
+}
+
+void build_take_parts(struct builder *b, const char *joined_role, uint32_t n_cols,
+                      const struct tensor_part *parts, uint32_t count, struct tensor *tensors) {
+    if (!build_has(b, joined_role)) {
+        for (uint32_t i = 0; i < count; i++)
+            tensors[i] = build_take(b, parts[i].role, n_cols, parts[i].n_rows);
+        return;
+    }
+    uint32_t n_rows = 0;
+    for (uint32_t i = 0; i < count; i++) n_rows += parts[i].n_rows;
+    struct tensor joined = build_take(b, joined_role, n_cols, n_rows);
+    for (uint32_t i = 0, first = 0; i < count; first += parts[i++].n_rows)
+        tensors[i] = tensor_rows(joined, first, parts[i].n_rows);
+}
+
+uint32_t build_unit(struct builder *b, struct unit unit) {
+    struct model *m = b->model;
+    uint32_t n_cols = unit.tensors[0].n_cols;
+    if (unit.kind != UNIT_TABLE && (n_cols % KERN_COL_MULTIPLE || n_cols > KERN_MAX_COLS))
+        build_fail(b, ENOTSUP,
+                   "the %s matrix has rows of %u weights; ntx takes multiples of %d up to %d",
+                   trace_kinds[unit.product].name, n_cols, KERN_COL_MULTIPLE, KERN_MAX_COLS);
+
+    unit.layer = (uint32_t)min_u64(b->layer, m->n_layers);
+    if (unit.kind == UNIT_MOVABLE && unit.layer == m->n_layers) {
+        unit.kind = UNIT_RESIDENT;
+        unit.share = UNIT_NOT_SHARED;
+    }
+    for (uint32_t i = 0; unit.kind != UNIT_TABLE && i < unit.n_tensors; i++) {
+        unit.device_at[i] = unit.device_bytes;
+        unit.device_bytes += round_up(unit.tensors[i].extent.size_bytes, KERN_ALIGN);
+    }
+    if (unit.kind != UNIT_TABLE) m->blocks[m->n_blocks - 1]->n_units++;
+    m->units = xrealloc(m->units, m->n_units + 1, sizeof unit);
+    unit.index = m->n_units;
+    m->units[m->n_units] = unit;
+    return m->n_units++;
+}
+
+uint32_t build_product(struct builder *b, enum trace_kind product, const char *role,
+                       uint32_t n_cols, uint32_t n_rows) {
+    return build_unit(b, (struct unit){.product = product,
+                                       .n_tensors = 1,
+                                       .tensors = {build_take(b, role, n_cols, n_rows)}});
+}
+
+static size_t take_room(size_t *total_bytes, const struct tensor *tensor) {
+    size_t at = *total_bytes;
+    *total_bytes += round_up(sizeof(float) * tensor_n_weights(tensor), KERN_ALIGN);
+    return at;
+}
+
+struct vector *build_vector_of(struct builder *b, struct tensor tensor) {
+    struct model *m = b->model;
+    struct vector *vector = xcalloc(1, sizeof *vector);
+    *vector = (struct vector){m->vectors, tensor, 1, .at = take_room(&m->vectors_bytes, &tensor)};
+    return m->vectors = vector;
+}
+
+struct vector *build_vector(struct builder *b, const char *role, uint32_t n_cols, uint32_t n_rows) {
+    return build_vector_of(b, build_take(b, role, n_cols, n_rows));
+}
+
+struct vector *build_vector_if(struct builder *b, enum presence presence, const char *role,
+                               uint32_t n_cols, uint32_t n_rows) {
+    return build_wants(b, presence, role) ? build_vector(b, role, n_cols, n_rows) : NULL;
+}
+
+struct vector *build_for_cpu(struct builder *b, struct vector *vector) {
+    if (!vector) return NULL;
+    vector->is_for_cpu = true;
+    vector->cpu_at = take_room(&b->model->cpu_vectors_bytes, &vector->tensor);
+    return vector;
+}

@@ -1,0 +1,40 @@
+/* What a sequence keeps from one pass to the next. Each kind of state is pages of one size, and a
+ * page holds its part for all the blocks that keep that kind. */
+#ifndef NTX_GPUWORKER_MODEL_STATE_LAYOUT_H
+#define NTX_GPUWORKER_MODEL_STATE_LAYOUT_H
+
+#include <stdbool.h>
+
+#include "kernels/delta_net.h"
+
+enum state_kind {
+    STATE_PAGED,     /* keys and values of every token, KERN_PAGE_SLOTS to a page */
+    STATE_WINDOWED,  /* the same, but pages that have left the window are dropped */
+    STATE_RECURRENT, /* one page, which each certain token changes */
+    STATE_GUESSES,   /* the inputs from which a commit advances that one */
+    STATE_N_KINDS,
+    STATE_N_KV_KINDS = STATE_RECURRENT,
+};
+
+struct state_layout {
+    struct kern_kv kv[STATE_N_KV_KINDS]; /* without `data` */
+    uint32_t window_size;                /* positions that a token sees, its own too */
+    struct kern_delta_heads delta_heads;
+    uint32_t n_delta_layers;
+    uint32_t n_hidden; /* floats of the last token's residual, if the next token needs that */
+};
+
+/* 0 if no block keeps that kind. */
+static inline size_t state_page_bytes(const struct state_layout *layout, enum state_kind kind) {
+    if (kind < STATE_N_KV_KINDS) return kern_kv_page_bytes(&layout->kv[kind]);
+    return layout->n_delta_layers * (kind == STATE_RECURRENT
+                                         ? kern_delta_state_bytes(layout->delta_heads)
+                                         : kern_delta_page_bytes(layout->delta_heads));
+}
+
+/* Whether a sequence can resume only where a checkpoint was taken, and not after any token. */
+static inline bool state_needs_checkpoints(const struct state_layout *layout) {
+    return layout->window_size || layout->n_delta_layers || layout->n_hidden;
+}
+
+#endif
