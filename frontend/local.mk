@@ -23,6 +23,7 @@ bin_PROGRAMS += ntx ntx-frontend
 
 ntx_SOURCES = \
 	frontend/launcher/child.c frontend/launcher/child.h \
+	frontend/launcher/companion.c frontend/launcher/companion.h \
 	frontend/launcher/daemons.c frontend/launcher/daemons.h \
 	frontend/launcher/down.c frontend/launcher/down.h \
 	frontend/launcher/frontend.c frontend/launcher/frontend.h \

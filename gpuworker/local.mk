@@ -4,14 +4,18 @@ noinst_LIBRARIES += gpuworker/libworker.a
 gpuworker_libworker_a_SOURCES = \
 	gpuworker/arch/families.h \
 	gpuworker/arch/gpt_oss.c \
+	gpuworker/arch/granite.c \
 	gpuworker/arch/llama.c \
 	gpuworker/arch/load.c gpuworker/arch/load.h \
 	gpuworker/arch/models.c gpuworker/arch/models.h \
 	gpuworker/arch/qwen.c \
+	gpuworker/arch/qwen35.c \
 	gpuworker/blocks/attention.c gpuworker/blocks/attention.h \
+	gpuworker/blocks/delta_net.c gpuworker/blocks/delta_net.h \
 	gpuworker/blocks/ffn.c gpuworker/blocks/ffn.h \
 	gpuworker/blocks/head.c gpuworker/blocks/head.h \
 	gpuworker/blocks/moe.c gpuworker/blocks/moe.h \
+	gpuworker/blocks/mtp.c gpuworker/blocks/mtp.h \
 	gpuworker/io/fingerprint.c gpuworker/io/fingerprint.h \
 	gpuworker/io/reader.c gpuworker/io/reader.h \
 	gpuworker/model/block.h \

@@ -18,7 +18,7 @@ static int start(struct worker *w, uv_loop_t *loop, const struct settings *setti
     if (trace_ring_open(err) < 0) return -1;
     w->io = io_connect(settings->ioserver_address, err);
     if (!w->io) return -1;
-    w->models = models_read(w->io, settings->draft_source, err);
+    w->models = models_read(w->io, settings->sources, err);
     if (w->models) w->server = server_open(loop, settings, w->io, w->models, err);
     return w->server ? 0 : -1;
 }

@@ -24,6 +24,7 @@ struct client_step {
 
     const struct work_node *nodes;
     uint32_t n_nodes, n_guesses, n_keep;
+    bool is_for_mtp;
 
     const int32_t *rows;
     uint32_t n_rows;            /* at most client_max_rows */

@@ -9,6 +9,7 @@
 
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
+#include "frontend/launcher/companion.h"
 #include "frontend/launcher/models.h"
 #include "frontend/launcher/nvidia.h"
 #include "frontend/launcher/privilege.h"
@@ -88,8 +89,7 @@ static void add_files(struct child *ioserver, const struct hub_files *files) {
     for (size_t i = 0; i < files->count; i++) child_add(ioserver, files->paths[i]);
 }
 
-static void describe_worker(struct daemons *daemons, const struct options *options,
-                            const struct hub_files *model) {
+static void describe_worker(struct daemons *daemons, const struct options *options) {
     struct child *worker = &daemons->worker;
     child_add_option(worker, "--listen", daemons->worker_address);
     child_add_option(worker, "--ioserver", daemons->ioserver_address);
@@ -109,8 +109,6 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     add_routing(worker, options);
     if (is_given(options->fixed_experts)) child_add(worker, "--fixed-experts");
     if (is_given(options->self_spec)) child_add(worker, "--self-spec");
-    if (is_given(options->draft_model))
-        child_add_number(worker, "--draft-source", is_given(options->nvme) ? 1 : (int)model->count);
     if (options->command == COMMAND_PLAN) child_add(worker, "--plan-only");
     add_log_level(worker);
 }
@@ -155,19 +153,47 @@ int daemons_prepare(struct daemons *daemons, struct options *options, struct err
     return privilege_drop(options, user, err);
 }
 
+static bool is_word(struct setting setting, const char *word) {
+    return is_given(setting) && strcmp(setting.text, word) == 0;
+}
+
+/* Without a draft that is named, the MTP layer is the draft: the model's own, or its companion's.
+ */
+static int add_draft(struct daemons *daemons, const struct options *options,
+                     const struct hub_files *model, struct err *err) {
+    struct setting draft = options->draft_model;
+    int first_source = is_given(options->nvme) ? 1 : (int)model->count;
+    bool is_auto = !is_given(draft) || is_word(draft, "auto");
+    bool is_idle = is_given(options->no_spec) || options->command == COMMAND_PERPLEXITY;
+    if (is_word(draft, "none") || (is_auto && (is_idle || is_given(options->self_spec)))) {
+        child_add_option(&daemons->worker, "--mtp", "off");
+    } else if (is_auto || is_word(draft, "mtp")) {
+        char *companion = model->count ? companion_find(model->paths[0]) : NULL;
+        if (!is_auto) child_add_option(&daemons->worker, "--mtp", "on");
+        if (!companion) return 0;
+        child_add(&daemons->ioserver, companion);
+        child_add_number(&daemons->worker, "--companion-source", first_source);
+        free(companion);
+    } else {
+        struct hub_files files;
+        if (models_resolve(options, draft.text, &files, err) < 0) return -1;
+        add_files(&daemons->ioserver, &files);
+        hub_files_fini(&files);
+        child_add_number(&daemons->worker, "--draft-source", first_source);
+    }
+    return 0;
+}
+
 int daemons_start(struct daemons *daemons, const struct options *options,
                   const struct hub_files *model, int error_fd, struct err *err) {
-    struct hub_files draft;
-    if (models_resolve(options, options->draft_model.text, &draft, err) < 0) return -1;
     if (!daemons->ioserver_address) {
         daemons->ioserver_address = choose_address(options, DAEMON_IOSERVER_SOCKET);
         describe_ioserver(daemons, options);
     }
     if (!is_given(options->nvme)) add_files(&daemons->ioserver, model);
-    add_files(&daemons->ioserver, &draft);
-    hub_files_fini(&draft);
+    if (add_draft(daemons, options, model, err) < 0) return -1;
     daemons->worker_address = choose_address(options, DAEMON_GPUWORKER_SOCKET);
-    describe_worker(daemons, options, model);
+    describe_worker(daemons, options);
 
     if (start_one(&daemons->ioserver, error_fd, err) < 0) return -1;
     return start_one(&daemons->worker, error_fd, err);

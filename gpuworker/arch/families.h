@@ -13,6 +13,10 @@ void build_qwen2(struct builder *b);
 void build_qwen3(struct builder *b);
 void build_qwen3moe(struct builder *b);
 void build_gpt_oss(struct builder *b);
+void build_granite(struct builder *b);
+void build_qwen35(struct builder *b);
+void build_qwen35moe(struct builder *b);
+void build_qwen3next(struct builder *b);
 
 /* Makes every layer of these two blocks. */
 static inline void add_plain_layers(struct builder *b, const struct attention_shape *attention,

@@ -11,8 +11,10 @@ static const struct family {
     const char *architecture;
     void (*build)(struct builder *b);
 } families[] = {
-    {"llama", build_llama},       {"qwen2", build_qwen2},     {"qwen3", build_qwen3},
-    {"qwen3moe", build_qwen3moe}, {"gpt-oss", build_gpt_oss},
+    {"llama", build_llama},         {"qwen2", build_qwen2},         {"qwen3", build_qwen3},
+    {"qwen3moe", build_qwen3moe},   {"qwen3next", build_qwen3next}, {"qwen35", build_qwen35},
+    {"qwen35moe", build_qwen35moe}, {"gpt-oss", build_gpt_oss},     {"granite", build_granite},
+    {"granitemoe", build_granite},
 };
 
 static int read_name(const struct gguf *meta, struct gguf_str *name, struct err *err) {
@@ -55,7 +57,11 @@ static const struct family *find_family(const struct gguf *meta, struct err *err
 
 static void read_common_keys(struct builder *b) {
     struct model *m = b->model;
-    m->n_layers = key_count(b, "block_count", WORK_MAX_LAYERS, 0);
+    uint32_t n_blocks = key_count(b, "block_count", WORK_MAX_LAYERS, 0);
+    uint32_t n_mtp = key_u32(b, "nextn_predict_layers", 0);
+    if (n_mtp > 1 || n_mtp == n_blocks)
+        key_refuse(b, "nextn_predict_layers", "that number of MTP layers");
+    m->n_layers = b->has_failed ? 1 : n_blocks - n_mtp;
     m->train_ctx_size = key_count(b, "context_length", UINT32_MAX, 0);
     m->n_embd = key_count(b, "embedding_length", KERN_MAX_COLS, 0);
     m->norm_eps = key_real(b, "attention.layer_norm_rms_epsilon", NAN);
@@ -70,18 +76,46 @@ static void refuse_untaken(struct builder *b, const struct shards *shards) {
                    b->architecture, b->model->n_layers);
 }
 
-struct model *model_load(struct shards *shards, struct err *err) {
+bool model_is_companion(const struct shards *shards) {
+    return !shards_has(shards, "blk.0.*") && shards_has(shards, "blk.*.nextn.eh_proj.weight");
+}
+
+static void find_mtp(struct builder *b, struct shards *companion) {
+    char pattern[sizeof "blk.4294967295.*"];
+    snprintf(pattern, sizeof pattern, "blk.%u.*", b->model->n_layers);
+    if (!companion) {
+        /* Some files still count a layer that was stripped from them. */
+        if (key_u32(b, "nextn_predict_layers", 0) && shards_has(b->shards, pattern))
+            b->mtp_shards = b->shards;
+        return;
+    }
+    struct gguf_str name;
+    b->has_failed = b->has_failed || read_name(shards_metadata(companion), &name, b->err) < 0;
+    if (!b->has_failed && !gguf_str_is(name, b->architecture))
+        build_fail(b, EINVAL, "it is not for a %s model", b->architecture);
+    b->mtp_shards = companion;
+    shards_ignore(b->shards, pattern);
+    shards_ignore(companion, "token_embd.weight"); /* copies of the model's */
+    shards_ignore(companion, "output*.weight");
+}
+
+struct model *model_load(struct shards *shards, struct shards *companion, struct err *err) {
     const struct family *family = find_family(shards_metadata(shards), err);
     if (!family) return NULL;
     struct model *m = xcalloc(1, sizeof *m);
     struct builder b = {m,      family->architecture,    shards_metadata(shards),
                         shards, .layer = BUILD_NO_LAYER, .err = err};
-    if (!shards_untaken(shards))
+    if (!shards_has(shards, "*"))
         build_fail(&b, EINVAL, "it holds no tensors, so it can only be used to tokenize");
+    if (model_is_companion(shards))
+        build_fail(&b, EINVAL,
+                   "this is only a model's MTP layer; pass the model, with this as --draft-model");
     read_common_keys(&b);
+    find_mtp(&b, companion);
     family->build(&b);
     m->layers.n_blocks = (m->mtp.head ? m->mtp.first_block : m->n_blocks) - m->layers.first_block;
     refuse_untaken(&b, shards);
+    if (companion) refuse_untaken(&b, companion);
     if (!b.has_failed) return m;
     model_free(m);
     return NULL;

@@ -1,6 +1,7 @@
 #include "gpuworker/model/shards.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -140,6 +141,29 @@ int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32
                               found->size_bytes / count};
     *tensor = (struct tensor){found->type, n_cols, n_rows, first};
     return 0;
+}
+
+/* Counts the tensors that fit the pattern, and if `takes`, marks them. */
+static size_t match(const struct shards *shards, const char *pattern, bool takes) {
+    size_t count = 0, n_tensors;
+    for (const struct shard *shard = shards->shard; shard < shards->shard + shards->count;
+         shard++) {
+        const struct gguf_tensor *tensors = gguf_tensors(shard->gguf, &n_tensors);
+        for (size_t i = 0; i < n_tensors; i++) {
+            bool fits = fnmatch(pattern, tensors[i].name, 0) == 0;
+            count += fits;
+            shard->is_taken[i] |= fits && takes;
+        }
+    }
+    return count;
+}
+
+bool shards_has(const struct shards *shards, const char *pattern) {
+    return match(shards, pattern, false) > 0;
+}
+
+void shards_ignore(struct shards *shards, const char *pattern) {
+    match(shards, pattern, true);
 }
 
 const char *shards_untaken(const struct shards *shards) {

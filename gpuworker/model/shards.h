@@ -45,6 +45,10 @@ const struct gguf_tensor *shards_find(const struct shards *shards, const char *n
 int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
                 uint32_t count, struct tensor *tensor, struct err *err);
 
+/* Whether any tensor's name fits a pattern of the shell's; and counting those as taken. */
+bool shards_has(const struct shards *shards, const char *pattern);
+void shards_ignore(struct shards *shards, const char *pattern);
+
 /* The name of a tensor that was never taken, or NULL. */
 const char *shards_untaken(const struct shards *shards);
 

@@ -27,6 +27,7 @@ struct batch {
      */
     float *earlier;
     uint32_t n_earlier[WORK_N_ROLES];
+    const float *mtp_embeddings; /* on the host: x as the MTP layer's own table has it */
 };
 
 static inline const void *batch_input(const struct batch *batch, size_t at) {

@@ -16,8 +16,8 @@ struct pass {
     struct schedule *schedule;
     struct logits *logits;
 
-    uint8_t *input; /* the host's side of the workspace's */
-    float *earlier; /* see struct batch */
+    uint8_t *input;                  /* the host's side of the workspace's */
+    float *earlier, *mtp_embeddings; /* see struct batch */
     int32_t *tokens;
     double rope_turns[KERN_MAX_HEAD_SIZE / 2];
 };
@@ -66,11 +66,14 @@ static int take_memory(struct pass *p, struct err *err) {
     const struct workspace *ws = p->setup.ws;
     struct backend *b = p->backend;
     size_t input_bytes = round_up(ws->input_bytes, KERN_ALIGN);
-    size_t earlier_bytes = p->setup.mtp ? ws->n_tokens * row_bytes(p) : 0;
+    const struct program *mtp = p->setup.mtp;
+    size_t rows_bytes = mtp ? ws->n_tokens * row_bytes(p) : 0;
+    bool has_two_tables = mtp && mtp->embedding != p->setup.program->embedding;
     if (vram_alloc(p->setup.vram, &p->block, ws->size_bytes, err) < 0) return -1;
-    p->input = b->ops->host_alloc(b, input_bytes + earlier_bytes, err);
+    p->input = b->ops->host_alloc(b, input_bytes + (has_two_tables ? 2 : 1) * rows_bytes, err);
     if (!p->input) return -1;
     p->earlier = (float *)(p->input + input_bytes);
+    p->mtp_embeddings = (float *)(p->input + (has_two_tables ? input_bytes + rows_bytes : 0));
     p->logits = logits_new(p->setup.program->model, p->setup.n_vocab, b, err);
     return p->logits ? 0 : -1;
 }
@@ -105,10 +108,9 @@ void pass_set_frames(struct pass *p, enum state_kind kind, uint8_t *frames) {
 
 /* Evaluating */
 
-static int embed(struct pass *p, const struct program *program, uint32_t n_tokens,
+static int embed(struct pass *p, const struct program *program, uint32_t n_tokens, float *x,
                  struct err *err) {
     const struct model *model = program->model;
-    float *x = (float *)p->input;
     /* Only a draft can meet a token that it lacks, and then merely drafts worse. */
     for (uint32_t i = 0; i < n_tokens; i++)
         if ((uint32_t)p->tokens[i] >= model->n_vocab) p->tokens[i] = 0;
@@ -125,13 +127,18 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
     const struct pass_setup *setup = &p->setup;
     batch->input = p->input;
     batch->earlier = p->earlier;
+    batch->mtp_embeddings = p->mtp_embeddings;
     batch_describe(batch, f->program, p->rope_turns, p->tokens);
     f->batch = batch;
     f->n_tokens = batch->n_tokens;
 
-    if (setup->share && f->program != setup->mtp)
+    bool is_mtp = f->program == setup->mtp;
+    float *x = (float *)p->input;
+    if (setup->share && !is_mtp)
         weights_share(setup->weights, share_gb(setup->share, setup->weights, batch->n_tokens));
-    if (embed(p, f->program, batch->n_tokens, err) < 0 ||
+    if (embed(p, f->program, batch->n_tokens, x, err) < 0 ||
+        (!is_mtp && p->mtp_embeddings != x &&
+         embed(p, setup->mtp, batch->n_tokens, p->mtp_embeddings, err) < 0) ||
         upload_input(p, batch->size_bytes, err) < 0)
         return -1;
     if (!setup->dispatch) return 0;

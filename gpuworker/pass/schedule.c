@@ -9,6 +9,9 @@ struct step {
     enum {
         STEP_MATMUL,
         STEP_ATTENTION,
+        STEP_NORM,
+        STEP_DELTA_NET,
+        STEP_DELTA_COMMIT,
         STEP_ROUTE,
         STEP_MIX,
         STEP_TO_HOST,
@@ -20,6 +23,9 @@ struct step {
     union {
         struct kern_matmul matmul;
         struct kern_attention attention;
+        struct kern_norm norm;
+        struct kern_delta_net delta_net;
+        struct kern_delta_commit delta_commit;
         struct mixture mixture;
         struct {
             void *to;
@@ -98,6 +104,18 @@ void schedule_attention(struct schedule *s, uint32_t layer, struct kern_attentio
     append(s, STEP_ATTENTION, TRACE_ATTENTION, layer)->attention = op;
 }
 
+void schedule_norm(struct schedule *s, uint32_t layer, struct kern_norm op) {
+    append(s, STEP_NORM, TRACE_NORM, layer)->norm = op;
+}
+
+void schedule_delta_net(struct schedule *s, uint32_t layer, struct kern_delta_net op) {
+    append(s, STEP_DELTA_NET, TRACE_DELTA_NET, layer)->delta_net = op;
+}
+
+void schedule_delta_commit(struct schedule *s, uint32_t layer, struct kern_delta_commit op) {
+    append(s, STEP_DELTA_COMMIT, TRACE_DELTA_NET, layer)->delta_commit = op;
+}
+
 void schedule_route(struct schedule *s, const struct mixture *mixture) {
     append(s, STEP_ROUTE, TRACE_ROUTE, mixture->layer)->mixture = *mixture;
 }
@@ -134,6 +152,9 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     switch (step->kind) {
     case STEP_MATMUL: return b->ops->matmul(b, &step->matmul, err);
     case STEP_ATTENTION: return b->ops->attention(b, &step->attention, err);
+    case STEP_NORM: return b->ops->norm(b, &step->norm, err);
+    case STEP_DELTA_NET: return b->ops->delta_net(b, &step->delta_net, err);
+    case STEP_DELTA_COMMIT: return b->ops->delta_commit(b, &step->delta_commit, err);
     case STEP_ROUTE: return dispatch_route(s->dispatch, &step->mixture, err);
     case STEP_MIX: return dispatch_mix(s->dispatch, &step->mixture, err);
     case STEP_TO_DEVICE:

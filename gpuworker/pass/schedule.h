@@ -21,6 +21,9 @@ void schedule_free(struct schedule *schedule);
 void schedule_matmul(struct schedule *schedule, struct backend *cpu, const struct unit *unit,
                      struct kern_matmul op);
 void schedule_attention(struct schedule *schedule, uint32_t layer, struct kern_attention op);
+void schedule_norm(struct schedule *schedule, uint32_t layer, struct kern_norm op);
+void schedule_delta_net(struct schedule *schedule, uint32_t layer, struct kern_delta_net op);
+void schedule_delta_commit(struct schedule *schedule, uint32_t layer, struct kern_delta_commit op);
 
 /* As dispatch_route and dispatch_mix. */
 void schedule_route(struct schedule *schedule, const struct mixture *mixture);

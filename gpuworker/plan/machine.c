@@ -80,9 +80,8 @@ void machine_explain(const struct machine *machine, const struct plan *plan,
                  plan->experts.can_miss ? "as tokens need it" : "for each pass");
 }
 
-/* A draft model's table stays in RAM while the draft is unloaded. */
 static enum plan_kind kind_of(const struct unit *unit, bool is_for_target, bool is_for_draft) {
-    if (unit->kind == UNIT_TABLE) return PLAN_TABLE;
+    if (unit->kind == UNIT_TABLE && (is_for_target || is_for_draft)) return PLAN_TABLE;
     if (is_for_target) return unit->kind == UNIT_MOVABLE ? PLAN_MOVABLE : PLAN_RESIDENT;
     return is_for_draft ? PLAN_RESIDENT : PLAN_UNUSED;
 }
@@ -110,6 +109,8 @@ static uint32_t list_units(struct plan_unit *out, const struct model *model,
             .is_shareable = unit->share != UNIT_NOT_SHARED,
             .is_draft = !is_target || (uses[WORK_DRAFT][i] && !uses[WORK_TARGET][i])};
     }
+    /* A draft model's table stays in RAM while the draft is unloaded. */
+    if (!is_target) out[model->layers.embedding].kind = PLAN_TABLE;
     for (int role = 0; role < WORK_N_ROLES; role++) free(uses[role]);
     return model->n_units;
 }

@@ -9,6 +9,7 @@
 #include "gpuworker/serve/layers.h"
 #include "gpuworker/state/store.h"
 #include "gpuworker/weights/ceilings.h"
+#include "shared/ipc/cost.h"
 #include "shared/util.h"
 
 /* The KV caches take room from the weights in steps of this part of the memory in use. */
@@ -112,7 +113,9 @@ static struct layer_set resident_layers(const struct runner *r) {
 static void make_program(struct runner *r, enum work_role role, const struct model *model,
                          const bool *runs) {
     enum quant_type kv_type = r->settings->kv_type == WORK_KV_Q8_0 ? QUANT_Q8_0 : QUANT_F16;
-    program_of_layers(&r->programs[role], model, (struct program_choice){kv_type, runs, false});
+    program_of_layers(&r->programs[role], model,
+                      (struct program_choice){kv_type, runs, r->draft == WORK_DRAFT_MTP});
+    if (r->draft == WORK_DRAFT_MTP) program_of_mtp(&r->programs[WORK_DRAFT], &r->programs[role]);
 }
 
 /* Plans */
@@ -211,10 +214,9 @@ static int plan_with(struct runner *r, enum work_draft draft, const struct backe
     r->demand = (struct demand){r->settings->budgets, models->draft, .programs = {r->programs}};
     make_program(r, WORK_TARGET, models->target, NULL);
     if (draft == WORK_DRAFT_SELF) make_program(r, WORK_DRAFT, models->target, NULL);
-    if (draft == WORK_DRAFT_MODEL) {
-        make_program(r, WORK_DRAFT, models->draft, NULL);
+    if (draft == WORK_DRAFT_MODEL) make_program(r, WORK_DRAFT, models->draft, NULL);
+    if (draft == WORK_DRAFT_MODEL || draft == WORK_DRAFT_MTP)
         r->demand.programs[WORK_DRAFT] = &r->programs[WORK_DRAFT];
-    }
     uint32_t longest = capacity_longest(wanted_capacity(r), models->target);
     for (int role = 0; role < runner_n_caches(r); role++)
         r->workspaces[role] =
@@ -230,6 +232,36 @@ static int plan_with(struct runner *r, enum work_draft draft, const struct backe
     return start_afresh(r, NULL, err);
 }
 
+/* For a chain of 3, with which llama.cpp's users report 2.8 tokens a pass on Qwen's dense 27B. The
+ * frontend measures the truth later; this only decides whether the layer gets its memory. */
+static bool should_mtp_gain(const struct runner *r, double plain_s) {
+    const double n_tokens = 2.5, least_gain = 1.1;
+    const uint32_t depth = 3;
+    struct work_model model;
+    runner_describe(r, &model);
+    double draft_s = 1e-9 * (double)model.draft_bytes / machine_rates(&r->machine).device;
+    double cycle_s = r->plan->pass_s * cost_growth(cost_of(&model), depth + 1) + depth * draft_s;
+    return n_tokens * plain_s >= least_gain * cycle_s;
+}
+
+static int choose_draft_and_plan(struct runner *r, const struct backend_ops *ops, struct err *err) {
+    const struct settings *settings = r->settings;
+    if (r->models->draft) return plan_with(r, WORK_DRAFT_MODEL, ops, err);
+    if (settings->draft == WORK_DRAFT_SELF) return plan_with(r, WORK_DRAFT_SELF, ops, err);
+    bool has_mtp = r->models->target->mtp.head != NULL;
+    if (settings->mtp == SETTINGS_MTP_ON && !has_mtp)
+        return err_set(err, ENOTSUP, "this model has no MTP layer; name its companion file");
+    if (settings->mtp == SETTINGS_MTP_ON || settings->draft == WORK_DRAFT_MODEL)
+        return plan_with(r, WORK_DRAFT_MTP, ops, err);
+
+    if (plan_with(r, WORK_DRAFT_NONE, ops, err) < 0) return -1;
+    if (!has_mtp || settings->mtp == SETTINGS_MTP_OFF) return 0;
+    double plain_s = r->plan->pass_s;
+    if (plan_with(r, WORK_DRAFT_MTP, ops, err) == 0 && should_mtp_gain(r, plain_s)) return 0;
+    log_debug("the MTP layer would not gain, and is left out");
+    return plan_with(r, WORK_DRAFT_NONE, ops, err);
+}
+
 static int plan_for(struct runner *r, const struct backend *device, const struct backend_ops *ops,
                     struct err *err) {
     const struct settings *settings = r->settings;
@@ -237,7 +269,7 @@ static int plan_for(struct runner *r, const struct backend *device, const struct
     bool may_share = machine_has_gpu(&r->machine) && settings->cpu_share != 0;
     r->machine.cpu_share = settings->cpu_share;
     r->machine.cpu_gb_s = may_share ? backend_cpu_gb_s(settings->n_threads) : 0;
-    return plan_with(r, settings->draft, ops, err);
+    return choose_draft_and_plan(r, ops, err);
 }
 
 static int make_first_plan(struct runner *r, struct err *err) {
@@ -332,6 +364,7 @@ static int start_pass(struct runner *r, enum work_role role, struct err *err) {
                                .vram = &r->vram,
                                .weights = r->weights};
     if (role == WORK_TARGET) {
+        setup.mtp = r->draft == WORK_DRAFT_MTP ? &r->programs[WORK_DRAFT] : NULL;
         setup.share = r->share;
         setup.dispatch = r->dispatch;
     } else if (r->draft == WORK_DRAFT_SELF) {

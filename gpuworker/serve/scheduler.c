@@ -165,13 +165,18 @@ static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     if (seq->is_evicted) return refuse_evicted(s, job);
     struct sequence_limits limits = {s->runner->ctx_size, s->runner->n_vocab,
                                      layout_of(lane)->n_delta_layers ? KERN_DELTA_MAX_GUESSES
-                                                                     : UINT32_MAX};
+                                                                     : UINT32_MAX,
+                                     s->runner->draft == WORK_DRAFT_MTP};
     if (sequence_check_step(seq, step, job->nodes, job->rows, &limits, err) < 0)
         return refuse(s, job, err);
 
     if (step->commit != WORK_NO_COMMIT && pass_commit(pass_of(lane), seq, step->commit, err) < 0)
         return break_down(s, job, err);
     sequence_add(seq, job->nodes, step->n_nodes, step->n_guesses);
+    if (step->is_for_mtp && step->n_nodes) {
+        seq->is_drafted = true;
+        lane = &s->lanes[WORK_DRAFT];
+    }
     int result = find_room(s, lane, job, err);
     drop_evicted(s);
     if (result < 0) {

@@ -31,6 +31,9 @@ static const char help[] =
     "  --kv-size N            the most tokens of all sequences together (what memory holds)\n"
     "  --cache-ram SIZE       host memory for idle prefixes (some of what the weights leave)\n"
     "  --draft-source N       the ioserver's sources from N on, counted from 0, are a draft model\n"
+    "  --companion-source N   the same for a file that may hold its MTP layer, and is left if not\n"
+    "  --mtp WHEN             draft with the MTP layer: on, off, or auto if that should gain "
+    "(auto)\n"
     "  --self-spec            draft with the layers that are in VRAM\n"
     "  --skip-threshold X     skip middle layers whose input and output are more alike than X\n"
     "  --routing KIND         for benchmarks: model, uniform or skewed choice of experts (model)\n"
@@ -57,6 +60,8 @@ enum {
     OPT_KV_SIZE,
     OPT_CACHE_RAM,
     OPT_DRAFT_SOURCE,
+    OPT_COMPANION_SOURCE,
+    OPT_MTP,
     OPT_SELF_SPEC,
     OPT_SKIP_THRESHOLD,
     OPT_ROUTING,
@@ -85,6 +90,8 @@ static const struct option options[] = {
     {"kv-size", required_argument, NULL, OPT_KV_SIZE},
     {"cache-ram", required_argument, NULL, OPT_CACHE_RAM},
     {"draft-source", required_argument, NULL, OPT_DRAFT_SOURCE},
+    {"companion-source", required_argument, NULL, OPT_COMPANION_SOURCE},
+    {"mtp", required_argument, NULL, OPT_MTP},
     {"self-spec", no_argument, NULL, OPT_SELF_SPEC},
     {"skip-threshold", required_argument, NULL, OPT_SKIP_THRESHOLD},
     {"routing", required_argument, NULL, OPT_ROUTING},
@@ -130,6 +137,22 @@ static int choose_draft(struct settings *s, enum work_draft draft, struct err *e
     return 0;
 }
 
+static int parse_source(struct settings *s, const char *text, bool is_only_offered,
+                        struct err *err) {
+    int64_t first;
+    if (s->sources.first_draft) return err_set(err, EINVAL, "a draft's source was given already");
+    if (parse_int(text, 1, INT_MAX, &first, err) < 0) return -1;
+    s->sources = (struct model_sources){(uint32_t)first, is_only_offered};
+    return 0;
+}
+
+static int parse_mtp(struct settings *s, const char *name, struct err *err) {
+    static const char *const names[] = {"auto", "on", "off"};
+    for (s->mtp = SETTINGS_MTP_AUTO; s->mtp <= SETTINGS_MTP_OFF; s->mtp++)
+        if (strcmp(name, names[s->mtp]) == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not auto, on or off", name);
+}
+
 static bool is_fraction(const char *text, double *value) {
     char *end;
     *value = strtod(text, &end);
@@ -173,9 +196,9 @@ static int take_option(struct settings *s, int option, const char *value, struct
     case OPT_KV_SIZE: return parse_count(value, INT_MAX, &s->kv_size, err);
     case OPT_CACHE_RAM: return parse_size(value, &s->cache_ram_bytes, err);
     case OPT_DRAFT_SOURCE:
-        if (parse_count(value, INT_MAX, &s->draft_source, err) < 0) return -1;
-        if (s->draft_source == 0) return err_set(err, EINVAL, "0 leaves the model no source");
-        return choose_draft(s, WORK_DRAFT_MODEL, err);
+        return parse_source(s, value, false, err) < 0 ? -1 : choose_draft(s, WORK_DRAFT_MODEL, err);
+    case OPT_COMPANION_SOURCE: return parse_source(s, value, true, err);
+    case OPT_MTP: return parse_mtp(s, value, err);
     case OPT_SELF_SPEC: return choose_draft(s, WORK_DRAFT_SELF, err);
     case OPT_SKIP_THRESHOLD: return parse_threshold(value, &s->skip_threshold, err);
     case OPT_ROUTING: return parse_routing(s, value, err);

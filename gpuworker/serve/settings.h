@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "gpuworker/arch/models.h"
 #include "gpuworker/plan/machine.h"
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
@@ -27,8 +28,9 @@ struct settings {
     enum work_kv_type kv_type;
     uint32_t kv_size;         /* the most in a KV cache, over all sequences; 0: what memory holds */
     uint64_t cache_ram_bytes; /* for idle prefixes; may be WORK_SIZE_AUTO */
-    enum work_draft draft;
-    unsigned draft_source; /* the first of a draft model's, among the ioserver's sources */
+    enum work_draft draft;    /* that was asked for; never the MTP layer */
+    enum { SETTINGS_MTP_AUTO, SETTINGS_MTP_ON, SETTINGS_MTP_OFF } mtp;
+    struct model_sources sources;
     double skip_threshold; /* 0: no layer is skipped */
 
     /* For benchmarks of a mixture. */

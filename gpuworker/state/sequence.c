@@ -43,6 +43,22 @@ static int check_guesses(const struct work_step *step, const struct work_node *n
     return 0;
 }
 
+static int check_mtp(const struct sequence *seq, const struct work_step *step,
+                     const struct work_node *nodes, uint32_t n_earlier, bool has_mtp,
+                     struct err *err) {
+    if (seq->is_drafted && step->commit >= 0)
+        return err_set(err, EINVAL, "the MTP layer's nodes cannot be committed");
+    if (n_earlier && step->n_nodes && seq->is_drafted != (step->is_for_mtp != 0))
+        return err_set(err, EINVAL, "the MTP layer's nodes and the model's cannot share a tree");
+    if (step->is_for_mtp && !has_mtp) return err_set(err, ENOTSUP, "no MTP layer is loaded");
+    for (uint32_t i = 0; step->is_for_mtp && i < step->n_nodes; i++)
+        if (step->n_guesses < step->n_nodes || nodes[i].parent >= (int32_t)n_earlier)
+            return err_set(err, EINVAL,
+                           "the MTP layer's node %u is not a guess below an earlier step's",
+                           n_earlier + i);
+    return 0;
+}
+
 static int check_rows(const struct sequence *seq, const struct work_step *step, const int32_t *rows,
                       uint32_t n_earlier, struct err *err) {
     uint32_t n_pending = n_earlier + step->n_nodes;
@@ -80,6 +96,7 @@ int sequence_check_step(const struct sequence *seq, const struct work_step *step
                        n_slots, limits->ctx_size);
     if (check_nodes(nodes, step->n_nodes, n_earlier, seq->n_chain >= n_earlier, limits->n_vocab,
                     err) < 0 ||
+        check_mtp(seq, step, nodes, n_earlier, limits->has_mtp, err) < 0 ||
         check_guesses(step, nodes, n_earlier, n_earlier ? seq->n_certain : 0, limits->n_guesses,
                       err) < 0)
         return -1;
@@ -91,6 +108,7 @@ static void keep_nodes(struct sequence *seq, uint32_t count) {
     seq->n_evaluated = (uint32_t)min_u64(seq->n_evaluated, count);
     seq->n_chain = (uint32_t)min_u64(seq->n_chain, count);
     seq->n_certain = (uint32_t)min_u64(seq->n_certain, count);
+    seq->is_drafted &= count > 0;
 }
 
 /* Makes the path to `node` part of the committed tokens, which must be in their slots. */

@@ -63,6 +63,7 @@ static inline uint32_t sequence_n_unevaluated(const struct sequence *seq) {
 struct sequence_limits {
     uint32_t ctx_size, n_vocab;
     uint32_t n_guesses;
+    bool has_mtp;
 };
 
 /* Whether the whole of `step` can be done. */

@@ -66,6 +66,7 @@ enum work_draft {
     WORK_DRAFT_NONE,  /* opening a draft sequence fails with ENOTSUP */
     WORK_DRAFT_MODEL, /* a second model */
     WORK_DRAFT_SELF,  /* those of the target's layers that are in VRAM */
+    WORK_DRAFT_MTP,   /* a layer that has no sequences of its own: see is_for_mtp in a step */
 };
 
 enum work_kv_type { WORK_KV_F16, WORK_KV_Q8_0 };
@@ -104,6 +105,9 @@ struct work_step {
     uint32_t n_nodes, nodes_at; /* struct work_node[n_nodes] */
     uint32_t n_guesses;         /* so many of the last of them are guesses */
     uint32_t n_keep;            /* so many of the last of them can give logits, until a commit */
+    /* The nodes run on the MTP layer. They are guesses whose parents came in earlier steps, and the
+     * next commit has to drop them all. */
+    uint32_t is_for_mtp;
 
     uint32_t n_rows, rows_at; /* int32_t[n_rows]: the nodes whose logits are wanted */
     uint32_t n_top;           /* 0: float[n_vocab] a row. Else a struct work_top a row */

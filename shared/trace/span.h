@@ -32,11 +32,16 @@ enum trace_kind {
     TRACE_QKV, /* the products: bytes of weights */
     TRACE_ATTENTION,
     TRACE_ATTN_OUT,
+    TRACE_DELTA_IN,
+    TRACE_DELTA_NET,
+    TRACE_DELTA_OUT,
     TRACE_GATE_UP,
     TRACE_DOWN,
     TRACE_ROUTE,
     TRACE_EXPERTS,
     TRACE_MIX,
+    TRACE_NORM,
+    TRACE_MTP_IN,
     TRACE_OUTPUT,
     TRACE_HAND_OFF,
 

@@ -67,7 +67,7 @@ static void check_experts(const struct model *model, const struct expert_row *ro
 static void describe_model(void) {
     struct err err;
     struct shards *shards = shards_read(NULL, 0, 1, &err);
-    struct model *model = shards ? model_load(shards, &err) : NULL;
+    struct model *model = shards ? model_load(shards, NULL, &err) : NULL;
     if (model) {
         for (const struct vector *vector = model->vectors; vector; vector = vector->next)
             check_tensor(&vector->tensor);

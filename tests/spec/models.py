@@ -29,7 +29,19 @@ def write_target(path, **fields):
         for name, tensor in model.all_tensors().items()
         if (role := name.split(".")[0]) in factors
     }
+    if model.mtp:
+        tensors |= passing_mtp(model, tensors["token_embd.weight"].values().std())
     return dataclasses.replace(model, tensors=tensors).write(path)
+
+
+def passing_mtp(model, deviation):
+    """Tensors with which the MTP layer too starts from the embedding, and from a little of h."""
+    same, layer = np.eye(model.hidden), f"blk.{model.n_layers}.nextn"
+    return {
+        f"{layer}.enorm.weight": np.ones(model.hidden),
+        f"{layer}.eh_proj.weight": deviation * np.hstack([same, same / 20]),
+        f"{layer}.shared_head_norm.weight": np.full(model.hidden, 4),
+    }
 
 
 def write_useless_draft(path):

@@ -69,7 +69,7 @@ static int score(struct client *client, const json_t *job, struct err *err) {
     struct sampler *sampler = sampler_new(&params, n_vocab, err);
     if (!sampler) return -1;
     static const struct client_opening opening;
-    s.context = (struct draft_context){client, &s.call, &s.text, sampler, &opening};
+    s.context = (struct draft_context){client, &s.call, &s.text, sampler, .opening = &opening};
     s.drafter =
         (integer(job, "lookup") ? drafter_new_lookup : drafter_new_model)(&s.context, &s.odds);
     const json_t *prompt = json_object_get(job, "prompt_ids");

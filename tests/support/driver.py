@@ -37,6 +37,9 @@ class Worker:
     def __exit__(self, *exception):
         self._process.__exit__(*exception)
 
+    def kill(self, signal):
+        self._process.send_signal(signal)
+
     def describe(self):
         """The fields of struct work_model, with weight_bytes as in `ntx plan --json`."""
         return self._call("describe")
@@ -85,14 +88,15 @@ class Worker:
         n_keep=None,
         n_top=0,
         n_certain=0,
+        mtp=False,
         cancel=False,
     ):
         """Sends a step that commits and then evaluates `nodes`, which are (token, parent).
 
         Returns a function that waits for the logits of `rows`. They are float32[row][token]; or
         with `n_top` a pair of CANDIDATE[row][n_top] and each row's log-sum-exp. `n_keep` defaults
-        to all nodes. Those after the first `n_certain` are guesses. `cancel` cancels the step
-        once sent.
+        to all nodes. Those after the first `n_certain` are guesses. With `mtp` they run on
+        the MTP layer. `cancel` cancels the step once sent, as does that of the function.
         """
         ticket = self._call(
             "begin",
@@ -102,13 +106,14 @@ class Worker:
             n_keep=len(nodes) if n_keep is None else n_keep,
             rows=[int(row) for row in rows],
             n_top=n_top,
+            mtp=int(mtp),
             n_guesses=len(nodes) - n_certain,
             cancel=int(cancel),
         )["ticket"]
-        return lambda: self._finish(ticket, len(rows), n_top)
+        return lambda cancel=False: self._finish(ticket, len(rows), n_top, cancel)
 
-    def _finish(self, ticket, n_rows, n_top):
-        payload = self._call("finish", ticket=ticket)["payload"]
+    def _finish(self, ticket, n_rows, n_top, cancel):
+        payload = self._call("finish", ticket=ticket, cancel=int(cancel))["payload"]
         if n_top:
             log_sums = np.frombuffer(payload, np.float64, n_rows)
             return np.frombuffer(payload[log_sums.nbytes :], CANDIDATE).reshape(-1, n_top), log_sums
@@ -144,18 +149,18 @@ class Sequence:
         self.id, _ = worker.open(background=background, draft=draft)
         self._last_node = NO_COMMIT
 
-    def feed(self, tokens, n_rows=None):
-        """Appends `tokens` in one step, and returns the logits of all or of the last `n_rows`."""
-        rows = range(0 if n_rows is None else len(tokens) - n_rows, len(tokens))
-        commit, self._last_node = self._last_node, len(tokens) - 1
-        return self.worker.step(
-            self.id,
-            chain(tokens),
-            commit=commit,
-            rows=rows,
-            n_keep=len(rows),
-            n_certain=len(tokens),
+    def begin(self, tokens, n_rows=None):
+        """Appends `tokens` in one step, whose logits `finish` returns: all, or the last few."""
+        count = len(tokens)
+        rows = range(0 if n_rows is None else count - n_rows, count)
+        commit, self._last_node = self._last_node, count - 1
+        self.finish = self.worker.begin(
+            self.id, chain(tokens), commit=commit, rows=rows, n_keep=len(rows), n_certain=count
         )
+
+    def feed(self, tokens, n_rows=None):
+        self.begin(tokens, n_rows)
+        return self.finish()
 
     def decode(self, tokens):
         """Appends `tokens` one step at a time, and returns the logits of each."""

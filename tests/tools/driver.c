@@ -196,6 +196,7 @@ static int do_begin(struct exchange *x, struct err *err) {
         .commit = argument(x, "commit"),
         .n_guesses = argument(x, "n_guesses"),
         .n_keep = argument(x, "n_keep"),
+        .is_for_mtp = argument(x, "mtp"),
         .n_top = argument(x, "n_top"),
     };
     struct work_node *nodes = nodes_argument(x, &step.n_nodes);
@@ -222,6 +223,7 @@ static int do_finish(struct exchange *x, struct err *err) {
     if (ticket >= WORK_MAX_IN_FLIGHT || !x->flights[ticket].payload)
         return err_set(err, EINVAL, "no step has this ticket");
     struct flight *flight = &x->flights[ticket];
+    if (argument(x, "cancel") && !flight->call.is_done) client_cancel(x->client, &flight->call);
     int status = client_wait(x->client, &flight->call, err);
     x->payload = flight->payload;
     x->payload_bytes = flight->payload_bytes;

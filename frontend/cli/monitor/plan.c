@@ -65,7 +65,9 @@ void plan_print(const struct work_model *model) {
     if (model->n_skipped_layers)
         printf("skipped    %u of %u layers, which changes the output\n", model->n_skipped_layers,
                model->n_layers);
-    if (model->draft != WORK_DRAFT_NONE)
+    if (model->draft == WORK_DRAFT_MTP)
+        printf("draft      its MTP layer, which reads %s\n", format_size(model->draft_bytes).text);
+    else if (model->draft != WORK_DRAFT_NONE)
         printf("draft      %u layers of %s, %s\n", model->n_draft_layers,
                model->draft == WORK_DRAFT_SELF ? "the model itself" : "a second model",
                format_size(model->draft_bytes).text);

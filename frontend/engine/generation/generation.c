@@ -322,8 +322,9 @@ struct generation *generation_start(struct generator *generator,
         g->opening.marks[g->opening.n_marks++] = request->marks[i];
     for (size_t i = 0; i < request->n_prompt; i++) tokens_push(&g->tokens, request->prompt[i]);
     g->call = (struct client_call){.on_done = on_reply, .progress = {on_progress, g}};
-    struct draft_context context = {generator->client, &g->call, &g->tokens,
-                                    chooser_sampler(g->chooser), &g->opening};
+    struct draft_context context = {
+        generator->client, &g->call,     &g->tokens,   chooser_sampler(g->chooser),
+        &g->opening,       &g->sequence, &g->last_node};
     g->speculation = speculation_new(&generator->speculator, &context);
     g->end.text = span_of("");
     g->end.n_prompt = (uint32_t)request->n_prompt;

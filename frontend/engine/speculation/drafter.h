@@ -1,5 +1,5 @@
 /* A source of guesses for one generation: n-grams of its own text, or the worker's draft, be that a
- * small model or a part of the target. Each grows a tree of its own.
+ * small model, an MTP layer or a part of the target. Each grows a tree of its own.
  *
  * A drafter that needs the worker borrows the generation's one call. Whatever goes wrong there only
  * leaves its tree smaller. */
@@ -22,6 +22,10 @@ struct draft_context {
     const struct tokens *tokens; /* the prompt, then the answer so far */
     const struct sampler *sampler;
     const struct client_opening *opening; /* of the target's sequence */
+
+    /* That sequence, and what its next step commits, for an MTP layer that drafts on it. */
+    const uint32_t *sequence;
+    int32_t *last_node;
 };
 
 struct draft_shape {

@@ -1,6 +1,9 @@
-/* Drafts with the worker's draft, on a sequence of its own that trails the text. The first step of
- * a tree brings that sequence up to date, and gives the root its children. Each further step gives
- * children to the likeliest leaves, all in one pass. */
+/* Drafts with the worker's draft. The first step of a tree gives the root its children, and each
+ * further step gives children to the likeliest leaves, all in one pass.
+ *
+ * A model has a sequence of its own that trails the text, and the first step brings that up to
+ * date. An MTP layer drafts on the target's sequence, and the first step does the target's commit.
+ */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -9,6 +12,9 @@
 
 enum { N_CHILDREN = 16, MAX_WIDTH = 64 };
 
+_Static_assert((int)TREE_NONE == (int)WORK_ROOT,
+               "a root without a slot is the last committed token");
+
 enum call_kind { CALL_OPEN, CALL_CATCH_UP, CALL_LEVEL, CALL_CLOSE };
 
 struct model_drafter {
@@ -16,12 +22,13 @@ struct model_drafter {
     enum call_kind call_kind;
     uint64_t call_ns;
 
+    bool is_mtp;
     bool is_open, is_warm; /* warm: it has read the prompt */
     uint32_t sequence;
     uint32_t n_held;   /* tokens of the text, with the path to last_node */
     int32_t last_node; /* what the next commit keeps */
 
-    uint32_t n_steps, n_slots; /* for this tree; a slot is a node below the root that was fed */
+    uint32_t n_steps, n_slots; /* for this tree; a slot is a pending node on the worker */
     uint32_t n_leaves;         /* that the step in flight is for */
     int32_t leaves[MAX_WIDTH];
     uint32_t n_top;
@@ -37,7 +44,7 @@ static struct model_drafter *model_of(struct drafter *drafter) {
 static void begin(struct drafter *drafter) {
     struct model_drafter *m = model_of(drafter);
     const struct tokens *text = drafter->context->tokens;
-    for (int32_t node = 0; m->n_slots && m->n_held + 1 < text->count; m->n_held++) {
+    for (int32_t node = 0; !m->is_mtp && m->n_slots && m->n_held + 1 < text->count; m->n_held++) {
         node = tree_child(&drafter->tree, node, text->ids[m->n_held]);
         if (node == TREE_NONE || drafter->tree.nodes[node].slot == TREE_NONE) break;
         m->last_node = drafter->tree.nodes[node].slot;
@@ -76,7 +83,8 @@ static enum draft_status submit_step(struct model_drafter *m, enum call_kind kin
         .commit = m->n_slots ? WORK_NO_COMMIT : m->last_node,
         .nodes = nodes,
         .n_nodes = n_nodes,
-        .n_guesses = kind == CALL_LEVEL ? n_nodes : 0,
+        .n_guesses = kind == CALL_CATCH_UP ? 0 : n_nodes,
+        .is_for_mtp = m->is_mtp,
         .n_keep = m->n_leaves,
         .rows = rows,
         .n_rows = m->n_leaves,
@@ -100,6 +108,19 @@ static enum draft_status submit_catch_up(struct model_drafter *m) {
     return status;
 }
 
+/* The root is the first level. */
+static enum draft_status submit_mtp_root(struct model_drafter *m) {
+    const struct draft_context *c = m->base.context;
+    m->sequence = *c->sequence;
+    m->last_node = *c->last_node;
+    m->n_leaves = 1;
+    m->leaves[0] = 0;
+    struct work_node root = {m->base.tree.nodes[0].token, WORK_ROOT};
+    enum draft_status status = submit_step(m, CALL_LEVEL, &root, 1);
+    if (status == DRAFT_CALLING) *c->last_node = WORK_ROOT;
+    return status;
+}
+
 static bool can_branch(const struct drafter *drafter, int32_t number) {
     const struct tree_node *node = &drafter->tree.nodes[number];
     return node->first_child == TREE_NONE && node->depth < drafter->shape.max_depth;
@@ -118,7 +139,7 @@ static int32_t likeliest_of_deepest(const struct tree *tree) {
 static void pick_leaves(struct model_drafter *m) {
     const struct drafter *drafter = &m->base;
     const struct draft_shape *shape = &drafter->shape;
-    uint64_t width = min_u64(MAX_WIDTH, shape->max_nodes - 1 - m->n_slots);
+    uint64_t width = min_u64(MAX_WIDTH, shape->max_nodes - !m->is_mtp - m->n_slots);
     int32_t deepest = TREE_NONE;
     m->n_leaves = 0;
     if (m->n_steps == shape->max_depth || width == 0) return;
@@ -142,16 +163,16 @@ static enum draft_status submit_level(struct model_drafter *m) {
     struct work_node nodes[MAX_WIDTH];
     for (uint32_t i = 0; i < m->n_leaves; i++) {
         const struct tree_node *leaf = &all[m->leaves[i]];
-        nodes[i] =
-            (struct work_node){leaf->token, leaf->parent ? all[leaf->parent].slot : WORK_ROOT};
+        nodes[i] = (struct work_node){leaf->token, all[leaf->parent].slot};
     }
     return submit_step(m, CALL_LEVEL, nodes, m->n_leaves);
 }
 
 static enum draft_status grow(struct drafter *drafter) {
     struct model_drafter *m = model_of(drafter);
-    if (!m->is_open) return submit_open(m);
-    return m->n_steps ? submit_level(m) : submit_catch_up(m);
+    if (m->n_steps) return submit_level(m);
+    if (m->is_mtp) return submit_mtp_root(m);
+    return m->is_open ? submit_catch_up(m) : submit_open(m);
 }
 
 static enum draft_status release(struct drafter *drafter) {
@@ -214,6 +235,7 @@ struct drafter *drafter_new_model(const struct draft_context *context, struct od
     static const struct drafter_ops ops = {begin, grow, release, take_reply};
     struct model_drafter *m = xcalloc(1, sizeof *m);
     m->base = (struct drafter){&ops, context, odds, .at = TREE_NONE};
+    m->is_mtp = m->is_warm = client_model(context->client)->draft == WORK_DRAFT_MTP;
     m->n_top = (uint32_t)min_u64(N_CHILDREN, client_model(context->client)->n_vocab);
     return &m->base;
 }
