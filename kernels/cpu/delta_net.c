@@ -8,7 +8,7 @@
 
 enum { LANES = 8 };
 
-struct job {
+struct delta_job {
     const struct isa *isa;
     const struct kern_delta_layer *layer;
     const struct kern_delta_net *op;        /* or NULL, */
@@ -16,14 +16,14 @@ struct job {
 };
 
 /* A value head at work. */
-struct head {
-    const struct job *job;
+struct head_work {
+    const struct delta_job *job;
     struct delta_head id;
     float taps[KERN_DELTA_TAPS][DELTA_PARTS][DELTA_SIZE];
     float ones[ISA_ROWS];
 };
 
-static void open_head(struct head *h, const struct job *job, uint32_t index) {
+static void open_head(struct head_work *h, const struct delta_job *job, uint32_t index) {
     h->job = job;
     h->id = delta_head_of(job->layer->heads, index);
     for (uint32_t part = 0; part < DELTA_PARTS; part++) {
@@ -48,7 +48,7 @@ static void set_length(float *x, float length, float eps) {
     for (int i = 0; i < DELTA_SIZE; i++) x[i] *= factor;
 }
 
-static void convolve(const struct head *h, const struct delta_state *state, uint32_t part,
+static void convolve(const struct head_work *h, const struct delta_state *state, uint32_t part,
                      const float *input, float *restrict out) {
     for (int i = 0; i < DELTA_SIZE; i++) out[i] = h->taps[DELTA_HISTORY][part][i] * input[i];
     for (int tap = 0; tap < DELTA_HISTORY; tap++)
@@ -64,8 +64,8 @@ static float softplus(float x) {
 
 /* Takes one token from a state to the next, which may be the same one or NULL. `read` gets S^T q.
  */
-static void advance(const struct head *h, const struct delta_state *from, struct delta_state *to,
-                    struct delta_inputs inputs, float read[DELTA_SIZE]) {
+static void advance(const struct head_work *h, const struct delta_state *from,
+                    struct delta_state *to, struct delta_inputs inputs, float read[DELTA_SIZE]) {
     const struct kern_delta_layer *layer = h->job->layer;
     float x[DELTA_PARTS][DELTA_SIZE];
     for (uint32_t part = 0; part < DELTA_PARTS; part++)
@@ -90,7 +90,7 @@ static void advance(const struct head *h, const struct delta_state *from, struct
         memcpy(to->history[DELTA_HISTORY - 1][part], inputs.parts[part], sizeof x[part]);
 }
 
-static void write_output(const struct head *h, uint32_t token, float read[DELTA_SIZE]) {
+static void write_output(const struct head_work *h, uint32_t token, float read[DELTA_SIZE]) {
     const struct kern_delta_net *op = h->job->op;
     float *out = op->out + ((size_t)token * op->layer.heads.n_values + h->id.index) * DELTA_SIZE;
     h->job->isa->normalize(read, op->norm, op->layer.norm_eps, read, DELTA_SIZE);
@@ -105,7 +105,7 @@ static const struct delta_state *state_or_empty(const struct delta_state *state,
 }
 
 /* Returns the state after them. */
-static const struct delta_state *run_certain(const struct head *h,
+static const struct delta_state *run_certain(const struct head_work *h,
                                              const struct kern_delta_span *span) {
     const struct kern_delta_net *op = h->job->op;
     struct delta_state *state = delta_state_at(&op->layer, span->state, h->id.index);
@@ -129,13 +129,13 @@ static_assert(KERN_DELTA_MAX_GUESSES < 1 << MAX_STATES, "");
 
 /* A span's new guesses and their ancestors. Of siblings, the one with the most descendants is last.
  */
-struct tree {
+struct guess_tree {
     struct {
         uint16_t size, first_child, last_child, next_sibling;
     } nodes[ROOT + 1];
 };
 
-static void add_child(struct tree *t, uint32_t parent, uint16_t child) {
+static void add_child(struct guess_tree *t, uint32_t parent, uint16_t child) {
     uint16_t last = t->nodes[parent].last_child;
     t->nodes[parent].size += t->nodes[child].size;
     if (last == NONE) {
@@ -148,12 +148,13 @@ static void add_child(struct tree *t, uint32_t parent, uint16_t child) {
     }
 }
 
-static void clear_node(struct tree *t, uint32_t node) {
+static void clear_node(struct guess_tree *t, uint32_t node) {
     t->nodes[node].size = 1;
     t->nodes[node].first_child = t->nodes[node].last_child = t->nodes[node].next_sibling = NONE;
 }
 
-static void build_tree(struct tree *t, const struct kern_delta_span *span, const uint32_t *tables) {
+static void build_tree(struct guess_tree *t, const struct kern_delta_span *span,
+                       const uint32_t *tables) {
     uint32_t n_guesses = delta_n_guesses(span);
     clear_node(t, ROOT);
     for (uint32_t guess = 0; guess < n_guesses; guess++) clear_node(t, guess);
@@ -165,10 +166,10 @@ static void build_tree(struct tree *t, const struct kern_delta_span *span, const
 
 /* Depth first. A last child overwrites its parent's state, and any other has under half of its
  * parent's descendants, so the stack holds no more states than the tree's size has bits. */
-static void run_guesses(const struct head *h, const struct kern_delta_span *span,
+static void run_guesses(const struct head_work *h, const struct kern_delta_span *span,
                         const struct delta_state *root) {
     const struct kern_delta_net *op = h->job->op;
-    struct tree tree;
+    struct guess_tree tree;
     build_tree(&tree, span, op->tables);
 
     struct delta_state states[MAX_STATES];
@@ -192,9 +193,9 @@ static void run_guesses(const struct head *h, const struct kern_delta_span *span
 }
 
 static void run_heads(const void *argument, uint32_t begin, uint32_t end) {
-    const struct job *job = argument;
+    const struct delta_job *job = argument;
     uint32_t n_spans = job->op->n_spans;
-    struct head h;
+    struct head_work h;
     for (uint32_t item = begin; item < end; item++) {
         const struct kern_delta_span *span = &job->op->host_spans[item % n_spans];
         if (item == begin || item % n_spans == 0) open_head(&h, job, item / n_spans);
@@ -228,14 +229,14 @@ void cpu_delta_net(const struct cpu *cpu, const struct kern_delta_net *op) {
     for (uint32_t i = 0; i < op->n_spans; i++) n_certain += op->host_spans[i].n_certain;
     if (n_certain < op->n_tokens) pool_run(cpu->pool, n_values, store_guesses, op);
     pool_run(cpu->pool, op->n_spans * n_values, run_heads,
-             &(struct job){cpu->isa, &op->layer, op, NULL});
+             &(struct delta_job){cpu->isa, &op->layer, op, NULL});
 }
 
 static void commit_heads(const void *argument, uint32_t begin, uint32_t end) {
-    const struct job *job = argument;
+    const struct delta_job *job = argument;
     const struct kern_delta_commit *op = job->commit;
     for (uint32_t index = begin; index < end; index++) {
-        struct head h;
+        struct head_work h;
         open_head(&h, job, index);
         struct delta_state *state = delta_state_at(&op->layer, op->state, index);
         const struct delta_state *from = state_or_empty(state, op->is_empty);
@@ -247,5 +248,5 @@ static void commit_heads(const void *argument, uint32_t begin, uint32_t end) {
 
 void cpu_delta_commit(const struct cpu *cpu, const struct kern_delta_commit *op) {
     pool_run(cpu->pool, op->layer.heads.n_values, commit_heads,
-             &(struct job){cpu->isa, &op->layer, NULL, op});
+             &(struct delta_job){cpu->isa, &op->layer, NULL, op});
 }

@@ -6,7 +6,7 @@
 #include "kernels/cpu/product.h"
 #include "shared/util.h"
 
-struct job {
+struct matmul_job {
     const struct isa *isa;
     const struct kern_matmul *op;
     uint32_t first_token;
@@ -18,7 +18,7 @@ size_t cpu_matmul_scratch_bytes(uint32_t n_tokens, uint32_t n_cols) {
 }
 
 static void prepare_tokens(const void *job, uint32_t begin, uint32_t end) {
-    const struct job *j = job;
+    const struct matmul_job *j = job;
     const struct kern_matmul *op = j->op;
     for (uint32_t token = begin; token < end; token++) {
         if (op->norm)
@@ -28,7 +28,7 @@ static void prepare_tokens(const void *job, uint32_t begin, uint32_t end) {
     }
 }
 
-static void compute_patch(const struct job *j, uint32_t output, struct patch p) {
+static void compute_patch(const struct matmul_job *j, uint32_t output, struct patch p) {
     const struct kern_matmul *op = j->op;
     _Alignas(64) float out[ISA_TOKENS][ISA_ROWS], up[ISA_TOKENS][ISA_ROWS];
     patch_multiply(j->isa, &j->x, &op->w[output], op->biases[output], p, out);
@@ -45,7 +45,8 @@ static void compute_patch(const struct job *j, uint32_t output, struct patch p) 
     }
 }
 
-static void compute_rows(const struct job *j, uint32_t output, uint32_t begin, uint32_t end) {
+static void compute_rows(const struct matmul_job *j, uint32_t output, uint32_t begin,
+                         uint32_t end) {
     for (struct patch p = patch_first(&j->x, begin, end); p.n_rows; p = patch_next(&j->x, p, end))
         compute_patch(j, output, p);
 }
@@ -56,7 +57,7 @@ static uint32_t count_outputs(const struct kern_matmul *op) {
 
 /* Strips run through the rows of one output after the other. */
 static void compute_strips(const void *job, uint32_t begin, uint32_t end) {
-    const struct job *j = job;
+    const struct matmul_job *j = job;
     uint64_t first_strip = 0;
     for (uint32_t output = 0; output < count_outputs(j->op); output++) {
         uint32_t n_rows = j->op->w[output].n_rows;
@@ -74,7 +75,7 @@ void cpu_matmul(const struct cpu *cpu, const struct kern_matmul *op) {
         if (i < count_outputs(op)) n_strips += (uint32_t)div_up(op->w[i].n_rows, STRIP_ROWS);
         has_tiles |= is_quantized(op->w[i].type);
     }
-    for (struct job j = {cpu->isa, op, 0, {0}}; j.first_token < op->n_tokens;
+    for (struct matmul_job j = {cpu->isa, op, 0, {0}}; j.first_token < op->n_tokens;
          j.first_token += SLAB_TOKENS) {
         uint32_t n_tokens = (uint32_t)min_u64(SLAB_TOKENS, op->n_tokens - j.first_token);
         j.x = slab_at(op->scratch, n_tokens, op->n_cols, has_tiles);

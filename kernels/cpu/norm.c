@@ -1,12 +1,12 @@
 #include "kernels/cpu/ops.h"
 
-struct job {
+struct norm_job {
     const struct isa *isa;
     const struct kern_norm *op;
 };
 
 static void normalize_rows(const void *argument, uint32_t begin, uint32_t end) {
-    const struct job *job = argument;
+    const struct norm_job *job = argument;
     const struct kern_norm *op = job->op;
     for (size_t row = begin; row < end; row++)
         job->isa->normalize(op->x + (op->rows ? op->rows[row] : row) * op->n_cols, op->gain,
@@ -14,5 +14,5 @@ static void normalize_rows(const void *argument, uint32_t begin, uint32_t end) {
 }
 
 void cpu_norm(const struct cpu *cpu, const struct kern_norm *op) {
-    pool_run(cpu->pool, op->n_rows, normalize_rows, &(struct job){cpu->isa, op});
+    pool_run(cpu->pool, op->n_rows, normalize_rows, &(struct norm_job){cpu->isa, op});
 }

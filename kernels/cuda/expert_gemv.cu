@@ -1,9 +1,9 @@
 /* A mixture's experts for a few tokens, in two launches: gate and up, then down. Memory bandwidth
  * limits it, and latency for one token.
  *
- * A team is up to four choices of one expert, which share a pass over its matrix. The host does not
- * know the choices, so each block forms the teams for itself, lays all their rows end to end, and
- * takes its stretch of them. gemv.cuh has what it does with those. */
+ * A group is up to four choices of one expert, which share a pass over its matrix. The host does
+ * not know the choices, so each block forms the groups for itself, lays all their rows end to end,
+ * and takes its stretch of them. gemv.cuh has what it does with those. */
 #include "kernels/cuda/experts.cuh"
 #include "kernels/cuda/gemv.cuh"
 
@@ -37,11 +37,11 @@ struct expert_table {
     }
 };
 
-struct teams_job {
+struct expert_gemv_job {
     const kern_choice *choices;
     uint32_t n_choices;   /* of all tokens */
     uint32_t row_choices; /* that share a row of x */
-    uint32_t team_size;   /* at most */
+    uint32_t group_size;  /* at most */
     input in;
     quant_type type;
     uint32_t n_rows;
@@ -51,50 +51,51 @@ struct teams_job {
     float *y; /* [n_choices][n_rows] */
     expert_table experts;
 };
-static_assert(sizeof(teams_job) <= 4096);
+static_assert(sizeof(expert_gemv_job) <= 4096);
 
-/* The pairs of rows of one team that fall to this block. */
-struct team_share {
+/* The pairs of rows of one group that fall to this block. */
+struct group_share {
     uint32_t members; /* a byte for each */
     uint16_t expert, n_members;
     uint32_t first, end;
 };
 
 struct block_plan {
-    team_share shares[MAX_CHOICES];
+    group_share shares[MAX_CHOICES];
     uint32_t n_shares;
     uint16_t experts[MAX_CHOICES];
     uint8_t costs[MAX_CHOICES];
 };
 
-/* The first of each team_size choices of an expert leads a team. Others get one without members. */
+/* The first of each group_size choices of an expert leads a group. Others get one without members.
+ */
 template <int N_TOKENS>
-DEVICE team_share my_team(const teams_job &job, block_plan &plan) {
+DEVICE group_share my_group(const expert_gemv_job &job, block_plan &plan) {
     uint32_t me = threadIdx.x;
     uint32_t expert = me < job.n_choices ? __ldcg(&job.choices[me].expert) : 0;
-    team_share team = {me, (uint16_t)expert, me < job.n_choices && job.experts.has(expert), 0, 0};
+    group_share group = {me, (uint16_t)expert, me < job.n_choices && job.experts.has(expert), 0, 0};
     if constexpr (N_TOKENS > 1) {
         if (me < job.n_choices) plan.experts[me] = expert;
         __syncthreads();
-        if (team.n_members == 0) return team;
+        if (group.n_members == 0) return group;
         uint32_t n_before = 0;
         for (uint32_t other = 0; other < job.n_choices; other++) {
             if (plan.experts[other] != expert) continue;
             if (other < me) n_before++;
-            if (other > me && team.n_members < job.team_size)
-                team.members |= other << 8 * team.n_members++;
+            if (other > me && group.n_members < job.group_size)
+                group.members |= other << 8 * group.n_members++;
         }
-        if (n_before % job.team_size) team.n_members = 0;
+        if (n_before % job.group_size) group.n_members = 0;
     }
-    return team;
+    return group;
 }
 
-/* By the whole block. On a line of total * n_blocks units, a block has `total` of them, and a team
+/* By the whole block. On a line of total * n_blocks units, a block has `total` of them, and a group
  * has n_blocks for each unit of its cost. */
 template <int N_TOKENS>
-DEVICE void make_plan(const teams_job &job, block_plan &plan) {
-    team_share team = my_team<N_TOKENS>(job, plan);
-    uint32_t me = threadIdx.x, cost = team.n_members ? MATRIX_COST + team.n_members : 0;
+DEVICE void make_plan(const expert_gemv_job &job, block_plan &plan) {
+    group_share group = my_group<N_TOKENS>(job, plan);
+    uint32_t me = threadIdx.x, cost = group.n_members ? MATRIX_COST + group.n_members : 0;
     if (me < job.n_choices) plan.costs[me] = cost;
     if (me == 0) plan.n_shares = 0;
     __syncthreads();
@@ -105,23 +106,23 @@ DEVICE void make_plan(const teams_job &job, block_plan &plan) {
             total += plan.costs[other];
             if (other < me) before += plan.costs[other];
         }
-        /* A block's pipeline drains between two teams, which costs more than a few idle blocks. */
-        uint32_t n_teams = total / (MATRIX_COST + 1);
-        if (N_TOKENS == 1 && 8 * n_teams <= n_blocks) n_blocks -= n_blocks % n_teams;
+        /* A block's pipeline drains between two groups, which costs more than a few idle blocks. */
+        uint32_t n_groups = total / (MATRIX_COST + 1);
+        if (N_TOKENS == 1 && 8 * n_groups <= n_blocks) n_blocks -= n_blocks % n_groups;
 
         uint32_t start = before * n_blocks, length = cost * n_blocks;
         uint32_t n_pairs = row_pairs::count(job.n_rows, job.gated);
         auto pair_at = [&](uint32_t unit) {
             return min(max(unit, start) - start, length) * n_pairs / length;
         };
-        team.first = pair_at(blockIdx.x * total), team.end = pair_at((blockIdx.x + 1) * total);
-        if (team.first < team.end) plan.shares[atomicAdd(&plan.n_shares, 1)] = team;
+        group.first = pair_at(blockIdx.x * total), group.end = pair_at((blockIdx.x + 1) * total);
+        if (group.first < group.end) plan.shares[atomicAdd(&plan.n_shares, 1)] = group;
     }
     __syncthreads();
 }
 
 template <int N_TOKENS>
-DEVICE block_part part_of(const teams_job &job, team_share share) {
+DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     auto member = [&](uint32_t token) { return share.members >> token % N_TOKENS * 8 & 0xff; };
     const float *biases = job.biases[lane_which()];
     block_part part;
@@ -144,7 +145,7 @@ DEVICE block_part part_of(const teams_job &job, team_share share) {
 }
 
 template <class F, int N_TOKENS>
-DEVICE void multiply_shares(const teams_job &job, const block_plan &plan, void *shared) {
+DEVICE void multiply_shares(const expert_gemv_job &job, const block_plan &plan, void *shared) {
 #pragma unroll 1
     for (uint32_t i = 0; i < plan.n_shares; i++) {
         if (i > 0) __syncthreads();
@@ -155,7 +156,7 @@ DEVICE void multiply_shares(const teams_job &job, const block_plan &plan, void *
 /* For one token, the bound lets a block start beside one of routing. */
 template <int N_TOKENS>
 KERNEL(N_TOKENS == 1 ? MAX_THREADS * 5 / 4 : MAX_THREADS, 1)
-void multiply(JOB(teams_job) job) {
+void multiply(JOB(expert_gemv_job) job) {
     extern __shared__ uint4 memory[];
     __shared__ block_plan plan;
     /* Down starts only once gate and up have the choices, so it can plan and fetch ahead. */
@@ -169,61 +170,58 @@ void multiply(JOB(teams_job) job) {
 #undef CASE
 }
 
-bool fits(const kern_cuda *gpu, quant_type type, uint32_t team_size, uint32_t n_cols,
+bool fits(const kern_cuda *gpu, quant_type type, uint32_t group_size, uint32_t n_cols,
           unsigned n_warps) {
     size_t plan_bytes = round_up(sizeof(block_plan), CHUNK);
-    return plan_bytes + block_bytes(type, team_size, n_cols, n_warps) <= gpu->block_shared_bytes;
+    return plan_bytes + block_bytes(type, group_size, n_cols, n_warps) <= gpu->block_shared_bytes;
 }
 
-/* With the experts whose two matrices have the least distance above `done`, if there are any. */
-bool fill_table(const kern_experts &op, const kern_expert_matrix (&pair)[2], ptrdiff_t done,
-                expert_table *table) {
-    auto distance = [&](const kern_expert &e) {
-        return (intptr_t)e.matrices[pair[1]] - (intptr_t)e.matrices[pair[0]];
-    };
-    ptrdiff_t least = PTRDIFF_MAX;
-    for (const kern_expert *e = op.host_experts; e < op.host_experts + op.n_experts; e++)
-        if (e->matrices[pair[0]] && distance(*e) > done && distance(*e) < least)
-            least = distance(*e);
-    if (least == PTRDIFF_MAX) return false;
-
-    table->distance = least;
+/* With the experts that are not done and have the first one's distance, which then are done too.
+ * Returns false if there are none. */
+bool fill_table(const kern_experts &op, const kern_expert_matrix (&pair)[2], bool *is_done,
+                expert_table *table, bool *has_more) {
+    bool has_any = *has_more = false;
     for (uint32_t i = 0; i < op.n_experts; i++) {
-        const kern_expert &e = op.host_experts[i];
-        table->put(i, distance(e) == least ? e.matrices[pair[0]] : nullptr);
+        const void *const *matrices = op.host_experts[i].matrices;
+        ptrdiff_t distance = (intptr_t)matrices[pair[1]] - (intptr_t)matrices[pair[0]];
+        bool is_due = matrices[pair[0]] && !is_done[i];
+        if (is_due && !has_any) table->distance = distance, has_any = true;
+        bool fits = is_due && distance == table->distance;
+        table->put(i, fits ? matrices[pair[0]] : nullptr);
+        is_done[i] |= fits;
+        *has_more |= is_due && !fits;
     }
-    return true;
+    return has_any;
 }
 
 /* Gate and up, or down. */
-int multiply_teams(kern_cuda *gpu, const kern_experts &op, bool gated, err *err) {
+int multiply_groups(kern_cuda *gpu, const kern_experts &op, bool gated, err *err) {
     kern_expert_matrix pair[] = {gated ? KERN_GATE : KERN_DOWN, gated ? KERN_UP : KERN_DOWN};
     float *hidden = (float *)op.scratch;
     input in = gated ? input_of(op) : input{hidden, nullptr, 0, op.n_ffn, op.n_ffn};
     quant_type type = op.types[pair[0]];
-    unsigned team_size = min_u64(op.n_tokens, most_tokens(type)), n_warps = MAX_WARPS;
-    while (!fits(gpu, type, team_size, in.n_cols, MIN_WARPS)) team_size--;
-    while (!fits(gpu, type, team_size, in.n_cols, n_warps)) n_warps--;
+    unsigned group_size = min_u64(op.n_tokens, most_tokens(type)), n_warps = MAX_WARPS;
+    while (!fits(gpu, type, group_size, in.n_cols, MIN_WARPS)) group_size--;
+    while (!fits(gpu, type, group_size, in.n_cols, n_warps)) n_warps--;
 
-    teams_job job = {op.choices,
-                     op.n_tokens * op.n_choices,
-                     gated ? op.n_choices : 1,
-                     team_size,
-                     in,
-                     type,
-                     gated ? op.n_ffn : op.n_embd,
-                     gated,
-                     op.gating,
-                     {op.biases[pair[0]], op.biases[pair[1]]},
-                     gated ? hidden : op.outputs,
-                     {}};
-    size_t size = block_bytes(type, team_size, in.n_cols, n_warps);
+    expert_gemv_job job = {op.choices,
+                           op.n_tokens * op.n_choices,
+                           gated ? op.n_choices : 1,
+                           group_size,
+                           in,
+                           type,
+                           gated ? op.n_ffn : op.n_embd,
+                           gated,
+                           op.gating,
+                           {op.biases[pair[0]], op.biases[pair[1]]},
+                           gated ? hidden : op.outputs,
+                           {}};
+    size_t size = block_bytes(type, group_size, in.n_cols, n_warps);
     launch_shape shape = lone_blocks(gpu, gpu->n_multiprocessors, n_warps, size);
-    for (ptrdiff_t done = PTRDIFF_MIN; fill_table(op, pair, done, &job.experts);) {
-        if (launch(gpu, team_size == 1 ? multiply<1> : multiply<MAX_TOKENS>, shape, job, err) < 0)
+    bool is_done[KERN_MAX_EXPERTS] = {}, has_more = true;
+    while (has_more && fill_table(op, pair, is_done, &job.experts, &has_more))
+        if (launch(gpu, group_size == 1 ? multiply<1> : multiply<MAX_TOKENS>, shape, job, err) < 0)
             return -1;
-        done = job.experts.distance;
-    }
     return 0;
 }
 
@@ -248,6 +246,6 @@ bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op) {
 }
 
 int expert_gemv(kern_cuda *gpu, const kern_experts &op, err *err) {
-    if (multiply_teams(gpu, op, true, err) < 0) return -1;
-    return multiply_teams(gpu, op, false, err);
+    if (multiply_groups(gpu, op, true, err) < 0) return -1;
+    return multiply_groups(gpu, op, false, err);
 }

@@ -12,53 +12,36 @@ namespace {
 
 constexpr int N_THREADS = 1024;
 
-/* The addresses of matrices travel in kernels' parameters, which have room for 4 KiB. So each
- * launch computes one range of a mixture's experts. */
+/* The addresses of matrices travel in kernels' parameters, which have room for 4 KiB. So a launch
+ * of `group` lists one range of the experts, after those of the launches before it. */
 constexpr uint32_t RANGE_EXPERTS = 128;
 
-struct expert_range {
-    uint32_t first_expert, n_present;
-    uint32_t present[RANGE_EXPERTS / 32]; /* a bit for each place */
-
-    expert_range(const kern_experts &op, uint32_t first)
-        : first_expert(first), n_present(0), present() {
-        for (uint32_t place = 0; place < min_u64(RANGE_EXPERTS, op.n_experts - first); place++)
-            if (op.host_experts[first + place].matrices[KERN_GATE])
-                present[place / 32] |= 1u << place % 32, n_present++;
-    }
-
-    __host__ __device__ bool has(uint32_t place) const {
-        return place < RANGE_EXPERTS && present[place / 32] >> place % 32 & 1;
-    }
-
-    DEVICE uint32_t place_of(const kern_choice *choice) const {
-        return __ldcg(&choice->expert) - first_expert;
-    }
-};
-
 struct group_job {
-    expert_range range;
     const kern_choice *choices;
     uint32_t n_choices; /* of all tokens */
     uint32_t tile_size;
     choice_groups groups;
+    uint32_t first_expert;
+    bool is_last;
+    uint32_t present[KERN_MAX_EXPERTS / 32]; /* a bit for each expert up to the range's end */
     kern_expert experts[RANGE_EXPERTS];
 };
 static_assert(sizeof(group_job) <= 4096);
 
+/* Those whose experts are present. */
 template <class Visit>
 DEVICE void for_my_choices(const group_job &job, Visit visit) {
     constexpr int BATCH = 4; /* loads in flight */
     for (uint32_t first = threadIdx.x; first < job.n_choices; first += BATCH * N_THREADS) {
-        uint32_t places[BATCH];
+        uint32_t experts[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            places[i] =
-                job.range.place_of(job.choices + min(first + i * N_THREADS, job.n_choices - 1));
+            experts[i] = __ldcg(&job.choices[min(first + i * N_THREADS, job.n_choices - 1)].expert);
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
-            if (first + i * N_THREADS < job.n_choices && job.range.has(places[i]))
-                visit(first + i * N_THREADS, places[i]);
+            if (first + i * N_THREADS < job.n_choices &&
+                job.present[experts[i] / 32] >> experts[i] % 32 & 1)
+                visit(first + i * N_THREADS, experts[i]);
     }
 }
 
@@ -66,26 +49,25 @@ DEVICE void for_my_choices(const group_job &job, Visit visit) {
  * where in a tile its token is. */
 KERNEL(N_THREADS, 1)
 void group(JOB(group_job) job) {
-    __shared__ uint32_t counts[RANGE_EXPERTS], next[RANGE_EXPERTS], n_listed, n_used_tiles;
+    __shared__ uint32_t counts[KERN_MAX_EXPERTS], next[RANGE_EXPERTS], n_listed, n_used_tiles;
     const choice_groups &groups = job.groups;
     uint32_t me = threadIdx.x;
-    expert_tile tile = {{}, job.range.first_expert + me, 0, 0};
-    if (me < RANGE_EXPERTS) {
-        counts[me] = 0;
+    expert_tile tile = {{}, job.first_expert + me, 0, 0};
+    if (me < KERN_MAX_EXPERTS) counts[me] = 0;
+    if (me < RANGE_EXPERTS)
         for (int m = 0; m < KERN_EXPERT_MATRICES; m++)
             tile.matrices[m] = job.experts[me].matrices[m];
-    }
     __syncthreads();
     await_inputs();
-    for_my_choices(job, [&](uint32_t, uint32_t place) { atomicAdd(&counts[place], 1); });
+    for_my_choices(job, [&](uint32_t, uint32_t expert) { atomicAdd(&counts[expert], 1); });
     __syncthreads();
 
     if (me < RANGE_EXPERTS) {
         uint32_t n_tiles = 0, shift = __ffs(job.tile_size) - 1;
-        for (uint32_t place = 0; place < me; place++)
-            tile.first += counts[place], n_tiles += (counts[place] + job.tile_size - 1) >> shift;
+        for (uint32_t other = 0; other < tile.expert; other++)
+            tile.first += counts[other], n_tiles += (counts[other] + job.tile_size - 1) >> shift;
         next[me] = tile.first;
-        for (uint32_t end = tile.first + counts[me]; tile.first < end;
+        for (uint32_t end = tile.first + counts[tile.expert]; tile.first < end;
              tile.first += tile.n_choices) {
             tile.n_choices = min(end - tile.first, job.tile_size);
             groups.tiles[n_tiles++] = tile;
@@ -94,11 +76,30 @@ void group(JOB(group_job) job) {
     }
     __syncthreads();
 
-    for_my_choices(job, [&](uint32_t choice, uint32_t place) {
-        groups.order[atomicAdd(&next[place], 1)] = choice;
+    for_my_choices(job, [&](uint32_t choice, uint32_t expert) {
+        if (expert >= job.first_expert)
+            groups.order[atomicAdd(&next[expert - job.first_expert], 1)] = choice;
     });
+    if (!job.is_last) return;
     for (uint32_t i = n_listed + me; i < job.n_choices; i += N_THREADS) groups.order[i] = NO_ROW;
     for (uint32_t i = n_used_tiles + me; i < groups.n_tiles; i += N_THREADS) groups.tiles[i] = {};
+}
+
+int group_ranges(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, group_job *job,
+                 err *err) {
+    for (uint32_t first = 0; n_present; first += RANGE_EXPERTS) {
+        uint32_t n_before = n_present;
+        for (uint32_t e = first; e < min_u64(first + RANGE_EXPERTS, op.n_experts); e++) {
+            if (!op.host_experts[e].matrices[KERN_GATE]) continue;
+            job->experts[e - first] = op.host_experts[e];
+            job->present[e / 32] |= 1u << e % 32;
+            n_present--;
+        }
+        job->first_expert = first;
+        job->is_last = n_present == 0;
+        if (n_present < n_before && launch(gpu, group, {1, N_THREADS, 0}, *job, err) < 0) return -1;
+    }
+    return 0;
 }
 
 /* Only the last of an expert's tiles is not full. */
@@ -114,7 +115,7 @@ struct scratch_layout {
 
     scratch_layout(uint32_t n_tokens, uint32_t token_choices, uint32_t n_embd, uint32_t n_ffn) {
         uint32_t n_choices = n_tokens * token_choices;
-        size_t n_tiles = most_tiles(n_choices, RANGE_EXPERTS, MIN_TILE);
+        size_t n_tiles = most_tiles(n_choices, KERN_MAX_EXPERTS, MIN_TILE);
         has_hidden = n_ffn > n_embd;
         order_at = max_u64(packed_x::size(n_tokens, n_embd), packed_x::size(n_choices, n_ffn));
         tiles_at = order_at + round_up(n_choices * sizeof(uint32_t), KERN_ALIGN);
@@ -146,25 +147,23 @@ int multiply_tiles(kern_cuda *gpu, const kern_experts &op, const group_job &grou
     return gemm_groups(gpu, op.types[matrix], job, err);
 }
 
-int batch(kern_cuda *gpu, const kern_experts &op, const expert_range &range, err *err) {
+int batch(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, err *err) {
     int tile_size = choose_tile_size(op, err);
     if (tile_size < 0) return -1;
     scratch_layout layout(op.n_tokens, op.n_choices, op.n_embd, op.n_ffn);
     uint8_t *scratch = (uint8_t *)op.scratch;
     uint32_t n_choices = op.n_tokens * op.n_choices;
 
-    group_job job = {range, op.choices, n_choices, (uint32_t)tile_size, {}, {}};
+    group_job job = {op.choices, n_choices, (uint32_t)tile_size, {}, 0, false, {}, {}};
     job.groups.tiles = (expert_tile *)(scratch + layout.tiles_at);
     job.groups.order = (uint32_t *)(scratch + layout.order_at);
-    job.groups.n_tiles = most_tiles(n_choices, range.n_present, tile_size);
-    for (uint32_t place = 0; place < RANGE_EXPERTS; place++)
-        if (range.has(place)) job.experts[place] = op.host_experts[range.first_expert + place];
+    job.groups.n_tiles = most_tiles(n_choices, n_present, tile_size);
 
     float *hidden = layout.has_hidden ? (float *)(scratch + layout.hidden_at) : op.outputs;
     uint32_t stride = layout.has_hidden ? op.n_ffn : op.n_embd;
     input down_input = {hidden, nullptr, 0, op.n_ffn, stride};
     packed_x x(scratch, op.n_tokens, op.n_embd), down_x(scratch, n_choices, op.n_ffn);
-    if (launch(gpu, group, {1, N_THREADS, 0}, job, err) < 0 ||
+    if (group_ranges(gpu, op, n_present, &job, err) < 0 ||
         gemm_prepare(gpu, input_of(op), op.n_tokens, nullptr, x, err) < 0 ||
         multiply_tiles(gpu, op, job, KERN_GATE, x, hidden, stride, err) < 0 ||
         multiply_tiles(gpu, op, job, KERN_UP, x, hidden, stride, err) < 0 ||
@@ -188,9 +187,8 @@ size_t experts_scratch_bytes(const kern_limits *limits) {
 int kern_cuda_experts(kern_cuda *gpu, const kern_experts *op, err *err) {
     if (op->n_tokens == 0) return 0;
     if (expert_gemv_suits(gpu, *op)) return expert_gemv(gpu, *op, err);
-    for (uint32_t first = 0; first < op->n_experts; first += RANGE_EXPERTS) {
-        expert_range range(*op, first);
-        if (range.n_present && batch(gpu, *op, range, err) < 0) return -1;
-    }
-    return 0;
+    uint32_t n_present = 0;
+    for (uint32_t e = 0; e < op->n_experts; e++)
+        n_present += !!op->host_experts[e].matrices[KERN_GATE];
+    return n_present ? batch(gpu, *op, n_present, err) : 0;
 }

@@ -100,7 +100,7 @@ static double measure(struct bench *b, const struct sequence *copies, size_t n_c
 }
 
 static size_t copies_for(size_t size_bytes) {
-    return min_u64(MAX_COPIES, div_up(ROTATION_BYTES, size_bytes));
+    return min_u64(MAX_COPIES, div_up(ROTATION_BYTES, max_u64(size_bytes, 1)));
 }
 
 static void report(const char *name, double seconds, size_t size_bytes, double n_products) {

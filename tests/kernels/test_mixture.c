@@ -200,41 +200,41 @@ static bool has_outputs(struct rig *rig, const struct kern_experts *op, const ch
 }
 
 /* As when they arrive in a cache: none, some of the upper half, one, and the rest. */
-static uint32_t lot_of(uint32_t expert, uint32_t n_experts) {
+static uint32_t subset_of(uint32_t expert, uint32_t n_experts) {
     if (expert == 1) return 2;
     return expert >= n_experts / 2 && expert % 3 ? 1 : 3;
 }
 
-/* Each lot finds used scratch, and its table is overwritten while it may still be running. */
-static bool comes_in_lots(struct rig *rig, const struct mixture_case *c, const float *wanted) {
+/* Each subset finds used scratch, and its table is overwritten while it may still be running. */
+static bool comes_in_subsets(struct rig *rig, const struct mixture_case *c, const float *wanted) {
     struct kern_expert all[KERN_MAX_EXPERTS], some[KERN_MAX_EXPERTS];
     struct kern_experts op = mixture_case_place(c, rig, all);
     op.host_experts = some;
     bool passed = true;
-    for (uint32_t lot = 0; lot < 4; lot++) {
+    for (uint32_t subset = 0; subset < 4; subset++) {
         memset(some, 0, sizeof some);
         for (uint32_t e = 0; e < op.n_experts; e++)
-            if (lot == lot_of(e, op.n_experts)) some[e] = all[e];
+            if (subset == subset_of(e, op.n_experts)) some[e] = all[e];
         RIG_DO(rig, experts, &op);
-        if (lot < 2) passed &= mixture_case_check(c, rig, &op);
+        if (subset < 2) passed &= mixture_case_check(c, rig, &op);
     }
     memset(some, 0, sizeof some);
-    return has_outputs(rig, &op, "in lots", wanted) && passed;
+    return has_outputs(rig, &op, "in subsets", wanted) && passed;
 }
 
-static void run_in_lots(struct rig *rig, const struct mixture_spec *spec) {
+static void run_in_subsets(struct rig *rig, const struct mixture_spec *spec) {
     struct kern_expert experts[KERN_MAX_EXPERTS];
     struct mixture_case *c = mixture_case_new(spec);
     struct kern_experts op = mixture_case_place(c, rig, experts);
     RIG_DO(rig, experts, &op);
     float *wanted = outputs_of(rig, &op);
-    bool passed = comes_in_lots(rig, c, wanted);
+    bool passed = comes_in_subsets(rig, c, wanted);
     suite_count(rig_clear(rig) && passed, mixture_case_name(c));
     free(wanted);
     mixture_case_free(c);
 }
 
-static void experts_in_lots_give_the_same_bits(void **state) {
+static void experts_in_subsets_give_the_same_bits(void **state) {
     static const struct mixture_shape shapes[] = {
         {1, 160, 96, 6, 5}, {4, 96, 128, 7, 3}, {30, 64, 32, 5, 2}};
     static const uint32_t batches[] = {1, 16, 70};
@@ -244,13 +244,13 @@ static void experts_in_lots_give_the_same_bits(void **state) {
         foreach (shape, shapes) {
             if (++turn % 11 && rig->is_quick) continue;
             struct mixture_spec spec = spec_of(*type, *shape, turn);
-            run_in_lots(rig, &spec);
+            run_in_subsets(rig, &spec);
         }
     foreach (n_tokens, batches) {
         struct mixture_spec spec =
             spec_of(QUANT_Q8_0, (struct mixture_shape){*n_tokens, 64, 32, 256, 16}, *n_tokens);
         spec.routing = ROUTING_EVEN;
-        run_in_lots(rig, &spec);
+        run_in_subsets(rig, &spec);
     }
     suite_finish();
 }
@@ -474,9 +474,9 @@ static void mix_from_device_and_host(void **state) {
 }
 
 /* Two layers, with y as the next x and one scratch for all operations, whose experts come in two
- * lots. Returns the last y. */
+ * subsets. Returns the last y. */
 static float *run_layers(struct rig *rig, const struct mixture_case *c, bool waits) {
-    struct kern_expert all[KERN_MAX_EXPERTS], lots[2][KERN_MAX_EXPERTS] = {0};
+    struct kern_expert all[KERN_MAX_EXPERTS], subsets[2][KERN_MAX_EXPERTS] = {0};
     struct kern_experts experts = mixture_case_place(c, rig, all);
     struct mixture_shape s = {experts.n_tokens, experts.n_embd, experts.n_ffn, experts.n_experts,
                               experts.n_choices};
@@ -486,13 +486,13 @@ static float *run_layers(struct rig *rig, const struct mixture_case *c, bool wai
     experts.x = route.x;
     experts.choices = route.choices;
     experts.scratch = route.scratch;
-    for (uint32_t e = 0; e < s.n_experts; e++) lots[e % 3 == 1][e] = all[e];
+    for (uint32_t e = 0; e < s.n_experts; e++) subsets[e % 3 == 1][e] = all[e];
 
     for (int layer = 0; layer < 2; layer++) {
         RIG_DO(rig, route, &route);
-        for (int lot = 0; lot < 2; lot++) {
+        for (int subset = 0; subset < 2; subset++) {
             if (waits) rig_sync(rig);
-            experts.host_experts = lots[lot];
+            experts.host_experts = subsets[subset];
             RIG_DO(rig, experts, &experts);
         }
         if (waits) rig_sync(rig);
@@ -538,7 +538,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(experts_with_hard_inputs),
         cmocka_unit_test(experts_of_real_sizes),
         cmocka_unit_test(experts_below_the_limit_of_tokens),
-        cmocka_unit_test(experts_in_lots_give_the_same_bits),
+        cmocka_unit_test(experts_in_subsets_give_the_same_bits),
         cmocka_unit_test(experts_may_lie_anywhere),
         cmocka_unit_test(layers_need_no_waits),
         cmocka_unit_test(cpu_experts_ignore_batching_and_threads),
