@@ -45,6 +45,8 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/plan/machine.c gpuworker/plan/machine.h \
 	gpuworker/plan/planner.c gpuworker/plan/planner.h \
 	gpuworker/serve/batching.c gpuworker/serve/batching.h \
+	gpuworker/serve/calibrate.c gpuworker/serve/calibrate.h \
+	gpuworker/serve/describe.c \
 	gpuworker/serve/engine.c gpuworker/serve/engine.h \
 	gpuworker/serve/job.c gpuworker/serve/job.h \
 	gpuworker/serve/kv_budget.c gpuworker/serve/kv_budget.h \

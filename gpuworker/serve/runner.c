@@ -1,15 +1,13 @@
 #include "gpuworker/serve/runner.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "gpuworker/plan/capacity.h"
+#include "gpuworker/serve/calibrate.h"
 #include "gpuworker/serve/layers.h"
 #include "gpuworker/state/store.h"
-#include "gpuworker/weights/ceilings.h"
-#include "shared/ipc/cost.h"
 #include "shared/util.h"
 
 /* The KV caches take room from the weights in steps of this part of the memory in use. */
@@ -38,19 +36,6 @@ static int open_backend(struct runner *r, struct err *err) {
     }
     r->backend = backend_cpu_open(settings->n_threads, err);
     return r->backend ? 0 : -1;
-}
-
-/* A few milliseconds of copying tell a PCIe 3 x8 link from a PCIe 5 x16. */
-static double probe_link_gb_s(struct runner *r) {
-    struct vram_block block = {0};
-    struct err ignored; /* only the expected speed depends on it */
-    double gb_s;
-    r->vram.limit_bytes = 16 * MIB;
-    if (vram_alloc(&r->vram, &block, r->vram.limit_bytes, &ignored) < 0 ||
-        ceiling_h2d(&r->transfers, NULL, &block, 0, &gb_s, &ignored) < 0)
-        gb_s = MACHINE_TYPICAL_LINK_GB_S;
-    vram_release(&r->vram, &block);
-    return gb_s;
 }
 
 static int n_loaded_caches(const struct runner *r, const struct demand *demand) {
@@ -96,12 +81,7 @@ static struct demand with_draft(const struct runner *r, bool is_wanted) {
 
 /* Programs */
 
-struct layer_set {
-    bool has[WORK_MAX_LAYERS + 1];
-};
-
-/* Those of the target's that are wholly in VRAM. */
-static struct layer_set resident_layers(const struct runner *r) {
+struct layer_set runner_resident_layers(const struct runner *r) {
     const struct model *model = r->models->target;
     struct layer_set layers = {0};
     program_mark_layers(&r->programs[WORK_TARGET], layers.has);
@@ -119,13 +99,6 @@ static void make_program(struct runner *r, enum work_role role, const struct mod
 }
 
 /* Plans */
-
-static int calibrate_share(struct runner *r, struct err *err) {
-    if (!r->share || r->is_share_calibrated) return 0;
-    struct balance_rates rates = machine_rates(&r->machine);
-    r->is_share_calibrated = weights_load(r->weights).shareable > 0;
-    return share_calibrate(r->share, r->weights, &rates, err);
-}
 
 /* A --cache-ram that is given comes on top of --ram. */
 static uint64_t host_bytes_left(const struct runner *r, const struct plan *plan) {
@@ -179,7 +152,7 @@ static int meet(struct runner *r, struct demand demand, const struct progress *p
 
     /* The target's own draft goes on without a layer that has left VRAM. */
     if (r->draft == WORK_DRAFT_SELF && r->passes[WORK_DRAFT])
-        program_narrow(&r->programs[WORK_DRAFT], resident_layers(r).has);
+        program_narrow(&r->programs[WORK_DRAFT], runner_resident_layers(r).has);
     return 0;
 }
 
@@ -232,18 +205,6 @@ static int plan_with(struct runner *r, enum work_draft draft, const struct backe
     return start_afresh(r, NULL, err);
 }
 
-/* For a chain of 3, with which llama.cpp's users report 2.8 tokens a pass on Qwen's dense 27B. The
- * frontend measures the truth later; this only decides whether the layer gets its memory. */
-static bool should_mtp_gain(const struct runner *r, double plain_s) {
-    const double n_tokens = 2.5, least_gain = 1.1;
-    const uint32_t depth = 3;
-    struct work_model model;
-    runner_describe(r, &model);
-    double draft_s = 1e-9 * (double)model.draft_bytes / machine_rates(&r->machine).device;
-    double cycle_s = r->plan->pass_s * cost_growth(cost_of(&model), depth + 1) + depth * draft_s;
-    return n_tokens * plain_s >= least_gain * cycle_s;
-}
-
 static int choose_draft_and_plan(struct runner *r, const struct backend_ops *ops, struct err *err) {
     const struct settings *settings = r->settings;
     if (r->models->draft) return plan_with(r, WORK_DRAFT_MODEL, ops, err);
@@ -257,7 +218,7 @@ static int choose_draft_and_plan(struct runner *r, const struct backend_ops *ops
     if (plan_with(r, WORK_DRAFT_NONE, ops, err) < 0) return -1;
     if (!has_mtp || settings->mtp == SETTINGS_MTP_OFF) return 0;
     double plain_s = r->plan->pass_s;
-    if (plan_with(r, WORK_DRAFT_MTP, ops, err) == 0 && should_mtp_gain(r, plain_s)) return 0;
+    if (plan_with(r, WORK_DRAFT_MTP, ops, err) == 0 && runner_should_mtp_gain(r, plain_s)) return 0;
     log_debug("the MTP layer would not gain, and is left out");
     return plan_with(r, WORK_DRAFT_NONE, ops, err);
 }
@@ -280,7 +241,7 @@ static int make_first_plan(struct runner *r, struct err *err) {
                                   .link_gb_s = MACHINE_TYPICAL_LINK_GB_S,
                                   .is_imagined = settings->plan_only};
     if (machine_has_gpu(&r->machine)) {
-        r->machine.link_gb_s = probe_link_gb_s(r);
+        r->machine.link_gb_s = calibrate_link_gb_s(r);
     } else if (settings->plan_only && settings->backend != SETTINGS_CPU &&
                settings->budgets.vram_bytes != WORK_SIZE_AUTO) {
         /* The question is about a GPU elsewhere, unless the budget is too small for any. */
@@ -368,7 +329,7 @@ static int start_pass(struct runner *r, enum work_role role, struct err *err) {
         setup.share = r->share;
         setup.dispatch = r->dispatch;
     } else if (r->draft == WORK_DRAFT_SELF) {
-        make_program(r, role, r->models->target, resident_layers(r).has);
+        make_program(r, role, r->models->target, runner_resident_layers(r).has);
     }
     if (!r->passes[role]) r->passes[role] = pass_new(&setup, err);
     return r->passes[role] ? 0 : -1;
@@ -404,11 +365,9 @@ static int make_mixture(struct runner *r, struct err *err) {
     struct expert_cache *experts = weights_experts(r->weights);
     if (!experts) return 0;
     experts->is_fixed = settings->are_experts_fixed;
-    struct balance_rates rates = machine_rates(&r->machine);
     struct dispatch_options options = {.n_tokens = r->workspaces[WORK_TARGET].n_tokens,
                                        .cpu = r->share ? r->share->cpu : NULL,
-                                       .split =
-                                           split_start(settings->cpu_share, rates.link, rates.cpu),
+                                       .split = calibrate_split(r),
                                        .routing = settings->routing,
                                        .shift_position = settings->shift_position,
                                        .stats = &r->expert_stats};
@@ -502,7 +461,7 @@ struct runner_kv_room runner_kv_room(const struct runner *r, enum work_role role
 
 bool runner_is_draft_ready(const struct runner *r) {
     if (!r->passes[WORK_DRAFT] || r->draft != WORK_DRAFT_SELF) return r->passes[WORK_DRAFT] != NULL;
-    struct layer_set possible = resident_layers(r), present = {0};
+    struct layer_set possible = runner_resident_layers(r), present = {0};
     program_mark_layers(&r->programs[WORK_DRAFT], present.has);
     return memcmp(possible.has, present.has, r->models->target->n_layers) == 0;
 }
@@ -520,78 +479,4 @@ int runner_place_draft(struct runner *r, bool is_wanted, bool *is_broken, struct
 
 int runner_measure(struct runner *r, struct work_ceilings *ceilings, struct err *err) {
     return weights_measure(r->weights, r->plan, ceilings, err);
-}
-
-/* Describing */
-
-static void describe_skipped(const struct runner *r, struct work_model *out) {
-    struct layer_set layers = {0};
-    program_mark_layers(&r->programs[WORK_TARGET], layers.has);
-    for (uint32_t layer = 0; layer < out->n_layers; layer++) {
-        if (layers.has[layer]) continue;
-        out->skipped_layers[layer / 8] |= (uint8_t)(1 << layer % 8);
-        out->n_skipped_layers++;
-    }
-}
-
-/* A self-draft is described as it would be if it were loaded now. */
-static void describe_draft(const struct runner *r, struct work_model *out) {
-    const struct program *draft = &r->programs[WORK_DRAFT];
-    struct program self = {0};
-    if (r->draft == WORK_DRAFT_SELF) {
-        program_of_layers(&self, draft->model,
-                          (struct program_choice){.runs = resident_layers(r).has});
-        draft = &self;
-    }
-    out->n_draft_layers = program_mark_layers(draft, (struct layer_set){0}.has);
-    out->draft_bytes = program_weight_bytes(draft);
-    program_fini(&self);
-}
-
-static void describe_experts(const struct runner *r, struct work_model *out) {
-    const struct model *m = r->models->target;
-    const uint64_t *bytes = r->plan->experts.weight_bytes;
-    out->n_experts = m->n_experts;
-    out->n_choices = m->n_choices;
-    out->routing = r->settings->routing;
-    out->are_experts_fixed = r->settings->are_experts_fixed;
-    out->dense_bytes = program_weight_bytes(&r->programs[WORK_TARGET]) + model_vector_bytes(m);
-    for (int tier = 0; tier < WORK_N_TIERS; tier++) out->expert_bytes += bytes[tier];
-    for (int tier = 0; tier < WORK_N_TIERS; tier++) {
-        out->weight_bytes[tier] += bytes[tier];
-        out->expected_hits[tier] = (float)((double)bytes[tier] / (double)out->expert_bytes);
-    }
-}
-
-void runner_describe(const struct runner *r, struct work_model *out) {
-    const struct model *m = r->models->target;
-    const struct plan *plan = r->plan;
-    *out = (struct work_model){.n_vocab = m->n_vocab,
-                               .n_layers = m->n_layers,
-                               .ctx_size = r->ctx_size,
-                               .train_ctx_size = m->train_ctx_size,
-                               .vram_total_bytes = plan->vram_total_bytes,
-                               .ram_total_bytes = plan->ram_total_bytes,
-                               .kv_bytes = r->demand.kv_bytes,
-                               .staging_bytes = plan->staging_bytes,
-                               .expected_decode_tok_s = 1 / plan->pass_s,
-                               .kv_tokens = r->kv_tokens,
-                               .kv_type = r->settings->kv_type,
-                               .draft = r->draft};
-    snprintf(out->backend, sizeof out->backend, "%s",
-             machine_has_gpu(&r->machine) ? "cuda" : "cpu");
-    snprintf(out->device, sizeof out->device, "%s", r->machine.device->device_name);
-    describe_skipped(r, out);
-    if (r->draft != WORK_DRAFT_NONE) describe_draft(r, out);
-
-    uint64_t on_device_bytes = plan->weight_bytes[WORK_TIER_VRAM] + model_vector_bytes(m);
-    out->weight_bytes[WORK_TIER_RAM] = plan->weight_bytes[WORK_TIER_RAM];
-    out->weight_bytes[WORK_TIER_STORAGE] = plan->weight_bytes[WORK_TIER_STORAGE];
-    out->weight_bytes[machine_is_one_memory(&r->machine, r->demand.budgets) ? WORK_TIER_RAM
-                                                                            : WORK_TIER_VRAM] +=
-        on_device_bytes;
-    if (!m->is_tied)
-        out->weight_bytes[plan->places[m->layers.embedding].tier] +=
-            unit_weight_bytes(&m->units[m->layers.embedding]);
-    if (m->n_experts) describe_experts(r, out);
 }

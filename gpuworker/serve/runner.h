@@ -95,7 +95,19 @@ int runner_place_draft(struct runner *runner, bool is_wanted, bool *is_broken, s
 /* Measures the paths that the plan uses. The runner must be loaded. */
 int runner_measure(struct runner *runner, struct work_ceilings *ceilings, struct err *err);
 
+struct layer_set {
+    bool has[WORK_MAX_LAYERS + 1];
+};
+
+/* Those of the target's that are wholly in VRAM. */
+struct layer_set runner_resident_layers(const struct runner *runner);
+
+/* In describe.c */
+
 /* Fills in all but what concerns the sources. */
 void runner_describe(const struct runner *runner, struct work_model *out);
+
+/* Whether drafting with the planned MTP layer should beat passes of `plain_s` without it. */
+bool runner_should_mtp_gain(const struct runner *runner, double plain_s);
 
 #endif

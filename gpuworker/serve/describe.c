@@ -1,0 +1,89 @@
+/* What the runner tells others about its models and their plan. */
+#include <stdio.h>
+
+#include "gpuworker/serve/runner.h"
+#include "shared/ipc/cost.h"
+
+static void describe_skipped(const struct runner *r, struct work_model *out) {
+    struct layer_set layers = {0};
+    program_mark_layers(&r->programs[WORK_TARGET], layers.has);
+    for (uint32_t layer = 0; layer < out->n_layers; layer++) {
+        if (layers.has[layer]) continue;
+        out->skipped_layers[layer / 8] |= (uint8_t)(1 << layer % 8);
+        out->n_skipped_layers++;
+    }
+}
+
+/* A self-draft is described as it would be if it were loaded now. */
+static void describe_draft(const struct runner *r, struct work_model *out) {
+    const struct program *draft = &r->programs[WORK_DRAFT];
+    struct program self = {0};
+    if (r->draft == WORK_DRAFT_SELF) {
+        program_of_layers(&self, draft->model,
+                          (struct program_choice){.runs = runner_resident_layers(r).has});
+        draft = &self;
+    }
+    out->n_draft_layers = program_mark_layers(draft, (struct layer_set){0}.has);
+    out->draft_bytes = program_weight_bytes(draft);
+    program_fini(&self);
+}
+
+static void describe_experts(const struct runner *r, struct work_model *out) {
+    const struct model *m = r->models->target;
+    const uint64_t *bytes = r->plan->experts.weight_bytes;
+    out->n_experts = m->n_experts;
+    out->n_choices = m->n_choices;
+    out->routing = r->settings->routing;
+    out->are_experts_fixed = r->settings->are_experts_fixed;
+    out->dense_bytes = program_weight_bytes(&r->programs[WORK_TARGET]) + model_vector_bytes(m);
+    for (int tier = 0; tier < WORK_N_TIERS; tier++) out->expert_bytes += bytes[tier];
+    for (int tier = 0; tier < WORK_N_TIERS; tier++) {
+        out->weight_bytes[tier] += bytes[tier];
+        out->expected_hits[tier] = (float)((double)bytes[tier] / (double)out->expert_bytes);
+    }
+}
+
+void runner_describe(const struct runner *r, struct work_model *out) {
+    const struct model *m = r->models->target;
+    const struct plan *plan = r->plan;
+    *out = (struct work_model){.n_vocab = m->n_vocab,
+                               .n_layers = m->n_layers,
+                               .ctx_size = r->ctx_size,
+                               .train_ctx_size = m->train_ctx_size,
+                               .vram_total_bytes = plan->vram_total_bytes,
+                               .ram_total_bytes = plan->ram_total_bytes,
+                               .kv_bytes = r->demand.kv_bytes,
+                               .staging_bytes = plan->staging_bytes,
+                               .expected_decode_tok_s = 1 / plan->pass_s,
+                               .kv_tokens = r->kv_tokens,
+                               .kv_type = r->settings->kv_type,
+                               .draft = r->draft};
+    snprintf(out->backend, sizeof out->backend, "%s",
+             machine_has_gpu(&r->machine) ? "cuda" : "cpu");
+    snprintf(out->device, sizeof out->device, "%s", r->machine.device->device_name);
+    describe_skipped(r, out);
+    if (r->draft != WORK_DRAFT_NONE) describe_draft(r, out);
+
+    uint64_t on_device_bytes = plan->weight_bytes[WORK_TIER_VRAM] + model_vector_bytes(m);
+    out->weight_bytes[WORK_TIER_RAM] = plan->weight_bytes[WORK_TIER_RAM];
+    out->weight_bytes[WORK_TIER_STORAGE] = plan->weight_bytes[WORK_TIER_STORAGE];
+    out->weight_bytes[machine_is_one_memory(&r->machine, r->demand.budgets) ? WORK_TIER_RAM
+                                                                            : WORK_TIER_VRAM] +=
+        on_device_bytes;
+    if (!m->is_tied)
+        out->weight_bytes[plan->places[m->layers.embedding].tier] +=
+            unit_weight_bytes(&m->units[m->layers.embedding]);
+    if (m->n_experts) describe_experts(r, out);
+}
+
+/* For a chain of 3, with which llama.cpp's users report 2.8 tokens a pass on Qwen's dense 27B. The
+ * frontend measures the truth later; this only decides whether the layer gets its memory. */
+bool runner_should_mtp_gain(const struct runner *r, double plain_s) {
+    const double n_tokens = 2.5, least_gain = 1.1;
+    const uint32_t depth = 3;
+    struct work_model model;
+    runner_describe(r, &model);
+    double draft_s = 1e-9 * (double)model.draft_bytes / machine_rates(&r->machine).device;
+    double cycle_s = r->plan->pass_s * cost_growth(cost_of(&model), depth + 1) + depth * draft_s;
+    return n_tokens * plain_s >= least_gain * cycle_s;
+}
