@@ -8,6 +8,7 @@ frontend_cli_libcli_a_SOURCES = \
 	frontend/cli/attach.c frontend/cli/attach.h \
 	frontend/cli/help.c frontend/cli/help.h \
 	frontend/cli/limits.c frontend/cli/limits.h \
+	frontend/cli/option_list.h \
 	frontend/cli/options.c frontend/cli/options.h \
 	frontend/cli/outcome.c frontend/cli/outcome.h \
 	frontend/cli/output.c frontend/cli/output.h \
@@ -17,7 +18,7 @@ frontend_cli_libcli_a_SOURCES = \
 	frontend/cli/result.c frontend/cli/result.h \
 	frontend/cli/table.c frontend/cli/table.h \
 	frontend/cli/terminal.c frontend/cli/terminal.h
-CLI_LIBS = frontend/cli/libcli.a frontend/engine/libengine.a $(JANSSON_LIBS) $(TEXT_LIBS)
+CLI_LIBS = frontend/cli/libcli.a frontend/engine/libengine.a $(TEXT_LIBS) $(JANSSON_LIBS)
 
 bin_PROGRAMS += ntx ntx-frontend
 
@@ -54,9 +55,8 @@ ntx_frontend_SOURCES = \
 	frontend/cli/session.c frontend/cli/session.h
 
 # Each of these may use those after it.
-ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(HTTP_LIBS) $(OPENAI_LIBS) $(GENERATE_LIBS) \
-	$(REPLY_LIBS) $(GRAMMAR_LIBS) $(PROMPT_LIBS) $(JINJA_LIBS) $(MONITOR_LIBS) $(CLI_LIBS) \
-	shared/libshared.a $(UV_LIBS) -lm
+ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(MONITOR_LIBS) frontend/cli/libcli.a \
+	$(HTTP_LIBS) $(API_LIBS) $(TURN_LIBS) shared/libshared.a $(UV_LIBS) -lm
 
 include frontend/text/jinja/local.mk
 include frontend/text/prompt/local.mk
@@ -64,6 +64,7 @@ include frontend/text/grammar/local.mk
 include frontend/text/reply/local.mk
 include frontend/engine/speculation/local.mk
 include frontend/engine/generation/local.mk
+include frontend/engine/turn/local.mk
 include frontend/server/api/local.mk
 include frontend/server/http/local.mk
 include frontend/cli/batch/local.mk

@@ -1,4 +1,4 @@
-/* The command line, which `ntx` and `ntx-frontend` both read through one table (table.h). */
+/* The command line, which `ntx` and `ntx-frontend` both read through one list (option_list.h). */
 #ifndef NTX_FRONTEND_CLI_OPTIONS_H
 #define NTX_FRONTEND_CLI_OPTIONS_H
 
@@ -70,22 +70,13 @@ struct options {
     const char *stops[STREAM_MAX_STOPS];
     size_t n_stops;
 
-    struct setting model_name, hf_repo, offline, run_dir_name, user, group;
-    struct setting prompt, file, detach, for_library, no_bos, no_special, chunks, chunk_size;
-    struct setting system, template_file, reasoning_effort;
-    struct setting host, port, alias, api_key, cors_origin, idle_unload;
-    struct setting interval, n_reports;
-    struct setting input, output, overwrite, retry_failed, shard;
-    struct setting n_prefill, n_decode, depth, repetitions, parallel, new_vram, new_ram;
-    struct setting backend, device, vram, vram_reserve, ram, pin_limit, cpu_share, threads;
-    struct setting ctx_size, kv_size, kv_type, cache_ram, io;
-    struct setting nvme, nvme_lba; /* these two may come from the environment */
-    struct setting draft_model, self_spec, skip_threshold, routing, fixed_experts;
-    struct setting lookup, no_spec, draft_k, draft_nodes;
-    struct setting n_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, ignore_eos;
-    struct setting json, logprobs, trace, quiet, verbose, help, version;
-    struct setting worker, model_file, launcher_fd,
-        notes_fd; /* from the launcher to the frontend */
+#define OPTION(field, ...) struct setting field;
+#define ALSO(...)
+#define UNSTORED(...)
+#include "frontend/cli/option_list.h"
+#undef OPTION
+#undef ALSO
+#undef UNSTORED
 };
 
 /* Points into `argv`. Fails with OUTCOME_USAGE; `json` is right even then, so that the failure can

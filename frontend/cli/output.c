@@ -14,6 +14,7 @@
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/terminal.h"
 #include "frontend/text/buffer.h"
+#include "frontend/text/field.h"
 #include "frontend/text/utf8.h"
 #include "shared/ipc/daemon.h"
 #include "shared/log.h"
@@ -56,10 +57,6 @@ static int write_all(const char *data, size_t size, struct err *err) {
         }
     }
     return 0;
-}
-
-static int32_t keep(int32_t code) {
-    return code;
 }
 
 static int32_t reveal(int32_t code) {
@@ -176,11 +173,7 @@ bool output_has_json(void) {
 }
 
 json_t *output_json_text(const char *text) {
-    struct buffer valid = {0};
-    transcribe(&valid, span_of(text), keep);
-    json_t *string = json_stringn(buffer_span(&valid).data, valid.size);
-    buffer_fini(&valid);
-    return string;
+    return field_of_bytes(span_of(text));
 }
 
 json_t *output_json_number(double number) {

@@ -7,7 +7,7 @@
 #include "shared/log.h"
 #include "shared/util.h"
 
-void result_add_token(struct result *result, const struct generation_token *token) {
+static void add_token(struct result *result, const struct generation_token *token) {
     tokens_push(&result->output, token->id);
     if (!result->logprobs) return;
     json_t *step = json_array();
@@ -17,10 +17,18 @@ void result_add_token(struct result *result, const struct generation_token *toke
     json_array_append_new(result->logprobs, step);
 }
 
+void result_add(struct result *result, const struct turn_event *event) {
+    if (event->kind == TURN_TEXT) buffer_append(&result->text, event->text);
+    if (event->kind == TURN_REASONING) buffer_append(&result->reasoning, event->text);
+    if (event->kind == TURN_TOKEN) add_token(result, event->token);
+    if (event->kind == TURN_END) result->end = event->end->generation;
+}
+
 void result_fini(struct result *result) {
     tokens_fini(&result->output);
     json_decref(result->logprobs);
     buffer_fini(&result->text);
+    buffer_fini(&result->reasoning);
 }
 
 static double per_second(uint64_t count, uint64_t time_ns) {

@@ -4,19 +4,19 @@
 
 #include <jansson.h>
 
-#include "frontend/engine/generation/generate.h"
+#include "frontend/engine/turn/turn.h"
 #include "frontend/text/buffer.h"
 #include "frontend/text/tokens.h"
 
-/* Start from {0}. The caller fills `text` and `end`. */
+/* Start from {0}. */
 struct result {
     struct tokens output;
     json_t *logprobs; /* an empty array at the start, if they are wanted */
-    struct buffer text;
+    struct buffer text, reasoning;
     struct generation_end end;
 };
 
-void result_add_token(struct result *result, const struct generation_token *token);
+void result_add(struct result *result, const struct turn_event *event);
 void result_fini(struct result *result);
 
 /* The caller releases it. */

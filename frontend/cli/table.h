@@ -1,4 +1,4 @@
-/* Every command and option, described once for the parser and for --help. */
+/* The commands, and the options of option_list.h, for the parser and for --help. */
 #ifndef NTX_FRONTEND_CLI_TABLE_H
 #define NTX_FRONTEND_CLI_TABLE_H
 
@@ -38,6 +38,9 @@ enum option_kind {
     OPTION_REFUSED, /* `help` says what to do instead */
 };
 
+/* The daemon that the launcher hands an option to, as it was typed and under its first name. */
+enum option_daemon { OPTION_FOR_NEITHER, OPTION_FOR_WORKER, OPTION_FOR_IOSERVER };
+
 enum { OPTION_MAX_NAMES = 3 };
 
 struct option_spec {
@@ -49,6 +52,7 @@ struct option_spec {
     enum option_kind kind;
     size_t offset; /* of its struct setting in struct options */
     int64_t least, most;
+    enum option_daemon daemon;
 };
 
 extern const struct command_spec command_specs[N_COMMANDS];

@@ -12,20 +12,27 @@
 struct sampler {
     struct sampler_params params; /* without its lists, and with a top_k from 1 to n_vocab */
     uint32_t n_vocab, n_candidates;
-    uint64_t random_state;
-    float *biases; /* [n_vocab] */
+    uint64_t random_state, n_choices;
+    struct sampler_bias *listed; /* by token, each once */
+    size_t n_listed;
+    struct tokens banned;
 
-    int32_t window[SAMPLER_PENALTY_WINDOW]; /* a ring of the latest tokens */
+    struct tokens window; /* a ring of the latest tokens */
     uint64_t n_accepted;
-    uint8_t *n_in_window; /* [n_vocab] */
 
-    struct work_candidate *pool; /* [n_vocab]: the tokens still in the running */
+    /* Each is [n_vocab], and made on first use. */
+    float *biases;
+    uint32_t *n_in_window;
+    struct work_candidate *pool; /* the tokens still in the running */
     uint32_t pool_size;
 };
 
 struct sampler_params sampler_defaults(void) {
-    return (struct sampler_params){
-        .temperature = 0.7F, .top_k = 40, .top_p = 0.9F, .repeat_penalty = 1};
+    return (struct sampler_params){.temperature = 0.7F,
+                                   .top_k = 40,
+                                   .top_p = 0.9F,
+                                   .repeat_penalty = 1,
+                                   .penalty_window = SAMPLER_PENALTY_WINDOW};
 }
 
 static int check_params(const struct sampler_params *params, struct err *err) {
@@ -47,18 +54,21 @@ static int check_params(const struct sampler_params *params, struct err *err) {
     return 0;
 }
 
-/* Some models say -1 for "off". */
-static int read_top_k(const struct gguf *gguf, uint32_t *top_k, struct err *err) {
-    if (gguf_get_u32(gguf, "general.sampling.top_k", top_k, err) >= 0) return 0;
+/* Some models say -1 for "all". */
+static int read_count(const struct gguf *gguf, const char *key, uint32_t all, uint32_t *count,
+                      struct err *err) {
+    if (gguf_get_u32(gguf, key, count, err) >= 0) return 0;
     if (err->code != ERANGE) return -1;
-    *top_k = 0;
+    *count = all;
     return 0;
 }
 
 int sampler_params_from_gguf(struct sampler_params *params, const struct gguf *gguf,
                              struct err *err) {
     if (gguf_get_f32(gguf, "general.sampling.temp", &params->temperature, err) < 0 ||
-        read_top_k(gguf, &params->top_k, err) < 0 ||
+        read_count(gguf, "general.sampling.top_k", 0, &params->top_k, err) < 0 ||
+        read_count(gguf, "general.sampling.penalty_last_n", WORK_MAX_CTX, &params->penalty_window,
+                   err) < 0 ||
         gguf_get_f32(gguf, "general.sampling.top_p", &params->top_p, err) < 0 ||
         gguf_get_f32(gguf, "general.sampling.min_p", &params->min_p, err) < 0 ||
         gguf_get_f32(gguf, "general.sampling.penalty_repeat", &params->repeat_penalty, err) < 0)
@@ -66,23 +76,56 @@ int sampler_params_from_gguf(struct sampler_params *params, const struct gguf *g
     return check_params(params, err) < 0 ? err_wrap(err, "general.sampling") : 0;
 }
 
-static int add_biases(struct sampler *sampler, const struct sampler_params *params,
-                      struct err *err) {
+static int by_token(const void *a, const void *b) {
+    int32_t left = ((const struct sampler_bias *)a)->token;
+    int32_t right = ((const struct sampler_bias *)b)->token;
+    return (left > right) - (left < right);
+}
+
+void sampler_sort_biases(struct sampler_bias *biases, size_t count) {
+    for (size_t i = 1; i < count; i++)
+        if (biases[i - 1].token > biases[i].token) {
+            qsort(biases, count, sizeof *biases, by_token);
+            return;
+        }
+}
+
+static int list_biases(struct sampler *sampler, const struct sampler_params *params,
+                       struct err *err) {
+    struct sampler_bias *list = sampler->listed = xcalloc(params->n_biases + 1, sizeof *list);
+    for (size_t i = 0; i < params->n_biases; i++) list[i] = params->biases[i];
+    sampler_sort_biases(list, params->n_biases);
     for (size_t i = 0; i < params->n_biases; i++) {
-        struct sampler_bias entry = params->biases[i];
+        struct sampler_bias entry = list[i];
         if ((uint32_t)entry.token >= sampler->n_vocab)
             return err_set(err, EINVAL, "logit bias for token %d: there are only %u tokens",
                            entry.token, sampler->n_vocab);
-        float *bias = &sampler->biases[entry.token];
-        *bias += entry.bias;
-        if (!(*bias < INFINITY))
-            return err_set(err, EINVAL, "logit bias for token %d is %g", entry.token, *bias);
+        if (sampler->n_listed && list[sampler->n_listed - 1].token == entry.token)
+            entry.bias += list[--sampler->n_listed].bias;
+        if (!(entry.bias < INFINITY))
+            return err_set(err, EINVAL, "logit bias for token %d is %g", entry.token, entry.bias);
+        list[sampler->n_listed++] = entry;
     }
-    for (size_t i = 0; params->banned && i < params->banned->count; i++) {
-        uint32_t token = (uint32_t)params->banned->ids[i];
-        if (token < sampler->n_vocab) sampler->biases[token] = -INFINITY;
-    }
+    for (size_t i = 0; params->banned && i < params->banned->count; i++)
+        if ((uint32_t)params->banned->ids[i] < sampler->n_vocab)
+            tokens_push(&sampler->banned, params->banned->ids[i]);
     return 0;
+}
+
+static void set_biases(struct sampler *sampler, float of_banned) {
+    for (size_t i = 0; i < sampler->banned.count; i++)
+        sampler->biases[sampler->banned.ids[i]] = of_banned;
+    for (size_t i = 0; i < sampler->n_listed; i++)
+        if (sampler->biases[sampler->listed[i].token] > -INFINITY)
+            sampler->biases[sampler->listed[i].token] = sampler->listed[i].bias;
+}
+
+static void make_tables(struct sampler *sampler) {
+    if (sampler->pool) return;
+    sampler->biases = xcalloc(sampler->n_vocab, sizeof *sampler->biases);
+    sampler->n_in_window = xcalloc(sampler->n_vocab, sizeof *sampler->n_in_window);
+    sampler->pool = xcalloc(sampler->n_vocab, sizeof *sampler->pool);
+    set_biases(sampler, -INFINITY);
 }
 
 /* If at most m logits are lowered and none is raised, then k of the best k + m are untouched and
@@ -91,14 +134,14 @@ static int add_biases(struct sampler *sampler, const struct sampler_params *para
 static uint32_t count_candidates(const struct sampler *sampler) {
     const struct sampler_params *p = &sampler->params;
     if (p->repeat_penalty < 1 || p->frequency_penalty < 0 || p->presence_penalty < 0) return 0;
-    uint32_t count = p->top_k;
+    uint64_t count = p->top_k + sampler->banned.count;
     if (p->repeat_penalty > 1 || p->frequency_penalty > 0 || p->presence_penalty > 0)
-        count += SAMPLER_PENALTY_WINDOW;
-    for (uint32_t token = 0; token < sampler->n_vocab; token++) {
-        if (sampler->biases[token] > 0) return 0;
-        count += sampler->biases[token] < 0;
+        count += p->penalty_window;
+    for (size_t i = 0; i < sampler->n_listed; i++) {
+        if (sampler->listed[i].bias > 0) return 0;
+        count += sampler->listed[i].bias < 0;
     }
-    return count < sampler->n_vocab && count <= WORK_MAX_TOP ? count : 0;
+    return count < sampler->n_vocab && count <= WORK_MAX_TOP ? (uint32_t)count : 0;
 }
 
 struct sampler *sampler_new(const struct sampler_params *params, uint32_t n_vocab,
@@ -112,10 +155,7 @@ struct sampler *sampler_new(const struct sampler_params *params, uint32_t n_voca
     struct sampler *sampler = xcalloc(1, sizeof *sampler);
     sampler->n_vocab = n_vocab;
     sampler->random_state = params->seed;
-    sampler->biases = xcalloc(n_vocab, sizeof *sampler->biases);
-    sampler->n_in_window = xcalloc(n_vocab, sizeof *sampler->n_in_window);
-    sampler->pool = xcalloc(n_vocab, sizeof *sampler->pool);
-    if (add_biases(sampler, params, err) < 0) {
+    if (list_biases(sampler, params, err) < 0) {
         sampler_free(sampler);
         return NULL;
     }
@@ -137,6 +177,9 @@ void sampler_free(struct sampler *sampler) {
     free(sampler->pool);
     free(sampler->n_in_window);
     free(sampler->biases);
+    tokens_fini(&sampler->window);
+    tokens_fini(&sampler->banned);
+    free(sampler->listed);
     free(sampler);
 }
 
@@ -145,10 +188,17 @@ uint32_t sampler_n_candidates(const struct sampler *sampler) {
 }
 
 void sampler_accept(struct sampler *sampler, int32_t token) {
-    if ((uint32_t)token >= sampler->n_vocab) return; /* it has no logit to penalize */
-    int32_t *oldest = &sampler->window[sampler->n_accepted % SAMPLER_PENALTY_WINDOW];
-    if (sampler->n_accepted++ >= SAMPLER_PENALTY_WINDOW) sampler->n_in_window[*oldest]--;
-    *oldest = token;
+    uint32_t size = sampler->params.penalty_window;
+    make_tables(sampler);
+    if (size == 0 || (uint32_t)token >= sampler->n_vocab) return; /* it has no logit to penalize */
+    if (sampler->n_accepted < size) {
+        tokens_push(&sampler->window, token);
+    } else {
+        int32_t *oldest = &sampler->window.ids[sampler->n_accepted % size];
+        sampler->n_in_window[*oldest]--;
+        *oldest = token;
+    }
+    sampler->n_accepted++;
     sampler->n_in_window[token]++;
 }
 
@@ -167,6 +217,7 @@ static float penalize(const struct sampler_params *params, float logit, unsigned
 
 /* With bias and penalties. */
 static float adjusted_logit(const struct sampler *sampler, struct work_candidate candidate) {
+    if (!sampler->pool) return candidate.logit; /* a forecast before any token */
     float logit = candidate.logit + sampler->biases[candidate.token];
     unsigned n_seen = sampler->n_in_window[candidate.token];
     if (n_seen) logit = penalize(&sampler->params, logit, n_seen);
@@ -241,11 +292,13 @@ static int pick_from_pool(struct sampler *sampler, int32_t *token, struct err *e
 
     double goal = next_random(sampler) * total_weight(sampler, highest, params->temperature);
     *token = sampler->pool[count_until(sampler, goal, highest, params->temperature) - 1].token;
+    if (++sampler->n_choices == params->n_banned_choices) set_biases(sampler, 0);
     return 0;
 }
 
 int sampler_pick_row(struct sampler *sampler, const float *logits, int32_t *token,
                      struct err *err) {
+    make_tables(sampler);
     sampler->pool_size = 0;
     for (uint32_t i = 0; i < sampler->n_vocab; i++)
         if (admit(sampler, (struct work_candidate){(int32_t)i, logits[i]}, err) < 0) return -1;
@@ -256,6 +309,7 @@ int sampler_pick_top(struct sampler *sampler, const struct work_candidate *best,
                      int32_t *token, struct err *err) {
     assert(sampler->n_candidates > 0 && n_best >= sampler->n_candidates);
     assert(n_best <= sampler->n_vocab);
+    make_tables(sampler);
     sampler->pool_size = 0;
     for (uint32_t i = 0; i < n_best; i++) {
         struct work_candidate candidate = best[i]; /* a copy: the worker may still write there */

@@ -11,7 +11,7 @@
 #include "shared/ipc/work_proto.h"
 #include "shared/model/gguf.h"
 
-enum { SAMPLER_PENALTY_WINDOW = 64 }; /* tokens */
+enum { SAMPLER_PENALTY_WINDOW = 64 }; /* tokens, by default; as in llama.cpp */
 
 struct sampler_bias {
     int32_t token;
@@ -26,11 +26,13 @@ struct sampler_params {
     float repeat_penalty;    /* above 0; 1 is off */
     float frequency_penalty; /* 0 is off */
     float presence_penalty;  /* 0 is off */
+    uint32_t penalty_window; /* the three look at so many of the latest tokens; 0 is off */
     uint64_t seed;
 
     const struct sampler_bias *biases;
     size_t n_biases;
     const struct tokens *banned; /* or NULL; for --ignore-eos, tokenizer_end_tokens() */
+    uint32_t n_banned_choices;   /* the ban ends after so many choices; with 0, never */
 };
 
 /* Temperature 0.7, top-k 40, top-p 0.9, the rest off, seed 0. */
@@ -40,10 +42,13 @@ struct sampler_params sampler_defaults(void);
 int sampler_params_from_gguf(struct sampler_params *params, const struct gguf *gguf,
                              struct err *err);
 
+/* Spares each sampler that is made from a long list the time to sort it. */
+void sampler_sort_biases(struct sampler_bias *biases, size_t count);
+
 struct sampler;
 
 /* Names any value that is out of range. Copies all that `params` points to. `n_vocab` is the length
- * of the model's rows of logits. */
+ * of the model's rows of logits. The sampler is small until it is first given a token or a row. */
 struct sampler *sampler_new(const struct sampler_params *params, uint32_t n_vocab, struct err *err);
 void sampler_free(struct sampler *sampler);
 

@@ -9,6 +9,7 @@
 
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
+#include "frontend/cli/table.h"
 #include "frontend/launcher/companion.h"
 #include "frontend/launcher/models.h"
 #include "frontend/launcher/nvidia.h"
@@ -74,13 +75,23 @@ static void add_routing(struct child *worker, const struct options *options) {
                      (int)(integer_or(options->depth, 0) + n_decode / 2));
 }
 
+static void hand_over(struct child *child, const struct options *options,
+                      enum option_daemon daemon) {
+    for (const struct option_spec *spec = option_specs; spec->names[0]; spec++) {
+        const struct setting *setting = (const void *)((const char *)options + spec->offset);
+        if (spec->daemon != daemon || !is_given(*setting)) continue;
+        if (spec->value)
+            child_add_option(child, spec->names[0], setting->text);
+        else
+            child_add(child, spec->names[0]);
+    }
+}
+
 /* All but its files. */
 static void describe_ioserver(struct daemons *daemons, const struct options *options) {
     struct child *ioserver = &daemons->ioserver;
     child_add_option(ioserver, "--listen", daemons->ioserver_address);
-    child_add_option(ioserver, "--io", options->io.text);
-    child_add_option(ioserver, "--nvme", options->nvme.text);
-    child_add_option(ioserver, "--nvme-lba", options->nvme_lba.text);
+    hand_over(ioserver, options, OPTION_FOR_IOSERVER);
     add_log_level(ioserver);
     child_add(ioserver, "--");
 }
@@ -93,22 +104,9 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     struct child *worker = &daemons->worker;
     child_add_option(worker, "--listen", daemons->worker_address);
     child_add_option(worker, "--ioserver", daemons->ioserver_address);
-    child_add_option(worker, "--backend", options->backend.text);
-    child_add_option(worker, "--device", options->device.text);
-    child_add_option(worker, "--vram", options->vram.text);
-    child_add_option(worker, "--vram-reserve", options->vram_reserve.text);
-    child_add_option(worker, "--ram", options->ram.text);
-    child_add_option(worker, "--pin-limit", options->pin_limit.text);
-    child_add_option(worker, "--cpu-share", options->cpu_share.text);
-    child_add_option(worker, "--threads", options->threads.text);
+    hand_over(worker, options, OPTION_FOR_WORKER);
     add_context(worker, options);
-    child_add_option(worker, "--kv-type", options->kv_type.text);
-    child_add_option(worker, "--cache-ram", options->cache_ram.text);
-    child_add_option(worker, "--skip-threshold", options->skip_threshold.text);
-    child_add_option(worker, "--group", options->group.text);
     add_routing(worker, options);
-    if (is_given(options->fixed_experts)) child_add(worker, "--fixed-experts");
-    if (is_given(options->self_spec)) child_add(worker, "--self-spec");
     if (options->command == COMMAND_PLAN) child_add(worker, "--plan-only");
     add_log_level(worker);
 }

@@ -1,10 +1,9 @@
 /* ntx_generate and its two siblings, with their parameters and result. */
 #include <errno.h>
-#include <sys/random.h>
 
+#include "frontend/engine/turn/turn.h"
 #include "frontend/libntx/handle.h"
 #include "frontend/text/input.h"
-#include "frontend/text/reply/reply.h"
 #include "shared/util.h"
 
 /* Members that come later are read only if the caller's struct is large enough to hold them. */
@@ -16,9 +15,10 @@ struct job {
     ntx_callback callback;
     void *context;
 
-    struct reply *reply; /* only for a chat */
+    struct turn_prompt prompt;
+    struct generation_end end;
     struct buffer chunk;
-    bool is_ended_by_callback;
+    bool is_token_delivered, is_ended_by_callback;
 };
 
 /* Parameters */
@@ -28,11 +28,11 @@ static struct ntx_params defaults_of(const struct ntx *ntx) {
         .size = sizeof(struct ntx_params),
         .max_tokens = -1,
         .seed = -1,
-        .temperature = ntx->sampling.temperature,
-        .top_p = ntx->sampling.top_p,
-        .min_p = ntx->sampling.min_p,
-        .repeat_penalty = ntx->sampling.repeat_penalty,
-        .top_k = (int32_t)min_u64(ntx->sampling.top_k, INT32_MAX),
+        .temperature = ntx->model->defaults.sampling.temperature,
+        .top_p = ntx->model->defaults.sampling.top_p,
+        .min_p = ntx->model->defaults.sampling.min_p,
+        .repeat_penalty = ntx->model->defaults.sampling.repeat_penalty,
+        .top_k = (int32_t)min_u64(ntx->model->defaults.sampling.top_k, INT32_MAX),
     };
 }
 
@@ -55,12 +55,6 @@ int ntx_default_params(struct ntx *ntx, struct ntx_params *params, size_t size) 
     return handle_finish(ntx, 0);
 }
 
-static uint64_t settle_seed(int64_t wanted) {
-    uint64_t seed = (uint64_t)wanted;
-    if (wanted < 0 && getrandom(&seed, sizeof seed, GRND_NONBLOCK) != sizeof seed) seed = now_ns();
-    return seed;
-}
-
 /* Only a change is passed on, since the generator then forgets what it has learnt of the drafts. */
 static int apply_speculation(struct ntx *ntx, const struct ntx_params *params, struct err *err) {
     int32_t how = params->speculation, n_nodes = params->draft_nodes;
@@ -77,13 +71,12 @@ static int apply_speculation(struct ntx *ntx, const struct ntx_params *params, s
         .lookup = how == NTX_SPECULATE_LOOKUP ? SPEC_LOOKUP_ON : SPEC_LOOKUP_IF_STREAMED,
         .n_nodes = (uint32_t)n_nodes,
     };
-    generator_set_speculation(ntx->generator, settings);
+    generator_set_speculation(ntx->model->generator, settings);
     return 0;
 }
 
 /* The generator checks the rest. */
-static int apply_params(const struct job *job, struct generation_request *request,
-                        struct err *err) {
+static int apply_params(const struct job *job, struct turn_params *request, struct err *err) {
     struct ntx_params params = defaults_of(job->ntx);
     if (job->params && check_params_size(job->params->size, err) < 0) return -1;
     if (job->params) memcpy(&params, job->params, job->params->size);
@@ -94,14 +87,13 @@ static int apply_params(const struct job *job, struct generation_request *reques
     request->stops = params.stops;
     while (params.stops && params.stops[request->n_stops]) request->n_stops++;
     struct sampler_params *sampling = &request->sampling;
-    *sampling = job->ntx->sampling;
     sampling->temperature = (float)params.temperature;
     sampling->top_k = (uint32_t)params.top_k;
     sampling->top_p = (float)params.top_p;
     sampling->min_p = (float)params.min_p;
     sampling->repeat_penalty = (float)params.repeat_penalty;
-    sampling->seed = settle_seed(params.seed);
-    if (params.ignore_eos) sampling->banned = tokenizer_end_tokens(job->ntx->tokenizer);
+    request->seed = params.seed < 0 ? TURN_RANDOM_SEED : params.seed;
+    request->ignores_eos = params.ignore_eos;
     return 0;
 }
 
@@ -117,28 +109,16 @@ static void deliver(struct job *job, int32_t token, struct span text, bool is_re
     job->is_ended_by_callback = job->callback(job->context, &chunk) != 0;
 }
 
-/* The token goes with the first piece of text, or alone if there is none. */
-static void deliver_deltas(struct job *job, int32_t token) {
-    for (struct reply_delta delta; reply_next(job->reply, &delta); token = TOKEN_NONE)
-        deliver(job, token, delta.text, delta.kind == REPLY_REASONING);
-    deliver(job, token, span_of(""), false);
-}
-
-static void take_text(struct job *job, int32_t token, struct span text) {
-    if (job->reply)
-        deliver_deltas(job, token);
-    else
-        deliver(job, token, text, false);
-}
-
-static bool on_token(void *context, const struct generation_token *token) {
+/* A token goes with the first piece of text that it makes certain, or alone if there is none. */
+static bool on_event(void *context, const struct turn_event *event) {
     struct job *job = context;
-    take_text(job, token->id, token->text);
+    if (event->kind == TURN_END) job->end = event->end->generation;
+    if (event->kind != TURN_TEXT && event->kind != TURN_REASONING && event->kind != TURN_TOKEN)
+        return true;
+    int32_t token = event->token && !job->is_token_delivered ? event->token->id : TOKEN_NONE;
+    deliver(job, token, event->text, event->kind == TURN_REASONING);
+    job->is_token_delivered = event->kind != TURN_TOKEN;
     return !job->is_ended_by_callback && !job->ntx->is_cancelled;
-}
-
-static void on_end(void *context, const struct generation_end *end) {
-    take_text(context, TOKEN_NONE, end->text);
 }
 
 /* One generation */
@@ -153,25 +133,19 @@ static enum ntx_finish finish_of(const struct job *job, enum generation_reason r
     }
 }
 
-static int run(struct job *job, const int32_t *prompt, size_t n_prompt, struct err *err) {
+static int run(struct job *job, struct err *err) {
     struct ntx *ntx = job->ntx;
-    struct generation_request request = {
-        .prompt = prompt,
-        .n_prompt = n_prompt,
-        .reply = job->reply,
-        .on_token = on_token,
-        .on_end = on_end,
-        .context = job,
-    };
-    if (apply_params(job, &request, err) < 0) return -1;
-    struct generation *generation = generation_start(ntx->generator, &request, err);
-    if (!generation) return handle_blame_input(err);
+    struct turn_request request = {&job->prompt, .params = ntx->model->defaults,
+                                   .on_event = on_event, .context = job};
+    if (apply_params(job, &request.params, err) < 0) return -1;
+    struct turn *turn = turn_start(ntx->model, &request, err);
+    if (!turn) return handle_blame_input(err);
 
-    struct generation_end end = {0};
     ntx->is_generating = true;
-    int status = generation_wait(generation, &end, err);
+    int status = turn_wait(turn, err);
+    turn_free(turn);
     ntx->is_generating = false;
-    buffer_fini(&job->chunk);
+    struct generation_end end = job->end;
     enum ntx_finish finish = status < 0 ? NTX_FINISH_NONE : finish_of(job, end.reason);
     ntx->result = (struct ntx_result){
         .text = handle_lend(&ntx->answer),
@@ -198,9 +172,12 @@ static int begin(struct ntx *ntx, struct err *err) {
 }
 
 /* A callback's own calls write ntx->failure, so these three keep theirs apart until the end. */
-static int finish_with(struct ntx *ntx, int status, const struct err *err) {
-    if (status < 0) ntx->failure = *err;
-    return handle_finish(ntx, status);
+static int finish_with(struct job *job, int status, struct err *err) {
+    if (status == 0) status = run(job, err);
+    turn_prompt_fini(&job->prompt);
+    buffer_fini(&job->chunk);
+    if (status < 0) job->ntx->failure = *err;
+    return handle_finish(job->ntx, status);
 }
 
 const struct ntx_result *ntx_last_result(const struct ntx *ntx) {
@@ -215,8 +192,8 @@ int ntx_generate_tokens(struct ntx *ntx, const int32_t *prompt, size_t n_prompt,
     struct err err;
     int status = begin(ntx, &err);
     if (status == 0) status = handle_check_tokens(ntx, prompt, n_prompt, &err);
-    if (status == 0) status = run(&job, prompt, n_prompt, &err);
-    return finish_with(ntx, status, &err);
+    for (size_t i = 0; status == 0 && i < n_prompt; i++) tokens_push(&job.prompt.tokens, prompt[i]);
+    return finish_with(&job, status, &err);
 }
 
 /* From text */
@@ -228,28 +205,15 @@ static int check_text(const char *text, const char *name, struct err *err) {
     return handle_blame_input(err);
 }
 
-static int encode_prompt(const struct tokenizer *tokenizer, const char *text, struct tokens *tokens,
-                         struct err *err) {
-    if (check_text(text, "the prompt", err) < 0) return -1;
-    if (tokenizer_encode(tokenizer, text, strlen(text),
-                         TOKENIZE_ADD_BOS | TOKENIZE_SINGLE_BOS | TOKENIZE_PARSE_SPECIAL, tokens,
-                         err) < 0)
-        return handle_blame_input(err);
-    if (tokens->count == 0 && tokenizer_bos(tokenizer) != TOKEN_NONE)
-        tokens_push(tokens, tokenizer_bos(tokenizer));
-    return 0;
-}
-
 int ntx_generate(struct ntx *ntx, const char *prompt, const struct ntx_params *params,
                  ntx_callback callback, void *context) {
     struct job job = {.ntx = ntx, .params = params, .callback = callback, .context = context};
-    struct tokens tokens = {0};
     struct err err;
     int status = begin(ntx, &err);
-    if (status == 0) status = encode_prompt(ntx->tokenizer, prompt, &tokens, &err);
-    if (status == 0) status = run(&job, tokens.ids, tokens.count, &err);
-    tokens_fini(&tokens);
-    return finish_with(ntx, status, &err);
+    if (status == 0) status = check_text(prompt, "the prompt", &err);
+    if (status == 0 && turn_prompt_text(&job.prompt, ntx->model, span_of(prompt), &err) < 0)
+        status = handle_blame_input(&err);
+    return finish_with(&job, status, &err);
 }
 
 /* From messages */
@@ -267,32 +231,25 @@ static int add_messages(json_t *list, const struct ntx_message *messages, size_t
     return 0;
 }
 
-static int render(const struct ntx *ntx, const struct ntx_message *messages, size_t n_messages,
-                  struct chat_prompt *prompt, struct err *err) {
-    if (!ntx->template) return err_adopt(err, &ntx->template_failure);
-    json_t *request = json_pack("{s:[]}", "messages");
-    int status = add_messages(json_object_get(request, "messages"), messages, n_messages, err);
-    if (status == 0 && template_render(ntx->template, request, prompt, err) < 0)
+static int render(struct job *job, const struct ntx_message *messages, size_t n_messages,
+                  struct err *err) {
+    const struct model *model = job->ntx->model;
+    if (!model->template && model->template_fault.code == ENOENT)
+        return err_set(err, ENOENT,
+                       "the model has no chat template; ntx_generate takes a prompt as it is");
+    struct turn_chat chat = {.messages = json_array()};
+    int status = add_messages(chat.messages, messages, n_messages, err);
+    if (status == 0 && turn_prompt_chat(&job->prompt, model, &chat, NULL, err) < 0)
         status = handle_blame_input(err);
-    json_decref(request);
+    json_decref(chat.messages);
     return status;
 }
 
 int ntx_chat(struct ntx *ntx, const struct ntx_message *messages, size_t n_messages,
              const struct ntx_params *params, ntx_callback callback, void *context) {
     struct job job = {.ntx = ntx, .params = params, .callback = callback, .context = context};
-    struct chat_prompt prompt = {0};
     struct err err;
     int status = begin(ntx, &err);
-    if (status == 0) status = render(ntx, messages, n_messages, &prompt, &err);
-    if (status == 0) {
-        struct reply_spec spec = {.tokenizer = ntx->tokenizer, .start = prompt.start};
-        struct reply_form *form = reply_form_new(&spec, NULL, &err);
-        job.reply = reply_new(form);
-        status = run(&job, prompt.tokens.ids, prompt.tokens.count, &err);
-        reply_free(job.reply);
-        reply_form_free(form);
-    }
-    chat_prompt_fini(&prompt);
-    return finish_with(ntx, status, &err);
+    if (status == 0) status = render(&job, messages, n_messages, &err);
+    return finish_with(&job, status, &err);
 }

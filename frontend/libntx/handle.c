@@ -7,7 +7,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "frontend/cli/commands/setup.h"
 #include "shared/ipc/daemon.h"
 #include "shared/log.h"
 #include "shared/util.h"
@@ -30,7 +29,7 @@ int handle_blame_input(struct err *err) {
 }
 
 int handle_check_connected(const struct ntx *ntx, struct err *err) {
-    return ntx->generator ? 0 : handle_refuse(err, "call ntx_connect or ntx_start first");
+    return ntx->model ? 0 : handle_refuse(err, "call ntx_connect or ntx_start first");
 }
 
 int handle_check_tokens(const struct ntx *ntx, const int32_t *tokens, size_t n_tokens,
@@ -98,43 +97,24 @@ static int await_worker(void *context, struct err *err) {
 
 /* Connecting */
 
-static int read_model(struct ntx *ntx, const struct gguf *header, struct err *err) {
-    ntx->tokenizer = setup_tokenizer(ntx->client, header, err);
-    if (!ntx->tokenizer) return -1;
-    ntx->template = template_new(header, ntx->tokenizer, NULL, &ntx->template_failure);
-    if (!ntx->template && ntx->template_failure.code == ENOENT)
-        err_format(&ntx->template_failure, ENOENT,
-                   "the model has no chat template; ntx_generate takes a prompt as it is");
-    ntx->sampling = sampler_defaults();
-    return sampler_params_from_gguf(&ntx->sampling, header, err);
-}
-
 static int connect_to(struct ntx *ntx, const char *address, struct err *err) {
     ntx->client = client_connect(address, err);
     if (!ntx->client || client_check_routing(ntx->client, err) < 0) return -1;
     client_set_waiter(ntx->client, await_worker, ntx);
-    struct gguf *header = client_read_header(ntx->client, err);
-    int status = header ? read_model(ntx, header, err) : -1;
-    gguf_free(header);
-    if (status < 0 || client_await(ntx->client, NULL, err) < 0) return -1;
-    ntx->generator = generator_new(ntx->client, ntx->tokenizer);
-    return 0;
+    ntx->model = model_open(ntx->client, NULL, err);
+    return ntx->model ? client_await(ntx->client, NULL, err) : -1;
 }
 
 static void disconnect(struct ntx *ntx) {
-    if (ntx->generator) generator_free(ntx->generator);
-    template_free(ntx->template);
-    tokenizer_free(ntx->tokenizer);
+    model_free(ntx->model);
     client_free(ntx->client);
     keeper_stop(&ntx->keeper);
-    ntx->generator = NULL;
-    ntx->template = NULL;
-    ntx->tokenizer = NULL;
+    ntx->model = NULL;
     ntx->client = NULL;
 }
 
 static int begin_connecting(struct ntx *ntx, struct err *err) {
-    if (ntx->generator) return handle_refuse(err, "this handle is already connected");
+    if (ntx->model) return handle_refuse(err, "this handle is already connected");
     handle_arm(ntx);
     return 0;
 }
@@ -172,11 +152,11 @@ int ntx_start(struct ntx *ntx, const char *model, const char *const *options) {
 }
 
 size_t ntx_context_size(const struct ntx *ntx) {
-    return ntx->generator ? client_model(ntx->client)->ctx_size : 0;
+    return ntx->model ? ntx->model->ctx_size : 0;
 }
 
 size_t ntx_vocabulary_size(const struct ntx *ntx) {
-    return ntx->generator ? client_model(ntx->client)->n_vocab : 0;
+    return ntx->model ? ntx->model->n_vocab : 0;
 }
 
 /* The handle */

@@ -5,11 +5,9 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "frontend/engine/client.h"
-#include "frontend/engine/generation/generate.h"
+#include "frontend/engine/model.h"
 #include "frontend/libntx/keeper.h"
 #include "frontend/libntx/ntx.h"
-#include "frontend/text/prompt/template.h"
 
 struct ntx {
     atomic_bool is_cancelled;
@@ -18,12 +16,8 @@ struct ntx {
 
     struct keeper keeper;
     struct client *client;
-    struct tokenizer *tokenizer;
-    struct template *template; /* or NULL, for this reason: */
-    struct err template_failure;
-    struct sampler_params sampling;
+    struct model *model;              /* with it, the handle is connected */
     int32_t speculation, draft_nodes; /* of struct ntx_params, as the generator has them */
-    struct generator *generator;      /* the last to be made: with it, the handle is connected */
     bool is_generating;
 
     /* Lent to the caller. */

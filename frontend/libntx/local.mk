@@ -5,12 +5,10 @@ libntx_so_0_SOURCES = \
 	frontend/libntx/generate.c \
 	frontend/libntx/handle.c frontend/libntx/handle.h \
 	frontend/libntx/keeper.c frontend/libntx/keeper.h \
-	frontend/libntx/tokenize.c \
-	frontend/cli/commands/setup.c
+	frontend/libntx/tokenize.c
 libntx_so_0_LDFLAGS = $(AM_LDFLAGS) -shared -Wl,-soname,libntx.so.0 -Wl,--no-undefined \
 	-Wl,--version-script=$(srcdir)/frontend/libntx/libntx.map
-libntx_so_0_LDADD = $(GENERATE_LIBS) $(REPLY_LIBS) $(GRAMMAR_LIBS) $(PROMPT_LIBS) $(JINJA_LIBS) \
-	$(CLI_LIBS) shared/libshared.a $(UV_LIBS) -ldl -lm
+libntx_so_0_LDADD = $(TURN_LIBS) shared/libshared.a $(UV_LIBS) -ldl -lm
 EXTRA_libntx_so_0_DEPENDENCIES = frontend/libntx/libntx.map
 EXTRA_DIST += frontend/libntx/libntx.map frontend/libntx/ntx.pc.in
 

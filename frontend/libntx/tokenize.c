@@ -11,7 +11,8 @@ static int encode(struct ntx *ntx, const char *text, size_t size, unsigned flags
     if (!text && size) return handle_refuse(err, "the text is NULL");
     unsigned how = (flags & NTX_ADD_BOS ? TOKENIZE_ADD_BOS : 0) |
                    (flags & NTX_CONTROL_TOKENS ? TOKENIZE_PARSE_SPECIAL : 0);
-    if (tokenizer_encode(ntx->tokenizer, text ? text : "", size, how, &ntx->tokens, err) == 0)
+    if (tokenizer_encode(ntx->model->tokenizer, text ? text : "", size, how, &ntx->tokens, err) ==
+        0)
         return 0;
     return handle_blame_input(err);
 }
@@ -34,8 +35,8 @@ static int decode(struct ntx *ntx, const int32_t *tokens, size_t n_tokens, unsig
         return -1;
     for (size_t i = 0; i < n_tokens; i++) {
         buffer_append(&ntx->spelling, flags & NTX_CONTROL_TOKENS
-                                          ? tokenizer_spelling(ntx->tokenizer, tokens[i])
-                                          : tokenizer_piece(ntx->tokenizer, tokens[i]));
+                                          ? tokenizer_spelling(ntx->model->tokenizer, tokens[i])
+                                          : tokenizer_piece(ntx->model->tokenizer, tokens[i]));
         if (ntx->spelling.size > 4 * (size_t)TOKENIZER_MAX_TEXT_BYTES)
             return err_set(err, HANDLE_CODE(NTX_ERROR_TOO_LONG),
                            "the text would pass the limit of 64 MiB");

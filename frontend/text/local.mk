@@ -4,6 +4,7 @@ frontend_text_libtext_a_SOURCES = \
 	frontend/text/tokenizer/alphabet.c frontend/text/tokenizer/alphabet.h \
 	frontend/text/buffer.c frontend/text/buffer.h \
 	frontend/text/json.c frontend/text/json.h \
+	frontend/text/field.c frontend/text/field.h \
 	frontend/text/marker.h \
 	frontend/text/tokenizer/merge.c frontend/text/tokenizer/merge.h \
 	frontend/text/tokenizer/pretokenizer.c frontend/text/tokenizer/pretokenizer.h \

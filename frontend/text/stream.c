@@ -21,7 +21,8 @@ struct stream {
     struct buffer bytes; /* between calls, the start of a character */
     struct buffer text;  /* the last chunk, then what is held back */
     size_t chunk_size;
-    bool stopped;
+    bool ignores_stops, stopped;
+    int found; /* if it has */
     size_t n_stops;
     struct stop stops[STREAM_MAX_STOPS];
 };
@@ -76,7 +77,9 @@ static void add_character(struct stream *stream, int32_t code) {
         size_t n = min_u64(stop->n_matched + text->size - old_size, stop->size);
         while (n > 0 && memcmp(end - n, stop->text, n) != 0) n--;
         stop->n_matched = n;
-        if (n == stop->size) cut_size = max_u64(cut_size, n);
+        if (n < stop->size || n <= cut_size) continue;
+        cut_size = n;
+        stream->found = (int)(stop - stream->stops);
     }
     text->size -= cut_size;
     stream->stopped = cut_size > 0;
@@ -113,7 +116,11 @@ static struct span advance(struct stream *stream, struct span piece, enum step s
 }
 
 struct span stream_push(struct stream *stream, struct span piece) {
-    return advance(stream, piece, PUSH);
+    return advance(stream, piece, stream->ignores_stops ? PASS : PUSH);
+}
+
+void stream_ignore_stops(struct stream *stream, bool ignores) {
+    stream->ignores_stops = ignores;
 }
 
 struct span stream_pass(struct stream *stream, struct span piece) {
@@ -126,4 +133,8 @@ struct span stream_finish(struct stream *stream) {
 
 bool stream_stopped(const struct stream *stream) {
     return stream->stopped;
+}
+
+int stream_found_stop(const struct stream *stream) {
+    return stream->stopped ? stream->found : -1;
 }

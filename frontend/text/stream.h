@@ -28,10 +28,14 @@ struct span stream_push(struct stream *stream, struct span piece);
 /* The same for bytes that no stop string may end or span. It releases what was held for one. */
 struct span stream_pass(struct stream *stream, struct span piece);
 
+/* While this is set, stream_push is stream_pass. */
+void stream_ignore_stops(struct stream *stream, bool ignores);
+
 /* At the end of generation, for whatever reason: returns what was held back, once. */
 struct span stream_finish(struct stream *stream);
 
 /* Whether a stop string was found; all the text before it has then been returned. */
 bool stream_stopped(const struct stream *stream);
+int stream_found_stop(const struct stream *stream); /* its index, or -1 */
 
 #endif

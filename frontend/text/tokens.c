@@ -12,6 +12,10 @@ void tokens_push(struct tokens *tokens, int32_t id) {
     tokens->ids[tokens->count++] = id;
 }
 
+void tokens_append(struct tokens *tokens, const struct tokens *more) {
+    for (size_t i = 0; i < more->count; i++) tokens_push(tokens, more->ids[i]);
+}
+
 bool tokens_contain(const struct tokens *tokens, int32_t id) {
     for (size_t i = 0; i < tokens->count; i++)
         if (tokens->ids[i] == id) return true;

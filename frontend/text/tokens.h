@@ -14,6 +14,7 @@ struct tokens {
 };
 
 void tokens_push(struct tokens *tokens, int32_t id);
+void tokens_append(struct tokens *tokens, const struct tokens *more);
 bool tokens_contain(const struct tokens *tokens, int32_t id);
 void tokens_fini(struct tokens *tokens); /* leaves an empty list */
 

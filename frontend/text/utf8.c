@@ -41,3 +41,11 @@ void utf8_append(struct buffer *buffer, int32_t code) {
     buffer_push(buffer, (char)(lead_marks[n_trailing] | code >> 6 * n_trailing));
     while (n_trailing--) buffer_push(buffer, (char)(0x80 | (code >> 6 * n_trailing & 0x3F)));
 }
+
+void utf8_append_valid(struct buffer *buffer, struct span bytes) {
+    for (size_t at = 0; at < bytes.size;) {
+        struct utf8_char next = utf8_decode(bytes, at);
+        utf8_append(buffer, next.code < 0 ? UTF8_REPLACEMENT : next.code);
+        at += next.size;
+    }
+}

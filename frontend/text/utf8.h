@@ -20,6 +20,10 @@ struct utf8_char {
     uint32_t size; /* at least 1; of a fault, the bytes that one U+FFFD stands for */
 };
 
+static inline bool utf8_is_continuation(char byte) {
+    return (byte & 0xC0) == 0x80;
+}
+
 /* The character at `offset`, which is less than text.size. */
 struct utf8_char utf8_decode(struct span text, size_t offset);
 
@@ -27,5 +31,8 @@ struct utf8_char utf8_decode(struct span text, size_t offset);
 size_t utf8_valid_size(struct span text);
 
 void utf8_append(struct buffer *buffer, int32_t code);
+
+/* Appends `bytes` with U+FFFD in place of each fault. */
+void utf8_append_valid(struct buffer *buffer, struct span bytes);
 
 #endif

@@ -15,7 +15,7 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 CPU = ("--backend", "cpu", "--threads", 1)
 
-# ChatML, with tools in Hermes's style and a switch for reasoning.
+# ChatML, with tools in Hermes's style and reasoning if a request gives an effort.
 TEMPLATE = """\
 {% if tools %}<|im_start|>system
 Call a function as <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call>.
@@ -27,7 +27,7 @@ Call a function as <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call>.
 {%- for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>
 {%- endfor %}<|im_end|>
 {% endfor %}<|im_start|>assistant
-{% if enable_thinking %}<think>
+{% if enable_thinking and reasoning_effort %}<think>
 {% endif %}"""
 
 

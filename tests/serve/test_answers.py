@@ -28,7 +28,12 @@ def chatted(server, **fields):
             "".join(part.get(key) or "" for part in parts)
             for key in ("reasoning_content", "content")
         )
-        calls = [call for part in parts for call in part.get("tool_calls", [])]
+        calls = []
+        for piece in (call for part in parts for call in part.get("tool_calls", [])):
+            if "id" in piece:
+                calls.append(piece)
+            else:
+                calls[piece["index"]]["function"]["arguments"] += piece["function"]["arguments"]
         assert len({call["id"] for call in calls}) == len(calls)
         assert all(len(call["id"]) == 9 and call["id"].isalnum() for call in calls)
         assert all(call.get("index", i) == i for i, call in enumerate(calls))
@@ -88,7 +93,7 @@ def test_the_switches_for_reasoning(scripted):
     with scripted(["Hmm.", "</think>", "Yes.", EOS]) as server:
         for on in (
             {"reasoning_effort": "low"},
-            {"chat_template_kwargs": {"enable_thinking": True}},
+            {"chat_template_kwargs": {"reasoning_effort": "low"}},
         ):
             assert chatted(server, **on) == ("Hmm.", "Yes.", [], "stop")
         assert chatted(server, reasoning_effort="none", max_tokens=1) == ("", "Hmm.", [], "length")

@@ -126,8 +126,8 @@ def test_no_field_of_openais_is_taken_for_unknown(small, path):
 def test_unknown_fields_are_logged_once_and_only_so_many(ticking):
     with ticking("-n", 1) as server:
         for _ in range(2):
-            assert server.text(**{"mirostat": 2, "a\x1b[2J\nb": 1}) == " tick"
-        assert server.log().count('"mirostat"') == server.log().count('"a?[2J?b"') == 1
+            assert server.text(**{"novelty": 2, "a\x1b[2J\nb": 1}) == " tick"
+        assert server.log().count('"novelty"') == server.log().count('"a?[2J?b"') == 1
         server.text(**{f"field{i}": i for i in range(1000)})
         assert server.log().count("unknown field") == 64
 
@@ -198,7 +198,7 @@ def schema(value):
         (CHAT, "web_search_options", {}, {}),
         (CHAT, "prompt", "a", {}),
         (TEXT, "tools", [TOOL], {}),
-        (TEXT, "echo", True, {}),
+        (CHAT, "echo", True, {}),
         (TEXT, "suffix", "b", {}),
         (TEXT, "best_of", 2, {}),
     ],

@@ -100,10 +100,10 @@ def test_users_text_stays_text(ntx, model_with, expression):
     assert reply["tokens"] == [*tokenize(ntx, model, written, "--no-special"), EOS]
 
 
-def test_a_control_token_split_across_parts_or_messages_stays_text(prompt):
-    messages = [say("user", parts("<", "/s></")), say("user", "s>")]
+def test_a_control_token_split_across_messages_stays_text(prompt):
+    messages = [say("user", "</"), say("user", "s>")]
     reply = prompt("{% for m in messages %}{{ m.content }}{% endfor %}", messages)
-    assert reply["text"] == "</s></s>"
+    assert reply["text"] == "</s>"
     assert EOS not in reply["tokens"]
 
 
@@ -157,7 +157,7 @@ def test_there_is_one_bos_and_no_added_eos(ntx, model_with, template, vocabulary
 
 def test_null_content_is_empty_and_parts_are_joined(prompt):
     messages = [say("user", parts("a", "b")), say("assistant", None), say("tool", parts("c"))]
-    assert prompt(TURNS, messages)["text"] == "user: ab</s>assistant: </s>tool: c</s>"
+    assert prompt(TURNS, messages)["text"] == "user: a\nb</s>assistant: </s>tool: c</s>"
 
 
 def test_null_fields_and_an_empty_list_of_calls_are_absent(prompt):
@@ -207,7 +207,7 @@ def test_an_assistants_message_takes_the_form_that_the_template_needs(
 def test_options_reach_the_template(ntx, model_with):
     model = model_with("{{ reasoning_effort }} {{ enable_thinking }} {{ add_generation_prompt }}")
     requests = {
-        "  True": {},
+        " True True": {},
         "none False False": {"reasoning_effort": "none", "add_generation_prompt": False},
         "low True True": {"reasoning_effort": "low"},
         "low 0 True": {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": 0}},

@@ -31,6 +31,7 @@ static float number(const json_t *request, const char *key) {
 static struct sampler *new_sampler(const json_t *request, uint32_t n_vocab, struct err *err) {
     struct sampler_bias bias = {(int32_t)number(request, "bias_token"), number(request, "bias")};
     struct sampler_params params = {
+        .penalty_window = SAMPLER_PENALTY_WINDOW,
         .temperature = number(request, "temperature"),
         .top_k = (uint32_t)number(request, "top_k"),
         .top_p = number(request, "top_p"),

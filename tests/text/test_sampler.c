@@ -11,7 +11,8 @@
 
 enum { N_VOCAB = 300 };
 
-static const struct sampler_params plain = {.temperature = 1, .top_p = 1, .repeat_penalty = 1};
+static const struct sampler_params plain = {
+    .temperature = 1, .top_p = 1, .repeat_penalty = 1, .penalty_window = SAMPLER_PENALTY_WINDOW};
 
 static struct sampler *must_new(const struct sampler_params *params, uint32_t n_vocab) {
     struct err err;
@@ -73,7 +74,10 @@ static void candidates_give_the_token_that_the_row_gives(void **state) {
             biases[i] = (struct sampler_bias){(int32_t)random_below(&seed, 20),
                                               one_of(&seed, -0.25F, -3, -INFINITY)};
         struct tokens banned = {(int32_t[]){0, 1, 2, 3}, random_below(&seed, 5), 4};
-        struct sampler_params params = {.seed = round, .biases = biases, .banned = &banned};
+        struct sampler_params params = {.seed = round,
+                                        .biases = biases,
+                                        .banned = &banned,
+                                        .penalty_window = SAMPLER_PENALTY_WINDOW};
         params.n_biases = random_below(&seed, 5);
         params.temperature = one_of(&seed, 0, 0.7F, 5);
         params.top_k = 1 + random_below(&seed, 40);

@@ -102,7 +102,15 @@ static void add_weights(struct job *job, const struct work_fingerprint *fingerpr
 /* By their effect, so that it does not matter how they were spelled or whether a default was. */
 static int add_options(struct job *job, const struct work_model *model,
                        const struct options *options, const struct gguf *header, struct err *err) {
-    enum { TAG_NUMBERS, TAG_STOP, TAG_TEMPLATE, TAG_SKIPPED_LAYERS, TAG_KV_TYPE };
+    enum {
+        TAG_NUMBERS,
+        TAG_STOP,
+        TAG_TEMPLATE,
+        TAG_SKIPPED_LAYERS,
+        TAG_KV_TYPE,
+        TAG_PENALTIES,
+        TAG_VARIABLES
+    };
     struct sampler_params p;
     if (setup_sampling(options, header, &p, err) < 0) return -1;
     struct sha256_ctx hash;
@@ -126,6 +134,19 @@ static int add_options(struct job *job, const struct work_model *model,
                  (struct span){(const char *)model->skipped_layers,
                                div_up(min_u64(model->n_layers, WORK_MAX_LAYERS), 8)});
     if (model->kv_type == WORK_KV_Q8_0) add_text(&hash, TAG_KV_TYPE, span_of("q8_0"));
+    /* Records that were written without these options keep their ids. */
+    if (p.presence_penalty != 0 || p.frequency_penalty != 0 ||
+        (p.penalty_window != SAMPLER_PENALTY_WINDOW && is_given(options->repeat_last_n))) {
+        numbers = xasprintf("%a %a %u", p.presence_penalty, p.frequency_penalty, p.penalty_window);
+        add_text(&hash, TAG_PENALTIES, span_of(numbers));
+        free(numbers);
+    }
+    json_t *variables = setup_variables(options, err);
+    if (!variables) return -1;
+    char *text = json_dumps(variables, JSON_COMPACT | JSON_SORT_KEYS);
+    if (json_object_size(variables)) add_text(&hash, TAG_VARIABLES, span_of(text));
+    free(text);
+    json_decref(variables);
     set_digest(job, JOB_OPTIONS, &hash);
     return 0;
 }

@@ -5,10 +5,10 @@
 #include <jansson.h>
 
 #include "frontend/cli/batch/input.h"
-#include "frontend/server/api/openai.h"
+#include "frontend/server/api/api.h"
 
 /* Even after a failure, `*custom_id` is the line's, which the caller releases, or NULL. */
-struct openai_request *line_to_request(struct openai *openai, const struct input_line *line,
-                                       json_t **custom_id, struct openai_error *error);
+struct api_request *line_to_request(struct model *model, const struct input_line *line,
+                                    json_t **custom_id, struct api_error *error);
 
 #endif

@@ -289,8 +289,8 @@ int results_add_response(struct results *results, struct job_line line, json_t *
 }
 
 int results_add_error(struct results *results, struct job_line line, json_t *custom_id,
-                      const struct openai_error *error, struct err *err) {
-    const char *usual = error->status < OPENAI_SERVER_ERROR ? "invalid_request" : "server_error";
+                      const struct api_error *error, struct err *err) {
+    const char *usual = error->status < API_SERVER_ERROR ? "invalid_request" : "server_error";
     json_t *details =
         json_pack("{s:s,s:o,s:s?}", "code", error->code ? error->code : usual, "message",
                   output_json_text(error->err.text), "param", error->param);

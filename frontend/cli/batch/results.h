@@ -38,7 +38,7 @@ bool results_has(const struct results *results, uint32_t line);
 int results_add_response(struct results *results, struct job_line line, json_t *custom_id,
                          json_t *body, struct err *err);
 int results_add_error(struct results *results, struct job_line line, json_t *custom_id,
-                      const struct openai_error *error, struct err *err);
+                      const struct api_error *error, struct err *err);
 
 /* Waits until the records are on the disk. */
 int results_sync(struct results *results, struct err *err);

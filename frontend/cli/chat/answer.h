@@ -8,8 +8,7 @@
 
 #include "frontend/cli/options.h"
 #include "frontend/cli/session.h"
-#include "frontend/engine/generation/generate.h"
-#include "frontend/text/prompt/template.h"
+#include "frontend/engine/turn/turn.h"
 #include "shared/err.h"
 
 /* Follows the advice to give a larger context. */
@@ -19,11 +18,8 @@
 struct answerer {
     struct session *session;
     const struct options *options;
-    struct client *client;
-    struct tokenizer *tokenizer;
-    struct template *template;
-    struct generator *generator;
-    struct sampler_params sampling;
+    struct model *model;
+    uint32_t n_answers;
 
     bool is_interrupted;  /* the loop's callbacks set it to end the answer under way */
     bool has_lost_output; /* standard output has failed, so there is no going on */
@@ -35,8 +31,8 @@ int answerer_init(struct answerer *answerer, struct session *session, const stru
 void answerer_fini(struct answerer *answerer);
 
 /* Fails with E2BIG, and both numbers, if the prompt leaves no room in the context. Call
- * chat_prompt_fini either way. */
-int answerer_prepare(const struct answerer *answerer, json_t *messages, struct chat_prompt *prompt,
+ * turn_prompt_fini either way. */
+int answerer_prepare(const struct answerer *answerer, json_t *messages, struct turn_prompt *prompt,
                      struct err *err);
 
 /* Fails as that would if even the shortest message followed these. */
@@ -44,7 +40,7 @@ int answerer_check(const struct answerer *answerer, json_t *messages, struct err
 
 /* Appends the answer to `messages`, even if it fails midway, unless it ends before a word is said.
  * An interruption is no failure. */
-int answerer_answer(struct answerer *answerer, const struct chat_prompt *prompt, json_t *messages,
+int answerer_answer(struct answerer *answerer, const struct turn_prompt *prompt, json_t *messages,
                     struct err *err);
 
 #endif

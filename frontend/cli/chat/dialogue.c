@@ -202,11 +202,11 @@ static int send_message(struct dialogue *dialogue, struct err *err) {
     json_t *messages = dialogue->messages;
     conversation_add_question(messages, dialogue->entry.text);
     size_t n_messages = json_array_size(messages);
-    struct chat_prompt prompt = {0};
+    struct turn_prompt prompt = {0};
     int status = answerer_prepare(dialogue->answerer, messages, &prompt, err) < 0
                      ? refuse_message(dialogue, err)
                      : answerer_answer(dialogue->answerer, &prompt, messages, err);
-    chat_prompt_fini(&prompt);
+    turn_prompt_fini(&prompt);
     if (json_array_size(messages) > n_messages) return status;
     conversation_drop_last(messages);
     if (status == 0) log_note("stopped before the answer began, so the message is taken back");
@@ -243,7 +243,7 @@ static int take_turn(struct dialogue *dialogue, struct err *err) {
 /* Without the worker the prompt stays, so that the conversation can still be saved. */
 static int converse(struct dialogue *dialogue, struct err *err) {
     log_note("talking to %s; /help lists the commands, and Ctrl-D ends",
-             client_model(dialogue->answerer->client)->source_name);
+             client_model(dialogue->answerer->model->client)->source_name);
     for (bool is_loss_told = false; !dialogue->is_over;) {
         int status = take_turn(dialogue, err);
         if (dialogue->answerer->has_lost_output) return -1;

@@ -6,6 +6,7 @@
 #include "frontend/cli/batch/line.h"
 #include "frontend/cli/batch/results.h"
 #include "frontend/cli/commands/commands.h"
+#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "shared/util.h"
@@ -17,7 +18,8 @@ enum { LOOKAHEAD = 16 };
 struct task {
     LIST_ENTRY(task) link;
     struct batch *batch;
-    struct openai_answer *answer;
+    struct api_request *request;
+    struct api_answer *answer;
     struct job_line line;
     json_t *custom_id; /* or NULL */
 };
@@ -26,7 +28,7 @@ struct batch {
     const struct options *options;
     struct session *session;
     struct client *client;
-    struct openai *openai;
+    struct model *model;
     struct input *input;
     struct job job;
     struct results *results;
@@ -67,8 +69,8 @@ static int prepare(struct batch *batch, struct err *err) {
 
     batch->client = session_connect(batch->session, options, err);
     if (!batch->client || check_output(batch, err) < 0) return -1;
-    batch->openai = openai_new(batch->client, options, err);
-    if (!batch->openai) return -1;
+    batch->model = setup_model(batch->client, options, err);
+    if (!batch->model) return -1;
     /* But which layers are skipped is known only after loading. */
     bool may_skip = is_given(options->skip_threshold) || !is_given(options->worker);
     if (may_skip && session_await(batch->session, err) < 0) return -1;
@@ -86,16 +88,18 @@ static int prepare(struct batch *batch, struct err *err) {
 
 static void free_task(struct task *task) {
     LIST_REMOVE(task, link);
+    api_answer_free(task->answer);
+    api_request_free(task->request);
     json_decref(task->custom_id);
     free(task);
 }
 
 /* EDOM is a request's own: its biases, its schema or its logits left no token to choose. */
-static bool is_engine_at_fault(const struct openai_error *failure) {
-    return failure->status >= OPENAI_SERVER_ERROR && failure->err.code != EDOM;
+static bool is_engine_at_fault(const struct api_error *failure) {
+    return failure->status >= API_SERVER_ERROR && failure->err.code != EDOM;
 }
 
-static int record(const struct task *task, json_t *response, const struct openai_error *failure,
+static int record(const struct task *task, json_t *response, const struct api_error *failure,
                   struct err *err) {
     struct results *results = task->batch->results;
     if (!failure) return results_add_response(results, task->line, task->custom_id, response, err);
@@ -109,11 +113,13 @@ static void show_progress(const struct batch *batch) {
                        batch->job.n_requests);
 }
 
-static void on_end(void *context, json_t *response, const struct openai_error *failure) {
+static void on_end(void *context, const struct api_error *failure) {
     struct task *task = context;
     struct batch *batch = task->batch;
     struct err err;
+    json_t *response = failure ? NULL : api_answer_json(task->answer);
     if (record(task, response, failure, &err) < 0 && !batch->failure.code) batch->failure = err;
+    json_decref(response);
     show_progress(batch);
     free_task(task);
 }
@@ -122,11 +128,11 @@ static void start_task(struct batch *batch, const struct input_line *line) {
     struct task *task = xcalloc(1, sizeof *task);
     *task = (struct task){.batch = batch, .line = job_line_of(line)};
     LIST_INSERT_HEAD(&batch->tasks, task, link);
-    struct openai_error error;
-    struct openai_sink sink = {.on_end = on_end, .context = task, .is_background = true};
-    struct openai_request *request = line_to_request(batch->openai, line, &task->custom_id, &error);
-    if (request) task->answer = openai_answer_start(request, &sink, &error);
-    if (!task->answer) on_end(task, NULL, &error);
+    struct api_error error;
+    struct api_sink sink = {.on_end = on_end, .context = task, .is_background = true};
+    task->request = line_to_request(batch->model, line, &task->custom_id, &error);
+    if (task->request) task->answer = api_answer_new(task->request, &sink);
+    if (!task->answer || api_answer_start(task->answer, &error) < 0) on_end(task, &error);
 }
 
 static int start_next(struct batch *batch, struct err *err) {
@@ -142,7 +148,7 @@ static int start_next(struct batch *batch, struct err *err) {
 
 /* One line at a time, so that no run of slow or bad lines keeps the loop from the worker. */
 static int take_turn(struct batch *batch, struct err *err) {
-    if (batch->is_input_spent || openai_load(batch->openai).n_waiting >= LOOKAHEAD)
+    if (batch->is_input_spent || generator_load(batch->model->generator).n_waiting >= LOOKAHEAD)
         return client_wait_once(batch->client, err);
     if (session_signal(batch->session)) return outcome_interrupted(err);
     if (start_next(batch, err) < 0) return -1;
@@ -162,7 +168,6 @@ static int answer_all(struct batch *batch, struct err *err) {
     session_end_progress(batch->session);
     for (struct task *task = LIST_FIRST(&batch->tasks), *next; task; task = next) {
         next = LIST_NEXT(task, link);
-        openai_answer_abandon(task->answer);
         free_task(task);
     }
     return status;
@@ -185,7 +190,7 @@ static int work(struct batch *batch, struct err *err) {
 
 static int report(const struct batch *batch, struct err *err) {
     struct results_count count = results_count(batch->results);
-    uint64_t n_tokens = openai_totals(batch->openai).generated_tokens;
+    uint64_t n_tokens = batch->model->totals.generated_tokens;
     double seconds = (double)(now_ns() - batch->start_ns) / 1e9;
     if (batch->start_ns)
         log_note("did %u lines in %.1f s; generated %ju tokens at %.1f tok/s",
@@ -212,7 +217,7 @@ int command_batch(struct session *session, const struct options *options, struct
     if (status == 0) status = work(&batch, err);
     if (status == 0) status = report(&batch, err);
     results_close(batch.results);
-    openai_free(batch.openai);
+    model_free(batch.model);
     input_close(batch.input);
     return status;
 }

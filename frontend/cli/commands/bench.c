@@ -77,7 +77,7 @@ static void randomize(struct bench *bench, int32_t *tokens, uint32_t count) {
 }
 
 static struct spec_settings asked_speculation(const struct bench *bench) {
-    struct spec_settings settings = spec_settings_of(bench->options);
+    struct spec_settings settings = setup_speculation(bench->options);
     bool has_draft = client_model(bench->client)->draft != WORK_DRAFT_NONE;
     bool has_shape = settings.n_nodes || settings.max_depth;
     bool looks_up = settings.lookup == SPEC_LOOKUP_ON || (has_shape && !has_draft);

@@ -45,11 +45,11 @@ static int read_input(const struct options *options, json_t *messages, struct er
 
 /* A refusal comes before the wait for the weights. */
 static int answer_once(struct answerer *answerer, json_t *messages, struct err *err) {
-    struct chat_prompt prompt = {0};
+    struct turn_prompt prompt = {0};
     int status = answerer_prepare(answerer, messages, &prompt, err);
     if (status == 0) status = session_await(answerer->session, err);
     if (status == 0) status = answerer_answer(answerer, &prompt, messages, err);
-    chat_prompt_fini(&prompt);
+    turn_prompt_fini(&prompt);
     return status;
 }
 

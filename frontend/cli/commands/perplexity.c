@@ -30,7 +30,8 @@ struct perplexity {
 
 static int tokenize(struct perplexity *job, const char *text, size_t size, struct err *err) {
     struct gguf *header = client_read_header(job->client, err);
-    struct tokenizer *tokenizer = header ? setup_tokenizer(job->client, header, err) : NULL;
+    struct tokenizer *tokenizer =
+        header ? model_new_tokenizer(header, client_model(job->client), err) : NULL;
     gguf_free(header);
     if (!tokenizer) return -1;
     /* Like llama.cpp, drop the file's last newline and take control tokens' names as text. */

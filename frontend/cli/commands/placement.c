@@ -35,7 +35,8 @@ int command_replan(struct session *session, const struct options *options, struc
 /* Better now than from every command after minutes of loading. */
 static int check_tokenizer(const struct client *client, struct err *err) {
     struct gguf *header = client_read_header(client, err);
-    struct tokenizer *tokenizer = header ? setup_tokenizer(client, header, err) : NULL;
+    struct tokenizer *tokenizer =
+        header ? model_new_tokenizer(header, client_model(client), err) : NULL;
     int status = tokenizer ? 0 : -1;
     tokenizer_free(tokenizer);
     gguf_free(header);

@@ -10,7 +10,7 @@
 #include "frontend/cli/output.h"
 #include "frontend/cli/question.h"
 #include "frontend/cli/result.h"
-#include "frontend/engine/generation/generate.h"
+#include "frontend/engine/turn/turn.h"
 #include "frontend/text/stream.h"
 #include "shared/util.h"
 
@@ -21,13 +21,11 @@ struct run {
 
     char *prompt_text;
     size_t prompt_bytes;
-    struct gguf *header;
-    struct tokenizer *tokenizer;
-    struct generator *generator;
-    struct tokens prompt;
+    struct model *model;
+    struct turn_prompt prompt;
 
     const struct client_progress *bar;
-    struct result result;  /* its text only with --json */
+    struct result result;
     struct err output_err; /* code 0 while the text can be written */
 };
 
@@ -45,88 +43,45 @@ static int read_input(struct run *run, struct err *err) {
 }
 
 static int tokenize_prompt(struct run *run, struct err *err) {
-    unsigned flags = TOKENIZE_ADD_BOS | TOKENIZE_SINGLE_BOS | TOKENIZE_PARSE_SPECIAL;
-    if (tokenizer_encode(run->tokenizer, run->prompt_text, run->prompt_bytes, flags, &run->prompt,
-                         err) < 0)
-        return err_wrap(err, "the prompt");
-    if (run->prompt.count == 0) {
-        int32_t bos = tokenizer_bos(run->tokenizer);
-        if (bos == TOKEN_NONE)
-            return err_set(err, EINVAL,
-                           "the prompt is empty, and this model has no "
-                           "beginning-of-text token to start from");
-        tokens_push(&run->prompt, bos);
-    }
+    struct span text = {run->prompt_text, run->prompt_bytes};
+    if (turn_prompt_text(&run->prompt, run->model, text, err) < 0) return -1;
     char need[96];
     snprintf(need, sizeof need, "the prompt has %zu tokens and needs room for one more",
-             run->prompt.count);
-    return setup_check_context(run->client, run->options, run->prompt.count + 1, need, err);
+             run->prompt.tokens.count);
+    return setup_check_context(run->client, run->options, run->prompt.tokens.count + 1, need, err);
 }
 
-static bool emit(struct run *run, struct span text) {
-    if (is_given(run->options->json))
-        buffer_append(&run->result.text, text);
-    else if (!run->output_err.code)
-        output_text(text, &run->output_err);
-    return !run->output_err.code;
-}
-
-static void on_prefill(void *context, uint64_t done, uint64_t total) {
-    struct run *run = context;
+static void show_progress(struct run *run, uint64_t done, uint64_t total) {
     if (!run->bar)
         run->bar =
             session_begin_progress(run->session, "reading the prompt", PROGRESS_TOKENS, total);
     run->bar->report(run->bar->context, done, total);
 }
 
-static bool on_token(void *context, const struct generation_token *token) {
+static bool on_event(void *context, const struct turn_event *event) {
     struct run *run = context;
-    if (run->result.output.count == 0) session_end_progress(run->session);
-    result_add_token(&run->result, token);
-    return emit(run, token->text);
-}
-
-static void on_end(void *context, const struct generation_end *end) {
-    struct run *run = context;
-    session_end_progress(run->session);
-    emit(run, end->text);
+    if (event->kind == TURN_PROGRESS)
+        show_progress(run, event->done, event->total);
+    else if (run->result.output.count == 0)
+        session_end_progress(run->session);
+    result_add(&run->result, event);
+    if (event->kind == TURN_TEXT && !is_given(run->options->json) && !run->output_err.code)
+        output_text(event->text, &run->output_err);
+    return !run->output_err.code;
 }
 
 /* None of this needs the weights, so it overlaps their loading and a refusal comes early. */
-static int prepare(struct run *run, struct generation_request *request, struct err *err) {
-    const struct options *options = run->options;
+static int prepare(struct run *run, struct err *err) {
     if (read_input(run, err) < 0) return -1;
-    run->client = session_connect(run->session, options, err);
-    if (run->client) run->header = client_read_header(run->client, err);
-    if (run->header) run->tokenizer = setup_tokenizer(run->client, run->header, err);
-    if (!run->tokenizer || tokenize_prompt(run, err) < 0) return -1;
-    run->generator = generator_new(run->client, run->tokenizer);
-    generator_set_speculation(run->generator, spec_settings_of(options));
-    if (is_given(options->logprobs)) run->result.logprobs = json_array();
-
-    int64_t max_tokens = integer_or(options->n_tokens, DEFAULT_RUN_TOKENS);
-    *request = (struct generation_request){
-        .prompt = run->prompt.ids,
-        .n_prompt = run->prompt.count,
-        .max_tokens = max_tokens < 0 ? GENERATION_NO_LIMIT : (uint32_t)max_tokens,
-        .stops = options->stops,
-        .n_stops = options->n_stops,
-        .want_logprobs = is_given(options->logprobs),
-        .n_top_logprobs = (uint32_t)integer_or(options->logprobs, 0),
-        .on_prefill = on_prefill,
-        .on_token = on_token,
-        .on_end = on_end,
-        .context = run,
-    };
-    if (setup_sampling(options, run->header, &request->sampling, err) < 0) return -1;
-    if (is_given(options->ignore_eos))
-        request->sampling.banned = tokenizer_end_tokens(run->tokenizer);
-    return 0;
+    run->client = session_connect(run->session, run->options, err);
+    if (run->client) run->model = setup_model(run->client, run->options, err);
+    if (is_given(run->options->logprobs)) run->result.logprobs = json_array();
+    return run->model ? tokenize_prompt(run, err) : -1;
 }
 
 static int report(const struct run *run, struct err *err) {
     if (is_given(run->options->json) &&
-        output_json(result_json(&run->result, &run->prompt), err) < 0)
+        output_json(result_json(&run->result, &run->prompt.tokens), err) < 0)
         return -1;
     if (run->result.end.reason == GENERATION_CONTEXT_FULL)
         log_note("stopped because the context of %u tokens is full; -c sets its size",
@@ -138,11 +93,13 @@ static int report(const struct run *run, struct err *err) {
     return 0;
 }
 
-static int generate_and_report(struct run *run, const struct generation_request *request,
-                               struct err *err) {
-    struct generation *generation = generation_start(run->generator, request, err);
-    if (!generation) return -1;
-    int status = generation_wait(generation, &run->result.end, err);
+static int generate_and_report(struct run *run, struct err *err) {
+    struct turn_request request = {&run->prompt, .params = run->model->defaults,
+                                   .on_event = on_event, .context = run};
+    struct turn *turn = turn_start(run->model, &request, err);
+    if (!turn) return -1;
+    int status = turn_wait(turn, err);
+    turn_free(turn);
     output_end_text();
     if (run->output_err.code) {
         *err = run->output_err;
@@ -153,16 +110,13 @@ static int generate_and_report(struct run *run, const struct generation_request 
 
 int command_run(struct session *session, const struct options *options, struct err *err) {
     struct run run = {.options = options, .session = session};
-    struct generation_request request;
-    int status = prepare(&run, &request, err);
+    int status = prepare(&run, err);
     if (status == 0) status = session_await(session, err);
-    if (status == 0) status = generate_and_report(&run, &request, err);
+    if (status == 0) status = generate_and_report(&run, err);
 
     result_fini(&run.result);
-    generator_free(run.generator);
-    tokens_fini(&run.prompt);
-    tokenizer_free(run.tokenizer);
-    gguf_free(run.header);
+    turn_prompt_fini(&run.prompt);
+    model_free(run.model);
     free(run.prompt_text);
     return status;
 }

@@ -1,7 +1,9 @@
-/* `ntx serve`: OpenAI's HTTP API. */
+/* `ntx serve`: the HTTP server. */
 #include <signal.h>
+#include <stdlib.h>
 
 #include "frontend/cli/commands/commands.h"
+#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "frontend/server/http/server.h"
@@ -15,7 +17,7 @@ struct serve {
     const struct options *options;
     struct listener listener;
     struct access access;
-    struct openai *openai;
+    struct model *model;
     struct server *server;
 
     bool has_failed;
@@ -42,24 +44,35 @@ static void on_signal(void *context, int number) {
     stop_with(serve, &interrupted);
 }
 
+static int set_access(struct serve *serve, struct err *err) {
+    const struct options *options = serve->options;
+    bool has_option = is_given(options->api_key);
+    const char *key = has_option ? options->api_key.text : getenv("NTX_API_KEY");
+    serve->access = (struct access){key, options->cors_origin.text, options->host.text,
+                                    serve->listener.is_loopback};
+    if ((!key || access_vet_key(key, has_option ? "--api-key" : "$NTX_API_KEY", err) == 0) &&
+        access_vet_origins(options->cors_origin.text, err) == 0)
+        return 0;
+    err->code = OUTCOME_USAGE;
+    return -1;
+}
+
 /* The port comes first, so that a busy one is named before anything is loaded. */
 static int open_server(struct serve *serve, struct err *err) {
     const struct options *options = serve->options;
     const char *host = is_given(options->host) ? options->host.text : DEFAULT_HOST;
     uint16_t port = (uint16_t)integer_or(options->port, DEFAULT_PORT);
-    if (listener_open(&serve->listener, host, port, err) < 0 ||
-        access_init(&serve->access, options, serve->listener.is_loopback, err) < 0)
+    if (listener_open(&serve->listener, host, port, err) < 0 || set_access(serve, err) < 0)
         return -1;
     struct client *client = session_connect(serve->session, options, err);
-    if (client) serve->openai = openai_new(client, options, err);
-    if (!serve->openai) return -1;
+    if (client) serve->model = setup_model(client, options, err);
+    if (!serve->model) return -1;
 
     struct server_config config = {
         .loop = session_loop(serve->session),
         .listener = &serve->listener,
         .access = &serve->access,
-        .client = client,
-        .openai = serve->openai,
+        .model = serve->model,
         .idle_unload_s = (uint64_t)integer_or(options->idle_unload, 0),
     };
     serve->server = server_open(&config, err);
@@ -67,12 +80,13 @@ static int open_server(struct serve *serve, struct err *err) {
 }
 
 static int announce(const struct serve *serve, struct err *err) {
-    const char *name = openai_model_name(serve->openai), *url = serve->listener.url;
+    const char *name = serve->model->name, *url = serve->listener.url;
     if (!serve->listener.is_loopback && !serve->access.key)
         log_note("anyone who can reach this machine may use the model; --api-key limits that");
     log_note("serving %s at %s/v1", name, url);
     if (!is_given(serve->options->json)) return 0;
-    return output_json(json_pack("{s:s+,s:s}", "base_url", url, "/v1", "model", name), err);
+    return output_json(
+        json_pack("{s:s+,s:o}", "base_url", url, "/v1", "model", output_json_text(name)), err);
 }
 
 static int run(struct serve *serve, struct err *err) {
@@ -95,7 +109,7 @@ int command_serve(struct session *session, const struct options *options, struct
     server_close(server);
     session_take_signals(session, NULL, NULL);
     session_on_lost(session, NULL, NULL);
-    openai_free(serve.openai);
+    model_free(serve.model);
     listener_close(&serve.listener);
     return status;
 }

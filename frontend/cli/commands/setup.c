@@ -2,51 +2,98 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <sys/random.h>
+#include <stdlib.h>
 
+#include "frontend/cli/outcome.h"
+#include "frontend/engine/turn/turn.h"
+#include "frontend/text/json.h"
 #include "shared/util.h"
-
-struct tokenizer *setup_tokenizer(const struct client *client, const struct gguf *header,
-                                  struct err *err) {
-    const struct work_model *model = client_model(client);
-    struct tokenizer *tokenizer = tokenizer_new(header, err);
-    /* The other way round is common: models pad their matrices with tokens that have no text. */
-    if (tokenizer && tokenizer_n_tokens(tokenizer) > model->n_vocab) {
-        err_format(err, EINVAL, "its vocabulary has %u tokens, but its weights only %u",
-                   tokenizer_n_tokens(tokenizer), model->n_vocab);
-        tokenizer_free(tokenizer);
-        tokenizer = NULL;
-    }
-    if (!tokenizer) err_prefix(err, "%s", model->source_name);
-    return tokenizer;
-}
-
-/* Small enough to type back in. */
-static uint64_t random_seed(void) {
-    uint32_t seed;
-    return getrandom(&seed, sizeof seed, GRND_NONBLOCK) == sizeof seed ? seed : (uint32_t)now_ns();
-}
 
 static void override(float *value, struct setting setting) {
     if (is_given(setting)) *value = (float)setting.real;
+}
+
+static void apply_sampling(const struct options *options, struct sampler_params *params) {
+    override(&params->temperature, options->temperature);
+    override(&params->top_p, options->top_p);
+    override(&params->min_p, options->min_p);
+    override(&params->repeat_penalty, options->repeat_penalty);
+    override(&params->presence_penalty, options->presence_penalty);
+    override(&params->frequency_penalty, options->frequency_penalty);
+    params->top_k = (uint32_t)integer_or(options->top_k, params->top_k);
+    int64_t window = integer_or(options->repeat_last_n, params->penalty_window);
+    params->penalty_window = window < 0 ? WORK_MAX_CTX : (uint32_t)window;
+    int64_t seed = integer_or(options->seed, TURN_RANDOM_SEED);
+    params->seed = seed < 0 ? (uint32_t)turn_random() : (uint64_t)seed; /* short enough to type */
+    log_debug("sampling with --temp %g --top-k %u --top-p %g --min-p %g --repeat-penalty %g "
+              "--seed %" PRIu64,
+              params->temperature, params->top_k, params->top_p, params->min_p,
+              params->repeat_penalty, params->seed);
 }
 
 int setup_sampling(const struct options *options, const struct gguf *header,
                    struct sampler_params *params, struct err *err) {
     *params = sampler_defaults();
     if (sampler_params_from_gguf(params, header, err) < 0) return -1;
-    override(&params->temperature, options->temperature);
-    override(&params->top_p, options->top_p);
-    override(&params->min_p, options->min_p);
-    override(&params->repeat_penalty, options->repeat_penalty);
-    params->top_k = (uint32_t)integer_or(options->top_k, params->top_k);
-    int64_t seed = integer_or(options->seed, -1);
-    params->seed = seed < 0 ? random_seed() : (uint64_t)seed;
-    log_debug("sampling with --temp %g --top-k %u --top-p %g --min-p %g --repeat-penalty %g "
-              "--seed %" PRIu64,
-              params->temperature, params->top_k, params->top_p, params->min_p,
-              params->repeat_penalty, params->seed);
+    apply_sampling(options, params);
     return 0;
+}
+
+struct spec_settings setup_speculation(const struct options *options) {
+    return (struct spec_settings){
+        .is_off = is_given(options->no_spec),
+        .lookup = is_given(options->lookup) ? SPEC_LOOKUP_ON : SPEC_LOOKUP_IF_STREAMED,
+        .max_depth = (uint32_t)integer_or(options->draft_k, 0),
+        .n_nodes = (uint32_t)integer_or(options->draft_nodes, 0),
+    };
+}
+
+json_t *setup_variables(const struct options *options, struct err *err) {
+    if (!is_given(options->template_variables)) return json_object();
+    json_t *variables = json_read(span_of(options->template_variables.text), 0, NULL);
+    if (json_is_object(variables)) return variables;
+    err_format(
+        err, OUTCOME_USAGE,
+        "--chat-template-kwargs must be a JSON object, such as '{\"enable_thinking\": false}'");
+    json_decref(variables);
+    return NULL;
+}
+
+static bool answers_requests(const struct options *options) {
+    return options->command == COMMAND_SERVE || options->command == COMMAND_BATCH;
+}
+
+/* A command that answers requests draws a seed for each. The others keep the one that -v shows. */
+static void apply_defaults(const struct options *options, struct turn_params *params) {
+    apply_sampling(options, &params->sampling);
+    if (integer_or(options->seed, TURN_RANDOM_SEED) >= 0 || !answers_requests(options))
+        params->seed = (int64_t)params->sampling.seed;
+    int64_t limit =
+        integer_or(options->n_tokens, options->command == COMMAND_RUN ? DEFAULT_RUN_TOKENS : -1);
+    params->max_tokens = limit < 0 ? GENERATION_NO_LIMIT : (uint32_t)limit;
+    params->ignores_eos = is_given(options->ignore_eos);
+    params->stops = options->stops;
+    params->n_stops = options->n_stops;
+    params->want_logprobs = is_given(options->logprobs);
+    params->n_top_logprobs = (uint32_t)integer_or(options->logprobs, 0);
+}
+
+struct model *setup_model(struct client *client, const struct options *options, struct err *err) {
+    json_t *variables = setup_variables(options, err);
+    struct model *model = variables ? model_open(client, options->template_file.text, err) : NULL;
+    if (model) json_object_update(model->variables, variables);
+    json_decref(variables);
+    if (!model) return NULL;
+    apply_defaults(options, &model->defaults);
+    generator_set_speculation(model->generator, setup_speculation(options));
+    if (is_given(options->alias)) {
+        free(model->name);
+        model->name = xstrdup(options->alias.text);
+    }
+    if (!model->template && answers_requests(options))
+        log_line(model->template_fault.code == ENOENT ? LOG_VERBOSE : LOG_NORMAL,
+                 "chat requests will be refused: %s", model->template_fault.text);
+    return model;
 }
 
 int setup_check_context(const struct client *client, const struct options *options,

@@ -5,14 +5,16 @@
 #include <stdint.h>
 
 #include "frontend/cli/options.h"
-#include "frontend/engine/client.h"
-#include "frontend/engine/sampler.h"
-#include "frontend/text/tokenizer/tokenizer.h"
+#include "frontend/engine/model.h"
 #include "shared/err.h"
 
-/* The tokenizer of the worker's model. */
-struct tokenizer *setup_tokenizer(const struct client *client, const struct gguf *header,
-                                  struct err *err);
+/* The worker's model, with the options as its defaults. They must outlive it. */
+struct model *setup_model(struct client *client, const struct options *options, struct err *err);
+
+/* For --chat-template-kwargs: an object, which the caller releases. Fails with OUTCOME_USAGE. */
+json_t *setup_variables(const struct options *options, struct err *err);
+
+struct spec_settings setup_speculation(const struct options *options);
 
 /* Each value comes from its option, else the model's header, else the default. */
 int setup_sampling(const struct options *options, const struct gguf *header,

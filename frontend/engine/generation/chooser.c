@@ -11,7 +11,8 @@ enum { SPARE_CANDIDATES = 128 };
 
 struct chooser {
     struct sampler *sampler;
-    struct grammar_state *grammar; /* or NULL */
+    bool has_grammar;
+    struct grammar_state *grammar; /* from chooser_begin to chooser_retire; else NULL */
     uint32_t n_vocab;
 
     /* A step brings back the best n_top logits of some nodes, or if wants_row, all of one's. */
@@ -32,21 +33,20 @@ struct chooser {
 static uint32_t count_top(const struct chooser *chooser) {
     uint64_t count = sampler_n_candidates(chooser->sampler);
     if (count == 0 || chooser->n_logprobs > WORK_MAX_TOP) return 0;
-    if (chooser->grammar) count += SPARE_CANDIDATES;
+    if (chooser->has_grammar) count += SPARE_CANDIDATES;
     count = max_u64(count, chooser->n_logprobs);
     return (uint32_t)min_u64(count, min_u64(WORK_MAX_TOP, chooser->n_vocab));
 }
 
 struct chooser *chooser_new(const struct generation_request *request, uint32_t n_vocab,
-                            const struct grammar_vocab *vocab, struct err *err) {
+                            struct err *err) {
     struct sampler *sampler = sampler_new(&request->sampling, n_vocab, err);
     if (!sampler) return NULL;
-    for (size_t i = 0; i < request->n_prompt; i++) sampler_accept(sampler, request->prompt[i]);
 
     struct chooser *chooser = xcalloc(1, sizeof *chooser);
     chooser->sampler = sampler;
     chooser->n_vocab = n_vocab;
-    if (request->grammar) chooser->grammar = grammar_state_new(request->grammar, vocab);
+    chooser->has_grammar = request->grammar != NULL;
     if (request->want_logprobs) {
         chooser->want_logprobs = true;
         chooser->n_logprobs = (uint32_t)min_u64(request->n_top_logprobs, n_vocab);
@@ -57,6 +57,12 @@ struct chooser *chooser_new(const struct generation_request *request, uint32_t n
     chooser->top = xcalloc(1, sizeof *chooser->top + chooser->n_top * sizeof *chooser->top->best);
     chooser->tops = xcalloc((size_t)CHOOSER_MAX_ROWS * chooser->n_top, sizeof *chooser->tops);
     return chooser;
+}
+
+void chooser_begin(struct chooser *chooser, const struct tokens *prompt,
+                   const struct grammar *grammar, const struct grammar_vocab *vocab) {
+    for (size_t i = 0; i < prompt->count; i++) sampler_accept(chooser->sampler, prompt->ids[i]);
+    if (grammar) chooser->grammar = grammar_state_new(grammar, vocab);
 }
 
 void chooser_retire(struct chooser *chooser) {

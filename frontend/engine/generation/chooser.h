@@ -15,10 +15,14 @@ enum { CHOOSER_MAX_ROWS = 16 };
 
 struct chooser;
 
-/* `vocab` is needed only if the request has a grammar. */
 struct chooser *chooser_new(const struct generation_request *request, uint32_t n_vocab,
-                            const struct grammar_vocab *vocab, struct err *err);
+                            struct err *err);
 void chooser_free(struct chooser *chooser);
+
+/* Once, before the first choice; until then a chooser is small. `vocab` is needed only with a
+ * grammar, which is the request's. */
+void chooser_begin(struct chooser *chooser, const struct tokens *prompt,
+                   const struct grammar *grammar, const struct grammar_vocab *vocab);
 
 /* Lets go of the grammar but keeps the outputs of a step in flight. No choice may follow. */
 void chooser_retire(struct chooser *chooser);

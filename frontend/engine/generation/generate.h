@@ -57,6 +57,7 @@ struct generation_end {
     enum generation_reason reason;
     struct err err;   /* if it failed */
     struct span text; /* what was still held back; valid only during the callback */
+    int stop;         /* which of the request's stop strings ended it, or -1 */
 
     uint32_t n_prompt, n_cached; /* the worker already held n_cached of the prompt's tokens */
     uint32_t n_generated;        /* with any end token */
@@ -77,6 +78,8 @@ struct generation_request {
     struct sampler_params sampling;
     const char *const *stops;
     size_t n_stops;
+    const struct tokens *stop_tokens; /* or NULL: they end it as the tokenizer's end tokens do */
+    uint32_t min_tokens;              /* nothing but a limit ends it before so many */
 
     bool want_logprobs;
     uint32_t n_top_logprobs; /* more than the vocabulary means all of it */
@@ -102,6 +105,9 @@ struct generation_request {
      * on_token returns whether to go on: false is generation_cancel. on_end runs exactly once,
      * unless the generation is abandoned, and the handle is invalid from then on. */
     void (*on_prefill)(void *context, uint64_t done, uint64_t total);
+    /* With this, the whole prompt is computed, whatever is cached, and each of its tokens but the
+     * first is reported with its log-probabilities. */
+    void (*on_prompt_token)(void *context, const struct generation_token *token);
     bool (*on_token)(void *context, const struct generation_token *token);
     void (*on_end)(void *context, const struct generation_end *end);
     void *context;

@@ -7,6 +7,10 @@
 #include "shared/trace/trace.h"
 #include "shared/util.h"
 
+/* The slice is a tenth of the 100 ms in which a server answers /health. The rest only has to
+ * outlast the dispatch, so that the loop polls before the next slice. */
+enum { SLOW_CHOICE_NS = 1000000, SLICE_NS = 10000000, REST_NS = 500000 };
+
 static void conclude(struct generation *g, enum generation_reason reason) {
     if (g->is_over) return;
     g->is_over = true;
@@ -33,6 +37,7 @@ static void report_end(struct generation *g) {
     g->end.text = g->request.reply ? span_of("") : stream_finish(g->stream);
     if (g->request.reply)
         reply_finish(g->request.reply, g->end.reason != GENERATION_STOP, g->stream);
+    g->end.stop = stream_found_stop(g->stream);
     if (g->request.on_end) g->request.on_end(g->request.context, &g->end);
 }
 
@@ -54,8 +59,10 @@ static bool has_submitted(struct generation *g, int status, enum phase phase,
 
 void generation_open(struct generation *g) {
     struct err err;
-    int status = client_submit_open(g->generator->client, &g->call, g->tokens.ids,
-                                    (uint32_t)g->tokens.count, &g->opening, &err);
+    /* A cached token has no logits, so those that are yet to be scored are not looked up. */
+    uint32_t n_tokens = g->scorer ? scorer_next(g->scorer) : (uint32_t)g->tokens.count;
+    int status = client_submit_open(g->generator->client, &g->call, g->tokens.ids, n_tokens,
+                                    &g->opening, &err);
     has_submitted(g, status, PHASE_OPENING, &err);
 }
 
@@ -97,6 +104,14 @@ static void submit_step(struct generation *g) {
     on_progress(g, 0, n_nodes);
 }
 
+static void submit_scoring(struct generation *g) {
+    struct client_step step = {.sequence = g->sequence, .commit = g->last_node};
+    scorer_aim(g->scorer, g->n_held, &step);
+    struct err err;
+    int status = client_submit_step(g->generator->client, &g->call, &step, &err);
+    if (!has_submitted(g, status, PHASE_STEPPING, &err)) scorer_withdraw(g->scorer);
+}
+
 /* Whether the generation has to wait for the speculation, in `phase` if that made a call. */
 static bool must_wait(struct generation *g, enum draft_status status, enum phase phase) {
     if (status == DRAFT_CALLING) g->phase = phase;
@@ -112,7 +127,7 @@ static void draft_and_step(struct generation *g) {
             must_wait(g, speculation_draft(g->speculation, room, n_wanted), PHASE_DRAFTING))
             return;
     }
-    submit_step(g);
+    (g->scorer ? submit_scoring : submit_step)(g);
 }
 
 static void submit_close(struct generation *g) {
@@ -161,7 +176,8 @@ static struct span take_token(struct generation *g, int32_t token) {
     tokens_push(&g->tokens, token);
     if (g->end.n_generated++ > 0) g->end.decode_ns = now_ns() - g->decode_start_ns;
 
-    bool is_end = tokenizer && tokenizer_is_end(tokenizer, token);
+    stream_ignore_stops(g->stream, g->end.n_generated <= g->request.min_tokens);
+    bool is_end = tokens_contain(&g->ends, token);
     struct span text = tokenizer && !is_end ? add_text(g, token) : span_of("");
     if (is_end || stream_stopped(g->stream)) conclude(g, GENERATION_STOP);
     check_length(g);
@@ -190,6 +206,49 @@ static void choose(struct generation *g) {
         generation_cancel(g);
 }
 
+static void score(struct generation *g) {
+    struct generation_token token;
+    struct err err;
+    int status;
+    g->phase = PHASE_TO_STEP;
+    while (!g->is_over && (status = scorer_take(g->scorer, &token, &err)) != 0) {
+        if (status < 0)
+            fail(g, &err);
+        else
+            g->request.on_prompt_token(g->request.context, &token);
+    }
+    if (scorer_next(g->scorer) < g->tokens.count) return;
+    scorer_free(g->scorer);
+    g->scorer = NULL;
+}
+
+/* A choice takes microseconds, or milliseconds if it needs the whole row. The slow ones of all
+ * generations share a slice of each turn of the loop, and whoever has waited longest goes first. */
+static bool has_to_defer(struct generation *g) {
+    struct generator *generator = g->generator;
+    if (g->choice_ns < SLOW_CHOICE_NS) return false;
+    uint64_t now = now_ns();
+    if (!g->deferred_ns) g->deferred_ns = now;
+    bool is_first = true;
+    for (const struct generation *other = TAILQ_FIRST(&generator->generations); other;
+         other = TAILQ_NEXT(other, link))
+        if (other->deferred_ns && other->deferred_ns < g->deferred_ns) is_first = false;
+    if (is_first && now >= generator->rested_ns) return false;
+    generator_wake_at(generator, max_u64(now, generator->rested_ns));
+    return true;
+}
+
+static void take_rows(struct generation *g) {
+    struct generator *generator = g->generator;
+    uint64_t start_ns = now_ns();
+    g->deferred_ns = 0;
+    (g->scorer ? score : choose)(g);
+    g->choice_ns = now_ns() - start_ns;
+    if (g->choice_ns < SLOW_CHOICE_NS || (generator->slow_ns += g->choice_ns) < SLICE_NS) return;
+    generator->slow_ns = 0;
+    generator->rested_ns = now_ns() + REST_NS;
+}
+
 static bool is_leaving(const struct generation *g) {
     return g->is_over || g->is_yielding;
 }
@@ -205,7 +264,8 @@ static bool may_go_on(const struct generation *g) {
 void generation_advance(struct generation *g) {
     const struct err *lost = client_failure(g->generator->client);
     if (lost) fail(g, lost);
-    while (g->phase == PHASE_TO_CHOOSE && may_go_on(g)) choose(g);
+    while (g->phase == PHASE_TO_CHOOSE && may_go_on(g) && !has_to_defer(g)) take_rows(g);
+    if (!may_go_on(g)) g->deferred_ns = 0;
     if (g->phase == PHASE_TO_STEP && may_go_on(g)) draft_and_step(g);
     if (has_idle_sequence(g) && is_leaving(g)) leave(g);
     /* Only behind the close, so that a prompt which continues this one finds it cached. */
@@ -225,6 +285,13 @@ static void take_opened(struct generation *g) {
     g->end.n_cached = g->n_held;
 }
 
+static void take_scores(struct generation *g) {
+    g->phase = PHASE_TO_CHOOSE;
+    uint32_t n_fed = scorer_n_fed(g->scorer);
+    g->n_held += n_fed;
+    if (n_fed) g->last_node = (int32_t)n_fed - 1;
+}
+
 static void take_logits(struct generation *g) {
     g->phase = PHASE_TO_CHOOSE;
     if (g->n_held < g->tokens.count) {
@@ -237,6 +304,8 @@ static void take_logits(struct generation *g) {
     g->decode_start_ns = now_ns();
     g->end.prefill_ns = g->decode_start_ns - g->prefill_start_ns;
     check_length(g);
+    if (!g->is_over)
+        chooser_begin(g->chooser, &g->tokens, g->request.grammar, g->generator->grammar_vocab);
 }
 
 static void take_failure(struct generation *g, const struct err *why) {
@@ -275,7 +344,7 @@ static void on_reply(struct client_call *call) {
     else if (g->phase == PHASE_OPENING)
         take_opened(g);
     else
-        take_logits(g);
+        (g->scorer ? take_scores : take_logits)(g);
     if (g->phase == PHASE_WAITING) g->is_yielding = false;
 
     /* When calls are scarce, the schedule hands them out, oldest first. */
@@ -300,6 +369,15 @@ static int check_prompt(const struct work_model *model, const struct generation_
     return 0;
 }
 
+static struct chooser *new_chooser(const struct generation *g, struct generation_request request,
+                                   struct err *err) {
+    if (request.min_tokens && !request.sampling.banned) {
+        request.sampling.banned = &g->ends;
+        request.sampling.n_banned_choices = request.min_tokens;
+    }
+    return chooser_new(&request, client_model(g->generator->client)->n_vocab, err);
+}
+
 struct generation *generation_start(struct generator *generator,
                                     const struct generation_request *request, struct err *err) {
     const struct work_model *model = client_model(generator->client);
@@ -310,7 +388,9 @@ struct generation *generation_start(struct generator *generator,
     struct generation *g = xcalloc(1, sizeof *g);
     g->generator = generator;
     g->stream = stream_new(request->stops, request->n_stops, err);
-    if (g->stream) g->chooser = chooser_new(request, model->n_vocab, generator->grammar_vocab, err);
+    if (generator->tokenizer) tokens_append(&g->ends, tokenizer_end_tokens(generator->tokenizer));
+    if (request->stop_tokens) tokens_append(&g->ends, request->stop_tokens);
+    if (g->stream) g->chooser = new_chooser(g, *request, err);
     if (!g->chooser) {
         generation_free(g);
         return NULL;
@@ -321,6 +401,11 @@ struct generation *generation_start(struct generator *generator,
     for (uint32_t i = 0; i < request->n_marks; i++)
         g->opening.marks[g->opening.n_marks++] = request->marks[i];
     for (size_t i = 0; i < request->n_prompt; i++) tokens_push(&g->tokens, request->prompt[i]);
+    if (request->on_prompt_token && request->n_prompt > 1)
+        g->scorer = scorer_new(&g->tokens, model->n_vocab, request->n_top_logprobs);
+    /* Until one has been timed, a choice that may need the whole row counts as slow. */
+    if (g->scorer || request->grammar || !sampler_n_candidates(chooser_sampler(g->chooser)))
+        g->choice_ns = SLOW_CHOICE_NS;
     g->call = (struct client_call){.on_done = on_reply, .progress = {on_progress, g}};
     struct draft_context context = {
         generator->client, &g->call,     &g->tokens,   chooser_sampler(g->chooser),
@@ -336,6 +421,8 @@ struct generation *generation_start(struct generator *generator,
 void generation_free(struct generation *g) {
     client_abandon(g->generator->client, &g->call);
     tokens_fini(&g->tokens);
+    tokens_fini(&g->ends);
+    scorer_free(g->scorer);
     speculation_free(g->speculation);
     chooser_free(g->chooser);
     stream_free(g->stream);

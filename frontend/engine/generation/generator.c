@@ -157,7 +157,7 @@ static void admit_in_order(struct generator *generator) {
 
 static void schedule(void *context);
 
-static void wake_at(struct generator *generator, uint64_t time_ns) {
+void generator_wake_at(struct generator *generator, uint64_t time_ns) {
     client_set_alarm(generator->client, time_ns, schedule, generator);
 }
 
@@ -170,15 +170,16 @@ static void schedule(void *context) {
     if (now >= generator->admit_ns)
         admit_in_order(generator);
     else
-        wake_at(generator, generator->admit_ns);
-    if (generator->is_congested) wake_at(generator, now + CONGESTION_RETRY_NS);
+        generator_wake_at(generator, generator->admit_ns);
+    if (generator->is_congested) generator_wake_at(generator, now + CONGESTION_RETRY_NS);
     FOR_EACH(g, generator) {
-        if (g->is_paused && keeps_sequence(g)) wake_at(generator, g->pause_ns + PAUSE_GRACE_NS);
+        if (g->is_paused && keeps_sequence(g))
+            generator_wake_at(generator, g->pause_ns + PAUSE_GRACE_NS);
     }
 }
 
 void generator_wake(struct generator *generator) {
-    wake_at(generator, now_ns());
+    generator_wake_at(generator, now_ns());
 }
 
 void generator_add(struct generator *generator, struct generation *generation) {

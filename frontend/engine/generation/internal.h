@@ -10,6 +10,7 @@
 
 #include "frontend/engine/generation/chooser.h"
 #include "frontend/engine/generation/generate.h"
+#include "frontend/engine/generation/scorer.h"
 #include "frontend/engine/speculation/speculation.h"
 #include "frontend/text/stream.h"
 
@@ -32,9 +33,11 @@ struct generation {
     struct generation_request request; /* its arrays are no longer good */
     struct client_opening opening;
     struct chooser *chooser;
+    struct scorer *scorer; /* while the prompt's own log-probabilities are due; else NULL */
     struct speculation *speculation;
     struct stream *stream;
     struct tokens tokens; /* the prompt, then the answer */
+    struct tokens ends;   /* the tokens that end it */
 
     enum phase phase;
     struct client_call call;
@@ -43,6 +46,9 @@ struct generation {
     int32_t last_node; /* what the next step commits, or WORK_ROOT */
     bool has_guesses;  /* among the sequence's pending nodes */
     uint64_t n_closes; /* the generator's count when the last call was submitted */
+
+    uint64_t choice_ns;   /* how long its last choice took */
+    uint64_t deferred_ns; /* since when it has waited to make a slow one, or 0 */
 
     bool is_paused;
     bool is_yielding; /* it is to close its sequence and wait again */
@@ -69,6 +75,9 @@ struct generator {
     uint64_t admit_ns, backoff_ns;
     unsigned short random[3];
 
+    /* The time spent on slow choices since the loop last had a turn, and when it has had one. */
+    uint64_t slow_ns, rested_ns;
+
     /* For generation_wait: NULL again once it has ended, when it may be freed at any time. */
     struct generation *awaited;
     struct generation_end awaited_end;
@@ -92,6 +101,7 @@ void generator_add(struct generator *generator, struct generation *generation);
 
 /* Has the schedule run before the present or the next client_dispatch returns. */
 void generator_wake(struct generator *generator);
+void generator_wake_at(struct generator *generator, uint64_t time_ns);
 
 /* The worker had no room for `needy`: preempts it, or stalls it and preempts another. */
 void generator_make_room(struct generator *generator, struct generation *needy);

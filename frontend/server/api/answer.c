@@ -1,211 +1,237 @@
-/* Runs a generation for each choice of a request, and wraps what they give in OpenAI's objects. */
+/* Runs a turn for each choice of a request, and has its API's writer tell what they say. */
+#include "frontend/server/api/answer.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
-#include <time.h>
 
-#include "frontend/server/api/choice.h"
 #include "shared/util.h"
 
-struct lane {
-    struct openai_answer *answer;
-    struct generation *generation; /* NULL once it has ended */
-    struct choice choice;
+enum { LARGE_LOGPROBS = 1024, LARGE_TOKENS = 1 << 16 }; /* either takes a millisecond to write */
+
+static const struct answer_writer *const writers[API_N_ROUTES] = {
+    [API_CHAT] = &openai_writer,       [API_COMPLETIONS] = &openai_writer,
+    [API_MESSAGES] = &messages_writer, [API_RESPONSES] = &responses_writer,
+    [API_INFILL] = &infill_writer,
 };
 
-struct openai_answer {
-    struct openai_request *request;
-    struct openai_sink sink;
-    bool is_streamed;
-    json_t *id;
-    time_t created;
+/* For the writers */
 
-    uint32_t n_prompt, n_cached,
-        n_generated;     /* a prompt counts once, however many choices it has */
-    uint64_t n_logprobs; /* held for the response */
-    uint32_t n_lanes, n_running;
-    struct lane lanes[];
-};
-
-/* Takes over `choices`. */
-static json_t *wrap(const struct openai_answer *answer, json_t *choices) {
-    const struct openai_request *request = answer->request;
-    const char *chat_kind = answer->is_streamed ? "chat.completion.chunk" : "chat.completion";
-    return json_pack("{s:O,s:s,s:I,s:O,s:o}", "id", answer->id, "object",
-                     request->route == OPENAI_CHAT ? chat_kind : "text_completion", "created",
-                     (json_int_t)answer->created, "model", request->openai->name, "choices",
-                     choices);
+void answer_send_text(struct api_answer *answer, const char *name, struct span data) {
+    answer->n_events++;
+    answer->sink.on_event(answer->sink.context, name, data);
 }
 
-static json_t *usage(const struct openai_answer *answer) {
-    return json_pack("{s:I,s:I,s:I,s:{s:I}}", "prompt_tokens", (json_int_t)answer->n_prompt,
-                     "completion_tokens", (json_int_t)answer->n_generated, "total_tokens",
-                     (json_int_t)answer->n_prompt + answer->n_generated, "prompt_tokens_details",
-                     "cached_tokens", (json_int_t)answer->n_cached);
+void answer_send(struct api_answer *answer, const char *name, json_t *event) {
+    struct buffer data = {0};
+    field_write(&data, event);
+    answer_send_text(answer, name, buffer_span(&data));
+    buffer_fini(&data);
 }
 
-/* Takes over both. */
-static void send_chunk(const struct openai_answer *answer, json_t *choices, json_t *counts) {
-    json_t *chunk = wrap(answer, choices);
-    if (answer->request->params.include_usage) json_object_set_new(chunk, "usage", counts);
-    answer->sink.on_chunk(answer->sink.context, chunk);
-    json_decref(chunk);
-}
-
-static void send_news(struct lane *lane) {
-    json_t *entry = lane->answer->is_streamed ? choice_take_chunk(&lane->choice) : NULL;
-    if (entry) send_chunk(lane->answer, json_pack("[o]", entry), json_null());
-}
-
-/* The answer is gone before its owner hears of the end, so the owner may do anything then. */
-static void end(struct openai_answer *answer, json_t *response,
-                const struct openai_error *failure) {
-    struct openai_sink sink = answer->sink;
-    openai_answer_abandon(answer);
-    sink.on_end(sink.context, response, failure);
-    json_decref(response);
-}
-
-static void succeed(struct openai_answer *answer) {
-    json_t *response = NULL;
-    if (!answer->is_streamed) {
-        json_t *choices = json_array();
-        for (uint32_t i = 0; i < answer->n_lanes; i++)
-            json_array_append_new(choices, choice_take_whole(&answer->lanes[i].choice));
-        response = wrap(answer, choices);
-        json_object_set_new(response, "usage", usage(answer));
-    } else if (answer->request->params.include_usage) {
-        send_chunk(answer, json_array(), usage(answer));
+struct answer_usage answer_usage(const struct api_answer *answer) {
+    struct answer_usage usage = {0};
+    for (uint32_t i = 0; i < answer->n_lanes; i++) {
+        const struct turn_end *end = &answer->lanes[i].choice.end;
+        if (i % answer->request->params.n == 0) {
+            usage.n_prompt += end->generation.n_prompt;
+            usage.n_cached += end->generation.n_cached;
+        }
+        usage.n_generated += end->generation.n_generated;
+        usage.n_decoded += (json_int_t)sub_or_zero(end->generation.n_generated, 1);
+        usage.n_reasoning += end->n_reasoning;
+        usage.prefill_ns = max_u64(usage.prefill_ns, end->generation.prefill_ns);
+        usage.decode_ns = max_u64(usage.decode_ns, end->generation.decode_ns);
     }
-    end(answer, response, NULL);
+    return usage;
 }
 
-static bool holds_too_much(const struct openai_answer *answer) {
-    return answer->n_logprobs > OPENAI_MAX_LOGPROBS;
+json_t *answer_id(const struct api_answer *answer, const char *prefix) {
+    return json_sprintf("%s%016" PRIx64, prefix, answer->number);
 }
 
-static bool on_token(void *context, const struct generation_token *token) {
-    struct lane *lane = context;
-    struct openai_answer *answer = lane->answer;
-    answer->request->openai->totals.generated_tokens++;
-    if (answer->request->params.want_logprobs && !answer->is_streamed)
-        answer->n_logprobs += 1 + token->n_top;
-    bool goes_on = choice_add(&lane->choice, token) && !holds_too_much(answer);
-    send_news(lane);
-    return goes_on;
+json_t *answer_model(const struct api_answer *answer) {
+    return field_of_bytes(span_of(answer->request->model->name));
 }
 
-static void count(struct lane *lane, const struct generation_end *outcome) {
-    struct openai_answer *answer = lane->answer;
-    answer->n_generated += outcome->n_generated;
-    if (lane->choice.index % answer->request->params.n == 0) {
-        answer->n_prompt += outcome->n_prompt;
-        answer->n_cached += outcome->n_cached;
+static double ratio(double amount, double per) {
+    return per > 0 ? amount / per : 0;
+}
+
+json_t *answer_timings(const struct api_answer *answer) {
+    if (!answer->sink.has_timings) return NULL;
+    struct answer_usage usage = answer_usage(answer);
+    json_int_t n_read = usage.n_prompt - usage.n_cached;
+    double prefill_ms = (double)usage.prefill_ns / 1e6, decode_ms = (double)usage.decode_ns / 1e6;
+    /* clang-format off */
+    return json_pack("{s:I,s:I,s:f,s:f,s:f,s:I,s:f,s:f,s:f}",
+        "cache_n", usage.n_cached,
+        "prompt_n", n_read,
+        "prompt_ms", prefill_ms,
+        "prompt_per_token_ms", ratio(prefill_ms, (double)n_read),
+        "prompt_per_second", ratio((double)n_read, prefill_ms / 1e3),
+        "predicted_n", usage.n_generated,
+        "predicted_ms", decode_ms,
+        "predicted_per_token_ms", ratio(decode_ms, (double)usage.n_decoded),
+        "predicted_per_second", ratio((double)usage.n_decoded, decode_ms / 1e3));
+    /* clang-format on */
+}
+
+/* Running */
+
+static void stop_turns(struct api_answer *answer) {
+    for (uint32_t i = 0; i < answer->n_lanes; i++) {
+        turn_free(answer->lanes[i].turn);
+        answer->lanes[i].turn = NULL;
     }
-    struct openai_totals *totals = &answer->request->openai->totals;
-    totals->prompt_tokens += outcome->n_prompt;
-    totals->cached_tokens += outcome->n_cached;
-    totals->queue_ns += outcome->queue_ns;
-    totals->prefill_ns += outcome->prefill_ns;
-    totals->decode_ns += outcome->decode_ns;
-    totals->decode_passes += outcome->n_passes;
 }
 
-static int judge(const struct openai_answer *answer, const struct generation_end *outcome,
-                 struct openai_error *error) {
+void api_answer_fail(struct api_answer *answer, const struct api_error *failure) {
+    stop_turns(answer);
+    if (answer->is_streamed && answer->writer->fail)
+        answer->writer->fail(answer, failure);
+    else if (answer->is_streamed)
+        answer_send(answer, NULL, api_error_json(failure, API_OPENAI));
+    answer->sink.on_end(answer->sink.context, failure);
+}
+
+static bool holds_too_much(const struct api_answer *answer) {
+    return answer->n_logprobs > API_MAX_LOGPROBS;
+}
+
+static int judge(const struct api_answer *answer, const struct generation_end *outcome,
+                 struct api_error *error) {
     if (outcome->reason == GENERATION_FAILED) {
         error->err = outcome->err;
-        return openai_error_mark(error, OPENAI_SERVER_ERROR, NULL, NULL);
+        return api_error_mark(error, API_SERVER_ERROR, NULL, NULL);
     }
     if (holds_too_much(answer))
-        return openai_refuse(error, "logprobs",
-                             "the response would hold more than %d logprobs; ask for fewer, or for "
-                             "a stream",
-                             OPENAI_MAX_LOGPROBS);
+        return api_refuse(error, "logprobs",
+                          "the response would hold more than %d logprobs; ask for fewer, or for "
+                          "a stream",
+                          API_MAX_LOGPROBS);
     return 0;
 }
 
-static void on_end(void *context, const struct generation_end *outcome) {
-    struct lane *lane = context;
-    struct openai_answer *answer = lane->answer;
-    lane->generation = NULL;
-    count(lane, outcome);
-    struct openai_error failure;
-    if (judge(answer, outcome, &failure) < 0) {
-        end(answer, NULL, &failure);
+static void end_lane(struct answer_lane *lane) {
+    struct api_answer *answer = lane->answer;
+    turn_free(lane->turn);
+    lane->turn = NULL;
+    struct api_error failure;
+    if (judge(answer, &lane->choice.end.generation, &failure) < 0) {
+        api_answer_fail(answer, &failure);
         return;
     }
-    choice_finish(&lane->choice, outcome);
-    send_news(lane);
-    if (--answer->n_running == 0) succeed(answer);
+    answer->n_running--;
+    if (answer->is_streamed) answer->writer->tell(answer, &lane->choice);
+    if (answer->n_running) return;
+    if (answer->is_streamed && answer->writer->finish) answer->writer->finish(answer);
+    answer->sink.on_end(answer->sink.context, NULL);
 }
 
-static int start_lane(struct openai_answer *answer, struct openai_error *error) {
-    const struct openai_request *request = answer->request;
-    const struct openai *openai = request->openai;
-    const struct params *params = &request->params;
-    uint32_t index = answer->n_lanes++;
-    struct lane *lane = &answer->lanes[index];
-    lane->answer = answer;
-    choice_init(&lane->choice, request, index);
-
-    const struct tokens *prompt = &request->prompts[index / params->n].tokens;
-    struct generation_request job = {
-        .prompt = prompt->ids,
-        .n_prompt = prompt->count,
-        .max_tokens = params->max_tokens,
-        .sampling = params->sampling,
-        .stops = (const char *const *)params->stops,
-        .n_stops = params->n_stops,
-        .want_logprobs = params->want_logprobs,
-        .n_top_logprobs = params->n_top_logprobs,
-        .grammar = reply_form_grammar(request->form.reply),
-        .reply = lane->choice.reply,
-        .is_background = answer->sink.is_background,
-        .on_token = on_token,
-        .on_end = on_end,
-        .context = lane,
-    };
-    job.sampling.seed += index % params->n;
-    if (job.grammar) job.sampling.banned = NULL; /* only an end token can follow a whole value */
-    lane->generation = generation_start(openai->generator, &job, &error->err);
-    if (!lane->generation)
-        return openai_error_mark(error, OPENAI_BAD_REQUEST, "invalid_value", NULL);
-    answer->n_running++;
-    return 0;
+static bool take_token(struct answer_lane *lane, const struct turn_event *event) {
+    struct api_answer *answer = lane->answer;
+    if (answer->request->params.turn.want_logprobs && !answer->is_streamed)
+        answer->n_logprobs += 1 + event->token->n_top;
+    lane->is_enough = answer->writer->is_enough && answer->writer->is_enough(&lane->choice);
+    if (answer->is_streamed) answer->writer->tell(answer, &lane->choice);
+    if (!answer->has_token && answer->sink.on_first_token)
+        answer->sink.on_first_token(answer->sink.context);
+    answer->has_token = true;
+    return !lane->is_enough && !holds_too_much(answer);
 }
 
-struct openai_answer *openai_answer_start(struct openai_request *request,
-                                          const struct openai_sink *sink,
-                                          struct openai_error *error) {
-    uint32_t n_choices = openai_request_n_choices(request);
-    struct openai_answer *answer = xcalloc(1, sizeof *answer + n_choices * sizeof *answer->lanes);
+static bool on_event(void *context, const struct turn_event *event) {
+    struct answer_lane *lane = context;
+    if (lane->is_enough && event->kind != TURN_END) return false; /* text that was held back */
+    bool is_first = !lane->choice.has_begun;
+    choice_add(&lane->choice, event);
+    if (event->kind == TURN_TOKEN || event->kind == TURN_PROMPT_TOKEN)
+        return take_token(lane, event);
+    if (event->kind == TURN_END)
+        end_lane(lane);
+    else if (is_first && lane->answer->is_streamed)
+        lane->answer->writer->tell(lane->answer, &lane->choice);
+    return true;
+}
+
+struct api_answer *api_answer_new(const struct api_request *request, const struct api_sink *sink) {
+    uint32_t n_lanes = api_request_n_choices(request);
+    struct api_answer *answer = xcalloc(1, sizeof *answer + n_lanes * sizeof *answer->lanes);
     answer->request = request;
+    answer->writer = writers[request->route];
     answer->sink = *sink;
-    answer->is_streamed = request->params.is_streamed && sink->on_chunk;
-    answer->id = json_sprintf("%s-%016" PRIx64, request->route == OPENAI_CHAT ? "chatcmpl" : "cmpl",
-                              openai_random());
+    answer->is_streamed = request->params.is_streamed && sink->on_event;
+    answer->number = turn_random();
     answer->created = time(NULL);
-    while (answer->n_lanes < n_choices) {
-        if (start_lane(answer, error) == 0) continue;
-        openai_answer_abandon(answer);
-        return NULL;
-    }
+    answer->n_lanes = n_lanes;
+    for (uint32_t i = 0; i < n_lanes; i++)
+        answer->lanes[i] = (struct answer_lane){answer, .choice = {request, i}};
     return answer;
 }
 
-void openai_answer_abandon(struct openai_answer *answer) {
-    for (uint32_t i = 0; i < answer->n_lanes; i++) {
-        if (answer->lanes[i].generation) generation_abandon(answer->lanes[i].generation);
-        choice_fini(&answer->lanes[i].choice);
-    }
-    json_decref(answer->id);
-    openai_request_free(answer->request);
+void api_answer_free(struct api_answer *answer) {
+    if (!answer) return;
+    stop_turns(answer);
+    for (uint32_t i = 0; i < answer->n_lanes; i++) choice_fini(&answer->lanes[i].choice);
     free(answer);
 }
 
-void openai_answer_set_paused(struct openai_answer *answer, bool is_paused) {
-    for (uint32_t i = 0; i < answer->n_lanes; i++) {
-        struct generation *generation = answer->lanes[i].generation;
-        if (generation) (is_paused ? generation_pause : generation_resume)(generation);
+int api_answer_start(struct api_answer *answer, struct api_error *error) {
+    const struct api_request *request = answer->request;
+    const struct params *params = &request->params;
+    if (request->refusal) {
+        *error = *request->refusal;
+        return -1;
     }
+    for (uint32_t i = 0; i < answer->n_lanes; i++) {
+        struct turn_request turn = {
+            .prompt = &request->prompts[i / params->n].turn,
+            .form = &request->form,
+            .params = params->turn,
+            .seed_offset = i % params->n,
+            .scores_prompt = params->echoes && params->turn.want_logprobs,
+            .is_background = answer->sink.is_background,
+            .on_event = on_event,
+            .context = &answer->lanes[i],
+        };
+        answer->lanes[i].turn = turn_start(request->model, &turn, &error->err);
+        if (!answer->lanes[i].turn) {
+            stop_turns(answer);
+            return api_error_mark(error, API_BAD_REQUEST, "invalid_value", NULL);
+        }
+    }
+    answer->n_running = answer->n_lanes;
+    return 0;
+}
+
+void api_answer_set_paused(struct api_answer *answer, bool is_paused) {
+    for (uint32_t i = 0; i < answer->n_lanes; i++)
+        if (answer->lanes[i].turn) turn_set_paused(answer->lanes[i].turn, is_paused);
+}
+
+bool api_answer_ping(struct api_answer *answer) {
+    if (answer->writer->ping) answer->writer->ping(answer);
+    return answer->writer->ping;
+}
+
+/* Afterwards */
+
+bool api_answer_is_large(const struct api_answer *answer) {
+    struct answer_usage usage = answer_usage(answer);
+    json_int_t n_echoed = answer->request->params.echoes ? usage.n_prompt * answer->n_lanes : 0;
+    return answer->n_logprobs > LARGE_LOGPROBS || usage.n_generated + n_echoed > LARGE_TOKENS;
+}
+
+void api_answer_write(struct api_answer *answer, struct buffer *out) {
+    answer->writer->write(answer, out);
+}
+
+char *api_answer_summary(const struct api_answer *answer) {
+    struct answer_usage usage = answer_usage(answer);
+    if (usage.n_prompt == 0) return xstrdup("unfinished");
+    return xasprintf(
+        "prompt %lld tokens (%lld cached) at %.1f tok/s; generated %lld at %.2f tok/s",
+        usage.n_prompt, usage.n_cached,
+        ratio((double)(usage.n_prompt - usage.n_cached), (double)usage.prefill_ns / 1e9),
+        usage.n_generated, ratio((double)usage.n_decoded, (double)usage.decode_ns / 1e9));
 }

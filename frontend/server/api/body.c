@@ -1,12 +1,11 @@
 /* A request's text to JSON, within limits that bound the stack and the heap. */
-#include "frontend/server/api/openai.h"
+#include "frontend/server/api/api.h"
 #include "frontend/text/json.h"
 
-#define refuse_body(error, ...)                                                                    \
-    openai_fail(error, OPENAI_BAD_REQUEST, "invalid_json", NULL, __VA_ARGS__)
+#define refuse_body(error, ...) api_fail(error, API_BAD_REQUEST, "invalid_json", NULL, __VA_ARGS__)
 
 /* Runs before the parser, which would allocate it all first. Bad syntax is left to the parser. */
-static int check_limits(struct span text, struct openai_error *error) {
+static int check_limits(struct span text, struct api_error *error) {
     long depth = 0, n_values = 0;
     bool is_in_string = false;
     for (size_t i = 0; i < text.size; i++) {
@@ -19,16 +18,16 @@ static int check_limits(struct span text, struct openai_error *error) {
         bool opens = byte == '[' || byte == '{';
         depth += opens - (byte == ']' || byte == '}');
         n_values += opens || byte == ',';
-        if (depth > OPENAI_MAX_DEPTH)
+        if (depth > API_MAX_DEPTH)
             return refuse_body(error, "the request is nested more than %d levels deep",
-                               OPENAI_MAX_DEPTH);
-        if (n_values > OPENAI_MAX_VALUES)
-            return refuse_body(error, "the request holds more than %d values", OPENAI_MAX_VALUES);
+                               API_MAX_DEPTH);
+        if (n_values > API_MAX_VALUES)
+            return refuse_body(error, "the request holds more than %d values", API_MAX_VALUES);
     }
     return 0;
 }
 
-json_t *openai_parse(struct span text, struct openai_error *error) {
+json_t *api_parse(struct span text, struct api_error *error) {
     struct span byte_order_mark = span_of("\xEF\xBB\xBF"); /* as in `curl -d @FILE` from Windows */
     if (span_starts_with(text, byte_order_mark))
         text = span_slice(text, byte_order_mark.size, text.size);

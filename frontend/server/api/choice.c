@@ -1,119 +1,166 @@
 #include "frontend/server/api/choice.h"
 
-/* Mistral's templates refuse a conversation whose ids are not 9 letters and digits. */
-enum { CALL_ID_LENGTH = 9 };
+#include <math.h>
+#include <stdlib.h>
 
-void choice_init(struct choice *choice, const struct openai_request *request, uint32_t index) {
-    *choice = (struct choice){
-        .request = request,
-        .index = index,
-        .reply = request->route == OPENAI_CHAT ? reply_new(request->form.reply) : NULL,
-        .logprobs.text_offset = request->prompts[index / request->params.n].n_characters,
-    };
+#include "shared/util.h"
+
+static void part_fini(struct part *part) {
+    buffer_fini(&part->text);
+    free(part->name);
 }
 
 void choice_fini(struct choice *choice) {
+    for (uint32_t i = 0; i < choice->n_parts; i++) part_fini(&choice->parts[i]);
+    free(choice->parts);
     logprobs_fini(&choice->logprobs);
-    json_decref(choice->calls);
-    buffer_fini(&choice->reasoning);
-    buffer_fini(&choice->content);
-    reply_free(choice->reply);
 }
 
-static json_t *new_call_id(void) {
+static struct part *last_part(const struct choice *choice) {
+    return &choice->parts[choice->n_parts - 1];
+}
+
+static struct part *add_part(struct choice *choice, enum part_kind kind) {
+    if (choice->n_parts) last_part(choice)->is_closed = true;
+    if (choice->n_parts == choice->capacity) {
+        choice->capacity = 2 * choice->capacity + 2;
+        choice->parts = xrealloc(choice->parts, choice->capacity, sizeof *choice->parts);
+    }
+    choice->parts[choice->n_parts++] = (struct part){.kind = kind};
+    return last_part(choice);
+}
+
+static void add_text(struct choice *choice, enum part_kind kind, struct span text) {
+    if (text.size == 0) return;
+    bool goes_on = choice->n_parts > choice->n_told_parts && last_part(choice)->kind == kind;
+    struct part *part = goes_on ? last_part(choice) : add_part(choice, kind);
+    part->is_closed = false;
+    buffer_append(&part->text, text);
+}
+
+static void begin_call(struct choice *choice, struct span name) {
     static const char digits[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
     const uint64_t base = sizeof digits - 1;
-    char id[CALL_ID_LENGTH];
-    uint64_t number = openai_random();
-    for (size_t i = 0; i < sizeof id; i++, number /= base) id[i] = digits[number % base];
-    return json_stringn(id, sizeof id);
+    struct part *call = add_part(choice, PART_CALL);
+    call->name = xasprintf("%.*s", (int)name.size, name.data);
+    call->call_index = choice->n_calls++;
+    uint64_t number = turn_random();
+    for (size_t i = 0; i < CHOICE_CALL_ID_LENGTH; i++, number /= base)
+        call->id[i] = digits[number % base];
 }
 
-static void add_call(struct choice *choice, const struct reply_delta *call) {
-    if (!choice->calls) choice->calls = json_array();
-    json_array_append_new(choice->calls,
-                          json_pack("{s:o,s:s,s:{s:s,s:s%}}", "id", new_call_id(), "type",
-                                    "function", "function", "name", call->name, "arguments",
-                                    call->text.data, call->text.size));
-    choice->n_calls++;
+static void break_call(struct choice *choice, struct span written) {
+    last_part(choice)->is_closed = true;
+    if (choice->is_part_told && choice->n_told_parts + 1 == choice->n_parts) return;
+    part_fini(last_part(choice));
+    choice->n_parts--;
+    choice->n_calls--;
+    add_text(choice, PART_TEXT, written);
 }
 
-static void add_text(struct choice *choice, struct span text) {
-    if (!choice->reply) {
-        buffer_append(&choice->content, text);
-        return;
+/* Tokens */
+
+static const struct request_prompt *prompt_of(const struct choice *choice) {
+    return &choice->request->prompts[choice->index / choice->request->params.n];
+}
+
+/* A prompt's text lacks a BOS that was added, and the space that SentencePiece puts before a word.
+ */
+static void add_prompt_token(struct choice *choice, const struct generation_token *token) {
+    struct span text = buffer_span(&prompt_of(choice)->text);
+    struct span rest = span_slice(text, choice->n_echoed_bytes, text.size);
+    struct span own = tokenizer_spelling(choice->request->model->tokenizer, token->id);
+    if (!span_starts_with(rest, own) && own.data[0] == ' ') own = span_slice(own, 1, own.size);
+    logprobs_add(&choice->logprobs, token, choice->n_characters);
+    if (!span_starts_with(rest, own)) return;
+    choice->n_echoed_bytes += own.size;
+    choice->n_characters += logprobs_count_characters(own);
+}
+
+static void begin(struct choice *choice, const struct turn_event *event) {
+    const struct request_prompt *prompt = prompt_of(choice);
+    const struct params *params = &choice->request->params;
+    choice->has_begun = true;
+    if (event->kind == TURN_PROGRESS)
+        choice->n_cached = (uint32_t)(prompt->turn.tokens.count - event->total);
+    if (!params->echoes) return;
+    json_t *text = field_of_bytes(buffer_span(&prompt->text));
+    add_text(choice, PART_TEXT, field_span(text));
+    json_decref(text);
+    struct generation_token first = {
+        .id = prompt->turn.tokens.ids[0],
+        .logprob = NAN,
+        .n_top = (uint32_t)min_u64(params->turn.n_top_logprobs, choice->request->model->n_vocab),
+    };
+    if (params->turn.want_logprobs) add_prompt_token(choice, &first);
+}
+
+/* An end token is listed only after an echo, whose readers count back from the list's end. */
+static void add_token(struct choice *choice, const struct generation_token *token) {
+    const struct api_request *request = choice->request;
+    const struct tokenizer *tokenizer = request->model->tokenizer;
+    if (!choice->first_token_ns) {
+        choice->first_token_ns = now_ns();
+        choice->n_characters = prompt_of(choice)->n_characters;
     }
-    for (struct reply_delta delta; reply_next(choice->reply, &delta);) {
-        switch (delta.kind) {
-        case REPLY_REASONING: buffer_append(&choice->reasoning, delta.text); break;
-        case REPLY_CONTENT:
-        case REPLY_CALL_BROKEN: buffer_append(&choice->content, delta.text); break;
-        case REPLY_CALL_END: add_call(choice, &delta); break;
-        default: break;
-        }
+    if (!request->params.turn.want_logprobs) return;
+    if (request->params.echoes || !tokenizer_is_end(tokenizer, token->id))
+        logprobs_add(&choice->logprobs, token, choice->n_characters);
+    choice->n_characters += logprobs_count_characters(tokenizer_piece(tokenizer, token->id));
+}
+
+void choice_add(struct choice *choice, const struct turn_event *event) {
+    if (!choice->has_begun) begin(choice, event);
+    switch (event->kind) {
+    case TURN_PROGRESS: break;
+    case TURN_PROMPT_TOKEN: add_prompt_token(choice, event->token); break;
+    case TURN_REASONING: add_text(choice, PART_REASONING, event->text); break;
+    case TURN_TEXT: add_text(choice, PART_TEXT, event->text); break;
+    case TURN_CALL: begin_call(choice, event->text); break;
+    case TURN_ARGUMENTS: buffer_append(&last_part(choice)->text, event->text); break;
+    case TURN_CALL_END: last_part(choice)->is_closed = last_part(choice)->is_whole = true; break;
+    case TURN_CALL_BROKEN: break_call(choice, event->text); break;
+    case TURN_TOKEN: add_token(choice, event->token); break;
+    case TURN_END:
+        choice->is_over = true;
+        choice->end = *event->end;
+        if (choice->n_parts) last_part(choice)->is_closed = true;
+        break;
     }
 }
 
-bool choice_add(struct choice *choice, const struct generation_token *token) {
-    const struct openai_request *request = choice->request;
-    if (request->params.want_logprobs && !tokenizer_is_end(request->openai->tokenizer, token->id))
-        logprobs_add(&choice->logprobs, token);
-    add_text(choice, token->text);
-    return true;
+bool choice_is_cut(const struct choice *choice) {
+    enum generation_reason reason = choice->end.generation.reason;
+    return reason == GENERATION_LENGTH || reason == GENERATION_CONTEXT_FULL;
 }
 
-void choice_finish(struct choice *choice, const struct generation_end *end) {
-    add_text(choice, end->text);
-    bool was_cut = end->reason == GENERATION_LENGTH || end->reason == GENERATION_CONTEXT_FULL;
-    if (was_cut)
-        choice->finish_reason = "length";
-    else
-        choice->finish_reason = choice->n_calls ? "tool_calls" : "stop";
+const char *choice_stop_string(const struct choice *choice) {
+    int stop = choice->end.generation.stop;
+    return choice->is_over && stop >= 0 ? choice->request->params.turn.stops[stop] : NULL;
 }
 
-static json_t *take_text(struct buffer *buffer) {
-    json_t *string = json_stringn(buffer_span(buffer).data, buffer->size);
-    buffer->size = 0;
+json_t *choice_join(const struct choice *choice, enum part_kind kind) {
+    struct buffer text = {0};
+    for (uint32_t i = 0; i < choice->n_parts; i++)
+        if (choice->parts[i].kind == kind)
+            buffer_append(&text, buffer_span(&choice->parts[i].text));
+    json_t *string = field_of_bytes(buffer_span(&text));
+    buffer_fini(&text);
     return string;
 }
 
-/* The fields that a message and a delta have in common, each only if there is something in it. */
-static json_t *take_message(struct choice *choice, json_t *message) {
-    if (choice->content.size) json_object_set_new(message, "content", take_text(&choice->content));
-    if (choice->reasoning.size)
-        json_object_set_new(message, "reasoning_content", take_text(&choice->reasoning));
-    if (choice->calls) json_object_set_new(message, "tool_calls", choice->calls);
-    choice->calls = NULL;
-    return message;
-}
-
-static json_t *take_entry(struct choice *choice, const char *key, json_t *value) {
-    const struct openai_request *request = choice->request;
-    json_t *logprobs = NULL;
-    if (request->params.want_logprobs)
-        logprobs = logprobs_take(&choice->logprobs, request->route, request->openai->tokenizer);
-    return json_pack("{s:i,s:o,s:o?,s:s?}", "index", (int)choice->index, key, value, "logprobs",
-                     logprobs, "finish_reason", choice->finish_reason);
-}
-
-json_t *choice_take_chunk(struct choice *choice) {
-    if (!choice->content.size && !choice->reasoning.size && !choice->calls &&
-        !choice->logprobs.n_rows && !choice->finish_reason)
-        return NULL;
-    if (!choice->reply) return take_entry(choice, "text", take_text(&choice->content));
-
-    json_int_t n_new = (json_int_t)json_array_size(choice->calls);
-    for (json_int_t i = 0; i < n_new; i++)
-        json_object_set_new(json_array_get(choice->calls, (size_t)i), "index",
-                            json_integer(choice->n_calls - n_new + i));
-    json_t *delta = choice->was_announced ? json_object() : json_pack("{s:s}", "role", "assistant");
-    choice->was_announced = true;
-    return take_entry(choice, "delta", take_message(choice, delta));
-}
-
-json_t *choice_take_whole(struct choice *choice) {
-    if (!choice->reply) return take_entry(choice, "text", take_text(&choice->content));
-    json_t *message = json_pack("{s:s,s:s?,s:n}", "role", "assistant", "content",
-                                choice->calls ? NULL : "", "refusal");
-    return take_entry(choice, "message", take_message(choice, message));
+bool choice_take_news(struct choice *choice, struct news *news) {
+    if (choice->n_told_parts == choice->n_parts) return false;
+    const struct part *part = &choice->parts[choice->n_told_parts];
+    *news = (struct news){
+        .part = part,
+        .index = choice->n_told_parts,
+        .opens = !choice->is_part_told,
+        .closes = part->is_closed,
+        .text = span_slice(buffer_span(&part->text), choice->n_told_bytes, part->text.size),
+    };
+    choice->is_part_told = !news->closes;
+    choice->n_told_bytes = news->closes ? 0 : part->text.size;
+    choice->n_told_parts += news->closes;
+    return news->opens || news->closes || news->text.size;
 }

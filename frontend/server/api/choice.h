@@ -1,34 +1,71 @@
-/* One entry of a response's `choices`. Tokens gather in it until they are taken as JSON: after each
- * token for a stream, and otherwise once, at the end. */
+/* What one turn has said, as a list of parts. A response is written from the whole list; a stream,
+ * from what is new in it after each token. */
 #ifndef NTX_FRONTEND_SERVER_API_CHOICE_H
 #define NTX_FRONTEND_SERVER_API_CHOICE_H
 
 #include "frontend/server/api/logprobs.h"
 #include "frontend/server/api/request.h"
 
-struct choice {
-    const struct openai_request *request;
-    uint32_t index;
-    struct reply *reply; /* only in a chat; the generation feeds it */
-    uint32_t n_calls;
-    bool was_announced;        /* a chunk has named the role */
-    const char *finish_reason; /* NULL until the end */
+/* Mistral's templates refuse a conversation whose ids are not 9 letters and digits. */
+enum { CHOICE_CALL_ID_LENGTH = 9 };
 
-    /* What has not been taken yet. */
-    struct buffer content, reasoning;
-    json_t *calls; /* or NULL */
-    struct logprobs logprobs;
+enum part_kind { PART_REASONING, PART_TEXT, PART_CALL };
+
+struct part {
+    enum part_kind kind;
+    struct buffer text; /* of a call, its arguments */
+
+    char *name;
+    char id[CHOICE_CALL_ID_LENGTH + 1];
+    uint32_t call_index;
+    bool is_closed;
+    bool is_whole; /* a call that is not has arguments that are no JSON. Only a stream has those */
 };
 
-void choice_init(struct choice *choice, const struct openai_request *request, uint32_t index);
+/* Start from {request, index}. */
+struct choice {
+    const struct api_request *request;
+    uint32_t index;
+
+    struct part *parts;
+    uint32_t n_parts, capacity, n_calls;
+    struct logprobs logprobs; /* that have not been taken */
+    size_t n_echoed_bytes, n_characters;
+    size_t n_seen_bytes; /* for is_enough */
+
+    uint32_t n_cached;       /* from the first event on */
+    uint64_t first_token_ns; /* or 0 */
+    bool has_begun, is_over;
+    struct turn_end end;
+
+    /* How far a stream has come. */
+    uint32_t n_told_parts;
+    size_t n_told_bytes;
+    bool is_part_told, is_role_told;
+};
+
 void choice_fini(struct choice *choice);
+void choice_add(struct choice *choice, const struct turn_event *event);
 
-/* Returns false if the choice is complete: it has made its call, and may make only one. */
-bool choice_add(struct choice *choice, const struct generation_token *token);
-void choice_finish(struct choice *choice, const struct generation_end *end);
+/* Whether max_tokens or the context ended it. */
+bool choice_is_cut(const struct choice *choice);
+const char *choice_stop_string(const struct choice *choice); /* that ended it, or NULL */
 
-/* The caller releases either. A chunk's entry is NULL if there is nothing new. */
-json_t *choice_take_chunk(struct choice *choice);
-json_t *choice_take_whole(struct choice *choice);
+/* A new string of all the parts of a kind that is not a call. */
+json_t *choice_join(const struct choice *choice, enum part_kind kind);
+
+struct news {
+    const struct part *part;
+    uint32_t index;
+    bool opens, closes;
+    struct span text; /* perhaps empty */
+};
+
+/* Returns false if a stream has been told all. The news are valid until the next choice_add. */
+bool choice_take_news(struct choice *choice, struct news *news);
+
+static inline json_t *part_string(const struct part *part) {
+    return field_of_bytes(buffer_span(&part->text));
+}
 
 #endif

@@ -14,16 +14,19 @@ static struct logprob *row_at(const struct logprobs *logprobs, size_t index) {
     return logprobs->rows + index * (1 + logprobs->n_top);
 }
 
-void logprobs_add(struct logprobs *logprobs, const struct generation_token *token) {
+void logprobs_add(struct logprobs *logprobs, const struct generation_token *token, size_t offset) {
     logprobs->n_top = token->n_top;
     if (logprobs->n_rows == logprobs->capacity) {
         logprobs->capacity = 2 * logprobs->capacity + 1;
         logprobs->rows = xrealloc(logprobs->rows, logprobs->capacity * (1 + token->n_top),
                                   sizeof *logprobs->rows);
+        logprobs->offsets = xrealloc(logprobs->offsets, logprobs->capacity, sizeof offset);
     }
+    logprobs->offsets[logprobs->n_rows] = offset;
     struct logprob *row = row_at(logprobs, logprobs->n_rows++);
     row[0] = (struct logprob){token->id, token->logprob};
-    for (uint32_t i = 0; i < token->n_top; i++) row[1 + i] = token->top[i];
+    for (uint32_t i = 0; !isnan(token->logprob) && i < token->n_top; i++)
+        row[1 + i] = token->top[i];
 }
 
 static json_t *number(double logprob) {
@@ -59,7 +62,7 @@ static json_t *chat_shape(const struct logprobs *logprobs, const struct tokenize
     for (size_t i = 0; i < logprobs->n_rows; i++) {
         const struct logprob *row = row_at(logprobs, i);
         json_t *entry = chat_entry(tokenizer, row[0]), *top = json_array();
-        for (uint32_t j = 1; j <= logprobs->n_top; j++)
+        for (uint32_t j = 1; !isnan(row[0].logprob) && j <= logprobs->n_top; j++)
             json_array_append_new(top, chat_entry(tokenizer, row[j]));
         json_object_set_new(entry, "top_logprobs", top);
         json_array_append_new(content, entry);
@@ -78,39 +81,45 @@ static void add_alternative(json_t *top, const struct tokenizer *tokenizer,
     json_decref(name);
 }
 
-static json_t *text_shape(struct logprobs *logprobs, const struct tokenizer *tokenizer) {
+static json_t *alternatives(const struct logprobs *logprobs, const struct logprob *row,
+                            const struct tokenizer *tokenizer) {
+    json_t *top = json_object();
+    for (uint32_t j = 1; j <= logprobs->n_top; j++) add_alternative(top, tokenizer, row[j]);
+    add_alternative(top, tokenizer, row[0]);
+    return top;
+}
+
+static json_t *text_shape(const struct logprobs *logprobs, const struct tokenizer *tokenizer) {
     json_t *tokens = json_array(), *chosen = json_array();
     json_t *tops = json_array(), *offsets = json_array();
     for (size_t i = 0; i < logprobs->n_rows; i++) {
         const struct logprob *row = row_at(logprobs, i);
-        json_t *top = json_object();
-        for (uint32_t j = 1; j <= logprobs->n_top; j++) add_alternative(top, tokenizer, row[j]);
-        add_alternative(top, tokenizer, row[0]);
-        json_array_append_new(tops, top);
+        bool is_first = isnan(row[0].logprob);
+        json_array_append_new(tops,
+                              is_first ? json_null() : alternatives(logprobs, row, tokenizer));
         json_array_append_new(tokens, spell(tokenizer_spelling(tokenizer, row[0].token)));
-        json_array_append_new(chosen, number(row[0].logprob));
-        json_array_append_new(offsets, json_integer((json_int_t)logprobs->text_offset));
-        logprobs->text_offset +=
-            logprobs_count_characters(tokenizer_piece(tokenizer, row[0].token));
+        json_array_append_new(chosen, is_first ? json_null() : number(row[0].logprob));
+        json_array_append_new(offsets, json_integer((json_int_t)logprobs->offsets[i]));
     }
     return json_pack("{s:o,s:o,s:o,s:o}", "tokens", tokens, "token_logprobs", chosen,
                      "top_logprobs", tops, "text_offset", offsets);
 }
 
-json_t *logprobs_take(struct logprobs *logprobs, enum openai_route route,
+json_t *logprobs_take(struct logprobs *logprobs, enum api_route route,
                       const struct tokenizer *tokenizer) {
     json_t *shape =
-        route == OPENAI_CHAT ? chat_shape(logprobs, tokenizer) : text_shape(logprobs, tokenizer);
+        route == API_CHAT ? chat_shape(logprobs, tokenizer) : text_shape(logprobs, tokenizer);
     logprobs->n_rows = 0;
     return shape;
 }
 
 void logprobs_fini(struct logprobs *logprobs) {
+    free(logprobs->offsets);
     free(logprobs->rows);
 }
 
 size_t logprobs_count_characters(struct span bytes) {
     size_t count = 0;
-    for (size_t i = 0; i < bytes.size; i++) count += (bytes.data[i] & 0xC0) != 0x80;
+    for (size_t i = 0; i < bytes.size; i++) count += !utf8_is_continuation(bytes.data[i]);
     return count;
 }

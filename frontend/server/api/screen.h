@@ -3,9 +3,9 @@
 #ifndef NTX_FRONTEND_SERVER_API_SCREEN_H
 #define NTX_FRONTEND_SERVER_API_SCREEN_H
 
-#include "frontend/server/api/openai.h"
+#include "frontend/server/api/api.h"
 
 /* Refuses the third kind, and logs each name of the last kind once. Any thread may call it. */
-int screen_fields(enum openai_route route, json_t *body, struct openai_error *error);
+int screen_fields(enum api_route route, json_t *body, struct api_error *error);
 
 #endif

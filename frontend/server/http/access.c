@@ -1,12 +1,14 @@
 #include "frontend/server/http/access.h"
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <strings.h>
 
-#include "frontend/cli/outcome.h"
+#include "frontend/server/api/salt.h"
+#include "frontend/server/http/peer.h"
+#include "shared/util.h"
 
 /* Takes the next item off a list that is joined by commas; the list becomes NULL after its last. */
 static struct span next_item(const char **list) {
@@ -16,14 +18,14 @@ static struct span next_item(const char **list) {
     return (struct span){start, (size_t)(end - start)};
 }
 
-static int check_origins(const char *list, struct err *err) {
+int access_vet_origins(const char *list, struct err *err) {
     while (list) {
         struct span item = next_item(&list);
         const char *mark = memmem(item.data, item.size, "://", 3);
         size_t host_at = mark ? (size_t)(mark - item.data) + 3 : 0;
         bool is_origin = mark && strcspn(item.data + host_at, "/*") >= item.size - host_at;
         if (!is_origin && !span_equals(item, span_of("*")))
-            return err_set(err, OUTCOME_USAGE,
+            return err_set(err, EINVAL,
                            "--cors-origin: \"%.*s\" is neither * nor an origin such as "
                            "http://localhost:3000",
                            (int)item.size, item.data);
@@ -31,26 +33,24 @@ static int check_origins(const char *list, struct err *err) {
     return 0;
 }
 
-static int check_key(const char *key, const char *source, struct err *err) {
+int access_vet_key(const char *key, const char *source, struct err *err) {
     const char *end = key;
     while (*end > ' ' && *end <= '~') end++;
     if (end > key && !*end) return 0;
-    return err_set(err, OUTCOME_USAGE, "%s must be printable ASCII without spaces, and not empty",
-                   source);
+    return err_set(err, EINVAL, "%s must be printable ASCII without spaces, and not empty", source);
 }
 
-int access_init(struct access *access, const struct options *options, bool is_loopback,
-                struct err *err) {
-    bool has_option = is_given(options->api_key);
-    const char *key = has_option ? options->api_key.text : getenv("NTX_API_KEY");
-    *access = (struct access){
-        .key = key,
-        .origins = options->cors_origin.text,
-        .host = options->host.text,
-        .checks_host = is_loopback && !key,
-    };
-    if (key && check_key(key, has_option ? "--api-key" : "$NTX_API_KEY", err) < 0) return -1;
-    return check_origins(access->origins, err);
+/* All who come through one proxy are its user, unless it says whom it speaks for. A client may
+ * write those headers too, but can only set itself further apart. */
+uint64_t access_salt(const struct access *access, const struct exchange *exchange) {
+    static const char *const headers[] = {"Forwarded", "X-Forwarded-For", "X-Real-IP"};
+    uint64_t salt = peer_salt(exchange_fd(exchange));
+    for (size_t i = 0; i < ARRAY_SIZE(headers); i++) {
+        const char *client = exchange_header(exchange, headers[i]);
+        if (client) salt = salt_add(salt, headers[i], span_of(client));
+    }
+    /* Two servers with different keys may be attached to one worker. */
+    return salt && access->key ? salt_add(salt, "key", span_of(access->key)) : salt;
 }
 
 static bool is_in_domain(const char *name, const char *domain) {
@@ -80,20 +80,20 @@ static bool is_allowed_origin(const char *list, const char *origin) {
 }
 
 int access_check_source(const struct access *access, struct exchange *exchange,
-                        struct openai_error *error) {
+                        struct api_error *error) {
     const char *host = exchange_header(exchange, "Host");
-    if (host && access->checks_host && !is_own_host(access, host))
-        return openai_fail(error, HTTP_FORBIDDEN, "host_not_allowed", NULL,
-                           "the Host \"%.100s\" is not this machine; have the proxy send \"Host: "
-                           "localhost\", or start the server with --api-key",
-                           host);
+    if (host && access->is_loopback && !access->key && !is_own_host(access, host))
+        return api_fail(error, HTTP_FORBIDDEN, "host_not_allowed", NULL,
+                        "the Host \"%.100s\" is not this machine; have the proxy send \"Host: "
+                        "localhost\", or start the server with --api-key",
+                        host);
     if (access->origins) exchange_add_header(exchange, "Vary", "Origin");
     const char *origin = exchange_header(exchange, "Origin");
     if (!origin) return 0;
     if (!is_allowed_origin(access->origins, origin))
-        return openai_fail(
-            error, HTTP_FORBIDDEN, "origin_not_allowed", NULL,
-            "pages from \"%.100s\" may not call this server; --cors-origin allows it", origin);
+        return api_fail(error, HTTP_FORBIDDEN, "origin_not_allowed", NULL,
+                        "pages from \"%.100s\" may not call this server; --cors-origin allows it",
+                        origin);
     exchange_add_header(exchange, "Access-Control-Allow-Origin", origin);
     return 0;
 }
@@ -114,14 +114,19 @@ static const char *bearer_token(const struct exchange *exchange) {
     return value + strspn(value, " ");
 }
 
+/* Anthropic's clients may send both headers, of which only one is meant for us. */
 int access_check_key(const struct access *access, struct exchange *exchange,
-                     struct openai_error *error) {
-    const char *token = bearer_token(exchange);
-    if (!access->key || (token && is_key(span_of(access->key), span_of(token)))) return 0;
+                     struct api_error *error) {
+    const char *token = bearer_token(exchange), *other = exchange_header(exchange, "x-api-key");
+    if (!access->key || (token && is_key(span_of(access->key), span_of(token))) ||
+        (other && is_key(span_of(access->key), span_of(other))))
+        return 0;
     exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
-    return openai_fail(error, HTTP_UNAUTHORIZED, "invalid_api_key", NULL, "%s",
-                       token ? "the API key is wrong"
-                             : "this server needs an API key, as \"Authorization: Bearer KEY\"");
+    return api_fail(error, HTTP_UNAUTHORIZED, "invalid_api_key", NULL, "%s",
+                    token || other
+                        ? "the API key is wrong"
+                        : "this server needs an API key, as \"Authorization: Bearer KEY\" "
+                          "or \"x-api-key: KEY\"");
 }
 
 void access_answer_preflight(struct exchange *exchange) {

@@ -3,7 +3,9 @@
 #include <assert.h>
 #include <stdlib.h>
 
+#include "frontend/server/api/api.h"
 #include "frontend/server/http/port.h"
+#include "frontend/text/field.h"
 #include "shared/util.h"
 
 enum {
@@ -17,7 +19,9 @@ enum {
 struct exchange {
     struct port *port;
     struct MHD_Connection *connection;
-    const char *method, *path;
+    const char *method;
+    char *path, *note;
+    uint64_t start_ns;
     struct buffer body;
     size_t received_bytes, counted_bytes; /* the latter are in port->body_bytes */
     bool was_handed_over;
@@ -50,6 +54,16 @@ const char *exchange_path(const struct exchange *exchange) {
 
 const char *exchange_header(const struct exchange *exchange, const char *name) {
     return MHD_lookup_connection_value(exchange->connection, MHD_HEADER_KIND, name);
+}
+
+int exchange_fd(const struct exchange *exchange) {
+    return MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CONNECTION_FD)
+        ->connect_fd;
+}
+
+void exchange_set_note(struct exchange *exchange, char *note) {
+    free(exchange->note);
+    exchange->note = note;
 }
 
 /* Waiting for the handler. */
@@ -85,8 +99,7 @@ void exchange_watch(struct exchange *exchange, const struct exchange_watcher *wa
     exchange->watcher = *watcher;
     uv_loop_t *loop = exchange->port->loop;
     /* The socket stays open until after exchange_complete, which ends the watch. */
-    int fd = MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CONNECTION_FD)
-                 ->connect_fd;
+    int fd = exchange_fd(exchange);
     uv_timer_init(loop, &exchange->keep_alive);
     exchange->keep_alive.data = exchange->hang_up.data = exchange;
     exchange->n_handles = 1;
@@ -103,15 +116,6 @@ void exchange_add_header(struct exchange *exchange, const char *name, const char
     exchange->headers[exchange->n_headers++].value = xstrdup(value);
 }
 
-static int append_piece(const char *data, size_t size, void *buffer) {
-    buffer_append(buffer, (struct span){data, size});
-    return 0;
-}
-
-static void append_json(struct exchange *exchange, const json_t *value) {
-    json_dump_callback(value, append_piece, &exchange->output, JSON_COMPACT);
-}
-
 static void complete_answer(struct exchange *exchange, unsigned status) {
     exchange->status = status;
     exchange->is_answered = true;
@@ -125,31 +129,37 @@ void exchange_respond(struct exchange *exchange, unsigned status, const char *ty
     complete_answer(exchange, status);
 }
 
-static void respond_json(struct exchange *exchange, unsigned status, const json_t *body) {
-    append_json(exchange, body);
+static void respond_json(struct exchange *exchange, unsigned status, json_t *body) {
+    field_write(&exchange->output, body);
     exchange_respond(exchange, status, "application/json", span_of("\n"));
 }
 
-void exchange_respond_json(struct exchange *exchange, const json_t *body) {
+void exchange_respond_json(struct exchange *exchange, json_t *body) {
     respond_json(exchange, HTTP_OK, body);
 }
 
-void exchange_fail(struct exchange *exchange, const struct openai_error *error) {
-    json_t *body = openai_error_json(error);
+void exchange_respond_json_text(struct exchange *exchange, struct buffer *body) {
+    exchange->output = *body;
+    *body = (struct buffer){0};
+    exchange_respond(exchange, HTTP_OK, "application/json", span_of("\n"));
+}
+
+/* The message may quote the request, so the note has only the constants. */
+void exchange_fail(struct exchange *exchange, const struct api_error *error) {
+    exchange_set_note(exchange,
+                      xasprintf("%s%s%s", error->code ? error->code : "failed",
+                                error->param ? " in " : "", error->param ? error->param : ""));
     if (exchange->is_stream) {
-        exchange_send_event(exchange, body);
         complete_answer(exchange, error->status);
-    } else {
-        if (error->status == HTTP_TOO_MANY_REQUESTS)
-            exchange_add_header(exchange, "Retry-After", "1");
-        respond_json(exchange, error->status, body);
+        return;
     }
-    json_decref(body);
+    if (error->status == HTTP_TOO_MANY_REQUESTS) exchange_add_header(exchange, "Retry-After", "1");
+    respond_json(exchange, error->status, api_error_json(error, api_dialect_of(exchange->path)));
 }
 
 static void on_keep_alive(uv_timer_t *handle) {
     struct exchange *exchange = handle->data;
-    if (!exchange->is_suspended) return;
+    if (!exchange->is_suspended || exchange->watcher.on_silence(exchange->watcher.context)) return;
     buffer_append(&exchange->output, span_of(": keep-alive\n\n"));
     resume(exchange);
 }
@@ -164,9 +174,14 @@ void exchange_begin_stream(struct exchange *exchange) {
     resume(exchange);
 }
 
-bool exchange_send_event(struct exchange *exchange, const json_t *event) {
+bool exchange_send_event(struct exchange *exchange, const char *name, struct span data) {
+    if (name) {
+        buffer_append(&exchange->output, span_of("event: "));
+        buffer_append(&exchange->output, span_of(name));
+        buffer_push(&exchange->output, '\n');
+    }
     buffer_append(&exchange->output, span_of("data: "));
-    append_json(exchange, event);
+    buffer_append(&exchange->output, data);
     buffer_append(&exchange->output, span_of("\n\n"));
     uv_timer_again(&exchange->keep_alive);
     resume(exchange);
@@ -174,7 +189,6 @@ bool exchange_send_event(struct exchange *exchange, const json_t *event) {
 }
 
 void exchange_end_stream(struct exchange *exchange) {
-    buffer_append(&exchange->output, span_of("data: [DONE]\n\n"));
     complete_answer(exchange, HTTP_OK);
 }
 
@@ -222,8 +236,11 @@ static enum MHD_Result queue_response(struct exchange *exchange) {
 struct exchange *exchange_new(struct port *port, struct MHD_Connection *connection,
                               const char *method, const char *path) {
     struct exchange *exchange = xcalloc(1, sizeof *exchange);
-    *exchange =
-        (struct exchange){.port = port, .connection = connection, .method = method, .path = path};
+    *exchange = (struct exchange){.port = port,
+                                  .connection = connection,
+                                  .method = method,
+                                  .path = xstrdup(path),
+                                  .start_ns = now_ns()};
     port->n_exchanges++;
     return exchange;
 }
@@ -236,15 +253,15 @@ static void drop_body(struct exchange *exchange) {
 
 /* Answers with a refusal unless the body may grow by so much. */
 static void check_room(struct exchange *exchange, uint64_t more_bytes) {
-    struct openai_error error;
+    struct api_error error;
     if (more_bytes > EXCHANGE_MAX_BODY_BYTES - exchange->counted_bytes)
-        openai_fail(&error, HTTP_TOO_LARGE, "request_too_large", NULL,
-                    "the request's body is larger than the limit of %d MiB",
-                    EXCHANGE_MAX_BODY_BYTES >> 20);
+        api_fail(&error, HTTP_TOO_LARGE, "request_too_large", NULL,
+                 "the request's body is larger than the limit of %d MiB",
+                 EXCHANGE_MAX_BODY_BYTES >> 20);
     else if (more_bytes > EXCHANGE_MAX_TOTAL_BYTES - exchange->port->body_bytes)
-        openai_fail(&error, HTTP_TOO_MANY_REQUESTS, "queue_full", NULL,
-                    "the requests under way would exceed the limit of %d MiB; try again later",
-                    EXCHANGE_MAX_TOTAL_BYTES >> 20);
+        api_fail(&error, HTTP_TOO_MANY_REQUESTS, "queue_full", NULL,
+                 "the requests under way would exceed the limit of %d MiB; try again later",
+                 EXCHANGE_MAX_TOTAL_BYTES >> 20);
     else
         return;
     drop_body(exchange);
@@ -289,6 +306,8 @@ enum MHD_Result exchange_continue(struct exchange *exchange, struct span upload)
 static void release(struct exchange *exchange) {
     for (unsigned i = 0; i < exchange->n_headers; i++) free(exchange->headers[i].value);
     buffer_fini(&exchange->output);
+    free(exchange->note);
+    free(exchange->path);
     free(exchange);
 }
 
@@ -302,11 +321,13 @@ void exchange_complete(struct exchange *exchange, bool was_sent) {
     unsigned status = was_sent && exchange->is_answered ? exchange->status : HTTP_CLIENT_LEFT;
     let_go(exchange);
     drop_body(exchange);
+    port->n_exchanges--;
+    port->handler.on_done(port->handler.context,
+                          &(struct exchange_record){exchange->path, exchange->note, status,
+                                                    now_ns() - exchange->start_ns});
     if (exchange->n_handles == 2) uv_close((uv_handle_t *)&exchange->hang_up, on_closed);
     if (exchange->n_handles > 0)
         uv_close((uv_handle_t *)&exchange->keep_alive, on_closed);
     else
         release(exchange);
-    port->n_exchanges--;
-    port->handler.on_done(port->handler.context, status);
 }

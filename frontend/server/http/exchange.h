@@ -13,7 +13,7 @@ enum {
     EXCHANGE_MAX_BODY_BYTES = 16 << 20,
     EXCHANGE_MAX_TOTAL_BYTES = 256 << 20, /* of the bodies of all the requests under way */
     EXCHANGE_BACKLOG_BYTES = 64 << 10,
-    EXCHANGE_KEEP_ALIVE_MS = 3000, /* a stream that is silent for so long gets a comment */
+    EXCHANGE_KEEP_ALIVE_MS = 3000, /* a stream that is silent for so long says something */
 };
 
 enum http_status {
@@ -32,20 +32,29 @@ enum http_status {
 
 struct exchange;
 
+/* Valid only during the callback. The path is the client's text. */
+struct exchange_record {
+    const char *path;
+    const char *note; /* or NULL */
+    unsigned status;
+    uint64_t time_ns;
+};
+
 struct exchange_handler {
     /* The headers have come. Answer now, or else wait for on_body without keeping the exchange. */
     void (*on_head)(void *context, struct exchange *exchange);
     /* Takes over `body`. Answer now, or call exchange_watch and answer later. */
     void (*on_body)(void *context, struct exchange *exchange, struct buffer body);
     /* An exchange is over, for whatever reason. */
-    void (*on_done)(void *context, unsigned status);
+    void (*on_done)(void *context, const struct exchange_record *record);
     void *context;
 };
 
-/* Neither is called once the answer is complete. */
+/* None is called once the answer is complete. */
 struct exchange_watcher {
     void (*on_gone)(void *context);    /* the client has left, and the handle is invalid */
     void (*on_drained)(void *context); /* a stream's backlog has been sent */
+    bool (*on_silence)(void *context); /* returns whether it sent an event; else a comment goes */
     void *context;
 };
 void exchange_watch(struct exchange *exchange, const struct exchange_watcher *watcher);
@@ -53,21 +62,27 @@ void exchange_watch(struct exchange *exchange, const struct exchange_watcher *wa
 const char *exchange_method(const struct exchange *exchange);
 const char *exchange_path(const struct exchange *exchange); /* decoded, without the query */
 const char *exchange_header(const struct exchange *exchange, const char *name); /* or NULL */
+int exchange_fd(const struct exchange *exchange);
+
+/* For its record. Takes over `note`, which must hold no word of a user's. A failure sets one. */
+void exchange_set_note(struct exchange *exchange, char *note);
 
 /* For the response, before it begins. `name` must be a constant; the value is copied. */
 void exchange_add_header(struct exchange *exchange, const char *name, const char *value);
 
 /* Each of these completes the answer, after which the handle is invalid. `type` is a constant or
- * NULL. In a stream that has begun, a failure is the last event. */
+ * NULL. A stream that has begun must have told of its failure by itself. */
 void exchange_respond(struct exchange *exchange, unsigned status, const char *type,
                       struct span body);
-void exchange_respond_json(struct exchange *exchange, const json_t *body);
-void exchange_fail(struct exchange *exchange, const struct openai_error *error);
+void exchange_respond_json(struct exchange *exchange, json_t *body);             /* releases it */
+void exchange_respond_json_text(struct exchange *exchange, struct buffer *body); /* empties it */
+void exchange_fail(struct exchange *exchange, const struct api_error *error);
 void exchange_end_stream(struct exchange *exchange);
 
 void exchange_begin_stream(struct exchange *exchange);
 
-/* Always takes the event. Returns false if there is a backlog: then wait for on_drained. */
-bool exchange_send_event(struct exchange *exchange, const json_t *event);
+/* Always takes the event, whose name may be NULL. Returns false if there is a backlog: then wait
+ * for on_drained. */
+bool exchange_send_event(struct exchange *exchange, const char *name, struct span data);
 
 #endif

@@ -38,7 +38,7 @@ static void write_experts(struct buffer *text, const struct work_expert_stats *e
 
 void metrics_write(const struct metrics *metrics, struct buffer *text) {
     const struct generator_load *load = &metrics->load;
-    const struct openai_totals *totals = &metrics->totals;
+    const struct model_totals *totals = &metrics->totals;
     const struct {
         const char *name;
         double value;

@@ -2,7 +2,7 @@
 #ifndef NTX_FRONTEND_SERVER_HTTP_METRICS_H
 #define NTX_FRONTEND_SERVER_HTTP_METRICS_H
 
-#include "frontend/server/api/openai.h"
+#include "frontend/server/api/api.h"
 #include "frontend/server/http/exchange.h"
 
 #define METRICS_CONTENT_TYPE "text/plain; version=0.0.4; charset=utf-8"
@@ -12,7 +12,7 @@ struct metrics {
     unsigned n_connections;
     uint64_t n_unloads;
     struct generator_load load;
-    struct openai_totals totals;
+    struct model_totals totals;
     const struct work_expert_stats *experts; /* NULL if the model is dense */
 };
 

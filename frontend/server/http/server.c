@@ -3,8 +3,9 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "frontend/server/http/completions.h"
+#include "frontend/server/http/health.h"
 #include "frontend/server/http/metrics.h"
+#include "frontend/server/http/queue.h"
 #include "frontend/server/http/transport.h"
 #include "shared/log.h"
 #include "shared/util.h"
@@ -18,48 +19,40 @@ struct server {
     enum phase phase;
     time_t started;
     struct transport *transport;
-    struct completions completions;
+    struct request_queue queue;
+    struct health *health;
     uv_timer_t deadline; /* of a drain */
     uint64_t n_requests[HTTP_STATUS_END];
-
-    /* The worker is asked after each request, so that /metrics never waits for it. */
-    struct work_expert_stats experts;
-    struct client_call stats_call;
-    bool is_asking;
 };
 
 static bool has_experts(const struct server *server) {
-    return client_model(server->config.client)->n_experts > 0;
+    return client_model(server->config.model->client)->n_experts > 0;
 }
 
-/* The routes. Each answers the exchange, or fails and leaves that to its caller. */
+/* The routes without a body. Each answers the exchange, or fails and leaves that to its caller. */
 
-static int respond_new(struct exchange *exchange, json_t *body) {
-    exchange_respond_json(exchange, body);
-    json_decref(body);
-    return 0;
+static int fail_as_stopping(struct api_error *error) {
+    return api_fail(error, HTTP_UNAVAILABLE, "shutting_down", NULL, "the server is stopping");
 }
 
-static int fail_as_stopping(struct openai_error *error) {
-    return openai_fail(error, HTTP_UNAVAILABLE, "shutting_down", NULL, "the server is stopping");
+/* It is left to on_body, where an exchange can wait. */
+static int get_health(struct server *server, struct exchange *exchange, struct api_error *error) {
+    (void)exchange;
+    if (server->phase != LOADING) return 0;
+    return api_fail(error, HTTP_UNAVAILABLE, "loading", NULL, "the model is loading");
 }
 
-static int get_health(struct server *server, struct exchange *exchange,
-                      struct openai_error *error) {
-    if (server->phase == LOADING)
-        return openai_fail(error, HTTP_UNAVAILABLE, "loading", NULL, "the model is loading");
-    return respond_new(exchange, json_pack("{s:s}", "status", "ok"));
-}
-
-static int get_metrics(struct server *server, struct exchange *exchange) {
+static int get_metrics(struct server *server, struct exchange *exchange, struct api_error *error) {
+    (void)error;
     struct metrics metrics = {
         .n_requests = server->n_requests,
         .n_connections = transport_n_connections(server->transport),
-        .n_unloads = unloader_n_unloads(server->completions.unloader),
-        .load = openai_load(server->config.openai),
-        .totals = openai_totals(server->config.openai),
-        .experts = has_experts(server) ? &server->experts : NULL,
+        .n_unloads = unloader_n_unloads(server->queue.unloader),
+        .load = generator_load(server->config.model->generator),
+        .totals = server->config.model->totals,
+        .experts = has_experts(server) ? &health_stats(server->health)->experts : NULL,
     };
+    metrics.load.n_waiting += server->queue.n_shed_choices;
     struct buffer text = {0};
     metrics_write(&metrics, &text);
     exchange_respond(exchange, HTTP_OK, METRICS_CONTENT_TYPE, buffer_span(&text));
@@ -67,62 +60,78 @@ static int get_metrics(struct server *server, struct exchange *exchange) {
     return 0;
 }
 
-/* max_model_len is vLLM's name, which clients know. */
-static json_t *describe_model(const struct server *server) {
-    return json_pack("{s:s,s:s,s:I,s:s,s:I}", "id", openai_model_name(server->config.openai),
-                     "object", "model", "created", (json_int_t)server->started, "owned_by", "ntx",
-                     "max_model_len", (json_int_t)client_model(server->config.client)->ctx_size);
+static int get_props(struct server *server, struct exchange *exchange, struct api_error *error) {
+    (void)error;
+    exchange_respond_json(exchange, api_describe_server(server->config.model));
+    return 0;
 }
 
-static int get_models(struct server *server, struct exchange *exchange) {
-    return respond_new(exchange,
-                       json_pack("{s:s,s:[o]}", "object", "list", "data", describe_model(server)));
+static json_t *describe_model(const struct server *server, const struct exchange *exchange) {
+    bool is_anthropic = exchange_header(exchange, "anthropic-version");
+    return api_describe_model(server->config.model, server->started,
+                              is_anthropic ? API_ANTHROPIC : API_OPENAI);
 }
 
-static int get_model(struct server *server, struct exchange *exchange, const char *id,
-                     struct openai_error *error) {
-    const char *name = openai_model_name(server->config.openai);
-    if (strcmp(id, name) == 0) return respond_new(exchange, describe_model(server));
-    return openai_fail(error, HTTP_NOT_FOUND, "model_not_found", "model",
-                       "the model here is \"%s\", not \"%.100s\"", name, id);
+static int get_models(struct server *server, struct exchange *exchange, struct api_error *error) {
+    (void)error;
+    exchange_respond_json(exchange, json_pack("{s:s,s:[o],s:b}", "object", "list", "data",
+                                              describe_model(server, exchange), "has_more", false));
+    return 0;
 }
 
-/* What follows `prefix` in `path`, or NULL. */
-static const char *after(const char *path, const char *prefix) {
-    return span_starts_with(span_of(path), span_of(prefix)) ? path + strlen(prefix) : NULL;
+static int get_model(struct server *server, struct exchange *exchange, struct api_error *error) {
+    const char *id = strstr(exchange_path(exchange), "/models/") + strlen("/models/");
+    const char *name = server->config.model->name;
+    if (strcmp(id, name) != 0)
+        return api_fail(error, HTTP_NOT_FOUND, "model_not_found", "model",
+                        "the model here is \"%s\", not \"%.100s\"", name, id);
+    exchange_respond_json(exchange, describe_model(server, exchange));
+    return 0;
 }
 
-static int check_method(struct exchange *exchange, const char *wanted, struct openai_error *error) {
+static const struct page {
+    const char *path; /* a last slash stands for all below it */
+    int (*get)(struct server *server, struct exchange *exchange, struct api_error *error);
+} pages[] = {
+    {"/health", get_health}, {"/metrics", get_metrics}, {"/props", get_props},
+    {"/models", get_models}, {"/models/", get_model},
+};
+
+/* Or NULL. */
+static const struct page *find_page(const char *path) {
+    if (span_starts_with(span_of(path), span_of("/v1/"))) path += strlen("/v1");
+    for (const struct page *page = pages; page < pages + ARRAY_SIZE(pages); page++) {
+        size_t size = strlen(page->path);
+        if (strncmp(path, page->path, size + (page->path[size - 1] != '/')) == 0) return page;
+    }
+    return NULL;
+}
+
+static int check_method(struct exchange *exchange, const char *wanted, struct api_error *error) {
     const char *method = exchange_method(exchange);
     if (strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, wanted) == 0) return 0;
     exchange_add_header(exchange, "Allow", wanted);
-    return openai_fail(error, HTTP_METHOD_NOT_ALLOWED, "method_not_allowed", NULL,
-                       "%.100s takes %s, not %.20s", exchange_path(exchange), wanted, method);
+    return api_fail(error, HTTP_METHOD_NOT_ALLOWED, "method_not_allowed", NULL,
+                    "%.100s takes %s, not %.20s", exchange_path(exchange), wanted, method);
 }
 
-/* Leaves a completion unanswered, to wait for its body. */
-static int route(struct server *server, struct exchange *exchange, struct openai_error *error) {
+/* Leaves a request with a body unanswered, to wait for that. */
+static int route(struct server *server, struct exchange *exchange, struct api_error *error) {
     const char *path = exchange_path(exchange);
-    const char *name = after(path, "/v1/") ? path + strlen("/v1") : path;
-    if (strcmp(name, "/health") == 0)
-        return check_method(exchange, "GET", error) < 0 ? -1 : get_health(server, exchange, error);
-    if (access_check_key(server->config.access, exchange, error) < 0) return -1;
-    if (openai_find_route(path, &(enum openai_route){0}))
-        return check_method(exchange, "POST", error);
-
-    bool is_metrics = strcmp(name, "/metrics") == 0, is_models = strcmp(name, "/models") == 0;
-    const char *id = after(name, "/models/");
-    if (!is_metrics && !is_models && !id)
-        return openai_fail(error, HTTP_NOT_FOUND, "unknown_url", NULL,
-                           "there is no %.100s; this server has /v1/chat/completions, "
-                           "/v1/completions, /v1/models, /health and /metrics",
-                           path);
-    if (check_method(exchange, "GET", error) < 0) return -1;
-    if (id) return get_model(server, exchange, id, error);
-    return is_metrics ? get_metrics(server, exchange) : get_models(server, exchange);
+    const struct page *page = find_page(path);
+    bool is_public = page && page->get == get_health;
+    if (!is_public && access_check_key(server->config.access, exchange, error) < 0) return -1;
+    if (page)
+        return check_method(exchange, "GET", error) < 0 ? -1 : page->get(server, exchange, error);
+    if (api_find_route(path, &(enum api_route){0})) return check_method(exchange, "POST", error);
+    return api_fail(error, HTTP_NOT_FOUND, "unknown_url", NULL,
+                    "there is no %.100s; this server has /v1/chat/completions, /v1/completions, "
+                    "/v1/messages, /v1/responses, /v1/models, /infill, /tokenize, /detokenize, "
+                    "/apply-template, /props, /health and /metrics",
+                    path);
 }
 
-static int admit(struct server *server, struct exchange *exchange, struct openai_error *error) {
+static int admit(struct server *server, struct exchange *exchange, struct api_error *error) {
     if (access_check_source(server->config.access, exchange, error) < 0) return -1;
     if (server->phase >= DRAINING) {
         exchange_add_header(exchange, "Connection", "close");
@@ -134,37 +143,42 @@ static int admit(struct server *server, struct exchange *exchange, struct openai
 }
 
 static void on_head(void *context, struct exchange *exchange) {
-    struct openai_error error;
+    struct api_error error;
     if (admit(context, exchange, &error) < 0) exchange_fail(exchange, &error);
 }
 
 static void on_body(void *context, struct exchange *exchange, struct buffer body) {
     struct server *server = context;
-    enum openai_route route;
-    openai_find_route(exchange_path(exchange), &route);
-    completions_add(&server->completions, exchange, route, body);
+    enum api_route route;
+    if (api_find_route(exchange_path(exchange), &route)) {
+        queue_add(&server->queue, exchange, route, body,
+                  access_salt(server->config.access, exchange));
+    } else {
+        buffer_fini(&body);
+        health_check(server->health, exchange);
+    }
 }
 
 /* Its life. */
 
-static void on_stats(struct client_call *call) {
-    struct server *server = CONTAINER_OF(call, struct server, stats_call);
-    server->is_asking = false;
-    if (call->reply.kind == WORK_DONE) server->experts = call->reply.stats.experts;
+/* A path that is not one of ours is the client's text, and stays out of the log. Monitors ask for
+ * pages every few seconds, so those lines are for -v. */
+static void log_record(const struct exchange_record *record) {
+    enum api_route route;
+    const struct page *page = find_page(record->path);
+    bool is_api = api_find_route(record->path, &route);
+    const char *path = page ? page->path : is_api ? api_path(route) : "an unknown path";
+    log_line(page ? LOG_VERBOSE : LOG_NORMAL, "%s: %u in %.2f s%s%s", path, record->status,
+             (double)record->time_ns / 1e9, record->note ? "; " : "",
+             record->note ? record->note : "");
 }
 
-static void ask_for_stats(struct server *server) {
-    if (!has_experts(server) || server->is_asking || server->phase >= DRAINING) return;
-    struct err ignored; /* the counts stay as they are until the next time */
-    server->stats_call = (struct client_call){.on_done = on_stats};
-    server->is_asking = client_submit(server->config.client, &server->stats_call,
-                                      (struct work_request){.kind = WORK_STATS}, &ignored) == 0;
-}
-
-static void on_done(void *context, unsigned status) {
+static void on_done(void *context, const struct exchange_record *record) {
     struct server *server = context;
-    server->n_requests[status]++;
-    ask_for_stats(server);
+    server->n_requests[record->status]++;
+    log_record(record);
+    /* After each request, so that /metrics never waits for the worker. */
+    if (has_experts(server) && server->phase < DRAINING) health_refresh(server->health);
     if (server->phase == DRAINING && transport_n_exchanges(server->transport) == 0)
         server_stop(server);
 }
@@ -183,11 +197,10 @@ struct server *server_open(const struct server_config *config, struct err *err) 
         free(server);
         return NULL;
     }
-    server->completions = (struct completions){
-        .loop = config->loop,
-        .openai = config->openai,
-        .unloader = unloader_open(config->loop, config->client, config->idle_unload_s),
-    };
+    struct client *client = config->model->client;
+    queue_init(&server->queue, config->loop, config->model,
+               unloader_open(config->loop, client, config->idle_unload_s));
+    server->health = health_open(config->loop, client);
     uv_timer_init(config->loop, &server->deadline);
     server->deadline.data = server;
     return server;
@@ -199,7 +212,7 @@ static void run_until_stopped(struct server *server) {
 
 void server_run(struct server *server) {
     if (server->phase == LOADING) server->phase = SERVING;
-    unloader_release(server->completions.unloader);
+    unloader_release(server->queue.unloader);
     run_until_stopped(server);
 }
 
@@ -230,18 +243,18 @@ void server_stop(struct server *server) {
 void server_close(struct server *server) {
     if (!server) return;
     uv_loop_t *loop = server->config.loop;
-    struct openai_error error;
+    struct api_error error;
     fail_as_stopping(&error);
-    completions_fail(&server->completions, &error);
+    queue_fail(&server->queue, &error);
     drain_for(server, FAREWELL_MS);
     run_until_stopped(server);
 
-    completions_fail(&server->completions, &error); /* those whose bodies came only now */
+    queue_fail(&server->queue, &error); /* those whose bodies came only now */
+    health_close(server->health);
     transport_close(server->transport);
-    if (server->is_asking) client_abandon(server->config.client, &server->stats_call);
-    unloader_close(server->completions.unloader);
+    unloader_close(server->queue.unloader);
     uv_close((uv_handle_t *)&server->deadline, NULL);
     uv_run(loop, UV_RUN_NOWAIT);
-    while (!LIST_EMPTY(&server->completions.list)) uv_run(loop, UV_RUN_ONCE);
+    while (!TAILQ_EMPTY(&server->queue.list)) uv_run(loop, UV_RUN_ONCE);
     free(server);
 }

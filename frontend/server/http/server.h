@@ -5,7 +5,7 @@
 
 #include <uv.h>
 
-#include "frontend/server/api/openai.h"
+#include "frontend/server/api/api.h"
 #include "frontend/server/http/access.h"
 #include "frontend/server/http/listener.h"
 
@@ -16,8 +16,7 @@ struct server_config {
     uv_loop_t *loop;
     struct listener *listener; /* the server closes it when it stops accepting */
     const struct access *access;
-    struct client *client;
-    struct openai *openai;
+    struct model *model;
     uint64_t idle_unload_s; /* 0 is never */
 };
 

@@ -78,10 +78,10 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     struct exchange *exchange = exchange_new(&transport->port, connection, method, path);
     *state = exchange;
     if (!MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context) {
-        struct openai_error error;
-        openai_fail(&error, HTTP_TOO_MANY_REQUESTS, "too_many_connections", NULL,
-                    "%d connections are open, which is the limit; try again later",
-                    TRANSPORT_MAX_CONNECTIONS);
+        struct api_error error;
+        api_fail(&error, HTTP_TOO_MANY_REQUESTS, "too_many_connections", NULL,
+                 "%d connections are open, which is the limit; try again later",
+                 TRANSPORT_MAX_CONNECTIONS);
         exchange_add_header(exchange, "Connection", "close");
         exchange_fail(exchange, &error);
     }

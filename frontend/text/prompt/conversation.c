@@ -95,6 +95,7 @@ static int append_part(struct buffer *text, const json_t *part, struct err *err)
         return err_set(err, EINVAL, "a part of type \"%s\" is not supported; only text is",
                        json_string_value(member(part, "type")));
     if (require_type(part, "text", JSON_STRING, err) < 0) return -1;
+    if (text->size) buffer_push(text, '\n');
     buffer_append(text, text_of(member(part, "text")));
     return 0;
 }
@@ -259,10 +260,8 @@ static int set_options(json_t *variables, const json_t *request, struct err *err
     json_object_set_new(variables, "add_generation_prompt",
                         json_boolean(!json_is_false(member(request, "add_generation_prompt"))));
     json_t *effort = member(request, "reasoning_effort");
-    if (effort) {
-        json_object_set(variables, "reasoning_effort", effort);
-        json_object_set_new(variables, "enable_thinking", json_boolean(!is_text(effort, "none")));
-    }
+    if (effort) json_object_set(variables, "reasoning_effort", effort);
+    json_object_set_new(variables, "enable_thinking", json_boolean(!is_text(effort, "none")));
     json_t *kwargs = member(request, "chat_template_kwargs");
     if (kwargs) json_object_update(variables, kwargs);
     return 0;

@@ -1,7 +1,10 @@
 noinst_LIBRARIES += frontend/text/prompt/libprompt.a
 frontend_text_prompt_libprompt_a_SOURCES = \
+	frontend/text/prompt/continuation.c frontend/text/prompt/continuation.h \
 	frontend/text/prompt/conversation.c frontend/text/prompt/conversation.h \
 	frontend/text/prompt/harmony.c frontend/text/prompt/harmony.h \
+	frontend/text/prompt/infill.c frontend/text/prompt/infill.h \
+	frontend/text/prompt/marks.c frontend/text/prompt/marks.h \
 	frontend/text/prompt/template.c frontend/text/prompt/template.h
 
 # Link $(JINJA_LIBS) after this.

@@ -6,6 +6,7 @@
 #include "frontend/text/input.h"
 #include "frontend/text/jinja/jinja.h"
 #include "frontend/text/json.h"
+#include "frontend/text/prompt/continuation.h"
 #include "frontend/text/prompt/conversation.h"
 #include "frontend/text/prompt/harmony.h"
 #include "frontend/text/reply/replay.h"
@@ -90,6 +91,10 @@ void template_free(struct template *template) {
 
 static const struct variant *variant_for(const struct template *template, bool with_tools) {
     return with_tools && template->tools.jinja ? &template->tools : &template->plain;
+}
+
+struct span template_source(const struct template *template) {
+    return buffer_span(&template->plain.source);
 }
 
 /* The model's; without one, whatever the request says. */
@@ -213,17 +218,22 @@ static int encode(const struct job *job, struct chat_prompt *prompt, struct err 
 
 static int run(const struct template *template, const json_t *request, struct buffer *text,
                struct chat_prompt *prompt, struct err *err) {
+    enum reply_opening opening;
+    json_t *continued = continuation_mark(request, &opening);
     struct job job = {.template = template,
                       .variant = variant_for(template, conversation_has_tools(request)),
-                      .request = request};
+                      .request = continued ? continued : request};
     int status = render_in_some_dialect(&job, err);
     if (status == 0 && prompt) status = check_system_messages(&job, err);
+    if (status == 0 && continued) status = continuation_cut(&job.output, err);
     if (status == 0 && prompt && template->tokenizer)
         status = encode(&job, prompt, err);
     else if (status == 0)
         buffer_append(text, buffer_span(&job.output.text));
     jinja_output_fini(&job.output);
     conversation_fini(&job.conversation);
+    if (prompt && continued) prompt->start.opening = opening;
+    json_decref(continued);
     return status;
 }
 

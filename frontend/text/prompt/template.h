@@ -24,6 +24,8 @@ struct template *template_new(const struct gguf *gguf, const struct tokenizer *t
                               const char *path, struct err *err);
 void template_free(struct template *template); /* accepts NULL */
 
+struct span template_source(const struct template *template);
+
 struct chat_prompt {
     struct buffer text;       /* what the template wrote, with nothing added */
     struct tokens tokens;     /* with exactly one BOS if the template or the vocabulary wants one */
@@ -35,8 +37,9 @@ struct chat_prompt {
  *   messages               required
  *   tools                  left out if the list is empty or tool_choice is "none"
  *   chat_template_kwargs   more variables for the template
- *   reasoning_effort       passed on; also sets enable_thinking, to false for "none"
+ *   reasoning_effort       passed on; "none" makes enable_thinking false, which is else true
  *   add_generation_prompt  true unless given
+ *   continue_final_message the prompt ends within the last message (continuation.h)
  * A fault of the request, one that the template raises included, is EINVAL; a prompt past the
  * limits is E2BIG. `prompt` starts as {0}, and a failure leaves it so. */
 int template_render(const struct template *template, const json_t *request,

@@ -1,0 +1,46 @@
+#include "frontend/engine/turn/form.h"
+
+#include <errno.h>
+
+static json_t *list_keys(json_t *object) {
+    json_t *keys = object ? json_array() : NULL, *unused;
+    const char *key;
+    json_object_foreach(object, key, unused) json_array_append_new(keys, json_string(key));
+    return keys;
+}
+
+int turn_form_compile(struct turn_form *form, const struct model *model,
+                      const struct turn_prompt *prompt, struct err *err) {
+    form->are_tools_at_fault = form->must_call;
+    if (prompt->is_continued && (form->must_call || form->is_json))
+        return err_set(err, ENOTSUP,
+                       "an answer that has been begun cannot be held to a format or to a call");
+    struct reply_spec spec = {
+        .tokenizer = model->tokenizer,
+        .start = prompt->start,
+        .tools = prompt->tools,
+        .allowed = list_keys(form->callable),
+        .must_call = form->must_call,
+        .one_call = form->allows_one_call,
+        .schema = form->is_json && !form->schema ? json_pack("{s:s}", "type", "object")
+                                                 : json_incref(form->schema),
+    };
+    enum reply_fault fault;
+    form->compiled = reply_form_new(&spec, &fault, err);
+    json_decref(spec.schema);
+    json_decref(spec.allowed);
+    if (form->compiled) return 0;
+    form->are_tools_at_fault = fault == REPLY_FAULT_TOOLS;
+    return -1;
+}
+
+void turn_form_shed(struct turn_form *form) {
+    reply_form_free(form->compiled);
+    form->compiled = NULL;
+}
+
+void turn_form_fini(struct turn_form *form) {
+    turn_form_shed(form);
+    json_decref(form->callable);
+    json_decref(form->schema);
+}
