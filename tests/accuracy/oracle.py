@@ -91,10 +91,3 @@ def make_case(request, model, folder):
         Path(partial).rename(kept)
     tokens, theirs = np.load(kept).values()
     return Case(model, path, tokens, theirs, exact_and_tolerance(model, tokens)[1])
-
-
-def check_a_prompt_and_decoding(worker, case):
-    sequence = worker.sequence()
-    steps = np.split(case.tokens, [70, 75, *range(100, N_TOKENS)])
-    case.check(np.concatenate([sequence.feed(tokens) for tokens in steps]))
-    case.check(worker.sequence().decode(case.tokens[:30]))

@@ -1,7 +1,5 @@
 """Each architecture's logits against llama.cpp's, however the tokens reach the worker."""
 
-import os
-import signal
 from functools import cache, partial
 
 import numpy as np
@@ -15,9 +13,14 @@ from tests.accuracy.faults import (
     changed,
     lacking,
 )
-from tests.accuracy.oracle import check_a_prompt_and_decoding, make_case
+from tests.accuracy.oracle import make_case
+from tests.accuracy.passes import (
+    check_a_prompt_and_decoding,
+    check_a_tree,
+    check_sequences_in_one_pass,
+)
 from tests.accuracy.reference import Forward, distance, scaled
-from tests.support.driver import ROOT, chain, serving
+from tests.support.driver import serving
 from tests.support.tiny import TinyModel
 
 # Without 8-bit activations the tolerance is twenty times smaller.
@@ -60,39 +63,6 @@ MODELS = {
 @pytest.fixture(scope="module")
 def case_of(request, tmp_path_factory):
     return cache(lambda name: make_case(request, MODELS[name], tmp_path_factory.mktemp("case")))
-
-
-def check_a_tree(worker, case, n_before, depth):
-    """The text runs through a tree, in which each of its tokens has an elder sibling."""
-    sequence, _ = worker.open()
-    worker.step(sequence, chain(case.tokens[:n_before]), n_keep=0)
-    nodes, path = [], [ROOT]
-    for token in case.tokens[n_before : n_before + depth]:
-        nodes += [(token + 1, path[-1]), (token, path[-1])]
-        path.append(len(nodes) - 1)
-    case.check(worker.step(sequence, nodes, commit=n_before - 1, rows=path[1:]), n_before)
-
-    end = n_before + depth
-    after = chain(case.tokens[end : end + 3])
-    case.check(worker.step(sequence, after, commit=path[-1], rows=range(3)), end)
-
-
-def check_sequences_in_one_pass(worker, case):
-    spans = [(3, 1), (90, 1), (20, 9), (60, 6), (40, 1)]  # tokens before, and in the pass
-    ids = [worker.open()[0] for _ in spans]
-    for sequence, (n_before, _) in zip(ids, spans, strict=True):
-        worker.step(sequence, chain(case.tokens[:n_before]), n_keep=0)
-    pid = worker.stats()["worker_pid"]
-    os.kill(pid, signal.SIGSTOP)  # so that it finds all the steps waiting
-    try:
-        waits = [
-            worker.begin(sequence, chain(case.tokens[at : at + n]), commit=at - 1, rows=range(n))
-            for sequence, (at, n) in zip(ids, spans, strict=True)
-        ]
-    finally:
-        os.kill(pid, signal.SIGCONT)
-    for wait, (at, _) in zip(waits, spans, strict=True):
-        case.check(wait(), at)
 
 
 @pytest.mark.parametrize("name", MODELS)

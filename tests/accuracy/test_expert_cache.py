@@ -23,6 +23,13 @@ MODELS = {  # each has slots of two sizes
     "gpt-oss": TinyModel(
         **SHAPE, architecture="gpt-oss", type="Q4_K", types={"blk.0.ffn_up_exps": "Q5_K"}
     ),
+    "qwen35moe": TinyModel(
+        **SHAPE,
+        architecture="qwen35moe",
+        type="Q4_K",
+        types={"blk.0.ffn_down_exps": "Q6_K"},
+        joined=("ffn_gate_up_exps",),
+    ),
 }
 TOKENS = np.random.default_rng(3).integers(512, size=84)
 OTHER_TOKENS = np.random.default_rng(4).integers(512, size=84)
@@ -48,6 +55,7 @@ class Subject:
         self.tiny, self.path, self.backend = tiny, path, backend
         with self.serving(ntx, PLENTY, PLENTY) as worker:
             self.expert_bytes = worker.describe()["expert_bytes"]
+            self.dense_bytes = worker.describe()["dense_bytes"]
             before = worker.stats()
             self.logits = generate(worker)
             for counter in ("h2d_bytes", "read_bytes"):
@@ -55,9 +63,10 @@ class Subject:
             self.least_vram, self.least_ram = squeeze(worker, "vram"), squeeze(worker, "ram")
 
     def budgets(self, in_vram, in_ram):
-        """For those parts of the experts, beyond the least."""
+        """For those parts of the experts, beyond the least. VRAM takes the dense weights first."""
+        dense_bytes = self.dense_bytes if in_vram else 0
         return (
-            self.least_vram + int(in_vram * self.expert_bytes),
+            self.least_vram + dense_bytes + int(in_vram * self.expert_bytes),
             self.least_ram + int(in_ram * self.expert_bytes),
         )
 

@@ -6,6 +6,7 @@ On the CPU back end --vram makes a pool of that size stand for the GPU's memory.
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests.support.tiny import TinyModel
 TINY = TinyModel(
     n_layers=12, hidden=512, ffn=1536, n_heads=8, type="Q4_K", types={"attn_v": "Q6_K"}
 )
+HYBRID = replace(TINY, architecture="qwen35", joined=("attn_qkv_gate", "ssm_beta_alpha"))
 TOKENS = np.random.default_rng(3).integers(TINY.n_vocab, size=72)
 PROMPT, DECODED = TOKENS[:60], TOKENS[60:]  # decoding enters a new page of the KV cache
 PLENTY = 2 << 30
@@ -80,11 +82,11 @@ class Subject:
         pytest.fail(f"no budget puts half of the weights in {tier}: {result}")
 
 
-@pytest.fixture(scope="module", params=["tiny", "real"])
+@pytest.fixture(scope="module", params=["tiny", "hybrid", "real"])
 def subject(request, backend, tmp_path_factory):
     folder = tmp_path_factory.mktemp("subject")
-    is_real = request.param == "real"
-    path = request.getfixturevalue("real_model") if is_real else TINY.write(folder / "tiny.gguf")
+    tiny = {"tiny": TINY, "hybrid": HYBRID}.get(request.param)
+    path = tiny.write(folder / "tiny.gguf") if tiny else request.getfixturevalue("real_model")
     with Ntx(folder) as ntx:
         return Subject(ntx, path, backend)
 

@@ -54,12 +54,24 @@ def test_perplexity_is_within_1_percent_of_llama_cpp(check_perplexity, model):
     check_perplexity(model)
 
 
+def named_by(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} names no model")
+    return Path(os.environ[variable]).resolve(strict=True)
+
+
 @pytest.mark.parametrize("variable", ["NTX_TEST_MODEL_QWEN2", "NTX_TEST_MODEL_QWEN3"])
 def test_perplexity_of_qwen(check_perplexity, variable):
     """Meant for GGUF files of Qwen/Qwen2.5-0.5B-Instruct and Qwen/Qwen3-0.6B."""
-    if not os.environ.get(variable):
-        pytest.skip(f"{variable} names no model")
-    check_perplexity(Path(os.environ[variable]).resolve(strict=True))
+    check_perplexity(named_by(variable))
+
+
+def test_perplexity_of_granite(ntx, backend):
+    """Of hf:ibm-granite/granite-3.1-1b-a400m-instruct:F16. The figure is llama.cpp f5e6915c2's."""
+    options = "-m", named_by("NTX_TEST_MODEL_GRANITE"), "-f", TEXT, "-c", 512, "--chunks", 4
+    ours = ntx.json("perplexity", *options, "--backend", backend, timeout_s=600)["perplexity"]
+    print(f"ntx {ours:.4f}")
+    assert ours == pytest.approx(2.0646, rel=0.01)
 
 
 def rewrite_as_qwen2(path):

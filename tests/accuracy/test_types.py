@@ -5,7 +5,8 @@ from functools import partial
 
 import pytest
 
-from tests.accuracy.oracle import check_a_prompt_and_decoding, make_case
+from tests.accuracy.oracle import make_case
+from tests.accuracy.passes import check_a_prompt_and_decoding
 from tests.accuracy.reference import Forward, distance
 from tests.support.driver import serving
 from tests.support.tiny import SMALL_TYPES, Tensor, TinyModel

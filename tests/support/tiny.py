@@ -21,9 +21,9 @@ from tests.support.tensors import GRID_TYPES, Tensor, shard_paths, write_gguf
 TYPES = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss")
 GRANITES = ("granite", "granitemoe")
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")  # most of their layers are gated delta nets
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss", *GRANITES, *HYBRIDS)
 MIXTURES = ("qwen3moe", "gpt-oss", "granitemoe", "qwen35moe", "qwen3next")
 
 DELTA_HEAD_SIZE, N_TAPS = 128, 4

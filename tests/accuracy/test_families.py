@@ -1,0 +1,114 @@
+"""Granite, Qwen 3.5 and their MTP blocks, in each layout, against the reference and llama.cpp."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.accuracy.oracle import N_GUESSES, N_TOKENS
+from tests.accuracy.passes import (
+    check_a_prompt_and_decoding,
+    check_a_tree,
+    check_sequences_in_one_pass,
+)
+from tests.accuracy.recorded import LAYOUTS, MODELS, precise, recording
+from tests.accuracy.reference import distance, exact_and_tolerance
+from tests.support.driver import ROOT, assert_same_bits, chain, serving
+from tests.support.tiny import MIN_VOCAB, TinyModel
+
+# The worker refuses Granite's shared expert: see test_refusals.py.
+FILES = [(n, layout) for n in MODELS for layout in LAYOUTS[n] if n != "granitemoe-shared"]
+TOKENS = np.random.default_rng(6).integers(MIN_VOCAB, size=300)
+
+
+@pytest.mark.parametrize(("name", "layout"), FILES)
+def test_logits(ntx, backend, tmp_path, name, layout):
+    case = recording(name)
+    with serving(ntx, case.write(layout, tmp_path), "--backend", backend) as worker:
+        check_a_prompt_and_decoding(worker, case)
+        check_a_tree(worker, case, n_before=2, depth=4)  # within the convolution's reach
+        check_a_tree(worker, case, n_before=50, depth=32)
+        check_sequences_in_one_pass(worker, case)
+
+
+def check_drafts(worker, case):
+    """One draft after each way in which the model may have taken its last tokens."""
+    sequence, _ = worker.open()
+    tokens, n_fed, last = case.tokens, 0, ROOT
+    for count, is_certain in [(0, 1), (1, 1), (2, 0), (67, 1), (1, 1), (9, 0), (25, 1)]:
+        if count:
+            nodes = chain(tokens[n_fed : n_fed + count])
+            rejected = [] if is_certain else [(7, ROOT), (8, count - 1)]
+            worker.step(sequence, nodes + rejected, commit=ROOT, n_certain=count * is_certain)
+            n_fed, last = n_fed + count, count - 1
+        row = worker.step(sequence, [(tokens[n_fed], ROOT)], commit=last, rows=[0], mtp=True)
+        case.mtp.check(row, n_fed)
+
+    # The last draft grows into a tree, in which each guess has an elder sibling.
+    assert n_fed + 1 == N_TOKENS - N_GUESSES
+    for depth, token in enumerate(tokens[-N_GUESSES:]):
+        nodes = [(token + 1, 2 * depth), (token, 2 * depth)]
+        row = worker.step(sequence, nodes, rows=[2 * depth + 2], mtp=True)
+        case.mtp.check(row, n_fed + 1 + depth)
+    after = worker.step(sequence, chain(tokens[n_fed:]), commit=ROOT, rows=range(N_GUESSES + 1))
+    case.check(after, n_fed)
+
+
+@pytest.mark.parametrize(("name", "layout"), [file for file in FILES if MODELS[file[0]].mtp])
+def test_logits_of_the_mtp_block(ntx, backend, tmp_path, name, layout):
+    case = recording(name)
+    options = "--backend", backend, "--draft-model", "mtp"
+    with serving(ntx, case.write(layout, tmp_path), *options) as worker:
+        check_drafts(worker, case)
+
+
+def logits_of(ntx, backend, model, path):
+    with serving(ntx, model.write(path), "--backend", backend) as worker:
+        sequence = worker.sequence()
+        steps = np.split(TOKENS, [200, 290, 297, 298, 299])
+        return np.concatenate([sequence.feed(tokens) for tokens in steps])
+
+
+def hybrid(**fields):
+    return precise(architecture="qwen35", n_layers=2, attention_interval=2, **fields)
+
+
+def with_decay(factor):
+    model = hybrid()
+    return replace(model, tensors={"blk.0.ssm_a": model.weights()["blk.0.ssm_a"].data * factor})
+
+
+SHAPES = {
+    "the heads of the 27B": hybrid(n_key_heads=16, n_value_heads=48, head_size=256, n_heads=12),
+    "one delta-net head": hybrid(n_key_heads=1, n_value_heads=1),
+    "no attention": replace(hybrid(), attention_interval=4),
+    "no delta net": replace(hybrid(), attention_interval=1),
+    "YaRN on a part of each head": hybrid(head_size=256, rope_scale=4, yarn_ctx_size=128),
+    # Trained models have both kinds of head. A product of such decays is beyond a float's range.
+    "heads that forget at once": with_decay(100),
+    "heads that never forget": with_decay(1e-4),
+    "an MTP block that was cut out": hybrid(
+        metadata={"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    ),
+    "Granite without its optional scales": precise(
+        architecture="granite",
+        metadata=dict.fromkeys(
+            f"granite.{key}" for key in ("attention.scale", "embedding_scale", "residual_scale")
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_other_shapes_match_float64(ntx, backend, tmp_path, name):
+    exact, tolerance = exact_and_tolerance(SHAPES[name], TOKENS)
+    apart = distance(logits_of(ntx, backend, SHAPES[name], tmp_path / "model.gguf"), exact)
+    print(f"distance {apart:.2g}, tolerance {tolerance:.2g}")
+    assert apart <= tolerance
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3moe", "gpt-oss"])
+def test_joining_q_k_and_v_changes_no_bit(ntx, tmp_path, architecture):
+    apart = TinyModel(architecture=architecture, hidden=64, ffn=64)
+    joined = replace(apart, joined=("attn_qkv", "attn_qkv.bias"))
+    assert_same_bits(*(logits_of(ntx, "cpu", m, tmp_path / "model.gguf") for m in (apart, joined)))

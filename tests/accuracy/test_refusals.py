@@ -1,0 +1,74 @@
+"""A Granite or Qwen 3.5 file that the worker would not compute correctly is refused by name."""
+
+import numpy as np
+import pytest
+
+from tests.support.programs import assert_refused
+from tests.support.tiny import TinyModel
+
+
+def model(architecture, **fields):
+    shape = {"n_layers": 2, "attention_interval": 2, "hidden": 64, "ffn": 32, "n_heads": 2}
+    return TinyModel(architecture=architecture, **shape | fields)
+
+
+def with_key(architecture, key, value):
+    name = f"{architecture}.{key}"
+    return model(architecture, metadata={name: value}), name
+
+
+def with_tensor(architecture, name, *shape, **fields):
+    return model(architecture, tensors={name: np.ones(shape)}, **fields), name
+
+
+def without(architecture, name, **fields):
+    return model(architecture, tensors={name: None}, **fields), f"{name} is missing"
+
+
+CASES = {
+    "5 taps": with_key("qwen35", "ssm.conv_kernel", 5),
+    "smaller key heads": with_key("qwen35", "ssm.state_size", 64),
+    "larger value heads": with_key("qwen35", "ssm.inner_size", 1024),
+    "no count of key heads": with_key("qwen35", "ssm.group_count", None),
+    "uneven value heads": (model("qwen35", n_value_heads=5), "5 value heads", "2 key heads"),
+    "an interval of 0": with_key("qwen35", "full_attention_interval", 0),
+    "too few listed layers": with_key("qwen35", "attention.recurrent_layers", [True]),
+    "layers listed in words": with_key("qwen35", "attention.recurrent_layers", ["a", "b"]),
+    "heads by layer": with_key("qwen35", "attention.head_count_kv", [1, 2]),
+    "pairs that text does not turn": with_key("qwen35", "rope.dimension_sections", [1, 1, 1, 1]),
+    "more to turn than a head": with_key("qwen35", "rope.dimension_count", 64),
+    "two MTP blocks": with_key("qwen35", "nextn_predict_layers", 2),
+    "experts in qwen35": with_key("qwen35", "expert_count", 8),
+    "sigmoid gating": with_key("qwen35moe", "expert_gating_func", 2),
+    "scaled weights of experts": with_key("qwen3next", "expert_weights_scale", 2.5),
+    "two shared experts": with_key("qwen35moe", "expert_shared_count", 2),
+    "Granite without RoPE": with_key("granite", "rope.scaling.finetuned", False),
+    "no scale of the logits": with_key("granitemoe", "logit_scale", None),
+    "a negative scale": with_key("granite", "residual_scale", -0.22),
+    "a weight's own scale": with_tensor("qwen35", "blk.0.ssm_out.scale", 1),
+    "a bias of the convolution": with_tensor("qwen35", "blk.0.ssm_conv1d.bias", 1024),
+    "an embedding model's head": with_tensor("qwen35", "cls.output.weight", 16, 64),
+    "a router's bias": with_tensor("qwen35moe", "blk.1.exp_probs_b.bias", 8),
+    "a bias in Granite's feed-forward": with_tensor("granite", "blk.0.ffn_up.bias", 32),
+    "taps the other way": with_tensor("qwen35", "blk.0.ssm_conv1d.weight", 4, 1024),
+    "queries without gates": with_tensor("qwen35", "blk.1.attn_q.weight", 64, 64),
+    "an unknown part of MTP": with_tensor("qwen35", "blk.2.nextn.gate.weight", 64, mtp="inside"),
+    "no gate of the delta net": without("qwen35", "blk.0.attn_gate.weight"),
+    "no gate of the shared expert": without("qwen3next", "blk.0.ffn_gate_inp_shexp.weight"),
+    "Granite's shared expert": (model("granitemoe", shared_ffn=32), "shexp", "shared expert"),
+    # These have the shapes of another family's layout, but their rows are in another order.
+    "ssm_ba in qwen35": (model("qwen35", joined=("ssm_ba",)), "blk.0.ssm_b"),
+    "ssm_in in qwen35": (model("qwen35", joined=("ssm_in",)), "blk.0.attn_qkv.weight is missing"),
+    "ssm_beta_alpha in qwen3next": (model("qwen3next", joined=("ssm_beta_alpha",)), "ssm_ba"),
+    "both joined and apart": (
+        with_tensor("qwen35", "blk.0.attn_qkv_gate.weight", 1536, 64)[0],
+        "has no place",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_refusal(ntx, tmp_path, case):
+    bad, *words = CASES[case]
+    result = ntx.run("-m", bad.write(tmp_path / "model.gguf"), "-p", "a", "-n", 1, "-q")
+    assert_refused(result, "model.gguf", *words, status=1)
