@@ -12,7 +12,7 @@ from tests.accuracy.passes import (
     check_sequences_in_one_pass,
 )
 from tests.accuracy.recorded import LAYOUTS, MODELS, precise, recording
-from tests.accuracy.reference import distance, exact_and_tolerance
+from tests.accuracy.reference import distance, exact_and_tolerance, mtp_exact_and_tolerance
 from tests.support.driver import ROOT, assert_same_bits, chain, serving
 from tests.support.tiny import MIN_VOCAB, TinyModel
 
@@ -105,6 +105,27 @@ def test_other_shapes_match_float64(ntx, backend, tmp_path, name):
     apart = distance(logits_of(ntx, backend, SHAPES[name], tmp_path / "model.gguf"), exact)
     print(f"distance {apart:.2g}, tolerance {tolerance:.2g}")
     assert apart <= tolerance
+
+
+def test_drafts_for_prompts_that_are_cut_into_passes_and_share_them(ntx, backend, tmp_path):
+    model = hybrid(mtp="inside")
+    texts = [np.tile(TOKENS, 8)[:2200], TOKENS[7:], TOKENS[3:9]]
+    options = "--backend", backend, "--draft-model", "mtp"
+    with serving(ntx, model.write(tmp_path / "model.gguf"), *options) as worker:
+        sequences = [worker.sequence() for _ in texts]
+        for sequence, text in zip(sequences, texts, strict=True):
+            sequence.begin(text[:-1], n_rows=0)
+        waits = []
+        for sequence, text in zip(sequences, texts, strict=True):
+            sequence.finish()
+            step = {"commit": len(text) - 2, "rows": [0], "mtp": True}
+            waits.append(worker.begin(sequence.id, [(text[-1], ROOT)], **step))
+        drafts = [wait() for wait in waits]
+        if backend == "cpu":  # a GPU's passes may be longer than any of the prompts
+            assert worker.stats()["passes"] > 2 * len(texts)
+    for draft, text in zip(drafts, texts, strict=True):
+        exact, tolerance = mtp_exact_and_tolerance(model, text)
+        assert distance(draft, exact[-1:]) <= tolerance
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3moe", "gpt-oss"])

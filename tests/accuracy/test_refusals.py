@@ -70,5 +70,6 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_refusal(ntx, tmp_path, case):
     bad, *words = CASES[case]
-    result = ntx.run("-m", bad.write(tmp_path / "model.gguf"), "-p", "a", "-n", 1, "-q")
+    path = bad.write(tmp_path / "model.gguf")
+    result = ntx.run("-m", path, "-p", "a", "-n", 1, "-q", "--backend", "cpu")
     assert_refused(result, "model.gguf", *words, status=1)
