@@ -73,8 +73,8 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/weights/prefetch.c gpuworker/weights/prefetch.h \
 	gpuworker/weights/progress.h \
 	gpuworker/weights/residency.h \
-	gpuworker/weights/ring.c gpuworker/weights/ring.h \
 	gpuworker/weights/slot_pool.c gpuworker/weights/slot_pool.h \
+	gpuworker/weights/staging.c gpuworker/weights/staging.h \
 	gpuworker/weights/transfer.c gpuworker/weights/transfer.h \
 	gpuworker/weights/vram.c gpuworker/weights/vram.h \
 	gpuworker/weights/weights.c gpuworker/weights/weights.h

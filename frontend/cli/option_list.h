@@ -132,7 +132,7 @@ OPTION(cache_ram, {"--cache-ram"}, "SIZE",
 OPTION(io, {"--io"}, "auto|direct|buffered|mmap", "how the model is read (auto)",
        GROUP_PLACEMENT, PLACING, CHOICE, FOR_IOSERVER)
 OPTION(draft_model, {"-md", "--draft-model", "--model-draft"}, "MODEL",
-       "a small model that drafts for this one",
+       "a small model to draft with, or auto, mtp or none (auto)",
        GROUP_PLACEMENT, DRAFTING, TEXT)
 OPTION(self_spec, {"--self-spec"}, NULL, "draft with the layers that are in VRAM",
        GROUP_PLACEMENT, DRAFTING, FLAG, FOR_WORKER)

@@ -37,6 +37,10 @@ static int read_name(const struct gguf *meta, struct gguf_str *name, struct err 
         return err_set(err, ENOTSUP,
                        "Ollama's own form of gpt-oss is not supported; take llama.cpp's, such as "
                        "hf:ggml-org/gpt-oss-20b-GGUF");
+
+    uint32_t rotation = 0;
+    if (gguf_get_u32(meta, "prism.hadamard.version", &rotation, err) != 0)
+        return err_set(err, ENOTSUP, "prism.hadamard: rotated weights are not supported");
     return 0;
 }
 

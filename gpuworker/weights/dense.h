@@ -1,5 +1,5 @@
 /* The policy for dense units. Every pass reads each of them once, in the same order, so no cache
- * would ever hit: the plan gives each its memory for good, and the rest go through ring.h. */
+ * would ever hit: the plan gives each its memory for good, and the rest go through staging.h. */
 #ifndef NTX_GPUWORKER_WEIGHTS_DENSE_H
 #define NTX_GPUWORKER_WEIGHTS_DENSE_H
 

@@ -6,7 +6,7 @@
 #include "gpuworker/weights/cache_resize.h"
 #include "gpuworker/weights/ceilings.h"
 #include "gpuworker/weights/move.h"
-#include "gpuworker/weights/ring.h"
+#include "gpuworker/weights/staging.h"
 
 struct weights {
     struct vram *vram;
@@ -22,7 +22,7 @@ struct weights {
     struct balance_load load;
     struct vram_block staging;
     struct host_region read_ring; /* if dense units are on storage */
-    struct ring *ring;            /* started by the first pass that needs it */
+    struct staging *ring;         /* started by the first pass that needs it */
 };
 
 static void add_units(struct weights *w, const struct model *model) {
@@ -84,7 +84,7 @@ const struct residency *weights_where(const struct weights *w, const struct unit
 void weights_rewind(struct weights *w) {
     struct err ignored; /* a failed device has nothing under way */
     transfers_drain(w->transfers, &ignored);
-    ring_free(w->ring);
+    staging_free(w->ring);
     w->ring = NULL;
 }
 
@@ -178,22 +178,23 @@ int weights_apply(struct weights *w, const struct plan *plan, const struct progr
 
 const uint8_t *weights_acquire(struct weights *w, const struct unit *unit, struct err *err) {
     if (!w->ring)
-        w->ring = ring_new(w->transfers, w->units, w->n_units, &w->staging, &w->read_ring.io, err);
-    return w->ring ? ring_acquire(w->ring, &w->units[unit->index], err) : NULL;
+        w->ring =
+            staging_new(w->transfers, w->units, w->n_units, &w->staging, &w->read_ring.io, err);
+    return w->ring ? staging_acquire(w->ring, &w->units[unit->index], err) : NULL;
 }
 
 int weights_release(struct weights *w, struct err *err) {
-    return ring_release(w->ring, err);
+    return staging_release(w->ring, err);
 }
 
 int weights_pump(struct weights *w, struct err *err) {
-    return w->ring ? ring_pump(w->ring, err) : 0;
+    return w->ring ? staging_pump(w->ring, err) : 0;
 }
 
 int weights_sync(struct weights *w, struct err *err) {
     struct backend *b = w->transfers->backend;
     if (b->ops->record(b, BACKEND_COMPUTE, w->finished, err) < 0) return -1;
-    return w->ring ? ring_sync(w->ring, w->finished, err)
+    return w->ring ? staging_sync(w->ring, w->finished, err)
                    : transfers_sync(w->transfers, w->finished, err);
 }
 

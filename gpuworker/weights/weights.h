@@ -30,7 +30,7 @@ bool weights_is_shareable(const struct weights *weights, const struct unit *unit
 bool weights_is_on_cpu(const struct weights *weights, const struct unit *unit);
 struct balance_load weights_load(const struct weights *weights);
 
-/* For the units that are neither in VRAM nor the CPU's, each in its turn: see ring.h. */
+/* For the units that are neither in VRAM nor the CPU's, each in its turn: see staging.h. */
 const uint8_t *weights_acquire(struct weights *weights, const struct unit *unit, struct err *err);
 int weights_release(struct weights *weights, struct err *err);
 

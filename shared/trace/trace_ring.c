@@ -37,7 +37,7 @@ static struct {
 
 int trace_ring_open(struct err *err) {
     struct trace_ring_memory *memory = NULL;
-    int fd = shm_create("ntx-trace ring", sizeof *memory, err);
+    int fd = shm_create("ntx-trace-ring", sizeof *memory, err);
     if (fd < 0) return -1;
     memory = shm_map(fd, sizeof *memory, PROT_READ | PROT_WRITE, err);
     if (!memory || shm_seal_read_only(fd, err) < 0) {

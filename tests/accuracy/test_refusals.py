@@ -45,6 +45,7 @@ CASES = {
     "Granite without RoPE": with_key("granite", "rope.scaling.finetuned", False),
     "no scale of the logits": with_key("granitemoe", "logit_scale", None),
     "a negative scale": with_key("granite", "residual_scale", -0.22),
+    "rotated weights": (model("qwen35", metadata={"prism.hadamard.version": 1}), "prism.hadamard"),
     "a weight's own scale": with_tensor("qwen35", "blk.0.ssm_out.scale", 1),
     "a bias of the convolution": with_tensor("qwen35", "blk.0.ssm_conv1d.bias", 1024),
     "an embedding model's head": with_tensor("qwen35", "cls.output.weight", 16, 64),

@@ -15,6 +15,12 @@ def small_model(**options):
     return TinyModel(**shape | options)
 
 
+def small_hybrid(**options):
+    layers = {"n_layers": 2, "attention_interval": 2, "mtp": "inside"}
+    heads = {"n_key_heads": 1, "n_value_heads": 1}
+    return small_model(**{"architecture": "qwen35"} | layers | heads | options)
+
+
 def headers(folder):
     def vocabulary(kind, tokens, **more):
         entries = {"model": kind, "tokens": tokens, "token_type": [2, 3, 3, 4, 1, 1, 1, 1]} | more
@@ -28,6 +34,8 @@ def headers(folder):
         small_model(n_layers=1, metadata=by_score, rope_freqs=True),
         small_model(n_layers=2, metadata=by_merge, tied=True, type="F16", rope_scale=2),
         small_model(architecture="gpt-oss", n_experts=2, metadata=by_score, **yarn),
+        small_model(architecture="granite", n_layers=1, joined=("attn_qkv",), metadata=by_score),
+        small_hybrid(architecture="qwen35moe", n_experts=2, metadata=by_score),
     )
     path = folder / "seed.gguf"
     for model in models:
@@ -69,8 +77,8 @@ def worker_scripts():
     def fill(at, n_pairs, first, growth):
         return OWN + words(at, n_pairs, *first, *growth)
 
-    def evaluate(sequence, commit, n_nodes, n_rows, n_top):
-        fields = n_nodes, 0, n_nodes, n_rows, rows_at, n_top, 1, logits_at
+    def evaluate(sequence, commit, n_nodes, n_rows, n_top, n_guesses=0, is_for_mtp=0):
+        fields = n_nodes, 0, n_guesses, n_nodes, is_for_mtp, n_rows, rows_at, n_top, 1, logits_at
         return send(step, sequence, commit, *fields)
 
     rows = fill(rows_at, 2, (0, 1), (2, 2))
@@ -79,7 +87,8 @@ def worker_scripts():
     prompt = chain + opening + evaluate(0, root, 70, 1, 4) + WAIT
     yield send(describe) + send(stats) + send(loaded) + send(unload) + send(loaded)
     yield prompt + evaluate(0, 69, 1, 1, 0) + WAIT + send(close, 0) + prompt
-    yield fan + opening + evaluate(0, root, 9, 4, 2) + WAIT + evaluate(0, 3, 2, 2, 0)
+    yield fan + opening + evaluate(0, root, 9, 4, 2, n_guesses=8) + WAIT + evaluate(0, 3, 2, 2, 0)
+    yield prompt + evaluate(0, 69, 1, 1, 4, 1, is_for_mtp=1) + WAIT + evaluate(0, root, 5, 2, 1, 4)
     yield prompt + evaluate(0, no_commit, 0, 2, 3) + WAIT + evaluate(0, 20, 0, 0, 0)
     yield chain + opening + evaluate(0, root, 100, 1, 1) + send(cancel, 1) + WAIT + send(close, 0)
     yield chain + opening + evaluate(0, root, 100, 1, 1) + HANG_UP
@@ -90,6 +99,8 @@ def worker_scripts():
     same += evaluate(0, root, 100, 0, 0) + WAIT + evaluate(0, 99, 0, 0, 0) + WAIT
     finding = send(open_, 90, 2 * PAGE) + WAIT
     yield same + finding + evaluate(1, root, 2, 0, 0) + evaluate(0, root, 2, 0, 0)
+    marked = fill(3 * PAGE, 1, (30, 70), (0, 0)) + send(open_, 90, 2 * PAGE, 0, 0, 2, 3 * PAGE)
+    yield same + marked + WAIT + evaluate(1, root, 80, 0, 0) + WAIT + send(close, 1) + finding
     pushing = b"".join(opening + evaluate(i, root, 150, 0, 0) + WAIT for i in (1, 2))
     yield same + send(close, 0) + chain + pushing + send(close, 1) + WAIT + finding
     yield chain + send(open_, 0, 0, 0, 1) + WAIT + evaluate(0, root, 5, 2, 3)

@@ -41,7 +41,7 @@ def fuzz(ntx, folder, target, inputs, must_reach, *flags, env=None):
 
 def test_gguf(ntx, tmp_path):
     must_reach = {"shards_untaken", "tokenizer_encode"}
-    fuzz(ntx, tmp_path, "gguf", seeds.headers(tmp_path), must_reach, "-max_len=8192")
+    fuzz(ntx, tmp_path, "gguf", seeds.headers(tmp_path), must_reach, "-max_len=16384")
 
 
 def test_ioserver(ntx, tmp_path):
@@ -60,23 +60,28 @@ def tight_vram(ntx, model, *options):
     return sizes[bisect.bisect(sizes, False, key=works)]
 
 
-@pytest.mark.parametrize("drafter", ["model", "self"])
+@pytest.mark.parametrize("drafter", ["model", "self", "mtp"])
 def test_worker(ntx, tmp_path, drafter):
     """Its VRAM is so tight that a growing KV cache moves weights, and its cache so small that
     sequences are evicted and prefixes spilled."""
     models = [seeds.small_model(n_layers=8, n_heads=1, ffn=384).write(tmp_path / "target.gguf")]
     words = "--backend cpu --threads 1 -c 256 --kv-size 384 --cache-ram 1M"
+    must_reach = {"pass_eval", "pass_logits", "runner_replan", "engine_cancel", "weights_acquire"}
     if drafter == "model":
         models.append(seeds.small_model(n_layers=2, ffn=384).write(tmp_path / "draft.gguf"))
         vram = tight_vram(ntx, models[0], *words.split(), "--draft-model", models[1])
         words += " --draft-source 1"
+    elif drafter == "mtp":
+        models = [seeds.small_hybrid(n_layers=8, ffn=384).write(tmp_path / "hybrid.gguf")]
+        vram = tight_vram(ntx, models[0], *words.split(), "--draft-model", "mtp")
+        words += " --mtp on"
+        must_reach |= {"schedule_delta_commit", "marks_choose"}
     else:
         words += " --self-spec --kv-type q8_0"
         vram = tight_vram(ntx, models[0], *words.split())
     socket = ntx.run_dir / "ioserver.sock"
     env = {"NTX_FUZZ_WORKER": f"--ioserver {socket} {words}", "NTX_FUZZ_VRAM": vram}
-    must_reach = {"pass_eval", "pass_logits", "runner_replan", "runner_unload", "engine_cancel"}
-    must_reach |= {"weights_acquire", "page_unshare"}
+    must_reach |= {"runner_unload", "page_unshare"}
     # Its caches grow from one input to the next, so leaks are looked for only at the end.
     flags = "-max_len=512", "-detect_leaks=0"
     with ntx.start(*models, program="ntx-ioserver", stderr=None) as ioserver:

@@ -1,5 +1,5 @@
 worker_tests = tests/worker/test_balance tests/worker/test_cache tests/worker/test_experts \
-	tests/worker/test_transfer tests/worker/test_planner tests/worker/test_ring
+	tests/worker/test_transfer tests/worker/test_planner tests/worker/test_staging
 check_PROGRAMS += $(worker_tests)
 TESTS += $(worker_tests)
 EXTRA_DIST += tests/worker/random.h
@@ -9,4 +9,4 @@ tests_worker_test_cache_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_experts_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_transfer_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_planner_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
-tests_worker_test_ring_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
+tests_worker_test_staging_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)

@@ -122,7 +122,7 @@ static json_t *process_json(const struct process_usage *p, json_t *more) {
 
 static json_t *worker_json(const struct work_stats *stats) {
     /* clang-format off */
-    return json_pack("{s:I,s:I,s:I,s:b,s:I,s:I,s:I,s:I,s:I}",
+    return json_pack("{s:I,s:I,s:I,s:b,s:I,s:I,s:I,s:I,s:I,s:I}",
         "passes", (json_int_t)stats->passes,
         "h2d_bytes", (json_int_t)stats->h2d_bytes,
         "sequences", (json_int_t)stats->n_sequences,
@@ -131,6 +131,7 @@ static json_t *worker_json(const struct work_stats *stats) {
         "kv_bytes", (json_int_t)stats->kv_bytes,
         "kv_used_tokens", (json_int_t)stats->kv_used_tokens,
         "kv_idle_tokens", (json_int_t)stats->kv_idle_tokens,
+        "checkpoint_bytes", (json_int_t)stats->checkpoint_bytes,
         "cache_ram_bytes", (json_int_t)stats->cache_ram_bytes);
     /* clang-format on */
 }

@@ -1,6 +1,6 @@
 /* The staging ring against a simulated device that runs its two streams in any order that the
  * events allow. A real device mostly takes the lucky order, and so hides a missing wait. */
-#include "gpuworker/weights/ring.h"
+#include "gpuworker/weights/staging.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -98,7 +98,7 @@ struct trial {
     struct residency table[MAX_UNITS];
     struct dense units[MAX_UNITS];
     uint8_t ram[MAX_UNITS][MAX_UNIT_BYTES], staging[2 * MAX_UNIT_BYTES];
-    struct ring *ring;
+    struct staging *ring;
 };
 
 static struct trial *trial_new(uint64_t *seed) {
@@ -121,13 +121,13 @@ static struct trial *trial_new(uint64_t *seed) {
         largest = max_u64(largest, size);
     }
     struct vram_block staging = {t->staging, 2 * largest, true};
-    t->ring = ring_new(&t->transfers, t->units, t->n_units, &staging, NULL, &err);
+    t->ring = staging_new(&t->transfers, t->units, t->n_units, &staging, NULL, &err);
     assert_non_null(t->ring);
     return t;
 }
 
 static void trial_free(struct trial *t) {
-    ring_free(t->ring);
+    staging_free(t->ring);
     transfers_fini(&t->transfers);
     stopwatch_free(t->backend.stopwatch);
     free(t);
@@ -136,7 +136,7 @@ static void trial_free(struct trial *t) {
 static void use_next(struct trial *t, size_t index) {
     struct err err;
     const struct dense *dense = &t->units[index % t->n_units];
-    const uint8_t *device = ring_acquire(t->ring, dense, &err);
+    const uint8_t *device = staging_acquire(t->ring, dense, &err);
     assert_in_range(device - t->staging, 0, sizeof t->staging - dense->unit->device_bytes);
     give(BACKEND_COMPUTE, (struct work){USE, (uint8_t *)device, dense->where->data[WORK_TIER_RAM],
                                         .size = dense->unit->device_bytes});
@@ -144,7 +144,7 @@ static void use_next(struct trial *t, size_t index) {
 
 static void release(struct trial *t) {
     struct err err;
-    assert_int_equal(ring_release(t->ring, &err), 0);
+    assert_int_equal(staging_release(t->ring, &err), 0);
 }
 
 static void kernels_see_their_weights_in_any_order(void **state) {
