@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cli.models import write_scripted
+from tests.serve.agent import write_agent
 from tests.serve.server import CPU, TEMPLATE, Server, lasting_server
 from tests.support.tiny import TinyModel
 
@@ -26,6 +27,14 @@ def ticking_model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def small(tmp_path_factory, small_model):
     with lasting_server(tmp_path_factory, "-m", small_model, "--kv-size", 1024) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    """A server whose model calls a tool, and answers once it has the result."""
+    model = write_agent(tmp_path_factory.mktemp("agent") / "agent.gguf")
+    with lasting_server(tmp_path_factory, "-m", model, "-t", 0) as server:
         yield server
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.support.programs import TIMEOUT_S, Ntx, wait_until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 CPU = ("--backend", "cpu", "--threads", 1)
 
@@ -78,6 +79,16 @@ class Endpoint:
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
 
+    def anthropic(self, api_key="none"):
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            api_key=api_key,
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
+
     @contextlib.contextmanager
     def connect(self, receive_bytes=None):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
@@ -127,6 +138,19 @@ class Endpoint:
             assert response.status == 200, response.read()
             assert response.headers["Content-Type"] == "text/event-stream"
             return list(events(response))
+
+    def named_events(self, path, body):
+        """Those of Messages or Responses, each of which is named as its type says."""
+        response = self.post(path, body | {"stream": True})
+        assert (response.status, response.headers["Content-Type"]) == (200, "text/event-stream")
+        found = []
+        for name, data in (text.split("\n") for text in response.body.decode().split("\n\n")[:-1]):
+            found.append(json.loads(data.removeprefix("data: ")))
+            assert name == f"event: {found[-1]['type']}"
+        return found
+
+    def rendered(self, messages, **fields):
+        return self.ok("/apply-template", {"messages": messages} | fields)["prompt"]
 
     def metrics(self):
         lines = self.get("/metrics").body.decode().splitlines()

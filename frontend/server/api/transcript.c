@@ -143,12 +143,23 @@ int transcript_add_content(struct transcript *transcript, const json_t *content,
     return 0;
 }
 
+/* A tool's message can hold no image in OpenAI's chat API, so agents put it in one of the user's,
+ * under the words "Attached image(s) from tool result:". */
+static bool speaks_for_tool(const json_t *before, const json_t *message) {
+    const json_t *first = json_array_get(field_get(message, "content"), 0);
+    return field_is(field_get(before, "role"), "tool") &&
+           span_contains(field_span(field_get(first, "text")), "from tool result");
+}
+
 size_t transcript_find_new(const json_t *messages) {
     static const char *const instructions[] = {"system", "developer", NULL};
     size_t count = json_array_size(messages);
     for (size_t i = count; i-- > 0;) {
         const json_t *role = field_get(json_array_get(messages, i), "role");
-        if (field_is(role, "user")) return i;
+        if (field_is(role, "user"))
+            return speaks_for_tool(json_array_get(messages, i - 1), json_array_get(messages, i))
+                       ? count
+                       : i;
         if (!is_any(role, instructions) && !(i + 1 == count && field_is(role, "assistant"))) break;
     }
     return count;

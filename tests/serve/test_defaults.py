@@ -1,0 +1,205 @@
+"""Requests as other servers' clients write them: nothing in one is lost or silently ignored."""
+
+import json
+
+import pytest
+
+from tests.cli.models import Control, byte_tokens, write_scripted
+from tests.serve.agent import THOUGHT, called, n_prompt_tokens, say, write_agent
+from tests.serve.server import CHAT, CPU, HELLO, TEXT, Server
+from tests.serve.test_answers import chatted, completed
+from tests.serve.test_families import ANSWER, GPT_OSS, script_of
+from tests.support.programs import assert_refused
+from tests.support.tiny import EOS, FIRST_BYTE, MIN_VOCAB
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+X, Y = (str(FIRST_BYTE + ord(letter)) for letter in "XY")
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def assert_same_tokens(server, messages, plain):
+    count = n_prompt_tokens(server, plain)
+    usage = server.chat(messages, max_tokens=0)["usage"]
+    assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (
+        count,
+        count - 1,
+    )
+
+
+def test_text_parts_have_a_newline_between_them(agent):
+    given = [say(role, parts("list the files", "then stop")) for role in ("system", "user")]
+    joined = [say(role, "list the files\nthen stop") for role in ("system", "user")]
+    assert_same_tokens(agent, given, joined)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning": "Hmm"},
+        {"reasoning_text": "Hmm"},
+        {"thinking": "Hmm"},
+        {"reasoning": "Hmm", "reasoning_details": [{"type": "reasoning.text", "text": "Hmm"}]},
+        {"reasoning_content": "", "thinking_blocks": [{"type": "thinking", "thinking": "Hmm"}]},
+        {"content": [{"type": "thinking", "thinking": parts("Hmm")}, *parts("So")]},
+    ],
+    ids=json.dumps,
+)
+def test_reasoning_under_another_name_reaches_the_template(agent, fields):
+    plain = [*HELLO, say("assistant", "So", reasoning_content="Hmm"), *HELLO]
+    assert_same_tokens(agent, [*HELLO, say("assistant", "So") | fields, *HELLO], plain)
+
+
+def test_an_image_is_refused_only_in_the_new_message(agent):
+    result = say("tool", "Read", tool_call_id="call1")
+    attached = say("user", [*parts("Attached image(s) from tool result:"), IMAGE])
+    for messages in (
+        [say("user", [IMAGE]), say("assistant", "So"), *HELLO],
+        [say("user", [IMAGE]), *HELLO],
+        [*HELLO, called(), result | {"content": [IMAGE]}],
+        [*HELLO, called(), result, attached],
+    ):
+        assert agent.post(CHAT, {"messages": messages}).status == 200
+        assert "[An image was left out" in agent.rendered(messages)
+    for earlier in ([], [*HELLO, called(), result]):
+        refusal = agent.post(CHAT, {"messages": [*earlier, say("user", [IMAGE])]})
+        refusal.assert_error(400, "image_url", param="messages")
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "other"),
+    [
+        ("grammar", "", 'root ::= "a"'),
+        ("lora", [], [{"id": 0, "scale": 1}]),
+        ("dry_multiplier", 0.0, 0.8),
+        ("mirostat", 0, 2),
+        ("typical_p", 1.0, 0.9),
+        ("xtc_probability", 0, 0.5),
+        ("top_n_sigma", -1.0, 2),
+        ("dynatemp_range", 0, 1),
+        ("guided_regex", None, "a+"),
+        ("bad_words", [], ["a"]),
+        ("n_probs", 0, 5),
+        ("reasoning_budget", -1, 100),
+        ("samplers", ["dry", "top_k", "xtc", "temperature"], ["temperature", "top_k"]),
+    ],
+)
+def test_what_ntx_cannot_do_is_refused_unless_it_is_off(small, name, neutral, other):
+    for path, body in ((TEXT, {"prompt": "a"}), (CHAT, {"messages": HELLO})):
+        small.ok(path, body | {name: neutral, "max_tokens": 1, "dry_base": 2})
+        small.post(path, body | {name: other, "max_tokens": 1}).assert_error(400, param=name)
+
+
+def test_other_names_of_the_samplers(small):
+    greedy = {"temperature": 0, "max_tokens": 60, "ignore_eos": True}
+    penalized = small.text(repeat_penalty=5, **greedy)
+    assert small.text(repetition_penalty=5, **greedy) == penalized != small.text(**greedy)
+    assert small.text(repeat_penalty=5, samplers=["temperature"], **greedy) == small.text(**greedy)
+
+
+def test_repeat_last_n_and_the_options_of_the_penalties(ntx, small_model):
+    # Each X costs 0.25 more, so its lead of 30 lasts unless over a hundred of them count.
+    biased = {"logit_bias": {X: 100, Y: 70}, "temperature": 0, "max_tokens": 200}
+    options = ("--frequency-penalty", 0.25, "--repeat-last-n", -1)
+    with Server(ntx, "-m", small_model, *options, *CPU) as server:
+        assert "Y" in server.text(**biased)
+        assert "Y" in server.text(repeat_last_n=190, **biased)
+        for window in (0, 64):
+            assert "Y" not in server.text(repeat_last_n=window, **biased)
+        expected = server.text(presence_penalty=-2, frequency_penalty=0, max_tokens=30, seed=1)
+    run = ("-m", small_model, "-p", "a", "-n", 30, "-s", 1, "--repeat-last-n", -1, *CPU)
+    assert ntx.json(*run, "--presence-penalty", -2)["text"] == expected != ntx.json(*run)["text"]
+
+
+def test_min_tokens_and_stop_token_ids(scripted):
+    with scripted(["one", " two", EOS]) as server:
+        assert completed(server, stop_token_ids=[MIN_VOCAB + 1]) == ("one", "stop")
+        assert chatted(server, stop_token_ids=[MIN_VOCAB + 1]) == ("", "one", [], "stop")
+        assert completed(server, min_tokens=2) == ("one two", "stop")
+        nudge = {"logit_bias": {X: 1}}
+        assert completed(server, min_tokens=3, **nudge) == ("one twoXone two", "stop")
+        assert completed(server, min_tokens=3, stop="two", **nudge) == ("one twoXone ", "stop")
+
+
+@pytest.mark.parametrize("name", ["json_schema", "guided_json"])
+def test_a_bare_schema_is_enforced(scripted, name):
+    biases = {str(token): 1 for token in byte_tokens("[]")}
+    with scripted(["Never", EOS]) as server:
+        assert completed(server, logit_bias=biases, **{name: {"const": [4]}}) == ("[4]", "stop")
+
+
+def test_thinking_is_on_unless_turned_off(agent):
+    def thought(**fields):
+        return agent.chat(**fields)["choices"][0]["message"].get("reasoning_content")
+
+    assert thought() == thought(think=True) == thought(reasoning={"effort": "low"}) == THOUGHT
+    for off in (
+        {"enable_thinking": False},
+        {"think": False},
+        {"reasoning": {"enabled": False}},
+        {"reasoning": {"effort": "none"}},
+        {"thinking": {"type": "disabled"}},
+    ):
+        assert thought(**off) is None, off
+
+
+def test_chat_template_kwargs_is_a_default(ntx, tmp_path):
+    model = write_agent(tmp_path / "m.gguf")
+    off = ("-m", model, "-t", 0, "--chat-template-kwargs", '{"enable_thinking": false}', *CPU)
+    assert "reasoning_content" not in ntx.json("chat", "-p", "hi", *off)
+    with Server(ntx, *off) as server:
+        assert chatted(server)[0] == ""
+        for on in ({"think": True}, {"chat_template_kwargs": {"enable_thinking": True}}):
+            assert chatted(server, **on)[0] == THOUGHT
+    refusal = ntx.run("chat", "-p", "hi", "-m", model, "--chat-template-kwargs", "[]", *CPU)
+    assert_refused(refusal, "--chat-template-kwargs", "JSON object")
+
+
+def test_stops_apply_to_content_alone(scripted):
+    thinking = [Control("<think>"), "Observation: hmm", Control("</think>")]
+    with scripted([*thinking, "Yes. Observation: no", EOS]) as server:
+        assert chatted(server, stop="Observation:") == ("Observation: hmm", "Yes. ", [], "stop")
+
+
+def test_a_last_message_from_the_assistant_is_continued(ntx, tmp_path):
+    model = tmp_path / "m.gguf"
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}.{% endfor %}"
+    template += "{% if add_generation_prompt %}[assistant]{% endif %}"
+    script = ["Anew", EOS, *byte_tokens("!"), " more", Control("<|eot_id|>")]
+    write_scripted(model, script, metadata={"tokenizer.chat_template": template})
+    begun = [*HELLO, say("assistant", "Sure!")]
+    with Server(ntx, "-m", model, "-t", 0, *CPU) as server:
+        for fields in ({}, {"continue_final_message": True, "add_generation_prompt": False}):
+            assert chatted(server, messages=begun, **fields) == ("", " more", [], "stop")
+        for fields in ({"continue_final_message": False}, {"add_generation_prompt": True}):
+            assert chatted(server, messages=begun, **fields)[1] == "Anew"
+        assert server.rendered([*HELLO, say("assistant", "a ")]) == "[user]Hello.[assistant]a "
+        assert server.rendered([*HELLO, say("assistant", "")]) == server.rendered(HELLO)
+        for fields in (
+            {"messages": HELLO, "continue_final_message": True},
+            {"messages": begun, "continue_final_message": True, "add_generation_prompt": True},
+            {"messages": begun, "response_format": {"type": "json_object"}},
+        ):
+            server.post(CHAT, fields).assert_error(400)
+
+
+@pytest.mark.parametrize(
+    ("family", "ending"),
+    [
+        ("Qwen-Qwen3-0.6B", "<|im_start|>assistant\n<think>\n\n</think>\n\nSure"),
+        ("Qwen3.5-4B", "<|im_start|>assistant\n<think>\n\n</think>\n\nSure"),
+        ("meta-llama-Llama-3.1-8B-Instruct", "assistant<|end_header_id|>\n\nSure"),
+        ("mistralai-Mistral-Nemo-Instruct-2407", "Hello[/INST]Sure"),
+        (GPT_OSS, "<|start|>assistant<|channel|>final<|message|>Sure"),
+    ],
+)
+def test_each_family_continues_in_its_content(scripted, shared, family, ending):
+    source = (shared / "data/templates" / f"{family}.jinja").read_text()
+    script = [" thing", EOS, *(script_of(ANSWER) if family == GPT_OSS else [])]
+    metadata = {"tokenizer.chat_template": source, "llama.context_length": 2048}
+    begun = [*HELLO, say("assistant", "Sure")]
+    with scripted(script, metadata=metadata) as server:
+        assert server.rendered(begun).endswith(ending)
+        assert chatted(server, messages=begun) == ("", " thing", [], "stop")
