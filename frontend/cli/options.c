@@ -137,7 +137,7 @@ static int take_option(struct options *options, struct argument argument, struct
         return usage(err, "%s needs a value: %s", name, spec->value);
     if (!spec->value && argument.value) return usage(err, "%s takes no value", name);
 
-    if (strcmp(name, "-t") == 0)
+    if (strcmp(name, "-t") == 0 && argument.value)
         options->is_t_doubtful =
             strcmp(argument.value, "1") == 0 || strcmp(argument.value, "2") == 0;
     if (spec->group == GROUP_PLACEMENT) options->placement = name;

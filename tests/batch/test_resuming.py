@@ -10,7 +10,7 @@ import pytest
 from tests.batch.conftest import TEMPLATE
 from tests.batch.jobs import CPU, answers, n_records, records, requests, write
 from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
-from tests.support.tiny import TinyModel
+from tests.support.tiny import FIRST_BYTE, TinyModel
 
 
 def start_until(ntx, out, count, *args, **options):
@@ -111,6 +111,7 @@ def test_what_is_not_ours_is_left_as_it_is(ntx, model, tmp_path):
             (bytes(10), "not an output"),
             (b'{"id":"batch_req_123","custom_id":"r0"}\n', "not an output"),
             (ours + b"notes", "line 3"),
+            (ours.replace(b"\n", b"\r"), "not an output"),
             (ours + ours, "two records"),
             (ours.replace(b"batch_req_2-", b"batch_req_3-"), "another version"),
         ]:
@@ -157,3 +158,11 @@ def test_a_batch_yields_to_an_interactive_request(ntx, model, tmp_path):
     assert has_gone_on
     assert beside["output_ids"] == alone["output_ids"]
     assert dict(answers(out)).items() <= dict(answers(clean)).items()
+
+
+def test_a_record_that_lists_the_token_for_nul_is_read_back(ntx, model, tmp_path):
+    line = {"prompt": "a", "max_tokens": 1, "logprobs": 1, "logit_bias": {str(FIRST_BYTE): 100}}
+    source, out = write(tmp_path / "in", [line]), tmp_path / "out"
+    command = ("batch", "-m", model, "-i", source, "-o", out, *CPU)
+    assert [ntx.json(*command)["resumed_lines"] for _ in range(2)] == [0, 1]
+    assert "bytes:\\x00" in answers(out)[0][1][0]["logprobs"]["top_logprobs"][0]

@@ -37,6 +37,11 @@ static bool is_torn_record(const struct reading *reading, struct span text) {
     const struct span start = span_of(RECORD_START);
     text.size = strnlen(text.data, text.size);
     if (text.size == 0) return reading->n_records > 0;
+    json_error_t fault;
+    json_t *whole = json_loadb(text.data, text.size, JSON_ALLOW_NUL, &fault);
+    json_decref(whole);
+    if (!whole && json_error_code(&fault) == json_error_end_of_input_expected)
+        return false; /* records that have lost the newlines between them */
     return span_starts_with(text, start) || span_starts_with(start, text);
 }
 

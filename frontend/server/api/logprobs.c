@@ -33,9 +33,7 @@ static json_t *number(double logprob) {
     return json_real(fmax(logprob, LEAST_LOGPROB));
 }
 
-/* A token that holds part of a character is written as "bytes:\xe2\x80". */
-static json_t *spell(struct span bytes) {
-    if (utf8_valid_size(bytes) == bytes.size) return json_stringn(bytes.data, bytes.size);
+static json_t *spell_bytes(struct span bytes) {
     struct buffer text = {0};
     buffer_append(&text, span_of("bytes:"));
     for (size_t i = 0; i < bytes.size; i++) {
@@ -46,6 +44,12 @@ static json_t *spell(struct span bytes) {
     json_t *string = json_stringn(text.data, text.size);
     buffer_fini(&text);
     return string;
+}
+
+/* A token that holds part of a character is written as "bytes:\xe2\x80". */
+static json_t *spell(struct span bytes) {
+    if (utf8_valid_size(bytes) == bytes.size) return json_stringn(bytes.data, bytes.size);
+    return spell_bytes(bytes);
 }
 
 static json_t *chat_entry(const struct tokenizer *tokenizer, struct logprob logprob) {
@@ -73,11 +77,11 @@ static json_t *chat_shape(const struct logprobs *logprobs, const struct tokenize
 /* Of two tokens with one spelling, the likelier comes first and stays. */
 static void add_alternative(json_t *top, const struct tokenizer *tokenizer,
                             struct logprob logprob) {
-    json_t *name = spell(tokenizer_spelling(tokenizer, logprob.token));
+    struct span bytes = tokenizer_spelling(tokenizer, logprob.token);
+    /* Jansson, among others, cannot read a key with a NUL back. */
+    json_t *name = memchr(bytes.data, '\0', bytes.size) ? spell_bytes(bytes) : spell(bytes);
     const char *key = json_string_value(name);
-    size_t size = json_string_length(name);
-    if (!json_object_getn(top, key, size))
-        json_object_setn_new(top, key, size, number(logprob.logprob));
+    if (!json_object_get(top, key)) json_object_set_new(top, key, number(logprob.logprob));
     json_decref(name);
 }
 
