@@ -211,6 +211,8 @@ OPTION(worker, {"--worker"}, "ADDRESS", "the worker's socket, if not that of `nt
        GROUP_INTERNAL, ALL, TEXT)
 OPTION(model_file, {"--model-file"}, "PATH", "the file that -m or -hf stands for",
        GROUP_INTERNAL, ALL, TEXT)
+OPTION(manifest, {"--manifest"}, "PATH", "the manifest that -m ollama:NAME stands for",
+       GROUP_INTERNAL, ALL, TEXT)
 OPTION(launcher_fd, {"--launcher-fd"}, "N", "report failure to the launcher on this socket",
        GROUP_INTERNAL, ALL, INTEGER(3, INT32_MAX))
 OPTION(notes_fd, {"--notes-fd"}, "N", "show the daemons' notes from this pipe",

@@ -41,6 +41,7 @@ struct model *model_new(const struct gguf *header, const struct work_model *fact
         .variables = json_object(),
         .ctx_size = facts->ctx_size,
         .n_vocab = facts->n_vocab,
+        .has_other_template = template_path != NULL,
     };
     if (load(model, header, facts, template_path, err) == 0) return model;
     model_free(model);
@@ -64,6 +65,11 @@ void model_free(struct model *model) {
     template_free(model->template);
     tokenizer_free(model->tokenizer);
     json_decref(model->variables);
+    json_decref(model->system);
+    json_decref(model->examples);
+    json_decref(model->own_stops.list);
+    free(model->own_stops.texts);
+    tokens_fini(&model->own_stops.tokens);
     free(model->name);
     free(model);
 }

@@ -35,6 +35,12 @@ struct model_totals {                      /* over every turn, finished or not *
     uint64_t queue_ns, prefill_ns, decode_ns, decode_passes; /* likewise when it ends */
 };
 
+struct model_stops { /* the memory of those that its Modelfile gives as defaults */
+    json_t *list;
+    const char **texts;
+    struct tokens tokens;
+};
+
 struct model {
     /* The owner may change these three before the first turn. */
     char *name;                  /* that of the model's file */
@@ -48,6 +54,9 @@ struct model {
     struct template *template; /* or NULL, for this reason: */
     struct err template_fault;
     struct openers openers;
+    bool has_other_template;   /* than the one in its file */
+    json_t *system, *examples; /* from a Modelfile, or NULL: a message, and a list of them */
+    struct model_stops own_stops;
 
     /* These belong to the client's thread. A model from model_new has neither of the first two. */
     struct client *client;

@@ -20,6 +20,7 @@ void files_add(struct hub_files *files, char *path) {
 
 void hub_files_fini(struct hub_files *files) {
     for (size_t i = 0; files->are_stubs && i < files->count; i++) unlink(files->paths[i]);
+    free(files->manifest);
     for (size_t i = 0; i < files->count; i++) free(files->paths[i]);
     free(files->paths);
     *files = (struct hub_files){0};

@@ -14,7 +14,6 @@
 #include "shared/util.h"
 
 #define HF_PREFIX "hf:"
-#define OLLAMA_PREFIX "ollama:"
 
 static int explain_folder(const char *path, struct err *err) {
     struct hub_files names = files_in(path);

@@ -21,6 +21,7 @@ typedef bool hub_progress_fn(void *context, const char *label, uint64_t done_byt
 struct hub_files {
     char **paths;
     size_t count;
+    char *manifest; /* Ollama's, if the model is from there; else NULL */
     bool are_stubs; /* they hold only headers (stub.h), and hub_files_fini deletes them */
 };
 

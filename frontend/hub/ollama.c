@@ -1,6 +1,8 @@
 #include "frontend/hub/ollama.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -14,6 +16,7 @@
 #define DEFAULT_HOST "registry.ollama.ai/"
 #define DEFAULT_NAMESPACE "library/"
 #define DIGEST_PREFIX "sha256:"
+#define LAYER_PREFIX "application/vnd.ollama.image."
 
 enum { MANIFEST_DEPTH = 4 };
 
@@ -67,17 +70,29 @@ static char *name_of_manifest(const char *manifest) {
     return xasprintf("%.*s:%s", (int)(tag - 1 - manifest), manifest, tag);
 }
 
+static bool is_layer(const json_t *layer, const char *kind) {
+    const char *type = json_text(layer, "mediaType");
+    return strncmp(type, LAYER_PREFIX, strlen(LAYER_PREFIX)) == 0 &&
+           strcmp(type + strlen(LAYER_PREFIX), kind) == 0;
+}
+
+static char *blob_path(const char *store, const json_t *layer, struct err *err) {
+    const char *digest = json_text(layer, "digest");
+    if (strncmp(digest, DIGEST_PREFIX, strlen(DIGEST_PREFIX)) == 0 &&
+        sha256_is_hex(digest + strlen(DIGEST_PREFIX)))
+        return xasprintf("%s/blobs/sha256-%s", store, digest + strlen(DIGEST_PREFIX));
+    err_format(err, EINVAL, "its manifest has an invalid digest");
+    return NULL;
+}
+
 static int add_layer(const char *store, const json_t *layer, struct hub_files *files,
                      struct err *err) {
-    if (json_text_is(layer, "mediaType", "application/vnd.ollama.image.adapter"))
+    if (is_layer(layer, "adapter"))
         return err_set(err, ENOTSUP, "it applies a LoRA adapter, which ntx does not support");
-    if (!json_text_is(layer, "mediaType", "application/vnd.ollama.image.model")) return 0;
-    const char *digest = json_text(layer, "digest");
-    if (strncmp(digest, DIGEST_PREFIX, strlen(DIGEST_PREFIX)) != 0 ||
-        !sha256_is_hex(digest + strlen(DIGEST_PREFIX)))
-        return err_set(err, EINVAL, "its manifest has an invalid digest");
-    files_add(files, xasprintf("%s/blobs/sha256-%s", store, digest + strlen(DIGEST_PREFIX)));
-    struct gguf *gguf = gguf_read_file(files->paths[files->count - 1], err);
+    if (!is_layer(layer, "model")) return 0;
+    char *path = blob_path(store, layer, err);
+    files_add(files, path);
+    struct gguf *gguf = path ? gguf_read_file(path, err) : NULL;
     if (!gguf) return -1;
     gguf_free(gguf);
     return 0;
@@ -93,7 +108,7 @@ static int read_manifest(const char *store, const char *manifest, struct hub_fil
     if (result == 0 && files->count == 0)
         result = err_set(err, ENOENT, "it has no GGUF file on this machine");
     json_decref(json);
-    free(path);
+    files->manifest = path;
     return result;
 }
 
@@ -145,4 +160,83 @@ struct hub_files ollama_names(void) {
     }
     hub_files_fini(&stores);
     return names;
+}
+
+/* The Modelfile */
+
+/* Each reads the last layer of its kind, if there is one. */
+static int find_blob(const char *store, const json_t *layers, const char *kind, char **path,
+                     struct err *err) {
+    *path = NULL;
+    for (size_t i = json_array_size(layers); i-- > 0;)
+        if (is_layer(json_array_get(layers, i), kind))
+            return (*path = blob_path(store, json_array_get(layers, i), err)) ? 0 : -1;
+    return 0;
+}
+
+static int read_text_layer(const char *store, const json_t *layers, const char *kind, char **text,
+                           struct err *err) {
+    char *path;
+    int status = find_blob(store, layers, kind, &path, err);
+    if (path && !(*text = read_text(path, err))) status = err_wrap(err, "%s", path);
+    free(path);
+    return status;
+}
+
+static int read_json_layer(const char *store, const json_t *layers, const char *kind, json_t **json,
+                           struct err *err) {
+    char *path;
+    int status = find_blob(store, layers, kind, &path, err);
+    if (path && !(*json = read_json(path, err))) status = err_wrap(err, "%s", path);
+    free(path);
+    return status;
+}
+
+static int read_layers(struct modelfile *m, const char *store, const json_t *layers,
+                       struct err *err) {
+    for (size_t i = 0; !m->weights_path && i < json_array_size(layers); i++)
+        if (is_layer(json_array_get(layers, i), "model"))
+            m->weights_path = blob_path(store, json_array_get(layers, i), err);
+    if (!m->weights_path) return err_set(err, EINVAL, "the manifest of %s has no weights", m->name);
+    if (read_text_layer(store, layers, "system", &m->system, err) < 0 ||
+        read_text_layer(store, layers, "template", &m->template, err) < 0 ||
+        read_json_layer(store, layers, "params", &m->parameters, err) < 0)
+        return -1;
+    return read_json_layer(store, layers, "messages", &m->messages, err);
+}
+
+/* Cuts STORE/manifests/HOST/NAMESPACE/NAME/TAG after STORE, and returns HOST and on, or NULL. */
+static const char *cut_after_store(char *path) {
+    char *slash = path + strlen(path), *below = NULL;
+    for (int i = 0; i <= MANIFEST_DEPTH && slash; i++) {
+        below = slash + 1;
+        slash = memrchr(path, '/', (size_t)(slash - path));
+    }
+    if (slash) *slash = '\0';
+    return slash ? below : NULL;
+}
+
+int modelfile_read(struct modelfile *modelfile, const char *manifest, struct err *err) {
+    *modelfile = (struct modelfile){0};
+    char store[PATH_MAX] = "";
+    if (strcmp(path_base(manifest), OLLAMA_MANIFEST_LINK) != 0 ||
+        readlink(manifest, store, sizeof store - 1) < 0)
+        snprintf(store, sizeof store, "%s", manifest);
+    json_t *json = read_json(store, err);
+    if (!json) return err_wrap(err, "%s", store);
+    const char *below = cut_after_store(store);
+    if (below) modelfile->name = name_of_manifest(below);
+    int status = below ? read_layers(modelfile, store, json_object_get(json, "layers"), err)
+                       : err_set(err, EINVAL, "%s is not in a store of Ollama's", manifest);
+    json_decref(json);
+    return status;
+}
+
+void modelfile_fini(struct modelfile *modelfile) {
+    free(modelfile->name);
+    free(modelfile->weights_path);
+    free(modelfile->system);
+    free(modelfile->template);
+    json_decref(modelfile->parameters);
+    json_decref(modelfile->messages);
 }

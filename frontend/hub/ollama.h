@@ -3,12 +3,30 @@
 #ifndef NTX_FRONTEND_HUB_OLLAMA_H
 #define NTX_FRONTEND_HUB_OLLAMA_H
 
+#include <jansson.h>
+
 #include "frontend/hub/hub.h"
+
+#define OLLAMA_PREFIX "ollama:"
+
+/* In the run directory of `ntx up`, a link to its model's manifest, if that has one. */
+#define OLLAMA_MANIFEST_LINK "ollama-manifest"
 
 /* `name` is [[HOST/]NAMESPACE/]NAME[:TAG]. */
 int ollama_find(const char *name, struct hub_files *files, struct err *err);
 
 /* The shortest name of every manifest. One that is in two stores comes twice. */
 struct hub_files ollama_names(void);
+
+/* What a manifest keeps of a model's Modelfile. All but the first two may be NULL. */
+struct modelfile {
+    char *name, *weights_path;
+    char *system, *template;
+    json_t *parameters, *messages; /* as read_json gives them */
+};
+
+/* `manifest` is its path, or a link to that. Call modelfile_fini even after a failure. */
+int modelfile_read(struct modelfile *modelfile, const char *manifest, struct err *err);
+void modelfile_fini(struct modelfile *modelfile);
 
 #endif

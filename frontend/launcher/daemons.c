@@ -10,6 +10,8 @@
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/table.h"
+#include "frontend/hub/files.h"
+#include "frontend/hub/ollama.h"
 #include "frontend/launcher/companion.h"
 #include "frontend/launcher/models.h"
 #include "frontend/launcher/nvidia.h"
@@ -47,10 +49,22 @@ static uint64_t bench_length(const struct options *options) {
     return round_up((uint64_t)integer_or(options->depth, 0) + longest, PAGE_MULTIPLE);
 }
 
+/* A Modelfile's num_ctx, or 0. The frontend tells of faults in it. */
+static int64_t modelfile_context(const char *manifest) {
+    struct modelfile modelfile = {0};
+    uint64_t n_tokens = 0;
+    if (manifest && modelfile_read(&modelfile, manifest, &(struct err){0}) == 0 &&
+        !json_whole(json_given(modelfile.parameters, "num_ctx"), WORK_MAX_CTX, &n_tokens))
+        n_tokens = 0;
+    modelfile_fini(&modelfile);
+    return (int64_t)n_tokens;
+}
+
 /* Perplexity and a large benchmark know how much context they need. 0 leaves it to the worker. */
-static void add_context(struct child *worker, const struct options *options) {
+static void add_context(struct child *worker, const struct options *options,
+                        const struct hub_files *model) {
     enum { USUAL_TOKENS = 4096 }; /* which the worker always has room for */
-    uint64_t ctx_size = (uint64_t)integer_or(options->ctx_size, 0);
+    uint64_t ctx_size = (uint64_t)integer_or(options->ctx_size, modelfile_context(model->manifest));
     uint64_t kv_size = (uint64_t)integer_or(options->kv_size, 0);
     if (options->command == COMMAND_PERPLEXITY)
         ctx_size = (uint64_t)integer_or(options->chunk_size, DEFAULT_PERPLEXITY_CTX);
@@ -100,12 +114,13 @@ static void add_files(struct child *ioserver, const struct hub_files *files) {
     for (size_t i = 0; i < files->count; i++) child_add(ioserver, files->paths[i]);
 }
 
-static void describe_worker(struct daemons *daemons, const struct options *options) {
+static void describe_worker(struct daemons *daemons, const struct options *options,
+                            const struct hub_files *model) {
     struct child *worker = &daemons->worker;
     child_add_option(worker, "--listen", daemons->worker_address);
     child_add_option(worker, "--ioserver", daemons->ioserver_address);
     hand_over(worker, options, OPTION_FOR_WORKER);
-    add_context(worker, options);
+    add_context(worker, options, model);
     add_routing(worker, options);
     if (options->command == COMMAND_PLAN) child_add(worker, "--plan-only");
     add_log_level(worker);
@@ -191,7 +206,7 @@ int daemons_start(struct daemons *daemons, const struct options *options,
     if (!is_given(options->nvme)) add_files(&daemons->ioserver, model);
     if (add_draft(daemons, options, model, err) < 0) return -1;
     daemons->worker_address = choose_address(options, DAEMON_GPUWORKER_SOCKET);
-    describe_worker(daemons, options);
+    describe_worker(daemons, options, model);
 
     if (start_one(&daemons->ioserver, error_fd, err) < 0) return -1;
     return start_one(&daemons->worker, error_fd, err);

@@ -6,6 +6,7 @@
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/terminal.h"
 #include "frontend/launcher/child.h"
+#include "frontend/launcher/models.h"
 #include "frontend/launcher/signals.h"
 
 /* Time for an interrupted frontend to print what it has; its reader may never take it. */
@@ -58,7 +59,8 @@ int frontend_run(struct options *options, struct frontend_target target, struct 
     struct child frontend = CHILD("ntx-frontend");
     for (char **argument = options->arguments; *argument; argument++)
         child_add(&frontend, *argument);
-    child_add_option(&frontend, "--model-file", target.model_file);
+    child_add_option(&frontend, "--model-file", models_first_file(target.model));
+    child_add_option(&frontend, "--manifest", target.model->manifest);
     child_add_option(&frontend, "--worker", target.worker);
     if (target.notes_fd) child_add_number(&frontend, "--notes-fd", target.notes_fd);
     if (options->reads_keys) terminal_save();

@@ -3,13 +3,14 @@
 #define NTX_FRONTEND_LAUNCHER_FRONTEND_H
 
 #include "frontend/cli/options.h"
+#include "frontend/hub/hub.h"
 #include "shared/err.h"
 
-/* What the frontend works on. With no worker it attaches. Any field may be 0. */
+/* What the frontend works on. With no worker it attaches. The last two may be 0. */
 struct frontend_target {
-    const char *model_file; /* what the model's name was resolved to */
-    const char *worker;     /* an address */
-    int notes_fd;           /* an inheritable pipe from the daemons' standard error */
+    const struct hub_files *model; /* what its name was resolved to; no files without -m */
+    const char *worker;            /* an address */
+    int notes_fd;                  /* an inheritable pipe from the daemons' standard error */
 };
 
 /* If the frontend has printed its JSON, options->json is cleared: a failure must not add a second

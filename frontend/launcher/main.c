@@ -30,7 +30,7 @@ static int run_with_private_daemons(struct daemons *daemons, struct options *opt
     close(notes[1]);
 
     fcntl(notes[0], F_SETFD, 0);
-    struct frontend_target target = {models_first_file(model), daemons->worker_address, notes[0]};
+    struct frontend_target target = {model, daemons->worker_address, notes[0]};
     if (status == 0) status = frontend_run(options, target, err);
     status = daemons_stop(daemons, status, err);
     bool has_crashed = status < 0 && err->code == ECHILD; /* its last words may say why */
@@ -42,9 +42,9 @@ static int run_with_private_daemons(struct daemons *daemons, struct options *opt
 static int run_frontend_command(struct daemons *daemons, struct options *options, struct err *err) {
     struct hub_files model;
     if (models_resolve(options, options->model, &model, err) < 0) return -1;
-    struct frontend_target target = {.model_file = models_first_file(&model)};
+    struct frontend_target target = {.model = &model};
     int status;
-    if (daemons_may_be_needed(options) && !attach_finds(options, target.model_file)) {
+    if (daemons_may_be_needed(options) && !attach_finds(options, models_first_file(&model))) {
         status = run_with_private_daemons(daemons, options, &model, err);
     } else {
         daemons_fini(daemons);

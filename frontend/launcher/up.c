@@ -11,6 +11,7 @@
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/hub/ollama.h"
 #include "frontend/launcher/daemons.h"
 #include "frontend/launcher/frontend.h"
 #include "frontend/launcher/models.h"
@@ -55,6 +56,17 @@ static int claim_run_dir(struct supervisor *up, struct err *err) {
     return up->log_fd < 0 ? err_sys(err, "cannot create %s/" LOG_NAME, dir) : 0;
 }
 
+/* So that commands without -m find the Modelfile. NULL removes the link, also one that a kill left.
+ */
+static int link_manifest(const struct supervisor *up, const char *manifest, struct err *err) {
+    struct stat old;
+    if (fstatat(up->dir_fd, OLLAMA_MANIFEST_LINK, &old, AT_SYMLINK_NOFOLLOW) == 0 &&
+        S_ISLNK(old.st_mode))
+        unlinkat(up->dir_fd, OLLAMA_MANIFEST_LINK, 0);
+    if (!manifest || symlinkat(manifest, up->dir_fd, OLLAMA_MANIFEST_LINK) == 0) return 0;
+    return err_sys(err, "cannot create %s/" OLLAMA_MANIFEST_LINK, up->options->run_dir);
+}
+
 /* Lets go of the caller's terminal and pipes, and then of the caller. */
 static int detach(struct supervisor *up, struct err *err) {
     /* What the daemons noted while loading, such as a fallback, is for the user to see. */
@@ -76,8 +88,7 @@ static int serve(struct supervisor *up, const struct hub_files *model, struct er
     struct daemons *daemons = &up->daemons;
     int error_fd = up->log_fd >= 0 ? up->log_fd : STDERR_FILENO;
     int status = daemons_start(daemons, up->options, model, error_fd, err);
-    struct frontend_target target = {.model_file = models_first_file(model),
-                                     .worker = daemons->worker_address};
+    struct frontend_target target = {.model = model, .worker = daemons->worker_address};
     if (status == 0) status = frontend_run(up->options, target, err);
     if (status == 0 && up->caller_fd >= 0)
         status = signals_stop() ? outcome_interrupted(err) : detach(up, err);
@@ -95,7 +106,11 @@ static int supervise(struct supervisor *up, struct err *err) {
     if (status == 0) status = attach_check_nothing_up(up->options, err);
     if (status == 0) status = models_resolve(up->options, up->options->model, &model, err);
     if (status == 0) status = claim_run_dir(up, err);
-    if (status == 0) status = serve(up, &model, err);
+    if (status == 0) status = link_manifest(up, model.manifest, err);
+    if (status == 0) {
+        status = serve(up, &model, err);
+        link_manifest(up, NULL, &(struct err){0});
+    }
     daemons_fini(&up->daemons);
     hub_files_fini(&model);
     bool has_last_word = status < 0 && up->caller_fd < 0;

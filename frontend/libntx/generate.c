@@ -24,10 +24,11 @@ struct job {
 /* Parameters */
 
 static struct ntx_params defaults_of(const struct ntx *ntx) {
+    uint32_t max_tokens = ntx->model->defaults.max_tokens;
     return (struct ntx_params){
         .size = sizeof(struct ntx_params),
-        .max_tokens = -1,
-        .seed = -1,
+        .max_tokens = max_tokens == GENERATION_NO_LIMIT ? -1 : (int32_t)max_tokens,
+        .seed = ntx->model->defaults.seed,
         .temperature = ntx->model->defaults.sampling.temperature,
         .top_p = ntx->model->defaults.sampling.top_p,
         .min_p = ntx->model->defaults.sampling.min_p,
@@ -84,8 +85,10 @@ static int apply_params(const struct job *job, struct turn_params *request, stru
     if (apply_speculation(job->ntx, &params, err) < 0) return -1;
 
     request->max_tokens = (uint32_t)min_u64((uint64_t)params.max_tokens, GENERATION_NO_LIMIT);
-    request->stops = params.stops;
-    while (params.stops && params.stops[request->n_stops]) request->n_stops++;
+    if (params.stops) {
+        request->stops = params.stops;
+        for (request->n_stops = 0; params.stops[request->n_stops];) request->n_stops++;
+    }
     struct sampler_params *sampling = &request->sampling;
     sampling->temperature = (float)params.temperature;
     sampling->top_k = (uint32_t)params.top_k;

@@ -7,6 +7,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "frontend/engine/modelfile.h"
+#include "frontend/hub/ollama.h"
 #include "shared/ipc/daemon.h"
 #include "shared/log.h"
 #include "shared/util.h"
@@ -133,9 +135,21 @@ int ntx_connect(struct ntx *ntx, const char *run_dir) {
     if (status < 0 && !ntx->client && (err->code == ENOENT || err->code == ECONNREFUSED))
         err_format(err, HANDLE_CODE(NTX_ERROR_NOT_UP),
                    "no daemons are up in %s; `ntx up -m MODEL` starts them", dir);
+    char *manifest = xasprintf("%s/" OLLAMA_MANIFEST_LINK, dir);
+    if (status == 0) status = model_apply_modelfile(ntx->model, manifest, err);
+    free(manifest);
     free(address);
     free(dir);
     return finish_connecting(ntx, status);
+}
+
+static int apply_modelfile(struct ntx *ntx, const char *name, struct err *err) {
+    if (strncmp(name, OLLAMA_PREFIX, strlen(OLLAMA_PREFIX)) != 0) return 0;
+    struct hub_files files;
+    int status = ollama_find(name + strlen(OLLAMA_PREFIX), &files, err);
+    if (status == 0) status = model_apply_modelfile(ntx->model, files.manifest, err);
+    hub_files_fini(&files);
+    return status;
 }
 
 int ntx_start(struct ntx *ntx, const char *model, const char *const *options) {
@@ -147,6 +161,7 @@ int ntx_start(struct ntx *ntx, const char *model, const char *const *options) {
         address = keeper_read_address(&ntx->keeper, await_readable, ntx, err);
     if (!address && err->code == EINVAL) handle_blame_input(err);
     int status = address ? connect_to(ntx, address, err) : -1;
+    if (status == 0 && model) status = apply_modelfile(ntx, model, err);
     free(address);
     return finish_connecting(ntx, status);
 }

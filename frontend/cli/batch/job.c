@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/hub/sha256.h"
 #include "frontend/text/input.h"
@@ -99,9 +98,18 @@ static void add_weights(struct job *job, const struct work_fingerprint *fingerpr
                          (const uint8_t *)fingerprint);
 }
 
-/* By their effect, so that it does not matter how they were spelled or whether a default was. */
-static int add_options(struct job *job, const struct work_model *model,
-                       const struct options *options, const struct gguf *header, struct err *err) {
+/* Adds nothing for NULL or an empty object. */
+static void add_json(struct sha256_ctx *hash, uint32_t tag, const json_t *json) {
+    if (json_object_size(json) + json_array_size(json) == 0) return;
+    char *text = json_dumps(json, JSON_COMPACT | JSON_SORT_KEYS);
+    add_text(hash, tag, span_of(text ? text : ""));
+    free(text);
+}
+
+/* By their effect, so that it does not matter how they were spelled or whether a default was. What
+ * was added later counts only if it is used, so that earlier records keep their ids. */
+static int add_options(struct job *job, const struct model *model, const struct options *options,
+                       struct err *err) {
     enum {
         TAG_NUMBERS,
         TAG_STOP,
@@ -109,19 +117,22 @@ static int add_options(struct job *job, const struct work_model *model,
         TAG_SKIPPED_LAYERS,
         TAG_KV_TYPE,
         TAG_PENALTIES,
-        TAG_VARIABLES
+        TAG_VARIABLES,
+        TAG_SYSTEM,
+        TAG_EXAMPLES,
     };
-    struct sampler_params p;
-    if (setup_sampling(options, header, &p, err) < 0) return -1;
+    const struct work_model *facts = client_model(model->client);
+    const struct turn_params *turn = &model->defaults;
+    const struct sampler_params p = turn->sampling;
+    int64_t limit = turn->max_tokens == GENERATION_NO_LIMIT ? -1 : (int64_t)turn->max_tokens;
     struct sha256_ctx hash;
     sha256_init(&hash);
-    char *numbers = xasprintf("%a %u %a %a %a %" PRId64 " %" PRId64 " %d", p.temperature, p.top_k,
-                              p.top_p, p.min_p, p.repeat_penalty, integer_or(options->seed, -1),
-                              integer_or(options->n_tokens, -1), is_given(options->ignore_eos));
+    char *numbers =
+        xasprintf("%a %u %a %a %a %" PRId64 " %" PRId64 " %d", p.temperature, p.top_k, p.top_p,
+                  p.min_p, p.repeat_penalty, turn->seed, limit, turn->ignores_eos);
     add_text(&hash, TAG_NUMBERS, span_of(numbers));
     free(numbers);
-    for (size_t i = 0; i < options->n_stops; i++)
-        add_text(&hash, TAG_STOP, span_of(options->stops[i]));
+    for (size_t i = 0; i < turn->n_stops; i++) add_text(&hash, TAG_STOP, span_of(turn->stops[i]));
     if (is_given(options->template_file)) {
         size_t size;
         char *source = prompt_read(options->template_file.text, &size, err);
@@ -129,30 +140,27 @@ static int add_options(struct job *job, const struct work_model *model,
         add_text(&hash, TAG_TEMPLATE, (struct span){source, size});
         free(source);
     }
-    if (model->n_skipped_layers)
+    if (facts->n_skipped_layers)
         add_text(&hash, TAG_SKIPPED_LAYERS,
-                 (struct span){(const char *)model->skipped_layers,
-                               div_up(min_u64(model->n_layers, WORK_MAX_LAYERS), 8)});
-    if (model->kv_type == WORK_KV_Q8_0) add_text(&hash, TAG_KV_TYPE, span_of("q8_0"));
-    /* Records that were written without these options keep their ids. */
+                 (struct span){(const char *)facts->skipped_layers,
+                               div_up(min_u64(facts->n_layers, WORK_MAX_LAYERS), 8)});
+    if (facts->kv_type == WORK_KV_Q8_0) add_text(&hash, TAG_KV_TYPE, span_of("q8_0"));
     if (p.presence_penalty != 0 || p.frequency_penalty != 0 ||
         (p.penalty_window != SAMPLER_PENALTY_WINDOW && is_given(options->repeat_last_n))) {
         numbers = xasprintf("%a %a %u", p.presence_penalty, p.frequency_penalty, p.penalty_window);
         add_text(&hash, TAG_PENALTIES, span_of(numbers));
         free(numbers);
     }
-    json_t *variables = setup_variables(options, err);
-    if (!variables) return -1;
-    char *text = json_dumps(variables, JSON_COMPACT | JSON_SORT_KEYS);
-    if (json_object_size(variables)) add_text(&hash, TAG_VARIABLES, span_of(text));
-    free(text);
-    json_decref(variables);
+    add_json(&hash, TAG_VARIABLES, model->variables);
+    add_json(&hash, TAG_SYSTEM, model->system);
+    add_json(&hash, TAG_EXAMPLES, model->examples);
     set_digest(job, JOB_OPTIONS, &hash);
     return 0;
 }
 
-int job_add_model(struct job *job, const struct client *client, const struct options *options,
+int job_add_model(struct job *job, const struct model *model, const struct options *options,
                   struct err *err) {
+    const struct client *client = model->client;
     struct gguf *header = client_read_header(client, err);
     if (!header) return -1;
     struct sha256_ctx hash;
@@ -162,9 +170,8 @@ int job_add_model(struct job *job, const struct client *client, const struct opt
     sha256_update(&hash, size, bytes);
     set_digest(job, JOB_HEADER, &hash);
     add_weights(job, &client_model(client)->fingerprint);
-    int status = add_options(job, client_model(client), options, header, err);
     gguf_free(header);
-    return status;
+    return add_options(job, model, options, err);
 }
 
 char *job_record_id(const struct job *job, struct job_line line) {

@@ -13,7 +13,7 @@
 
 #include "frontend/cli/batch/input.h"
 #include "frontend/cli/options.h"
-#include "frontend/engine/client.h"
+#include "frontend/engine/model.h"
 #include "shared/err.h"
 
 #define JOB_ID_PREFIX "batch_req_"
@@ -40,7 +40,7 @@ int job_init(struct job *job, const char *shard, struct err *err);
 
 /* Between them these complete the job. The first reads the whole input and rewinds it. */
 int job_add_input(struct job *job, struct input *input, struct err *err);
-int job_add_model(struct job *job, const struct client *client, const struct options *options,
+int job_add_model(struct job *job, const struct model *model, const struct options *options,
                   struct err *err);
 
 bool job_includes(const struct job *job, const struct input_line *line);

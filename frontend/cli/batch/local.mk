@@ -7,5 +7,5 @@ frontend_cli_batch_libbatch_a_SOURCES = \
 	frontend/cli/batch/records.c frontend/cli/batch/records.h \
 	frontend/cli/batch/results.c frontend/cli/batch/results.h
 
-# Of the hub it takes only SHA-256.
-BATCH_LIBS = frontend/cli/batch/libbatch.a frontend/hub/libhub.a $(NETTLE_LIBS)
+# Link $(TURN_LIBS) after this.
+BATCH_LIBS = frontend/cli/batch/libbatch.a

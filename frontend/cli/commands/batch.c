@@ -74,7 +74,7 @@ static int prepare(struct batch *batch, struct err *err) {
     /* But which layers are skipped is known only after loading. */
     bool may_skip = is_given(options->skip_threshold) || !is_given(options->worker);
     if (may_skip && session_await(batch->session, err) < 0) return -1;
-    if (job_add_model(&batch->job, batch->client, options, err) < 0) return -1;
+    if (job_add_model(&batch->job, batch->model, options, err) < 0) return -1;
     enum results_keeping keeping = is_given(options->overwrite)      ? RESULTS_KEEP_NONE
                                    : is_given(options->retry_failed) ? RESULTS_KEEP_ANSWERS
                                                                      : RESULTS_KEEP_ALL;

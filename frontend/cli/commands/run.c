@@ -87,8 +87,8 @@ static int report(const struct run *run, struct err *err) {
         log_note("stopped because the context of %u tokens is full; -c sets its size",
                  client_model(run->client)->ctx_size);
     else if (!is_given(run->options->n_tokens) && run->result.end.reason == GENERATION_LENGTH)
-        log_note("stopped at the default of %d tokens; -n sets another limit, and -n -1 none",
-                 DEFAULT_RUN_TOKENS);
+        log_note("stopped at the default of %u tokens; -n sets another limit, and -n -1 none",
+                 run->model->defaults.max_tokens);
     result_note_speed(&run->result);
     return 0;
 }

@@ -5,7 +5,9 @@
 #include <stdlib.h>
 
 #include "frontend/cli/outcome.h"
+#include "frontend/engine/modelfile.h"
 #include "frontend/engine/turn/turn.h"
+#include "frontend/hub/ollama.h"
 #include "frontend/text/json.h"
 #include "shared/util.h"
 
@@ -13,7 +15,8 @@ static void override(float *value, struct setting setting) {
     if (is_given(setting)) *value = (float)setting.real;
 }
 
-static void apply_sampling(const struct options *options, struct sampler_params *params) {
+static void apply_sampling(const struct options *options, int64_t seed,
+                           struct sampler_params *params) {
     override(&params->temperature, options->temperature);
     override(&params->top_p, options->top_p);
     override(&params->min_p, options->min_p);
@@ -23,7 +26,6 @@ static void apply_sampling(const struct options *options, struct sampler_params 
     params->top_k = (uint32_t)integer_or(options->top_k, params->top_k);
     int64_t window = integer_or(options->repeat_last_n, params->penalty_window);
     params->penalty_window = window < 0 ? WORK_MAX_CTX : (uint32_t)window;
-    int64_t seed = integer_or(options->seed, TURN_RANDOM_SEED);
     params->seed = seed < 0 ? (uint32_t)turn_random() : (uint64_t)seed; /* short enough to type */
     log_debug("sampling with --temp %g --top-k %u --top-p %g --min-p %g --repeat-penalty %g "
               "--seed %" PRIu64,
@@ -35,7 +37,7 @@ int setup_sampling(const struct options *options, const struct gguf *header,
                    struct sampler_params *params, struct err *err) {
     *params = sampler_defaults();
     if (sampler_params_from_gguf(params, header, err) < 0) return -1;
-    apply_sampling(options, params);
+    apply_sampling(options, integer_or(options->seed, TURN_RANDOM_SEED), params);
     return 0;
 }
 
@@ -65,17 +67,32 @@ static bool answers_requests(const struct options *options) {
 
 /* A command that answers requests draws a seed for each. The others keep the one that -v shows. */
 static void apply_defaults(const struct options *options, struct turn_params *params) {
-    apply_sampling(options, &params->sampling);
-    if (integer_or(options->seed, TURN_RANDOM_SEED) >= 0 || !answers_requests(options))
-        params->seed = (int64_t)params->sampling.seed;
-    int64_t limit =
-        integer_or(options->n_tokens, options->command == COMMAND_RUN ? DEFAULT_RUN_TOKENS : -1);
+    params->seed = integer_or(options->seed, params->seed);
+    apply_sampling(options, params->seed, &params->sampling);
+    if (!answers_requests(options)) params->seed = (int64_t)params->sampling.seed;
+    if (options->command == COMMAND_RUN && params->max_tokens == GENERATION_NO_LIMIT)
+        params->max_tokens = DEFAULT_RUN_TOKENS;
+    int64_t limit = integer_or(options->n_tokens, params->max_tokens);
     params->max_tokens = limit < 0 ? GENERATION_NO_LIMIT : (uint32_t)limit;
     params->ignores_eos = is_given(options->ignore_eos);
-    params->stops = options->stops;
-    params->n_stops = options->n_stops;
+    if (params->ignores_eos) params->stop_tokens = NULL;
+    if (options->n_stops) {
+        params->stops = options->stops;
+        params->n_stops = options->n_stops;
+    }
     params->want_logprobs = is_given(options->logprobs);
     params->n_top_logprobs = (uint32_t)integer_or(options->logprobs, 0);
+}
+
+/* That of -m, or without -m that of `ntx up`. */
+static int apply_modelfile(struct model *model, const struct options *options, struct err *err) {
+    if (is_given(options->manifest))
+        return model_apply_modelfile(model, options->manifest.text, err);
+    if (options->model || is_given(options->worker)) return 0;
+    char *link = xasprintf("%s/" OLLAMA_MANIFEST_LINK, options->run_dir);
+    int status = model_apply_modelfile(model, link, err);
+    free(link);
+    return status;
 }
 
 struct model *setup_model(struct client *client, const struct options *options, struct err *err) {
@@ -83,7 +100,10 @@ struct model *setup_model(struct client *client, const struct options *options, 
     struct model *model = variables ? model_open(client, options->template_file.text, err) : NULL;
     if (model) json_object_update(model->variables, variables);
     json_decref(variables);
-    if (!model) return NULL;
+    if (!model || apply_modelfile(model, options, err) < 0) {
+        model_free(model);
+        return NULL;
+    }
     apply_defaults(options, &model->defaults);
     generator_set_speculation(model->generator, setup_speculation(options));
     if (is_given(options->alias)) {

@@ -130,6 +130,15 @@ static int set_messages(json_t *request, struct turn_prompt *prompt, const struc
     return 0;
 }
 
+/* A Modelfile's system message stands in for a missing one, and its examples follow either. */
+static void add_preamble(json_t *messages, const struct model *model) {
+    const json_t *role = field_get(json_array_get(messages, 0), "role");
+    size_t at = field_is(role, "system") || field_is(role, "developer");
+    if (!at && model->system) json_array_insert_new(messages, at++, json_deep_copy(model->system));
+    for (size_t i = 0; i < json_array_size(model->examples); i++)
+        json_array_insert_new(messages, at++, json_deep_copy(json_array_get(model->examples, i)));
+}
+
 static json_t *new_variables(const struct model *model, const struct turn_chat *chat) {
     json_t *variables = json_deep_copy(model->variables); /* threads share the model's */
     if (chat->effort) {
@@ -149,6 +158,8 @@ int turn_prompt_chat(struct turn_prompt *prompt, const struct model *model,
                   new_variables(model, chat), "cache_salt", json_sprintf("%" PRIx64, prompt->salt));
     struct chat_prompt rendered = {0};
     int status = set_messages(request, prompt, chat, err);
+    if (status == 0 && json_array_size(chat->messages))
+        add_preamble(json_object_get(request, "messages"), model);
     if (status == 0) status = weigh_chat(prompt, model, request, err);
     if (status == 0) status = template_render(model->template, request, &rendered, err);
     if (status == 0 && rendered.tokens.count == 0)

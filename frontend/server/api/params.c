@@ -137,7 +137,7 @@ static int read_stop_tokens(struct params *params, uint32_t n_vocab, const json_
     if (field_typed(body, name, JSON_ARRAY, &ids, error) < 0) return -1;
     if (json_array_size(ids) > MAX_STOP_TOKENS)
         return api_refuse(error, name, "%s may hold at most %d ids", name, MAX_STOP_TOKENS);
-    params->turn.stop_tokens = &params->stop_tokens;
+    if (ids) params->turn.stop_tokens = &params->stop_tokens;
     return field_tokens(ids, name, n_vocab, &params->stop_tokens, error);
 }
 
