@@ -39,7 +39,6 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/pass/synthetic_routing.c gpuworker/pass/synthetic_routing.h \
 	gpuworker/pass/vectors.c gpuworker/pass/vectors.h \
 	gpuworker/pass/workspace.c gpuworker/pass/workspace.h \
-	gpuworker/plan/balance.c gpuworker/plan/balance.h \
 	gpuworker/plan/capacity.c gpuworker/plan/capacity.h \
 	gpuworker/plan/expert_layout.c gpuworker/plan/expert_layout.h \
 	gpuworker/plan/machine.c gpuworker/plan/machine.h \

@@ -26,7 +26,7 @@ struct backend {
     size_t page_bytes;       /* addresses and sizes of reserve and map are multiples of it */
     uint64_t free_bytes;     /* device memory on opening; 0 if that is the host's */
     uint64_t overhead_bytes; /* device memory that this process holds without mapping any */
-    double memory_gb_s;      /* what a decoding pass can be expected to read weights at */
+    double memory_gb_s;      /* at which a GPU's decoding pass should read weights; 0 for a CPU */
     bool pins_read_only;
 };
 
@@ -100,7 +100,6 @@ struct backend_ops {
 unsigned backend_cpu_threads(void);
 unsigned backend_cpu_spare_threads(void); /* fewer, if those would leave the caller no processor */
 struct backend *backend_cpu_open(unsigned n_threads, struct err *err);
-double backend_cpu_gb_s(unsigned n_threads); /* its memory_gb_s, without opening it */
 extern const struct backend_ops backend_cpu_ops;
 
 #ifdef HAVE_CUDA

@@ -17,9 +17,6 @@
 
 #define HUGE_PAGE_BYTES (2 * MIB)
 
-/* Nominal: what a core decodes, up to what two channels of desktop memory deliver. */
-enum { THREAD_GB_S = 10, MEMORY_GB_S = 60 };
-
 struct cpu_backend {
     struct backend base;
     struct cpu cpu;
@@ -291,11 +288,6 @@ unsigned backend_cpu_spare_threads(void) {
     return cores_count("", &allowed, 1);
 }
 
-double backend_cpu_gb_s(unsigned n_threads) {
-    return (double)min_u64((uint64_t)(n_threads ? n_threads : backend_cpu_threads()) * THREAD_GB_S,
-                           MEMORY_GB_S);
-}
-
 static struct backend *open_with(const struct isa *isa, unsigned n_threads, struct err *err) {
     if (n_threads == 0) n_threads = backend_cpu_threads();
     struct cpu_backend *c = xcalloc(1, sizeof *c);
@@ -303,7 +295,6 @@ static struct backend *open_with(const struct isa *isa, unsigned n_threads, stru
         .ops = &backend_cpu_ops,
         .stopwatch = stopwatch_new(&c->base),
         .page_bytes = (size_t)sysconf(_SC_PAGESIZE),
-        .memory_gb_s = backend_cpu_gb_s(n_threads),
         .pins_read_only = true,
     };
     snprintf(c->base.device_name, sizeof c->base.device_name, "CPU (%u thread%s, %s)", n_threads,

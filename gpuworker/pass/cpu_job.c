@@ -17,7 +17,7 @@ struct cpu_job {
 
     struct kern_experts op;
     uint32_t layer, n_experts;
-    double work; /* by split_cpu_work */
+    double work; /* by cost_cpu_work */
     uint64_t given_ns, start_ns, end_ns;
     struct kern_expert table[KERN_MAX_EXPERTS];
 };
@@ -45,7 +45,7 @@ void cpu_job_free(struct cpu_job *e) {
 void cpu_job_add(struct cpu_job *e, const struct expert *expert, uint32_t n_uses) {
     e->table[expert->index] = expert_matrices(expert, WORK_TIER_RAM);
     e->n_experts++;
-    e->work += split_cpu_work(n_uses);
+    e->work += cost_cpu_work(n_uses);
 }
 
 static void run(const void *job, uint32_t begin, uint32_t end) {

@@ -10,20 +10,20 @@
 
 struct cpu_job;
 
-/* Nobody else may use `cpu` while an cpu_job runs. */
+/* Nobody else may use `cpu` while a job runs. */
 struct cpu_job *cpu_job_new(const struct model *model, struct backend *cpu, struct backend *device,
                             struct err *err);
 void cpu_job_free(struct cpu_job *cpu_job);
 
-/* Adds an expert to the next cpu_job. It must stay in RAM until that has finished. */
+/* Adds an expert to the next job. It must stay in RAM until that has finished. */
 void cpu_job_add(struct cpu_job *cpu_job, const struct expert *expert, uint32_t n_uses);
 void cpu_job_start(struct cpu_job *cpu_job, const struct kern_experts *op, uint32_t layer);
 
-/* Holds back the device's compute stream until the cpu_job has ended. No other may start before the
+/* Holds back the device's compute stream until the job has ended. No other may start before the
  * device is past that. */
 int cpu_job_await(struct cpu_job *cpu_job, struct err *err);
 
-/* Waits for the cpu_job, if there is one, and tells `split` how it went. */
+/* Waits for the job, if there is one, and tells `split` how it went. */
 void cpu_job_finish(struct cpu_job *cpu_job, struct split *split);
 
 #endif

@@ -11,15 +11,13 @@
 /* Short against a trial, and long against starting the threads. */
 #define SLICE_BYTES (64 * MIB)
 
-/* Memory limits the CPU for a few tokens and arithmetic for more, so one line would not fit. */
-static const uint32_t trial_tokens[SHARE_N_TRIALS] = {1, 8, SHARE_MAX_TOKENS};
-
 struct cpu_share *share_new(const struct program *program, struct backend *device, double fraction,
-                            unsigned n_threads, struct err *err) {
+                            unsigned n_threads, struct rates *rates, struct err *err) {
     struct cpu_share *share = xcalloc(1, sizeof *share);
     share->model = program->model;
     share->device = device;
     share->fraction = fraction;
+    share->rates = rates;
     share->ws = workspace_lay_out_share(program, SHARE_MAX_TOKENS);
     share->cpu = backend_cpu_open(n_threads, err);
     if (share->cpu) share->memory = device->ops->host_alloc(device, share->ws.size_bytes, err);
@@ -33,6 +31,11 @@ void share_free(struct cpu_share *share) {
     if (share->memory) share->device->ops->host_free(share->device, share->memory);
     if (share->cpu) share->cpu->ops->close(share->cpu);
     free(share);
+}
+
+void share_set_load(struct cpu_share *share, struct pass_load load) {
+    share->load = load;
+    share->load.cpu_share = share->fraction; /* a plan counts on it only beside a GPU */
 }
 
 /* The CPU's side of a trial: slice after slice of the matrices that it could be given. */
@@ -67,26 +70,20 @@ static int compute_slice(void *context, struct err *err) {
 }
 
 static int run_trial(struct trial *t, struct weights *weights, uint32_t n_tokens,
-                     struct balance_rates *rates, struct err *err) {
+                     struct cpu_rates *cpu, struct err *err) {
     t->op.n_tokens = n_tokens;
     t->done_gb = t->n_jobs = 0;
-    double link_gb = TRIAL_S * rates->link, seconds;
+    double link_gb_s = t->share->rates->link_gb_s, link_gb = TRIAL_S * link_gb_s, seconds;
     if (weights_time_link(weights, &link_gb, compute_slice, t, &seconds, err) < 0) return -1;
-    rates->link_beside_cpu = fmin(link_gb / seconds, rates->link);
-    rates->cpu = t->done_gb / (seconds + t->n_jobs * HAND_OFF_S);
+    cpu->link_gb_s = fmin(link_gb / seconds, link_gb_s);
+    cpu->gb_s = t->done_gb / (seconds + t->n_jobs * HAND_OFF_S);
     log_debug("for %u token%s the CPU reads %.1f GB/s while the link carries %.1f of its %.1f",
-              n_tokens, n_tokens == 1 ? "" : "s", rates->cpu, rates->link_beside_cpu, rates->link);
+              n_tokens, n_tokens == 1 ? "" : "s", cpu->gb_s, cpu->link_gb_s, link_gb_s);
     return 0;
 }
 
-int share_calibrate(struct cpu_share *share, struct weights *weights,
-                    const struct balance_rates *nominal, struct err *err) {
-    for (int i = 0; i < SHARE_N_TRIALS; i++) {
-        share->rates[i] = *nominal;
-        share->rates[i].cpu = 0;
-    }
-    if (share->fraction >= 0 || weights_load(weights).shareable == 0) return 0;
-
+int share_calibrate(struct cpu_share *share, struct weights *weights, struct err *err) {
+    if (share->fraction >= 0) return 0;
     const struct model *model = share->model;
     size_t widest = model->n_embd;
     for (const struct unit *unit = model->units; unit < model->units + model->n_units; unit++)
@@ -101,21 +98,8 @@ int share_calibrate(struct cpu_share *share, struct weights *weights,
                                  .scratch = share->memory + share->ws.scratch_at}};
     /* The one that matters most goes last, when the cores are up to speed. */
     int result = 0;
-    for (int i = SHARE_N_TRIALS - 1; result == 0 && i >= 0; i--)
-        result = run_trial(&trial, weights, trial_tokens[i], &share->rates[i], err);
+    for (int i = RATES_N_SIZES - 1; result == 0 && i >= 0; i--)
+        result = run_trial(&trial, weights, rates_cpu_tokens[i], &share->rates->cpu[i], err);
     free(x);
     return result;
-}
-
-double share_gb(const struct cpu_share *share, const struct weights *weights, uint32_t n_tokens) {
-    struct balance_load load = weights_load(weights);
-    if (n_tokens > SHARE_MAX_TOKENS) return 0;
-
-    /* Between two trials, the time that a byte takes grows evenly with the tokens. */
-    int i = 0;
-    while (n_tokens > trial_tokens[i + 1]) i++;
-    double along = (double)(n_tokens - trial_tokens[i]) / (trial_tokens[i + 1] - trial_tokens[i]);
-    struct balance_rates rates = share->rates[i];
-    if (rates.cpu > 0) rates.cpu = 1 / ((1 - along) / rates.cpu + along / share->rates[i + 1].cpu);
-    return balance_cpu_gb(&load, &rates, share->fraction);
 }

@@ -7,10 +7,7 @@
 #include "gpuworker/pass/workspace.h"
 #include "gpuworker/weights/weights.h"
 
-enum {
-    SHARE_MAX_TOKENS = 32, /* larger batches stream everything */
-    SHARE_N_TRIALS = 3,
-};
+enum { SHARE_MAX_TOKENS = RATES_MAX_CPU_TOKENS }; /* larger batches stream everything */
 
 struct cpu_share {
     const struct model *model;
@@ -18,18 +15,24 @@ struct cpu_share {
     struct workspace ws;
     uint8_t *memory; /* the workspace, in host memory that the device can reach */
     double fraction; /* of the RAM tier, or negative to follow the rates */
-    struct balance_rates rates[SHARE_N_TRIALS];
+    struct pass_load load;
+    struct rates *rates; /* the machine's */
 };
 
 struct cpu_share *share_new(const struct program *program, struct backend *device, double fraction,
-                            unsigned n_threads, struct err *err);
+                            unsigned n_threads, struct rates *rates, struct err *err);
 void share_free(struct cpu_share *share);
 
-/* Measures the CPU and the link side by side, on the plan's own weights. It takes about 0.2 s. */
-int share_calibrate(struct cpu_share *share, struct weights *weights,
-                    const struct balance_rates *nominal, struct err *err);
+/* After each change of plan. */
+void share_set_load(struct cpu_share *share, struct pass_load load);
+
+/* Times the CPU and the link side by side on the plan's own weights, of which some must be
+ * shareable, and puts that in the rates. It takes about 0.2 s, unless the fraction is fixed. */
+int share_calibrate(struct cpu_share *share, struct weights *weights, struct err *err);
 
 /* What the CPU should take of a pass, for weights_share. */
-double share_gb(const struct cpu_share *share, const struct weights *weights, uint32_t n_tokens);
+static inline double share_gb(const struct cpu_share *share, uint32_t n_tokens) {
+    return cost_cpu_gb(&share->load, share->rates, n_tokens);
+}
 
 #endif

@@ -209,7 +209,7 @@ static int read_misses(struct dispatch *d, struct err *err) {
 static int look_at_link(struct dispatch *d, double *backlog_s, struct err *err) {
     int is_idle = transfers_has_landed(d->x->transfers, d->x->transfers->n_sent, err);
     double measured_gb_s = stopwatch_link_gb_s(d->device->stopwatch);
-    if (measured_gb_s > 0) d->options.split.link_gb_s = measured_gb_s;
+    if (measured_gb_s > 0) d->options.split.rates->misses.link_gb_s = measured_gb_s;
     *backlog_s = is_idle ? 0 : 1e-9 * (double)sub_or_zero(d->link_free_ns, now_ns());
     return is_idle;
 }
@@ -259,7 +259,8 @@ static int split_and_start(struct dispatch *d, const struct mixture *m, struct e
     bool promotes = n_for_link == 0 && backlog_s == 0 && deserves_vram(d, batch[0]);
     int n_sent = experts_send(d->x, batch, n_for_link + promotes, err);
     if (n_sent < 0) return -1;
-    d->link_free_ns = now_ns() + (uint64_t)(1e9 * (backlog_s + n_sent * gb / split->link_gb_s));
+    double sending_s = n_sent * gb / split->rates->misses.link_gb_s;
+    d->link_free_ns = now_ns() + (uint64_t)(1e9 * (backlog_s + sending_s));
     for (uint32_t i = 0; i < min_u64(n_sent, n_for_link); i++)
         expert_hold(batch[i], WORK_TIER_RAM, false);
     return 0;

@@ -135,7 +135,7 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
     bool is_mtp = f->program == setup->mtp;
     float *x = (float *)p->input;
     if (setup->share && !is_mtp)
-        weights_share(setup->weights, share_gb(setup->share, setup->weights, batch->n_tokens));
+        weights_share(setup->weights, share_gb(setup->share, batch->n_tokens));
     if (embed(p, f->program, batch->n_tokens, x, err) < 0 ||
         (!is_mtp && p->mtp_embeddings != x &&
          embed(p, setup->mtp, batch->n_tokens, p->mtp_embeddings, err) < 0) ||

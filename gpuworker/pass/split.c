@@ -8,11 +8,6 @@
 /* An idle CPU is not measured, so a bad spell would rule it out for good. */
 #define HOPE_WEIGHT (1.0 / 1024)
 
-/* Reading the weights hides the arithmetic of the first token, and little of the others'. */
-double split_cpu_work(uint32_t n_uses) {
-    return 0.75 + 0.25 * n_uses;
-}
-
 static double blend(double mean, double sample, double weight) {
     return mean + weight * (sample - mean);
 }
@@ -25,24 +20,26 @@ uint32_t split_misses(struct split *s, const uint32_t *n_uses, uint32_t count, d
         s->owed -= n_on_cpu;
         return count - n_on_cpu;
     }
+    struct miss_rates *r = &s->rates->misses;
     uint32_t best = count;
-    double link_s = expert_gb / s->link_gb_s, best_s = backlog_s + count * link_s;
-    double cpu_s = s->cpu_lead_s;
+    double link_s = expert_gb / r->link_gb_s, best_s = backlog_s + count * link_s;
+    double cpu_s = r->cpu_lead_s;
     for (uint32_t n_sent = count; n_sent-- > 0;) {
-        cpu_s += split_cpu_work(n_uses[n_sent]) * expert_gb / s->cpu_gb_s;
+        cpu_s += cost_cpu_work(n_uses[n_sent]) * expert_gb / r->cpu_gb_s;
         double end_s = fmax(cpu_s, n_sent ? backlog_s + n_sent * link_s : 0);
         if (end_s < best_s) best_s = end_s, best = n_sent;
     }
     if (best == count) {
-        s->cpu_gb_s = blend(s->cpu_gb_s, fmax(s->cpu_gb_s, s->nominal_cpu_gb_s), HOPE_WEIGHT);
-        s->cpu_lead_s = blend(s->cpu_lead_s, 0, HOPE_WEIGHT);
+        r->cpu_gb_s = blend(r->cpu_gb_s, fmax(r->cpu_gb_s, s->rates->cpu[0].gb_s), HOPE_WEIGHT);
+        r->cpu_lead_s = blend(r->cpu_lead_s, 0, HOPE_WEIGHT);
     }
     return best;
 }
 
 void split_note_job(struct split *s, double work_gb, double lead_s, double seconds) {
-    double expected_s = work_gb / s->cpu_gb_s;
-    s->cpu_gb_s =
+    struct miss_rates *r = &s->rates->misses;
+    double expected_s = work_gb / r->cpu_gb_s;
+    r->cpu_gb_s =
         work_gb / blend(expected_s, fmin(seconds, MOST_SURPRISE * expected_s), JOB_WEIGHT);
-    s->cpu_lead_s = blend(s->cpu_lead_s, fmin(lead_s, MOST_SURPRISE * expected_s), JOB_WEIGHT);
+    r->cpu_lead_s = blend(r->cpu_lead_s, fmin(lead_s, MOST_SURPRISE * expected_s), JOB_WEIGHT);
 }

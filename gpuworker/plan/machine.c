@@ -8,23 +8,15 @@
 #include "shared/log.h"
 #include "shared/util.h"
 
-#define TYPICAL_STORAGE_GB_S 3.0 /* a PCIe 3 x4 drive */
-
 const struct backend machine_typical_gpu = {
     .device_name = "a typical GPU",
     .page_bytes = 2 * MIB,
     .free_bytes = 24 * GIB - 640 * MIB,
     .overhead_bytes = 640 * MIB,
-    .memory_gb_s = 850,
 };
 
-struct balance_rates machine_rates(const struct machine *machine) {
-    return (struct balance_rates){.device = machine->device->memory_gb_s,
-                                  .storage = TYPICAL_STORAGE_GB_S,
-                                  .link = machine->link_gb_s,
-                                  .cpu = 0.75 * machine->cpu_gb_s, /* each gives way to the other */
-                                  .link_beside_cpu = 0.75 * machine->link_gb_s};
-}
+const struct rates machine_typical_rates = {
+    .device_gb_s = 850, .launch_s = 2.5e-6, .round_trip_s = 10e-6, .link_gb_s = 24};
 
 /* Pinned memory cannot be dropped as page cache can, so the system is left room. */
 static uint64_t usable_ram_bytes(uint64_t available_bytes) {
@@ -106,7 +98,7 @@ static uint32_t list_units(struct plan_unit *out, const struct model *model,
             .layer = unit->layer,
             .kind = kind_of(unit, uses[WORK_TARGET][i], uses[WORK_DRAFT][i]),
             .worth = has_worth ? demand->worth[unit->layer] : 0,
-            .is_shareable = unit->share != UNIT_NOT_SHARED,
+            .partner = (unit->share == UNIT_SHARED_FIRST) - (unit->share == UNIT_SHARED_SECOND),
             .is_draft = !is_target || (uses[WORK_DRAFT][i] && !uses[WORK_TARGET][i])};
     }
     /* A draft model's table stays in RAM while the draft is unloaded. */
@@ -116,21 +108,19 @@ static uint32_t list_units(struct plan_unit *out, const struct model *model,
 }
 
 static struct plan_mixture describe_mixture(const struct demand *demand, size_t page_bytes,
-                                            bool *runs) {
+                                            const bool *runs) {
     const struct model *model = demand->programs[WORK_TARGET]->model;
     if (model->n_experts == 0) return (struct plan_mixture){0};
-    program_mark_layers(demand->programs[WORK_TARGET], runs);
     struct expert_layout layout;
     layout_init(&layout, model, runs, page_bytes);
-    return (struct plan_mixture){
-        .weight_bytes = layout.weight_bytes,
-        .token_bytes = layout.weight_bytes / model->n_experts * model->n_choices,
-        .n_layers = model->n_layers,
-        .token_slots_bytes = layout_total_bytes(&layout, WORK_TIER_VRAM, model->n_choices),
-        .vram = {layout_total_bytes(&layout, WORK_TIER_VRAM, 1),
-                 layout_total_bytes(&layout, WORK_TIER_VRAM, UINT32_MAX)},
-        .ram = {layout_total_bytes(&layout, WORK_TIER_RAM, 1),
-                layout_total_bytes(&layout, WORK_TIER_RAM, UINT32_MAX)}};
+    return (struct plan_mixture){.weight_bytes = layout.weight_bytes,
+                                 .chosen = (double)model->n_choices / model->n_experts,
+                                 .token_slots_bytes =
+                                     layout_total_bytes(&layout, WORK_TIER_VRAM, model->n_choices),
+                                 .vram = {layout_total_bytes(&layout, WORK_TIER_VRAM, 1),
+                                          layout_total_bytes(&layout, WORK_TIER_VRAM, UINT32_MAX)},
+                                 .ram = {layout_total_bytes(&layout, WORK_TIER_RAM, 1),
+                                         layout_total_bytes(&layout, WORK_TIER_RAM, UINT32_MAX)}};
 }
 
 struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
@@ -153,7 +143,9 @@ struct plan *machine_plan(const struct machine *machine, const struct demand *de
     uint32_t n_units = list_units(units, target, demand, device->page_bytes);
     if (draft) n_units += list_units(units + n_units, draft, demand, device->page_bytes);
     bool runs[WORK_MAX_LAYERS + 1] = {0};
+    uint32_t n_layers = program_mark_layers(demand->programs[WORK_TARGET], runs);
     struct plan_input in = {
+        .n_layers = n_layers,
         .n_units = n_units,
         .units = units,
         .mixture = describe_mixture(demand, device->page_bytes, runs),
@@ -162,7 +154,6 @@ struct plan *machine_plan(const struct machine *machine, const struct demand *de
         .growth_bytes = demand->growth_bytes,
         .vram_budget_bytes = vram_budget(machine, demand->budgets.vram_bytes),
         .is_one_memory = machine_is_one_memory(machine, demand->budgets),
-        .rates = machine_rates(machine),
         .cpu_share = machine->cpu_share,
     };
     uint64_t whole_bytes = in.fixed_vram_bytes + in.mixture.vram.all_bytes;

@@ -13,14 +13,14 @@ struct budgets { /* each may be WORK_SIZE_AUTO */
 struct machine {
     const struct backend *device; /* only its figures are used, so it need not be real */
     uint64_t ram_available_bytes, vram_reserve_bytes;
-    double link_gb_s, cpu_gb_s; /* the second is 0 if the CPU takes no share */
-    double cpu_share;           /* as in the settings */
-    bool is_imagined;           /* budgets may exceed what there is */
+    struct rates rates;
+    double cpu_share; /* as in the settings, but 0 without a GPU */
+    bool is_imagined; /* budgets may exceed what there is */
 };
 
 /* An RTX 4090 on PCIe 4 x16, for planning where there is no GPU. It has no ops. */
 extern const struct backend machine_typical_gpu;
-#define MACHINE_TYPICAL_LINK_GB_S 24.0
+extern const struct rates machine_typical_rates; /* of the card and its link alone */
 
 static inline bool machine_has_gpu(const struct machine *machine) {
     return machine->device->free_bytes > 0;
@@ -30,9 +30,6 @@ static inline bool machine_has_gpu(const struct machine *machine) {
 static inline bool machine_is_one_memory(const struct machine *machine, struct budgets budgets) {
     return !machine_has_gpu(machine) && budgets.vram_bytes == WORK_SIZE_AUTO;
 }
-
-/* What to expect, before anything has been measured on the model. */
-struct balance_rates machine_rates(const struct machine *machine);
 
 /* All that asks for memory, and what it may have. */
 struct demand {

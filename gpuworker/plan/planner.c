@@ -13,9 +13,6 @@
 /* Keeps a 7 GB/s drive reading for the 35 ms that a run of layers from other tiers may take. */
 #define RING_MAX_BYTES (256 * MIB)
 
-/* What a layer loses when the host must wait for its router. */
-#define ROUTER_WAIT_S 40e-6
-
 struct totals {
     uint64_t resident_bytes, movable_bytes, largest_movable_bytes; /* in VRAM */
     uint64_t largest_resident_bytes;
@@ -105,7 +102,7 @@ static uint64_t fill_tier(struct plan *plan, const struct plan_input *in, enum w
 static uint64_t staging_bytes(const struct plan_input *in, const struct totals *totals,
                               uint64_t room_bytes) {
     uint64_t unit_bytes = totals->largest_movable_bytes, depth = 2;
-    while (in->rates.cpu > 0 && depth < 4 && (depth + 1) * unit_bytes <= room_bytes / 16) depth++;
+    while (in->cpu_share != 0 && depth < 4 && (depth + 1) * unit_bytes <= room_bytes / 16) depth++;
     return depth * unit_bytes;
 }
 
@@ -252,44 +249,46 @@ static void place_copies(struct plan *plan, const struct plan_input *in,
     free(grown);
 }
 
-static void estimate(struct plan *plan, const struct plan_input *in) {
-    struct balance_load load = {0};
+static void add_up_units(struct plan *plan, const struct plan_input *in) {
+    struct pass_load *load = &plan->load;
+    *load = (struct pass_load){.staging_gb = 1e-9 * (double)plan->staging_bytes,
+                               .cpu_share = in->cpu_share,
+                               .n_layers = in->n_layers};
     for (uint32_t i = 0; i < in->n_units; i++) {
         const struct plan_unit *unit = &in->units[i];
+        const struct plan_place *place = &plan->places[i];
         if (unit->is_draft || unit->kind == PLAN_TABLE || unit->kind == PLAN_UNUSED) continue;
-        enum work_tier tier = plan->places[i].tier;
         double gb = 1e-9 * (double)unit->weight_bytes;
-        plan->weight_bytes[tier] += unit->weight_bytes;
-        load.total += gb;
-        if (tier != WORK_TIER_VRAM) load.streamed += gb;
-        if (tier == WORK_TIER_RAM && unit->is_shareable) load.shareable += gb;
-        if (tier == WORK_TIER_STORAGE) load.stored += gb;
+        plan->weight_bytes[place->tier] += unit->weight_bytes;
+        load->dense_gb += gb;
+        if (place->tier != WORK_TIER_VRAM) load->streamed_gb += gb;
+        if (place->tier == WORK_TIER_STORAGE) load->stored_gb += gb;
+        if (unit->partner && place->tier == WORK_TIER_RAM &&
+            place[unit->partner].tier == WORK_TIER_RAM) {
+            load->shareable_gb += gb;
+            load->job_gb = fmax(load->job_gb, gb);
+        }
     }
-    plan->load = load;
-    plan->pass_s =
-        balance_pass_s(&load, &in->rates,
-                       in->rates.cpu > 0 ? balance_cpu_gb(&load, &in->rates, in->cpu_share) : 0);
 }
 
-/* If every expert is as likely, a tier's share of the hits is its share of the bytes. The paths
- * cannot work ahead, so their times add up. */
-static void estimate_experts(struct plan *plan, const struct plan_input *in) {
+/* A tier's share of the experts is the size of its cache over that of one for them all. */
+static void add_up_experts(struct plan *plan, const struct plan_input *in) {
     const struct plan_mixture *mixture = &in->mixture;
-    const struct balance_rates *rates = &in->rates;
     struct plan_experts *experts = &plan->experts;
     double in_vram = (double)experts->cache_bytes[WORK_TIER_VRAM] / (double)mixture->vram.all_bytes;
     double in_ram = (double)experts->cache_bytes[WORK_TIER_RAM] / (double)mixture->ram.all_bytes;
-    double stored = fmax(1 - in_vram - in_ram, 0), missed = in->is_one_memory ? 0 : 1 - in_vram;
+    double stored = fmax(1 - in_vram - in_ram, 0);
 
     uint64_t *bytes = experts->weight_bytes;
     bytes[WORK_TIER_VRAM] = (uint64_t)(in_vram * (double)mixture->weight_bytes);
     bytes[WORK_TIER_STORAGE] = (uint64_t)(stored * (double)mixture->weight_bytes);
     bytes[WORK_TIER_RAM] = mixture->weight_bytes - bytes[WORK_TIER_VRAM] - bytes[WORK_TIER_STORAGE];
 
-    double gb = 1e-9 * (double)mixture->token_bytes;
-    double miss_gb_s = fmax(rates->link, rates->cpu > 0 ? rates->cpu + rates->link_beside_cpu : 0);
-    plan->pass_s += gb * (1 / rates->device + missed / miss_gb_s + stored / rates->storage);
-    if (missed > 0) plan->pass_s += mixture->n_layers * ROUTER_WAIT_S;
+    struct pass_load *load = &plan->load;
+    load->chosen = mixture->chosen;
+    load->experts_gb = 1e-9 * (double)mixture->weight_bytes;
+    load->experts_streamed_gb = in->is_one_memory ? 0 : (1 - in_vram) * load->experts_gb;
+    load->experts_stored_gb = 1e-9 * (double)bytes[WORK_TIER_STORAGE];
 }
 
 struct plan *plan_new(const struct plan_input *in, struct err *err) {
@@ -308,8 +307,8 @@ struct plan *plan_new(const struct plan_input *in, struct err *err) {
     }
     place_tables(plan, in);
     if (!in->is_one_memory) place_copies(plan, in, &totals);
-    estimate(plan, in);
-    if (in->mixture.weight_bytes) estimate_experts(plan, in);
+    add_up_units(plan, in);
+    if (in->mixture.weight_bytes) add_up_experts(plan, in);
     return plan;
 }
 

@@ -5,7 +5,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "gpuworker/plan/balance.h"
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
 
@@ -23,15 +22,15 @@ struct plan_unit {
     uint64_t vram_bytes, ram_bytes; /* what it takes up in either */
     uint32_t layer;
     enum plan_kind kind;
-    float worth;       /* the higher, the stronger its claim on VRAM */
-    bool is_shareable; /* the CPU may compute it in RAM */
-    bool is_draft;     /* only the draft reads it */
+    float worth;   /* the higher, the stronger its claim on VRAM */
+    int partner;   /* the CPU may compute it if it and the unit so far from it are in RAM; or 0 */
+    bool is_draft; /* only the draft reads it */
 };
 
 /* A mixture's experts, which get what the units leave; all 0 for a dense model. */
 struct plan_mixture {
-    uint64_t weight_bytes, token_bytes; /* of them all, and of those that one token chooses */
-    uint32_t n_layers;
+    uint64_t weight_bytes;
+    double chosen;              /* the part of them that one token takes */
     uint64_t token_slots_bytes; /* of VRAM, in which a layer's misses for a token take one round */
     struct {
         uint64_t least_bytes, all_bytes; /* for a cache that works, and for one that has them all */
@@ -39,7 +38,7 @@ struct plan_mixture {
 };
 
 struct plan_input {
-    uint32_t n_units;
+    uint32_t n_layers, n_units;
     const struct plan_unit *units;
     struct plan_mixture mixture;
     uint64_t fixed_vram_bytes; /* all that is neither a unit nor staging */
@@ -50,8 +49,7 @@ struct plan_input {
      * budget, and no unit goes to the RAM tier, which would only add a copy. */
     bool is_one_memory;
 
-    struct balance_rates rates; /* `cpu` is 0 if the CPU takes no share */
-    double cpu_share;           /* as in balance_cpu_gb */
+    double cpu_share; /* as in struct pass_load */
 };
 
 struct plan_place {
@@ -75,8 +73,7 @@ struct plan {
     uint64_t ring_bytes;    /* for loading, and for good if units stay on storage */
     uint64_t vram_total_bytes, ram_total_bytes;
     uint64_t vram_budget_bytes, ram_budget_bytes; /* the input's */
-    struct balance_load load;                     /* of the target's dense units */
-    double pass_s;                                /* expected, for one token */
+    struct pass_load load;                        /* the target's */
     uint32_t n_units;
     struct plan_place places[];
 };

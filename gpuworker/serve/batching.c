@@ -1,11 +1,13 @@
 #include "gpuworker/serve/batching.h"
 
+#include <math.h>
+
 #include "shared/util.h"
 
 enum {
     LEAST_TOKENS_AN_EXPERT = 8, /* with fewer, a chunk's time goes into reading weights */
     LEAST_BACKGROUND_TURN = 16,
-    FOREGROUND_PARTS = 8, /* of time, for each that the background's experts take */
+    FOREGROUND_PARTS = 8, /* of time, for each that the background adds */
 };
 
 bool batching_is_prompt(const struct job *job) {
@@ -76,24 +78,26 @@ void batching_form(struct step_batch *c, const struct job_list *stepping,
 /* On resident weights, each token of a prompt delays those who decode. The more is streamed, the
  * more tokens ride for nothing. Any chunk fetches nearly all that a mixture lacks, while each of
  * its tokens computes with a small part, so a few missing experts make cutting a loss. */
-uint32_t batching_chunk(const struct batching_weights *weights, uint32_t n_pass_nodes) {
-    uint64_t n_riding =
-        2 * weights->streamed_bytes * n_pass_nodes / max_u64(weights->token_bytes, 1);
-    uint64_t n_least = n_pass_nodes / 8;
-    if (weights->cost.chosen > 0)
-        n_least = max_u64(n_least, (uint64_t)(LEAST_TOKENS_AN_EXPERT / weights->cost.chosen));
-    return (uint32_t)min_u64(max_u64(n_riding, n_least), n_pass_nodes);
+uint32_t batching_chunk(const struct pass_load *load, uint32_t n_pass_nodes) {
+    double token_gb = load->dense_gb + load->chosen * load->experts_gb;
+    double fetched_gb =
+        load->streamed_gb + fmax(load->experts_streamed_gb, load->experts_stored_gb);
+    double n_nodes = n_pass_nodes * fmax(2 * fetched_gb / token_gb, 1.0 / 8);
+    if (load->chosen > 0) n_nodes = fmax(n_nodes, LEAST_TOKENS_AN_EXPERT / load->chosen);
+    return (uint32_t)fmin(n_nodes, n_pass_nodes);
 }
 
-uint32_t batching_background_turn(struct pass_cost cost, uint32_t n_foreground,
-                                  uint32_t n_background) {
-    double growth =
-        cost_growth(cost, n_foreground + n_background) / cost_growth(cost, n_foreground);
-    return (uint32_t)max_u64((uint64_t)(FOREGROUND_PARTS * (growth - 1)), LEAST_BACKGROUND_TURN);
+uint32_t batching_background_turn(const struct pass_load *load, const struct rates *rates,
+                                  uint32_t n_foreground, uint32_t n_background) {
+    double growth = cost_pass_s(load, rates, n_foreground + n_background) /
+                    cost_pass_s(load, rates, n_foreground);
+    return (uint32_t)fmax(FOREGROUND_PARTS * (growth - 1), LEAST_BACKGROUND_TURN);
 }
 
-double batching_saving(struct pass_cost cost, const struct step_batch *c) {
+double batching_saving(const struct pass_load *load, const struct rates *rates,
+                       const struct step_batch *c) {
     uint32_t n_more = c->n_nodes / c->count;
-    double own = cost_growth(cost, c->n_nodes);
-    return (own + cost_growth(cost, n_more) - cost_growth(cost, c->n_nodes + n_more)) / own;
+    double own_s = cost_pass_s(load, rates, c->n_nodes);
+    double more_s = cost_pass_s(load, rates, c->n_nodes + n_more) - own_s;
+    return fmax(cost_pass_s(load, rates, n_more) - more_s, 0) / own_s;
 }

@@ -26,21 +26,15 @@ bool batching_is_prompt(const struct job *job);
 void batching_form(struct step_batch *batch, const struct job_list *stepping,
                    struct batching_rules rules);
 
-/* What decides how many tokens a pass carries at little extra cost. */
-struct batching_weights {
-    uint64_t token_bytes;    /* read for one token */
-    uint64_t streamed_bytes; /* fetched by a pass of many */
-    struct pass_cost cost;
-};
-
 /* For rules.n_prompt_nodes while somebody decodes. */
-uint32_t batching_chunk(const struct batching_weights *weights, uint32_t n_pass_nodes);
+uint32_t batching_chunk(const struct pass_load *load, uint32_t n_pass_nodes);
 
 /* In one of how many passes of the foreground the background rides, given their nodes. */
-uint32_t batching_background_turn(struct pass_cost cost, uint32_t n_foreground,
-                                  uint32_t n_background);
+uint32_t batching_background_turn(const struct pass_load *load, const struct rates *rates,
+                                  uint32_t n_foreground, uint32_t n_background);
 
 /* What one more step like those in `batch` would save by joining it, in passes like its own. */
-double batching_saving(struct pass_cost cost, const struct step_batch *batch);
+double batching_saving(const struct pass_load *load, const struct rates *rates,
+                       const struct step_batch *batch);
 
 #endif

@@ -54,7 +54,8 @@ void runner_describe(const struct runner *r, struct work_model *out) {
                                .ram_total_bytes = plan->ram_total_bytes,
                                .kv_bytes = r->demand.kv_bytes,
                                .staging_bytes = plan->staging_bytes,
-                               .expected_decode_tok_s = 1 / plan->pass_s,
+                               .load = plan->load,
+                               .rates = r->machine.rates,
                                .kv_tokens = r->kv_tokens,
                                .kv_type = r->settings->kv_type,
                                .draft = r->draft};
@@ -78,12 +79,12 @@ void runner_describe(const struct runner *r, struct work_model *out) {
 
 /* For a chain of 3, with which llama.cpp's users report 2.8 tokens a pass on Qwen's dense 27B. The
  * frontend measures the truth later; this only decides whether the layer gets its memory. */
-bool runner_should_mtp_gain(const struct runner *r, double plain_s) {
+bool runner_should_mtp_gain(const struct runner *r, const struct pass_load *plain) {
     const double n_tokens = 2.5, least_gain = 1.1;
     const uint32_t depth = 3;
-    struct work_model model;
-    runner_describe(r, &model);
-    double draft_s = 1e-9 * (double)model.draft_bytes / machine_rates(&r->machine).device;
-    double cycle_s = r->plan->pass_s * cost_growth(cost_of(&model), depth + 1) + depth * draft_s;
-    return n_tokens * plain_s >= least_gain * cycle_s;
+    const struct rates *rates = &r->machine.rates;
+    struct pass_load draft = cost_resident_load(program_weight_bytes(&r->programs[WORK_DRAFT]), 1);
+    double cycle_s =
+        cost_pass_s(&r->plan->load, rates, depth + 1) + depth * cost_pass_s(&draft, rates, 1);
+    return n_tokens * cost_pass_s(plain, rates, 1) >= least_gain * cycle_s;
 }

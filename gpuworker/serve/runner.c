@@ -120,7 +120,7 @@ static int apply(struct runner *r, const struct demand *demand, const struct pla
                   format_size(plan_tier_bytes(plan, WORK_TIER_VRAM)).text, r->backend->device_name,
                   format_size(plan_tier_bytes(plan, WORK_TIER_RAM)).text,
                   format_size(plan_tier_bytes(plan, WORK_TIER_STORAGE)).text);
-    return calibrate_share(r, err);
+    return calibrate_on_weights(r, plan, err);
 }
 
 /* What of the demand comes and goes. */
@@ -137,7 +137,10 @@ static int meet(struct runner *r, struct demand demand, const struct progress *p
                 bool *is_broken, struct err *err) {
     demand.growth_bytes = sub_or_zero(r->peak_bytes, guest_bytes(r, &demand));
     struct plan *plan = machine_plan(&r->machine, &demand, err);
-    if (!plan) return -1;
+    if (!plan || calibrate_storage(r, plan, err) < 0) {
+        free(plan);
+        return -1;
+    }
     if (r->weights && apply(r, &demand, plan, progress, err) < 0) {
         struct err again;
         free(plan);
@@ -217,20 +220,16 @@ static int choose_draft_and_plan(struct runner *r, const struct backend_ops *ops
 
     if (plan_with(r, WORK_DRAFT_NONE, ops, err) < 0) return -1;
     if (!has_mtp || settings->mtp == SETTINGS_MTP_OFF) return 0;
-    double plain_s = r->plan->pass_s;
-    if (plan_with(r, WORK_DRAFT_MTP, ops, err) == 0 && runner_should_mtp_gain(r, plain_s)) return 0;
+    struct pass_load plain = r->plan->load;
+    if (plan_with(r, WORK_DRAFT_MTP, ops, err) == 0 && runner_should_mtp_gain(r, &plain)) return 0;
     log_debug("the MTP layer would not gain, and is left out");
     return plan_with(r, WORK_DRAFT_NONE, ops, err);
 }
 
 static int plan_for(struct runner *r, const struct backend *device, const struct backend_ops *ops,
                     struct err *err) {
-    const struct settings *settings = r->settings;
     r->machine.device = device;
-    bool may_share = machine_has_gpu(&r->machine) && settings->cpu_share != 0;
-    r->machine.cpu_share = settings->cpu_share;
-    r->machine.cpu_gb_s = may_share ? backend_cpu_gb_s(settings->n_threads) : 0;
-    return choose_draft_and_plan(r, ops, err);
+    return calibrate_machine(r, err) < 0 ? -1 : choose_draft_and_plan(r, ops, err);
 }
 
 static int make_first_plan(struct runner *r, struct err *err) {
@@ -238,12 +237,9 @@ static int make_first_plan(struct runner *r, struct err *err) {
     r->machine = (struct machine){.device = r->backend,
                                   .ram_available_bytes = io_memory_available(r->transfers.io),
                                   .vram_reserve_bytes = settings->vram_reserve_bytes,
-                                  .link_gb_s = MACHINE_TYPICAL_LINK_GB_S,
                                   .is_imagined = settings->plan_only};
-    if (machine_has_gpu(&r->machine)) {
-        r->machine.link_gb_s = calibrate_link_gb_s(r);
-    } else if (settings->plan_only && settings->backend != SETTINGS_CPU &&
-               settings->budgets.vram_bytes != WORK_SIZE_AUTO) {
+    if (!machine_has_gpu(&r->machine) && settings->plan_only && settings->backend != SETTINGS_CPU &&
+        settings->budgets.vram_bytes != WORK_SIZE_AUTO) {
         /* The question is about a GPU elsewhere, unless the budget is too small for any. */
         if (plan_for(r, &machine_typical_gpu, gpu_ops, err) == 0) return 0;
         /* A least budget would be taken as a GPU's, so that is the one to name. */
@@ -351,12 +347,12 @@ static int judge_layers(struct runner *r, const struct progress *progress, struc
 static int make_share(struct runner *r, struct err *err) {
     const struct settings *settings = r->settings;
     /* Where the CPU stands for the device too, a share gains nothing and has to be asked for. */
-    if (r->machine.cpu_gb_s == 0 && settings->cpu_share <= 0) return 0;
+    if (r->machine.cpu_share == 0 && settings->cpu_share <= 0) return 0;
     /* In a mixture this thread launches while the CPU computes. */
     unsigned n_threads = settings->n_threads;
     if (n_threads == 0 && r->models->target->n_experts) n_threads = backend_cpu_spare_threads();
-    r->share =
-        share_new(&r->programs[WORK_TARGET], r->backend, settings->cpu_share, n_threads, err);
+    r->share = share_new(&r->programs[WORK_TARGET], r->backend, settings->cpu_share, n_threads,
+                         &r->machine.rates, err);
     return r->share ? 0 : -1;
 }
 
@@ -367,7 +363,7 @@ static int make_mixture(struct runner *r, struct err *err) {
     experts->is_fixed = settings->are_experts_fixed;
     struct dispatch_options options = {.n_tokens = r->workspaces[WORK_TARGET].n_tokens,
                                        .cpu = r->share ? r->share->cpu : NULL,
-                                       .split = calibrate_split(r),
+                                       .split = {&r->machine.rates, settings->cpu_share, 0},
                                        .routing = settings->routing,
                                        .shift_position = settings->shift_position,
                                        .stats = &r->expert_stats};

@@ -107,7 +107,7 @@ struct layer_set runner_resident_layers(const struct runner *runner);
 /* Fills in all but what concerns the sources. */
 void runner_describe(const struct runner *runner, struct work_model *out);
 
-/* Whether drafting with the planned MTP layer should beat passes of `plain_s` without it. */
-bool runner_should_mtp_gain(const struct runner *runner, double plain_s);
+/* Whether drafting with the planned MTP layer should beat passes of `plain` without it. */
+bool runner_should_mtp_gain(const struct runner *runner, const struct pass_load *plain);
 
 #endif

@@ -265,38 +265,32 @@ static bool is_any_decoding(const struct lane *lane) {
     return false;
 }
 
-static struct batching_weights weights_of(const struct scheduler *s, enum work_role role) {
-    if (role == WORK_DRAFT) return (struct batching_weights){.token_bytes = s->model->draft_bytes};
-    if (s->model->n_experts)
-        return (struct batching_weights){cost_token_bytes(s->model), cost_missing_bytes(s->model),
-                                         cost_of(s->model)};
-    const uint64_t *bytes = s->runner->plan->weight_bytes;
-    uint64_t streamed_bytes = bytes[WORK_TIER_RAM] + bytes[WORK_TIER_STORAGE];
-    return (struct batching_weights){.token_bytes = bytes[WORK_TIER_VRAM] + streamed_bytes,
-                                     .streamed_bytes = streamed_bytes};
+static struct pass_load load_of(const struct scheduler *s, enum work_role role) {
+    if (role == WORK_TARGET) return s->runner->plan->load;
+    return cost_resident_load(s->model->draft_bytes, s->model->n_draft_layers);
 }
 
-static bool takes_background(struct lane *lane, struct pass_cost cost) {
+static bool takes_background(struct lane *lane, const struct pass_load *load) {
     uint32_t n_foreground = 0, n_background = 0;
     for (const struct job *job = lane->stepping.first; job; job = job->next)
         *(job->seq->is_background ? &n_background : &n_foreground) +=
             sequence_n_unevaluated(job->seq);
     if (n_foreground && n_background &&
-        ++lane->n_sat_out < batching_background_turn(cost, n_foreground, n_background))
+        ++lane->n_sat_out < batching_background_turn(load, &lane->kv->runner->machine.rates,
+                                                     n_foreground, n_background))
         return false;
     lane->n_sat_out = 0;
     return true;
 }
 
-static void form_batch(struct lane *lane, const struct batching_weights *weights,
-                       struct step_batch *c) {
+static void form_batch(struct lane *lane, const struct pass_load *load, struct step_batch *c) {
     for (struct job *job = lane->stepping.first; job; job = job->next)
         if (batching_is_prompt(job))
             cache_catch_up(lane->kv->cache, job->seq,
                            (uint32_t)max_u64(job->request.step.n_keep, 1));
     uint32_t n_nodes = lane->kv->runner->workspaces[lane->kv->role].n_tokens;
-    uint32_t n_prompt_nodes = is_any_decoding(lane) ? batching_chunk(weights, n_nodes) : n_nodes;
-    bool mixes = takes_background(lane, weights->cost);
+    uint32_t n_prompt_nodes = is_any_decoding(lane) ? batching_chunk(load, n_nodes) : n_nodes;
+    bool mixes = takes_background(lane, load);
     batching_form(c, &lane->stepping, (struct batching_rules){n_nodes, n_prompt_nodes, mixes});
 }
 
@@ -379,8 +373,8 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
     enum work_role role = due_ns(s, WORK_TARGET) <= now_ns() ? WORK_TARGET : WORK_DRAFT;
     struct lane *lane = &s->lanes[role];
     struct step_batch c;
-    struct batching_weights weights = weights_of(s, role);
-    form_batch(lane, &weights, &c);
+    struct pass_load load = load_of(s, role);
+    form_batch(lane, &load, &c);
     if (begin_pass(s, lane->kv, &c, err) < 0) return -1;
     if (c.count == 0) return 0;
     enum trace_kind kind = role == WORK_TARGET ? TRACE_PASS : TRACE_DRAFT_PASS;
@@ -401,7 +395,7 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
     struct pace_pass pass = {{c.n_foreground, c.count - c.n_foreground},
                              start_ns,
                              start_ns + pass_ns,
-                             batching_saving(weights.cost, &c)};
+                             batching_saving(&load, &s->runner->machine.rates, &c)};
     pace_note_pass(&s->pace, role, pass, count_steps(&s->lanes[WORK_TARGET]));
     return result;
 }

@@ -1,9 +1,9 @@
 #include "gpuworker/weights/ceilings.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "gpuworker/plan/planner.h"
-#include "shared/util.h"
 
 #define REGION_BYTES (256 * MIB) /* beyond most processors' caches */
 
@@ -45,7 +45,7 @@ int ceiling_h2d(struct transfers *transfers, const struct io_region *from,
     return result;
 }
 
-static uint32_t largest_source(const struct io_client *io, uint64_t *size_bytes) {
+uint32_t ceiling_largest_source(const struct io_client *io, uint64_t *size_bytes) {
     uint32_t count, largest = 0;
     const struct io_source *sources = io_sources(io, &count);
     for (uint32_t i = 1; i < count; i++)
@@ -54,19 +54,17 @@ static uint32_t largest_source(const struct io_client *io, uint64_t *size_bytes)
     return largest;
 }
 
-enum { READING_S = 3 };
-
 /* A read that ends is replaced at once, until the time is up. */
-static int time_reads(struct io_client *io, const struct io_region *ring, double *gb_s,
-                      struct err *err) {
+static int time_reads(struct io_client *io, const struct io_region *ring, double seconds,
+                      double *gb_s, struct err *err) {
     uint64_t source_bytes;
     struct io_read read = {
-        .source = largest_source(io, &source_bytes), .region = ring, .bypass_cache = true};
+        .source = ceiling_largest_source(io, &source_bytes), .region = ring, .bypass_cache = true};
     source_bytes = round_up(source_bytes, IO_ALIGN);
     read.size_bytes = min_u64(ring->size_bytes / N_READS, source_bytes);
 
     struct io_read reads[N_READS];
-    uint64_t start_ns = now_ns(), end_ns = deadline_ns(READING_S), n_sent = 0, n_done = 0;
+    uint64_t start_ns = now_ns(), end_ns = deadline_ns(seconds), n_sent = 0, n_done = 0;
     do {
         for (; n_sent < N_READS || (n_sent - n_done < N_READS && now_ns() < end_ns); n_sent++) {
             read.offset = n_sent % (source_bytes / read.size_bytes) * read.size_bytes;
@@ -80,12 +78,76 @@ static int time_reads(struct io_client *io, const struct io_region *ring, double
     return 0;
 }
 
-int ceiling_storage(struct io_client *io, const struct io_region *ring, double *gb_s,
-                    struct err *err) {
-    if (ring) return time_reads(io, ring, gb_s, err);
-    struct io_region own = {.size_bytes = (size_t)N_READS * IO_MAX_READ_BYTES};
+int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
+                    double *gb_s, struct err *err) {
+    if (ring) return time_reads(io, ring, seconds, gb_s, err);
+    uint64_t source_bytes;
+    ceiling_largest_source(io, &source_bytes);
+    uint64_t probe_bytes =
+        round_up(min_u64(source_bytes, CEILING_PROBE_BYTES), (uint64_t)N_READS * IO_ALIGN);
+    struct io_region own = {.size_bytes =
+                                seconds > 0 ? (size_t)N_READS * IO_MAX_READ_BYTES : probe_bytes};
     if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
-    int result = time_reads(io, &own, gb_s, err);
+    int result = time_reads(io, &own, seconds, gb_s, err);
     io_region_free(io, &own);
+    return result;
+}
+
+/* The best of several tries, since noise only ever adds time. */
+static int time_launches(struct transfers *transfers, uint8_t *device, int count, double *best_s,
+                         struct err *err) {
+    enum { N_TRIES = 16 };
+    struct backend *b = transfers->backend;
+    *best_s = INFINITY;
+    for (int n_tried = 0; n_tried < N_TRIES; n_tried++) {
+        uint64_t start_ns = now_ns();
+        for (int i = 0; i < count; i++)
+            if (b->ops->move(b, device, device + KERN_ALIGN, sizeof(float), err) < 0) return -1;
+        if (b->ops->record(b, BACKEND_COMPUTE, transfers->idle, err) < 0 ||
+            b->ops->sync(b, transfers->idle, err) < 0)
+            return -1;
+        *best_s = fmin(*best_s, 1e-9 * (double)(now_ns() - start_ns));
+    }
+    return 0;
+}
+
+int ceiling_launches(struct transfers *transfers, const struct vram_block *device,
+                     struct rates *rates, struct err *err) {
+    enum { N_QUEUED = 64 };
+    double all_s;
+    if (time_launches(transfers, device->data, 1 + N_QUEUED, &all_s, err) < 0 ||
+        time_launches(transfers, device->data, 1, &rates->round_trip_s, err) < 0)
+        return -1;
+    rates->launch_s = fmax(all_s - rates->round_trip_s, 0) / N_QUEUED;
+    return 0;
+}
+
+int ceiling_cpu(struct backend *cpu, uint64_t most_bytes, double *gb_s, struct err *err) {
+    enum { N_COLS = 4096, N_TRIES = 3 };
+    size_t row_bytes = quant_bytes(QUANT_Q4_K, N_COLS);
+    uint32_t n_rows = (uint32_t)(min_u64(most_bytes, REGION_BYTES / 2) / row_bytes) + 1;
+    struct kern_limits limits = {.n_tokens = 1, .n_cols = N_COLS, .n_rows = n_rows};
+    size_t x_at = round_up(n_rows * row_bytes, KERN_ALIGN), y_at = x_at + sizeof(float) * N_COLS;
+    size_t scratch_at = round_up(y_at + sizeof(float) * n_rows, KERN_ALIGN);
+
+    struct vram memory = {cpu, .limit_bytes = UINT64_MAX};
+    struct vram_block block = {0};
+    int result = vram_alloc(&memory, &block, scratch_at + cpu->ops->scratch_bytes(&limits), err);
+    /* Pages that were never written are all the same page. */
+    if (result == 0) memset(block.data, 0, x_at);
+    *gb_s = 0;
+    for (int n_tried = 0; result == 0 && n_tried < N_TRIES; n_tried++) {
+        struct kern_matmul op = {.n_tokens = 1,
+                                 .n_cols = N_COLS,
+                                 .x = (const float *)(block.data + x_at),
+                                 .n_matrices = 1,
+                                 .w = {{block.data, QUANT_Q4_K, n_rows}},
+                                 .y = {(float *)(block.data + y_at)},
+                                 .scratch = block.data + scratch_at};
+        uint64_t start_ns = now_ns();
+        result = cpu->ops->matmul(cpu, &op, err);
+        *gb_s = fmax(*gb_s, (double)x_at / (double)max_u64(now_ns() - start_ns, 1));
+    }
+    vram_release(&memory, &block);
     return result;
 }

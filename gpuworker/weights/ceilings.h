@@ -1,11 +1,17 @@
-/* Measures what the link and the storage can do at best, with nothing else to wait for. */
+/* Measures what each path can do at best, with nothing else to wait for. */
 #ifndef NTX_GPUWORKER_WEIGHTS_CEILINGS_H
 #define NTX_GPUWORKER_WEIGHTS_CEILINGS_H
 
 #include "gpuworker/weights/transfer.h"
 #include "gpuworker/weights/vram.h"
+#include "shared/ipc/cost.h"
+#include "shared/util.h"
 
-#define CEILING_H2D_S 0.25 /* enough for a steady figure */
+/* Enough for steady figures. */
+#define CEILING_H2D_S 0.25
+#define CEILING_STORAGE_S 3.0
+
+#define CEILING_PROBE_BYTES (8 * MIB) /* about a model's header, which is all that a stub has */
 
 /* Copies from `from`, or from a region of its own if that is NULL, into `device`, whose contents
  * are lost. It tries pieces of several sizes for about `seconds` each, and gives the best rate. The
@@ -14,8 +20,16 @@ int ceiling_h2d(struct transfers *transfers, const struct io_region *from,
                 const struct vram_block *device, double seconds, double *gb_s, struct err *err);
 
 /* Reads the largest source in order into `ring`, or into a region of its own if that is NULL, past
- * the page cache and for about 3 seconds. */
-int ceiling_storage(struct io_client *io, const struct io_region *ring, double *gb_s,
-                    struct err *err);
+ * the page cache and for about `seconds`. If that is 0, it reads at most CEILING_PROBE_BYTES. */
+int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
+                    double *gb_s, struct err *err);
+uint32_t ceiling_largest_source(const struct io_client *io, uint64_t *size_bytes);
+
+/* Sets launch_s and round_trip_s, with kernels that copy a word within `device`. */
+int ceiling_launches(struct transfers *transfers, const struct vram_block *device,
+                     struct rates *rates, struct err *err);
+
+/* How fast a CPU back end reads 4-bit weights for one token, from about `most_bytes` or less. */
+int ceiling_cpu(struct backend *cpu, uint64_t most_bytes, double *gb_s, struct err *err);
 
 #endif

@@ -19,7 +19,6 @@ struct weights {
     struct dense *units;
     struct expert_cache *experts;
 
-    struct balance_load load;
     struct vram_block staging;
     struct host_region read_ring; /* if dense units are on storage */
     struct staging *ring;         /* started by the first pass that needs it */
@@ -100,10 +99,6 @@ bool weights_is_shareable(const struct weights *w, const struct unit *unit) {
     return residency_tier(&pair[0]) == WORK_TIER_RAM && residency_tier(&pair[1]) == WORK_TIER_RAM;
 }
 
-struct balance_load weights_load(const struct weights *w) {
-    return w->load;
-}
-
 /* Gives the CPU up to `gb` of the first or of the second products, and returns what is left. */
 static double share_units(struct weights *w, enum unit_share which, double gb) {
     double all_gb = 0, owed_gb = 0;
@@ -138,18 +133,6 @@ bool weights_is_on_cpu(const struct weights *w, const struct unit *unit) {
 
 /* Plans */
 
-static struct balance_load add_up_load(const struct weights *w, const struct plan *plan) {
-    struct balance_load load = plan->load;
-    load.staging = 1e-9 * (double)plan->staging_bytes;
-    load.shareable = 0;
-    for (const struct dense *dense = w->units; dense < w->units + w->n_units; dense++) {
-        if (!weights_is_shareable(w, dense->unit)) continue;
-        load.shareable += unit_gb(dense->unit);
-        load.job = fmax(load.job, unit_gb(dense->unit));
-    }
-    return load;
-}
-
 static int move_dense(struct weights *w, const struct plan *plan, const struct progress *progress,
                       struct err *err) {
     struct move move = {w->vram, w->transfers, plan, w->units, &w->read_ring, progress};
@@ -160,7 +143,6 @@ static int move_dense(struct weights *w, const struct plan *plan, const struct p
     weights_share(w, 0);
     if (staging_bytes != plan->staging_bytes) vram_release(w->vram, &w->staging);
     int result = move_run(&move, err);
-    w->load = add_up_load(w, plan);
     if (result < 0 || plan->staging_bytes == 0 || w->staging.is_filled) return result;
     return vram_alloc(w->vram, &w->staging, plan->staging_bytes, err);
 }
@@ -207,8 +189,8 @@ int weights_measure(struct weights *w, const struct plan *plan, struct work_ceil
     weights_rewind(w);
     if (transfers_settle(w->transfers, err) < 0 ||
         (plan_tier_bytes(plan, WORK_TIER_STORAGE) &&
-         ceiling_storage(w->transfers->io, w->experts ? NULL : ring, &ceilings->storage_gb_s, err) <
-             0))
+         ceiling_storage(w->transfers->io, w->experts ? NULL : ring, CEILING_STORAGE_S,
+                         &ceilings->storage_gb_s, err) < 0))
         return -1;
     if (w->staging.is_filled)
         return ceiling_h2d(w->transfers, ring, &w->staging, CEILING_H2D_S, &ceilings->h2d_gb_s,

@@ -28,7 +28,6 @@ const struct residency *weights_where(const struct weights *weights, const struc
 void weights_share(struct weights *weights, double gb);
 bool weights_is_shareable(const struct weights *weights, const struct unit *unit);
 bool weights_is_on_cpu(const struct weights *weights, const struct unit *unit);
-struct balance_load weights_load(const struct weights *weights);
 
 /* For the units that are neither in VRAM nor the CPU's, each in its turn: see staging.h. */
 const uint8_t *weights_acquire(struct weights *weights, const struct unit *unit, struct err *err);

@@ -1,48 +1,85 @@
 #include "shared/ipc/cost.h"
 
-/* Fitted to Qwen3-30B-A3B on an H100, but for storage. A layer has a fixed cost, and another if the
- * host must wait for its router. */
-static const double nominal_gb_s[WORK_N_TIERS] = {1400, 60, 3};
-enum { LAYER_NS = 12000, HOST_WAIT_NS = 35000 };
+#include <math.h>
 
-/* Dense weights are always in the fastest tier that the machine has. */
-static enum work_tier home_tier(const struct work_model *model) {
-    return model->weight_bytes[WORK_TIER_VRAM] ? WORK_TIER_VRAM : WORK_TIER_RAM;
+/* A share keeps every core busy and moves the logits by rounding, so it must be worth that. */
+#define LEAST_GAIN 1.05
+
+/* Units of unlike sizes leave gaps in the staging ring. */
+#define USABLE_STAGING 0.75
+
+/* Attention takes three kernels, a feed-forward block two, and a mixture four. */
+enum { DENSE_LAYER_LAUNCHES = 5, MIXTURE_LAYER_LAUNCHES = 7 };
+
+/* A path that carries nothing need not have been measured. */
+static double time_s(double gb, double gb_s) {
+    return gb > 0 ? gb / gb_s : 0;
 }
 
-static uint64_t chosen_bytes(const struct work_model *model) {
-    return model->n_experts ? model->expert_bytes / model->n_experts * model->n_choices : 0;
+static struct cpu_rates cpu_rates_for(const struct pass_load *load, const struct rates *rates,
+                                      uint32_t n_tokens) {
+    /* Between two measured sizes, the time that a byte takes grows evenly with the tokens. */
+    int i = 0;
+    while (i < RATES_N_SIZES - 2 && n_tokens > rates_cpu_tokens[i + 1]) i++;
+    double along =
+        ((double)n_tokens - rates_cpu_tokens[i]) / (rates_cpu_tokens[i + 1] - rates_cpu_tokens[i]);
+    struct cpu_rates cpu = rates->cpu[i];
+    cpu.gb_s = 1 / ((1 - along) / cpu.gb_s + along / rates->cpu[i + 1].gb_s);
+
+    /* During a job of the CPU's, nothing leaves the ring, and the link stops when that is full. */
+    if (load->job_gb > 0)
+        cpu.link_gb_s =
+            fmin(cpu.link_gb_s, cpu.gb_s * USABLE_STAGING * load->staging_gb / load->job_gb);
+    return cpu;
 }
 
-struct pass_cost cost_of(const struct work_model *model) {
-    enum work_tier home = home_tier(model);
-    double hits_ns = 0, misses_ns = 0;
-    for (enum work_tier tier = home; tier < WORK_N_TIERS; tier++)
-        *(tier == home ? &hits_ns : &misses_ns) +=
-            (double)chosen_bytes(model) * model->expected_hits[tier] / nominal_gb_s[tier];
-    double experts_ns = hits_ns > misses_ns ? hits_ns : misses_ns; /* they overlap */
-    if (!(experts_ns > 0)) return (struct pass_cost){0};
-    double fixed_ns = (double)model->dense_bytes / nominal_gb_s[home] +
-                      (double)model->n_layers * (LAYER_NS + (misses_ns > 0 ? HOST_WAIT_NS : 0));
-    return (struct pass_cost){(double)model->n_choices / model->n_experts,
-                              experts_ns / (fixed_ns + experts_ns)};
+/* The CPU and the device take turns, since each layer needs the one before. The link and the
+ * storage run beside both. */
+static double dense_s(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens,
+                      double cpu_gb) {
+    struct cpu_rates cpu = cpu_gb > 0 ? cpu_rates_for(load, rates, n_tokens) : rates->cpu[0];
+    double cpu_s = time_s(cpu_gb, cpu.gb_s);
+    double device_s = time_s(load->dense_gb - cpu_gb, rates->device_gb_s);
+    double link_s = time_s(load->streamed_gb - cpu_gb - cpu_s * cpu.link_gb_s, rates->link_gb_s);
+    return fmax(cpu_s + fmax(device_s, link_s), time_s(load->stored_gb, rates->storage_gb_s));
 }
 
-double cost_growth(struct pass_cost cost, uint32_t n_tokens) {
-    if (cost.chosen == 0) return 1;
-    double untouched = 1, factor = 1 - cost.chosen; /* by squaring, to need no libm */
-    for (uint32_t bits = n_tokens; bits; bits >>= 1, factor *= factor)
-        if (bits & 1) untouched *= factor;
-    return 1 - cost.on_experts + cost.on_experts * (1 - untouched) / cost.chosen;
+double cost_cpu_gb(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens) {
+    if (n_tokens > RATES_MAX_CPU_TOKENS || load->shareable_gb == 0) return 0;
+    if (load->cpu_share >= 0)
+        return fmin(load->cpu_share * (load->streamed_gb - load->stored_gb), load->shareable_gb);
+
+    /* Where link_s, which falls faster, comes down to device_s. */
+    struct cpu_rates cpu = cpu_rates_for(load, rates, n_tokens);
+    double excess_s = load->streamed_gb / rates->link_gb_s - load->dense_gb / rates->device_gb_s;
+    double relief_s_gb = (1 + cpu.link_gb_s / cpu.gb_s) / rates->link_gb_s - 1 / rates->device_gb_s;
+    if (excess_s <= 0 || relief_s_gb <= 0) return 0;
+    double cpu_gb = fmin(excess_s / relief_s_gb, load->shareable_gb);
+    double alone_s = dense_s(load, rates, n_tokens, 0);
+    return alone_s >= LEAST_GAIN * dense_s(load, rates, n_tokens, cpu_gb) ? cpu_gb : 0;
 }
 
-uint64_t cost_token_bytes(const struct work_model *model) {
-    return model->dense_bytes + chosen_bytes(model);
+/* n tokens that each choose the part p of a layer's experts touch 1 - (1 - p)^n of them. The device
+ * computes those that it has while the link and the CPU share the others, once they are read. */
+static double experts_s(const struct pass_load *load, const struct rates *rates,
+                        uint32_t n_tokens) {
+    double touched = 1 - pow(1 - load->chosen, n_tokens), miss_gb_s = rates->misses.link_gb_s;
+    if (load->cpu_share != 0 && n_tokens <= RATES_MAX_CPU_TOKENS)
+        miss_gb_s += rates->misses.cpu_gb_s / cost_cpu_work(n_tokens * load->chosen / touched);
+    return touched * fmax(time_s(load->experts_gb, rates->experts_gb_s),
+                          time_s(load->experts_streamed_gb, miss_gb_s) +
+                              time_s(load->experts_stored_gb, rates->storage_gb_s));
 }
 
-uint64_t cost_missing_bytes(const struct work_model *model) {
-    uint64_t size_bytes = 0;
-    for (int tier = (int)home_tier(model) + 1; tier < WORK_N_TIERS; tier++)
-        size_bytes += (uint64_t)((double)model->expert_bytes * model->expected_hits[tier]);
-    return size_bytes;
+double cost_pass_s(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens) {
+    double launches_s = load->n_layers * rates->launch_s *
+                        (load->chosen > 0 ? MIXTURE_LAYER_LAUNCHES : DENSE_LAYER_LAUNCHES);
+    double pass_s = fmax(dense_s(load, rates, n_tokens, cost_cpu_gb(load, rates, n_tokens)),
+                         time_s(load->dense_gb, rates->device_gb_s) + launches_s);
+    if (load->chosen == 0) return pass_s;
+
+    /* If experts can miss, the host waits for each router, and so cannot launch ahead. */
+    if (load->experts_streamed_gb > 0 || load->experts_stored_gb > 0)
+        pass_s += load->n_layers * rates->round_trip_s + launches_s;
+    return pass_s + experts_s(load, rates, n_tokens);
 }

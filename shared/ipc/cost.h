@@ -1,28 +1,69 @@
-/* How the time of a pass grows with its tokens because they touch more weights. In a dense model it
- * does not. In a mixture n tokens touch about E (1 - (1 - k/E)^n) of a layer's E experts, and each
- * that is missed has to be fetched.
+/* How long a pass takes: a pure function of what the plan makes it read, of the machine's rates,
+ * and of its number of tokens. The worker measures the rates and tells its frontends, so all that
+ * weighs one pass against another asks the same function.
  *
- * This is a prior, from even routing and nominal speeds. It leaves out the arithmetic, which
- * doubles the time of 512 tokens on resident weights. */
+ * It counts moving weights and waiting, and takes routing to be even. It leaves out attention and
+ * the device's arithmetic, which doubles the time of 512 tokens on resident weights. */
 #ifndef NTX_SHARED_IPC_COST_H
 #define NTX_SHARED_IPC_COST_H
 
-#include "shared/ipc/work_proto.h"
+#include <stdint.h>
 
-struct pass_cost {     /* {0} is a dense model's */
-    double chosen;     /* k/E */
-    double on_experts; /* their share of the time of a pass with one token */
+enum {
+    RATES_N_SIZES = 3,
+    RATES_MAX_CPU_TOKENS = 32, /* the CPU has no part in a larger pass on a GPU */
 };
 
-struct pass_cost cost_of(const struct work_model *model);
+/* Memory limits the CPU for a few tokens and arithmetic for more, so one line would not fit. */
+static const uint32_t rates_cpu_tokens[RATES_N_SIZES] = {1, 8, RATES_MAX_CPU_TOKENS};
 
-/* In passes of one token. */
-double cost_growth(struct pass_cost cost, uint32_t n_tokens);
+struct rates {
+    double device_gb_s, experts_gb_s; /* at which the device reads dense weights, and experts */
+    double launch_s;                  /* a kernel with nothing to do, queued behind others */
+    double round_trip_s;              /* the same alone, until the host knows that it has run */
+    double link_gb_s, storage_gb_s;
 
-/* The weights that one token reads. */
-uint64_t cost_token_bytes(const struct work_model *model);
+    /* The CPU on weights in RAM, and the link meanwhile: they compete for that RAM. */
+    struct cpu_rates {
+        double gb_s, link_gb_s;
+    } cpu[RATES_N_SIZES]; /* for each of rates_cpu_tokens */
 
-/* A mixture's weights that are not where its dense ones are. */
-uint64_t cost_missing_bytes(const struct work_model *model);
+    /* The same two on a layer's missing experts, which come in bursts. These are running means. */
+    struct miss_rates {
+        double cpu_gb_s, link_gb_s; /* the first is of cost_cpu_work */
+        double cpu_lead_s;          /* from the decision until the CPU begins */
+    } misses;
+};
+
+struct pass_load {
+    double dense_gb, streamed_gb;   /* what every pass reads, and of that, from outside VRAM */
+    double shareable_gb, stored_gb; /* both parts of streamed_gb */
+    double job_gb, staging_gb;      /* the largest shareable unit, and the link's ring */
+    double cpu_share; /* the CPU's fraction of the RAM tier, or negative to follow the rates */
+
+    /* A mixture's; else all 0. */
+    double chosen;                                 /* the part of the experts that a token takes */
+    double experts_gb;                             /* all of them */
+    double experts_streamed_gb, experts_stored_gb; /* those that need the link, and the storage */
+
+    uint32_t n_layers;
+};
+
+/* A draft's: dense, and all in the device's memory. */
+static inline struct pass_load cost_resident_load(uint64_t size_bytes, uint32_t n_layers) {
+    return (struct pass_load){.dense_gb = 1e-9 * (double)size_bytes, .n_layers = n_layers};
+}
+
+double cost_pass_s(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens);
+
+/* The dense weights that the CPU computes in that pass, so that the link has less to carry. Under a
+ * negative cpu_share it is what makes the pass shortest, or 0 if that would gain little. */
+double cost_cpu_gb(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens);
+
+/* What an expert of 1 GB costs the CPU for so many tokens, in GB for one. Reading the weights hides
+ * the arithmetic of the first token, and little of the others'. */
+static inline double cost_cpu_work(double n_tokens) {
+    return 0.75 + 0.25 * n_tokens;
+}
 
 #endif

@@ -18,9 +18,10 @@
 
 #include "shared/err.h"
 #include "shared/ipc/channel.h"
+#include "shared/ipc/cost.h"
 
 enum {
-    WORK_VERSION = 4,
+    WORK_VERSION = 5,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
@@ -180,7 +181,8 @@ struct work_model {
     uint64_t vram_total_bytes; /* with KV cache, staging, activations and the CUDA context */
     uint64_t ram_total_bytes;  /* weights and rings */
     uint64_t kv_bytes, staging_bytes;
-    double expected_decode_tok_s; /* a projection from nominal bandwidths */
+    struct pass_load load; /* the target's, for cost_pass_s */
+    struct rates rates;    /* as they were when the weights last moved */
     char backend[16], device[80], io_method[16], source_name[256];
 
     uint64_t kv_tokens; /* the most that all sequences together can hold */
@@ -255,6 +257,6 @@ struct work_reply {
 };
 
 _Static_assert(sizeof(struct work_request) == 56, "a change of layout needs a new WORK_VERSION");
-_Static_assert(sizeof(struct work_reply) == 776, "a change of layout needs a new WORK_VERSION");
+_Static_assert(sizeof(struct work_reply) == 928, "a change of layout needs a new WORK_VERSION");
 
 #endif

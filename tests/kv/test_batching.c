@@ -8,6 +8,7 @@
 
 #include "shared/util.h"
 #include "tests/worker/random.h"
+#include "tests/worker/rates.h"
 
 enum { N_JOBS = 40 };
 
@@ -83,16 +84,14 @@ static void a_long_prompt_ends_in_a_crowd(void **state) {
     }
 }
 
-/* Like Qwen3-30B-A3B, with that share of its experts in RAM. */
-static struct batching_weights mixture(float missing) {
-    struct work_model model = {.weight_bytes = {GIB},
-                               .n_experts = 128,
-                               .n_choices = 8,
-                               .expert_bytes = 16 * GIB,
-                               .dense_bytes = GIB,
-                               .expected_hits = {1 - missing, missing}};
-    return (struct batching_weights){cost_token_bytes(&model), cost_missing_bytes(&model),
-                                     cost_of(&model)};
+/* With that share of its experts in RAM. */
+static struct pass_load mixture(double missing) {
+    return (struct pass_load){
+        .dense_gb = 2, .chosen = 8.0 / 128, .experts_gb = 16, .experts_streamed_gb = 16 * missing};
+}
+
+static double growth(struct pass_load load, uint32_t n_tokens) {
+    return cost_pass_s(&load, &h100, n_tokens) / cost_pass_s(&load, &h100, 1);
 }
 
 static void the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch(void **state) {
@@ -111,10 +110,10 @@ static void the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch
                 *user = token;
             }
         }
-        /* When resident, a token's experts weigh as much as the dense part. The count's standard
+        /* When resident, a token's experts take as long as the dense part. The count's standard
          * error is under 0.3%. */
         double counted = (1 + n_touched / N_LAYERS / N_CHOICES) / 2;
-        assert_float_equal(cost_growth(mixture(0).cost, n_tokens), counted, 0.01 * counted);
+        assert_float_equal(growth(mixture(0), n_tokens), counted, 0.01 * counted);
     }
 }
 
@@ -134,52 +133,43 @@ static void the_growth_is_within_an_eighth_of_what_was_measured(void **state) {
         {0.6F, 4, 60 + 45 * 0.6 * 8, 60 + 45 * 0.6 * 29.1},
     };
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
-        struct work_model model = {.weight_bytes = {GIB},
-                                   .n_layers = 48,
-                                   .n_experts = 128,
-                                   .n_choices = 8,
-                                   .expert_bytes = 16740 * MIB,
-                                   .dense_bytes = 790 * MIB,
-                                   .expected_hits = {1 - cases[i].missing, cases[i].missing}};
+        struct pass_load load = thirty_b_load(cases[i].missing, 0);
         double measured = cases[i].all_us / cases[i].one_us;
-        assert_float_equal(cost_growth(cost_of(&model), cases[i].n_tokens), measured, measured / 8);
+        assert_float_equal(growth(load, cases[i].n_tokens), measured, measured / 8);
     }
 }
 
 static void prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass(void **state) {
     (void)state;
     const struct {
-        struct batching_weights weights;
+        struct pass_load load;
         uint32_t n_pass_nodes, n_wanted;
     } cases[] = {
-        {{.token_bytes = 16 * GIB}, 2048, 256},
-        {{16 * GIB, .streamed_bytes = 2 * GIB}, 2048, 512},
-        {mixture(0), 2048, 256},
-        {mixture(0), 512, 128},
-        {mixture(0.125F), 2048, 2048},
+        {{.dense_gb = 16}, 2048, 256}, {{16, .streamed_gb = 2}, 2048, 512}, {mixture(0), 2048, 256},
+        {mixture(0), 512, 128},        {mixture(0.125F), 2048, 2048},
     };
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++)
-        assert_int_equal(batching_chunk(&cases[i].weights, cases[i].n_pass_nodes),
-                         cases[i].n_wanted);
+        assert_int_equal(batching_chunk(&cases[i].load, cases[i].n_pass_nodes), cases[i].n_wanted);
 }
 
 static void the_backgrounds_experts_slow_the_foreground_by_about_an_eighth(void **state) {
     (void)state;
-    struct pass_cost cost = mixture(0.6F).cost;
-    assert_int_equal(batching_background_turn((struct pass_cost){0}, 1, 56), 16);
+    struct pass_load dense = {.dense_gb = 16}, load = mixture(0.6);
+    assert_int_equal(batching_background_turn(&dense, &h100, 1, 56), 16);
     for (uint32_t n_background = 1; n_background <= 2048; n_background *= 2) {
-        uint32_t turn = batching_background_turn(cost, 1, n_background);
+        uint32_t turn = batching_background_turn(&load, &h100, 1, n_background);
         assert_in_range(turn, 16, 128);
-        assert_true(cost_growth(cost, 1 + n_background) - 1 < 0.13 * turn);
+        assert_true(growth(load, 1 + n_background) - 1 < 0.13 * turn);
     }
 }
 
 static void company_saves_a_pass_but_in_a_mixture_only_what_is_shared(void **state) {
     (void)state;
+    struct pass_load dense = {.dense_gb = 16}, resident = mixture(0), missing = mixture(0.6);
     batch.count = batch.n_nodes = 1;
-    assert_true(batching_saving((struct pass_cost){0}, &batch) == 1);
-    assert_float_equal(batching_saving(mixture(0).cost, &batch), 0.5 + 0.5 / 16, 1e-6);
-    assert_in_range(100 * batching_saving(mixture(0.6F).cost, &batch), 100 / 16, 15);
+    assert_true(batching_saving(&dense, &h100, &batch) == 1);
+    assert_float_equal(batching_saving(&resident, &h100, &batch), 0.5 + 0.5 / 16, 1e-6);
+    assert_in_range(100 * batching_saving(&missing, &h100, &batch), 100 / 16, 15);
 }
 
 int main(void) {

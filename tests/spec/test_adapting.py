@@ -1,4 +1,4 @@
-"""What is seen of speculation: the closing line, `ntx bench`, the scorer, a draft laid off."""
+"""What is seen of speculation: the closing line, `ntx bench`, the scorer, a draft unloaded."""
 
 import re
 
@@ -45,7 +45,7 @@ def test_a_right_chain_yields_its_depth_and_one_more(ntx, tmp_path, depth):
 
 
 @pytest.mark.alone
-def test_a_useless_draft_is_laid_off(ntx, target, useless_draft):
+def test_a_useless_draft_is_unloaded(ntx, target, useless_draft):
     with ntx.up(target, "--draft-model", useless_draft, *CPU), Worker(ntx) as worker:
         result = ntx.ok(*ENDLESS, "-n", 300, "-v")
         stats = worker.stats()

@@ -16,6 +16,7 @@
 #include "frontend/engine/speculation/trial.h"
 #include "shared/util.h"
 #include "tests/worker/random.h"
+#include "tests/worker/rates.h"
 
 static int by_falling(const void *a, const void *b) {
     return (*(const float *)a < *(const float *)b) - (*(const float *)a > *(const float *)b);
@@ -144,15 +145,15 @@ static double draft(const struct world *world, struct sizing *sizing, struct tre
 
 /* The rate of 200 cycles from a cold start, with passes up to 10% late. */
 static double adapted_rate(const struct world *world) {
-    struct work_model model = {0};
+    struct work_model model = {.load.dense_gb = 42, .rates = h100, .draft_bytes = GIB};
+    if (world->pass_s == missing_experts) /* they are expected to take nine tenths of a pass */
+        model.load = (struct pass_load){.dense_gb = 2, .chosen = 1.0 / 16, .experts_gb = 9 * 16};
     snprintf(model.backend, sizeof model.backend, "%s", world->backend);
     struct sizing sizing;
     sizing_init(&sizing, &model);
     sizing.n_sharing = world->n_sharing;
-    if (world->pass_s == missing_experts) { /* its prompt has shown that large passes are cheap */
-        sizing.target.cost = (struct pass_cost){1.0 / 16, 0.9};
+    if (world->pass_s == missing_experts) /* its prompt has shown that large passes are cheap */
         costs_record(&sizing.target, 512, 1, missing_experts(512));
-    }
     struct tree tree = {0};
     double n_tokens = 0, time_s = 0;
     for (uint64_t seed = 0, cycle = 0; cycle < 200; cycle++) {
@@ -221,7 +222,7 @@ static void sizes_come_near_the_ideal_on_each_kind_of_machine(void **state) {
 
 /* A mixture like Qwen3-30B-A3B, in which a token's misses take `on_misses` of a plain pass. */
 struct mixture {
-    float expected_hits[WORK_N_TIERS];
+    double in_ram, stored; /* of its experts */
     double on_misses;
 };
 
@@ -233,14 +234,8 @@ static double mixture_pass_s(const struct mixture *mixture, uint32_t n_nodes, do
 /* The rate of a short answer over that of plain passes. Each cycle has a chain of guesses that cost
  * nothing to make, and each is right with the chance p. A token misses up to half more or less. */
 static double mixture_gain(const struct mixture *mixture, float p, bool is_told, uint64_t seed) {
-    struct work_model model = {.backend = "cuda", .weight_bytes = {GIB}, .dense_bytes = GIB};
-    if (is_told) {
-        model.n_layers = 48;
-        model.n_experts = 128;
-        model.n_choices = 8;
-        model.expert_bytes = 16 * GIB;
-        memcpy(model.expected_hits, mixture->expected_hits, sizeof model.expected_hits);
-    }
+    struct work_model model = {.backend = "cuda", .load.dense_gb = 1, .rates = h100};
+    if (is_told) model.load = thirty_b_load(mixture->in_ram, mixture->stored);
     struct sizing sizing;
     sizing_init(&sizing, &model);
     struct tree tree = {0};
@@ -262,8 +257,7 @@ static double mixture_gain(const struct mixture *mixture, float p, bool is_told,
 static void guesses_do_not_slow_a_mixture_down_and_good_ones_pay(void **state) {
     (void)state;
     enum { N_RUNS = 20 };
-    const struct mixture mixtures[] = {
-        {{1, 0, 0}, 0.25}, {{0.4F, 0.6F, 0}, 0.6}, {{0.2F, 0.3F, 0.5F}, 0.98}};
+    const struct mixture mixtures[] = {{0, 0, 0.25}, {0.6, 0, 0.6}, {0.3, 0.5, 0.98}};
     const float chances[] = {0.1F, 0.3F, 0.5F, 0.7F, 0.85F, 0.95F};
     double worst_untold = 1;
     for (const struct mixture *m = mixtures; m < mixtures + ARRAY_SIZE(mixtures); m++) {
@@ -288,7 +282,7 @@ static void guesses_do_not_slow_a_mixture_down_and_good_ones_pay(void **state) {
 /* The tree that lookup gets verified on a CPU, when only a plain pass has been timed. */
 static uint32_t n_first_nodes(struct tokens text) {
     struct sizing sizing;
-    sizing_init(&sizing, &(struct work_model){.backend = "cpu"});
+    sizing_init(&sizing, &(struct work_model){.backend = "cpu", .load.dense_gb = 1, .rates = h100});
     sizing_record_target(&sizing, &(struct work_reply){.stepped = {1000000, 1, 1, 1}});
     struct odds odds = {0};
     struct draft_context context = {.tokens = &text};
@@ -322,7 +316,7 @@ static double share_in_use(uint32_t n_tokens, double cycle_s, double loading_s) 
     return in_use_s / time_s;
 }
 
-static void a_useless_draft_is_laid_off_and_tried_again_seldom(void **state) {
+static void a_useless_draft_is_unloaded_and_tried_again_seldom(void **state) {
     (void)state;
     assert_true(share_in_use(3, 0.42, 5) == 1);
     assert_in_range(1000 * share_in_use(1, 0.42, 0.5), 10, 20);
@@ -337,7 +331,7 @@ int main(void) {
         cmocka_unit_test(sizes_come_near_the_ideal_on_each_kind_of_machine),
         cmocka_unit_test(guesses_do_not_slow_a_mixture_down_and_good_ones_pay),
         cmocka_unit_test(a_repeated_word_is_not_worth_a_guess_but_a_phrase_is),
-        cmocka_unit_test(a_useless_draft_is_laid_off_and_tried_again_seldom),
+        cmocka_unit_test(a_useless_draft_is_unloaded_and_tried_again_seldom),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,10 +1,10 @@
-worker_tests = tests/worker/test_balance tests/worker/test_cache tests/worker/test_experts \
+worker_tests = tests/worker/test_cost tests/worker/test_cache tests/worker/test_experts \
 	tests/worker/test_transfer tests/worker/test_planner tests/worker/test_staging
 check_PROGRAMS += $(worker_tests)
 TESTS += $(worker_tests)
-EXTRA_DIST += tests/worker/random.h
+EXTRA_DIST += tests/worker/random.h tests/worker/rates.h
 
-tests_worker_test_balance_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
+tests_worker_test_cost_LDADD = shared/libshared.a $(CMOCKA_LIBS) -lm
 tests_worker_test_cache_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_experts_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_transfer_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)

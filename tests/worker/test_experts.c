@@ -64,10 +64,15 @@ static void slots_and_slabs_waste_under_one_percent(void **state) {
                         layout.weight_bytes + layout.weight_bytes / 100);
 }
 
+static struct rates rates_of(double link_gb_s, double cpu_gb_s) {
+    return (struct rates){.cpu = {{.gb_s = cpu_gb_s}}, .misses = {cpu_gb_s, link_gb_s, 0}};
+}
+
 static void the_split_ends_as_early_as_any(void **state) {
     (void)state;
     static const uint32_t once[] = {1, 1, 1, 1, 1, 1}, uneven[] = {13, 1, 1};
-    struct split even = split_start(-1, 50, 50), slow = split_start(-1, 50, 5);
+    struct rates even_rates = rates_of(50, 50), slow_rates = rates_of(50, 5);
+    struct split even = {&even_rates, .fraction = -1}, slow = {&slow_rates, .fraction = -1};
     assert_int_equal(split_misses(&even, once, 6, 0.003, 0), 3);
     assert_int_equal(split_misses(&even, once, 6, 0.003, 2 * 0.003 / 50), 2);
     assert_int_equal(split_misses(&even, once, 6, 0.003, 1), 0);
@@ -79,7 +84,8 @@ static void the_split_ends_as_early_as_any(void **state) {
 static void the_split_follows_the_cpu_down_and_up_again(void **state) {
     (void)state;
     static const uint32_t once[] = {1, 1, 1, 1};
-    struct split split = split_start(-1, 50, 50);
+    struct rates rates = rates_of(50, 50);
+    struct split split = {&rates, .fraction = -1};
     split_note_job(&split, 0.003, 0, 1);
     assert_int_equal(split_misses(&split, once, 4, 0.003, 0), 2);
     for (int i = 0; i < 200; i++) split_note_job(&split, 0.003, 0, 0.003);
@@ -91,7 +97,8 @@ static void the_split_follows_the_cpu_down_and_up_again(void **state) {
 static void the_split_forgets_that_a_fast_cpu_was_slow_to_start(void **state) {
     (void)state;
     static const uint32_t once[] = {1, 1, 1, 1};
-    struct split split = split_start(-1, 50, 40);
+    struct rates rates = rates_of(50, 40);
+    struct split split = {&rates, .fraction = -1};
     for (int i = 0; i < 200; i++) split_note_job(&split, 0.05, 0.001, 0.001);
     int n_layers = 0;
     while (n_layers < 10000 && split_misses(&split, once, 4, 0.003, 0) == 4) n_layers++;

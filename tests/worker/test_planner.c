@@ -26,15 +26,24 @@ static struct plan_input seventy_b(uint64_t vram_bytes, uint64_t ram_bytes) {
                                       size + 4096,
                                       i / 4,
                                       is_output ? PLAN_RESIDENT : PLAN_MOVABLE,
-                                      .is_shareable = i % 4 >= 2};
+                                      .partner = (i % 4 == 2) - (i % 4 == 3)};
     }
     units[TABLE] = (struct plan_unit){564 * MIB, .ram_bytes = 564 * MIB, .kind = PLAN_TABLE};
     return (struct plan_input){.n_units = N_UNITS + 1,
                                .units = units,
                                .fixed_vram_bytes = 2 * GIB,
                                .vram_budget_bytes = vram_bytes,
-                               .ram_budget_bytes = ram_bytes,
-                               .rates = {.device = 900, .storage = 2, .link = 25}};
+                               .ram_budget_bytes = ram_bytes};
+}
+
+static const struct rates rates = {.device_gb_s = 900,
+                                   .experts_gb_s = 900,
+                                   .link_gb_s = 25,
+                                   .storage_gb_s = 2,
+                                   .misses.link_gb_s = 25};
+
+static double pass_s(const struct plan *plan) {
+    return cost_pass_s(&plan->load, &rates, 1);
 }
 
 static struct plan *must_plan(const struct plan_input *in) {
@@ -84,7 +93,7 @@ static void keeps_to_any_budgets_and_wastes_no_vram(void **state) {
         struct plan_input in = seventy_b(vram_bytes, ram_bytes);
         in.is_one_memory = round % 3 == 0;
         in.growth_bytes = round % 2 * random_below(&seed, 30000) * MIB;
-        in.rates.cpu = round % 3 == 1 ? 50 : 0;
+        in.cpu_share = round % 3 == 1 ? -1 : 0;
         struct plan *plan = must_plan(&in);
         check_budgets(&in, plan);
         free(plan);
@@ -214,7 +223,7 @@ static void expects_the_pace_of_the_slowest_path(void **state) {
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         struct plan_input in = seventy_b(cases[i].vram_gib * GIB, cases[i].ram_gib * GIB);
         struct plan *plan = must_plan(&in);
-        assert_float_equal(plan->pass_s, plan->weight_bytes[cases[i].tier] / 1e9 / cases[i].gb_s,
+        assert_float_equal(pass_s(plan), plan->weight_bytes[cases[i].tier] / 1e9 / cases[i].gb_s,
                            1e-6);
         assert_int_equal(plan->places[TABLE].tier == WORK_TIER_RAM,
                          cases[i].tier != WORK_TIER_STORAGE);
@@ -230,9 +239,9 @@ static struct plan_input mixture(uint64_t vram_bytes, uint64_t ram_bytes) {
     struct plan_input in = seventy_b(vram_bytes, ram_bytes);
     for (uint32_t i = 0; i < N_UNITS; i++)
         units[i] = (struct plan_unit){2 * MIB, 2 * MIB, 2 * MIB, i / 4, .kind = PLAN_RESIDENT};
-    in.mixture = (struct plan_mixture){EXPERT_BYTES, EXPERT_BYTES / 16, N_LAYERS,
-                                       .vram = {LEAST_CACHE_BYTES, EXPERT_BYTES},
-                                       .ram = {LEAST_CACHE_BYTES, EXPERT_BYTES}};
+    in.mixture =
+        (struct plan_mixture){EXPERT_BYTES, 1.0 / 16, .vram = {LEAST_CACHE_BYTES, EXPERT_BYTES},
+                              .ram = {LEAST_CACHE_BYTES, EXPERT_BYTES}};
     return in;
 }
 
@@ -266,7 +275,7 @@ static void check_caches(const struct plan_input *in, const struct plan *plan) {
     assert_int_equal(bytes[WORK_TIER_VRAM], cache_bytes[WORK_TIER_VRAM]);
     assert_int_equal(bytes[WORK_TIER_RAM], EXPERT_BYTES - bytes[WORK_TIER_VRAM] - lacking_bytes);
     assert_int_equal(bytes[WORK_TIER_STORAGE], lacking_bytes);
-    assert_true(plan->pass_s > lacking_bytes / 16e9 / in->rates.storage && plan->pass_s < 1);
+    assert_true(pass_s(plan) > lacking_bytes / 16e9 / rates.storage_gb_s && pass_s(plan) < 1);
 }
 
 static void gives_experts_what_any_budgets_leave(void **state) {

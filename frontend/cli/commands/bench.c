@@ -18,7 +18,7 @@
 enum {
     DEFAULT_REPETITIONS = 5,
     DEFAULT_PATIENCE_S = 10,
-    ADAPTING_TOKENS = 32, /* enough for a useless draft to be laid off, and to leave VRAM */
+    ADAPTING_TOKENS = 32, /* enough for a useless draft to be unloaded */
 };
 
 /* Totals over the timed repetitions of one part. */

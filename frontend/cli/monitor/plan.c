@@ -7,6 +7,15 @@
 #include "shared/ipc/cost.h"
 #include "shared/util.h"
 
+/* The weights that one token of a mixture reads. */
+static uint64_t token_bytes(const struct work_model *model) {
+    return model->dense_bytes + model->expert_bytes / model->n_experts * model->n_choices;
+}
+
+static double decode_tok_s(const struct work_model *model) {
+    return 1 / cost_pass_s(&model->load, &model->rates, 1);
+}
+
 static json_t *experts_json(const struct work_model *model) {
     if (!model->n_experts) return json_null();
     /* clang-format off */
@@ -14,7 +23,7 @@ static json_t *experts_json(const struct work_model *model) {
         "per_layer", (json_int_t)model->n_experts,
         "per_token", (json_int_t)model->n_choices,
         "bytes", (json_int_t)model->expert_bytes,
-        "weight_bytes_per_token", (json_int_t)cost_token_bytes(model),
+        "weight_bytes_per_token", (json_int_t)token_bytes(model),
         "expected_hits", hits_json(hits_expected(model)));
     /* clang-format on */
 }
@@ -22,7 +31,7 @@ static json_t *experts_json(const struct work_model *model) {
 static void print_experts(const struct work_model *model) {
     printf("experts    %u of %u a layer, %s in all; a token reads %s of weights\n",
            model->n_choices, model->n_experts, format_size(model->expert_bytes).text,
-           format_size(cost_token_bytes(model)).text);
+           format_size(token_bytes(model)).text);
     printf("           projected for even routing: %s\n", hits_format(hits_expected(model)).text);
 }
 
@@ -44,7 +53,7 @@ json_t *plan_json(const struct work_model *model) {
         "draft_bytes", (json_int_t)model->draft_bytes,
         "skipped_layers", skipped,
         "experts", experts_json(model),
-        "expected_decode_tok_s", output_json_number(model->expected_decode_tok_s),
+        "expected_decode_tok_s", output_json_number(decode_tok_s(model)),
         "model", output_json_text(model->source_name),
         "backend", output_json_text(model->backend));
     /* clang-format on */
@@ -74,6 +83,6 @@ void plan_print(const struct work_model *model) {
     printf("memory     %s of VRAM and %s of RAM, with %s for KV cache and %s for staging\n",
            format_size(model->vram_total_bytes).text, format_size(model->ram_total_bytes).text,
            format_size(model->kv_bytes).text, format_size(model->staging_bytes).text);
-    printf("decode     about %.2f tok/s, projected from nominal bandwidths\n",
-           model->expected_decode_tok_s);
+    printf("decode     about %.2f tok/s, projected from the machine's rates\n",
+           decode_tok_s(model));
 }

@@ -4,7 +4,7 @@
 
 #define UNTRIED_SURCHARGE 1.1 /* so that no size is tried for next to nothing */
 
-/* Of the growth that even routing would give, since neighbouring tokens choose alike. */
+/* Of the growth that is expected, since neighbouring tokens choose like experts. */
 #define HOPED_GROWTH 0.75
 
 static uint32_t size_at(int index) {
@@ -15,6 +15,12 @@ static int index_of(uint32_t n_nodes) {
     int index = 0;
     while (index < COSTS_N_SIZES - 1 && size_at(index) < n_nodes) index++;
     return index;
+}
+
+void costs_init(struct costs *costs, const struct pass_load *load, const struct rates *rates) {
+    *costs = (struct costs){.is_mixture = load->chosen > 0};
+    for (int index = 0; index < COSTS_N_SIZES; index++)
+        costs->sizes[index].expected_s = cost_pass_s(load, rates, size_at(index));
 }
 
 uint32_t costs_next_size(uint32_t n_nodes) {
@@ -29,7 +35,7 @@ static bool is_known(const struct costs *costs, int index) {
  * fast by luck, when it misses few experts. */
 static double weight_of(const struct costs *costs, int index, double pass_s) {
     if (!is_known(costs, index)) return 1;
-    if (costs->cost.chosen > 0) return 0.25;
+    if (costs->is_mixture) return 0.25;
     return pass_s < costs->sizes[index].pass_s ? 0.5 : 0.125;
 }
 
@@ -58,8 +64,7 @@ uint32_t costs_largest(const struct costs *costs) {
 static double grown_s(const struct costs *costs, int wanted) {
     for (int index = wanted; index-- > 0;) {
         if (!is_known(costs, index)) continue;
-        double growth =
-            cost_growth(costs->cost, size_at(wanted)) / cost_growth(costs->cost, size_at(index));
+        double growth = costs->sizes[wanted].expected_s / costs->sizes[index].expected_s;
         return costs->sizes[index].pass_s * (1 + HOPED_GROWTH * (growth - 1));
     }
     return 0;

@@ -9,8 +9,10 @@ enum { MAX_PASS_NODES = 2048 };
 #define LEAST_GAIN 1.01 /* for a larger tree; below it, noise would decide */
 
 void sizing_init(struct sizing *sizing, const struct work_model *model) {
-    *sizing = (struct sizing){
-        .is_on_gpu = work_is_on_gpu(model), .n_sharing = 1, .target.cost = cost_of(model)};
+    *sizing = (struct sizing){.is_on_gpu = work_is_on_gpu(model), .n_sharing = 1};
+    struct pass_load draft = cost_resident_load(model->draft_bytes, model->n_draft_layers);
+    costs_init(&sizing->target, &model->load, &model->rates);
+    costs_init(&sizing->draft, &draft, &model->rates);
 }
 
 static uint32_t n_steps_of(const struct work_reply *reply) {
@@ -37,7 +39,7 @@ static double part_s(const struct sizing *sizing, const struct costs *costs, uin
     return costs_pass_s(costs, n_nodes * sizing->n_sharing) / sizing->n_sharing;
 }
 
-/* A size that was never measured looks free, but for a mixture's experts. On a GPU that is near the
+/* A size that was never measured costs only what cost_pass_s counts. On a GPU that is near the
  * truth; on a CPU one try could cost as much as a hundred tokens, so it goes up by steps. */
 static uint32_t reach(const struct sizing *sizing, const struct costs *costs) {
     uint64_t n_nodes = sizing->is_on_gpu ? MAX_PASS_NODES : 2 * costs_largest(costs);
@@ -82,7 +84,7 @@ uint32_t sizing_n_nodes(const struct sizing *sizing, const struct tree *tree, do
  * mixture's cost rises steeply and then levels off, so there only the next few nodes count. */
 static double node_price(const struct sizing *sizing, const struct tree *tree, struct choice now) {
     uint64_t largest = min_u64(costs_largest(&sizing->target) / sizing->n_sharing, tree->max_best);
-    if (sizing->target.cost.chosen > 0) largest = 2 * (uint64_t)now.n_nodes;
+    if (sizing->target.is_mixture) largest = 2 * (uint64_t)now.n_nodes;
     if (largest <= now.n_nodes) return 0;
     double more_s =
         sizing_verify_s(sizing, (uint32_t)largest) - sizing_verify_s(sizing, now.n_nodes);

@@ -10,6 +10,7 @@
 
 #include "frontend/engine/speculation/costs.h"
 #include "frontend/engine/speculation/tree.h"
+#include "shared/ipc/work_proto.h"
 
 struct sizing {
     bool is_on_gpu;

@@ -79,7 +79,7 @@ static bool may_use(const struct speculation *s, int drafter) {
     if (!s->drafters[drafter] || text_length(s) < s->next_tree_at) return false;
     if (drafter == SPEC_LOOKUP) return has_lookup(s);
     return text_length(s) >= s->next_draft_at &&
-           !trial_is_laid_off(&s->speculator->trial, now_ns());
+           !trial_is_unloaded(&s->speculator->trial, now_ns());
 }
 
 /* Drafting */

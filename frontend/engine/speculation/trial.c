@@ -7,7 +7,7 @@ enum { LEAST_TRIAL_PASSES = 8, MEMORY_PASSES = 16, LEAST_REST_PASSES = 64, REST_
 #define LEAST_GAIN 1.05 /* about what a small draft's VRAM is worth to a streamed target */
 
 bool trial_record(struct trial *trial, const struct trial_cycle *cycle, uint64_t time_ns) {
-    if (trial_is_laid_off(trial, time_ns)) return false;
+    if (trial_is_unloaded(trial, time_ns)) return false;
     double part = 1.0 / cycle->n_sharing, kept = 1 - part / MEMORY_PASSES;
     double worth_s = cycle->n_tokens * cycle->plain_s;
     trial->n_passes += part;

@@ -1,5 +1,5 @@
 /* Whether the worker's draft earns its keep. Even its smallest use costs time, and VRAM that the
- * target's weights could have. So a draft that gains too little is laid off, for a hundred times as
+ * target's weights could have. So a draft that gains too little is unloaded, for a hundred times as
  * long as it has wasted, and then tried again. Start from {0}. */
 #ifndef NTX_FRONTEND_ENGINE_SPECULATION_TRIAL_H
 #define NTX_FRONTEND_ENGINE_SPECULATION_TRIAL_H
@@ -22,10 +22,10 @@ struct trial_cycle {
     double taken_s;     /* with any loading of the draft and its reading of the prompt */
 };
 
-/* Returns whether this lays the draft off. */
+/* Returns whether this unloads the draft. */
 bool trial_record(struct trial *trial, const struct trial_cycle *cycle, uint64_t time_ns);
 
-static inline bool trial_is_laid_off(const struct trial *trial, uint64_t time_ns) {
+static inline bool trial_is_unloaded(const struct trial *trial, uint64_t time_ns) {
     return time_ns < trial->resume_ns;
 }
 
