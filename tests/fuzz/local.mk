@@ -1,4 +1,4 @@
-check_PROGRAMS += tests/fuzz/gguf tests/fuzz/ioserver tests/fuzz/worker
+check_PROGRAMS += tests/fuzz/api tests/fuzz/gguf tests/fuzz/ioserver tests/fuzz/worker
 
 fuzz_sources = tests/fuzz/target.h
 fuzz_ldflags = $(AM_LDFLAGS)
@@ -7,6 +7,10 @@ fuzz_ldflags += -fsanitize=fuzzer -Wl,--no-as-needed -lm
 else
 fuzz_sources += tests/fuzz/replay.c
 endif
+
+tests_fuzz_api_SOURCES = tests/fuzz/api.c $(fuzz_sources)
+tests_fuzz_api_LDFLAGS = $(fuzz_ldflags) -Wl,--wrap=turn_start -Wl,--wrap=turn_free
+tests_fuzz_api_LDADD = $(API_LIBS) $(TURN_LIBS) shared/libshared.a
 
 tests_fuzz_gguf_SOURCES = tests/fuzz/gguf.c $(fuzz_sources)
 tests_fuzz_gguf_LDFLAGS = $(fuzz_ldflags) \

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.fuzz import seeds
+from tests.fuzz import requests, seeds
 from tests.support.budgets import MIB, least_vram
 from tests.support.build import IS_SANITIZED
 from tests.support.places import BUILD
@@ -42,6 +42,12 @@ def fuzz(ntx, folder, target, inputs, must_reach, *flags, env=None):
 def test_gguf(ntx, tmp_path):
     must_reach = {"shards_untaken", "tokenizer_encode"}
     fuzz(ntx, tmp_path, "gguf", seeds.headers(tmp_path), must_reach, "-max_len=16384")
+
+
+def test_api(ntx, tmp_path):
+    must_reach = {"add_result", "add_callable", "cut_at_outdent", "break_call", "write_response"}
+    env = {"NTX_FUZZ_MODEL": requests.write_model(tmp_path / "model.gguf")}
+    fuzz(ntx, tmp_path, "api", requests.seeds(), must_reach, "-max_len=2048", env=env)
 
 
 def test_ioserver(ntx, tmp_path):

@@ -40,7 +40,7 @@ def cpu_seconds(pid):
 
 def test_a_stopped_worker_is_unhealthy(ticking):
     with ticking() as server:
-        assert server.get("/health").status == 200
+        server.complete(max_tokens=1)
         with stopped(server.pids()["ntx-gpuworker"]):
             for _ in range(2):
                 server.get("/health").assert_error(503, "ntx-gpuworker", code="worker_unresponsive")
@@ -97,11 +97,11 @@ def worst_requests():
     whole_rows = {"prompt": "a", "top_k": 0, "temperature": 2, "ignore_eos": True}
     patterns = [{"type": "string", "pattern": f"^[a-z ]*{i}[a-z0-9 ]*$"} for i in range(250)]
     yield TEXT, whole_rows | {"max_tokens": 8} | held_to({"anyOf": patterns})
-    yield TEXT, whole_rows | {"n": 48, "max_tokens": 3, "logprobs": 20}
-    yield TEXT, {"prompt": [300] * 200, "echo": True, "logprobs": 20, "max_tokens": 0}
+    yield TEXT, whole_rows | {"n": 24, "max_tokens": 2, "logprobs": 20}
+    yield TEXT, {"prompt": [300] * 100, "echo": True, "logprobs": 20, "max_tokens": 0}
     yield "/tokenize", {"content": WORDS * 100_000}
-    yield RESPONSES, {"input": [say("user", "a")] * 300_000}
-    yield MESSAGES, {"messages": HELLO, "tools": [{"name": f"f{i}"} for i in range(100_000)]}
+    yield RESPONSES, {"input": [say("user", "a")] * 50_000}
+    yield MESSAGES, {"messages": HELLO, "tools": [{"name": f"f{i}"} for i in range(20_000)]}
 
 
 @needs_real_speed

@@ -7,9 +7,9 @@
 #include "shared/trace/trace.h"
 #include "shared/util.h"
 
-/* The slice is a tenth of the 100 ms in which a server answers /health. The rest only has to
- * outlast the dispatch, so that the loop polls before the next slice. */
-enum { SLOW_CHOICE_NS = 1000000, SLICE_NS = 10000000, REST_NS = 500000 };
+/* The slice is a tenth of the 100 ms in which a server answers /health. The rest after it is in
+ * proportion, and long enough for the few turns of the loop that such a request takes. */
+enum { SLOW_CHOICE_NS = 1000000, SLICE_NS = 10000000, WORK_TO_REST = 8 };
 
 static void conclude(struct generation *g, enum generation_reason reason) {
     if (g->is_over) return;
@@ -223,7 +223,8 @@ static void score(struct generation *g) {
 }
 
 /* A choice takes microseconds, or milliseconds if it needs the whole row. The slow ones of all
- * generations share a slice of each turn of the loop, and whoever has waited longest goes first. */
+ * generations share a slice of time, then the loop gets a rest, and whoever has waited longest goes
+ * first. */
 static bool has_to_defer(struct generation *g) {
     struct generator *generator = g->generator;
     if (g->choice_ns < SLOW_CHOICE_NS) return false;
@@ -233,7 +234,8 @@ static bool has_to_defer(struct generation *g) {
     for (const struct generation *other = TAILQ_FIRST(&generator->generations); other;
          other = TAILQ_NEXT(other, link))
         if (other->deferred_ns && other->deferred_ns < g->deferred_ns) is_first = false;
-    if (is_first && now >= generator->rested_ns) return false;
+    bool has_time = generator->slow_ns < SLICE_NS || generator->schedule_ns >= generator->rested_ns;
+    if (is_first && has_time) return false;
     generator_wake_at(generator, max_u64(now, generator->rested_ns));
     return true;
 }
@@ -244,9 +246,10 @@ static void take_rows(struct generation *g) {
     g->deferred_ns = 0;
     (g->scorer ? score : choose)(g);
     g->choice_ns = now_ns() - start_ns;
-    if (g->choice_ns < SLOW_CHOICE_NS || (generator->slow_ns += g->choice_ns) < SLICE_NS) return;
-    generator->slow_ns = 0;
-    generator->rested_ns = now_ns() + REST_NS;
+    if (g->choice_ns < SLOW_CHOICE_NS) return;
+    if (start_ns >= generator->rested_ns) generator->slow_ns = 0;
+    generator->slow_ns += g->choice_ns;
+    generator->rested_ns = now_ns() + generator->slow_ns / WORK_TO_REST;
 }
 
 static bool is_leaving(const struct generation *g) {

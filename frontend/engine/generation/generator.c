@@ -164,6 +164,7 @@ void generator_wake_at(struct generator *generator, uint64_t time_ns) {
 static void schedule(void *context) {
     struct generator *generator = context;
     generator->is_congested = false;
+    generator->schedule_ns = now_ns();
     advance_all(generator);
     sweep(generator);
     uint64_t now = now_ns();

@@ -75,8 +75,11 @@ struct generator {
     uint64_t admit_ns, backoff_ns;
     unsigned short random[3];
 
-    /* The time spent on slow choices since the loop last had a turn, and when it has had one. */
+    /* The time spent on slow choices since the last rest, and when the next has been long enough.
+     */
     uint64_t slow_ns, rested_ns;
+    uint64_t
+        schedule_ns; /* when the schedule last began: a clock that stands still within a turn */
 
     /* For generation_wait: NULL again once it has ended, when it may be freed at any time. */
     struct generation *awaited;

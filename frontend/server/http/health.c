@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
+#include "shared/sysfs.h"
 #include "shared/util.h"
 
 struct health_waiter {
@@ -13,7 +14,8 @@ struct health_waiter {
 struct health {
     struct client *client;
     struct client_call call;
-    bool is_asking, is_overdue;
+    bool is_asking;
+    uint64_t asked_ns;
     uv_timer_t deadline;
     LIST_HEAD(, health_waiter) waiters;
     struct work_stats stats;
@@ -41,16 +43,25 @@ static void answer_all(struct health *health, bool is_well) {
 
 static void on_reply(struct client_call *call) {
     struct health *health = CONTAINER_OF(call, struct health, call);
-    health->is_asking = health->is_overdue = false;
+    health->is_asking = false;
     uv_timer_stop(&health->deadline);
     if (call->reply.kind == WORK_DONE) health->stats = call->reply.stats;
     answer_all(health, call->reply.kind == WORK_DONE);
 }
 
+static bool is_stopped(int32_t pid) {
+    char *folder = xasprintf("/proc/%d", pid), *status = sysfs_read(folder, "status");
+    const char *state = sysfs_after(status, "State:");
+    bool is_found = state[strspn(state, " \t")] == 'T';
+    free(status);
+    free(folder);
+    return is_found;
+}
+
 static void on_deadline(uv_timer_t *timer) {
     struct health *health = timer->data;
-    health->is_overdue = true;
-    answer_all(health, false);
+    bool is_silent = now_ns() - health->asked_ns > HEALTH_SILENCE_MS * UINT64_C(1000000);
+    answer_all(health, !is_silent && !is_stopped(health->stats.worker_pid));
 }
 
 void health_refresh(struct health *health) {
@@ -59,7 +70,7 @@ void health_refresh(struct health *health) {
     health->call = (struct client_call){.on_done = on_reply};
     health->is_asking = client_submit(health->client, &health->call,
                                       (struct work_request){.kind = WORK_STATS}, &ignored) == 0;
-    if (health->is_asking) uv_timer_start(&health->deadline, on_deadline, HEALTH_PATIENCE_MS, 0);
+    health->asked_ns = now_ns();
 }
 
 static void on_gone(void *context) {
@@ -70,10 +81,12 @@ static void on_gone(void *context) {
 
 void health_check(struct health *health, struct exchange *exchange) {
     health_refresh(health);
-    if (!health->is_asking || health->is_overdue) {
-        answer(exchange, !health->is_overdue && !client_failure(health->client));
+    if (!health->is_asking) {
+        answer(exchange, !client_failure(health->client));
         return;
     }
+    if (LIST_EMPTY(&health->waiters))
+        uv_timer_start(&health->deadline, on_deadline, HEALTH_PATIENCE_MS, 0);
     struct health_waiter *waiter = xcalloc(1, sizeof *waiter);
     waiter->exchange = exchange;
     LIST_INSERT_HEAD(&health->waiters, waiter, link);
@@ -89,6 +102,7 @@ struct health *health_open(uv_loop_t *loop, struct client *client) {
     health->client = client;
     uv_timer_init(loop, &health->deadline);
     health->deadline.data = health;
+    health_refresh(health); /* for the worker's pid */
     return health;
 }
 

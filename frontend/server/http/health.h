@@ -1,5 +1,6 @@
-/* /health, which is the worker's too: each check asks it for its statistics, which it gives at once
- * even during a pass. So a worker that is stopped or hung fails the check. */
+/* /health, which is the worker's too: each check asks it for its statistics, which it gives even
+ * during a pass. A check does not wait long for them. It fails if the worker's process is stopped,
+ * or has not replied for HEALTH_SILENCE_MS. */
 #ifndef NTX_FRONTEND_SERVER_HTTP_HEALTH_H
 #define NTX_FRONTEND_SERVER_HTTP_HEALTH_H
 
@@ -8,7 +9,7 @@
 #include "frontend/engine/client.h"
 #include "frontend/server/http/exchange.h"
 
-enum { HEALTH_PATIENCE_MS = 1000 };
+enum { HEALTH_PATIENCE_MS = 20, HEALTH_SILENCE_MS = 10000 };
 
 struct health;
 
