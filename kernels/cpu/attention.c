@@ -10,7 +10,7 @@
 enum side { KEYS, VALUES };
 
 /* An item is some tokens with some query heads of one KV head: at most ISA_TOKENS queries. */
-struct attention_job {
+struct cpu_attention_job {
     const struct isa *isa;
     const struct kern_attention *op;
     uint32_t width; /* of a row of the cache */
@@ -20,7 +20,7 @@ struct attention_job {
 
 /* An item's queries within one span, as [token][head], and what they have gathered so far. */
 struct queries {
-    const struct attention_job *job;
+    const struct cpu_attention_job *job;
     const struct kern_span *span;
     uint32_t first_token, n_tokens, first_head, n_heads, kv_head;
     struct softmax softmax[ISA_TOKENS];
@@ -63,14 +63,14 @@ static uint16_t quantize_block(const float *x, int8_t *q) {
     return scale;
 }
 
-static void write_row(const struct attention_job *job, const float *x, struct row row) {
+static void write_row(const struct cpu_attention_job *job, const float *x, struct row row) {
     if (!row.scales) job->isa->to_halves(x, row.values, job->width);
     for (uint32_t at = 0; row.scales && at < job->width; at += KERN_KV_BLOCK)
         row.scales[at / KERN_KV_BLOCK] = quantize_block(x + at, (int8_t *)row.values + at);
 }
 
 /* Puts the `n_rows` from `row` on into `halves`. */
-static void read_rows(const struct attention_job *job, struct row row, size_t n_rows,
+static void read_rows(const struct cpu_attention_job *job, struct row row, size_t n_rows,
                       uint16_t *halves) {
     const int8_t *q = row.values;
     if (!row.scales) memcpy(halves, row.values, n_rows * job->width * sizeof *halves);
@@ -96,7 +96,7 @@ static uint32_t window_start(const struct kern_attention *op, uint32_t token) {
 }
 
 /* Copies a head into a row as wide as the cache's. */
-static void widen(const struct attention_job *job, const float *head, float *row) {
+static void widen(const struct cpu_attention_job *job, const float *head, float *row) {
     uint32_t size = job->op->kv.head_size;
     memcpy(row, head, size * sizeof *row);
     memset(row + size, 0, (job->width - size) * sizeof *row);
@@ -124,7 +124,7 @@ static void rotate(const struct kern_attention *op, uint32_t token, float *row) 
 }
 
 /* Makes a head of q or k into the row that is scored. */
-static void prepare(const struct attention_job *job, uint32_t token, const float *head,
+static void prepare(const struct cpu_attention_job *job, uint32_t token, const float *head,
                     const float *gain, float *row) {
     widen(job, head, row);
     if (gain) normalize(job->op, gain, row);
@@ -132,7 +132,7 @@ static void prepare(const struct attention_job *job, uint32_t token, const float
 }
 
 static void store_tokens(const void *argument, uint32_t begin, uint32_t end) {
-    const struct attention_job *job = argument;
+    const struct cpu_attention_job *job = argument;
     const struct kern_attention *op = job->op;
     float row[KERN_MAX_HEAD_SIZE];
     for (uint32_t token = begin; token < end; token++) {
@@ -284,7 +284,7 @@ static void attend(struct queries *qs) {
 }
 
 static void attend_items(const void *argument, uint32_t begin, uint32_t end) {
-    const struct attention_job *job = argument;
+    const struct cpu_attention_job *job = argument;
     struct queries qs;
     qs.job = job;
     for (uint32_t item = begin; item < end; item++) {
@@ -306,17 +306,17 @@ static void attend_items(const void *argument, uint32_t begin, uint32_t end) {
     }
 }
 
-static uint32_t count_items(struct attention_job *job) {
+static uint32_t count_items(struct cpu_attention_job *job) {
     job->n_token_parts = (uint32_t)div_up(job->op->n_tokens, job->item_tokens);
     job->n_head_parts = (uint32_t)div_up(job->group, job->item_heads);
     return job->op->kv.n_kv_heads * job->n_head_parts * job->n_token_parts;
 }
 
 void cpu_attention(const struct cpu *cpu, const struct kern_attention *op) {
-    struct attention_job job = {.isa = cpu->isa,
-                                .op = op,
-                                .width = kern_kv_row_size(&op->kv),
-                                .group = op->n_heads / op->kv.n_kv_heads};
+    struct cpu_attention_job job = {.isa = cpu->isa,
+                                    .op = op,
+                                    .width = kern_kv_row_size(&op->kv),
+                                    .group = op->n_heads / op->kv.n_kv_heads};
     job.item_heads = (uint32_t)min_u64(job.group, ISA_TOKENS);
     job.item_tokens = ISA_TOKENS / job.item_heads;
 

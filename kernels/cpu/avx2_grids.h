@@ -54,7 +54,7 @@ AVX2_INLINE struct points widen(const uint8_t *low, const uint8_t *high, size_t 
     return stored(wide, n_points);
 }
 
-AVX2_INLINE void look_up_fours(const uint32_t *grid, struct points p, struct weights *w) {
+AVX2_INLINE void look_up_fours(const uint32_t *grid, struct points p, struct unpacked_weights *w) {
     UNROLL
     for (size_t k = 0; k < 8; k++) {
         __m256i words[TILE_GROUPS];
@@ -75,7 +75,7 @@ AVX2_INLINE __m256 four_eights(const uint64_t *grid, struct points p, size_t g, 
                                                   _mm256_blend_epi32(v[2], v[3], 0xcc), 0xf0));
 }
 
-AVX2_INLINE void look_up_eights(const uint64_t *grid, struct points p, struct weights *w) {
+AVX2_INLINE void look_up_eights(const uint64_t *grid, struct points p, struct unpacked_weights *w) {
     UNROLL
     for (size_t i = 0; i < 4; i++) {
         __m256 a = four_eights(grid, p, 0, i), b = four_eights(grid, p, 2, i);
@@ -85,7 +85,7 @@ AVX2_INLINE void look_up_eights(const uint64_t *grid, struct points p, struct we
 }
 
 /* Lane g of `bits` has the signs of group g. Any bit added to 127 makes a negative byte. */
-AVX2_INLINE void apply_signs(__m256i bits, struct weights *w) {
+AVX2_INLINE void apply_signs(__m256i bits, struct unpacked_weights *w) {
     UNROLL
     for (int k = 0; k < 8; k++) {
         __m256i own = _mm256_and_si256(spread_byte(bits, k / 2), column_bits(k));
@@ -112,7 +112,7 @@ AVX2_INLINE __m256 divided(const uint16_t *scale, float divisor) {
 }
 
 /* Lane g of `words` has group g's scale over four sevens of signs. */
-AVX2_INLINE void apply_xxs_words(__m256i words, __m256 scale, struct weights *w) {
+AVX2_INLINE void apply_xxs_words(__m256i words, __m256 scale, struct unpacked_weights *w) {
     __m256i pairs = _mm256_blend_epi16(words, _mm256_slli_epi32(words, 2), 0xaa);
     __m256i even = _mm256_and_si256(pairs, _mm256_set1_epi16(0x007f));
     __m256i odd = _mm256_and_si256(_mm256_slli_epi16(pairs, 1), _mm256_set1_epi16(0x7f00));
@@ -127,7 +127,7 @@ AVX2_INLINE __m256i odd_half_scales(const uint8_t groups[8]) {
     return _mm256_or_si256(_mm256_and_si256(both, _mm256_set1_epi16(30)), _mm256_set1_epi16(1));
 }
 
-AVX2_INLINE void unpack_iq2_xxs(const struct block_iq2_xxs *b, struct weights *w) {
+AVX2_INLINE void unpack_iq2_xxs(const struct block_iq2_xxs *b, struct unpacked_weights *w) {
     __m256 words = _mm256_shuffle_ps(_mm256_castsi256_ps(load(b->groups)),
                                      _mm256_castsi256_ps(load(b->groups + 4)), 0xdd);
     look_up_eights(iq2_xxs_grid, (struct points){b->groups, 1, sizeof *b->groups}, w);
@@ -135,7 +135,7 @@ AVX2_INLINE void unpack_iq2_xxs(const struct block_iq2_xxs *b, struct weights *w
                     divided(&b->scale, 8), w);
 }
 
-AVX2_INLINE void unpack_iq2_xs(const struct block_iq2_xs *b, struct weights *w) {
+AVX2_INLINE void unpack_iq2_xs(const struct block_iq2_xs *b, struct unpacked_weights *w) {
     struct wide_points wide;
     __m256i sevens[2];
     UNROLL
@@ -153,7 +153,7 @@ AVX2_INLINE void unpack_iq2_xs(const struct block_iq2_xs *b, struct weights *w) 
     w->half_scales = odd_half_scales(b->groups);
 }
 
-AVX2_INLINE void unpack_iq2_s(const struct block_iq2_s *b, struct weights *w) {
+AVX2_INLINE void unpack_iq2_s(const struct block_iq2_s *b, struct unpacked_weights *w) {
     struct wide_points wide;
     look_up_eights(iq2_s_grid, widen(b->points, b->high, 2, &wide), w);
     apply_signs(load(b->signs), w);
@@ -161,12 +161,12 @@ AVX2_INLINE void unpack_iq2_s(const struct block_iq2_s *b, struct weights *w) {
     w->half_scales = odd_half_scales(b->groups);
 }
 
-AVX2_INLINE void unpack_iq3_xxs(const struct block_iq3_xxs *b, struct weights *w) {
+AVX2_INLINE void unpack_iq3_xxs(const struct block_iq3_xxs *b, struct unpacked_weights *w) {
     look_up_fours(iq3_xxs_grid, (struct points){b->points, 1, 8}, w);
     apply_xxs_words(load(b->signs), divided(&b->scale, 4), w);
 }
 
-AVX2_INLINE void unpack_iq3_s(const struct block_iq3_s *b, struct weights *w) {
+AVX2_INLINE void unpack_iq3_s(const struct block_iq3_s *b, struct unpacked_weights *w) {
     struct wide_points wide;
     look_up_fours(iq3_s_grid, widen(b->points, b->high, 1, &wide), w);
     apply_signs(load(b->signs), w);

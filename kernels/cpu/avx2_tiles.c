@@ -15,7 +15,7 @@ AVX2_INLINE int run_length(struct form f) {
 }
 
 /* The instruction wants one factor unsigned, so the weights' signs move over to x. */
-AVX2_INLINE __m256i multiply(struct form f, const struct weights *w, __m256i x, int k) {
+AVX2_INLINE __m256i multiply(struct form f, const struct unpacked_weights *w, __m256i x, int k) {
     if (f.traits & RAMP) return _mm256_maddubs_epi16(_mm256_shuffle_epi8(w->rests, w->steps[k]), x);
     if (f.traits & SIGNS)
         return _mm256_maddubs_epi16(w->magnitudes[k], _mm256_sign_epi8(x, w->signs[k]));
@@ -24,7 +24,7 @@ AVX2_INLINE __m256i multiply(struct form f, const struct weights *w, __m256i x, 
     return _mm256_maddubs_epi16(w->q[k], x);
 }
 
-AVX2_INLINE __m256i run_factors(struct form f, const struct weights *w, int k) {
+AVX2_INLINE __m256i run_factors(struct form f, const struct unpacked_weights *w, int k) {
     if (!(f.traits & HALVES)) return _mm256_set1_epi16(1);
     const __m256i first = _mm256_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c,
                                             0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c);
@@ -33,7 +33,8 @@ AVX2_INLINE __m256i run_factors(struct form f, const struct weights *w, int k) {
 }
 
 /* Each group's sum of products, as an exact integer. */
-AVX2_INLINE __m256i group_totals(struct form f, const struct weights *w, const struct tile *x) {
+AVX2_INLINE __m256i group_totals(struct form f, const struct unpacked_weights *w,
+                                 const struct tile *x) {
     __m256i totals = _mm256_setzero_si256(), run = totals, steps = totals;
     if (f.traits & ZEROS) totals = _mm256_madd_epi16(load(x->half_sums), zero_factors(w));
     if (f.traits & RAMP)
@@ -55,7 +56,7 @@ AVX2_INLINE __m256i group_totals(struct form f, const struct weights *w, const s
     return _mm256_add_epi32(totals, _mm256_madd_epi16(steps, _mm256_set1_epi16(RAMP_STEP)));
 }
 
-AVX2_INLINE __m256 accumulate(struct form f, const struct weights *w, const struct tile *x,
+AVX2_INLINE __m256 accumulate(struct form f, const struct unpacked_weights *w, const struct tile *x,
                               __m256 sums) {
     __m256i totals = group_totals(f, w, x);
     if (f.traits & MINS) {
@@ -74,7 +75,7 @@ AVX2_INLINE __m256 dot_row(struct form f, const struct dots *d, const uint8_t *r
     const struct tile *x = d->tiles;
     size_t n_groups = d->n_cols / GROUP_COLS;
     __m256 sums = _mm256_setzero_ps();
-    struct weights w;
+    struct unpacked_weights w;
     for (; n_groups >= TILE_GROUPS; n_groups -= TILE_GROUPS, row += f.tile_bytes, x++) {
         prefetch_tile(f, d, row);
         unpack(f, row, TILE_GROUPS, &w);
@@ -94,7 +95,7 @@ AVX2_INLINE void dot_panel(struct form f, const struct dots *d, const uint8_t *r
     f.traits &= ~RAMP; /* twice the vectors would not stay in registers */
     for (size_t g = 0; g < n_groups; g += TILE_GROUPS, rows += f.tile_bytes, x += n_tokens)
         for (size_t r = 0; r < n_rows; r++) {
-            struct weights w;
+            struct unpacked_weights w;
             prefetch_tile(f, d, rows + r * row_bytes);
             unpack(f, rows + r * row_bytes, n_groups - g, &w);
             for (size_t t = 0; t < n_tokens; t++) sums[t][r] = accumulate(f, &w, &x[t], sums[t][r]);

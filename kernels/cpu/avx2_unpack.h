@@ -47,7 +47,7 @@ AVX2_INLINE __m256 diagonal_scales(const uint8_t *first) {
 }
 
 /* Takes each block's first two halves as its scale and offset. */
-AVX2_INLINE void gather_scales(struct blocks b, struct weights *w) {
+AVX2_INLINE void gather_scales(struct blocks b, struct unpacked_weights *w) {
     if (b.stride == 18 && b.count >= TILE_GROUPS) {
         w->scales = diagonal_scales(b.first);
         return;
@@ -66,7 +66,7 @@ AVX2_INLINE __m256i add_fifth_bits(__m256i q, __m256i bits, __m256i mask) {
 }
 
 /* Blocks of 32 end in their nibbles. */
-AVX2_INLINE void gather_nibbles(struct blocks b, struct weights *w) {
+AVX2_INLINE void gather_nibbles(struct blocks b, struct unpacked_weights *w) {
     gather_bytes(b, b.stride - 16, w->q);
     UNROLL
     for (int k = 0; k < 4; k++) {
@@ -76,7 +76,7 @@ AVX2_INLINE void gather_nibbles(struct blocks b, struct weights *w) {
 }
 
 /* Q4_0, Q4_1, Q5_0 and Q5_1. Fifth bits come just before the nibbles. */
-AVX2_INLINE void unpack_nibbles(enum quant_type type, struct blocks b, struct weights *w) {
+AVX2_INLINE void unpack_nibbles(enum quant_type type, struct blocks b, struct unpacked_weights *w) {
     gather_nibbles(b, w);
     if (type == QUANT_Q5_0 || type == QUANT_Q5_1) {
         __m256i high = gather_words(b, b.stride - 20);
@@ -89,14 +89,14 @@ AVX2_INLINE void unpack_nibbles(enum quant_type type, struct blocks b, struct we
     if (type == QUANT_Q5_0) w->offsets = _mm256_mul_ps(w->scales, _mm256_set1_ps(-16));
 }
 
-AVX2_INLINE void unpack_q8_0(struct blocks b, struct weights *w) {
+AVX2_INLINE void unpack_q8_0(struct blocks b, struct unpacked_weights *w) {
     gather_bytes(b, offsetof(struct block_q8_0, q), w->q);
     gather_bytes(b, offsetof(struct block_q8_0, q) + 16, w->q + 4);
     gather_scales(b, w);
 }
 
 /* Levels are raised by 12, to need no signs. Subnormal scales, which are slow, count as zero. */
-AVX2_INLINE void unpack_mxfp4(struct blocks b, struct weights *w) {
+AVX2_INLINE void unpack_mxfp4(struct blocks b, struct unpacked_weights *w) {
     const __m256i levels = twice(_mm_add_epi8(_mm_setr_epi8(MXFP4_LEVELS), _mm_set1_epi8(12)));
     gather_nibbles(b, w);
     UNROLL
@@ -107,7 +107,7 @@ AVX2_INLINE void unpack_mxfp4(struct blocks b, struct weights *w) {
 }
 
 /* IQ4's levels rise nearly evenly, so a nibble is itself the number of steps. */
-AVX2_INLINE void look_up_iq4(struct blocks b, struct weights *w) {
+AVX2_INLINE void look_up_iq4(struct blocks b, struct unpacked_weights *w) {
     const __m128i levels = _mm_setr_epi8(IQ4_LEVELS);
     const __m128i ramp =
         _mm_setr_epi8(-127, -112, -97, -82, -67, -52, -37, -22, -7, 8, 23, 38, 53, 68, 83, 98);
@@ -120,12 +120,12 @@ AVX2_INLINE void look_up_iq4(struct blocks b, struct weights *w) {
     w->rests = twice(_mm_sub_epi8(levels, ramp));
 }
 
-AVX2_INLINE void unpack_iq4_nl(struct blocks b, struct weights *w) {
+AVX2_INLINE void unpack_iq4_nl(struct blocks b, struct unpacked_weights *w) {
     look_up_iq4(b, w);
     gather_scales(b, w);
 }
 
-AVX2_INLINE void unpack_iq4_xs(const struct block_iq4_xs *b, struct weights *w) {
+AVX2_INLINE void unpack_iq4_xs(const struct block_iq4_xs *b, struct unpacked_weights *w) {
     look_up_iq4((struct blocks){b->q, 16, TILE_GROUPS}, w);
     /* groups_high is the upper half of the block's first word. */
     __m256i high =
@@ -152,7 +152,8 @@ AVX2_INLINE __m256i alternate(uint32_t even, uint32_t odd) {
 
 /* Four groups share their bytes. Those of odd groups are not shifted all the way down, so their q
  * is 4 times too large and their scale makes up for it. */
-AVX2_INLINE void unpack_bit_pairs(const uint8_t *q, const uint16_t *scale, struct weights *w) {
+AVX2_INLINE void unpack_bit_pairs(const uint8_t *q, const uint16_t *scale,
+                                  struct unpacked_weights *w) {
     UNROLL
     for (size_t half = 0; half < 2; half++, q += 16) {
         __m256i bytes = load_pair(q, q + 32), words[4];
@@ -165,7 +166,7 @@ AVX2_INLINE void unpack_bit_pairs(const uint8_t *q, const uint16_t *scale, struc
         _mm256_mul_ps(broadcast_half(scale), _mm256_setr_ps(1, .25f, 1, .25f, 1, .25f, 1, .25f));
 }
 
-AVX2_INLINE void unpack_q2_k(const struct block_q2_k *b, struct weights *w) {
+AVX2_INLINE void unpack_q2_k(const struct block_q2_k *b, struct unpacked_weights *w) {
     unpack_bit_pairs(b->q, &b->scale, w);
     __m256i groups = load_widened(b->groups);
     w->half_scales = mask_bytes(groups, 15);
@@ -183,7 +184,7 @@ AVX2_INLINE __m256i unpack_q3_k_scales(const uint8_t groups[12]) {
     return _mm256_cvtepi8_epi16(_mm_add_epi8(low, high));
 }
 
-AVX2_INLINE void unpack_q3_k(const struct block_q3_k *b, struct weights *w) {
+AVX2_INLINE void unpack_q3_k(const struct block_q3_k *b, struct unpacked_weights *w) {
     /* What the third bit is worth, negated for the group whose bit is a byte's sign. */
     const __m256i worth = _mm256_sign_epi8(alternate(0x04040404, 0x10101010), group_bits());
     unpack_bit_pairs(b->q, &b->scale, w);
@@ -203,7 +204,7 @@ AVX2_INLINE __m256 bytes_to_floats(uint32_t first, uint32_t second) {
 
 /* quant_k_group for four groups at a time, on the integer units, which are otherwise idle. */
 AVX2_INLINE void unpack_k_scales(const uint16_t *scale, const uint16_t *min_scale,
-                                 const uint8_t groups[12], struct weights *w) {
+                                 const uint8_t groups[12], struct unpacked_weights *w) {
     uint32_t words[3];
     memcpy(words, groups, sizeof words);
     uint32_t late_scales = (words[2] & 0x0f0f0f0f) | (words[0] >> 2 & 0x30303030);
@@ -216,7 +217,7 @@ AVX2_INLINE void unpack_k_scales(const uint16_t *scale, const uint16_t *min_scal
 }
 
 /* Two neighbouring groups share their bytes, so each word goes to two lanes. */
-AVX2_INLINE void unpack_k_nibbles(const uint8_t *q, struct weights *w) {
+AVX2_INLINE void unpack_k_nibbles(const uint8_t *q, struct unpacked_weights *w) {
     UNROLL
     for (size_t half = 0; half < 2; half++, q += 16) {
         __m256i words[4];
@@ -227,12 +228,12 @@ AVX2_INLINE void unpack_k_nibbles(const uint8_t *q, struct weights *w) {
     }
 }
 
-AVX2_INLINE void unpack_q4_k(const struct block_q4_k *b, struct weights *w) {
+AVX2_INLINE void unpack_q4_k(const struct block_q4_k *b, struct unpacked_weights *w) {
     unpack_k_nibbles(b->q, w);
     unpack_k_scales(&b->scale, &b->min_scale, b->groups, w);
 }
 
-AVX2_INLINE void unpack_q5_k(const struct block_q5_k *b, struct weights *w) {
+AVX2_INLINE void unpack_q5_k(const struct block_q5_k *b, struct unpacked_weights *w) {
     unpack_k_nibbles(b->q, w);
     UNROLL
     for (size_t k = 0; k < 8; k++)
@@ -244,7 +245,7 @@ AVX2_INLINE __m256i join_six_bits(__m256i low, __m256i high) {
     return _mm256_or_si256(mask_bytes(low, 0x0f), mask_bytes(high, 0x30));
 }
 
-AVX2_INLINE void unpack_q6_k(const struct block_q6_k *b, struct weights *w) {
+AVX2_INLINE void unpack_q6_k(const struct block_q6_k *b, struct unpacked_weights *w) {
     UNROLL
     for (size_t half = 0; half < 2; half++) {
         const uint8_t *low = b->low + 16 * half, *high = b->high + 16 * half;
@@ -261,7 +262,8 @@ AVX2_INLINE void unpack_q6_k(const struct block_q6_k *b, struct weights *w) {
     w->zeros = _mm256_set1_epi16(32);
 }
 
-AVX2_INLINE void unpack(struct form f, const void *tile, size_t n_groups, struct weights *w) {
+AVX2_INLINE void unpack(struct form f, const void *tile, size_t n_groups,
+                        struct unpacked_weights *w) {
     struct blocks blocks = {tile, f.tile_bytes / TILE_GROUPS, n_groups};
     switch (f.type) {
     case QUANT_Q8_0: unpack_q8_0(blocks, w); break;
@@ -283,7 +285,7 @@ AVX2_INLINE void unpack(struct form f, const void *tile, size_t n_groups, struct
 }
 
 /* With ZEROS: what the sum of x over each half of a group adds to the integer total. */
-AVX2_INLINE __m256i zero_factors(const struct weights *w) {
+AVX2_INLINE __m256i zero_factors(const struct unpacked_weights *w) {
     return _mm256_mullo_epi16(w->half_scales, _mm256_sub_epi16(_mm256_setzero_si256(), w->zeros));
 }
 

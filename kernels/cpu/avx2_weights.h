@@ -27,7 +27,7 @@ enum trait {
 enum { RAMP_START = -127, RAMP_STEP = 15 }; /* just below IQ4's levels */
 
 /* Only what a kernel reads of this is ever computed. */
-struct weights {
+struct unpacked_weights {
     __m256i q[8], magnitudes[8], signs[8], steps[8], rests;
     __m256 scales, offsets, min_scales;
     __m256i half_scales, zeros, half_mins; /* 16 bits for each half of a group */

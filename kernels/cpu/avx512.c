@@ -34,7 +34,7 @@ AVX512_INLINE __m512i load_twice(const void *from) {
 
 AVX512_INLINE void unpack_pair(struct form f, const uint8_t *first, const uint8_t *second,
                                size_t n_groups, struct pair *w) {
-    struct weights a, b;
+    struct unpacked_weights a, b;
     unpack(f, first, n_groups, &a);
     unpack(f, second, n_groups, &b);
     UNROLL

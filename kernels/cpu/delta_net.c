@@ -16,14 +16,14 @@ struct delta_job {
 };
 
 /* A value head at work. */
-struct head_work {
+struct value_head {
     const struct delta_job *job;
     struct delta_head id;
     float taps[KERN_DELTA_TAPS][DELTA_PARTS][DELTA_SIZE];
     float ones[ISA_ROWS];
 };
 
-static void open_head(struct head_work *h, const struct delta_job *job, uint32_t index) {
+static void open_head(struct value_head *h, const struct delta_job *job, uint32_t index) {
     h->job = job;
     h->id = delta_head_of(job->layer->heads, index);
     for (uint32_t part = 0; part < DELTA_PARTS; part++) {
@@ -48,7 +48,7 @@ static void set_length(float *x, float length, float eps) {
     for (int i = 0; i < DELTA_SIZE; i++) x[i] *= factor;
 }
 
-static void convolve(const struct head_work *h, const struct delta_state *state, uint32_t part,
+static void convolve(const struct value_head *h, const struct delta_state *state, uint32_t part,
                      const float *input, float *restrict out) {
     for (int i = 0; i < DELTA_SIZE; i++) out[i] = h->taps[DELTA_HISTORY][part][i] * input[i];
     for (int tap = 0; tap < DELTA_HISTORY; tap++)
@@ -64,7 +64,7 @@ static float softplus(float x) {
 
 /* Takes one token from a state to the next, which may be the same one or NULL. `read` gets S^T q.
  */
-static void advance(const struct head_work *h, const struct delta_state *from,
+static void advance(const struct value_head *h, const struct delta_state *from,
                     struct delta_state *to, struct delta_inputs inputs, float read[DELTA_SIZE]) {
     const struct kern_delta_layer *layer = h->job->layer;
     float x[DELTA_PARTS][DELTA_SIZE];
@@ -90,7 +90,7 @@ static void advance(const struct head_work *h, const struct delta_state *from,
         memcpy(to->history[DELTA_HISTORY - 1][part], inputs.parts[part], sizeof x[part]);
 }
 
-static void write_output(const struct head_work *h, uint32_t token, float read[DELTA_SIZE]) {
+static void write_output(const struct value_head *h, uint32_t token, float read[DELTA_SIZE]) {
     const struct kern_delta_net *op = h->job->op;
     float *out = op->out + ((size_t)token * op->layer.heads.n_values + h->id.index) * DELTA_SIZE;
     h->job->isa->normalize(read, op->norm, op->layer.norm_eps, read, DELTA_SIZE);
@@ -105,7 +105,7 @@ static const struct delta_state *state_or_empty(const struct delta_state *state,
 }
 
 /* Returns the state after them. */
-static const struct delta_state *run_certain(const struct head_work *h,
+static const struct delta_state *run_certain(const struct value_head *h,
                                              const struct kern_delta_span *span) {
     const struct kern_delta_net *op = h->job->op;
     struct delta_state *state = delta_state_at(&op->layer, span->state, h->id.index);
@@ -166,7 +166,7 @@ static void build_tree(struct guess_tree *t, const struct kern_delta_span *span,
 
 /* Depth first. A last child overwrites its parent's state, and any other has under half of its
  * parent's descendants, so the stack holds no more states than the tree's size has bits. */
-static void run_guesses(const struct head_work *h, const struct kern_delta_span *span,
+static void run_guesses(const struct value_head *h, const struct kern_delta_span *span,
                         const struct delta_state *root) {
     const struct kern_delta_net *op = h->job->op;
     struct guess_tree tree;
@@ -195,7 +195,7 @@ static void run_guesses(const struct head_work *h, const struct kern_delta_span 
 static void run_heads(const void *argument, uint32_t begin, uint32_t end) {
     const struct delta_job *job = argument;
     uint32_t n_spans = job->op->n_spans;
-    struct head_work h;
+    struct value_head h;
     for (uint32_t item = begin; item < end; item++) {
         const struct kern_delta_span *span = &job->op->host_spans[item % n_spans];
         if (item == begin || item % n_spans == 0) open_head(&h, job, item / n_spans);
@@ -236,7 +236,7 @@ static void commit_heads(const void *argument, uint32_t begin, uint32_t end) {
     const struct delta_job *job = argument;
     const struct kern_delta_commit *op = job->commit;
     for (uint32_t index = begin; index < end; index++) {
-        struct head_work h;
+        struct value_head h;
         open_head(&h, job, index);
         struct delta_state *state = delta_state_at(&op->layer, op->state, index);
         const struct delta_state *from = state_or_empty(state, op->is_empty);

@@ -21,7 +21,7 @@ struct expert_group {
     uint32_t expert;
     uint32_t cost, cost_before; /* of one strip: this group's, and the sum of the earlier ones' */
     const uint32_t *choices;    /* [x.n_tokens], as indices into the operation's */
-    struct slab x, hidden;
+    struct token_slab x, hidden;
     struct kern_expert weights;
 };
 
@@ -32,7 +32,7 @@ struct countdown {
 struct expert_batch {
     const struct isa *isa;
     const struct kern_experts *op;
-    struct slab x, hidden; /* room for all groups */
+    struct token_slab x, hidden; /* room for all groups */
     uint32_t n_groups, n_choices, cost;
     struct expert_group *groups;
     struct countdown *unfinished; /* for each group, of its hidden rows */
@@ -78,7 +78,7 @@ static struct kern_matrix matrix_of(const struct expert_batch *batch, const stru
                                 count_rows(batch->op, m)};
 }
 
-static const struct slab *input_of(const struct expert_group *g, enum kern_expert_matrix m) {
+static const struct token_slab *input_of(const struct expert_group *g, enum kern_expert_matrix m) {
     return m == KERN_DOWN ? &g->hidden : &g->x;
 }
 

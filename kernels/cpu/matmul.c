@@ -10,7 +10,7 @@ struct matmul_job {
     const struct isa *isa;
     const struct kern_matmul *op;
     uint32_t first_token;
-    struct slab x; /* after the norm; without one, its floats are the operation's own */
+    struct token_slab x; /* after the norm; without one, its floats are the operation's own */
 };
 
 size_t cpu_matmul_scratch_bytes(uint32_t n_tokens, uint32_t n_cols) {

@@ -20,20 +20,21 @@ size_t slab_bytes(size_t n_tokens, uint32_t n_cols) {
            round_up(n_tokens * count_tiles(n_cols) * sizeof(struct tile), KERN_ALIGN);
 }
 
-struct slab slab_at(void *memory, uint32_t n_tokens, uint32_t n_cols, bool has_tiles) {
+struct token_slab slab_at(void *memory, uint32_t n_tokens, uint32_t n_cols, bool has_tiles) {
     void *tiles = (char *)memory + floats_bytes(n_tokens, n_cols);
-    return (struct slab){n_tokens, n_cols, memory, has_tiles ? tiles : NULL};
+    return (struct token_slab){n_tokens, n_cols, memory, has_tiles ? tiles : NULL};
 }
 
-struct slab slab_part(const struct slab *whole, uint32_t first_token, uint32_t n_tokens) {
-    struct slab part = *whole;
+struct token_slab slab_part(const struct token_slab *whole, uint32_t first_token,
+                            uint32_t n_tokens) {
+    struct token_slab part = *whole;
     part.n_tokens = n_tokens;
     part.floats += (size_t)first_token * part.n_cols;
     if (part.tiles) part.tiles += first_token * count_tiles(part.n_cols);
     return part;
 }
 
-void slab_quantize(const struct isa *isa, const struct slab *s, uint32_t token) {
+void slab_quantize(const struct isa *isa, const struct token_slab *s, uint32_t token) {
     if (!s->tiles) return;
     size_t n_cols = s->n_cols, first = round_down(token, ISA_TOKENS), at = 0;
     size_t stride = min_u64(ISA_TOKENS, s->n_tokens - first);
@@ -47,23 +48,23 @@ void slab_quantize(const struct isa *isa, const struct slab *s, uint32_t token) 
     }
 }
 
-struct patch patch_first(const struct slab *s, uint32_t begin, uint32_t end) {
+struct patch patch_first(const struct token_slab *s, uint32_t begin, uint32_t end) {
     return (struct patch){begin, (uint32_t)min_u64(ISA_ROWS, end - begin), 0,
                           (uint32_t)min_u64(ISA_TOKENS, s->n_tokens)};
 }
 
-struct patch patch_next(const struct slab *s, struct patch p, uint32_t end) {
+struct patch patch_next(const struct token_slab *s, struct patch p, uint32_t end) {
     p.first_token += p.n_tokens;
     p.n_tokens = (uint32_t)min_u64(ISA_TOKENS, s->n_tokens - p.first_token);
     return p.n_tokens ? p : patch_first(s, p.first_row + p.n_rows, end);
 }
 
-void patch_multiply(const struct isa *isa, const struct slab *s, const struct kern_matrix *w,
+void patch_multiply(const struct isa *isa, const struct token_slab *s, const struct kern_matrix *w,
                     const float *bias, struct patch p, float (*out)[ISA_ROWS]) {
     size_t row_bytes = quant_bytes(w->type, s->n_cols);
     const char *rows = (const char *)w->data + p.first_row * row_bytes;
     bool streams = p.n_tokens == 1 && is_quantized(w->type);
-    struct slab tokens = slab_part(s, p.first_token, p.n_tokens);
+    struct token_slab tokens = slab_part(s, p.first_token, p.n_tokens);
     struct dots dots = {
         .rows = rows,
         .next = rows + (streams ? LOOKAHEAD_BYTES : ISA_PANEL_ROWS * row_bytes),

@@ -11,7 +11,7 @@ enum {
 };
 
 /* Tokens that go through the same weights. */
-struct slab {
+struct token_slab {
     uint32_t n_tokens, n_cols;
     float *floats;      /* [n_tokens][n_cols] */
     struct tile *tiles; /* for each ISA_TOKENS as in dots; NULL if no matrix is quantized */
@@ -23,13 +23,14 @@ static inline bool is_quantized(enum quant_type type) {
 
 /* slab_at lays a slab out in that many bytes, which are a multiple of KERN_ALIGN. */
 size_t slab_bytes(size_t n_tokens, uint32_t n_cols);
-struct slab slab_at(void *memory, uint32_t n_tokens, uint32_t n_cols, bool has_tiles);
+struct token_slab slab_at(void *memory, uint32_t n_tokens, uint32_t n_cols, bool has_tiles);
 
 /* A slab of its own, in the memory of some of the tokens. */
-struct slab slab_part(const struct slab *whole, uint32_t first_token, uint32_t n_tokens);
+struct token_slab slab_part(const struct token_slab *whole, uint32_t first_token,
+                            uint32_t n_tokens);
 
 /* Makes a token's tiles, if there are any, from its floats. */
-void slab_quantize(const struct isa *isa, const struct slab *s, uint32_t token);
+void slab_quantize(const struct isa *isa, const struct token_slab *s, uint32_t token);
 
 /* A piece of an output, small enough for a call of the inner loops. */
 struct patch {
@@ -37,11 +38,11 @@ struct patch {
 };
 
 /* Steps through rows `begin` to `end` for all tokens, until a patch has no rows. */
-struct patch patch_first(const struct slab *s, uint32_t begin, uint32_t end);
-struct patch patch_next(const struct slab *s, struct patch p, uint32_t end);
+struct patch patch_first(const struct token_slab *s, uint32_t begin, uint32_t end);
+struct patch patch_next(const struct token_slab *s, struct patch p, uint32_t end);
 
 /* out[t][r] is for the patch's token t and row r. `bias` is [w->n_rows], or NULL. */
-void patch_multiply(const struct isa *isa, const struct slab *s, const struct kern_matrix *w,
+void patch_multiply(const struct isa *isa, const struct token_slab *s, const struct kern_matrix *w,
                     const float *bias, struct patch p, float (*out)[ISA_ROWS]);
 
 /* patch_multiply fetches ahead of where it reads. This fetches what it would begin with. */

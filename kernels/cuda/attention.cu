@@ -174,14 +174,14 @@ DEVICE uint64_t slots_below(int n) {
 
 /* A block's share of the work. The grid is [split][KV head][tile], last tile first, since later
  * tokens take longer. */
-struct tile {
+struct query_tile {
     kern_span span;
     uint32_t group, kv_head;
     uint32_t first_row, n_rows;    /* in the span */
     uint32_t first_slot, end_slot; /* the first that any row sees, and after the last */
     uint32_t first_page, end_page;
 
-    DEVICE explicit tile(const attention_job &job) : group(job.group), kv_head(blockIdx.y) {
+    DEVICE explicit query_tile(const attention_job &job) : group(job.group), kv_head(blockIdx.y) {
         uint32_t index = gridDim.x - 1 - blockIdx.x;
         for (const kern_span *next = job.op.spans;; next++) {
             span = *next;
@@ -235,7 +235,7 @@ struct tile {
 
 /* Stores the new tokens whose slots lie in this block's pages, which no other block reads. */
 template <bool Q8>
-DEVICE void store_own(const attention_job &job, const tile &t) {
+DEVICE void store_own(const attention_job &job, const query_tile &t) {
     uint32_t first = max(t.first_page * PAGE, t.span.first_slot);
     uint32_t end = min(t.end_page * PAGE, t.end_slot), n_pairs = job.warp_pairs();
     if (first >= end) return;
@@ -326,7 +326,8 @@ DEVICE void expand_page(half (&to)[PAGE][D + PAD], const half *plane, uint32_t r
 
 /* What the rows need besides q. No operation writes it, so it can be read ahead. */
 template <int D, int ROWS>
-DEVICE void read_ahead(const kern_attention &op, const tile &t, shared_tiles<D, ROWS> &shared) {
+DEVICE void read_ahead(const kern_attention &op, const query_tile &t,
+                       shared_tiles<D, ROWS> &shared) {
     if (op.q_norm)
         prefetch(threadIdx.x / WARP % 2 ? op.k_norm : op.q_norm, op.kv.head_size * sizeof(float));
     uint32_t row = threadIdx.x;
@@ -337,7 +338,8 @@ DEVICE void read_ahead(const kern_attention &op, const tile &t, shared_tiles<D, 
 
 /* A warp rotates a row at a time, and scales it so that any float fits a half. */
 template <int D, int ROWS>
-DEVICE void load_queries(const attention_job &job, const tile &t, shared_tiles<D, ROWS> &shared) {
+DEVICE void load_queries(const attention_job &job, const query_tile &t,
+                         shared_tiles<D, ROWS> &shared) {
     constexpr int LANE_PAIRS = D / 2 / WARP, BATCH = ROWS / WARP_ROWS; /* rows in flight */
     const kern_attention &op = job.op;
     uint32_t lane = threadIdx.x % WARP;
@@ -486,7 +488,7 @@ struct warp_rows {
         }
     }
 
-    DEVICE void apply_gates(const attention_job &job, const tile &t, int r) {
+    DEVICE void apply_gates(const attention_job &job, const query_tile &t, int r) {
         if (row(r) >= t.n_rows) return;
         const float *gates = job.query(t.head(job.op, row(r))) + job.op.kv.head_size;
 #pragma unroll
@@ -496,7 +498,7 @@ struct warp_rows {
         }
     }
 
-    DEVICE void finish(const attention_job &job, const tile &t, tiles &shared, int r) const {
+    DEVICE void finish(const attention_job &job, const query_tile &t, tiles &shared, int r) const {
         uint32_t head_size = job.op.kv.head_size, first = threadIdx.x % 4 * 2;
         float sum = lanes_sum<4>(total[r]);
         if (row(r) >= t.n_rows) return;
@@ -522,7 +524,7 @@ struct warp_rows {
 
 /* By one warp, into L2. */
 template <bool Q8>
-DEVICE void prefetch_page(const attention_job &job, const tile &t, uint32_t index) {
+DEVICE void prefetch_page(const attention_job &job, const query_tile &t, uint32_t index) {
     if (index >= t.end_page) return;
     uint32_t page = job.page(t.span, index);
     uint32_t n_halves = Q8 ? job.plane_halves : min(t.end_slot - index * PAGE, PAGE) * job.row_size;
@@ -536,7 +538,7 @@ KERNEL(N_THREADS, D <= 128 ? 3 : 1)
 void attend(JOB(attention_job) job) {
     extern __shared__ uint4 memory[];
     auto &shared = *(shared_tiles<D, ROWS> *)memory;
-    tile t(job);
+    query_tile t(job);
     uint32_t page = t.first_page < t.end_page ? job.page(t.span, t.first_page) : 0;
     auto fetch = [&](half(&to)[PAGE][D + PAD], const half *from, uint32_t index,
                      uint32_t n_skipped = 0) {
@@ -627,28 +629,28 @@ void merge(JOB(attention_job) job) {
     if (threadIdx.x < head_size) job.op.out[(size_t)blockIdx.x * head_size + element] = result;
 }
 
-struct variant {
+struct attend_variant {
     uint32_t head_size, n_rows; /* at most */
     void (*f16)(attention_job), (*q8)(attention_job);
     size_t shared_bytes;
 };
 
 template <int D, int ROWS>
-constexpr variant variant_of() {
+constexpr attend_variant variant_of() {
     static_assert(sizeof(shared_tiles<D, ROWS>) <= MIN_SHARED_BYTES);
     return {D, ROWS, attend<D, ROWS, false>, attend<D, ROWS, true>, sizeof(shared_tiles<D, ROWS>)};
 }
 
-const variant variants[] = {
+const attend_variant variants[] = {
     variant_of<64, WARP_ROWS>(),  variant_of<64, TILE_ROWS>(),  variant_of<128, WARP_ROWS>(),
     variant_of<128, TILE_ROWS>(), variant_of<256, WARP_ROWS>(), variant_of<256, TILE_ROWS>(),
 };
 
-const variant *choose_variant(const attention_job &job) {
+const attend_variant *choose_variant(const attention_job &job) {
     uint32_t n_rows = 0;
     for (uint32_t i = 0; i < job.op.n_spans; i++)
         n_rows = max_u64(n_rows, min_u64(job.op.host_spans[i].n_tokens * job.group, TILE_ROWS));
-    for (const variant &v : variants)
+    for (const attend_variant &v : variants)
         if (job.op.kv.head_size <= v.head_size && n_rows <= v.n_rows) return &v;
     return nullptr;
 }
@@ -683,7 +685,7 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
 } // namespace
 
 int attention_load(kern_cuda *gpu, err *err) {
-    for (const variant &v : variants)
+    for (const attend_variant &v : variants)
         if (load_kernels(gpu, err, v.f16, v.q8) < 0) return -1;
     return load_kernels(gpu, err, store<false>, store<true>, merge);
 }
@@ -707,7 +709,7 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     dim3 grid = plan_blocks(gpu, &job);
 
     uint32_t head_size = op->kv.head_size;
-    const variant *v = choose_variant(job);
+    const attend_variant *v = choose_variant(job);
     if (!v) return err_set(err, ENOTSUP, "no GPU kernel for heads of size %u", head_size);
     bool is_q8 = op->kv.type == QUANT_Q8_0;
     void (*storer)(attention_job) = is_q8 ? store<true> : store<false>;

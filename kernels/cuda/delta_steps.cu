@@ -26,10 +26,10 @@ struct shared_memory {
 static_assert(sizeof(shared_memory) <= MIN_SHARED_BYTES);
 
 /* A thread's part of S: four columns of LANE_KEYS rows. No other thread touches it. */
-struct patch {
+struct matrix_part {
     uint32_t strip, band, first_key, first_col;
 
-    DEVICE patch() {
+    DEVICE matrix_part() {
         uint32_t warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
         strip = warp % DELTA_STRIPS, band = warp / DELTA_STRIPS;
         first_key = band * BAND_KEYS + lane / ROW_LANES * LANE_KEYS;
@@ -42,7 +42,7 @@ struct patch {
 };
 
 /* A channel's convolution. */
-struct channel {
+struct conv_channel {
     float4 taps, window; /* the oldest first */
 
     static DEVICE uint32_t part() { return threadIdx.x / DELTA_SIZE; }
@@ -72,7 +72,7 @@ struct channel {
  */
 DEVICE const float *my_input(const delta_inputs &inputs) {
     if (threadIdx.x >= N_CHANNELS) return threadIdx.x % 2 ? inputs.alpha : inputs.beta;
-    return part_of(inputs, channel::part()) + threadIdx.x % DELTA_SIZE;
+    return part_of(inputs, conv_channel::part()) + threadIdx.x % DELTA_SIZE;
 }
 
 /* Over the lanes that have the same columns. */
@@ -88,7 +88,7 @@ DEVICE float4 band_sum(float4 sum) {
 using token_values = float[DELTA_PARTS][DELTA_SIZE];
 
 template <bool HAS_OUTPUT>
-DEVICE void read_matrix(shared_memory &shared, const token_values &x, patch mine) {
+DEVICE void read_matrix(shared_memory &shared, const token_values &x, matrix_part mine) {
     float4 by_k = {}, by_q = {};
 #pragma unroll
     for (int i = 0; i < LANE_KEYS; i++) {
@@ -129,7 +129,7 @@ DEVICE float4 correction(const shared_memory &shared, const token_values &x, uin
                           -shared.decay * shared.k_factor * sum_bands(shared.by_k, col));
 }
 
-DEVICE void write_matrix(shared_memory &shared, const token_values &x, patch mine,
+DEVICE void write_matrix(shared_memory &shared, const token_values &x, matrix_part mine,
                          delta_matrix &to) {
     float4 d = shared.k_factor * correction(shared, x, mine.first_col);
     float decay = shared.decay;
@@ -170,13 +170,13 @@ DEVICE void advance(Tokens tokens, uint32_t n_tokens, uint32_t frame, bool is_em
     uint32_t warp = threadIdx.x / WARP;
     bool has_channel = threadIdx.x < N_CHANNELS, has_input = warp <= SCALAR_WARP;
 
-    patch mine;
+    matrix_part mine;
 #pragma unroll
     for (int i = 0; i < LANE_KEYS; i++)
         fetch_chunk(&mine.row(shared.s, i), &mine.row(state.s, i), is_empty ? 0 : CHUNK);
     fetch_commit();
     /* The output warp has no channel, and keeps the norm's gain and z in its registers. */
-    channel c = {};
+    conv_channel c = {};
     float4 &gain = c.taps, &z = c.window;
     if (has_channel) c.open(layer, head, is_empty ? nullptr : &state);
     if constexpr (Tokens::HAS_OUTPUT)
@@ -193,7 +193,7 @@ DEVICE void advance(Tokens tokens, uint32_t n_tokens, uint32_t frame, bool is_em
             if (warp == OUTPUT_WARP)
                 z = my_four(delta_z_of(&tokens.op, head, tokens.first_token + i));
         float gate = 0;
-        if (has_channel) x[channel::part()][threadIdx.x % DELTA_SIZE] = c.take(input);
+        if (has_channel) x[conv_channel::part()][threadIdx.x % DELTA_SIZE] = c.take(input);
         if (warp == SCALAR_WARP) gate = threadIdx.x % 2 ? expf(log_decay(input)) : sigmoid(input);
         if (has_input && !is_last) input = *my_input(tokens.inputs(head, i + 1));
         fetch_wait<0>();

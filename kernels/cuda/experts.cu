@@ -109,11 +109,11 @@ uint32_t most_tiles(uint32_t n_choices, uint32_t n_experts, uint32_t tile_size) 
 
 /* Offsets in scratch memory, which starts with the packed input: x at first, and then down's. The
  * hidden rows, gate's and up's results, wait in the choices' own rows of `outputs` if they fit. */
-struct scratch_layout {
+struct experts_scratch {
     size_t order_at, tiles_at, hidden_at, size;
     bool has_hidden;
 
-    scratch_layout(uint32_t n_tokens, uint32_t token_choices, uint32_t n_embd, uint32_t n_ffn) {
+    experts_scratch(uint32_t n_tokens, uint32_t token_choices, uint32_t n_embd, uint32_t n_ffn) {
         uint32_t n_choices = n_tokens * token_choices;
         size_t n_tiles = most_tiles(n_choices, KERN_MAX_EXPERTS, MIN_TILE);
         has_hidden = n_ffn > n_embd;
@@ -150,7 +150,7 @@ int multiply_tiles(kern_cuda *gpu, const kern_experts &op, const group_job &grou
 int batch(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, err *err) {
     int tile_size = choose_tile_size(op, err);
     if (tile_size < 0) return -1;
-    scratch_layout layout(op.n_tokens, op.n_choices, op.n_embd, op.n_ffn);
+    experts_scratch layout(op.n_tokens, op.n_choices, op.n_embd, op.n_ffn);
     uint8_t *scratch = (uint8_t *)op.scratch;
     uint32_t n_choices = op.n_tokens * op.n_choices;
 
@@ -179,8 +179,8 @@ int experts_load(kern_cuda *gpu, err *err) {
 }
 
 size_t experts_scratch_bytes(const kern_limits *limits) {
-    scratch_layout layout(limits->n_tokens, limits->n_choices, limits->n_embd,
-                          limits->n_expert_ffn);
+    experts_scratch layout(limits->n_tokens, limits->n_choices, limits->n_embd,
+                           limits->n_expert_ffn);
     return max_u64(layout.size, expert_gemv_scratch_bytes(limits));
 }
 

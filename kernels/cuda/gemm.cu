@@ -335,7 +335,7 @@ void reduce(JOB(gemm_job) job) {
     for (int i = 0; i < REDUCE_RESULTS; i++) *y[i] = combine(job, job.result, old[i], sums[i]);
 }
 
-struct variant {
+struct gemm_variant {
     void (*kernel)(gemm_job);
     unsigned tile, n_resident;
     size_t shared_bytes;
@@ -347,7 +347,7 @@ constexpr int coarse_tile(int index) {
 }
 
 template <class F, int INDEX>
-constexpr variant variant_of() {
+constexpr gemm_variant variant_of() {
     /* F32's groups leave no registers for the largest tile. */
     constexpr bool TOO_WIDE = F::bytes(GROUP) > 2 * GROUP && INDEX == N_TILE_SIZES - 1;
     constexpr int TILE = TILE_SIZES[F::all_tiles ? INDEX - TOO_WIDE : coarse_tile(INDEX)];
@@ -359,7 +359,7 @@ constexpr variant variant_of() {
 
 struct format_kernels {
     quant_type type;
-    variant variants[N_TILE_SIZES];
+    gemm_variant variants[N_TILE_SIZES];
 };
 
 #define KERNELS(type, F)                                                                           \
@@ -374,7 +374,7 @@ int tile_for(uint32_t n_tokens) {
     return tile;
 }
 
-const variant *find_variant(quant_type type, uint32_t n_tokens, err *err) {
+const gemm_variant *find_variant(quant_type type, uint32_t n_tokens, err *err) {
     for (const format_kernels &kernels : all_kernels)
         if (kernels.type == type) return &kernels.variants[tile_for(n_tokens)];
     err_set(err, ENOTSUP, "no GPU kernel for type %d", type);
@@ -382,11 +382,11 @@ const variant *find_variant(quant_type type, uint32_t n_tokens, err *err) {
 }
 
 /* Offsets in scratch memory, which starts with the packed x. They grow with tokens and columns. */
-struct scratch_layout {
+struct gemm_scratch {
     uint32_t n_padded_tokens;
     size_t partial_at, n_partial_sums;
 
-    scratch_layout(uint32_t n_tokens, uint32_t n_cols) {
+    gemm_scratch(uint32_t n_tokens, uint32_t n_cols) {
         /* Enough for the splits that fill the largest cards, with small tiles and with large. */
         constexpr size_t TOKEN_SUMS = 96 << 10, MAX_SUMS = 9 << 19;
         n_padded_tokens = round_up(n_tokens, TILE_SIZES[coarse_tile(tile_for(n_tokens))]);
@@ -397,9 +397,9 @@ struct scratch_layout {
 };
 
 /* Splits the columns among as many blocks as the card runs at once. */
-void plan_splits(const kern_cuda *gpu, const variant &v, uint32_t n_blocks, void *scratch,
+void plan_splits(const kern_cuda *gpu, const gemm_variant &v, uint32_t n_blocks, void *scratch,
                  gemm_job *job) {
-    scratch_layout layout(job->n_tokens, job->n_cols);
+    gemm_scratch layout(job->n_tokens, job->n_cols);
     uint64_t n_results = 0;
     for (const auto &w : job->w) n_results += (uint64_t)job->n_tokens * w.n_rows;
     size_t by_memory = gpu->multiprocessor_shared_bytes / (v.shared_bytes + RESERVED_SHARED_BYTES);
@@ -427,7 +427,7 @@ struct matrix_run {
     outcome result;
 };
 
-int multiply_tiles(kern_cuda *gpu, const matrix_run &run, const variant &v, const packed_x &x,
+int multiply_tiles(kern_cuda *gpu, const matrix_run &run, const gemm_variant &v, const packed_x &x,
                    uint32_t first_tile, uint32_t end_tile, err *err) {
     const kern_matmul &op = run.op;
     gemm_job job = {x, op.n_tokens, op.n_cols, run.result, KERN_GATING_SILU, {}, 0, 0, {}};
@@ -467,7 +467,7 @@ int multiply_tiles(kern_cuda *gpu, const matrix_run &run, const variant &v, cons
 /* A few blocks more than a whole number for each multiprocessor would keep the card nearly idle for
  * as long as a block takes. If that is long, their rows get a launch of their own, in which they
  * split the columns. Returns the tiles of rows that come before those. */
-uint32_t count_even_tiles(const kern_cuda *gpu, const kern_matmul &op, const variant &v,
+uint32_t count_even_tiles(const kern_cuda *gpu, const kern_matmul &op, const gemm_variant &v,
                           uint32_t n_tiles) {
     constexpr uint64_t MIN_BLOCK_WORK = 64 * 4096; /* tokens times columns */
     constexpr uint64_t MAX_BUSY_PERCENT = 50;
@@ -480,7 +480,7 @@ uint32_t count_even_tiles(const kern_cuda *gpu, const kern_matmul &op, const var
 }
 
 int multiply_matrices(kern_cuda *gpu, const matrix_run &run, const packed_x &x, err *err) {
-    const variant *v = find_variant(run.op.w[run.first].type, run.op.n_tokens, err);
+    const gemm_variant *v = find_variant(run.op.w[run.first].type, run.op.n_tokens, err);
     if (!v) return -1;
     uint32_t n_tiles = 0;
     for (uint32_t m = run.first; m < run.end; m++)
@@ -494,13 +494,13 @@ int multiply_matrices(kern_cuda *gpu, const matrix_run &run, const packed_x &x, 
 
 int gemm_load(kern_cuda *gpu, err *err) {
     for (const format_kernels &kernels : all_kernels)
-        for (const variant &v : kernels.variants)
+        for (const gemm_variant &v : kernels.variants)
             if (load_kernels(gpu, err, v.kernel) < 0) return -1;
     return load_kernels(gpu, err, prepare, reduce);
 }
 
 size_t gemm_scratch_bytes(const kern_limits *limits) {
-    scratch_layout layout(limits->n_tokens, limits->n_cols);
+    gemm_scratch layout(limits->n_tokens, limits->n_cols);
     return layout.partial_at + layout.n_partial_sums * sizeof(float);
 }
 
@@ -511,12 +511,12 @@ int gemm_prepare(kern_cuda *gpu, const input &in, uint32_t n_rows, const uint32_
 }
 
 int gemm_tile_size(quant_type type, uint32_t n_tokens, err *err) {
-    const variant *v = find_variant(type, n_tokens, err);
+    const gemm_variant *v = find_variant(type, n_tokens, err);
     return v ? (int)v->tile : -1;
 }
 
 int gemm_groups(kern_cuda *gpu, quant_type type, gemm_job job, err *err) {
-    const variant *v = find_variant(type, job.n_tokens, err);
+    const gemm_variant *v = find_variant(type, job.n_tokens, err);
     if (!v) return -1;
     job.w[0].end_tile = div_up(job.w[0].n_rows, BLOCK_ROWS);
     job.n_splits = 1;
@@ -526,7 +526,7 @@ int gemm_groups(kern_cuda *gpu, quant_type type, gemm_job job, err *err) {
 }
 
 int gemm(kern_cuda *gpu, const kern_matmul *op, err *err) {
-    scratch_layout layout(op->n_tokens, op->n_cols);
+    gemm_scratch layout(op->n_tokens, op->n_cols);
     packed_x x(op->scratch, layout.n_padded_tokens, op->n_cols);
     if (gemm_prepare(gpu, input_of(*op), op->n_tokens, nullptr, x, err) < 0) return -1;
 

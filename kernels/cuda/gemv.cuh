@@ -137,7 +137,7 @@ DEVICE float norm_factor(const input &in, uint32_t token, const warp_squares &sq
 
 /* A warp's pieces on their way, in the order in which it multiplies them. */
 template <class F>
-struct ring {
+struct piece_ring {
     static constexpr int SLOT_BYTES = F::chunks(PIECE) * CHUNK;
     static constexpr int N_STAGES = RING_BYTES / (2 * SLOT_BYTES);
     static_assert(N_STAGES >= 2);
@@ -244,7 +244,8 @@ DEVICE void multiply_ints(const block_part &part, uint8_t *shared, warp_squares 
     const row_pairs &pairs = part.pairs;
     uint32_t lane = threadIdx.x % WARP, n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens;
     uint8_t *table = shared, *rings = table + F::table_bytes;
-    ring<F> weights = {rings + threadIdx.x / WARP * RING_BYTES, F::bytes(in.n_cols), pairs.first};
+    piece_ring<F> weights = {rings + threadIdx.x / WARP * RING_BYTES, F::bytes(in.n_cols),
+                             pairs.first};
     fetch_table<F>(table);
 #pragma unroll 1
     for (int i = 0; i < weights.N_STAGES; i++) weights.fetch(pairs);
@@ -307,6 +308,13 @@ DEVICE void multiply_floats(const block_part &part, uint8_t *shared, warp_square
         return (const uint4 *)pairs.data + (size_t)pairs.row(pair, which) * n_chunks;
     };
     uint32_t n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens;
+    /* In a matrix so small that a warp has one pair of rows, nothing else hides memory's latency.
+     */
+    constexpr int LINE_CHUNKS = CACHE_LINE_BYTES / CHUNK;
+    if (pairs.first < pairs.end && pairs.step >= pairs.end)
+        for (uint32_t at = threadIdx.x % ROW_LANES * LINE_CHUNKS; at < n_chunks;
+             at += ROW_LANES * LINE_CHUNKS)
+            prefetch_line(row(pairs.first) + at);
     await_inputs();
 
     float_x x = {(float *)shared, in.n_cols};
