@@ -6,12 +6,12 @@
 
 static void begin(struct program *program, const struct model *model, const struct stack *stack,
                   struct state_layout state) {
-    program_fini(program);
-    *program = (struct program){.model = model,
-                                .embedding = stack->embedding,
-                                .blocks = xcalloc(stack->n_blocks + 1, sizeof *program->blocks),
-                                .head = stack->head,
-                                .state = state};
+    program->model = model;
+    program->embedding = stack->embedding;
+    program->n_blocks = 0;
+    program->blocks = xrealloc(program->blocks, stack->n_blocks + 1, sizeof *program->blocks);
+    program->head = stack->head;
+    program->state = state;
 }
 
 static void append(struct program *program, const struct block *block) {

@@ -24,62 +24,62 @@ struct cpu_job {
 
 struct cpu_job *cpu_job_new(const struct model *model, struct backend *cpu, struct backend *device,
                             struct err *err) {
-    struct cpu_job *e = xcalloc(1, sizeof *e);
-    *e = (struct cpu_job){model, cpu, device, .thread = pool_new(2, err)};
-    if (e->thread) e->n_ended = device->ops->host_alloc(device, sizeof *e->n_ended, err);
-    if (!e->n_ended) {
-        cpu_job_free(e);
+    struct cpu_job *job = xcalloc(1, sizeof *job);
+    *job = (struct cpu_job){model, cpu, device, .thread = pool_new(2, err)};
+    if (job->thread) job->n_ended = device->ops->host_alloc(device, sizeof *job->n_ended, err);
+    if (!job->n_ended) {
+        cpu_job_free(job);
         return NULL;
     }
-    atomic_init(e->n_ended, 0);
-    return e;
+    atomic_init(job->n_ended, 0);
+    return job;
 }
 
-void cpu_job_free(struct cpu_job *e) {
-    if (!e) return;
-    pool_free(e->thread);
-    if (e->n_ended) e->device->ops->host_free(e->device, (void *)e->n_ended);
-    free(e);
+void cpu_job_free(struct cpu_job *job) {
+    if (!job) return;
+    pool_free(job->thread);
+    if (job->n_ended) job->device->ops->host_free(job->device, (void *)job->n_ended);
+    free(job);
 }
 
-void cpu_job_add(struct cpu_job *e, const struct expert *expert, uint32_t n_uses) {
-    e->table[expert->index] = expert_matrices(expert, WORK_TIER_RAM);
-    e->n_experts++;
-    e->work += cost_cpu_work(n_uses);
+void cpu_job_add(struct cpu_job *job, const struct expert *expert, uint32_t n_uses) {
+    job->table[expert->index] = expert_matrices(expert, WORK_TIER_RAM);
+    job->n_experts++;
+    job->work += cost_cpu_work(n_uses);
 }
 
-static void run(const void *job, uint32_t begin, uint32_t end) {
+static void run(const void *context, uint32_t begin, uint32_t end) {
     (void)begin, (void)end;
-    struct cpu_job *e = (struct cpu_job *)job;
+    struct cpu_job *job = (struct cpu_job *)context;
     struct err ignored; /* the CPU's operations cannot fail */
-    e->start_ns = now_ns();
-    e->cpu->ops->experts(e->cpu, &e->op, &ignored);
-    e->end_ns = now_ns();
-    ++*e->n_ended;
+    job->start_ns = now_ns();
+    job->cpu->ops->experts(job->cpu, &job->op, &ignored);
+    job->end_ns = now_ns();
+    ++*job->n_ended;
 }
 
-void cpu_job_start(struct cpu_job *e, const struct kern_experts *op, uint32_t layer) {
-    e->op = *op;
-    e->op.host_experts = e->table;
-    e->layer = layer;
-    e->n_started++;
-    e->given_ns = now_ns();
-    pool_start(e->thread, run, e);
+void cpu_job_start(struct cpu_job *job, const struct kern_experts *op, uint32_t layer) {
+    job->op = *op;
+    job->op.host_experts = job->table;
+    job->layer = layer;
+    job->n_started++;
+    job->given_ns = now_ns();
+    pool_start(job->thread, run, job);
 }
 
-int cpu_job_await(struct cpu_job *e, struct err *err) {
-    return e->device->ops->await_host(e->device, e->n_ended, e->n_started, err);
+int cpu_job_await(struct cpu_job *job, struct err *err) {
+    return job->device->ops->await_host(job->device, job->n_ended, job->n_started, err);
 }
 
-void cpu_job_finish(struct cpu_job *e, struct split *split) {
-    if (e->n_experts == 0) return;
-    pool_finish(e->thread);
-    uint64_t expert_bytes = layout_expert_bytes(e->model, e->layer);
-    trace_ring_add((struct trace_span){e->start_ns, e->end_ns, e->n_experts * expert_bytes,
-                                       TRACE_ON_CPU, TRACE_EXPERTS, e->layer});
-    split_note_job(split, 1e-9 * e->work * (double)expert_bytes,
-                   1e-9 * (double)(e->start_ns - e->given_ns),
-                   1e-9 * (double)(e->end_ns - e->start_ns));
-    memset(e->table, 0, e->op.n_experts * sizeof *e->table);
-    e->work = e->n_experts = 0;
+void cpu_job_finish(struct cpu_job *job, struct split *split) {
+    if (job->n_experts == 0) return;
+    pool_finish(job->thread);
+    uint64_t expert_bytes = layout_expert_bytes(job->model, job->layer);
+    trace_ring_add((struct trace_span){job->start_ns, job->end_ns, job->n_experts * expert_bytes,
+                                       TRACE_ON_CPU, TRACE_EXPERTS, job->layer});
+    split_note_job(split, 1e-9 * job->work * (double)expert_bytes,
+                   1e-9 * (double)(job->start_ns - job->given_ns),
+                   1e-9 * (double)(job->end_ns - job->start_ns));
+    memset(job->table, 0, job->op.n_experts * sizeof *job->table);
+    job->work = job->n_experts = 0;
 }

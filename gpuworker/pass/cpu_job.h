@@ -13,17 +13,17 @@ struct cpu_job;
 /* Nobody else may use `cpu` while a job runs. */
 struct cpu_job *cpu_job_new(const struct model *model, struct backend *cpu, struct backend *device,
                             struct err *err);
-void cpu_job_free(struct cpu_job *cpu_job);
+void cpu_job_free(struct cpu_job *job);
 
 /* Adds an expert to the next job. It must stay in RAM until that has finished. */
-void cpu_job_add(struct cpu_job *cpu_job, const struct expert *expert, uint32_t n_uses);
-void cpu_job_start(struct cpu_job *cpu_job, const struct kern_experts *op, uint32_t layer);
+void cpu_job_add(struct cpu_job *job, const struct expert *expert, uint32_t n_uses);
+void cpu_job_start(struct cpu_job *job, const struct kern_experts *op, uint32_t layer);
 
 /* Holds back the device's compute stream until the job has ended. No other may start before the
  * device is past that. */
-int cpu_job_await(struct cpu_job *cpu_job, struct err *err);
+int cpu_job_await(struct cpu_job *job, struct err *err);
 
 /* Waits for the job, if there is one, and tells `split` how it went. */
-void cpu_job_finish(struct cpu_job *cpu_job, struct split *split);
+void cpu_job_finish(struct cpu_job *job, struct split *split);
 
 #endif

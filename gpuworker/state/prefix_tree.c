@@ -209,10 +209,10 @@ static void hang(struct prefix_tree *tree, struct prefix_node *node,
     LIST_INSERT_HEAD(&node->checkpoints, checkpoint, of_node);
 }
 
-static bool covers(const struct prefix_node *node, const struct prefix_node *other) {
-    return node->scope.user == other->scope.user && node->scope.salt == other->scope.salt &&
-           node->n_tokens >= other->n_tokens &&
-           memcmp(node->tokens, other->tokens, other->n_tokens * sizeof *node->tokens) == 0;
+static bool covers(const struct prefix_node *run, const struct prefix_node *start) {
+    return run->scope.user == start->scope.user && run->scope.salt == start->scope.salt &&
+           run->n_tokens >= start->n_tokens &&
+           memcmp(run->tokens, start->tokens, start->n_tokens * sizeof *run->tokens) == 0;
 }
 
 static void merge(struct prefix_tree *tree, struct prefix_node *into, struct prefix_node *leaf) {

@@ -101,6 +101,8 @@ def test_any_size_and_any_history(ntx, subject, in_vram, in_ram, tiers):
         generate(worker, OTHER_TOKENS)
         assert_same_bits(generate(worker), subject.logits)
         choices = worker.stats()["choices"]
+        if not in_vram:  # what is no expert streams too
+            assert worker.describe()["weight_bytes"]["vram"] < subject.dense_bytes
     total = 3 * len(TOKENS) * subject.tiny.n_layers * subject.tiny.n_choices
     assert sum(choices.values()) == total
     print({tier: round(count / total, 2) for tier, count in choices.items()})
