@@ -14,17 +14,17 @@ bool batching_is_prompt(const struct job *job) {
     return job->request.step.n_nodes > KERN_PAGE_SLOTS && sequence_is_chain(job->seq);
 }
 
-static void invite(struct step_batch *c, const struct job_list *stepping, uint32_t n_most,
+static void invite(struct step_batch *batch, const struct job_list *stepping, uint32_t n_most,
                    bool with_background) {
-    for (struct job *job = stepping->first; job && c->count < n_most; job = job->next) {
+    for (struct job *job = stepping->first; job && batch->count < n_most; job = job->next) {
         struct sequence *seq = job->seq;
         if (seq->is_background && !with_background) continue;
-        c->n_foreground += !seq->is_background;
-        c->jobs[c->count] = job;
-        c->parts[c->count++] = (struct batch_part){
+        batch->n_foreground += !seq->is_background;
+        batch->jobs[batch->count] = job;
+        batch->parts[batch->count++] = (struct batch_part){
             .seq = seq, .n_nodes = 1, .first_kept = seq->n_pending - job->request.step.n_keep};
     }
-    c->n_nodes = c->count;
+    batch->n_nodes = batch->count;
 }
 
 static uint32_t n_left_out(const struct batch_part *part) {
@@ -32,10 +32,10 @@ static uint32_t n_left_out(const struct batch_part *part) {
 }
 
 /* Returns how many of the `n_offered` it took. */
-static uint32_t offer(struct step_batch *c, struct batch_part *part, uint64_t n_offered) {
+static uint32_t offer(struct step_batch *batch, struct batch_part *part, uint64_t n_offered) {
     uint32_t n_taken = (uint32_t)min_u64(n_left_out(part), n_offered);
     part->n_nodes += n_taken;
-    c->n_nodes += n_taken;
+    batch->n_nodes += n_taken;
     return n_taken;
 }
 
@@ -44,35 +44,36 @@ static uint64_t rank(const struct batch_part *part) {
 }
 
 /* Of those that have nodes left out, or NULL. */
-static struct batch_part *shortest(struct step_batch *c) {
+static struct batch_part *shortest(struct step_batch *batch) {
     struct batch_part *best = NULL;
-    for (struct batch_part *part = c->parts; part < c->parts + c->count; part++)
+    for (struct batch_part *part = batch->parts; part < batch->parts + batch->count; part++)
         if (n_left_out(part) && (!best || rank(part) < rank(best))) best = part;
     return best;
 }
 
-void batching_form(struct step_batch *c, const struct job_list *stepping,
+void batching_form(struct step_batch *batch, const struct job_list *stepping,
                    struct batching_rules rules) {
-    c->count = c->n_foreground = 0;
-    if (!rules.mixes) invite(c, stepping, rules.n_nodes, false);
-    if (c->count == 0) invite(c, stepping, rules.n_nodes, true);
+    batch->count = batch->n_foreground = 0;
+    if (!rules.mixes) invite(batch, stepping, rules.n_nodes, false);
+    if (batch->count == 0) invite(batch, stepping, rules.n_nodes, true);
 
     uint64_t n_for_prompts = rules.n_prompt_nodes;
     uint32_t oldest = 0;
-    while (oldest < c->count && !batching_is_prompt(c->jobs[oldest])) oldest++;
-    if (oldest < c->count)
-        n_for_prompts -= offer(c, &c->parts[oldest],
-                               min_u64(n_for_prompts / 2, (rules.n_nodes - c->n_nodes) / 4));
+    while (oldest < batch->count && !batching_is_prompt(batch->jobs[oldest])) oldest++;
+    if (oldest < batch->count)
+        n_for_prompts -= offer(batch, &batch->parts[oldest],
+                               min_u64(n_for_prompts / 2, (rules.n_nodes - batch->n_nodes) / 4));
 
-    for (uint32_t i = 0; i < c->count; i++)
-        if (!batching_is_prompt(c->jobs[i])) offer(c, &c->parts[i], rules.n_nodes - c->n_nodes);
+    for (uint32_t i = 0; i < batch->count; i++)
+        if (!batching_is_prompt(batch->jobs[i]))
+            offer(batch, &batch->parts[i], rules.n_nodes - batch->n_nodes);
 
-    n_for_prompts = min_u64(n_for_prompts, rules.n_nodes - c->n_nodes);
-    for (struct batch_part *part; n_for_prompts > 0 && (part = shortest(c));)
-        n_for_prompts -= offer(c, part, n_for_prompts);
+    n_for_prompts = min_u64(n_for_prompts, rules.n_nodes - batch->n_nodes);
+    for (struct batch_part *part; n_for_prompts > 0 && (part = shortest(batch));)
+        n_for_prompts -= offer(batch, part, n_for_prompts);
 
-    for (uint32_t i = 0; i < c->count; i++)
-        if (!n_left_out(&c->parts[i])) c->parts[i].step = &c->jobs[i]->request.step;
+    for (uint32_t i = 0; i < batch->count; i++)
+        if (!n_left_out(&batch->parts[i])) batch->parts[i].step = &batch->jobs[i]->request.step;
 }
 
 /* On resident weights, each token of a prompt delays those who decode. The more is streamed, the
@@ -95,9 +96,9 @@ uint32_t batching_background_turn(const struct pass_load *load, const struct rat
 }
 
 double batching_saving(const struct pass_load *load, const struct rates *rates,
-                       const struct step_batch *c) {
-    uint32_t n_more = c->n_nodes / c->count;
-    double own_s = cost_pass_s(load, rates, c->n_nodes);
-    double more_s = cost_pass_s(load, rates, c->n_nodes + n_more) - own_s;
+                       const struct step_batch *batch) {
+    uint32_t n_more = batch->n_nodes / batch->count;
+    double own_s = cost_pass_s(load, rates, batch->n_nodes);
+    double more_s = cost_pass_s(load, rates, batch->n_nodes + n_more) - own_s;
     return fmax(cost_pass_s(load, rates, n_more) - more_s, 0) / own_s;
 }
