@@ -5,7 +5,8 @@
 #define JOB_WEIGHT (1.0 / 16) /* of the latest job in the means */
 #define MOST_SURPRISE 2.0     /* a job that lost its cores says little about the next */
 
-/* An idle CPU is not measured, so a bad spell would rule it out for good. */
+/* An idle CPU is not measured, so a bad spell would rule it out for good. Its rate therefore drifts
+ * back up to what was probed, or to the link's, since the probe too may have met one. */
 #define HOPE_WEIGHT (1.0 / 1024)
 
 static double blend(double mean, double sample, double weight) {
@@ -30,7 +31,8 @@ uint32_t split_misses(struct split *s, const uint32_t *n_uses, uint32_t count, d
         if (end_s < best_s) best_s = end_s, best = n_sent;
     }
     if (best == count) {
-        r->cpu_gb_s = blend(r->cpu_gb_s, fmax(r->cpu_gb_s, s->rates->cpu[0].gb_s), HOPE_WEIGHT);
+        double hoped_gb_s = fmax(s->rates->cpu[0].gb_s, r->link_gb_s);
+        r->cpu_gb_s = blend(r->cpu_gb_s, fmax(r->cpu_gb_s, hoped_gb_s), HOPE_WEIGHT);
         r->cpu_lead_s = blend(r->cpu_lead_s, 0, HOPE_WEIGHT);
     }
     return best;

@@ -94,6 +94,16 @@ static void the_split_follows_the_cpu_down_and_up_again(void **state) {
     assert_in_range(n_layers, 100, 1000);
 }
 
+static void the_split_tries_a_cpu_that_was_busy_when_it_was_probed(void **state) {
+    (void)state;
+    static const uint32_t once[] = {1, 1, 1, 1};
+    struct rates rates = rates_of(50, 1);
+    struct split split = {&rates, .fraction = -1};
+    int n_layers = 0;
+    while (n_layers < 10000 && split_misses(&split, once, 4, 0.003, 0) == 4) n_layers++;
+    assert_in_range(n_layers, 100, 1000);
+}
+
 static void the_split_forgets_that_a_fast_cpu_was_slow_to_start(void **state) {
     (void)state;
     static const uint32_t once[] = {1, 1, 1, 1};
@@ -249,6 +259,7 @@ int main(void) {
         cmocka_unit_test(slots_and_slabs_waste_under_one_percent),
         cmocka_unit_test(the_split_ends_as_early_as_any),
         cmocka_unit_test(the_split_follows_the_cpu_down_and_up_again),
+        cmocka_unit_test(the_split_tries_a_cpu_that_was_busy_when_it_was_probed),
         cmocka_unit_test(the_split_forgets_that_a_fast_cpu_was_slow_to_start),
         RIGGED(tiers_that_can_hold_all_between_them_do_as_heats_and_vram_change),
         RIGGED(the_coldest_size_has_room_for_a_tokens_choices),
