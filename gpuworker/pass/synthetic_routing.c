@@ -39,7 +39,7 @@ static void choose_for_token(struct synthetic_routing *s, const uint16_t *order,
     for (uint32_t i = 0, place; i < n_choices; i++) {
         bool is_hot =
             n_hot_taken < s->n_hot && (i - n_hot_taken == n_cold || random_below(s, COLD_ONE_IN));
-        do place = is_hot ? random_below(s, s->n_hot) : s->n_hot + random_below(d, n_cold);
+        do place = is_hot ? random_below(s, s->n_hot) : s->n_hot + random_below(s, n_cold);
         while (is_taken[place]);
         is_taken[place] = true;
         n_hot_taken += is_hot;

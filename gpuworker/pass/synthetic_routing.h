@@ -9,7 +9,8 @@
 struct synthetic_routing;
 
 /* `routing` is not the model's. The caller frees it. */
-struct synthetic_routing *s_routing_new(const struct model *model, enum work_routing routing);
+struct synthetic_routing *synthetic_routing_new(const struct model *model,
+                                                enum work_routing routing);
 
 /* Fills [n_tokens][n_choices], never twice alike. Skewed routing has two hot sets, which have no
  * expert in common. */
