@@ -199,6 +199,12 @@ def test_the_context_ends_with_mistrals_window(ntx, hub):
     assert_refused(ntx.run("run", "-m", path, "-p", "z" * 80, "--backend", "cpu"), "holds 64")
 
 
+@pytest.mark.parametrize(("given", "size"), [({}, 4096), ({"sliding_window": None}, 9000)])
+def test_mistral_has_a_window_unless_it_is_null(ntx, hub, given, size):
+    repo = Repository(architectures=["MistralForCausalLM"], max_position_embeddings=9000, **given)
+    assert metadata(convert(ntx, hub, repo.files()))["llama.context_length"] == size
+
+
 def test_metadata(ntx, hub):
     repo = Repository(
         architectures=["MistralForCausalLM"], rope_scaling={"type": "linear", "factor": 4}

@@ -94,10 +94,11 @@ static int parse_shape(struct config *c, const json_t *json, struct err *err) {
 /* Readers of `llama` files attend to the whole context, which is right as far as the window goes.
  */
 static int parse_window(struct config *c, const json_t *json, struct err *err) {
-    uint32_t window = c->ctx_size;
-    if (c->family->has_window && get_count(json, "sliding_window", INT32_MAX, &window, err) < 0)
-        return -1;
-    c->ctx_size = (uint32_t)min_u64(c->ctx_size, window);
+    enum { MISTRAL_WINDOW = 4096 }; /* Transformers' default; null means none */
+    if (!c->family->has_window || json_is_null(json_object_get(json, "sliding_window"))) return 0;
+    uint32_t window = MISTRAL_WINDOW;
+    if (get_count(json, "sliding_window", INT32_MAX, &window, err) < 0) return -1;
+    if (window < c->ctx_size) c->ctx_size = c->window = window;
     return 0;
 }
 
@@ -229,5 +230,7 @@ void config_write(const struct config *config, struct header *header) {
     if (config->yarn_ctx_size)
         header_add_u32(header, key(config, "rope.scaling.original_context_length").text,
                        config->yarn_ctx_size);
+    if (config->window)
+        header_add_u32(header, key(config, "attention.sliding_window").text, config->window);
     if (config->family->is_granite) write_granite(config, header);
 }

@@ -22,6 +22,7 @@ struct config {
     const struct family *family;
     uint32_t n_layers, hidden_size, ffn_size, n_heads, n_kv_heads, head_size;
     uint32_t vocab_size, ctx_size;
+    uint32_t window;               /* if it has cut the context short, else 0 */
     uint32_t n_experts, n_choices; /* in a layer and for a token, or 0 */
     double attention_scale, embedding_scale, residual_scale, logit_divisor; /* Granite's */
     double norm_epsilon, rope_base;

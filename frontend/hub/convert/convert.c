@@ -14,6 +14,7 @@
 #include "frontend/hub/convert/vocab.h"
 #include "frontend/hub/files.h"
 #include "frontend/hub/progress.h"
+#include "shared/log.h"
 #include "shared/util.h"
 
 #define INDEX_FILE "model.safetensors.index.json"
@@ -344,6 +345,9 @@ static int write_file(const struct convert *c, struct output *out, struct err *e
 int convert_write(struct convert *convert, const char *path, const struct hub_options *options,
                   struct err *err) {
     if (fetch_weights(convert, err) < 0 || match_tensors(convert, err) < 0) return -1;
+    if (convert->config.window)
+        log_note("the model's context will be its sliding_window, %u tokens",
+                 convert->config.window);
     FILE *stream = fopen(path, "wbe");
     if (!stream) return err_sys(err, "cannot create %s", path);
     char *label = xasprintf("converting to %s", convert->target->name);
