@@ -107,7 +107,7 @@ WORK = (
 
 
 @contextlib.contextmanager
-def leaving_vram(gib: int) -> Iterator[None]:
+def leaving_vram(gib: float) -> Iterator[None]:
     """Holds the rest of the card, since llama.cpp has no budget of its own."""
     if not gib:
         yield
@@ -122,8 +122,8 @@ def leaving_vram(gib: int) -> Iterator[None]:
     call("cuInit", 0)
     call("cuCtxCreate_v2", ctypes.byref(context), 0, 0)
     call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-    if free.value > gib << 30:
-        call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(free.value - (gib << 30)))
+    if (size := free.value - int(gib * 2**30)) > 0:
+        call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
     try:
         yield
     finally:

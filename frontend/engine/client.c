@@ -36,6 +36,8 @@ struct client {
     int poller, timer; /* an epoll of the channel and this timerfd */
     char *arena;
     struct work_model model;
+    void (*on_model)(void *context, const struct work_model *model);
+    void *model_context;
     int header_fd;
     int received_fd;    /* the latest that came with a reply, until it is taken */
     struct err failure; /* code 0 while the link is good */
@@ -256,6 +258,7 @@ static int take_model(struct client *client, struct work_model *model, struct er
     make_printable(model->io_method, sizeof model->io_method);
     make_printable(model->source_name, sizeof model->source_name);
     client->model = *model;
+    if (client->on_model) client->on_model(client->model_context, model);
     return 0;
 }
 
@@ -329,6 +332,7 @@ static struct flight *find_flight(struct client *client, uint32_t id) {
 
 /* Fails only for a fault that costs the whole link. */
 static int take_reply(struct client *client, struct work_reply *reply, struct err *err) {
+    if (reply->kind == WORK_REPLANNED) return take_model(client, &reply->model, err);
     if (reply->id == CANCEL_ID) return 0;
     struct flight *flight = find_flight(client, reply->id);
     if (!flight) return broken(err, "a reply to no request");
@@ -540,6 +544,13 @@ void client_free(struct client *client) {
 
 const struct work_model *client_model(const struct client *client) {
     return &client->model;
+}
+
+void client_watch_model(struct client *client,
+                        void (*on_model)(void *context, const struct work_model *model),
+                        void *context) {
+    client->on_model = on_model;
+    client->model_context = context;
 }
 
 int client_check_routing(const struct client *client, struct err *err) {

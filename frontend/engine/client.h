@@ -65,8 +65,14 @@ struct client *client_connect(const char *address, struct err *err);
 /* The worker closes this client's sequences. Calls in flight are dropped without their on_done. */
 void client_free(struct client *client);
 
-/* As of connecting, or of this client's last WORK_AWAIT or WORK_REPLAN. */
+/* As of connecting, or of this client's last WORK_AWAIT or WORK_REPLAN. Any client_dispatch may
+ * change the size of the context, after another's replan. */
 const struct work_model *client_model(const struct client *client);
+
+/* Has `on_model` called whenever that is set; NULL ends it. There is one watcher. */
+void client_watch_model(struct client *client,
+                        void (*on_model)(void *context, const struct work_model *model),
+                        void *context);
 
 /* Fails if the worker overrules a mixture's router, so that its logits are not the model's. */
 int client_check_routing(const struct client *client, struct err *err);

@@ -48,6 +48,10 @@ struct model *model_new(const struct gguf *header, const struct work_model *fact
     return NULL;
 }
 
+static void follow_context(void *context, const struct work_model *facts) {
+    ((struct model *)context)->ctx_size = facts->ctx_size;
+}
+
 struct model *model_open(struct client *client, const char *template_path, struct err *err) {
     struct gguf *header = client_read_header(client, err);
     if (!header) return NULL;
@@ -55,12 +59,14 @@ struct model *model_open(struct client *client, const char *template_path, struc
     gguf_free(header);
     if (!model) return NULL;
     model->client = client;
+    client_watch_model(client, follow_context, model);
     model->generator = generator_new(client, model->tokenizer);
     return model;
 }
 
 void model_free(struct model *model) {
     if (!model) return;
+    if (model->client) client_watch_model(model->client, NULL, NULL);
     generator_free(model->generator);
     template_free(model->template);
     tokenizer_free(model->tokenizer);

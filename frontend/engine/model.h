@@ -47,8 +47,9 @@ struct model {
     struct turn_params defaults; /* the file's sampling, else sampler_defaults; no limit */
     json_t *variables;           /* for the template, in every chat: an object */
 
-    /* Nothing changes these, so any thread may read them. */
-    uint32_t ctx_size, n_vocab;
+    /* Any thread may read these. Only the first ever changes, after `ntx replan`. */
+    _Atomic uint32_t ctx_size;
+    uint32_t n_vocab;
     struct tokenizer *tokenizer;
     struct infill_tokens infill;
     struct template *template; /* or NULL, for this reason: */

@@ -171,6 +171,8 @@ static int begin(struct ntx *ntx, struct err *err) {
     handle_arm(ntx);
     ntx->answer.size = 0;
     ntx->result = (struct ntx_result){.text = ""};
+    struct err lost;                     /* the generation then fails with it */
+    client_dispatch(ntx->client, &lost); /* a replan may have changed the context */
     return 0;
 }
 

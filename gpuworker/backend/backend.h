@@ -28,6 +28,15 @@ struct backend {
     uint64_t overhead_bytes; /* device memory that this process holds without mapping any */
     double memory_gb_s;      /* at which a GPU's decoding pass should read weights; 0 for a CPU */
     bool pins_read_only;
+
+    /* For memory.h. */
+    uint64_t mapped_bytes;
+    uint64_t refused_bytes; /* that would be mapped but for the last refusal; 0 once dealt with */
+    struct {
+        uint64_t limit_bytes, total_bytes; /* whoever opens the back end sets the first */
+        struct pin *buffers, *ranges;      /* lists, the latest first */
+        bool has_explained;
+    } pins;
 };
 
 struct backend_ops {

@@ -135,6 +135,7 @@ static void cuda_unpin(struct backend *b, const void *host) {
     struct cuda_backend *c = cuda_of(b);
     for (size_t i = 0; i < c->n_pins; i++) {
         if (c->pins[i].start != (uintptr_t)host) continue;
+        cudaStreamSynchronize(c->streams[BACKEND_COPY]); /* which may be fetching ahead */
         cudaHostUnregister((void *)host);
         c->pins[i] = c->pins[--c->n_pins];
         return;

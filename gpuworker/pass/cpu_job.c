@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpuworker/backend/memory.h"
 #include "kernels/cpu/pool.h"
 #include "shared/trace/trace_ring.h"
 #include "shared/util.h"
@@ -26,7 +27,7 @@ struct cpu_job *cpu_job_new(const struct model *model, struct backend *cpu, stru
                             struct err *err) {
     struct cpu_job *job = xcalloc(1, sizeof *job);
     *job = (struct cpu_job){model, cpu, device, .thread = pool_new(2, err)};
-    if (job->thread) job->n_ended = device->ops->host_alloc(device, sizeof *job->n_ended, err);
+    if (job->thread) job->n_ended = memory_host_alloc(device, sizeof *job->n_ended, err);
     if (!job->n_ended) {
         cpu_job_free(job);
         return NULL;
@@ -38,7 +39,7 @@ struct cpu_job *cpu_job_new(const struct model *model, struct backend *cpu, stru
 void cpu_job_free(struct cpu_job *job) {
     if (!job) return;
     pool_free(job->thread);
-    if (job->n_ended) job->device->ops->host_free(job->device, (void *)job->n_ended);
+    memory_host_free(job->device, (void *)job->n_ended);
     free(job);
 }
 

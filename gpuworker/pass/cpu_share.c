@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "gpuworker/backend/memory.h"
 #include "shared/log.h"
 
 #define TRIAL_S 0.06
@@ -20,7 +21,7 @@ struct cpu_share *share_new(const struct program *program, struct backend *devic
     share->rates = rates;
     share->ws = workspace_lay_out_share(program, SHARE_MAX_TOKENS);
     share->cpu = backend_cpu_open(n_threads, err);
-    if (share->cpu) share->memory = device->ops->host_alloc(device, share->ws.size_bytes, err);
+    if (share->cpu) share->memory = memory_host_alloc(device, share->ws.size_bytes, err);
     if (share->memory) return share;
     share_free(share);
     return NULL;
@@ -28,7 +29,7 @@ struct cpu_share *share_new(const struct program *program, struct backend *devic
 
 void share_free(struct cpu_share *share) {
     if (!share) return;
-    if (share->memory) share->device->ops->host_free(share->device, share->memory);
+    memory_host_free(share->device, share->memory);
     if (share->cpu) share->cpu->ops->close(share->cpu);
     free(share);
 }

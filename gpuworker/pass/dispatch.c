@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpuworker/backend/memory.h"
 #include "gpuworker/pass/cpu_job.h"
 #include "gpuworker/pass/synthetic_routing.h"
-#include "gpuworker/weights/cache_resize.h"
 #include "gpuworker/weights/prefetch.h"
 #include "shared/util.h"
 
@@ -50,7 +50,7 @@ struct dispatch *dispatch_new(struct expert_cache *x, const struct dispatch_opti
     if (options->routing != WORK_ROUTING_MODEL)
         d->synthetic = synthetic_routing_new(model, options->routing);
     size_t n_choices = (d->synthetic ? model->n_expert_rows : 1) * n_layer_choices(d);
-    d->choices = b->ops->host_alloc(b, n_choices * sizeof *d->choices, err);
+    d->choices = memory_host_alloc(b, n_choices * sizeof *d->choices, err);
     if (d->choices) d->idle = b->ops->event_new(b, err);
     if (d->idle && options->cpu) d->cpu_job = cpu_job_new(model, options->cpu, b, err);
     if (d->cpu_job || (d->idle && !options->cpu)) return d;
@@ -62,17 +62,15 @@ void dispatch_free(struct dispatch *d) {
     if (!d) return;
     cpu_job_free(d->cpu_job);
     if (d->idle) d->device->ops->event_free(d->device, d->idle);
-    if (d->choices) d->device->ops->host_free(d->device, d->choices);
+    memory_host_free(d->device, d->choices);
     free(d->synthetic);
     free(d);
 }
 
-int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position, struct err *err) {
-    if (cache_resize_rebalance(d->x, err) < 0) return -1;
+void dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position) {
     d->n_tokens = n_tokens;
     d->is_shifted = position >= d->options.shift_position;
     experts_begin_pass(d->x, n_tokens);
-    return 0;
 }
 
 static void finish_cpu_job(struct dispatch *d) {

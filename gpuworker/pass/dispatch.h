@@ -39,8 +39,7 @@ struct dispatch *dispatch_new(struct expert_cache *x, const struct dispatch_opti
 void dispatch_free(struct dispatch *dispatch);
 
 /* Around the layers of a pass, also one that fails. The position is that of any of its tokens. */
-int dispatch_begin_pass(struct dispatch *dispatch, uint32_t n_tokens, uint32_t position,
-                        struct err *err);
+void dispatch_begin_pass(struct dispatch *dispatch, uint32_t n_tokens, uint32_t position);
 void dispatch_end_pass(struct dispatch *dispatch, bool is_complete);
 
 /* The first launches the router and the experts that the device has, and waits for nothing. The

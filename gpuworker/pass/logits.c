@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpuworker/backend/memory.h"
 #include "shared/util.h"
 
 _Static_assert((int)WORK_MAX_TOP <= (int)KERN_MAX_TOP &&
@@ -34,8 +35,8 @@ struct logits *logits_new(const struct model *model, uint32_t n_vocab, struct ba
     size_t whole_bytes = sizeof(float) * WORKSPACE_LOGIT_ROWS * n_vocab;
     struct logits *l = xcalloc(1, sizeof *l);
     *l = (struct logits){.backend = b, .n_vocab = n_vocab, .n_cols = model->n_vocab};
-    l->top = b->ops->host_alloc(b, workspace_top_bytes(), err);
-    if (l->top) l->answer = b->ops->host_alloc(b, max_u64(whole_bytes, workspace_top_bytes()), err);
+    l->top = memory_host_alloc(b, workspace_top_bytes(), err);
+    if (l->top) l->answer = memory_host_alloc(b, max_u64(whole_bytes, workspace_top_bytes()), err);
     if (l->answer) return l;
     logits_free(l);
     return NULL;
@@ -43,8 +44,8 @@ struct logits *logits_new(const struct model *model, uint32_t n_vocab, struct ba
 
 void logits_free(struct logits *l) {
     if (!l) return;
-    if (l->answer) l->backend->ops->host_free(l->backend, l->answer);
-    if (l->top) l->backend->ops->host_free(l->backend, l->top);
+    memory_host_free(l->backend, l->answer);
+    memory_host_free(l->backend, l->top);
     free(l);
 }
 

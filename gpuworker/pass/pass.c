@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpuworker/backend/memory.h"
 #include "gpuworker/pass/vectors.h"
 #include "shared/util.h"
 
@@ -70,7 +71,7 @@ static int take_memory(struct pass *p, struct err *err) {
     size_t rows_bytes = mtp ? ws->n_tokens * row_bytes(p) : 0;
     bool has_two_tables = mtp && mtp->embedding != p->setup.program->embedding;
     if (vram_alloc(p->setup.vram, &p->block, ws->size_bytes, err) < 0) return -1;
-    p->input = b->ops->host_alloc(b, input_bytes + (has_two_tables ? 2 : 1) * rows_bytes, err);
+    p->input = memory_host_alloc(b, input_bytes + (has_two_tables ? 2 : 1) * rows_bytes, err);
     if (!p->input) return -1;
     p->earlier = (float *)(p->input + input_bytes);
     p->mtp_embeddings = (float *)(p->input + (has_two_tables ? input_bytes + rows_bytes : 0));
@@ -95,7 +96,7 @@ struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
 void pass_free(struct pass *p) {
     if (!p) return;
     logits_free(p->logits);
-    if (p->input) p->backend->ops->host_free(p->backend, p->input);
+    memory_host_free(p->backend, p->input);
     free(p->tokens);
     schedule_free(p->schedule);
     vram_release(p->setup.vram, &p->block);
@@ -141,9 +142,9 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
          embed(p, setup->mtp, batch->n_tokens, p->mtp_embeddings, err) < 0) ||
         upload_input(p, batch->size_bytes, err) < 0)
         return -1;
-    if (!setup->dispatch) return 0;
-    return dispatch_begin_pass(setup->dispatch, batch->n_tokens, batch->parts[0].seq->n_committed,
-                               err);
+    if (setup->dispatch)
+        dispatch_begin_pass(setup->dispatch, batch->n_tokens, batch->parts[0].seq->n_committed);
+    return 0;
 }
 
 static void end(struct pass *p, bool is_complete) {

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpuworker/backend/memory.h"
+
 /* They go through pinned memory a few at a time: enough to keep many reads in flight, and far less
  * than the 200 MB that the biases and routers of a large mixture come to. */
 #define BATCH_BYTES (4 * MIB)
@@ -46,10 +48,10 @@ int vectors_load(const struct forward *f, struct backend *device, struct err *er
     size_t room_bytes = min_u64(BATCH_BYTES, model->vectors_bytes);
     for (const struct vector *vector = model->vectors; vector; vector = vector->next)
         room_bytes = max_u64(room_bytes, size_of(vector));
-    float *values = device->ops->host_alloc(device, room_bytes, err);
+    float *values = memory_host_alloc(device, room_bytes, err);
     int result = values ? 0 : -1;
     for (const struct vector *next = model->vectors; result == 0 && next;)
         result = load_batch(f, device, &next, values, room_bytes, err);
-    if (values) device->ops->host_free(device, values);
+    memory_host_free(device, values);
     return result;
 }

@@ -47,8 +47,8 @@ uint64_t capacity_spare_bytes(const struct machine *machine, struct demand deman
     return spare_bytes;
 }
 
-int capacity_check(const struct machine *machine, struct demand demand, struct kv_cost cost,
-                   uint32_t n_tokens, struct err *err) {
+static int check(const struct machine *machine, struct demand demand, struct kv_cost cost,
+                 uint32_t n_tokens, struct err *err) {
     demand.kv_bytes = capacity_kv_bytes(cost, n_tokens);
     struct plan *plan = machine_plan(machine, &demand, err);
     int result = plan ? 0 : -1;
@@ -60,6 +60,17 @@ uint32_t capacity_longest(struct capacity wanted, const struct model *model) {
     if (wanted.ctx_size) return wanted.ctx_size;
     uint64_t n_tokens = min_u64(model->train_ctx_size, WORK_MAX_CTX);
     return (uint32_t)(wanted.kv_tokens ? min_u64(n_tokens, wanted.kv_tokens) : n_tokens);
+}
+
+uint32_t capacity_most_tokens(struct capacity wanted, const struct machine *machine,
+                              const struct model *model, struct kv_cost cost) {
+    uint64_t of_one = round_up(capacity_longest(wanted, model), KERN_PAGE_SLOTS);
+    uint64_t n_wanted = wanted.kv_tokens
+                            ? max_u64(round_up(wanted.kv_tokens, KERN_PAGE_SLOTS), of_one)
+                            : WORK_MAX_SEQUENCES * of_one;
+    uint64_t memory_bytes =
+        machine_has_gpu(machine) ? machine->device->free_bytes : machine->ram_available_bytes;
+    return (uint32_t)min_u64(n_wanted, tokens_within(cost, memory_bytes));
 }
 
 /* A model that fits is many times faster than one that is streamed, and more sequences at once
@@ -76,7 +87,7 @@ int capacity_choose(struct capacity wanted, const struct machine *machine, struc
                     struct kv_cost cost, struct capacity *capacity, struct err *err) {
     uint32_t longest = capacity_longest(wanted, demand.programs[WORK_TARGET]->model);
     uint32_t least = wanted.ctx_size ? longest : (uint32_t)min_u64(longest, CAPACITY_LEAST_TOKENS);
-    if (capacity_check(machine, demand, cost, least, err) < 0) return -1;
+    if (check(machine, demand, cost, least, err) < 0) return -1;
     uint64_t n_wanted = wanted.kv_tokens ? round_up(wanted.kv_tokens, KERN_PAGE_SLOTS)
                                          : worthwhile_tokens(machine, demand, cost);
     demand.kv_bytes = capacity_kv_bytes(cost, least);

@@ -20,10 +20,6 @@ uint64_t capacity_kv_bytes(struct kv_cost cost, uint32_t n_tokens);
 /* The most that the demand's kv_bytes could be with no weight leaving VRAM. */
 uint64_t capacity_spare_bytes(const struct machine *machine, struct demand demand);
 
-/* Fails, naming the least budget that works, unless there is room for `n_tokens`. */
-int capacity_check(const struct machine *machine, struct demand demand, struct kv_cost cost,
-                   uint32_t n_tokens, struct err *err);
-
 struct capacity {
     uint32_t ctx_size, kv_tokens; /* in one sequence, and in all together */
 };
@@ -31,7 +27,11 @@ struct capacity {
 /* The most tokens in one sequence that the model allows, and the user, who may want 0: any. */
 uint32_t capacity_longest(struct capacity wanted, const struct model *model);
 
-/* Fails as capacity_check does. */
+/* No budget on this machine makes kv_tokens larger. */
+uint32_t capacity_most_tokens(struct capacity wanted, const struct machine *machine,
+                              const struct model *model, struct kv_cost cost);
+
+/* Fails, naming the least budget that works, unless there is room for the least context. */
 int capacity_choose(struct capacity wanted, const struct machine *machine, struct demand demand,
                     struct kv_cost cost, struct capacity *capacity, struct err *err);
 

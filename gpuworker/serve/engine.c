@@ -57,21 +57,15 @@ static bool is_load_wanted(void *context, uint64_t done, uint64_t total) {
 
 static int replan(struct engine *e, struct scheduler *s, struct job *job, struct err *err) {
     struct budgets budgets = {job->request.replan.vram_bytes, job->request.replan.ram_bytes};
-    bool is_broken = scheduler_shed(s, err) < 0;
-    if (!is_broken && runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e},
-                                    &is_broken, err) == 0)
-        return 0;
-    if (is_broken) set_broken(e, err);
-    return -1;
+    if (scheduler_shed(s, err) < 0) return -1;
+    return runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e}, err);
 }
 
 /* For a draft that has no open sequence. */
 static int place_draft(struct engine *e, struct scheduler *s, bool is_wanted, struct err *err) {
-    bool is_broken = scheduler_forget(s, WORK_DRAFT, err) < 0;
     e->draft_used_pass = e->state.stats.passes;
-    if (!is_broken && runner_place_draft(e->runner, is_wanted, &is_broken, err) == 0) return 0;
-    if (is_broken) set_broken(e, err);
-    return -1;
+    if (scheduler_forget(s, WORK_DRAFT, err) < 0) return -1;
+    return runner_place_draft(e->runner, is_wanted, err);
 }
 
 static void dismiss_idle_draft(struct engine *e, struct scheduler *s) {
@@ -81,7 +75,10 @@ static void dismiss_idle_draft(struct engine *e, struct scheduler *s) {
         return;
     struct err err;
     uint64_t start_ns = trace_begin(TRACE_LOAD);
-    if (place_draft(e, s, false, &err) < 0)
+    int result = place_draft(e, s, false, &err);
+    if (e->runner->is_broken)
+        set_broken(e, &err);
+    else if (result < 0)
         log_note("cannot give the draft's memory back: %s", err.text);
     trace_end(TRACE_LOAD, start_ns, 0);
 }
@@ -134,6 +131,7 @@ static void handle(struct engine *e, struct scheduler *s, struct job *job) {
     uint64_t start_ns = trace_begin(TRACE_REQUEST);
     int result = attend(e, s, job, &err);
     if (result < 0) job_fail(job, &err);
+    if (result < 0 && e->runner->is_broken) set_broken(e, &err);
     if (result <= 0)
         job_push(&s->finished, job);
     else if (scheduler_admit(s, job, &err) < 0)

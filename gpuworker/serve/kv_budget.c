@@ -1,5 +1,7 @@
 #include "gpuworker/serve/kv_budget.h"
 
+#include <errno.h>
+
 #include "shared/util.h"
 
 /* Memory goes back once it has been unused for a whole period, so that weights do not move to and
@@ -40,16 +42,21 @@ static uint64_t others_bytes(const struct kv_loan *loan) {
 static int resize(void *context, uint64_t size_bytes, struct err *err) {
     struct kv_loan *loan = context;
     struct kv_budget *k = loan->budget;
-    if (runner_resize_kv(k->runner, k->role, others_bytes(loan) + size_bytes, &k->is_broken, err) <
-        0)
-        return -1;
+    if (runner_resize_kv(k->runner, k->role, others_bytes(loan) + size_bytes, err) < 0) return -1;
     loan->size_bytes = size_bytes;
     return 0;
 }
 
+static int make_room(void *context, struct err *err) {
+    const struct kv_loan *loan = context;
+    if (runner_make_room(loan->budget->runner, err) == 0) return 0;
+    if (err->code == ENOMEM) err->code = ENOSPC;
+    return -1;
+}
+
 /* Only that of keys and values is a promise. For the others, memory runs out first. */
-static uint32_t most_frames(const struct runner *r, enum state_kind kind) {
-    uint32_t n_pages = r->kv_tokens / KERN_PAGE_SLOTS;
+static uint32_t most_frames(uint32_t kv_tokens, enum state_kind kind) {
+    uint32_t n_pages = kv_tokens / KERN_PAGE_SLOTS;
     if (kind == STATE_PAGED) return n_pages;
     if (kind == STATE_WINDOWED) return n_pages + WORK_MAX_SEQUENCES;
     return kind == STATE_RECURRENT ? MOST_STATES : MOST_GUESSES / KERN_DELTA_PAGE_GUESSES;
@@ -64,8 +71,8 @@ int kv_budget_open(struct kv_budget *k, struct err *err) {
         k->loans[kind].budget = k;
         if (page_bytes == 0) continue;
         stores[kind] = k->loans[kind].store =
-            store_new(r->backend, page_bytes, most_frames(r, kind),
-                      (struct store_lender){resize, &k->loans[kind]}, err);
+            store_new(r->backend, page_bytes, most_frames(r->most_kv_tokens, kind),
+                      (struct store_lender){resize, make_room, &k->loans[kind]}, err);
         if (!stores[kind]) {
             kv_budget_close(k);
             return -1;
@@ -114,7 +121,7 @@ static struct page_limits limits_of(const struct kv_budget *k, enum state_kind k
     const struct kv_loan *loan = &k->loans[kind];
     uint32_t n_host = n_host_pages(r, kind, cache_ram_bytes(r->settings, room.host_bytes));
     struct page_limits limits = {
-        .n_frames = most_frames(r, kind),
+        .n_frames = most_frames(r->kv_tokens, kind),
         .n_spare =
             store_frames_within(loan->store, sub_or_zero(room.spare_bytes, others_bytes(loan))),
         .n_recent = kind == STATE_PAGED                              ? RECENT_PREFIXES

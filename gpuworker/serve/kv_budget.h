@@ -17,7 +17,6 @@ struct kv_budget {
         uint32_t n_peak; /* the most pages in use since the last tidying */
     } loans[STATE_N_KINDS];
     uint64_t tidy_ns; /* when kv_budget_tidy is due, or UINT64_MAX */
-    bool is_broken;   /* weights had to move, and the runner did not survive it */
 };
 
 void kv_budget_init(struct kv_budget *k, struct runner *runner, enum work_role role);

@@ -4,14 +4,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "gpuworker/backend/memory.h"
 #include "gpuworker/plan/capacity.h"
 #include "gpuworker/serve/calibrate.h"
 #include "gpuworker/serve/layers.h"
 #include "gpuworker/state/store.h"
+#include "gpuworker/weights/cache_resize.h"
 #include "shared/util.h"
 
-/* The KV caches take room from the weights in steps of this part of the memory in use. */
-enum { KV_STEP_DIVISOR = 100 };
+/* The KV caches take room from the weights in steps of this part of the memory in use. On a device
+ * that has run out, as much is left free for the driver. */
+enum { STEP_DIVISOR = 100 };
+
+#define PROBE_PERIOD_NS UINT64_C(2000000000)
 
 #ifdef HAVE_CUDA
 static const struct backend_ops *const gpu_ops = &backend_cuda_ops;
@@ -132,62 +137,132 @@ static uint64_t guest_bytes(const struct runner *r, const struct demand *demand)
     return total;
 }
 
-/* Every change of placement comes through here. */
-static int meet(struct runner *r, struct demand demand, const struct progress *progress,
-                bool *is_broken, struct err *err) {
-    demand.growth_bytes = sub_or_zero(r->peak_bytes, guest_bytes(r, &demand));
-    struct plan *plan = machine_plan(&r->machine, &demand, err);
-    if (!plan || calibrate_storage(r, plan, err) < 0) {
-        free(plan);
-        return -1;
-    }
-    if (r->weights && apply(r, &demand, plan, progress, err) < 0) {
-        struct err again;
-        free(plan);
-        if (is_broken) *is_broken = apply(r, &r->demand, r->plan, progress, &again) < 0;
-        return -1;
-    }
+static void adopt(struct runner *r, const struct demand *demand, struct plan *plan) {
     free(r->plan);
     r->plan = plan;
     r->n_plans++;
-    r->demand = demand;
-    r->peak_bytes = guest_bytes(r, &demand) + demand.growth_bytes;
+    r->demand = *demand;
+    r->peak_bytes = guest_bytes(r, demand) + demand->growth_bytes;
 
     /* The target's own draft goes on without a layer that has left VRAM. */
     if (r->draft == WORK_DRAFT_SELF && r->passes[WORK_DRAFT])
         program_narrow(&r->programs[WORK_DRAFT], runner_resident_layers(r).has);
-    return 0;
+}
+
+/* If the last failure was the device refusing memory, cuts the budget to a step below what it has
+ * for us. So each cut is deeper than the last, until there is a plan that holds or none at all. */
+static bool cut_budget(struct runner *r, struct budgets *budgets) {
+    uint64_t refused_bytes = r->backend->refused_bytes;
+    r->backend->refused_bytes = 0;
+    if (!refused_bytes || machine_is_one_memory(&r->machine, *budgets)) return false;
+    uint64_t unmapped_bytes = r->plan->vram_total_bytes - r->plan->device_bytes -
+                              r->demand.workspace_bytes - r->demand.kv_bytes; /* the driver's */
+    uint64_t limit_bytes = memory_find_limit(r->backend, refused_bytes);
+    uint64_t most_bytes = min_u64(unmapped_bytes + limit_bytes, budgets->vram_bytes);
+    uint64_t step_bytes = div_up(most_bytes, STEP_DIVISOR);
+    if (r->probe_ns == UINT64_MAX)
+        log_note("another program has taken VRAM, so ntx makes do with %s until it is free again",
+                 format_size(most_bytes).text);
+    budgets->vram_bytes = most_bytes - step_bytes;
+    r->refused_bytes = limit_bytes + step_bytes;
+    r->probe_ns = now_ns() + PROBE_PERIOD_NS;
+    return true;
+}
+
+/* Sets `*has_moved` once the old plan no longer holds. */
+static int settle(struct runner *r, struct demand demand, const struct progress *progress,
+                  bool *has_moved, struct err *err) {
+    demand.growth_bytes = sub_or_zero(r->peak_bytes, guest_bytes(r, &demand));
+    for (struct plan *plan; (plan = machine_plan(&r->machine, &demand, err));) {
+        *has_moved = true;
+        if (calibrate_storage(r, plan, err) == 0 &&
+            (!r->weights || apply(r, &demand, plan, progress, err) == 0)) {
+            adopt(r, &demand, plan);
+            return 0;
+        }
+        free(plan);
+        if (!cut_budget(r, &demand.budgets)) return -1;
+    }
+    if (demand.budgets.vram_bytes == r->budgets.vram_bytes) return -1;
+    return err_set(err, ENOMEM, "other programs leave only %s of VRAM, which is too little",
+                   format_size(demand.budgets.vram_bytes).text);
+}
+
+static void measure_spare(struct runner *r) {
+    r->spare_kv_bytes = capacity_spare_bytes(&r->machine, at_rest(r, r->demand));
+}
+
+/* Every change of placement comes through here. */
+static int meet(struct runner *r, struct demand demand, const struct progress *progress,
+                struct err *err) {
+    if (r->is_broken) return err_set(err, EIO, "the weights could not be put back in place");
+    uint64_t budget_bytes = r->demand.budgets.vram_bytes;
+    bool has_moved = false;
+    struct err again;
+    int result = settle(r, demand, progress, &has_moved, err);
+    if (result < 0 && has_moved && r->passes[WORK_TARGET]) /* else it is loading, and unloads */
+        r->is_broken = settle(r, r->demand, progress, &has_moved, &again) < 0;
+    if (r->plan && r->demand.budgets.vram_bytes != budget_bytes) measure_spare(r);
+    return result;
 }
 
 /* For a change in anything but the size of the KV caches. */
 static int rearrange(struct runner *r, struct demand demand, const struct progress *progress,
-                     bool *is_broken, struct err *err) {
-    demand = at_rest(r, demand);
-    uint64_t spare_bytes = capacity_spare_bytes(&r->machine, demand);
-    demand.kv_bytes = max_u64(demand.kv_bytes, held_kv_bytes(r));
-    if (meet(r, demand, progress, is_broken, err) < 0) return -1;
-    r->spare_kv_bytes = spare_bytes;
+                     struct err *err) {
+    demand.kv_bytes = max_u64(at_rest(r, demand).kv_bytes, held_kv_bytes(r));
+    if (meet(r, demand, progress, err) < 0) return -1;
+    measure_spare(r);
     return 0;
+}
+
+int runner_make_room(struct runner *r, struct err *err) {
+    struct demand demand = r->demand;
+    return cut_budget(r, &demand.budgets) ? rearrange(r, demand, NULL, err) : -1;
+}
+
+int runner_probe(struct runner *r, struct err *err) {
+    struct demand demand = r->demand;
+    demand.budgets = r->budgets;
+    bool is_cut = r->demand.budgets.vram_bytes != r->budgets.vram_bytes;
+    int result = 0;
+    if (is_cut && memory_could_map(r->backend, r->refused_bytes))
+        result = rearrange(r, demand, NULL, err);
+    r->probe_ns = is_cut ? now_ns() + PROBE_PERIOD_NS : UINT64_MAX;
+    return result;
+}
+
+int runner_rebalance(struct runner *r, struct err *err) {
+    struct expert_cache *experts = weights_experts(r->weights);
+    return experts && cache_resize_rebalance(experts, err) < 0 ? runner_make_room(r, err) : 0;
 }
 
 /* With the draft, with empty caches, and with copies in RAM of what a usual context displaces. */
 static int start_afresh(struct runner *r, const struct progress *progress, struct err *err) {
     struct demand demand = with_draft(r, true);
+    demand.budgets = r->budgets;
+    r->backend->refused_bytes = 0;
     demand.kv_bytes = capacity_kv_bytes(kv_cost(r, &demand),
                                         (uint32_t)min_u64(r->ctx_size, CAPACITY_USUAL_TOKENS));
     r->peak_bytes = guest_bytes(r, &demand);
-    return rearrange(r, demand, progress, NULL, err);
+    return rearrange(r, demand, progress, err);
 }
 
 static struct capacity wanted_capacity(const struct runner *r) {
     return (struct capacity){r->settings->ctx_size, r->settings->kv_size};
 }
 
+static int choose_capacity(const struct runner *r, struct capacity *capacity, struct err *err) {
+    struct demand demand = at_rest(r, with_draft(r, true));
+    demand.budgets = r->budgets;
+    return capacity_choose(wanted_capacity(r), &r->machine, demand, kv_cost(r, &demand), capacity,
+                           err);
+}
+
 static int plan_with(struct runner *r, enum work_draft draft, const struct backend_ops *ops,
                      struct err *err) {
     const struct models *models = r->models;
     r->draft = draft;
-    r->demand = (struct demand){r->settings->budgets, models->draft, .programs = {r->programs}};
+    r->demand = (struct demand){r->budgets, models->draft, .programs = {r->programs}};
     make_program(r, WORK_TARGET, models->target, NULL);
     if (draft == WORK_DRAFT_SELF) make_program(r, WORK_DRAFT, models->target, NULL);
     if (draft == WORK_DRAFT_MODEL) make_program(r, WORK_DRAFT, models->draft, NULL);
@@ -198,13 +273,14 @@ static int plan_with(struct runner *r, enum work_draft draft, const struct backe
         r->workspaces[role] =
             workspace_lay_out(&r->programs[role], role == WORK_TARGET ? longest : 0, longest, ops);
 
-    struct demand demand = at_rest(r, with_draft(r, true));
     struct capacity capacity;
-    if (capacity_choose(wanted_capacity(r), &r->machine, demand, kv_cost(r, &demand), &capacity,
-                        err) < 0)
-        return -1;
+    if (choose_capacity(r, &capacity, err) < 0) return -1;
     r->ctx_size = capacity.ctx_size;
     r->kv_tokens = capacity.kv_tokens;
+    struct demand demand = with_draft(r, true);
+    r->most_kv_tokens = (uint32_t)max_u64(
+        capacity_most_tokens(wanted_capacity(r), &r->machine, models->target, kv_cost(r, &demand)),
+        r->kv_tokens);
     return start_afresh(r, NULL, err);
 }
 
@@ -257,6 +333,8 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
     struct runner *r = xcalloc(1, sizeof *r);
     r->settings = settings;
     r->models = models;
+    r->budgets = settings->budgets;
+    r->probe_ns = UINT64_MAX;
     r->n_vocab = models->target->n_vocab;
     if (settings->ctx_size > models->target->train_ctx_size)
         log_note("the model was trained on a context of %u; beyond that its output gets worse",
@@ -271,8 +349,8 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
     }
     if (open_backend(r, err) < 0) goto fail;
     r->vram.backend = r->backend;
-    if (transfers_init(&r->transfers, r->backend, io, settings->pin_limit_bytes, err) < 0 ||
-        make_first_plan(r, err) < 0)
+    r->backend->pins.limit_bytes = settings->pin_limit_bytes;
+    if (transfers_init(&r->transfers, r->backend, io, err) < 0 || make_first_plan(r, err) < 0)
         goto fail;
     machine_explain(&r->machine, r->plan, settings->budgets);
     if (r->ctx_size <
@@ -299,7 +377,7 @@ void runner_unload(struct runner *r) {
     r->dispatch = NULL;
     r->share = NULL;
     r->weights = NULL;
-    r->is_share_calibrated = false;
+    r->is_share_calibrated = r->is_broken = false;
     memset(r->kv_bytes, 0, sizeof r->kv_bytes);
 }
 
@@ -314,7 +392,7 @@ void runner_close(struct runner *r) {
     free(r);
 }
 
-static int start_pass(struct runner *r, enum work_role role, struct err *err) {
+static int try_pass(struct runner *r, enum work_role role, struct err *err) {
     struct pass_setup setup = {.program = &r->programs[role],
                                .ws = &r->workspaces[role],
                                .n_vocab = r->n_vocab,
@@ -331,17 +409,25 @@ static int start_pass(struct runner *r, enum work_role role, struct err *err) {
     return r->passes[role] ? 0 : -1;
 }
 
+static int start_pass(struct runner *r, enum work_role role, struct err *err) {
+    while (try_pass(r, role, err) < 0)
+        if (runner_make_room(r, err) < 0) return -1;
+    return 0;
+}
+
 /* Once in the worker's life, before any sequence, so that all of them see the same layers. */
 static int judge_layers(struct runner *r, const struct progress *progress, struct err *err) {
     if (r->worth || !layers_need_judging(r->settings)) return 0;
-    r->vram.limit_bytes += r->demand.kv_bytes; /* for the sample's keys and values */
-    r->worth = layers_judge(r->settings, r->models, r->passes[WORK_TARGET], progress, err);
+    do {
+        r->vram.limit_bytes += r->demand.kv_bytes; /* for the sample's keys and values */
+        r->worth = layers_judge(r->settings, r->models, r->passes[WORK_TARGET], progress, err);
+    } while (!r->worth && runner_make_room(r, err) == 0);
     if (!r->worth) return -1;
     r->demand.worth = r->worth;
     struct layer_set layers = {0};
     for (uint32_t i = 0; i < r->models->target->n_layers; i++) layers.has[i] = r->worth[i] > 0;
     make_program(r, WORK_TARGET, r->models->target, layers.has);
-    return rearrange(r, r->demand, progress, NULL, err);
+    return rearrange(r, r->demand, progress, err);
 }
 
 static int make_share(struct runner *r, struct err *err) {
@@ -383,15 +469,21 @@ int runner_load(struct runner *r, const struct progress *progress, struct err *e
 }
 
 int runner_replan(struct runner *r, struct budgets budgets, const struct progress *progress,
-                  bool *is_broken, struct err *err) {
+                  struct err *err) {
+    struct budgets old = r->budgets;
+    if (budgets.vram_bytes != WORK_SIZE_AUTO) r->budgets.vram_bytes = budgets.vram_bytes;
+    if (budgets.ram_bytes != WORK_SIZE_AUTO) r->budgets.ram_bytes = budgets.ram_bytes;
     struct demand demand = r->demand;
-    if (budgets.vram_bytes != WORK_SIZE_AUTO) demand.budgets.vram_bytes = budgets.vram_bytes;
-    if (budgets.ram_bytes != WORK_SIZE_AUTO) demand.budgets.ram_bytes = budgets.ram_bytes;
-    if (capacity_check(&r->machine, demand, kv_cost(r, &demand), r->settings->ctx_size, err) < 0)
-        return -1;
+    demand.budgets = r->budgets;
+    struct capacity capacity;
     r->is_share_calibrated = false;
-    if (rearrange(r, demand, progress, is_broken, err) < 0) return -1;
-    machine_explain(&r->machine, r->plan, demand.budgets);
+    if (choose_capacity(r, &capacity, err) < 0 || rearrange(r, demand, progress, err) < 0) {
+        r->budgets = old;
+        return -1;
+    }
+    r->ctx_size = capacity.ctx_size;
+    r->kv_tokens = (uint32_t)min_u64(capacity.kv_tokens, r->most_kv_tokens);
+    machine_explain(&r->machine, r->plan, r->budgets);
     return 0;
 }
 
@@ -401,7 +493,7 @@ static uint64_t kv_allowance(const struct runner *r, uint64_t held_bytes) {
     const struct plan *plan = r->plan;
     bool is_one_memory = machine_is_one_memory(&r->machine, r->demand.budgets);
     uint64_t step_bytes =
-        (is_one_memory ? plan->ram_total_bytes : plan->vram_total_bytes) / KV_STEP_DIVISOR;
+        (is_one_memory ? plan->ram_total_bytes : plan->vram_total_bytes) / STEP_DIVISOR;
     uint64_t least_bytes = at_rest(r, r->demand).kv_bytes, present_bytes = r->demand.kv_bytes;
     if (held_bytes <= least_bytes) return least_bytes;
     if (held_bytes <= present_bytes && present_bytes <= held_bytes + 2 * step_bytes)
@@ -425,22 +517,20 @@ static void explain_descent(struct runner *r, enum work_tier from) {
              r->settings->kv_type == WORK_KV_F16 ? "; --kv-type q8_0 halves its size" : "");
 }
 
-static int allow_kv(struct runner *r, uint64_t size_bytes, bool *is_broken, struct err *err) {
+static int allow_kv(struct runner *r, uint64_t size_bytes, struct err *err) {
     struct demand demand = r->demand;
     if (size_bytes == demand.kv_bytes) return 0;
     demand.kv_bytes = size_bytes;
     enum work_tier slowest = slowest_tier(r->plan);
-    if (meet(r, demand, NULL, is_broken, err) < 0) return -1;
+    if (meet(r, demand, NULL, err) < 0) return -1;
     explain_descent(r, slowest);
     return 0;
 }
 
-int runner_resize_kv(struct runner *r, enum work_role role, uint64_t size_bytes, bool *is_broken,
-                     struct err *err) {
+int runner_resize_kv(struct runner *r, enum work_role role, uint64_t size_bytes, struct err *err) {
     uint64_t held_bytes = held_kv_bytes(r) - r->kv_bytes[role] + size_bytes;
-    *is_broken = false;
-    if (allow_kv(r, kv_allowance(r, held_bytes), is_broken, err) < 0 &&
-        (*is_broken || allow_kv(r, max_u64(held_bytes, r->demand.kv_bytes), is_broken, err) < 0)) {
+    if (allow_kv(r, kv_allowance(r, held_bytes), err) < 0 &&
+        (r->is_broken || allow_kv(r, max_u64(held_bytes, r->demand.kv_bytes), err) < 0)) {
         if (err->code == ENOMEM) err->code = ENOSPC;
         return err_wrap(err, "the KV cache cannot grow to %s", format_size(size_bytes).text);
     }
@@ -466,10 +556,10 @@ bool runner_is_draft_in_the_way(const struct runner *r) {
     return n_loaded_caches(r, &r->demand) > 1 && plan_is_streamed(r->plan);
 }
 
-int runner_place_draft(struct runner *r, bool is_wanted, bool *is_broken, struct err *err) {
+int runner_place_draft(struct runner *r, bool is_wanted, struct err *err) {
     log_debug("the draft %s", is_wanted ? "is wanted again" : "is idle, and leaves VRAM");
     if (!is_wanted) free_pass(r, WORK_DRAFT);
-    if (rearrange(r, with_draft(r, is_wanted), NULL, is_broken, err) < 0) return -1;
+    if (rearrange(r, with_draft(r, is_wanted), NULL, err) < 0) return -1;
     return is_wanted ? start_pass(r, WORK_DRAFT, err) : 0;
 }
 

@@ -2,7 +2,10 @@
  * uses it, and only between passes.
  *
  * Each call that moves weights plans anew and moves what differs. If it fails the old plan holds,
- * unless that could not be restored either, which sets `*is_broken`. */
+ * unless that could not be restored either, which sets `is_broken`.
+ *
+ * Another program may take VRAM that the plan counts on, so any map may fail. The budget then falls
+ * to what is left, until a probe finds the memory free again. */
 #ifndef NTX_GPUWORKER_SERVE_RUNNER_H
 #define NTX_GPUWORKER_SERVE_RUNNER_H
 
@@ -21,7 +24,8 @@ struct runner {
     const struct settings *settings;
     const struct models *models;
     uint32_t n_vocab, ctx_size;
-    uint32_t kv_tokens; /* the most in each KV cache: whole pages, and at least ctx_size */
+    uint32_t kv_tokens;      /* the most in each KV cache: whole pages, and at least ctx_size */
+    uint32_t most_kv_tokens; /* that any budget could make of that */
     enum work_draft draft;
     struct program programs[WORK_N_ROLES];
     struct workspace workspaces[WORK_N_ROLES]; /* these two for each role that has a cache */
@@ -29,6 +33,10 @@ struct runner {
 
     struct backend *backend;
     struct machine machine;
+    struct budgets budgets; /* the user's; the demand's is lower while VRAM is short */
+    uint64_t refused_bytes; /* then: a little more than the device lets us map in all */
+    uint64_t probe_ns;      /* when runner_probe is due, or UINT64_MAX */
+    bool is_broken;
     struct demand demand; /* its kv_bytes run ahead of what the caches hold */
     struct plan *plan;
     uint64_t n_plans;                /* so far; runner_describe says the same until it changes */
@@ -64,15 +72,25 @@ int runner_load(struct runner *runner, const struct progress *progress, struct e
 /* Gives back all memory but the back end's own. The KV caches must be gone. */
 void runner_unload(struct runner *runner);
 
-/* Takes new budgets, of which WORK_SIZE_AUTO keeps the old. */
+/* Takes new budgets, of which WORK_SIZE_AUTO keeps the old, and sizes the context to them. */
 int runner_replan(struct runner *runner, struct budgets budgets, const struct progress *progress,
-                  bool *is_broken, struct err *err);
+                  struct err *err);
+
+/* After a failure with `err`. If that was the device refusing memory, this moves weights down, and
+ * the caller should try again. Otherwise it fails. */
+int runner_make_room(struct runner *runner, struct err *err);
+
+/* Brings the weights back if the memory that was refused is there again. */
+int runner_probe(struct runner *runner, struct err *err);
+
+/* Before each pass of the target. */
+int runner_rebalance(struct runner *runner, struct err *err);
 
 /* Lets the role's KV cache map `size_bytes` from now on: ask before mapping more, and tell after
  * unmapping. Weights move out of the way or come back, in coarse steps, so most calls cost nothing.
  */
 int runner_resize_kv(struct runner *runner, enum work_role role, uint64_t size_bytes,
-                     bool *is_broken, struct err *err);
+                     struct err *err);
 
 struct runner_kv_room {
     uint64_t spare_bytes; /* what this cache can have in all without costing any weight its place */
@@ -90,7 +108,7 @@ bool runner_is_draft_in_the_way(const struct runner *runner);
 
 /* Makes the draft ready, or gives its memory to the target. The runner must be loaded, and the
  * draft's KV cache gone. */
-int runner_place_draft(struct runner *runner, bool is_wanted, bool *is_broken, struct err *err);
+int runner_place_draft(struct runner *runner, bool is_wanted, struct err *err);
 
 /* Measures the paths that the plan uses. The runner must be loaded. */
 int runner_measure(struct runner *runner, struct work_ceilings *ceilings, struct err *err);

@@ -181,7 +181,7 @@ static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     drop_evicted(s);
     if (result < 0) {
         sequence_drop_unevaluated(seq);
-        return lane->kv->is_broken ? break_down(s, job, err) : refuse(s, job, err);
+        return s->runner->is_broken ? break_down(s, job, err) : refuse(s, job, err);
     }
     if (step->n_nodes > 0) {
         pace_note_step(&s->pace, lane->role, seq->is_background, job->arrived_ns);
@@ -330,7 +330,7 @@ static int begin_pass(struct scheduler *s, struct kv_budget *kv, struct step_bat
         struct batch_part part = c->parts[c->count] = c->parts[i];
         struct job *job = c->jobs[c->count++] = c->jobs[i];
         int result = cache_begin_pass(kv->cache, &limits, part.seq, part.n_nodes, err);
-        if (kv->is_broken) return -1;
+        if (s->runner->is_broken) return -1;
         if (note_outcome(kv, result, err) == 0) continue;
         cache_evict(kv->cache, &limits, part.seq, false);
         job_fail(job, err);
@@ -372,6 +372,7 @@ static int run_batch(struct scheduler *s, struct lane *lane, struct step_batch *
 int scheduler_run_pass(struct scheduler *s, struct err *err) {
     enum work_role role = due_ns(s, WORK_TARGET) <= now_ns() ? WORK_TARGET : WORK_DRAFT;
     struct lane *lane = &s->lanes[role];
+    if (lane->kv->role == WORK_TARGET && runner_rebalance(s->runner, err) < 0) return -1;
     struct step_batch c;
     struct pass_load load = load_of(s, role);
     form_batch(lane, &load, &c);
@@ -409,26 +410,27 @@ void scheduler_fail_all(struct scheduler *s, const struct err *err) {
 /* Memory */
 
 uint64_t scheduler_tidy_ns(const struct scheduler *s) {
-    return min_u64(s->budgets[WORK_TARGET].tidy_ns, s->budgets[WORK_DRAFT].tidy_ns);
+    return min_u64(min_u64(s->budgets[WORK_TARGET].tidy_ns, s->budgets[WORK_DRAFT].tidy_ns),
+                   s->runner->probe_ns);
 }
 
-/* Memory that could not be given back harms no request. */
-static int survive(const struct kv_budget *kv, int result, const struct err *err) {
-    if (result < 0 && kv->is_broken) return -1;
-    if (result < 0) log_note("cannot give the KV cache's memory back: %s", err->text);
+/* Memory that the weights could not get back harms no request. */
+static int survive(const struct scheduler *s, int result, const struct err *err) {
+    if (result < 0 && s->runner->is_broken) return -1;
+    if (result < 0) log_note("cannot give memory back to the weights: %s", err->text);
     return 0;
 }
 
 int scheduler_tidy(struct scheduler *s, struct err *err) {
     FOR_EACH_BUDGET(kv, s) {
-        if (now_ns() >= kv->tidy_ns && survive(kv, kv_budget_tidy(kv, err), err) < 0) return -1;
+        if (now_ns() >= kv->tidy_ns && survive(s, kv_budget_tidy(kv, err), err) < 0) return -1;
     }
-    return 0;
+    return now_ns() < s->runner->probe_ns ? 0 : survive(s, runner_probe(s->runner, err), err);
 }
 
 int scheduler_shed(struct scheduler *s, struct err *err) {
     FOR_EACH_BUDGET(kv, s) {
-        if (survive(kv, kv_budget_shed(kv, err), err) < 0) return -1;
+        if (survive(s, kv_budget_shed(kv, err), err) < 0) return -1;
     }
     return 0;
 }
@@ -444,7 +446,7 @@ static uint32_t n_all_open(const struct scheduler *s) {
 int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) {
     struct kv_budget *kv = &s->budgets[role];
     kv_budget_close(kv);
-    return survive(kv, runner_resize_kv(s->runner, role, 0, &kv->is_broken, err), err);
+    return survive(s, runner_resize_kv(s->runner, role, 0, err), err);
 }
 
 int scheduler_clear(struct scheduler *s, struct err *err) {

@@ -50,7 +50,7 @@ uint64_t scheduler_due_ns(const struct scheduler *s);
 /* Runs one pass that is due, or gives up on it when all of its steps are cancelled. */
 int scheduler_run_pass(struct scheduler *s, struct err *err);
 
-/* When a KV cache may have memory to give back, or UINT64_MAX; and doing so, if it is time. */
+/* When the weights may get memory back, or UINT64_MAX; and doing so, if it is time. */
 uint64_t scheduler_tidy_ns(const struct scheduler *s);
 int scheduler_tidy(struct scheduler *s, struct err *err);
 

@@ -36,6 +36,7 @@ struct server {
     const struct settings *settings;
     const struct io_client *io;
     uint32_t n_vocab;
+    uint64_t ctx_size, kv_tokens; /* as the frontends know them */
     int header_fd;
     size_t header_bytes;
     struct work_fingerprint fingerprint;
@@ -264,11 +265,25 @@ static void on_peer(void *context, struct channel *channel) {
     uv_poll_start(&peer->poll, UV_READABLE, on_peer_readable);
 }
 
+static void announce_context(struct server *server, const struct peer *cause,
+                             const struct work_model *model) {
+    if (model->ctx_size == server->ctx_size && model->kv_tokens == server->kv_tokens) return;
+    server->ctx_size = model->ctx_size;
+    server->kv_tokens = model->kv_tokens;
+    struct work_reply news = {.kind = WORK_REPLANNED, .err = {0}};
+    news.model = *model;
+    for (struct peer *peer = server->peers; peer; peer = peer->next)
+        if (peer != cause) reply(peer, &news, -1);
+}
+
 static void deliver(struct server *server, struct job *job) {
     struct peer *peer = server->peers;
     while (peer->owner.peer != job->owner.peer) peer = peer->next;
     bool has_new_plan = job->request.kind == WORK_REPLAN || job->request.kind == WORK_AWAIT;
-    if (has_new_plan && job->reply.kind == WORK_DONE) describe(server, &job->reply.model);
+    if (has_new_plan && job->reply.kind == WORK_DONE) {
+        describe(server, &job->reply.model);
+        announce_context(server, peer, &job->reply.model);
+    }
     server->has_served |= job->reply.kind == WORK_DONE;
     server->has_told |= job->reply.kind == WORK_FAILED && server->is_broken;
     reply(peer, &job->reply, -1);
@@ -356,6 +371,8 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
     if (server->engine) {
         struct work_model model;
         describe(server, &model);
+        server->ctx_size = model.ctx_size;
+        server->kv_tokens = model.kv_tokens;
         server->is_on_gpu = work_is_on_gpu(&model);
         return server;
     }

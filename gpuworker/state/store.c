@@ -5,15 +5,15 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "gpuworker/backend/memory.h"
 #include "kernels/cpu/pool.h"
 #include "shared/util.h"
 
 enum { PIECE_PAGES = 4, MOST_COPIERS = 10 };
 
 #define SLICE_BYTES (2 * MIB) /* a huge page */
-#define LARGE_PAGE_BYTES                                                                           \
-    (24 * MIB) /* above the keys and values of a 70B, below recurrent states                       \
-                */
+/* Above the keys and values of a 70B, and below recurrent states. */
+#define LARGE_PAGE_BYTES (24 * MIB)
 
 struct store {
     struct backend *backend;
@@ -47,7 +47,7 @@ struct store *store_new(struct backend *b, size_t page_bytes, uint32_t n_frames,
 static void unmap_down_to(struct store *s, size_t size_bytes) {
     while (s->mapped_bytes > size_bytes) {
         s->mapped_bytes -= s->piece_bytes;
-        s->backend->ops->unmap(s->backend, s->data + s->mapped_bytes, s->piece_bytes);
+        memory_unmap(s->backend, s->data + s->mapped_bytes, s->piece_bytes);
     }
 }
 
@@ -55,7 +55,7 @@ void store_free(struct store *s) {
     if (!s) return;
     struct backend *b = s->backend;
     pool_free(s->copiers);
-    if (s->bounce) b->ops->host_free(b, s->bounce);
+    memory_host_free(b, s->bounce);
     if (s->idle) b->ops->event_free(b, s->idle);
     unmap_down_to(s, 0);
     if (s->data) b->ops->unreserve(b, s->data, s->reserved_bytes);
@@ -70,12 +70,15 @@ int store_resize(struct store *s, uint32_t n_frames, struct err *err) {
     if (size_bytes == old_bytes) return 0;
     unmap_down_to(s, size_bytes);
     if (s->lender.resize(s->lender.context, size_bytes, err) < 0) return -1;
-    for (; s->mapped_bytes < size_bytes; s->mapped_bytes += s->piece_bytes) {
-        if (b->ops->map(b, s->data + s->mapped_bytes, s->piece_bytes, err) == 0) continue;
-        struct err ignored; /* the first failure is the one to name */
-        unmap_down_to(s, old_bytes);
-        s->lender.resize(s->lender.context, old_bytes, &ignored);
-        return err_wrap(err, "the KV cache cannot grow to %s", format_size(size_bytes).text);
+    while (s->mapped_bytes < size_bytes) {
+        if (memory_map(b, s->data + s->mapped_bytes, s->piece_bytes, err) == 0) {
+            s->mapped_bytes += s->piece_bytes;
+        } else if (s->lender.make_room(s->lender.context, err) < 0) {
+            struct err ignored; /* the first failure is the one to name */
+            unmap_down_to(s, old_bytes);
+            s->lender.resize(s->lender.context, old_bytes, &ignored);
+            return err_wrap(err, "the KV cache cannot grow to %s", format_size(size_bytes).text);
+        }
     }
     return 0;
 }
@@ -144,8 +147,7 @@ static int prepare_to_save(struct store *s, struct err *err) {
     uint64_t n_threads = min_u64(div_up(part_bytes(s, 0), SLICE_BYTES), MOST_COPIERS);
     if (!s->copiers)
         s->copiers = pool_new((unsigned)min_u64(n_threads, backend_cpu_threads()), err);
-    if (s->copiers && !s->bounce)
-        s->bounce = s->backend->ops->host_alloc(s->backend, part_bytes(s, 0), err);
+    if (s->copiers && !s->bounce) s->bounce = memory_host_alloc(s->backend, part_bytes(s, 0), err);
     return s->bounce ? 0 : -1;
 }
 

@@ -10,6 +10,9 @@
 struct store_lender {
     /* Called before the store maps more, and after it has unmapped. ENOSPC means no more. */
     int (*resize)(void *context, uint64_t size_bytes, struct err *err);
+    /* The device has refused memory that was lent, as `err` says. Succeeds if the store should try
+     * again, and fails as `resize` does. */
+    int (*make_room)(void *context, struct err *err);
     void *context;
 };
 

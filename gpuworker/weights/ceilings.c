@@ -33,14 +33,14 @@ static int time_copies(struct transfers *transfers, const struct io_region *from
 
 int ceiling_h2d(struct transfers *transfers, const struct io_region *from,
                 const struct vram_block *device, double seconds, double *gb_s, struct err *err) {
-    struct host_region own = {0};
+    struct io_region own = {0};
     int result = from ? 0
                       : transfers_region_new(transfers, &own,
                                              min_u64(device->size_bytes, REGION_BYTES), err);
     *gb_s = 0;
     for (size_t piece_bytes = 4 * MIB; result == 0 && piece_bytes <= REGION_BYTES; piece_bytes *= 8)
         result =
-            time_copies(transfers, from ? from : &own.io, device, piece_bytes, seconds, gb_s, err);
+            time_copies(transfers, from ? from : &own, device, piece_bytes, seconds, gb_s, err);
     transfers_region_free(transfers, &own);
     return result;
 }

@@ -11,7 +11,7 @@ struct dense {
     const struct unit *unit;
     struct residency *where;
     struct vram_block vram;
-    struct host_region ram;
+    struct io_region ram;
     bool is_on_cpu; /* it is in RAM, and passes compute it there */
     bool is_unused; /* no program has it */
 };

@@ -55,7 +55,7 @@ static void evict(const struct move *move) {
         if (place.tier != WORK_TIER_VRAM) dense_leave_vram(dense, move->vram);
         if (!place.is_in_ram && !lacks_vram(dense, place)) dense_leave_ram(dense, move->transfers);
     }
-    if (move->ring->io.size_bytes != move->plan->ring_bytes)
+    if (move->ring->size_bytes != move->plan->ring_bytes)
         transfers_region_free(move->transfers, move->ring);
 }
 
@@ -90,7 +90,7 @@ static int feed_arrivals(struct mover *m, struct err *err) {
     const struct move *move = m->move;
     const struct unit **units = xcalloc(m->n_arrivals, sizeof(const struct unit *));
     for (size_t i = 0; i < m->n_arrivals; i++) units[i] = m->arrivals[i]->unit;
-    struct feed *feed = feed_new(move->transfers, &move->ring->io, units, m->n_arrivals, false);
+    struct feed *feed = feed_new(move->transfers, move->ring, units, m->n_arrivals, false);
     free(units);
 
     size_t n_loaded = 0;
@@ -110,7 +110,7 @@ static int load_vram(struct mover *m, struct err *err) {
     const struct move *move = m->move;
     bool keeps_ring = move->plan->weight_bytes[WORK_TIER_STORAGE] > 0;
     list_arrivals(m, must_be_fed);
-    if ((keeps_ring || m->n_arrivals) && !move->ring->io.data &&
+    if ((keeps_ring || m->n_arrivals) && !move->ring->data &&
         transfers_region_new(move->transfers, move->ring, move->plan->ring_bytes, err) < 0)
         return -1;
     int result = m->n_arrivals ? feed_arrivals(m, err) : 0;
@@ -122,7 +122,7 @@ static int start_batch(struct transfers *transfers, struct dense **batch, size_t
                        struct err *err) {
     struct io_region *regions[MOVE_BATCH];
     for (size_t i = 0; i < count; i++) {
-        regions[i] = &batch[i]->ram.io;
+        regions[i] = &batch[i]->ram;
         regions[i]->size_bytes = unit_ram_bytes(batch[i]->unit);
     }
     if (transfers_regions_new(transfers, regions, count, err) < 0) return -1;
@@ -167,7 +167,7 @@ bool move_is_needed(const struct move *move) {
             return true;
     }
     bool keeps_ring = move->plan->weight_bytes[WORK_TIER_STORAGE] > 0;
-    return (move->ring->io.data ? move->ring->io.size_bytes : 0) !=
+    return (move->ring->data ? move->ring->size_bytes : 0) !=
            (keeps_ring ? move->plan->ring_bytes : 0);
 }
 

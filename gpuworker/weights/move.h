@@ -11,7 +11,7 @@ struct move {
     struct transfers *transfers;
     const struct plan *plan;
     struct dense *units;             /* one for each of its units */
-    struct host_region *ring;        /* there afterwards just if the plan streams from storage */
+    struct io_region *ring;          /* there afterwards just if the plan streams from storage */
     const struct progress *progress; /* in bytes; may be NULL */
 };
 

@@ -10,7 +10,7 @@ enum { SLAB_BATCH = 32 }; /* regions asked for at once, which the ioserver reser
 struct slab {
     struct slab *next;
     struct vram_block vram; /* one of these two */
-    struct host_region ram;
+    struct io_region ram;
     uint32_t n_slots;
     struct slot slots[];
 };
@@ -84,7 +84,7 @@ static int take_memory(struct slot_pool *pool, struct slab **batch, size_t count
     struct io_region *regions[SLAB_BATCH];
     for (size_t i = 0; i < count; i++) {
         size_t size_bytes = layout_bytes(pool->layout, pool->tier, pool->size, batch[i]->n_slots);
-        regions[i] = &batch[i]->ram.io;
+        regions[i] = &batch[i]->ram;
         if (pool->tier == WORK_TIER_RAM)
             regions[i]->size_bytes = size_bytes;
         else if (vram_alloc(pool->vram, &batch[i]->vram, size_bytes, err) < 0)
@@ -97,13 +97,13 @@ static int take_memory(struct slot_pool *pool, struct slab **batch, size_t count
 }
 
 static void add_slab(struct slot_pool *pool, struct slab *slab) {
-    uint8_t *data = pool->tier == WORK_TIER_VRAM ? slab->vram.data : slab->ram.io.data;
+    uint8_t *data = pool->tier == WORK_TIER_VRAM ? slab->vram.data : slab->ram.data;
     for (uint32_t i = 0; i < slab->n_slots; i++) {
         slab->slots[i] =
             (struct slot){.peers = &pool->slots,
                           .tier = pool->tier,
                           .data = data + i * pool->layout->sizes[pool->size].slot_bytes,
-                          .region = &slab->ram.io};
+                          .region = &slab->ram};
         heap_add(&pool->slots, &slab->slots[i].worth, -INFINITY);
     }
     slab->next = pool->slabs;

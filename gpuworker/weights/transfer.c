@@ -1,15 +1,12 @@
 #include "gpuworker/weights/transfer.h"
 
-#include <errno.h>
-
-#include "shared/log.h"
+#include "gpuworker/backend/memory.h"
 #include "shared/util.h"
 
 int transfers_init(struct transfers *t, struct backend *backend, struct io_client *io,
-                   uint64_t pin_limit_bytes, struct err *err) {
+                   struct err *err) {
     t->backend = backend;
     t->io = io;
-    t->pin_limit_bytes = pin_limit_bytes;
     for (int i = 0; i < TRANSFERS_N_EVENTS; i++)
         if (!(t->landings[i] = backend->ops->event_new(backend, err))) return -1;
     t->idle = backend->ops->event_new(backend, err);
@@ -29,41 +26,22 @@ int transfers_regions_new(struct transfers *t, struct io_region *const *regions,
     return io_regions_new(t->io, regions, count, !t->backend->pins_read_only, err);
 }
 
-static int try_to_pin(struct transfers *t, const struct io_region *region, struct err *err) {
-    if (region->size_bytes > t->pin_limit_bytes - t->pinned_bytes)
-        return err_set(err, ENOMEM, "--pin-limit is %s", format_size(t->pin_limit_bytes).text);
-    return t->backend->ops->pin(t->backend, region->data, region->size_bytes, err);
+void transfers_pin(struct transfers *t, const struct io_region *region) {
+    memory_pin(t->backend, region->data, region->size_bytes);
 }
 
-void transfers_pin(struct transfers *t, struct host_region *region) {
-    struct err why;
-    region->is_pinned = try_to_pin(t, &region->io, &why) == 0;
-    if (region->is_pinned) {
-        t->pinned_bytes += region->io.size_bytes;
-    } else if (!t->has_said_unpinned) {
-        t->has_said_unpinned = true;
-        log_note(
-            "cannot pin more than %s of RAM (%s); the rest goes through a bounce buffer, which "
-            "is slower",
-            format_size(t->pinned_bytes).text, why.text);
-    }
-}
-
-int transfers_region_new(struct transfers *t, struct host_region *region, size_t size_bytes,
+int transfers_region_new(struct transfers *t, struct io_region *region, size_t size_bytes,
                          struct err *err) {
-    region->io.size_bytes = size_bytes;
-    if (transfers_regions_new(t, &(struct io_region *){&region->io}, 1, err) < 0) return -1;
+    region->size_bytes = size_bytes;
+    if (transfers_regions_new(t, &region, 1, err) < 0) return -1;
     transfers_pin(t, region);
     return 0;
 }
 
-void transfers_region_free(struct transfers *t, struct host_region *region) {
-    if (region->is_pinned) {
-        t->backend->ops->unpin(t->backend, region->io.data);
-        t->pinned_bytes -= region->io.size_bytes;
-    }
-    io_region_free(t->io, &region->io);
-    *region = (struct host_region){0};
+void transfers_region_free(struct transfers *t, struct io_region *region) {
+    if (region->data) memory_unpin(t->backend, region->data);
+    io_region_free(t->io, region);
+    *region = (struct io_region){0};
 }
 
 /* Reads */

@@ -19,22 +19,14 @@ struct transfers {
     struct backend *backend;
     struct io_client *io;
 
-    uint64_t pin_limit_bytes, pinned_bytes;
-    bool has_said_unpinned;
-
     struct residency *being_read; /* a list */
     uint64_t n_sent, n_landed;    /* tickets; the second is only what the host knows */
     struct backend_event *landings[TRANSFERS_N_EVENTS], *idle;
     _Atomic uint64_t copied_bytes; /* any thread may read it */
 };
 
-struct host_region {
-    struct io_region io;
-    bool is_pinned;
-};
-
 int transfers_init(struct transfers *t, struct backend *backend, struct io_client *io,
-                   uint64_t pin_limit_bytes, struct err *err);
+                   struct err *err);
 void transfers_fini(struct transfers *t);
 
 /* Regions */
@@ -42,13 +34,13 @@ void transfers_fini(struct transfers *t);
 /* As io_regions_new, in the form that this back end can pin. */
 int transfers_regions_new(struct transfers *t, struct io_region *const *regions, size_t count,
                           struct err *err);
-/* A region that cannot be pinned still works, through the driver's own bounce buffer. */
-void transfers_pin(struct transfers *t, struct host_region *region);
+/* As memory_pin. */
+void transfers_pin(struct transfers *t, const struct io_region *region);
 /* One region, made and pinned. */
-int transfers_region_new(struct transfers *t, struct host_region *region, size_t size_bytes,
+int transfers_region_new(struct transfers *t, struct io_region *region, size_t size_bytes,
                          struct err *err);
 /* Accepts one that was never made. No copy from it may be under way. */
-void transfers_region_free(struct transfers *t, struct host_region *region);
+void transfers_region_free(struct transfers *t, struct io_region *region);
 
 /* Reads */
 

@@ -2,6 +2,7 @@
 
 #include <assert.h>
 
+#include "gpuworker/backend/memory.h"
 #include "shared/util.h"
 
 int vram_reserve(struct vram *vram, struct vram_block *block, size_t size_bytes, struct err *err) {
@@ -15,7 +16,7 @@ int vram_fill(struct vram *vram, struct vram_block *block, struct err *err) {
     struct backend *b = vram->backend;
     assert(!block->is_filled);
     assert(vram->used_bytes + block->size_bytes <= vram->limit_bytes); /* the planner's promise */
-    if (b->ops->map(b, block->data, block->size_bytes, err) < 0) return -1;
+    if (memory_map(b, block->data, block->size_bytes, err) < 0) return -1;
     block->is_filled = true;
     vram->used_bytes += block->size_bytes;
     return 0;
@@ -28,7 +29,7 @@ int vram_alloc(struct vram *vram, struct vram_block *block, size_t size_bytes, s
 
 void vram_empty(struct vram *vram, struct vram_block *block) {
     if (!block->is_filled) return;
-    vram->backend->ops->unmap(vram->backend, block->data, block->size_bytes);
+    memory_unmap(vram->backend, block->data, block->size_bytes);
     block->is_filled = false;
     vram->used_bytes -= block->size_bytes;
 }

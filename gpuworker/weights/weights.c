@@ -20,8 +20,8 @@ struct weights {
     struct expert_cache *experts;
 
     struct vram_block staging;
-    struct host_region read_ring; /* if dense units are on storage */
-    struct staging *ring;         /* started by the first pass that needs it */
+    struct io_region read_ring; /* if dense units are on storage */
+    struct staging *ring;       /* started by the first pass that needs it */
 };
 
 static void add_units(struct weights *w, const struct model *model) {
@@ -160,8 +160,7 @@ int weights_apply(struct weights *w, const struct plan *plan, const struct progr
 
 const uint8_t *weights_acquire(struct weights *w, const struct unit *unit, struct err *err) {
     if (!w->ring)
-        w->ring =
-            staging_new(w->transfers, w->units, w->n_units, &w->staging, &w->read_ring.io, err);
+        w->ring = staging_new(w->transfers, w->units, w->n_units, &w->staging, &w->read_ring, err);
     return w->ring ? staging_acquire(w->ring, &w->units[unit->index], err) : NULL;
 }
 
@@ -184,7 +183,7 @@ int weights_sync(struct weights *w, struct err *err) {
 
 int weights_measure(struct weights *w, const struct plan *plan, struct work_ceilings *ceilings,
                     struct err *err) {
-    const struct io_region *ring = w->read_ring.io.data ? &w->read_ring.io : NULL;
+    const struct io_region *ring = w->read_ring.data ? &w->read_ring : NULL;
     *ceilings = (struct work_ceilings){0};
     weights_rewind(w);
     if (transfers_settle(w->transfers, err) < 0 ||

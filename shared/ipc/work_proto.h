@@ -232,7 +232,12 @@ struct work_ceilings { /* 0 where this set-up has no such path */
     double h2d_gb_s, storage_gb_s;
 };
 
-enum work_reply_kind { WORK_DONE = 1, WORK_FAILED, WORK_PROGRESS };
+enum work_reply_kind {
+    WORK_DONE = 1,
+    WORK_FAILED,
+    WORK_PROGRESS,
+    WORK_REPLANNED, /* model; unasked, when another frontend's replan has changed the context */
+};
 
 struct work_reply {
     uint32_t kind, id;

@@ -169,10 +169,12 @@ def test_frontends_that_overfill_the_cache_wait_and_get_their_own_answers(ntx, t
 
 def test_a_sequence_that_cannot_fit_a_lowered_budget_is_not_told_to_wait(ntx, model):
     with serving(ntx, model, "--backend", "cpu", "--vram", "1G") as worker:
-        worker.replan(vram=worker.placement()["vram_total_bytes"] - 4 * MIB)
-        with pytest.raises(WorkerError, match="KV cache cannot grow") as failure:
-            worker.sequence().feed(TOKENS * 2, n_rows=1)
-        assert failure.value.code == errno.ENOMEM
+        sequence = worker.sequence()
+        plan = worker.replan(vram=worker.placement()["vram_total_bytes"] - 4 * MIB)
+        sequence.feed(TOKENS[: plan["ctx_size"]], n_rows=1)
+        with pytest.raises(WorkerError, match=f"context of {plan['ctx_size']}") as failure:
+            sequence.feed([1])
+        assert failure.value.code == errno.ERANGE
 
 
 @pytest.mark.skipif(IS_SANITIZED, reason="the sanitizer's shadow memory counts as data")

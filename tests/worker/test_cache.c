@@ -56,6 +56,7 @@ static int lend(void *context, uint64_t size_bytes, struct err *err) {
 static int set_up(void **state) {
     memset(&rig, 0, sizeof rig);
     rig.backend = backend_cpu_open(1, &rig.err);
+    rig.backend->pins.limit_bytes = UINT64_MAX;
     rig.layout = *state;
     rig.limits.n_states = CACHE_MAX_SEQUENCES;
     for (int kind = 0; kind < STATE_N_KINDS; kind++) {
@@ -65,7 +66,7 @@ static int set_up(void **state) {
         if (page_bytes)
             rig.stores[kind] =
                 store_new(rig.backend, page_bytes, n_frames,
-                          (struct store_lender){lend, &rig.lent_bytes[kind]}, &rig.err);
+                          (struct store_lender){lend, NULL, &rig.lent_bytes[kind]}, &rig.err);
     }
     rig.cache = cache_new(rig.layout, rig.stores);
     return 0;

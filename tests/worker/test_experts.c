@@ -127,7 +127,7 @@ static int rig_open(void **state) {
     struct rig *rig = *state = xcalloc(1, sizeof *rig);
     struct err err;
     struct backend *cpu = backend_cpu_open(1, &err);
-    if (!cpu || transfers_init(&rig->transfers, cpu, NULL, 0, &err) < 0) return -1;
+    if (!cpu || transfers_init(&rig->transfers, cpu, NULL, &err) < 0) return -1;
     rig->model = thirty_b();
     rig->x = experts_new(&rig->model, rig->table, NULL, &rig->transfers);
     return 0;

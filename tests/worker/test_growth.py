@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from tests.serve.server import TEXT, Server
 from tests.support.budgets import MIB, least_vram
-from tests.support.driver import WorkerError, assert_same_bits, serving
+from tests.support.driver import assert_same_bits, serving
 from tests.support.programs import wait_until
 from tests.support.tiny import TinyModel
 
@@ -75,16 +76,21 @@ def test_weights_leave_as_the_cache_grows_and_come_back(ntx, model, backend, ram
             assert worker.stats()["read_bytes"] < 1.2 * model.stat().st_size
 
 
-def test_after_a_replan_to_less_vram_a_long_context_is_refused_cleanly(ntx, model):
-    less = least_vram(ntx, model, "--backend", "cpu", "--kv-size", 2048)
-    with serving(ntx, model, "--backend", "cpu", "--vram", "1G", "--kv-size", 2048) as worker:
-        long = worker.sequence()
-        expected = long.feed(TOKENS[:8])
-        worker.replan(vram=less)
-        with pytest.raises(WorkerError, match=r"KV cache.*--vram \d+M"):
-            long.feed(np.tile(TOKENS, 2), n_rows=1)
-        long.close()
-        assert_same_bits(worker.sequence().feed(TOKENS[:8]), expected)
+def test_the_context_follows_a_replan(ntx, model):
+    def served():
+        return server.get("/v1/models").json["data"][0]["max_model_len"]
+
+    least = least_vram(ntx, model, "--backend", "cpu")
+    planned = {
+        vram: ntx.json("plan", "-m", model, "--backend", "cpu", "--vram", vram)["ctx_size"]
+        for vram in (least, least + 16 * MIB)
+    }
+    with ntx.up(model, "--backend", "cpu", "--vram", least), Server(ntx) as server:
+        body = {"prompt": TOKENS.tolist(), "max_tokens": 2}
+        for vram, status in (least, 400), (least + 16 * MIB, 200), (least, 400):
+            assert ntx.json("replan", "--vram", vram)["ctx_size"] == planned[vram]
+            assert wait_until(lambda vram=vram: served() == planned[vram])
+            assert server.post(TEXT, body).status == status
 
 
 def test_no_order_of_moves_changes_a_logit_or_passes_a_budget(ntx, tmp_path):
@@ -135,7 +141,7 @@ def test_prefixes_that_have_spilled_give_way_to_weights_in_ram(ntx, model):
         worker.replan(vram=worker.placement()["vram_total_bytes"])
         assert worker.stats()["cache_ram_bytes"] >= 4 * MIB
 
-        for part in parts:
+        for part in parts[: worker.placement()["kv_tokens"] // 64]:
             worker.sequence().feed(part, n_rows=0)
             assert host_bytes() <= ram
         assert worker.placement()["weight_bytes"]["ram"] > 8 * MIB

@@ -124,6 +124,12 @@ def test_memory_that_is_not_pinned_gives_the_same_logits(ntx, model, backend):
     assert result.stderr.count("cannot pin more than") == 1
 
 
+def test_the_pin_limit_counts_the_buffers_too(ntx, model, backend):
+    result = generate(ntx, model, "--backend", backend, "--pin-limit", "64K")
+    assert result.returncode == 1
+    assert re.search("buffers need at least .* --pin-limit is 64", result.stderr)
+
+
 def test_a_context_larger_than_the_memory_is_refused(ntx, tmp_path):
     wide = TinyModel(n_layers=16, hidden=32, ffn=32, n_heads=64, n_kv_heads=64, head_size=256)
     path = wide.write(tmp_path / "model.gguf")  # a token takes 1 MiB of KV cache

@@ -107,7 +107,7 @@ static struct trial *trial_new(uint64_t *seed) {
     t->backend.ops = &simulated_ops;
     t->backend.stopwatch = stopwatch_new(&t->backend);
     struct err err;
-    assert_int_equal(transfers_init(&t->transfers, &t->backend, NULL, 0, &err), 0);
+    assert_int_equal(transfers_init(&t->transfers, &t->backend, NULL, &err), 0);
     t->n_units = 1 + random_below(seed, MAX_UNITS);
 
     size_t largest = 0;

@@ -121,7 +121,9 @@ static bool must_wait(struct generation *g, enum draft_status status, enum phase
 
 static void draft_and_step(struct generation *g) {
     if (g->decode_start_ns && g->n_held + 1 == g->tokens.count) {
-        uint32_t room = client_model(g->generator->client)->ctx_size - g->n_held;
+        /* If a replan has cut the context, the step fails and ends the answer. */
+        uint32_t room = (uint32_t)max_u64(
+            sub_or_zero(client_model(g->generator->client)->ctx_size, g->n_held), 1);
         uint32_t n_wanted = g->request.max_tokens - g->end.n_generated;
         if (must_wait(g, speculation_release(g->speculation, false), PHASE_RELEASING) ||
             must_wait(g, speculation_draft(g->speculation, room, n_wanted), PHASE_DRAFTING))
@@ -315,8 +317,12 @@ static void take_failure(struct generation *g, const struct err *why) {
     g->phase = g->phase == PHASE_OPENING ? PHASE_WAITING : PHASE_TO_STEP;
     g->last_node = WORK_ROOT; /* a step that finds no room has committed */
     if (is_leaving(g)) return;
-    if ((why->code == ENOSPC || why->code == ENOMEM) && g->n_held < g->tokens.count &&
-        speculation_n_nodes(g->speculation) > 1)
+    if (why->code == ERANGE && g->decode_start_ns &&
+        g->tokens.count + speculation_n_nodes(g->speculation) >
+            client_model(g->generator->client)->ctx_size)
+        conclude(g, GENERATION_CONTEXT_FULL);
+    else if ((why->code == ENOSPC || why->code == ENOMEM) && g->n_held < g->tokens.count &&
+             speculation_n_nodes(g->speculation) > 1)
         speculation_hold_off(g->speculation);
     else if (why->code == ENOSPC || (why->code == EMFILE && g->phase == PHASE_WAITING))
         generator_make_room(g->generator, g);
