@@ -253,8 +253,7 @@ static void retire(struct cache *cache, const struct cache_limits *limits,
                         seq->hidden);
     if (entry->tail) prefix_finish(cache->tree, entry->tail);
 
-    /* A prefix is of use from its start, so its end goes idle first, and is the first to be lost.
-     */
+    /* A prefix is of use from its start, so its end goes idle first, and is lost first. */
     if (seq->n_committed) pages_renew(cache->pages[STATE_PAGED], &seq->tables[STATE_PAGED]);
     for (int kind = 0; kind < STATE_N_KINDS; kind++)
         pages_leave_end(cache->pages[kind], &seq->tables[kind], 0);
@@ -375,6 +374,29 @@ static int grow(struct cache *cache, const struct cache_limits *all, struct cach
     return pages_extend(pages, limits, table, n_pages_with(&entry->seq, kind, n_nodes), err);
 }
 
+/* The kinds share one memory, which is sure to hold a whole context but no more. So before a step
+ * fails, idle checkpoints and the frames of past guesses leave the device. */
+static int vacate_others(struct cache *cache, const struct cache_limits *all, enum state_kind needy,
+                         struct err *err) {
+    for (enum state_kind kind = STATE_WINDOWED; kind < STATE_N_KINDS; kind++) {
+        struct page_limits none_idle = {.n_saved = all->kinds[kind].n_saved};
+        if (kind != needy && cache->pages[kind] &&
+            pages_trim(cache->pages[kind], &none_idle, 0, UINT64_MAX, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* Guesses are not worth a checkpoint: the step can be tried again without them. */
+static int grow_or_vacate(struct cache *cache, const struct cache_limits *limits,
+                          struct cache_entry *entry, enum state_kind kind, uint32_t n_nodes,
+                          struct err *err) {
+    if (grow(cache, limits, entry, kind, n_nodes, err) == 0) return 0;
+    if (err->code != ENOSPC || kind == STATE_GUESSES || vacate_others(cache, limits, kind, err) < 0)
+        return -1;
+    return grow(cache, limits, entry, kind, n_nodes, err);
+}
+
 static void shorten(struct cache *cache, struct sequence *seq) {
     for (int kind = 0; kind < STATE_N_KINDS; kind++)
         pages_leave_end(cache->pages[kind], &seq->tables[kind],
@@ -395,7 +417,7 @@ int cache_fit(struct cache *cache, const struct cache_limits *limits, struct seq
     bool is_long = sequence_n_unevaluated(seq) > WORK_MAX_TREE_NODES;
     for (int kind = 0; kind < STATE_N_KINDS; kind++) {
         uint32_t n_nodes = kind == STATE_WINDOWED && is_long ? seq->n_evaluated : seq->n_pending;
-        if (grow(cache, limits, entry, kind, n_nodes, err) == 0) continue;
+        if (grow_or_vacate(cache, limits, entry, kind, n_nodes, err) == 0) continue;
         shorten(cache, seq);
         return -1;
     }

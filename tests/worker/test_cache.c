@@ -38,15 +38,24 @@ static struct {
     struct cache *cache;
     struct cache_limits limits;
     uint64_t lent_bytes[STATE_N_KINDS], n_loans;
+    uint64_t most_lent_bytes; /* to all kinds together, or 0 for no limit */
     bool refuses_loans;
     struct err err;
 } rig;
 
 static struct page_limits *const kv_limits = &rig.limits.kinds[STATE_PAGED];
 
+static uint64_t all_lent_bytes(void) {
+    uint64_t total = 0;
+    for (int kind = 0; kind < STATE_N_KINDS; kind++) total += rig.lent_bytes[kind];
+    return total;
+}
+
 static int lend(void *context, uint64_t size_bytes, struct err *err) {
     uint64_t *lent_bytes = context;
     if (rig.refuses_loans && size_bytes > *lent_bytes) return err_set(err, ENOMEM, "no");
+    if (rig.most_lent_bytes && all_lent_bytes() - *lent_bytes + size_bytes > rig.most_lent_bytes)
+        return err_set(err, ENOSPC, "no more");
     assert_true(store_mapped_bytes(rig.stores[lent_bytes - rig.lent_bytes]) <= size_bytes);
     *lent_bytes = size_bytes;
     rig.n_loans++;
@@ -380,6 +389,26 @@ static void states_are_limited_and_the_background_gives_way(void **state) {
     assert_int_equal(rig.err.code, ENOSPC);
 }
 
+static void idle_state_of_other_kinds_leaves_room_for_a_whole_context(void **state) {
+    (void)state;
+    for (int kind = STATE_WINDOWED; kind < STATE_N_KINDS; kind++)
+        rig.limits.kinds[kind].n_saved = 100;
+    for (int32_t first = 2; first < 6; first++) ask(first_user, first, PAGE);
+    struct sequence *seq = feed(first_user, 1, PAGE);
+    for (int32_t node = PAGE; node < 3 * PAGE; node++)
+        sequence_add(seq, &(struct work_node){0, node - 1}, 1, 1);
+    assert_int_equal(fit(seq), 0);
+    sequence_drop_unevaluated(seq);
+
+    rig.most_lent_bytes = all_lent_bytes();
+    assert_int_equal(extend(seq, prompt(1), N_SLOTS), 0);
+    assert_int_equal(evaluate(seq, sequence_n_unevaluated(seq)), 0);
+    check(seq);
+    close_it(seq);
+    rig.most_lent_bytes = 0;
+    assert_int_equal(ask(first_user, 1, PAGE), PAGE - 1); /* its checkpoint has only spilled */
+}
+
 static void a_long_prompt_gets_few_checkpoints_and_no_long_gaps(void **state) {
     (void)state;
     uint32_t ends[] = {500, 600, 700, 3000, 3100, 29000, 29900, 40000};
@@ -534,6 +563,7 @@ int main(void) {
         TEST_ON(windowed, a_window_holds_only_its_own_pages),
         TEST_ON(recurrent, a_torn_state_is_never_resumed),
         TEST_ON(recurrent, states_are_limited_and_the_background_gives_way),
+        TEST_ON(recurrent, idle_state_of_other_kinds_leaves_room_for_a_whole_context),
         TEST(a_long_prompt_gets_few_checkpoints_and_no_long_gaps),
         TEST(sequences_never_see_a_wrong_page),
         TEST_ON(windowed, sequences_never_see_a_wrong_page),
