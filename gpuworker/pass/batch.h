@@ -23,8 +23,7 @@ struct batch {
     size_t tables_at, size_bytes;
 
     /* An MTP layer needs the residual of each token's parent. That is row parents[token] of x
-     * followed by `earlier`: rows from earlier passes, the target's and then the MTP layer's own.
-     */
+     * followed by `earlier`: rows from earlier passes, the target's and then the layer's own. */
     float *earlier;
     uint32_t n_earlier[WORK_N_ROLES];
     const float *mtp_embeddings; /* on the host: x as the MTP layer's own table has it */
