@@ -139,7 +139,8 @@ struct ntx_message {
     const char *content;
 };
 
-/* Answers through the model's chat template. A message's text never becomes a control token. */
+/* Answers through the model's chat template. A message's text never becomes a control token.
+ * A last message from the assistant is continued. */
 int ntx_chat(struct ntx *ntx, const struct ntx_message *messages, size_t n_messages,
              const struct ntx_params *params, ntx_callback callback, void *context);
 
