@@ -27,12 +27,15 @@ REAL = ("llama-spm", "llama-bpe", "gpt-2", "qwen2")
 ALIASES = {
     "default": "",
     "falcon": "",
-    "gpt-2": "phi-2 gigachat mellum mpt olmo trillion exaone4 a.x-4.0 granite-docling",
+    "gpt-2": "phi-2 gigachat mellum mpt olmo trillion exaone4 a.x-4.0 granite-docling jais",
     "smollm": "starcoder refact command-r codeshell exaone minerva-7b",
     "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
     "dbrx": "smaug-bpe chatglm-bpe",
-    "qwen2": "deepseek-r1-qwen megrez stablelm2 hunyuan kormo grok-2 solar-open",
+    "qwen2": "deepseek-r1-qwen megrez stablelm2 hunyuan kormo grok-2 solar-open "
+    "bailingmoe bailingmoe2 llada-moe",
     "qwen35": "",
+    "bloom": "poro-chat gpt3-finnish",
+    "viking": "",
     "seed-coder": "",
     "tekken": "",
     "gpt-4o": "llama4 minimax-m2 kanana2",
@@ -187,7 +190,8 @@ def test_pre_tokenizers_as_llama_cpp(made_bpe, tmp_path, assert_as_llama_cpp, fa
     ("name", "like"),
     [
         *[("pixtral", "tekken"), ("mellum2", "smollm"), ("hy_v4", "deepseek-v3")],
-        *[("glm4", "llama-bpe"), ("glm5", "llama-bpe")],
+        *[("glm4", "llama-bpe"), ("glm5", "llama-bpe"), ("talkie", "gpt-4o")],
+        *[("f2llmv2", "qwen2"), ("domyn-edge", "qwen2")],
     ],
 )
 def test_names_that_later_builds_of_llama_cpp_define(made_bpe, tmp_path, tokenize, name, like):
@@ -232,6 +236,7 @@ def test_words_are_cut_by_their_makers_patterns(made_bpe, tmp_path, tokenize, na
         {},
         {"add_space_prefix": False, "add_bos_token": False, "add_eos_token": True},
         {"scores": None, "bos_token_id": None, "eos_token_id": None, "pre": "ignored"},
+        {"bos_token_id": 2**32 - 1, "eot_token_id": 999999, "eos_token_ids": [999999]},
     ],
     ids=str,
 )
@@ -323,9 +328,6 @@ MALFORMED = [
     ("spm", replaced("spm", "scores", 20, float("nan")), "NaN for token 20"),
     ("spm", {"token_type": [1] * 999}, "token_type has 999 entries"),
     ("spm", replaced("spm", "token_type", 20, 7), "unknown type 7"),
-    ("spm", {"bos_token_id": 999}, "bos_token_id is 999"),
-    ("spm", {"eot_token_id": 999}, "eot_token_id is 999"),
-    ("spm", {"eos_token_ids": [1, 999]}, "eos_token_ids holds 999"),
     ("spm", {"add_bos_token": "yes"}, "add_bos_token"),
     ("spm", replaced("spm", "tokens", 20, "<0xZZ>"), '"<0xZZ>"'),
     ("spm", replaced("spm", "tokens", 5, "x" * 1025), "the limit is 1024"),

@@ -11,7 +11,7 @@
 #include "frontend/text/utf8.h"
 #include "shared/util.h"
 
-enum { MAX_STAGES = 6, MAX_NAMES = 10 };
+enum { MAX_STAGES = 6, MAX_NAMES = 14 };
 
 /* Unicode's White_Space. PCRE2's \s differs: it takes U+180E too. */
 #define WHITE "\\t-\\r\\x{85}\\p{Z}"
@@ -24,6 +24,9 @@ enum { MAX_STAGES = 6, MAX_NAMES = 10 };
 #define LINES_OR_SPACES SPACE "*[\\r\\n]+|" SPACES
 
 #define GPT2_WORDS "'(?:[stmd]|re|ve|ll)| ?\\p{L}+| ?\\p{N}+| ?" SYMBOL "+|" SPACES
+
+#define BLOOM_WORDS                                                                                \
+    " ?[^" WHITE "()|.,!?\\x{2026}\\x{3002}\\x{FF0C}\\x{3001}\\x{964}\\x{6D4}\\x{60C}]+"
 
 #define CONTRACTION "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 
@@ -83,7 +86,7 @@ static const struct family {
     },
     {
         .names = {"gpt-2", "phi-2", "gigachat", "mellum", "mpt", "olmo", "trillion", "exaone4",
-                  "a.x-4.0", "granite-docling"},
+                  "a.x-4.0", "granite-docling", "jais"},
         .patterns = {GPT2_WORDS},
     },
     {
@@ -112,12 +115,20 @@ static const struct family {
     },
     {
         .names = {"qwen2", "deepseek-r1-qwen", "megrez", "stablelm2", "hunyuan", "kormo", "grok-2",
-                  "solar-open"},
+                  "solar-open", "bailingmoe", "bailingmoe2", "llada-moe", "f2llmv2", "domyn-edge"},
         .patterns = {LLAMA3_WORDS("\\p{N}")},
     },
     {
         .names = {"qwen35"},
         .patterns = {QWEN35_WORDS},
+    },
+    {
+        .names = {"bloom", "poro-chat", "gpt3-finnish"},
+        .patterns = {BLOOM_WORDS},
+    },
+    {
+        .names = {"viking"},
+        .patterns = {BLOOM_WORDS, "\\p{N}"},
     },
     {
         .names = {"seed-coder"},
@@ -129,7 +140,7 @@ static const struct family {
         .traits = {.whole_words = true, .add_bos = true},
     },
     {
-        .names = {"gpt-4o", "llama4", "minimax-m2", "kanana2"},
+        .names = {"gpt-4o", "llama4", "minimax-m2", "kanana2", "talkie"},
         .patterns = {O200K_WORDS},
     },
     {

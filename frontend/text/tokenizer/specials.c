@@ -68,16 +68,16 @@ static void add_end(struct specials *specials, int32_t token) {
 static int read_listed_ends(struct specials *specials, const struct gguf *gguf, struct err *err) {
     const char *key = VOCAB_KEY("eos_token_ids");
     struct gguf_array list = {0};
-    if (gguf_get_array(gguf, key, GGUF_I32, &list, err) < 0) return -1;
+    if (gguf_get_array(gguf, key, GGUF_I32, &list, err) < 0 &&
+        gguf_get_array(gguf, key, GGUF_U32, &list, err) < 0)
+        return -1;
     if (list.count > MAX_LISTED_ENDS)
         return err_set(err, E2BIG, "%s has %zu tokens; the limit is %d", key, list.count,
                        MAX_LISTED_ENDS);
     for (size_t i = 0; i < list.count; i++) {
         int32_t token;
         memcpy(&token, list.data + i * sizeof token, sizeof token);
-        if ((uint32_t)token >= specials->vocab->n_tokens)
-            return err_set(err, EINVAL, "%s holds %d, which is no token", key, token);
-        add_end(specials, token);
+        if ((uint32_t)token < specials->vocab->n_tokens) add_end(specials, token);
     }
     return 0;
 }

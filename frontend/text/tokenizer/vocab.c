@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "shared/ipc/work_proto.h"
+#include "shared/log.h"
 #include "shared/util.h"
 
 struct vocab_slot {
@@ -152,9 +153,11 @@ int vocab_get_id(const struct vocab *vocab, const struct gguf *gguf, const char 
     uint32_t id;
     int found = gguf_get_u32(gguf, key, &id, err);
     if (found <= 0) return found;
-    if (id >= vocab->n_tokens)
-        return err_set(err, EINVAL, "%s is %u, but there are only %u tokens", key, id,
-                       vocab->n_tokens);
+    if (id >= vocab->n_tokens) { /* converters have written -1 for "none" */
+        log_note("%s is left out: it is %u, but there are only %u tokens", key, id,
+                 vocab->n_tokens);
+        return 0;
+    }
     *token = (int32_t)id;
     return 1;
 }

@@ -55,7 +55,7 @@ int32_t vocab_find(const struct vocab *vocab, struct span spelling);
 int vocab_get_column(const struct vocab *vocab, const struct gguf *gguf, const char *key,
                      enum gguf_type element, struct gguf_array *column, struct err *err);
 
-/* As gguf_get_u32, for a key that holds a token's id. */
+/* As gguf_get_u32, for a key that holds a token's id. One that is no token counts as absent. */
 int vocab_get_id(const struct vocab *vocab, const struct gguf *gguf, const char *key,
                  int32_t *token, struct err *err);
 
