@@ -30,12 +30,14 @@ static size_t copy_string(struct span text, size_t at, struct buffer *out) {
     for (at++; at < text.size && text.data[at] != '"'; at++) at += text.data[at] == '\\';
     size_t end = min_u64(at + 1, text.size);
     buffer_append(out, span_slice(text, start, end));
+    for (at = end; at < text.size && isspace((uint8_t)text.data[at]);) at++;
+    bool is_key = at < text.size && text.data[at] == ':';
     for (at = start; at < end; at++) {
         if (text.data[at] != '\\') continue;
         long code = code_at(text, at);
         if (code >> 10 == 0xD800 >> 10 && code_at(text, at + 6) >> 10 == 0xDC00 >> 10)
             at += 6;
-        else if (code >> 11 == 0xD800 >> 11)
+        else if (code >> 11 == 0xD800 >> 11 || (code == 0 && is_key))
             for (size_t i = 0; i < 4; i++) out->data[out_start + at - start + 2 + i] = "fffd"[i];
         at++;
     }

@@ -17,16 +17,10 @@ enum json_read_flag {
 /* Such a string is these bytes and the digits. Only templates are given one, and write a number. */
 #define JSON_DIGITS_MARK ((struct span){"\0\xEF\xB7\x90", 4})
 
-/* Reads any value. Strings may hold U+0000, and half a pair becomes U+FFFD. An integer that is too
+/* Reads any value. Half a pair becomes U+FFFD, and so does U+0000 in a key. An integer that is too
  * large becomes the nearest real, and so does a real. `fault` may be NULL; its position is in
  * `text`. */
 json_t *json_read(struct span text, unsigned flags, json_error_t *fault);
-
-/* Empty for anything but a string. A NUL follows it. */
-static inline struct span json_span(const json_t *string) {
-    if (!json_is_string(string)) return span_of("");
-    return (struct span){json_string_value(string), json_string_length(string)};
-}
 
 enum { JSON_MAX_ESCAPE_BYTES = 6 };
 

@@ -8,10 +8,6 @@
 #ifndef NTX_FRONTEND_TEXT_MARKER_H
 #define NTX_FRONTEND_TEXT_MARKER_H
 
-#include <stdbool.h>
-
-#include "frontend/text/span.h"
-
 enum marker {
     MARKER_NONE,
     MARKER_START,
@@ -21,10 +17,5 @@ enum marker {
     MARKER_END,
     N_MARKERS,
 };
-
-/* Whether a chat template, given as its source, writes harmony. */
-static inline bool marker_is_in_template(struct span source) {
-    return span_contains(source, "<|channel|>") && span_contains(source, "<|message|>");
-}
 
 #endif

@@ -28,3 +28,8 @@ tests_fuzz_worker_LDADD = $(ntx_gpuworker_LDADD)
 check_PROGRAMS += tests/fuzz/rogue
 tests_fuzz_rogue_SOURCES = tests/fuzz/rogue.c tests/fuzz/peer.c
 tests_fuzz_rogue_LDADD = shared/libshared.a
+
+check_PROGRAMS += tests/fuzz/reply
+tests_fuzz_reply_SOURCES = tests/fuzz/reply.c tests/text/header.c $(fuzz_sources)
+tests_fuzz_reply_LDFLAGS = $(fuzz_ldflags)
+tests_fuzz_reply_LDADD = $(REPLY_LIBS) $(GRAMMAR_LIBS) $(TEXT_LIBS) shared/libshared.a $(CMOCKA_LIBS)

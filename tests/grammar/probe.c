@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "frontend/text/field.h"
 #include "frontend/text/json.h"
 #include "frontend/text/prompt/template.h"
 #include "frontend/text/reply/reply.h"
@@ -35,7 +36,7 @@ static json_t *json_of_tokens(const struct tokens *tokens) {
 
 /* Takes a text, or an array of tokens. */
 static struct tokens tokens_of(const struct probe *probe, const json_t *answer) {
-    struct span text = json_span(answer);
+    struct span text = field_span(answer);
     struct tokens tokens = {0};
     struct err err;
     tokenizer_encode(probe->tokenizer, text.data, text.size, TOKENIZE_PARSE_SPECIAL, &tokens, &err);
@@ -148,10 +149,10 @@ static json_t *map(struct probe *probe, const char *name,
 static int prepare(struct probe *probe, struct chat_prompt *prompt, struct err *err) {
     const json_t *chat = field(probe, "chat");
     if (chat) return template_render(probe->template, chat, prompt, err);
-    struct span source = json_span(field(probe, "template"));
+    struct span source = field_span(field(probe, "template"));
     prompt->start.style = style_of(source);
     prompt->start.opening =
-        style_opening(prompt->start.style, source, json_span(field(probe, "prompt")));
+        style_opening(prompt->start.style, source, field_span(field(probe, "prompt")));
     return 0;
 }
 

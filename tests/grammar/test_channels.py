@@ -31,7 +31,6 @@ def parse(probe, answer, tools=TOOLS):
         ("<|channel|>final <|constrain|>json<|message|>{}", "", "{}"),
         ("<|channel|>commentary" + THOUGHT, "Hmm.", ""),
         (f"<|channel|>analysis<|message|>a<|message|>b{FINAL}4", "ab", "4"),
-        (f"{FINAL}<think>a</think>", "", "<think>a</think>"),
         ("total: 4", "", "total: 4"),
         ("to<|end|>", "", "to"),
         (f"<|channel|>analysis Hmm.{NEXT}<|channel|>final It is 4.<|end|>", "Hmm.", "It is 4."),

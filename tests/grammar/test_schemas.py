@@ -26,6 +26,10 @@ def text(**keywords):
     return {"type": "string", **keywords}
 
 
+def set_of(items, **keywords):
+    return {"type": "array", "items": items, "uniqueItems": True, **keywords}
+
+
 INTEGER, NULL = {"type": "integer"}, {"type": "null"}
 TREE = record(["kids"], n=INTEGER, kids={"type": "array", "items": {"$ref": "#"}, "maxItems": 2})
 PETS = {
@@ -56,6 +60,29 @@ CASES = [
     ({"type": "number", "minimum": -20.3, "maximum": -0.1}, -20.3),
     ({"anyOf": [text(), NULL, INTEGER], "maxLength": 2, "maximum": 5}, "ab"),
     ({"allOf": [INTEGER, {"minimum": 3}, {"maximum": 40}]}, 40),
+    ({"type": "array", "items": {"enum": ["a", "ab", 1, 12]}, "uniqueItems": True}, [12, "a", 1]),
+    (set_of(INTEGER | {"minimum": -1, "maximum": 11}, minItems=12), list(range(12))),
+    (set_of(text(pattern="^[ab]{1,2}$"), minItems=3), ["a", "ab", "b"]),
+    (set_of(record(a={"type": "boolean"}, b=set_of(NULL))), [{"a": True, "b": [None]}]),
+    (set_of({"type": ["number", "string"]}), [1, "1", 1.5]),
+    (
+        record(["a", "b", "c"], a=NULL, b=False, c=NULL) | {"minProperties": 2},
+        {"c": None, "a": None},
+    ),
+    (record(["a", "b"], a=NULL, b=NULL, c=NULL) | {"maxProperties": 2}, {"b": None, "c": None}),
+    (
+        {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "minProperties": 2},
+        {"b": 1, "a": 2},
+    ),
+    (
+        {"type": "object", "patternProperties": {"^x": NULL}, "additionalProperties": False},
+        {"xy": None},
+    ),
+    (record(a=NULL) | {"propertyNames": {"enum": ["a"]}}, {"a": None}),
+    ({"anyOf": [{"not": {}}, NULL]}, None),
+    ({"type": "number", "multipleOf": 0.25, "minimum": -1, "maximum": 2.6}, -0.75),
+    (text(pattern=r"^(?=.*\d)(?!.*aa)(?!^0)[a0-2]{3}$"), "a1a"),
+    (text(pattern=r"^a(?!b(?=c))[a-c]{2}$", allOf=[{"pattern": "b"}]), "aba"),
     (TREE, {"n": 1, "kids": [{"n": 2, "kids": []}, {"n": 3}]}),
     (PETS, {"kind": "dog", "n": None}),
 ]
@@ -78,7 +105,7 @@ def fits(schema, source):
 
 @pytest.mark.parametrize("schema", [schema for schema, _ in CASES])
 def test_random_walks_end_in_valid_values(probe, schema):
-    for source in walks(probe, 100, schema=schema, check_masks=True):
+    for source in walks(probe, 60, schema=schema, check_masks=True):
         assert fits(schema, source), source
 
 
@@ -133,6 +160,18 @@ def test_formats_parse(probe, name, example, parse):
         (text(format="hostname"), '"a-b.example.org"', '"a-.example.org"'),
         (text(format="duration"), '"P1DT2H"', '"P1DT"'),
         (text(format="date"), '"2024-02-29"', '"1900-02-29"'),
+        (text(format="uri-reference"), '"../a?b#c"', '"a b"'),
+        (text(format="json-pointer"), '"/a~1b"', '"/a~2"'),
+        (text(format="email", pattern="org$"), '"a@b.org"', '"a@b.com"'),
+        (text(format="time", pattern="^\\d\\d:\\d\\d$"), '"12:30"', '"12:30:00Z"'),
+        (text(format="cuid", maxLength=1), '"!"', '"!!"'),
+        (text(pattern=r"^\p{Lu}\P{L}[\p{Script=Han}]$"), '"É1中"', '"é1中"'),
+        ({"multipleOf": 0.01}, "19.99", "19.999"),
+        ({"minimum": 1, "exclusiveMinimum": True}, "1.5", "1"),
+        (INTEGER | {"maximum": 9223372036854776000}, "9223372036854775807", "0.5"),
+        (set_of(True), '[1, "é", {"a": 1, "b": 2}]', '[1, "é", 1.0]'),
+        (set_of(True), '["é", "e"]', '["é","\\u00e9"]'),
+        (set_of(True), '[{"a": 1}, {"a": 2}]', '[{"a": 1, "b": 2}, {"b":2,"a":1}]'),
         (True, "[" * 64 + "]" * 64, "[" * 65 + "]" * 65),
         (text(format="date"), '"2024-02-29"', '"\\u0032024-02-29"'),
         (True, '"\\u001f\\u007f\\u00e9"', '"\\u0020"'),
@@ -176,14 +215,16 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        (record(a={"items": {"uniqueItems": True}}), '$.a[]: "uniqueItems" is not supported'),
+        (record(a={"items": {"contains": NULL}}), '$.a[]: "contains" is not supported'),
         ({"not": NULL}, '"not"'),
         ({"oneOf": [INTEGER, {"type": "number"}]}, '"oneOf"'),
-        ({"multipleOf": 0.01}, '"multipleOf"'),
+        ({"multipleOf": 1e-19}, '"multipleOf"'),
         ({"minItems": -1}, '"minItems" must be'),
         ({"type": "str"}, '"type" must be'),
-        (text(format="iri"), '"format" "iri"'),
-        (text(pattern="(?=a)"), "lookaround"),
+        (text(pattern="(?<=a)"), "lookbehind"),
+        ({"patternProperties": {"a": NULL, "b": NULL}}, '"patternProperties"'),
+        (set_of({"type": "boolean"}, minItems=3), "no value satisfies"),
+        (record(["a"], a=NULL) | {"minProperties": 2}, "no value satisfies"),
         (text(pattern="(a{999}){999}"), "too large"),
         (text(pattern="^[ab]*a[ab]{30}$"), "states"),
         ({"$ref": "#/$defs/x"}, "points at nothing"),

@@ -46,7 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct jinja_output output = {0};
     struct err err;
     struct jinja *jinja = jinja_new(source, &err);
-    if (jinja && jinja_render(jinja, variables, NULL, &output, &err) == 0) {
+    if (jinja && jinja_render(jinja, variables, NULL, JINJA_LISTS_CHANGE, &output, &err) == 0) {
         check_output(&output, source);
         fuzz_n_rendered++;
     } else if (err.code != ECANCELED && size <= JINJA_MAX_SOURCE_BYTES) {

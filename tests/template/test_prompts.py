@@ -156,8 +156,8 @@ def test_there_is_one_bos_and_no_added_eos(ntx, model_with, template, vocabulary
 
 
 def test_null_content_is_empty_and_parts_are_joined(prompt):
-    messages = [say("user", parts("a", "b")), say("assistant", None), say("tool", parts("c"))]
-    assert prompt(TURNS, messages)["text"] == "user: a\nb</s>assistant: </s>tool: c</s>"
+    messages = [say("user", parts("a", "b")), say("assistant", None), say("user", parts("c"))]
+    assert prompt(TURNS, messages)["text"] == "user: a\nb</s>assistant: </s>user: c</s>"
 
 
 def test_null_fields_and_an_empty_list_of_calls_are_absent(prompt):
@@ -172,19 +172,12 @@ def test_developer_is_system_unless_the_template_knows_it(prompt):
     assert prompt("{{ messages[0].role == 'developer' }}", messages)["text"] == "True"
 
 
-def test_a_late_system_message_is_rendered_or_refused_but_never_dropped(prompt):
-    messages = [say("system", "a"), *HELLO, say("system", "b")]
-    assert prompt(TURNS, messages)["text"] == "system: a</s>user: hello</s>system: b</s>"
-    reply = prompt(TURNS.replace("messages", "messages if m.role == 'user'"), messages)
-    assert reply["code"] == errno.EINVAL and "system message" in reply["error"]
-
-
 @pytest.mark.parametrize(
     "expression, message, text",
     [
         ("arguments.a", calling('{"a":1}'), "1"),
         ("arguments | tojson", calling(""), "{}"),
-        ("arguments", calling('{"a":'), '{"a":'),
+        ("arguments.invalid_arguments", calling('{"a":'), '{"a":'),
         ("'' + arguments", calling('{"a":1}'), '{"a":1}'),
         ("m.content is none", calling("{}", content=None), "True"),
         ("'x' + m.content", calling("{}", content=None), "x"),

@@ -5,6 +5,7 @@
 #include "frontend/cli/commands/commands.h"
 #include "frontend/cli/output.h"
 #include "frontend/text/input.h"
+#include "frontend/text/json.h"
 #include "frontend/text/prompt/template.h"
 
 struct renderer {
@@ -40,7 +41,7 @@ static json_t *read_request(struct err *err) {
     char *text = prompt_read(NULL, &size, err);
     if (!text) return NULL;
     json_error_t fault;
-    json_t *request = json_loadb(text, size, JSON_ALLOW_NUL, &fault);
+    json_t *request = json_read((struct span){text, size}, JSON_READ_DIGITS, &fault);
     free(text);
     if (!request)
         err_format(err, EINVAL, "standard input is not a chat request in JSON: line %d: %s",
@@ -53,7 +54,7 @@ int command_template(struct session *session, const struct options *options, str
     struct buffer text = {0};
     json_t *request =
         renderer_init(&renderer, session, options, err) < 0 ? NULL : read_request(err);
-    int status = request ? template_render_text(renderer.template, request, &text, err) : -1;
+    int status = request ? template_render_as_given(renderer.template, request, &text, err) : -1;
     if (status == 0) status = output_text(buffer_span(&text), err);
     output_end_text();
     buffer_fini(&text);

@@ -11,7 +11,6 @@ void *arena_alloc(struct arena *arena, size_t count, size_t size) {
     void *block = xcalloc(count + 1, size);
     LIST_PUSH(&arena->blocks, block);
     arena->n_steps += count * size;
-    arena->size_bytes += count * size;
     return block;
 }
 
@@ -23,25 +22,19 @@ bool arena_has_spare(const struct arena *arena) {
     return arena->n_steps < MAX_STEPS / 2;
 }
 
-struct arena_mark arena_mark(const struct arena *arena) {
-    return (struct arena_mark){LIST_COUNT(&arena->blocks, void *), arena->size_bytes};
-}
-
-void arena_release(struct arena *arena, struct arena_mark mark) {
-    for (size_t i = mark.n_blocks; i < LIST_COUNT(&arena->blocks, void *); i++)
-        free(LIST_ITEMS(&arena->blocks, void *)[i]);
-    arena->blocks.size = mark.n_blocks * sizeof(void *);
-    arena->size_bytes = mark.size_bytes;
+void arena_forgive(struct arena *arena) {
     arena->n_steps = min_u64(arena->n_steps, MAX_STEPS / 2);
 }
 
 void arena_fini(struct arena *arena) {
-    arena_release(arena, (struct arena_mark){0});
+    for (size_t i = 0; i < LIST_COUNT(&arena->blocks, void *); i++)
+        free(LIST_ITEMS(&arena->blocks, void *)[i]);
     buffer_fini(&arena->blocks);
 }
 
 int arena_spend(struct arena *arena, uint64_t n_steps, struct err *err) {
     arena->n_steps += n_steps;
     if (arena->n_steps <= MAX_STEPS) return 0;
-    return err_set(err, EINVAL, "too large or too intricate to compile in %d MiB", MAX_STEPS >> 20);
+    return err_set(err, EINVAL, "too large or too intricate to compile in the limit of %d steps",
+                   MAX_STEPS);
 }

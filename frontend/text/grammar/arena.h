@@ -13,7 +13,6 @@
 struct arena {
     struct buffer blocks; /* of void * */
     uint64_t n_steps;     /* of work so far; a byte taken counts as one */
-    size_t size_bytes;
 };
 
 /* Zeroed, and with one more of `size` to spare, so a NUL follows a copy. */
@@ -24,15 +23,10 @@ void arena_fini(struct arena *arena);
 /* Counts steps of a few nanoseconds each. Fails with EINVAL once there have been too many. */
 int arena_spend(struct arena *arena, uint64_t n_steps, struct err *err);
 
-/* For work that may fail without harm. It may begin while the arena has much to spare. Releasing
- * frees what was taken since the mark, and leaves enough steps for the work that must not fail. */
-struct arena_mark {
-    size_t n_blocks, size_bytes;
-};
-
+/* For work that may fail without harm. It may begin while half the steps are left. Forgiving it
+ * gives that half back for the work that must not fail, but not for more of its own kind. */
 bool arena_has_spare(const struct arena *arena);
-struct arena_mark arena_mark(const struct arena *arena);
-void arena_release(struct arena *arena, struct arena_mark mark);
+void arena_forgive(struct arena *arena);
 
 /* A buffer as a growing array. */
 #define LIST_PUSH(buffer, item) buffer_append(buffer, (struct span){(char *)&(item), sizeof(item)})

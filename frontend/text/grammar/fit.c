@@ -3,9 +3,6 @@
 
 #include "frontend/text/grammar/scalars.h"
 #include "frontend/text/grammar/schema.h"
-#include "frontend/text/json.h"
-
-static bool fits_rule(const struct rule *rule, json_t *value, struct arena *arena);
 
 static bool fits_array(const struct array *array, const json_t *value, struct arena *arena) {
     size_t count = json_array_size(value);
@@ -14,7 +11,7 @@ static bool fits_array(const struct array *array, const json_t *value, struct ar
         json_t *item = json_array_get(value, i);
         for (size_t j = 0; array->is_unique && j < i; j++, arena->n_steps++)
             if (json_equal(item, json_array_get(value, j))) return false;
-        if (!fits_rule(array_item(array, i), item, arena)) return false;
+        if (!rule_accepts(array_item(array, i), item, arena)) return false;
     }
     return true;
 }
@@ -23,11 +20,11 @@ static bool fits_member(const struct object *object, const char *name, json_t *v
                         struct arena *arena) {
     for (uint32_t i = 0; i < object->n_properties; i++)
         if (span_equals(object->properties[i].name, span_of(name)))
-            return fits_rule(object->properties[i].value, value, arena);
+            return rule_accepts(object->properties[i].value, value, arena);
     json_t *key = json_string(name);
-    bool fits = !object->other_key || fits_rule(object->other_key, key, arena);
+    bool fits = !object->other_key || rule_accepts(object->other_key, key, arena);
     json_decref(key);
-    return fits && fits_rule(object->other_value, value, arena);
+    return fits && rule_accepts(object->other_value, value, arena);
 }
 
 static bool fits_object(const struct object *object, json_t *value, struct arena *arena) {
@@ -55,7 +52,7 @@ static bool fits_shape(const struct shape *shape, json_t *value, struct arena *a
                    literals_compare) != NULL;
 }
 
-static bool fits_rule(const struct rule *rule, json_t *value, struct arena *arena) {
+bool rule_accepts(const struct rule *rule, json_t *value, struct arena *arena) {
     struct err ignored;
     for (const struct shape *shape = rule->shapes; shape; shape = shape->next)
         if (arena_spend(arena, 16, &ignored) == 0 && fits_shape(shape, value, arena)) return true;
@@ -67,7 +64,7 @@ bool schema_accepts(json_t *schema, json_t *value) {
     struct err ignored;
     const struct rule *rule = schema_compile(schema, &arena, &ignored);
     arena.n_steps = 0;
-    bool fits = rule && fits_rule(rule, value, &arena);
+    bool fits = rule && rule_accepts(rule, value, &arena);
     arena_fini(&arena);
     return fits;
 }

@@ -3,7 +3,7 @@
 #ifndef NTX_FRONTEND_TEXT_GRAMMAR_FORMATS_H
 #define NTX_FRONTEND_TEXT_GRAMMAR_FORMATS_H
 
-/* NULL for a format that we do not know; "" for one that every string has. */
+/* "" for a name that is not known here, which the standard makes an annotation. */
 const char *format_expression(const char *name);
 
 #endif

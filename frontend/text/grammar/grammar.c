@@ -5,20 +5,15 @@
 #include <stdlib.h>
 
 #include "frontend/text/grammar/matcher.h"
+#include "frontend/text/grammar/sets.h"
 #include "shared/util.h"
 
-enum {
-    MAX_WAITING_BYTES = 64 << 10, /* of a graph that is kept until it is needed */
-    /* For one token. A step takes about 50 ns, and no plain schema needs a fifth of these. */
-    MAX_STEPS = 1 << 20,
-    NO_TEXT = 0xFE, /* stands for any byte that UTF-8 never has, which only free text takes */
-};
+/* Stands for any byte that UTF-8 never has, which only free text takes. */
+enum { NO_TEXT = 0xFE };
 
 struct grammar {
-    grammar_builder *build;
-    void *context;
+    struct graph graph;
     const struct tokens *markers;
-    struct graph *graph; /* without nodes until it is needed */
 };
 
 struct entry {
@@ -39,9 +34,11 @@ struct grammar_vocab {
 struct grammar_state {
     const struct grammar *grammar;
     const struct grammar_vocab *vocab;
-    struct matcher matcher; /* its graph is NULL until the first token */
+    struct matcher matcher;
     uint32_t place;
-    uint32_t *trail; /* while masking, the place after each byte of a token */
+    struct sets sets;
+    struct buffer bytes; /* of the token at hand, as the matcher reads it */
+    uint32_t *trail;     /* while masking, the place after each byte of a token */
 };
 
 bool grammar_is_marker(const struct tokens *markers, const struct tokenizer *tokenizer,
@@ -53,28 +50,15 @@ bool grammar_is_marker(const struct tokens *markers, const struct tokenizer *tok
     return false;
 }
 
-static int build_graph(const struct grammar *grammar, struct err *err) {
-    graph_init(grammar->graph);
-    return grammar->build(grammar->graph, grammar->context, err);
-}
-
-struct grammar *grammar_new(grammar_builder *build, void *context, const struct tokens *markers,
-                            struct err *err) {
+struct grammar *grammar_new(const struct graph *graph, const struct tokens *markers) {
     struct grammar *grammar = xcalloc(1, sizeof *grammar);
-    struct graph *graph = xcalloc(1, sizeof *graph);
-    *grammar = (struct grammar){build, context, markers, graph};
-    if (build_graph(grammar, err) < 0) {
-        grammar_free(grammar);
-        return NULL;
-    }
-    if (graph->arena.size_bytes + graph->edges.size > MAX_WAITING_BYTES) graph_fini(graph);
+    *grammar = (struct grammar){*graph, markers};
     return grammar;
 }
 
 void grammar_free(struct grammar *grammar) {
     if (!grammar) return;
-    graph_fini(grammar->graph);
-    free(grammar->graph);
+    graph_fini(&grammar->graph);
     free(grammar);
 }
 
@@ -138,61 +122,66 @@ struct grammar_state *grammar_state_new(const struct grammar *grammar,
     struct grammar_state *state = xcalloc(1, sizeof *state);
     state->grammar = grammar;
     state->vocab = vocab;
+    state->place = matcher_init(&state->matcher, &grammar->graph);
+    state->trail = xcalloc(vocab->longest + 1, sizeof *state->trail);
     return state;
 }
 
 void grammar_state_free(struct grammar_state *state) {
     if (!state) return;
     matcher_fini(&state->matcher);
+    sets_fini(&state->sets);
+    buffer_fini(&state->bytes);
     free(state->trail);
     free(state);
 }
 
-static void prepare(struct grammar_state *state) {
-    struct graph *graph = state->grammar->graph;
-    if (!state->matcher.graph) {
-        struct err ignored; /* it has been built once */
-        if (graph->nodes.size == 0) build_graph(state->grammar, &ignored);
-        state->place = matcher_init(&state->matcher, graph);
-        state->trail = xcalloc(state->vocab->longest + 1, sizeof *state->trail);
-    }
-    if (matcher_is_full(&state->matcher))
-        state->place = matcher_forget(&state->matcher, state->place);
+static struct span read_token(struct grammar_state *state, int32_t token) {
+    const struct tokenizer *tokenizer = state->vocab->tokenizer;
+    bool is_marker = grammar_is_marker(state->grammar->markers, tokenizer, token);
+    struct span text = (is_marker ? tokenizer_spelling : tokenizer_piece)(tokenizer, token);
+    state->bytes.size = 0;
+    if (tokenizer_is_end(tokenizer, token)) return span_of("");
+    if (is_marker) buffer_push(&state->bytes, (char)GRAMMAR_MARKER);
+    for (size_t i = 0; i < text.size; i++)
+        buffer_push(&state->bytes,
+                    (uint8_t)text.data[i] == GRAMMAR_MARKER ? (char)NO_TEXT : text.data[i]);
+    return buffer_span(&state->bytes);
 }
 
-static bool is_spent(const struct grammar_state *state) {
-    return state->matcher.n_steps > MAX_STEPS;
+static bool sets_take(struct grammar_state *state, struct span bytes) {
+    return !state->matcher.graph->may_have_sets ||
+           sets_allow(&state->sets, &state->matcher, state->place, bytes);
 }
 
+/* Leaves the token in `state->bytes`. */
 static uint32_t place_after(struct grammar_state *state, int32_t token) {
     const struct tokenizer *tokenizer = state->vocab->tokenizer;
     struct matcher *matcher = &state->matcher;
-    prepare(state);
+    if (matcher_is_full(matcher)) state->place = matcher_forget(matcher, state->place);
     uint32_t place = state->place;
-    bool is_marker = grammar_is_marker(state->grammar->markers, tokenizer, token);
-    struct span text = (is_marker ? tokenizer_spelling : tokenizer_piece)(tokenizer, token);
-    bool is_end = tokenizer_is_end(tokenizer, token);
-    if (is_end || text.size == 0) {
-        bool is_free = (uint32_t)token < tokenizer_n_tokens(tokenizer) &&
-                       matcher_move(matcher, place, NO_TEXT) != MATCHER_NOWHERE;
-        return (is_end || is_free) && matcher_is_whole(matcher, place) ? place : MATCHER_NOWHERE;
+    struct span bytes = read_token(state, token);
+    if (bytes.size == 0) {
+        bool may_come = tokenizer_is_end(tokenizer, token) ||
+                        ((uint32_t)token < tokenizer_n_tokens(tokenizer) &&
+                         matcher_move(matcher, place, NO_TEXT) != MATCHER_NOWHERE);
+        return may_come && matcher_is_whole(matcher, place) ? place : MATCHER_NOWHERE;
     }
-    if (is_marker) place = matcher_move(matcher, place, GRAMMAR_MARKER);
-    for (size_t i = 0; i < text.size && place != MATCHER_NOWHERE; i++) {
-        uint8_t byte = text.data[i];
-        place = matcher_move(matcher, place, byte == GRAMMAR_MARKER ? NO_TEXT : byte);
-    }
-    return place;
+    for (size_t i = 0; i < bytes.size && place != MATCHER_NOWHERE; i++)
+        place = matcher_move(matcher, place, bytes.data[i]);
+    return place != MATCHER_NOWHERE && sets_take(state, bytes) ? place : MATCHER_NOWHERE;
 }
 
 bool grammar_allows(struct grammar_state *state, int32_t token) {
-    return !is_spent(state) && place_after(state, token) != MATCHER_NOWHERE;
+    return !matcher_is_spent(&state->matcher) && place_after(state, token) != MATCHER_NOWHERE;
 }
 
 int grammar_accept(struct grammar_state *state, int32_t token, struct err *err) {
     uint32_t place = place_after(state, token);
     if (place == MATCHER_NOWHERE)
         return err_set(err, EINVAL, "the schema does not allow token %d here", token);
+    if (state->matcher.graph->may_have_sets)
+        sets_accept(&state->sets, &state->matcher, state->place, buffer_span(&state->bytes));
     state->place = place;
     state->matcher.n_steps = 0;
     return 0;
@@ -227,13 +216,14 @@ static uint32_t apply(float *logits, uint32_t n_logits, uint32_t token, bool all
 int grammar_mask(struct grammar_state *state, float *logits, uint32_t n_logits, struct err *err) {
     const struct grammar_vocab *vocab = state->vocab;
     uint32_t n_allowed = 0, n_good = 0;
-    prepare(state);
     state->trail[0] = state->place;
-    for (uint32_t i = 0; i < vocab->n_entries && !is_spent(state); i++) {
+    for (uint32_t i = 0; i < vocab->n_entries && !matcher_is_spent(&state->matcher); i++) {
         const struct entry *entry = &vocab->entries[i];
         n_good = follow_entry(state, entry, n_good);
-        n_allowed +=
-            apply(logits, n_logits, entry->token, n_good == entry->n_shared + entry->rest.size);
+        bool is_allowed = n_good == entry->n_shared + entry->rest.size;
+        if (is_allowed && state->matcher.graph->may_have_sets)
+            is_allowed = sets_take(state, tokenizer_piece(vocab->tokenizer, entry->token));
+        n_allowed += apply(logits, n_logits, entry->token, is_allowed);
     }
     for (size_t i = 0; i < LIST_COUNT(&vocab->others, int32_t); i++) {
         int32_t token = LIST_ITEMS(&vocab->others, int32_t)[i];
@@ -241,11 +231,11 @@ int grammar_mask(struct grammar_state *state, float *logits, uint32_t n_logits, 
     }
     for (uint32_t token = tokenizer_n_tokens(vocab->tokenizer); token < n_logits; token++)
         logits[token] = -INFINITY;
-    if (is_spent(state))
+    if (matcher_is_spent(&state->matcher))
         return err_set(err, EINVAL,
                        "the schema takes more than the limit of %d steps to choose one token; give "
                        "it fewer alternatives that begin alike",
-                       MAX_STEPS);
+                       MATCHER_MAX_STEPS);
     if (n_allowed > 0) return 0;
     return err_set(err, EDOM, "the model has no token for what the schema needs next");
 }

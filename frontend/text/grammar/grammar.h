@@ -1,8 +1,8 @@
 /* Holds an answer to a graph (graph.h), token by token. What it lets through can always be
  * finished. docs/structured-output.md lists the keywords of schemas, and the limits.
  *
- * A grammar_vocab never changes once made, so threads may share it. Sequences on one thread may
- * share a grammar. A grammar_state belongs to one sequence. */
+ * A grammar and a grammar_vocab never change once made, so threads and sequences may share them.
+ * A grammar_state belongs to one sequence. */
 #ifndef NTX_FRONTEND_TEXT_GRAMMAR_GRAMMAR_H
 #define NTX_FRONTEND_TEXT_GRAMMAR_GRAMMAR_H
 
@@ -23,13 +23,8 @@ bool grammar_is_marker(const struct tokens *markers, const struct tokenizer *tok
 struct graph;
 struct grammar;
 
-/* Adds to a graph that has only its start. Each call must do the same. */
-typedef int grammar_builder(struct graph *graph, void *context, struct err *err);
-
-/* Fails as `build` does. A large graph is then dropped, and built again when it is first needed, so
- * that a request holds little while it waits. `context` and `markers` must outlive the result. */
-struct grammar *grammar_new(grammar_builder *build, void *context, const struct tokens *markers,
-                            struct err *err);
+/* Takes over what the graph holds. `markers` must outlive the result. */
+struct grammar *grammar_new(const struct graph *graph, const struct tokens *markers);
 void grammar_free(struct grammar *grammar); /* accepts NULL */
 
 /* A tokenizer's tokens, arranged for grammar_mask. Making it takes tens of milliseconds, so keep

@@ -7,7 +7,7 @@ const struct value_syntax VALUE_ARGUMENTS = {
 
 void graph_init(struct graph *graph) {
     *graph = (struct graph){0};
-    struct edge none = {0};
+    struct graph_edge none = {0};
     LIST_PUSH(&graph->edges, none);
     graph_node(graph, 0);
 }
@@ -19,33 +19,35 @@ void graph_fini(struct graph *graph) {
 }
 
 uint32_t graph_node(struct graph *graph, unsigned flags) {
-    struct node node = {0, flags};
+    struct graph_node node = {0, flags};
     LIST_PUSH(&graph->nodes, node);
-    return LIST_COUNT(&graph->nodes, struct node) - 1;
+    return LIST_COUNT(&graph->nodes, struct graph_node) - 1;
 }
 
 void graph_flag(struct graph *graph, uint32_t node, unsigned flags) {
-    LIST_ITEMS(&graph->nodes, struct node)[node].flags |= flags;
+    LIST_ITEMS(&graph->nodes, struct graph_node)[node].flags |= flags;
 }
 
-static uint32_t add_edge(struct graph *graph, uint32_t from, struct edge edge) {
-    struct node *node = &LIST_ITEMS(&graph->nodes, struct node)[from];
+static uint32_t add_edge(struct graph *graph, uint32_t from, struct graph_edge edge) {
+    struct graph_node *node = &LIST_ITEMS(&graph->nodes, struct graph_node)[from];
     edge.next = node->first_edge;
-    node->first_edge = LIST_COUNT(&graph->edges, struct edge);
+    node->first_edge = LIST_COUNT(&graph->edges, struct graph_edge);
     LIST_PUSH(&graph->edges, edge);
     graph->arena.n_steps += sizeof edge + sizeof *node;
     return edge.to;
 }
 
 void graph_link(struct graph *graph, uint32_t from, uint32_t to) {
-    add_edge(graph, from, (struct edge){to, .kind = EDGE_LINK});
+    add_edge(graph, from, (struct graph_edge){to, .kind = EDGE_LINK});
 }
 
 static uint32_t add_byte(struct graph *graph, uint32_t from, enum edge_kind kind, uint8_t byte) {
-    for (const struct edge *edge = graph_edge_at(graph, graph_node_at(graph, from)->first_edge);
+    for (const struct graph_edge *edge =
+             graph_edge_at(graph, graph_node_at(graph, from)->first_edge);
          edge; edge = graph_edge_at(graph, edge->next))
         if (edge->kind == kind && edge->byte == byte) return edge->to;
-    return add_edge(graph, from, (struct edge){graph_node(graph, 0), .kind = kind, .byte = byte});
+    return add_edge(graph, from,
+                    (struct graph_edge){graph_node(graph, 0), .kind = kind, .byte = byte});
 }
 
 uint32_t graph_text(struct graph *graph, uint32_t from, struct span text) {
@@ -63,17 +65,19 @@ uint32_t graph_layout(struct graph *graph, uint32_t from, struct span text) {
 
 uint32_t graph_value(struct graph *graph, uint32_t from, const struct rule *rule,
                      const struct value_syntax *syntax) {
-    struct edge edge = {graph_node(graph, 0), .kind = EDGE_VALUE, .rule = rule, .syntax = syntax};
+    struct graph_edge edge = {graph_node(graph, 0), .kind = EDGE_VALUE, .rule = rule,
+                              .syntax = syntax};
+    graph->may_have_sets |= rule->may_have_sets;
     return add_edge(graph, from, edge);
 }
 
 uint32_t graph_once(struct graph *graph, uint32_t from, uint32_t bit) {
-    struct edge edge = {graph_node(graph, 0), .kind = EDGE_ONCE, .bits = UINT64_C(1) << bit};
+    struct graph_edge edge = {graph_node(graph, 0), .kind = EDGE_ONCE, .bits = UINT64_C(1) << bit};
     return add_edge(graph, from, edge);
 }
 
 uint32_t graph_after_all(struct graph *graph, uint32_t from, uint64_t bits) {
-    struct edge edge = {graph_node(graph, 0), .kind = EDGE_AFTER_ALL, .bits = bits};
+    struct graph_edge edge = {graph_node(graph, 0), .kind = EDGE_AFTER_ALL, .bits = bits};
     return add_edge(graph, from, edge);
 }
 

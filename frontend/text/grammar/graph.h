@@ -10,12 +10,13 @@
 #include "frontend/text/grammar/arena.h"
 #include "frontend/text/grammar/rules.h"
 
-enum { GRAPH_START = 0, GRAPH_MAX_ONCE = 64 };
+enum { GRAPH_START = 0 };
 
 enum node_flag {
     NODE_FREE = 1 << 0,    /* any byte may also leave the answer here */
-    NODE_WHOLE = 1 << 1,   /* the answer may end here */
-    NODE_COMMITS = 1 << 2, /* a byte that leads here ends all other readings of the answer */
+    NODE_TEXT = 1 << 1,    /* or any that is no marker's first */
+    NODE_WHOLE = 1 << 2,   /* the answer may end here */
+    NODE_COMMITS = 1 << 3, /* a byte that leads here ends all other readings of the answer */
 };
 
 /* How a value is written. */
@@ -26,9 +27,9 @@ struct value_syntax {
 
     /* Strings without escapes: between `open` and `close`, and never holding `banned`. */
     struct span open, close, banned;
-    bool is_word; /* or with nothing around them: one or more letters, digits, _ and - */
+    bool is_word; /* or with nothing around them: a name, without brackets or quotes */
 
-    bool any_order;                   /* of an object's first GRAPH_MAX_ONCE properties */
+    bool any_order;                   /* of an object's first RULE_MAX_UNORDERED properties */
     bool has_bare_keys;               /* wherever that is not ambiguous */
     const struct value_syntax *inner; /* of the values within */
 };
@@ -46,7 +47,7 @@ enum edge_kind {
     EDGE_AFTER_ALL, /* if they all are; empties it */
 };
 
-struct edge {
+struct graph_edge {
     uint32_t to, next; /* `next` is the node's next edge, or 0 */
     uint8_t kind, byte;
     union {
@@ -58,7 +59,7 @@ struct edge {
     };
 };
 
-struct node {
+struct graph_node {
     uint32_t first_edge; /* or 0 */
     uint32_t flags;
 };
@@ -66,6 +67,7 @@ struct node {
 struct graph {
     struct arena arena; /* of its rules, and the count of all the work */
     struct buffer nodes, edges;
+    bool may_have_sets;
 };
 
 void graph_init(struct graph *graph);
@@ -87,12 +89,12 @@ uint32_t graph_after_all(struct graph *graph, uint32_t from, uint64_t bits);
 /* A copy that lives as long as the graph. */
 struct value_syntax *graph_syntax(struct graph *graph, struct value_syntax syntax);
 
-static inline const struct node *graph_node_at(const struct graph *graph, uint32_t node) {
-    return &LIST_ITEMS(&graph->nodes, const struct node)[node];
+static inline const struct graph_node *graph_node_at(const struct graph *graph, uint32_t node) {
+    return &LIST_ITEMS(&graph->nodes, const struct graph_node)[node];
 }
 
-static inline const struct edge *graph_edge_at(const struct graph *graph, uint32_t edge) {
-    return edge ? &LIST_ITEMS(&graph->edges, const struct edge)[edge] : NULL;
+static inline const struct graph_edge *graph_edge_at(const struct graph *graph, uint32_t edge) {
+    return edge ? &LIST_ITEMS(&graph->edges, const struct graph_edge)[edge] : NULL;
 }
 
 #endif

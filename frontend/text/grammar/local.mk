@@ -9,12 +9,14 @@ frontend_text_grammar_libgrammar_a_SOURCES = \
 	frontend/text/grammar/number.c frontend/text/grammar/number.h \
 	frontend/text/grammar/pattern.c frontend/text/grammar/pattern.h \
 	frontend/text/grammar/pool.c frontend/text/grammar/pool.h \
+	frontend/text/grammar/property.c frontend/text/grammar/property.h \
 	frontend/text/grammar/quoted.c frontend/text/grammar/quoted.h \
 	frontend/text/grammar/regex.c frontend/text/grammar/regex.h \
 	frontend/text/grammar/rules.c frontend/text/grammar/rules.h \
 	frontend/text/grammar/scalars.c frontend/text/grammar/scalars.h \
 	frontend/text/grammar/scan.h \
 	frontend/text/grammar/schema.c frontend/text/grammar/schema.h \
+	frontend/text/grammar/sets.c frontend/text/grammar/sets.h \
 	frontend/text/grammar/stack.c frontend/text/grammar/stack.h \
 	frontend/text/grammar/terms.c frontend/text/grammar/terms.h
 

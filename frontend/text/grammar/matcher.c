@@ -13,6 +13,15 @@ static uint32_t add_place(struct matcher *matcher, const struct stacks *stacks) 
     if (place >= matcher->capacity) {
         matcher->capacity = place + place / 4 + 16;
         matcher->moves = xrealloc(matcher->moves, matcher->capacity, sizeof *matcher->moves);
+        matcher->positions =
+            xrealloc(matcher->positions, matcher->capacity, sizeof *matcher->positions);
+    }
+    matcher->positions[place] = (struct position){0};
+    for (uint32_t i = 0;
+         i < stacks->count && place > MATCHER_NOWHERE && matcher->graph->may_have_sets; i++) {
+        struct position position = stack_position(&matcher->frames, stacks->at[i]);
+        if (i == 0 || position.kind > matcher->positions[place].kind)
+            matcher->positions[place] = position;
     }
     memset(matcher->moves[place], 0, sizeof *matcher->moves);
     return place;
@@ -40,6 +49,7 @@ void matcher_fini(struct matcher *matcher) {
     pool_fini(&matcher->frames);
     pool_fini(&matcher->places);
     free(matcher->moves);
+    free(matcher->positions);
 }
 
 uint32_t matcher_learn(struct matcher *matcher, uint32_t place, uint8_t byte) {

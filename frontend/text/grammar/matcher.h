@@ -15,14 +15,17 @@ enum {
     MATCHER_NOWHERE = 1, /* the place without stacks, where a refused byte leads */
     MATCHER_MAX_PLACES = 2048,
     MATCHER_MAX_FRAMES = 65536,
+    /* Of work to choose one token. A step takes about 50 ns. */
+    MATCHER_MAX_STEPS = 1 << 20,
 };
 
 struct matcher {
     const struct graph *graph;
-    uint64_t n_steps; /* of learning so far */
+    uint64_t n_steps; /* of work, since its owner last set this to 0 */
     struct pool frames, places;
-    uint32_t (*moves)[256]; /* [place][byte] */
-    uint32_t capacity;      /* of `moves` */
+    uint32_t (*moves)[256];     /* [place][byte] */
+    struct position *positions; /* [place]: of its stacks', the one that says most */
+    uint32_t capacity;          /* of both */
 };
 
 /* Returns the place where an answer starts. */
@@ -38,6 +41,10 @@ static inline uint32_t matcher_move(struct matcher *matcher, uint32_t place, uin
 
 /* Whether any of the place's stacks is. */
 bool matcher_is_whole(const struct matcher *matcher, uint32_t place);
+
+static inline bool matcher_is_spent(const struct matcher *matcher) {
+    return matcher->n_steps > MATCHER_MAX_STEPS;
+}
 
 /* To bound its memory, have a full matcher forget all places but one, which gets a new number. */
 static inline bool matcher_is_full(const struct matcher *matcher) {

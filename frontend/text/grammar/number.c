@@ -45,11 +45,37 @@ static bool any_between(const struct number *number, bool negative, __int128 fir
     if (first < least) first = least;
     if (last > most) last = most;
     if (first > last) return false;
-    return number->multiple == 0 || last - last % (number->multiple * ONE) >= first;
+    return number->multiple == 0 || last - last % number->multiple >= first;
+}
+
+/* False if it has too many digits. */
+static bool exact_units(long double value, __int128 *units) {
+    if (fabsl(value) > INT64_MAX) return false;
+    bool is_whole = value == floorl(value);
+    *units = is_whole ? (__int128)value * ONE : decimal_ceiling(value);
+    return is_whole || *units == -decimal_ceiling(-value);
+}
+
+bool number_add_factor(struct number *number, long double factor) {
+    __int128 units;
+    if (factor <= 0 || !exact_units(factor, &units)) return false;
+    __int128 divisor = units, known = number->multiple ? number->multiple : units;
+    for (__int128 other = known; other != 0;) {
+        __int128 rest = divisor % other;
+        divisor = other;
+        other = rest;
+    }
+    if (known / divisor > LARGEST / units) return false;
+    number->multiple = known / divisor * units;
+    return true;
+}
+
+static bool is_integer(const struct number *number) {
+    return number->multiple != 0 && number->multiple % ONE == 0;
 }
 
 bool number_prepare(struct number *number) {
-    bool whole = number->multiple != 0;
+    bool whole = is_integer(number);
     number->least = least_units(number->low.value, number->low.exclusive, whole);
     number->most = -least_units(-number->high.value, number->high.exclusive, whole);
     return any_between(number, false, 0, LARGEST) || any_between(number, true, 0, LARGEST);
@@ -64,6 +90,7 @@ static enum scan_result add_whole_digit(const struct number *number, struct numb
                                         int digit) {
     if (scan->phase == IN_WHOLE && (scan->whole == 0 || scan->whole > INT64_MAX / 10))
         return SCAN_REFUSED;
+    if (scan->phase == AFTER_MINUS && digit == 0 && is_integer(number)) return SCAN_REFUSED;
     scan->phase = IN_WHOLE;
     scan->whole = scan->whole * 10 + digit;
     /* With k digits to come, the number lies in [whole, whole + 1) times 10^k. */
@@ -104,13 +131,13 @@ enum scan_result number_step(const struct number *number, struct number_scan *sc
         *scan = (struct number_scan){.phase = AFTER_MINUS, .negative = true};
         return SCAN_MORE;
     }
-    if (number->multiple != 0) return SCAN_REFUSED;
+    if (is_integer(number)) return SCAN_REFUSED;
     if (scan->phase == IN_WHOLE && byte == '.') {
         scan->phase = IN_FRACTION;
         return narrow_fraction(number, scan);
     }
     bool after_digit = scan->phase == IN_WHOLE || (scan->phase == IN_FRACTION && scan->n_digits);
-    bool unbounded = isinf(number->low.value) && isinf(number->high.value);
+    bool unbounded = !number->multiple && isinf(number->low.value) && isinf(number->high.value);
     if (after_digit && unbounded && (byte == 'e' || byte == 'E')) {
         *scan = (struct number_scan){.phase = AFTER_E};
         return SCAN_MORE;
@@ -123,7 +150,12 @@ enum scan_result number_step(const struct number *number, struct number_scan *sc
 }
 
 bool number_matches(const struct number *number, long double value) {
+    __int128 units;
+    bool is_multiple =
+        number->multiple == 0 ||
+        (exact_units(value, &units) ? units % number->multiple == 0
+                                    : fabsl(value) > INT64_MAX && ONE % number->multiple == 0);
     return (number->low.exclusive ? value > number->low.value : value >= number->low.value) &&
            (number->high.exclusive ? value < number->high.value : value <= number->high.value) &&
-           (number->multiple == 0 || fmodl(value, number->multiple) == 0);
+           is_multiple;
 }

@@ -17,8 +17,8 @@ struct number_bound {
 
 struct number {
     struct number_bound low, high;
-    int64_t multiple; /* 0 for any number; 1 for any integer */
-    /* The same bounds, inclusive, in units of the last decimal. */
+    /* In units of the last decimal: a factor, or 0 for any number; and the bounds, inclusive. */
+    __int128 multiple;
     __int128 least, most;
 };
 
@@ -28,6 +28,10 @@ struct number_scan {
     uint16_t phase, negative;
     uint32_t n_digits; /* of the fraction or the exponent */
 };
+
+/* Makes the number a multiple of `factor` too, as a decimal: 0.07 is one of 0.01. False if the
+ * factor is not above 0, or if it or the product is beyond our numbers. */
+bool number_add_factor(struct number *number, long double factor);
 
 /* Fills in `least` and `most`, and says whether there is any such number. */
 bool number_prepare(struct number *number);

@@ -30,8 +30,14 @@ struct pattern {
 
 extern const struct pattern PATTERN_ANY;
 
-/* The texts that a regular expression matches or, if `inverted`, all the others. */
-const struct pattern *pattern_new(struct span source, bool inverted, struct arena *arena,
-                                  struct err *err);
+/* The texts that a regular expression matches or, if `inverted`, all the others; and if it is not
+ * inverted, only what `also` takes. If that needs more states than the limit, the longest texts are
+ * left out. */
+const struct pattern *pattern_new(struct span source, bool inverted, const struct pattern *also,
+                                  struct arena *arena, struct err *err);
+
+static inline bool pattern_is_empty(const struct pattern *pattern) {
+    return pattern->states[0].distance == PATTERN_NEVER;
+}
 
 #endif

@@ -20,6 +20,10 @@ enum regex_op {
     REGEX_JUMP,  /* goes `offset` steps away */
     REGEX_BEGIN, /* ^ */
     REGEX_END,   /* $ */
+    /* These go `offset` steps away if the rest of the text leads there from the next step, or if it
+     * does not. */
+    REGEX_AHEAD,
+    REGEX_NOT_AHEAD,
 };
 
 struct regex_step {

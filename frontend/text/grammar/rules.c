@@ -11,19 +11,36 @@ int literals_compare(const void *a, const void *b) {
     return order ? order : (x->size > y->size) - (x->size < y->size);
 }
 
+static uint32_t array_depth(const struct array *array) {
+    uint32_t inner = 0;
+    uint64_t n_values = 0;
+    for (uint32_t i = 0; i < min_u64(array->least, array->n_items); i++)
+        inner = max_u64(inner, array->items[i]->depth);
+    for (const struct shape *item = array->items[0]->shapes; item; item = item->next)
+        n_values += item->kind == SHAPE_LITERALS ? item->literals.count : UINT32_MAX;
+    return array->is_unique && array->n_items == 1 && n_values < array->least ? RULE_NEVER : inner;
+}
+
+static uint32_t object_depth(const struct object *object) {
+    uint32_t inner = 0, n_at_depth[RULE_NEVER + 1] = {0};
+    for (uint32_t i = 0; i < object->n_properties; i++) {
+        const struct property *property = &object->properties[i];
+        if (property->required) inner = max_u64(inner, property->value->depth);
+        n_at_depth[property->value->depth]++;
+    }
+    if (object->other_key)
+        n_at_depth[max_u64(object->other_key->depth, object->other_value->depth)] += object->least;
+    uint32_t enough = 0;
+    for (uint64_t count = n_at_depth[0]; count < object->least && enough < RULE_NEVER;)
+        count += n_at_depth[++enough];
+    return max_u64(inner, enough);
+}
+
 /* By the depths known so far. */
 static uint32_t shape_depth(const struct shape *shape) {
-    uint32_t inner = 0;
-    if (shape->kind == SHAPE_ARRAY) {
-        for (uint32_t i = 0; i < min_u64(shape->array.least, shape->array.n_items); i++)
-            inner = max_u64(inner, shape->array.items[i]->depth);
-    } else if (shape->kind == SHAPE_OBJECT) {
-        for (uint32_t i = 0; i < shape->object.n_properties; i++)
-            if (shape->object.properties[i].required)
-                inner = max_u64(inner, shape->object.properties[i].value->depth);
-    } else {
-        return 0;
-    }
+    if (shape->kind != SHAPE_ARRAY && shape->kind != SHAPE_OBJECT) return 0;
+    uint32_t inner =
+        shape->kind == SHAPE_ARRAY ? array_depth(&shape->array) : object_depth(&shape->object);
     return min_u64(inner + 1, RULE_NEVER);
 }
 

@@ -3,6 +3,7 @@
 #ifndef NTX_FRONTEND_TEXT_GRAMMAR_RULES_H
 #define NTX_FRONTEND_TEXT_GRAMMAR_RULES_H
 
+#include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -14,6 +15,7 @@ enum {
     RULE_MAX_SHAPES = 256,
     RULE_MAX_DEPTH = 64, /* of arrays and objects within each other, in an answer */
     RULE_NEVER = RULE_MAX_DEPTH + 1,
+    RULE_MAX_UNORDERED = 64, /* of an object's properties, where they may come in any order */
 };
 
 enum value_type {
@@ -34,6 +36,7 @@ struct rule {
     /* The nesting of the flattest value that fits, or RULE_NEVER. A value is begun only if there is
      * room for this much, which is why recursion has no dead ends. */
     uint32_t depth;
+    bool may_have_sets; /* sets.h */
 };
 
 struct literals {
@@ -94,5 +97,9 @@ void rules_measure(struct rule *const *rules, size_t n_rules);
 /* True only if no value can fit both; false may also mean that we could not tell. Call it after
  * rules_measure. The work is counted in the arena, and past its limit the answer is false. */
 bool shapes_are_disjoint(const struct shape *a, const struct shape *b, struct arena *arena);
+
+/* Checks a finished value, however it is spelled and in whatever order. Past the arena's limit of
+ * work the answer is false. */
+bool rule_accepts(const struct rule *rule, json_t *value, struct arena *arena);
 
 #endif

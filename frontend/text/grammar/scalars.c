@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "frontend/text/field.h"
 #include "frontend/text/grammar/formats.h"
 #include "shared/util.h"
 
@@ -71,71 +72,67 @@ static void tighten(struct number_bound *bound, const json_t *limit, bool exclus
         *bound = (struct number_bound){value, exclusive};
 }
 
-static int add_multiple(struct number *number, const json_t *factor, struct err *err) {
-    long double value = scalars_exact(factor);
-    /* Validators divide in floating point, where even 0.07 is no multiple of 0.01. */
-    if (value < 1 || value > INT64_MAX || value != floorl(value))
-        return err_set(err, EINVAL, "\"multipleOf\" is supported only for whole numbers above 0");
-    int64_t divisor = value;
-    for (int64_t other = number->multiple ? number->multiple : 1; other != 0;) {
-        int64_t rest = divisor % other;
-        divisor = other;
-        other = rest;
-    }
-    if (__builtin_mul_overflow(max_u64(number->multiple, 1) / divisor, (int64_t)value,
-                               &number->multiple))
-        return err_set(err, EINVAL, "the values of \"multipleOf\" are too large together");
-    return 0;
+/* Before draft 6, and in OpenAPI 3.0, "exclusiveMinimum" is true or false. */
+static void add_bounds(struct number_bound *bound, const json_t *limit, const json_t *exclusive,
+                       int inwards) {
+    tighten(bound, limit, json_is_true(exclusive), inwards);
+    if (json_is_number(exclusive)) tighten(bound, exclusive, true, inwards);
 }
 
 int scalars_number(const struct terms *terms, unsigned types, struct number *number,
                    struct err *err) {
-    *number = (struct number){
-        .low = {-INFINITY, false}, .high = {INFINITY, false}, .multiple = !(types & TYPE_FRACTION)};
+    *number = (struct number){.low = {-INFINITY, false}, .high = {INFINITY, false}};
+    if (!(types & TYPE_FRACTION)) number_add_factor(number, 1);
     for (int i = 0; i < terms->count; i++) {
-        tighten(&number->low, terms_get(terms, i, "minimum"), false, 1);
-        tighten(&number->low, terms_get(terms, i, "exclusiveMinimum"), true, 1);
-        tighten(&number->high, terms_get(terms, i, "maximum"), false, -1);
-        tighten(&number->high, terms_get(terms, i, "exclusiveMaximum"), true, -1);
+        add_bounds(&number->low, terms_get(terms, i, "minimum"),
+                   terms_get(terms, i, "exclusiveMinimum"), 1);
+        add_bounds(&number->high, terms_get(terms, i, "maximum"),
+                   terms_get(terms, i, "exclusiveMaximum"), -1);
         const json_t *factor = terms_get(terms, i, "multipleOf");
-        if (factor && add_multiple(number, factor, err) < 0) return -1;
+        if (factor && !number_add_factor(number, scalars_exact(factor)))
+            return err_set(err, EINVAL,
+                           "\"multipleOf\" must be above 0, with at most 18 digits on either side "
+                           "of the point");
     }
     return 0;
 }
 
-static int add_expression(struct scalars *scalars, struct span source, struct quoted *string,
-                          struct err *err) {
-    if (source.size == 0) return 0;
-    if (arena_spend(scalars->arena, source.size, err) < 0) return -1;
-    uint32_t id = pool_add(&scalars->expressions, source.data, source.size);
+/* What both `known` and the expression take. */
+static const struct pattern *intersect(struct scalars *scalars, const struct pattern *known,
+                                       struct span source, struct err *err) {
+    if (source.size == 0) return known;
+    if (arena_spend(scalars->arena, source.size, err) < 0) return NULL;
+    struct buffer key = {0};
+    uintptr_t address = (uintptr_t)known;
+    LIST_PUSH(&key, address);
+    buffer_append(&key, source);
+    uint32_t id = pool_add(&scalars->expressions, key.data, key.size);
+    buffer_fini(&key);
     if (id == LIST_COUNT(&scalars->patterns, const void *)) {
-        const void *made = pattern_new(source, false, scalars->arena, err);
-        if (!made) return -1;
+        const void *made = pattern_new(source, false, known, scalars->arena, err);
+        if (!made) return NULL;
         LIST_PUSH(&scalars->patterns, made);
     }
-    const struct pattern *pattern = LIST_ITEMS(&scalars->patterns, const void *)[id];
-    if (string->pattern != &PATTERN_ANY && string->pattern != pattern)
-        return err_set(err, EINVAL, "one string can have only one \"pattern\" or \"format\"");
-    string->pattern = pattern;
-    return 0;
+    return LIST_ITEMS(&scalars->patterns, const void *)[id];
 }
 
+/* Where a format and a pattern have nothing in common, the pattern says what its author means by
+ * the format: zod's "time" has no zone. */
 int scalars_string(struct scalars *scalars, const struct terms *terms, struct quoted *string,
                    struct err *err) {
     *string = QUOTED_ANY;
     scalars_counts(terms, "minLength", "maxLength", &string->least, &string->most);
     for (int i = 0; i < terms->count; i++) {
-        const json_t *pattern = terms_get(terms, i, "pattern");
-        struct span source = {json_string_value(pattern), json_string_length(pattern)};
-        if (pattern && add_expression(scalars, source, string, err) < 0)
-            return err_wrap(err, "\"pattern\" \"%.100s\"", source.data);
-
-        const char *format = json_string_value(terms_get(terms, i, "format"));
-        if (!format) continue;
-        const char *expression = format_expression(format);
-        if (!expression)
-            return err_set(err, EINVAL, "\"format\" \"%.100s\" is not supported", format);
-        if (add_expression(scalars, span_of(expression), string, err) < 0) return -1;
+        struct span source = field_span(terms_get(terms, i, "pattern"));
+        string->pattern = intersect(scalars, string->pattern, source, err);
+        if (!string->pattern) return err_wrap(err, "\"pattern\" \"%.100s\"", source.data);
+    }
+    for (int i = 0; i < terms->count; i++) {
+        const char *format = field_span(terms_get(terms, i, "format")).data;
+        const struct pattern *both =
+            intersect(scalars, string->pattern, span_of(format_expression(format)), err);
+        if (!both) return err_wrap(err, "\"format\" \"%.100s\"", format);
+        if (!pattern_is_empty(both) || !terms_find(terms, "pattern")) string->pattern = both;
     }
     return quoted_prepare(string, scalars->arena, err);
 }
@@ -197,9 +194,10 @@ static bool all_list(const struct terms *terms, const json_t *value, const json_
 }
 
 static int refuse_keywords_of_parts(const struct terms *terms, struct err *err) {
-    static const char *const keywords[] = {"items",    "prefixItems",  "minItems",
-                                           "maxItems", "properties",   "additionalProperties",
-                                           "required", "propertyNames"};
+    static const char *const keywords[] = {"items",         "prefixItems",   "minItems",
+                                           "maxItems",      "properties",    "additionalProperties",
+                                           "required",      "propertyNames", "patternProperties",
+                                           "minProperties", "maxProperties", "uniqueItems"};
     for (size_t i = 0; i < ARRAY_SIZE(keywords); i++)
         if (terms_find(terms, keywords[i]))
             return err_set(err, EINVAL,

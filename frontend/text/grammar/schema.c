@@ -26,7 +26,8 @@ struct compiler {
     struct buffer branches;
     struct buffer path; /* of the value at hand, such as $.user.tags[]; a failure leaves it there */
     int nesting;
-    json_t *string_type; /* {"type": "string"} */
+    bool has_sets;
+    json_t *own_schemas; /* a list, since a schema is known by its address */
     struct err *err;
 };
 
@@ -100,6 +101,14 @@ static json_t *property_in(const struct terms *terms, int index, const struct pa
     return own ? own : terms_get(terms, index, "additionalProperties");
 }
 
+/* Where there is one pattern for keys, only such keys are written. */
+static json_t *other_in(const struct terms *terms, int index, const struct part *part) {
+    (void)part;
+    void *patterned = json_object_iter(terms_get(terms, index, "patternProperties"));
+    return patterned ? json_object_iter_value(patterned)
+                     : terms_get(terms, index, "additionalProperties");
+}
+
 static json_t *key_in(const struct terms *terms, int index, const struct part *part) {
     (void)part;
     return terms_get(terms, index, "propertyNames");
@@ -125,6 +134,9 @@ static int add_array(struct compiler *c, struct rule *rule, const struct terms *
     struct array array = {.n_items = 1};
     scalars_counts(terms, "minItems", "maxItems", &array.least, &array.most);
     if (array.least > array.most) return 0;
+    for (int i = 0; i < terms->count; i++)
+        array.is_unique |= json_is_true(terms_get(terms, i, "uniqueItems"));
+    c->has_sets |= array.is_unique;
     for (int i = 0; i < terms->count; i++)
         array.n_items = max_u64(array.n_items, json_array_size(tuple_of(terms, i)) + 1);
     array.items = arena_alloc(c->arena, array.n_items, sizeof(void *));
@@ -175,7 +187,7 @@ static const struct rule *compile_other_key(struct compiler *c, json_t *names) {
     }
     buffer_push(&source, '$');
     struct shape shape = {.kind = SHAPE_STRING, .types = TYPE_STRING, .string = QUOTED_ANY};
-    shape.string.pattern = pattern_new(buffer_span(&source), true, c->arena, c->err);
+    shape.string.pattern = pattern_new(buffer_span(&source), true, NULL, c->arena, c->err);
     buffer_fini(&source);
     if (!shape.string.pattern) {
         err_prefix(c->err, "\"additionalProperties\" beside names this long");
@@ -185,21 +197,50 @@ static const struct rule *compile_other_key(struct compiler *c, json_t *names) {
     return append(c, rule, &shape) < 0 ? NULL : rule;
 }
 
+static int add_key_rule(struct compiler *c, const struct terms *terms, const struct rule **rule) {
+    const char *pattern = NULL;
+    for (int i = 0; i < terms->count && !pattern; i++)
+        pattern = json_object_iter_key(json_object_iter(terms_get(terms, i, "patternProperties")));
+    json_t *own = json_pack("{ss ss*}", "type", "string", "pattern", pattern);
+    json_array_append_new(c->own_schemas, own);
+    *rule = compile_part(c, terms, (struct part){key_in, ".(key)", .also = own});
+    return *rule ? 0 : -1;
+}
+
+/* zod lists the keys of a record both ways. */
+static int check_names(struct compiler *c, const struct terms *terms, json_t *names) {
+    const struct rule *rule;
+    if (add_key_rule(c, terms, &rule) < 0) return -1;
+    for (void *at = json_object_iter(names); at; at = json_object_iter_next(names, at)) {
+        json_t *name = json_string(json_object_iter_key(at));
+        bool fits = rule_accepts(rule, name, c->arena);
+        json_decref(name);
+        if (!fits)
+            return err_set(c->err, EINVAL, "\"propertyNames\" rules out the property \"%.100s\"",
+                           json_object_iter_key(at));
+    }
+    return 0;
+}
+
 static int add_others(struct compiler *c, const struct terms *terms, json_t *names,
                       struct object *object) {
-    object->other_value = compile_part(c, terms, (struct part){property_in, .step = ".*"});
-    if (!object->other_value) return -1;
-    if (json_object_size(names) && terms_find(terms, "propertyNames"))
+    size_t n_names = json_object_size(names), n_patterns = 0;
+    for (int i = 0; i < terms->count; i++)
+        n_patterns += json_object_size(terms_get(terms, i, "patternProperties"));
+    if (n_patterns > 1 || (n_patterns && n_names))
         return err_set(c->err, EINVAL,
-                       "\"propertyNames\" is not supported beside named properties");
+                       "\"patternProperties\" is supported only with one pattern and no names");
+    object->other_value = compile_part(c, terms, (struct part){other_in, .step = ".*"});
+    if (!object->other_value) return -1;
+    if (n_names && terms_find(terms, "propertyNames")) return check_names(c, terms, names);
 
     /* Who lists the properties and says no more does not want the model to invent others. */
     const json_t *others = terms_find(terms, "additionalProperties");
-    if (others ? json_is_false(others) : terms_find(terms, "properties") != NULL) return 0;
-    object->other_key =
-        json_object_size(names)
-            ? compile_other_key(c, names)
-            : compile_part(c, terms, (struct part){key_in, ".(key)", .also = c->string_type});
+    bool is_wanted = others ? !json_is_false(others)
+                            : !terms_find(terms, "properties") || object->least > n_names;
+    if (!is_wanted && !n_patterns) return 0;
+    if (!n_names) return add_key_rule(c, terms, &object->other_key);
+    object->other_key = compile_other_key(c, names);
     return object->other_key ? 0 : -1;
 }
 
@@ -238,12 +279,23 @@ static int fill_object(struct compiler *c, const struct terms *terms, json_t *na
 }
 
 static int add_object(struct compiler *c, struct rule *rule, const struct terms *terms) {
-    struct shape shape = {
-        .kind = SHAPE_OBJECT, .types = TYPE_OBJECT, .object.most = LENGTH_UNBOUNDED};
+    struct shape shape = {.kind = SHAPE_OBJECT, .types = TYPE_OBJECT, .object = {0}};
+    struct object *object = &shape.object;
+    scalars_counts(terms, "minProperties", "maxProperties", &object->least, &object->most);
     json_t *names = json_object();
-    int status = fill_object(c, terms, names, &shape.object);
+    int status = fill_object(c, terms, names, object);
     json_decref(names);
-    return status < 0 ? -1 : append(c, rule, &shape);
+    if (status < 0) return -1;
+    uint32_t n_required = 0;
+    for (uint32_t i = 0; i < object->n_properties; i++)
+        n_required += object->properties[i].required;
+    if (max_u64(object->least, n_required) > object->most) return 0;
+    if (object->least <= n_required) object->least = 0;
+    if (object->least > 0 && object->n_properties > RULE_MAX_UNORDERED)
+        return err_set(c->err, EINVAL, "\"minProperties\" is not supported beside over %d names",
+                       RULE_MAX_UNORDERED);
+    c->has_sets |= object->least > 1 && object->other_key;
+    return append(c, rule, &shape);
 }
 
 static int add_shapes(struct compiler *c, struct rule *rule, struct terms *terms);
@@ -342,6 +394,8 @@ static const struct rule *compile_root(struct compiler *c, json_t *schema) {
     rules_measure(LIST_ITEMS(&c->rules, struct rule *), LIST_COUNT(&c->rules, void *));
     for (size_t i = 0; i < LIST_COUNT(&c->branches, struct branch); i++)
         if (check_branch(c, &LIST_ITEMS(&c->branches, struct branch)[i]) < 0) return NULL;
+    for (size_t i = 0; i < LIST_COUNT(&c->rules, void *); i++)
+        LIST_ITEMS(&c->rules, struct rule *)[i]->may_have_sets = c->has_sets;
     if (root->depth != RULE_NEVER) return root;
     err_format(c->err, EINVAL,
                "no value satisfies it with numbers of 64 bits and %d levels of nesting",
@@ -350,14 +404,12 @@ static const struct rule *compile_root(struct compiler *c, json_t *schema) {
 }
 
 const struct rule *schema_compile(json_t *schema, struct arena *arena, struct err *err) {
-    struct compiler c = {.arena = arena,
-                         .scalars = {.arena = arena},
-                         .string_type = json_pack("{ss}", "type", "string"),
-                         .err = err};
+    struct compiler c = {
+        .arena = arena, .scalars = {.arena = arena}, .own_schemas = json_array(), .err = err};
     buffer_push(&c.path, '$');
     const struct rule *root = compile_root(&c, schema);
     if (!root) err_prefix(err, "the schema for %.*s", (int)c.path.size, c.path.data);
-    json_decref(c.string_type);
+    json_decref(c.own_schemas);
     scalars_fini(&c.scalars);
     pool_fini(&c.identities);
     buffer_fini(&c.rules);

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 
+#include "frontend/text/grammar/grammar.h"
 #include "frontend/text/json.h"
 #include "shared/util.h"
 
@@ -47,7 +48,7 @@ struct frame {
 _Static_assert(sizeof(struct frame) == 2 * sizeof(void *) + 8 + sizeof(struct number_scan),
                "padding");
 
-struct step {
+struct transition {
     struct pool *frames;
     const struct graph *graph;
     struct stacks *next;
@@ -67,25 +68,26 @@ static void add_stack(struct stacks *next, uint32_t stack) {
     if (next->count < STACKS_MAX) next->at[next->count++] = stack;
 }
 
-static void keep_stack(const struct step *step, uint32_t stack) {
+static void keep_stack(const struct transition *step, uint32_t stack) {
     if (!step->next->has_committed) add_stack(step->next, stack);
 }
 
-static uint32_t add_frame(const struct step *step, const struct frame *frame) {
+static uint32_t add_frame(const struct transition *step, const struct frame *frame) {
     step->next->n_steps++;
     return pool_add(step->frames, frame, sizeof *frame);
 }
 
-static void keep(const struct step *step, const struct frame *frame) {
+static void keep(const struct transition *step, const struct frame *frame) {
     keep_stack(step, add_frame(step, frame));
 }
 
-static void keep_in_phase(const struct step *step, struct frame *frame, uint8_t phase) {
+static void keep_in_phase(const struct transition *step, struct frame *frame, uint8_t phase) {
     frame->phase = phase;
     keep(step, frame);
 }
 
-static void settle(const struct step *step, const struct frame *frame, enum scan_result result) {
+static void settle(const struct transition *step, const struct frame *frame,
+                   enum scan_result result) {
     if (result & SCAN_MORE) keep(step, frame);
     if (result & SCAN_DONE) keep_stack(step, frame->below);
 }
@@ -128,7 +130,7 @@ static enum scan_result scan(struct frame *frame, uint8_t byte) {
     return quoted_step(&shape->string, &frame->string, byte);
 }
 
-static void step_python(const struct step *step, struct frame *frame) {
+static void step_python(const struct transition *step, struct frame *frame) {
     static const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
     char first = frame->shape->literals.texts[frame->index].data[0];
     for (size_t i = 0; i < ARRAY_SIZE(words); i++) {
@@ -151,19 +153,22 @@ static bool string_may_end(struct frame frame) {
     return scan(&frame, '"') == SCAN_DONE;
 }
 
-static void step_word(const struct step *step, struct frame *frame) {
-    bool is_letter = isalnum(step->byte) || step->byte == '_' || step->byte == '-';
-    if (is_letter && scan_unescaped(frame, step->byte))
-        settle(step, frame, string_may_end(*frame) ? SCAN_EITHER : SCAN_MORE);
+/* A word has none of the punctuation that could end it, and no space at either end. */
+static void step_word(const struct transition *step, struct frame *frame) {
+    uint8_t byte = step->byte;
+    if (byte < ' ' || strchr(":,{}[]<>\"'\\", byte) || (byte == ' ' && !frame->n_matched)) return;
+    frame->n_matched = 1;
+    if (scan_unescaped(frame, byte))
+        settle(step, frame, byte != ' ' && string_may_end(*frame) ? SCAN_EITHER : SCAN_MORE);
 }
 
-static void step_closing(const struct step *step, struct frame frame) {
+static void step_closing(const struct transition *step, struct frame frame) {
     struct span close = frame.syntax->close;
     if ((uint8_t)close.data[frame.n_matched++] == step->byte)
         settle(step, &frame, frame.n_matched == close.size ? SCAN_DONE : SCAN_MORE);
 }
 
-static void step_bare_text(const struct step *step, struct frame *frame) {
+static void step_bare_text(const struct transition *step, struct frame *frame) {
     const struct value_syntax *syntax = frame->syntax;
     if ((uint8_t)syntax->close.data[0] == step->byte && string_may_end(*frame))
         step_closing(step, (struct frame){frame->shape, syntax, frame->below, frame->room,
@@ -175,7 +180,7 @@ static void step_bare_text(const struct step *step, struct frame *frame) {
         keep(step, frame);
 }
 
-static void step_opening(const struct step *step, struct frame *frame) {
+static void step_opening(const struct transition *step, struct frame *frame) {
     struct span open = frame->syntax->open;
     if ((uint8_t)open.data[frame->n_matched++] != step->byte) return;
     if (frame->n_matched == open.size) {
@@ -187,9 +192,9 @@ static void step_opening(const struct step *step, struct frame *frame) {
 
 /* Arrays and objects */
 
-static void step_value(const struct step *step, struct frame *frame);
+static void step_value(const struct transition *step, struct frame *frame);
 
-static void begin_shape(const struct step *step, struct frame frame) {
+static void begin_shape(const struct transition *step, struct frame frame) {
     const struct value_syntax *syntax = frame.syntax;
     bool is_literal = frame.shape->kind == SHAPE_LITERALS;
     struct frame own = frame;
@@ -203,7 +208,7 @@ static void begin_shape(const struct step *step, struct frame frame) {
 }
 
 /* Offers the byte to a new value, whose end will lead to `after`. */
-static void begin_value(const struct step *step, const struct rule *rule,
+static void begin_value(const struct transition *step, const struct rule *rule,
                         const struct value_syntax *syntax, const struct frame *after) {
     uint32_t below = add_frame(step, after);
     uint16_t room = after->room - 1;
@@ -218,7 +223,7 @@ static bool fits_inside(const struct frame *frame, const struct rule *rule) {
 }
 
 /* `index` counts the items that were begun, as far as that matters. */
-static void step_array(const struct step *step, struct frame *frame) {
+static void step_array(const struct transition *step, struct frame *frame) {
     const struct array *array = &frame->shape->array;
     const struct rule *item = array_item(array, frame->index);
     bool may_grow = frame->index < array->most && fits_inside(frame, item);
@@ -244,11 +249,11 @@ struct members {
     bool has_spare_room; /* for one that is not required */
 };
 
-static struct members members_of(const struct step *step, const struct frame *frame) {
+static struct members members_of(const struct transition *step, const struct frame *frame) {
     const struct object *object = &frame->shape->object;
     struct members members = {.end = object->n_properties};
     if (frame->syntax->any_order || object->least > 0)
-        members.n_free = min_u64(object->n_properties, GRAPH_MAX_ONCE);
+        members.n_free = min_u64(object->n_properties, RULE_MAX_UNORDERED);
     for (uint32_t i = object->n_properties; i-- > frame->index;) {
         if (!object->properties[i].required || (i < members.n_free && frame->seen >> i & 1))
             continue;
@@ -289,7 +294,8 @@ static void count_member(struct frame *frame) {
     frame->count += object->most != LENGTH_UNBOUNDED || frame->count < object->least;
 }
 
-static void step_key(const struct step *step, struct frame frame, const struct members *members) {
+static void step_key(const struct transition *step, struct frame frame,
+                     const struct members *members) {
     for (uint32_t i = frame.member; i < members->end; i++) {
         struct span key = key_of(&frame, i);
         if (!continues(key, key_of(&frame, frame.member), frame.offset, step->byte) ||
@@ -311,7 +317,8 @@ static void step_key(const struct step *step, struct frame frame, const struct m
     }
 }
 
-static void begin_key(const struct step *step, struct frame *frame, const struct members *members) {
+static void begin_key(const struct transition *step, struct frame *frame,
+                      const struct members *members) {
     static const struct value_syntax word = {.is_word = true};
     const struct object *object = &frame->shape->object;
     frame->member = frame->index;
@@ -325,7 +332,7 @@ static void begin_key(const struct step *step, struct frame *frame, const struct
     if (frame->syntax->has_bare_keys) begin_value(step, object->other_key, &word, frame);
 }
 
-static void step_object(const struct step *step, struct frame *frame) {
+static void step_object(const struct transition *step, struct frame *frame) {
     const struct object *object = &frame->shape->object;
     if (frame->phase == BEFORE_COLON) {
         if (step->byte == ':') keep_in_phase(step, frame, AFTER_COLON);
@@ -353,7 +360,7 @@ static void step_object(const struct step *step, struct frame *frame) {
     }
 }
 
-static void step_container(const struct step *step, struct frame *frame) {
+static void step_container(const struct transition *step, struct frame *frame) {
     bool is_array = frame->shape->kind == SHAPE_ARRAY;
     if (frame->phase == UNOPENED) {
         if (step->byte == (is_array ? '[' : '{')) keep_in_phase(step, frame, AFTER_OPENING);
@@ -365,7 +372,7 @@ static void step_container(const struct step *step, struct frame *frame) {
     }
 }
 
-static void step_value(const struct step *step, struct frame *frame) {
+static void step_value(const struct transition *step, struct frame *frame) {
     switch (frame->spelling) {
     case AS_PYTHON: step_python(step, frame); break;
     case AS_WORD: step_word(step, frame); break;
@@ -390,7 +397,7 @@ static struct frame frame_of_node(uint32_t node, uint64_t bits) {
 }
 
 /* Whether an edge can be passed without a byte. If so, changes `bits` as that does. */
-static bool passes(const struct edge *edge, uint64_t *bits) {
+static bool passes(const struct graph_edge *edge, uint64_t *bits) {
     if (edge->kind == EDGE_ONCE && !(*bits & edge->bits))
         *bits |= edge->bits;
     else if (edge->kind == EDGE_AFTER_ALL && (*bits & edge->bits) == edge->bits)
@@ -400,7 +407,7 @@ static bool passes(const struct edge *edge, uint64_t *bits) {
     return true;
 }
 
-static void enter_node(const struct step *step, const struct frame *frame) {
+static void enter_node(const struct transition *step, const struct frame *frame) {
     if (!(graph_node_at(step->graph, frame->index)->flags & NODE_COMMITS)) {
         keep(step, frame);
         return;
@@ -410,11 +417,12 @@ static void enter_node(const struct step *step, const struct frame *frame) {
     add_stack(step->next, add_frame(step, frame));
 }
 
-static void step_node(const struct step *step, struct frame frame) {
+static void step_node(const struct transition *step, struct frame frame) {
     const struct graph *graph = step->graph;
-    const struct node *node = graph_node_at(graph, frame.index);
-    if (node->flags & NODE_FREE) keep(step, &frame);
-    for (const struct edge *edge = graph_edge_at(graph, node->first_edge); edge;
+    const struct graph_node *node = graph_node_at(graph, frame.index);
+    if ((node->flags & NODE_FREE) || ((node->flags & NODE_TEXT) && step->byte != GRAMMAR_MARKER))
+        keep(step, &frame);
+    for (const struct graph_edge *edge = graph_edge_at(graph, node->first_edge); edge;
          edge = graph_edge_at(graph, edge->next)) {
         struct frame next = frame_of_node(edge->to, frame.seen);
         step->next->n_steps += edge->kind > EDGE_OPTIONAL;
@@ -425,9 +433,9 @@ static void step_node(const struct step *step, struct frame frame) {
 }
 
 static bool node_is_whole(const struct graph *graph, uint32_t index, uint64_t bits) {
-    const struct node *node = graph_node_at(graph, index);
+    const struct graph_node *node = graph_node_at(graph, index);
     bool is_whole = node->flags & NODE_WHOLE;
-    for (const struct edge *edge = graph_edge_at(graph, node->first_edge); edge && !is_whole;
+    for (const struct graph_edge *edge = graph_edge_at(graph, node->first_edge); edge && !is_whole;
          edge = graph_edge_at(graph, edge->next)) {
         uint64_t after = bits;
         is_whole = passes(edge, &after) && node_is_whole(graph, edge->to, after);
@@ -442,7 +450,7 @@ uint32_t stack_start(struct pool *frames) {
 
 void stack_step(struct pool *frames, const struct graph *graph, uint32_t stack, uint8_t byte,
                 struct stacks *next) {
-    struct step step = {frames, graph, next, byte};
+    struct transition step = {frames, graph, next, byte};
     struct frame frame = frame_at(frames, stack);
     next->n_steps++;
     if (frame.shape)
@@ -462,8 +470,7 @@ struct position stack_position(const struct pool *frames, uint32_t stack) {
     const struct shape *shape = frame.shape;
     bool is_object = shape->kind == SHAPE_OBJECT;
     bool is_container = is_object || shape->kind == SHAPE_ARRAY;
-    struct position position = {POSITION_OTHER, RULE_MAX_DEPTH - frame.room + is_container,
-                                is_object};
+    struct position position = {POSITION_OTHER, RULE_MAX_DEPTH - frame.room + is_container};
     if (!is_container) return position;
     bool is_set =
         is_object ? shape->object.other_key && shape->object.least > 1 : shape->array.is_unique;

@@ -32,15 +32,14 @@ bool stack_is_whole(const struct pool *frames, const struct graph *graph, uint32
 /* Where a stack stands among arrays and objects. */
 enum position_kind {
     POSITION_OTHER,
-    POSITION_OPENED_SET, /* just inside one whose items or keys must all differ */
     POSITION_AFTER_COMMA,
     POSITION_AFTER_COLON,
+    POSITION_OPENED_SET, /* just inside one whose items or keys must all differ */
 };
 
 struct position {
     uint8_t kind;
-    uint8_t depth;     /* how many are open */
-    uint8_t in_object; /* the innermost is one */
+    uint8_t depth; /* how many are open */
 };
 
 struct position stack_position(const struct pool *frames, uint32_t stack);

@@ -8,7 +8,19 @@
 #include "frontend/text/grammar/arena.h"
 #include "shared/util.h"
 
-enum expectation { ANYTHING, TEXT, NUMBER, COUNT, LIST, BRANCHES, NAMES, MAP, REFUSED };
+enum expectation {
+    ANYTHING,
+    TEXT,
+    NUMBER,
+    BOUND,
+    FLAG,
+    COUNT,
+    LIST,
+    BRANCHES,
+    NAMES,
+    MAP,
+    REFUSED
+};
 
 /* Every keyword that constrains, from draft 4 to 2020-12. All others are annotations. */
 static const struct keyword {
@@ -29,24 +41,24 @@ static const struct keyword {
     {"dependentSchemas", REFUSED},
     {"discriminator", ANYTHING},
     {"enum", LIST},
-    {"exclusiveMaximum", NUMBER},
-    {"exclusiveMinimum", NUMBER},
+    {"exclusiveMaximum", BOUND},
+    {"exclusiveMinimum", BOUND},
     {"format", TEXT},
     {"if", REFUSED},
     {"items", ANYTHING},
     {"maxItems", COUNT},
     {"maxLength", COUNT},
-    {"maxProperties", REFUSED},
+    {"maxProperties", COUNT},
     {"maximum", NUMBER},
     {"minItems", COUNT},
     {"minLength", COUNT},
-    {"minProperties", REFUSED},
+    {"minProperties", COUNT},
     {"minimum", NUMBER},
     {"multipleOf", NUMBER},
     {"not", REFUSED},
     {"oneOf", BRANCHES},
     {"pattern", TEXT},
-    {"patternProperties", REFUSED},
+    {"patternProperties", MAP},
     {"prefixItems", LIST},
     {"properties", MAP},
     {"propertyNames", ANYTHING},
@@ -54,7 +66,7 @@ static const struct keyword {
     {"type", ANYTHING},
     {"unevaluatedItems", REFUSED},
     {"unevaluatedProperties", REFUSED},
-    {"uniqueItems", REFUSED},
+    {"uniqueItems", FLAG},
 };
 
 static bool is_count(const json_t *value) {
@@ -73,6 +85,8 @@ static const char *unmet(enum expectation expects, const json_t *value) {
     switch (expects) {
     case TEXT: return json_is_string(value) ? NULL : "a string";
     case NUMBER: return json_is_number(value) ? NULL : "a number";
+    case BOUND: return json_is_number(value) || json_is_boolean(value) ? NULL : "a number";
+    case FLAG: return json_is_boolean(value) ? NULL : "true or false";
     case COUNT: return is_count(value) ? NULL : "a whole number, 0 or more";
     case LIST: return json_is_array(value) ? NULL : "an array";
     case BRANCHES: return json_array_size(value) ? NULL : "an array of one or more schemas";
@@ -82,16 +96,18 @@ static const char *unmet(enum expectation expects, const json_t *value) {
     }
 }
 
-static bool asks_nothing(const char *name, const json_t *value) {
-    if (strcmp(name, "uniqueItems") == 0) return json_is_false(value);
-    return strcmp(name, "minProperties") == 0 && is_count(value) && json_number_value(value) == 0;
+/* How zod writes a value that cannot be given. */
+static bool allows_nothing(const json_t *schema) {
+    const json_t *negated = json_object_get(schema, "not");
+    return json_is_false(schema) || json_is_true(negated) ||
+           (json_is_object(negated) && json_object_size(negated) == 0);
 }
 
 static int check_keywords(struct term *term, struct err *err) {
     for (size_t i = 0; i < ARRAY_SIZE(KEYWORDS); i++) {
         const char *name = KEYWORDS[i].name;
         const json_t *value = json_object_get(term->schema, name);
-        if (!value || asks_nothing(name, value)) continue;
+        if (!value) continue;
         if (KEYWORDS[i].expects == REFUSED)
             return err_set(err, EINVAL, "\"%s\" is not supported", name);
         const char *wanted = unmet(KEYWORDS[i].expects, value);
@@ -158,8 +174,8 @@ static int add_reference(struct terms *terms, const char *reference, int origin,
 }
 
 int terms_add(struct terms *terms, json_t *schema, json_t *base, int origin, struct err *err) {
-    terms->impossible |= json_is_false(schema);
-    if (!schema || json_is_boolean(schema)) return 0;
+    terms->impossible |= allows_nothing(schema);
+    if (!schema || json_is_true(schema) || allows_nothing(schema)) return 0;
     if (!json_is_object(schema)) return err_set(err, EINVAL, "a schema is an object or a boolean");
     for (int i = origin; i != TERM_NONE; i = terms->at[i].origin)
         if (terms->at[i].schema == schema)

@@ -10,6 +10,9 @@ static struct value find_or_undefined(struct vm *vm, const struct dict *dict, st
 
 struct value access_member(struct vm *vm, struct value value, struct str name) {
     value_require_defined(vm, value);
+    if (vm->lets_lists_change && value.kind == VALUE_LIST &&
+        builtin_find(&builtin_list_changes, name))
+        return builtin_bind(vm, &builtin_list_changes, name, value);
     if (value_is_indexed(value)) return builtin_bind(vm, &builtin_list_methods, name, value);
     switch (value.kind) {
     case VALUE_STRING: return builtin_bind(vm, &builtin_string_methods, name, value);

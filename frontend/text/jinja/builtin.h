@@ -35,6 +35,7 @@ struct builtins {
 
 extern const struct builtins builtin_filters, builtin_tests, builtin_globals;
 extern const struct builtins builtin_string_methods, builtin_list_methods, builtin_dict_methods;
+extern const struct builtins builtin_list_changes;
 
 const struct builtin *builtin_find(const struct builtins *table, struct str name); /* or NULL */
 const struct builtin *builtin_get(struct vm *vm, const struct builtins *table, struct str name);

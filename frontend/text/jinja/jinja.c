@@ -2,7 +2,9 @@
 
 #include <stdlib.h>
 
+#include "frontend/text/field.h"
 #include "frontend/text/jinja/eval.h"
+#include "frontend/text/json.h"
 #include "frontend/text/utf8.h"
 #include "shared/util.h"
 
@@ -61,6 +63,24 @@ static bool is_trusted(const json_t *string, const json_t *trusted) {
     return false;
 }
 
+static struct value import_pieces(struct vm *vm, const json_t *pieces) {
+    struct writer whole = {0};
+    for (size_t i = 1; i < json_array_size(pieces); i++) {
+        const json_t *piece = json_array_get(pieces, i), *own = json_array_get(piece, 0);
+        struct span text = field_span(own ? own : piece);
+        writer_add(vm, &whole, import_string(vm, text.data, text.size, !own).str);
+    }
+    return value_string(writer_str(&whole));
+}
+
+/* NULL unless the string stands for an integer. */
+static const char *digits_of(const json_t *string) {
+    struct span text = field_span(string), mark = JSON_DIGITS_MARK;
+    if (!span_starts_with(text, mark) || text.size == mark.size) return NULL;
+    const char *digits = text.data + mark.size;
+    return strspn(digits, "-0123456789") == text.size - mark.size ? digits : NULL;
+}
+
 static struct value import(struct vm *vm, const json_t *json, const json_t *trusted);
 
 static struct value import_array(struct vm *vm, const json_t *array, const json_t *trusted) {
@@ -85,11 +105,16 @@ static struct value import(struct vm *vm, const json_t *json, const json_t *trus
     struct value value = value_none();
     vm_enter(vm);
     if (json_is_object(json)) value = import_object(vm, json, trusted);
-    if (json_is_array(json)) value = import_array(vm, json, trusted);
+    if (json_is_array(json))
+        value = trusted && json_array_get(json, 0) == trusted ? import_pieces(vm, json)
+                                                              : import_array(vm, json, trusted);
     if (json_is_boolean(json)) value = value_bool(json_is_true(json));
     if (json_is_integer(json)) value = value_int(json_integer_value(json));
     if (json_is_real(json)) value = value_float(json_real_value(json));
-    if (json_is_string(json))
+    const char *digits = digits_of(json);
+    if (digits)
+        value = (struct value){VALUE_FLOAT, .real = strtod(digits, NULL), .digits = digits};
+    else if (json_is_string(json))
         value = import_string(vm, json_string_value(json), json_string_length(json),
                               !is_trusted(json, trusted));
     vm_leave(vm);
@@ -111,8 +136,8 @@ static void render(struct vm *vm, void *context) {
 }
 
 int jinja_render(const struct jinja *jinja, const json_t *variables, const json_t *trusted,
-                 struct jinja_output *output, struct err *err) {
-    struct vm vm = {0};
+                 enum jinja_sandbox sandbox, struct jinja_output *output, struct err *err) {
+    struct vm vm = {.lets_lists_change = sandbox == JINJA_LISTS_CHANGE};
     struct rendering job = {jinja, variables, trusted, {0}};
     int status = vm_run(&vm, render, &job, err);
     if (status == 0 && job.out.size > 0) {

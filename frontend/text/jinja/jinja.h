@@ -26,16 +26,24 @@ struct jinja;
 struct jinja *jinja_new(struct span source, struct err *err);
 void jinja_free(struct jinja *jinja);
 
+enum jinja_sandbox {
+    JINJA_IMMUTABLE,   /* Hugging Face's */
+    JINJA_LISTS_CHANGE /* by append and pop, which templates that were written for llama.cpp use */
+};
+
 struct jinja_output {
     struct buffer text;
     struct buffer foreign; /* for each byte of the text, 1 if it came from the variables, else 0 */
 };
 
 /* `variables` is an object. `trusted` is NULL, or an array of those strings in it (the very same
- * json_t) that count as the template's own text. If the template calls raise_exception, the error
+ * json_t) that count as the template's own text. An array whose first item is `trusted` itself,
+ * which no request can name, stands for one string: its other items joined. Each is a string, or an
+ * array of one string that is the template's own. A string with JSON_DIGITS_MARK is an integer.
+ * If the template calls raise_exception, the error
  * is ECANCELED with its message alone. `output` starts as {0}, and a failure leaves it so. */
 int jinja_render(const struct jinja *jinja, const json_t *variables, const json_t *trusted,
-                 struct jinja_output *output, struct err *err);
+                 enum jinja_sandbox sandbox, struct jinja_output *output, struct err *err);
 void jinja_output_fini(struct jinja_output *output);
 
 #endif

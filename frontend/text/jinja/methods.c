@@ -271,13 +271,48 @@ static struct value list_count(struct vm *vm, const struct invocation *call) {
     return value_int(count);
 }
 
+static struct value list_copy(struct vm *vm, const struct invocation *call) {
+    return value_list(vm, call->self.kind, *call->self.list);
+}
+
 static const struct builtin list_methods[] = {
     {"index", "value", list_index, 0},
     {"count", "value", list_count, 0},
-    {"copy", "", copy_self, 0},
+    {"copy", "", list_copy, 0},
 };
 
 const struct builtins builtin_list_methods = {"method", list_methods, ARRAY_SIZE(list_methods), ""};
+
+/* Other lists may share the items, so the list gets new ones. */
+static void leave_out(struct vm *vm, struct list *list, size_t index) {
+    struct list rest = {0};
+    for (size_t i = 0; i < list->count; i++)
+        if (i != index) list_push(vm, &rest, list->items[i]);
+    *list = rest;
+}
+
+static struct value list_append(struct vm *vm, const struct invocation *call) {
+    leave_out(vm, call->self.list, SIZE_MAX);
+    list_push(vm, call->self.list, call->arg[0]);
+    return value_none();
+}
+
+static struct value list_pop(struct vm *vm, const struct invocation *call) {
+    struct list *list = call->self.list;
+    int64_t index = value_as_int_or(vm, call->arg[0], -1);
+    if (index < 0) index += (int64_t)list->count;
+    if ((uint64_t)index >= list->count) vm_fail(vm, "the list has no such item to pop");
+    struct value item = list->items[index];
+    leave_out(vm, list, index);
+    return item;
+}
+
+static const struct builtin list_changes[] = {
+    {"append", "value", list_append, 0},
+    {"pop", "index?", list_pop, 0},
+};
+
+const struct builtins builtin_list_changes = {"method", list_changes, ARRAY_SIZE(list_changes), ""};
 
 static struct value dict_view(struct vm *vm, const struct invocation *call) {
     const struct dict *dict = call->self.dict;

@@ -58,7 +58,7 @@ static struct value apply_to_numbers(struct vm *vm, enum operation operation, st
                                      struct value b) {
     bool divides = operation >= OPERATION_DIVIDE && operation <= OPERATION_MODULO;
     if (divides && !value_is_true(b)) vm_fail(vm, "division by zero");
-    struct value result = {.kind = VALUE_INT, .foreign = a.foreign || b.foreign};
+    struct value result = {.kind = VALUE_INT, .foreign = a.foreign || b.foreign, .digits = NULL};
     if (!value_is_integer(a) || !value_is_integer(b) || operation == OPERATION_DIVIDE ||
         (operation == OPERATION_POWER && b.integer < 0)) {
         result.kind = VALUE_FLOAT;

@@ -147,7 +147,9 @@ static void print_value(struct printer *printer, struct value value) {
     struct vm *vm = printer->vm;
     bool json = printer->json;
     vm_enter(vm);
-    if (value.kind == VALUE_NONE || value_is_number(value)) {
+    if (value.kind == VALUE_FLOAT && value.digits) {
+        writer_put(vm, &printer->out, value.digits, true);
+    } else if (value.kind == VALUE_NONE || value_is_number(value)) {
         struct word word = spell_scalar(vm, value, json);
         writer_put(vm, &printer->out, word.text, value.foreign);
     } else if (value.kind == VALUE_STRING) {

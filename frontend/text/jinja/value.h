@@ -1,5 +1,5 @@
 /* Python's values, as far as a sandboxed template can tell them apart. Only namespaces, loops and
- * iterators ever change, so the rest are shared freely. */
+ * iterators change, and lists where that is allowed, so the rest are shared freely. */
 #ifndef NTX_FRONTEND_TEXT_JINJA_VALUE_H
 #define NTX_FRONTEND_TEXT_JINJA_VALUE_H
 
@@ -36,7 +36,10 @@ struct value {
     bool markup;  /* a string marked `safe`, which escapes what is added to it */
     union {
         int64_t integer;
-        double real;
+        struct {
+            double real;
+            const char *digits; /* of an integer that only a float can hold; otherwise NULL */
+        };
         struct str str;
         struct list *list;
         struct dict *dict;
@@ -79,7 +82,7 @@ static inline struct value value_int(int64_t integer) {
 }
 
 static inline struct value value_float(double real) {
-    return (struct value){.kind = VALUE_FLOAT, .real = real};
+    return (struct value){.kind = VALUE_FLOAT, .real = real, .digits = NULL};
 }
 
 static inline struct value value_string(struct str str) {

@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <setjmp.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -17,6 +18,7 @@ struct vm {
     size_t spare_bytes, total_bytes;
     uint64_t n_steps;
     int depth;
+    bool lets_lists_change;
     int line; /* for errors; 0 for none */
     struct err *err;
     jmp_buf way_out;

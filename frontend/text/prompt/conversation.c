@@ -1,296 +1,272 @@
+/* What a template can do is found by trying it on small conversations, and what it cannot is done
+ * for it. If it still fails, the conversation is made plainer, step by step. */
 #include "frontend/text/prompt/conversation.h"
 
-#include <errno.h>
-#include <stdio.h>
-
-#include "frontend/text/buffer.h"
-#include "frontend/text/marker.h"
+#include "frontend/text/prompt/continuation.h"
+#include "frontend/text/prompt/dialect.h"
 #include "frontend/text/prompt/harmony.h"
+#include "frontend/text/prompt/history.h"
+#include "frontend/text/prompt/members.h"
+#include "frontend/text/prompt/writer.h"
 #include "shared/util.h"
 
-enum role { ROLE_SYSTEM, ROLE_DEVELOPER, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL, ROLE_OTHER };
+/* Texts that no template has of its own, to see where it puts them. */
+#define FIRST "n7305186924"
+#define SECOND "n4916283057"
 
-static const char *const role_names[ROLE_OTHER] = {"system", "developer", "user", "assistant",
-                                                   "tool"};
+/* clang-format off */
+#define SAYS(role, text) "{\"role\": \"" role "\", \"content\": \"" text "\"}"
+#define USER SAYS("user", "a")
+#define CALL(id, text) \
+    "{\"id\": \"" id "\", \"type\": \"function\", \"function\": " \
+    "{\"name\": \"f\", \"arguments\": {\"a\": \"" text "\"}}}"
+#define CALLS(calls) "{\"role\": \"assistant\", \"tool_calls\": [" calls "]}"
+#define RESULT(id, text) \
+    "{\"role\": \"tool\", \"name\": \"f\", \"tool_call_id\": \"" id "\", " \
+    "\"content\": \"" text "\"}"
+#define TOOL(name) \
+    "[{\"type\": \"function\", \"function\": {\"name\": \"" name "\", \"description\": \"d\", " \
+    "\"parameters\": {\"type\": \"object\", \"required\": [\"a\"], \"properties\": " \
+    "{\"a\": {\"type\": \"string\", \"description\": \"d\"}}}}}]"
+#define ID "123456789"
+#define OTHER_ID "abcdefghi"
 
-/* One call of conversation_init. */
-struct adapter {
-    struct conversation *conversation;
-    struct span source;
-    struct dialect dialect;
-    bool knows_developer, wants_thinking;
+enum skill {
+    WRITES_TURNS, /* without that, the other trials say nothing */
+    TAKES_SYSTEM,
+    KEEPS_SYSTEM, /* Nemo's has it only when a user speaks last, so a round of tools would lose it */
+    TAKES_DEVELOPER,
+    TAKES_TWO_SYSTEM,
+    TAKES_LATE_SYSTEM,
+    LISTS_TOOLS,
+    WRITES_CALLS,
+    WRITES_TWO_CALLS,
+    WRITES_LONE_RESULT,
+    WRITES_DATA, /* a result that is no string */
 };
 
-/* NULL if it is missing or null. */
-static json_t *member(const json_t *object, const char *key) {
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
+/* A template has a skill if it writes FIRST, and then SECOND, for these. */
+static const struct {
+    const char *messages, *tools;
+} TRIALS[] = {
+    [WRITES_TURNS] = {"[" SAYS("user", FIRST) "," SAYS("assistant", SECOND) "," USER "]", NULL},
+    [TAKES_SYSTEM] = {"[" SAYS("system", FIRST) "," SAYS("user", SECOND) "]", NULL},
+    [KEEPS_SYSTEM] = {
+        "[" SAYS("system", FIRST) "," SAYS("user", SECOND) "," SAYS("assistant", "a") "]", NULL},
+    [TAKES_DEVELOPER] = {"[" SAYS("developer", FIRST) "," SAYS("user", SECOND) "]", NULL},
+    [TAKES_TWO_SYSTEM] = {"[" SAYS("system", FIRST) "," SAYS("system", SECOND) "," USER "]", NULL},
+    [TAKES_LATE_SYSTEM] = {
+        "[" SAYS("system", "a") "," USER "," SAYS("assistant", FIRST) "," SAYS("system", SECOND) ","
+        USER "]", NULL},
+    [LISTS_TOOLS] = {"[" USER "]", TOOL(FIRST SECOND)},
+    [WRITES_CALLS] = {"[" USER "," CALLS(CALL(ID, FIRST)) "," RESULT(ID, SECOND) "]", TOOL("f")},
+    [WRITES_TWO_CALLS] = {
+        "[" USER "," CALLS(CALL(ID, FIRST) "," CALL(OTHER_ID, SECOND)) "," RESULT(ID, "a") ","
+        RESULT(OTHER_ID, "a") "]", TOOL("f")},
+    [WRITES_LONE_RESULT] = {
+        "[" USER "," SAYS("assistant", FIRST) "," RESULT(ID, SECOND) "]", TOOL("f")},
+    [WRITES_DATA] = {
+        "[" USER "," CALLS(CALL(ID, FIRST)) ", {\"role\": \"tool\", \"tool_call_id\": \"" ID "\", "
+        "\"content\": {\"a\": \"" SECOND "\"}}]", TOOL("f")},
+};
+/* clang-format on */
+
+enum plainness {
+    AS_NEEDED,
+    ALTERNATING, /* many templates insist on that */
+    GENERIC,     /* it is shown no tools, calls or results */
+};
+
+struct render_job {
+    struct conversation *conversation;
+    json_t *variables;
+    const json_t *messages;
+};
+
+json_t *conversation_tools(const json_t *request) {
+    json_t *tools = field_get(request, "tools");
+    return json_array_size(tools) > 0 && !member_is(request, "tool_choice", "none") ? tools : NULL;
 }
 
-static struct span text_of(const json_t *string) {
-    if (!json_is_string(string)) return span_of("");
-    return (struct span){json_string_value(string), json_string_length(string)};
-}
-
-static bool is_text(const json_t *string, const char *text) {
-    return span_equals(text_of(string), span_of(text));
-}
-
-static bool quotes(struct span source, const char *word) {
-    char single[64], twin[64];
-    if (!*word || snprintf(single, sizeof single, "'%s'", word) >= (int)sizeof single) return false;
-    snprintf(twin, sizeof twin, "\"%s\"", word);
-    return span_contains(source, single) || span_contains(source, twin);
-}
-
-/* Passes if the member is absent. */
-static int check_type(const json_t *object, const char *key, json_type type, struct err *err) {
-    static const char *const names[] = {[JSON_OBJECT] = "an object",
-                                        [JSON_ARRAY] = "a list",
-                                        [JSON_STRING] = "a string",
-                                        [JSON_TRUE] = "true or false"};
-    const json_t *value = member(object, key);
-    if (!value || (json_is_false(value) ? JSON_TRUE : json_typeof(value)) == type) return 0;
-    return err_set(err, EINVAL, "%s must be %s", key, names[type]);
-}
-
-static int require_type(const json_t *object, const char *key, json_type type, struct err *err) {
-    if (!member(object, key)) return err_set(err, EINVAL, "%s is missing", key);
-    return check_type(object, key, type, err);
-}
-
-/* Clients send back every field of an answer, and templates ask `'tool_calls' in message`. */
-static json_t *copy_without_nulls(json_t *message) {
-    json_t *copy = json_object(), *value;
-    const char *key;
-    json_object_foreach(message, key, value) {
-        bool no_calls =
-            strcmp(key, "tool_calls") == 0 && json_is_array(value) && json_array_size(value) == 0;
-        if (strcmp(key, "content") == 0 || !(json_is_null(value) || no_calls))
-            json_object_set_nocheck(copy, key, value);
-    }
-    return copy;
-}
-
-static int adapt_role(struct adapter *adapter, json_t *message, enum role *role, struct err *err) {
-    if (require_type(message, "role", JSON_STRING, err) < 0) return -1;
-    const json_t *name = member(message, "role");
-    for (*role = 0; *role < ROLE_OTHER && !is_text(name, role_names[*role]);) ++*role;
-    if (*role == ROLE_OTHER) {
-        if (quotes(adapter->source, json_string_value(name))) return 0;
-        return err_set(err, EINVAL,
-                       "the role \"%s\" is unknown; these are known: system, developer, user, "
-                       "assistant, tool",
-                       json_string_value(name));
-    }
-    if (*role == ROLE_DEVELOPER && !adapter->knows_developer) *role = ROLE_SYSTEM;
-    /* Some templates build a control token from the role: '<|' + role + '|>'. */
-    json_object_set(message, "role", json_array_get(adapter->conversation->trusted, *role));
-    return 0;
-}
-
-static int append_part(struct buffer *text, const json_t *part, struct err *err) {
-    if (require_type(part, "type", JSON_STRING, err) < 0) return -1;
-    if (!is_text(member(part, "type"), "text"))
-        return err_set(err, EINVAL, "a part of type \"%s\" is not supported; only text is",
-                       json_string_value(member(part, "type")));
-    if (require_type(part, "text", JSON_STRING, err) < 0) return -1;
-    if (text->size) buffer_push(text, '\n');
-    buffer_append(text, text_of(member(part, "text")));
-    return 0;
-}
-
-static void set_content(json_t *message, struct buffer *text) {
-    json_object_set_new(message, "content",
-                        json_stringn_nocheck(buffer_span(text).data, text->size));
-}
-
-static int join_parts(json_t *message, const json_t *parts, struct err *err) {
-    struct buffer text = {0};
-    int status = 0;
-    for (size_t i = 0; i < json_array_size(parts) && status == 0; i++)
-        if (append_part(&text, json_array_get(parts, i), err) < 0)
-            status = err_wrap(err, "content[%zu]", i);
-    set_content(message, &text);
-    buffer_fini(&text);
+static int read_messages(const struct render_job *job, const json_t *given,
+                         struct messages *messages, struct err *err) {
+    int status = messages_init(messages, given, job->conversation->source, err);
+    const char *name;
+    json_t *token;
+    json_object_foreach(job->conversation->tokens, name, token)
+        json_array_append(messages->trusted, token);
     return status;
 }
 
-static void adapt_empty_content(struct adapter *adapter, json_t *message) {
-    enum empty_content form = CONTENT_EMPTY_STRING;
-    if (member(message, "tool_calls")) {
-        bool is_null = json_object_get(message, "content");
-        adapter->conversation->has_null_content |= is_null;
-        adapter->conversation->has_missing_content |= !is_null;
-        form = adapter->dialect.empty_content;
+static struct template_input input_of(const struct render_job *job, const struct messages *messages,
+                                      json_t *tools) {
+    const struct conversation *conversation = job->conversation;
+    return (struct template_input){
+        .jinja = conversation->jinja,
+        .source = conversation->source,
+        .sandbox = conversation->is_as_given ? JINJA_IMMUTABLE : JINJA_LISTS_CHANGE,
+        .variables = job->variables,
+        .messages = messages,
+        .tools = tools,
+        .is_as_given = conversation->is_as_given && messages->has_object_arguments,
+    };
+}
+
+static bool has_skill(const struct render_job *job, enum skill skill) {
+    json_t *given = json_loads(TRIALS[skill].messages, 0, NULL);
+    json_t *tools = TRIALS[skill].tools ? json_loads(TRIALS[skill].tools, 0, NULL) : NULL;
+    struct messages messages;
+    struct jinja_output output = {0};
+    struct err ignored;
+    read_messages(job, given, &messages, &ignored);
+    struct template_input input = input_of(job, &messages, tools);
+    dialect_render(&input, &output, &ignored);
+    struct span text = buffer_span(&output.text);
+    const char *first = memmem(text.data, text.size, FIRST, strlen(FIRST));
+    bool has_it = first && span_contains(span_slice(text, first - text.data, text.size), SECOND);
+    jinja_output_fini(&output);
+    messages_fini(&messages);
+    json_decref(tools);
+    json_decref(given);
+    return has_it;
+}
+
+static void adapt_calls(const struct render_job *job, struct messages *messages) {
+    const struct style *style = job->conversation->style;
+    struct history_traits traits = history_traits(messages);
+    if (!traits.has_calls && !traits.has_results) return;
+    history_name_calls(messages, style->ids);
+    history_make_results_user(messages, style->is_generic);
+    if (traits.has_data && !has_skill(job, WRITES_DATA)) history_make_results_text(messages);
+    if (!style->is_generic && (style->framing != FRAMING_NONE || has_skill(job, WRITES_CALLS))) {
+        if (traits.has_several_calls && !has_skill(job, WRITES_TWO_CALLS))
+            history_split_calls(messages);
+        return;
     }
-    if (form != CONTENT_AS_GIVEN)
-        json_object_set_new(message, "content",
-                            form == CONTENT_NULL ? json_null() : json_string(""));
+    history_name_results(messages);
+    if (!style->is_generic && !has_skill(job, WRITES_LONE_RESULT))
+        history_make_results_user(messages, true);
+    writer_add_calls(messages, style);
 }
 
-static int adapt_content(struct adapter *adapter, json_t *message, enum role role,
-                         struct err *err) {
-    const json_t *content = member(message, "content");
-    bool may_be_data = role >= ROLE_TOOL; /* in Hugging Face's form, a result can be any JSON */
-    bool has_parts =
-        json_is_array(content) && (!may_be_data || member(json_array_get(content, 0), "type"));
-    if (has_parts) return join_parts(message, content, err);
-    if (!content) adapt_empty_content(adapter, message);
-    if (!content || json_is_string(content) || may_be_data) return 0;
-    return err_set(err, EINVAL, "content must be a string, a list of parts or null");
-}
-
-/* What is not a JSON object stays a string: a model may have written it so. */
-static void decode_arguments(json_t *function) {
-    struct span text = text_of(member(function, "arguments"));
-    json_t *decoded =
-        text.size ? json_loadb(text.data, text.size, JSON_ALLOW_NUL, NULL) : json_object();
-    if (json_is_object(decoded)) json_object_set(function, "arguments", decoded);
-    json_decref(decoded);
-}
-
-static int adapt_call(struct adapter *adapter, json_t *call, struct err *err) {
-    if (!json_is_object(call)) return err_set(err, EINVAL, "it must be an object");
-    if (check_type(call, "function", JSON_OBJECT, err) < 0) return -1;
-    json_t *function = call; /* Hugging Face's form may be flat */
-    if (member(call, "function")) {
-        function = json_copy(member(call, "function"));
-        json_object_set_new(call, "function", function);
+/* Returns the tools that the template is still to be given. */
+static json_t *adapt(const struct render_job *job, struct messages *messages,
+                     enum plainness plainness) {
+    const struct style *style = job->conversation->style;
+    json_t *tools = conversation_tools(job->conversation->request);
+    struct history_traits traits = history_traits(messages);
+    if (traits.has_developer && !has_skill(job, TAKES_DEVELOPER))
+        history_make_developer_system(messages);
+    if (traits.has_late_system && (plainness > AS_NEEDED || !has_skill(job, TAKES_LATE_SYSTEM)))
+        history_make_late_system_user(messages);
+    if (traits.n_leading_system > 1 && (plainness > AS_NEEDED || !has_skill(job, TAKES_TWO_SYSTEM)))
+        history_join_leading_system(messages);
+    adapt_calls(job, messages);
+    if (tools && style->framing == FRAMING_NONE &&
+        (style->is_generic || !has_skill(job, LISTS_TOOLS))) {
+        writer_add_tools(messages, style, tools);
+        tools = NULL;
     }
-    if (require_type(function, "name", JSON_STRING, err) < 0) return -1;
-    const json_t *arguments = member(function, "arguments");
-    if (arguments && !json_is_string(arguments)) {
-        adapter->conversation->has_object_arguments = true;
-        return 0;
+    if (message_is_system(json_array_get(messages->list, 0)) &&
+        !has_skill(job, tools ? KEEPS_SYSTEM : TAKES_SYSTEM))
+        history_fold_system(messages);
+    if (plainness > AS_NEEDED || (tools && !traits.has_user)) history_alternate(messages);
+    return tools;
+}
+
+static int render(const struct render_job *job, enum plainness plainness, struct err *err) {
+    struct conversation *conversation = job->conversation;
+    const json_t *request = conversation->request;
+    conversation->style = plainness == GENERIC ? &STYLE_GENERIC : style_of(conversation->source);
+    struct messages messages;
+    int status = read_messages(job, job->messages, &messages, err);
+    if (status == 0) {
+        bool is_harmony = conversation->style->framing == FRAMING_HARMONY;
+        json_t *tools = conversation_tools(request);
+        if (!conversation->is_as_given && has_skill(job, WRITES_TURNS))
+            tools = adapt(job, &messages, plainness);
+        else if (is_harmony && !messages.has_object_arguments)
+            history_split_calls(&messages);
+        tools = is_harmony ? harmony_adapt_tools(tools) : json_incref(tools);
+        struct template_input input = input_of(job, &messages, tools);
+        status = dialect_render(&input, &conversation->output, err);
+        json_decref(tools);
     }
-    adapter->conversation->has_string_arguments = true;
-    if (!adapter->dialect.string_arguments) decode_arguments(function);
-    return 0;
+    messages_fini(&messages);
+    return status;
 }
 
-static int adapt_calls(struct adapter *adapter, json_t *message, struct err *err) {
-    if (check_type(message, "tool_calls", JSON_ARRAY, err) < 0) return -1;
-    if (!member(message, "tool_calls")) return 0;
-    json_t *calls = json_copy(member(message, "tool_calls"));
-    json_object_set_new(message, "tool_calls", calls);
-    for (size_t i = 0; i < json_array_size(calls); i++) {
-        json_array_set_new(calls, i, json_copy(json_array_get(calls, i)));
-        if (adapt_call(adapter, json_array_get(calls, i), err) < 0)
-            return err_wrap(err, "tool_calls[%zu]", i);
-    }
-    return 0;
+/* Gemma's template ends the turn of a message that has both content and calls, and then opens no
+ * other. */
+static void reopen_turn(struct conversation *conversation) {
+    const struct span end = span_of("<turn|>\n"), start = span_of("<|turn>model\n");
+    struct jinja_output *output = &conversation->output;
+    size_t at = sub_or_zero(output->text.size, end.size);
+    if (conversation->style->syntax != SYNTAX_GEMMA ||
+        !span_equals(span_slice(buffer_span(&output->text), at, output->text.size), end))
+        return;
+    buffer_append(&output->text, start);
+    for (size_t i = 0; i < start.size; i++) buffer_push(&output->foreign, 0);
 }
 
-static int adapt_reasoning(const struct adapter *adapter, json_t *message, struct err *err) {
-    if (check_type(message, "reasoning_content", JSON_STRING, err) < 0) return -1;
-    json_t *reasoning = member(message, "reasoning_content");
-    if (!reasoning || !adapter->wants_thinking || member(message, "thinking")) return 0;
-    struct span content = text_of(member(message, "content"));
-    if (!member(message, "tool_calls") || content.size == 0) {
-        json_object_set(message, "thinking", reasoning);
-    } else if (text_of(reasoning).size) {
-        /* Beside a call, such templates take the content for the reasoning, and refuse both. */
-        struct buffer text = {0};
-        buffer_append(&text, text_of(reasoning));
-        buffer_append(&text, span_of("\n\n"));
-        buffer_append(&text, content);
-        set_content(message, &text);
-        buffer_fini(&text);
-    }
-    return 0;
-}
-
-static void note_system_message(struct adapter *adapter, json_t *message, size_t index) {
-    adapter->conversation->n_system_messages++;
-    adapter->conversation->has_late_system_message |= index > 0;
-    if (!adapter->dialect.system_mark) return;
-    struct buffer text = {0};
-    buffer_append(&text, text_of(member(message, "content")));
-    buffer_append(&text, span_of(adapter->dialect.system_mark));
-    set_content(message, &text);
-    buffer_fini(&text);
-}
-
-static int add_message(struct adapter *adapter, json_t *messages, json_t *given, struct err *err) {
-    if (!json_is_object(given)) return err_set(err, EINVAL, "it must be an object");
-    json_t *message = copy_without_nulls(given);
-    json_array_append_new(messages, message);
-    enum role role;
-    if (adapt_role(adapter, message, &role, err) < 0) return -1;
-    if (adapt_content(adapter, message, role, err) < 0) return -1;
-    if (adapt_calls(adapter, message, err) < 0) return -1;
-    if (role <= ROLE_DEVELOPER)
-        note_system_message(adapter, message, json_array_size(messages) - 1);
-    return adapt_reasoning(adapter, message, err);
-}
-
-static int set_messages(struct adapter *adapter, const json_t *request, struct err *err) {
-    if (require_type(request, "messages", JSON_ARRAY, err) < 0) return -1;
-    const json_t *given = member(request, "messages");
-    if (json_array_size(given) == 0) return err_set(err, EINVAL, "messages is empty");
-    json_t *messages = json_array();
-    json_object_set_new(adapter->conversation->variables, "messages", messages);
-    for (size_t i = 0; i < json_array_size(given); i++)
-        if (add_message(adapter, messages, json_array_get(given, i), err) < 0)
-            return err_wrap(err, "messages[%zu]", i);
-    return 0;
-}
-
-bool conversation_has_tools(const json_t *request) {
-    return json_array_size(member(request, "tools")) > 0 &&
-           !is_text(member(request, "tool_choice"), "none");
-}
-
-static int set_tools(json_t *variables, const json_t *request, struct err *err) {
-    if (check_type(request, "tools", JSON_ARRAY, err) < 0) return -1;
-    json_t *tools = member(request, "tools");
+static int check_request(const json_t *request, struct err *err) {
+    if (!json_is_object(request)) return err_set(err, EINVAL, "the request must be an object");
+    if (member_check(request, "reasoning_effort", JSON_STRING, err) < 0 ||
+        member_check(request, "chat_template_kwargs", JSON_OBJECT, err) < 0 ||
+        member_check(request, "add_generation_prompt", JSON_TRUE, err) < 0 ||
+        member_check(request, "continue_final_message", JSON_TRUE, err) < 0 ||
+        member_check(request, "tools", JSON_ARRAY, err) < 0)
+        return -1;
+    const json_t *tools = field_get(request, "tools");
     for (size_t i = 0; i < json_array_size(tools); i++)
         if (!json_is_object(json_array_get(tools, i)))
             return err_set(err, EINVAL, "tools[%zu] must be an object", i);
-    json_object_set(variables, "tools", conversation_has_tools(request) ? tools : json_null());
-    return 0;
+    return member_require(request, "messages", JSON_ARRAY, err);
 }
 
-static int set_options(json_t *variables, const json_t *request, struct err *err) {
-    if (check_type(request, "reasoning_effort", JSON_STRING, err) < 0) return -1;
-    if (check_type(request, "chat_template_kwargs", JSON_OBJECT, err) < 0) return -1;
-    if (check_type(request, "add_generation_prompt", JSON_TRUE, err) < 0) return -1;
-    json_object_set_new(variables, "documents", json_null()); /* as Hugging Face does */
-    json_object_set_new(variables, "add_generation_prompt",
-                        json_boolean(!json_is_false(member(request, "add_generation_prompt"))));
-    json_t *effort = member(request, "reasoning_effort");
-    if (effort) json_object_set(variables, "reasoning_effort", effort);
-    json_object_set_new(variables, "enable_thinking", json_boolean(!is_text(effort, "none")));
-    json_t *kwargs = member(request, "chat_template_kwargs");
-    if (kwargs) json_object_update(variables, kwargs);
-    return 0;
+/* Without a model, the request may name its tokens. */
+static json_t *new_variables(const struct conversation *conversation, bool opens_answer) {
+    static const char *const token_names[] = {"bos_token", "eos_token"};
+    const json_t *request = conversation->request;
+    json_t *variables =
+        json_pack("{sn sb sO* sb}", "documents", "add_generation_prompt", opens_answer,
+                  "reasoning_effort", field_get(request, "reasoning_effort"), "enable_thinking",
+                  !member_is(request, "reasoning_effort", "none"));
+    for (size_t i = 0; i < ARRAY_SIZE(token_names); i++) {
+        struct span name = field_span(field_get(request, token_names[i]));
+        json_object_set_new(variables, token_names[i], json_stringn(name.data, name.size));
+    }
+    json_object_update(variables, field_get(request, "chat_template_kwargs"));
+    json_object_update(variables, conversation->tokens);
+    return variables;
 }
 
-int conversation_init(struct conversation *conversation, const json_t *request, struct span source,
-                      struct dialect dialect, struct err *err) {
-    *conversation = (struct conversation){.variables = json_object(), .trusted = json_array()};
-    if (!json_is_object(request)) return err_set(err, EINVAL, "the request must be an object");
-    for (size_t i = 0; i < ARRAY_SIZE(role_names); i++)
-        json_array_append_new(conversation->trusted, json_string(role_names[i]));
-    struct adapter adapter = {
-        conversation,
-        source,
-        dialect,
-        .knows_developer = quotes(source, "developer"),
-        .wants_thinking =
-            span_contains(source, ".thinking") && !span_contains(source, "reasoning_content"),
-    };
-    if (set_options(conversation->variables, request, err) < 0) return -1;
-    if (set_tools(conversation->variables, request, err) < 0) return -1;
-    if (set_messages(&adapter, request, err) < 0) return -1;
-    if (!marker_is_in_template(source)) return 0;
-    harmony_adapt_tools(conversation->variables);
-    if (!conversation->has_object_arguments) harmony_split_calls(conversation->variables);
-    return 0;
+/* An error is that of the first try, which is nearest to what was asked. */
+static int render_plainly_enough(const struct render_job *job, struct err *err) {
+    int status = render(job, AS_NEEDED, err);
+    if (status == 0 || err->code != EINVAL || job->conversation->is_as_given) return status;
+    struct err ignored;
+    if (render(job, ALTERNATING, &ignored) == 0) return 0;
+    return job->conversation->style->framing == FRAMING_NONE ? render(job, GENERIC, &ignored) : -1;
 }
 
-void conversation_fini(struct conversation *conversation) {
-    json_decref(conversation->variables);
-    json_decref(conversation->trusted);
+int conversation_render(struct conversation *conversation, struct err *err) {
+    if (check_request(conversation->request, err) < 0) return -1;
+    json_t *continued = continuation_mark(conversation->request, &conversation->opening);
+    const json_t *request = continued ? continued : conversation->request;
+    bool opens_answer = !json_is_false(field_get(request, "add_generation_prompt"));
+    struct render_job job = {conversation, new_variables(conversation, opens_answer),
+                             field_get(request, "messages")};
+    int status = render_plainly_enough(&job, err);
+    if (status == 0 && continued) {
+        status = continuation_cut(&conversation->output, err);
+    } else if (status == 0) {
+        if (opens_answer && !conversation->is_as_given) reopen_turn(conversation);
+        conversation->opening = style_opening(conversation->style, conversation->source,
+                                              buffer_span(&conversation->output.text));
+    }
+    if (status < 0) jinja_output_fini(&conversation->output);
+    json_decref(job.variables);
+    json_decref(continued);
+    return status;
 }

@@ -1,6 +1,5 @@
 /* A conversation to tokens, through a model's chat template. What users wrote never becomes a
- * control token, whatever the template does to it. A template never changes once made, so threads
- * may share it. */
+ * control token, whatever the template does to it. Threads may share a template. */
 #ifndef NTX_FRONTEND_TEXT_PROMPT_TEMPLATE_H
 #define NTX_FRONTEND_TEXT_PROMPT_TEMPLATE_H
 
@@ -19,7 +18,7 @@ struct template;
 
 /* Compiles the file at `path`, or if that is NULL the template in `gguf`. A model without one is
  * ENOENT, with a text that names --template. `gguf` may be freed afterwards; `tokenizer` must
- * outlive the result. With a path both may be NULL, and rendering then gives text but no tokens. */
+ * outlive the result. With a path both may be NULL, and then only text can be rendered. */
 struct template *template_new(const struct gguf *gguf, const struct tokenizer *tokenizer,
                               const char *path, struct err *err);
 void template_free(struct template *template); /* accepts NULL */
@@ -34,20 +33,26 @@ struct chat_prompt {
 
 /* `request` is the body of an OpenAI chat request, which is not changed. These keys are read and
  * checked, and the rest ignored; null counts as absent:
- *   messages               required
- *   tools                  left out if the list is empty or tool_choice is "none"
- *   chat_template_kwargs   more variables for the template
- *   reasoning_effort       passed on; "none" makes enable_thinking false, which is else true
- *   add_generation_prompt  true unless given
- *   continue_final_message the prompt ends within the last message (continuation.h)
- * A fault of the request, one that the template raises included, is EINVAL; a prompt past the
- * limits is E2BIG. `prompt` starts as {0}, and a failure leaves it so. */
+ *   messages                required
+ *   tools                   left out if the list is empty or tool_choice is "none"
+ *   chat_template_kwargs    more variables for the template
+ *   reasoning_effort        passed on; "none" makes enable_thinking false, which is otherwise true
+ *   add_generation_prompt   true unless given
+ *   continue_final_message  the prompt ends within the last message (continuation.h)
+ *   cache_salt              answers are replayed (replay.h) only to requests with the same
+ * What the template would refuse or lose is put another way (docs/templates.md). A fault of the
+ * request, one that the template raises even so included, is EINVAL; a prompt past the limits is
+ * E2BIG. `prompt` starts as {0}, and a failure leaves it so. */
 int template_render(const struct template *template, const json_t *request,
                     struct chat_prompt *prompt, struct err *err);
 void chat_prompt_fini(struct chat_prompt *prompt);
 
-/* Appends only the text, to show what the template does, even if it drops a system message. */
+/* Appends only the text, in which no answer is replayed. */
 int template_render_text(const struct template *template, const json_t *request,
                          struct buffer *text, struct err *err);
+
+/* The same without putting anything another way, to show what the template itself does. */
+int template_render_as_given(const struct template *template, const json_t *request,
+                             struct buffer *text, struct err *err);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 
+#include "frontend/text/field.h"
 #include "frontend/text/json.h"
 #include "shared/util.h"
 
@@ -119,7 +120,7 @@ static bool skip_value(struct cursor *cursor) {
 
 static json_t *take_function(const struct call *call, struct cursor *cursor) {
     json_t *value = take_value(cursor);
-    struct span name = json_span(value);
+    struct span name = field_span(value);
     json_t *function =
         strlen(name.data) == name.size ? json_object_get(call->markup->functions, name.data) : NULL;
     json_decref(value);
@@ -243,7 +244,7 @@ bool call_begin_next(struct call *call, struct cursor *cursor) {
 
 static bool read_quoted_object(struct cursor *cursor, struct buffer *out) {
     json_t *string = take_value(cursor);
-    struct cursor inner = {.text = json_span(string), .is_final = true};
+    struct cursor inner = {.text = field_span(string), .is_final = true};
     bool is_object = loose_read(span_of(""), &inner, out) && cursor_sees_end(&inner);
     json_decref(string);
     return is_object;

@@ -10,18 +10,12 @@
 struct reply_form {
     struct reply_spec spec;
     struct markup markup;
-    enum reply_fault fault;
     struct grammar *grammar;
 };
 
-static int build(struct graph *graph, void *context, struct err *err) {
-    struct reply_form *form = context;
-    return constraint_build(graph, &form->spec, &form->markup, &form->fault, err);
-}
-
-static int constrain(struct reply_form *form, struct err *err) {
+static int constrain(struct reply_form *form, enum reply_fault *fault, struct err *err) {
     const struct reply_spec *spec = &form->spec;
-    form->fault = spec->must_call ? REPLY_FAULT_TOOLS : REPLY_FAULT_SCHEMA;
+    *fault = spec->must_call ? REPLY_FAULT_TOOLS : REPLY_FAULT_SCHEMA;
     if (spec->must_call && json_object_size(form->markup.functions) == 0)
         return err_set(err, EINVAL, "a call is required, but of no tool that is offered");
     if (spec->start.opening == REPLY_CONTINUES && (spec->must_call || spec->schema))
@@ -30,7 +24,12 @@ static int constrain(struct reply_form *form, struct err *err) {
                        "assistant message out",
                        spec->must_call ? "a call" : "a schema");
     if (!constraint_is_needed(spec, &form->markup)) return 0;
-    form->grammar = grammar_new(build, form, &form->markup.markers, err);
+    struct graph graph;
+    graph_init(&graph);
+    if (constraint_build(&graph, spec, &form->markup, fault, err) == 0)
+        form->grammar = grammar_new(&graph, &form->markup.markers);
+    else
+        graph_fini(&graph);
     return form->grammar ? 0 : -1;
 }
 
@@ -43,8 +42,7 @@ struct reply_form *reply_form_new(const struct reply_spec *spec, enum reply_faul
     json_incref(spec->schema);
     markup_init(&form->markup, spec->start.style ? spec->start.style : &STYLE_GENERIC,
                 spec->tokenizer, spec->tools, spec->allowed);
-    if (constrain(form, err) == 0) return form;
-    if (fault) *fault = form->fault;
+    if (constrain(form, fault ? fault : &(enum reply_fault){0}, err) == 0) return form;
     reply_form_free(form);
     return NULL;
 }
@@ -59,7 +57,7 @@ void reply_form_free(struct reply_form *form) {
     free(form);
 }
 
-struct grammar *reply_form_grammar(const struct reply_form *form) {
+const struct grammar *reply_form_grammar(const struct reply_form *form) {
     return form->grammar;
 }
 

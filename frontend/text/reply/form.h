@@ -1,6 +1,6 @@
 /* The form that an answer is to take: where its prompt leaves the model, the tools that it may
  * call, and a schema for its content. A form gives each answer its parser (reply.h) and, if
- * anything has to be enforced, a grammar. Answers on one thread may share it. */
+ * anything has to be enforced, a grammar. It never changes, so answers may share it. */
 #ifndef NTX_FRONTEND_TEXT_REPLY_FORM_H
 #define NTX_FRONTEND_TEXT_REPLY_FORM_H
 
@@ -54,7 +54,7 @@ struct reply_form *reply_form_new(const struct reply_spec *spec, enum reply_faul
 void reply_form_free(struct reply_form *form); /* accepts NULL */
 
 /* For the generation, as long as the form lives. NULL if the model writes freely. */
-struct grammar *reply_form_grammar(const struct reply_form *form);
+const struct grammar *reply_form_grammar(const struct reply_form *form);
 
 /* For the parser. */
 const struct reply_spec *reply_form_spec(const struct reply_form *form);

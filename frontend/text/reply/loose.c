@@ -6,7 +6,7 @@
 #include "frontend/text/json.h"
 #include "shared/util.h"
 
-enum { MAX_DEPTH = 64, MAX_BARE_KEY_BYTES = 256 };
+enum { MAX_DEPTH = 64 };
 
 enum phase { AT_VALUE, AFTER_OPENING, AT_KEY, AT_COLON, AFTER_VALUE, IN_STRING };
 
@@ -149,7 +149,7 @@ static enum progress read_key(struct loose *loose, struct cursor *cursor, struct
     size_t start = cursor->at;
     cursor_skip_to(cursor, ":,{}[]\"\n\xFF");
     struct span key = space_trim(cursor_since(cursor, start));
-    if (key.size > MAX_BARE_KEY_BYTES || cursor_peek(cursor) != ':') return PROGRESS_FAILED;
+    if (cursor_peek(cursor) != ':') return PROGRESS_FAILED;
     buffer_push(out, '"');
     loose_escape(key, out);
     buffer_push(out, '"');

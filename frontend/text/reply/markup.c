@@ -1,7 +1,7 @@
 #include "frontend/text/reply/markup.h"
 
+#include "frontend/text/field.h"
 #include "frontend/text/grammar/grammar.h"
-#include "frontend/text/json.h"
 #include "shared/util.h"
 
 /* Some vocabularies have special tokens for runs of white space, which mark nothing. */
@@ -43,12 +43,12 @@ static void find_functions(struct markup *markup, json_t *tools, const json_t *a
     json_t *offered = json_object();
     for (size_t i = 0; i < json_array_size(tools); i++) {
         json_t *function = json_object_get(json_array_get(tools, i), "function");
-        const char *name = json_span(json_object_get(function, "name")).data;
+        const char *name = field_span(json_object_get(function, "name")).data;
         if (*name && !json_object_get(offered, name)) json_object_set(offered, name, function);
     }
     markup->functions = allowed ? json_object() : json_incref(offered);
     for (size_t i = 0; i < json_array_size(allowed); i++) {
-        const char *name = json_span(json_array_get(allowed, i)).data;
+        const char *name = field_span(json_array_get(allowed, i)).data;
         json_t *function = json_object_get(offered, name);
         if (function) json_object_set(markup->functions, name, function);
     }

@@ -12,12 +12,13 @@ enum phase { AT_START, AT_PARAMETER, IN_STRING, IN_JSON, AFTER_JSON, AT_HELD_VAL
 #define TAG_STARTS "<\n\xFF" /* with the line break that may pad a value */
 #define NO_QUOTE span_of("")
 
-struct key {
+struct key_tag {
     struct span text;
     unsigned types; /* as far as the tag itself says */
 };
 
-static bool take_key_close(const struct markup *markup, struct cursor *cursor, struct key *key) {
+static bool take_key_close(const struct markup *markup, struct cursor *cursor,
+                           struct key_tag *key) {
     bool says_type = markup->tags[TAG_STRING_KEY_CLOSE].size > 0;
     key->types = TYPE_STRING;
     if (cursor_take_tag(cursor, markup->tags[TAG_STRING_KEY_CLOSE])) return true;
@@ -27,7 +28,7 @@ static bool take_key_close(const struct markup *markup, struct cursor *cursor, s
     return says_type && cursor_take(cursor, span_of("\">"));
 }
 
-static bool take_key(const struct markup *markup, struct cursor *cursor, struct key *key) {
+static bool take_key(const struct markup *markup, struct cursor *cursor, struct key_tag *key) {
     size_t before = cursor->at;
     if (!cursor_take_next(cursor, markup->tags[TAG_KEY_OPEN])) return false;
     for (size_t start = cursor->at; cursor->at - start <= MAX_KEY_BYTES; cursor->at++) {
@@ -39,7 +40,7 @@ static bool take_key(const struct markup *markup, struct cursor *cursor, struct 
     return false;
 }
 
-static bool sees_key(const struct markup *markup, struct cursor *cursor, struct key *key) {
+static bool sees_key(const struct markup *markup, struct cursor *cursor, struct key_tag *key) {
     size_t start = cursor->at;
     bool is_there = take_key(markup, cursor, key);
     cursor->at = start;
@@ -52,7 +53,7 @@ static bool sees_closer(const struct markup *markup, struct cursor *cursor) {
 }
 
 bool parameters_begin(const struct markup *markup, struct cursor *cursor) {
-    return sees_key(markup, cursor, &(struct key){0}) || sees_closer(markup, cursor);
+    return sees_key(markup, cursor, &(struct key_tag){0}) || sees_closer(markup, cursor);
 }
 
 static bool is_given(const struct parameters *parameters, struct span key) {
@@ -107,14 +108,17 @@ static bool is_closed_later(const struct markup *markup, struct cursor *cursor) 
  * closing tag does not follow them. */
 static size_t end_of_examples(const struct markup *markup, struct cursor *cursor) {
     size_t end = 0;
-    for (int depth = 0; depth >= 0 && find_tag(cursor);) {
+    for (int n_calls = 0, n_values = 0; n_calls >= 0 && n_values >= 0 && find_tag(cursor);) {
         if (cursor_take_tag(cursor, markup->tags[TAG_CALL_OPEN])) {
-            depth++;
+            n_calls++;
         } else if (cursor_take_tag(cursor, markup->tags[TAG_CALL_CLOSE])) {
-            depth--;
+            n_calls--;
             end = cursor->at;
-        } else if (depth == 0 && take_value_close(markup, cursor)) {
-            return end;
+        } else if (n_calls > 0 && cursor_take_tag(cursor, markup->tags[TAG_KEY_OPEN])) {
+            n_values++;
+        } else if (take_value_close(markup, cursor)) {
+            if (n_calls == 0) return end;
+            n_values--;
         } else {
             cursor->at++;
         }
@@ -126,7 +130,7 @@ static size_t end_of_examples(const struct markup *markup, struct cursor *cursor
  * that parameter and the call gives it nowhere else. */
 static bool begins_parameter(const struct parameters *parameters, struct cursor *cursor) {
     const struct markup *markup = parameters->markup;
-    struct key key, later;
+    struct key_tag key, later;
     if (!take_key(markup, cursor, &key) || is_given(parameters, key.text)) return false;
     struct parameter known = types_of_parameter(parameters->schema, key.text);
     if (known.lists_some && !known.is_listed) return false;
@@ -235,7 +239,7 @@ static void begin_value(struct parameters *parameters, struct cursor *cursor, un
 /* A parameter that is given twice has no one value. */
 static enum progress read_key(struct parameters *parameters, struct cursor *cursor,
                               struct buffer *out) {
-    struct key key;
+    struct key_tag key;
     if (!take_key(parameters->markup, cursor, &key)) {
         buffer_push(out, '}');
         bool is_whole =

@@ -15,25 +15,25 @@ enum phase {
 #define TEXT_BREAKS " \t\r\n<[\xFF" /* white space, and how tags begin */
 
 /* One step. It gives an event by setting a text, or the kind REPLY_CALL. */
-struct step {
-    const struct parser *parser;
+struct reading {
+    const struct reply_parser *parser;
     const struct markup *markup;
     struct parser_state *state;
     struct cursor *cursor;
     struct parser_event *event;
 };
 
-static void give(const struct step *step, enum reply_kind kind, struct span text) {
+static void give(const struct reading *step, enum reply_kind kind, struct span text) {
     *step->event = (struct parser_event){kind, text, step->state->call.function};
 }
 
-static void enter_text(const struct step *step, enum reply_kind kind, bool after_tag) {
+static void enter_text(const struct reading *step, enum reply_kind kind, bool after_tag) {
     step->state->phase = IN_TEXT;
     step->state->kind = kind;
     step->state->after_tag = after_tag;
 }
 
-static void enter_call(const struct step *step, size_t start) {
+static void enter_call(const struct reading *step, size_t start) {
     struct parser_state *state = step->state;
     state->phase = IN_CALL;
     state->call_start = start;
@@ -42,12 +42,12 @@ static void enter_call(const struct step *step, size_t start) {
     give(step, REPLY_CALL, span_of(""));
 }
 
-static bool take_either(const struct step *step, enum tag tag, enum tag other) {
+static bool take_either(const struct reading *step, enum tag tag, enum tag other) {
     return cursor_take_next(step->cursor, step->markup->tags[tag]) ||
            cursor_take_next(step->cursor, step->markup->tags[other]);
 }
 
-static void read_start(const struct step *step) {
+static void read_start(const struct reading *step) {
     if (take_either(step, TAG_THINK_OPEN, TAG_OTHER_THINK_OPEN))
         enter_text(step, REPLY_REASONING, true);
     else
@@ -55,7 +55,7 @@ static void read_start(const struct step *step) {
 }
 
 /* Where JSON without tags is not the style, it is a call only if it is the whole answer. */
-static void read_answer_start(const struct step *step) {
+static void read_answer_start(const struct reading *step) {
     struct parser_state *state = step->state;
     struct cursor *cursor = step->cursor;
     size_t start = cursor->at, reach;
@@ -71,7 +71,7 @@ static void read_answer_start(const struct step *step) {
 
 /* A call in reasoning is a thought, unless the answer ends with it: then the model forgot to close
  * its reasoning. */
-static bool take_call_in_text(const struct step *step) {
+static bool take_call_in_text(const struct reading *step) {
     struct parser_state *state = step->state;
     struct cursor *cursor = step->cursor;
     size_t start = cursor->at;
@@ -84,7 +84,7 @@ static bool take_call_in_text(const struct step *step) {
     return false;
 }
 
-static void give_text(const struct step *step, size_t start) {
+static void give_text(const struct reading *step, size_t start) {
     struct cursor *cursor = step->cursor;
     if (cursor->at < cursor->text.size) cursor->at++;
     cursor_skip_to(cursor, TEXT_BREAKS);
@@ -94,7 +94,7 @@ static void give_text(const struct step *step, size_t start) {
 }
 
 /* White space waits until it is known that no tag follows. */
-static void read_text(const struct step *step) {
+static void read_text(const struct reading *step) {
     struct parser_state *state = step->state;
     struct cursor *cursor = step->cursor;
     size_t start = cursor->at;
@@ -113,7 +113,7 @@ static void read_text(const struct step *step) {
 }
 
 /* The text of a message passes unchanged, so that it gives the same tokens when it comes back. */
-static void read_body(const struct step *step) {
+static void read_body(const struct reading *step) {
     struct parser_state *state = step->state;
     size_t start = step->cursor->at;
     if (header_is_next(step->markup, step->cursor)) {
@@ -128,7 +128,7 @@ static void read_body(const struct step *step) {
     }
 }
 
-static void read_header(const struct step *step) {
+static void read_header(const struct reading *step) {
     if (cursor_sees_end(step->cursor)) {
         cursor_skip_space(step->cursor);
         return;
@@ -140,7 +140,7 @@ static void read_header(const struct step *step) {
         enter_call(step, step->cursor->at);
 }
 
-static void read_call(const struct step *step) {
+static void read_call(const struct reading *step) {
     struct parser_state *state = step->state;
     struct call *call = &state->call;
     enum progress progress = call_step(call, step->cursor);
@@ -159,7 +159,7 @@ static void read_call(const struct step *step) {
     }
 }
 
-static void read_after_call(const struct step *step) {
+static void read_after_call(const struct reading *step) {
     size_t start = step->cursor->at;
     if (step->markup->style->framing != FRAMING_NONE) {
         cursor_take_next(step->cursor, step->markup->tags[TAG_MESSAGE_CLOSE]);
@@ -171,7 +171,7 @@ static void read_after_call(const struct step *step) {
     }
 }
 
-static void take_step(const struct step *step) {
+static void take_step(const struct reading *step) {
     struct parser_state *state = step->state;
     switch (state->phase) {
     case AT_START: read_start(step); break;
@@ -188,9 +188,9 @@ static void take_step(const struct step *step) {
     }
 }
 
-void parser_init(struct parser *parser, const struct markup *markup, enum reply_opening opening,
-                 bool has_schema) {
-    *parser = (struct parser){.has_schema = has_schema};
+void parser_init(struct reply_parser *parser, const struct markup *markup,
+                 enum reply_opening opening, bool has_schema) {
+    *parser = (struct reply_parser){.has_schema = has_schema};
     struct parser_state *state = &parser->state;
     state->call = (struct call){.markup = markup, .text = &parser->call_text};
     state->phase = markup->style->framing == FRAMING_NONE ? AT_START : AT_HEADER;
@@ -200,15 +200,15 @@ void parser_init(struct parser *parser, const struct markup *markup, enum reply_
     state->kind = opening == REPLY_OPENS_REASONING ? REPLY_REASONING : REPLY_CONTENT;
 }
 
-void parser_fini(struct parser *parser) {
+void parser_fini(struct reply_parser *parser) {
     call_text_fini(&parser->call_text);
 }
 
-bool parser_is_in_call(const struct parser *parser) {
+bool parser_is_in_call(const struct reply_parser *parser) {
     return parser->state.phase == IN_CALL;
 }
 
-bool parser_next(struct parser *parser, struct cursor answer, struct parser_event *event) {
+bool parser_next(struct reply_parser *parser, struct cursor answer, struct parser_event *event) {
     struct call_text *text = &parser->call_text;
     answer.at = parser->state.at;
     while (answer.at < answer.text.size || parser->state.phase == IN_CALL ||
@@ -216,7 +216,7 @@ bool parser_next(struct parser *parser, struct cursor answer, struct parser_even
         struct parser_state state = parser->state;
         size_t arguments_size = text->arguments.size, keys_size = text->keys.size;
         *event = (struct parser_event){.text = span_of("")};
-        take_step(&(struct step){parser, state.call.markup, &state, &answer, event});
+        take_step(&(struct reading){parser, state.call.markup, &state, &answer, event});
         if (answer.is_starved) {
             text->arguments.size = arguments_size;
             text->keys.size = keys_size;

@@ -31,25 +31,25 @@ struct parser_state {
     size_t calls_end;           /* of the last whole call's closing tags, or 0 */
 };
 
-struct parser {
+struct reply_parser {
     bool has_schema; /* content is one JSON value, in which no call can begin */
     struct call_text call_text;
     struct parser_state state;
 };
 
 /* `markup` must outlive the parser, which must not be moved. */
-void parser_init(struct parser *parser, const struct markup *markup, enum reply_opening opening,
-                 bool has_schema);
-void parser_fini(struct parser *parser);
+void parser_init(struct reply_parser *parser, const struct markup *markup,
+                 enum reply_opening opening, bool has_schema);
+void parser_fini(struct reply_parser *parser);
 
 /* `answer` has all the text so far; its place is ignored. False if nothing more can be said of it.
  * The event is valid until the next call. */
-bool parser_next(struct parser *parser, struct cursor answer, struct parser_event *event);
+bool parser_next(struct reply_parser *parser, struct cursor answer, struct parser_event *event);
 
-bool parser_is_in_call(const struct parser *parser);
+bool parser_is_in_call(const struct reply_parser *parser);
 
 /* All that the model has written of the call at hand, or of the one that has just ended. */
-static inline struct span parser_call_text(const struct parser *parser, struct span answer) {
+static inline struct span parser_call_text(const struct reply_parser *parser, struct span answer) {
     return span_slice(answer, parser->state.call_start, parser->state.at);
 }
 

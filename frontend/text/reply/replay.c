@@ -113,7 +113,7 @@ void replay_keep(const struct reply_start *start, struct span answer, const stru
 static struct meaning read_meaning(const struct markup *markup, enum reply_opening opening,
                                    struct span answer, size_t n_calls) {
     struct meaning meaning = {.calls = json_array()};
-    struct parser parser;
+    struct reply_parser parser;
     parser_init(&parser, markup, opening, false);
     struct cursor cursor = {.text = answer, .is_final = true};
     for (struct parser_event event; parser_next(&parser, cursor, &event);) {
@@ -161,6 +161,8 @@ static size_t match(const struct encoding *encoding, const struct kept *kept) {
                                         json_array_size(said.calls));
     for (size_t i = means_the_same(&said, &shown) ? shown.end : 0; i-- > 0;)
         size += (uint8_t)written.data[i] != GRAMMAR_MARKER;
+    if (size > 0 && is_space(kept->answer.data[kept->answer.size - 1]))
+        while (start + size < end && is_space(prompt->text.data[start + size])) size++;
     meaning_fini(&shown);
     meaning_fini(&said);
     buffer_fini(&written);

@@ -20,7 +20,7 @@ struct reply {
     struct tokens tokens;
     struct buffer answer; /* as marked text */
     size_t retry_size;    /* of the answer */
-    struct parser parser;
+    struct reply_parser parser;
 
     struct deltas out;
     struct buffer plain; /* scratch */
