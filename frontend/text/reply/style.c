@@ -111,6 +111,7 @@ static const struct style STYLES[] = {
 
     {"granite", {"<|tool_call|>"}, .arguments_key = "arguments", .is_list = true, .tags = {
         [TAG_CALLS_OPEN] = "<|tool_call|>",
+        [TAG_OTHER_CALL_OPEN] = "<tool_call>", /* what Granite 3.1 1B says */
         [TAG_BETWEEN_CALLS] = ", "}},
 
     /* MiniMax M3 has Hermes's tags around a form of its own. */
