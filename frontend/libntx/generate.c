@@ -9,7 +9,7 @@
 /* Members that come later are read only if the caller's struct is large enough to hold them. */
 #define FIRST_PARAMS_BYTES (offsetof(struct ntx_params, ignore_eos) + sizeof(int32_t))
 
-struct job {
+struct generate_job {
     struct ntx *ntx;
     const struct ntx_params *params;
     ntx_callback callback;
@@ -77,7 +77,8 @@ static int apply_speculation(struct ntx *ntx, const struct ntx_params *params, s
 }
 
 /* The generator checks the rest. */
-static int apply_params(const struct job *job, struct turn_params *request, struct err *err) {
+static int apply_params(const struct generate_job *job, struct turn_params *request,
+                        struct err *err) {
     struct ntx_params params = defaults_of(job->ntx);
     if (job->params && check_params_size(job->params->size, err) < 0) return -1;
     if (job->params) memcpy(&params, job->params, job->params->size);
@@ -102,7 +103,7 @@ static int apply_params(const struct job *job, struct turn_params *request, stru
 
 /* Chunks */
 
-static void deliver(struct job *job, int32_t token, struct span text, bool is_reasoning) {
+static void deliver(struct generate_job *job, int32_t token, struct span text, bool is_reasoning) {
     if (job->is_ended_by_callback || (token == TOKEN_NONE && text.size == 0)) return;
     if (!is_reasoning) buffer_append(&job->ntx->answer, text);
     if (!job->callback) return;
@@ -114,7 +115,7 @@ static void deliver(struct job *job, int32_t token, struct span text, bool is_re
 
 /* A token goes with the first piece of text that it makes certain, or alone if there is none. */
 static bool on_event(void *context, const struct turn_event *event) {
-    struct job *job = context;
+    struct generate_job *job = context;
     if (event->kind == TURN_END) job->end = event->end->generation;
     if (event->kind != TURN_TEXT && event->kind != TURN_REASONING && event->kind != TURN_TOKEN)
         return true;
@@ -126,7 +127,7 @@ static bool on_event(void *context, const struct turn_event *event) {
 
 /* One generation */
 
-static enum ntx_finish finish_of(const struct job *job, enum generation_reason reason) {
+static enum ntx_finish finish_of(const struct generate_job *job, enum generation_reason reason) {
     if (job->is_ended_by_callback) return NTX_FINISH_CALLBACK;
     switch (reason) {
     case GENERATION_STOP: return NTX_FINISH_STOP;
@@ -136,7 +137,7 @@ static enum ntx_finish finish_of(const struct job *job, enum generation_reason r
     }
 }
 
-static int run(struct job *job, struct err *err) {
+static int run(struct generate_job *job, struct err *err) {
     struct ntx *ntx = job->ntx;
     struct turn_request request = {&job->prompt, .params = ntx->model->defaults,
                                    .on_event = on_event, .context = job};
@@ -177,7 +178,7 @@ static int begin(struct ntx *ntx, struct err *err) {
 }
 
 /* A callback's own calls write ntx->failure, so these three keep theirs apart until the end. */
-static int finish_with(struct job *job, int status, struct err *err) {
+static int finish_with(struct generate_job *job, int status, struct err *err) {
     if (status == 0) status = run(job, err);
     turn_prompt_fini(&job->prompt);
     buffer_fini(&job->chunk);
@@ -193,7 +194,8 @@ const struct ntx_result *ntx_last_result(const struct ntx *ntx) {
 
 int ntx_generate_tokens(struct ntx *ntx, const int32_t *prompt, size_t n_prompt,
                         const struct ntx_params *params, ntx_callback callback, void *context) {
-    struct job job = {.ntx = ntx, .params = params, .callback = callback, .context = context};
+    struct generate_job job = {
+        .ntx = ntx, .params = params, .callback = callback, .context = context};
     struct err err;
     int status = begin(ntx, &err);
     if (status == 0) status = handle_check_tokens(ntx, prompt, n_prompt, &err);
@@ -212,7 +214,8 @@ static int check_text(const char *text, const char *name, struct err *err) {
 
 int ntx_generate(struct ntx *ntx, const char *prompt, const struct ntx_params *params,
                  ntx_callback callback, void *context) {
-    struct job job = {.ntx = ntx, .params = params, .callback = callback, .context = context};
+    struct generate_job job = {
+        .ntx = ntx, .params = params, .callback = callback, .context = context};
     struct err err;
     int status = begin(ntx, &err);
     if (status == 0) status = check_text(prompt, "the prompt", &err);
@@ -236,7 +239,7 @@ static int add_messages(json_t *list, const struct ntx_message *messages, size_t
     return 0;
 }
 
-static int render(struct job *job, const struct ntx_message *messages, size_t n_messages,
+static int render(struct generate_job *job, const struct ntx_message *messages, size_t n_messages,
                   struct err *err) {
     const struct model *model = job->ntx->model;
     if (!model->template && model->template_fault.code == ENOENT)
@@ -252,7 +255,8 @@ static int render(struct job *job, const struct ntx_message *messages, size_t n_
 
 int ntx_chat(struct ntx *ntx, const struct ntx_message *messages, size_t n_messages,
              const struct ntx_params *params, ntx_callback callback, void *context) {
-    struct job job = {.ntx = ntx, .params = params, .callback = callback, .context = context};
+    struct generate_job job = {
+        .ntx = ntx, .params = params, .callback = callback, .context = context};
     struct err err;
     int status = begin(ntx, &err);
     if (status == 0) status = render(&job, messages, n_messages, &err);

@@ -34,7 +34,7 @@ struct tally {
 };
 
 /* A repetition is n_steps steps of n_tokens in each lane; one of the two numbers is 1. */
-struct part {
+struct bench_part {
     const char *name;
     uint32_t n_steps, n_tokens;
     uint32_t n_warm_up_steps;
@@ -67,7 +67,7 @@ struct bench {
     unsigned short random[3];
     bool *was_chosen;
     struct round round;
-    struct part prefill, decode;
+    struct bench_part prefill, decode;
     struct work_ceilings ceilings;
 };
 
@@ -197,8 +197,8 @@ static int run_round(struct bench *bench, const struct client_progress *bar, uin
     return -1;
 }
 
-static int time_round(struct bench *bench, struct part *part, const struct client_progress *bar,
-                      struct err *err) {
+static int time_round(struct bench *bench, struct bench_part *part,
+                      const struct client_progress *bar, struct err *err) {
     for (uint32_t i = 0; i < bench->n_lanes; i++)
         randomize(bench, bench->prompts[i] + bench->depth, part->n_tokens);
     struct work_stats before, after;
@@ -234,7 +234,7 @@ static int time_round(struct bench *bench, struct part *part, const struct clien
 }
 
 /* The first round leaves the depth in the worker's cache, where the timed one finds it. */
-static int repeat_once(struct bench *bench, struct part *part, struct err *err) {
+static int repeat_once(struct bench *bench, struct bench_part *part, struct err *err) {
     const struct client_progress *bar =
         session_begin_progress(bench->session, part->name, PROGRESS_TOKENS, 0);
     int status = bench->depth ? run_round(bench, bar, bench->depth, 0, err) : 0;
@@ -243,9 +243,9 @@ static int repeat_once(struct bench *bench, struct part *part, struct err *err) 
     return status;
 }
 
-static int run_part(struct bench *bench, struct part *part, struct err *err) {
+static int run_part(struct bench *bench, struct bench_part *part, struct err *err) {
     if (part->n_steps == 0 || part->n_tokens == 0) return 0;
-    struct part warm_up = *part;
+    struct bench_part warm_up = *part;
     warm_up.name = "warming up";
     warm_up.n_steps = part->n_warm_up_steps;
     if (repeat_once(bench, &warm_up, err) < 0) return -1;
@@ -331,7 +331,7 @@ static json_t *experts_json(const struct bench *bench) {
     /* clang-format on */
 }
 
-static void print_part(const struct bench *bench, const struct part *part) {
+static void print_part(const struct bench *bench, const struct bench_part *part) {
     const struct tally *tally = &part->tally;
     if (tally->n_repetitions == 0) return;
     double mean = mean_rate(tally);

@@ -11,7 +11,7 @@ enum { LARGE_PASS_TOKENS = 32 };
 
 #define MORE_TOKENS "more tokens a pass (--draft-model, parallel requests)"
 
-struct finding {
+struct verdict_finding {
     const char *bottleneck, *subject, *cure;
 };
 
@@ -34,14 +34,14 @@ static double tokens_a_weight(const struct usage *u) {
     return model->n_experts ? u->pass_tokens * model->n_choices / model->n_experts : u->pass_tokens;
 }
 
-static struct finding find_for_computing(const struct usage *u) {
+static struct verdict_finding find_for_computing(const struct usage *u) {
     const char *cure = u->now->model.n_experts ? "a smaller quantization or parallel requests"
                                                : "a smaller quantization or " MORE_TOKENS;
     if (!work_is_on_gpu(&u->now->model))
         cure = "a GPU, more cores or a smaller model";
     else if (tokens_a_weight(u) >= LARGE_PASS_TOKENS)
         cure = "only a faster GPU or a smaller model";
-    return (struct finding){"compute", "computing", cure};
+    return (struct verdict_finding){"compute", "computing", cure};
 }
 
 /* A path that is waited for and yet often has no work is not too slow: its work comes late. */
@@ -53,36 +53,38 @@ static const char *cure_for(const struct path_usage *path, const char *if_too_sl
 
 /* A mixture waits for the experts that it misses. More tokens a pass miss more of them, and a path
  * must rest until a router has chosen, so neither is a matter for advice. */
-static struct finding find_for_mixture(const struct usage *u, enum device_state state) {
+static struct verdict_finding find_for_mixture(const struct usage *u, enum device_state state) {
     switch (state) {
     case DEVICE_WAIT_STORAGE:
-        return (struct finding){"storage", "storage",
-                                "more --ram or --vram, a smaller quantization or a faster drive"};
+        return (struct verdict_finding){
+            "storage", "storage", "more --ram or --vram, a smaller quantization or a faster drive"};
     case DEVICE_WAIT_LINK:
-        return (struct finding){"link", "the link", "more --vram or a smaller quantization"};
+        return (struct verdict_finding){"link", "the link",
+                                        "more --vram or a smaller quantization"};
     case DEVICE_WAIT_CPU:
-        return (struct finding){"cpu", "the CPU's share", "more --vram, more cores or faster RAM"};
+        return (struct verdict_finding){"cpu", "the CPU's share",
+                                        "more --vram, more cores or faster RAM"};
     default: return find_for_computing(u);
     }
 }
 
-static struct finding find(const struct usage *u, enum device_state state) {
+static struct verdict_finding find(const struct usage *u, enum device_state state) {
     if (u->now->model.n_experts) return find_for_mixture(u, state);
     switch (state) {
     case DEVICE_WAIT_STORAGE:
-        return (struct finding){
+        return (struct verdict_finding){
             "storage", "storage",
             cure_for(&u->storage, "more --ram or --vram, a faster drive or " MORE_TOKENS)};
     case DEVICE_WAIT_LINK:
-        return (struct finding){
+        return (struct verdict_finding){
             "link", "the link",
             cure_for(&u->link, "more --vram, a smaller quantization or " MORE_TOKENS)};
     case DEVICE_WAIT_CPU:
         if (u->link.gb_s >= NEARLY_FULL * u->link.ceiling_gb_s)
-            return (struct finding){"cpu", "the CPU's share beside a full link",
-                                    "more --vram, faster RAM or " MORE_TOKENS};
-        return (struct finding){"cpu", "the CPU's share",
-                                "a lower --cpu-share, more --threads or more --vram"};
+            return (struct verdict_finding){"cpu", "the CPU's share beside a full link",
+                                            "more --vram, faster RAM or " MORE_TOKENS};
+        return (struct verdict_finding){"cpu", "the CPU's share",
+                                        "a lower --cpu-share, more --threads or more --vram"};
     default: return find_for_computing(u);
     }
 }
@@ -120,7 +122,7 @@ struct verdict verdict_on(const struct usage *u) {
 
     const char *device = verdict_device(&u->now->model);
     enum device_state state = limiting_state(u);
-    struct finding found = find(u, state);
+    struct verdict_finding found = find(u, state);
     double percent = 100 * u->states[state], idle_percent = 100 * (1 - u->in_passes);
     if (u->in_passes == 0)
         return say("idle",

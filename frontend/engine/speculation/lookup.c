@@ -14,14 +14,14 @@ enum {
 
 #define LEAST_CHANCE 0.002F /* of a node that gets children */
 
-struct match {
+struct lookup_match {
     size_t next; /* where in the text its continuation starts */
     uint32_t length;
 };
 
 struct matches {
     uint32_t count;
-    struct match all[MAX_MATCHES];
+    struct lookup_match all[MAX_MATCHES];
 };
 
 /* The longest, and of those the latest. */
@@ -37,14 +37,14 @@ static struct matches find_matches(const struct tokens *text) {
         if (found.count < MAX_MATCHES) found.count++;
         uint32_t at = found.count - 1;
         for (; at > 0 && found.all[at - 1].length < length; at--) found.all[at] = found.all[at - 1];
-        found.all[at] = (struct match){next, length};
+        found.all[at] = (struct lookup_match){next, length};
         if (found.all[MAX_MATCHES - 1].length == MAX_LENGTH) break;
     }
     return found;
 }
 
 /* A continuation that reaches the end of the text has become a loop. */
-static int32_t token_after(const struct tokens *text, struct match match, uint32_t depth) {
+static int32_t token_after(const struct tokens *text, struct lookup_match match, uint32_t depth) {
     return text->ids[match.next + depth % (text->count - match.next)];
 }
 

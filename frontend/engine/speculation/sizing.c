@@ -58,19 +58,20 @@ uint32_t sizing_max_nodes(const struct sizing *sizing) {
     return reach(sizing, &sizing->target);
 }
 
-struct choice {
+struct sized_tree {
     uint32_t n_nodes;
     double tokens_a_second;
 };
 
-static struct choice choose(const struct sizing *sizing, const struct tree *tree, double draft_s) {
-    struct choice best = {1, 0};
+static struct sized_tree choose(const struct sizing *sizing, const struct tree *tree,
+                                double draft_s) {
+    struct sized_tree best = {1, 0};
     double n_tokens = 0;
     for (uint32_t n_nodes = 0; n_nodes < tree->n_best;) {
         uint64_t next = min_u64(costs_next_size(n_nodes), tree->n_best);
         while (n_nodes < next) n_tokens += tree->nodes[tree->best[n_nodes++]].chance;
         double rate = n_tokens / (draft_s + sizing_verify_s(sizing, n_nodes));
-        if (rate > LEAST_GAIN * best.tokens_a_second) best = (struct choice){n_nodes, rate};
+        if (rate > LEAST_GAIN * best.tokens_a_second) best = (struct sized_tree){n_nodes, rate};
     }
     return best;
 }
@@ -82,7 +83,8 @@ uint32_t sizing_n_nodes(const struct sizing *sizing, const struct tree *tree, do
 /* In tokens, what one more node costs to verify. It is the mean over all larger trees, since the
  * next node alone may stand at a step in the cost that many more would make up for. A
  * mixture's cost rises steeply and then levels off, so there only the next few nodes count. */
-static double node_price(const struct sizing *sizing, const struct tree *tree, struct choice now) {
+static double node_price(const struct sizing *sizing, const struct tree *tree,
+                         struct sized_tree now) {
     uint64_t largest = min_u64(costs_largest(&sizing->target) / sizing->n_sharing, tree->max_best);
     if (sizing->target.is_mixture) largest = 2 * (uint64_t)now.n_nodes;
     if (largest <= now.n_nodes) return 0;
@@ -101,7 +103,7 @@ static double coverage(const struct tree *tree) {
 
 uint32_t sizing_width(const struct sizing *sizing, const struct tree *tree, double draft_s,
                       const int32_t *leaves, uint32_t n_leaves) {
-    struct choice now = choose(sizing, tree, draft_s);
+    struct sized_tree now = choose(sizing, tree, draft_s);
     double price = fmax(node_price(sizing, tree, now), tree_cutoff(tree));
     double covered = coverage(tree), gain = 0, best_profit = 0;
     uint64_t max_width = min_u64(n_leaves, reach(sizing, &sizing->draft));

@@ -1,6 +1,7 @@
 /* Runs a turn for each choice of a request, and has its API's writer tell what they say. */
 #include "frontend/server/api/answer.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -102,6 +103,9 @@ static int judge(const struct api_answer *answer, const struct generation_end *o
                  struct api_error *error) {
     if (outcome->reason == GENERATION_FAILED) {
         error->err = outcome->err;
+        /* A schema may turn out to take too much work only once it is followed. */
+        if (error->err.code == EINVAL && api_request_has_grammar(answer->request))
+            return api_error_mark(error, API_BAD_REQUEST, "invalid_json_schema", NULL);
         return api_error_mark(error, API_SERVER_ERROR, NULL, NULL);
     }
     if (holds_too_much(answer))
@@ -165,7 +169,7 @@ struct api_answer *api_answer_new(const struct api_request *request, const struc
     answer->created = time(NULL);
     answer->n_lanes = n_lanes;
     for (uint32_t i = 0; i < n_lanes; i++)
-        answer->lanes[i] = (struct answer_lane){answer, .choice = {request, i}};
+        answer->lanes[i] = (struct answer_lane){answer, .choice = {request, .index = i}};
     return answer;
 }
 

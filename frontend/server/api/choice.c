@@ -5,7 +5,7 @@
 
 #include "shared/util.h"
 
-static void part_fini(struct part *part) {
+static void part_fini(struct choice_part *part) {
     buffer_fini(&part->text);
     free(part->name);
 }
@@ -16,24 +16,24 @@ void choice_fini(struct choice *choice) {
     logprobs_fini(&choice->logprobs);
 }
 
-static struct part *last_part(const struct choice *choice) {
+static struct choice_part *last_part(const struct choice *choice) {
     return &choice->parts[choice->n_parts - 1];
 }
 
-static struct part *add_part(struct choice *choice, enum part_kind kind) {
+static struct choice_part *add_part(struct choice *choice, enum part_kind kind) {
     if (choice->n_parts) last_part(choice)->is_closed = true;
     if (choice->n_parts == choice->capacity) {
         choice->capacity = 2 * choice->capacity + 2;
         choice->parts = xrealloc(choice->parts, choice->capacity, sizeof *choice->parts);
     }
-    choice->parts[choice->n_parts++] = (struct part){.kind = kind};
+    choice->parts[choice->n_parts++] = (struct choice_part){.kind = kind};
     return last_part(choice);
 }
 
 static void add_text(struct choice *choice, enum part_kind kind, struct span text) {
     if (text.size == 0) return;
     bool goes_on = choice->n_parts > choice->n_told_parts && last_part(choice)->kind == kind;
-    struct part *part = goes_on ? last_part(choice) : add_part(choice, kind);
+    struct choice_part *part = goes_on ? last_part(choice) : add_part(choice, kind);
     part->is_closed = false;
     buffer_append(&part->text, text);
 }
@@ -41,7 +41,7 @@ static void add_text(struct choice *choice, enum part_kind kind, struct span tex
 static void begin_call(struct choice *choice, struct span name) {
     static const char digits[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
     const uint64_t base = sizeof digits - 1;
-    struct part *call = add_part(choice, PART_CALL);
+    struct choice_part *call = add_part(choice, PART_CALL);
     call->name = xasprintf("%.*s", (int)name.size, name.data);
     call->call_index = choice->n_calls++;
     uint64_t number = turn_random();
@@ -151,7 +151,7 @@ json_t *choice_join(const struct choice *choice, enum part_kind kind) {
 
 bool choice_take_news(struct choice *choice, struct news *news) {
     if (choice->n_told_parts == choice->n_parts) return false;
-    const struct part *part = &choice->parts[choice->n_told_parts];
+    const struct choice_part *part = &choice->parts[choice->n_told_parts];
     *news = (struct news){
         .part = part,
         .index = choice->n_told_parts,

@@ -11,7 +11,7 @@ enum { CHOICE_CALL_ID_LENGTH = 9 };
 
 enum part_kind { PART_REASONING, PART_TEXT, PART_CALL };
 
-struct part {
+struct choice_part {
     enum part_kind kind;
     struct buffer text; /* of a call, its arguments */
 
@@ -27,7 +27,7 @@ struct choice {
     const struct api_request *request;
     uint32_t index;
 
-    struct part *parts;
+    struct choice_part *parts;
     uint32_t n_parts, capacity, n_calls;
     struct logprobs logprobs; /* that have not been taken */
     size_t n_echoed_bytes, n_characters;
@@ -55,7 +55,7 @@ const char *choice_stop_string(const struct choice *choice); /* that ended it, o
 json_t *choice_join(const struct choice *choice, enum part_kind kind);
 
 struct news {
-    const struct part *part;
+    const struct choice_part *part;
     uint32_t index;
     bool opens, closes;
     struct span text; /* perhaps empty */
@@ -64,7 +64,7 @@ struct news {
 /* Returns false if a stream has been told all. The news are valid until the next choice_add. */
 bool choice_take_news(struct choice *choice, struct news *news);
 
-static inline json_t *part_string(const struct part *part) {
+static inline json_t *part_string(const struct choice_part *part) {
     return field_of_bytes(buffer_span(&part->text));
 }
 

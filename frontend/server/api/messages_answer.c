@@ -37,7 +37,7 @@ static json_t *message(const struct api_answer *answer, const struct choice *cho
 }
 
 /* A call's is without its input. */
-static json_t *block(const struct part *part, bool is_empty) {
+static json_t *block(const struct choice_part *part, bool is_empty) {
     if (part->kind == PART_CALL)
         return json_pack("{s:s,s:s,s:s}", "type", "tool_use", "id", part->id, "name", part->name);
     json_t *text = is_empty ? json_string("") : part_string(part);
@@ -54,7 +54,7 @@ static void write_whole(struct api_answer *answer, struct buffer *out) {
     field_write_open(out, head);
     buffer_append(out, span_of(",\"content\":["));
     for (uint32_t i = 0; i < choice->n_parts; i++) {
-        const struct part *part = &choice->parts[i];
+        const struct choice_part *part = &choice->parts[i];
         if (i) buffer_push(out, ',');
         field_write_open(out, block(part, false));
         if (part->kind == PART_CALL) {

@@ -46,7 +46,7 @@ static json_t *entry(struct choice *choice, const char *key, json_t *value) {
                      logprobs, "finish_reason", finish_reason(choice));
 }
 
-static json_t *call_object(const struct part *call, struct span arguments) {
+static json_t *call_object(const struct choice_part *call, struct span arguments) {
     return json_pack("{s:s,s:s,s:{s:s,s:o}}", "id", call->id, "type", "function", "function",
                      "name", call->name, "arguments", field_of_bytes(arguments));
 }
@@ -61,8 +61,8 @@ static void set_unless_empty(json_t *object, const char *key, json_t *value) {
 
 static json_t *message(const struct choice *choice) {
     json_t *calls = json_array();
-    for (const struct part *part = choice->parts; part && part < choice->parts + choice->n_parts;
-         part++)
+    for (const struct choice_part *part = choice->parts;
+         part && part < choice->parts + choice->n_parts; part++)
         if (part->kind == PART_CALL)
             json_array_append_new(calls, call_object(part, buffer_span(&part->text)));
     json_t *object = json_pack("{s:s,s:s?,s:n}", "role", "assistant", "content",

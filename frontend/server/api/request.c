@@ -54,7 +54,7 @@ struct request_prompt *request_add_prompt(struct api_request *request) {
     struct request_prompt *prompt = &request->prompts[request->n_prompts++];
     *prompt = (struct request_prompt){.turn = {request->caller.salt,
                                                generates(request) ? request->model->ctx_size : 0,
-                                               request->caller.is_gone}};
+                                               .is_cancelled = request->caller.is_gone}};
     return prompt;
 }
 

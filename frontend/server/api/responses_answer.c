@@ -21,14 +21,14 @@ static const struct {
 
 struct output_item {
     const struct api_answer *answer;
-    const struct part *part;
+    const struct choice_part *part;
     uint32_t index;
     enum item_kind kind;
     json_t *alias; /* of a call, or NULL */
 };
 
 static struct output_item item_at(const struct api_answer *answer, uint32_t index) {
-    const struct part *part = &answer->lanes[0].choice.parts[index];
+    const struct choice_part *part = &answer->lanes[0].choice.parts[index];
     struct output_item item = {answer, part, index, .kind = ITEM_REASONING};
     if (part->kind == PART_TEXT) item.kind = ITEM_MESSAGE;
     if (part->kind != PART_CALL) return item;
@@ -70,7 +70,7 @@ static const char *status_of(const struct output_item *item) {
 }
 
 static json_t *item_json(const struct output_item *item, bool is_done) {
-    const struct part *part = item->part;
+    const struct choice_part *part = item->part;
     json_t *object = json_pack("{s:o,s:s}", "id", id_of(item), "status",
                                is_done ? status_of(item) : "in_progress");
     json_t *members;

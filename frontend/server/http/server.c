@@ -89,7 +89,7 @@ static int get_model(struct server *server, struct exchange *exchange, struct ap
     return 0;
 }
 
-static const struct page {
+static const struct get_route {
     const char *path; /* a last slash stands for all below it */
     int (*get)(struct server *server, struct exchange *exchange, struct api_error *error);
 } pages[] = {
@@ -98,9 +98,9 @@ static const struct page {
 };
 
 /* Or NULL. */
-static const struct page *find_page(const char *path) {
+static const struct get_route *find_page(const char *path) {
     if (span_starts_with(span_of(path), span_of("/v1/"))) path += strlen("/v1");
-    for (const struct page *page = pages; page < pages + ARRAY_SIZE(pages); page++) {
+    for (const struct get_route *page = pages; page < pages + ARRAY_SIZE(pages); page++) {
         size_t size = strlen(page->path);
         if (strncmp(path, page->path, size + (page->path[size - 1] != '/')) == 0) return page;
     }
@@ -118,7 +118,7 @@ static int check_method(struct exchange *exchange, const char *wanted, struct ap
 /* Leaves a request with a body unanswered, to wait for that. */
 static int route(struct server *server, struct exchange *exchange, struct api_error *error) {
     const char *path = exchange_path(exchange);
-    const struct page *page = find_page(path);
+    const struct get_route *page = find_page(path);
     bool is_public = page && page->get == get_health;
     if (!is_public && access_check_key(server->config.access, exchange, error) < 0) return -1;
     if (page)
@@ -165,7 +165,7 @@ static void on_body(void *context, struct exchange *exchange, struct buffer body
  * pages every few seconds, so those lines are for -v. */
 static void log_record(const struct exchange_record *record) {
     enum api_route route;
-    const struct page *page = find_page(record->path);
+    const struct get_route *page = find_page(record->path);
     bool is_api = api_find_route(record->path, &route);
     const char *path = page ? page->path : is_api ? api_path(route) : "an unknown path";
     log_line(page ? LOG_VERBOSE : LOG_NORMAL, "%s: %u in %.2f s%s%s", path, record->status,

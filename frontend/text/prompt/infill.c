@@ -59,7 +59,7 @@ struct infill_tokens infill_find_tokens(const struct gguf *gguf,
     return controls;
 }
 
-struct writer {
+struct infill_encoder {
     const struct infill_tokens *controls;
     const struct tokenizer *tokenizer;
     struct tokens *tokens;
@@ -67,7 +67,7 @@ struct writer {
 };
 
 /* As a chat in which every byte is a user's, less the BOS that a chat is given. */
-static int add_text(struct writer *writer, struct span text) {
+static int add_text(struct infill_encoder *writer, struct span text) {
     char *foreign = memset(xcalloc(text.size + 1, 1), 1, text.size);
     struct tokens part = {0};
     int status = tokenizer_encode_chat(writer->tokenizer, text, foreign, &part, writer->err);
@@ -78,16 +78,16 @@ static int add_text(struct writer *writer, struct span text) {
     return status;
 }
 
-static bool has(const struct writer *writer, enum infill_token kind) {
+static bool has(const struct infill_encoder *writer, enum infill_token kind) {
     return writer->controls->ids[kind] != TOKEN_NONE;
 }
 
-static int add_part(struct writer *writer, enum infill_token kind, struct span text) {
+static int add_part(struct infill_encoder *writer, enum infill_token kind, struct span text) {
     tokens_push(writer->tokens, writer->controls->ids[kind]);
     return add_text(writer, text);
 }
 
-static int add_heading(struct writer *writer, enum infill_token kind, struct span name) {
+static int add_heading(struct infill_encoder *writer, enum infill_token kind, struct span name) {
     if (!has(writer, kind)) return 0;
     struct buffer line = {0};
     buffer_append(&line, name);
@@ -97,7 +97,7 @@ static int add_heading(struct writer *writer, enum infill_token kind, struct spa
     return status;
 }
 
-static int add_repository(struct writer *writer, const struct infill *infill) {
+static int add_repository(struct infill_encoder *writer, const struct infill *infill) {
     if (add_heading(writer, INFILL_REPOSITORY, span_of("myproject")) < 0) return -1;
     struct span rule = span_of(has(writer, INFILL_FILE) ? "" : "\n\n--- snippet ---\n\n");
     for (size_t i = 0; i < infill->n_files; i++)
@@ -109,7 +109,7 @@ static int add_repository(struct writer *writer, const struct infill *infill) {
 
 int infill_encode(const struct infill *infill, const struct infill_tokens *controls,
                   const struct tokenizer *tokenizer, struct tokens *tokens, struct err *err) {
-    struct writer writer = {controls, tokenizer, tokens, err};
+    struct infill_encoder writer = {controls, tokenizer, tokens, err};
     if (!has(&writer, INFILL_PREFIX) || !has(&writer, INFILL_SUFFIX) ||
         !has(&writer, INFILL_MIDDLE))
         return err_set(err, ENOTSUP,
