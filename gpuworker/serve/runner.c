@@ -236,6 +236,14 @@ int runner_rebalance(struct runner *r, struct err *err) {
     return experts && cache_resize_rebalance(experts, err) < 0 ? runner_make_room(r, err) : 0;
 }
 
+/* What a recurrent model's turn takes besides its own state. */
+static uint64_t usual_turn_bytes(const struct runner *r) {
+    const uint64_t n_checkpoints = 2, n_guess_pages = 64 / KERN_DELTA_PAGE_GUESSES;
+    const struct state_layout *state = &r->programs[WORK_TARGET].state;
+    return n_checkpoints * state_page_bytes(state, STATE_RECURRENT) +
+           n_guess_pages * state_page_bytes(state, STATE_GUESSES);
+}
+
 /* With the draft, with empty caches, and with copies in RAM of what a usual context displaces. */
 static int start_afresh(struct runner *r, const struct progress *progress, struct err *err) {
     struct demand demand = with_draft(r, true);
@@ -243,7 +251,7 @@ static int start_afresh(struct runner *r, const struct progress *progress, struc
     r->backend->refused_bytes = 0;
     demand.kv_bytes = capacity_kv_bytes(kv_cost(r, &demand),
                                         (uint32_t)min_u64(r->ctx_size, CAPACITY_USUAL_TOKENS));
-    r->peak_bytes = guest_bytes(r, &demand);
+    r->peak_bytes = guest_bytes(r, &demand) + usual_turn_bytes(r);
     return rearrange(r, demand, progress, err);
 }
 

@@ -99,6 +99,18 @@ static void follow(struct cache *cache, struct cache_entry *entry, struct prefix
     }
 }
 
+/* For a sequence that has no pages of that kind. */
+static void borrow(struct cache *cache, struct cache_entry *entry, enum state_kind kind,
+                   const struct checkpoint *checkpoint) {
+    const struct page_table *kept = &checkpoint->tables[kind];
+    free(entry->seq.tables[kind].pages);
+    entry->seq.tables[kind] = page_table_slice(kept, kept->first, kept->end);
+    for (uint32_t i = kept->first; i < kept->end; i++)
+        page_use(cache->pages[kind], page_at(kept, i));
+    entry->is_borrowed[kind] = kept->end > kept->first &&
+                               (kind == STATE_RECURRENT || checkpoint->position % KERN_PAGE_SLOTS);
+}
+
 static void resume(struct cache *cache, struct cache_entry *entry, const int32_t *tokens,
                    struct prefix_match match) {
     struct sequence *seq = &entry->seq;
@@ -114,14 +126,8 @@ static void resume(struct cache *cache, struct cache_entry *entry, const int32_t
     if (!match.checkpoint) return;
 
     seq->hidden = copy_hidden(cache, match.checkpoint->hidden);
-    for (int kind = STATE_WINDOWED; kind <= STATE_RECURRENT; kind++) {
-        const struct page_table *kept = &match.checkpoint->tables[kind];
-        seq->tables[kind] = page_table_slice(kept, kept->first, kept->end);
-        for (uint32_t i = kept->first; i < kept->end; i++)
-            page_use(cache->pages[kind], page_at(kept, i));
-        entry->is_borrowed[kind] =
-            kept->end > kept->first && (kind == STATE_RECURRENT || is_in_page);
-    }
+    borrow(cache, entry, STATE_WINDOWED, match.checkpoint);
+    borrow(cache, entry, STATE_RECURRENT, match.checkpoint);
 }
 
 struct sequence *cache_open(struct cache *cache, struct cache_owner owner,
@@ -151,24 +157,54 @@ struct sequence *cache_open(struct cache *cache, struct cache_owner owner,
     return &entry->seq;
 }
 
-void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last) {
-    struct cache_entry *entry = entry_of(seq);
-    uint32_t n_wanted =
-        seq->n_committed + (uint32_t)min_u64(seq->n_certain, seq->n_pending - n_last);
-    if (!entry->takes_from_others || entry->is_private || state_needs_checkpoints(&cache->layout))
-        return;
-    struct prefix_query query = {entry->owner.scope, seq->tokens,
-                                 (uint32_t)round_down(n_wanted, KERN_PAGE_SLOTS), true};
-    struct prefix_match match = prefix_match(cache->tree, &query);
+/* Swaps the sequence's own pages for the whole ones of the match. */
+static void skip_whole_pages(struct cache *cache, struct cache_entry *entry,
+                             struct prefix_match match) {
     uint32_t n_pages = match.n_tokens / KERN_PAGE_SLOTS;
     if (n_pages <= n_whole(entry)) return;
-
     struct prefix_node *last = match.node->index < n_pages ? match.node : match.node->parent;
     if (entry->tail) prefix_finish(cache->tree, entry->tail);
     follow(cache, entry, last);
     entry->whole = last;
     entry->tail = NULL;
-    seq->n_evaluated = n_pages * KERN_PAGE_SLOTS - seq->n_committed;
+    entry->seq.n_evaluated = n_pages * KERN_PAGE_SLOTS - entry->seq.n_committed;
+}
+
+/* It needs no frame beyond those that the sequence has or gives up, so it cannot come to lack room.
+ * A copy fails only with the device, which the next pass reports. */
+static void skip_to_checkpoint(struct cache *cache, struct cache_entry *entry,
+                               struct prefix_match match) {
+    struct sequence *seq = &entry->seq;
+    struct err ignored;
+    if (match.n_tokens <= sequence_n_stored(seq)) return;
+    const struct page_table *window = &match.checkpoint->tables[STATE_WINDOWED];
+    for (uint32_t i = window->first; i < window->end; i++)
+        if (!page_is_placed(page_at(window, i))) return;
+    if (match.n_tokens % KERN_PAGE_SLOTS)
+        page_copy(cache->pages[STATE_PAGED], page_at(&seq->tables[STATE_PAGED], match.node->index),
+                  match.node->page, &ignored);
+    if (cache->pages[STATE_RECURRENT])
+        page_copy(cache->pages[STATE_RECURRENT], seq->tables[STATE_RECURRENT].pages[0],
+                  match.checkpoint->tables[STATE_RECURRENT].pages[0], &ignored);
+    pages_leave_end(cache->pages[STATE_WINDOWED], &seq->tables[STATE_WINDOWED], 0);
+    borrow(cache, entry, STATE_WINDOWED, match.checkpoint);
+    skip_whole_pages(cache, entry, match);
+    seq->n_evaluated = match.n_tokens - seq->n_committed;
+    seq->nodes[seq->n_evaluated - 1].hidden = copy_hidden(cache, match.checkpoint->hidden);
+}
+
+void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last) {
+    struct cache_entry *entry = entry_of(seq);
+    if (!entry->takes_from_others || entry->is_private) return;
+    uint32_t n_wanted =
+        seq->n_committed + (uint32_t)min_u64(seq->n_certain, seq->n_pending - n_last);
+    struct prefix_query query = {entry->owner.scope, seq->tokens, n_wanted, true};
+    if (state_needs_checkpoints(&cache->layout)) {
+        prefix_tree_prune(cache->tree);
+        skip_to_checkpoint(cache, entry, prefix_match_checkpoint(cache->tree, &query));
+    } else {
+        skip_whole_pages(cache, entry, prefix_match(cache->tree, &query));
+    }
 }
 
 /* Giving to the tree */

@@ -59,9 +59,9 @@ int cache_begin_pass(struct cache *cache, const struct cache_limits *limits, str
                      uint32_t n_nodes, struct err *err);
 void cache_end_pass(struct cache *cache, const struct cache_limits *limits, struct sequence *seq);
 
-/* Spares a prompt that fits those whole pages which others have evaluated since it was opened, but
- * none of its last `n_last` nodes. A sequence that was opened without tokens takes nothing, and nor
- * does one that would need a checkpoint. */
+/* Spares a prompt that fits what others have evaluated since it was opened, up to a whole page or
+ * a checkpoint, but none of its last `n_last` nodes. One that was opened without tokens takes
+ * nothing. */
 void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last);
 
 /* NULL for a kind that the layout lacks. */

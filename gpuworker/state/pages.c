@@ -249,13 +249,17 @@ int pages_extend(struct pages *p, const struct page_limits *limits, struct page_
     return -1;
 }
 
+int page_copy(struct pages *p, struct page *to, const struct page *from, struct err *err) {
+    return from->saved ? store_load(p->store, to->frame, from->saved, err)
+                       : store_copy(p->store, to->frame, from->frame, err);
+}
+
 int page_unshare(struct pages *p, const struct page_limits *limits, struct page **page,
                  struct err *err) {
     struct page *shared = *page, *own = page_new();
     int result = pages_place(p, limits, &own, 1, err);
     if (result == 0) {
-        result = shared->saved ? store_load(p->store, own->frame, shared->saved, err)
-                               : store_copy(p->store, own->frame, shared->frame, err);
+        result = page_copy(p, own, shared, err);
     } else if (err->code == ENOSPC && shared->n_users == 1 && page_is_placed(shared)) {
         uint32_t frame = shared->frame;
         lose(p, shared);

@@ -93,6 +93,9 @@ int pages_extend(struct pages *pages, const struct page_limits *limits, struct p
 int pages_place(struct pages *pages, const struct page_limits *limits, struct page **list,
                 uint32_t count, struct err *err);
 
+/* To a page that is placed, from one that is not lost. */
+int page_copy(struct pages *pages, struct page *to, const struct page *from, struct err *err);
+
 /* Swaps a page for a placed one with the same contents that nobody else has. If there is no frame
  * for a copy and no other user, its keepers go without. */
 int page_unshare(struct pages *pages, const struct page_limits *limits, struct page **page,

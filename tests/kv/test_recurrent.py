@@ -170,6 +170,20 @@ def test_prompts_resume_at_checkpoints_taken_within_a_pass(serve, assert_same, m
             assert_same(rows, expected[count])
 
 
+def test_prompts_that_come_together_compute_their_system_prompt_about_once(serve, assert_same):
+    prompts = [TOKENS[:1300] + TOKENS[1300 + 20 * i :][:20] for i in range(4)]
+    with serve() as worker:
+        expected = [whole(worker, prompt) for prompt in prompts]
+        sequences = [worker.open(prompt, marks=[1300])[0] for prompt in prompts]
+        before = worker.stats()["nodes"]
+        options = {"rows": range(1312, 1320), "n_keep": 8, "n_certain": 1320}
+        pairs = zip(sequences, prompts, strict=True)
+        steps = [worker.begin(s, chain(prompt), **options) for s, prompt in pairs]
+        for step, rows in zip(steps, expected, strict=True):
+            assert_same(step(), rows)
+        assert worker.stats()["nodes"] - before < 2 * 1320
+
+
 def test_an_open_sequence_is_forked_and_goes_on(serve, assert_same):
     prompts = [TOKENS[:200] + TOKENS[start : start + 20] for start in (500, 600, 700)]
     with serve() as worker:

@@ -252,6 +252,25 @@ static void a_prompt_catches_up_with_one_that_came_with_it(void **state) {
     check(seqs[1]);
 }
 
+static void a_prompt_jumps_to_the_checkpoint_of_one_that_came_with_it(void **state) {
+    (void)state;
+    struct sequence *seqs[2];
+    for (int i = 0; i < 2; i++) {
+        marks[n_marks++] = 3 * PAGE + 7;
+        seqs[i] = open_with(first_user, prompt(1), 300);
+        assert_int_equal(extend(seqs[i], prompt(1), 300), 0);
+    }
+    evaluate(seqs[1], PAGE + 5);
+    evaluate(seqs[0], 250);
+    cache_catch_up(rig.cache, seqs[1], 1);
+    assert_int_equal(seqs[1]->n_evaluated, 3 * PAGE + 7);
+    for (int i = 0; i < 2; i++) {
+        assert_int_equal(evaluate(seqs[i], sequence_n_unevaluated(seqs[i])), 0);
+        check(seqs[i]);
+    }
+    assert_int_equal(count_of(STATE_PAGED).n_used, 4 + 2);
+}
+
 static void one_sequence_can_fill_the_cache_from_its_own_prefix(void **state) {
     (void)state;
     ask(first_user, 1, N_SLOTS - 5);
@@ -538,8 +557,7 @@ static void sequences_never_see_a_wrong_page(void **state) {
             if (rig.stores[kind]) check_counts(kind);
     }
     free(clients);
-    for (int i = 0; i < N_EVENTS; i++)
-        if (i != CAUGHT_UP || rig.layout == &paged) assert_in_range(tally[i], 10, UINT32_MAX);
+    for (int i = 0; i < N_EVENTS; i++) assert_in_range(tally[i], 10, UINT32_MAX);
 }
 
 #define TEST_ON(layout, name)                                                                      \
@@ -551,6 +569,8 @@ int main(void) {
         TEST(a_prefix_serves_only_its_own_user),
         TEST(open_sequences_share_all_but_the_page_that_they_write_in),
         TEST(a_prompt_catches_up_with_one_that_came_with_it),
+        TEST_ON(windowed, a_prompt_jumps_to_the_checkpoint_of_one_that_came_with_it),
+        TEST_ON(recurrent, a_prompt_jumps_to_the_checkpoint_of_one_that_came_with_it),
         TEST(one_sequence_can_fill_the_cache_from_its_own_prefix),
         TEST(idle_pages_spill_before_the_store_grows_and_come_back),
         TEST(only_recent_prefixes_displace_weights),
