@@ -23,7 +23,8 @@ static const char *const end_keys[] = {
 static const char *const end_spellings[] = {
     /* of a turn or a message */
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>",
-    "<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>",
+    "<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "[e~[",
+    "<|observation|>", "<|content_model_end_sampling|>",
     /* of the text */
     "</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
     /* of a file, for a code model: padding, or the start of the next one */
