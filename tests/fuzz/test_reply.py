@@ -19,5 +19,5 @@ def test_reply(ntx, tmp_path):
         text = WRITER.from_string(family.template()).render(messages=[message])
         answer = text.removeprefix("<turn>assistant:").removesuffix("</s>").encode()
         seeds += [bytes([number, MAY_THINK | how]) + answer for how in (0, IS_STRICT, MUST_CALL)]
-    must_reach = {"parameters_step", "header_read", "schema_accepts", "sets_allow", "replay_keep"}
+    must_reach = {"parameters_step", "header_read", "rule_accepts", "sets_allow", "replay_keep"}
     fuzz(ntx, tmp_path, "reply", seeds, must_reach, "-max_len=600")

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "frontend/text/grammar/scalars.h"
-#include "frontend/text/grammar/schema.h"
 
 static bool fits_array(const struct array *array, const json_t *value, struct arena *arena) {
     size_t count = json_array_size(value);
@@ -57,14 +56,4 @@ bool rule_accepts(const struct rule *rule, json_t *value, struct arena *arena) {
     for (const struct shape *shape = rule->shapes; shape; shape = shape->next)
         if (arena_spend(arena, 16, &ignored) == 0 && fits_shape(shape, value, arena)) return true;
     return false;
-}
-
-bool schema_accepts(json_t *schema, json_t *value) {
-    struct arena arena = {0};
-    struct err ignored;
-    const struct rule *rule = schema_compile(schema, &arena, &ignored);
-    arena.n_steps = 0;
-    bool fits = rule && rule_accepts(rule, value, &arena);
-    arena_fini(&arena);
-    return fits;
 }

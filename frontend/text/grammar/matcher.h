@@ -15,8 +15,8 @@ enum {
     MATCHER_NOWHERE = 1, /* the place without stacks, where a refused byte leads */
     MATCHER_MAX_PLACES = 2048,
     MATCHER_MAX_FRAMES = 65536,
-    /* Of work to choose one token. A step takes about 50 ns. */
-    MATCHER_MAX_STEPS = 1 << 20,
+    /* Of work to choose one token. A step takes about 100 ns. */
+    MATCHER_MAX_STEPS = 1 << 19,
 };
 
 struct matcher {

@@ -58,8 +58,8 @@ static bool exact_units(long double value, __int128 *units) {
 
 bool number_add_factor(struct number *number, long double factor) {
     __int128 units;
-    if (factor <= 0 || !exact_units(factor, &units)) return false;
-    __int128 divisor = units, known = number->multiple ? number->multiple : units;
+    if (!exact_units(factor, &units) || units <= 0) return false;
+    __int128 divisor = units, known = number->multiple > 0 ? number->multiple : units;
     for (__int128 other = known; other != 0;) {
         __int128 rest = divisor % other;
         divisor = other;

@@ -361,9 +361,13 @@ static const struct pattern *build(struct builder b, const struct pattern *also)
     }
     pool_fini(&b.subsets);
     pool_fini(&b.duty_lists);
-    struct buffer *lists[] = {&b.looks,  &b.states, &b.edges, &b.reached,
-                              &b.subset, &b.cuts,   &b.duties};
-    for (size_t i = 0; i < ARRAY_SIZE(lists); i++) buffer_fini(lists[i]);
+    buffer_fini(&b.looks);
+    buffer_fini(&b.states);
+    buffer_fini(&b.edges);
+    buffer_fini(&b.reached);
+    buffer_fini(&b.subset);
+    buffer_fini(&b.cuts);
+    buffer_fini(&b.duties);
     return pattern;
 }
 

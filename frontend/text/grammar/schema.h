@@ -12,7 +12,4 @@
 /* The rule of the whole value, which some value fits. It keeps nothing of `schema`. */
 const struct rule *schema_compile(json_t *schema, struct arena *arena, struct err *err);
 
-/* Whether the schema compiles, and its rules allow the value. */
-bool schema_accepts(json_t *schema, json_t *value);
-
 #endif

@@ -109,13 +109,19 @@ static bool is_at_risk(const struct sets_trial *trial) {
     return false;
 }
 
+/* Tries the bytes from ] on first, since closing is the shortest way. Once the outermost item has
+ * ended as a new one, there is no more to ask. */
 static bool has_way_out(const struct sets_trial *trial, int n_bytes) {
     if (n_bytes == MAX_LOOKAHEAD_BYTES || !is_at_risk(trial)) return true;
-    for (int byte = 0; byte < 256 && !matcher_is_spent(trial->matcher); byte++) {
+    for (int i = 0; i < 256 && !matcher_is_spent(trial->matcher); i++) {
+        uint8_t byte = ']' + i;
         if (matcher_move(trial->matcher, trial->place, byte) == MATCHER_NOWHERE) continue;
         struct sets_trial next = *trial;
         trial->matcher->n_steps++;
-        if (take_byte(&next, byte) && has_way_out(&next, n_bytes + 1)) return true;
+        if (!take_byte(&next, byte)) continue;
+        bool has_ended = next.at.n_items > trial->at.n_items &&
+                         next.at.open[0].item_start != trial->at.open[0].item_start;
+        if (has_ended || has_way_out(&next, n_bytes + 1)) return true;
     }
     return false;
 }

@@ -13,7 +13,7 @@ struct constraint {
     bool is_lazy; /* the model writes freely outside calls */
     uint32_t free_text, after_call;
     const struct rule *any_object, *id;
-    struct buffer scratch;
+    struct buffer scratch, *strict_tools;
     struct err *err;
 };
 
@@ -172,10 +172,19 @@ static bool is_held(const struct constraint *c, const json_t *function) {
     return !c->is_lazy || c->style->is_generic || markup_is_strict(function);
 }
 
+/* The "$id" makes "#/$defs/..." mean what it did alone. Without parameters it takes none. */
+static json_t *arguments_schema(json_t *function) {
+    json_t *parameters = json_object_get(function, "parameters");
+    json_t *own =
+        json_is_object(parameters) ? json_copy(parameters) : json_pack("{s{}}", "properties");
+    json_object_set_new(own, "$id", json_string("arguments"));
+    return json_pack("{ss s[o]}", "type", "object", "allOf", own);
+}
+
 /* Where the request has not asked for it, a schema that cannot be enforced is no fault. */
 static const struct rule *compile_arguments(struct constraint *c, json_t *function) {
     bool is_promised = c->spec->must_call || markup_is_strict(function);
-    json_t *schema = markup_arguments_schema(function);
+    json_t *schema = arguments_schema(function);
     const struct rule *rule = NULL;
     if (is_promised || arena_has_spare(&c->graph->arena))
         rule = schema_compile(schema, &c->graph->arena, c->err);
@@ -243,6 +252,8 @@ static int add_function(struct constraint *c, const struct heads *heads, const c
     }
     const struct rule *rule = compile_arguments(c, function);
     if (!rule) return err_wrap(c->err, "%.100s", name);
+    struct strict_tool strict = {function, rule};
+    if (markup_is_strict(function)) LIST_PUSH(c->strict_tools, strict);
     at = add_arguments(c, in_object ? add_layout(c, at, " ") : at, rule, in_object);
     graph_link(graph, in_object ? add_object_tail(c, at) : at, c->after_call);
     if (c->is_lazy && c->style->framing == FRAMING_NONE) {
@@ -384,11 +395,16 @@ bool constraint_is_needed(const struct reply_spec *spec, const struct markup *ma
     return false;
 }
 
-int constraint_build(struct graph *graph, const struct reply_spec *spec,
-                     const struct markup *markup, enum reply_fault *fault, struct err *err) {
-    struct constraint c = {
-        graph,     spec, markup, markup->style, .is_lazy = !spec->must_call && !spec->schema,
-        .err = err};
+int constraint_build(struct graph *graph, struct buffer *strict_tools,
+                     const struct reply_spec *spec, const struct markup *markup,
+                     enum reply_fault *fault, struct err *err) {
+    struct constraint c = {graph,
+                           spec,
+                           markup,
+                           markup->style,
+                           .is_lazy = !spec->must_call && !spec->schema,
+                           .strict_tools = strict_tools,
+                           .err = err};
     uint32_t answer = add_reasoning(&c);
     if (c.is_lazy) {
         c.free_text = graph_node(graph, NODE_FREE | NODE_WHOLE);

@@ -14,7 +14,15 @@
 
 bool constraint_is_needed(const struct reply_spec *spec, const struct markup *markup);
 
-int constraint_build(struct graph *graph, const struct reply_spec *spec,
-                     const struct markup *markup, enum reply_fault *fault, struct err *err);
+/* The rule of a strict tool's arguments. */
+struct strict_tool {
+    const json_t *function;
+    const struct rule *rule;
+};
+
+/* Adds to a list of those. Their rules belong to the graph. */
+int constraint_build(struct graph *graph, struct buffer *strict_tools,
+                     const struct reply_spec *spec, const struct markup *markup,
+                     enum reply_fault *fault, struct err *err);
 
 #endif

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "frontend/text/json.h"
 #include "frontend/text/reply/constraint.h"
 #include "frontend/text/reply/markup.h"
 #include "shared/util.h"
@@ -11,6 +12,7 @@ struct reply_form {
     struct reply_spec spec;
     struct markup markup;
     struct grammar *grammar;
+    struct buffer strict_tools;
 };
 
 static int constrain(struct reply_form *form, enum reply_fault *fault, struct err *err) {
@@ -26,7 +28,7 @@ static int constrain(struct reply_form *form, enum reply_fault *fault, struct er
     if (!constraint_is_needed(spec, &form->markup)) return 0;
     struct graph graph;
     graph_init(&graph);
-    if (constraint_build(&graph, spec, &form->markup, fault, err) == 0)
+    if (constraint_build(&graph, &form->strict_tools, spec, &form->markup, fault, err) == 0)
         form->grammar = grammar_new(&graph, &form->markup.markers);
     else
         graph_fini(&graph);
@@ -50,6 +52,7 @@ struct reply_form *reply_form_new(const struct reply_spec *spec, enum reply_faul
 void reply_form_free(struct reply_form *form) {
     if (!form) return;
     grammar_free(form->grammar);
+    buffer_fini(&form->strict_tools);
     markup_fini(&form->markup);
     json_decref(form->spec.tools);
     json_decref(form->spec.allowed);
@@ -67,4 +70,19 @@ const struct reply_spec *reply_form_spec(const struct reply_form *form) {
 
 const struct markup *reply_form_markup(const struct reply_form *form) {
     return &form->markup;
+}
+
+bool reply_form_accepts(const struct reply_form *form, const json_t *function,
+                        struct span arguments) {
+    for (size_t i = 0; i < LIST_COUNT(&form->strict_tools, struct strict_tool); i++) {
+        const struct strict_tool *tool = &LIST_ITEMS(&form->strict_tools, struct strict_tool)[i];
+        if (tool->function != function) continue;
+        struct arena arena = {0};
+        json_t *value = json_read(arguments, 0, NULL);
+        bool fits = value && rule_accepts(tool->rule, value, &arena);
+        json_decref(value);
+        arena_fini(&arena);
+        return fits;
+    }
+    return true;
 }

@@ -60,4 +60,9 @@ const struct grammar *reply_form_grammar(const struct reply_form *form);
 const struct reply_spec *reply_form_spec(const struct reply_form *form);
 const struct markup *reply_form_markup(const struct reply_form *form);
 
+/* False if the tool is strict and the arguments do not fit. The grammar holds a call that begins as
+ * its style says; one that was read more forgivingly has only this check. */
+bool reply_form_accepts(const struct reply_form *form, const json_t *function,
+                        struct span arguments);
+
 #endif

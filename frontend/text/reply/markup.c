@@ -68,17 +68,28 @@ void markup_fini(struct markup *markup) {
     json_decref(markup->functions);
 }
 
+static struct span marker_name(const struct markup *markup, size_t index) {
+    return tokenizer_spelling(markup->tokenizer, markup->markers.ids[index]);
+}
+
 void markup_mark(const struct markup *markup, struct span text, const char *foreign,
                  struct buffer *out) {
+    bool begins_marker[256] = {false};
+    for (size_t i = 0; i < markup->markers.count; i++)
+        begins_marker[(uint8_t)marker_name(markup, i).data[0]] = true;
+    size_t done = 0;
     for (size_t at = 0; at < text.size; at++) {
-        for (size_t i = 0; i < markup->markers.count && !(foreign && foreign[at]); i++) {
-            struct span name = tokenizer_spelling(markup->tokenizer, markup->markers.ids[i]);
-            if (!span_starts_with(span_slice(text, at, text.size), name)) continue;
+        if (!begins_marker[(uint8_t)text.data[at]] || (foreign && foreign[at])) continue;
+        for (size_t i = 0; i < markup->markers.count; i++) {
+            if (!span_starts_with(span_slice(text, at, text.size), marker_name(markup, i)))
+                continue;
+            buffer_append(out, span_slice(text, done, at));
             buffer_push(out, (char)GRAMMAR_MARKER);
+            done = at;
             break;
         }
-        buffer_push(out, text.data[at]);
     }
+    buffer_append(out, span_slice(text, done, text.size));
 }
 
 void markup_unmark(struct span text, struct buffer *out) {
@@ -87,14 +98,4 @@ void markup_unmark(struct span text, struct buffer *out) {
         text = span_slice(text, mark + 1 - text.data, text.size);
     }
     buffer_append(out, text);
-}
-
-/* The "$id" makes "#/$defs/..." mean what it did alone. A function without parameters takes none.
- */
-json_t *markup_arguments_schema(json_t *function) {
-    json_t *parameters = json_object_get(function, "parameters");
-    json_t *own =
-        json_is_object(parameters) ? json_copy(parameters) : json_pack("{s{}}", "properties");
-    json_object_set_new(own, "$id", json_string("arguments"));
-    return json_pack("{ss s[o]}", "type", "object", "allOf", own);
 }

@@ -35,9 +35,6 @@ void markup_mark(const struct markup *markup, struct span text, const char *fore
 /* Appends marked text as plain text. */
 void markup_unmark(struct span text, struct buffer *out);
 
-/* The schema of a function's arguments, which the caller releases. */
-json_t *markup_arguments_schema(json_t *function);
-
 static inline bool markup_is_strict(const json_t *function) {
     return json_is_true(json_object_get(function, "strict"));
 }

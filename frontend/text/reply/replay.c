@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "frontend/text/grammar/arena.h"
 #include "frontend/text/json.h"
 #include "frontend/text/reply/parser.h"
 #include "shared/util.h"
@@ -62,11 +63,22 @@ static size_t size_of(const struct kept *kept) {
     return kept->answer.size + kept->tokens.count * sizeof *kept->tokens.ids;
 }
 
+static void kept_fill(struct kept *kept, struct span answer, const struct tokens *tokens) {
+    kept->answer = (struct buffer){0};
+    kept->tokens = (struct tokens){0};
+    buffer_append(&kept->answer, answer);
+    for (size_t i = 0; i < tokens->count; i++) tokens_push(&kept->tokens, tokens->ids[i]);
+}
+
+static void kept_fini(struct kept *kept) {
+    buffer_fini(&kept->answer);
+    tokens_fini(&kept->tokens);
+}
+
 static void forget(struct replay *replay, size_t index) {
     struct kept *kept = &replay->answers[index];
     replay->size_bytes -= size_of(kept);
-    buffer_fini(&kept->answer);
-    tokens_fini(&kept->tokens);
+    kept_fini(kept);
     memmove(kept, kept + 1, (--replay->count - index) * sizeof *kept);
 }
 
@@ -90,8 +102,7 @@ void replay_keep(const struct reply_start *start, struct span answer, const stru
     if (!replay) return;
     struct kept kept = {start->prompt_hash, start->prompt_bytes, start->style,
                         .opening = start->opening};
-    buffer_append(&kept.answer, answer);
-    for (size_t i = 0; i < tokens->count; i++) tokens_push(&kept.tokens, tokens->ids[i]);
+    kept_fill(&kept, answer, tokens);
 
     pthread_mutex_lock(&replay->lock);
     kept.last_use = ++replay->clock;
@@ -196,39 +207,45 @@ static int put_answer(struct encoding *encoding, const struct kept *kept, size_t
     return 0;
 }
 
-static int put_answers(struct encoding *encoding, struct reply_start *start, struct err *err) {
+static void hash_until(struct reply_start *start, struct span text, size_t end) {
+    start->prompt_hash = hash_more(start->prompt_hash, span_slice(text, start->prompt_bytes, end));
+    start->prompt_bytes = end;
+}
+
+/* Lists copies of the answers to any beginning of the text, so that the slow work needs no lock. */
+static void find_answers(struct reply_start *start, struct span text, struct buffer *found) {
     struct replay *replay = start->replay;
-    struct span text = encoding->prompt->text;
-    int status = 0;
     pthread_mutex_lock(&replay->lock);
-    for (size_t i = 0; i < replay->count && status == 0; i++) {
-        struct kept *kept = &replay->answers[i];
-        if (kept->prompt_bytes >= text.size) break;
-        start->prompt_hash = hash_more(start->prompt_hash,
-                                       span_slice(text, start->prompt_bytes, kept->prompt_bytes));
-        start->prompt_bytes = kept->prompt_bytes;
-        if (kept->prompt_hash != start->prompt_hash || kept->style != start->style ||
-            kept->prompt_bytes < encoding->done)
-            continue;
-        size_t n_replaced = match(encoding, kept);
-        if (n_replaced == 0) continue;
+    for (size_t i = 0; i < replay->count && replay->answers[i].prompt_bytes < text.size; i++) {
+        struct kept *kept = &replay->answers[i], copy = *kept;
+        hash_until(start, text, kept->prompt_bytes);
+        if (kept->prompt_hash != start->prompt_hash || kept->style != start->style) continue;
         kept->last_use = ++replay->clock;
-        status = put_answer(encoding, kept, n_replaced, err);
+        kept_fill(&copy, buffer_span(&kept->answer), &kept->tokens);
+        LIST_PUSH(found, copy);
     }
     pthread_mutex_unlock(&replay->lock);
-    return status;
 }
 
 int replay_encode(struct reply_start *start, const struct replay_prompt *prompt,
                   struct buffer *text, struct tokens *tokens, struct err *err) {
     struct encoding encoding = {.prompt = prompt, .text = text, .tokens = tokens};
+    struct buffer found = {0};
     start->prompt_hash = hash_more(0xcbf29ce484222325 + prompt->salt.size, prompt->salt);
     start->prompt_bytes = 0;
+    find_answers(start, prompt->text, &found);
+    hash_until(start, prompt->text, prompt->text.size);
+
+    int status = 0;
     markup_init(&encoding.markup, start->style, prompt->tokenizer, prompt->tools, NULL);
-    int status = put_answers(&encoding, start, err);
+    for (size_t i = 0; i < LIST_COUNT(&found, struct kept); i++) {
+        struct kept *kept = &LIST_ITEMS(&found, struct kept)[i];
+        bool is_open = status == 0 && kept->prompt_bytes >= encoding.done;
+        size_t n_replaced = is_open ? match(&encoding, kept) : 0;
+        if (n_replaced) status = put_answer(&encoding, kept, n_replaced, err);
+        kept_fini(kept);
+    }
     markup_fini(&encoding.markup);
-    start->prompt_hash = hash_more(
-        start->prompt_hash, span_slice(prompt->text, start->prompt_bytes, prompt->text.size));
-    start->prompt_bytes = prompt->text.size;
+    buffer_fini(&found);
     return status < 0 ? -1 : encode_until(&encoding, prompt->text.size, err);
 }

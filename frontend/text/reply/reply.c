@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "frontend/text/grammar/schema.h"
-#include "frontend/text/json.h"
 #include "frontend/text/reply/deltas.h"
 #include "frontend/text/reply/parser.h"
 #include "frontend/text/reply/replay.h"
@@ -14,6 +12,7 @@
 enum { RETRY_BYTES = 1024 };
 
 struct reply {
+    const struct reply_form *form;
     const struct reply_spec *spec;
     const struct markup *markup;
     struct stream *characters; /* makes the tokens' bytes valid UTF-8 */
@@ -31,6 +30,7 @@ struct reply {
 
 struct reply *reply_new(const struct reply_form *form) {
     struct reply *reply = xcalloc(1, sizeof *reply);
+    reply->form = form;
     reply->spec = reply_form_spec(form);
     reply->markup = reply_form_markup(form);
     reply->characters = stream_new(NULL, 0, &(struct err){0});
@@ -58,17 +58,6 @@ static struct span unmarked(struct reply *reply, struct span text) {
 
 static const char *name_of(const json_t *function) {
     return json_string_value(json_object_get(function, "name"));
-}
-
-/* The grammar holds a call that begins as its style says. One that was read more forgivingly has
- * had only this check. */
-static bool fits_schema(json_t *function, struct span arguments) {
-    if (!markup_is_strict(function)) return true;
-    json_t *schema = markup_arguments_schema(function), *value = json_read(arguments, 0, NULL);
-    bool fits = value && schema_accepts(schema, value);
-    json_decref(value);
-    json_decref(schema);
-    return fits;
 }
 
 static void break_call(struct reply *reply, const json_t *function) {
@@ -103,7 +92,8 @@ static void take_event(struct reply *reply, const struct parser_event *event,
     } else if (event->kind == REPLY_CALL || event->kind == REPLY_ARGUMENTS) {
         reply->n_shown = event->kind == REPLY_CALL ? 0 : reply->n_shown + event->text.size;
         deltas_add(&reply->out, event->kind, event->text, name_of(event->function));
-    } else if (event->kind == REPLY_CALL_END && fits_schema(event->function, event->text)) {
+    } else if (event->kind == REPLY_CALL_END &&
+               reply_form_accepts(reply->form, event->function, event->text)) {
         end_call(reply, event);
     } else {
         break_call(reply, event->function);
