@@ -673,7 +673,9 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
         n_pages = max_u64(n_pages, count_pages(op, span));
     }
     uint64_t n_blocks = min_u64(2 * gpu->n_multiprocessors, MAX_SPLIT_BLOCKS);
-    uint64_t most = min_u64(max_u64(n_pages / LONG_SPLIT_PAGES, WARP), MAX_SPLITS);
+    uint64_t most = WARP;
+    if (most * n_tiles * op.kv.n_kv_heads < gpu->n_multiprocessors)
+        most = min_u64(max_u64(n_pages / LONG_SPLIT_PAGES, most), MAX_SPLITS);
     uint64_t wanted = min_u64(n_blocks / (n_tiles * op.kv.n_kv_heads), most);
     if (n_pages <= MAX_UNSPLIT_PAGES) wanted = 1;
     job->split_pages = div_up(n_pages, max_u64(wanted, 1));

@@ -470,7 +470,7 @@ int multiply_tiles(kern_cuda *gpu, const matrix_run &run, const gemm_variant &v,
 uint32_t count_even_tiles(const kern_cuda *gpu, const kern_matmul &op, const gemm_variant &v,
                           uint32_t n_tiles) {
     constexpr uint64_t MIN_BLOCK_WORK = 64 * 4096; /* tokens times columns */
-    constexpr uint64_t MAX_BUSY_PERCENT = 50;
+    constexpr uint64_t MAX_BUSY_PERCENT = 25; /* both are estimates of where that surely pays */
     uint64_t n_columns = div_up(op.n_tokens, v.tile), n_blocks = n_tiles * n_columns;
     uint32_t n_even = round_down(n_blocks, gpu->n_multiprocessors) / n_columns;
     uint64_t n_left = (n_tiles - n_even) * n_columns;
