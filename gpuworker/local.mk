@@ -47,6 +47,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/calibrate.c gpuworker/serve/calibrate.h \
 	gpuworker/serve/describe.c \
 	gpuworker/serve/engine.c gpuworker/serve/engine.h \
+	gpuworker/serve/eviction.c gpuworker/serve/eviction.h \
 	gpuworker/serve/job.c gpuworker/serve/job.h \
 	gpuworker/serve/kv_budget.c gpuworker/serve/kv_budget.h \
 	gpuworker/serve/layers.c gpuworker/serve/layers.h \

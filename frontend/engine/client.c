@@ -128,7 +128,8 @@ int client_submit_open(struct client *client, struct client_call *call, const in
                                                        .is_background = opening->is_background,
                                                        .model = opening->model,
                                                        .n_marks = opening->n_marks,
-                                                       .salt = opening->salt}};
+                                                       .salt = opening->salt,
+                                                       .ticket = opening->ticket}};
     request.open.tokens_at = put_input(client, &at, tokens, tokens_bytes);
     request.open.marks_at = put_input(client, &at, opening->marks, marks_bytes);
     return launch(client, flight, call, request, err);
@@ -314,6 +315,7 @@ static void finish(struct flight *flight, const struct work_reply *reply) {
     *flight = (struct flight){0};
     if (!call) return;
     call->reply = *reply;
+    call->is_waiting = false;
     call->is_done = true;
     if (call->on_done) call->on_done(call);
 }
@@ -338,7 +340,8 @@ static int take_reply(struct client *client, struct work_reply *reply, struct er
     if (!flight) return broken(err, "a reply to no request");
     switch (reply->kind) {
     case WORK_PROGRESS:
-        if (flight->call && flight->call->progress.report) {
+        if (flight->call) flight->call->is_waiting = reply->progress.is_waiting;
+        if (flight->call && flight->call->progress.report && reply->progress.total) {
             uint64_t total = reply->progress.total, done = min_u64(reply->progress.done, total);
             flight->call->progress.report(flight->call->progress.context, done, total);
         }

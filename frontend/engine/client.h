@@ -38,7 +38,7 @@ struct client_step {
 struct client_opening {
     enum work_role model;
     bool is_background;
-    uint64_t salt;
+    uint64_t salt, ticket;
     uint32_t n_marks;
     uint32_t marks[WORK_MAX_MARKS];
 };
@@ -55,6 +55,7 @@ struct client_call {
     void (*on_done)(struct client_call *call);
     struct client_progress progress;
 
+    bool is_waiting; /* for room, as the worker last said */
     bool is_done;
     struct work_reply reply; /* once done: WORK_DONE with its result, or WORK_FAILED with `err` */
 };

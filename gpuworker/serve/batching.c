@@ -18,8 +18,8 @@ static void invite(struct step_batch *batch, const struct job_list *stepping, ui
                    bool with_background) {
     for (struct job *job = stepping->first; job && batch->count < n_most; job = job->next) {
         struct sequence *seq = job->seq;
-        if (seq->is_background && !with_background) continue;
-        batch->n_foreground += !seq->is_background;
+        if (seq->rank.is_background && !with_background) continue;
+        batch->n_foreground += !seq->rank.is_background;
         batch->jobs[batch->count] = job;
         batch->parts[batch->count++] = (struct batch_part){
             .seq = seq, .n_nodes = 1, .first_kept = seq->n_pending - job->request.step.n_keep};
@@ -40,7 +40,7 @@ static uint32_t offer(struct step_batch *batch, struct batch_part *part, uint64_
 }
 
 static uint64_t rank(const struct batch_part *part) {
-    return (uint64_t)part->seq->is_background << 32 | n_left_out(part);
+    return (uint64_t)part->seq->rank.is_background << 32 | n_left_out(part);
 }
 
 /* Of those that have nodes left out, or NULL. */

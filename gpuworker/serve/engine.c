@@ -151,10 +151,13 @@ static void publish(struct engine *e, struct scheduler *s) {
     if (has_news) e->notify(e->context);
 }
 
-/* Returns false when it is time to stop. It waits for jobs until a pass or tidying is due. */
-static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_list *jobs) {
-    uint64_t pass_ns = scheduler_due_ns(s);
-    uint64_t due_ns = e->is_broken ? pass_ns : min_u64(pass_ns, scheduler_tidy_ns(s));
+/* Returns false when it is time to stop. It waits for jobs until the scheduler has work that is
+ * due.
+ */
+static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_list *jobs,
+                       uint64_t *taken_ns) {
+    uint64_t work_ns = min_u64(scheduler_due_ns(s), scheduler_retry_ns(s));
+    uint64_t due_ns = e->is_broken ? work_ns : min_u64(work_ns, scheduler_tidy_ns(s));
     uv_mutex_lock(&e->lock);
     for (uint64_t now; !e->inbox.first && !e->is_stopping && (now = now_ns()) < due_ns;) {
         if (due_ns == UINT64_MAX)
@@ -163,8 +166,9 @@ static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_l
             uv_cond_timedwait(&e->changed, &e->lock, due_ns - now);
     }
     *jobs = job_take_all(&e->inbox);
+    *taken_ns = now_ns();
     atomic_store_explicit(&e->has_mail, false, memory_order_relaxed);
-    bool goes_on = !e->is_stopping || jobs->first || pass_ns != UINT64_MAX;
+    bool goes_on = !e->is_stopping || jobs->first || work_ns != UINT64_MAX;
     uv_mutex_unlock(&e->lock);
     return goes_on;
 }
@@ -178,10 +182,12 @@ static void linger(struct engine *e) {
 
 static void serve(struct engine *e, struct scheduler *s) {
     struct job_list jobs;
-    while (take_inbox(e, s, &jobs)) {
+    for (uint64_t taken_ns; take_inbox(e, s, &jobs, &taken_ns);) {
         for (struct job *job; (job = job_pop(&jobs));) handle(e, s, job);
         struct err err;
-        if (!e->is_broken && scheduler_tidy(s, &err) < 0) set_broken(e, &err);
+        if (!e->is_broken &&
+            (scheduler_retry(s, taken_ns, &err) < 0 || scheduler_tidy(s, &err) < 0))
+            set_broken(e, &err);
         publish(e, s);
         if (now_ns() < scheduler_due_ns(s)) continue;
         if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);

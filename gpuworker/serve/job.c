@@ -89,6 +89,12 @@ struct job *job_pop(struct job_list *list) {
     return job;
 }
 
+void job_remove(struct job_list *list, const struct job *job) {
+    struct job_list all = job_take_all(list);
+    for (struct job *each; (each = job_pop(&all));)
+        if (each != job) job_push(list, each);
+}
+
 struct job_list job_take_all(struct job_list *list) {
     struct job_list all = *list;
     list->first = NULL;

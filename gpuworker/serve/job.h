@@ -24,10 +24,11 @@ struct job {
     struct work_node *nodes;
     uint8_t *logits; /* in the arena itself, and only written */
 
-    atomic_bool is_cancelled;
+    atomic_bool is_cancelled, is_waiting;
     _Atomic uint64_t done, total;
 
     struct sequence *seq; /* of a step under way */
+    struct rank rank;     /* of that, or of an open */
 };
 
 struct job_list {
@@ -47,6 +48,8 @@ size_t job_row_bytes(const struct work_step *step, uint32_t n_vocab);
 
 void job_push(struct job_list *list, struct job *job);
 struct job *job_pop(struct job_list *list);
+
+void job_remove(struct job_list *list, const struct job *job);
 
 /* Empties `list`, and returns what it held. */
 struct job_list job_take_all(struct job_list *list);

@@ -3,14 +3,15 @@
 #include <errno.h>
 #include <string.h>
 
+#include "gpuworker/serve/eviction.h"
 #include "shared/trace/trace.h"
 #include "shared/util.h"
 
 #define DECODING_NS UINT64_C(1000000000) /* a sequence answered this lately counts as decoding */
 
-/* A frontend tries again within a second, and each of its requests for that may wait for a pass. */
-#define CLAIM_NS UINT64_C(2000000000)
-enum { CLAIM_PASSES = 4 };
+/* A close wakes those who wait at once. This is for what has no event: a sequence that stalls or
+ * shrinks, a cancellation, and VRAM that another program frees. */
+#define RETRY_NS UINT64_C(50000000)
 
 #define FOR_EACH_LANE(lane, s)                                                                     \
     for (__typeof__(*(s)->lanes) *(lane) = (s)->lanes; (lane) < (s)->lanes + WORK_N_ROLES; (lane)++)
@@ -61,10 +62,16 @@ static int break_down(struct scheduler *s, struct job *job, const struct err *er
     return -1;
 }
 
+static int refuse_cancelled(struct scheduler *s, struct job *job) {
+    struct err err;
+    if (job->seq) sequence_drop_unevaluated(job->seq);
+    err_format(&err, ECANCELED, "cancelled");
+    return refuse(s, job, &err);
+}
+
 static int refuse_evicted(struct scheduler *s, struct job *job) {
     struct err err;
-    if (job->reply.kind == WORK_FAILED) return finish(s, job);
-    err_format(&err, ENOSPC, "this sequence has lost its part of the KV cache; open it again");
+    err_format(&err, ESTALE, "this sequence has given its room to another; open it again");
     return refuse(s, job, &err);
 }
 
@@ -85,84 +92,189 @@ static int answer(struct scheduler *s, struct lane *lane, struct job *job, struc
         }
         memcpy(job->logits + first * row_bytes, rows, count * row_bytes);
     }
-    job->seq->answered_ns = now_ns();
+    job->seq->answered_ns = job->seq->active_ns = now_ns();
     return finish(s, job);
 }
 
-/* Requests */
+/* Sequences */
+
+static uint32_t sequence_id(const struct scheduler *s, enum work_role role, uint32_t index) {
+    return (s->n_evictions[role][index] * WORK_N_ROLES + role) * CACHE_MAX_SEQUENCES + index;
+}
+
+static enum work_role role_of(uint32_t id) {
+    return id / CACHE_MAX_SEQUENCES % WORK_N_ROLES;
+}
+
+static bool is_evicted(const struct scheduler *s, uint32_t id) {
+    uint32_t index = id % CACHE_MAX_SEQUENCES;
+    return s->n_evictions[role_of(id)][index] && id != sequence_id(s, role_of(id), index);
+}
 
 static struct sequence *find_idle(struct scheduler *s, const struct job *job, uint32_t id,
-                                  struct lane **lane, struct err *err) {
-    uint32_t role = id / CACHE_MAX_SEQUENCES;
-    struct cache *cache = role < WORK_N_ROLES ? s->budgets[role].cache : NULL;
-    struct sequence *seq =
-        cache ? cache_find(cache, job->owner.peer, id % CACHE_MAX_SEQUENCES) : NULL;
-    if (!seq || sequence_n_unevaluated(seq)) {
-        err_format(err, seq ? EBUSY : EBADF, "sequence %u %s", id,
-                   seq ? "has a step under way" : "is not open");
-        return NULL;
-    }
-    *lane = &s->lanes[role];
-    return seq;
+                                  struct err *err) {
+    uint32_t index = id % CACHE_MAX_SEQUENCES;
+    struct cache *cache = s->budgets[role_of(id)].cache;
+    struct sequence *seq = cache && id == sequence_id(s, role_of(id), index)
+                               ? cache_find(cache, job->owner.peer, index)
+                               : NULL;
+    if (seq && !sequence_n_unevaluated(seq)) return seq;
+    err_format(err, seq ? EBUSY : EBADF, "sequence %u %s", id,
+               seq ? "has a step under way" : "is not open");
+    return NULL;
 }
 
-static void drop_evicted(struct scheduler *s) {
-    FOR_EACH_LANE(lane, s) {
-        struct job_list jobs = job_take_all(&lane->stepping);
-        for (struct job *job; (job = job_pop(&jobs));) {
-            if (job->seq->is_evicted)
-                refuse_evicted(s, job);
-            else
-                job_push(&lane->stepping, job);
-        }
-    }
-}
-
-/* ENOSPC says to wait. After the budgets were cut, there may be nobody to wait for. */
-static int note_outcome(struct kv_budget *kv, int result, struct err *err) {
+static void close_sequence(struct scheduler *s, struct kv_budget *kv, struct sequence *seq) {
+    struct cache_limits limits = kv_budget_limits(kv);
     kv_budget_note_use(kv);
-    if (result < 0 && err->code == ENOSPC && cache_n_open(kv->cache) == 1) err->code = ENOMEM;
-    return result;
+    cache_close(kv->cache, &limits, seq);
+    s->retry_ns = 0;
+}
+
+/* A step of its that waits for room is refused at the next retry. */
+static void evict(struct scheduler *s, struct kv_budget *kv, uint32_t index) {
+    struct sequence *seq = cache_find(kv->cache, 0, index);
+    FOR_EACH_LANE(lane, s) {
+        struct job *job = lane->stepping.first;
+        while (job && job->seq != seq) job = job->next;
+        if (!job) continue;
+        job_remove(&lane->stepping, job);
+        (job->is_cancelled ? refuse_cancelled : refuse_evicted)(s, job);
+    }
+    close_sequence(s, kv, seq);
+    s->n_evictions[kv->role][index]++;
+}
+
+/* Room */
+
+static struct lane *lane_of(struct scheduler *s, const struct job *job) {
+    const struct work_request *request = &job->request;
+    if (request->kind == WORK_OPEN) return &s->lanes[request->open.model];
+    return &s->lanes[job->seq->is_drafted && request->step.n_nodes
+                         ? WORK_DRAFT
+                         : role_of(request->step.sequence)];
+}
+
+static bool is_optional(const struct lane *lane, const struct job *job) {
+    return lane->role == WORK_DRAFT || (job->seq && job->request.step.n_guesses);
+}
+
+static bool lacks_room(const struct scheduler *s, const struct err *why) {
+    return !s->runner->is_broken && (why->code == ENOSPC || why->code == EMFILE);
+}
+
+/* After a failure. Returns whether somebody has made way. */
+static bool evict_for(struct scheduler *s, struct lane *lane, const struct job *job,
+                      const struct err *why) {
+    struct eviction_need need = {job->seq, job->rank, is_optional(lane, job), s->heard_ns};
+    int victim = lacks_room(s, why) ? eviction_choose(s->budgets, lane->kv->role, &need) : -1;
+    if (victim >= 0) evict(s, lane->kv, (uint32_t)victim);
+    return victim >= 0;
+}
+
+static int enqueue(struct scheduler *s, struct job *job) {
+    struct job **link = &s->waiting.first;
+    job->is_waiting = true;
+    if (!*link || !rank_is_above(job->rank, s->waiting.last->rank)) {
+        job_push(&s->waiting, job);
+        return 0;
+    }
+    while (!rank_is_above(job->rank, (*link)->rank)) link = &(*link)->next;
+    job->next = *link;
+    *link = job;
+    return 0;
+}
+
+static int wait_or_refuse(struct scheduler *s, struct lane *lane, struct job *job,
+                          struct err *err) {
+    if (lacks_room(s, err) && job->seq && !eviction_do_others_hold_pages(lane->kv->cache, job->seq))
+        err->code = ENOMEM; /* a budget was cut, and waiting would not help */
+    if (lacks_room(s, err) && !is_optional(lane, job)) return enqueue(s, job);
+    if (job->seq) sequence_drop_unevaluated(job->seq);
+    return s->runner->is_broken ? break_down(s, job, err) : refuse(s, job, err);
+}
+
+static int open_sequence(struct scheduler *s, struct kv_budget *kv, struct job *job,
+                         struct err *err) {
+    struct cache_prompt prompt = {job->request.open.n_tokens, job->request.open.n_marks,
+                                  job->tokens, job->marks};
+    uint32_t index;
+    struct sequence *seq = cache_open(kv->cache, job->owner, prompt, &index, err);
+    if (!seq) return -1;
+    seq->rank = job->rank;
+    seq->active_ns = now_ns();
+    job->reply.opened.sequence = sequence_id(s, kv->role, index);
+    job->reply.opened.n_cached = seq->n_committed;
+    job->reply.opened.ticket = job->rank.ticket;
+    return 0;
 }
 
 static int fit(struct kv_budget *kv, struct sequence *seq, struct err *err) {
     struct cache_limits limits = kv_budget_limits(kv);
-    return note_outcome(kv, cache_fit(kv->cache, &limits, seq, err), err);
-}
-
-static void close_sequence(struct kv_budget *kv, struct sequence *seq) {
-    struct cache_limits limits = kv_budget_limits(kv);
+    int result = cache_fit(kv->cache, &limits, seq, err);
     kv_budget_note_use(kv);
-    cache_close(kv->cache, &limits, seq);
-}
-
-static int find_room(struct scheduler *s, struct lane *lane, const struct job *job,
-                     struct err *err) {
-    struct sequence *seq = job->seq;
-    struct claim *claim = &s->claim;
-    if (lane->kv->role != WORK_TARGET || seq->answered_ns) return fit(lane->kv, seq, err);
-
-    /* If no passes run, the room is held by somebody who has stalled, and waiting is of no use. */
-    const struct pace_lane *last = &s->pace.lanes[WORK_TARGET];
-    bool is_own = claim->peer == job->owner.peer && claim->is_background == seq->is_background;
-    if (!is_own && now_ns() < min_u64(claim->until_ns, last->ended_ns + CLAIM_NS) &&
-        (seq->is_background || !claim->is_background))
-        return err_set(err, ENOSPC, "the KV cache is full, and an earlier request waits for room");
-    int result = fit(lane->kv, seq, err);
-    uint64_t lasts_ns = CLAIM_NS + CLAIM_PASSES * last->pass_ns;
-    if (result < 0 && err->code == ENOSPC)
-        *claim = (struct claim){job->owner.peer, now_ns() + lasts_ns, seq->is_background};
-    else if (is_own)
-        *claim = (struct claim){0};
     return result;
 }
 
+/* Nobody starts while one of a higher rank waits: it would only be evicted again. */
+static bool is_behind_another(const struct scheduler *s, const struct job *job) {
+    if (!s->waiting.first || !rank_is_above(s->waiting.first->rank, job->rank)) return false;
+    return !job->seq || (!job->seq->answered_ns && job->request.step.n_nodes);
+}
+
+/* For an open, or a step whose nodes have been added. */
+static int start(struct scheduler *s, struct job *job, struct err *err) {
+    struct lane *lane = lane_of(s, job);
+    if (is_behind_another(s, job) && !is_optional(lane, job)) return enqueue(s, job);
+    while ((job->seq ? fit(lane->kv, job->seq, err) : open_sequence(s, lane->kv, job, err)) < 0)
+        if (!evict_for(s, lane, job, err)) return wait_or_refuse(s, lane, job, err);
+
+    int result = 0;
+    atomic_store_explicit(&job->is_waiting, false, memory_order_relaxed);
+    if (!job->seq) {
+        finish(s, job);
+    } else if (job->request.step.n_nodes == 0) {
+        result = answer(s, lane, job, err);
+    } else {
+        pace_note_step(&s->pace, lane->role, job->rank.is_background, job->arrived_ns);
+        job_push(&lane->stepping, job);
+    }
+    pace_note_life(&s->pace, lane->role, now_ns());
+    return result;
+}
+
+uint64_t scheduler_retry_ns(const struct scheduler *s) {
+    return s->waiting.first ? s->retry_ns : UINT64_MAX;
+}
+
+int scheduler_retry(struct scheduler *s, uint64_t heard_ns, struct err *err) {
+    s->heard_ns = heard_ns;
+    if (heard_ns < scheduler_retry_ns(s)) return 0;
+    int result = 0;
+    struct job_list jobs = job_take_all(&s->waiting);
+    for (struct job *job; (job = job_pop(&jobs));) {
+        if (job->seq) job->reply.stepped.wait_ns = sub_or_zero(heard_ns, job->arrived_ns);
+        if (result < 0)
+            refuse(s, job, err);
+        else if (job->seq && is_evicted(s, job->request.step.sequence))
+            refuse_evicted(s, job);
+        else if (job->is_cancelled)
+            refuse_cancelled(s, job);
+        else
+            result = start(s, job, err);
+    }
+    s->retry_ns = now_ns() + RETRY_NS;
+    return result;
+}
+
+/* Requests */
+
 static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_step *step = &job->request.step;
-    struct lane *lane;
-    struct sequence *seq = job->seq = find_idle(s, job, step->sequence, &lane, err);
+    if (is_evicted(s, step->sequence)) return refuse_evicted(s, job);
+    struct sequence *seq = job->seq = find_idle(s, job, step->sequence, err);
     if (!seq) return refuse(s, job, err);
-    if (seq->is_evicted) return refuse_evicted(s, job);
+    const struct lane *lane = &s->lanes[role_of(step->sequence)];
     struct sequence_limits limits = {s->runner->ctx_size, s->runner->n_vocab,
                                      layout_of(lane)->n_delta_layers ? KERN_DELTA_MAX_GUESSES
                                                                      : UINT32_MAX,
@@ -173,62 +285,42 @@ static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     if (step->commit != WORK_NO_COMMIT && pass_commit(pass_of(lane), seq, step->commit, err) < 0)
         return break_down(s, job, err);
     sequence_add(seq, job->nodes, step->n_nodes, step->n_guesses);
-    if (step->is_for_mtp && step->n_nodes) {
-        seq->is_drafted = true;
-        lane = &s->lanes[WORK_DRAFT];
-    }
-    int result = find_room(s, lane, job, err);
-    drop_evicted(s);
-    if (result < 0) {
-        sequence_drop_unevaluated(seq);
-        return s->runner->is_broken ? break_down(s, job, err) : refuse(s, job, err);
-    }
-    if (step->n_nodes > 0) {
-        pace_note_step(&s->pace, lane->role, seq->is_background, job->arrived_ns);
-        job_push(&lane->stepping, job);
-    } else {
-        result = answer(s, lane, job, err);
-    }
-    pace_note_life(&s->pace, lane->role, now_ns());
-    return result;
+    seq->is_drafted |= step->is_for_mtp && step->n_nodes;
+    job->rank = seq->rank;
+    return start(s, job, err);
 }
 
 static int admit_open(struct scheduler *s, struct job *job, struct err *err) {
     const struct work_request *request = &job->request;
-    struct lane *lane = &s->lanes[request->open.model];
-    uint32_t index;
-    if (kv_budget_open(lane->kv, err) < 0) return refuse(s, job, err);
+    if (kv_budget_open(lane_of(s, job)->kv, err) < 0) return refuse(s, job, err);
     job->owner.scope.salt = request->open.salt;
-    struct cache_prompt prompt = {request->open.n_tokens, request->open.n_marks, job->tokens,
-                                  job->marks};
-    struct sequence *seq = cache_open(lane->kv->cache, job->owner, prompt, &index, err);
+    job->rank = (struct rank){request->open.is_background,
+                              request->open.ticket ? request->open.ticket : ++s->n_tickets};
+    return start(s, job, err);
+}
+
+static int admit_close(struct scheduler *s, struct job *job, struct err *err) {
+    uint32_t id = job->request.close.sequence;
+    if (is_evicted(s, id)) return finish(s, job);
+    struct sequence *seq = find_idle(s, job, id, err);
     if (!seq) return refuse(s, job, err);
-    seq->is_background = request->open.is_background;
-    job->reply.opened.sequence = request->open.model * CACHE_MAX_SEQUENCES + index;
-    job->reply.opened.n_cached = seq->n_committed;
-    pace_note_life(&s->pace, lane->role, now_ns());
+    close_sequence(s, &s->budgets[role_of(id)], seq);
     return finish(s, job);
 }
 
-static void close_all(struct kv_budget *kv, uint64_t peer) {
+static void close_all(struct scheduler *s, struct kv_budget *kv, uint64_t peer) {
     for (uint32_t i = 0; kv->cache && i < CACHE_MAX_SEQUENCES; i++) {
         struct sequence *seq = cache_find(kv->cache, peer, i);
-        if (seq) close_sequence(kv, seq);
+        if (seq) close_sequence(s, kv, seq);
     }
 }
 
 int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
+    s->heard_ns = job->arrived_ns;
     if (job->request.kind == WORK_STEP) return admit_step(s, job, err);
     if (job->request.kind == WORK_OPEN) return admit_open(s, job, err);
-    if (job->request.kind == WORK_CLOSE) {
-        struct lane *lane;
-        struct sequence *seq = find_idle(s, job, job->request.close.sequence, &lane, err);
-        if (!seq) return refuse(s, job, err);
-        close_sequence(lane->kv, seq);
-    } else {
-        FOR_EACH_BUDGET(kv, s) close_all(kv, job->owner.peer);
-        if (s->claim.peer == job->owner.peer) s->claim = (struct claim){0};
-    }
+    if (job->request.kind == WORK_CLOSE) return admit_close(s, job, err);
+    FOR_EACH_BUDGET(kv, s) close_all(s, kv, job->owner.peer);
     return finish(s, job);
 }
 
@@ -237,7 +329,7 @@ int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
 static struct step_count count_steps(const struct lane *lane) {
     struct step_count count = {0};
     for (const struct job *job = lane->stepping.first; job; job = job->next)
-        ++*(job->seq->is_background ? &count.n_background : &count.n_foreground);
+        ++*(job->rank.is_background ? &count.n_background : &count.n_foreground);
     return count;
 }
 
@@ -254,11 +346,11 @@ uint64_t scheduler_due_ns(const struct scheduler *s) {
 /* Whether a long pass would keep somebody waiting who is not in the middle of a prompt. */
 static bool is_any_decoding(const struct lane *lane) {
     for (const struct job *job = lane->stepping.first; job; job = job->next)
-        if (!job->seq->is_background && !batching_is_prompt(job)) return true;
+        if (!job->rank.is_background && !batching_is_prompt(job)) return true;
     uint64_t now = now_ns();
     for (uint32_t i = 0; i < CACHE_MAX_SEQUENCES; i++) {
         const struct sequence *seq = cache_find(lane->kv->cache, 0, i);
-        if (seq && !seq->is_background && !sequence_n_unevaluated(seq) &&
+        if (seq && !seq->rank.is_background && !sequence_n_unevaluated(seq) &&
             now < seq->answered_ns + DECODING_NS)
             return true;
     }
@@ -273,7 +365,7 @@ static struct pass_load load_of(const struct scheduler *s, enum work_role role) 
 static bool takes_background(struct lane *lane, const struct pass_load *load) {
     uint32_t n_foreground = 0, n_background = 0;
     for (const struct job *job = lane->stepping.first; job; job = job->next)
-        *(job->seq->is_background ? &n_background : &n_foreground) +=
+        *(job->rank.is_background ? &n_background : &n_foreground) +=
             sequence_n_unevaluated(job->seq);
     if (n_foreground && n_background &&
         ++lane->n_sat_out < batching_background_turn(load, &lane->kv->runner->machine.rates,
@@ -310,56 +402,56 @@ static bool is_pass_wanted(void *context, uint64_t done, uint64_t total) {
 }
 
 static int move_on(struct scheduler *s, struct lane *lane, struct job *job, struct err *err) {
-    if (atomic_load_explicit(&job->is_cancelled, memory_order_relaxed)) {
-        sequence_drop_unevaluated(job->seq);
-        err_format(err, ECANCELED, "cancelled");
-        return refuse(s, job, err);
-    }
+    if (job->is_cancelled) return refuse_cancelled(s, job);
     if (sequence_n_unevaluated(job->seq) == 0) return answer(s, lane, job, err);
     job_push(&lane->stepping, job);
     return 0;
 }
 
-/* A prompt whose window finds no pages is evicted, and leaves the batch. */
-static int begin_pass(struct scheduler *s, struct kv_budget *kv, struct step_batch *c,
-                      struct err *err) {
-    uint32_t n_offered = c->count;
-    c->count = 0;
-    for (uint32_t i = 0; i < n_offered; i++) {
-        struct cache_limits limits = kv_budget_limits(kv);
-        struct batch_part part = c->parts[c->count] = c->parts[i];
-        struct job *job = c->jobs[c->count++] = c->jobs[i];
-        int result = cache_begin_pass(kv->cache, &limits, part.seq, part.n_nodes, err);
-        if (s->runner->is_broken) return -1;
-        if (note_outcome(kv, result, err) == 0) continue;
-        cache_evict(kv->cache, &limits, part.seq, false);
-        job_fail(job, err);
-        c->count--;
+static void end_pass(struct scheduler *s, const struct lane *lane, const struct step_batch *c,
+                     bool is_torn) {
+    struct cache_limits limits = kv_budget_limits(lane->kv);
+    for (uint32_t i = 0; i < c->count; i++) {
+        struct sequence *seq = c->parts[i].seq;
+        cache_end_pass(lane->kv->cache, &limits, seq);
+        seq->is_torn = is_torn && seq->n_evaluated < seq->n_certain;
+        if (seq->is_torn)
+            evict(s, lane->kv, c->jobs[i]->request.step.sequence % CACHE_MAX_SEQUENCES);
     }
-    drop_evicted(s);
-    return 0;
 }
 
-static void end_pass(const struct lane *lane, const struct step_batch *c, bool is_complete) {
-    struct cache_limits limits = kv_budget_limits(lane->kv);
-    for (const struct batch_part *part = c->parts; part < c->parts + c->count; part++) {
-        struct sequence *seq = part->seq;
-        cache_end_pass(lane->kv->cache, &limits, seq);
-        if (!is_complete && layout_of(lane)->n_delta_layers && seq->n_evaluated < seq->n_certain)
-            cache_evict(lane->kv->cache, &limits, seq, true);
+/* A long prompt gets its window's pages only now. If there are none, the batch is emptied, and
+ * another is formed once somebody has made way or the prompt waits. */
+static int begin_pass(struct scheduler *s, struct lane *lane, struct step_batch *c,
+                      struct err *err) {
+    for (uint32_t i = 0; i < c->count; i++) {
+        struct cache_limits limits = kv_budget_limits(lane->kv);
+        struct job *job = c->jobs[i];
+        int result = cache_begin_pass(lane->kv->cache, &limits, job->seq, c->parts[i].n_nodes, err);
+        kv_budget_note_use(lane->kv);
+        if (s->runner->is_broken) return -1;
+        if (result == 0) continue;
+        c->count = i;
+        end_pass(s, lane, c, false);
+        c->count = 0;
+        if (evict_for(s, lane, job, err)) return 0;
+        job_remove(&lane->stepping, job);
+        s->retry_ns = now_ns() + RETRY_NS;
+        return wait_or_refuse(s, lane, job, err);
     }
+    return 0;
 }
 
 static int run_batch(struct scheduler *s, struct lane *lane, struct step_batch *c,
                      struct err *err) {
     struct progress progress = {is_pass_wanted, c};
     bool is_complete = pass_eval(pass_of(lane), c->parts, c->count, &progress, err) == 0;
-    end_pass(lane, c, is_complete);
+    bool is_cancelled = !is_complete && err->code == ECANCELED;
+    end_pass(s, lane, c, is_cancelled && layout_of(lane)->n_delta_layers);
+    if (!is_complete && !is_cancelled) return -1;
     if (is_complete) {
         lane->n_passes++;
         lane->n_nodes += c->n_nodes;
-    } else if (err->code != ECANCELED) {
-        return -1;
     }
 
     int result = 0;
@@ -376,7 +468,7 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
     struct step_batch c;
     struct pass_load load = load_of(s, role);
     form_batch(lane, &load, &c);
-    if (begin_pass(s, lane->kv, &c, err) < 0) return -1;
+    if (begin_pass(s, lane, &c, err) < 0) return -1;
     if (c.count == 0) return 0;
     enum trace_kind kind = role == WORK_TARGET ? TRACE_PASS : TRACE_DRAFT_PASS;
     uint64_t traced_ns = trace_begin(kind), start_ns = now_ns();
@@ -405,6 +497,7 @@ void scheduler_fail_all(struct scheduler *s, const struct err *err) {
     FOR_EACH_LANE(lane, s) {
         for (struct job *job; (job = job_pop(&lane->stepping));) refuse(s, job, err);
     }
+    for (struct job *job; (job = job_pop(&s->waiting));) refuse(s, job, err);
 }
 
 /* Memory */
@@ -450,7 +543,8 @@ int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) 
 }
 
 int scheduler_clear(struct scheduler *s, struct err *err) {
-    if (n_all_open(s)) return err_set(err, EBUSY, "%u sequences are open", n_all_open(s));
+    if (n_all_open(s) || s->waiting.first)
+        return err_set(err, EBUSY, "%u sequences are open", n_all_open(s));
     scheduler_fini(s);
     return 0;
 }

@@ -21,20 +21,19 @@ struct lane {
     uint64_t n_passes, pass_ns, n_nodes; /* totals */
 };
 
-/* The first frontend whose new sequence found the target's cache full. While it keeps trying,
- * others start none, or small requests could keep a large one out for ever. */
-struct claim {
-    uint64_t peer, until_ns;
-    bool is_background; /* then it holds only against the background */
-};
-
 struct scheduler {
     struct runner *runner;
     struct lane lanes[WORK_N_ROLES];
     struct kv_budget budgets[WORK_N_ROLES];
     const struct work_model *model; /* the runner's description, which the caller keeps current */
     struct pace pace;
-    struct claim claim;
+
+    struct job_list waiting;     /* for room, by rank */
+    uint64_t retry_ns, heard_ns; /* for those; see struct eviction_need */
+    uint64_t n_tickets;
+    /* By index in each cache. It is part of a sequence's number, so no other gets an evicted one's.
+     */
+    uint32_t n_evictions[WORK_N_ROLES][CACHE_MAX_SEQUENCES];
     struct job_list finished;
 };
 
@@ -43,6 +42,11 @@ void scheduler_fini(struct scheduler *s);
 
 /* Takes WORK_OPEN, for a model that is loaded, and WORK_CLOSE, WORK_STEP and JOB_RELEASE. */
 int scheduler_admit(struct scheduler *s, struct job *job, struct err *err);
+
+/* When the jobs that wait for room should try again, or UINT64_MAX; and doing so, if it is time.
+ * All jobs that arrived before `heard_ns` must have been admitted. */
+uint64_t scheduler_retry_ns(const struct scheduler *s);
+int scheduler_retry(struct scheduler *s, uint64_t heard_ns, struct err *err);
 
 /* When the next pass should start if no more steps come: UINT64_MAX if there is none to run. */
 uint64_t scheduler_due_ns(const struct scheduler *s);
@@ -66,7 +70,7 @@ int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err);
  * sequence is open. */
 int scheduler_clear(struct scheduler *s, struct err *err);
 
-/* Gives every step under way this as its reply. */
+/* Gives every job under way this as its reply. */
 void scheduler_fail_all(struct scheduler *s, const struct err *err);
 
 /* Fills in what concerns sequences, passes and the KV caches. */

@@ -146,6 +146,8 @@ static void on_progress_due(uv_timer_t *timer) {
             message.progress.done = waits_for_weights ? state.loaded_bytes : job->done;
             message.progress.total = waits_for_weights ? state.load_bytes : job->total;
             uint64_t percent = 100 * message.progress.done / max_u64(message.progress.total, 1);
+            message.progress.is_waiting = job->is_waiting;
+            if (message.progress.is_waiting) percent = UINT64_MAX;
             if (percent == peer->jobs[i].reported_percent) continue;
             peer->jobs[i].reported_percent = percent;
             reply(peer, &message, -1);

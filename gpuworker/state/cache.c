@@ -10,7 +10,6 @@
 struct cache_entry {
     struct sequence seq;
     struct cache_owner owner; /* peer 0 unless it is open */
-    uint64_t opened_at;       /* by the count of opens */
     bool takes_from_others;
 
     uint32_t n_resumed;               /* the tokens that it was opened with */
@@ -26,12 +25,7 @@ struct cache {
     struct prefix_tree *tree;
     struct cache_entry entries[CACHE_MAX_SEQUENCES];
     uint32_t n_open;
-    uint64_t n_opens;
 };
-
-#define FOR_EACH_ENTRY(entry, cache)                                                               \
-    for (struct cache_entry * (entry) = (cache)->entries;                                          \
-         (entry) < (cache)->entries + CACHE_MAX_SEQUENCES; (entry)++)
 
 static struct cache_entry *entry_of(struct sequence *seq) {
     return CONTAINER_OF(seq, struct cache_entry, seq);
@@ -66,9 +60,8 @@ struct cache *cache_new(const struct state_layout *layout, struct store *const *
 
 void cache_free(struct cache *cache) {
     if (!cache) return;
-    FOR_EACH_ENTRY(entry, cache) {
+    for (struct cache_entry *entry = cache->entries; cache->n_open; entry++)
         if (entry->owner.peer) cache_close(cache, &(struct cache_limits){0}, &entry->seq);
-    }
     prefix_tree_free(cache->tree);
     for (int kind = 0; kind < STATE_N_KINDS; kind++) pages_free(cache->pages[kind]);
     free(cache);
@@ -138,8 +131,7 @@ struct sequence *cache_open(struct cache *cache, struct cache_owner owner,
     }
     for (*index = 0; cache->entries[*index].owner.peer;) ++*index;
     struct cache_entry *entry = &cache->entries[*index];
-    *entry = (struct cache_entry){
-        .owner = owner, .opened_at = cache->n_opens++, .takes_from_others = prompt.n_tokens > 0};
+    *entry = (struct cache_entry){.owner = owner, .takes_from_others = prompt.n_tokens > 0};
     cache->n_open++;
 
     /* The last token is evaluated again, for its logits. */
@@ -277,14 +269,13 @@ void cache_end_pass(struct cache *cache, const struct cache_limits *limits, stru
     limit_checkpoints(cache, limits);
 }
 
-/* Leaves the sequence empty. */
-static void retire(struct cache *cache, const struct cache_limits *limits,
-                   struct cache_entry *entry, bool is_torn) {
-    struct sequence *seq = &entry->seq;
+void cache_close(struct cache *cache, const struct cache_limits *limits, struct sequence *seq) {
+    struct cache_entry *entry = entry_of(seq);
     const struct page_table *states = &seq->tables[STATE_RECURRENT];
     sequence_settle(seq, !cache->layout.n_delta_layers && !cache->layout.n_hidden);
     publish(cache, entry);
-    if (state_needs_checkpoints(&cache->layout) && seq->n_committed > entry->n_resumed && !is_torn)
+    if (state_needs_checkpoints(&cache->layout) && seq->n_committed > entry->n_resumed &&
+        !seq->is_torn)
         take_checkpoint(cache, entry, seq->n_committed, states->end ? states->pages[0] : NULL,
                         seq->hidden);
     if (entry->tail) prefix_finish(cache->tree, entry->tail);
@@ -296,95 +287,40 @@ static void retire(struct cache *cache, const struct cache_limits *limits,
     limit_checkpoints(cache, limits);
     free(entry->marks.positions);
     sequence_fini(seq);
-    *entry = (struct cache_entry){.owner = entry->owner, .opened_at = entry->opened_at};
-}
-
-void cache_evict(struct cache *cache, const struct cache_limits *limits, struct sequence *seq,
-                 bool is_torn) {
-    bool is_background = seq->is_background;
-    retire(cache, limits, entry_of(seq), is_torn);
-    seq->is_background = is_background;
-    seq->is_evicted = true;
-}
-
-void cache_close(struct cache *cache, const struct cache_limits *limits, struct sequence *seq) {
-    retire(cache, limits, entry_of(seq), false);
-    entry_of(seq)->owner.peer = 0;
+    *entry = (struct cache_entry){0};
     cache->n_open--;
 }
 
 /* Making room */
 
-/* The frames of keys and values that the entry needs beyond those that its pages have. `n_users`
- * says by frame how many sequences will go on using it, or is NULL if all of them will. */
-static uint32_t n_lacking(const struct cache_entry *entry, const uint32_t *n_users) {
+/* The frames of keys and values that the entry needs beyond those that its pages have. */
+static uint32_t n_lacking(const struct cache_entry *entry) {
     const struct page_table *table = &entry->seq.tables[STATE_PAGED];
     uint32_t count = pages_for(entry->seq.n_committed + entry->seq.n_pending) - table->end;
     for (uint32_t i = 0; i < table->end; i++) count += !page_is_placed(table->pages[i]);
-    if (!entry->is_borrowed[STATE_PAGED]) return count;
-    const struct page *last = table->pages[table->end - 1];
-    return count + ((page_is_placed(last) && n_users ? n_users[last->frame] : last->n_users) > 1);
-}
-
-/* The frames that would be in use if `needy` had its way, and the background had none. */
-static uint32_t n_foreground_frames(struct cache *cache, const struct cache_entry *needy) {
-    uint32_t *n_users =
-        xcalloc(pages_count(cache->pages[STATE_PAGED]).n_frames + 1, sizeof *n_users);
-    uint32_t count = 0;
-    FOR_EACH_ENTRY(entry, cache) {
-        const struct page_table *table = &entry->seq.tables[STATE_PAGED];
-        for (uint32_t i = 0; !entry->seq.is_background && i < table->end; i++)
-            if (page_is_placed(table->pages[i])) count += n_users[table->pages[i]->frame]++ == 0;
-    }
-    count += n_lacking(needy, n_users);
-    free(n_users);
-    return count;
-}
-
-/* Returns false if nobody in the background has state of that kind. */
-static bool evict_youngest(struct cache *cache, const struct cache_limits *limits,
-                           enum state_kind kind) {
-    struct cache_entry *victim = NULL;
-    FOR_EACH_ENTRY(entry, cache) {
-        if (!entry->seq.is_background || entry->seq.tables[kind].end == 0) continue;
-        if (!victim || entry->opened_at > victim->opened_at) victim = entry;
-    }
-    if (victim) cache_evict(cache, limits, &victim->seq, false);
-    return victim != NULL;
-}
-
-static int make_room_for_pages(struct cache *cache, const struct cache_limits *limits,
-                               const struct cache_entry *needy, struct err *err) {
-    uint32_t n_frames = limits->kinds[STATE_PAGED].n_frames, n_used;
-    while ((n_used = pages_count(cache->pages[STATE_PAGED]).n_used) + n_lacking(needy, NULL) >
-           n_frames)
-        if (needy->seq.is_background || n_foreground_frames(cache, needy) > n_frames ||
-            !evict_youngest(cache, limits, STATE_PAGED))
-            return err_set(err, ENOSPC,
-                           "the KV cache is full: it holds %u tokens, %u are in use, and this "
-                           "sequence needs %u more; try again when others have ended",
-                           n_frames * KERN_PAGE_SLOTS, n_used * KERN_PAGE_SLOTS,
-                           n_lacking(needy, NULL) * KERN_PAGE_SLOTS);
-    return 0;
+    return count + (entry->is_borrowed[STATE_PAGED] && table->pages[table->end - 1]->n_users > 1);
 }
 
 static bool has_own_state(const struct cache_entry *entry) {
     return entry->seq.tables[STATE_RECURRENT].end && !entry->is_borrowed[STATE_RECURRENT];
 }
 
-static int make_room_for_state(struct cache *cache, const struct cache_limits *limits,
-                               const struct cache_entry *needy, struct err *err) {
-    while (cache->pages[STATE_RECURRENT] && !has_own_state(needy)) {
-        uint32_t n_states = 0;
-        FOR_EACH_ENTRY(entry, cache) n_states += has_own_state(entry);
-        if (n_states < limits->n_states) break;
-        if (needy->seq.is_background || !evict_youngest(cache, limits, STATE_RECURRENT))
-            return err_set(err, ENOSPC,
-                           "memory holds the recurrent states of %u sequences; try again when "
-                           "others have ended",
-                           n_states);
-    }
-    return 0;
+static int check_room(const struct cache *cache, const struct cache_limits *limits,
+                      const struct cache_entry *needy, struct err *err) {
+    uint32_t n_frames = limits->kinds[STATE_PAGED].n_frames;
+    uint32_t n_used = pages_count(cache->pages[STATE_PAGED]).n_used, n_more = n_lacking(needy);
+    if (n_used + n_more > n_frames)
+        return err_set(err, ENOSPC,
+                       "the KV cache is full: it holds %u tokens, %u are in use, and this sequence "
+                       "needs %u more",
+                       n_frames * KERN_PAGE_SLOTS, n_used * KERN_PAGE_SLOTS,
+                       n_more * KERN_PAGE_SLOTS);
+    if (!cache->pages[STATE_RECURRENT] || has_own_state(needy)) return 0;
+    uint32_t n_states = 0;
+    for (uint32_t i = 0; i < CACHE_MAX_SEQUENCES; i++)
+        n_states += has_own_state(&cache->entries[i]);
+    if (n_states < limits->n_states) return 0;
+    return err_set(err, ENOSPC, "memory holds the recurrent states of only %u sequences", n_states);
 }
 
 /* The pages of that kind which the sequence has with its first `n_nodes` pending nodes. */
@@ -446,9 +382,7 @@ int cache_fit(struct cache *cache, const struct cache_limits *limits, struct seq
     shorten(cache, seq);
     leave_window(cache, seq);
     if (seq->n_evaluated == seq->n_pending) return 0;
-    if (make_room_for_pages(cache, limits, entry, err) < 0 ||
-        make_room_for_state(cache, limits, entry, err) < 0)
-        return -1;
+    if (check_room(cache, limits, entry, err) < 0) return -1;
 
     bool is_long = sequence_n_unevaluated(seq) > WORK_MAX_TREE_NODES;
     for (int kind = 0; kind < STATE_N_KINDS; kind++) {

@@ -39,17 +39,11 @@ struct sequence *cache_open(struct cache *cache, struct cache_owner owner,
                             struct cache_prompt prompt, uint32_t *index, struct err *err);
 void cache_close(struct cache *cache, const struct cache_limits *limits, struct sequence *seq);
 
-/* Closes it, but for its owner, who will find it evicted. If its recurrent state is torn, because
- * a pass stopped half way, it leaves no checkpoint at its end. */
-void cache_evict(struct cache *cache, const struct cache_limits *limits, struct sequence *seq,
-                 bool is_torn);
-
 /* NULL unless that sequence is open, and is the peer's. A peer of 0 stands for any. */
 struct sequence *cache_find(struct cache *cache, uint64_t peer, uint32_t index);
 
 /* Gives `seq` pages for exactly its slots, all on the device and its own where it is going to
- * write. If open sequences hold too many, it evicts the youngest in the background, unless `seq` is
- * one too; if that would not do, it fails with ENOSPC. */
+ * write. If open sequences hold too many, it fails with ENOSPC, and can be tried again. */
 int cache_fit(struct cache *cache, const struct cache_limits *limits, struct sequence *seq,
               struct err *err);
 

@@ -27,6 +27,11 @@ struct due_checkpoint {
     struct page *state; /* NULL unless the model is recurrent */
 };
 
+struct rank {
+    bool is_background;
+    uint64_t ticket; /* the lower, the older */
+};
+
 struct sequence {
     uint32_t n_committed, n_pending;
     uint32_t n_evaluated; /* leading pending nodes whose keys and values are stored */
@@ -40,10 +45,12 @@ struct sequence {
     struct page_table tables[STATE_N_KINDS];
     uint32_t n_due;
     struct due_checkpoint due[SEQUENCE_MAX_DUE];
-    bool is_background; /* others may take its pages */
-    bool is_evicted;    /* it has lost them, and is empty */
+    bool is_torn; /* a pass stopped half way, so its recurrent state is of no use */
 
-    uint64_t answered_ns; /* when its last step was */
+    /* The scheduler's. */
+    struct rank rank;
+    uint64_t active_ns;   /* when it was opened, or last answered */
+    uint64_t answered_ns; /* when its last step was, or 0 */
 };
 
 /* The tokens that are stored for good, and that its recurrent state has seen. */

@@ -8,7 +8,12 @@
  * prompt is a chain of nodes, a decode step is one node, and a draft is a tree.
  *
  * A node is certain or a guess. The certain ones are a chain at the top of the tree, and a commit
- * has to keep them, since recurrent layers take them into their state at once. */
+ * has to keep them, since recurrent layers take them into their state at once.
+ *
+ * An open or a step that finds no room waits for it, and the worker closes sequences that have
+ * stalled, are in the background or are younger. A step of one that was evicted so fails with
+ * ESTALE: open it again with its ticket, and go on from what is cached. Guesses, and all requests
+ * on the draft, only save time, so they do not wait, and fail with ENOSPC or EMFILE. */
 #ifndef NTX_SHARED_IPC_WORK_PROTO_H
 #define NTX_SHARED_IPC_WORK_PROTO_H
 
@@ -97,7 +102,7 @@ struct work_node {
 };
 
 /* Commit, then eval, then logits, each optional, in one round trip. An invalid step changes
- * nothing. One that finds the KV cache full (ENOSPC) has committed. One that is cancelled may have
+ * nothing. One that finds no room has committed. One that is cancelled may have
  * done any part of its work, or lost a recurrent state, so the sequence is best closed. */
 struct work_step {
     uint32_t sequence;
@@ -131,14 +136,14 @@ struct work_request {
     union {
         struct {
             uint32_t n_tokens, tokens_at; /* int32_t[n_tokens], only to look for a cached prefix */
-            /* Its steps yield to others. If another sequence needs its pages it loses them, and its
-             * steps fail with ENOSPC from then on: close it, and open it again later. */
-            uint32_t is_background;
-            uint32_t model; /* enum work_role */
+            uint32_t is_background;       /* it yields passes and room to the others */
+            uint32_t model;               /* enum work_role */
             /* uint32_t[n_marks]: lengths of those starts of the tokens after which another prompt
              * is likely to part from this one. A recurrent model keeps its state there. */
             uint32_t n_marks, marks_at;
             uint64_t salt; /* prefixes are shared only by one Unix user, under one salt */
+            /* 0, or that of the sequence which this one replaces or drafts for, to have its age. */
+            uint64_t ticket;
         } open;
         struct {
             uint32_t sequence;
@@ -245,13 +250,15 @@ struct work_reply {
         struct err err;
         struct {
             uint64_t done, total;
+            uint32_t is_waiting; /* for room */
         } progress;
         struct {
             uint32_t sequence;
             uint32_t n_cached; /* committed already; at most n_tokens - 1 */
+            uint64_t ticket;
         } opened;
         struct { /* the step's last pass, with its logits; all 0 for a step without nodes */
-            uint64_t pass_ns;
+            uint64_t pass_ns, wait_ns; /* the second is for room, before its first pass */
             uint32_t n_pass_nodes, n_pass_steps;
             uint32_t is_streamed; /* some of the target's weights are outside VRAM by now */
         } stepped;

@@ -55,25 +55,22 @@ static bool is_final(const void *message, uint32_t request_kind) {
     REQUIRE(reply->kind != WORK_FAILED || (reply->err.code && reply->err.text[0]));
     if (reply->kind == WORK_DONE && request_kind == WORK_OPEN && n_opened < MAX_OPENED)
         opened[n_opened++] = reply->opened.sequence;
-    return reply->kind != WORK_PROGRESS;
+    return reply->kind != WORK_PROGRESS && reply->kind != WORK_REPLANNED;
 }
 
 static void await(const struct channel *channel) {
     poll(&(struct pollfd){channel_poll_fd(channel), POLLIN, 0}, 1, -1);
 }
 
-/* It may take the worker a moment to free what the script held. */
 static struct work_reply ask(struct work_request request) {
-    struct work_reply reply;
+    struct work_reply reply = {.kind = WORK_PROGRESS};
     struct err err;
-    do {
-        REQUIRE(channel_send(bystander, &request, sizeof request, -1, &err) == 0);
-        for (reply.kind = WORK_PROGRESS; reply.kind == WORK_PROGRESS;) {
-            int count = channel_receive(bystander, &reply, sizeof reply, NULL, &err);
-            REQUIRE(count >= 0);
-            if (count == 0) await(bystander);
-        }
-    } while (reply.kind == WORK_FAILED && (reply.err.code == ENOSPC || reply.err.code == EMFILE));
+    REQUIRE(channel_send(bystander, &request, sizeof request, -1, &err) == 0);
+    while (reply.kind == WORK_PROGRESS || reply.kind == WORK_REPLANNED) {
+        int count = channel_receive(bystander, &reply, sizeof reply, NULL, &err);
+        REQUIRE(count >= 0);
+        if (count == 0) await(bystander);
+    }
     if (reply.kind == WORK_FAILED) log_error("%s", reply.err.text);
     REQUIRE(reply.kind == WORK_DONE);
     return reply;

@@ -44,7 +44,7 @@ def alone(ntx, roles):
 
 
 def crowd(seed, count, **more):
-    """Answers that outgrow what admission expects of them, so that a context of 512 overflows."""
+    """Long answers to short prompts, so that a context of 512 overflows."""
     rng = random.Random(seed)
     return [
         role(seed + i, rng.randrange(1, 60), rng.randrange(200, 400), repeat_penalty=1.3, **more)

@@ -60,7 +60,7 @@ def test_frontends_that_fight_for_the_cache_all_finish(ntx, tiny_model):
     assert any(scene.preemptions > 0 for scene in scenes)
 
 
-def test_waits_for_room_that_another_frontend_holds(ntx, tiny_model):
+def test_waits_for_room_that_an_older_frontend_holds(ntx, tiny_model):
     roles = [role(1, 60, 30)]
     with ntx.up(tiny_model, "--kv-size", 128, *CPU), Worker(ntx) as other:
         held, _ = other.open()
@@ -69,12 +69,14 @@ def test_waits_for_room_that_another_frontend_holds(ntx, tiny_model):
             player.stdin.write(json.dumps(roles).encode())
             player.stdin.close()
             lines = [player.stdout.readline() for _ in range(5)]  # the sixth needs a second page
-            with pytest.raises(TimeoutExpired):
-                player.wait(0.3)
+            for _ in range(6):  # for longer than one that has stalled is waited for
+                other.step(held)
+                with pytest.raises(TimeoutExpired):
+                    player.wait(0.4)
             other.close(held)
             *tokens, end, _ = map(json.loads, lines + player.stdout.readlines())
         assert [tokens] == alone(ntx, roles)
-    assert end["preemptions"] > 0
+    assert end["preemptions"] == 0
 
 
 def test_foreground_overtakes_the_background(ntx, tiny_model):

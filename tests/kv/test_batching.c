@@ -18,8 +18,9 @@ static struct job_list stepping;
 static struct step_batch batch;
 
 static void arrive(uint32_t index, uint32_t n_nodes, bool is_tree, bool is_background) {
-    seqs[index] = (struct sequence){
-        .n_pending = n_nodes, .n_chain = is_tree ? 0 : n_nodes, .is_background = is_background};
+    seqs[index] = (struct sequence){.n_pending = n_nodes,
+                                    .n_chain = is_tree ? 0 : n_nodes,
+                                    .rank.is_background = is_background};
     jobs[index] = (struct job){.seq = &seqs[index], .request.step.n_nodes = n_nodes};
     job_push(&stepping, &jobs[index]);
 }

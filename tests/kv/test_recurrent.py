@@ -252,7 +252,7 @@ def was_torn(victim, sequence, step):
     try:
         victim.step(sequence)
     except WorkerError as failure:
-        assert failure.code == errno.ENOSPC
+        assert failure.code == errno.ESTALE
         return True
     return False
 

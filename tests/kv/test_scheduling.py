@@ -5,7 +5,7 @@ import errno
 import numpy as np
 import pytest
 
-from tests.support.driver import Worker, assert_same_bits, serving
+from tests.support.driver import assert_same_bits, serving
 from tests.support.tiny import TinyModel
 from tests.worker.test_lifecycle import begin_prompt, refusal, storage_stalled
 
@@ -41,16 +41,41 @@ def test_the_background_rides_along_before_a_long_foreground_ends(ntx, tmp_path)
         assert worker.stats()["passes"] == 18
 
 
+FULL = "--backend", "cpu", "-c", 512, "--kv-size", 512
+
+
 def test_small_requests_do_not_keep_a_large_one_out_of_a_full_cache(ntx, tiny_model):
-    options = "--backend", "cpu", "-c", 512, "--kv-size", 512
-    with serving(ntx, tiny_model, *options) as busy, Worker(ntx) as patient:
-        running, newcomer, large = busy.sequence(), busy.sequence(), patient.sequence()
+    with serving(ntx, tiny_model, *FULL) as worker:
+        running, large, newcomer = (worker.sequence() for _ in range(3))
         running.feed(TOKENS[:200], n_rows=0)
-        assert refusal(large.feed, TOKENS[:400], n_rows=0).code == errno.ENOSPC
-        failure = refusal(newcomer.feed, [1])
-        assert failure.code == errno.ENOSPC
-        assert "an earlier request" in str(failure)
+        large.begin(TOKENS[:400], n_rows=0)
+        newcomer.begin([1])
         running.feed(TOKENS[:100], n_rows=0)
+        assert worker.stats()["nodes"] == 300
         running.close()
-        patient.sequence().feed(TOKENS[:400], n_rows=0)
-        busy.sequence().feed([1])
+        large.finish()
+        newcomer.finish()
+
+
+def test_the_older_takes_the_room_of_the_youngest_whose_number_stays_its_own(ntx, tiny_model):
+    with serving(ntx, tiny_model, *FULL) as worker:
+        oldest, middle, youngest = (worker.sequence() for _ in range(3))
+        for sequence, first, end in (oldest, 0, 128), (middle, 200, 328), (youngest, 400, 656):
+            sequence.feed(TOKENS[first:end], n_rows=0)
+        oldest.feed([1])
+        middle.feed([1])
+        heir = worker.sequence()
+        assert refusal(youngest.feed, [1]).code == errno.ESTALE
+        youngest.close()
+        heir.feed([1])
+
+
+def test_a_step_that_waits_can_be_cancelled_and_lets_the_next_start(ntx, tiny_model):
+    with serving(ntx, tiny_model, *FULL) as worker:
+        running, large, small = (worker.sequence() for _ in range(3))
+        running.feed(TOKENS[:200], n_rows=0)
+        large.begin(TOKENS[:400], n_rows=0)
+        small.begin([1])
+        assert refusal(large.finish, cancel=True).code == errno.ECANCELED
+        small.finish()
+        running.feed([1])

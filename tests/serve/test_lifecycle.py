@@ -76,11 +76,14 @@ def test_a_client_that_leaves_stops_its_work(ticking, body):
 
 def test_a_reader_that_stalls_gives_up_its_room_and_loses_nothing(ticking):
     body = ENDLESS | {"logprobs": 20, "max_tokens": 1000}
-    with ticking() as server, server.send(TEXT, body, receive_bytes=4096) as connection:
-        server.await_metrics(preemptions_total=1, choices_running=0)
+    small = "-c", 1280, "--kv-size", 1280
+    with ticking(*small) as server, server.send(TEXT, body, receive_bytes=4096) as connection:
+        server.await_metrics(choices_running=1)
+        assert server.complete([BOS] * 1270, max_tokens=2)["usage"]["completion_tokens"] == 2
         assert server.metrics()["generated_tokens_total"] < 500  # of 900 bytes each
         chunks = events(connection.getresponse())
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == " tick tock" * 500
+        assert server.metrics()["preemptions_total"] == 1
 
 
 @pytest.mark.parametrize("to_group", [False, True])

@@ -322,20 +322,18 @@ static void refuses_more_sequences_than_the_limit(void **state) {
     assert_int_equal(rig.err.code, EMFILE);
 }
 
-static void the_youngest_in_the_background_makes_room_and_resumes(void **state) {
+static void a_step_that_found_no_room_fits_once_another_has_closed(void **state) {
     (void)state;
     kv_limits->n_saved = N_FRAMES;
-    struct sequence *seqs[] = {feed(first_user, 1, 6 * PAGE), feed(first_user, 2, 6 * PAGE),
-                               open_with(first_user, NULL, 0)};
-    for (int i = 0; i < 3; i++) seqs[i]->is_background = true;
-    assert_int_equal(extend(seqs[2], prompt(3), 6 * PAGE), -1);
-    struct sequence *urgent = feed(other_user, 4, 4 * PAGE);
-    assert_false(seqs[1]->is_evicted);
-    assert_int_equal(extend(urgent, prompt(4), 4 * PAGE + 1), 0);
-    assert_true(!seqs[0]->is_evicted && seqs[1]->is_evicted && !seqs[2]->is_evicted);
-    assert_int_equal(seqs[1]->n_committed + seqs[1]->n_pending + seqs[1]->tables[STATE_PAGED].end,
-                     0);
-    close_it(urgent);
+    feed(first_user, 1, 6 * PAGE);
+    struct sequence *victim = feed(first_user, 2, 6 * PAGE), *needy = feed(other_user, 3, 4 * PAGE);
+    sequence_add(needy, &(struct work_node){0, 4 * PAGE - 1}, 1, 0);
+    assert_int_equal(cache_fit(rig.cache, &rig.limits, needy, &rig.err), -1);
+    close_it(victim);
+    assert_int_equal(cache_fit(rig.cache, &rig.limits, needy, &rig.err), 0);
+    evaluate(needy, 1);
+    check(needy);
+    close_it(needy);
     assert_int_equal(ask(first_user, 2, 6 * PAGE + 1), 6 * PAGE);
 }
 
@@ -392,18 +390,16 @@ static void a_torn_state_is_never_resumed(void **state) {
     marks[n_marks++] = 100;
     struct sequence *seq = feed(first_user, 1, 200);
     *cell(seq, STATE_RECURRENT, 0) = 0;
-    cache_evict(rig.cache, &rig.limits, seq, true);
+    seq->is_torn = true;
+    close_it(seq);
     assert_int_equal(fork_at(200), 100);
 }
 
-static void states_are_limited_and_the_background_gives_way(void **state) {
+static void states_are_limited(void **state) {
     (void)state;
     rig.limits.n_states = 2;
-    struct sequence *background = feed(first_user, 1, 10);
-    background->is_background = true;
     feed(first_user, 2, 10);
     feed(first_user, 3, 10);
-    assert_true(background->is_evicted);
     assert_int_equal(extend(open_with(first_user, NULL, 0), prompt(4), 10), -1);
     assert_int_equal(rig.err.code, ENOSPC);
 }
@@ -501,12 +497,10 @@ static void act(struct client *clients, struct client *c, uint64_t *seed, uint32
         if (random_below(seed, 2)) c->tokens[random_below(seed, CTX)] ^= 1;
         for (n_marks = 0; n_marks < 3; n_marks++) marks[n_marks] = random_below(seed, CTX);
         c->seq = open_with(first_user, c->tokens, random_below(seed, CTX));
-        c->seq->is_background = random_below(seed, 3) == 0;
         c->has_frames = false;
         tally[SHARED] += c->seq->n_committed > PAGE;
-    } else if (seq->is_evicted || random_below(seed, 8) == 0) {
-        tally[EVICTED] += seq->is_evicted;
-        sequence_drop_unevaluated(seq);
+    } else if (random_below(seed, 8) == 0) {
+        tally[EVICTED] += sequence_n_unevaluated(seq) > 0; /* in the middle of a step */
         close_it(seq);
         c->seq = NULL;
     } else if (sequence_n_unevaluated(seq)) {
@@ -576,13 +570,13 @@ int main(void) {
         TEST(only_recent_prefixes_displace_weights),
         TEST(the_store_shrinks_past_a_sequence_at_its_end),
         TEST(refuses_more_sequences_than_the_limit),
-        TEST(the_youngest_in_the_background_makes_room_and_resumes),
+        TEST(a_step_that_found_no_room_fits_once_another_has_closed),
         TEST(a_page_that_two_prompts_computed_is_kept_once),
         TEST_ON(windowed, a_prompt_resumes_at_the_last_checkpoint_before_it_parts),
         TEST_ON(recurrent, a_prompt_resumes_at_the_last_checkpoint_before_it_parts),
         TEST_ON(windowed, a_window_holds_only_its_own_pages),
         TEST_ON(recurrent, a_torn_state_is_never_resumed),
-        TEST_ON(recurrent, states_are_limited_and_the_background_gives_way),
+        TEST_ON(recurrent, states_are_limited),
         TEST_ON(recurrent, idle_state_of_other_kinds_leaves_room_for_a_whole_context),
         TEST(a_long_prompt_gets_few_checkpoints_and_no_long_gaps),
         TEST(sequences_never_see_a_wrong_page),

@@ -139,19 +139,21 @@ def test_the_foreground_evicts_the_youngest_in_the_background(worker):
 
     assert_same_bits(logits_after(worker, TOKENS[:101]), expected)
     for _ in range(2):  # although there is room again
-        assert refusal(younger.feed, [9]).code == errno.ENOSPC
+        assert refusal(younger.feed, [9]).code == errno.ESTALE
     assert_same_bits(older.feed(TOKENS[100:101]), expected)
     younger.close()
     assert_same_bits(worker.sequence(background=True).feed(TOKENS[:101], n_rows=1), expected)
 
 
 @pytest.mark.parametrize("holder_is_background", [False, True])
-def test_the_background_evicts_nobody(worker, holder_is_background):
-    expected = logits_after(worker, TOKENS[:201])
-    holder = worker.sequence(background=holder_is_background)
+def test_the_background_waits_for_those_before_it(worker, holder_is_background):
+    expected = logits_after(worker, TOKENS[:201]), logits_after(worker, PROMPT)
+    holder, late = (worker.sequence(background=kind) for kind in (holder_is_background, True))
     holder.feed(TOKENS[:200], n_rows=0)
-    assert refusal(worker.sequence(background=True).feed, PROMPT).code == errno.ENOSPC
-    assert_same_bits(holder.feed(TOKENS[200:201]), expected)
+    late.begin(PROMPT, n_rows=1)
+    assert_same_bits(holder.feed(TOKENS[200:201]), expected[0])
+    holder.close()
+    assert_same_bits(late.finish(), expected[1])
 
 
 def test_a_step_that_is_waiting_is_evicted_too(worker):
@@ -162,7 +164,7 @@ def test_a_step_that_is_waiting_is_evicted_too(worker):
         evicted = begin_prompt(worker, TOKENS[:150], sequence=waiting)
         evicting = begin_prompt(worker, TOKENS[:150], sequence=last)
         worker.stats()
-    assert refusal(evicted).code == errno.ENOSPC
+    assert refusal(evicted).code == errno.ESTALE
     assert_same_bits(evicting(), expected)
 
 

@@ -110,7 +110,7 @@ def test_frontends_at_once_get_what_each_would_alone(ntx, worker, assert_continu
         assert_continues(row, TOKENS[first : first + 40])
 
 
-def test_a_full_cache_refuses_until_there_is_room(worker, assert_continues):
+def test_a_full_cache_refuses_guesses_until_there_is_room(worker, assert_continues):
     holder, other = worker.sequence(), worker.sequence()
     holder.feed(TOKENS[:200], n_rows=0)
     other.feed(TOKENS[:200], n_rows=0)

@@ -113,7 +113,10 @@ static int score(struct perplexity *job, struct session *session, struct err *er
         session, "scoring", PROGRESS_TOKENS, (uint64_t)job->n_chunks * job->chunk_size);
     int status = 0;
     for (uint32_t chunk = 0; status == 0 && chunk < job->n_chunks; chunk++) {
-        status = score_chunk(job, chunk, bar, err);
+        /* If another frontend takes its room, the chunk starts again. */
+        const struct perplexity before = *job;
+        while ((status = score_chunk(job, chunk, bar, err)) < 0 && err->code == ESTALE)
+            *job = before;
         if (status == 0)
             log_debug("after chunk %u: %.4f", chunk + 1,
                       exp(job->loss_sum / (double)job->n_scored));

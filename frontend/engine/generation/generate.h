@@ -4,9 +4,8 @@
  * client_dispatch, so any event loop that watches client_poll_fd drives it. A callback may start,
  * cancel, abandon, pause or resume any generation, but may not wait or free the generator.
  *
- * Generations are admitted in order of arrival, as many as are likely to fit the KV cache. If it
- * fills all the same, the youngest give up their room and go on later from where they were, which
- * their callers see only as a delay. */
+ * Generations start in order of arrival. If the KV cache fills, the worker evicts the youngest,
+ * which go on later from where they were. Their callers see only a delay. */
 #ifndef NTX_FRONTEND_ENGINE_GENERATION_GENERATE_H
 #define NTX_FRONTEND_ENGINE_GENERATION_GENERATE_H
 
@@ -131,7 +130,7 @@ void generator_set_max_running(struct generator *generator, uint32_t max_running
 void generator_free(struct generator *generator);
 
 struct generator_load {
-    uint32_t n_waiting; /* not admitted yet, or preempted */
+    uint32_t n_waiting; /* for a call, or on the worker for room */
     uint32_t n_running; /* with a sequence on the worker, be it paused or closing */
     uint64_t n_preemptions;
 };
@@ -148,8 +147,8 @@ void generation_cancel(struct generation *generation);
 /* The same, but no callback runs again, and the handle is invalid at once. */
 void generation_abandon(struct generation *generation);
 
-/* For a slow reader: no token comes between the two. A paused generation is the first to give up
- * its room. Either may be repeated. */
+/* For a slow reader: no token comes between the two. A paused generation soon counts as stalled,
+ * and gives up its room if another needs it. Either may be repeated. */
 void generation_pause(struct generation *generation);
 void generation_resume(struct generation *generation);
 

@@ -48,7 +48,6 @@ static bool has_submitted(struct generation *g, int status, enum phase phase,
                           const struct err *err) {
     if (status == 0) {
         g->phase = phase;
-        g->n_closes = g->generator->n_closes;
     } else if (err->code == EAGAIN) {
         g->generator->is_congested = true;
     } else {
@@ -136,9 +135,7 @@ static void submit_close(struct generation *g) {
     struct err err;
     struct work_request request = {WORK_CLOSE, .close.sequence = g->sequence};
     int status = client_submit(g->generator->client, &g->call, request, &err);
-    if (has_submitted(g, status, PHASE_CLOSING, &err))
-        g->generator->n_closes++;
-    else if (err.code != EAGAIN)
+    if (!has_submitted(g, status, PHASE_CLOSING, &err) && err.code != EAGAIN)
         g->phase = PHASE_WAITING; /* the sequence is gone with the worker */
 }
 
@@ -255,11 +252,11 @@ static void take_rows(struct generation *g) {
 }
 
 static bool is_leaving(const struct generation *g) {
-    return g->is_over || g->is_yielding;
+    return g->is_over || g->is_evicted;
 }
 
 static bool has_idle_sequence(const struct generation *g) {
-    return g->phase == PHASE_TO_STEP || g->phase == PHASE_TO_CHOOSE || g->phase == PHASE_STALLED;
+    return g->phase == PHASE_TO_STEP || g->phase == PHASE_TO_CHOOSE;
 }
 
 static bool may_go_on(const struct generation *g) {
@@ -282,6 +279,7 @@ void generation_advance(struct generation *g) {
 static void take_opened(struct generation *g) {
     g->phase = PHASE_TO_STEP;
     g->sequence = g->call.reply.opened.sequence;
+    g->opening.ticket = g->call.reply.opened.ticket;
     g->n_held = g->call.reply.opened.n_cached;
     g->last_node = WORK_ROOT;
     if (g->decode_start_ns) return;
@@ -307,25 +305,33 @@ static void take_logits(struct generation *g) {
     g->n_held = (uint32_t)g->tokens.count;
     if (g->decode_start_ns) return;
     g->decode_start_ns = now_ns();
-    g->end.prefill_ns = g->decode_start_ns - g->prefill_start_ns;
+    uint64_t wait_ns = g->call.reply.stepped.wait_ns;
+    g->end.queue_ns += wait_ns;
+    g->end.prefill_ns = sub_or_zero(g->decode_start_ns - g->prefill_start_ns, wait_ns);
     check_length(g);
     if (!g->is_over)
         chooser_begin(g->chooser, &g->tokens, g->request.grammar, g->generator->grammar_vocab);
+}
+
+static void take_eviction(struct generation *g) {
+    g->is_evicted = true;
+    g->end.n_preemptions++;
+    g->generator->n_preemptions++;
 }
 
 static void take_failure(struct generation *g, const struct err *why) {
     g->phase = g->phase == PHASE_OPENING ? PHASE_WAITING : PHASE_TO_STEP;
     g->last_node = WORK_ROOT; /* a step that finds no room has committed */
     if (is_leaving(g)) return;
-    if (why->code == ERANGE && g->decode_start_ns &&
-        g->tokens.count + speculation_n_nodes(g->speculation) >
-            client_model(g->generator->client)->ctx_size)
+    if (why->code == ESTALE)
+        take_eviction(g);
+    else if (why->code == ERANGE && g->decode_start_ns &&
+             g->tokens.count + speculation_n_nodes(g->speculation) >
+                 client_model(g->generator->client)->ctx_size)
         conclude(g, GENERATION_CONTEXT_FULL);
     else if ((why->code == ENOSPC || why->code == ENOMEM) && g->n_held < g->tokens.count &&
              speculation_n_nodes(g->speculation) > 1)
         speculation_hold_off(g->speculation);
-    else if (why->code == ENOSPC || (why->code == EMFILE && g->phase == PHASE_WAITING))
-        generator_make_room(g->generator, g);
     else
         fail(g, why);
 }
@@ -354,7 +360,7 @@ static void on_reply(struct client_call *call) {
         take_opened(g);
     else
         (g->scorer ? take_scores : take_logits)(g);
-    if (g->phase == PHASE_WAITING) g->is_yielding = false;
+    if (g->phase == PHASE_WAITING) g->is_evicted = false;
 
     /* When calls are scarce, the schedule hands them out, oldest first. */
     if (!g->generator->is_congested) generation_advance(g);
@@ -438,22 +444,11 @@ void generation_free(struct generation *g) {
     free(g);
 }
 
-static void interrupt(struct generation *g) {
+void generation_cancel(struct generation *g) {
+    conclude(g, GENERATION_CANCELLED);
     if (g->phase == PHASE_OPENING || g->phase == PHASE_DRAFTING || g->phase == PHASE_STEPPING)
         client_cancel(g->generator->client, &g->call);
     generator_wake(g->generator);
-}
-
-void generation_preempt(struct generation *g) {
-    g->is_yielding = g->phase != PHASE_WAITING;
-    g->end.n_preemptions++;
-    g->generator->n_preemptions++;
-    interrupt(g);
-}
-
-void generation_cancel(struct generation *g) {
-    conclude(g, GENERATION_CANCELLED);
-    interrupt(g);
 }
 
 void generation_abandon(struct generation *g) {
@@ -464,7 +459,6 @@ void generation_abandon(struct generation *g) {
 void generation_pause(struct generation *g) {
     if (g->is_paused) return;
     g->is_paused = true;
-    g->pause_ns = now_ns();
     generator_wake(g->generator);
 }
 

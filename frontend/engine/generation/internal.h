@@ -1,5 +1,5 @@
 /* What the generator's two halves share. generation.c takes one generation through its calls to
- * the worker, and generator.c decides which of them have a sequence.
+ * the worker, and generator.c takes them in turn.
  *
  * The public functions only set flags and wake the generator, and only its schedule frees a
  * generation. That is what lets a callback do anything to any of them. */
@@ -22,7 +22,6 @@ enum phase {
     PHASE_RELEASING, /* the same, but it must not be cancelled */
     PHASE_STEPPING,  /* a call is in flight */
     PHASE_TO_CHOOSE,
-    PHASE_STALLED,  /* it waits for another generation to give up its room */
     PHASE_SETTLING, /* a call is in flight, which commits before the close */
     PHASE_CLOSING,  /* a call is in flight */
 };
@@ -45,16 +44,15 @@ struct generation {
     uint32_t n_held;   /* of the tokens, by the sequence with the path to last_node */
     int32_t last_node; /* what the next step commits, or WORK_ROOT */
     bool has_guesses;  /* among the sequence's pending nodes */
-    uint64_t n_closes; /* the generator's count when the last call was submitted */
 
     uint64_t choice_ns;   /* how long its last choice took */
     uint64_t deferred_ns; /* since when it has waited to make a slow one, or 0 */
 
     bool is_paused;
-    bool is_yielding; /* it is to close its sequence and wait again */
+    bool is_evicted;  /* by the worker: it is to let go of its sequences, and open one again */
     bool is_over;     /* `end` has its reason */
     bool is_reported; /* the caller has heard the last of it */
-    uint64_t start_ns, prefill_start_ns, decode_start_ns, pause_ns;
+    uint64_t start_ns, prefill_start_ns, decode_start_ns;
     struct generation_end end;
 };
 
@@ -68,12 +66,8 @@ struct generator {
     struct speculator speculator;
 
     struct generation_list generations; /* in order of arrival, but the background ones last */
-    uint64_t n_closes, n_preemptions;
+    uint64_t n_preemptions;
     bool is_congested; /* the client has refused a call since the last schedule */
-
-    /* After the KV cache was found full, nothing is admitted before this time. */
-    uint64_t admit_ns, backoff_ns;
-    unsigned short random[3];
 
     /* The time spent on slow choices since the last rest, and when the next has been long enough.
      */
@@ -94,8 +88,6 @@ void generation_open(struct generation *generation);
 /* Does all that the generation can do now, which may be nothing. */
 void generation_advance(struct generation *generation);
 
-/* Makes it give up its sequence, as soon as no call is in flight. */
-void generation_preempt(struct generation *generation);
 void generation_free(struct generation *generation);
 
 /* generator.c */
@@ -105,8 +97,5 @@ void generator_add(struct generator *generator, struct generation *generation);
 /* Has the schedule run before the present or the next client_dispatch returns. */
 void generator_wake(struct generator *generator);
 void generator_wake_at(struct generator *generator, uint64_t time_ns);
-
-/* The worker had no room for `needy`: preempts it, or stalls it and preempts another. */
-void generator_make_room(struct generator *generator, struct generation *needy);
 
 #endif
