@@ -14,7 +14,10 @@ TOOLS = [
     ("get_weather", "Gives the weather in a city.", "city"),
 ]
 RESULTS = {("get_city", "Ada"): "Lisbon", ("get_weather", "Lisbon"): "Sunny, 27 degrees"}
-ASK = {"model": "any", "extra_body": {"temperature": 0, "max_tokens": 120}}
+ASK = {
+    "model": "any",
+    "extra_body": {"temperature": 0, "max_tokens": 120, "parallel_tool_calls": False},
+}
 
 
 def schema(key):

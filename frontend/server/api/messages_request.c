@@ -138,6 +138,7 @@ static int read_choice(struct turn_form *form, const json_t *body, json_t *tools
                        struct api_error *error) {
     const json_t *choice = field_get(body, "tool_choice"), *type = field_get(choice, "type");
     const char *name = field_text(field_get(choice, "name"));
+    form->allows_one_call = json_is_false(field_get(body, "parallel_tool_calls"));
     if (field_bool(choice, "disable_parallel_tool_use", &form->allows_one_call, error) < 0)
         return -1;
     if (field_is(type, "none")) json_array_clear(tools);
