@@ -29,7 +29,7 @@ struct file_source {
 };
 
 /* A read under way. */
-struct transfer {
+struct file_read {
     const struct file_source *from;
     struct source_read *read;
     enum file_method method;
@@ -43,7 +43,7 @@ struct transfer {
 };
 
 /* Accounts for one attempt's `result`, bytes or minus an errno. True if another must follow. */
-static bool advance(struct transfer *transfer, ssize_t result) {
+static bool advance(struct file_read *transfer, ssize_t result) {
     const struct file *file = &transfer->from->file;
     const struct source_read *read = transfer->read;
     if (result == -EINTR) return true;
@@ -63,7 +63,7 @@ static bool advance(struct transfer *transfer, ssize_t result) {
     return false;
 }
 
-static void finish(struct transfer *transfer) {
+static void finish(struct file_read *transfer) {
     /* A write that had put the time stamp back by the end of the read has been heard of by now. */
     const struct file_source *from = transfer->from;
     if (!transfer->has_failed && watch_has_heard(&from->readers->watch, from->watch_number)) {
@@ -74,7 +74,7 @@ static void finish(struct transfer *transfer) {
     free(transfer);
 }
 
-static ssize_t read_rest(const struct transfer *transfer) {
+static ssize_t read_rest(const struct file_read *transfer) {
     const struct source_read *read = transfer->read;
     uint32_t done = transfer->done_bytes;
     if (atomic_load(read->is_abandoned)) return -ECANCELED;
@@ -83,21 +83,21 @@ static ssize_t read_rest(const struct transfer *transfer) {
 }
 
 static void run_on_thread(struct pool_job *job) {
-    struct transfer *transfer = CONTAINER_OF(job, struct transfer, on_thread);
+    struct file_read *transfer = CONTAINER_OF(job, struct file_read, on_thread);
     while (advance(transfer, read_rest(transfer))) continue;
 }
 
 static void on_thread_done(struct pool_job *job) {
-    finish(CONTAINER_OF(job, struct transfer, on_thread));
+    finish(CONTAINER_OF(job, struct file_read, on_thread));
 }
 
-static void send_to_thread(struct transfer *transfer) {
+static void send_to_thread(struct file_read *transfer) {
     transfer->on_thread = (struct pool_job){.run = run_on_thread, .on_done = on_thread_done};
     pool_submit(transfer->from->readers->pool, &transfer->on_thread);
 }
 
 static void on_ring_done(struct uring_read *in_ring, int result) {
-    struct transfer *transfer = CONTAINER_OF(in_ring, struct transfer, in_ring);
+    struct file_read *transfer = CONTAINER_OF(in_ring, struct file_read, in_ring);
     /* What the ring could not finish without blocking is rare, and a thread may block. */
     if (result == -EAGAIN || advance(transfer, result))
         send_to_thread(transfer);
@@ -105,7 +105,7 @@ static void on_ring_done(struct uring_read *in_ring, int result) {
         finish(transfer);
 }
 
-static void send_to_ring(struct transfer *transfer) {
+static void send_to_ring(struct file_read *transfer) {
     const struct source_read *read = transfer->read;
     transfer->in_ring = (struct uring_read){.file = transfer->from->index,
                                             .size_bytes = read->size_bytes,
@@ -118,7 +118,7 @@ static void send_to_ring(struct transfer *transfer) {
 
 static void submit(struct source *source, struct source_read *read) {
     const struct file_source *from = CONTAINER_OF(source, struct file_source, source);
-    struct transfer *transfer = xcalloc(1, sizeof *transfer);
+    struct file_read *transfer = xcalloc(1, sizeof *transfer);
     transfer->from = from;
     transfer->read = read;
     transfer->method =

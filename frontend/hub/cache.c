@@ -47,7 +47,7 @@ static int open_lock(struct cache *cache, struct err *err) {
 /* The kernel drops the lock when its holder dies, so it is never stale. */
 static int take_lock(const struct cache *cache, const char *repo, const struct hub_options *options,
                      struct err *err) {
-    struct progress progress = {options, "waiting for another pull", 0};
+    struct hub_step progress = {options, "waiting for another pull", 0};
     for (bool first = true; flock(cache->lock_fd, LOCK_EX | LOCK_NB) < 0; first = false) {
         if (errno != EWOULDBLOCK) return err_sys(err, "cannot lock %s", cache->work);
         if (first) log_note("waiting for another pull of %s", repo);

@@ -47,7 +47,7 @@ static int hash_earlier_bytes(struct download *d, struct err *err) {
     uint64_t earlier_bytes = path_size(d->path);
     if (earlier_bytes > d->file->size_bytes) return start_again(d, err);
     char *label = xasprintf("checking %s", path_base(d->file->name));
-    struct progress progress = {d->remote->options, label, earlier_bytes};
+    struct hub_step progress = {d->remote->options, label, earlier_bytes};
     char *piece = xcalloc(CHECK_PIECE_BYTES, 1);
     int result = 0;
     sha256_init(&d->hash);

@@ -10,7 +10,7 @@ struct http_request {
     const char *path; /* below the endpoint, already escaped */
 
     /* If its total_bytes is not 0, that is the body's exact size, and attempts resume. */
-    struct progress progress;
+    struct hub_step progress;
     uint64_t have_bytes; /* the part of the body that `write` already has; kept up to date */
     uint64_t stop_bytes; /* if not 0, only so much of the body is wanted */
 

@@ -4,15 +4,15 @@
 
 #include "frontend/hub/hub.h"
 
-struct progress {
+struct hub_step {
     const struct hub_options *options;
     const char *label;
     uint64_t total_bytes; /* 0 while only waiting */
 };
 
 /* Both fail with ECANCELED if the callback says so. */
-int progress_report(const struct progress *progress, uint64_t done_bytes, struct err *err);
-int progress_wait(const struct progress *progress, uint64_t done_bytes, unsigned wait_ms,
+int progress_report(const struct hub_step *progress, uint64_t done_bytes, struct err *err);
+int progress_wait(const struct hub_step *progress, uint64_t done_bytes, unsigned wait_ms,
                   struct err *err);
 
 #endif

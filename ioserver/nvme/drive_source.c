@@ -19,7 +19,7 @@
 enum { MAX_TRIES = 4, TICK_MS = 100 };
 
 /* A read under way. */
-struct transfer {
+struct drive_read {
     struct source_read *read;
     uint32_t size_bytes; /* the read's, less what lies past the end of the drive */
     uint32_t cut_bytes;  /* given to slots so far */
@@ -31,7 +31,7 @@ struct transfer {
 
 struct slot {
     enum { SLOT_FREE, SLOT_SENT, SLOT_FAILED } state;
-    struct transfer *transfer;
+    struct drive_read *transfer;
     uint32_t at, size_bytes; /* in the transfer */
     uint32_t n_tries;
     uint64_t deadline_ns;
@@ -62,11 +62,11 @@ struct drive {
 
 /* Transfers */
 
-static bool is_wanted(const struct transfer *transfer) {
+static bool is_wanted(const struct drive_read *transfer) {
     return !transfer->has_failed && !atomic_load(transfer->read->is_abandoned);
 }
 
-static void fail_transfer(const struct drive *drive, struct transfer *transfer, uint32_t at,
+static void fail_transfer(const struct drive *drive, struct drive_read *transfer, uint32_t at,
                           const struct err *why) {
     if (transfer->has_failed) return;
     transfer->has_failed = true;
@@ -75,19 +75,19 @@ static void fail_transfer(const struct drive *drive, struct transfer *transfer, 
                transfer->read->offset + at);
 }
 
-static void let_go(struct drive *drive, struct transfer *transfer) {
+static void let_go(struct drive *drive, struct drive_read *transfer) {
     if (--transfer->n_holders > 0) return;
     if (--drive->n_transfers == 0) uv_timer_stop(&drive->tick);
     transfer->read->on_done(transfer->read, transfer->has_failed ? &transfer->err : NULL);
     free(transfer);
 }
 
-static struct transfer *first_waiting(const struct drive *drive) {
-    return CONTAINER_OF(drive->waiting.first, struct transfer, link);
+static struct drive_read *first_waiting(const struct drive *drive) {
+    return CONTAINER_OF(drive->waiting.first, struct drive_read, link);
 }
 
 static void drop_first_waiting(struct drive *drive, const struct err *why) {
-    struct transfer *transfer = first_waiting(drive);
+    struct drive_read *transfer = first_waiting(drive);
     queue_pop(&drive->waiting);
     fail_transfer(drive, transfer, transfer->cut_bytes, why);
     let_go(drive, transfer);
@@ -135,7 +135,7 @@ static void send_slot(struct drive *drive, struct slot *slot) {
 }
 
 static void fill_slot(struct drive *drive, struct slot *slot) {
-    struct transfer *transfer = first_waiting(drive);
+    struct drive_read *transfer = first_waiting(drive);
     *slot =
         (struct slot){.transfer = transfer,
                       .at = transfer->cut_bytes,
@@ -280,7 +280,7 @@ static void on_tick(uv_timer_t *timer) {
 
 static void submit(struct source *source, struct source_read *read) {
     struct drive *drive = CONTAINER_OF(source, struct drive, source);
-    struct transfer *transfer = xcalloc(1, sizeof *transfer);
+    struct drive_read *transfer = xcalloc(1, sizeof *transfer);
     transfer->read = read;
     transfer->size_bytes = min_u64(read->size_bytes, source->info.size_bytes - read->offset);
     transfer->n_holders = 1;

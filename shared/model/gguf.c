@@ -34,7 +34,7 @@ static const struct {
 };
 
 /* Places are offsets, because the header moves while it grows. */
-struct entry {
+struct gguf_entry {
     struct gguf_str key; /* `data` is set once the header is whole */
     size_t key_at, value_at;
     bool is_array;
@@ -45,14 +45,14 @@ struct entry {
 struct gguf {
     uint8_t *header;
     size_t header_bytes;
-    struct entry *entries; /* sorted by key */
+    struct gguf_entry *entries; /* sorted by key */
     size_t n_entries;
     struct gguf_tensor *tensors; /* in the file's order */
     struct gguf_tensor **by_name;
     size_t n_tensors;
 };
 
-struct parser {
+struct gguf_parser {
     struct gguf *gguf;
     gguf_read_fn *read;
     void *context;
@@ -61,7 +61,7 @@ struct parser {
 };
 
 /* Makes the next `size` bytes of the header available. */
-static int load(struct parser *p, uint64_t size, struct err *err) {
+static int load(struct gguf_parser *p, uint64_t size, struct err *err) {
     if (size <= p->loaded - p->at) return 0;
     if (size > p->file_bytes - p->at)
         return err_set(err, EINVAL,
@@ -82,19 +82,19 @@ static int load(struct parser *p, uint64_t size, struct err *err) {
     return 0;
 }
 
-static int skip(struct parser *p, uint64_t size, struct err *err) {
+static int skip(struct gguf_parser *p, uint64_t size, struct err *err) {
     if (load(p, size, err) < 0) return -1;
     p->at += size;
     return 0;
 }
 
-static int take(struct parser *p, void *value, size_t size, struct err *err) {
+static int take(struct gguf_parser *p, void *value, size_t size, struct err *err) {
     if (skip(p, size, err) < 0) return -1;
     memcpy(value, p->gguf->header + p->at - size, size);
     return 0;
 }
 
-static int take_count(struct parser *p, const char *what, size_t limit, size_t *count,
+static int take_count(struct gguf_parser *p, const char *what, size_t limit, size_t *count,
                       struct err *err) {
     uint64_t value;
     if (take(p, &value, sizeof value, err) < 0) return -1;
@@ -105,7 +105,7 @@ static int take_count(struct parser *p, const char *what, size_t limit, size_t *
     return 0;
 }
 
-static int take_type(struct parser *p, enum gguf_type *type, struct err *err) {
+static int take_type(struct gguf_parser *p, enum gguf_type *type, struct err *err) {
     uint32_t number;
     if (take(p, &number, sizeof number, err) < 0) return -1;
     if (number >= ARRAY_SIZE(types))
@@ -114,7 +114,7 @@ static int take_type(struct parser *p, enum gguf_type *type, struct err *err) {
     return 0;
 }
 
-static int parse_magic(struct parser *p, struct err *err) {
+static int parse_magic(struct gguf_parser *p, struct err *err) {
     if (p->file_bytes == 0) return err_set(err, EINVAL, "not a GGUF file: it is empty");
     if (load(p, 1, err) < 0) return -1;
     if (memcmp(p->gguf->header, "GGUF", min_u64(p->loaded, 4)) == 0) return skip(p, 4, err);
@@ -123,7 +123,7 @@ static int parse_magic(struct parser *p, struct err *err) {
     return err_set(err, EINVAL, "not a GGUF file: it does not start with \"GGUF\"");
 }
 
-static int parse_version(struct parser *p, struct err *err) {
+static int parse_version(struct gguf_parser *p, struct err *err) {
     uint32_t version;
     if (take(p, &version, sizeof version, err) < 0) return -1;
     if (version == 2 || version == 3) return 0;
@@ -133,7 +133,7 @@ static int parse_version(struct parser *p, struct err *err) {
                    version);
 }
 
-static int parse_value(struct parser *p, struct entry *e, struct err *err) {
+static int parse_value(struct gguf_parser *p, struct gguf_entry *e, struct err *err) {
     if (take_type(p, &e->type, err) < 0) return -1;
     e->is_array = e->type == GGUF_ARRAY;
     e->count = 1;
@@ -157,7 +157,7 @@ static int shown_bytes(struct gguf_str key) {
     return (int)min_u64(key.size, SHOWN_KEY_BYTES);
 }
 
-static int parse_entry(struct parser *p, struct entry *e, struct err *err) {
+static int parse_entry(struct gguf_parser *p, struct gguf_entry *e, struct err *err) {
     if (take_count(p, "bytes in a key", MAX_KEY_BYTES, &e->key.size, err) < 0) return -1;
     if (e->key.size == 0) return err_set(err, EINVAL, "a key is empty: the header is damaged");
     e->key_at = p->at;
@@ -188,7 +188,7 @@ static int measure_tensor(struct gguf_tensor *t, struct err *err) {
     return 0;
 }
 
-static int parse_layout(struct parser *p, struct gguf_tensor *t, struct err *err) {
+static int parse_layout(struct gguf_parser *p, struct gguf_tensor *t, struct err *err) {
     if (take(p, &t->n_dims, sizeof t->n_dims, err) < 0) return -1;
     if (t->n_dims > GGUF_MAX_DIMS)
         return err_set(err, EINVAL, "%" PRIu32 " dimensions are more than the limit of %d",
@@ -201,7 +201,7 @@ static int parse_layout(struct parser *p, struct gguf_tensor *t, struct err *err
     return measure_tensor(t, err);
 }
 
-static int parse_tensor(struct parser *p, struct gguf_tensor *t, struct err *err) {
+static int parse_tensor(struct gguf_parser *p, struct gguf_tensor *t, struct err *err) {
     size_t size;
     if (take_count(p, "bytes in a tensor's name", GGUF_MAX_NAME_BYTES, &size, err) < 0 ||
         take(p, t->name, size, err) < 0)
@@ -211,7 +211,7 @@ static int parse_tensor(struct parser *p, struct gguf_tensor *t, struct err *err
     return parse_layout(p, t, err) < 0 ? err_wrap(err, "tensor %s", t->name) : 0;
 }
 
-static int parse_header(struct parser *p, struct err *err) {
+static int parse_header(struct gguf_parser *p, struct err *err) {
     struct gguf *g = p->gguf;
     if (parse_magic(p, err) < 0 || parse_version(p, err) < 0 ||
         take_count(p, "tensors", GGUF_MAX_TENSORS, &g->n_tensors, err) < 0 ||
@@ -231,7 +231,8 @@ static int parse_header(struct parser *p, struct err *err) {
 }
 
 static int compare_entries(const void *left, const void *right) {
-    struct gguf_str a = ((const struct entry *)left)->key, b = ((const struct entry *)right)->key;
+    struct gguf_str a = ((const struct gguf_entry *)left)->key,
+                    b = ((const struct gguf_entry *)right)->key;
     return a.size == b.size ? memcmp(a.data, b.data, a.size) : a.size < b.size ? -1 : 1;
 }
 
@@ -240,7 +241,7 @@ static int index_entries(struct gguf *g, struct err *err) {
         g->entries[i].key.data = (const char *)g->header + g->entries[i].key_at;
     qsort(g->entries, g->n_entries, sizeof *g->entries, compare_entries);
     for (size_t i = 1; i < g->n_entries; i++) {
-        const struct entry *e = &g->entries[i];
+        const struct gguf_entry *e = &g->entries[i];
         if (compare_entries(e - 1, e) == 0)
             return err_set(err, EINVAL, "duplicate key %.*s", shown_bytes(e->key), e->key.data);
     }
@@ -265,22 +266,22 @@ static int index_tensors(struct gguf *g, struct err *err) {
     return 0;
 }
 
-static const struct entry *find_entry(const struct gguf *g, const char *key) {
-    struct entry wanted = {.key = {key, strlen(key)}};
+static const struct gguf_entry *find_entry(const struct gguf *g, const char *key) {
+    struct gguf_entry wanted = {.key = {key, strlen(key)}};
     return bsearch(&wanted, g->entries, g->n_entries, sizeof wanted, compare_entries);
 }
 
-static bool holds(const struct entry *e, enum gguf_type type) {
+static bool holds(const struct gguf_entry *e, enum gguf_type type) {
     return !e->is_array && e->type == type;
 }
 
-static int wrong_type(const struct entry *e, const char *wanted, struct err *err) {
+static int wrong_type(const struct gguf_entry *e, const char *wanted, struct err *err) {
     return err_set(err, EINVAL, "key %.*s has type %s%s, but should be %s", shown_bytes(e->key),
                    e->key.data, e->is_array ? "array of " : "", types[e->type].name, wanted);
 }
 
 static int get_alignment(const struct gguf *g, uint32_t *alignment, struct err *err) {
-    const struct entry *e = find_entry(g, "general.alignment");
+    const struct gguf_entry *e = find_entry(g, "general.alignment");
     *alignment = DEFAULT_ALIGNMENT;
     if (!e) return 0;
     if (!holds(e, GGUF_U32)) return wrong_type(e, "uint32", err);
@@ -316,7 +317,7 @@ static int place_tensors(struct gguf *g, uint64_t file_bytes, struct err *err) {
     return 0;
 }
 
-static struct gguf *parse(struct parser p, uint64_t data_end, struct err *err) {
+static struct gguf *parse(struct gguf_parser p, uint64_t data_end, struct err *err) {
     p.gguf = xcalloc(1, sizeof *p.gguf);
     if (parse_header(&p, err) == 0 && index_entries(p.gguf, err) == 0 &&
         index_tensors(p.gguf, err) == 0 && place_tensors(p.gguf, data_end, err) == 0)
@@ -326,7 +327,7 @@ static struct gguf *parse(struct parser p, uint64_t data_end, struct err *err) {
 }
 
 struct gguf *gguf_read(gguf_read_fn *read, void *context, uint64_t file_bytes, struct err *err) {
-    struct parser p = {.read = read, .context = context, .file_bytes = file_bytes};
+    struct gguf_parser p = {.read = read, .context = context, .file_bytes = file_bytes};
     return parse(p, file_bytes, err);
 }
 
@@ -338,7 +339,7 @@ static int read_memory(void *context, void *buffer, uint64_t offset, size_t size
 
 struct gguf *gguf_read_header(const void *header, size_t size, struct err *err) {
     const uint8_t *bytes = header;
-    struct parser p = {.read = read_memory, .context = &bytes, .file_bytes = size};
+    struct gguf_parser p = {.read = read_memory, .context = &bytes, .file_bytes = size};
     return parse(p, UINT64_MAX, err);
 }
 
@@ -405,7 +406,7 @@ static bool is_unsigned(enum gguf_type type) {
 }
 
 int gguf_get_u32(const struct gguf *gguf, const char *key, uint32_t *value, struct err *err) {
-    const struct entry *e = find_entry(gguf, key);
+    const struct gguf_entry *e = find_entry(gguf, key);
     if (!e) return 0;
     if (e->is_array || !(is_signed(e->type) || is_unsigned(e->type)))
         return wrong_type(e, "an integer", err);
@@ -421,7 +422,7 @@ int gguf_get_u32(const struct gguf *gguf, const char *key, uint32_t *value, stru
 }
 
 int gguf_get_f32(const struct gguf *gguf, const char *key, float *value, struct err *err) {
-    const struct entry *e = find_entry(gguf, key);
+    const struct gguf_entry *e = find_entry(gguf, key);
     if (!e) return 0;
     if (holds(e, GGUF_F32)) {
         memcpy(value, gguf->header + e->value_at, sizeof *value);
@@ -438,7 +439,7 @@ int gguf_get_f32(const struct gguf *gguf, const char *key, float *value, struct 
 }
 
 int gguf_get_bool(const struct gguf *gguf, const char *key, bool *value, struct err *err) {
-    const struct entry *e = find_entry(gguf, key);
+    const struct gguf_entry *e = find_entry(gguf, key);
     if (!e) return 0;
     if (!holds(e, GGUF_BOOL)) return wrong_type(e, "bool", err);
     *value = gguf->header[e->value_at] != 0;
@@ -447,7 +448,7 @@ int gguf_get_bool(const struct gguf *gguf, const char *key, bool *value, struct 
 
 int gguf_get_str(const struct gguf *gguf, const char *key, struct gguf_str *value,
                  struct err *err) {
-    const struct entry *e = find_entry(gguf, key);
+    const struct gguf_entry *e = find_entry(gguf, key);
     if (!e) return 0;
     if (!holds(e, GGUF_STRING)) return wrong_type(e, "string", err);
     *value = gguf_next_str(&(struct gguf_array){1, gguf->header + e->value_at});
@@ -456,7 +457,7 @@ int gguf_get_str(const struct gguf *gguf, const char *key, struct gguf_str *valu
 
 int gguf_get_array(const struct gguf *gguf, const char *key, enum gguf_type element,
                    struct gguf_array *value, struct err *err) {
-    const struct entry *e = find_entry(gguf, key);
+    const struct gguf_entry *e = find_entry(gguf, key);
     if (!e) return 0;
     if (!e->is_array || e->type != element) {
         char *wanted = xasprintf("array of %s", types[element].name);

@@ -1,7 +1,9 @@
-"""The worker's source keeps the shape that docs/architecture.md describes."""
+"""The source keeps the shape that docs/architecture.md describes."""
 
 import re
 from collections import defaultdict
+
+import pytest
 
 from tests.support.places import SOURCE
 
@@ -22,10 +24,11 @@ def test_a_folder_includes_only_those_below_it():
             assert included <= set(folders[place:]), path
 
 
-def test_a_struct_tag_means_one_thing():
+@pytest.mark.parametrize("folders", [("gpuworker", "kernels"), ("frontend",), ("ioserver",)])
+def test_a_struct_tag_means_one_thing_in_a_program(folders):
     files = defaultdict(list)
-    for path in sources("gpuworker", "kernels", "shared"):
+    for path in sources(*folders, "shared"):
         for tag in re.findall(r"\bstruct (\w+) \{", path.read_text()):
             files[tag].append(path.name)
-    assert len(files) > 100
+    assert len(files) > 20
     assert {tag: names for tag, names in files.items() if len(names) > 1} == {}

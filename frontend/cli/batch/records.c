@@ -8,7 +8,7 @@
 
 enum { MAX_RECORD_BYTES = 256 << 20, BLOCK_BYTES = 64 << 10 };
 
-struct reading {
+struct record_scan {
     const struct job *job;
     record_fn *take;
     void *context;
@@ -16,14 +16,14 @@ struct reading {
     uint32_t n_lines, n_records;
 };
 
-static int not_a_record(const struct reading *reading, struct err *err) {
+static int not_a_record(const struct record_scan *reading, struct err *err) {
     if (reading->n_records == 0)
         return err_set(err, EILSEQ, "exists and is not an output of `ntx batch`");
     return err_set(err, EILSEQ, "has something other than a record of `ntx batch` on line %u",
                    reading->n_lines + 1);
 }
 
-static int take_record(struct reading *reading, struct record *record, struct err *err) {
+static int take_record(struct record_scan *reading, struct record *record, struct err *err) {
     const char *id = json_string_value(json_object_get(record->json, "id"));
     record->version = job_parse_id(reading->job, id ? id : "", &record->line, err);
     if (record->version < 0) return err->code == ESTALE ? -1 : not_a_record(reading, err);
@@ -33,7 +33,7 @@ static int take_record(struct reading *reading, struct record *record, struct er
 }
 
 /* A power cut can leave zeros in place of what was last written. */
-static bool is_torn_record(const struct reading *reading, struct span text) {
+static bool is_torn_record(const struct record_scan *reading, struct span text) {
     const struct span start = span_of(RECORD_START);
     text.size = strnlen(text.data, text.size);
     if (text.size == 0) return reading->n_records > 0;
@@ -46,7 +46,7 @@ static bool is_torn_record(const struct reading *reading, struct span text) {
 }
 
 /* Users delete records with editors, which may leave blank lines and a byte order mark. */
-static int take_line(struct reading *reading, struct span whole, bool has_newline,
+static int take_line(struct record_scan *reading, struct span whole, bool has_newline,
                      struct err *err) {
     struct record record = {.text = input_trim(whole)};
     if (record.text.size) {
@@ -62,7 +62,7 @@ static int take_line(struct reading *reading, struct span whole, bool has_newlin
     return 0;
 }
 
-static int take_block(struct reading *reading, struct buffer *line, struct span block,
+static int take_block(struct record_scan *reading, struct buffer *line, struct span block,
                       struct err *err) {
     for (const char *end; (end = memchr(block.data, '\n', block.size));) {
         size_t size = (size_t)(end - block.data);
@@ -78,7 +78,7 @@ static int take_block(struct reading *reading, struct buffer *line, struct span 
 int records_read(int fd, const struct job *job, record_fn *take, void *context,
                  struct records_end *end, struct err *err) {
     *end = (struct records_end){0};
-    struct reading reading = {.job = job, .take = take, .context = context, .end = end};
+    struct record_scan reading = {.job = job, .take = take, .context = context, .end = end};
     char block[BLOCK_BYTES];
     struct buffer line = {0};
     int status = 0;

@@ -53,7 +53,7 @@ struct output {
     const char *path;
     FILE *stream;
     uint64_t size_bytes;
-    struct progress progress;
+    struct hub_step progress;
 };
 
 const struct convert_target *convert_find_target(const char *name) {

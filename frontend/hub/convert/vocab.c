@@ -21,7 +21,7 @@ struct token {
     uint32_t n_merges; /* that make it */
 };
 
-struct vocab {
+struct converted_vocab {
     json_t *tokenizer, *settings; /* the second may be NULL, as may `generation` */
     const json_t *config, *generation, *model;
     json_t *ids; /* by text */
@@ -30,8 +30,8 @@ struct vocab {
     uint32_t count;
 };
 
-static int set_token(struct vocab *v, const json_t *id_json, const char *text, enum token_type type,
-                     struct err *err) {
+static int set_token(struct converted_vocab *v, const json_t *id_json, const char *text,
+                     enum token_type type, struct err *err) {
     uint64_t id;
     if (!json_whole(id_json, v->count - 1, &id))
         return err_set(err, EINVAL, "token '%s' has no id below vocab_size, %" PRIu32, text,
@@ -46,7 +46,7 @@ static bool is_byte_token(const char *text) {
            strcmp(text + 5, ">") == 0;
 }
 
-static int set_added_token(struct vocab *v, const json_t *id, const json_t *added,
+static int set_added_token(struct converted_vocab *v, const json_t *id, const json_t *added,
                            struct err *err) {
     const char *text = json_text(added, "content");
     bool is_control =
@@ -56,7 +56,7 @@ static int set_added_token(struct vocab *v, const json_t *id, const json_t *adde
     return set_token(v, id, text, type, err);
 }
 
-static int gather_tokens(struct vocab *v, struct err *err) {
+static int gather_tokens(struct converted_vocab *v, struct err *err) {
     const char *key;
     json_t *value;
     if (json_object_size(v->ids) == 0) return err_set(err, EINVAL, "it has no vocabulary");
@@ -84,7 +84,7 @@ static char *spell_merge(const json_t *merge) {
     return NULL;
 }
 
-static int write_merges(const struct vocab *v, struct header *header, struct err *err) {
+static int write_merges(const struct converted_vocab *v, struct header *header, struct err *err) {
     const json_t *merges = json_given(v->model, "merges");
     header_add_array(header, "tokenizer.ggml.merges", GGUF_STRING, json_array_size(merges));
     for (size_t i = 0; i < json_array_size(merges); i++) {
@@ -96,7 +96,7 @@ static int write_merges(const struct vocab *v, struct header *header, struct err
     return 0;
 }
 
-static int score_by_merges(struct vocab *v, struct err *err) {
+static int score_by_merges(struct converted_vocab *v, struct err *err) {
     const json_t *merges = json_given(v->model, "merges");
     for (size_t rank = 0; rank < json_array_size(merges); rank++) {
         char *merge = spell_merge(json_array_get(merges, rank));
@@ -112,7 +112,7 @@ static int score_by_merges(struct vocab *v, struct err *err) {
     return 0;
 }
 
-static uint32_t count_splits(const struct vocab *v, const char *text) {
+static uint32_t count_splits(const struct converted_vocab *v, const char *text) {
     char left[MAX_PIECE_BYTES + 1] = "";
     uint32_t n_splits = 0;
     for (size_t at = 1; text[at]; at++) {
@@ -125,7 +125,7 @@ static uint32_t count_splits(const struct vocab *v, const char *text) {
 /* SentencePiece joins any two neighbours that spell a token, the best score first. Ranks turn into
  * such scores only if the merges hold every way to split every token, as those made from a
  * SentencePiece model do. */
-static int write_scores(struct vocab *v, struct header *header, struct err *err) {
+static int write_scores(struct converted_vocab *v, struct header *header, struct err *err) {
     if (score_by_merges(v, err) < 0) return -1;
     header_add_array(header, "tokenizer.ggml.scores", GGUF_F32, v->count);
     for (uint32_t id = 0; id < v->count; id++) {
@@ -141,7 +141,7 @@ static int write_scores(struct vocab *v, struct header *header, struct err *err)
     return 0;
 }
 
-static void write_tokens(const struct vocab *v, struct header *header) {
+static void write_tokens(const struct converted_vocab *v, struct header *header) {
     header_add_array(header, "tokenizer.ggml.tokens", GGUF_STRING, v->count);
     for (uint32_t id = 0; id < v->count; id++) {
         char padding[24];
@@ -155,14 +155,15 @@ static void write_tokens(const struct vocab *v, struct header *header) {
     }
 }
 
-static int64_t find_token(const struct vocab *v, const char *text) {
+static int64_t find_token(const struct converted_vocab *v, const char *text) {
     for (uint32_t id = 0; id < v->count; id++)
         if (v->tokens[id].text && strcmp(v->tokens[id].text, text) == 0) return id;
     return -1;
 }
 
 /* The tokenizer's own word counts before config.json's, which is often left from a base model. */
-static int64_t find_special(const struct vocab *v, const char *text_key, const char *id_key) {
+static int64_t find_special(const struct converted_vocab *v, const char *text_key,
+                            const char *id_key) {
     const json_t *token = json_given(v->settings, text_key), *ids = json_given(v->config, id_key);
     int64_t found = find_token(v, json_is_string(token) ? json_string_value(token)
                                                         : json_text(token, "content"));
@@ -175,7 +176,7 @@ static int64_t find_special(const struct vocab *v, const char *text_key, const c
 
 /* Generation may end at several tokens. ntx and Ollama read the list of them all; llama.cpp has
  * keys for two besides the EOS. */
-static void write_other_ends(const struct vocab *v, int64_t eos, struct header *header) {
+static void write_other_ends(const struct converted_vocab *v, int64_t eos, struct header *header) {
     static const char *const keys[] = {"tokenizer.ggml.eot_token_id",
                                        "tokenizer.ggml.eom_token_id"};
     const json_t *ids = json_given(v->generation, "eos_token_id");
@@ -199,7 +200,7 @@ static void write_other_ends(const struct vocab *v, int64_t eos, struct header *
 }
 
 /* The special token that the post-processor puts before or after a text, or -1. */
-static int64_t find_added_by_template(const struct vocab *v, bool at_end) {
+static int64_t find_added_by_template(const struct converted_vocab *v, bool at_end) {
     const json_t *processor = json_given(v->tokenizer, "post_processor");
     const json_t *steps = json_given(processor, "processors");
     for (size_t i = 0; i < json_array_size(steps); i++)
@@ -213,7 +214,7 @@ static int64_t find_added_by_template(const struct vocab *v, bool at_end) {
     return find_token(v, json_text(json_given(part, "SpecialToken"), "id"));
 }
 
-static bool is_added(const struct vocab *v, const char *key, bool by_template) {
+static bool is_added(const struct converted_vocab *v, const char *key, bool by_template) {
     const json_t *setting = json_given(v->settings, key);
     return setting ? json_is_true(setting) : by_template;
 }
@@ -222,7 +223,7 @@ static void write_id(struct header *header, const char *key, int64_t id) {
     if (id >= 0) header_add_u32(header, key, (uint32_t)id);
 }
 
-static void write_specials(const struct vocab *v, struct header *header) {
+static void write_specials(const struct converted_vocab *v, struct header *header) {
     int64_t first = find_added_by_template(v, false), last = find_added_by_template(v, true);
     int64_t bos = first >= 0 ? first : find_special(v, "bos_token", "bos_token_id");
     int64_t eos = find_special(v, "eos_token", "eos_token_id");
@@ -240,7 +241,7 @@ static void write_specials(const struct vocab *v, struct header *header) {
     header_add_bool(header, "tokenizer.ggml.add_space_prefix", v->scheme.add_space_prefix);
 }
 
-static int write_chat_template(const struct convert_source *source, const struct vocab *v,
+static int write_chat_template(const struct convert_source *source, const struct converted_vocab *v,
                                struct header *header, struct err *err) {
     char *file = NULL;
     if (source_read_text(source, "chat_template.jinja", &file, err) < 0) return -1;
@@ -254,7 +255,7 @@ static int write_chat_template(const struct convert_source *source, const struct
     return 0;
 }
 
-static int write_tokenizer(struct vocab *v, struct header *header, struct err *err) {
+static int write_tokenizer(struct converted_vocab *v, struct header *header, struct err *err) {
     v->model = json_given(v->tokenizer, "model");
     v->ids = json_given(v->model, "vocab");
     if (scheme_recognise(&v->scheme, v->tokenizer, err) < 0 || gather_tokens(v, err) < 0) return -1;
@@ -267,7 +268,8 @@ static int write_tokenizer(struct vocab *v, struct header *header, struct err *e
     return v->scheme.is_sentencepiece ? write_scores(v, header, err) : write_merges(v, header, err);
 }
 
-static int read_files(const struct convert_source *source, struct vocab *v, struct err *err) {
+static int read_files(const struct convert_source *source, struct converted_vocab *v,
+                      struct err *err) {
     int found = source_read_json(source, "tokenizer.json", &v->tokenizer, err);
     if (source_require(found, "tokenizer.json", err) < 0 ||
         source_read_json(source, "tokenizer_config.json", &v->settings, err) < 0)
@@ -277,7 +279,7 @@ static int read_files(const struct convert_source *source, struct vocab *v, stru
 
 int vocab_write(const struct convert_source *source, const json_t *config, const json_t *generation,
                 uint32_t vocab_size, struct header *header, struct err *err) {
-    struct vocab v = {.config = config, .generation = generation, .count = vocab_size};
+    struct converted_vocab v = {.config = config, .generation = generation, .count = vocab_size};
     v.tokens = xcalloc(vocab_size, sizeof *v.tokens);
     int result = read_files(source, &v, err);
     if (result == 0 && write_tokenizer(&v, header, err) < 0)

@@ -16,7 +16,7 @@ struct grammar {
     const struct tokens *markers;
 };
 
-struct entry {
+struct grammar_entry {
     int32_t token;
     uint32_t n_shared; /* the bytes at its start that the entry before has too */
     struct span rest;  /* the others */
@@ -25,7 +25,7 @@ struct entry {
 /* Sorted by their bytes, the tokens are a trie laid flat: each goes on from a part of the last. */
 struct grammar_vocab {
     const struct tokenizer *tokenizer;
-    struct entry *entries;
+    struct grammar_entry *entries;
     char *rests; /* end to end, so that a mask reads memory in order */
     uint32_t n_entries, longest;
     struct buffer others; /* of int32_t: the tokens that are not in the trie */
@@ -63,7 +63,8 @@ void grammar_free(struct grammar *grammar) {
 }
 
 static int compare_entries(const void *a, const void *b) {
-    return literals_compare(&((const struct entry *)a)->rest, &((const struct entry *)b)->rest);
+    return literals_compare(&((const struct grammar_entry *)a)->rest,
+                            &((const struct grammar_entry *)b)->rest);
 }
 
 /* Takes sorted entries that hold whole tokens, and leaves each with what the last did not have. */
@@ -71,7 +72,7 @@ static void share_beginnings(struct grammar_vocab *vocab) {
     struct span last = span_of("");
     char *end = vocab->rests;
     for (uint32_t i = 0; i < vocab->n_entries; i++) {
-        struct entry *entry = &vocab->entries[i];
+        struct grammar_entry *entry = &vocab->entries[i];
         struct span text = entry->rest;
         size_t n = 0;
         while (n < min_u64(last.size, text.size) && last.data[n] == text.data[n]) n++;
@@ -99,7 +100,7 @@ struct grammar_vocab *grammar_vocab_new(const struct tokenizer *tokenizer) {
             LIST_PUSH(&vocab->others, token);
             continue;
         }
-        vocab->entries[vocab->n_entries++] = (struct entry){token, 0, piece};
+        vocab->entries[vocab->n_entries++] = (struct grammar_entry){token, 0, piece};
         vocab->longest = max_u64(vocab->longest, piece.size);
         n_bytes += piece.size;
     }
@@ -199,7 +200,7 @@ static uint32_t extend_trail(struct grammar_state *state, uint32_t from, struct 
 }
 
 /* Brings the trail, which is good for `n_good` bytes, to the entry that comes next. */
-static uint32_t follow_entry(struct grammar_state *state, const struct entry *entry,
+static uint32_t follow_entry(struct grammar_state *state, const struct grammar_entry *entry,
                              uint32_t n_good) {
     if (entry->n_shared > n_good) return n_good; /* it has the byte that was refused */
     if (!matcher_is_full(&state->matcher)) return extend_trail(state, entry->n_shared, entry->rest);
@@ -218,7 +219,7 @@ int grammar_mask(struct grammar_state *state, float *logits, uint32_t n_logits, 
     uint32_t n_allowed = 0, n_good = 0;
     state->trail[0] = state->place;
     for (uint32_t i = 0; i < vocab->n_entries && !matcher_is_spent(&state->matcher); i++) {
-        const struct entry *entry = &vocab->entries[i];
+        const struct grammar_entry *entry = &vocab->entries[i];
         n_good = follow_entry(state, entry, n_good);
         bool is_allowed = n_good == entry->n_shared + entry->rest.size;
         if (is_allowed && state->matcher.graph->may_have_sets)

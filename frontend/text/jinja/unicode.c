@@ -6,20 +6,20 @@
 
 #include "shared/util.h"
 
-struct code_range {
+struct unicode_range {
     int32_t first, last;
 };
 
-static const struct code_range spaces[] = {
+static const struct unicode_range spaces[] = {
     {0x09, 0x0D},     {0x1C, 0x20},     {0x85, 0x85},     {0xA0, 0xA0},     {0x1680, 0x1680},
     {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000},
 };
 
-static const struct code_range line_breaks[] = {
+static const struct unicode_range line_breaks[] = {
     {0x0A, 0x0D}, {0x1C, 0x1E}, {0x85, 0x85}, {0x2028, 0x2029}};
 
 /* The categories Cf and Co, which the C library prints and Python does not. */
-static const struct code_range invisibles[] = {
+static const struct unicode_range invisibles[] = {
     {0xAD, 0xAD},        {0x600, 0x605},     {0x61C, 0x61C},     {0x6DD, 0x6DD},
     {0x70F, 0x70F},      {0x890, 0x891},     {0x8E2, 0x8E2},     {0x180E, 0x180E},
     {0x200B, 0x200F},    {0x202A, 0x202E},   {0x2060, 0x206F},   {0xE000, 0xF8FF},
@@ -29,7 +29,7 @@ static const struct code_range invisibles[] = {
 };
 
 /* Letters whose capital is several characters, or differs at the start of a word. */
-static const struct code_range odd_capitals[] = {
+static const struct unicode_range odd_capitals[] = {
     {0x149, 0x149},   {0x1C4, 0x1CC},   {0x1F0, 0x1F3},   {0x390, 0x390},
     {0x3B0, 0x3B0},   {0x587, 0x587},   {0x10D0, 0x10FF}, {0x1E96, 0x1E9A},
     {0x1F50, 0x1F56}, {0x1F80, 0x1FFC}, {0xFB00, 0xFB17},
@@ -39,7 +39,7 @@ enum { SHARP_S = 0xDF, DOTTED_CAPITAL_I = 0x130, CAPITAL_SIGMA = 0x3A3, FINAL_SI
 
 #define IS_IN(ranges, code) is_in(ranges, ARRAY_SIZE(ranges), code)
 
-static bool is_in(const struct code_range *ranges, size_t count, int32_t code) {
+static bool is_in(const struct unicode_range *ranges, size_t count, int32_t code) {
     for (size_t i = 0; i < count && code >= ranges[i].first; i++)
         if (code <= ranges[i].last) return true;
     return false;

@@ -71,7 +71,7 @@ enum { MAX_STAGES = 6, MAX_NAMES = 14 };
     " ?[\\p{P}\\p{S}]+[\\r\\n]*|" LINES_OR_SPACES
 
 /* Each pattern cuts the pieces that the one before it left, at both ends of every match. */
-static const struct family {
+static const struct splitting_rules {
     const char *names[MAX_NAMES];
     const char *patterns[MAX_STAGES];
     struct pretokenizer_traits traits;
@@ -183,12 +183,12 @@ struct splitter {
     void *context;
 };
 
-static const struct family *find_family(struct span name, struct err *err) {
-    for (const struct family *f = families; f < families + ARRAY_SIZE(families); f++)
+static const struct splitting_rules *find_family(struct span name, struct err *err) {
+    for (const struct splitting_rules *f = families; f < families + ARRAY_SIZE(families); f++)
         for (size_t i = 0; i < MAX_NAMES && f->names[i]; i++)
             if (span_equals(name, span_of(f->names[i]))) return f;
     struct buffer known = {0};
-    for (const struct family *f = families; f < families + ARRAY_SIZE(families); f++) {
+    for (const struct splitting_rules *f = families; f < families + ARRAY_SIZE(families); f++) {
         buffer_append(&known, span_of(f->names[0]));
         buffer_append(&known, span_of(", "));
     }
@@ -205,7 +205,7 @@ static int fail_in_pcre2(int code, struct err *err) {
     return err_set(err, EINVAL, "cannot cut text into words: PCRE2: %s", (const char *)reason);
 }
 
-static int compile(struct pretokenizer *pretokenizer, const struct family *family,
+static int compile(struct pretokenizer *pretokenizer, const struct splitting_rules *family,
                    struct err *err) {
     /* The patterns take linear time, but one long word would exceed the default count of steps. */
     pretokenizer->limits = pcre2_match_context_create(NULL);
@@ -226,7 +226,7 @@ static int compile(struct pretokenizer *pretokenizer, const struct family *famil
 
 struct pretokenizer *pretokenizer_new(struct span name, struct pretokenizer_traits *traits,
                                       struct err *err) {
-    const struct family *family = find_family(name, err);
+    const struct splitting_rules *family = find_family(name, err);
     if (!family) return NULL;
     *traits = family->traits;
     struct pretokenizer *pretokenizer = xcalloc(1, sizeof *pretokenizer);
