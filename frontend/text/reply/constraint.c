@@ -297,12 +297,13 @@ static void add_opening(struct constraint *c, uint32_t from, uint32_t head) {
 static void add_other_opening(const struct constraint *c, uint32_t answer,
                               const struct heads *heads) {
     if (!has(c, TAG_OTHER_CALL_OPEN)) return;
-    if (c->style->framing != FRAMING_NONE)
+    if (c->style->framing != FRAMING_NONE) {
         graph_link(c->graph, add_trigger(c, answer, TAG_OTHER_CALL_OPEN), heads->own);
-    else if (c->is_lazy)
-        graph_link(c->graph, add_tag(c, c->free_text, TAG_OTHER_CALL_OPEN), heads->bare);
-    else
-        graph_link(c->graph, add_tag(c, answer, TAG_OTHER_CALL_OPEN), heads->own);
+        return;
+    }
+    uint32_t at = add_tag(c, c->is_lazy ? c->free_text : answer, TAG_OTHER_CALL_OPEN);
+    if (c->style->is_list) at = add_layout(c, at, " [");
+    graph_link(c->graph, at, c->is_lazy ? heads->bare : heads->own);
 }
 
 static void add_closing(struct constraint *c, uint32_t head) {
