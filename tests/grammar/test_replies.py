@@ -97,6 +97,7 @@ def hermes(arguments):
         (LLAMA, '<|python_tag|>search.call(query="a")'),
         (LLAMA, '{"name": "now", "parameters": {'),
         (NEMO, "[1, 2] [TOOL_CALLS]"),
+        (INKLING, f'{INKLING}{{"name": "now", "args": null"}}'),
     ],
 )
 def test_what_is_no_call_is_content(parse, template, answer):

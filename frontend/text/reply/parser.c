@@ -128,7 +128,10 @@ static void read_body(const struct reading *step) {
     }
 }
 
+/* Should a call break, harmony's header is no part of its text; Inkling's has read into the JSON.
+ */
 static void read_header(const struct reading *step) {
+    size_t start = step->cursor->at;
     if (cursor_sees_end(step->cursor)) {
         cursor_skip_space(step->cursor);
         return;
@@ -137,7 +140,7 @@ static void read_header(const struct reading *step) {
     if (kind != REPLY_CALL)
         enter_text(step, kind, true);
     else
-        enter_call(step, step->cursor->at);
+        enter_call(step, step->markup->style->arguments_key ? start : step->cursor->at);
 }
 
 static void read_call(const struct reading *step) {

@@ -9,12 +9,12 @@
     [TAG_THINK_OPEN] = "[THINK]", [TAG_THINK_CLOSE] = "[/THINK]",                                  \
     [TAG_CALLS_OPEN] = "[TOOL_CALLS]", [TAG_ID_OPEN] = "[CALL_ID]", [TAG_NAME_CLOSE] = "[ARGS]"
 
-#define DSML_TAGS(section)                                                                         \
-    [TAG_CALLS_OPEN] = "<｜DSML｜" section ">\n", [TAG_BETWEEN_CALLS] = "",                        \
-    [TAG_CALLS_CLOSE] = "</｜DSML｜" section ">", [TAG_CALL_OPEN] = "<｜DSML｜invoke name=\"",     \
-    [TAG_NAME_CLOSE] = "\">\n", [TAG_CALL_CLOSE] = "\n</｜DSML｜invoke>\n",                        \
-    [TAG_KEY_OPEN] = "<｜DSML｜parameter name=\"", [TAG_KEY_CLOSE] = "\" string=\"false\">",       \
-    [TAG_STRING_KEY_CLOSE] = "\" string=\"true\">", [TAG_VALUE_CLOSE] = "</｜DSML｜parameter>\n"
+#define DSML_TAGS(open, close)                                                                     \
+    [TAG_CALLS_OPEN] = (open), [TAG_BETWEEN_CALLS] = "", [TAG_CALLS_CLOSE] = (close),              \
+    [TAG_CALL_OPEN] = "<｜DSML｜invoke name=\"", [TAG_NAME_CLOSE] = "\">\n",                       \
+    [TAG_CALL_CLOSE] = "\n</｜DSML｜invoke>\n", [TAG_KEY_OPEN] = "<｜DSML｜parameter name=\"",     \
+    [TAG_KEY_CLOSE] = "\" string=\"false\">", [TAG_STRING_KEY_CLOSE] = "\" string=\"true\">",      \
+    [TAG_VALUE_CLOSE] = "</｜DSML｜parameter>\n"
 
 const struct style STYLE_GENERIC = {
     .name = "generic", .tags = {HERMES_TAGS}, .arguments_key = "arguments", .is_generic = true};
@@ -83,8 +83,9 @@ static const struct style STYLES[] = {
         [TAG_CALLS_CLOSE] = "</minimax:tool_call>"}},
 
     {"dsml", {"｜DSML｜", "function_calls>"}, .syntax = SYNTAX_TAGS,
-     .tags = {DSML_TAGS("function_calls")}},
-    {"dsml", {"｜DSML｜"}, .syntax = SYNTAX_TAGS, .tags = {DSML_TAGS("tool_calls")}},
+     .tags = {DSML_TAGS("<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>")}},
+    {"dsml", {"｜DSML｜"}, .syntax = SYNTAX_TAGS,
+     .tags = {DSML_TAGS("<｜DSML｜tool_calls>\n", "</｜DSML｜tool_calls>")}},
 
     /* R1's templates have these tags around a fenced form, which its distills never learnt. */
     {"deepseek", {"<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"}, .excluding = "```json", .tags = {
@@ -140,7 +141,8 @@ const char *style_tag(const struct style *style, enum tag tag) {
     static const char *const usual[] = {"<think>", "</think>", "[THINK]", "[/THINK]"};
     if (style->tags[tag]) return style->tags[tag];
     if (tag > TAG_OTHER_THINK_CLOSE || style->framing != FRAMING_NONE) return "";
-    return usual[style->tags[TAG_THINK_OPEN] ? tag - TAG_OTHER_THINK_OPEN : tag];
+    /* A style that has a pair of its own takes the first of these as its second. */
+    return usual[style->tags[TAG_THINK_OPEN] ? tag % 2 : tag];
 }
 
 static bool ends_with(struct span prompt, const struct style *style, enum tag tag) {
