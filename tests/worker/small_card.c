@@ -1,7 +1,6 @@
 /* Preloaded into the worker, this gives the CPU back end a card that others use too. That back end
  * maps with mprotect, and unmaps with a fixed mmap. The file that CARD_FILE names holds a struct
  * card, which the test reads and writes at any time. */
-#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier): it is compiled without the build */
 
 #include <errno.h>
 #include <fcntl.h>

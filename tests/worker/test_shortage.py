@@ -41,7 +41,8 @@ class Card:
 def library(tmp_path_factory):
     path, source = tmp_path_factory.mktemp("card") / "card.so", "small_card.c"
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", path, Path(__file__).with_name(source)], check=True
+        ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", path, Path(__file__).with_name(source)],
+        check=True,
     )
     return path
 
