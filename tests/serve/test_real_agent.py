@@ -1,4 +1,4 @@
-"""A real model does a task whose second step needs the result of the first, through each API."""
+"""A real model does a task through each API. Each step needs the result of the one before."""
 
 import json
 import os
@@ -8,10 +8,14 @@ import pytest
 from tests.serve.agent import function_tool, say
 from tests.serve.server import lasting_server
 
-TASK = "Find the city where Ada lives with get_city. Then get that city's weather with get_weather."
+TASK = (
+    "Find the city where Ada lives with get_city. Then get that city's weather with get_weather. "
+    "Then send that weather to me with send_message."
+)
 TOOLS = [
     ("get_city", "Gives the city where a person lives.", "person"),
     ("get_weather", "Gives the weather in a city.", "city"),
+    ("send_message", "Sends a message to the user.", "text"),
 ]
 RESULTS = {("get_city", "Ada"): "Lisbon", ("get_weather", "Lisbon"): "Sunny, 27 degrees"}
 ASK = {
@@ -33,7 +37,7 @@ def server(tmp_path_factory):
         yield running
 
 
-# Each takes one step: it adds the answer and the results of its calls, and returns its text.
+# Each takes one step: it adds the answer and the results of its calls.
 
 
 def chat_step(server, history, run):
@@ -46,7 +50,6 @@ def chat_step(server, history, run):
     for call in message.tool_calls or []:
         result = run(call.function.name, json.loads(call.function.arguments))
         history.append(say("tool", result, tool_call_id=call.id))
-    return message.content
 
 
 def responses_step(server, history, run):
@@ -60,7 +63,6 @@ def responses_step(server, history, run):
     for call in (item for item in response.output if item.type == "function_call"):
         result = run(call.name, json.loads(call.arguments))
         history.append({"type": "function_call_output", "call_id": call.call_id, "output": result})
-    return response.output_text
 
 
 def messages_step(server, history, run):
@@ -74,18 +76,16 @@ def messages_step(server, history, run):
         {"type": "tool_result", "tool_use_id": c.id, "content": run(c.name, c.input)} for c in calls
     ]
     history += [say("assistant", blocks), say("user", results)]
-    return "".join(block.text for block in blocks if block.type == "text")
 
 
 @pytest.mark.parametrize("step", [chat_step, responses_step, messages_step])
-def test_a_task_of_two_steps(server, step):
+def test_a_task_of_three_steps(server, step):
     def run(name, arguments):
         made.append((name, *arguments.values()))
         return RESULTS.get(made[-1], "Unknown")
 
     history, made = [say("user", TASK)], []
-    for _ in range(5):
-        n_made, text = len(made), step(server, history, run)
-        if len(made) == n_made:
-            break
-    assert [call for call in made if call in RESULTS] == [*RESULTS] and "27" in text, history
+    for _ in TOOLS:
+        step(server, history, run)
+    assert made[:2] == [*RESULTS], history
+    assert made[2][0] == "send_message" and "27" in made[2][1], history
