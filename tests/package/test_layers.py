@@ -7,10 +7,10 @@ from tests.support.places import SOURCE
 # What each folder of frontend/ may include, besides itself and shared/.
 BELOW = {
     "text": set(),
-    "engine": {"text"},
+    "engine": {"hub", "text"},
     "server": {"engine", "text"},
     "hub": {"text"},
-    "libntx": {"engine", "text"},
+    "libntx": {"engine", "hub", "text"},
     "cli": {"server", "engine", "text", "hub"},
     "launcher": {"cli", "hub", "text"},
 }

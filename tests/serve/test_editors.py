@@ -144,7 +144,8 @@ def test_multiple_choice_scores_are_llama_cpps(ntx, llama_cpp, tmp_path):
     request = {"temperature": 0, "max_tokens": 1, "logprobs": 1, "seed": 1234, "echo": True}
 
     def their_score(tokens, token):
-        step = theirs.ok("/completion", {"prompt": tokens, "n_predict": 1, "n_probs": 512})
+        whole = {"logit_bias": [[300, 100]]}  # it fails if it samples a lone byte
+        step = theirs.ok("/completion", {"prompt": tokens, "n_predict": 1, "n_probs": 512} | whole)
         top = step["completion_probabilities"][0]["top_logprobs"]
         return next(entry["logprob"] for entry in top if entry["id"] == token)
 

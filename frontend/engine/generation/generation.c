@@ -244,7 +244,8 @@ static void take_rows(struct generation *g) {
     uint64_t start_ns = now_ns();
     g->deferred_ns = 0;
     (g->scorer ? score : choose)(g);
-    g->choice_ns = now_ns() - start_ns;
+    if (g->may_be_slow)
+        g->choice_ns = now_ns() - start_ns; /* else only a busy machine makes it so */
     if (g->choice_ns < SLOW_CHOICE_NS) return;
     if (start_ns >= generator->rested_ns) generator->slow_ns = 0;
     generator->slow_ns += g->choice_ns;
@@ -419,8 +420,9 @@ struct generation *generation_start(struct generator *generator,
     if (request->on_prompt_token && request->n_prompt > 1)
         g->scorer = scorer_new(&g->tokens, model->n_vocab, request->n_top_logprobs);
     /* Until one has been timed, a choice that may need the whole row counts as slow. */
-    if (g->scorer || request->grammar || !sampler_n_candidates(chooser_sampler(g->chooser)))
-        g->choice_ns = SLOW_CHOICE_NS;
+    g->may_be_slow =
+        g->scorer || request->grammar || !sampler_n_candidates(chooser_sampler(g->chooser));
+    g->choice_ns = g->may_be_slow ? SLOW_CHOICE_NS : 0;
     g->call = (struct client_call){.on_done = on_reply, .progress = {on_progress, g}};
     struct draft_context context = {
         generator->client, &g->call,     &g->tokens,   chooser_sampler(g->chooser),

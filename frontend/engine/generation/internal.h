@@ -45,6 +45,7 @@ struct generation {
     int32_t last_node; /* what the next step commits, or WORK_ROOT */
     bool has_guesses;  /* among the sequence's pending nodes */
 
+    bool may_be_slow;     /* a choice of its may need the whole row */
     uint64_t choice_ns;   /* how long its last choice took */
     uint64_t deferred_ns; /* since when it has waited to make a slow one, or 0 */
 
