@@ -1,6 +1,6 @@
 """A large model behind a root ioserver and an unprivileged worker outlives its frontend.
 
-The variables are those of test_large_models.py. It prints the times that docs/restarts.md gives.
+The variables are those of test_large_models.py. It prints how long each stage takes.
 """
 
 import contextlib
