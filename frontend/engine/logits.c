@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "shared/util.h"
 
@@ -29,8 +30,42 @@ static void sink(struct work_candidate *heap, uint32_t size, uint32_t at,
     heap[at] = item;
 }
 
+/* A number that is lower for the better candidate. */
+static uint64_t rank_of(struct work_candidate candidate) {
+    float logit = candidate.logit + 0.0F; /* which makes -0 into 0 */
+    uint32_t bits;
+    memcpy(&bits, &logit, sizeof bits);
+    return (uint64_t)(bits >> 31 ? bits : bits ^ INT32_MAX) << 32 | (uint32_t)candidate.token;
+}
+
+/* A radix sort of them all, from the lowest digit of their ranks. */
+static void sort_all(struct work_candidate *candidates, uint32_t count) {
+    enum { DIGIT_BITS = 11, N_VALUES = 1 << DIGIT_BITS };
+    /* Two digits cover a token and three a logit. */
+    static const int shifts[] = {0, DIGIT_BITS, 32, 32 + DIGIT_BITS, 32 + 2 * DIGIT_BITS};
+    _Static_assert(WORK_MAX_VOCAB <= N_VALUES * N_VALUES, "a token has two digits");
+    struct work_candidate *spare = xcalloc(count, sizeof *spare), *from = spare, *to = candidates;
+    memcpy(spare, candidates,
+           count * sizeof *spare); /* an odd number of passes then ends at home */
+    for (size_t pass = 0; pass < ARRAY_SIZE(shifts); pass++) {
+        uint32_t starts[N_VALUES + 1] = {0};
+        for (uint32_t i = 0; i < count; i++)
+            starts[(rank_of(from[i]) >> shifts[pass]) % N_VALUES + 1]++;
+        for (uint32_t value = 1; value < N_VALUES; value++) starts[value] += starts[value - 1];
+        for (uint32_t i = 0; i < count; i++)
+            to[starts[(rank_of(from[i]) >> shifts[pass]) % N_VALUES]++] = from[i];
+        from = to;
+        to = from == spare ? candidates : spare;
+    }
+    free(spare);
+}
+
 void logits_keep_best(struct work_candidate *candidates, uint32_t n_all, uint32_t n_best) {
     if (n_best == 0) return;
+    if (n_best > WORK_MAX_TOP && n_best > n_all / 16) { /* as top-p does with a flat row */
+        sort_all(candidates, n_all);
+        return;
+    }
     for (uint32_t i = n_best / 2; i-- > 0;) sink(candidates, n_best, i, candidates[i]);
     for (uint32_t i = n_best; i < n_all; i++)
         if (is_better(candidates[i], candidates[0])) sink(candidates, n_best, 0, candidates[i]);

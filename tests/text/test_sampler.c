@@ -248,6 +248,22 @@ static void a_model_may_bring_its_own_defaults(void **state) {
     gguf_free(gguf);
 }
 
+static void many_candidates_are_sorted_as_few_are(void **state) {
+    (void)state;
+    enum { COUNT = 5000 };
+    static const float logits[] = {-INFINITY, -1e30F, -2.5F, -1e-40F, -0.0F, 0, 1e-40F, 3, 1e30F};
+    static struct work_candidate ours[COUNT], expected[COUNT];
+    uint64_t seed = 1;
+    for (int32_t i = 0; i < COUNT; i++) {
+        float logit = i % 2 ? logits[random_below(&seed, ARRAY_SIZE(logits))]
+                            : (float)random_below(&seed, 1 << 24) / 7e5F - 12;
+        ours[i] = expected[i] = (struct work_candidate){i * 7919 % WORK_MAX_VOCAB, logit};
+    }
+    qsort(expected, COUNT, sizeof *expected, compare_candidates);
+    logits_keep_best(ours, COUNT, COUNT);
+    assert_memory_equal(ours, expected, sizeof ours);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(candidates_give_the_token_that_the_row_gives),
@@ -259,6 +275,7 @@ int main(void) {
         cmocka_unit_test(broken_logits_are_an_error),
         cmocka_unit_test(values_out_of_range_are_named),
         cmocka_unit_test(logprobs_are_those_of_the_whole_row),
+        cmocka_unit_test(many_candidates_are_sorted_as_few_are),
         cmocka_unit_test(a_model_may_bring_its_own_defaults),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
