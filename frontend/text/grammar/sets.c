@@ -109,20 +109,29 @@ static bool is_at_risk(const struct sets_trial *trial) {
     return false;
 }
 
-/* Tries the bytes from ] on first, since closing is the shortest way. Once the outermost item has
- * ended as a new one, there is no more to ask. */
+static bool has_way_out(const struct sets_trial *trial, int n_bytes);
+
+/* Once the outermost item has ended as a new one, there is no more to ask. */
+static bool is_way_out(const struct sets_trial *trial, uint8_t byte, int n_bytes) {
+    if (matcher_is_spent(trial->matcher) ||
+        matcher_move(trial->matcher, trial->place, byte) == MATCHER_NOWHERE)
+        return false;
+    struct sets_trial next = *trial;
+    trial->matcher->n_steps++;
+    if (!take_byte(&next, byte)) return false;
+    bool has_ended = next.at.n_items > trial->at.n_items &&
+                     next.at.open[0].item_start != trial->at.open[0].item_start;
+    return has_ended || has_way_out(&next, n_bytes + 1);
+}
+
+/* Closing is the shortest way, and zeros and exponents seldom lead to another value. */
 static bool has_way_out(const struct sets_trial *trial, int n_bytes) {
+    static const char first[] = "]},123456789.";
     if (n_bytes == MAX_LOOKAHEAD_BYTES || !is_at_risk(trial)) return true;
-    for (int i = 0; i < 256 && !matcher_is_spent(trial->matcher); i++) {
-        uint8_t byte = ']' + i;
-        if (matcher_move(trial->matcher, trial->place, byte) == MATCHER_NOWHERE) continue;
-        struct sets_trial next = *trial;
-        trial->matcher->n_steps++;
-        if (!take_byte(&next, byte)) continue;
-        bool has_ended = next.at.n_items > trial->at.n_items &&
-                         next.at.open[0].item_start != trial->at.open[0].item_start;
-        if (has_ended || has_way_out(&next, n_bytes + 1)) return true;
-    }
+    for (const char *byte = first; *byte; byte++)
+        if (is_way_out(trial, *byte, n_bytes)) return true;
+    for (int byte = 1; byte < 256; byte++)
+        if (!strchr(first, byte) && is_way_out(trial, byte, n_bytes)) return true;
     return false;
 }
 
