@@ -57,8 +57,8 @@ def test_system_and_clear(ntx, greeter):
 
 def test_help_and_mistakes_send_nothing(ntx, greeter):
     with Chat(ntx, greeter) as chat:
-        listed = re.findall(r"^  (/\w+)", chat.enter("/help"), re.MULTILINE)
-        assert listed == ["/clear", "/system", "/save", "/load", "/help", "/exit"]
+        listed = re.findall(r"^  (/\S+)", chat.enter("/help"), re.MULTILINE)
+        assert listed == ["/clear", "/system", "/save", "/save!", "/load", "/help", "/exit"]
         assert "unknown command /etc/hosts" in chat.enter("/etc/hosts is what?")
         assert "takes nothing" in chat.enter("/clear skies")
         assert "name of a file" in chat.enter("/save")

@@ -48,7 +48,7 @@ def test_a_bad_file_is_named_and_the_conversation_kept(ntx, greeter):
         '{"version": 1}': '"messages"',
         "[1]": "messages[0]",
         '[{"role": "user", "content": 3}]': "content",
-        '[{"role": "assistant", "content": "a"}]': "roles must alternate",
+        '[{"role": "robot", "content": "a"}]': "robot",
         json.dumps([{"role": "system", "content": "x" * 300}]): "holds 256",
         "GGUF\x03": "a GGUF model",
     }

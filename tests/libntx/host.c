@@ -256,8 +256,8 @@ static void bad_input_is_named(void **state) {
     assert_fails(ntx_generate_tokens(ntx, tokens, CONTEXT, NULL, NULL, NULL), NTX_ERROR_TOO_LONG,
                  "256");
     assert_fails(ntx_generate(ntx, "caf\xe9!", NULL, NULL, NULL), NTX_ERROR_INVALID, "UTF-8");
-    struct ntx_message messages[] = {{"assistant", "a"}, {"user", NULL}};
-    assert_fails(ntx_chat(ntx, messages, 1, NULL, NULL, NULL), NTX_ERROR_INVALID, "alternate");
+    struct ntx_message messages[] = {{"robot", "a"}, {"user", NULL}};
+    assert_fails(ntx_chat(ntx, messages, 1, NULL, NULL, NULL), NTX_ERROR_INVALID, "robot");
     assert_fails(ntx_chat(ntx, messages, 2, NULL, NULL, NULL), NTX_ERROR_INVALID, "messages[1]");
 
     struct ntx_params params = {0};
