@@ -49,7 +49,8 @@ JINJA2.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
 
 def expected(template, request):
     """The text that a compiled template gives, or the exception."""
-    variables = {"tools": None, "documents": None, "add_generation_prompt": True} | TOKENS | request
+    variables = {"tools": None, "documents": None, "add_generation_prompt": True}
+    variables |= {"enable_thinking": True} | TOKENS | request
     try:
         return template.render(variables | request.get("chat_template_kwargs", {}))
     except Exception as error:
