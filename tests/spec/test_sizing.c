@@ -100,6 +100,8 @@ struct world {
     uint32_t n_sharing;
 };
 
+static const struct world alone = {.n_sharing = 1};
+
 static double streamed(uint32_t n_nodes) {
     return fmax(0.39, 0.0004 * n_nodes);
 }
@@ -117,8 +119,9 @@ static double missing_experts(uint32_t n_nodes) {
 }
 
 static struct work_reply reply_of(const struct world *world, uint32_t n_nodes, double pass_s) {
-    return (struct work_reply){
-        .stepped = {(uint64_t)(pass_s * 1e9), n_nodes * world->n_sharing, world->n_sharing, 0}};
+    return (struct work_reply){.stepped = {.pass_ns = (uint64_t)(pass_s * 1e9),
+                                           .n_pass_nodes = n_nodes * world->n_sharing,
+                                           .n_pass_steps = world->n_sharing}};
 }
 
 static void branch(const struct world *world, struct tree *tree, int32_t leaf) {
@@ -245,8 +248,8 @@ static double mixture_gain(const struct mixture *mixture, float p, bool is_told,
     while (n_tokens < 128) {
         uint32_t n_nodes = sizing_knows_plain(&sizing) ? sizing_n_nodes(&sizing, &tree, 0) : 1;
         double pass_s = mixture_pass_s(mixture, n_nodes, random_below(&seed, 101) / 100.0 - 0.5);
-        sizing_record_target(
-            &sizing, &(struct work_reply){.stepped = {(uint64_t)(pass_s * 1e9), n_nodes, 1, 1}});
+        struct work_reply reply = reply_of(&alone, n_nodes, pass_s);
+        sizing_record_target(&sizing, &reply);
         time_s += mixture_pass_s(mixture, n_nodes, 0);
         for (uint32_t i = 0; i < n_nodes; i++) n_tokens += tree.nodes[i].chance;
     }
@@ -283,7 +286,8 @@ static void guesses_do_not_slow_a_mixture_down_and_good_ones_pay(void **state) {
 static uint32_t n_first_nodes(struct tokens text) {
     struct sizing sizing;
     sizing_init(&sizing, &(struct work_model){.backend = "cpu", .load.dense_gb = 1, .rates = h100});
-    sizing_record_target(&sizing, &(struct work_reply){.stepped = {1000000, 1, 1, 1}});
+    struct work_reply reply = reply_of(&alone, 1, 0.001);
+    sizing_record_target(&sizing, &reply);
     struct odds odds = {0};
     struct draft_context context = {.tokens = &text};
     struct drafter *drafter = drafter_new_lookup(&context, &odds);
