@@ -22,7 +22,8 @@ char *sysfs_read(const char *folder, const char *name) {
 const char *sysfs_after(const char *text, const char *key) {
     while (strncmp(text, key, strlen(key)) != 0) {
         text = strchr(text, '\n');
-        if (!text++) return "";
+        if (!text) return "";
+        text++;
     }
     return text + strlen(key);
 }
