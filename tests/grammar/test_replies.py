@@ -87,6 +87,8 @@ def hermes(arguments):
         (HERMES, '<tool_call>{"name": "weather", "arguments": {"days": 1</tool_call>'),
         (XML, xml(parameter("zip", "1") * 2)),
         (XML, xml(parameter("at", "[1, 2"))),
+        (XML, xml(parameter("zip", "1") + "<note>a</note>")),
+        (XML, xml(parameter("zip", "1")).replace("</function>", "</invoke>")),
         (XML, "<tool_call>\n<function=weather>\n<parameter=zip>\n1"),
         (XML, xml("", "then")),
         (XML, "The <function=now> tag."),
@@ -118,6 +120,7 @@ def test_without_tools_nothing_is_a_call(parse):
         (XML, "<function=weather><parameter=zip>1</parameter>"),
         (XML, xml("<parameter=zip>\n1\n")),
         (XML, f"<tool_call>{BARE}</tool_call>"),
+        (XML, xml(parameter('"zip"', "1"))),
         (GLM, "<tool_call>weather\n<arg_key>zip</arg_key>\n<arg_value>1</tool_call>"),
         (MINIMAX, '<invoke name="weather"><parameter name="zip">1</parameter></invoke>'),
         (DSML, '<｜DSML｜invoke name="weather"><｜DSML｜parameter name="zip">1</｜DSML｜invoke>'),
@@ -208,6 +211,28 @@ def test_values_in_tags_are_read_by_the_schema(parse, key, written, value):
 )
 def test_a_value_that_lost_its_closing_tag_ends_at_the_next_parameter(parse, template, answer):
     assert parse(answer, template)[2] == [("weather", {"note": "a.txt", "days": 2})]
+
+
+@pytest.mark.parametrize("between", ["</arg_key>", "<arg_value>"])
+def test_a_key_of_glms_may_lack_one_of_its_closing_tags(parse, between):
+    note = "<arg_key>note</arg_key><arg_value>a</arg_value>"
+    answer = f"<tool_call>weather{note}<arg_key>days{between}2</arg_value></tool_call>"
+    assert parse(answer, GLM)[2] == [("weather", {"note": "a", "days": 2})]
+
+
+@pytest.mark.parametrize("first", [ZIP, ("weather", {"days": 1})])
+@pytest.mark.parametrize(
+    ("template", "call", "closer"),
+    [
+        (XML, "<function=weather>\n" + parameter("KEY", "1"), "</function>"),
+        (XML, "<tool_call>\n<function=weather>\n" + parameter("KEY", "1"), "</tool_call>"),
+        (GLM, "<tool_call>weather<arg_key>KEY</arg_key><arg_value>1</arg_value>", "</tool_call>"),
+        (MINIMAX, '<invoke name="weather"><parameter name="KEY">1</parameter>', "</invoke>"),
+    ],
+)
+def test_a_call_that_lost_its_closing_tag_ends_at_the_next(parse, template, call, closer, first):
+    answer = call.replace("KEY", *first[1]) + call.replace("KEY", "zip") + closer
+    assert parse(answer, template) == ("", "", [first, ZIP])
 
 
 def test_calls_among_other_things(parse):

@@ -15,7 +15,16 @@ enum phase { AT_START, AT_PARAMETER, IN_STRING, IN_JSON, AFTER_JSON, AT_HELD_VAL
 struct key_tag {
     struct span text;
     unsigned types; /* as far as the tag itself says */
+    bool is_mended; /* it lacked a part */
 };
+
+/* GLM has two tags between a key and its value. */
+static bool take_half(struct span tags, struct cursor *cursor) {
+    const char *middle = memchr(tags.data, '\n', tags.size);
+    size_t size = middle ? (size_t)(middle - tags.data) : 0;
+    return middle && (cursor_take_tag(cursor, span_slice(tags, 0, size)) ||
+                      cursor_take_tag(cursor, span_slice(tags, size, tags.size)));
+}
 
 static bool take_key_close(const struct markup *markup, struct cursor *cursor,
                            struct key_tag *key) {
@@ -25,14 +34,21 @@ static bool take_key_close(const struct markup *markup, struct cursor *cursor,
     key->types = says_type ? TYPE_ANY & ~TYPE_STRING : 0;
     if (cursor_take_tag(cursor, markup->tags[TAG_KEY_CLOSE])) return true;
     key->types = 0;
-    return says_type && cursor_take(cursor, span_of("\">"));
+    if (says_type) return cursor_take(cursor, span_of("\">"));
+    key->is_mended = take_half(markup->tags[TAG_KEY_CLOSE], cursor);
+    return key->is_mended;
+}
+
+static struct span unquoted(struct span key) {
+    bool has_quotes = key.size > 2 && key.data[0] == '"' && key.data[key.size - 1] == '"';
+    return has_quotes ? span_slice(key, 1, key.size - 1) : key;
 }
 
 static bool take_key(const struct markup *markup, struct cursor *cursor, struct key_tag *key) {
     size_t before = cursor->at;
     if (!cursor_take_next(cursor, markup->tags[TAG_KEY_OPEN])) return false;
     for (size_t start = cursor->at; cursor->at - start <= MAX_KEY_BYTES; cursor->at++) {
-        key->text = cursor_since(cursor, start);
+        *key = (struct key_tag){.text = unquoted(cursor_since(cursor, start))};
         if (take_key_close(markup, cursor, key)) return true;
         if (cursor_peek(cursor) < ' ') break;
     }
@@ -75,15 +91,6 @@ static bool find_tag(struct cursor *cursor) {
     return cursor_peek(cursor) != CURSOR_END;
 }
 
-/* A closing tag that a parameter or the end of the call follows. */
-static bool take_value_close(const struct markup *markup, struct cursor *cursor) {
-    size_t start = cursor->at;
-    if (!cursor_take_tag(cursor, markup->tags[TAG_VALUE_CLOSE])) return false;
-    if (parameters_begin(markup, cursor) || cursor_sees_end(cursor)) return true;
-    cursor->at = start;
-    return false;
-}
-
 static bool sees_call(const struct markup *markup, struct cursor *cursor) {
     size_t start = cursor->at;
     bool is_there = false;
@@ -95,6 +102,37 @@ static bool sees_call(const struct markup *markup, struct cursor *cursor) {
     }
     cursor->at = start;
     return is_there;
+}
+
+/* The opening of another call, up to its first key. It ends a call that has lost its closers. */
+static bool sees_next_call(const struct markup *markup, struct cursor *cursor) {
+    size_t start = cursor->at;
+    bool is_there = false;
+    cursor_take_next(cursor, markup->tags[TAG_CALLS_OPEN]);
+    if (cursor_take_next(cursor, markup->tags[TAG_CALL_OPEN])) {
+        size_t name_at = cursor->at;
+        const char *name;
+        json_t *function;
+        json_object_foreach(markup->functions, name, function) {
+            cursor->at = name_at;
+            if (is_there || !cursor_take(cursor, span_of(name))) continue;
+            cursor_take_tag(cursor, markup->tags[TAG_NAME_CLOSE]);
+            is_there = sees_key(markup, cursor, &(struct key_tag){0});
+        }
+    }
+    cursor->at = start;
+    return is_there;
+}
+
+/* A closing tag that a parameter or the end of the call follows. */
+static bool take_value_close(const struct markup *markup, struct cursor *cursor) {
+    size_t start = cursor->at;
+    if (!cursor_take_tag(cursor, markup->tags[TAG_VALUE_CLOSE])) return false;
+    if (parameters_begin(markup, cursor) || sees_next_call(markup, cursor) ||
+        cursor_sees_end(cursor))
+        return true;
+    cursor->at = start;
+    return false;
 }
 
 /* After tags that would end the call: whether the value is closed once more before the next. */
@@ -131,7 +169,8 @@ static size_t end_of_examples(const struct markup *markup, struct cursor *cursor
 static bool begins_parameter(const struct parameters *parameters, struct cursor *cursor) {
     const struct markup *markup = parameters->markup;
     struct key_tag key, later;
-    if (!take_key(markup, cursor, &key) || is_given(parameters, key.text)) return false;
+    if (!take_key(markup, cursor, &key) || key.is_mended || is_given(parameters, key.text))
+        return false;
     struct parameter known = types_of_parameter(parameters->schema, key.text);
     if (known.lists_some && !known.is_listed) return false;
     while (find_tag(cursor)) {
@@ -157,8 +196,11 @@ static bool take_end(struct parameters *parameters, struct cursor *cursor) {
         /* More white space is a part of the value. */
     } else if (take_value_close(markup, cursor)) {
         end = cursor->at;
+        parameters->holds_close = false;
         is_end = (!has_break || markup->style->pads_values) &&
                  !(sees_closer(markup, cursor) && is_closed_later(markup, cursor));
+    } else if (cursor_sees(cursor, markup->tags[TAG_VALUE_CLOSE])) {
+        parameters->holds_close = true;
     } else if (sees_closer(markup, cursor)) {
         is_end = !is_closed_later(markup, cursor) && !cursor->is_cut;
     } else if (!has_break && cursor_sees(cursor, markup->tags[TAG_CALL_OPEN])) {
@@ -176,6 +218,8 @@ static enum progress read_string(struct parameters *parameters, struct cursor *c
                                  struct buffer *out) {
     if (cursor_peek(cursor) == CURSOR_END) return PROGRESS_FAILED;
     if (take_end(parameters, cursor)) {
+        /* It has no closing tag at its end, so the one within it may have been meant. */
+        if (parameters->holds_close) return PROGRESS_FAILED;
         buffer_push(out, '"');
         parameters->phase = AT_PARAMETER;
         return PROGRESS_MORE;
@@ -210,7 +254,8 @@ static enum progress read_held_value(struct parameters *parameters, struct curso
     if (loose_read(NO_QUOTE, cursor, out)) {
         while (!take_end(parameters, cursor) && is_space(cursor_peek(cursor))) cursor->at++;
         parameters->phase = AT_PARAMETER;
-        if (parameters_begin(parameters->markup, cursor) || cursor_sees_end(cursor))
+        if (parameters_begin(parameters->markup, cursor) ||
+            sees_next_call(parameters->markup, cursor) || cursor_sees_end(cursor))
             return PROGRESS_MORE;
     }
     cursor->at = start;
@@ -242,8 +287,9 @@ static enum progress read_key(struct parameters *parameters, struct cursor *curs
     struct key_tag key;
     if (!take_key(parameters->markup, cursor, &key)) {
         buffer_push(out, '}');
-        bool is_whole =
-            sees_closer(parameters->markup, cursor) || (cursor_sees_end(cursor) && !cursor->is_cut);
+        bool is_whole = sees_closer(parameters->markup, cursor) ||
+                        sees_next_call(parameters->markup, cursor) ||
+                        (cursor_sees_end(cursor) && !cursor->is_cut);
         return is_whole ? PROGRESS_DONE : PROGRESS_FAILED;
     }
     if (is_given(parameters, key.text)) return PROGRESS_FAILED;

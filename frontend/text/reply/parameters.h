@@ -19,6 +19,7 @@ struct parameters {
     struct buffer *keys; /* those read so far, each between two line breaks */
     uint8_t phase;
     size_t literal_end; /* up to here, the tags in it are known to be text */
+    bool holds_close;   /* the value at hand has gone on past a closing tag */
     struct loose json;
 };
 
