@@ -67,6 +67,21 @@ def test_pydantic_ai(weather, api):
     assert weather.calls == [ARGUMENTS] * 2 and seen
 
 
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
+@pytest.mark.usefixtures("weather")
+def test_pydantic_ai_goes_on_after_a_tool_returns_an_image(api):
+    import pydantic_ai
+
+    def weather(city: str):
+        return pydantic_ai.BinaryContent(city.encode(), media_type="image/png")
+
+    async def run():
+        async with pydantic_ai.Agent(f"{api}:any", tools=[weather]) as agent:
+            return (await agent.run("How is it?")).output
+
+    assert asyncio.run(run()) == ANSWER
+
+
 # Each of these keeps its history as the program does. `step` streams one answer, adds it and the
 # tool's result, and returns the counts of the prompt's tokens, those cached and those generated.
 # Claude Code 2.1 and Codex 0.173 follow requests that they sent; OpenCode, the source of the

@@ -68,6 +68,11 @@ def test_an_image_is_refused_only_in_the_new_message(agent):
         refusal.assert_error(400, "image_url", param="messages")
 
 
+def test_a_result_that_lists_files_is_no_attachment(agent):
+    listing = say("tool", [{"type": "file", "name": "notes.txt"}], tool_call_id="call1")
+    assert "notes.txt" in agent.rendered([*HELLO, called(), listing])
+
+
 @pytest.mark.parametrize(
     ("name", "neutral", "other"),
     [
@@ -80,6 +85,8 @@ def test_an_image_is_refused_only_in_the_new_message(agent):
         ("top_n_sigma", -1.0, 2),
         ("dynatemp_range", 0, 1),
         ("guided_regex", None, "a+"),
+        ("regex", "", "a+"),
+        ("min_new_tokens", 0, 3),
         ("bad_words", [], ["a"]),
         ("n_probs", 0, 5),
         ("reasoning_budget", -1, 100),

@@ -107,6 +107,21 @@ def test_a_call_that_is_cut_off_is_no_call(agent):
     message = agent.ok(MESSAGES, ASK | {"tools": [TOOL], "max_tokens": 8})
     assert message["stop_reason"] == "max_tokens"
     assert [block["type"] for block in message["content"]] == ["thinking", "text"]
+    ask = ASK | {"tools": [TOOL], "max_tokens": 9}
+    with agent.anthropic() as client, client.messages.stream(**ask) as stream:
+        assert stream.get_final_message().stop_reason == "max_tokens"
+
+
+@pytest.mark.parametrize("rest", [['"say "', 'hi" now"}'], ['"C:\\new', '\\dir"}'], ["1, ", ",}"]])
+def test_the_client_cannot_complete_a_malformed_call(ntx, tmp_path, rest):
+    model = write_agent(tmp_path / "m.gguf", arguments=['{"n": 1, "city": ', *rest])
+    with (
+        Server(ntx, "-m", model, "-t", 0, *CPU) as server,
+        server.anthropic() as client,
+        client.messages.stream(**ASK, tools=[TOOL]) as stream,
+        pytest.raises(ValueError, match="the call is malformed"),
+    ):
+        stream.get_final_message()
 
 
 def test_large_numbers_in_a_call_keep_their_digits(ntx, tmp_path):
@@ -174,6 +189,22 @@ def test_the_billing_header_is_left_out(agent, system):
     assert_same_prompt(agent, MESSAGES, ASK | {"system": system}, [say("system", "Be"), *HELLO])
 
 
+@pytest.mark.parametrize(
+    ("content", "beside", "shown"),
+    [
+        ("Sun", [text("<system-reminder>Be brief")], "Sun\n<system-reminder>Be brief"),
+        ({"sky": "clear"}, [], '{"sky": "clear"}'),
+        (["a", 1], [], '["a", 1]'),
+    ],
+)
+def test_a_result_takes_data_and_claude_codes_notes(agent, content, beside, shown):
+    use = {"type": "tool_use", "id": "call1", "name": "weather", "input": {"city": "Bern"}}
+    result = {"type": "tool_result", "tool_use_id": "call1", "content": content}
+    body = {"messages": [*HELLO, say("assistant", [use]), say("user", [result, *beside])]}
+    messages = [*HELLO, called(), say("tool", shown, tool_call_id="call1")]
+    assert_same_prompt(agent, MESSAGES, body, messages)
+
+
 def test_an_answer_may_be_begun(agent):
     begun = [*HELLO, say("assistant", "It is")]
     assert_same_prompt(agent, MESSAGES, {"messages": begun}, begun, continue_final_message=True)
@@ -198,6 +229,7 @@ def test_a_full_context_is_refused_in_the_words_that_clients_look_for(small):
         ({"messages": [say("user", [{"type": "text"}])]}, "content[0]"),
         ({"system": 1}, "system"),
         ({"tools": [{"description": "d"}]}, "tools[0]"),
+        ({"tools": [function_tool()]}, "input_schema"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "g"}}, '"g"'),
         ({"tool_choice": {"type": "any"}}, "no tools"),
         ({"stop_sequences": [""]}, "stop"),

@@ -31,7 +31,8 @@ static int add_message(struct transcript *transcript, json_t *given, bool is_new
     json_t *message = json_copy(given);
     json_array_append_new(transcript->messages, message);
     const json_t *content = field_get(message, "content");
-    if (field_get(json_array_get(content, 0), "type")) { /* else a tool's result may be any list */
+    bool is_data = field_is(field_get(message, "role"), "tool") && !transcript_is_parts(content);
+    if (!is_data && field_get(json_array_get(content, 0), "type")) {
         if (transcript_add_content(transcript, content, is_new, err) < 0) return -1;
         move_text(message, "content", &transcript->text);
     }

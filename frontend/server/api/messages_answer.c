@@ -4,6 +4,10 @@
 /* Clients drop a block of thinking whose signature is empty. Nothing checks this one. */
 #define SIGNATURE "ntx"
 
+/* Anthropic's clients complete a call's JSON wherever it stops, and would run a broken call with a
+ * part of its arguments. No JSON can go on like this, within a string or outside. */
+#define BREAK_MARK ",\\ the call is malformed"
+
 static const char *stop_reason(const struct choice *choice) {
     if (!choice->is_over) return NULL;
     if (choice->end.generation.reason == GENERATION_CONTEXT_FULL)
@@ -82,7 +86,7 @@ static void send_delta(struct api_answer *answer, uint32_t index, const char *ty
                          field_of_bytes(text)));
 }
 
-static void tell_news(struct api_answer *answer, const struct news *news) {
+static void tell_news(struct api_answer *answer, const struct news *news, bool is_cut) {
     static const struct {
         const char *type, *key;
     } deltas[] = {[PART_REASONING] = {"thinking_delta", "thinking"},
@@ -97,6 +101,9 @@ static void tell_news(struct api_answer *answer, const struct news *news) {
     }
     if (news->text.size)
         send_delta(answer, news->index, deltas[kind].type, deltas[kind].key, news->text);
+    /* Of an answer that is cut, its stop_reason says so. */
+    if (news->closes && kind == PART_CALL && !news->part->is_whole && !is_cut)
+        send_delta(answer, news->index, deltas[kind].type, deltas[kind].key, span_of(BREAK_MARK));
     if (news->closes && kind == PART_REASONING)
         send_delta(answer, news->index, "signature_delta", "signature", span_of(SIGNATURE));
     if (news->closes)
@@ -110,7 +117,8 @@ static void tell(struct api_answer *answer, struct choice *choice) {
         send_event(answer, "message_start", json_pack("{s:o}", "message", start));
     }
     choice->is_role_told = true;
-    for (struct news news; choice_take_news(choice, &news);) tell_news(answer, &news);
+    for (struct news news; choice_take_news(choice, &news);)
+        tell_news(answer, &news, choice->is_over && choice_is_cut(choice));
 }
 
 static void finish(struct api_answer *answer) {

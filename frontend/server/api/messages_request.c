@@ -38,6 +38,9 @@ static int read_system(struct transcript *transcript, const json_t *body, struct
 /* One with a type is defined or run by Anthropic, such as its web search, and is left out. */
 static int add_tool(json_t *tools, size_t index, const json_t *tool, struct api_error *error) {
     const json_t *type = field_get(tool, "type");
+    if (field_is(type, "function"))
+        return api_refuse(error, "tools",
+                          "tools[%zu] is in OpenAI's form; give its name and input_schema", index);
     if (type && !field_is(type, "custom")) return 0;
     return tools_add(tools, index, field_get(tool, "name"), field_get(tool, "description"),
                      field_get(tool, "input_schema"), json_is_true(field_get(tool, "strict")),
@@ -56,13 +59,18 @@ static int add_result(struct transcript *transcript, const json_t *block, struct
     transcript_begin_result(transcript, field_get(block, "tool_use_id"));
     if (json_is_true(field_get(block, "is_error")))
         transcript_add_text(transcript, span_of("[Error]"));
-    int status = transcript_add_content(transcript, field_get(block, "content"), false, err);
-    transcript_end(transcript);
-    return status;
+    return transcript_add_result(transcript, field_get(block, "content"), err);
 }
 
 static bool is_result(const json_t *block) {
     return field_is(field_get(block, "type"), "tool_result");
+}
+
+/* Claude Code sends its own notes beside a result. As a turn of the user's, one would make many
+ * templates drop the reasoning of every step so far, and all those steps would be read again. */
+static bool is_note_on_result(const struct transcript *transcript, const json_t *block) {
+    return transcript->call_id &&
+           span_starts_with(field_span(field_get(block, "text")), span_of("<system-reminder>"));
 }
 
 /* Templates want the results right after their calls, so they go ahead of the user's own words. */
@@ -76,7 +84,7 @@ static int add_blocks(struct transcript *transcript, const char *role, const jso
         const json_t *block = json_array_get(blocks, i), *type = field_get(block, "type");
         if (is_result(block) || field_is(type, "tool_addition") || field_is(type, "tool_removal"))
             continue;
-        transcript_continue(transcript, role);
+        if (!is_note_on_result(transcript, block)) transcript_continue(transcript, role);
         if (field_is(type, "tool_use"))
             add_call(transcript, block);
         else if (transcript_add_part(transcript, block, is_new, err) < 0)

@@ -171,7 +171,7 @@ static int add_item(struct transcript *transcript, const json_t *item, bool is_n
     if (field_is(type, "custom_tool_call")) return add_call(transcript, item, true, err);
     if (field_is(type, "function_call_output") || field_is(type, "custom_tool_call_output")) {
         transcript_begin_result(transcript, field_get(item, "call_id"));
-        return transcript_add_content(transcript, field_get(item, "output"), false, err);
+        return transcript_add_result(transcript, field_get(item, "output"), err);
     }
     if (field_is(type, "reasoning")) add_reasoning(transcript, item);
     return 0;

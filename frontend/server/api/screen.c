@@ -70,14 +70,14 @@ static const struct group groups[] = {
 
     /* What would change the answer, but is not supported. */
     {0, "dry_multiplier mirostat mirostat_mode xtc_probability dynatemp_range top_a n_probs "
-        "no_repeat_ngram_size ", "0", NULL},
+        "no_repeat_ngram_size min_new_tokens ", "0", NULL},
     {0, "typical_p typ_p tfs_z length_penalty best_of ", "1", NULL},
     {0, "top_n_sigma adaptive_target ", "-1, 0", NULL},
     {0, "min_keep ", "0, 1", NULL},
     {0, "reasoning_budget reasoning_budget_tokens thinking_budget_tokens thinking_budget ", "-1",
         "max_tokens bounds the reasoning and the answer together"},
     {0, "reasoning_format ", "\"auto\", \"deepseek\"", NULL},
-    {0, "grammar guided_grammar guided_regex ", "\"\"", use_schema},
+    {0, "grammar guided_grammar guided_regex regex ebnf ", "\"\"", use_schema},
     {0, "guided_choice structured_outputs ", NULL, use_schema},
     {0, "lora bad_words functions mcp_servers ", "[]", NULL},
     {0, "use_beam_search include_stop_str_in_output post_sampling_probs background ", "false", NULL},

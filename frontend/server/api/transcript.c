@@ -1,6 +1,7 @@
 #include "frontend/server/api/transcript.h"
 
 #include <errno.h>
+#include <stdlib.h>
 
 #include "shared/util.h"
 
@@ -143,12 +144,38 @@ int transcript_add_content(struct transcript *transcript, const json_t *content,
     return 0;
 }
 
+bool transcript_is_parts(const json_t *result) {
+    static const char *const payloads[] = {"text", "source", "data", "tool_name"};
+    const json_t *first = json_array_get(result, 0);
+    struct span type = field_span(field_get(first, "type"));
+    bool is_part = field_get(first, type.data) || span_contains(type, "image") ||
+                   span_starts_with(type, span_of("input_"));
+    for (size_t i = 0; i < ARRAY_SIZE(payloads); i++)
+        is_part |= field_get(first, payloads[i]) != NULL;
+    return type.size && is_part;
+}
+
+int transcript_add_result(struct transcript *transcript, const json_t *result, struct err *err) {
+    bool is_empty = !result || (json_is_array(result) && json_array_size(result) == 0);
+    if (is_empty || json_is_string(result) || transcript_is_parts(result))
+        return transcript_add_content(transcript, result, false, err);
+    char *text = json_dumps(result, JSON_ENCODE_ANY);
+    transcript_add_text(transcript, span_of(text ? text : ""));
+    free(text);
+    return 0;
+}
+
 /* A tool's message can hold no image in OpenAI's chat API, so agents put it in one of the user's,
- * under the words "Attached image(s) from tool result:". */
-static bool speaks_for_tool(const json_t *before, const json_t *message) {
-    const json_t *first = json_array_get(field_get(message, "content"), 0);
-    return field_is(field_get(before, "role"), "tool") &&
-           span_contains(field_span(field_get(first, "text")), "from tool result");
+ * under words such as "Attached image(s) from tool result:". */
+static bool speaks_for_tool(const json_t *messages, size_t index) {
+    static const char *const signs[] = {"tool result", "tool_result", "This is file "};
+    static const char *const between[] = {"user", "system", "developer", NULL};
+    const json_t *first = json_array_get(field_get(json_array_get(messages, index), "content"), 0);
+    bool has_sign = false;
+    for (size_t i = 0; i < ARRAY_SIZE(signs); i++)
+        has_sign |= span_contains(field_span(field_get(first, "text")), signs[i]);
+    while (is_any(field_get(json_array_get(messages, index), "role"), between)) index--;
+    return has_sign && field_is(field_get(json_array_get(messages, index), "role"), "tool");
 }
 
 size_t transcript_find_new(const json_t *messages) {
@@ -156,10 +183,7 @@ size_t transcript_find_new(const json_t *messages) {
     size_t count = json_array_size(messages);
     for (size_t i = count; i-- > 0;) {
         const json_t *role = field_get(json_array_get(messages, i), "role");
-        if (field_is(role, "user"))
-            return speaks_for_tool(json_array_get(messages, i - 1), json_array_get(messages, i))
-                       ? count
-                       : i;
+        if (field_is(role, "user")) return speaks_for_tool(messages, i) ? count : i;
         if (!is_any(role, instructions) && !(i + 1 == count && field_is(role, "assistant"))) break;
     }
     return count;

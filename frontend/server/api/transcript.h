@@ -43,6 +43,12 @@ int transcript_add_part(struct transcript *transcript, const json_t *part, bool 
 int transcript_add_content(struct transcript *transcript, const json_t *content, bool is_new,
                            struct err *err);
 
+/* Whether a tool's result is a list of parts. Data, too, may be a list of things with a type. */
+bool transcript_is_parts(const json_t *result);
+
+/* As content; but a result may be any other JSON too, which is shown as it is. */
+int transcript_add_result(struct transcript *transcript, const json_t *result, struct err *err);
+
 /* The index of the user's new message, if it is the last but for instructions and the start of an
  * answer; else the list's size. */
 size_t transcript_find_new(const json_t *messages);
