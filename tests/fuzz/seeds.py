@@ -87,7 +87,7 @@ def worker_scripts():
     prompt = chain + opening + evaluate(0, root, 70, 1, 4) + WAIT
     yield send(describe) + send(stats) + send(loaded) + send(unload) + send(loaded)
     yield prompt + evaluate(0, 69, 1, 1, 0) + WAIT + send(close, 0) + prompt
-    yield fan + opening + evaluate(0, root, 9, 4, 2, n_guesses=8) + WAIT + evaluate(0, 3, 2, 2, 0)
+    yield fan + opening + evaluate(0, root, 9, 4, 2, n_guesses=9) + WAIT + evaluate(0, 3, 2, 2, 0)
     yield prompt + evaluate(0, 69, 1, 1, 4, 1, is_for_mtp=1) + WAIT + evaluate(0, root, 5, 2, 1, 4)
     yield prompt + evaluate(0, no_commit, 0, 2, 3) + WAIT + evaluate(0, 20, 0, 0, 0)
     yield chain + opening + evaluate(0, root, 100, 1, 1) + send(cancel, 1) + WAIT + send(close, 0)
