@@ -87,7 +87,7 @@ def worker_scripts():
     prompt = chain + opening + evaluate(0, root, 70, 1, 4) + WAIT
     yield send(describe) + send(stats) + send(loaded) + send(unload) + send(loaded)
     yield prompt + evaluate(0, 69, 1, 1, 0) + WAIT + send(close, 0) + prompt
-    yield fan + opening + evaluate(0, root, 9, 4, 2, n_guesses=9) + WAIT + evaluate(0, 3, 2, 2, 0)
+    yield fan + opening + evaluate(0, root, 9, 4, 2, 9) + WAIT + evaluate(0, 3, 2, 2, 0, 2)
     yield prompt + evaluate(0, 69, 1, 1, 4, 1, is_for_mtp=1) + WAIT + evaluate(0, root, 5, 2, 1, 4)
     yield prompt + evaluate(0, no_commit, 0, 2, 3) + WAIT + evaluate(0, 20, 0, 0, 0)
     yield chain + opening + evaluate(0, root, 100, 1, 1) + send(cancel, 1) + WAIT + send(close, 0)
@@ -100,7 +100,8 @@ def worker_scripts():
     finding = send(open_, 90, 2 * PAGE) + WAIT
     yield same + finding + evaluate(1, root, 2, 0, 0) + evaluate(0, root, 2, 0, 0)
     marked = fill(3 * PAGE, 1, (30, 70), (0, 0)) + send(open_, 90, 2 * PAGE, 0, 0, 2, 3 * PAGE)
-    yield same + marked + WAIT + evaluate(1, root, 80, 0, 0) + WAIT + send(close, 1) + finding
+    marked += WAIT + evaluate(1, root, 20, 0, 0) + WAIT + send(close, 1) + WAIT
+    yield same + send(close, 0) + marked + finding + evaluate(2, root, 2, 0, 0) + WAIT
     pushing = b"".join(opening + evaluate(i, root, 150, 0, 0) + WAIT for i in (1, 2))
     yield same + send(close, 0) + chain + pushing + send(close, 1) + WAIT + finding
     yield chain + send(open_, 0, 0, 0, 1) + WAIT + evaluate(0, root, 5, 2, 3)

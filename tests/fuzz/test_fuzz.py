@@ -80,6 +80,7 @@ def test_worker(ntx, tmp_path, drafter):
     elif drafter == "mtp":
         models = [seeds.small_hybrid(n_layers=8, ffn=384).write(tmp_path / "hybrid.gguf")]
         vram = tight_vram(ntx, models[0], *words.split(), "--draft-model", "mtp")
+        vram += MIB // 2  # the least budget has no room for guesses
         words += " --mtp on"
         must_reach |= {"schedule_delta_commit", "marks_choose"}
     else:
