@@ -11,7 +11,7 @@ static bool is_likely(const struct expert_cache *x, const struct expert *expert,
     return n_tokens * experts_use_rate(x, expert) >= LIKELY_USES;
 }
 
-void prefetch_judge(struct prefetch *a, const struct expert_cache *x, uint32_t layer,
+void prefetch_judge(struct prefetch *prefetch, const struct expert_cache *x, uint32_t layer,
                     uint32_t n_tokens, const uint32_t *n_uses) {
     uint32_t n_guesses = 0, n_right = 0;
     for (uint32_t i = 0; x->is_sweep && i < x->layout.model->n_experts; i++) {
@@ -19,7 +19,7 @@ void prefetch_judge(struct prefetch *a, const struct expert_cache *x, uint32_t l
         n_guesses++;
         n_right += n_uses[i] > 0;
     }
-    a->n_tokens = n_right > LEAST_RIGHT * n_guesses ? n_tokens : 0;
+    prefetch->n_tokens = n_right > LEAST_RIGHT * n_guesses ? n_tokens : 0;
 }
 
 static uint32_t next_layer(const struct expert_layout *layout, uint32_t layer) {
@@ -39,24 +39,24 @@ static int read_batch(struct expert_cache *x, struct expert *const *batch, uint3
     return (int)count;
 }
 
-int prefetch_start(struct prefetch *a, struct expert_cache *x, uint32_t layer, enum work_tier from,
-                   struct err *err) {
+int prefetch_start(struct prefetch *prefetch, struct expert_cache *x, uint32_t layer,
+                   enum work_tier from, struct err *err) {
     const struct model *model = x->layout.model;
     layer = next_layer(&x->layout, layer);
-    if (a->n_tokens == 0 || layer >= model->n_layers) return 0;
+    if (prefetch->n_tokens == 0 || layer >= model->n_layers) return 0;
 
-    struct expert *row = experts_of_layer(x, layer), **batch = a->experts + a->count;
+    struct expert *row = experts_of_layer(x, layer), **batch = prefetch->experts + prefetch->count;
     uint32_t count = 0, most = slot_pool_n_slots(experts_pool(x, from - 1, layer)) / 2;
     for (struct expert *expert = row; expert < row + model->n_experts && count < most; expert++)
         if (expert_tier(expert) == from && !expert->where->is_being_read &&
-            !expert->in[WORK_TIER_RAM].is_held && is_likely(x, expert, a->n_tokens))
+            !expert->in[WORK_TIER_RAM].is_held && is_likely(x, expert, prefetch->n_tokens))
             batch[count++] = expert;
 
     int n_started = (from == WORK_TIER_RAM ? experts_send : read_batch)(x, batch, count, err);
-    for (int i = 0; i < n_started; i++) a->origins[a->count++] = from;
+    for (int i = 0; i < n_started; i++) prefetch->origins[prefetch->count++] = from;
     return n_started < 0 ? -1 : 0;
 }
 
-void prefetch_release(struct prefetch *a) {
-    while (a->count > 0) expert_release(a->experts[--a->count]);
+void prefetch_release(struct prefetch *prefetch) {
+    while (prefetch->count > 0) expert_release(prefetch->experts[--prefetch->count]);
 }

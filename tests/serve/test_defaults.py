@@ -86,6 +86,8 @@ def test_a_result_that_lists_files_is_no_attachment(agent):
         ("dynatemp_range", 0, 1),
         ("guided_regex", None, "a+"),
         ("regex", "", "a+"),
+        ("format", "", "json"),
+        ("reasoning", False, {"max_tokens": 100}),
         ("min_new_tokens", 0, 3),
         ("bad_words", [], ["a"]),
         ("n_probs", 0, 5),

@@ -199,6 +199,11 @@ static int read_wish(const json_t *body, const char *name, struct thinking *thin
     const json_t *wish = field_get(body, name), *type = field_get(wish, "type");
     const json_t *effort = json_is_object(wish) ? field_get(wish, "effort") : wish;
     const json_t *enabled = json_is_object(wish) ? field_get(wish, "enabled") : wish;
+    if (field_get(wish, "max_tokens"))
+        return api_unsupported(error, name,
+                               "%s.max_tokens is not supported; max_tokens bounds the reasoning "
+                               "and the answer together",
+                               name);
     if (field_text(effort))
         thinking->effort = field_text(effort);
     else if (effort && !json_is_boolean(wish))

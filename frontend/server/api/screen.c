@@ -77,7 +77,7 @@ static const struct group groups[] = {
     {0, "reasoning_budget reasoning_budget_tokens thinking_budget_tokens thinking_budget ", "-1",
         "max_tokens bounds the reasoning and the answer together"},
     {0, "reasoning_format ", "\"auto\", \"deepseek\"", NULL},
-    {0, "grammar guided_grammar guided_regex regex ebnf ", "\"\"", use_schema},
+    {0, "grammar guided_grammar guided_regex regex ebnf format ", "\"\"", use_schema},
     {0, "guided_choice structured_outputs ", NULL, use_schema},
     {0, "lora bad_words functions mcp_servers ", "[]", NULL},
     {0, "use_beam_search include_stop_str_in_output post_sampling_probs background ", "false", NULL},
