@@ -157,10 +157,11 @@ int output_json(json_t *value, struct err *err) {
     if (!line) return err_set(err, ENOMEM, "out of memory for the JSON output");
     size_t size = strlen(line);
     line[size] = '\n';
-    int status = write_all(line, size + 1, err);
-    free(line);
+    /* The launcher hears first: whoever reads the line may kill us the moment it is out. */
     if (!has_json && launcher_fd >= 0) daemon_report(launcher_fd, NULL);
     has_json = true;
+    int status = write_all(line, size + 1, err);
+    free(line);
     return status;
 }
 

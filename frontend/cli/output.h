@@ -37,7 +37,7 @@ void output_name(const char *name);
 int output_json(json_t *value, struct err *err);
 
 /* Once JSON is out, a failure adds no object of its own. The launcher may be the one to tell of
- * that failure, so it gets a report on `fd` at that moment. */
+ * that failure, so it gets a report on `fd` just before. */
 bool output_has_json(void);
 void output_report_json_to(int fd);
 

@@ -20,7 +20,7 @@ struct child {
     int notes_fd; /* if not 0, where its notes wait */
     int wait_status;
     bool was_killed;   /* by us */
-    bool has_answered; /* a frontend has printed its JSON, whatever came of it afterwards */
+    bool has_answered; /* a frontend has begun its JSON, whatever came of it afterwards */
 };
 
 #define CHILD(program) ((struct child){.name = (program), .link = -1})
