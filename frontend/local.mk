@@ -55,8 +55,8 @@ ntx_frontend_SOURCES = \
 	frontend/cli/session.c frontend/cli/session.h
 
 # Each of these may use those after it.
-ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(MONITOR_LIBS) frontend/cli/libcli.a \
-	$(HTTP_LIBS) $(API_LIBS) $(TURN_LIBS) shared/libshared.a $(UV_LIBS) -lm
+ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(REPORT_LIBS) frontend/cli/libcli.a \
+	$(HTTP_LIBS) $(API_LIBS) $(MONITOR_LIBS) $(TURN_LIBS) shared/libshared.a $(UV_LIBS) -lm
 
 include frontend/text/jinja/local.mk
 include frontend/text/prompt/local.mk
@@ -65,6 +65,7 @@ include frontend/text/reply/local.mk
 include frontend/engine/speculation/local.mk
 include frontend/engine/generation/local.mk
 include frontend/engine/turn/local.mk
+include frontend/engine/monitor/local.mk
 include frontend/server/api/local.mk
 include frontend/server/http/local.mk
 include frontend/cli/batch/local.mk

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <math.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -178,7 +177,7 @@ json_t *output_json_text(const char *text) {
 }
 
 json_t *output_json_number(double number) {
-    return isfinite(number) ? json_real(number) : json_null();
+    return field_of_number(number);
 }
 
 json_t *output_json_tokens(const struct tokens *tokens) {

@@ -6,10 +6,10 @@
 #include <string.h>
 
 #include "frontend/cli/attach.h"
-#include "frontend/cli/monitor/hits.h"
 #include "frontend/cli/monitor/recorder.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/engine/monitor/hits.h"
 #include "shared/ipc/busy_poll.h"
 #include "shared/util.h"
 

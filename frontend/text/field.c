@@ -1,5 +1,7 @@
 #include "frontend/text/field.h"
 
+#include <math.h>
+
 #include "frontend/text/utf8.h"
 
 json_t *field_of_bytes(struct span bytes) {
@@ -9,6 +11,10 @@ json_t *field_of_bytes(struct span bytes) {
     json_t *string = json_stringn_nocheck(valid.data, valid.size);
     buffer_fini(&valid);
     return string;
+}
+
+json_t *field_of_number(double number) {
+    return isfinite(number) ? json_real(number) : json_null();
 }
 
 static int append_piece(const char *data, size_t size, void *buffer) {

@@ -33,6 +33,9 @@ static inline const char *field_text(const json_t *value) {
 /* A new string. Bytes that are not UTF-8 become U+FFFD. */
 json_t *field_of_bytes(struct span bytes);
 
+/* A new number, or null for one that is not finite. */
+json_t *field_of_number(double number);
+
 /* Appends the value without white space, and releases it. */
 void field_write(struct buffer *out, json_t *value);
 

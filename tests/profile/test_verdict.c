@@ -1,5 +1,5 @@
 /* From counters to rates and a sentence, for machines that the tests do not have. */
-#include "frontend/cli/monitor/verdict.h"
+#include "frontend/engine/monitor/verdict.h"
 
 #include <math.h>
 #include <setjmp.h>

@@ -3,6 +3,7 @@
 #include "frontend/cli/commands/setup.h"
 #include "frontend/cli/monitor/plan.h"
 #include "frontend/cli/output.h"
+#include "frontend/engine/monitor/plan.h"
 #include "shared/log.h"
 
 static int report_plan(const struct client *client, const struct options *options,

@@ -8,6 +8,7 @@
 #include "frontend/cli/monitor/report.h"
 #include "frontend/cli/output.h"
 #include "frontend/cli/terminal.h"
+#include "frontend/engine/monitor/report.h"
 #include "shared/util.h"
 
 #define STATUS_INTERVAL_S 0.25

@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "frontend/cli/monitor/daemons.h"
 #include "frontend/cli/monitor/trace_file.h"
+#include "frontend/engine/monitor/daemons.h"
 #include "shared/log.h"
 #include "shared/util.h"
 

@@ -1,4 +1,4 @@
-#include "frontend/cli/monitor/snapshot.h"
+#include "frontend/engine/monitor/snapshot.h"
 
 #include <unistd.h>
 

@@ -1,6 +1,6 @@
 /* Where a mixture's passes find their experts, for people and as JSON. */
-#ifndef NTX_FRONTEND_CLI_MONITOR_HITS_H
-#define NTX_FRONTEND_CLI_MONITOR_HITS_H
+#ifndef NTX_FRONTEND_ENGINE_MONITOR_HITS_H
+#define NTX_FRONTEND_ENGINE_MONITOR_HITS_H
 
 #include <jansson.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "frontend/cli/monitor/process.h"
+#include "frontend/engine/monitor/process.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* The trace rings of the worker and its ioserver, which the worker lends to any frontend. */
-#ifndef NTX_FRONTEND_CLI_MONITOR_DAEMONS_H
-#define NTX_FRONTEND_CLI_MONITOR_DAEMONS_H
+#ifndef NTX_FRONTEND_ENGINE_MONITOR_DAEMONS_H
+#define NTX_FRONTEND_ENGINE_MONITOR_DAEMONS_H
 
 #include <stdbool.h>
 

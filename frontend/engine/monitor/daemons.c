@@ -1,4 +1,4 @@
-#include "frontend/cli/monitor/daemons.h"
+#include "frontend/engine/monitor/daemons.h"
 
 #include <unistd.h>
 

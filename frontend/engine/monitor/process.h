@@ -1,6 +1,6 @@
 /* What /proc says of a process, which may be another user's. */
-#ifndef NTX_FRONTEND_CLI_MONITOR_PROCESS_H
-#define NTX_FRONTEND_CLI_MONITOR_PROCESS_H
+#ifndef NTX_FRONTEND_ENGINE_MONITOR_PROCESS_H
+#define NTX_FRONTEND_ENGINE_MONITOR_PROCESS_H
 
 #include <stdint.h>
 

@@ -1,8 +1,8 @@
-#include "frontend/cli/monitor/hits.h"
+#include "frontend/engine/monitor/hits.h"
 
 #include <stdio.h>
 
-#include "frontend/cli/output.h"
+#include "frontend/text/field.h"
 #include "shared/util.h"
 
 void hits_add(struct work_expert_stats *sum, const struct work_expert_stats *before,
@@ -44,9 +44,9 @@ json_t *hits_json(struct hits hits) {
     if (!hits_are_known(hits)) return json_null();
     /* clang-format off */
     return json_pack("{s:o,s:o,s:o,s:o}",
-        "vram", output_json_number(hits.tiers[WORK_TIER_VRAM]),
-        "ram", output_json_number(hits.tiers[WORK_TIER_RAM]),
-        "storage", output_json_number(hits.tiers[WORK_TIER_STORAGE]),
-        "cpu", output_json_number(hits.cpu));
+        "vram", field_of_number(hits.tiers[WORK_TIER_VRAM]),
+        "ram", field_of_number(hits.tiers[WORK_TIER_RAM]),
+        "storage", field_of_number(hits.tiers[WORK_TIER_STORAGE]),
+        "cpu", field_of_number(hits.cpu));
     /* clang-format on */
 }

@@ -1,9 +1,9 @@
 /* What the system did between two snapshots. A pure function; what is not known is NAN. */
-#ifndef NTX_FRONTEND_CLI_MONITOR_USAGE_H
-#define NTX_FRONTEND_CLI_MONITOR_USAGE_H
+#ifndef NTX_FRONTEND_ENGINE_MONITOR_USAGE_H
+#define NTX_FRONTEND_ENGINE_MONITOR_USAGE_H
 
-#include "frontend/cli/monitor/hits.h"
-#include "frontend/cli/monitor/snapshot.h"
+#include "frontend/engine/monitor/hits.h"
+#include "frontend/engine/monitor/snapshot.h"
 
 enum device_state {
     DEVICE_COMPUTING,

@@ -1,10 +1,10 @@
 /* All that is counted about the running system, at one moment. Taking one involves the worker's
  * loop and never its engine, so it holds up no pass. */
-#ifndef NTX_FRONTEND_CLI_MONITOR_SNAPSHOT_H
-#define NTX_FRONTEND_CLI_MONITOR_SNAPSHOT_H
+#ifndef NTX_FRONTEND_ENGINE_MONITOR_SNAPSHOT_H
+#define NTX_FRONTEND_ENGINE_MONITOR_SNAPSHOT_H
 
-#include "frontend/cli/monitor/daemons.h"
-#include "frontend/cli/monitor/process.h"
+#include "frontend/engine/monitor/daemons.h"
+#include "frontend/engine/monitor/process.h"
 
 struct daemon_snapshot {
     struct process process;

@@ -1,4 +1,4 @@
-#include "frontend/cli/monitor/usage.h"
+#include "frontend/engine/monitor/usage.h"
 
 #include <math.h>
 

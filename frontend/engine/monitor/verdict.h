@@ -1,8 +1,8 @@
 /* Names the bottleneck, and what would help. */
-#ifndef NTX_FRONTEND_CLI_MONITOR_VERDICT_H
-#define NTX_FRONTEND_CLI_MONITOR_VERDICT_H
+#ifndef NTX_FRONTEND_ENGINE_MONITOR_VERDICT_H
+#define NTX_FRONTEND_ENGINE_MONITOR_VERDICT_H
 
-#include "frontend/cli/monitor/usage.h"
+#include "frontend/engine/monitor/usage.h"
 
 struct verdict {
     /* "storage", "link", "cpu", "compute", "frontend", "loading" or "idle" */

@@ -1,4 +1,4 @@
-#include "frontend/cli/monitor/verdict.h"
+#include "frontend/engine/monitor/verdict.h"
 
 #include <stdarg.h>
 #include <stdio.h>

@@ -1,0 +1,49 @@
+#include "frontend/engine/monitor/plan.h"
+
+#include "frontend/engine/monitor/hits.h"
+#include "frontend/text/field.h"
+#include "shared/ipc/cost.h"
+
+uint64_t plan_token_bytes(const struct work_model *model) {
+    return model->dense_bytes + model->expert_bytes / model->n_experts * model->n_choices;
+}
+
+double plan_decode_tok_s(const struct work_model *model) {
+    return 1 / cost_pass_s(&model->load, &model->rates, 1);
+}
+
+static json_t *experts_json(const struct work_model *model) {
+    if (!model->n_experts) return json_null();
+    /* clang-format off */
+    return json_pack("{s:I,s:I,s:I,s:I,s:o}",
+        "per_layer", (json_int_t)model->n_experts,
+        "per_token", (json_int_t)model->n_choices,
+        "bytes", (json_int_t)model->expert_bytes,
+        "weight_bytes_per_token", (json_int_t)plan_token_bytes(model),
+        "expected_hits", hits_json(hits_expected(model)));
+    /* clang-format on */
+}
+
+json_t *plan_json(const struct work_model *model) {
+    const uint64_t *weights = model->weight_bytes;
+    json_t *skipped = json_array();
+    for (uint32_t layer = 0; layer < model->n_layers && layer < WORK_MAX_LAYERS; layer++)
+        if (work_is_skipped(model, layer)) json_array_append_new(skipped, json_integer(layer));
+    /* clang-format off */
+    return json_pack("{s:{s:I,s:I,s:I},s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:o,s:o}",
+        "weight_bytes",
+            "vram", (json_int_t)weights[WORK_TIER_VRAM],
+            "ram", (json_int_t)weights[WORK_TIER_RAM],
+            "storage", (json_int_t)weights[WORK_TIER_STORAGE],
+        "vram_total_bytes", (json_int_t)model->vram_total_bytes,
+        "ram_total_bytes", (json_int_t)model->ram_total_bytes,
+        "ctx_size", (json_int_t)model->ctx_size,
+        "kv_tokens", (json_int_t)model->kv_tokens,
+        "draft_bytes", (json_int_t)model->draft_bytes,
+        "skipped_layers", skipped,
+        "experts", experts_json(model),
+        "expected_decode_tok_s", field_of_number(plan_decode_tok_s(model)),
+        "model", field_of_bytes(span_of(model->source_name)),
+        "backend", field_of_bytes(span_of(model->backend)));
+    /* clang-format on */
+}

@@ -1,0 +1,11 @@
+/* What the system did in an interval, as JSON. */
+#ifndef NTX_FRONTEND_ENGINE_MONITOR_REPORT_H
+#define NTX_FRONTEND_ENGINE_MONITOR_REPORT_H
+
+#include <jansson.h>
+
+#include "frontend/engine/monitor/usage.h"
+
+json_t *report_json(const struct usage *usage);
+
+#endif
