@@ -37,8 +37,9 @@ _ntx_offer_values() {
     local choices
     case $1 in
     MODEL)
-        _filedir
+        [[ -z $cur ]] || _filedir
         ((${#COMPREPLY[@]})) || _ntx_offer_named_models
+        ((${#COMPREPLY[@]})) || _filedir
         ;;
     FILE | PATH) _filedir ;;
     DIR) _filedir -d ;;
@@ -88,6 +89,8 @@ _ntx() {
         _filedir
     elif [[ $cur != -* && -z $command ]] && ((${#commands[@]})); then
         _ntx_offer "${commands[@]}"
+    elif [[ $cur != -* && ${values[-m]-} ]]; then
+        _ntx_offer_values MODEL
     else
         _ntx_offer "${!values[@]}"
     fi

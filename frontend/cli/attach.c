@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "frontend/cli/outcome.h"
+#include "frontend/cli/table.h"
 #include "shared/ipc/daemon.h"
 #include "shared/util.h"
 
@@ -62,13 +63,13 @@ static int check_unchanged(const struct client *client, const char *path, struct
 static void explain_absence(const struct options *options, struct err *err) {
     if (options->model || options->command == COMMAND_STATUS || options->command == COMMAND_TOP ||
         options->command == COMMAND_REPLAN)
-        err_format(err, ENOENT, "no daemons are up in %s; `ntx up -m MODEL` starts them",
+        err_format(err, ENOENT, "no daemons are up in %s; `ntx up MODEL` starts them",
                    options->run_dir);
     else
         err_format(err, OUTCOME_USAGE,
-                   "no model: give -m MODEL, or load one with `ntx up -m MODEL`"
-                   " (no daemons are up in %s)",
-                   options->run_dir);
+                   "no model: give one, as in `ntx %s MODEL`, or load one with `ntx up MODEL`; "
+                   "`ntx list` shows those that are here (no daemons are up in %s)",
+                   command_specs[options->command].name, options->run_dir);
 }
 
 static int check_fit(const struct options *options, const struct client *client, struct err *err) {

@@ -9,7 +9,7 @@
 
 /* clang-format off */
 OPTION(model_name, {"-m", "--model"}, "MODEL",
-       "a GGUF file, ollama:NAME[:TAG] or hf:ORG/REPO[:QUANT]",
+       "a GGUF file, hf:ORG/REPO[:QUANT], or a part of a listed name",
        GROUP_MODEL, WITH_MODEL, TEXT)
 OPTION(hf_repo, {"-hf", "--hf-repo"}, "REPO", "the same as -m hf:REPO",
        GROUP_MODEL, WITH_MODEL, TEXT)

@@ -144,11 +144,18 @@ static int take_option(struct options *options, struct argument argument, struct
     return store_as(options, spec, spec->value ? argument.value : name, name, err);
 }
 
+static bool takes_prompt(const struct options *options) {
+    return options->command == COMMAND_RUN || options->command == COMMAND_CHAT;
+}
+
 static int take_word(struct options *options, const char *word, struct err *err) {
-    if (options->command == COMMAND_PULL && !is_given(options->model_name)) {
-        options->model_name.text = word;
+    if (command_takes_model(options->command) && !options->model_word) {
+        options->model_word = word;
         return 0;
     }
+    if (takes_prompt(options))
+        return usage(err, "unexpected argument '%s'; to ask a question: ntx chat MODEL -p TEXT",
+                     word);
     const char *command = command_specs[options->command].name;
     return usage(err, "unexpected argument '%s'; see `ntx %s --help`", word, command);
 }
@@ -161,8 +168,8 @@ static int name_command(struct options *options, const char *word, struct err *e
         return 0;
     }
     return usage(err,
-                 "unknown command '%s' (a model goes after -m, a prompt after -p); see "
-                 "`ntx --help`",
+                 "unknown command '%s' (a model goes after the command, as in `ntx chat MODEL`); "
+                 "see `ntx --help`",
                  word);
 }
 
@@ -195,7 +202,11 @@ static bool is_empty(struct setting setting) {
 static int check_together(const struct options *options, struct err *err) {
     if (is_given(options->model_name) && is_given(options->hf_repo))
         return usage(err, "-m and -hf both name a model: give one");
-    if (is_empty(options->model_name)) return usage(err, "the model's name is empty");
+    if (options->model_word && (is_given(options->model_name) || is_given(options->hf_repo)))
+        return usage(err, "unexpected argument '%s': %s names the model already%s",
+                     options->model_word, is_given(options->hf_repo) ? "-hf" : "-m",
+                     takes_prompt(options) ? ", and a prompt goes after -p" : "");
+    if (options->model && !*options->model) return usage(err, "the model's name is empty");
     if (is_empty(options->run_dir_name)) return usage(err, "--run-dir is empty");
     if (is_empty(options->draft_model)) return usage(err, "the draft model's name is empty");
     if (is_empty(options->trace)) return usage(err, "--trace is empty");
@@ -224,7 +235,8 @@ static int check_complete(const struct options *options, struct err *err) {
     switch (options->command) {
     case COMMAND_RUN:
         if (has_text) return 0;
-        return usage(err, "no prompt: give -p TEXT or -f FILE, or pipe it in; see `ntx --help`");
+        return usage(err, "no prompt: give -p TEXT or -f FILE, or pipe it in. For a conversation, "
+                          "use `ntx chat MODEL`; see `ntx --help`");
     case COMMAND_CHAT:
         if (has_text || !is_given(options->json)) return 0;
         return usage(err, "--json is for one answer: give -p TEXT or -f FILE, or pipe the text in");
@@ -233,7 +245,7 @@ static int check_complete(const struct options *options, struct err *err) {
         return integer_or(options->chunks, -1) ? 0 : usage(err, "--chunks 0 would score nothing");
     case COMMAND_UP:
         if (options->model || is_given(options->nvme)) return 0;
-        return usage(err, "`ntx up` needs -m MODEL");
+        return usage(err, "`ntx up` needs a MODEL; `ntx list` shows those that are here");
     case COMMAND_REPLAN:
         if (is_given(options->new_vram) || is_given(options->new_ram)) return 0;
         return usage(err, "`ntx replan` needs --vram SIZE, --ram SIZE or both");
@@ -275,6 +287,8 @@ static void settle(struct options *options) {
         options->model = xstrdup(options->model_file.text);
     else if (is_given(options->model_name))
         options->model = xstrdup(options->model_name.text);
+    else if (options->model_word)
+        options->model = xstrdup(options->model_word);
     else if (is_given(options->hf_repo))
         options->model = xasprintf("hf:%s", options->hf_repo.text);
     const char *named_dir = getenv("NTX_RUN_DIR");

@@ -55,11 +55,12 @@ struct options {
     char **arguments; /* all but the program's name, ending in NULL */
     enum command command;
     bool is_command_named;
-    bool is_dialogue;      /* `ntx chat` is to read its messages from the terminal */
-    bool reads_keys;       /* that, or `ntx top` in the foreground: it sets the terminal's modes */
-    bool has_root_reader;  /* the ioserver is root, and we are not */
-    bool is_t_doubtful;    /* -t 1 or -t 2, which are counts of threads to llama.cpp */
-    const char *placement; /* the name of a placement or storage option that was given, or NULL */
+    bool is_dialogue;       /* `ntx chat` is to read its messages from the terminal */
+    bool reads_keys;        /* that, or `ntx top` in the foreground: it sets the terminal's modes */
+    bool has_root_reader;   /* the ioserver is root, and we are not */
+    bool is_t_doubtful;     /* -t 1 or -t 2, which are counts of threads to llama.cpp */
+    const char *model_word; /* the model, if it was named without -m */
+    const char *placement;  /* the name of a placement or storage option that was given, or NULL */
 
     /* These are settled from several options and the environment. */
     char *model; /* or NULL */

@@ -3,30 +3,27 @@
 #include "shared/ipc/work_proto.h"
 
 const struct command_spec command_specs[N_COMMANDS] = {
-    [COMMAND_RUN] = {"run", "-m MODEL [-p TEXT | -f FILE]", "continue a text (the default command)",
+    [COMMAND_RUN] = {"run", "MODEL [-p TEXT | -f FILE]", "continue a text (the default command)",
                      false},
-    [COMMAND_CHAT] = {"chat", "-m MODEL [-p TEXT]", "talk to a model", false},
-    [COMMAND_SERVE] = {"serve", "-m MODEL [--port P]", "serve OpenAI's and Anthropic's APIs",
-                       false},
-    [COMMAND_BATCH] = {"batch", "-m MODEL -i IN -o OUT", "run a file of requests", false},
-    [COMMAND_UP] = {"up", "-m MODEL [--detach]", "load a model and keep it loaded", true},
+    [COMMAND_CHAT] = {"chat", "MODEL [-p TEXT]", "talk to a model", false},
+    [COMMAND_SERVE] = {"serve", "MODEL [--port P]", "serve OpenAI's and Anthropic's APIs", false},
+    [COMMAND_BATCH] = {"batch", "MODEL -i IN -o OUT", "run a file of requests", false},
+    [COMMAND_UP] = {"up", "MODEL [--detach]", "load a model and keep it loaded", true},
     [COMMAND_DOWN] = {"down", "", "stop the daemons that are up", true},
     [COMMAND_STATUS] = {"status", "", "show the processes and the bottleneck", false},
     [COMMAND_TOP] = {"top", "[--interval SECONDS] [-n N]", "the same, live", false},
-    [COMMAND_PLAN] = {"plan", "-m MODEL", "show placement and expected speed", false},
+    [COMMAND_PLAN] = {"plan", "MODEL", "show placement and expected speed", false},
     [COMMAND_REPLAN] = {"replan", "[--vram SIZE] [--ram SIZE]", "change the daemons' budgets",
                         false},
-    [COMMAND_BENCH] = {"bench", "-m MODEL [-p N] [-n N] [-d N]", "measure prefill and decode",
-                       false},
-    [COMMAND_PERPLEXITY] = {"perplexity", "-m MODEL -f FILE", "score a text as llama.cpp does",
-                            false},
-    [COMMAND_TOKENIZE] = {"tokenize", "-m MODEL", "turn standard input into token ids", false},
-    [COMMAND_TEMPLATE] = {"template", "(-m MODEL | --template FILE)",
+    [COMMAND_BENCH] = {"bench", "MODEL [-p N] [-n N] [-d N]", "measure prefill and decode", false},
+    [COMMAND_PERPLEXITY] = {"perplexity", "MODEL -f FILE", "score a text as llama.cpp does", false},
+    [COMMAND_TOKENIZE] = {"tokenize", "MODEL", "turn standard input into token ids", false},
+    [COMMAND_TEMPLATE] = {"template", "(MODEL | --template FILE)",
                           "render a chat request from standard input", false},
     [COMMAND_PULL] = {"pull", "[hf:ORG/REPO[:QUANT]]", "download a model and print its path", true},
     [COMMAND_LIST] = {"list", "", "list the models on this machine", true},
-    [COMMAND_DOCTOR] = {"doctor", "[-m MODEL] [--nvme BDF]",
-                        "check the GPU, memory, storage and VFIO", true},
+    [COMMAND_DOCTOR] = {"doctor", "[MODEL] [--nvme BDF]", "check the GPU, memory, storage and VFIO",
+                        true},
 };
 
 enum {
@@ -53,6 +50,10 @@ enum {
     WITH_MODEL = PLACING | TOKENIZE | TEMPLATE | PULL | DOCTOR,
     ALL = (1 << N_COMMANDS) - 1,
 };
+
+bool command_takes_model(enum command command) {
+    return WITH_MODEL & 1U << command;
+}
 
 #define FLAG .kind = OPTION_FLAG
 #define TEXT .kind = OPTION_TEXT

@@ -57,6 +57,8 @@ struct option_spec {
 
 extern const struct command_spec command_specs[N_COMMANDS];
 
+bool command_takes_model(enum command command);
+
 /* Ends with an entry that has no name. Entries that share a name serve different commands, and
  * agree on whether it takes a value. */
 extern const struct option_spec option_specs[];

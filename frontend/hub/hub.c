@@ -7,10 +7,12 @@
 
 #include "frontend/hub/catalog.h"
 #include "frontend/hub/files.h"
+#include "frontend/hub/match.h"
 #include "frontend/hub/ollama.h"
 #include "frontend/hub/pull.h"
 #include "frontend/hub/shards.h"
 #include "frontend/hub/variant.h"
+#include "shared/log.h"
 #include "shared/util.h"
 
 #define HF_PREFIX "hf:"
@@ -40,11 +42,6 @@ static int resolve_path(const char *path, const struct hub_options *options,
                         struct hub_files *files, struct err *err) {
     if (!*path) return err_set(err, EINVAL, "the model's name is empty");
     if (path_is_folder(path)) return explain_folder(path, err);
-    if (access(path, F_OK) < 0 && errno == ENOENT && !path_has_suffix(path, ".gguf"))
-        return err_set(err, ENOENT,
-                       "cannot open %s: No such file or directory; a model is a path, "
-                       "hf:ORG/REPO[:QUANT] or ollama:NAME[:TAG]",
-                       path);
     if (shards_find(path, files, err) == 0) return 0;
     if (err->code != EACCES || !options->is_for_root) return -1;
     shards_name(path, files);
@@ -62,17 +59,49 @@ static int resolve_hf(const char *name, const struct hub_options *options, struc
     return result;
 }
 
-int hub_resolve(const char *name, const struct hub_options *options, struct hub_files *files,
-                struct err *err) {
-    *files = (struct hub_files){0};
+static bool has_prefix(const char *name, const char *prefix) {
+    return strncmp(name, prefix, strlen(prefix)) == 0;
+}
+
+static int resolve_whole(const char *name, const struct hub_options *options,
+                         struct hub_files *files, struct err *err) {
     int result;
-    if (strncmp(name, HF_PREFIX, strlen(HF_PREFIX)) == 0)
+    if (has_prefix(name, HF_PREFIX))
         result = resolve_hf(name + strlen(HF_PREFIX), options, files, err);
-    else if (strncmp(name, OLLAMA_PREFIX, strlen(OLLAMA_PREFIX)) == 0)
+    else if (has_prefix(name, OLLAMA_PREFIX))
         result = ollama_find(name + strlen(OLLAMA_PREFIX), files, err);
     else
         return resolve_path(name, options, files, err);
     return result < 0 ? err_wrap(err, "%s", name) : 0;
+}
+
+/* A name with a prefix, a file that exists and what starts like a path all mean just themselves. */
+static bool may_be_part(const char *name) {
+    return *name && !strchr("/.~", *name) && !has_prefix(name, HF_PREFIX) &&
+           !has_prefix(name, OLLAMA_PREFIX) && access(name, F_OK) < 0 && errno == ENOENT;
+}
+
+static int resolve_part(const char *part, const struct hub_options *options,
+                        struct hub_files *files, struct err *err) {
+    struct hub_models models;
+    hub_list(&models);
+    const struct hub_model *model = match_model(&models, part, err);
+    int result = model ? resolve_whole(model->name, options, files, err) : -1;
+    if (result == 0) log_note("using %s", model->name);
+    hub_models_fini(&models);
+    if (model || err->code != ENOENT) return result;
+    if (path_has_suffix(part, ".gguf")) return resolve_path(part, options, files, err);
+    return err_set(err, ENOENT,
+                   "%s: No such file, nor a part of a name in `ntx list`; to download a model, "
+                   "name it as hf:ORG/REPO[:QUANT]",
+                   part);
+}
+
+int hub_resolve(const char *name, const struct hub_options *options, struct hub_files *files,
+                struct err *err) {
+    *files = (struct hub_files){0};
+    return may_be_part(name) ? resolve_part(name, options, files, err)
+                             : resolve_whole(name, options, files, err);
 }
 
 /* Takes over `name`. Two caches may be one folder, and two of Ollama's stores may share a name. */

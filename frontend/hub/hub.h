@@ -35,8 +35,9 @@ struct hub_options {
     int (*vet)(const struct hub_files *stubs, struct err *err);
 };
 
-/* `name` is a path, "ollama:NAME[:TAG]" or "hf:ORG/REPO[:QUANT]". Only the last may download, and
- * only if no cache holds the model. After a failure `files` is empty. */
+/* `name` is a path, a part of a listed name (match.h), "ollama:NAME[:TAG]" or
+ * "hf:ORG/REPO[:QUANT]". Only the last may download, and only if no cache holds the model. After a
+ * failure `files` is empty. */
 int hub_resolve(const char *name, const struct hub_options *options, struct hub_files *files,
                 struct err *err);
 void hub_files_fini(struct hub_files *files);

@@ -16,6 +16,7 @@ frontend_hub_libhub_a_SOURCES = \
 	frontend/hub/files.c frontend/hub/files.h \
 	frontend/hub/http.c frontend/hub/http.h \
 	frontend/hub/hub.c frontend/hub/hub.h \
+	frontend/hub/match.c frontend/hub/match.h \
 	frontend/hub/ollama.c frontend/hub/ollama.h \
 	frontend/hub/progress.c frontend/hub/progress.h \
 	frontend/hub/pull.c frontend/hub/pull.h \

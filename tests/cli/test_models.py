@@ -44,3 +44,20 @@ def test_list_gives_names_that_run(ntx, tiny_model):
     assert (model["path"], model["size_bytes"]) == (str(path), tiny_model.stat().st_size)
     assert len(ntx.ok("list").stdout.splitlines()) == 1
     ntx.ok("-m", model["name"], "--offline", "-p", "a", "-n", 1)
+
+
+def test_a_model_is_a_plain_argument(ntx, tiny_model):
+    folder = ntx.cache / "v1/models/org/Little"
+    folder.mkdir(parents=True)
+    path = shutil.copy(tiny_model, folder / "m-Q8_0.gguf")
+    asked = ("-p", "the", "-n", 4, "--seed", 1)
+    expected = ntx.json("-m", path, *asked)["output_ids"]
+    assert ntx.json("run", path, *asked)["output_ids"] == expected
+    assert ntx.json("run", *asked, "little")["output_ids"] == expected
+    assert ntx.json("plan", "hf:org/Little:Q8_0")["weight_bytes"]
+    assert ntx.json("bench", "little", "-p", 0, "-n", 2, "-r", 1)["pass_ms"]
+    ntx.ok("up", "little", "--detach")
+    try:
+        assert_refused(ntx.run("run", path, *asked, "--ram", 0), "attaches")
+    finally:
+        ntx.ok("down")

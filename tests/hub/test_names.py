@@ -160,3 +160,27 @@ def test_says_what_a_path_is(ntx, tmp_path):
     os.mkfifo(tmp_path / "fifo")
     assert_refused(load(ntx, tmp_path / "fifo"), "FIFO")
     assert_refused(load(ntx, "org/repo", cwd=tmp_path), "No such file", "hf:ORG/REPO")
+
+
+def test_a_unique_part_of_a_listed_name_is_that_model(ntx, hub, tmp_path, model):
+    store = ntx.env["OLLAMA_MODELS"] = ntx.home / "store"
+    library = "registry.ollama.ai/library"
+    small = write(ntx.cache / "v1/models/org/Tiny-135M/m-Q8_0.gguf", model)
+    plain = write(ntx.home / ".lmstudio/models/org/Tiny-360M/plain.gguf", model)
+    latest = add_to_ollama(store, f"{library}/tiny/latest", model + bytes(32))
+    tagged = add_to_ollama(store, f"{library}/tiny/8b", model + bytes(64))
+    add_to_ollama(store, f"{library}/tiny/8b-q8_0", model)
+
+    def path_of(name):
+        return ntx.ok("pull", name, cwd=tmp_path).stdout.strip()
+
+    paths = {"135m": small, "org/tiny-3": plain, "plain.gguf": plain}
+    paths |= {"tiny": latest, "tiny:8b": tagged}
+    assert {part: path_of(part) for part in paths} == {k: str(v) for k, v in paths.items()}
+    assert "hf:org/Tiny-135M:Q8_0" in ntx.ok("pull", "135m").stderr
+    assert_refused(ntx.run("pull", "q8_0"), "2 models", "hf:org/Tiny-135M:Q8_0", "tiny:8b-q8_0")
+    for missing in ("ain.gguf", "./135m", "/Tiny-135M", "70b"):
+        assert_refused(ntx.run("pull", missing, cwd=tmp_path), "No such file", status=1)
+    assert_refused(ntx.run("pull", "hf:org/Tiny-135", "--offline"), "not on this machine")
+    assert str(write(tmp_path / "135m", model)) == path_of("135m")
+    assert hub.requests == []

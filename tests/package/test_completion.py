@@ -62,6 +62,8 @@ def test_tab_completes_commands_options_and_values(type_in_bash):
         "ntx --io=di": "ntx --io=direct ",
         "ntx -m my\\ ": "ntx -m my\\ model.gguf ",
         "ntx -m hf:or": "ntx -m hf:org/repo:Q8_0 ",
+        "ntx chat ": "ntx chat hf:org/repo:Q8_0 ",
+        "ntx plan -q my\\ ": "ntx plan -q my\\ model.gguf ",
         "ntx batch -i st": "ntx batch -i startup ",
         "ntx --run-dir my": "ntx --run-dir mydir/",
         "ntx -p st": "ntx -p st",
