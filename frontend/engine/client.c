@@ -449,11 +449,16 @@ static int ask(struct client *client, struct client_call *call, struct work_requ
     return client_submit(client, call, request, err) < 0 ? -1 : client_wait(client, call, err);
 }
 
+int client_take_fd(struct client *client) {
+    int fd = client->received_fd;
+    client->received_fd = -1;
+    return fd;
+}
+
 int client_fetch_fd(struct client *client, struct work_request request, int *fd, struct err *err) {
     struct client_call call = {0};
     if (ask(client, &call, request, err) < 0) return -1;
-    *fd = client->received_fd;
-    client->received_fd = -1;
+    *fd = client_take_fd(client);
     return 0;
 }
 

@@ -66,8 +66,8 @@ struct client *client_connect(const char *address, struct err *err);
 /* The worker closes this client's sequences. Calls in flight are dropped without their on_done. */
 void client_free(struct client *client);
 
-/* As of connecting, or of this client's last WORK_AWAIT or WORK_REPLAN. Any client_dispatch may
- * change the size of the context, after another's replan. */
+/* As of connecting, or of this client's last WORK_DESCRIBE, WORK_AWAIT or WORK_REPLAN. Any
+ * client_dispatch may change the size of the context, after another's replan. */
 const struct work_model *client_model(const struct client *client);
 
 /* Has `on_model` called whenever that is set; NULL ends it. There is one watcher. */
@@ -101,6 +101,9 @@ void client_cancel(struct client *client, struct client_call *call);
 /* Cancels `call` and forgets it, so that it and its outputs may be freed at once. Its sequence
  * stays busy for an unknown time, so this suits a caller that is about to disconnect. */
 void client_abandon(struct client *client, struct client_call *call);
+
+/* In on_done: the descriptor that came with the reply, which is the caller's; -1 if none came. */
+int client_take_fd(struct client *client);
 
 /* Readable when client_dispatch may have work. */
 int client_poll_fd(const struct client *client);

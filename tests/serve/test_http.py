@@ -152,7 +152,7 @@ def test_the_api_key(ticking, from_variable):
 
 
 def test_web_pages_are_refused_by_default(small):
-    for origin in ("https://example.org", "null", f"http://127.0.0.1:{small.port}"):
+    for origin in ("https://example.org", "null", f"http://127.0.0.1:{small.port + 1}"):
         for method in ("POST", "OPTIONS"):
             refusal = small.request(method, TEXT, ONE_TOKEN, {"Origin": origin})
             refusal.assert_error(403, origin, "--cors-origin")
@@ -166,6 +166,23 @@ def test_web_pages_are_refused_by_default(small):
         small.get("/v1/models", {"Host": host}).assert_error(403, host, "--api-key")
     for host in ("LOCALHOST:1", "[::1]:8080", "127.0.0.1", "host.docker.internal:8080"):
         assert small.get("/v1/models", {"Host": host}).status == 200
+
+
+def test_the_servers_own_page_is_allowed_unless_its_name_could_be_a_foreign_one(small, ticking):
+    def status(server, name, **headers):
+        host = f"{name}:{server.port}"
+        headers |= {"Host": host, "Origin": f"http://{host}"}
+        return server.post(TEXT, ONE_TOKEN, headers).status
+
+    machine = socket.gethostname()
+    assert [status(small, name) for name in ("127.0.0.1", "localhost", "[::1]")] == [200] * 3
+    assert [status(small, name) for name in ("example.org", f"{machine}.local")] == [403] * 2
+    with ticking("--host", "0.0.0.0") as server:
+        assert [status(server, n) for n in ("192.0.2.1", machine, f"{machine}.local")] == [200] * 3
+        assert [status(server, n) for n in ("example.org", f"{machine}.example.org")] == [403] * 2
+    with ticking("--api-key", "k") as server:
+        assert status(server, "example.org") == 401
+        assert status(server, "example.org", Authorization="Bearer k") == 200
 
 
 def test_cors_origin(ticking):

@@ -15,10 +15,9 @@ static json_t *whole_json(double number) {
     return isnan(number) ? json_null() : json_integer((json_int_t)number);
 }
 
-/* Takes over `more`. */
-static json_t *process_json(const struct process_usage *p, json_t *more) {
+static json_t *process_json(const struct process_usage *p) {
     /* clang-format off */
-    json_t *object = json_pack("{s:i,s:o,s:o,s:o,s:o,s:o}",
+    return json_pack("{s:i,s:o,s:o,s:o,s:o,s:o}",
         "pid", p->now.pid,
         "uid", whole_json(p->now.uid),
         "cpu_cores", field_of_number(p->cpu_cores),
@@ -26,9 +25,6 @@ static json_t *process_json(const struct process_usage *p, json_t *more) {
         "resident_bytes", whole_json(p->now.resident_bytes),
         "shared_bytes", whole_json(p->now.shared_bytes));
     /* clang-format on */
-    json_object_update(object, more);
-    json_decref(more);
-    return object;
 }
 
 static json_t *worker_json(const struct work_stats *stats) {
@@ -47,11 +43,9 @@ static json_t *worker_json(const struct work_stats *stats) {
     /* clang-format on */
 }
 
-json_t *report_json(const struct usage *u) {
+json_t *report_json_without_processes(const struct usage *u) {
     const struct work_stats *stats = &u->now->stats;
-    json_t *frontends = json_array(), *shares = json_object(), *totals = json_object();
-    for (size_t i = 0; i < u->now->n_frontends; i++)
-        json_array_append_new(frontends, process_json(&u->frontends[i], json_object()));
+    json_t *shares = json_object(), *totals = json_object();
     for (enum device_state state = 0; state < DEVICE_N_STATES; state++) {
         json_object_set_new(shares, state_keys[state], json_real(u->in_passes * u->states[state]));
         json_object_set_new(totals, state_keys[state], json_real(usage_total_s(u->now, state)));
@@ -59,11 +53,9 @@ json_t *report_json(const struct usage *u) {
     json_object_set_new(shares, "idle", json_real(1 - u->in_passes));
     struct verdict verdict = verdict_on(u);
     /* clang-format off */
-    return json_pack("{s:o,s:o,s:o,s:o,s:f,s:f,s:o,s:o,s:o,s:f,s:o,s:f,s:o,s:o,s:o,s:s,s:s}",
-        "ioserver", process_json(&u->ioserver,
-                                 json_pack("{s:I}", "read_bytes", (json_int_t)stats->read_bytes)),
-        "gpuworker", process_json(&u->worker, worker_json(stats)),
-        "frontends", frontends,
+    return json_pack("{s:{s:I},s:o,s:o,s:f,s:f,s:o,s:o,s:o,s:f,s:o,s:f,s:o,s:o,s:o,s:s,s:s}",
+        "ioserver", "read_bytes", (json_int_t)stats->read_bytes,
+        "gpuworker", worker_json(stats),
         "plan", plan_json(&u->now->model),
         "interval_s", u->interval_s,
         "passes_s", u->passes_s,
@@ -79,4 +71,14 @@ json_t *report_json(const struct usage *u) {
         "bottleneck", verdict.bottleneck,
         "advice", verdict.sentence);
     /* clang-format on */
+}
+
+json_t *report_json(const struct usage *u) {
+    json_t *report = report_json_without_processes(u), *frontends = json_array();
+    json_object_update_new(json_object_get(report, "ioserver"), process_json(&u->ioserver));
+    json_object_update_new(json_object_get(report, "gpuworker"), process_json(&u->worker));
+    for (size_t i = 0; i < u->now->n_frontends; i++)
+        json_array_append_new(frontends, process_json(&u->frontends[i]));
+    json_object_set_new(report, "frontends", frontends);
+    return report;
 }

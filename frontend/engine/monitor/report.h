@@ -8,4 +8,7 @@
 
 json_t *report_json(const struct usage *usage);
 
+/* For those who have no business with this machine's processes and users. */
+json_t *report_json_without_processes(const struct usage *usage);
+
 #endif

@@ -10,6 +10,12 @@ static void read_counters(struct daemon_snapshot *daemon,
         daemon->counters[counter] = trace_ring_read_counter(trace_ring, counter);
 }
 
+void snapshot_read_counters(struct snapshot *s, const struct daemon_trace_rings *trace_rings) {
+    s->time_ns = now_ns();
+    read_counters(&s->ioserver, trace_rings->ioserver);
+    read_counters(&s->worker, trace_rings->worker);
+}
+
 static void look_at_processes(struct snapshot *s, const struct trace_ring_reader *worker) {
     int32_t pids[TRACE_RING_PEERS], own_pid = getpid();
     size_t count = trace_ring_read_peers(worker, pids);
@@ -35,9 +41,7 @@ int snapshot_take(struct snapshot *s, struct client *client,
     if (header_fd >= 0) close(header_fd);
     s->model = *client_model(client);
     if (client_stats(client, &s->stats, err) < 0) return -1;
-    s->time_ns = now_ns();
-    read_counters(&s->ioserver, trace_rings->ioserver);
-    read_counters(&s->worker, trace_rings->worker);
+    snapshot_read_counters(s, trace_rings);
     look_at_processes(s, trace_rings->worker);
     return 0;
 }

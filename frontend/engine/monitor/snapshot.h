@@ -23,4 +23,8 @@ struct snapshot {
 int snapshot_take(struct snapshot *snapshot, struct client *client,
                   const struct daemon_trace_rings *trace_rings, struct err *err);
 
+/* The time and the daemons' counters, for a caller that cannot wait and fills in the rest. */
+void snapshot_read_counters(struct snapshot *snapshot,
+                            const struct daemon_trace_rings *trace_rings);
+
 #endif

@@ -5,6 +5,7 @@
 #include <netdb.h>
 #include <stdio.h>
 #include <strings.h>
+#include <sys/utsname.h>
 
 #include "frontend/server/api/salt.h"
 #include "frontend/server/http/peer.h"
@@ -58,6 +59,16 @@ static bool is_in_domain(const char *name, const char *domain) {
     return strcasecmp(dot ? dot + 1 : name, domain) == 0;
 }
 
+/* As other machines of a home network call this one: box, or by mDNS box.local. They could forge
+ * that name, so it counts only if they may call the server anyway. */
+static bool is_machine_name(const char *name) {
+    struct utsname machine;
+    uname(&machine);
+    size_t size = strlen(machine.nodename);
+    return strncasecmp(name, machine.nodename, size) == 0 &&
+           (!name[size] || strcasecmp(name + size, ".local") == 0);
+}
+
 /* A page can point its own name at 127.0.0.1, and is then no foreign origin to the browser. It
  * cannot do that with an address, or with a name that the public DNS will never hold, such as
  * host.docker.internal. */
@@ -66,7 +77,16 @@ static bool is_own_host(const struct access *access, const char *host) {
     char name[NI_MAXHOST];
     snprintf(name, sizeof name, "%.*s", (int)strcspn(host, ":"), host);
     return inet_pton(AF_INET, name, &(struct in_addr){0}) == 1 || is_in_domain(name, "localhost") ||
-           is_in_domain(name, "internal") || (access->host && strcasecmp(name, access->host) == 0);
+           is_in_domain(name, "internal") || (!access->is_loopback && is_machine_name(name)) ||
+           (access->host && strcasecmp(name, access->host) == 0);
+}
+
+/* Whether the request comes from this server's own page. A foreign page that has pointed its name
+ * here looks the same, but lacks the key. */
+static bool is_own_origin(const struct access *access, const char *origin, const char *host) {
+    const char *mark = strstr(origin, "://");
+    return host && mark && strcasecmp(mark + 3, host) == 0 &&
+           (access->key || is_own_host(access, host));
 }
 
 static bool is_allowed_origin(const char *list, const char *origin) {
@@ -89,7 +109,7 @@ int access_check_source(const struct access *access, struct exchange *exchange,
                         host);
     if (access->origins) exchange_add_header(exchange, "Vary", "Origin");
     const char *origin = exchange_header(exchange, "Origin");
-    if (!origin) return 0;
+    if (!origin || is_own_origin(access, origin, host)) return 0;
     if (!is_allowed_origin(access->origins, origin))
         return api_fail(error, HTTP_FORBIDDEN, "origin_not_allowed", NULL,
                         "pages from \"%.100s\" may not call this server; --cors-origin allows it",

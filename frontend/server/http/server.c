@@ -6,6 +6,7 @@
 #include "frontend/server/http/health.h"
 #include "frontend/server/http/metrics.h"
 #include "frontend/server/http/queue.h"
+#include "frontend/server/http/status.h"
 #include "frontend/server/http/transport.h"
 #include "shared/log.h"
 #include "shared/util.h"
@@ -21,6 +22,7 @@ struct server {
     struct transport *transport;
     struct request_queue queue;
     struct health *health;
+    struct status *status;
     uv_timer_t deadline; /* of a drain */
     uint64_t n_requests[HTTP_STATUS_END];
 };
@@ -40,6 +42,12 @@ static int get_health(struct server *server, struct exchange *exchange, struct a
     (void)exchange;
     if (server->phase != LOADING) return 0;
     return api_fail(error, HTTP_UNAVAILABLE, "loading", NULL, "the model is loading");
+}
+
+/* Likewise. */
+static int get_status(struct server *server, struct exchange *exchange, struct api_error *error) {
+    (void)server, (void)exchange, (void)error;
+    return 0;
 }
 
 static int get_metrics(struct server *server, struct exchange *exchange, struct api_error *error) {
@@ -94,7 +102,7 @@ static const struct get_route {
     int (*get)(struct server *server, struct exchange *exchange, struct api_error *error);
 } pages[] = {
     {"/health", get_health}, {"/metrics", get_metrics}, {"/props", get_props},
-    {"/models", get_models}, {"/models/", get_model},
+    {"/models", get_models}, {"/models/", get_model},   {"/status", get_status},
 };
 
 /* Or NULL. */
@@ -127,7 +135,7 @@ static int route(struct server *server, struct exchange *exchange, struct api_er
     return api_fail(error, HTTP_NOT_FOUND, "unknown_url", NULL,
                     "there is no %.100s; this server has /v1/chat/completions, /v1/completions, "
                     "/v1/messages, /v1/responses, /v1/models, /infill, /tokenize, /detokenize, "
-                    "/apply-template, /props, /health and /metrics",
+                    "/apply-template, /props, /status, /health and /metrics",
                     path);
 }
 
@@ -155,7 +163,10 @@ static void on_body(void *context, struct exchange *exchange, struct buffer body
                   access_salt(server->config.access, exchange));
     } else {
         buffer_fini(&body);
-        health_check(server->health, exchange);
+        if (find_page(exchange_path(exchange))->get == get_status)
+            status_report(server->status, exchange);
+        else
+            health_check(server->health, exchange);
     }
 }
 
@@ -201,6 +212,7 @@ struct server *server_open(const struct server_config *config, struct err *err) 
     queue_init(&server->queue, config->loop, config->model,
                unloader_open(config->loop, client, config->idle_unload_s));
     server->health = health_open(config->loop, client);
+    server->status = status_open(config->loop, config->model);
     uv_timer_init(config->loop, &server->deadline);
     server->deadline.data = server;
     return server;
@@ -251,6 +263,7 @@ void server_close(struct server *server) {
 
     queue_fail(&server->queue, &error); /* those whose bodies came only now */
     health_close(server->health);
+    status_close(server->status);
     transport_close(server->transport);
     unloader_close(server->queue.unloader);
     uv_close((uv_handle_t *)&server->deadline, NULL);
