@@ -1,5 +1,9 @@
 /* Hears of writes to open files, through inotify. Their time stamps show a write sooner, but can be
- * put back, as `cp -p` does; and a block device has none. Not safe for threads. */
+ * put back, as `cp -p` does; and a block device has none. Not safe for threads.
+ *
+ * Neither shows a write to a block device that is still under way or goes through another node, a
+ * store through a mapping whose page is already dirty, or a write by another client of a network
+ * file system until the cached attributes expire. */
 #ifndef NTX_IOSERVER_WATCH_H
 #define NTX_IOSERVER_WATCH_H
 

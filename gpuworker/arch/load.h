@@ -1,4 +1,4 @@
-/* From a file's headers to a model. docs/architectures.md says how to add a family. */
+/* From a file's headers to a model. docs/architecture.md says how to add a family. */
 #ifndef NTX_GPUWORKER_ARCH_LOAD_H
 #define NTX_GPUWORKER_ARCH_LOAD_H
 

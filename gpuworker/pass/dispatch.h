@@ -3,7 +3,10 @@
  * If the device has them all, that is three launches. Otherwise the host waits for the router's
  * choices, and then sets storage, the link, the device and the CPU to work at once. A cache too
  * small for one layer takes several rounds. Each choice has its own row of output, and the rows are
- * mixed at the end, so no bit depends on the caches. */
+ * mixed at the end, so no bit depends on the caches.
+ *
+ * Kernels do not read missing experts straight from RAM: what they read would not be cached, and
+ * the CPU's share needs the host to wait for the router anyway. */
 #ifndef NTX_GPUWORKER_PASS_DISPATCH_H
 #define NTX_GPUWORKER_PASS_DISPATCH_H
 

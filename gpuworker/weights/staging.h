@@ -3,7 +3,10 @@
  *
  * There is no thread. Copies run ahead on their own stream, as far as the ring has room, and a
  * ticket and an event for each unit keep them and the kernels out of each other's way. The calling
- * thread blocks only when a unit has yet to come from storage. */
+ * thread blocks only when a unit has yet to come from storage.
+ *
+ * The ring is no deeper when there is a draft: a byte fetched ahead saves PCIe no more than the
+ * resident byte that it would displace. */
 #ifndef NTX_GPUWORKER_WEIGHTS_STAGING_H
 #define NTX_GPUWORKER_WEIGHTS_STAGING_H
 

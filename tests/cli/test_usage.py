@@ -140,7 +140,7 @@ def test_a_commands_help_has_its_own_options(ntx):
 
 
 def test_the_manual_covers_every_command_and_option(ntx):
-    manual = (SOURCE / "docs/commands.md").read_text()
+    manual = (SOURCE / "docs/reference.md").read_text()
     text = ntx.ok("--help").stdout
     assert re.findall(r"^  ([a-z]+) ", text, re.MULTILINE) == COMMANDS
     assert [command for command in COMMANDS if f"`ntx {command}" not in manual] == []

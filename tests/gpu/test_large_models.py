@@ -1,6 +1,6 @@
 """Models larger than their budgets: the same bits, the speed of the link, and budgets that hold.
 
-docs/testing.md names the variables that give the models. Each set-up is loaded once, when the
+models.py names the variables that give the models. Each set-up is loaded once, when the
 first test needs it, and prints its figures.
 """
 

@@ -1,6 +1,6 @@
 """Mixtures larger than their budgets: the same bits, caches that adapt, and budgets that hold.
 
-docs/testing.md names the variables that give the models. Each test prints its figures.
+models.py names the variables that give the models. Each test prints its figures.
 """
 
 import mmap

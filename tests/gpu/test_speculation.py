@@ -1,6 +1,6 @@
 """The speed of speculation and of batches on streamed models. Each test prints its figures.
 
-docs/speculation.md names the variables that give the models.
+models.py names the variables that give the models.
 """
 
 import os

@@ -10,8 +10,6 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 REPO = "org/repo"
 NAME = f"hf:{REPO}"
-LISTING = f"/api/models/{REPO}/tree/main"
-FILES = f"/{REPO}/resolve/main/"
 
 
 @dataclass
@@ -23,11 +21,13 @@ class Request:
 
 
 class MockHub(ThreadingHTTPServer):
-    """Serves `files` as the one repository REPO."""
+    """Serves `files` as the one repository `repo`."""
 
-    def __init__(self):
+    def __init__(self, repo=REPO):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.listing_path = f"/api/models/{repo}/tree/main"
+        self.files_path = f"/{repo}/resolve/main/"
         self.files = {}
         self.listed = {}  # by name, fields that override the truth in the listing
         self.page_size = 1000
@@ -68,14 +68,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
-        name = unquote(url.path.removeprefix(FILES)) if url.path.startswith(FILES) else None
+        is_file = url.path.startswith(hub.files_path)
+        name = unquote(url.path.removeprefix(hub.files_path)) if is_file else None
         first, last = self.headers.get("Range", "0-").removeprefix("bytes=").split("-")
         start, last = int(first), int(last) if last else None
         hub.requests.append(Request(name, start, self.headers["Authorization"], last))
         with contextlib.suppress(ConnectionError):
             if hub.statuses:
                 self.answer(hub.statuses.pop(0), b"<html>no</html>", hub.refusal_headers)
-            elif url.path == LISTING:
+            elif url.path == hub.listing_path:
                 self.send_listing(int(parse_qs(url.query).get("cursor", [0])[0]))
             elif name not in hub.files:
                 self.answer(404, b"")
@@ -99,7 +100,7 @@ class Handler(BaseHTTPRequestHandler):
     def send_listing(self, first):
         hub = self.server
         end = first + hub.page_size
-        link = {"Link": f'<{hub.url}{LISTING}?recursive=true&cursor={end}>; rel="next"'}
+        link = {"Link": f'<{hub.url}{hub.listing_path}?recursive=true&cursor={end}>; rel="next"'}
         entries = [hub.entry(name) for name in list(hub.files)[first:end]]
         self.answer(200, json.dumps(entries).encode(), link if end < len(hub.files) else {})
 

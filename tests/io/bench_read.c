@@ -1,5 +1,9 @@
 /* Measures a running ntx-ioserver: reserving memory, reading its first source through a ring of
- * regions as the worker does, and latency. Compare the reading with `dd iflag=direct` or fio. */
+ * regions as the worker does, and latency. Compare the reading with `dd iflag=direct` or fio.
+ *
+ *     build/ntx-ioserver --io direct --listen /tmp/io.sock MODEL &
+ *     build/tests/io/bench_read /tmp/io.sock
+ */
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -204,5 +204,5 @@ def test_q8_0_takes_about_half_and_stays_near(ntx, model, backend):
             rows.append(worker.sequence().feed(LONG[:950], n_rows=8))
             sizes.append(worker.stats()["kv_bytes"])
     assert sizes[1] <= (0.54 * sizes[0] if backend == "cpu" else sizes[0])  # a GPU maps 2 MiB
-    # Twice what rounding activations to 8 bits does, as in tests/accuracy: see docs/testing.md.
+    # Twice what rounding activations to 8 bits does, as in tests/accuracy.
     assert 0 < distance(rows[1], rows[0]) < 0.06

@@ -39,7 +39,7 @@ def test_it_exports_the_headers_functions_alone_and_with_a_version():
     symbols = output_of("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).split()
     assert set(symbols) == {f"{name}@@NTX_0.1" for name in declared} | {"NTX_0.1"}
     assert "[libntx.so.0]" in output_of("readelf", "-d", LIBRARY)
-    manual = (SOURCE / "docs/library.md").read_text()
+    manual = (SOURCE / "docs/reference.md").read_text()
     assert [name for name in declared if f"`{name}" not in manual] == []
 
 

@@ -13,7 +13,7 @@ COMMON_FILES = {
     "include/ntx.h",
     "share/man/man3/libntx.3",
     "share/bash-completion/completions/ntx",
-    "share/doc/ntx/docs/commands.md",
+    "share/doc/ntx/docs/reference.md",
     "share/ntx/scripts/setup_nvme.sh",
     "lib/systemd/system/ntx-ioserver.service",
     "lib/sysusers.d/ntx.conf",

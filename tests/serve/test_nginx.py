@@ -1,4 +1,4 @@
-"""The nginx set-up of docs/server.md, as it stands there, but for its ports."""
+"""The nginx set-up of docs/service.md, as it stands there, but for its ports."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ def nginx(folder, servers):
     if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no nginx")
     proxy = free_endpoint()
-    [config] = re.findall(r"```nginx\n(.*?)```", (SOURCE / "docs/server.md").read_text(), re.S)
+    [config] = re.findall(r"```nginx\n(.*?)```", (SOURCE / "docs/service.md").read_text(), re.S)
     ports = dict(zip(("8080", "8081", "8082"), (proxy, *servers), strict=True))
     config = re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda port: str(ports[port[0]].port), config)
     (folder / "ntx.conf").write_text(config)

@@ -1,4 +1,11 @@
-/* The Jinja engine's fuzz target, in libFuzzer's form. docs/templates.md says how to run it. */
+/* The Jinja engine's fuzz target, in libFuzzer's form. To run it:
+ *
+ *     clang -g -O1 -fsanitize=fuzzer,address,undefined -D_GNU_SOURCE -I. -o build/fuzz \
+ *         tests/template/fuzz.c $(find frontend/text/jinja -name '*.c') \
+ *         frontend/text/{buffer,utf8}.c shared/{err,log,util}.c -ljansson -lm
+ *     mkdir -p build/corpus && split -l 1 tests/template/cases.txt build/corpus/
+ *     build/fuzz -max_len=400 build/corpus
+ */
 #ifndef NTX_TESTS_TEMPLATE_FUZZ_H
 #define NTX_TESTS_TEMPLATE_FUZZ_H
 

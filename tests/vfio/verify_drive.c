@@ -1,5 +1,13 @@
 /* verify_drive ADDRESS FILE: compares FILE with the start of a running ntx-ioserver's first source.
- * Reads of many sizes are in flight together, and each gets a new region while the others go on. */
+ * Reads of many sizes are in flight together, and each gets a new region while the others go on.
+ *
+ * To check a real drive, run the last two in separate terminals. `dmesg` should then show no DMAR
+ * or AMD-Vi fault, and `ntx bench --nvme BDF --ram 0` gives the drive's speed.
+ *
+ *     make -C build all tests/vfio/verify_drive
+ *     sudo build/ntx-ioserver -v --nvme 0000:01:00.0 --listen @verify
+ *     sudo build/tests/vfio/verify_drive @verify model.gguf
+ */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>

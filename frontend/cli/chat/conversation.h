@@ -1,4 +1,4 @@
-/* A conversation is a JSON array of OpenAI's chat messages. Its file is described in docs/chat.md.
+/* A conversation is a JSON array of OpenAI's chat messages. docs/reference.md describes its file.
  */
 #ifndef NTX_FRONTEND_CLI_CHAT_CONVERSATION_H
 #define NTX_FRONTEND_CLI_CHAT_CONVERSATION_H

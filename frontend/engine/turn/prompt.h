@@ -15,7 +15,7 @@ enum chat_ending {
     CHAT_BARE,      /* whatever the model writes, since no answer is opened */
 };
 
-/* In the shapes that chat templates take (docs/templates.md). All is lent. */
+/* In the shapes that chat templates take (docs/api.md). All is lent. */
 struct turn_chat {
     json_t *messages;
     json_t *tools;      /* or NULL */

@@ -1,5 +1,5 @@
 /* Holds an answer to a graph (graph.h), token by token. What it lets through can always be
- * finished. docs/structured-output.md lists the keywords of schemas, and the limits.
+ * finished. docs/api.md lists the keywords of schemas, and the limits.
  *
  * A grammar and a grammar_vocab never change once made, so threads and sequences may share them.
  * A grammar_state belongs to one sequence. */

@@ -1,5 +1,6 @@
 /* Compiles a JSON schema into rules. They allow only values that the schema does, though not all of
- * those: docs/structured-output.md says which are left out. */
+ * those. docs/api.md says which a user may miss. Also left out are keys and `enum` values in any
+ * spelling but the plain one, \u for printable ASCII, and an integer with a point. */
 #ifndef NTX_FRONTEND_TEXT_GRAMMAR_SCHEMA_H
 #define NTX_FRONTEND_TEXT_GRAMMAR_SCHEMA_H
 

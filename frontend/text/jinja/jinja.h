@@ -1,6 +1,9 @@
 /* Jinja templates, rendered byte for byte as Python's Jinja2 renders them with Hugging Face's
  * settings for chat. What is not supported is an error that names it. A compiled template never
- * changes, so threads may share it. This is the module's only public header. */
+ * changes, so threads may share it. This is the module's only public header.
+ *
+ * One difference: `map`, `select` and their like run at once, so a fault in one is an error even if
+ * nothing reads its result. */
 #ifndef NTX_FRONTEND_TEXT_JINJA_JINJA_H
 #define NTX_FRONTEND_TEXT_JINJA_JINJA_H
 

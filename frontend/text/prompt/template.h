@@ -40,9 +40,9 @@ struct chat_prompt {
  *   add_generation_prompt   true unless given
  *   continue_final_message  the prompt ends within the last message (continuation.h)
  *   cache_salt              answers are replayed (replay.h) only to requests with the same
- * What the template would refuse or lose is put another way (docs/templates.md). A fault of the
- * request, one that the template raises even so included, is EINVAL; a prompt past the limits is
- * E2BIG. `prompt` starts as {0}, and a failure leaves it so. */
+ * What the template would refuse or lose is put another way (history.h, writer.h). A fault of
+ * the request, one that the template raises even so included, is EINVAL; a prompt past the limits
+ * is E2BIG. `prompt` starts as {0}, and a failure leaves it so. */
 int template_render(const struct template *template, const json_t *request,
                     struct chat_prompt *prompt, struct err *err);
 void chat_prompt_fini(struct chat_prompt *prompt);
