@@ -6,6 +6,7 @@ frontend_engine_libengine_a_SOURCES = \
 
 frontend_cli_libcli_a_SOURCES = \
 	frontend/cli/attach.c frontend/cli/attach.h \
+	frontend/cli/foreign.c frontend/cli/foreign.h \
 	frontend/cli/help.c frontend/cli/help.h \
 	frontend/cli/limits.c frontend/cli/limits.h \
 	frontend/cli/option_list.h \

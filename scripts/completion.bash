@@ -79,8 +79,9 @@ _ntx() {
 
     mapfile -t commands < <(sed -n '/^Commands:/,/^$/s/^  \([a-z][a-z-]*\).*/\1/p' <<<"$help")
     if ((${#commands[@]})); then
+        _ntx_read_options < <("$program" run --help 2>/dev/null)
         _ntx_find_command
-        _ntx_read_options < <("$program" "${command:-run}" --help 2>/dev/null)
+        [[ -z $command ]] || _ntx_read_options < <("$program" "$command" --help 2>/dev/null)
     fi
 
     if [[ $prev == -* && ${values[$prev]-} ]]; then

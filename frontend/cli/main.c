@@ -39,8 +39,7 @@ static int run_command(const struct options *options, int *signal_number, struct
 
     struct session *session = session_new(err);
     if (!session) return -1;
-    if (options->is_t_doubtful)
-        log_note("-t is the temperature in ntx, like --temp; for threads, give --threads");
+    options_note_doubts(options);
     int status = commands[options->command](session, options, err);
     if (status == 0) question_note_unread(options);
     struct err later; /* a command's own failure is the one to tell */

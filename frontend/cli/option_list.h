@@ -35,9 +35,11 @@ ALSO(file, {"-f", "--file"}, "FILE", "the same, from a file; - is standard input
        GROUP_COMMAND, CHAT, TEXT)
 OPTION(system, {"--system", "-sys", "--system-prompt"}, "TEXT", "the system message",
        GROUP_COMMAND, CHAT, TEXT)
+OPTION(reasoning, {"-rea", "--reasoning"}, "on|off|auto", "whether a model that can think does (auto)",
+       GROUP_COMMAND, CHAT | SERVE | BATCH, CHOICE)
 OPTION(reasoning_effort, {"--reasoning-effort"}, "LEVEL",
        "for the template: low, medium, high, or none for no thinking",
-       GROUP_COMMAND, CHAT, TEXT)
+       GROUP_COMMAND, CHAT | SERVE | BATCH, TEXT)
 OPTION(template_variables, {"--chat-template-kwargs"}, "JSON",
        "variables for the template, such as enable_thinking",
        GROUP_COMMAND, CHAT | SERVE | BATCH, TEXT)
@@ -200,12 +202,10 @@ OPTION(version, {"--version"}, NULL, "show the version",
 UNSTORED({"--chat"}, NULL, NULL, GROUP_HIDDEN, CHAT, .kind = OPTION_COMMAND)
 UNSTORED({"--benchmark"}, NULL, NULL, GROUP_HIDDEN, BENCH, .kind = OPTION_COMMAND)
 OPTION(for_library, {"--for-library"}, NULL, NULL, GROUP_HIDDEN, UP, FLAG)
-UNSTORED({"--streaming"}, NULL, NULL, GROUP_HIDDEN, ALL, .kind = OPTION_IGNORED)
-UNSTORED({"-ngl", "--n-gpu-layers", "--gpu-layers"}, "N", use_vram,
-       GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED)
-UNSTORED({"-ot", "--override-tensor"}, "RULE", use_vram, GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED)
-UNSTORED({"-ncmoe", "--n-cpu-moe"}, "N", use_caches, GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED)
-UNSTORED({"-cmoe", "--cpu-moe"}, NULL, use_caches, GROUP_HIDDEN, ALL, .kind = OPTION_REFUSED)
+OPTION(key_type, {"-ctk", "--cache-type-k"}, "f16|q8_0", "with the same -ctv, means --kv-type",
+       GROUP_HIDDEN, ALL, CHOICE)
+OPTION(value_type, {"-ctv", "--cache-type-v"}, "f16|q8_0", "with the same -ctk, means --kv-type",
+       GROUP_HIDDEN, ALL, CHOICE)
 
 OPTION(worker, {"--worker"}, "ADDRESS", "the worker's socket, if not that of `ntx up`",
        GROUP_INTERNAL, ALL, TEXT)

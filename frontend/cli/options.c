@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "frontend/cli/foreign.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/table.h"
 #include "shared/ipc/daemon.h"
@@ -17,9 +18,10 @@
 /* One option with its value, or one bare word. */
 struct argument {
     const char *word;
-    const struct option_spec *spec; /* NULL for a bare word or an unknown option */
-    const char *name;               /* the table's spelling that matched */
-    const char *value;              /* or NULL */
+    const struct option_spec *spec;       /* NULL for a bare word or an unknown option */
+    const char *name;                     /* the table's spelling that matched */
+    const char *value;                    /* or NULL */
+    const struct foreign_option *foreign; /* in place of `spec`, or NULL */
 };
 
 static bool is_option(const char *word) {
@@ -31,12 +33,26 @@ static void look_up(struct argument *argument, size_t length, enum command comma
     for (const struct option_spec *spec = option_specs; spec->names[0]; spec++) {
         for (int i = 0; i < OPTION_MAX_NAMES && spec->names[i]; i++) {
             const char *name = spec->names[i];
-            if (strlen(name) != length || memcmp(name, argument->word, length) != 0) continue;
+            if (!foreign_is_spelling((struct span){argument->word, length}, span_of(name)))
+                continue;
             argument->spec = spec;
             argument->name = name;
             if (option_applies(spec, command)) return;
         }
     }
+}
+
+static struct span name_in(const char *word) {
+    return (struct span){word, strcspn(word, "=")};
+}
+
+/* Some take a value only if it is one of theirs, as in "-fa on" and "-fa MODEL". */
+static bool look_up_foreign(struct argument *argument, char ***rest) {
+    struct span name = name_in(argument->word);
+    if (!argument->value && **rest && foreign_find(name, **rest)) argument->value = *(*rest)++;
+    argument->foreign = foreign_find(name, argument->value);
+    if (argument->foreign) argument->spec = NULL;
+    return argument->foreign != NULL;
 }
 
 /* Takes "word", "--flag", "--name value" or "--name=value" off a list that ends in NULL. */
@@ -45,9 +61,10 @@ static struct argument next_argument(char ***rest, enum command command) {
     if (!is_option(argument.word)) return argument;
     size_t length = strcspn(argument.word, "=");
     look_up(&argument, length, command);
-    if (argument.word[length] == '=')
-        argument.value = argument.word + length + 1;
-    else if (argument.spec && argument.spec->value && **rest)
+    if (argument.word[length] == '=') argument.value = argument.word + length + 1;
+    bool is_ours = argument.spec && option_applies(argument.spec, command);
+    if (!is_ours && look_up_foreign(&argument, rest)) return argument;
+    if (!argument.value && argument.spec && argument.spec->value && **rest)
         argument.value = *(*rest)++;
     return argument;
 }
@@ -92,7 +109,7 @@ static struct setting *setting_of(struct options *options, const struct option_s
 static int store(struct options *options, const struct option_spec *spec, const char *text,
                  struct err *err) {
     if (spec->kind == OPTION_STOP) return add_stop(options, text, err);
-    if (spec->kind == OPTION_COMMAND || spec->kind == OPTION_IGNORED) return 0;
+    if (spec->kind == OPTION_COMMAND) return 0;
     struct setting *setting = setting_of(options, spec);
     setting->text = text;
     switch (spec->kind) {
@@ -122,9 +139,10 @@ static bool is_thread_count(const struct options *options, struct argument argum
 static int take_option(struct options *options, struct argument argument, struct err *err) {
     const struct option_spec *spec = argument.spec;
     const char *name = argument.name, *command = command_specs[options->command].name;
+    if (!spec && foreign_find(name_in(argument.word), ""))
+        return usage(err, "%s needs a value", argument.word);
     if (!spec || (spec->group == GROUP_INTERNAL && options->program != PROGRAM_FRONTEND))
         return usage(err, "unknown option '%s'; see `ntx %s --help`", argument.word, command);
-    if (spec->kind == OPTION_REFUSED) return usage(err, "%s: %s", name, spec->help);
     if (is_thread_count(options, argument))
         return usage(err,
                      "-t is the temperature in ntx: for threads give --threads %s, and for "
@@ -142,6 +160,43 @@ static int take_option(struct options *options, struct argument argument, struct
             strcmp(argument.value, "1") == 0 || strcmp(argument.value, "2") == 0;
     if (spec->group == GROUP_PLACEMENT) options->placement = name;
     return store_as(options, spec, spec->value ? argument.value : name, name, err);
+}
+
+int options_add(struct options *options, const char *name, const char *value, struct err *err) {
+    struct argument argument = {.word = name};
+    size_t length = strcspn(name, "=");
+    look_up(&argument, length, options->command);
+    if (name[length] == '=') value = name + length + 1;
+    if (argument.spec && argument.spec->value) argument.value = value;
+    return take_option(options, argument, err);
+}
+
+static int take_foreign(struct options *options, struct argument argument, struct err *err) {
+    const struct foreign_option *foreign = argument.foreign;
+    int length = (int)name_in(argument.word).size;
+    if (foreign->action == FOREIGN_REFUSED)
+        return usage(err, "%.*s: %s", length, argument.word, foreign->text);
+    if (foreign->action == FOREIGN_RENAMED)
+        return options_add(options, foreign->text, argument.value, err) < 0
+                   ? err_wrap(err, "%.*s", length, argument.word)
+                   : 0;
+    char *earlier = options->ignored;
+    options->ignored =
+        xasprintf("%s%s%.*s", earlier ? earlier : "", earlier ? ", " : "", length, argument.word);
+    free(earlier);
+    return 0;
+}
+
+/* llama.cpp has a type for keys and one for values, each f16 by default. ntx has one for both. */
+static int take_cache_types(struct options *options, struct err *err) {
+    const char *keys = options->key_type.text, *values = options->value_type.text;
+    if (!keys && !values) return 0;
+    const char *type = is_given(options->kv_type) ? options->kv_type.text : "f16";
+    if (keys && values && !is_given(options->kv_type)) type = keys;
+    if ((keys && strcmp(keys, type) != 0) || (values && strcmp(values, type) != 0))
+        return usage(err, "ntx keeps keys and values in one type: give -ctk and -ctv the same, or "
+                          "just --kv-type q8_0");
+    return options_add(options, "--kv-type", type, err);
 }
 
 static bool takes_prompt(const struct options *options) {
@@ -167,6 +222,8 @@ static int name_command(struct options *options, const char *word, struct err *e
         options->is_command_named = true;
         return 0;
     }
+    if (foreign_command(word))
+        return usage(err, "unknown command '%s'; use `ntx %s`", word, foreign_command(word));
     return usage(err,
                  "unknown command '%s' (a model goes after the command, as in `ntx chat MODEL`); "
                  "see `ntx --help`",
@@ -184,7 +241,7 @@ static const char *preview(struct options *options, char **rest) {
         if (!is_option(argument.word)) {
             if (!command_word && !is_lost) command_word = argument.word;
         } else if (!spec) {
-            is_lost = true;
+            is_lost |= !argument.foreign;
         } else if (spec->kind == OPTION_COMMAND) {
             options->command = (enum command)__builtin_ctz(spec->commands);
         } else if (spec->offset == offsetof(struct options, json)) {
@@ -221,6 +278,8 @@ static int check_together(const struct options *options, struct err *err) {
         return usage(err, "--repeat-penalty must be above 0; 1 turns it off");
     if (is_given(options->interval) && options->interval.real < 0.01)
         return usage(err, "--interval must be at least 0.01");
+    if (is_given(options->overwrite) && is_given(options->retry_failed))
+        return usage(err, "--retry-failed keeps the answers that --overwrite deletes: give one");
     if (is_given(options->logprobs) && !is_given(options->json))
         return usage(err, "--logprobs needs --json");
     return 0;
@@ -308,17 +367,31 @@ int options_parse(struct options *options, enum program program, int argc, char 
     while (*rest) {
         struct argument argument = next_argument(&rest, options->command);
         if (argument.word == command_word) continue;
-        if (is_option(argument.word) ? take_option(options, argument, err) < 0
-                                     : take_word(options, argument.word, err) < 0)
-            return -1;
+        int status = argument.foreign           ? take_foreign(options, argument, err)
+                     : is_option(argument.word) ? take_option(options, argument, err)
+                                                : take_word(options, argument.word, err);
+        if (status < 0) return -1;
     }
+    if (take_cache_types(options, err) < 0) return -1;
     settle(options);
     if (is_given(options->help) || is_given(options->version)) return 0;
     if (take_environment(options, err) < 0 || check_together(options, err) < 0) return -1;
     return check_complete(options, err);
 }
 
+void options_note_doubts(const struct options *options) {
+    if (options->ignored)
+        log_note("ignoring %s: ntx decides such things by itself", options->ignored);
+    if (options->is_t_doubtful)
+        log_note("-t is the temperature in ntx, like --temp; for threads, give --threads");
+    const char *cache = options->cache_ram.text;
+    if (cache && !cache[strspn(cache, "0123456789")] && options->cache_ram.size_bytes > 0 &&
+        options->cache_ram.size_bytes < MIB)
+        log_note("--cache-ram %s is bytes in ntx; for MiB, write %sM", cache, cache);
+}
+
 void options_fini(struct options *options) {
+    free(options->ignored);
     free(options->run_dir);
     free(options->model);
 }

@@ -62,6 +62,8 @@ struct options {
     const char *model_word; /* the model, if it was named without -m */
     const char *placement;  /* the name of a placement or storage option that was given, or NULL */
 
+    char *ignored; /* the names of other programs' options that ntx has no use for, or NULL */
+
     /* These are settled from several options and the environment. */
     char *model; /* or NULL */
     char *run_dir;
@@ -85,6 +87,12 @@ struct options {
 int options_parse(struct options *options, enum program program, int argc, char **argv,
                   struct err *err);
 void options_fini(struct options *options);
+
+/* Notes what a user of llama.cpp may have meant otherwise. */
+void options_note_doubts(const struct options *options);
+
+/* Takes one more option, which is checked as on the command line. Points to `value`. */
+int options_add(struct options *options, const char *name, const char *value, struct err *err);
 
 static inline bool is_given(struct setting setting) {
     return setting.text != NULL;

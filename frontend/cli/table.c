@@ -13,16 +13,15 @@ const struct command_spec command_specs[N_COMMANDS] = {
     [COMMAND_STATUS] = {"status", "", "show the processes and the bottleneck", false},
     [COMMAND_TOP] = {"top", "[--interval SECONDS] [-n N]", "the same, live", false},
     [COMMAND_PLAN] = {"plan", "MODEL", "show placement and expected speed", false},
-    [COMMAND_REPLAN] = {"replan", "[--vram SIZE] [--ram SIZE]", "change the daemons' budgets",
-                        false},
+    [COMMAND_REPLAN] = {"replan", "--vram SIZE | --ram SIZE", "change the daemons' budgets", false},
     [COMMAND_BENCH] = {"bench", "MODEL [-p N] [-n N] [-d N]", "measure prefill and decode", false},
     [COMMAND_PERPLEXITY] = {"perplexity", "MODEL -f FILE", "score a text as llama.cpp does", false},
     [COMMAND_TOKENIZE] = {"tokenize", "MODEL", "turn standard input into token ids", false},
-    [COMMAND_TEMPLATE] = {"template", "(MODEL | --template FILE)",
+    [COMMAND_TEMPLATE] = {"template", "MODEL | --template FILE",
                           "render a chat request from standard input", false},
     [COMMAND_PULL] = {"pull", "[hf:ORG/REPO[:QUANT]]", "download a model and print its path", true},
     [COMMAND_LIST] = {"list", "", "list the models on this machine", true},
-    [COMMAND_DOCTOR] = {"doctor", "[MODEL] [--nvme BDF]", "check the GPU, memory, storage and VFIO",
+    [COMMAND_DOCTOR] = {"doctor", "[MODEL] [--nvme BDF]", "check the GPU, memory and storage",
                         true},
 };
 
@@ -64,11 +63,6 @@ bool command_takes_model(enum command command) {
 #define REAL(from, to) .kind = OPTION_REAL, .least = (from), .most = (to)
 #define FOR_WORKER .daemon = OPTION_FOR_WORKER
 #define FOR_IOSERVER .daemon = OPTION_FOR_IOSERVER
-
-static const char use_vram[] = "ntx places the weights by itself; to limit its share of the GPU, "
-                               "give --vram SIZE";
-static const char use_caches[] = "ntx keeps the most used experts in VRAM by itself; to limit its "
-                                 "caches, give --vram SIZE and --ram SIZE, and see `ntx plan`";
 
 const struct option_spec option_specs[] = {
 #define OPTION(field, ...) {__VA_ARGS__, .offset = offsetof(struct options, field)},

@@ -34,8 +34,6 @@ enum option_kind {
     OPTION_SIZE,
     OPTION_STOP,    /* adds to options.stops */
     OPTION_COMMAND, /* another way to name the one command in `commands` */
-    OPTION_IGNORED, /* asks for what ntx does anyway */
-    OPTION_REFUSED, /* `help` says what to do instead */
 };
 
 /* The daemon that the launcher hands an option to, as it was typed and under its first name. */

@@ -10,7 +10,7 @@ import pytest
 from tests.batch.conftest import TEMPLATE
 from tests.batch.jobs import CPU, answers, records, requests, write
 from tests.batch.test_resuming import start_until
-from tests.support.programs import assert_refused, stopped
+from tests.support.programs import TIMEOUT_S, assert_refused, stopped, wait_until
 from tests.support.tiny import TinyModel, shard_paths
 
 A, B, C, D = requests(4)
@@ -107,3 +107,26 @@ def test_every_shard_of_the_model_counts(ntx, tmp_path):
     command = ("batch", "-i", write(tmp_path / "in", [A]), "-o", tmp_path / "out", *CPU)
     ntx.ok(*command, "-m", shard_paths(paths[0], 3)[0])
     assert_refused(ntx.run(*command, "-m", shard_paths(paths[1], 3)[0]), "different model")
+
+
+def test_a_retry_that_is_killed_loses_no_answer(ntx, model, tmp_path):
+    lines = requests(300, 4)
+    lines[::2] = [line | {"prompt": "#" * 300} for line in lines[::2]]
+    source, out = write(tmp_path / "in", lines), tmp_path / "out"
+    assert ntx.run("batch", model, "-i", source, "-o", out, *CPU, "-c", 256).returncode == 3
+    kept = [record for record in records(out) if not record["error"]]
+    assert len(kept) == 150
+
+    def n_answers():
+        return out.read_bytes().count(b'"error":null')
+
+    with ntx.up(model, *CPU):
+        command = ("batch", "-i", source, "-o", out, "--retry-failed")
+        for n_more in (0, 1, 20):
+            wanted = min(n_answers() + n_more, len(lines))
+            with ntx.start(*command, program="ntx-frontend") as process:
+                assert wait_until(lambda wanted=wanted: n_answers() >= wanted, TIMEOUT_S)
+                process.kill()
+        ntx.ok(*command)
+    assert len(answers(out)) == len(lines)
+    assert records(out)[1::2] == kept

@@ -46,7 +46,23 @@ COMMANDS = [
         ("-t 8", ["--threads", "--temp"]),
         ("bench -t 16", ["--threads"]),
         ("perplexity -t 2", ["--threads"]),
-        ("-ngl 99", ["-ngl", "--vram"]),
+        ("-ngl 20", ["-ngl", "--vram"]),
+        ("-ngl 0", ["--backend cpu"]),
+        ("-ngl", ["-ngl needs a value"]),
+        ("ps", ["ntx status"]),
+        ("-ctk q8_0", ["-ctv", "--kv-type q8_0"]),
+        ("-ctk q8_0 -ctv f16", ["one type"]),
+        ("-ctk f16 -ctv f16 --kv-type q8_0", ["one type"]),
+        ("-ctk q4_0 -ctv q4_0", ["-ctk", "f16|q8_0"]),
+        ("--mirostat 2", ["--mirostat", "--top-p"]),
+        ("--dry-multiplier=0.8", ["--dry-multiplier", "lacks"]),
+        ("--typical 1x", ["--typical", "lacks"]),
+        ("serve --no-jinja", ["--template"]),
+        ("serve --rope-scale 4", ["--rope-scale", "file"]),
+        ("serve --reasoning-format none", ["reasoning_content"]),
+        ("run -a name", ["-a", "--alias", "does not apply"]),
+        ("--draft-max 99", ["--draft-max", "--draft-k", "64"]),
+        ("batch --overwrite --retry-failed", ["give one"]),
         ("-ot exps=CPU", ["--vram"]),
         ("bench -ncmoe 3", ["experts", "--vram"]),
         ("serve --n-cpu-moe=3", ["experts", "--vram"]),
@@ -97,6 +113,30 @@ def test_other_programs_spellings(ntx, tiny_model):
     assert_refused(ntx.run("-hf", "org/repo", "--offline", "-p", "a"), "org/repo", status=1)
 
 
+def test_a_command_line_of_llama_cpp_works(ntx, tiny_model):
+    common = ("-p", "the", "--ignore-eos", "--backend", "cpu", "-s", 5, "--logprobs", 1, "--json")
+    ours = json.loads(ntx.ok("run", tiny_model, *common, "-n", 9, "--top-k", 3).stdout)
+    line = "-ngl 99 -fa on --jinja -b 2048 -ub=512 --mirostat 0 --typical 1.0 --top_k 3 --predict 9"
+    result = ntx.ok("--mlock", "run", *line.split(), "-fa", tiny_model, *common)
+    assert json.loads(result.stdout)["logprobs"] == ours["logprobs"]
+    assert "ignoring --mlock, -ngl, -fa, --jinja, -b, -ub, --mirostat," in result.stderr
+
+    def logprobs(*options):
+        return json.loads(ntx.ok("run", tiny_model, *common, "-n", 9, *options).stdout)["logprobs"]
+
+    assert logprobs("-ctk", "q8_0", "-ctv", "q8_0") == logprobs("--kv-type", "q8_0") != logprobs()
+    assert "8192M" in ntx.ok("plan", tiny_model, "--cache-ram", 8192).stderr
+
+
+def test_the_overview_fits_two_screens_and_names_real_options(ntx):
+    text = ntx.ok("--help").stdout
+    assert len(text.splitlines()) <= 48
+    assert max(map(len, text.splitlines())) <= 80
+    pattern = r"(?<![\w-])--?[a-z][a-z-]*"
+    common = set(re.findall(pattern, text.partition("Common options")[2]))
+    assert {"--vram"} < common < set(re.findall(pattern, ntx.ok("run", "-h").stdout))
+
+
 def test_a_bare_ntx_does_not_wait_for_the_keyboard(ntx):
     with Terminal(ntx) as terminal:
         assert terminal.finish() == 2
@@ -144,5 +184,6 @@ def test_the_manual_covers_every_command_and_option(ntx):
     text = ntx.ok("--help").stdout
     assert re.findall(r"^  ([a-z]+) ", text, re.MULTILINE) == COMMANDS
     assert [command for command in COMMANDS if f"`ntx {command}" not in manual] == []
+    text += "".join(ntx.ok(command, "--help").stdout for command in COMMANDS)
     pattern = r"(?<![\w-])--?[a-z][a-z-]*"
     assert set(re.findall(pattern, text)) - set(re.findall(pattern, manual)) == set()

@@ -67,6 +67,16 @@ def test_the_batch_is_finished_and_keeps_its_records(ntx, home, added):
     assert names == ["text", "bad", "chat", "r0", "r1", "r2", *(a["custom_id"] for a in added)]
 
 
+def test_the_batch_retries_its_failed_line_and_keeps_its_answers(ntx, home):
+    failed, *answered = (home / "results.jsonl").read_text().splitlines()
+    for _ in range(2):
+        result = ntx.run(*BATCH, *BATCH_OPTIONS, "--retry-failed", "-q", cwd=home)
+        assert_refused(result, "1 of 6 lines failed", status=3)
+    lines = (home / "results.jsonl").read_text().splitlines()
+    assert (lines[:2], len(records(home / "results.jsonl"))) == (answered, 6)
+    assert failed not in lines
+
+
 def test_the_batch_still_refuses_other_weights_and_requests(ntx, home):
     model = Path(ntx.json("pull", NAME, "--offline")["path"])
     data = model.read_bytes()

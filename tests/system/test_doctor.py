@@ -227,8 +227,10 @@ def test_what_a_drive_lacks(doctor, machine):
     assert_found(problems(DRIVE), "ok", "problem: .*; turn VMD off")
 
     machine.remove("sys/class/iommu/dmar0")
-    assert_found(doctor("vfio"), "note: the IOMMU is off.*setup_system.sh")
-    assert_found(doctor("vfio", "--nvme", DRIVE, status=1), "problem: the IOMMU is off")
+    assert doctor("vfio") == []
+    assert_found(
+        doctor("vfio", "--nvme", DRIVE, status=1), "problem: the IOMMU is off.*setup_system"
+    )
 
 
 def test_the_table_keeps_a_name_from_steering_the_terminal(ntx, machine, tiny_model, tmp_path):
@@ -242,4 +244,5 @@ def test_the_table_keeps_a_name_from_steering_the_terminal(ntx, machine, tiny_mo
 
 def test_this_machine(ntx):
     topics = {finding["topic"] for finding in ntx.json("doctor")["findings"]}
-    assert topics >= {"system", "gpu", "memory", "storage", "vfio"}
+    assert topics >= {"system", "gpu", "memory", "storage"}
+    assert "vfio" not in topics

@@ -45,7 +45,7 @@ void answerer_fini(struct answerer *answerer) {
 
 int answerer_prepare(const struct answerer *answerer, json_t *messages, struct turn_prompt *prompt,
                      struct err *err) {
-    struct turn_chat chat = {messages, .effort = answerer->options->reasoning_effort.text};
+    struct turn_chat chat = {.messages = messages};
     if (turn_prompt_chat(prompt, answerer->model, &chat, NULL, err) < 0) return -1;
     size_t n_tokens = prompt->tokens.count;
     char need[96];

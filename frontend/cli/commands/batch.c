@@ -202,8 +202,9 @@ static int report(const struct batch *batch, struct err *err) {
         log_note("nothing to do: there are no requests");
     if (count.n_failed)
         return err_set(err, OUTCOME_FAILED_LINES,
-                       "%u of %u lines failed; their records in %s say why", count.n_failed,
-                       count.n_done, batch->options->output.text);
+                       "%u of %u lines failed; their records in %s say why, and --retry-failed "
+                       "does them again",
+                       count.n_failed, count.n_done, batch->options->output.text);
     if (!is_given(batch->options->json)) return 0;
     return output_json(json_pack("{s:I,s:I,s:I}", "lines", (json_int_t)count.n_done,
                                  "resumed_lines", (json_int_t)batch->n_resumed, "generated_tokens",

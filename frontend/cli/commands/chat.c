@@ -33,9 +33,6 @@ static int read_question(const struct options *options, json_t *messages, struct
 }
 
 static int read_input(const struct options *options, json_t *messages, struct err *err) {
-    if (is_given(options->reasoning_effort) &&
-        check_argument("--reasoning-effort", options->reasoning_effort.text, err) < 0)
-        return -1;
     if (is_given(options->system)) {
         if (check_argument("--system", options->system.text, err) < 0) return -1;
         conversation_set_system(messages, span_of(options->system.text));

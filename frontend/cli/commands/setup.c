@@ -50,13 +50,27 @@ struct spec_settings setup_speculation(const struct options *options) {
     };
 }
 
+static int add_reasoning(json_t *variables, const struct options *options, struct err *err) {
+    const char *effort = options->reasoning_effort.text, *reasoning = options->reasoning.text;
+    if (effort) {
+        if (json_object_set_new(variables, "reasoning_effort", json_string(effort)) < 0)
+            return err_set(err, OUTCOME_USAGE, "--reasoning-effort: it is not valid UTF-8");
+        json_object_set_new(variables, "enable_thinking", json_boolean(strcmp(effort, "none")));
+    }
+    if (reasoning && strcmp(reasoning, "auto") != 0)
+        json_object_set_new(variables, "enable_thinking", json_boolean(strcmp(reasoning, "off")));
+    return 0;
+}
+
 json_t *setup_variables(const struct options *options, struct err *err) {
-    if (!is_given(options->template_variables)) return json_object();
-    json_t *variables = json_read(span_of(options->template_variables.text), 0, NULL);
-    if (json_is_object(variables)) return variables;
-    err_format(
-        err, OUTCOME_USAGE,
-        "--chat-template-kwargs must be a JSON object, such as '{\"enable_thinking\": false}'");
+    const char *text = options->template_variables.text;
+    json_t *variables = text ? json_read(span_of(text), 0, NULL) : json_object();
+    if (!json_is_object(variables))
+        err_format(
+            err, OUTCOME_USAGE,
+            "--chat-template-kwargs must be a JSON object, such as '{\"enable_thinking\": false}'");
+    else if (add_reasoning(variables, options, err) == 0)
+        return variables;
     json_decref(variables);
     return NULL;
 }

@@ -11,7 +11,8 @@
 /* The worker's model, with the options as its defaults. They must outlive it. */
 struct model *setup_model(struct client *client, const struct options *options, struct err *err);
 
-/* For --chat-template-kwargs: an object, which the caller releases. Fails with OUTCOME_USAGE. */
+/* For the template, from --chat-template-kwargs and the options for reasoning: an object, which the
+ * caller releases. Fails with OUTCOME_USAGE. */
 json_t *setup_variables(const struct options *options, struct err *err);
 
 struct spec_settings setup_speculation(const struct options *options);

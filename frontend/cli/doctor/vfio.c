@@ -12,15 +12,14 @@ static struct line find_script(const char *name) {
 }
 
 static bool check_iommu(struct exam *exam) {
-    enum level level = exam->drive ? LEVEL_PROBLEM : LEVEL_NOTE;
     struct hub_files units = files_in(line_of("%s/sys/class/iommu", exam->root).text);
     bool is_on = units.count > 0;
     hub_files_fini(&units);
     if (exam->is_wsl) {
-        exam_add(exam, level, "WSL2 has no VFIO, which only --nvme needs");
+        exam_add(exam, LEVEL_PROBLEM, "WSL2 has no VFIO, which --nvme needs");
         exam_cure(exam, "keep the model in a file");
     } else if (!is_on) {
-        exam_add(exam, level, "the IOMMU is off, and --nvme needs it");
+        exam_add(exam, LEVEL_PROBLEM, "the IOMMU is off, and --nvme needs it");
         exam_cure(exam, "sudo %s", find_script("setup_system.sh").text);
     } else {
         exam_add(exam, LEVEL_OK, "the IOMMU is on");
@@ -49,7 +48,7 @@ static void check_group(struct exam *exam, const char *device) {
 }
 
 void check_vfio(struct exam *exam) {
-    if (!check_iommu(exam) || !exam->drive) return;
+    if (!exam->drive || !check_iommu(exam)) return;
     struct line device = pcie_device(exam, exam->drive);
     if (!*device.text || !line_is(read_line(device.text, "class"), "0x010802")) {
         exam_add(exam, LEVEL_PROBLEM, "there is no NVMe drive at %s", exam->drive);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "frontend/cli/foreign.h"
 #include "frontend/cli/table.h"
 
 /* Prints `text` so that roff shows it as it is, except that `quoted words` become bold. */
@@ -63,11 +64,10 @@ static void print_option(const struct option_spec *spec) {
     }
     putchar('\n');
 
-    if (spec->kind == OPTION_REFUSED) puts("Refused:");
     if (spec->kind == OPTION_COMMAND)
         print_command_set("The same as the command ", spec->commands);
     else
-        print_sentence(spec->help ? spec->help : "changes nothing");
+        print_sentence(spec->help);
 }
 
 static void print_commands(void) {
@@ -84,8 +84,7 @@ static void print_commands(void) {
 
 /* An option that does something and has no help is one that only our own programs give. */
 static bool is_listed(const struct option_spec *spec, enum option_group group) {
-    return spec->group == group &&
-           (spec->help || spec->kind == OPTION_COMMAND || spec->kind == OPTION_IGNORED);
+    return spec->group == group && (spec->help || spec->kind == OPTION_COMMAND);
 }
 
 /* An option says which commands take it only if they are not those of the whole group. */
@@ -107,6 +106,22 @@ static void print_group(enum option_group group) {
     }
 }
 
+static void print_foreign(const struct foreign_option *row) {
+    puts(".TP");
+    print_in_font('B', row->names);
+    if (row->values) {
+        putchar(' ');
+        print_in_font('I', strcmp(row->values, FOREIGN_ANY) == 0 ? "VALUE" : row->values);
+    }
+    putchar('\n');
+    switch (row->action) {
+    case FOREIGN_IGNORED: puts("Ignored, with a note."); return;
+    case FOREIGN_RENAMED: puts("The same as"); break;
+    case FOREIGN_REFUSED: puts("Refused."); break;
+    }
+    print_sentence(row->text);
+}
+
 static void print_line(const char *line) {
     static const char *const markers[] = {
         [GROUP_MODEL] = "@MODEL@\n",         [GROUP_COMMAND] = "@COMMANDS@\n",
@@ -120,6 +135,9 @@ static void print_line(const char *line) {
             print_commands();
         else
             print_group((enum option_group)group);
+        if (group == GROUP_HIDDEN)
+            for (const struct foreign_option *row = foreign_options; row->names; row++)
+                print_foreign(row);
         return;
     }
     fputs(line, stdout);
