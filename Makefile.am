@@ -1,6 +1,7 @@
 AM_CPPFLAGS = -I$(srcdir) -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 $(UV_CFLAGS) $(URING_CFLAGS) \
 	$(PCRE2_CFLAGS) $(JANSSON_CFLAGS) $(CURL_CFLAGS) $(MHD_CFLAGS) $(EDIT_CFLAGS) \
-	$(SECCOMP_CFLAGS) $(NETTLE_CFLAGS) $(CMOCKA_CFLAGS) $(CUDA_CFLAGS)
+	$(SECCOMP_CFLAGS) $(NETTLE_CFLAGS) $(CMOCKA_CFLAGS) $(CUDA_CFLAGS) \
+	-DSOURCE_FOLDER='"$(srcdir)"'
 # Without contraction the compiler never changes a rounding, so every build gives the same logits.
 # libntx.so is linked from the programs' own libraries, hence -fPIC. It exports none of their
 # functions, so the compiler may still inline them.

@@ -57,7 +57,7 @@ ntx_frontend_SOURCES = \
 
 # Each of these may use those after it.
 ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(REPORT_LIBS) frontend/cli/libcli.a \
-	$(HTTP_LIBS) $(API_LIBS) $(MONITOR_LIBS) $(TURN_LIBS) shared/libshared.a $(UV_LIBS) -lm
+	$(HTTP_LIBS) $(WEB_LIBS) $(API_LIBS) $(MONITOR_LIBS) $(TURN_LIBS) shared/libshared.a $(UV_LIBS) -lm
 
 include frontend/text/jinja/local.mk
 include frontend/text/prompt/local.mk
@@ -69,6 +69,7 @@ include frontend/engine/turn/local.mk
 include frontend/engine/monitor/local.mk
 include frontend/server/api/local.mk
 include frontend/server/http/local.mk
+include frontend/server/web/local.mk
 include frontend/cli/batch/local.mk
 include frontend/cli/chat/local.mk
 include frontend/cli/monitor/local.mk

@@ -8,6 +8,7 @@
 #include "frontend/server/http/queue.h"
 #include "frontend/server/http/status.h"
 #include "frontend/server/http/transport.h"
+#include "frontend/server/web/web.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
@@ -126,6 +127,12 @@ static int check_method(struct exchange *exchange, const char *wanted, struct ap
 /* Leaves a request with a body unanswered, to wait for that. */
 static int route(struct server *server, struct exchange *exchange, struct api_error *error) {
     const char *path = exchange_path(exchange);
+    const struct web_file *file = web_find(path); /* public, since the page asks for the key */
+    if (file) {
+        if (check_method(exchange, "GET", error) < 0) return -1;
+        web_respond(file, exchange);
+        return 0;
+    }
     const struct get_route *page = find_page(path);
     bool is_public = page && page->get == get_health;
     if (!is_public && access_check_key(server->config.access, exchange, error) < 0) return -1;
@@ -135,7 +142,7 @@ static int route(struct server *server, struct exchange *exchange, struct api_er
     return api_fail(error, HTTP_NOT_FOUND, "unknown_url", NULL,
                     "there is no %.100s; this server has /v1/chat/completions, /v1/completions, "
                     "/v1/messages, /v1/responses, /v1/models, /infill, /tokenize, /detokenize, "
-                    "/apply-template, /props, /status, /health and /metrics",
+                    "/apply-template, /props, /status, /health, /metrics and a page at /",
                     path);
 }
 
@@ -178,9 +185,13 @@ static void log_record(const struct exchange_record *record) {
     enum api_route route;
     const struct get_route *page = find_page(record->path);
     bool is_api = api_find_route(record->path, &route);
-    const char *path = page ? page->path : is_api ? api_path(route) : "an unknown path";
-    log_line(page ? LOG_VERBOSE : LOG_NORMAL, "%s: %u in %.2f s%s%s", path, record->status,
-             (double)record->time_ns / 1e9, record->note ? "; " : "",
+    bool is_file = web_find(record->path);
+    const char *path = page      ? page->path
+                       : is_file ? record->path
+                       : is_api  ? api_path(route)
+                                 : "an unknown path";
+    log_line(page || is_file ? LOG_VERBOSE : LOG_NORMAL, "%s: %u in %.2f s%s%s", path,
+             record->status, (double)record->time_ns / 1e9, record->note ? "; " : "",
              record->note ? record->note : "");
 }
 

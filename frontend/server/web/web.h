@@ -1,0 +1,12 @@
+/* The page at /. The files beside this one are built into the program as they are. */
+#ifndef NTX_FRONTEND_SERVER_WEB_WEB_H
+#define NTX_FRONTEND_SERVER_WEB_WEB_H
+
+#include "frontend/server/http/exchange.h"
+
+struct web_file;
+
+const struct web_file *web_find(const char *path); /* or NULL */
+void web_respond(const struct web_file *file, struct exchange *exchange);
+
+#endif
