@@ -159,7 +159,10 @@ static int take_option(struct options *options, struct argument argument, struct
         options->is_t_doubtful =
             strcmp(argument.value, "1") == 0 || strcmp(argument.value, "2") == 0;
     if (spec->group == GROUP_PLACEMENT) options->placement = name;
-    return store_as(options, spec, spec->value ? argument.value : name, name, err);
+    if (store_as(options, spec, spec->value ? argument.value : name, name, err) < 0) return -1;
+    if (is_given(options->repeat_penalty) && (float)options->repeat_penalty.real <= 0)
+        return usage(err, "--repeat-penalty must be above 0; 1 turns it off");
+    return 0;
 }
 
 int options_add(struct options *options, const char *name, const char *value, struct err *err) {
@@ -274,8 +277,6 @@ static int check_together(const struct options *options, struct err *err) {
         return usage(err, "--nvme-lba needs --nvme BDF");
     if (is_given(options->draft_model) && is_given(options->self_spec))
         return usage(err, "--draft-model and --self-spec both name a drafter: give one");
-    if (is_given(options->repeat_penalty) && (float)options->repeat_penalty.real <= 0)
-        return usage(err, "--repeat-penalty must be above 0; 1 turns it off");
     if (is_given(options->interval) && options->interval.real < 0.01)
         return usage(err, "--interval must be at least 0.01");
     if (is_given(options->overwrite) && is_given(options->retry_failed))

@@ -58,7 +58,7 @@ def test_system_and_clear(ntx, greeter):
 def test_help_and_mistakes_send_nothing(ntx, greeter):
     with Chat(ntx, greeter) as chat:
         listed = re.findall(r"^  (/\S+)", chat.enter("/help"), re.MULTILINE)
-        assert listed == ["/clear", "/system", "/save", "/save!", "/load", "/help", "/exit"]
+        assert " ".join(listed) == "/retry /undo /set /clear /system /save /save! /load /help /exit"
         assert "unknown command /etc/hosts" in chat.enter("/etc/hosts is what?")
         assert "takes nothing" in chat.enter("/clear skies")
         assert "name of a file" in chat.enter("/save")
@@ -95,16 +95,6 @@ def test_ctrl_c_before_the_answer_takes_the_message_back(ntx, rambler):
         os.kill(worker, signal.SIGCONT)
         chat.enter("two")
         assert chat.questions() == ["two"]
-
-
-def test_the_conversation_survives_a_full_context(ntx, rambler):
-    with Chat(ntx, rambler, "-c", 64) as chat:
-        assert re.search(r"not sent: .* has 1\d\d tokens.* holds 64; give -c", chat.enter("x" * 99))
-        assert re.search(r"context of 64 tokens is full.* -c.*/clear", chat.enter("one"))
-        assert re.search(r"not sent: .* has \d+ tokens.* holds 64.*/clear", chat.enter("two"))
-        assert chat.questions() == ["one"]
-        chat.enter("/clear")
-        assert " tick tock" in chat.enter("three")
 
 
 def test_reasoning_is_dimmed_and_saved_apart(ntx, thinker):

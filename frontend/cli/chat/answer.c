@@ -126,7 +126,8 @@ static int report(const struct answer *answer, const struct tokens *prompt, stru
                  "larger -c%s",
                  client_model(answer->answerer->model->client)->ctx_size, end->n_prompt,
                  end->n_generated, is_given(options->worker) ? "give" : "restart `ntx up` with",
-                 options->is_dialogue ? ANSWERER_OTHER_CURES : "");
+                 options->is_dialogue ? ", or go on or /retry, and the oldest messages make room"
+                                      : "");
     return 0;
 }
 
@@ -137,6 +138,7 @@ int answerer_answer(struct answerer *answerer, const struct turn_prompt *prompt,
         .result.logprobs = is_given(answerer->options->logprobs) ? json_array() : NULL,
     };
     int status = generate(&answer, prompt, err);
+    answerer->is_context_full = status == 0 && answer.result.end.reason == GENERATION_CONTEXT_FULL;
     bool is_whole = status == 0 && answer.result.end.reason != GENERATION_CANCELLED;
     if (is_whole || answer.result.text.size || answer.result.reasoning.size)
         conversation_add_answer(messages, buffer_span(&answer.result.text),

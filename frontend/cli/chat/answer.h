@@ -11,15 +11,13 @@
 #include "frontend/engine/turn/turn.h"
 #include "shared/err.h"
 
-/* Follows the advice to give a larger context. */
-#define ANSWERER_OTHER_CURES " (/save keeps the conversation), or /clear it"
-
 /* The model's side of the conversation. */
 struct answerer {
     struct session *session;
     const struct options *options;
     struct model *model;
     uint32_t n_answers;
+    bool is_context_full; /* the last answer ended there */
 
     bool is_interrupted;  /* the loop's callbacks set it to end the answer under way */
     bool has_lost_output; /* standard output has failed, so there is no going on */

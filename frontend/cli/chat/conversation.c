@@ -1,11 +1,14 @@
 #include "frontend/cli/chat/conversation.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
 #include "frontend/cli/replace.h"
 #include "frontend/text/input.h"
+#include "frontend/text/utf8.h"
+#include "shared/util.h"
 
 #define FORMAT_NAME "ntx-chat"
 enum { FORMAT_VERSION = 1 };
@@ -33,6 +36,33 @@ void conversation_drop_last(json_t *messages) {
 static bool has_text(const json_t *object, const char *key, const char *text) {
     const char *value = json_string_value(json_object_get(object, key));
     return value && strcmp(value, text) == 0;
+}
+
+bool conversation_is_question(const json_t *messages, size_t index) {
+    return has_text(json_array_get(messages, index), "role", "user");
+}
+
+json_t *conversation_take_turn(json_t *messages) {
+    size_t start = json_array_size(messages);
+    while (start > 0 && !conversation_is_question(messages, start - 1)) start--;
+    if (start-- == 0) return NULL;
+    json_t *turn = json_array();
+    for (size_t i = start; i < json_array_size(messages); i++)
+        json_array_append(turn, json_array_get(messages, i));
+    while (json_array_size(messages) > start) conversation_drop_last(messages);
+    return turn;
+}
+
+struct excerpt conversation_excerpt(const json_t *messages, size_t index) {
+    const json_t *content = json_object_get(json_array_get(messages, index), "content");
+    if (json_is_array(content)) content = json_object_get(json_array_get(content, 0), "text");
+    const char *text = json_is_string(content) ? json_string_value(content) : "";
+    text += strspn(text, " \t\n");
+    struct excerpt excerpt;
+    size_t size = min_u64(strcspn(text, "\n"), sizeof excerpt.text - sizeof "...");
+    while (size > 0 && utf8_is_continuation(text[size])) size--;
+    snprintf(excerpt.text, sizeof excerpt.text, "%.*s%s", (int)size, text, text[size] ? "..." : "");
+    return excerpt;
 }
 
 const json_t *conversation_system(const json_t *messages) {

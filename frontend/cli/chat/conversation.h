@@ -13,6 +13,18 @@ void conversation_add_question(json_t *messages, struct span text);
 void conversation_add_answer(json_t *messages, struct span text, struct span reasoning);
 void conversation_drop_last(json_t *messages);
 
+bool conversation_is_question(const json_t *messages, size_t index);
+
+/* Removes the last question and all that follows it, and returns those for the caller to release.
+ * NULL if there is no question. */
+json_t *conversation_take_turn(json_t *messages);
+
+/* A message's first words, for a note. The result lives to the end of the calling expression. */
+struct excerpt {
+    char text[48];
+};
+struct excerpt conversation_excerpt(const json_t *messages, size_t index);
+
 /* The system message that the conversation starts with, or NULL. */
 const json_t *conversation_system(const json_t *messages);
 void conversation_set_system(json_t *messages, struct span text); /* an empty text removes it */

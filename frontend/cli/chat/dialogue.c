@@ -9,6 +9,8 @@
 #include "frontend/cli/chat/conversation.h"
 #include "frontend/cli/chat/editor.h"
 #include "frontend/cli/chat/entry.h"
+#include "frontend/cli/chat/settings.h"
+#include "frontend/cli/chat/window.h"
 #include "frontend/cli/output.h"
 #include "frontend/cli/terminal.h"
 #include "shared/util.h"
@@ -16,6 +18,7 @@
 struct dialogue {
     struct answerer *answerer;
     json_t *messages;
+    struct window window;
     struct editor *editor;
     struct entry entry;
 
@@ -26,11 +29,78 @@ struct dialogue {
     struct err lost; /* how the worker was, if the code is not 0 */
 };
 
+/* Messages */
+
+/* The conversation ends with a question. It gains an answer, unless not a word of one is said. */
+static int answer(struct dialogue *dialogue, bool needs_room, struct err *err) {
+    struct answerer *answerer = dialogue->answerer;
+    struct window window = dialogue->window;
+    struct turn_prompt prompt = {0};
+    size_t n_messages = json_array_size(dialogue->messages);
+    int status = window_prepare(&window, answerer, dialogue->messages, needs_room, &prompt, err) < 0
+                     ? err_wrap(err, "not sent")
+                     : answerer_answer(answerer, &prompt, dialogue->messages, err);
+    turn_prompt_fini(&prompt);
+    if (json_array_size(dialogue->messages) > n_messages) dialogue->window = window;
+    return status;
+}
+
+static bool is_unanswered(const json_t *messages) {
+    return conversation_is_question(messages, json_array_size(messages) - 1);
+}
+
+/* A message that gets no answer is taken back, since many templates want the roles to alternate. */
+static int send_message(struct dialogue *dialogue, struct err *err) {
+    conversation_add_question(dialogue->messages, dialogue->entry.text);
+    int status = answer(dialogue, false, err);
+    if (!is_unanswered(dialogue->messages)) return status;
+    conversation_drop_last(dialogue->messages);
+    if (status == 0) log_note("stopped before the answer began, so the message is taken back");
+    return status;
+}
+
 /* Commands */
+
+/* After messages have gone, the model sees as many of the rest as fit. */
+static void reset_window(struct dialogue *dialogue) {
+    dialogue->window = (struct window){0};
+    dialogue->answerer->is_context_full = false;
+}
+
+static int run_retry(struct dialogue *dialogue, struct err *err) {
+    json_t *messages = dialogue->messages, *old = conversation_take_turn(messages);
+    if (!old) return err_set(err, EINVAL, "there is no message to answer again");
+    json_array_append(messages, json_array_get(old, 0));
+    int status = answer(dialogue, dialogue->answerer->is_context_full, err);
+    if (is_unanswered(messages)) {
+        conversation_drop_last(messages);
+        json_array_extend(messages, old);
+        if (status == 0) log_note("stopped before the answer began, so the old one stays");
+    }
+    json_decref(old);
+    return status;
+}
+
+static int run_undo(struct dialogue *dialogue, struct err *err) {
+    json_t *turn = conversation_take_turn(dialogue->messages);
+    if (!turn) return err_set(err, EINVAL, "there is no message to take back");
+    log_note("took back \"%s\"%s", conversation_excerpt(turn, 0).text,
+             json_array_size(turn) > 1 ? " and its answer" : "");
+    json_decref(turn);
+    reset_window(dialogue);
+    return 0;
+}
+
+static int run_set(struct dialogue *dialogue, struct err *err) {
+    return dialogue->entry.text.size
+               ? settings_change(dialogue->answerer, dialogue->entry.text, err)
+               : settings_show(dialogue->answerer->model, err);
+}
 
 static int run_clear(struct dialogue *dialogue, struct err *err) {
     (void)err;
     conversation_clear(dialogue->messages);
+    reset_window(dialogue);
     log_note("the conversation is cleared%s",
              conversation_system(dialogue->messages) ? ", but for its system message" : "");
     return 0;
@@ -53,7 +123,7 @@ static int show_system(const json_t *message, struct err *err) {
 
 /* Takes `messages` for the conversation if another could follow them, and releases them. */
 static int adopt(struct dialogue *dialogue, json_t *messages, struct err *err) {
-    int status = answerer_check(dialogue->answerer, messages, err);
+    int status = window_check(dialogue->answerer, messages, err);
     if (status == 0) {
         json_array_clear(dialogue->messages);
         json_array_extend(dialogue->messages, messages);
@@ -133,7 +203,10 @@ static int run_load(struct dialogue *dialogue, struct err *err) {
     json_t *messages = path ? conversation_load(path, err) : NULL;
     int status = messages ? 0 : -1;
     if (messages && adopt(dialogue, messages, err) < 0) status = err_wrap(err, "%s", path);
-    if (status == 0) remember(dialogue, path, "loaded");
+    if (status == 0) {
+        reset_window(dialogue);
+        remember(dialogue, path, "loaded");
+    }
     free(path);
     return status;
 }
@@ -151,6 +224,9 @@ static const struct slash_command {
     const char *help; /* NULL for other programs' spellings */
     int (*run)(struct dialogue *dialogue, struct err *err);
 } commands[] = {
+    {"/retry", "", "answer the last message again", run_retry},
+    {"/undo", "", "take back the last message and its answer", run_undo},
+    {"/set", "[NAME X]", "show the settings, or change one, as in /set temp 0.2", run_set},
     {"/clear", "", "start again, with the same system message", run_clear},
     {"/system", "[TEXT]", "show or set the system message; /system \"\" removes it", run_system},
     {"/save", "FILE", "write the conversation as JSON", run_save},
@@ -159,6 +235,7 @@ static const struct slash_command {
     {"/help", "", "show this", run_help},
     {"/exit", "", "end, as Ctrl-D does", run_exit},
     {"/?", "", NULL, run_help},
+    {"/regen", "", NULL, run_retry},
     {"/quit", "", NULL, run_exit},
     {"/bye", "", NULL, run_exit},
 };
@@ -166,7 +243,7 @@ static const struct slash_command {
 static int run_help(struct dialogue *dialogue, struct err *err) {
     (void)dialogue;
     for (size_t i = 0; i < ARRAY_SIZE(commands) && commands[i].help; i++)
-        printf("  %-7s %-7s %s\n", commands[i].name, commands[i].argument, commands[i].help);
+        printf("  %-7s %-8s %s\n", commands[i].name, commands[i].argument, commands[i].help);
     puts("For several lines, paste them, end each but the last with \\, or put them between "
          "\"\"\".\n"
          "Start with // to send a message that starts with a slash. Ctrl-C stops an answer.");
@@ -185,32 +262,6 @@ static int run_command(struct dialogue *dialogue, struct err *err) {
     return err_set(err, EINVAL,
                    "unknown command %.*s; /help lists them, and // starts a message with a slash",
                    (int)entry->command.size, entry->command.data);
-}
-
-/* Messages */
-
-static int refuse_message(const struct dialogue *dialogue, struct err *err) {
-    bool has_earlier =
-        json_array_size(dialogue->messages) > 1U + !!conversation_system(dialogue->messages);
-    if (err->code == E2BIG && has_earlier)
-        err_format(err, E2BIG, "%s" ANSWERER_OTHER_CURES, err->text);
-    return err_wrap(err, "not sent");
-}
-
-/* A message that gets no answer is taken back, since many templates want the roles to alternate. */
-static int send_message(struct dialogue *dialogue, struct err *err) {
-    json_t *messages = dialogue->messages;
-    conversation_add_question(messages, dialogue->entry.text);
-    size_t n_messages = json_array_size(messages);
-    struct turn_prompt prompt = {0};
-    int status = answerer_prepare(dialogue->answerer, messages, &prompt, err) < 0
-                     ? refuse_message(dialogue, err)
-                     : answerer_answer(dialogue->answerer, &prompt, messages, err);
-    turn_prompt_fini(&prompt);
-    if (json_array_size(messages) > n_messages) return status;
-    conversation_drop_last(messages);
-    if (status == 0) log_note("stopped before the answer began, so the message is taken back");
-    return status;
 }
 
 /* The loop */

@@ -88,7 +88,7 @@ static void apply_defaults(const struct options *options, struct turn_params *pa
         params->max_tokens = DEFAULT_RUN_TOKENS;
     int64_t limit = integer_or(options->n_tokens, params->max_tokens);
     params->max_tokens = limit < 0 ? GENERATION_NO_LIMIT : (uint32_t)limit;
-    params->ignores_eos = is_given(options->ignore_eos);
+    params->ignores_eos |= is_given(options->ignore_eos);
     if (params->ignores_eos) params->stop_tokens = NULL;
     if (options->n_stops) {
         params->stops = options->stops;
@@ -107,6 +107,15 @@ static int apply_modelfile(struct model *model, const struct options *options, s
     int status = model_apply_modelfile(model, link, err);
     free(link);
     return status;
+}
+
+int setup_change(struct model *model, const struct options *options, struct err *err) {
+    json_t *variables = setup_variables(options, err);
+    if (!variables) return -1;
+    json_object_update(model->variables, variables);
+    json_decref(variables);
+    apply_defaults(options, &model->defaults);
+    return 0;
 }
 
 struct model *setup_model(struct client *client, const struct options *options, struct err *err) {

@@ -11,6 +11,9 @@
 /* The worker's model, with the options as its defaults. They must outlive it. */
 struct model *setup_model(struct client *client, const struct options *options, struct err *err);
 
+/* Between turns: changes those of the model's defaults for which `options` has a value. */
+int setup_change(struct model *model, const struct options *options, struct err *err);
+
 /* For the template, from --chat-template-kwargs and the options for reasoning: an object, which the
  * caller releases. Fails with OUTCOME_USAGE. */
 json_t *setup_variables(const struct options *options, struct err *err);
