@@ -24,8 +24,8 @@ CLI_LIBS = frontend/cli/libcli.a frontend/engine/libengine.a $(TEXT_LIBS) $(JANS
 bin_PROGRAMS += ntx ntx-frontend
 
 ntx_SOURCES = \
+	frontend/launcher/candidates.c frontend/launcher/candidates.h \
 	frontend/launcher/child.c frontend/launcher/child.h \
-	frontend/launcher/companion.c frontend/launcher/companion.h \
 	frontend/launcher/daemons.c frontend/launcher/daemons.h \
 	frontend/launcher/down.c frontend/launcher/down.h \
 	frontend/launcher/frontend.c frontend/launcher/frontend.h \

@@ -8,6 +8,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/arch/llama.c \
 	gpuworker/arch/load.c gpuworker/arch/load.h \
 	gpuworker/arch/models.c gpuworker/arch/models.h \
+	gpuworker/arch/published_drafts.c gpuworker/arch/published_drafts.h \
 	gpuworker/arch/qwen.c \
 	gpuworker/arch/qwen35.c \
 	gpuworker/blocks/attention.c gpuworker/blocks/attention.h \
@@ -46,6 +47,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/batching.c gpuworker/serve/batching.h \
 	gpuworker/serve/calibrate.c gpuworker/serve/calibrate.h \
 	gpuworker/serve/describe.c \
+	gpuworker/serve/draft_choice.c gpuworker/serve/draft_choice.h \
 	gpuworker/serve/engine.c gpuworker/serve/engine.h \
 	gpuworker/serve/eviction.c gpuworker/serve/eviction.h \
 	gpuworker/serve/job.c gpuworker/serve/job.h \

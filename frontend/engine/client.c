@@ -258,6 +258,7 @@ static int take_model(struct client *client, struct work_model *model, struct er
     make_printable(model->device, sizeof model->device);
     make_printable(model->io_method, sizeof model->io_method);
     make_printable(model->source_name, sizeof model->source_name);
+    make_printable(model->draft_name, sizeof model->draft_name);
     client->model = *model;
     if (client->on_model) client->on_model(client->model_context, model);
     return 0;

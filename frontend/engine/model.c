@@ -67,6 +67,7 @@ struct model *model_open(struct client *client, const char *template_path, struc
 void model_free(struct model *model) {
     if (!model) return;
     if (model->client) client_watch_model(model->client, NULL, NULL);
+    if (model->generator) generator_store_acceptance(model->generator);
     generator_free(model->generator);
     template_free(model->template);
     tokenizer_free(model->tokenizer);

@@ -29,9 +29,11 @@ static bool is_wanted(const struct catalog *catalog, const char *repo) {
 static void add_file(struct catalog *catalog, const char *repo, const char *name,
                      const char *path) {
     if (!variant_is_model(name)) return;
-    struct hub_files shards;
+    struct hub_files shards = {0};
     struct err err;
-    if (shards_find(path, &shards, &err) < 0) {
+    if (catalog->is_unchecked) {
+        files_add(&shards, xstrdup(path));
+    } else if (shards_find(path, &shards, &err) < 0) {
         log_debug("%s", err.text);
         /* Downloading it again would mend a damaged model, but not an unsupported one. */
         if (err.code != ENOTSUP) return;
@@ -182,8 +184,7 @@ static char *llama_cpp_folder(void) {
     return folder ? folder : path_in_user_cache("llama.cpp");
 }
 
-void catalog_init(struct catalog *catalog, const char *repo) {
-    *catalog = (struct catalog){.only_repo = repo};
+static void scan_caches(struct catalog *catalog) {
     struct {
         void (*scan)(struct catalog *, const char *);
         char *root;
@@ -199,6 +200,16 @@ void catalog_init(struct catalog *catalog, const char *repo) {
         if (caches[i].root) caches[i].scan(catalog, caches[i].root);
         free(caches[i].root);
     }
+}
+
+void catalog_init(struct catalog *catalog, const char *repo) {
+    *catalog = (struct catalog){.only_repo = repo};
+    scan_caches(catalog);
+}
+
+void catalog_init_unchecked(struct catalog *catalog) {
+    *catalog = (struct catalog){.is_unchecked = true};
+    scan_caches(catalog);
 }
 
 void catalog_fini(struct catalog *catalog) {

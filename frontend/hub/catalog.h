@@ -14,6 +14,7 @@ struct catalog_entry {
 
 struct catalog {
     const char *only_repo;
+    bool is_unchecked;
     struct catalog_entry *entries; /* whole models only */
     size_t count;
     struct hub_files snapshots; /* huggingface_hub's folders, which may hold safetensors */
@@ -21,6 +22,8 @@ struct catalog {
 
 /* Scans for `repo`, in any letter case, or for every repository if it is NULL. */
 void catalog_init(struct catalog *catalog, const char *repo);
+/* Reads no header, so an entry may be damaged, and its size is that of its first file alone. */
+void catalog_init_unchecked(struct catalog *catalog);
 void catalog_fini(struct catalog *catalog);
 
 /* As variant_choose chooses, or NULL. */

@@ -2,6 +2,7 @@ noinst_LIBRARIES += frontend/hub/libhub.a
 frontend_hub_libhub_a_SOURCES = \
 	frontend/hub/cache.c frontend/hub/cache.h \
 	frontend/hub/catalog.c frontend/hub/catalog.h \
+	frontend/hub/companion.c frontend/hub/companion.h \
 	frontend/hub/convert/config.c frontend/hub/convert/config.h \
 	frontend/hub/convert/convert.c frontend/hub/convert/convert.h \
 	frontend/hub/convert/encode.c frontend/hub/convert/encode.h \

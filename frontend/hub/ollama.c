@@ -162,6 +162,23 @@ struct hub_files ollama_names(void) {
     return names;
 }
 
+void ollama_add_weights(struct hub_files *files) {
+    struct hub_files stores = find_stores();
+    for (size_t s = 0; s < stores.count; s++) {
+        struct hub_files manifests = find_manifests(stores.paths[s]);
+        for (size_t i = 0; i < manifests.count; i++) {
+            char *path = xasprintf("%s/manifests/%s", stores.paths[s], manifests.paths[i]);
+            struct modelfile modelfile;
+            if (modelfile_read(&modelfile, path, &(struct err){0}) == 0)
+                files_add(files, xstrdup(modelfile.weights_path));
+            modelfile_fini(&modelfile);
+            free(path);
+        }
+        hub_files_fini(&manifests);
+    }
+    hub_files_fini(&stores);
+}
+
 /* The Modelfile */
 
 /* Each reads the last layer of its kind, if there is one. */

@@ -18,6 +18,9 @@ int ollama_find(const char *name, struct hub_files *files, struct err *err);
 /* The shortest name of every manifest. One that is in two stores comes twice. */
 struct hub_files ollama_names(void);
 
+/* Adds the path of every manifest's weights, unread. */
+void ollama_add_weights(struct hub_files *files);
+
 /* What a manifest keeps of a model's Modelfile. All but the first two may be NULL. */
 struct modelfile {
     char *name, *weights_path;

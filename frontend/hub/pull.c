@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "frontend/hub/catalog.h"
+#include "frontend/hub/companion.h"
 #include "frontend/hub/convert/convert.h"
 #include "frontend/hub/download.h"
 #include "frontend/hub/files.h"
@@ -90,6 +91,51 @@ static int vet_shards(struct pull *p, const struct remote_file *const *shards, u
     return result < 0 && (err->code == ENOTSUP || err->code == ECANCELED) ? -1 : 0;
 }
 
+static bool has_own_mtp(const struct pull *p, const struct remote_file *const *shards,
+                        unsigned count) {
+    bool has_mtp = false;
+    for (unsigned i = count; !has_mtp && i-- > 0;) {
+        char *path = download_path(&p->cache, shards[i]);
+        has_mtp = companion_is_inside(path);
+        free(path);
+    }
+    return has_mtp;
+}
+
+/* Wherever the repository keeps it, it goes beside the model, where companion_find looks. */
+static int download_companion(struct pull *p, const struct remote_file *file, const char *model,
+                              struct err *err) {
+    char *name = xasprintf("%.*s%s", (int)(path_base(model) - model), model, path_base(file->name));
+    char *published = xasprintf("%s/%s", p->cache.models, name);
+    char *path = download_path(&p->cache, file);
+    bool has_failed =
+        path_size(published) != file->size_bytes &&
+        (cache_check_space(&p->cache, download_missing_bytes(&p->cache, file), err) < 0 ||
+         download_file(&p->remote, &p->cache, file, err) < 0 ||
+         cache_publish(&p->cache, path, name, err) < 0);
+    free(path);
+    free(published);
+    free(name);
+    return has_failed ? -1 : 0;
+}
+
+/* The model runs without it, so only an interruption is a failure. */
+static int bring_companion(struct pull *p, const struct remote_file *const *shards, unsigned count,
+                           struct err *err) {
+    struct hub_files names = {0};
+    for (size_t i = 0; i < p->remote.count; i++)
+        files_add(&names, xstrdup(p->remote.files[i].name));
+    const char *chosen = companion_choose(&names, shards[0]->name);
+    const struct remote_file *file = chosen ? remote_find(&p->remote, chosen) : NULL;
+    hub_files_fini(&names);
+    if (!file || has_own_mtp(p, shards, count) ||
+        download_companion(p, file, shards[0]->name, err) == 0)
+        return 0;
+    if (err->code == ECANCELED) return -1;
+    log_note("going on without the model's MTP layer: %s", err->text);
+    return 0;
+}
+
 static int download_shards(struct pull *p, const char *first, struct err *err) {
     const struct remote_file *shards[GGUF_MAX_SHARDS];
     unsigned count = shards_parse_name(first).count;
@@ -118,7 +164,8 @@ static int download_shards(struct pull *p, const char *first, struct err *err) {
             log_note("the server lists no SHA-256 for %s; only its size was checked",
                      shards[i]->name);
     }
-    int result = 0;
+    /* Before the model counts as here, so that the next pull goes on with an interrupted one. */
+    int result = bring_companion(p, shards, count, err);
     for (unsigned i = 0; result == 0 && i < count; i++) {
         char *path = download_path(&p->cache, shards[i]);
         result = cache_publish(&p->cache, path, shards[i]->name, err);

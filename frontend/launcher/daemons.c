@@ -10,14 +10,16 @@
 #include "frontend/cli/attach.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/table.h"
+#include "frontend/hub/companion.h"
 #include "frontend/hub/files.h"
 #include "frontend/hub/ollama.h"
-#include "frontend/launcher/companion.h"
+#include "frontend/launcher/candidates.h"
 #include "frontend/launcher/models.h"
 #include "frontend/launcher/nvidia.h"
 #include "frontend/launcher/privilege.h"
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/daemon.h"
+#include "shared/ipc/io_proto.h"
 #include "shared/ipc/socket.h"
 #include "shared/ipc/trust.h"
 #include "shared/util.h"
@@ -170,8 +172,27 @@ static bool is_word(struct setting setting, const char *word) {
     return is_given(setting) && strcmp(setting.text, word) == 0;
 }
 
-/* Without a draft that is named, the MTP layer is the draft: the model's own, or its companion's.
- */
+/* The worker decides which of these to use, if any. A benchmark's random prompts would say nothing
+ * about a small model that nobody has named. */
+static void offer_drafts(struct daemons *daemons, const struct options *options,
+                         const struct hub_files *model, int source) {
+    char *companion = companion_find(model->paths[0]);
+    if (companion) {
+        child_add(&daemons->ioserver, companion);
+        child_add_number(&daemons->worker, "--companion-source", source++);
+        free(companion);
+    }
+    if (is_word(options->draft_model, "mtp") || options->command == COMMAND_BENCH) return;
+    struct hub_files candidates =
+        candidates_find(model, (size_t)sub_or_zero(IO_MAX_SOURCES, (uint64_t)source));
+    add_files(&daemons->ioserver, &candidates);
+    if (candidates.count)
+        child_add_number(&daemons->worker, "--candidate-source", source);
+    else
+        child_add(&daemons->worker, "--suggest-draft");
+    hub_files_fini(&candidates);
+}
+
 static int add_draft(struct daemons *daemons, const struct options *options,
                      const struct hub_files *model, struct err *err) {
     struct setting draft = options->draft_model;
@@ -181,12 +202,8 @@ static int add_draft(struct daemons *daemons, const struct options *options,
     if (is_word(draft, "none") || (is_auto && (is_idle || is_given(options->self_spec)))) {
         child_add_option(&daemons->worker, "--mtp", "off");
     } else if (is_auto || is_word(draft, "mtp")) {
-        char *companion = model->count ? companion_find(model->paths[0]) : NULL;
         if (!is_auto) child_add_option(&daemons->worker, "--mtp", "on");
-        if (!companion) return 0;
-        child_add(&daemons->ioserver, companion);
-        child_add_number(&daemons->worker, "--companion-source", first_source);
-        free(companion);
+        if (model->count) offer_drafts(daemons, options, model, first_source);
     } else {
         struct hub_files files;
         if (models_resolve(options, draft.text, &files, err) < 0) return -1;

@@ -9,7 +9,8 @@
 #include "frontend/text/tokenizer/tokenizer.h"
 
 static int try_planning(const struct hub_files *stubs, struct err *err) {
-    const struct options options = {.command = COMMAND_PLAN, .backend.text = "cpu"};
+    const struct options options = {
+        .command = COMMAND_PLAN, .backend.text = "cpu", .draft_model.text = "none"};
     struct daemons daemons = DAEMONS;
     int null_fd = open("/dev/null", O_WRONLY | O_CLOEXEC);
     if (null_fd < 0) return err_sys(err, "cannot open /dev/null");

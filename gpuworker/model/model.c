@@ -25,6 +25,12 @@ uint64_t model_vector_bytes(const struct model *model) {
     return total;
 }
 
+uint64_t model_device_bytes(const struct model *model) {
+    uint64_t total = 0;
+    for (uint32_t i = 0; i < model->n_units; i++) total += model->units[i].device_bytes;
+    return total;
+}
+
 uint64_t unit_weight_bytes(const struct unit *unit) {
     uint64_t total = 0;
     for (uint32_t i = 0; i < unit->n_tensors; i++) total += unit->tensors[i].extent.size_bytes;

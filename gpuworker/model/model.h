@@ -88,6 +88,9 @@ void model_limit_vocabulary(struct model *model, uint32_t n_vocab);
 /* What the vectors take in the files. */
 uint64_t model_vector_bytes(const struct model *model);
 
+/* What all its units take on a device, one after the other. */
+uint64_t model_device_bytes(const struct model *model);
+
 uint64_t unit_weight_bytes(const struct unit *unit);
 /* What its tensors' aligned reads take, one after the other. */
 uint64_t unit_ram_bytes(const struct unit *unit);

@@ -4,14 +4,9 @@
 
 #include <stdint.h>
 
-#include "shared/err.h"
 #include "shared/model/gguf.h"
 
 enum { VOCABULARY_MAX_SAMPLE = 256 };
-
-/* Fails, with the reason, unless an id means the same text to both models. Special tokens may have
- * other names, as between Llama 3 and 3.1, and one list may be padded. */
-int vocabulary_check_draft(const struct gguf *target, const struct gguf *draft, struct err *err);
 
 /* Writes a fixed passage of plain English as tokens, one for each word, and returns their number.
  * An arbitrary token stands for a word that the vocabulary does not hold whole. */

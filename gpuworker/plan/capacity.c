@@ -73,14 +73,19 @@ uint32_t capacity_most_tokens(struct capacity wanted, const struct machine *mach
     return (uint32_t)min_u64(n_wanted, tokens_within(cost, memory_bytes));
 }
 
+bool capacity_is_resident(const struct machine *machine, const struct demand *demand) {
+    struct plan *plan = try_plan(machine, demand);
+    bool fits = plan && !plan_is_streamed(plan);
+    free(plan);
+    return fits;
+}
+
 /* A model that fits is many times faster than one that is streamed, and more sequences at once
  * would not make up for that. So unless one long context needs it to, it stays. */
 static uint64_t worthwhile_tokens(const struct machine *machine, struct demand demand,
                                   struct kv_cost cost) {
-    struct plan *plan = try_plan(machine, &demand);
-    bool is_resident = plan && !plan_is_streamed(plan);
-    free(plan);
-    return is_resident ? tokens_within(cost, capacity_spare_bytes(machine, demand)) : UINT64_MAX;
+    if (!capacity_is_resident(machine, &demand)) return UINT64_MAX;
+    return tokens_within(cost, capacity_spare_bytes(machine, demand));
 }
 
 int capacity_choose(struct capacity wanted, const struct machine *machine, struct demand demand,
@@ -98,4 +103,12 @@ int capacity_choose(struct capacity wanted, const struct machine *machine, struc
     capacity->kv_tokens =
         (uint32_t)min_u64(max_u64(n_wanted, of_one), min_u64(most, WORK_MAX_SEQUENCES * of_one));
     return 0;
+}
+
+uint32_t capacity_longest_fitting(const struct machine *machine, struct demand demand,
+                                  struct kv_cost cost, bool must_be_resident) {
+    if (must_be_resident && !capacity_is_resident(machine, &demand)) return 0;
+    uint64_t kv_bytes = must_be_resident ? capacity_spare_bytes(machine, demand)
+                                         : most_kv_bytes(machine, demand, NULL);
+    return (uint32_t)min_u64(tokens_within(cost, kv_bytes), WORK_MAX_CTX);
 }

@@ -20,6 +20,9 @@ uint64_t capacity_kv_bytes(struct kv_cost cost, uint32_t n_tokens);
 /* The most that the demand's kv_bytes could be with no weight leaving VRAM. */
 uint64_t capacity_spare_bytes(const struct machine *machine, struct demand demand);
 
+/* Whether there is a plan in which no weight is streamed. */
+bool capacity_is_resident(const struct machine *machine, const struct demand *demand);
+
 struct capacity {
     uint32_t ctx_size, kv_tokens; /* in one sequence, and in all together */
 };
@@ -34,5 +37,9 @@ uint32_t capacity_most_tokens(struct capacity wanted, const struct machine *mach
 /* Fails, naming the least budget that works, unless there is room for the least context. */
 int capacity_choose(struct capacity wanted, const struct machine *machine, struct demand demand,
                     struct kv_cost cost, struct capacity *capacity, struct err *err);
+
+/* The most tokens that memory holds beside the demand, which may be none. */
+uint32_t capacity_longest_fitting(const struct machine *machine, struct demand demand,
+                                  struct kv_cost cost, bool must_be_resident);
 
 #endif

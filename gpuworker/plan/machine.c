@@ -78,6 +78,18 @@ static enum plan_kind kind_of(const struct unit *unit, bool is_for_target, bool 
     return is_for_draft ? PLAN_RESIDENT : PLAN_UNUSED;
 }
 
+/* A draft model's units share one block of VRAM, so only their sum is rounded up to pages. */
+static void pack_draft(struct plan_unit *out, const struct model *draft, size_t page_bytes) {
+    uint64_t rest_bytes = round_up(model_device_bytes(draft), page_bytes);
+    struct plan_unit *last = NULL;
+    for (uint32_t i = 0; i < draft->n_units; i++) {
+        out[i].vram_bytes = out[i].kind == PLAN_RESIDENT ? draft->units[i].device_bytes : 0;
+        rest_bytes -= out[i].vram_bytes;
+        if (out[i].kind == PLAN_RESIDENT) last = &out[i];
+    }
+    if (last) last->vram_bytes += rest_bytes;
+}
+
 /* Returns how many there are. */
 static uint32_t list_units(struct plan_unit *out, const struct model *model,
                            const struct demand *demand, size_t page_bytes) {
@@ -103,6 +115,7 @@ static uint32_t list_units(struct plan_unit *out, const struct model *model,
     }
     /* A draft model's table stays in RAM while the draft is unloaded. */
     if (!is_target) out[model->layers.embedding].kind = PLAN_TABLE;
+    if (!is_target) pack_draft(out, model, page_bytes);
     for (int role = 0; role < WORK_N_ROLES; role++) free(uses[role]);
     return model->n_units;
 }

@@ -2,7 +2,6 @@
 #include <stdio.h>
 
 #include "gpuworker/serve/runner.h"
-#include "shared/ipc/cost.h"
 
 static void describe_skipped(const struct runner *r, struct work_model *out) {
     struct layer_set layers = {0};
@@ -26,6 +25,11 @@ static void describe_draft(const struct runner *r, struct work_model *out) {
     out->n_draft_layers = program_mark_layers(draft, (struct layer_set){0}.has);
     out->draft_bytes = program_weight_bytes(draft);
     program_fini(&self);
+    out->draft_pair_id = r->draft_file.pair_id;
+    out->draft_acceptance = (float)r->draft_acceptance;
+    out->draft_ctx_size = r->draft_ctx_size;
+    if (r->draft_file.name)
+        snprintf(out->draft_name, sizeof out->draft_name, "%s", r->draft_file.name);
 }
 
 static void describe_experts(const struct runner *r, struct work_model *out) {
@@ -75,16 +79,4 @@ void runner_describe(const struct runner *r, struct work_model *out) {
         out->weight_bytes[plan->places[m->layers.embedding].tier] +=
             unit_weight_bytes(&m->units[m->layers.embedding]);
     if (m->n_experts) describe_experts(r, out);
-}
-
-/* For a chain of 3, with which llama.cpp's users report 2.8 tokens a pass on Qwen's dense 27B. The
- * frontend measures the truth later; this only decides whether the layer gets its memory. */
-bool runner_should_mtp_gain(const struct runner *r, const struct pass_load *plain) {
-    const double n_tokens = 2.5, least_gain = 1.1;
-    const uint32_t depth = 3;
-    const struct rates *rates = &r->machine.rates;
-    struct pass_load draft = cost_resident_load(program_weight_bytes(&r->programs[WORK_DRAFT]), 1);
-    double cycle_s =
-        cost_pass_s(&r->plan->load, rates, depth + 1) + depth * cost_pass_s(&draft, rates, 1);
-    return n_tokens * cost_pass_s(plain, rates, 1) >= least_gain * cycle_s;
 }

@@ -57,30 +57,40 @@ static bool is_load_wanted(void *context, uint64_t done, uint64_t total) {
 
 static int replan(struct engine *e, struct scheduler *s, struct job *job, struct err *err) {
     struct budgets budgets = {job->request.replan.vram_bytes, job->request.replan.ram_bytes};
+    /* The new budget need not hold it. If it does, the next answer brings it back. */
+    if (runner_has_optional_draft(e->runner) && scheduler_dismiss_draft(s, err) < 0) return -1;
     if (scheduler_shed(s, err) < 0) return -1;
     return runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e}, err);
 }
 
 /* For a draft that has no open sequence. */
-static int place_draft(struct engine *e, struct scheduler *s, bool is_wanted, struct err *err) {
+static int bring_draft_back(struct engine *e, struct scheduler *s, struct err *err) {
     e->draft_used_pass = e->state.stats.passes;
     if (scheduler_forget(s, WORK_DRAFT, err) < 0) return -1;
-    return runner_place_draft(e->runner, is_wanted, err);
+    return runner_place_draft(e->runner, true, err);
 }
 
-static void dismiss_idle_draft(struct engine *e, struct scheduler *s) {
+static bool should_draft_leave(const struct engine *e) {
+    const struct runner *r = e->runner;
+    if (e->is_broken || !runner_is_draft_in_the_way(r)) return false;
+    return e->state.stats.passes >= e->draft_used_pass + DRAFT_IDLE_PASSES ||
+           runner_does_draft_cause_streaming(r);
+}
+
+/* Returns whether it has tried, which may have ended steps of the draft. */
+static bool dismiss_needless_draft(struct engine *e, struct scheduler *s) {
     if (scheduler_n_open(s, WORK_DRAFT)) e->draft_used_pass = e->state.stats.passes;
-    if (e->is_broken || e->state.stats.passes < e->draft_used_pass + DRAFT_IDLE_PASSES ||
-        !runner_is_draft_in_the_way(e->runner))
-        return;
+    if (!should_draft_leave(e)) return false;
     struct err err;
     uint64_t start_ns = trace_begin(TRACE_LOAD);
-    int result = place_draft(e, s, false, &err);
+    e->draft_used_pass = e->state.stats.passes;
+    int result = scheduler_dismiss_draft(s, &err);
     if (e->runner->is_broken)
         set_broken(e, &err);
     else if (result < 0)
         log_note("cannot give the draft's memory back: %s", err.text);
     trace_end(TRACE_LOAD, start_ns, 0);
+    return true;
 }
 
 static void set_loaded(struct engine *e, bool is_loaded) {
@@ -121,7 +131,7 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
     if (load(e, err) < 0) return -1;
     if (kind == WORK_MEASURE) return runner_measure(e->runner, &job->reply.ceilings, err);
     if (kind == WORK_OPEN && role == WORK_DRAFT && !scheduler_n_open(s, role) &&
-        !runner_is_draft_ready(e->runner) && place_draft(e, s, true, err) < 0)
+        !runner_is_draft_ready(e->runner) && bring_draft_back(e, s, err) < 0)
         return err_wrap(err, "cannot bring the draft back");
     return kind == WORK_OPEN;
 }
@@ -192,7 +202,7 @@ static void serve(struct engine *e, struct scheduler *s) {
         if (now_ns() < scheduler_due_ns(s)) continue;
         if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
         publish(e, s);
-        dismiss_idle_draft(e, s);
+        if (dismiss_needless_draft(e, s)) publish(e, s);
         if (scheduler_due_ns(s) == UINT64_MAX) linger(e);
     }
 }

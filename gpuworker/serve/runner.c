@@ -7,6 +7,7 @@
 #include "gpuworker/backend/memory.h"
 #include "gpuworker/plan/capacity.h"
 #include "gpuworker/serve/calibrate.h"
+#include "gpuworker/serve/draft_choice.h"
 #include "gpuworker/serve/layers.h"
 #include "gpuworker/state/store.h"
 #include "gpuworker/weights/cache_resize.h"
@@ -132,8 +133,7 @@ static int apply(struct runner *r, const struct demand *demand, const struct pla
 static uint64_t guest_bytes(const struct runner *r, const struct demand *demand) {
     uint64_t total = demand->workspace_bytes + demand->kv_bytes;
     const struct model *draft = demand->is_draft_unloaded ? NULL : demand->draft_model;
-    for (uint32_t i = 0; draft && i < draft->n_units; i++)
-        total += round_up(draft->units[i].device_bytes, r->machine.device->page_bytes);
+    if (draft) total += round_up(model_device_bytes(draft), r->machine.device->page_bytes);
     return total;
 }
 
@@ -246,7 +246,7 @@ static uint64_t usual_turn_bytes(const struct runner *r) {
 
 /* With the draft, with empty caches, and with copies in RAM of what a usual context displaces. */
 static int start_afresh(struct runner *r, const struct progress *progress, struct err *err) {
-    struct demand demand = with_draft(r, true);
+    struct demand demand = with_draft(r, r->draft_ctx_size > 0);
     demand.budgets = r->budgets;
     r->backend->refused_bytes = 0;
     demand.kv_bytes = capacity_kv_bytes(kv_cost(r, &demand),
@@ -259,61 +259,61 @@ static struct capacity wanted_capacity(const struct runner *r) {
     return (struct capacity){r->settings->ctx_size, r->settings->kv_size};
 }
 
-static int choose_capacity(const struct runner *r, struct capacity *capacity, struct err *err) {
-    struct demand demand = at_rest(r, with_draft(r, true));
+static struct demand resting_demand(const struct runner *r, bool has_draft) {
+    struct demand demand = at_rest(r, with_draft(r, has_draft));
     demand.budgets = r->budgets;
+    return demand;
+}
+
+static int choose_capacity(const struct runner *r, struct capacity *capacity, struct err *err) {
+    struct demand demand = resting_demand(r, !runner_is_draft_optional(r));
     return capacity_choose(wanted_capacity(r), &r->machine, demand, kv_cost(r, &demand), capacity,
                            err);
 }
 
-static int plan_with(struct runner *r, enum work_draft draft, const struct backend_ops *ops,
+static void adopt_context(struct runner *r, uint32_t ctx_size) {
+    r->ctx_size = r->draft_ctx_size = ctx_size;
+    r->fits_without_draft = false;
+    if (!runner_is_draft_optional(r)) return;
+    struct demand with = resting_demand(r, true), without = resting_demand(r, false);
+    r->fits_without_draft = capacity_is_resident(&r->machine, &without);
+    uint32_t n_tokens =
+        capacity_longest_fitting(&r->machine, with, kv_cost(r, &with), r->fits_without_draft);
+    if (n_tokens < ctx_size) r->draft_ctx_size = n_tokens < CAPACITY_LEAST_TOKENS ? 0 : n_tokens;
+}
+
+int runner_plan_with(struct runner *r, enum work_draft draft, const struct draft_file *file,
                      struct err *err) {
     const struct models *models = r->models;
     r->draft = draft;
-    r->demand = (struct demand){r->budgets, models->draft, .programs = {r->programs}};
+    r->draft_file = file ? *file : (struct draft_file){0};
+    r->demand = (struct demand){r->budgets, r->draft_file.model, .programs = {r->programs}};
     make_program(r, WORK_TARGET, models->target, NULL);
     if (draft == WORK_DRAFT_SELF) make_program(r, WORK_DRAFT, models->target, NULL);
-    if (draft == WORK_DRAFT_MODEL) make_program(r, WORK_DRAFT, models->draft, NULL);
+    if (draft == WORK_DRAFT_MODEL) make_program(r, WORK_DRAFT, r->draft_file.model, NULL);
     if (draft == WORK_DRAFT_MODEL || draft == WORK_DRAFT_MTP)
         r->demand.programs[WORK_DRAFT] = &r->programs[WORK_DRAFT];
     uint32_t longest = capacity_longest(wanted_capacity(r), models->target);
     for (int role = 0; role < runner_n_caches(r); role++)
-        r->workspaces[role] =
-            workspace_lay_out(&r->programs[role], role == WORK_TARGET ? longest : 0, longest, ops);
+        r->workspaces[role] = workspace_lay_out(
+            &r->programs[role], role == WORK_TARGET ? longest : 0, longest, r->planned_ops);
 
     struct capacity capacity;
     if (choose_capacity(r, &capacity, err) < 0) return -1;
-    r->ctx_size = capacity.ctx_size;
+    adopt_context(r, capacity.ctx_size);
     r->kv_tokens = capacity.kv_tokens;
-    struct demand demand = with_draft(r, true);
+    struct demand demand = with_draft(r, !runner_is_draft_optional(r));
     r->most_kv_tokens = (uint32_t)max_u64(
         capacity_most_tokens(wanted_capacity(r), &r->machine, models->target, kv_cost(r, &demand)),
         r->kv_tokens);
     return start_afresh(r, NULL, err);
 }
 
-static int choose_draft_and_plan(struct runner *r, const struct backend_ops *ops, struct err *err) {
-    const struct settings *settings = r->settings;
-    if (r->models->draft) return plan_with(r, WORK_DRAFT_MODEL, ops, err);
-    if (settings->draft == WORK_DRAFT_SELF) return plan_with(r, WORK_DRAFT_SELF, ops, err);
-    bool has_mtp = r->models->target->mtp.head != NULL;
-    if (settings->mtp == SETTINGS_MTP_ON && !has_mtp)
-        return err_set(err, ENOTSUP, "this model has no MTP layer; name its companion file");
-    if (settings->mtp == SETTINGS_MTP_ON || settings->draft == WORK_DRAFT_MODEL)
-        return plan_with(r, WORK_DRAFT_MTP, ops, err);
-
-    if (plan_with(r, WORK_DRAFT_NONE, ops, err) < 0) return -1;
-    if (!has_mtp || settings->mtp == SETTINGS_MTP_OFF) return 0;
-    struct pass_load plain = r->plan->load;
-    if (plan_with(r, WORK_DRAFT_MTP, ops, err) == 0 && runner_should_mtp_gain(r, &plain)) return 0;
-    log_debug("the MTP layer would not gain, and is left out");
-    return plan_with(r, WORK_DRAFT_NONE, ops, err);
-}
-
 static int plan_for(struct runner *r, const struct backend *device, const struct backend_ops *ops,
                     struct err *err) {
     r->machine.device = device;
-    return calibrate_machine(r, err) < 0 ? -1 : choose_draft_and_plan(r, ops, err);
+    r->planned_ops = ops;
+    return calibrate_machine(r, err) < 0 ? -1 : draft_choose_and_plan(r, err);
 }
 
 static int make_first_plan(struct runner *r, struct err *err) {
@@ -466,11 +466,11 @@ static int make_mixture(struct runner *r, struct err *err) {
 }
 
 int runner_load(struct runner *r, const struct progress *progress, struct err *err) {
-    r->weights = weights_new(r->models->target, r->models->draft, &r->vram, &r->transfers, err);
+    r->weights = weights_new(r->models->target, r->draft_file.model, &r->vram, &r->transfers, err);
     if (r->weights && make_share(r, err) == 0 && make_mixture(r, err) == 0 &&
         start_afresh(r, progress, err) == 0 && start_pass(r, WORK_TARGET, err) == 0 &&
         judge_layers(r, progress, err) == 0 &&
-        (runner_n_caches(r) == 1 || start_pass(r, WORK_DRAFT, err) == 0))
+        (n_loaded_caches(r, &r->demand) == 1 || start_pass(r, WORK_DRAFT, err) == 0))
         return 0;
     runner_unload(r);
     return -1;
@@ -489,7 +489,7 @@ int runner_replan(struct runner *r, struct budgets budgets, const struct progres
         r->budgets = old;
         return -1;
     }
-    r->ctx_size = capacity.ctx_size;
+    adopt_context(r, capacity.ctx_size);
     r->kv_tokens = (uint32_t)min_u64(capacity.kv_tokens, r->most_kv_tokens);
     machine_explain(&r->machine, r->plan, r->budgets);
     return 0;
@@ -560,11 +560,34 @@ bool runner_is_draft_ready(const struct runner *r) {
     return memcmp(possible.has, present.has, r->models->target->n_layers) == 0;
 }
 
+bool runner_has_optional_draft(const struct runner *r) {
+    return runner_is_draft_optional(r) && !r->demand.is_draft_unloaded;
+}
+
 bool runner_is_draft_in_the_way(const struct runner *r) {
     return n_loaded_caches(r, &r->demand) > 1 && plan_is_streamed(r->plan);
 }
 
+/* The demand if the draft had the same tokens in its cache as the target, or were gone. */
+static struct demand with_like_caches(const struct runner *r, bool has_draft) {
+    struct demand demand = with_draft(r, has_draft);
+    struct kv_cost cost = kv_cost(r, &demand);
+    uint64_t page_bytes = state_page_bytes(&r->programs[WORK_TARGET].state, STATE_PAGED);
+    uint64_t held_bytes = r->kv_bytes[WORK_TARGET];
+    uint64_t drafts_bytes = held_bytes / max_u64(page_bytes, 1) * (cost.page_bytes - page_bytes);
+    demand.kv_bytes = max_u64(cost.slack_bytes, held_bytes + drafts_bytes);
+    return demand;
+}
+
+bool runner_does_draft_cause_streaming(const struct runner *r) {
+    if (!r->fits_without_draft) return false;
+    struct demand with = with_like_caches(r, true), without = with_like_caches(r, false);
+    return capacity_is_resident(&r->machine, &without) && !capacity_is_resident(&r->machine, &with);
+}
+
 int runner_place_draft(struct runner *r, bool is_wanted, struct err *err) {
+    if (is_wanted && runner_does_draft_cause_streaming(r))
+        return err_set(err, ENOSPC, "the model would no longer fit beside it");
     log_debug("the draft %s", is_wanted ? "is wanted again" : "is idle, and leaves VRAM");
     if (!is_wanted) free_pass(r, WORK_DRAFT);
     if (rearrange(r, with_draft(r, is_wanted), NULL, err) < 0) return -1;

@@ -27,11 +27,16 @@ struct runner {
     uint32_t kv_tokens;      /* the most in each KV cache: whole pages, and at least ctx_size */
     uint32_t most_kv_tokens; /* that any budget could make of that */
     enum work_draft draft;
+    struct draft_file draft_file; /* all 0 without a draft, and for the target's own layers */
+    double draft_acceptance;
+    uint32_t draft_ctx_size; /* below ctx_size, or even 0, only for an optional draft */
+    bool fits_without_draft; /* the draft is optional, and the target alone would not be streamed */
     struct program programs[WORK_N_ROLES];
     struct workspace workspaces[WORK_N_ROLES]; /* these two for each role that has a cache */
     struct pass *passes[WORK_N_ROLES];         /* while it is loaded */
 
     struct backend *backend;
+    const struct backend_ops *planned_ops; /* another's than its own, in a plan for elsewhere */
     struct machine machine;
     struct budgets budgets; /* the user's; the demand's is lower while VRAM is short */
     uint64_t refused_bytes; /* then: a little more than the device lets us map in all */
@@ -61,10 +66,20 @@ static inline int runner_n_caches(const struct runner *runner) {
     return runner->draft == WORK_DRAFT_MODEL || runner->draft == WORK_DRAFT_SELF ? 2 : 1;
 }
 
+/* A draft model that nobody has asked for takes nothing that the target needs. The context is as
+ * long as without it, and it leaves when that needs its memory. */
+static inline bool runner_is_draft_optional(const struct runner *runner) {
+    return runner->draft == WORK_DRAFT_MODEL && runner->settings->draft == WORK_DRAFT_NONE;
+}
+
 /* Opens the back end and plans, but loads nothing. */
 struct runner *runner_open(const struct settings *settings, struct io_client *io,
                            const struct models *models, struct err *err);
 void runner_close(struct runner *runner);
+
+/* Before loading: plans anew, with that draft. `file` is NULL if the draft has none. */
+int runner_plan_with(struct runner *runner, enum work_draft draft, const struct draft_file *file,
+                     struct err *err);
 
 /* If it fails, nothing is loaded. */
 int runner_load(struct runner *runner, const struct progress *progress, struct err *err);
@@ -103,6 +118,13 @@ struct runner_kv_room runner_kv_room(const struct runner *runner, enum work_role
 /* Whether the draft is loaded, and if it is the target's own, runs all the layers that it could. */
 bool runner_is_draft_ready(const struct runner *runner);
 
+/* Whether an optional draft holds memory now. */
+bool runner_has_optional_draft(const struct runner *runner);
+
+/* Whether, with the present KV caches, the target fits VRAM only without its optional draft. It
+ * would lose more by being streamed than the draft gains. */
+bool runner_does_draft_cause_streaming(const struct runner *runner);
+
 /* Whether the draft holds memory that the target's weights could use. */
 bool runner_is_draft_in_the_way(const struct runner *runner);
 
@@ -124,8 +146,5 @@ struct layer_set runner_resident_layers(const struct runner *runner);
 
 /* Fills in all but what concerns the sources. */
 void runner_describe(const struct runner *runner, struct work_model *out);
-
-/* Whether drafting with the planned MTP layer should beat passes of `plain` without it. */
-bool runner_should_mtp_gain(const struct runner *runner, const struct pass_load *plain);
 
 #endif

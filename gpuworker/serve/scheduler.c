@@ -163,13 +163,31 @@ static bool lacks_room(const struct scheduler *s, const struct err *why) {
     return !s->runner->is_broken && (why->code == ENOSPC || why->code == EMFILE);
 }
 
+int scheduler_dismiss_draft(struct scheduler *s, struct err *err) {
+    struct kv_budget *kv = &s->budgets[WORK_DRAFT];
+    for (uint32_t i = 0; kv->cache && i < CACHE_MAX_SEQUENCES; i++)
+        if (cache_find(kv->cache, 0, i)) evict(s, kv, i);
+    if (scheduler_forget(s, WORK_DRAFT, err) < 0) return -1;
+    return runner_place_draft(s->runner, false, err);
+}
+
+/* Any one sequence must fit alone, and the context was chosen as if there were no optional draft.
+ */
+static bool evict_draft_for(struct scheduler *s, const struct lane *lane, const struct job *job) {
+    struct err ignored; /* the job then fails for lack of room */
+    return runner_has_optional_draft(s->runner) && job->seq && !is_optional(lane, job) &&
+           !eviction_do_others_hold_pages(lane->kv->cache, job->seq) &&
+           scheduler_dismiss_draft(s, &ignored) == 0;
+}
+
 /* After a failure. Returns whether somebody has made way. */
 static bool evict_for(struct scheduler *s, struct lane *lane, const struct job *job,
                       const struct err *why) {
     struct eviction_need need = {job->seq, job->rank, is_optional(lane, job), s->heard_ns};
-    int victim = lacks_room(s, why) ? eviction_choose(s->budgets, lane->kv->role, &need) : -1;
+    if (!lacks_room(s, why)) return false;
+    int victim = eviction_choose(s->budgets, lane->kv->role, &need);
     if (victim >= 0) evict(s, lane->kv, (uint32_t)victim);
-    return victim >= 0;
+    return victim >= 0 || evict_draft_for(s, lane, job);
 }
 
 static int enqueue(struct scheduler *s, struct job *job) {

@@ -70,6 +70,9 @@ int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err);
  * sequence is open. */
 int scheduler_clear(struct scheduler *s, struct err *err);
 
+/* Evicts the draft's sequences, and gives all its memory to the target. */
+int scheduler_dismiss_draft(struct scheduler *s, struct err *err);
+
 /* Gives every job under way this as its reply. */
 void scheduler_fail_all(struct scheduler *s, const struct err *err);
 

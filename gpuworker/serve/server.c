@@ -36,7 +36,7 @@ struct server {
     const struct settings *settings;
     const struct io_client *io;
     uint32_t n_vocab;
-    uint64_t ctx_size, kv_tokens; /* as the frontends know them */
+    uint64_t ctx_size, draft_ctx_size, kv_tokens; /* as the frontends know them */
     int header_fd;
     size_t header_bytes;
     struct work_fingerprint fingerprint;
@@ -269,7 +269,10 @@ static void on_peer(void *context, struct channel *channel) {
 
 static void announce_context(struct server *server, const struct peer *cause,
                              const struct work_model *model) {
-    if (model->ctx_size == server->ctx_size && model->kv_tokens == server->kv_tokens) return;
+    if (model->ctx_size == server->ctx_size && model->kv_tokens == server->kv_tokens &&
+        model->draft_ctx_size == server->draft_ctx_size)
+        return;
+    server->draft_ctx_size = model->draft_ctx_size;
     server->ctx_size = model->ctx_size;
     server->kv_tokens = model->kv_tokens;
     struct work_reply news = {.kind = WORK_REPLANNED, .err = {0}};
@@ -374,6 +377,7 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
         struct work_model model;
         describe(server, &model);
         server->ctx_size = model.ctx_size;
+        server->draft_ctx_size = model.draft_ctx_size;
         server->kv_tokens = model.kv_tokens;
         server->is_on_gpu = work_is_on_gpu(&model);
         return server;

@@ -32,6 +32,9 @@ static const char help[] =
     "  --cache-ram SIZE       host memory for idle prefixes (some of what the weights leave)\n"
     "  --draft-source N       the ioserver's sources from N on, counted from 0, are a draft model\n"
     "  --companion-source N   the same for a file that may hold its MTP layer, and is left if not\n"
+    "  --candidate-source N   each source from N on is a small model, to draft if that should "
+    "gain\n"
+    "  --suggest-draft        if a small model that is not there should gain, say how to get it\n"
     "  --mtp WHEN             draft with the MTP layer: on, off, or auto if that should gain "
     "(auto)\n"
     "  --self-spec            draft with the layers that are in VRAM\n"
@@ -61,6 +64,8 @@ enum {
     OPT_CACHE_RAM,
     OPT_DRAFT_SOURCE,
     OPT_COMPANION_SOURCE,
+    OPT_CANDIDATE_SOURCE,
+    OPT_SUGGEST_DRAFT,
     OPT_MTP,
     OPT_SELF_SPEC,
     OPT_SKIP_THRESHOLD,
@@ -91,6 +96,8 @@ static const struct option options[] = {
     {"cache-ram", required_argument, NULL, OPT_CACHE_RAM},
     {"draft-source", required_argument, NULL, OPT_DRAFT_SOURCE},
     {"companion-source", required_argument, NULL, OPT_COMPANION_SOURCE},
+    {"candidate-source", required_argument, NULL, OPT_CANDIDATE_SOURCE},
+    {"suggest-draft", no_argument, NULL, OPT_SUGGEST_DRAFT},
     {"mtp", required_argument, NULL, OPT_MTP},
     {"self-spec", no_argument, NULL, OPT_SELF_SPEC},
     {"skip-threshold", required_argument, NULL, OPT_SKIP_THRESHOLD},
@@ -137,12 +144,14 @@ static int choose_draft(struct settings *s, enum work_draft draft, struct err *e
     return 0;
 }
 
-static int parse_source(struct settings *s, const char *text, bool is_only_offered,
-                        struct err *err) {
-    int64_t first;
-    if (s->sources.first_draft) return err_set(err, EINVAL, "a draft's source was given already");
-    if (parse_int(text, 1, INT_MAX, &first, err) < 0) return -1;
-    s->sources = (struct model_sources){(uint32_t)first, is_only_offered};
+static int parse_source(struct settings *s, const char *text, uint32_t *source, struct err *err) {
+    const struct model_sources *all = &s->sources;
+    bool has_offers = all->companion || all->first_candidate;
+    int64_t number;
+    if (*source || all->first_draft || (has_offers && source == &all->first_draft))
+        return err_set(err, EINVAL, "a draft's source was given already");
+    if (parse_int(text, 1, INT_MAX, &number, err) < 0) return -1;
+    *source = (uint32_t)number;
     return 0;
 }
 
@@ -196,8 +205,11 @@ static int take_option(struct settings *s, int option, const char *value, struct
     case OPT_KV_SIZE: return parse_count(value, INT_MAX, &s->kv_size, err);
     case OPT_CACHE_RAM: return parse_size(value, &s->cache_ram_bytes, err);
     case OPT_DRAFT_SOURCE:
-        return parse_source(s, value, false, err) < 0 ? -1 : choose_draft(s, WORK_DRAFT_MODEL, err);
-    case OPT_COMPANION_SOURCE: return parse_source(s, value, true, err);
+        if (parse_source(s, value, &s->sources.first_draft, err) < 0) return -1;
+        return choose_draft(s, WORK_DRAFT_MODEL, err);
+    case OPT_COMPANION_SOURCE: return parse_source(s, value, &s->sources.companion, err);
+    case OPT_CANDIDATE_SOURCE: return parse_source(s, value, &s->sources.first_candidate, err);
+    case OPT_SUGGEST_DRAFT: s->suggests_draft = true; return 0;
     case OPT_MTP: return parse_mtp(s, value, err);
     case OPT_SELF_SPEC: return choose_draft(s, WORK_DRAFT_SELF, err);
     case OPT_SKIP_THRESHOLD: return parse_threshold(value, &s->skip_threshold, err);

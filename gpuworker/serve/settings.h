@@ -31,6 +31,7 @@ struct settings {
     enum work_draft draft;    /* that was asked for; never the MTP layer */
     enum { SETTINGS_MTP_AUTO, SETTINGS_MTP_ON, SETTINGS_MTP_OFF } mtp;
     struct model_sources sources;
+    bool suggests_draft;
     double skip_threshold; /* 0: no layer is skipped */
 
     /* For benchmarks of a mixture. */

@@ -12,8 +12,10 @@ struct dense dense_of(const struct unit *unit, struct residency *where) {
 }
 
 int dense_take_vram(struct dense *dense, struct vram *vram, struct err *err) {
-    if (vram_fill(vram, &dense->vram, err) < 0) return -1;
-    dense->where->data[WORK_TIER_VRAM] = dense->vram.data;
+    struct vram_block *block = dense->pack ? &dense->pack->vram : &dense->vram;
+    if (!block->is_filled && vram_fill(vram, block, err) < 0) return -1;
+    if (dense->pack) dense->pack->n_present++;
+    dense->where->data[WORK_TIER_VRAM] = block->data + dense->pack_at;
     return 0;
 }
 
@@ -31,7 +33,10 @@ int dense_copy(const struct dense *dense, struct transfers *t, uint8_t *device, 
 }
 
 void dense_leave_vram(struct dense *dense, struct vram *vram) {
-    vram_empty(vram, &dense->vram);
+    if (!dense->pack)
+        vram_empty(vram, &dense->vram);
+    else if (dense_is_in_vram(dense) && --dense->pack->n_present == 0)
+        vram_empty(vram, &dense->pack->vram);
     dense->where->data[WORK_TIER_VRAM] = NULL;
 }
 

@@ -7,10 +7,19 @@
 #include "gpuworker/weights/transfer.h"
 #include "gpuworker/weights/vram.h"
 
+/* One block of VRAM for units that come and go together, as a draft model's do. Those are so small
+ * that a block for each could double what they take. */
+struct dense_pack {
+    struct vram_block vram;
+    uint32_t n_present; /* it is filled while there are any */
+};
+
 struct dense {
     const struct unit *unit;
     struct residency *where;
-    struct vram_block vram;
+    struct vram_block vram; /* unless it lies in a pack, so far from the start */
+    struct dense_pack *pack;
+    size_t pack_at;
     struct io_region ram;
     bool is_on_cpu; /* it is in RAM, and passes compute it there */
     bool is_unused; /* no program has it */
@@ -32,7 +41,7 @@ static inline bool dense_is_streamed(const struct dense *dense) {
            !dense->is_unused;
 }
 
-/* Gives it its block of VRAM, for the caller to fill. */
+/* Gives it its place in VRAM, for the caller to fill. */
 int dense_take_vram(struct dense *dense, struct vram *vram, struct err *err);
 /* Starts reading it into `ram`, which the caller has made. */
 int dense_read(struct dense *dense, struct transfers *t, struct err *err);

@@ -65,7 +65,7 @@ static int promote_from_ram(struct mover *m, struct err *err) {
     for (size_t i = 0; i < m->n_arrivals; i++) {
         struct dense *dense = m->arrivals[i];
         if (dense_take_vram(dense, move->vram, err) < 0) return -1;
-        if (dense_copy(dense, move->transfers, dense->vram.data, err) < 0 ||
+        if (dense_copy(dense, move->transfers, dense->where->data[WORK_TIER_VRAM], err) < 0 ||
             transfers_drain(move->transfers, err) < 0) {
             dense_leave_vram(dense, move->vram);
             return -1;
@@ -97,7 +97,8 @@ static int feed_arrivals(struct mover *m, struct err *err) {
     for (; n_loaded < m->n_arrivals; n_loaded++) {
         struct dense *dense = m->arrivals[n_loaded];
         if (dense_take_vram(dense, move->vram, err) < 0 ||
-            feed_unit(feed, dense->vram.data, err) < 0 || count_arrival(m, dense, err) < 0)
+            feed_unit(feed, dense->where->data[WORK_TIER_VRAM], err) < 0 ||
+            count_arrival(m, dense, err) < 0)
             break;
     }
     feed_free(feed);

@@ -17,6 +17,7 @@ struct weights {
     struct residency *table; /* the dense units by their index, and then the experts */
     uint32_t n_units;
     struct dense *units;
+    struct dense_pack draft_pack;
     struct expert_cache *experts;
 
     struct vram_block staging;
@@ -27,6 +28,22 @@ struct weights {
 static void add_units(struct weights *w, const struct model *model) {
     for (uint32_t i = 0; model && i < model->n_units; i++, w->n_units++)
         w->units[w->n_units] = dense_of(&model->units[i], &w->table[w->n_units]);
+}
+
+static int reserve_vram(struct weights *w, uint32_t n_targets, struct err *err) {
+    size_t pack_bytes = 0;
+    for (uint32_t i = 0; i < w->n_units; i++) {
+        struct dense *dense = &w->units[i];
+        size_t size_bytes = dense->unit->device_bytes;
+        if (i >= n_targets) {
+            dense->pack = &w->draft_pack;
+            dense->pack_at = pack_bytes;
+            pack_bytes += size_bytes;
+        } else if (size_bytes && vram_reserve(w->vram, &dense->vram, size_bytes, err) < 0) {
+            return -1;
+        }
+    }
+    return pack_bytes ? vram_reserve(w->vram, &w->draft_pack.vram, pack_bytes, err) : 0;
 }
 
 struct weights *weights_new(const struct model *target, const struct model *draft,
@@ -41,10 +58,7 @@ struct weights *weights_new(const struct model *target, const struct model *draf
     add_units(w, draft);
     if (target->n_experts) w->experts = experts_new(target, w->table + n_units, vram, transfers);
 
-    for (struct dense *dense = w->units; dense < w->units + w->n_units; dense++)
-        if (dense->unit->device_bytes &&
-            vram_reserve(vram, &dense->vram, dense->unit->device_bytes, err) < 0)
-            goto fail;
+    if (reserve_vram(w, target->n_units, err) < 0) goto fail;
     w->finished = transfers->backend->ops->event_new(transfers->backend, err);
     if (!w->finished) goto fail;
     w->reader = reader_new(transfers->io, err);
@@ -60,6 +74,7 @@ void weights_free(struct weights *w) {
     weights_rewind(w);
     experts_free(w->experts);
     vram_release(w->vram, &w->staging);
+    vram_release(w->vram, &w->draft_pack.vram);
     transfers_region_free(w->transfers, &w->read_ring);
     reader_free(w->reader);
     if (w->finished) b->ops->event_free(b, w->finished);

@@ -12,7 +12,7 @@
 
 #include "shared/err.h"
 
-enum { CHANNEL_MESSAGE_BYTES = 1024, CHANNEL_SLOTS = 256 };
+enum { CHANNEL_MESSAGE_BYTES = 1280, CHANNEL_SLOTS = 256 };
 
 struct channel_protocol {
     const char *name; /* of the serving program; both sides must agree on it and the version */

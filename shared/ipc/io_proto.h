@@ -11,7 +11,7 @@
 #include "shared/ipc/channel.h"
 
 enum {
-    IO_VERSION = 2,
+    IO_VERSION = 3,
     IO_ALIGN = 4096, /* of a read's offset, size and place in its region, and of a region's size */
     IO_MAX_SOURCES = 256,
     IO_MAX_REGIONS = 32768, /* of one peer; Linux allows a process 65,530 mappings */

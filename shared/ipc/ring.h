@@ -11,7 +11,7 @@
 
 #include "shared/err.h"
 
-enum { RING_SLOTS = 256, RING_MESSAGE_BYTES = 1024, RING_CACHE_LINE = 64 };
+enum { RING_SLOTS = 256, RING_MESSAGE_BYTES = 1280, RING_CACHE_LINE = 64 };
 
 struct ring_slot {
     _Atomic uint32_t size; /* atomic so that the compiler cannot load it again after the check */
@@ -27,7 +27,7 @@ struct ring_memory {
 };
 
 _Static_assert((RING_SLOTS & (RING_SLOTS - 1)) == 0, "a power of two, so that indices may wrap");
-_Static_assert(sizeof(struct ring_memory) == 264320, "a new layout needs a new CHANNEL_MAGIC");
+_Static_assert(sizeof(struct ring_memory) == 329856, "a new layout needs new protocol versions");
 
 /* One end: the writer's or the reader's. */
 struct ring {

@@ -26,7 +26,7 @@
 #include "shared/ipc/cost.h"
 
 enum {
-    WORK_VERSION = 5,
+    WORK_VERSION = 6,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
@@ -194,7 +194,11 @@ struct work_model {
     uint32_t kv_type;   /* enum work_kv_type */
     uint32_t draft;     /* enum work_draft */
     uint32_t n_draft_layers, n_skipped_layers;
-    uint64_t draft_bytes; /* the weights that a pass of the draft reads, all of them in VRAM */
+    uint64_t draft_bytes;    /* the weights that a pass of the draft reads, all of them in VRAM */
+    uint64_t draft_pair_id;  /* for shared/draft/acceptance.h; 0 if there is nothing to learn */
+    float draft_acceptance;  /* as the plan expects it */
+    uint32_t draft_ctx_size; /* in a longer context, the draft has no room */
+    char draft_name[256];    /* of its file, if it has one of its own */
     uint8_t skipped_layers[WORK_MAX_LAYERS / 8]; /* see work_is_skipped */
 
     /* A mixture's; else all 0. Its weight_bytes count an expert in the fastest tier that has it. */
@@ -269,6 +273,6 @@ struct work_reply {
 };
 
 _Static_assert(sizeof(struct work_request) == 56, "a change of layout needs a new WORK_VERSION");
-_Static_assert(sizeof(struct work_reply) == 928, "a change of layout needs a new WORK_VERSION");
+_Static_assert(sizeof(struct work_reply) == 1200, "a change of layout needs a new WORK_VERSION");
 
 #endif

@@ -66,9 +66,9 @@ def write_scripted(path, script, n_padding=0, metadata=None):
     return ids
 
 
-def write_hollow(path, n_layers):
+def write_hollow(path, n_layers, **fields):
     """A model of 15 MiB a layer whose weights are a hole: slow to load, but quick to make."""
-    model = TinyModel(n_layers=1, hidden=512, ffn=2048, n_heads=8, type="F32")
+    model = TinyModel(n_layers=1, hidden=512, ffn=2048, n_heads=8, type="F32", **fields)
     writer = gguf.GGUFWriter(path, "llama")
     for key, value in (model.all_metadata() | {"llama.block_count": n_layers}).items():
         kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)

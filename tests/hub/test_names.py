@@ -115,6 +115,7 @@ def test_every_listed_name_leads_to_its_file(ntx, hub, model):
 )
 def test_ollama_names(ntx, model, name, manifest):
     add_to_ollama(ntx.home / ".ollama/models", manifest, model)
+    del ntx.env["OLLAMA_MODELS"]
     assert load(ntx, f"ollama:{name}").returncode == 0
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.hub.mock_hub import NAME, REPO, MockHub
 from tests.support.programs import assert_refused, wait_until
-from tests.support.tiny import TinyModel, shard_paths
+from tests.support.tiny import TinyModel, companion_path, shard_paths
 
 FILE = "m-Q4_K_M.gguf"
 PART = 100_000
@@ -94,6 +94,37 @@ def test_draft_heads_are_not_taken_for_the_model(ntx, hub, model, name):
     heads = "eagle3-gpt-oss-20b-BF16.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf", "MTP/mtp-m-Q4_0.gguf"
     hub.files = dict.fromkeys([*heads, name], model)
     assert pull(ntx).name == name
+
+
+def offer_hybrid(hub, folder, name, companions, mtp="companion"):
+    """A repository with a model, and an MTP layer for it under each of those names."""
+    apart = TinyModel(architecture="qwen35", mtp="companion").write(folder / "apart.gguf")
+    path = TinyModel(architecture="qwen35", mtp=mtp).write(folder / "model.gguf")
+    hub.files = dict.fromkeys(companions, companion_path(apart).read_bytes())
+    hub.files[name] = path.read_bytes()
+
+
+@pytest.mark.parametrize(("above", "beside"), [("", ""), ("", "MTP/"), ("Q4_K_M/", "")])
+def test_the_mtp_companion_comes_along(ntx, hub, tmp_path, above, beside):
+    names = ["mtp-m-BF16.gguf", "mtp-m-Q8_0.gguf", "mtp-other-Q4_K_M.gguf", "dflash-m-Q4_0.gguf"]
+    offer_hybrid(hub, tmp_path, above + FILE, [beside + name for name in names])
+    path = pull(ntx)
+    assert published(ntx) == [FILE, "mtp-m-Q8_0.gguf"]
+    plan = ntx.json("plan", "-m", NAME, "--backend", "cpu", "--draft-model", "mtp")
+    assert plan["draft"]["path"] == str(path.with_name("mtp-m-Q8_0.gguf"))
+
+
+def test_a_model_with_its_own_mtp_layer_needs_no_companion(ntx, hub, tmp_path):
+    offer_hybrid(hub, tmp_path, FILE, ["mtp-m-Q8_0.gguf"], mtp="inside")
+    pull(ntx)
+    assert {name for name, _ in hub.downloads()} == {FILE}
+
+
+def test_a_damaged_companion_does_not_cost_the_model(ntx, hub, tmp_path):
+    offer_hybrid(hub, tmp_path, FILE, [name := "mtp-m-Q8_0.gguf"])
+    hub.listed[name] = {"lfs": {"oid": "0" * 64, "size": len(hub.files[name])}}
+    assert "going on without the model's MTP layer" in ntx.ok("pull", NAME).stderr
+    assert published(ntx) == [FILE]
 
 
 def test_bare_name_keeps_its_meaning(ntx, hub, model):

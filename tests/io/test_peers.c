@@ -204,7 +204,7 @@ TEST(a_peer_that_writes_nonsense_into_its_rings_is_dropped) {
     enum { N_SENT_BEFORE = 1 + N_BUSY_REGIONS + N_READS };
     start("buffered");
     check_nonsense(offsetof(struct ring_memory, tail), "messages in a ring of 256");
-    check_nonsense(offsetof(struct ring_memory, slots[N_SENT_BEFORE].size), "in a slot of 1024");
+    check_nonsense(offsetof(struct ring_memory, slots[N_SENT_BEFORE].size), "in a slot of 1280");
     check_nonsense(sizeof(struct ring_memory) + offsetof(struct ring_memory, head),
                    "stopped reading");
 }

@@ -52,7 +52,7 @@ TEST(refuses_impossible_indices_and_sizes) {
     assert_error(ring_pop(&reader, &byte, 1, &flags, &error) < 0, EPROTO, "messages");
     memory.tail = 6;
     memory.slots[5].size = RING_MESSAGE_BYTES + 1;
-    assert_error(ring_pop(&reader, &byte, 1, &flags, &error) < 0, EPROTO, "1025 bytes");
+    assert_error(ring_pop(&reader, &byte, 1, &flags, &error) < 0, EPROTO, "1281 bytes");
     memory.head = 6;
     assert_false(ring_has_room(&writer));
 }

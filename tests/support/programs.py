@@ -79,6 +79,7 @@ class Ntx:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(PERSONAL)} | {
             "HOME": str(self.home),
             "NTX_CACHE": str(self.cache),
+            "OLLAMA_MODELS": str(self.home / ".ollama/models"),  # and not the system's stores
             "NTX_RUN_DIR": str(self.run_dir),
             MARKER: uuid.uuid4().hex,
         }

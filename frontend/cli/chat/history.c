@@ -6,13 +6,7 @@
 
 #include "frontend/cli/replace.h"
 #include "shared/log.h"
-#include "shared/util.h"
-
-static char *find_path(void) {
-    const char *state = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
-    if (state && state[0] == '/') return xasprintf("%s/ntx/history", state);
-    return home && *home ? xasprintf("%s/.local/state/ntx/history", home) : NULL;
-}
+#include "shared/user_state.h"
 
 static History *load(const char *path) {
     History *entries = history_init();
@@ -27,22 +21,13 @@ static History *load(const char *path) {
 }
 
 void history_log_init(struct history_log *log) {
-    log->path = find_path();
+    log->path = user_state_path("history");
     log->entries = load(log->path);
 }
 
 void history_log_fini(struct history_log *log) {
     history_end(log->entries);
     free(log->path);
-}
-
-/* A failure shows when the file is written. */
-static void make_folders(char *path) {
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        mkdir(path, S_IRWXU);
-        *slash = '/';
-    }
 }
 
 static int write_entries(FILE *file, void *entries) {
@@ -53,7 +38,7 @@ static int write_entries(FILE *file, void *entries) {
 static int store(char *path, const char *entry, struct err *err) {
     struct stat file;
     if (stat(path, &file) == 0 && S_ISCHR(file.st_mode)) return 0; /* a link to /dev/null */
-    make_folders(path);
+    user_state_make_folders(path);
     History *stored = load(path);
     history(stored, &(HistEvent){0}, H_ENTER, entry);
     int status = replace_file(path, write_entries, stored, err);

@@ -14,6 +14,20 @@ static void print_experts(const struct work_model *model) {
     printf("           projected for even routing: %s\n", hits_format(hits_expected(model)).text);
 }
 
+static void print_draft(const struct work_model *model) {
+    if (model->draft == WORK_DRAFT_MTP) {
+        printf("draft      its MTP layer, which reads %s\n", format_size(model->draft_bytes).text);
+    } else {
+        printf("draft      %u layers of ", model->n_draft_layers);
+        output_name(model->draft == WORK_DRAFT_SELF ? "the model itself" : model->draft_name);
+        printf(", %s\n", format_size(model->draft_bytes).text);
+    }
+    printf("           %.0f%% of its guesses should be right", 100 * model->draft_acceptance);
+    if (model->draft_ctx_size < model->ctx_size)
+        printf("; it gives way to a context of over %u tokens", model->draft_ctx_size);
+    putchar('\n');
+}
+
 void plan_print(const struct work_model *model) {
     const uint64_t *weights = model->weight_bytes;
     printf("model      ");
@@ -29,12 +43,7 @@ void plan_print(const struct work_model *model) {
     if (model->n_skipped_layers)
         printf("skipped    %u of %u layers, which changes the output\n", model->n_skipped_layers,
                model->n_layers);
-    if (model->draft == WORK_DRAFT_MTP)
-        printf("draft      its MTP layer, which reads %s\n", format_size(model->draft_bytes).text);
-    else if (model->draft != WORK_DRAFT_NONE)
-        printf("draft      %u layers of %s, %s\n", model->n_draft_layers,
-               model->draft == WORK_DRAFT_SELF ? "the model itself" : "a second model",
-               format_size(model->draft_bytes).text);
+    if (model->draft != WORK_DRAFT_NONE) print_draft(model);
     printf("memory     %s of VRAM and %s of RAM, with %s for KV cache and %s for staging\n",
            format_size(model->vram_total_bytes).text, format_size(model->ram_total_bytes).text,
            format_size(model->kv_bytes).text, format_size(model->staging_bytes).text);

@@ -123,6 +123,9 @@ struct generator *generator_new(struct client *client, const struct tokenizer *t
  */
 void generator_set_speculation(struct generator *generator, struct spec_settings settings);
 
+/* Keeps for later commands how well the worker's draft has guessed. Call it once, at the end. */
+void generator_store_acceptance(const struct generator *generator);
+
 /* In place of GENERATOR_MAX_RUNNING: from 1 to WORK_MAX_IN_FLIGHT. */
 void generator_set_max_running(struct generator *generator, uint32_t max_running);
 

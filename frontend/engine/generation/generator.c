@@ -91,6 +91,11 @@ void generator_set_speculation(struct generator *generator, struct spec_settings
     speculator_init(&generator->speculator, client_model(generator->client), settings);
 }
 
+void generator_store_acceptance(const struct generator *generator) {
+    uint64_t pair_id = client_model(generator->client)->draft_pair_id;
+    if (pair_id) acceptance_store(pair_id, generator->speculator.acceptance);
+}
+
 void generator_set_max_running(struct generator *generator, uint32_t max_running) {
     generator->max_running = max_running;
 }

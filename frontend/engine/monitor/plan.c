@@ -2,14 +2,38 @@
 
 #include "frontend/engine/monitor/hits.h"
 #include "frontend/text/field.h"
-#include "shared/ipc/cost.h"
+#include "shared/draft/speed.h"
 
 uint64_t plan_token_bytes(const struct work_model *model) {
     return model->dense_bytes + model->expert_bytes / model->n_experts * model->n_choices;
 }
 
 double plan_decode_tok_s(const struct work_model *model) {
-    return 1 / cost_pass_s(&model->load, &model->rates, 1);
+    if (!model->draft_ctx_size) return 1 / cost_pass_s(&model->load, &model->rates, 1);
+    struct draft_pair pair = {model->load,
+                              cost_resident_load(model->draft_bytes, model->n_draft_layers),
+                              model->draft_acceptance, work_is_on_gpu(model)};
+    return draft_tok_s(&pair, &model->rates);
+}
+
+static const char *draft_kind(const struct work_model *model) {
+    switch (model->draft) {
+    case WORK_DRAFT_MODEL: return "model";
+    case WORK_DRAFT_SELF: return "self";
+    case WORK_DRAFT_MTP: return "mtp";
+    default: return "none";
+    }
+}
+
+static json_t *draft_json(const struct work_model *model) {
+    bool has_draft = model->draft != WORK_DRAFT_NONE;
+    /* clang-format off */
+    return json_pack("{s:s,s:o,s:o,s:I}",
+        "kind", draft_kind(model),
+        "path", *model->draft_name ? field_of_bytes(span_of(model->draft_name)) : json_null(),
+        "acceptance", has_draft ? field_of_number(model->draft_acceptance) : json_null(),
+        "ctx_size", (json_int_t)model->draft_ctx_size);
+    /* clang-format on */
 }
 
 static json_t *experts_json(const struct work_model *model) {
@@ -30,7 +54,7 @@ json_t *plan_json(const struct work_model *model) {
     for (uint32_t layer = 0; layer < model->n_layers && layer < WORK_MAX_LAYERS; layer++)
         if (work_is_skipped(model, layer)) json_array_append_new(skipped, json_integer(layer));
     /* clang-format off */
-    return json_pack("{s:{s:I,s:I,s:I},s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:o,s:o}",
+    return json_pack("{s:{s:I,s:I,s:I},s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:o,s:o,s:o}",
         "weight_bytes",
             "vram", (json_int_t)weights[WORK_TIER_VRAM],
             "ram", (json_int_t)weights[WORK_TIER_RAM],
@@ -40,6 +64,7 @@ json_t *plan_json(const struct work_model *model) {
         "ctx_size", (json_int_t)model->ctx_size,
         "kv_tokens", (json_int_t)model->kv_tokens,
         "draft_bytes", (json_int_t)model->draft_bytes,
+        "draft", draft_json(model),
         "skipped_layers", skipped,
         "experts", experts_json(model),
         "expected_decode_tok_s", field_of_number(plan_decode_tok_s(model)),

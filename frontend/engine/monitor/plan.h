@@ -11,7 +11,7 @@ json_t *plan_json(const struct work_model *model);
 /* The weights that one token of a mixture reads. */
 uint64_t plan_token_bytes(const struct work_model *model);
 
-/* Projected from the machine's rates. */
+/* Projected from the machine's rates, with the draft. */
 double plan_decode_tok_s(const struct work_model *model);
 
 #endif

@@ -75,10 +75,16 @@ static bool is_adaptive(const struct speculation *s) {
     return s->speculator->settings.n_nodes == 0;
 }
 
+/* The nodes of a tree that fit in the context beside the draft. */
+static uint32_t draft_room(const struct speculation *s) {
+    uint32_t ctx_size = client_model(s->context.client)->draft_ctx_size;
+    return (uint32_t)sub_or_zero(ctx_size, text_length(s) - 1);
+}
+
 static bool may_use(const struct speculation *s, int drafter) {
     if (!s->drafters[drafter] || text_length(s) < s->next_tree_at) return false;
     if (drafter == SPEC_LOOKUP) return has_lookup(s);
-    return text_length(s) >= s->next_draft_at &&
+    return text_length(s) >= s->next_draft_at && draft_room(s) > 1 &&
            !trial_is_unloaded(&s->speculator->trial, now_ns());
 }
 
@@ -95,6 +101,7 @@ static bool is_plain_pass_due(struct speculation *s) {
 
 static struct draft_shape next_shape(struct speculation *s, uint32_t room, uint32_t n_wanted) {
     const struct spec_settings *settings = &s->speculator->settings;
+    if (may_use(s, SPEC_MODEL)) room = (uint32_t)min_u64(room, draft_room(s));
     uint64_t n_nodes = min_u64(settings->n_nodes, room), depth = settings->max_depth;
     struct sizing *sizing = is_adaptive(s) ? &s->speculator->sizing : NULL;
     if (sizing) {
@@ -227,7 +234,17 @@ static void judge_draft(struct speculation *s) {
               (double)(speculator->trial.resume_ns - time_ns) / 1e9);
 }
 
+static void count_guess(struct acceptance *acceptance, const struct drafter *draft, int32_t token) {
+    if (!draft || draft->at == TREE_NONE) return;
+    const struct tree_node *nodes = draft->tree.nodes, *best = NULL;
+    for (int32_t i = nodes[draft->at].first_child; i != TREE_NONE; i = nodes[i].next_sibling)
+        if (!best || nodes[i].claim > best->claim) best = &nodes[i];
+    acceptance->n_guesses += best != NULL;
+    acceptance->n_right += best && best->token == token;
+}
+
 int32_t speculation_follow(struct speculation *s, int32_t token) {
+    count_guess(&s->speculator->acceptance, s->drafters[SPEC_MODEL], token);
     for (int i = 0; i < SPEC_N_DRAFTERS; i++)
         if (s->drafters[i]) drafter_follow(s->drafters[i], token);
     if (s->stage != STAGE_DRAFTED) return TREE_NONE;

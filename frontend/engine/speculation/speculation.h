@@ -9,6 +9,7 @@
 #include "frontend/engine/speculation/drafter.h"
 #include "frontend/engine/speculation/settings.h"
 #include "frontend/engine/speculation/trial.h"
+#include "shared/draft/acceptance.h"
 
 enum { SPEC_LOOKUP, SPEC_MODEL, SPEC_N_DRAFTERS };
 
@@ -19,6 +20,7 @@ struct speculator {
     struct sizing sizing;
     struct odds odds[SPEC_N_DRAFTERS];
     struct trial trial;
+    struct acceptance acceptance; /* of the worker's draft */
 };
 
 void speculator_init(struct speculator *speculator, const struct work_model *model,

@@ -1,0 +1,20 @@
+/* How fast one sequence decodes with a draft, before any pass has been timed: a pure function of
+ * the plan, the machine's rates and the draft's acceptance. The worker chooses a draft by it, and
+ * `ntx plan` shows it. */
+#ifndef NTX_SHARED_DRAFT_SPEED_H
+#define NTX_SHARED_DRAFT_SPEED_H
+
+#include <stdbool.h>
+
+#include "shared/ipc/cost.h"
+
+struct draft_pair {
+    struct pass_load target, draft;
+    double acceptance; /* from 0 to 1; see acceptance.h */
+    bool is_on_gpu;
+};
+
+/* Tokens a second with the best size of tree, which may be one without guesses. */
+double draft_tok_s(const struct draft_pair *pair, const struct rates *rates);
+
+#endif
