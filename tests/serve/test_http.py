@@ -177,6 +177,9 @@ def test_the_servers_own_page_is_allowed_unless_its_name_could_be_a_foreign_one(
     machine = socket.gethostname()
     assert [status(small, name) for name in ("127.0.0.1", "localhost", "[::1]")] == [200] * 3
     assert [status(small, name) for name in ("example.org", f"{machine}.local")] == [403] * 2
+    for site, expected in {"same-origin": 200, "same-site": 403, "cross-site": 403}.items():
+        proxied = {"Host": "localhost", "Origin": "https://a.example", "Sec-Fetch-Site": site}
+        assert small.post(TEXT, ONE_TOKEN, proxied).status == expected
     with ticking("--host", "0.0.0.0") as server:
         assert [status(server, n) for n in ("192.0.2.1", machine, f"{machine}.local")] == [200] * 3
         assert [status(server, n) for n in ("example.org", f"{machine}.example.org")] == [403] * 2

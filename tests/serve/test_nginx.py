@@ -54,6 +54,8 @@ def test_two_servers_behind_nginx(ticking, tmp_path):
             server.await_metrics(choices_running=0)
 
         proxy.get("/v1/models", {"Host": "example.org"}).assert_error(403)
+        from_page = {"Origin": f"http://127.0.0.1:{proxy.port}"}
+        assert proxy.post(TEXT, {"prompt": "a", "max_tokens": 1}, from_page).status == 200
         assert proxy.text(max_tokens=1, user="x" * (2 << 20)) == " tick"
         one.process.terminate()
         assert one.wait() == 0

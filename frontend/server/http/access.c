@@ -81,12 +81,14 @@ static bool is_own_host(const struct access *access, const char *host) {
            (access->host && strcasecmp(name, access->host) == 0);
 }
 
-/* Whether the request comes from this server's own page. A foreign page that has pointed its name
- * here looks the same, but lacks the key. */
-static bool is_own_origin(const struct access *access, const char *origin, const char *host) {
-    const char *mark = strstr(origin, "://");
-    return host && mark && strcasecmp(mark + 3, host) == 0 &&
-           (access->key || is_own_host(access, host));
+/* Whether the request comes from this server's own page. To localhost and over HTTPS the browser
+ * says so itself, which holds even if a proxy changes Host. A foreign page that has pointed its
+ * name here looks the same, but lacks the key. */
+static bool is_own_origin(const struct access *access, const struct exchange *exchange,
+                          const char *origin, const char *host) {
+    if (!host || !(access->key || is_own_host(access, host))) return false;
+    const char *site = exchange_header(exchange, "Sec-Fetch-Site"), *mark = strstr(origin, "://");
+    return (site && strcmp(site, "same-origin") == 0) || (mark && strcasecmp(mark + 3, host) == 0);
 }
 
 static bool is_allowed_origin(const char *list, const char *origin) {
@@ -109,7 +111,7 @@ int access_check_source(const struct access *access, struct exchange *exchange,
                         host);
     if (access->origins) exchange_add_header(exchange, "Vary", "Origin");
     const char *origin = exchange_header(exchange, "Origin");
-    if (!origin || is_own_origin(access, origin, host)) return 0;
+    if (!origin || is_own_origin(access, exchange, origin, host)) return 0;
     if (!is_allowed_origin(access->origins, origin))
         return api_fail(error, HTTP_FORBIDDEN, "origin_not_allowed", NULL,
                         "pages from \"%.100s\" may not call this server; --cors-origin allows it",

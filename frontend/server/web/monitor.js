@@ -6,7 +6,7 @@ import { chosenModel, refreshModels } from "./models.js";
 
 const PERIOD_MS = 500; // a report takes as long to measure
 const RETRY_MS = 2000;
-const HISTORY_LENGTH = 120; // in reports, as is the next
+const HISTORY_LENGTH = 60; // in reports, as is the next
 const MEAN_LENGTH = 10;
 
 const TIERS = ["storage", "ram", "vram"];
@@ -126,7 +126,7 @@ async function update() {
   const report = await getStatus(chosenModel());
   const isLoaded = Boolean(report.plan) && (report.gpuworker.loaded || report.bottleneck === "loading");
   if (isLoaded) show(report.advice, report);
-  else show("This model is not loaded yet. A message loads it.");
+  else show("This model is not loaded. A message loads it, which can take a while.");
   return isLoaded;
 }
 
