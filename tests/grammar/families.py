@@ -1,6 +1,6 @@
 """Each style of tool calls: its special tokens, a small template of our own, and the real ones.
 
-The real ones are llama.cpp's `models/templates`, to which NTX_TEST_TEMPLATES points."""
+The real ones are llama.cpp's `models/templates`, which scripts/test puts in NTX_TEST_TEMPLATES."""
 
 import dataclasses
 import os
@@ -220,7 +220,7 @@ FAMILIES = [
         THINK,
         "",
         dict.fromkeys(
-            ["HuggingFaceTB-SmolLM2-Instruct", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"]
+            ["microsoft-Phi-3.5-mini-instruct", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"]
             + ["google-gemma-2-2b-it"]
         ),
         tags=tuple(HERMES),
@@ -232,11 +232,14 @@ OWN = [pytest.param(family, None, id=f"{family.style}{n}") for n, family in enum
 REAL = [pytest.param(family, name, id=name) for family in FAMILIES for name in family.real]
 
 
+REAL_FILES = {path.stem: path for folder in FOLDERS[::-1] for path in folder.glob("*.jinja")}
+
+
 def real_template(name):
-    for folder in FOLDERS:
-        if (folder / f"{name}.jinja").exists():
-            return folder / f"{name}.jinja"
-    pytest.skip(f"set NTX_TEST_TEMPLATES to a folder that has {name}.jinja")
+    if name in REAL_FILES:
+        return REAL_FILES[name]
+    stop = pytest.fail if os.environ.get("CI") else pytest.skip
+    return stop(f"set NTX_TEST_TEMPLATES to a folder that has {name}.jinja")
 
 
 def template_file(family, name, folder):

@@ -4,6 +4,7 @@ reasoning of all answers before the latest question, and a recurrent state canno
 import pytest
 from gguf import TokenType
 
+from tests.grammar.families import real_template
 from tests.kv.test_recurrent import SHAPE, STATE_BYTES
 from tests.serve.server import CPU, Server
 from tests.support.tiny import MIN_VOCAB, TinyModel
@@ -15,7 +16,7 @@ CACHE_RAM = 16 * STATE_BYTES  # fewer checkpoints than ten turns take
 
 
 @pytest.fixture
-def model(tmp_path, shared):
+def model(tmp_path):
     shape = SHAPE | {"architecture": "qwen35"}
     texts, types = map(list, zip(*TinyModel(**shape).vocabulary(), strict=True))
     for token, marker in enumerate(MARKERS, MIN_VOCAB):
@@ -23,7 +24,7 @@ def model(tmp_path, shared):
     metadata = {
         "tokenizer.ggml.tokens": texts,
         "tokenizer.ggml.token_type": [int(kind) for kind in types],
-        "tokenizer.chat_template": (shared / "data/templates/Qwen3.5-4B.jinja").read_text(),
+        "tokenizer.chat_template": real_template("Qwen3.5-4B").read_text(),
         "qwen35.context_length": 8192,
     }
     return TinyModel(**shape, metadata=metadata).write(tmp_path / "model.gguf")

@@ -3,6 +3,7 @@
 import json
 
 from tests.cli.models import Control, byte_tokens
+from tests.grammar.families import real_template
 from tests.serve.server import CHAT, HELLO, TEXT
 from tests.support.tiny import EOS
 
@@ -113,13 +114,13 @@ def test_tool_calls(scripted):
         assert (cut, finish_reason) == ([], "length")
 
 
-def test_mistrals_template_takes_a_call_back(ntx, scripted, shared):
+def test_mistrals_template_takes_a_call_back(ntx, scripted):
     with scripted(['<tool_call>{"name": "f", "arguments": {}}</tool_call>', EOS]) as server:
         message = server.chat(tools=TOOLS)["choices"][0]["message"]
     call_id = message["tool_calls"][0]["id"]
     result = {"role": "tool", "tool_call_id": call_id, "content": "Sunny"}
     request = json.dumps({"messages": [*HELLO, message, result]})
-    template = shared / "data/templates/mistralai-Mistral-Nemo-Instruct-2407.jinja"
+    template = real_template("mistralai-Mistral-Nemo-Instruct-2407")
     assert ntx.ok("template", "--template", template, input=request).stdout.count(call_id) == 2
 
 

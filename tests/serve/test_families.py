@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.cli.models import Control, write_scripted
+from tests.grammar.families import real_template
 from tests.serve.server import HELLO, lasting_server
 from tests.serve.test_answers import chatted, completed
 from tests.support.tiny import EOS, MIN_VOCAB
@@ -31,10 +32,10 @@ def script_of(answer):
 
 
 @pytest.fixture(scope="module")
-def model_of(tmp_path_factory, shared):
+def model_of(tmp_path_factory):
     def write(template, script):
         path = tmp_path_factory.mktemp("family") / "model.gguf"
-        source = (shared / "data/templates" / f"{template}.jinja").read_text()
+        source = real_template(template).read_text()
         write_scripted(path, script, metadata={"tokenizer.chat_template": source})
         return path
 
