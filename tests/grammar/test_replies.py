@@ -33,6 +33,7 @@ TOOLS = [tool("weather", PARAMETERS), tool("now")]
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
 ZIP = ("weather", {"zip": "1"})
 BARE = '{"name": "weather", "arguments": {"zip": "1"}}'
+MISSPELT = ["</note>", "</paramter>", "</parameter", "</param>", "<parameter>", "[/parameter]"]
 
 
 @pytest.fixture
@@ -74,6 +75,8 @@ def hermes(arguments):
         (HERMES, NOW.replace("{}", "[]")),
         (HERMES, NOW[:30]),
         (HERMES, f"Call it so: {BARE}"),
+        (HERMES, f'So: {{"name": "then", "arguments": {BARE}}}</tool_call>'),
+        (HERMES, f'<tool_call>{{"name": "then", "arguments": [{BARE},\n{BARE}}}</tool_call>'),
         (HERMES, f"{BARE} would call it."),
         (HERMES, f"```json\n{BARE}\n```\nis the form."),
         (HERMES, '{"name": "now", "description": "The time", "parameters": {}}'),
@@ -90,6 +93,18 @@ def hermes(arguments):
         (XML, xml(parameter("zip", "1") + "<note>a</note>")),
         (XML, xml(parameter("zip", "1")).replace("</function>", "</invoke>")),
         (XML, "<tool_call>\n<function=weather>\n<parameter=zip>\n1"),
+        # A misspelt or doubled tag would be a part of an argument.
+        *((XML, xml(f"<parameter=note>a{tag}\n" + parameter("zip", "1"))) for tag in MISSPELT),
+        *((XML, xml(f"<parameter=note>a{tag}")) for tag in MISSPELT),
+        (XML, xml("<parameter=days>2</days>")),
+        (XML, xml(parameter("note", "a</note>"))),
+        (XML, xml(parameter("note", "a") + "</parameter>")),
+        (XML, xml("<parameter=note>" + parameter("note", "a"))),
+        (XML, xml(parameter("note", "a") + '<parameter name="zip">1</parameter>')),
+        (XML, xml(parameter("note", "a") + "<zip>1</parameter>")),
+        (XML, xml("<parameter=note>a</note><zip>1</parameter>")),
+        (XML, xml("<parameter=note>a<paramter=zip>1</parameter>")),
+        (XML, xml("<parameter=<parameter=zip>1</parameter>")),
         (XML, xml("", "then")),
         (XML, "The <function=now> tag."),
         (GLM, "The <tool_call>now tag."),
@@ -176,6 +191,10 @@ EXAMPLE = xml(parameter("zip", "2") + parameter("days", "3"))
         *(("note", text, text) for text in ("a</parameter>b", "</function>", "</tool_call>")),
         *(("note", text, text) for text in ("<parameter=x>", "<parameter=zip>", "<function=x>")),
         *(("note", text, text) for text in (EXAMPLE, f"So:\n{EXAMPLE}\n{EXAMPLE}\nand so on")),
+        *(("note", text, text) for text in ("</parameter>", "a</parameter>", "a\n</parameter>\nb")),
+        *(("note", text, text) for text in ("<note>a</note>", "</p>\n<zip>", "<zip>1</zip>")),
+        *(("note", text, text) for text in ('<parameter name="zip">1</parameter>', "<note>")),
+        *(("note", text, text) for text in ('<parameter name="zip"/>', '<param name="zip">')),
         ("note", "</parameter></function>", "</parameter></function>"),
         ("days", " 12 ", 12),
         ("days", "None", None),
@@ -211,6 +230,19 @@ def test_values_in_tags_are_read_by_the_schema(parse, key, written, value):
 )
 def test_a_value_that_lost_its_closing_tag_ends_at_the_next_parameter(parse, template, answer):
     assert parse(answer, template)[2] == [("weather", {"note": "a.txt", "days": 2})]
+
+
+def test_code_that_lost_its_closing_tag_is_read(parse):
+    code = "#include <stdio.h>\nint parameter = 1 < 2;"
+    assert parse(xml(f"<parameter=note>\n{code}\n"), XML)[2] == [("weather", {"note": code})]
+
+
+@pytest.mark.parametrize("template", [HERMES, GENERIC])
+def test_json_after_words_is_a_call_if_its_closing_tag_follows(parse, template):
+    for space in ("\n", " ", ""):
+        answer = f"So, {{then}}:{space}{BARE}\n</tool_call>\n{NOW}"
+        assert parse(answer, template) == ("", "So, {then}:", [ZIP, ("now", {})])
+    assert parse(f"<think>Hmm.\n{BARE}</tool_call>", template) == ("Hmm.", "", [ZIP])
 
 
 @pytest.mark.parametrize("between", ["</arg_key>", "<arg_value>"])

@@ -46,8 +46,10 @@ FRAGMENTS = [
 FRAGMENTS += [",", ":", "<", ">", "1", "null", "true", '{"a": 1}', "```", "\x01", "{{ x }}"]
 SPELLED = "\ue000"  # within a tag's name, it keeps the model from saying the tag's token
 
-# A closing tag and then an opening one can only be the end of a value.
-AMBIGUOUS = re.compile(r"</(parameter|arg_value|｜DSML｜parameter)>\s*<(parameter|arg_key)")
+# A closing tag and then an opening one can only be the end of a value. A tag that stands next to
+# the same one around the value may have been doubled, so such a call is none.
+CLOSER = "</(parameter|arg_value|｜DSML｜parameter)>"
+AMBIGUOUS = re.compile(rf"{CLOSER}\s*<(parameter|arg_key)|(?s:.){CLOSER}\s*$|^\s*<arg_value>\s*\S")
 
 
 def draw(rng, kind, fragments, depth=0):
@@ -165,6 +167,46 @@ def test_awkward_calls_come_back_and_can_be_sent_back(tmp_path, family, name, ha
                 assert second["tokens"][: len(kept)] == kept
             else:  # these templates write a finished answer's opening in another way
                 assert name and re.search("R1|V3.1", name)
+
+
+def slips(tag):
+    """The tag as a model may get it wrong."""
+    yield from (tag * 2, f"{tag}\n{tag}", tag[1:], tag[:-1])
+    yield tag.replace("/", "") if "/" in tag else tag.replace("<", "</")
+    if "/" in tag:
+        yield from ("", "</text>", "</x>", tag.replace("/", "\\"), f"</text>{tag}")
+    for word in re.finditer("parameter|arg_key|arg_value|function|invoke|string|name", tag):
+        start, end = word.span()
+        for at in range(start, end - 1):
+            yield tag[:at] + tag[at + 1 :]
+            yield tag[:at] + tag[at] + tag[at:]
+            yield tag[:at] + tag[at + 1] + tag[at] + tag[at + 2 :]
+        yield tag[:start] + "param" + tag[end:]
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [p for p in OWN + REAL if p.values[0].style in ("xml", "glm", "minimax", "dsml")],
+)
+@pytest.mark.parametrize("has_tokens", [True, False], ids=["tokens", "spelled"])
+def test_a_slip_in_a_tag_never_gives_other_arguments(tmp_path, family, name, has_tokens):
+    path = template_file(family, name, tmp_path)
+    model, specials = Model(family, name, path), ["</s>", *family.specials * has_tokens]
+    calls = [("run", {"more": "a.txt", "n": 2, "text": "hi"}), ("run_all", {"text": "b"})]
+    whole = model.say(calls)
+    answers = [
+        whole[: tag.start()] + slip + whole[tag.end() :]
+        for tag in re.finditer("<[^<>]*>", whole)
+        for slip in slips(tag[0])
+        if "think" not in tag[0]
+        and (slip != f"</text>{tag[0]}" or "hi" in whole[: tag.start()][-3:])
+    ]
+    chat = {"messages": [QUESTION], "tools": TOOLS, "chat_template_kwargs": model.variables}
+    with Probe(tmp_path / "v.gguf", specials, template=path) as probe:
+        parsed = probe(chat=chat, replies=[probe.said(answer) for answer in answers])["parsed"]
+    read = [joined(deltas)[2] for deltas in parsed]
+    wrong = [(a, c) for a, got in zip(answers, read, strict=True) for c in got if c not in calls]
+    assert wrong == [] and calls in read
 
 
 @every_template

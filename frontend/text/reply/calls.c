@@ -276,24 +276,59 @@ void call_close(struct call *call, struct cursor *cursor) {
     if (cursor_take_next(cursor, tag(call, TAG_CALLS_CLOSE))) call->in_section = false;
 }
 
-bool call_ends_answer(const struct call *call, struct cursor *cursor, size_t *reach) {
+/* Looking ahead */
+
+/* Moves past the arguments of a call that has just begun, if they are whole. */
+static bool skip_arguments(struct call call, struct cursor *cursor) {
     struct call_text text = {0};
-    struct call trial = *call;
-    trial.text = &text;
-    trial.parameters.keys = &text.keys;
-    size_t start = cursor->at;
+    call.text = &text;
+    call.parameters.keys = &text.keys;
     enum progress progress;
+    do progress = call_step(&call, cursor);
+    while (progress == PROGRESS_MORE && !cursor->is_starved);
+    call_text_fini(&text);
+    return progress == PROGRESS_DONE;
+}
+
+bool call_ends_answer(const struct call *call, struct cursor *cursor, size_t *reach) {
+    struct call trial = *call;
+    size_t start = cursor->at;
+    bool is_whole;
     do {
-        text.arguments.size = text.keys.size = 0;
-        do progress = call_step(&trial, cursor);
-        while (progress == PROGRESS_MORE && !cursor->is_starved);
-        if (progress == PROGRESS_DONE) call_close(&trial, cursor);
-    } while (progress == PROGRESS_DONE && call_begin_next(&trial, cursor));
-    bool is_all = progress == PROGRESS_DONE && cursor_sees_end(cursor);
+        is_whole = skip_arguments(trial, cursor);
+        if (is_whole) call_close(&trial, cursor);
+    } while (is_whole && call_begin_next(&trial, cursor));
+    bool is_all = is_whole && cursor_sees_end(cursor);
     *reach = cursor->at;
     cursor->at = start;
-    call_text_fini(&text);
     return is_all;
+}
+
+/* Whether it follows a key or a bracket, as the arguments of a call that could not be read do. */
+static bool is_within_json(const struct cursor *cursor) {
+    struct span before = space_trim(cursor_since(cursor, 0));
+    if (before.size < 2) return false;
+    const char *end = before.data + before.size;
+    if (end[-1] == ':') return end[-2] == '"' || end[-2] == '\'';
+    return end[-1] == '[' || (end[-1] == ',' && end[-2] == '}');
+}
+
+bool call_begin_unopened(struct call *call, struct cursor *cursor, size_t *reach) {
+    struct call trial = *call;
+    size_t start = cursor->at;
+    if (!call->markup->style->arguments_key || !tag(call, TAG_CALLS_CLOSE).size ||
+        !json_object_size(call->markup->functions) || cursor_peek(cursor) != '{' ||
+        is_within_json(cursor) || !call_begin_bare(&trial, cursor))
+        return false;
+    size_t arguments_at = cursor->at;
+    bool is_closed =
+        skip_arguments(trial, cursor) && cursor_sees(cursor, tag(call, TAG_CALLS_CLOSE));
+    if (is_closed)
+        *call = trial;
+    else
+        *reach = cursor->at;
+    cursor->at = is_closed ? arguments_at : start;
+    return is_closed;
 }
 
 void call_text_fini(struct call_text *text) {

@@ -36,6 +36,10 @@ bool call_begin(struct call *call, struct cursor *cursor);
 /* The same for one that is only a JSON object with a name, perhaps in a list or a fence. */
 bool call_begin_bare(struct call *call, struct cursor *cursor);
 
+/* The same for such an object amid text, which is a call only if the style's closing tag follows
+ * it. If it has begun as one but is none, `*reach` is how far it went. */
+bool call_begin_unopened(struct call *call, struct cursor *cursor, size_t *reach);
+
 /* The same for a function whose name has been read. */
 bool call_begin_arguments(struct call *call, json_t *function, struct cursor *cursor);
 

@@ -3,65 +3,14 @@
 #include <ctype.h>
 
 #include "frontend/text/grammar/rules.h"
+#include "frontend/text/reply/ambiguity.h"
+#include "frontend/text/reply/keys.h"
 #include "frontend/text/reply/types.h"
-
-enum { MAX_KEY_BYTES = 256 };
 
 enum phase { AT_START, AT_PARAMETER, IN_STRING, IN_JSON, AFTER_JSON, AT_HELD_VALUE };
 
 #define TAG_STARTS "<\n\xFF" /* with the line break that may pad a value */
 #define NO_QUOTE span_of("")
-
-struct key_tag {
-    struct span text;
-    unsigned types; /* as far as the tag itself says */
-    bool is_mended; /* it lacked a part */
-};
-
-/* GLM has two tags between a key and its value. */
-static bool take_half(struct span tags, struct cursor *cursor) {
-    const char *middle = memchr(tags.data, '\n', tags.size);
-    size_t size = middle ? (size_t)(middle - tags.data) : 0;
-    return middle && (cursor_take_tag(cursor, span_slice(tags, 0, size)) ||
-                      cursor_take_tag(cursor, span_slice(tags, size, tags.size)));
-}
-
-static bool take_key_close(const struct markup *markup, struct cursor *cursor,
-                           struct key_tag *key) {
-    bool says_type = markup->tags[TAG_STRING_KEY_CLOSE].size > 0;
-    key->types = TYPE_STRING;
-    if (cursor_take_tag(cursor, markup->tags[TAG_STRING_KEY_CLOSE])) return true;
-    key->types = says_type ? TYPE_ANY & ~TYPE_STRING : 0;
-    if (cursor_take_tag(cursor, markup->tags[TAG_KEY_CLOSE])) return true;
-    key->types = 0;
-    if (says_type) return cursor_take(cursor, span_of("\">"));
-    key->is_mended = take_half(markup->tags[TAG_KEY_CLOSE], cursor);
-    return key->is_mended;
-}
-
-static struct span unquoted(struct span key) {
-    bool has_quotes = key.size > 2 && key.data[0] == '"' && key.data[key.size - 1] == '"';
-    return has_quotes ? span_slice(key, 1, key.size - 1) : key;
-}
-
-static bool take_key(const struct markup *markup, struct cursor *cursor, struct key_tag *key) {
-    size_t before = cursor->at;
-    if (!cursor_take_next(cursor, markup->tags[TAG_KEY_OPEN])) return false;
-    for (size_t start = cursor->at; cursor->at - start <= MAX_KEY_BYTES; cursor->at++) {
-        *key = (struct key_tag){.text = unquoted(cursor_since(cursor, start))};
-        if (take_key_close(markup, cursor, key)) return true;
-        if (cursor_peek(cursor) < ' ') break;
-    }
-    cursor->at = before;
-    return false;
-}
-
-static bool sees_key(const struct markup *markup, struct cursor *cursor, struct key_tag *key) {
-    size_t start = cursor->at;
-    bool is_there = take_key(markup, cursor, key);
-    cursor->at = start;
-    return is_there;
-}
 
 static bool sees_closer(const struct markup *markup, struct cursor *cursor) {
     return cursor_sees(cursor, markup->tags[TAG_CALL_CLOSE]) ||
@@ -69,7 +18,7 @@ static bool sees_closer(const struct markup *markup, struct cursor *cursor) {
 }
 
 bool parameters_begin(const struct markup *markup, struct cursor *cursor) {
-    return sees_key(markup, cursor, &(struct key_tag){0}) || sees_closer(markup, cursor);
+    return key_is_next(markup, cursor) || sees_closer(markup, cursor);
 }
 
 static bool is_given(const struct parameters *parameters, struct span key) {
@@ -104,31 +53,11 @@ static bool sees_call(const struct markup *markup, struct cursor *cursor) {
     return is_there;
 }
 
-/* The opening of another call, up to its first key. It ends a call that has lost its closers. */
-static bool sees_next_call(const struct markup *markup, struct cursor *cursor) {
-    size_t start = cursor->at;
-    bool is_there = false;
-    cursor_take_next(cursor, markup->tags[TAG_CALLS_OPEN]);
-    if (cursor_take_next(cursor, markup->tags[TAG_CALL_OPEN])) {
-        size_t name_at = cursor->at;
-        const char *name;
-        json_t *function;
-        json_object_foreach(markup->functions, name, function) {
-            cursor->at = name_at;
-            if (is_there || !cursor_take(cursor, span_of(name))) continue;
-            cursor_take_tag(cursor, markup->tags[TAG_NAME_CLOSE]);
-            is_there = sees_key(markup, cursor, &(struct key_tag){0});
-        }
-    }
-    cursor->at = start;
-    return is_there;
-}
-
-/* A closing tag that a parameter or the end of the call follows. */
+/* A closing tag that a parameter follows, or the end of the call, or the next call. */
 static bool take_value_close(const struct markup *markup, struct cursor *cursor) {
     size_t start = cursor->at;
     if (!cursor_take_tag(cursor, markup->tags[TAG_VALUE_CLOSE])) return false;
-    if (parameters_begin(markup, cursor) || sees_next_call(markup, cursor) ||
+    if (parameters_begin(markup, cursor) || key_begins_call(markup, cursor) ||
         cursor_sees_end(cursor))
         return true;
     cursor->at = start;
@@ -169,14 +98,14 @@ static size_t end_of_examples(const struct markup *markup, struct cursor *cursor
 static bool begins_parameter(const struct parameters *parameters, struct cursor *cursor) {
     const struct markup *markup = parameters->markup;
     struct key_tag key, later;
-    if (!take_key(markup, cursor, &key) || key.is_mended || is_given(parameters, key.text))
+    if (!key_take(markup, cursor, &key) || key.is_mended || is_given(parameters, key.text))
         return false;
     struct parameter known = types_of_parameter(parameters->schema, key.text);
     if (known.lists_some && !known.is_listed) return false;
     while (find_tag(cursor)) {
         if (!take_value_close(markup, cursor))
             cursor->at++;
-        else if (!take_key(markup, cursor, &later))
+        else if (!key_take(markup, cursor, &later))
             break;
         else if (span_equals(later.text, key.text))
             return false;
@@ -196,11 +125,8 @@ static bool take_end(struct parameters *parameters, struct cursor *cursor) {
         /* More white space is a part of the value. */
     } else if (take_value_close(markup, cursor)) {
         end = cursor->at;
-        parameters->holds_close = false;
         is_end = (!has_break || markup->style->pads_values) &&
                  !(sees_closer(markup, cursor) && is_closed_later(markup, cursor));
-    } else if (cursor_sees(cursor, markup->tags[TAG_VALUE_CLOSE])) {
-        parameters->holds_close = true;
     } else if (sees_closer(markup, cursor)) {
         is_end = !is_closed_later(markup, cursor) && !cursor->is_cut;
     } else if (!has_break && cursor_sees(cursor, markup->tags[TAG_CALL_OPEN])) {
@@ -214,17 +140,30 @@ static bool take_end(struct parameters *parameters, struct cursor *cursor) {
 
 /* Values */
 
+/* For a string that ends at `end`, with the cursor past any padding and closing tag. */
+static bool is_ambiguous(const struct parameters *parameters, const struct cursor *cursor,
+                         size_t end) {
+    struct written_parameter written = {
+        parameters->markup, parameters->schema,
+        .value = span_slice(cursor->text, parameters->value_start, end),
+        .is_closed = space_trim(cursor_since(cursor, end)).size > 0};
+    struct cursor at_key = {cursor->text, parameters->key_start, .is_final = true};
+    key_take(parameters->markup, &at_key, &written.key);
+    written.is_padded = at_key.at < parameters->value_start;
+    return ambiguity_in_value(&written);
+}
+
 static enum progress read_string(struct parameters *parameters, struct cursor *cursor,
                                  struct buffer *out) {
     if (cursor_peek(cursor) == CURSOR_END) return PROGRESS_FAILED;
+    size_t start = cursor->at;
     if (take_end(parameters, cursor)) {
-        /* It has no closing tag at its end, so the one within it may have been meant. */
-        if (parameters->holds_close) return PROGRESS_FAILED;
+        if (cursor->is_starved || is_ambiguous(parameters, cursor, start)) return PROGRESS_FAILED;
         buffer_push(out, '"');
         parameters->phase = AT_PARAMETER;
         return PROGRESS_MORE;
     }
-    size_t start = cursor->at++;
+    cursor->at++;
     cursor_skip_to(cursor, TAG_STARTS);
     loose_escape(cursor_since(cursor, start), out);
     return PROGRESS_MORE;
@@ -255,7 +194,7 @@ static enum progress read_held_value(struct parameters *parameters, struct curso
         while (!take_end(parameters, cursor) && is_space(cursor_peek(cursor))) cursor->at++;
         parameters->phase = AT_PARAMETER;
         if (parameters_begin(parameters->markup, cursor) ||
-            sees_next_call(parameters->markup, cursor) || cursor_sees_end(cursor))
+            key_begins_call(parameters->markup, cursor) || cursor_sees_end(cursor))
             return PROGRESS_MORE;
     }
     cursor->at = start;
@@ -268,6 +207,7 @@ static enum progress read_held_value(struct parameters *parameters, struct curso
 static void begin_value(struct parameters *parameters, struct cursor *cursor, unsigned types,
                         struct buffer *out) {
     if (parameters->markup->style->pads_values) cursor_take(cursor, span_of("\n"));
+    parameters->value_start = cursor->at;
     bool may_be_string = !types || (types & TYPE_STRING);
     unsigned apparent = types == TYPE_STRING ? 0 : apparent_type(cursor);
     if (!may_be_string && (apparent & (TYPE_ARRAY | TYPE_OBJECT))) {
@@ -285,14 +225,16 @@ static void begin_value(struct parameters *parameters, struct cursor *cursor, un
 static enum progress read_key(struct parameters *parameters, struct cursor *cursor,
                               struct buffer *out) {
     struct key_tag key;
-    if (!take_key(parameters->markup, cursor, &key)) {
+    parameters->key_start = cursor->at;
+    if (!key_take(parameters->markup, cursor, &key)) {
         buffer_push(out, '}');
         bool is_whole = sees_closer(parameters->markup, cursor) ||
-                        sees_next_call(parameters->markup, cursor) ||
+                        key_begins_call(parameters->markup, cursor) ||
                         (cursor_sees_end(cursor) && !cursor->is_cut);
         return is_whole ? PROGRESS_DONE : PROGRESS_FAILED;
     }
-    if (is_given(parameters, key.text)) return PROGRESS_FAILED;
+    if (is_given(parameters, key.text) || ambiguity_in_key(parameters->schema, key.text))
+        return PROGRESS_FAILED;
     buffer_append(out, span_of(parameters->keys->size ? ", \"" : "\""));
     loose_escape(key.text, out);
     buffer_append(out, span_of("\": "));

@@ -18,8 +18,8 @@ struct parameters {
     const json_t *schema;
     struct buffer *keys; /* those read so far, each between two line breaks */
     uint8_t phase;
-    size_t literal_end; /* up to here, the tags in it are known to be text */
-    bool holds_close;   /* the value at hand has gone on past a closing tag */
+    size_t key_start, value_start; /* of the parameter at hand, in the answer */
+    size_t literal_end;            /* up to here, the tags in its value are known to be text */
     struct loose json;
 };
 

@@ -12,7 +12,7 @@ enum phase {
     AFTER_CALL,
 };
 
-#define TEXT_BREAKS " \t\r\n<[\xFF" /* white space, and how tags begin */
+#define TEXT_BREAKS " \t\r\n<[{\xFF" /* white space, and how tags and calls begin */
 
 /* One step. It gives an event by setting a text, or the kind REPLY_CALL. */
 struct reading {
@@ -69,6 +69,13 @@ static void read_answer_start(const struct reading *step) {
     }
 }
 
+static bool begin_call(const struct reading *step) {
+    struct parser_state *state = step->state;
+    return call_begin(&state->call, step->cursor) ||
+           (!step->parser->has_schema && step->cursor->at >= state->no_call_before &&
+            call_begin_unopened(&state->call, step->cursor, &state->no_call_before));
+}
+
 /* A call in reasoning is a thought, unless the answer ends with it: then the model forgot to close
  * its reasoning. */
 static bool take_call_in_text(const struct reading *step) {
@@ -76,9 +83,8 @@ static bool take_call_in_text(const struct reading *step) {
     struct cursor *cursor = step->cursor;
     size_t start = cursor->at;
     if (state->kind == REPLY_CONTENT)
-        return !(step->parser->has_schema && state->has_said[REPLY_CONTENT]) &&
-               call_begin(&state->call, cursor);
-    if (start < state->no_call_before || !call_begin(&state->call, cursor)) return false;
+        return !(step->parser->has_schema && state->has_said[REPLY_CONTENT]) && begin_call(step);
+    if (start < state->no_call_before || !begin_call(step)) return false;
     if (call_ends_answer(&state->call, cursor, &state->no_call_before)) return true;
     cursor->at = start;
     return false;

@@ -24,7 +24,7 @@ struct parser_state {
     enum reply_kind kind; /* of the text at hand */
     bool after_tag;       /* only white space has come since a tag or a call */
     bool has_said[REPLY_CONTENT + 1];
-    size_t no_call_before; /* in reasoning, where more than calls followed one */
+    size_t no_call_before; /* the end of what began as a call, but was none */
 
     struct call call;
     size_t call_start, n_shown; /* in the answer, and of the arguments */
