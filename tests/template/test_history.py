@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.grammar.families import BY_STYLE, FOLDERS, OWN, real_template, template_file
+from tests.grammar.families import BY_STYLE, FAMILIES, OWN, REAL_FILES, real_template, template_file
 from tests.grammar.probing import Probe, joined, tool
 
 # What real templates refuse, all at once.
@@ -84,7 +84,6 @@ HISTORIES = {
     "a result as data": [ASK, ROUND[0], result({"k": "KEEPdata"})],
 }
 
-REAL = sorted({path.stem for folder in FOLDERS for path in folder.glob("*.jinja")})
 # The last two need variables or fields of their own.
 NOT_FOR_CHAT = re.compile("tts|TTS|ASR|translate|rwkv|firefunction|K2-Horizon")
 
@@ -107,9 +106,41 @@ def test_a_fussy_template_takes_every_history(tmp_path, save):
     check_histories(tmp_path, save(FUSSY))
 
 
-@pytest.mark.parametrize("name", [name for name in REAL if not NOT_FOR_CHAT.search(name)])
+@pytest.mark.parametrize(
+    "name", [name for name in sorted(REAL_FILES) if not NOT_FOR_CHAT.search(name)]
+)
 def test_real_templates_take_every_history(tmp_path, name):
     check_histories(tmp_path, real_template(name))
+
+
+@pytest.mark.parametrize("name", [name for family in FAMILIES for name in family.real])
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_reminder_between_two_steps_costs_no_reasoning(tmp_path, name, role):
+    step = [ROUND[0] | {"reasoning_content": "KEEPplan"}, ROUND[1]]
+    again = json.loads(json.dumps(step).replace("toolu_0", "toolu_1"))
+    with Probe(tmp_path / "v.gguf", template=real_template(name)) as probe:
+        plain, reminded, later = (
+            probe(chat={"messages": [ASK, *step, *more], "tools": TOOLS})["text"]
+            for more in ([], [say(role, "KEEPnote")], [say(role, "KEEPnote"), *again])
+        )
+    assert reminded.startswith(plain[: plain.index("KEEPresult")])
+    assert later.startswith(reminded[: reminded.index("KEEPnote")])
+
+
+@pytest.mark.parametrize("style", ["gemma", "deepseek", "kimi"])
+def test_markers_that_are_user_defined_tokens_stay_text_too(tmp_path, save, style):
+    """As Gemma 4's are. A word such as <think> is not one."""
+    family = BY_STYLE[style]
+    markers = [name for name in family.specials if "think" not in name]
+    with Probe(tmp_path / "v.gguf", words=markers, template=save(family.template())) as probe:
+
+        def marker_tokens(text):
+            call = calls(json.dumps({"a": text}, ensure_ascii=False), content=text)
+            chat = {"messages": [say("user", text), call, result(text)]}
+            tokens = probe(chat=chat | {"tools": [tool("run", description=text)]})["tokens"]
+            return [token for token in tokens if 0 < token <= len(markers)]
+
+        assert marker_tokens("".join(markers)) == marker_tokens("a") != []
 
 
 @pytest.fixture

@@ -1,20 +1,24 @@
-"""Models' own templates against Jinja2. NTX_TEST_TEMPLATES names another folder of them."""
+"""Models' own templates against Jinja2."""
 
 import json
 import os
-from pathlib import Path
+import random
 
 import pytest
 
-from tests.support import places
+from tests.grammar.families import FAMILIES, REAL_FILES, real_template
 from tests.support.programs import assert_refused
 from tests.template.reference import JINJA2, assert_agrees, expected, render
 
-FOLDER = Path(os.environ.get("NTX_TEST_TEMPLATES", places.SHARED / "data" / "templates"))
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"no templates in {FOLDER}")
-every_template = pytest.mark.parametrize(
-    "path", sorted(FOLDER.glob("*.jinja")), ids=lambda p: p.stem
-)
+# CI has time for those of the families that ntx has a style for.
+KNOWN = {name for family in FAMILIES for name in family.real}
+NAMES = sorted(KNOWN if os.environ.get("CI") else REAL_FILES)
+
+
+@pytest.fixture(params=NAMES)
+def path(request):
+    return real_template(request.param)
+
 
 AWKWARD = " \u00a0Grüße, 世界 🌍 \"quoted\" 'single' <b>&amp;</b> \\ {{ x }}\r\n\tend\u2003\n"
 PROPERTIES = {
@@ -86,7 +90,6 @@ CONVERSATIONS = {
 }
 
 
-@every_template
 def test_it_renders_as_jinja2_does(ntx, path):
     try:
         template = JINJA2.from_string(path.read_text())
@@ -98,7 +101,6 @@ def test_it_renders_as_jinja2_does(ntx, path):
         assert_agrees(ntx, path, template, request)
 
 
-@every_template
 def test_a_call_in_openais_form_renders_as_in_one_that_the_template_takes(ntx, path):
     def request(content, arguments):
         calls = [call("abcdefghi", "weather", arguments)]
@@ -117,3 +119,27 @@ def test_a_call_in_openais_form_renders_as_in_one_that_the_template_takes(ntx, p
         assert answer.stdout in [choices[0] for choices in texts if choices], answer.stderr
     else:
         assert_refused(answer)
+
+
+SCANNING = pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "google-gemma-4-31B-it"])
+
+
+def step(n_results):
+    said = say("assistant", "", tool_calls=[WEATHER], thinking="Hmm.", reasoning="Hmm.")
+    return [said | {"reasoning_content": "Hmm."}, *[ANSWER] * n_results]
+
+
+@SCANNING
+def test_shortened_scans_find_the_same_messages(ntx, name):
+    path, rng = real_template(name), random.Random(name)
+    template = JINJA2.from_string(path.read_text())
+    pieces = [[ASK], [TURNS[1]], *(step(n_results) for n_results in (0, 1, 1, 2, 5))]
+    for _ in range(30):
+        messages = [ASK, *(m for piece in rng.choices(pieces, k=rng.randrange(7)) for m in piece)]
+        assert_agrees(ntx, path, template, {"messages": messages, "tools": TOOLS})
+
+
+@SCANNING
+def test_ten_thousand_rounds_of_calls_are_within_the_limits(ntx, name):
+    answer = render(ntx, real_template(name), {"messages": [ASK, *step(1) * 10000], "tools": TOOLS})
+    assert answer.stdout.count("clear") == 10000, answer.stderr

@@ -30,6 +30,9 @@
     "{\"a\": {\"type\": \"string\", \"description\": \"d\"}}}}}]"
 #define ID "123456789"
 #define OTHER_ID "abcdefghi"
+#define REASONS_BEFORE(role) \
+    "[" USER ", {\"role\": \"assistant\", \"reasoning_content\": \"" FIRST "\", " \
+    "\"tool_calls\": [" CALL(ID, "a") "]}," RESULT(ID, "a") "," SAYS(role, SECOND) "]"
 
 enum skill {
     WRITES_TURNS, /* without that, the other trials say nothing */
@@ -38,6 +41,9 @@ enum skill {
     TAKES_DEVELOPER,
     TAKES_TWO_SYSTEM,
     TAKES_LATE_SYSTEM,
+    KEEPS_REASONING_BEFORE_SYSTEM,
+    KEEPS_REASONING_BEFORE_DEVELOPER,
+    KEEPS_REASONING_BEFORE_USER,
     LISTS_TOOLS,
     WRITES_CALLS,
     WRITES_TWO_CALLS,
@@ -58,6 +64,9 @@ static const struct {
     [TAKES_LATE_SYSTEM] = {
         "[" SAYS("system", "a") "," USER "," SAYS("assistant", FIRST) "," SAYS("system", SECOND) ","
         USER "]", NULL},
+    [KEEPS_REASONING_BEFORE_SYSTEM] = {REASONS_BEFORE("system"), TOOL("f")},
+    [KEEPS_REASONING_BEFORE_DEVELOPER] = {REASONS_BEFORE("developer"), TOOL("f")},
+    [KEEPS_REASONING_BEFORE_USER] = {REASONS_BEFORE("user"), TOOL("f")},
     [LISTS_TOOLS] = {"[" USER "]", TOOL(FIRST SECOND)},
     [WRITES_CALLS] = {"[" USER "," CALLS(CALL(ID, FIRST)) "," RESULT(ID, SECOND) "]", TOOL("f")},
     [WRITES_TWO_CALLS] = {
@@ -149,6 +158,18 @@ static void adapt_calls(const struct render_job *job, struct messages *messages)
     writer_add_calls(messages, style);
 }
 
+/* Many templates drop all reasoning before the user's last turn. If an agent's reminder were such a
+ * turn, the model would forget its plan, and every step so far would be computed again. */
+static void adapt_late_system(const struct render_job *job, struct messages *messages,
+                              enum plainness plainness) {
+    bool becomes_user = plainness > AS_NEEDED || !has_skill(job, TAKES_LATE_SYSTEM);
+    enum skill keeps = history_traits(messages).has_developer ? KEEPS_REASONING_BEFORE_DEVELOPER
+                                                              : KEEPS_REASONING_BEFORE_SYSTEM;
+    if (!has_skill(job, becomes_user ? KEEPS_REASONING_BEFORE_USER : keeps))
+        history_join_system_to_results(messages);
+    if (becomes_user) history_make_late_system_user(messages);
+}
+
 /* Returns the tools that the template is still to be given. */
 static json_t *adapt(const struct render_job *job, struct messages *messages,
                      enum plainness plainness) {
@@ -157,8 +178,7 @@ static json_t *adapt(const struct render_job *job, struct messages *messages,
     struct history_traits traits = history_traits(messages);
     if (traits.has_developer && !has_skill(job, TAKES_DEVELOPER))
         history_make_developer_system(messages);
-    if (traits.has_late_system && (plainness > AS_NEEDED || !has_skill(job, TAKES_LATE_SYSTEM)))
-        history_make_late_system_user(messages);
+    if (traits.has_late_system) adapt_late_system(job, messages, plainness);
     if (traits.n_leading_system > 1 && (plainness > AS_NEEDED || !has_skill(job, TAKES_TWO_SYSTEM)))
         history_join_leading_system(messages);
     adapt_calls(job, messages);

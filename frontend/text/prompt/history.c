@@ -210,6 +210,20 @@ void history_make_late_system_user(struct messages *messages) {
     }
 }
 
+void history_join_system_to_results(struct messages *messages) {
+    json_t *out = json_array(), *message;
+    bool has_reasoned = false;
+    FOR_EACH(message, messages->list) {
+        if (message_role(message) == ROLE_USER) has_reasoned = false;
+        has_reasoned |= json_string_length(json_object_get(message, "reasoning_content")) > 0;
+        if (has_reasoned && message_is_system(message) && message_role(last_of(out)) == ROLE_TOOL)
+            append_message(messages, last_of(out), message);
+        else
+            json_array_append(out, message);
+    }
+    messages_replace(messages, out);
+}
+
 void history_fold_system(struct messages *messages) {
     json_t *system = json_array_get(messages->list, 0), *next = json_array_get(messages->list, 1);
     json_object_set(system, "role", json_array_get(messages->trusted, ROLE_USER));

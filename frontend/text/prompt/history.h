@@ -28,6 +28,10 @@ void history_make_developer_system(struct messages *messages);
 void history_join_leading_system(struct messages *messages);
 void history_make_late_system_user(struct messages *messages);
 
+/* Where the model has reasoned since the user last spoke, adds a system message that follows a
+ * result to that result. */
+void history_join_system_to_results(struct messages *messages);
+
 /* Puts the one leading system message at the start of the first user message. */
 void history_fold_system(struct messages *messages);
 

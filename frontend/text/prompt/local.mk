@@ -8,6 +8,7 @@ frontend_text_prompt_libprompt_a_SOURCES = \
 	frontend/text/prompt/infill.c frontend/text/prompt/infill.h \
 	frontend/text/prompt/marks.c frontend/text/prompt/marks.h \
 	frontend/text/prompt/messages.c frontend/text/prompt/messages.h \
+	frontend/text/prompt/scans.c frontend/text/prompt/scans.h \
 	frontend/text/prompt/template.c frontend/text/prompt/template.h \
 	frontend/text/prompt/members.h \
 	frontend/text/prompt/writer.c frontend/text/prompt/writer.h

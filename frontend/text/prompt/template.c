@@ -8,6 +8,7 @@
 #include "frontend/text/jinja/jinja.h"
 #include "frontend/text/prompt/conversation.h"
 #include "frontend/text/prompt/harmony.h"
+#include "frontend/text/prompt/scans.h"
 #include "frontend/text/reply/replay.h"
 #include "shared/util.h"
 
@@ -28,7 +29,11 @@ struct template {
 static int compile(struct variant *variant, struct span source, const char *name, struct err *err) {
     buffer_append(&variant->source, source);
     if (style_of(source)->framing == FRAMING_HARMONY) harmony_adapt_source(&variant->source);
-    variant->jinja = jinja_new(buffer_span(&variant->source), err);
+    struct buffer quicker = {0};
+    buffer_append(&quicker, buffer_span(&variant->source));
+    scans_shorten(&quicker);
+    variant->jinja = jinja_new(buffer_span(&quicker), err);
+    buffer_fini(&quicker);
     return variant->jinja ? 0 : err_wrap(err, "%s", name);
 }
 

@@ -119,6 +119,16 @@ static bool is_special(const struct vocab *vocab, int32_t token, bool with_contr
     return type == TOKEN_USER_DEFINED;
 }
 
+bool specials_is_reserved(const struct specials *specials, int32_t token) {
+    static const char *const edges[] = {"<|", "|>", "<｜", "｜>"};
+    const struct vocab *vocab = specials->vocab;
+    if (vocab->types[token] != TOKEN_USER_DEFINED) return is_special(vocab, token, true);
+    struct span name = vocab_string(&vocab->spellings, token);
+    bool has_bar = false;
+    for (size_t i = 0; i < ARRAY_SIZE(edges); i++) has_bar |= span_contains(name, edges[i]);
+    return has_bar && name.data[0] == '<' && name.data[name.size - 1] == '>';
+}
+
 static int index_shapes(struct specials *specials, struct err *err) {
     const struct vocab *vocab = specials->vocab;
     specials->shapes = xcalloc(SPECIALS_MAX_BYTES + 1, sizeof *specials->shapes);
@@ -185,7 +195,7 @@ static void split_at_size(const struct specials *specials, struct span text, siz
     for (size_t at = 0; at + size <= text.size;) {
         struct span window = span_slice(text, at, at + size);
         int32_t token = find_special(specials, window, with_control);
-        if (token != TOKEN_NONE && foreign && !is_special(specials->vocab, token, false) &&
+        if (token != TOKEN_NONE && foreign && specials_is_reserved(specials, token) &&
             has_foreign_byte(foreign + at, size))
             token = TOKEN_NONE;
         if (token == TOKEN_NONE) {

@@ -34,6 +34,10 @@ void specials_fini(struct specials *specials);
 /* `token` may be any number. */
 enum marker specials_marker(const struct specials *specials, int32_t token);
 
+/* Whether only a template may write it in a chat: a control token, or a user-defined one that is
+ * named like one, as Gemma 4's <|tool_call> and <|"|> are. */
+bool specials_is_reserved(const struct specials *specials, int32_t token);
+
 /* A special token, or the text between two. */
 struct fragment {
     struct span text; /* never empty */
@@ -47,7 +51,7 @@ struct fragments {
 
 /* Cuts `text` at its user-defined tokens, and if asked at its control tokens too. Where two
  * overlap, the longer wins. `foreign` is NULL, or is nonzero for each byte of the text that may be
- * no part of a control token. */
+ * no part of a reserved token. */
 struct fragments specials_split(const struct specials *specials, struct span text,
                                 bool with_control, const char *foreign);
 

@@ -217,7 +217,7 @@ static int encode_without_control(struct encoder *encoder, struct fragment fragm
     encoder->tokens = tokens;
     for (size_t i = 0; i < merged.count && status == 0; i++) {
         int32_t token = merged.ids[i];
-        if (is_control(vocab, token))
+        if (specials_is_reserved(&encoder->tokenizer->specials, token))
             status = encode_characters(encoder, vocab_string(&vocab->spellings, token), err);
         else
             tokens_push(tokens, token);

@@ -37,8 +37,9 @@ int tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t
                      unsigned flags, struct tokens *tokens, struct err *err);
 
 /* The same for what a chat template wrote. `foreign` is nonzero for each byte that came from a
- * user, and no control token is made from one of those; otherwise the tokens are those of the whole
- * text. BOS is added if the vocabulary asks for it and the template wrote none; EOS never is. */
+ * user, and no control token, nor a user-defined one such as <|"|>, is made from one of those;
+ * otherwise the tokens are those of the whole text. BOS is added if the vocabulary asks for it and
+ * the template wrote none; EOS never is. */
 int tokenizer_encode_chat(const struct tokenizer *tokenizer, struct span text, const char *foreign,
                           struct tokens *tokens, struct err *err);
 
