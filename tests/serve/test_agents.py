@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.grammar.families import real_template
 from tests.serve.agent import ANSWER, ARGUMENTS, SCHEMA, say, write_agent
 from tests.serve.server import CHAT, MESSAGES, RESPONSES, lasting_server
 
@@ -68,12 +69,14 @@ def test_pydantic_ai(weather, api):
 
 
 @pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
+@pytest.mark.parametrize("is_beside", [False, True])
 @pytest.mark.usefixtures("weather")
-def test_pydantic_ai_goes_on_after_a_tool_returns_an_image(api):
+def test_pydantic_ai_goes_on_after_a_tool_returns_an_image(api, is_beside):
     import pydantic_ai
 
     def weather(city: str):
-        return pydantic_ai.BinaryContent(city.encode(), media_type="image/png")
+        image = pydantic_ai.BinaryContent(city.encode(), media_type="image/png")
+        return pydantic_ai.ToolReturn("Sunny", content=[image]) if is_beside else image
 
     async def run():
         async with pydantic_ai.Agent(f"{api}:any", tools=[weather]) as agent:
@@ -199,9 +202,9 @@ class OpenCode:
 
 
 @pytest.fixture(scope="module")
-def tireless(tmp_path_factory, shared):
+def tireless(tmp_path_factory):
     """Behind Qwen 3's template the model never gets the token that makes it answer."""
-    template = (shared / "data/templates/Qwen-Qwen3-0.6B.jinja").read_text()
+    template = real_template("Qwen-Qwen3-0.6B").read_text()
     model = write_agent(tmp_path_factory.mktemp("tireless") / "m.gguf", template=template)
     with lasting_server(tmp_path_factory, "-m", model, "-t", 0) as server:
         yield server

@@ -7,7 +7,8 @@ import pytest
 from tests.cli.models import Control, byte_tokens
 from tests.grammar.families import BY_STYLE, real_template
 from tests.grammar.probing import tool
-from tests.serve.server import CHAT, HELLO
+from tests.serve.agent import ANSWER, write_agent
+from tests.serve.server import CHAT, CPU, HELLO, Server
 from tests.serve.test_answers import chatted
 from tests.support.tiny import EOS
 
@@ -168,3 +169,30 @@ def test_a_schema_that_takes_too_much_work_is_refused(small):
     patterns = [{"type": "string", "pattern": f"^[ab]*a[ab]{{12}}{n}$"} for n in range(250)]
     form = {"type": "json_schema", "json_schema": {"schema": {"anyOf": patterns}}}
     small.post(CHAT, {"messages": HELLO, "response_format": form}).assert_error(400, "limit")
+
+
+def test_a_custom_tool_in_a_chat(ntx, tmp_path):
+    model = write_agent(tmp_path / "m.gguf", "patch", ('{"input": ', '"a\\n', 'b"}'))
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[ab\\n]+"}}
+    tools = [{"type": "custom", "custom": {"name": "patch", "format": grammar}}]
+    ask = {"model": "any", "tools": tools}
+    with Server(ntx, "-m", model, "-t", 0, *CPU) as server, server.client() as client:
+        assert "regex grammar" in server.rendered(HELLO, tools=tools)
+        first = client.chat.completions.create(messages=HELLO, **ask)
+        message = type(first).model_validate(first.to_dict()).choices[0].message
+        (call,) = message.tool_calls
+        assert (call.type, call.custom.name, call.custom.input) == ("custom", "patch", "a\nb")
+
+        history = [*HELLO, message, {"role": "tool", "tool_call_id": call.id, "content": "Done"}]
+        second = client.chat.completions.create(messages=history, **ask)
+        assert second.choices[0].message.content == ANSWER
+        assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+        chunks = server.stream(CHAT, ask | {"messages": HELLO})
+        (told,) = [
+            c for chunk in chunks for c in chunk["choices"][0]["delta"].get("tool_calls", [])
+        ]
+        assert told == call.to_dict() | {"index": 0, "id": told["id"]}
+        other = {"type": "custom", "custom": {"name": "other"}}
+        refusal = server.post(CHAT, ask | {"messages": HELLO, "tool_choice": other})
+        refusal.assert_error(400, '"other"', param="tool_choice")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.cli.models import Control, byte_tokens, write_scripted
+from tests.grammar.families import real_template
 from tests.serve.agent import THOUGHT, called, n_prompt_tokens, say, write_agent
 from tests.serve.server import CHAT, CPU, HELLO, TEXT, Server
 from tests.serve.test_answers import chatted, completed
@@ -52,6 +53,18 @@ def test_reasoning_under_another_name_reaches_the_template(agent, fields):
     assert_same_tokens(agent, [*HELLO, say("assistant", "So") | fields, *HELLO], plain)
 
 
+def test_ollamas_options_are_obeyed(small):
+    fields = {"temperature": 1.5, "top_k": 9, "seed": 3, "repeat_penalty": 1.3}
+    options = fields | {"num_predict": 7, "num_ctx": 8192}
+    expected = small.text(max_tokens=7, ignore_eos=True, **fields)
+    assert small.text(options=options, ignore_eos=True) == expected
+    assert small.text(options=options | {"seed": 4}, ignore_eos=True) != expected
+    assert small.text(options=options | {"seed": 4}, seed=3, ignore_eos=True) == expected
+    assert '"options.num_ctx"' in small.log()
+    small.post(CHAT, {"messages": HELLO, "options": {"mirostat": 2}}).assert_error(400, "mirostat")
+    small.chat(max_tokens=1, options=["a column", "of a data set"])
+
+
 def test_an_image_is_refused_only_in_the_new_message(agent):
     result = say("tool", "Read", tool_call_id="call1")
     attached = say("user", [*parts("Attached image(s) from tool result:"), IMAGE])
@@ -60,10 +73,11 @@ def test_an_image_is_refused_only_in_the_new_message(agent):
         [say("user", [IMAGE]), *HELLO],
         [*HELLO, called(), result | {"content": [IMAGE]}],
         [*HELLO, called(), result, attached],
+        [*HELLO, called(), result, say("user", [IMAGE])],
     ):
         assert agent.post(CHAT, {"messages": messages}).status == 200
         assert "[An image was left out" in agent.rendered(messages)
-    for earlier in ([], [*HELLO, called(), result]):
+    for earlier in ([], [*HELLO, called(), result, say("assistant", "So")]):
         refusal = agent.post(CHAT, {"messages": [*earlier, say("user", [IMAGE])]})
         refusal.assert_error(400, "image_url", param="messages")
 
@@ -204,8 +218,8 @@ def test_a_last_message_from_the_assistant_is_continued(ntx, tmp_path):
         (GPT_OSS, "<|start|>assistant<|channel|>final<|message|>Sure"),
     ],
 )
-def test_each_family_continues_in_its_content(scripted, shared, family, ending):
-    source = (shared / "data/templates" / f"{family}.jinja").read_text()
+def test_each_family_continues_in_its_content(scripted, family, ending):
+    source = real_template(family).read_text()
     script = [" thing", EOS, *(script_of(ANSWER) if family == GPT_OSS else [])]
     metadata = {"tokenizer.chat_template": source, "llama.context_length": 2048}
     begun = [*HELLO, say("assistant", "Sure")]

@@ -186,7 +186,7 @@ def schema(value):
         (CHAT, "top_logprobs", 1, {}),
         (CHAT, "chat_template_kwargs", [], {}),
         (CHAT, "reasoning_effort", 1, {}),
-        *((CHAT, "tools", v, {}) for v in ({}, [1], [{"type": "custom", "custom": {"name": "f"}}])),
+        *((CHAT, "tools", v, {}) for v in ({}, [1], [{"type": "custom", "custom": {}}])),
         (CHAT, "tool_choice", "required", {}),
         (CHAT, "tool_choice", "any", {"tools": [TOOL]}),
         (CHAT, "tool_choice", TOOL | {"function": {"name": "g"}}, {"tools": [TOOL]}),

@@ -6,6 +6,7 @@ frontend_server_api_libapi_a_SOURCES = \
 	frontend/server/api/chat_request.c \
 	frontend/server/api/choice.c frontend/server/api/choice.h \
 	frontend/server/api/completions_request.c \
+	frontend/server/api/custom.c frontend/server/api/custom.h \
 	frontend/server/api/describe.c \
 	frontend/server/api/error.c frontend/server/api/error.h \
 	frontend/server/api/fields.c frontend/server/api/fields.h \

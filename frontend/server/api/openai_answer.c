@@ -1,5 +1,6 @@
 /* Writes the answers of /v1/chat/completions and /v1/completions. */
 #include "frontend/server/api/answer.h"
+#include "frontend/server/api/custom.h"
 
 static bool is_chat(const struct api_answer *answer) {
     return answer->request->route == API_CHAT;
@@ -46,7 +47,15 @@ static json_t *entry(struct choice *choice, const char *key, json_t *value) {
                      logprobs, "finish_reason", finish_reason(choice));
 }
 
-static json_t *call_object(const struct choice_part *call, struct span arguments) {
+static bool is_custom(const struct choice *choice, const struct choice_part *call) {
+    return json_object_get(choice->request->aliases, call->name);
+}
+
+static json_t *call_object(const struct choice *choice, const struct choice_part *call,
+                           struct span arguments) {
+    if (is_custom(choice, call))
+        return json_pack("{s:s,s:s,s:{s:s,s:o}}", "id", call->id, "type", "custom", "custom",
+                         "name", call->name, "input", custom_input(arguments));
     return json_pack("{s:s,s:s,s:{s:s,s:o}}", "id", call->id, "type", "function", "function",
                      "name", call->name, "arguments", field_of_bytes(arguments));
 }
@@ -64,7 +73,7 @@ static json_t *message(const struct choice *choice) {
     for (const struct choice_part *part = choice->parts;
          part && part < choice->parts + choice->n_parts; part++)
         if (part->kind == PART_CALL)
-            json_array_append_new(calls, call_object(part, buffer_span(&part->text)));
+            json_array_append_new(calls, call_object(choice, part, buffer_span(&part->text)));
     json_t *object = json_pack("{s:s,s:s?,s:n}", "role", "assistant", "content",
                                choice->n_calls ? NULL : "", "refusal");
     set_unless_empty(object, "content", choice_join(choice, PART_TEXT));
@@ -90,22 +99,29 @@ static void write_whole(struct api_answer *answer, struct buffer *out) {
 
 /* Streamed */
 
-static json_t *call_delta(const struct news *news) {
+static json_t *call_delta(const struct choice *choice, const struct news *news) {
     json_t *delta =
-        news->opens ? call_object(news->part, news->text)
+        news->opens ? call_object(choice, news->part, news->text)
                     : json_pack("{s:{s:o}}", "function", "arguments", field_of_bytes(news->text));
     json_object_set_new(delta, "index", json_integer(news->part->call_index));
     return delta;
 }
 
+/* A custom tool's input is known only once its arguments can be parsed. */
+static bool is_held_back(const struct choice *choice) {
+    if (choice->n_told_parts == choice->n_parts) return false;
+    const struct choice_part *next = &choice->parts[choice->n_told_parts];
+    return next->kind == PART_CALL && !next->is_closed && is_custom(choice, next);
+}
+
 static json_t *take_delta(struct choice *choice) {
     struct buffer content = {0}, reasoning = {0};
     json_t *calls = json_array(), *delta = json_object();
-    for (struct news news; choice_take_news(choice, &news);) {
+    for (struct news news; !is_held_back(choice) && choice_take_news(choice, &news);) {
         if (news.part->kind != PART_CALL)
             buffer_append(news.part->kind == PART_TEXT ? &content : &reasoning, news.text);
         else if (news.opens || news.text.size)
-            json_array_append_new(calls, call_delta(&news));
+            json_array_append_new(calls, call_delta(choice, &news));
     }
     set_unless_empty(delta, "content", field_of_bytes(buffer_span(&content)));
     set_unless_empty(delta, "reasoning_content", field_of_bytes(buffer_span(&reasoning)));

@@ -213,6 +213,7 @@ struct api_request *api_request_new(struct model *model, enum api_route route, j
     request->model = model;
     request->route = route;
     request->caller = *caller;
+    request->aliases = json_object();
     if (read_request(request, body, error) == 0) return request;
     api_request_free(request);
     return NULL;

@@ -27,8 +27,8 @@ struct api_request {
      * its response objects repeats: an object's text. */
     struct buffer result;
 
-    /* /v1/responses: for each tool that is no plain function, by the name that the model calls it,
-     * the "type", "name" and "namespace" of its calls. */
+    /* For each tool that is no plain function, by the name that the model calls it, the "type" of
+     * its calls; in /v1/responses, their "name" and "namespace" too. */
     json_t *aliases;
     bool wants_encrypted_reasoning;
 

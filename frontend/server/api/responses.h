@@ -2,9 +2,6 @@
 #ifndef NTX_FRONTEND_SERVER_API_RESPONSES_H
 #define NTX_FRONTEND_SERVER_API_RESPONSES_H
 
-/* A custom tool takes free text. To the model it is a function with this one parameter. */
-#define RESPONSES_CUSTOM_PARAMETER "input"
-
 /* Some clients send back nothing of a reasoning item but its encrypted_content. The reasoning is no
  * secret here, so that is the text itself, after this. */
 #define RESPONSES_REASONING_MARK "ntx:"

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 
 #include "frontend/server/api/answer.h"
+#include "frontend/server/api/custom.h"
 #include "frontend/server/api/responses.h"
-#include "frontend/text/json.h"
 
 enum item_kind { ITEM_REASONING, ITEM_MESSAGE, ITEM_FUNCTION, ITEM_CUSTOM };
 
@@ -43,14 +43,9 @@ static json_t *id_of(const struct output_item *item) {
                         item->index);
 }
 
-/* If the model has not kept to a custom tool's one parameter, the tool gets what it wrote. */
 static json_t *text_of(const struct output_item *item) {
-    json_t *arguments =
-        item->kind == ITEM_CUSTOM ? json_read(buffer_span(&item->part->text), 0, NULL) : NULL;
-    json_t *input = field_get(arguments, RESPONSES_CUSTOM_PARAMETER);
-    json_t *text = json_is_string(input) ? json_incref(input) : part_string(item->part);
-    json_decref(arguments);
-    return text;
+    return item->kind == ITEM_CUSTOM ? custom_input(buffer_span(&item->part->text))
+                                     : part_string(item->part);
 }
 
 /* Takes over `text`. */

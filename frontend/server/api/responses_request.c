@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "frontend/server/api/custom.h"
 #include "frontend/server/api/request.h"
 #include "frontend/server/api/responses.h"
 #include "frontend/server/api/tools.h"
@@ -23,19 +24,6 @@ static char *name_of(const json_t *pointer) {
 }
 
 /* Tools */
-
-/* Its grammar is shown to the model, and not enforced. */
-static json_t *custom_parameters(const json_t *tool) {
-    const json_t *format = field_get(tool, "format");
-    const char *syntax = field_text(field_get(format, "syntax"));
-    const char *grammar = field_text(field_get(format, "definition"));
-    json_t *description = syntax && grammar
-                              ? json_sprintf("Raw text, in this %s grammar:\n%s", syntax, grammar)
-                              : json_string("Raw text.");
-    return json_pack("{s:s,s:{s:{s:s,s:o}},s:[s]}", "type", "object", "properties",
-                     RESPONSES_CUSTOM_PARAMETER, "type", "string", "description", description,
-                     "required", RESPONSES_CUSTOM_PARAMETER);
-}
 
 static int add_callable(struct api_request *request, json_t *tools, size_t index,
                         const json_t *tool, json_t *space, struct api_error *error) {
@@ -120,15 +108,12 @@ static void add_reasoning(struct transcript *transcript, const json_t *item) {
     if (transcript->reasoning.size == size) add_texts(transcript, field_get(item, "summary"));
 }
 
-static json_t *arguments_of(const json_t *item, bool is_custom) {
-    json_t *given = field_get(item, is_custom ? "input" : "arguments");
-    if (!is_custom && json_is_string(given)) return json_incref(given);
-    json_t *value =
-        is_custom ? json_pack("{s:O*}", RESPONSES_CUSTOM_PARAMETER, given) : json_incref(given);
-    char *text = json_dumps(value, JSON_ENCODE_ANY);
+static json_t *arguments_of(const json_t *item) {
+    json_t *given = field_get(item, "arguments");
+    if (json_is_string(given)) return json_incref(given);
+    char *text = json_dumps(given, JSON_ENCODE_ANY);
     json_t *arguments = json_string(text ? text : "{}");
     free(text);
-    json_decref(value);
     return arguments;
 }
 
@@ -138,7 +123,7 @@ static int add_call(struct transcript *transcript, const json_t *item, bool is_c
     if (!name) return err_set(err, EINVAL, "a call needs a name");
     transcript_continue(transcript, "assistant");
     transcript_add_call(transcript, field_get(item, "call_id"), span_of(name),
-                        arguments_of(item, is_custom));
+                        is_custom ? custom_arguments(item) : arguments_of(item));
     free(name);
     return 0;
 }
@@ -252,7 +237,6 @@ static int read_all(struct api_request *request, const json_t *body, struct tran
 int responses_read(struct api_request *request, const json_t *body, struct api_error *error) {
     struct transcript transcript = {.messages = json_array()};
     json_t *tools = json_array();
-    request->aliases = json_object();
     int status = read_all(request, body, &transcript, tools, error);
     json_decref(tools);
     transcript_fini(&transcript);

@@ -64,7 +64,7 @@ static const struct group groups[] = {
           "safety_identifier service_tier speed inference_geo diagnostics store truncation "
           "max_tool_calls context_management cache_control prediction prompt_cache_key "
           "prompt_cache_options prompt_cache_retention id_slot n_keep n_discard n_cache_reuse "
-          "t_max_prompt_ms timings_per_token return_progress "
+          "t_max_prompt_ms timings_per_token return_progress keep_alive "
           "dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers mirostat_tau "
           "mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay "},
 
@@ -165,13 +165,38 @@ static int refuse(const struct known_field *field, struct api_error *error) {
                            group->advice ? group->advice : "");
 }
 
+/* Ollama's clients give the sampler's settings in `options`. They are copied among the fields,
+ * unless one is there already. Its other options say how to load a model. */
+static void lift_options(json_t *body, json_t *options) {
+    static const char lifted[] =
+        " temperature top_k top_p min_p typical_p tfs_z seed stop max_tokens repeat_penalty "
+        "repeat_last_n presence_penalty frequency_penalty mirostat ";
+    const char *name;
+    json_t *value;
+    json_object_foreach(options, name, value) {
+        char word[LOGGED_NAME_BYTES];
+        snprintf(word, sizeof word, " %s ", name);
+        if (strcmp(name, "num_predict") == 0) { /* any negative number is no limit */
+            if (!field_get(body, "n_predict") && json_number_value(value) >= 0)
+                json_object_set(body, "n_predict", value);
+        } else if (!strstr(lifted, word)) {
+            snprintf(word, sizeof word, "options.%s", name);
+            log_once(word);
+        } else if (!field_get(body, name)) {
+            json_object_set(body, name, value);
+        }
+    }
+}
+
 int screen_fields(enum api_route route, json_t *body, struct api_error *error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, index_fields);
+    json_t *options = field_get(body, "options");
+    lift_options(body, options);
     const char *name;
     json_t *value;
     json_object_foreach(body, name, value) {
-        if (json_is_null(value)) continue;
+        if (json_is_null(value) || (value == options && json_is_object(value))) continue;
         const struct known_field *field =
             bsearch(name, known_fields, n_known_fields, sizeof *known_fields, by_name);
         if (!field)

@@ -5,7 +5,8 @@
 
 #include "frontend/server/api/api.h"
 
-/* Refuses the third kind, and logs each name of the last kind once. Any thread may call it. */
+/* Refuses the third kind, and logs each name of the last kind once. Adds to `body` the fields that
+ * Ollama's `options` stand for. Any thread may call it. */
 int screen_fields(enum api_route route, json_t *body, struct api_error *error);
 
 #endif

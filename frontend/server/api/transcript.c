@@ -165,17 +165,22 @@ int transcript_add_result(struct transcript *transcript, const json_t *result, s
     return 0;
 }
 
-/* A tool's message can hold no image in OpenAI's chat API, so agents put it in one of the user's,
- * under words such as "Attached image(s) from tool result:". */
+/* A result in any of the APIs, or a message that begins with one. */
+static bool is_result(const json_t *item) {
+    static const char *const types[] = {"function_call_output", "custom_tool_call_output", NULL};
+    const json_t *first = json_array_get(field_get(item, "content"), 0);
+    return field_is(field_get(item, "role"), "tool") || is_any(field_get(item, "type"), types) ||
+           field_is(field_get(first, "type"), "tool_result");
+}
+
+/* A tool's message can hold no image in OpenAI's chat API, so agents put it in one of the user's
+ * after the result, with words of their own or none. */
 static bool speaks_for_tool(const json_t *messages, size_t index) {
-    static const char *const signs[] = {"tool result", "tool_result", "This is file "};
     static const char *const between[] = {"user", "system", "developer", NULL};
-    const json_t *first = json_array_get(field_get(json_array_get(messages, index), "content"), 0);
-    bool has_sign = false;
-    for (size_t i = 0; i < ARRAY_SIZE(signs); i++)
-        has_sign |= span_contains(field_span(field_get(first, "text")), signs[i]);
-    while (is_any(field_get(json_array_get(messages, index), "role"), between)) index--;
-    return has_sign && field_is(field_get(json_array_get(messages, index), "role"), "tool");
+    const json_t *item = json_array_get(messages, index);
+    while (!is_result(item) && is_any(field_get(item, "role"), between))
+        item = json_array_get(messages, --index);
+    return is_result(item);
 }
 
 size_t transcript_find_new(const json_t *messages) {

@@ -50,7 +50,7 @@ bool transcript_is_parts(const json_t *result);
 int transcript_add_result(struct transcript *transcript, const json_t *result, struct err *err);
 
 /* The index of the user's new message, if it is the last but for instructions and the start of an
- * answer; else the list's size. */
+ * answer, and does not come with a tool's result; else the list's size. */
 size_t transcript_find_new(const json_t *messages);
 
 #endif
