@@ -34,10 +34,11 @@ ntx_SOURCES = \
 	frontend/launcher/models.c frontend/launcher/models.h \
 	frontend/launcher/nvidia.c frontend/launcher/nvidia.h \
 	frontend/launcher/privilege.c frontend/launcher/privilege.h \
+	frontend/launcher/show.c frontend/launcher/show.h \
 	frontend/launcher/signals.c frontend/launcher/signals.h \
 	frontend/launcher/up.c frontend/launcher/up.h \
 	frontend/launcher/vet.c frontend/launcher/vet.h
-ntx_LDADD = $(DOCTOR_LIBS) $(HUB_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
+ntx_LDADD = $(DOCTOR_LIBS) $(HUB_LIBS) $(REPLY_LIBS) $(CLI_LIBS) shared/libshared.a $(UV_LIBS) -lm
 
 ntx_frontend_SOURCES = \
 	frontend/cli/commands/batch.c \

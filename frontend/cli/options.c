@@ -304,8 +304,11 @@ static int check_complete(const struct options *options, struct err *err) {
         if (!has_text) return usage(err, "no text to score: give -f FILE");
         return integer_or(options->chunks, -1) ? 0 : usage(err, "--chunks 0 would score nothing");
     case COMMAND_UP:
+    case COMMAND_SHOW:
+    case COMMAND_RM:
         if (options->model || is_given(options->nvme)) return 0;
-        return usage(err, "`ntx up` needs a MODEL; `ntx list` shows those that are here");
+        return usage(err, "`ntx %s` needs a MODEL; `ntx list` shows those that are here",
+                     command_specs[options->command].name);
     case COMMAND_REPLAN:
         if (is_given(options->new_vram) || is_given(options->new_ram)) return 0;
         return usage(err, "`ntx replan` needs --vram SIZE, --ram SIZE or both");

@@ -29,6 +29,8 @@ enum command {
     COMMAND_TEMPLATE,
     COMMAND_PULL,
     COMMAND_LIST,
+    COMMAND_SHOW,
+    COMMAND_RM,
     COMMAND_DOCTOR,
     N_COMMANDS,
 };

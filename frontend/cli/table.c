@@ -21,6 +21,8 @@ const struct command_spec command_specs[N_COMMANDS] = {
                           "render a chat request from standard input", false},
     [COMMAND_PULL] = {"pull", "[hf:ORG/REPO[:QUANT]]", "download a model and print its path", true},
     [COMMAND_LIST] = {"list", "", "list the models on this machine", true},
+    [COMMAND_SHOW] = {"show", "MODEL", "show its size, context, tools and draft", true},
+    [COMMAND_RM] = {"rm", "MODEL", "delete a model that ntx has downloaded", true},
     [COMMAND_DOCTOR] = {"doctor", "[MODEL] [--nvme BDF]", "check the GPU, memory and storage",
                         true},
 };
@@ -40,13 +42,15 @@ enum {
     TOKENIZE = 1 << COMMAND_TOKENIZE,
     TEMPLATE = 1 << COMMAND_TEMPLATE,
     PULL = 1 << COMMAND_PULL,
+    SHOW = 1 << COMMAND_SHOW,
+    RM = 1 << COMMAND_RM,
     DOCTOR = 1 << COMMAND_DOCTOR,
 
     GENERATING = RUN | CHAT | SERVE | BATCH,
     SAMPLING = GENERATING | BENCH,
     DRAFTING = SAMPLING | UP | PLAN,
     PLACING = DRAFTING | PERPLEXITY,
-    WITH_MODEL = PLACING | TOKENIZE | TEMPLATE | PULL | DOCTOR,
+    WITH_MODEL = PLACING | TOKENIZE | TEMPLATE | PULL | SHOW | RM | DOCTOR,
     ALL = (1 << N_COMMANDS) - 1,
 };
 

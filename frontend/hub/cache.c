@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/file.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -115,6 +116,14 @@ void cache_set_default(const struct cache *cache, const char *name) {
             log_debug("%s", err.text);
     }
     free(draft);
+}
+
+void cache_forget_default(const struct cache *cache, const char *name) {
+    char *path = xasprintf("%s/" DEFAULT_FILE, cache->models);
+    char *remembered = read_text(path, &(struct err){0});
+    if (remembered && strcmp(remembered, name) == 0) unlink(path);
+    free(remembered);
+    free(path);
 }
 
 char *cache_get_default(const char *repo) {

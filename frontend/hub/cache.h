@@ -32,5 +32,6 @@ int cache_publish(const struct cache *cache, const char *finished, const char *n
 /* Remembering is best effort: without it, the server is asked again. The caller frees the name. */
 void cache_set_default(const struct cache *cache, const char *name);
 char *cache_get_default(const char *repo);
+void cache_forget_default(const struct cache *cache, const char *name); /* if it is `name` */
 
 #endif

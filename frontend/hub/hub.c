@@ -15,8 +15,6 @@
 #include "shared/log.h"
 #include "shared/util.h"
 
-#define HF_PREFIX "hf:"
-
 static int explain_folder(const char *path, struct err *err) {
     struct hub_files names = files_in(path);
     const char *chosen = NULL;
@@ -59,26 +57,25 @@ static int resolve_hf(const char *name, const struct hub_options *options, struc
     return result;
 }
 
-static bool has_prefix(const char *name, const char *prefix) {
+bool hub_has_prefix(const char *name, const char *prefix) {
     return strncmp(name, prefix, strlen(prefix)) == 0;
 }
 
 static int resolve_whole(const char *name, const struct hub_options *options,
                          struct hub_files *files, struct err *err) {
     int result;
-    if (has_prefix(name, HF_PREFIX))
+    if (hub_has_prefix(name, HF_PREFIX))
         result = resolve_hf(name + strlen(HF_PREFIX), options, files, err);
-    else if (has_prefix(name, OLLAMA_PREFIX))
+    else if (hub_has_prefix(name, OLLAMA_PREFIX))
         result = ollama_find(name + strlen(OLLAMA_PREFIX), files, err);
     else
         return resolve_path(name, options, files, err);
     return result < 0 ? err_wrap(err, "%s", name) : 0;
 }
 
-/* A name with a prefix, a file that exists and what starts like a path all mean just themselves. */
-static bool may_be_part(const char *name) {
-    return *name && !strchr("/.~", *name) && !has_prefix(name, HF_PREFIX) &&
-           !has_prefix(name, OLLAMA_PREFIX) && access(name, F_OK) < 0 && errno == ENOENT;
+bool hub_may_be_part(const char *name) {
+    return *name && !strchr("/.~", *name) && !hub_has_prefix(name, HF_PREFIX) &&
+           !hub_has_prefix(name, OLLAMA_PREFIX) && access(name, F_OK) < 0 && errno == ENOENT;
 }
 
 static int resolve_part(const char *part, const struct hub_options *options,
@@ -100,8 +97,8 @@ static int resolve_part(const char *part, const struct hub_options *options,
 int hub_resolve(const char *name, const struct hub_options *options, struct hub_files *files,
                 struct err *err) {
     *files = (struct hub_files){0};
-    return may_be_part(name) ? resolve_part(name, options, files, err)
-                             : resolve_whole(name, options, files, err);
+    return hub_may_be_part(name) ? resolve_part(name, options, files, err)
+                                 : resolve_whole(name, options, files, err);
 }
 
 /* Takes over `name`. Two caches may be one folder, and two of Ollama's stores may share a name. */

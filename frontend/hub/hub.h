@@ -9,6 +9,7 @@
 
 #include "shared/err.h"
 
+#define HF_PREFIX "hf:"
 #define HUB_DEFAULT_MODEL "hf:HuggingFaceTB/SmolLM2-360M-Instruct"
 
 /* Called often during slow work, and at least once a second while waiting. A step, such as
@@ -41,6 +42,11 @@ struct hub_options {
 int hub_resolve(const char *name, const struct hub_options *options, struct hub_files *files,
                 struct err *err);
 void hub_files_fini(struct hub_files *files);
+
+bool hub_has_prefix(const char *name, const char *prefix);
+
+/* A name with a prefix, a file that exists and what starts like a path all mean just themselves. */
+bool hub_may_be_part(const char *name);
 
 /* Names and paths come from the disk, so they may hold any byte. */
 struct hub_model {

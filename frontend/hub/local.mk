@@ -22,6 +22,7 @@ frontend_hub_libhub_a_SOURCES = \
 	frontend/hub/progress.c frontend/hub/progress.h \
 	frontend/hub/pull.c frontend/hub/pull.h \
 	frontend/hub/remote.c frontend/hub/remote.h \
+	frontend/hub/remove.c frontend/hub/remove.h \
 	frontend/hub/sha256.c frontend/hub/sha256.h \
 	frontend/hub/shards.c frontend/hub/shards.h \
 	frontend/hub/stub.c frontend/hub/stub.h \

@@ -148,6 +148,8 @@ bool daemons_may_be_needed(const struct options *options) {
     case COMMAND_TOKENIZE:
     case COMMAND_TEMPLATE:
     case COMMAND_PULL:
+    case COMMAND_SHOW:
+    case COMMAND_RM:
     case COMMAND_DOCTOR: return false;
     default: return options->model || is_given(options->nvme);
     }

@@ -14,6 +14,7 @@
 #include "frontend/launcher/frontend.h"
 #include "frontend/launcher/library.h"
 #include "frontend/launcher/models.h"
+#include "frontend/launcher/show.h"
 #include "frontend/launcher/signals.h"
 #include "frontend/launcher/up.h"
 
@@ -67,6 +68,8 @@ static int run_doctor(struct options *options, struct err *err) {
 static int run_as_user(struct daemons *daemons, struct options *options, struct err *err) {
     switch (options->command) {
     case COMMAND_LIST: return models_list(options, err);
+    case COMMAND_SHOW: return show_run(options, err);
+    case COMMAND_RM: return models_remove(options, err);
     case COMMAND_DOCTOR: return run_doctor(options, err);
     case COMMAND_PULL: return models_pull(options, err);
     case COMMAND_UP: return library_serve(daemons, options, err);

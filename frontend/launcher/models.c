@@ -7,6 +7,7 @@
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "frontend/cli/progress.h"
+#include "frontend/hub/remove.h"
 #include "frontend/launcher/signals.h"
 #include "frontend/launcher/vet.h"
 #include "shared/util.h"
@@ -44,7 +45,8 @@ int models_resolve(const struct options *options, const char *name, struct hub_f
         .context = &step,
         .is_for_root = options->has_root_reader,
         .vet = is_target ? vet_model : NULL,
-        .accepts_stubs = is_target && options->command == COMMAND_PLAN,
+        .accepts_stubs =
+            is_target && (options->command == COMMAND_PLAN || options->command == COMMAND_SHOW),
     };
     int status = hub_resolve(name, &how, files, err);
     progress_end(&step.bar);
@@ -65,6 +67,28 @@ int models_pull(const struct options *options, struct err *err) {
     }
     hub_files_fini(&files);
     return status;
+}
+
+int models_remove(const struct options *options, struct err *err) {
+    struct step step = {0};
+    struct hub_options how = {.progress = on_progress, .context = &step};
+    struct removal removal;
+    int status = remove_model(options->model, &how, &removal, err);
+    progress_end(&step.bar);
+    free(step.label);
+    json_t *paths = json_array();
+    for (size_t i = 0; i < removal.files.count; i++) {
+        log_note("removed %s", removal.files.paths[i]);
+        json_array_append_new(paths, output_json_text(removal.files.paths[i]));
+    }
+    if (status == 0) log_note("freed %s", format_size(removal.freed_bytes).text);
+    if (status == 0 && is_given(options->json))
+        status = output_json(json_pack("{s:O,s:I}", "removed", paths, "freed_bytes",
+                                       (json_int_t)removal.freed_bytes),
+                             err);
+    json_decref(paths);
+    hub_files_fini(&removal.files);
+    return status < 0 && signals_stop() ? outcome_interrupted(err) : status;
 }
 
 static json_t *models_json(const struct hub_models *models) {

@@ -1,4 +1,4 @@
-/* The launcher's use of the model hub: resolving -m, `ntx pull` and `ntx list`. */
+/* The launcher's use of the model hub: resolving -m, `ntx pull`, `ntx list` and `ntx rm`. */
 #ifndef NTX_FRONTEND_LAUNCHER_MODELS_H
 #define NTX_FRONTEND_LAUNCHER_MODELS_H
 
@@ -15,6 +15,7 @@ static inline const char *models_first_file(const struct hub_files *files) {
 }
 
 int models_pull(const struct options *options, struct err *err);
+int models_remove(const struct options *options, struct err *err);
 int models_list(const struct options *options, struct err *err);
 
 #endif

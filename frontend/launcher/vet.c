@@ -29,7 +29,7 @@ static int try_tokenizer(const char *path, struct err *err) {
     return status;
 }
 
-int vet_model(const struct hub_files *stubs, struct err *err) {
+int vet_support(const struct hub_files *stubs, struct err *err) {
     const char *path = stubs->paths[0];
     if (!(try_planning(stubs, err) < 0 && err->code == ENOTSUP) &&
         !(try_tokenizer(path, err) < 0 && err->code == ENOTSUP))
@@ -37,5 +37,9 @@ int vet_model(const struct hub_files *stubs, struct err *err) {
     /* The stub's name would mean nothing to the user. */
     size_t n_skipped =
         strncmp(err->text, path, strlen(path)) == 0 ? strlen(path) + strlen(": ") : 0;
-    return err_set(err, ENOTSUP, "not downloaded: %s", err->text + n_skipped);
+    return err_set(err, ENOTSUP, "%s", err->text + n_skipped);
+}
+
+int vet_model(const struct hub_files *stubs, struct err *err) {
+    return vet_support(stubs, err) < 0 ? err_wrap(err, "not downloaded") : 0;
 }

@@ -11,7 +11,7 @@ from tests.support.programs import assert_refused
 
 COMMANDS = [
     *("run", "chat", "serve", "batch", "up", "down", "status", "top", "plan", "replan", "bench"),
-    *("perplexity", "tokenize", "template", "pull", "list", "doctor"),
+    *("perplexity", "tokenize", "template", "pull", "list", "show", "rm", "doctor"),
 ]
 
 
