@@ -295,6 +295,8 @@ static int check_complete(const struct options *options, struct err *err) {
     switch (options->command) {
     case COMMAND_RUN:
         if (has_text) return 0;
+        if (!*options->arguments)
+            return usage(err, "give a command, as in `ntx chat MODEL`; see `ntx --help`");
         return usage(err, "no prompt: give -p TEXT or -f FILE, or pipe it in. For a conversation, "
                           "use `ntx chat MODEL`; see `ntx --help`");
     case COMMAND_CHAT:
@@ -343,7 +345,14 @@ static bool is_top_at_keyboard(const struct options *options) {
            tcgetpgrp(STDIN_FILENO) == getpgrp();
 }
 
+/* What `ollama run MODEL` does. Every option of `run` is one of `chat` too. */
+static bool is_run_meant_as_chat(const struct options *options) {
+    return options->command == COMMAND_RUN && options->model_word && !is_text_given(options) &&
+           !is_given(options->json) && !is_given(options->help);
+}
+
 static void settle(struct options *options) {
+    if (is_run_meant_as_chat(options)) options->command = COMMAND_CHAT;
     options->is_dialogue = options->command == COMMAND_CHAT && !is_text_given(options);
     options->reads_keys = options->is_dialogue || is_top_at_keyboard(options);
     if (is_given(options->model_file))

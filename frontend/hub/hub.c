@@ -78,6 +78,16 @@ bool hub_may_be_part(const char *name) {
            !hub_has_prefix(name, OLLAMA_PREFIX) && access(name, F_OK) < 0 && errno == ENOENT;
 }
 
+/* From Ollama's "hf.co/ORG/REPO:QUANT", or the address of a repository's page. */
+static const char *guess_repo(const char *name) {
+    static const char *const sites[] = {"hf.co/", "huggingface.co/", "https://huggingface.co/"};
+    for (size_t i = 0; i < ARRAY_SIZE(sites); i++) {
+        const char *repo = hub_has_prefix(name, sites[i]) ? name + strlen(sites[i]) : "";
+        if (strchr(repo, '/') && strchr(repo, '/') == strrchr(repo, '/')) return repo;
+    }
+    return "ORG/REPO[:QUANT]";
+}
+
 static int resolve_part(const char *part, const struct hub_options *options,
                         struct hub_files *files, struct err *err) {
     struct hub_models models;
@@ -90,8 +100,8 @@ static int resolve_part(const char *part, const struct hub_options *options,
     if (path_has_suffix(part, ".gguf")) return resolve_path(part, options, files, err);
     return err_set(err, ENOENT,
                    "%s: No such file, nor a part of a name in `ntx list`; to download a model, "
-                   "name it as hf:ORG/REPO[:QUANT]",
-                   part);
+                   "name it as " HF_PREFIX "%s",
+                   part, guess_repo(part));
 }
 
 int hub_resolve(const char *name, const struct hub_options *options, struct hub_files *files,

@@ -38,6 +38,15 @@ def test_the_real_model_remembers_and_reads_only_what_is_new(ntx, real_model):
         assert chat.finish() == 0
 
 
+def test_run_with_a_model_and_no_prompt_is_a_chat_as_in_ollama(ntx, greeter):
+    with Terminal(ntx, "run", greeter, "--temp", 0, env={"TERM": "xterm"}) as terminal:
+        assert "talking to greeter.gguf;" in terminal.read_until(PROMPT)
+        terminal.type("hi\r")
+        assert "Hello there." in terminal.read_until(PROMPT)
+        terminal.type("\x04")
+        assert terminal.finish() == 0
+
+
 def test_system_and_clear(ntx, greeter):
     with Chat(ntx, greeter, "--system", "be kind") as chat:
         assert "\nHello there.\n" in chat.enter("hi")

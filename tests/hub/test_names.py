@@ -183,5 +183,6 @@ def test_a_unique_part_of_a_listed_name_is_that_model(ntx, hub, tmp_path, model)
     for missing in ("ain.gguf", "./135m", "/Tiny-135M", "70b"):
         assert_refused(ntx.run("pull", missing, cwd=tmp_path), "No such file", status=1)
     assert_refused(ntx.run("pull", "hf:org/Tiny-135", "--offline"), "not on this machine")
+    assert_refused(ntx.run("pull", "hf.co/org/new:Q4_0"), "name it as hf:org/new:Q4_0")
     assert str(write(tmp_path / "135m", model)) == path_of("135m")
     assert hub.requests == []

@@ -294,7 +294,7 @@ static int take_turn(struct dialogue *dialogue, struct err *err) {
 /* Without the worker the prompt stays, so that the conversation can still be saved. */
 static int converse(struct dialogue *dialogue, struct err *err) {
     log_note("talking to %s; /help lists the commands, and Ctrl-D ends",
-             client_model(dialogue->answerer->model->client)->source_name);
+             dialogue->answerer->model->name);
     for (bool is_loss_told = false; !dialogue->is_over;) {
         int status = take_turn(dialogue, err);
         if (dialogue->answerer->has_lost_output) return -1;
