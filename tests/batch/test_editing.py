@@ -75,14 +75,14 @@ def test_an_output_as_an_editor_saves_it(ntx, model, tmp_path):
     ids=["sed -i", "rm", "truncate"],
 )
 def test_an_output_that_is_taken_away_stops_the_run(ntx, model, tmp_path, spoil, words):
-    source, out = write(tmp_path / "in", requests(400, 4)), tmp_path / "out"
+    source, out = write(tmp_path / "in", requests(20_000, 4)), tmp_path / "out"
     with ntx.up(model, *CPU):
         with start_until(ntx, out, 2, "-i", source, program="ntx-frontend") as process:
             with stopped(process.pid):
                 spoil(out)
             assert f"{out} was {words}" in process.stderr.read().decode()
         assert process.returncode == 1
-        ntx.ok("batch", "-i", source, "-o", out)
+        ntx.ok("batch", "-i", write(source, requests(400, 4)), "-o", out)
     assert len(records(out)) == 400
 
 

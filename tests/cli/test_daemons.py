@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from tests.support.programs import assert_refused, wait_until
+from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 from tests.support.tiny import TinyModel
 
 CPU = ("--backend", "cpu")
@@ -53,7 +53,7 @@ def test_up_in_the_foreground_lasts_until_down(ntx, tiny_model):
         assert b"is up" in up.stderr.readline()
         ntx.ok("-p", "a", "-n", 1)
         ntx.ok("down")
-        assert (up.wait(10), up.stderr.read()) == (0, b"")
+        assert (up.wait(TIMEOUT_S), up.stderr.read()) == (0, b"")
 
 
 def test_detach_lets_go_of_every_inherited_pipe(ntx, tiny_model):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.hub.mock_hub import NAME, REPO, MockHub
-from tests.support.programs import assert_refused, wait_until
+from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 from tests.support.tiny import TinyModel, companion_path, shard_paths
 
 FILE = "m-Q4_K_M.gguf"
@@ -34,7 +34,7 @@ def start_held_pull(ntx, hub):
 def leave_part(ntx, hub, stop=signal.SIGKILL):
     with start_held_pull(ntx, hub) as process:
         process.send_signal(stop)
-        process.wait(5)
+        process.wait(TIMEOUT_S)
     hub.release.set()
     return process.returncode
 

@@ -14,7 +14,7 @@
 
 #include "shared/err.h"
 
-enum { NOBODY = 65534, PATIENCE_MS = 10000 };
+enum { NOBODY = 65534, PATIENCE_MS = 60000 };
 
 /* Where the call under test puts its error. */
 extern struct err error;

@@ -126,7 +126,7 @@ def test_weights_make_way_and_return_when_the_prefix_spills(ntx, model, backend)
         assert worker.stats()["kv_bytes"] >= (len(LONG) + len(OTHER)) * TOKEN_BYTES
 
         long.close()
-        assert wait_until(lambda: in_vram(worker) == at_rest, timeout_s=30)
+        assert wait_until(lambda: in_vram(worker) == at_rest)
         stats = worker.stats()
         assert stats["kv_bytes"] <= 2 * MIB < stats["cache_ram_bytes"]
         assert_same_bits(other.feed(TAIL, n_rows=1), after_other)

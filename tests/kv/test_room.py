@@ -1,7 +1,11 @@
 """Who gets room when frontends want more than there is. Only the programs are used."""
 
-import json
+import contextlib
+import fcntl
+import os
 import signal
+import sys
+import termios
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,24 +28,33 @@ def worker_status(ntx):
     return ntx.json("status")["gpuworker"]
 
 
-def text_in_time(server, prompt, timeout_s):
-    with server.send("/v1/completions", SHORT | {"prompt": prompt}) as connection:
-        connection.sock.settimeout(timeout_s)
-        return json.load(connection.getresponse())["choices"][0]["text"]
+def n_unread(pipe):
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
-@pytest.mark.alone
+@contextlib.contextmanager
+def halfway(ntx, *words):
+    """Yields a command that has begun its answer but cannot end it yet, since its pipe is all but
+    full, and a function that reads the answer."""
+    reader, writer = os.pipe()
+    n_filler = os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 1) - 64))
+    with ntx.start(*words, stdout=writer) as run, open(reader, "rb") as output:
+        os.close(writer)
+        assert wait_until(lambda: n_unread(output) > n_filler)
+        yield run, lambda: output.read()[n_filler:]
+        run.wait()
+
+
 def test_a_suspended_run_gives_up_its_room_and_goes_on_later(ntx, model):
     words = "run", "-p", "xy" * 1800, "-n", 400, *GREEDY
     prompt = "z" * 1000
     with ntx.up(model, *CPU, "-c", 4096, "--kv-size", 4096), Server(ntx) as server:
-        with ntx.start(*words) as run:
-            start = run.stdout.read1(1)
+        with halfway(ntx, *words) as (run, read_answer):
             with stopped(-run.pid):  # the whole group, as Ctrl-Z does
                 assert worker_status(ntx)["kv_used_tokens"] > 3600
-                served = text_in_time(server, prompt, 20)
-                assert worker_status(ntx)["kv_used_tokens"] == 0
-            output = start + run.stdout.read()
+                served = server.text(prompt, **SHORT)
+                assert wait_until(lambda: worker_status(ntx)["kv_used_tokens"] == 0)
+            output = read_answer()
         assert run.returncode == 0
         assert output == ntx.ok(*words, binary=True).stdout
         assert served == server.text(prompt, **SHORT)
@@ -51,12 +64,12 @@ def test_the_foreground_gets_a_sequence_beside_five_batches(ntx, tiny_model, tmp
     source = jobs.write(tmp_path / "in.jsonl", jobs.requests(100, max_tokens=4000))
     with ntx.up(tiny_model, *CPU), Server(ntx) as server:
         expected = server.text(**SHORT)
-        batches = [
-            ntx.start("batch", "-i", source, "-o", tmp_path / f"{i}.jsonl") for i in range(5)
-        ]
+        outputs = [tmp_path / f"{i}.jsonl" for i in range(5)]
+        batches = [ntx.start("batch", "-i", source, "-o", output) for output in outputs]
         try:
-            assert wait_until(lambda: worker_status(ntx)["sequences"] == 256, timeout_s=30)
-            assert [text_in_time(server, "a", 10) for _ in range(3)] == [expected] * 3
+            assert wait_until(lambda: worker_status(ntx)["sequences"] == 256)
+            assert [server.text(**SHORT) for _ in range(3)] == [expected] * 3
+            assert not any(map(jobs.n_records, outputs))  # so it waited for none of their lines
             assert all(batch.poll() is None for batch in batches)
         finally:
             for batch in batches:
@@ -75,6 +88,6 @@ def test_a_stream_of_small_requests_does_not_starve_a_large_one(ntx, model):
                 assert server.text(f"{i}", **small) == expected[i]
 
         with ThreadPoolExecutor(4) as pool:
-            large = pool.submit(ntx.ok, *words, binary=True, timeout_s=60)
+            large = pool.submit(ntx.ok, *words, binary=True)
             list(pool.map(keep_asking, range(3)))
         assert large.result().stdout == ntx.ok(*words, binary=True).stdout

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.driver import assert_same_bits, serving
+from tests.support.programs import stopped
 from tests.support.tiny import TinyModel
 from tests.worker.test_lifecycle import begin_prompt, refusal, storage_stalled
 
@@ -19,8 +20,11 @@ def test_on_resident_weights_a_prompt_comes_in_chunks_while_another_decodes(ntx,
         expected = alone.feed(TOKENS[:1024], n_rows=1)
         assert worker.stats()["passes"] == 2
         alone.close()
-        decoder.decode([5])
-        assert_same_bits(beside.feed(TOKENS[:1024], n_rows=1), expected)
+        with stopped(worker.stats()["worker_pid"]):  # so that the two come together
+            decoder.begin([5])
+            beside.begin(TOKENS[:1024], n_rows=1)
+        decoder.finish()
+        assert_same_bits(beside.finish(), expected)
         assert worker.stats()["passes"] > 2 + 1 + 2  # 16 chunks, unless the decoder seems gone
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.terminal import Terminal
-from tests.support.programs import assert_refused, stopped, wait_until
+from tests.support.programs import TIMEOUT_S, assert_refused, stopped, wait_until
 
 QUICKLY = "--interval", 0.05
 
@@ -107,5 +107,5 @@ def test_top_in_a_pipe_and_on_a_terminal(ntx, tiny_model):
         with ntx.start("top", *QUICKLY, "-n", -1) as top:
             top.stdout.readline()
             ntx.ok("down")
-            assert b"ntx-gpuworker" in top.communicate(timeout=10)[1]
+            assert b"ntx-gpuworker" in top.communicate(timeout=TIMEOUT_S)[1]
             assert top.returncode == 1

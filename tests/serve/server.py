@@ -163,7 +163,10 @@ class Endpoint:
 
 
 def free_endpoint():
+    """Its port is left in TIME_WAIT, so that the kernel gives it to no other test meanwhile."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return Endpoint(probe.getsockname()[1])
 
 

@@ -35,7 +35,7 @@ def is_still(measure):
         time.sleep(0.5)
         return measure() == before
 
-    return wait_until(holds, 30)
+    return wait_until(holds)
 
 
 def wakeups(pids):
@@ -155,15 +155,16 @@ def test_while_the_model_loads(ntx, tmp_path):
 def test_idle_unload(ntx, tmp_path):
     model = TinyModel(n_layers=4, hidden=512, ffn=2048, type="F16").write(tmp_path / "m.gguf")
     fields = {"max_tokens": 4, "temperature": 0}
-    with ntx.up(model, *CPU), Server(ntx, "--idle-unload", 1) as server:
-        worker = server.pids()["ntx-gpuworker"]
+    with ntx.up(model, *CPU), contextlib.ExitStack() as stack:
+        ntx.ok("-p", "a", "-n", 1)
+        worker = ntx.json("status")["gpuworker"]["pid"]
+        most_kib = process_status(worker, "VmRSS") - 0.9 * model.stat().st_size / 1024
+        server = stack.enter_context(Server(ntx, "--idle-unload", 1))
         answer = server.text(**fields)
-        loaded_kib = process_status(worker, "VmRSS")
         for _ in range(2):
             assert wait_until(lambda: not ntx.json("status")["gpuworker"]["loaded"], TIMEOUT_S)
             assert server.get("/health").status == 200
-            freed_bytes = (loaded_kib - process_status(worker, "VmRSS")) * 1024
-            assert freed_bytes > 0.9 * model.stat().st_size
+            assert wait_until(lambda: process_status(worker, "VmRSS") < most_kib)
             assert is_still(lambda: wakeups(server.pids().values()))
             assert server.text(**fields) == answer
         assert server.metrics()["unloads_total"] >= 2

@@ -29,17 +29,26 @@ PERSONAL = (
 )
 
 
+def process_stat(pid):
+    """Its name, the letter of its state, and when it started."""
+    stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+    name, _, rest = stat.partition("(")[2].rpartition(")")
+    return name, rest.split()[0], rest.split()[19]
+
+
 @contextlib.contextmanager
 def stopped(pid):
+    """A negative number means that process's group."""
     os.kill(pid, signal.SIGSTOP)
     try:
+        assert wait_until(lambda: process_stat(abs(pid))[1] == "T")
         yield
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)
 
 
-def wait_until(condition, timeout_s=10):
+def wait_until(condition, timeout_s=TIMEOUT_S):
     """Whether `condition()` came true in time."""
     deadline = time.monotonic() + timeout_s
     while not condition():
@@ -84,6 +93,7 @@ class Ntx:
             MARKER: uuid.uuid4().hex,
         }
         self._shm_before = _shm_names()
+        self._known = set()
 
     def __enter__(self):
         return self
@@ -137,10 +147,15 @@ class Ntx:
         """{pid: name} of the living processes that descend from this object's commands."""
         marker = f"{MARKER}={self.env[MARKER]}".encode()
         found = {}
-        for folder in Path("/proc").glob("[0-9]*"):
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with contextlib.suppress(OSError):
-                if marker in (folder / "environ").read_bytes():
-                    found[int(folder.name)] = (folder / "comm").read_text().strip()
+                # A process has no environment in the middle of an exec, or of an exit, in which
+                # it still holds its sockets and locks.
+                name, state, start = process_stat(pid)
+                is_known = (pid, start) in self._known and state not in "ZX"
+                if is_known or marker in Path(f"/proc/{pid}/environ").read_bytes():
+                    self._known.add((pid, start))
+                    found[pid] = name
         return found
 
     def close(self):
