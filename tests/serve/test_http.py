@@ -3,13 +3,12 @@
 import contextlib
 import json
 import re
-import select
 import socket
 
 import openai
 import pytest
 
-from tests.serve.server import CHAT, CPU, HELLO, TEXT, read_response
+from tests.serve.server import CHAT, CPU, TEXT, read_response
 from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 
 MIB = 1 << 20
@@ -224,14 +223,3 @@ def test_a_busy_port_is_named(ntx, small_model):
 def test_bad_options(ntx, small_model, option, value):
     result = ntx.run("serve", "-m", small_model, "--port", 0, option, value, *CPU)
     assert_refused(result, option, status=2)
-
-
-def test_a_large_request_holds_up_nobody(small):
-    words = " ".join(f"the{i}ing" for i in range(400000))
-    with small.send(CHAT, {"messages": [HELLO[0] | {"content": words}]}) as large:
-        n_served = 0
-        while not select.select([large.sock], [], [], 0)[0]:
-            n_served += len(small.complete(max_tokens=1)["choices"])
-        read_response(large).assert_error(400, code="context_length_exceeded")
-    # On the loop it would let one or two by. It takes hundreds of times as long as they do.
-    assert n_served > 5

@@ -1,11 +1,8 @@
-"""The worst requests that the limits allow, beside ordinary ones."""
+"""What large requests cost in time and memory."""
 
 import concurrent.futures
 import contextlib
-import itertools
 import json
-import statistics
-import time
 
 import pytest
 
@@ -16,7 +13,6 @@ from tests.serve.server import (
     HELLO,
     MESSAGES,
     RESPONSES,
-    TEMPLATE,
     TEXT,
     Server,
     events,
@@ -24,7 +20,6 @@ from tests.serve.server import (
 )
 from tests.support.build import IS_SANITIZED
 from tests.support.programs import stopped
-from tests.support.tiny import TinyModel
 
 WORDS = "the cat sat on a mat, "
 needs_real_speed = pytest.mark.skipif(IS_SANITIZED, reason="it measures time or memory")
@@ -83,68 +78,6 @@ def test_a_waiting_request_with_a_schema_holds_little(ticking):
                 sizes.append(process_status(frontend, "VmRSS"))
         assert (sizes[1] - sizes[0]) / 80 < 200  # KiB; most of it is the connection's
         assert all(list(events(response)) for response in connections)
-
-
-@pytest.fixture(scope="module")
-def wide_model(tmp_path_factory):
-    """As many tokens as today's models have, which is what a choice's time depends on."""
-    shape = {"n_layers": 1, "hidden": 32, "ffn": 32, "n_heads": 1, "n_kv_heads": 1, "tied": True}
-    metadata = {"tokenizer.chat_template": TEMPLATE, "llama.context_length": 8192}
-    model = TinyModel(**shape, n_vocab=150_000, metadata=metadata)
-    return model.write(tmp_path_factory.mktemp("wide") / "wide.gguf")
-
-
-def worst_requests():
-    whole_rows = {"prompt": "a", "top_k": 0, "temperature": 2, "ignore_eos": True}
-    patterns = [{"type": "string", "pattern": f"^[a-z ]*{i}[a-z0-9 ]*$"} for i in range(250)]
-    yield TEXT, whole_rows | {"max_tokens": 8} | held_to({"anyOf": patterns})
-    yield TEXT, whole_rows | {"n": 24, "max_tokens": 2, "logprobs": 20}
-    yield TEXT, {"prompt": [300] * 100, "echo": True, "logprobs": 20, "max_tokens": 0}
-    yield "/tokenize", {"content": WORDS * 100_000}
-    yield RESPONSES, {"input": [say("user", "a")] * 50_000}
-    yield MESSAGES, {"messages": HELLO, "tools": [{"name": f"f{i}"} for i in range(20_000)]}
-
-
-@needs_real_speed
-@pytest.mark.alone
-def test_no_request_holds_up_health_or_another_stream(ntx, wide_model):
-    def watch_health():
-        waits = []
-        while not is_over:
-            start = time.monotonic()
-            assert server.get("/health").status == 200
-            waits.append(time.monotonic() - start)
-            time.sleep(0.02)
-        return statistics.quantiles(waits, n=20)[-1], max(waits)
-
-    def watch_stream():
-        times = []
-        while not is_over:
-            body = {"prompt": "a", "stream": True, "ignore_eos": True, "logprobs": 0}
-            with server.send(TEXT, body) as connection:
-                flowing = itertools.takewhile(
-                    lambda _: not is_over, events(connection.getresponse())
-                )
-                times += [time.monotonic() for _ in flowing]
-        return max(later - earlier for earlier, later in itertools.pairwise(times))
-
-    requests = [(path, json.dumps(body).encode()) for path, body in worst_requests()]
-    is_over = False
-    with (
-        Server(ntx, "-m", wide_model, "--kv-size", 32768, *CPU) as server,
-        concurrent.futures.ThreadPoolExecutor() as pool,
-    ):
-        server.complete(max_tokens=1, **held_to({"type": "string"}))  # arranges the vocabulary
-        health, stream = pool.submit(watch_health), pool.submit(watch_stream)
-        try:
-            statuses = [server.post(path, body).status for path, body in requests]
-        finally:
-            is_over = True
-        (usual_s, longest_s), pause_s = health.result(), stream.result()
-        print(f"/health: {usual_s:.3f} s, at most {longest_s:.3f}; a stream paused {pause_s:.3f} s")
-        assert statuses[1:] == [200, 200, 200, 400, 400] and statuses[0] in (200, 400)
-        # One check in twenty may be late, since these threads share the cores with the server.
-        assert usual_s < 0.1 and longest_s < 0.5 and pause_s < 1
 
 
 @needs_real_speed

@@ -119,6 +119,9 @@ struct generation;
  * tokenizer there is no text, no end token and no grammar. */
 struct generator *generator_new(struct client *client, const struct tokenizer *tokenizer);
 
+/* Any thread may call this, to spare the first generation with a grammar tens of milliseconds. */
+void generator_prepare_for_grammars(struct generator *generator);
+
 /* In place of the default settings, while every generation has ended. It forgets what was learnt.
  */
 void generator_set_speculation(struct generator *generator, struct spec_settings settings);

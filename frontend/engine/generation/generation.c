@@ -8,7 +8,7 @@
 #include "shared/util.h"
 
 /* The slice is a tenth of the 100 ms in which a server answers /health. The rest after it is in
- * proportion, and long enough for the few turns of the loop that such a request takes. */
+ * proportion, so that quick generations get their tokens. */
 enum { SLOW_CHOICE_NS = 1000000, SLICE_NS = 10000000, WORK_TO_REST = 8 };
 
 static void conclude(struct generation *g, enum generation_reason reason) {
@@ -233,8 +233,7 @@ static bool has_to_defer(struct generation *g) {
     for (const struct generation *other = TAILQ_FIRST(&generator->generations); other;
          other = TAILQ_NEXT(other, link))
         if (other->deferred_ns && other->deferred_ns < g->deferred_ns) is_first = false;
-    bool has_time = generator->slow_ns < SLICE_NS || generator->schedule_ns >= generator->rested_ns;
-    if (is_first && has_time) return false;
+    if (is_first && generator->slow_ns < SLICE_NS) return false;
     generator_wake_at(generator, max_u64(now, generator->rested_ns));
     return true;
 }
@@ -247,7 +246,7 @@ static void take_rows(struct generation *g) {
     if (g->may_be_slow)
         g->choice_ns = now_ns() - start_ns; /* else only a busy machine makes it so */
     if (g->choice_ns < SLOW_CHOICE_NS) return;
-    if (start_ns >= generator->rested_ns) generator->slow_ns = 0;
+    generator->n_quiet_turns = 0;
     generator->slow_ns += g->choice_ns;
     generator->rested_ns = now_ns() + generator->slow_ns / WORK_TO_REST;
 }
@@ -310,8 +309,9 @@ static void take_logits(struct generation *g) {
     g->end.queue_ns += wait_ns;
     g->end.prefill_ns = sub_or_zero(g->decode_start_ns - g->prefill_start_ns, wait_ns);
     check_length(g);
-    if (!g->is_over)
-        chooser_begin(g->chooser, &g->tokens, g->request.grammar, g->generator->grammar_vocab);
+    if (g->is_over) return;
+    const struct grammar *grammar = g->request.grammar;
+    chooser_begin(g->chooser, &g->tokens, grammar, grammar ? g->generator->grammar_vocab : NULL);
 }
 
 static void take_eviction(struct generation *g) {
@@ -398,8 +398,7 @@ struct generation *generation_start(struct generator *generator,
                                     const struct generation_request *request, struct err *err) {
     const struct work_model *model = client_model(generator->client);
     if (check_prompt(model, request, err) < 0) return NULL;
-    if (request->grammar && !generator->grammar_vocab)
-        generator->grammar_vocab = grammar_vocab_new(generator->tokenizer);
+    if (request->grammar) generator_prepare_for_grammars(generator);
 
     struct generation *g = xcalloc(1, sizeof *g);
     g->generator = generator;

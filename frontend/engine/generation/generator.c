@@ -7,6 +7,8 @@
 
 #define CONGESTION_RETRY_NS UINT64_C(10000000) /* in case the calls in flight are not ours */
 
+enum { REST_TURNS = 4 }; /* of the loop: enough to accept, read and answer an HTTP request */
+
 #define FOR_EACH(g, generator)                                                                     \
     for (struct generation * (g) = TAILQ_FIRST(&(generator)->generations); (g);                    \
          (g) = TAILQ_NEXT(g, link))
@@ -42,7 +44,8 @@ void generator_wake_at(struct generator *generator, uint64_t time_ns) {
 static void schedule(void *context) {
     struct generator *generator = context;
     generator->is_congested = false;
-    generator->schedule_ns = now_ns();
+    if (++generator->n_quiet_turns >= REST_TURNS && now_ns() >= generator->rested_ns)
+        generator->slow_ns = 0;
     FOR_EACH(g, generator) generation_advance(g);
     sweep(generator);
     open_in_order(generator);
@@ -69,6 +72,7 @@ struct generator *generator_new(struct client *client, const struct tokenizer *t
     *generator = (struct generator){
         .client = client,
         .tokenizer = tokenizer,
+        .vocab_lock = PTHREAD_MUTEX_INITIALIZER,
         .max_running = GENERATOR_MAX_RUNNING,
     };
     TAILQ_INIT(&generator->generations);
@@ -85,6 +89,13 @@ void generator_free(struct generator *generator) {
     client_clear_alarm(generator->client);
     if (generator->grammar_vocab) grammar_vocab_free(generator->grammar_vocab);
     free(generator);
+}
+
+void generator_prepare_for_grammars(struct generator *generator) {
+    pthread_mutex_lock(&generator->vocab_lock);
+    if (!generator->grammar_vocab)
+        generator->grammar_vocab = grammar_vocab_new(generator->tokenizer);
+    pthread_mutex_unlock(&generator->vocab_lock);
 }
 
 void generator_set_speculation(struct generator *generator, struct spec_settings settings) {

@@ -6,6 +6,7 @@
 #ifndef NTX_FRONTEND_ENGINE_GENERATION_INTERNAL_H
 #define NTX_FRONTEND_ENGINE_GENERATION_INTERNAL_H
 
+#include <pthread.h>
 #include <sys/queue.h>
 
 #include "frontend/engine/generation/chooser.h"
@@ -62,7 +63,8 @@ TAILQ_HEAD(generation_list, generation);
 struct generator {
     struct client *client;
     const struct tokenizer *tokenizer;
-    struct grammar_vocab *grammar_vocab; /* made when first needed */
+    pthread_mutex_t vocab_lock;
+    struct grammar_vocab *grammar_vocab; /* made under that, when first needed */
     uint32_t max_running;
     struct speculator speculator;
 
@@ -70,11 +72,9 @@ struct generator {
     uint64_t n_preemptions;
     bool is_congested; /* the client has refused a call since the last schedule */
 
-    /* The time spent on slow choices since the last rest, and when the next has been long enough.
-     */
-    uint64_t slow_ns, rested_ns;
-    uint64_t
-        schedule_ns; /* when the schedule last began: a clock that stands still within a turn */
+    uint64_t slow_ns;       /* spent on slow choices since the loop's last rest */
+    uint64_t rested_ns;     /* when the next has been long enough, */
+    uint32_t n_quiet_turns; /* if it has had enough of these: schedules without a slow choice */
 
     /* For generation_wait: NULL again once it has ended, when it may be freed at any time. */
     struct generation *awaited;

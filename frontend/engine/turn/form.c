@@ -29,9 +29,13 @@ int turn_form_compile(struct turn_form *form, const struct model *model,
     form->compiled = reply_form_new(&spec, &fault, err);
     json_decref(spec.schema);
     json_decref(spec.allowed);
-    if (form->compiled) return 0;
-    form->are_tools_at_fault = fault == REPLY_FAULT_TOOLS;
-    return -1;
+    if (!form->compiled) {
+        form->are_tools_at_fault = fault == REPLY_FAULT_TOOLS;
+        return -1;
+    }
+    if (model->generator && reply_form_grammar(form->compiled))
+        generator_prepare_for_grammars(model->generator);
+    return 0;
 }
 
 void turn_form_shed(struct turn_form *form) {

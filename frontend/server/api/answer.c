@@ -9,6 +9,10 @@
 
 enum { LARGE_LOGPROBS = 1024, LARGE_TOKENS = 1 << 16 }; /* either takes a millisecond to write */
 
+/* A turn copies its prompt and its biases, which may take milliseconds. So a request's turns start
+ * a slice at a time, and each event of theirs brings on the next slice. */
+enum { START_SLICE_NS = 2000000 };
+
 static const struct answer_writer *const writers[API_N_ROUTES] = {
     [API_CHAT] = &openai_writer,       [API_COMPLETIONS] = &openai_writer,
     [API_MESSAGES] = &messages_writer, [API_RESPONSES] = &responses_writer,
@@ -101,6 +105,10 @@ static bool holds_too_much(const struct api_answer *answer) {
 
 static int judge(const struct api_answer *answer, const struct generation_end *outcome,
                  struct api_error *error) {
+    if (answer->start_failure.code) {
+        error->err = answer->start_failure;
+        return api_error_mark(error, API_BAD_REQUEST, "invalid_value", NULL);
+    }
     if (outcome->reason == GENERATION_FAILED) {
         error->err = outcome->err;
         /* A schema may turn out to take too much work only once it is followed. */
@@ -144,8 +152,41 @@ static bool take_token(struct answer_lane *lane, const struct turn_event *event)
     return !lane->is_enough && !holds_too_much(answer);
 }
 
+static bool on_event(void *context, const struct turn_event *event);
+
+static int start_lane(struct api_answer *answer, uint32_t index, struct err *err) {
+    const struct api_request *request = answer->request;
+    const struct params *params = &request->params;
+    struct answer_lane *lane = &answer->lanes[index];
+    struct turn_request turn = {
+        .prompt = &request->prompts[index / params->n].turn,
+        .form = &request->form,
+        .params = params->turn,
+        .seed_offset = index % params->n,
+        .scores_prompt = params->echoes && params->turn.want_logprobs,
+        .is_background = answer->sink.is_background,
+        .on_event = on_event,
+        .context = lane,
+    };
+    lane->turn = turn_start(request->model, &turn, err);
+    if (!lane->turn) return -1;
+    if (answer->is_paused) turn_set_paused(lane->turn, true);
+    return 0;
+}
+
+static int start_lanes(struct api_answer *answer) {
+    uint64_t until_ns = now_ns() + START_SLICE_NS;
+    while (!answer->start_failure.code && answer->n_started < answer->n_lanes) {
+        struct err err;
+        if (start_lane(answer, answer->n_started++, &err) < 0) answer->start_failure = err;
+        if (now_ns() >= until_ns) break;
+    }
+    return answer->start_failure.code ? -1 : 0;
+}
+
 static bool on_event(void *context, const struct turn_event *event) {
     struct answer_lane *lane = context;
+    if (start_lanes(lane->answer) < 0 && event->kind != TURN_END) return false;
     if (lane->is_enough && event->kind != TURN_END) return false; /* text that was held back */
     bool is_first = !lane->choice.has_begun;
     choice_add(&lane->choice, event);
@@ -181,34 +222,18 @@ void api_answer_free(struct api_answer *answer) {
 }
 
 int api_answer_start(struct api_answer *answer, struct api_error *error) {
-    const struct api_request *request = answer->request;
-    const struct params *params = &request->params;
-    if (request->refusal) {
-        *error = *request->refusal;
+    if (answer->request->refusal) {
+        *error = *answer->request->refusal;
         return -1;
     }
-    for (uint32_t i = 0; i < answer->n_lanes; i++) {
-        struct turn_request turn = {
-            .prompt = &request->prompts[i / params->n].turn,
-            .form = &request->form,
-            .params = params->turn,
-            .seed_offset = i % params->n,
-            .scores_prompt = params->echoes && params->turn.want_logprobs,
-            .is_background = answer->sink.is_background,
-            .on_event = on_event,
-            .context = &answer->lanes[i],
-        };
-        answer->lanes[i].turn = turn_start(request->model, &turn, &error->err);
-        if (!answer->lanes[i].turn) {
-            stop_turns(answer);
-            return api_error_mark(error, API_BAD_REQUEST, "invalid_value", NULL);
-        }
-    }
     answer->n_running = answer->n_lanes;
-    return 0;
+    if (start_lanes(answer) == 0) return 0;
+    stop_turns(answer);
+    return judge(answer, &(struct generation_end){0}, error);
 }
 
 void api_answer_set_paused(struct api_answer *answer, bool is_paused) {
+    answer->is_paused = is_paused;
     for (uint32_t i = 0; i < answer->n_lanes; i++)
         if (answer->lanes[i].turn) turn_set_paused(answer->lanes[i].turn, is_paused);
 }

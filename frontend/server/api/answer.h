@@ -18,9 +18,11 @@ struct api_answer {
     bool is_streamed, has_token;
     uint64_t number; /* for its ids */
     time_t created;
-    uint32_t n_events;   /* sent so far */
-    uint64_t n_logprobs; /* held for the response */
-    uint32_t n_lanes, n_running;
+    uint32_t n_events;                      /* sent so far */
+    uint64_t n_logprobs;                    /* held for the response */
+    uint32_t n_lanes, n_started, n_running; /* the last with those that have yet to start */
+    bool is_paused;
+    struct err start_failure; /* code 0 unless a lane could not start */
     struct answer_lane lanes[];
 };
 

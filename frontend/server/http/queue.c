@@ -20,6 +20,7 @@ enum stage {
     STAGE_RESTORING,
     STAGE_ANSWERING,
     STAGE_WRITING,
+    STAGE_FREEING, /* a million JSON values take tens of milliseconds */
 };
 
 struct queued_request {
@@ -28,7 +29,8 @@ struct queued_request {
     enum stage stage;
     uint32_t n_choices;         /* its share of queue->n_choices */
     bool is_large, has_grammar; /* it counts in n_large, or in n_grammars */
-    struct exchange *exchange;  /* NULL once it is answered or its client has left */
+    bool had_large_body;
+    struct exchange *exchange; /* NULL once it is answered or its client has left */
     atomic_bool is_gone;
 
     /* While it is on the thread pool, that owns these. */
@@ -43,6 +45,7 @@ struct queued_request {
 };
 
 static void advance(struct request_queue *queue);
+static void queue_work(struct queued_request *q, enum stage stage);
 
 static int take_room(struct queued_request *q, uint32_t n_choices) {
     uint32_t n_others = q->queue->n_choices - q->n_choices;
@@ -72,11 +75,16 @@ static void release(struct queued_request *q) {
     set_stage(q, STAGE_ARRIVED);
     count(&queue->n_grammars, &q->has_grammar, false);
     queue->n_choices -= q->n_choices;
-    TAILQ_REMOVE(&queue->list, q, link);
     api_answer_free(q->answer);
-    api_request_free(q->request);
     buffer_fini(&q->body);
-    free(q);
+    if (q->request && q->had_large_body) {
+        *q = (struct queued_request){.queue = queue, .link = q->link, .request = q->request};
+        queue_work(q, STAGE_FREEING);
+    } else {
+        TAILQ_REMOVE(&queue->list, q, link);
+        api_request_free(q->request);
+        free(q);
+    }
     advance(queue);
 }
 
@@ -92,7 +100,10 @@ static bool is_streaming(const struct queued_request *q) {
 
 static void work(uv_work_t *handle) {
     struct queued_request *q = handle->data;
-    if (q->stage == STAGE_WRITING) {
+    if (q->stage == STAGE_FREEING) {
+        api_request_free(q->request);
+        q->request = NULL;
+    } else if (q->stage == STAGE_WRITING) {
         api_answer_write(q->answer, &q->body);
     } else if (q->stage == STAGE_RESTORING) {
         q->has_failed = api_request_restore(q->request, &q->error) < 0;
@@ -118,9 +129,8 @@ static void queue_work(struct queued_request *q, enum stage stage) {
 /* Gives the room that there is to those that have waited longest. */
 static void advance(struct request_queue *queue) {
     for (struct queued_request *q = TAILQ_FIRST(&queue->list); q; q = TAILQ_NEXT(q, link)) {
-        bool is_large = q->stage == STAGE_ARRIVED && q->body.size >= LARGE_BODY_BYTES;
-        if (q->stage == STAGE_ARRIVED && (!is_large || queue->n_large < MAX_LARGE)) {
-            count(&queue->n_large, &q->is_large, is_large);
+        if (q->stage == STAGE_ARRIVED && (!q->had_large_body || queue->n_large < MAX_LARGE)) {
+            count(&queue->n_large, &q->is_large, q->had_large_body);
             queue_work(q, STAGE_READING);
         } else if (q->stage == STAGE_SHED && queue->n_grammars < MAX_GRAMMARS) {
             count(&queue->n_grammars, &q->has_grammar, true);
@@ -259,6 +269,7 @@ void queue_add(struct request_queue *queue, struct exchange *exchange, enum api_
     struct queued_request *q = xcalloc(1, sizeof *q);
     *q = (struct queued_request){
         .queue = queue, .exchange = exchange, .route = route, .salt = salt, .body = body};
+    q->had_large_body = body.size >= LARGE_BODY_BYTES;
     TAILQ_INSERT_TAIL(&queue->list, q, link);
     if (take_room(q, 1) < 0) {
         fail(q, &q->error);

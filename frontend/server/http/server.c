@@ -38,14 +38,14 @@ static int fail_as_stopping(struct api_error *error) {
     return api_fail(error, HTTP_UNAVAILABLE, "shutting_down", NULL, "the server is stopping");
 }
 
-/* It is left to on_body, where an exchange can wait. */
 static int get_health(struct server *server, struct exchange *exchange, struct api_error *error) {
-    (void)exchange;
-    if (server->phase != LOADING) return 0;
-    return api_fail(error, HTTP_UNAVAILABLE, "loading", NULL, "the model is loading");
+    if (server->phase == LOADING)
+        return api_fail(error, HTTP_UNAVAILABLE, "loading", NULL, "the model is loading");
+    health_check(server->health, exchange);
+    return 0;
 }
 
-/* Likewise. */
+/* It is left to on_body, where an exchange can wait. */
 static int get_status(struct server *server, struct exchange *exchange, struct api_error *error) {
     (void)server, (void)exchange, (void)error;
     return 0;
@@ -170,10 +170,7 @@ static void on_body(void *context, struct exchange *exchange, struct buffer body
                   access_salt(server->config.access, exchange));
     } else {
         buffer_fini(&body);
-        if (find_page(exchange_path(exchange))->get == get_status)
-            status_report(server->status, exchange);
-        else
-            health_check(server->health, exchange);
+        status_report(server->status, exchange);
     }
 }
 
@@ -222,7 +219,7 @@ struct server *server_open(const struct server_config *config, struct err *err) 
     struct client *client = config->model->client;
     queue_init(&server->queue, config->loop, config->model,
                unloader_open(config->loop, client, config->idle_unload_s));
-    server->health = health_open(config->loop, client);
+    server->health = health_open(client);
     server->status = status_open(config->loop, config->model);
     uv_timer_init(config->loop, &server->deadline);
     server->deadline.data = server;
@@ -273,9 +270,9 @@ void server_close(struct server *server) {
     run_until_stopped(server);
 
     queue_fail(&server->queue, &error); /* those whose bodies came only now */
-    health_close(server->health);
     status_close(server->status);
     transport_close(server->transport);
+    health_close(server->health);
     unloader_close(server->queue.unloader);
     uv_close((uv_handle_t *)&server->deadline, NULL);
     uv_run(loop, UV_RUN_NOWAIT);
