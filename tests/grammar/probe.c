@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "frontend/text/field.h"
+#include "frontend/text/grammar/lark.h"
 #include "frontend/text/json.h"
 #include "frontend/text/prompt/template.h"
 #include "frontend/text/reply/reply.h"
@@ -156,7 +157,18 @@ static int prepare(struct probe *probe, struct chat_prompt *prompt, struct err *
     return 0;
 }
 
+static json_t *translate(struct span grammar) {
+    struct buffer pattern = {0};
+    struct err err;
+    json_t *result = lark_to_regex(grammar, &pattern, &err) < 0
+                         ? json_pack("{so}", "error", field_of_bytes(span_of(err.text)))
+                         : json_pack("{ss%}", "pattern", pattern.data, pattern.size);
+    buffer_fini(&pattern);
+    return result;
+}
+
 static json_t *answer(struct probe *probe) {
+    if (field(probe, "lark")) return translate(field_span(field(probe, "lark")));
     struct chat_prompt prompt = {0};
     struct err err;
     if (prepare(probe, &prompt, &err) < 0) return json_pack("{ss}", "error", err.text);

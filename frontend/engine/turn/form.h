@@ -12,6 +12,8 @@ struct turn_form {
     bool must_call, allows_one_call;
     json_t
         *callable; /* an object whose keys name the only tools that may be called; NULL for all */
+    /* Or NULL. By name, schemas that hold tools as if strict, in place of those in the prompt. */
+    json_t *held;
 
     struct reply_form *compiled; /* or NULL */
     bool are_tools_at_fault;     /* after compiling has failed; else the schema is */

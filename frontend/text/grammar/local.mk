@@ -5,6 +5,7 @@ frontend_text_grammar_libgrammar_a_SOURCES = \
 	frontend/text/grammar/formats.c frontend/text/grammar/formats.h \
 	frontend/text/grammar/grammar.c frontend/text/grammar/grammar.h \
 	frontend/text/grammar/graph.c frontend/text/grammar/graph.h \
+	frontend/text/grammar/lark.c frontend/text/grammar/lark.h \
 	frontend/text/grammar/matcher.c frontend/text/grammar/matcher.h \
 	frontend/text/grammar/number.c frontend/text/grammar/number.h \
 	frontend/text/grammar/pattern.c frontend/text/grammar/pattern.h \

@@ -9,7 +9,7 @@
 #include "frontend/text/utf8.h"
 #include "shared/util.h"
 
-enum { MAX_STEPS = 32768, MAX_GROUP_DEPTH = 32, MAX_SOURCE_BYTES = 65536, NO_LIMIT = -1 };
+enum { MAX_STEPS = 32768, NO_LIMIT = -1 };
 enum { NOT_A_CHARACTER = -1 };
 
 /* Jumps are relative, so a piece of the program is repeated by copying it. */
@@ -207,7 +207,7 @@ static int parse_lookahead(struct regex_parser *p, enum regex_op op, int depth) 
 }
 
 static int parse_group(struct regex_parser *p, int depth) {
-    if (depth == MAX_GROUP_DEPTH) return refuse(p, "groups nest too deeply");
+    if (depth == REGEX_MAX_DEPTH) return refuse(p, "groups nest too deeply");
     if (sees(p, "?<=") || sees(p, "?<!")) return refuse(p, "lookbehind is not supported");
     if (take(p, "?=")) return parse_lookahead(p, REGEX_AHEAD, depth);
     if (take(p, "?!")) return parse_lookahead(p, REGEX_NOT_AHEAD, depth);
@@ -321,8 +321,8 @@ static int parse_choice(struct regex_parser *p, int depth) {
 }
 
 int regex_parse(struct regex *regex, struct span source, struct arena *arena, struct err *err) {
-    if (source.size > MAX_SOURCE_BYTES)
-        return err_set(err, EINVAL, "longer than %d bytes", MAX_SOURCE_BYTES);
+    if (source.size > REGEX_MAX_BYTES)
+        return err_set(err, EINVAL, "longer than %d bytes", REGEX_MAX_BYTES);
     struct regex_parser p = {.source = source, .arena = arena, .err = err};
     emit_anything(&p);
     int status = parse_choice(&p, 0);

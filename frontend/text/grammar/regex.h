@@ -10,6 +10,8 @@
 #include "frontend/text/span.h"
 #include "shared/err.h"
 
+enum { REGEX_MAX_BYTES = 65536, REGEX_MAX_DEPTH = 32 /* of groups */ };
+
 struct code_range {
     int32_t first, last; /* code points */
 };
