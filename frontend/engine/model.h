@@ -21,6 +21,8 @@ struct turn_params {
 
     uint32_t max_tokens; /* or GENERATION_NO_LIMIT */
     uint32_t min_tokens;
+    bool limits_reasoning;
+    uint32_t max_reasoning; /* tokens, after which it is closed for the model */
     const char *const *stops;
     size_t n_stops;
     const struct tokens *stop_tokens; /* or NULL */

@@ -101,11 +101,9 @@ def test_a_result_that_lists_files_is_no_attachment(agent):
         ("guided_regex", None, "a+"),
         ("regex", "", "a+"),
         ("format", "", "json"),
-        ("reasoning", False, {"max_tokens": 100}),
         ("min_new_tokens", 0, 3),
         ("bad_words", [], ["a"]),
         ("n_probs", 0, 5),
-        ("reasoning_budget", -1, 100),
         ("samplers", ["dry", "top_k", "xtc", "temperature"], ["temperature", "top_k"]),
     ],
 )

@@ -14,6 +14,7 @@ struct chooser {
     bool has_grammar;
     struct grammar_state *grammar; /* from chooser_begin to chooser_retire; else NULL */
     uint32_t n_vocab;
+    int32_t forced; /* or TOKEN_NONE */
 
     /* A step brings back the best n_top logits of some nodes, or if wants_row, all of one's. */
     bool wants_row;
@@ -46,6 +47,7 @@ struct chooser *chooser_new(const struct generation_request *request, uint32_t n
     struct chooser *chooser = xcalloc(1, sizeof *chooser);
     chooser->sampler = sampler;
     chooser->n_vocab = n_vocab;
+    chooser->forced = TOKEN_NONE;
     chooser->has_grammar = request->grammar != NULL;
     if (request->want_logprobs) {
         chooser->want_logprobs = true;
@@ -83,6 +85,12 @@ void chooser_free(struct chooser *chooser) {
 
 const struct sampler *chooser_sampler(const struct chooser *chooser) {
     return chooser->sampler;
+}
+
+void chooser_force(struct chooser *chooser, int32_t token) {
+    chooser->forced = token;
+    chooser->wants_row = true; /* for its log-probability */
+    chooser->n_nodes = 0;
 }
 
 void chooser_aim(struct chooser *chooser, struct client_step *step) {
@@ -140,6 +148,15 @@ static int choose_from_top(struct chooser *chooser, size_t row, struct generatio
     return 1;
 }
 
+static int pick_from_row(struct chooser *chooser, int32_t *token, struct err *err) {
+    *token = chooser->forced;
+    chooser->forced = TOKEN_NONE;
+    if (*token != TOKEN_NONE) return 0;
+    if (chooser->grammar && grammar_mask(chooser->grammar, chooser->row, chooser->n_vocab, err) < 0)
+        return -1;
+    return sampler_pick_row(chooser->sampler, chooser->row, token, err);
+}
+
 static int choose_from_row(struct chooser *chooser, struct generation_token *token,
                            struct err *err) {
     float *row = chooser->row;
@@ -147,9 +164,7 @@ static int choose_from_row(struct chooser *chooser, struct generation_token *tok
     if (chooser->n_logprobs &&
         logprobs_from_row(row, chooser->n_vocab, chooser->n_logprobs, chooser->logprobs, err) < 0)
         return -1;
-    if (chooser->grammar && grammar_mask(chooser->grammar, row, chooser->n_vocab, err) < 0)
-        return -1;
-    if (sampler_pick_row(chooser->sampler, row, &token->id, err) < 0) return -1;
+    if (pick_from_row(chooser, &token->id, err) < 0) return -1;
     if (chooser->want_logprobs) token->logprob = row[token->id] - log_sum_exp;
     return 1;
 }

@@ -29,6 +29,9 @@ void chooser_retire(struct chooser *chooser);
 
 const struct sampler *chooser_sampler(const struct chooser *chooser);
 
+/* Makes this the next choice, whatever the sampler would take. It needs a step of its own. */
+void chooser_force(struct chooser *chooser, int32_t token);
+
 /* Points a step's outputs at the chooser. Of its rows, which are at most CHOOSER_MAX_ROWS, only the
  * first may be left. */
 void chooser_aim(struct chooser *chooser, struct client_step *step);

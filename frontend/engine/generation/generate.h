@@ -86,7 +86,8 @@ struct generation_request {
     /* Or NULL. It must live as long as the handle is valid; on_end may free it. */
     const struct grammar *grammar;
     /* For a chat, or NULL. It is given the answer, so that on_token and on_end can take its deltas,
-     * and decides where stop strings apply. It must live as long as the grammar. */
+     * and decides where stop strings apply and which tokens are due. It must live as long as the
+     * grammar. */
     struct reply *reply;
 
     /* As for WORK_OPEN: who may share the prompt's prefixes, and where the next may part from it.

@@ -169,6 +169,11 @@ static struct span add_text(struct generation *g, int32_t token) {
     return span_of("");
 }
 
+static void force_due_token(struct generation *g) {
+    int32_t token = g->request.reply ? reply_due_token(g->request.reply) : TOKEN_NONE;
+    if (token != TOKEN_NONE) chooser_force(g->chooser, token);
+}
+
 /* Adds a token to the answer, decides whether it is the last, and returns the text to show. */
 static struct span take_token(struct generation *g, int32_t token) {
     const struct tokenizer *tokenizer = g->generator->tokenizer;
@@ -193,6 +198,7 @@ static void choose(struct generation *g) {
     if (status < 0) fail(g, &err);
     if (status <= 0) return;
     token.text = take_token(g, token.id);
+    force_due_token(g);
     int32_t node = speculation_follow(g->speculation, token.id);
     if (node != TREE_NONE) { /* a right guess: the sequence has this token already */
         g->last_node = node;
@@ -411,6 +417,7 @@ struct generation *generation_start(struct generator *generator,
         return NULL;
     }
     g->request = *request;
+    force_due_token(g);
     g->opening =
         (struct client_opening){.is_background = request->is_background, .salt = request->salt};
     for (uint32_t i = 0; i < request->n_marks; i++)

@@ -102,6 +102,8 @@ struct turn *turn_start(struct model *model, const struct turn_request *request,
     if (!request->form) turn_form_compile(&turn->free_form, model, prompt, err); /* cannot fail */
     const struct turn_form *form = request->form ? request->form : &turn->free_form;
     if (prompt->is_chat) turn->reply = reply_new(form->compiled);
+    if (turn->reply && params->limits_reasoning)
+        reply_limit_reasoning(turn->reply, params->max_reasoning);
     struct generation_request job = {
         .prompt = prompt->tokens.ids,
         .n_prompt = prompt->tokens.count,

@@ -106,6 +106,22 @@ static int read_lengths(struct params *params, const json_t *body, struct api_er
     return 0;
 }
 
+/* Anthropic's name for it, OpenRouter's, and those of llama-server and of Qwen's API. */
+static int read_budget(struct turn_params *turn, const json_t *body, struct api_error *error) {
+    static const char *const names[] = {"reasoning_budget", "reasoning_budget_tokens",
+                                        "thinking_budget", "thinking_budget_tokens"};
+    const json_t *thinking = field_get(body, "thinking"), *reasoning = field_get(body, "reasoning");
+    int64_t most = turn->limits_reasoning ? (int64_t)turn->max_reasoning : NO_LIMIT;
+    if (field_integer(thinking, "budget_tokens", NO_LIMIT, INT32_MAX, &most, error) < 0 ||
+        field_integer(reasoning, "max_tokens", NO_LIMIT, INT32_MAX, &most, error) < 0)
+        return -1;
+    for (size_t i = 0; i < ARRAY_SIZE(names); i++)
+        if (field_integer(body, names[i], NO_LIMIT, INT32_MAX, &most, error) < 0) return -1;
+    turn->limits_reasoning = most != NO_LIMIT;
+    turn->max_reasoning = (uint32_t)most;
+    return 0;
+}
+
 static int add_stop(struct params *params, const json_t *stop, const char *name,
                     struct api_error *error) {
     const char *text = field_text(stop);
@@ -172,7 +188,8 @@ int params_read(struct params *params, const struct model *model, enum api_route
     params->turn = model->defaults;
     if (read_sampling(&params->turn, body, error) < 0 ||
         read_biases(params, model->n_vocab, body, error) < 0 ||
-        read_lengths(params, body, error) < 0 || read_stops(params, body, error) < 0 ||
+        read_lengths(params, body, error) < 0 || read_budget(&params->turn, body, error) < 0 ||
+        read_stops(params, body, error) < 0 ||
         read_stop_tokens(params, model->n_vocab, body, error) < 0 ||
         read_logprobs(&params->turn, route, body, error) < 0)
         return -1;
@@ -199,11 +216,6 @@ static int read_wish(const json_t *body, const char *name, struct thinking *thin
     const json_t *wish = field_get(body, name), *type = field_get(wish, "type");
     const json_t *effort = json_is_object(wish) ? field_get(wish, "effort") : wish;
     const json_t *enabled = json_is_object(wish) ? field_get(wish, "enabled") : wish;
-    if (field_get(wish, "max_tokens"))
-        return api_unsupported(error, name,
-                               "%s.max_tokens is not supported; max_tokens bounds the reasoning "
-                               "and the answer together",
-                               name);
     if (field_text(effort))
         thinking->effort = field_text(effort);
     else if (effort && !json_is_boolean(wish))

@@ -217,6 +217,10 @@ bool parser_is_in_call(const struct reply_parser *parser) {
     return parser->state.phase == IN_CALL;
 }
 
+bool parser_is_reasoning(const struct reply_parser *parser) {
+    return parser->state.phase == IN_TEXT && parser->state.kind == REPLY_REASONING;
+}
+
 bool parser_next(struct reply_parser *parser, struct cursor answer, struct parser_event *event) {
     struct call_text *text = &parser->call_text;
     answer.at = parser->state.at;

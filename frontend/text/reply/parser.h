@@ -47,6 +47,7 @@ void parser_fini(struct reply_parser *parser);
 bool parser_next(struct reply_parser *parser, struct cursor answer, struct parser_event *event);
 
 bool parser_is_in_call(const struct reply_parser *parser);
+bool parser_is_reasoning(const struct reply_parser *parser);
 
 /* All that the model has written of the call at hand, or of the one that has just ended. */
 static inline struct span parser_call_text(const struct reply_parser *parser, struct span answer) {

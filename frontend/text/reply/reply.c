@@ -26,11 +26,16 @@ struct reply {
     size_t n_shown;      /* of the arguments at hand */
     uint32_t n_calls;    /* whole ones */
     bool is_over, has_broken_call;
+
+    uint32_t n_reasoning, max_reasoning; /* tokens */
+    struct tokens due;                   /* they continue `tokens`, from its index `due_at` */
+    size_t due_at;
 };
 
 struct reply *reply_new(const struct reply_form *form) {
     struct reply *reply = xcalloc(1, sizeof *reply);
     reply->form = form;
+    reply->max_reasoning = UINT32_MAX;
     reply->spec = reply_form_spec(form);
     reply->markup = reply_form_markup(form);
     reply->characters = stream_new(NULL, 0, &(struct err){0});
@@ -43,6 +48,7 @@ void reply_free(struct reply *reply) {
     if (!reply) return;
     stream_free(reply->characters);
     tokens_fini(&reply->tokens);
+    tokens_fini(&reply->due);
     buffer_fini(&reply->answer);
     parser_fini(&reply->parser);
     deltas_fini(&reply->out);
@@ -123,10 +129,43 @@ static void add_token(struct reply *reply, int32_t token) {
     tokens_push(&reply->tokens, token);
 }
 
+int32_t reply_due_token(const struct reply *reply) {
+    size_t index = reply->tokens.count - reply->due_at;
+    return index < reply->due.count ? reply->due.ids[index] : TOKEN_NONE;
+}
+
+static void add_due_tag(struct reply *reply, enum tag tag) {
+    const char *text = style_tag(reply->markup->style, tag);
+    tokenizer_encode(reply->spec->tokenizer, text, strlen(text), TOKENIZE_PARSE_SPECIAL,
+                     &reply->due, &(struct err){0});
+}
+
+/* A tag or a call that the model has begun may come to its end first. One that opens its reasoning
+ * again, as a series of messages allows, has its content opened for it too. */
+static void check_reasoning(struct reply *reply) {
+    if (reply->n_reasoning < reply->max_reasoning || !parser_is_reasoning(&reply->parser) ||
+        reply_due_token(reply) != TOKEN_NONE)
+        return;
+    struct span answer = buffer_span(&reply->answer);
+    if (space_trim(span_slice(answer, reply->parser.state.at, answer.size)).size) return;
+    bool is_again = reply->due.count > 0;
+    reply->due.count = 0;
+    reply->due_at = reply->tokens.count;
+    add_due_tag(reply, TAG_THINK_CLOSE);
+    if (is_again) add_due_tag(reply, TAG_CONTENT_OPEN);
+}
+
+void reply_limit_reasoning(struct reply *reply, uint32_t n_tokens) {
+    reply->max_reasoning = n_tokens;
+    check_reasoning(reply);
+}
+
 bool reply_push(struct reply *reply, int32_t token, struct stream *stops) {
     deltas_recycle(&reply->out);
+    reply->n_reasoning += parser_is_reasoning(&reply->parser);
     add_token(reply, token);
     if (reply->answer.size >= reply->retry_size) parse(reply, (struct cursor){0}, stops);
+    check_reasoning(reply);
     return !reply->is_over;
 }
 

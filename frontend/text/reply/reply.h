@@ -44,6 +44,12 @@ void reply_free(struct reply *reply); /* accepts NULL */
  * call too many. */
 bool reply_push(struct reply *reply, int32_t token, struct stream *stops);
 
+/* Once the reasoning has had so many tokens, reply_due_token gives the tag that closes it. */
+void reply_limit_reasoning(struct reply *reply, uint32_t n_tokens);
+
+/* The token that must be pushed next, or TOKEN_NONE if the model may choose. */
+int32_t reply_due_token(const struct reply *reply);
+
 /* At the end of generation: releases what was held back, `stops` included. `is_cut` unless the
  * model ended the answer itself. */
 void reply_finish(struct reply *reply, bool is_cut, struct stream *stops);
