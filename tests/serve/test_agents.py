@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.grammar.families import real_template
+from tests.grammar.test_lark import PATCH
 from tests.serve.agent import ANSWER, ARGUMENTS, SCHEMA, say, write_agent
 from tests.serve.server import CHAT, MESSAGES, RESPONSES, lasting_server
 
@@ -138,7 +139,7 @@ class Codex:
 
     def step(self, server, result):
         function = {"type": "function", "name": "weather", "strict": False, "parameters": SCHEMA}
-        grammar = {"type": "grammar", "syntax": "lark", "definition": "start: hunk+"}
+        grammar = {"type": "grammar", "syntax": "lark", "definition": PATCH}
         body = {
             "model": "local",
             "input": self.items,

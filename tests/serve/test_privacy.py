@@ -118,7 +118,7 @@ def fields_with(word):
             "messages": [*turns, say("assistant", word)],
         },
     )
-    custom = {"type": "custom", "name": word, "format": {"syntax": word, "definition": word}}
+    custom = {"type": "custom", "name": word, "format": {"syntax": "regex", "definition": word}}
     yield (
         RESPONSES,
         {

@@ -89,7 +89,7 @@ def test_items_and_their_events(agent):
 def test_custom_tools_and_namespaces(ntx, tmp_path):
     arguments = ['{"input": "*** Begin', '\\n\\"é\\""}']
     model = write_agent(tmp_path / "m.gguf", name="edit__patch", arguments=arguments)
-    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"}
     custom = {"type": "custom", "name": "patch", "format": grammar}
     tools = [{"type": "namespace", "name": "edit", "description": "Edits", "tools": [custom]}]
     with Server(ntx, "-m", model, "-t", 0, *CPU) as server:

@@ -90,6 +90,7 @@ static int add_custom(struct api_request *request, json_t *tools, size_t index,
     json_t *name = field_get(custom, "name"), *parameters = custom_parameters(custom);
     int status =
         tools_add(tools, index, name, field_get(custom, "description"), parameters, false, error);
+    if (status == 0) status = custom_hold(&request->form, field_text(name), custom, error);
     if (status == 0)
         json_object_set_new(request->aliases, field_text(name),
                             json_pack("{s:s}", "type", "custom"));

@@ -4,7 +4,12 @@
 
 #include <jansson.h>
 
-#include "frontend/text/span.h"
+#include "frontend/engine/turn/form.h"
+#include "frontend/server/api/error.h"
+
+/* Holds that string to the tool's grammar, if it has one. The model calls the tool `name`. */
+int custom_hold(struct turn_form *form, const char *name, const json_t *tool,
+                struct api_error *error);
 
 /* Each returns a new value. */
 

@@ -34,6 +34,7 @@ static int add_callable(struct api_request *request, json_t *tools, size_t index
         is_custom ? custom_parameters(tool) : json_incref(field_get(tool, "parameters"));
     int status = tools_add(tools, index, name, field_get(tool, "description"), parameters,
                            json_is_true(field_get(tool, "strict")), error);
+    if (status == 0 && is_custom) status = custom_hold(&request->form, flat, tool, error);
     if (status == 0 && (is_custom || space))
         json_object_set_new(request->aliases, flat,
                             json_pack("{s:s,s:O,s:O*}", "type",
