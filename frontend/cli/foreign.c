@@ -81,9 +81,6 @@ const struct foreign_option foreign_options[] = {
      REFUSED, use_chat},
     {"--reasoning-format", "auto|deepseek", IGNORED},
     {"--reasoning-format", ANY, REFUSED, "ntx always puts reasoning in reasoning_content"},
-    {"--reasoning-budget", "-1", IGNORED},
-    {"--reasoning-budget", "0", RENAMED, "--reasoning=off"},
-    {"--reasoning-budget", ANY, REFUSED, "give --reasoning off, or --reasoning-effort low"},
 
     /* Sampling. A sampler that is off is no reason to refuse. */
     {"--predict", ANY, RENAMED, "--n-predict"},

@@ -40,6 +40,8 @@ OPTION(reasoning, {"-rea", "--reasoning"}, "on|off|auto", "whether a model that 
 OPTION(reasoning_effort, {"--reasoning-effort"}, "LEVEL",
        "for the template: low, medium, high, or none for no thinking",
        GROUP_COMMAND, CHAT | SERVE | BATCH, TEXT)
+OPTION(reasoning_budget, {"--reasoning-budget"}, "N", "the most tokens of thinking (-1: no limit)",
+       GROUP_COMMAND, CHAT | SERVE | BATCH, INTEGER(-1, INT32_MAX))
 OPTION(template_variables, {"--chat-template-kwargs"}, "JSON",
        "variables for the template, such as enable_thinking",
        GROUP_COMMAND, CHAT | SERVE | BATCH, TEXT)

@@ -172,3 +172,17 @@ def test_a_terminal_gets_a_bar_with_the_time_left(ntx, model, tmp_path):
         terminal.press_ctrl_c()
         assert terminal.finish() == 130
     assert f"stopped with {len(records(tmp_path / 'out'))} of 20000" in terminal.screen()[-2]
+
+
+def test_the_options_for_reasoning_are_defaults_and_part_of_the_job(ntx, model, tmp_path):
+    template, out = tmp_path / "tell.jinja", tmp_path / "out"
+    template.write_text("{{ raise_exception('thinking is ' ~ enable_thinking) }}")
+    line = {"messages": [{"role": "user", "content": "hi"}]}
+    source = write(tmp_path / "in", [line, line | {"reasoning_effort": "high"}])
+    command = ("batch", "-i", source, "-o", out, "--template", template)
+    with ntx.up(model, *CPU):
+        assert ntx.run(*command, "-rea", "off").returncode == 3
+        for other in ((), ("-rea", "off", "--reasoning-budget", 9)):
+            assert_refused(ntx.run(*command, *other), "--overwrite", status=1)
+    told = [record["error"]["message"].rpartition("thinking is ")[2] for record in records(out)]
+    assert [text.split()[0] for text in told] == ["False", "True"]

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.chat.models import write_talker
+from tests.cli.models import Control
 from tests.cli.terminal import Terminal
 from tests.support.programs import assert_refused
 from tests.support.tiny import BOS, EOS
@@ -58,6 +59,14 @@ def test_the_reasoning_effort_reaches_the_template(ntx, greeter, tmp_path):
         expected = ntx.json("-p", "none False", "-n", 0)["prompt_ids"]
         assert ntx.json(*chat, "none")["prompt_ids"] == expected
         assert_refused(ntx.run(*chat, "\udcff"), "--reasoning-effort", "UTF-8")
+
+
+def test_a_budget_ends_the_reasoning(ntx, tmp_path):
+    script = [Control("<think>"), "Let", " me see.", Control("</think>"), "Fine", EOS]
+    with ntx.up(write_talker(tmp_path / "m.gguf", script)):
+        answers = [ntx.json("chat", "-p", "hi", "--reasoning-budget", n) for n in (1, -1)]
+    assert [answer["reasoning_content"] for answer in answers] == ["Let", "Let me see."]
+    assert [answer["text"] for answer in answers] == ["Fine", "Fine"]
 
 
 def test_limits_stops_and_another_template(ntx, rambler, tmp_path):

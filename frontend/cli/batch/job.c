@@ -120,6 +120,7 @@ static int add_options(struct job *job, const struct model *model, const struct 
         TAG_VARIABLES,
         TAG_SYSTEM,
         TAG_EXAMPLES,
+        TAG_REASONING_BUDGET,
     };
     const struct work_model *facts = client_model(model->client);
     const struct turn_params *turn = &model->defaults;
@@ -154,6 +155,11 @@ static int add_options(struct job *job, const struct model *model, const struct 
     add_json(&hash, TAG_VARIABLES, model->variables);
     add_json(&hash, TAG_SYSTEM, model->system);
     add_json(&hash, TAG_EXAMPLES, model->examples);
+    if (turn->limits_reasoning) {
+        numbers = xasprintf("%" PRIu32, turn->max_reasoning);
+        add_text(&hash, TAG_REASONING_BUDGET, span_of(numbers));
+        free(numbers);
+    }
     set_digest(job, JOB_OPTIONS, &hash);
     return 0;
 }

@@ -88,6 +88,10 @@ static void apply_defaults(const struct options *options, struct turn_params *pa
         params->max_tokens = DEFAULT_RUN_TOKENS;
     int64_t limit = integer_or(options->n_tokens, params->max_tokens);
     params->max_tokens = limit < 0 ? GENERATION_NO_LIMIT : (uint32_t)limit;
+    if (is_given(options->reasoning_budget)) {
+        params->limits_reasoning = options->reasoning_budget.integer >= 0;
+        params->max_reasoning = (uint32_t)options->reasoning_budget.integer;
+    }
     params->ignores_eos |= is_given(options->ignore_eos);
     if (params->ignores_eos) params->stop_tokens = NULL;
     if (options->n_stops) {
