@@ -59,9 +59,12 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/server.c gpuworker/serve/server.h \
 	gpuworker/serve/settings.c gpuworker/serve/settings.h \
 	gpuworker/state/cache.c gpuworker/state/cache.h \
+	gpuworker/state/cursor.c gpuworker/state/cursor.h \
 	gpuworker/state/marks.c gpuworker/state/marks.h \
 	gpuworker/state/pages.c gpuworker/state/pages.h \
+	gpuworker/state/pool.h \
 	gpuworker/state/prefix_tree.c gpuworker/state/prefix_tree.h \
+	gpuworker/state/room.c gpuworker/state/room.h \
 	gpuworker/state/sequence.c gpuworker/state/sequence.h \
 	gpuworker/state/store.c gpuworker/state/store.h \
 	gpuworker/weights/cache_resize.c gpuworker/weights/cache_resize.h \

@@ -32,6 +32,16 @@ static inline size_t state_page_bytes(const struct state_layout *layout, enum st
                                          : kern_delta_page_bytes(layout->delta_heads));
 }
 
+static inline uint32_t state_pages_for(uint32_t n_tokens) {
+    return (n_tokens + KERN_PAGE_SLOTS - 1) / KERN_PAGE_SLOTS;
+}
+
+/* The first windowed page that the token at `position` sees. */
+static inline uint32_t state_window_start(const struct state_layout *layout, uint32_t position) {
+    if (position < layout->window_size) return 0;
+    return (position + 1 - layout->window_size) / KERN_PAGE_SLOTS;
+}
+
 /* Whether a sequence can resume only where a checkpoint was taken, and not after any token. */
 static inline bool state_needs_checkpoints(const struct state_layout *layout) {
     return layout->window_size || layout->n_delta_layers || layout->n_hidden;

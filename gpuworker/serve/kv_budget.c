@@ -39,9 +39,29 @@ static uint64_t others_bytes(const struct kv_loan *loan) {
     return total - loan->size_bytes;
 }
 
+static struct page_limits limits_of(const struct kv_budget *k, enum state_kind kind,
+                                    struct runner_kv_room room);
+
+/* Before `needy` grows at the weights' expense, idle checkpoints in other stores leave the device.
+ * They are copied once, but a weight that has lost its place is copied in every pass. */
+static int spill_checkpoints(const struct kv_loan *needy, uint64_t size_bytes, struct err *err) {
+    struct kv_budget *k = needy->budget;
+    for (int kind = STATE_WINDOWED; kind <= STATE_RECURRENT; kind++) {
+        struct runner_kv_room room = runner_kv_room(k->runner, k->role);
+        if (room.is_one_memory || others_bytes(needy) + size_bytes <= room.spare_bytes) break;
+        struct pages *pages = cache_pages(k->cache, kind);
+        if (!pages || &k->loans[kind] == needy || pages_count(pages).n_idle == 0) continue;
+        room.spare_bytes = sub_or_zero(room.spare_bytes, size_bytes - needy->size_bytes);
+        struct page_limits limits = limits_of(k, kind, room);
+        if (pages_trim(pages, &limits, 0, UINT64_MAX, err) < 0) return -1;
+    }
+    return 0;
+}
+
 static int resize(void *context, uint64_t size_bytes, struct err *err) {
     struct kv_loan *loan = context;
     struct kv_budget *k = loan->budget;
+    if (size_bytes > loan->size_bytes && spill_checkpoints(loan, size_bytes, err) < 0) return -1;
     if (runner_resize_kv(k->runner, k->role, others_bytes(loan) + size_bytes, err) < 0) return -1;
     loan->size_bytes = size_bytes;
     return 0;

@@ -393,11 +393,16 @@ static bool takes_background(struct lane *lane, const struct pass_load *load) {
     return true;
 }
 
+static int catch_up(struct lane *lane, struct err *err) {
+    for (struct job *job = lane->stepping.first; job; job = job->next) {
+        uint32_t n_last = (uint32_t)max_u64(job->request.step.n_keep, 1);
+        if (batching_is_prompt(job) && cache_catch_up(job->seq, n_last, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
 static void form_batch(struct lane *lane, const struct pass_load *load, struct step_batch *c) {
-    for (struct job *job = lane->stepping.first; job; job = job->next)
-        if (batching_is_prompt(job))
-            cache_catch_up(lane->kv->cache, job->seq,
-                           (uint32_t)max_u64(job->request.step.n_keep, 1));
     uint32_t n_nodes = lane->kv->runner->workspaces[lane->kv->role].n_tokens;
     uint32_t n_prompt_nodes = is_any_decoding(lane) ? batching_chunk(load, n_nodes) : n_nodes;
     bool mixes = takes_background(lane, load);
@@ -483,6 +488,7 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
     enum work_role role = due_ns(s, WORK_TARGET) <= now_ns() ? WORK_TARGET : WORK_DRAFT;
     struct lane *lane = &s->lanes[role];
     if (lane->kv->role == WORK_TARGET && runner_rebalance(s->runner, err) < 0) return -1;
+    if (catch_up(lane, err) < 0) return -1;
     struct step_batch c;
     struct pass_load load = load_of(s, role);
     form_batch(lane, &load, &c);

@@ -5,26 +5,13 @@
 #ifndef NTX_GPUWORKER_STATE_CACHE_H
 #define NTX_GPUWORKER_STATE_CACHE_H
 
-#include "gpuworker/state/marks.h"
-#include "gpuworker/state/prefix_tree.h"
-#include "gpuworker/state/sequence.h"
+#include "gpuworker/state/cursor.h"
 
 enum { CACHE_MAX_SEQUENCES = WORK_MAX_SEQUENCES };
 
 struct cache_owner {
     uint64_t peer; /* not 0 */
     struct prefix_scope scope;
-};
-
-struct cache_prompt {
-    uint32_t n_tokens, n_marks;
-    const int32_t *tokens;
-    const uint32_t *marks;
-};
-
-struct cache_limits {
-    struct page_limits kinds[STATE_N_KINDS];
-    uint32_t n_states; /* sequences that may have a recurrent state of their own */
 };
 
 struct cache;
@@ -55,8 +42,11 @@ void cache_end_pass(struct cache *cache, const struct cache_limits *limits, stru
 
 /* Spares a prompt that fits what others have evaluated since it was opened, up to a whole page or
  * a checkpoint, but none of its last `n_last` nodes. One that was opened without tokens takes
- * nothing. */
-void cache_catch_up(struct cache *cache, struct sequence *seq, uint32_t n_last);
+ * nothing. It fails only if the device does, which leaves the sequence torn. */
+int cache_catch_up(struct sequence *seq, uint32_t n_last, struct err *err);
+
+struct state_pool *cache_pool(struct cache *cache);
+const struct prefix_cursor *cache_cursor(struct sequence *seq);
 
 /* NULL for a kind that the layout lacks. */
 struct pages *cache_pages(const struct cache *cache, enum state_kind kind);

@@ -23,7 +23,7 @@ static uint32_t latest(const struct marks *marks, const struct marks_prompt *pro
 
 /* Adds one there, with more on the way to it if that is far. */
 static void add(struct marks *marks, const struct marks_prompt *prompt, uint32_t position) {
-    while (latest(marks, prompt) < position) {
+    while (latest(marks, prompt) + prompt->least_gain <= position) {
         uint32_t next = (uint32_t)min_u64(position, latest(marks, prompt) + MOST_SPACING);
         marks->positions = xrealloc(marks->positions, marks->count + 1, sizeof next);
         marks->positions[marks->count++] = next;

@@ -17,6 +17,8 @@ struct marks_prompt {
 
     uint32_t n_ends;
     const uint32_t *ends; /* of messages, as the frontend gave them */
+
+    uint32_t least_gain; /* tokens that a checkpoint has to save over the one before it; not 0 */
 };
 
 struct marks marks_choose(const struct marks_prompt *prompt);

@@ -78,6 +78,10 @@ static bool has_lost_a_page(const struct checkpoint *checkpoint) {
 void prefix_tree_prune(struct prefix_tree *tree) {
     for (struct page *page; (page = pages_first_lost(tree->pages[STATE_PAGED]));)
         forget_subtree(tree, page->node);
+    bool has_lost = false;
+    for (int kind = 0; kind < STATE_N_KINDS; kind++)
+        has_lost |= tree->pages[kind] && pages_first_lost(tree->pages[kind]);
+    if (!has_lost) return;
     for (struct checkpoint *c = TAILQ_FIRST(&tree->checkpoints), *next; c; c = next) {
         next = TAILQ_NEXT(c, of_tree);
         if (has_lost_a_page(c)) forget_checkpoint(tree, c);
@@ -115,8 +119,9 @@ static uint32_t n_common(const struct prefix_node *node, const struct prefix_que
 /* The last node that matches with all of a page, or NULL. */
 static struct prefix_node *last_whole(const struct prefix_tree *tree,
                                       const struct prefix_query *query) {
-    struct prefix_node *last = NULL, *node;
-    for (uint32_t first = 0; first + KERN_PAGE_SLOTS <= query->n_tokens; first += KERN_PAGE_SLOTS) {
+    struct prefix_node *last = query->from, *node;
+    for (uint32_t first = prefix_n_pages(last) * KERN_PAGE_SLOTS;
+         first + KERN_PAGE_SLOTS <= query->n_tokens; first += KERN_PAGE_SLOTS) {
         uint64_t hash = hash_of(query->scope, last, query->tokens + first);
         LIST_FOREACH(node, &tree->buckets[hash % N_BUCKETS], of_bucket) {
             if (node->parent == last && n_common(node, query) == KERN_PAGE_SLOTS) break;
@@ -129,7 +134,7 @@ static struct prefix_node *last_whole(const struct prefix_tree *tree,
 
 struct prefix_match prefix_match(const struct prefix_tree *tree, const struct prefix_query *query) {
     struct prefix_node *last = last_whole(tree, query), *node;
-    uint32_t n_whole = last ? (last->index + 1) * KERN_PAGE_SLOTS : 0;
+    uint32_t n_whole = prefix_n_pages(last) * KERN_PAGE_SLOTS;
     struct prefix_match best = {n_whole, last, NULL};
     LIST_FOREACH(node, children_of(tree, last), of_parent) {
         uint32_t n_tokens = n_whole + n_common(node, query);
@@ -154,7 +159,7 @@ static struct prefix_match best_checkpoint(const struct prefix_nodes *siblings,
     return best;
 }
 
-static void renew(struct prefix_tree *tree, struct checkpoint *checkpoint) {
+void prefix_renew(struct prefix_tree *tree, struct checkpoint *checkpoint) {
     for (int kind = 0; kind < STATE_N_KINDS; kind++)
         if (checkpoint->tables[kind].pages)
             pages_renew(tree->pages[kind], &checkpoint->tables[kind]);
@@ -162,12 +167,11 @@ static void renew(struct prefix_tree *tree, struct checkpoint *checkpoint) {
     TAILQ_INSERT_TAIL(&tree->checkpoints, checkpoint, of_tree);
 }
 
-struct prefix_match prefix_match_checkpoint(struct prefix_tree *tree,
+struct prefix_match prefix_match_checkpoint(const struct prefix_tree *tree,
                                             const struct prefix_query *query) {
     for (const struct prefix_node *parent = last_whole(tree, query);; parent = parent->parent) {
         struct prefix_match match = best_checkpoint(children_of(tree, parent), query);
-        if (match.checkpoint) renew(tree, match.checkpoint);
-        if (match.checkpoint || !parent) return match;
+        if (match.checkpoint || parent == query->from) return match;
     }
 }
 
@@ -182,7 +186,7 @@ static void keep_page(struct prefix_node *node, struct page *page) {
 struct prefix_node *prefix_begin(struct prefix_tree *tree, struct prefix_scope scope,
                                  struct prefix_node *parent, struct page *page) {
     struct prefix_node *node = xcalloc(1, sizeof *node);
-    *node = (struct prefix_node){parent, scope, parent ? parent->index + 1 : 0, .is_growing = true};
+    *node = (struct prefix_node){parent, scope, prefix_n_pages(parent), .is_growing = true};
     keep_page(node, page);
     LIST_INSERT_HEAD(parent ? &parent->children : &tree->firsts, node, of_parent);
     return node;
@@ -258,7 +262,7 @@ void prefix_add_checkpoint(struct prefix_tree *tree, struct prefix_node *last,
     while (last->index * KERN_PAGE_SLOTS >= added->position) last = last->parent;
     hang(tree, last, added);
     TAILQ_INSERT_TAIL(&tree->checkpoints, added, of_tree);
-    renew(tree, added);
+    prefix_renew(tree, added);
     if (++tree->n_checkpoints > MAX_CHECKPOINTS)
         forget_checkpoint(tree, TAILQ_FIRST(&tree->checkpoints));
 }

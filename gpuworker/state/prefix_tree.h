@@ -43,20 +43,27 @@ struct prefix_node {            /* others only read it */
     LIST_HEAD(, checkpoint) checkpoints;
 };
 
+/* Of the run that ends with `last`, which may be NULL. */
+static inline uint32_t prefix_n_pages(const struct prefix_node *last) {
+    return last ? last->index + 1 : 0;
+}
+
 struct prefix_tree;
 
 /* `pages` has one for each kind of state, or NULL. */
 struct prefix_tree *prefix_tree_new(struct pages *const *pages);
 void prefix_tree_free(struct prefix_tree *tree);
 
-/* Forgets the nodes and checkpoints whose pages were lost. Call it before matching. */
+/* Forgets the nodes and checkpoints whose pages were lost. Call it before matching; it costs
+ * nothing if none were. */
 void prefix_tree_prune(struct prefix_tree *tree);
 
 struct prefix_query {
     struct prefix_scope scope;
     const int32_t *tokens;
     uint32_t n_tokens;
-    bool needs_frames; /* pages that have spilled do not count */
+    bool needs_frames;        /* pages that have spilled do not count */
+    struct prefix_node *from; /* NULL, or a whole node that is known to match, and to search below */
 };
 
 struct prefix_match {
@@ -67,8 +74,11 @@ struct prefix_match {
 
 /* The longest start of the query that has keys and values, and the longest with a checkpoint. */
 struct prefix_match prefix_match(const struct prefix_tree *tree, const struct prefix_query *query);
-struct prefix_match prefix_match_checkpoint(struct prefix_tree *tree,
+struct prefix_match prefix_match_checkpoint(const struct prefix_tree *tree,
                                             const struct prefix_query *query);
+
+/* Makes it the last to be lost. */
+void prefix_renew(struct prefix_tree *tree, struct checkpoint *checkpoint);
 
 /* A sequence adds a page in three steps, and must use it and all its ancestors' meanwhile. */
 struct prefix_node *prefix_begin(struct prefix_tree *tree, struct prefix_scope scope,

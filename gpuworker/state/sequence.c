@@ -123,7 +123,6 @@ static void end_at(struct sequence *seq, int32_t node) {
 }
 
 uint32_t sequence_commit(struct sequence *seq, int32_t node, uint32_t *moves) {
-
     /* A node whose number equals its depth is in place, and so are its ancestors. */
     uint32_t n_moves = 0;
     for (int32_t i = node; i != WORK_ROOT && (uint32_t)i != seq->nodes[i].depth;

@@ -43,6 +43,7 @@ struct sequence {
     float *hidden; /* of the last committed token, if its node had one */
 
     struct page_table tables[STATE_N_KINDS];
+    bool is_borrowed[STATE_N_KINDS]; /* its last page is another's, who may write on in it */
     uint32_t n_due;
     struct due_checkpoint due[SEQUENCE_MAX_DUE];
     bool is_torn; /* a pass stopped half way, so its recurrent state is of no use */

@@ -220,7 +220,7 @@ static void a_prefix_serves_only_its_own_user(void **state) {
     struct sequence *open = feed(first_user, 1, 200);
     struct sequence *other = open_with(other_user, prompt(1), 200);
     assert_int_equal(extend(other, prompt(1), 200), 0);
-    cache_catch_up(rig.cache, other, 1);
+    assert_int_equal(cache_catch_up(other, 1, &rig.err), 0);
     assert_int_equal(other->n_committed + other->n_evaluated, 0);
     close_it(open);
     assert_int_equal(open_with(other_user, prompt(1), 200)->n_committed, 0);
@@ -244,8 +244,8 @@ static void a_prompt_catches_up_with_one_that_came_with_it(void **state) {
                                open_with(same_user, prompt(1), 300), open_with(same_user, NULL, 0)};
     for (int i = 0; i < 3; i++) assert_int_equal(extend(seqs[i], prompt(1), 300), 0);
     evaluate(seqs[0], 300);
-    cache_catch_up(rig.cache, seqs[1], 50);
-    cache_catch_up(rig.cache, seqs[2], 50);
+    assert_int_equal(cache_catch_up(seqs[1], 50, &rig.err), 0);
+    assert_int_equal(cache_catch_up(seqs[2], 50, &rig.err), 0);
     assert_int_equal(seqs[1]->n_evaluated, 3 * PAGE);
     assert_int_equal(seqs[2]->n_evaluated, 0);
     assert_int_equal(count_of(STATE_PAGED).n_used, 15 - 3);
@@ -262,7 +262,7 @@ static void a_prompt_jumps_to_the_checkpoint_of_one_that_came_with_it(void **sta
     }
     evaluate(seqs[1], PAGE + 5);
     evaluate(seqs[0], 250);
-    cache_catch_up(rig.cache, seqs[1], 1);
+    assert_int_equal(cache_catch_up(seqs[1], 1, &rig.err), 0);
     assert_int_equal(seqs[1]->n_evaluated, 3 * PAGE + 7);
     for (int i = 0; i < 2; i++) {
         assert_int_equal(evaluate(seqs[i], sequence_n_unevaluated(seqs[i])), 0);
@@ -377,6 +377,40 @@ static void a_prompt_resumes_at_the_last_checkpoint_before_it_parts(void **state
     assert_int_equal(fork_at(250), 250);
 }
 
+static void a_checkpoint_that_would_save_few_tokens_is_not_taken(void **state) {
+    (void)state;
+    marks[n_marks++] = 15;
+    marks[n_marks++] = 100;
+    ask(first_user, 1, 115);
+    assert_int_equal(count_of(STATE_RECURRENT).n_idle, 1);
+    assert_int_equal(fork_at(115), 100);
+}
+
+static int fail_to_move(struct backend *b, void *to, const void *from, size_t size,
+                        struct err *err) {
+    (void)b, (void)to, (void)from, (void)size;
+    return err_set(err, EIO, "the device has gone");
+}
+
+static void a_failed_copy_is_no_jump_to_a_checkpoint(void **state) {
+    (void)state;
+    struct sequence *seqs[2];
+    for (int i = 0; i < 2; i++) {
+        marks[n_marks++] = 200;
+        seqs[i] = open_with(first_user, prompt(1), 300);
+        assert_int_equal(extend(seqs[i], prompt(1), 300), 0);
+    }
+    evaluate(seqs[0], 250);
+    struct backend_ops failing = backend_cpu_ops;
+    failing.move = fail_to_move;
+    rig.backend->ops = &failing;
+    int result = cache_catch_up(seqs[1], 1, &rig.err);
+    rig.backend->ops = &backend_cpu_ops;
+    assert_int_equal(result, -1);
+    assert_int_equal(seqs[1]->n_evaluated, 0);
+    assert_true(seqs[1]->is_torn);
+}
+
 static void a_window_holds_only_its_own_pages(void **state) {
     (void)state;
     rig.limits.kinds[STATE_WINDOWED].n_idle = rig.limits.kinds[STATE_WINDOWED].n_recent = 0;
@@ -429,7 +463,7 @@ static void a_long_prompt_gets_few_checkpoints_and_no_long_gaps(void **state) {
     uint32_t ends[] = {500, 600, 700, 3000, 3100, 29000, 29900, 40000};
     static const uint32_t expected[] = {500, 3000, 5000, 13192, 21384, 29000, 29900};
     struct marks chosen =
-        marks_choose(&(struct marks_prompt){30000, 0, 5000, ARRAY_SIZE(ends), ends});
+        marks_choose(&(struct marks_prompt){30000, 0, 5000, ARRAY_SIZE(ends), ends, 1});
     assert_int_equal(chosen.count, ARRAY_SIZE(expected));
     assert_memory_equal(chosen.positions, expected, sizeof expected);
     free(chosen.positions);
@@ -505,7 +539,7 @@ static void act(struct client *clients, struct client *c, uint64_t *seed, uint32
         c->seq = NULL;
     } else if (sequence_n_unevaluated(seq)) {
         uint32_t n_before = seq->n_evaluated;
-        cache_catch_up(rig.cache, seq, 1);
+        assert_int_equal(cache_catch_up(seq, 1, &rig.err), 0);
         tally[CAUGHT_UP] += seq->n_evaluated > n_before;
         uint32_t n_nodes = (uint32_t)min_u64(sequence_n_unevaluated(seq), random_below(seed, 200));
         assert_int_equal(evaluate(seq, n_nodes), 0);
@@ -574,6 +608,8 @@ int main(void) {
         TEST(a_page_that_two_prompts_computed_is_kept_once),
         TEST_ON(windowed, a_prompt_resumes_at_the_last_checkpoint_before_it_parts),
         TEST_ON(recurrent, a_prompt_resumes_at_the_last_checkpoint_before_it_parts),
+        TEST_ON(recurrent, a_checkpoint_that_would_save_few_tokens_is_not_taken),
+        TEST_ON(recurrent, a_failed_copy_is_no_jump_to_a_checkpoint),
         TEST_ON(windowed, a_window_holds_only_its_own_pages),
         TEST_ON(recurrent, a_torn_state_is_never_resumed),
         TEST_ON(recurrent, states_are_limited),
