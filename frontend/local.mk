@@ -33,6 +33,7 @@ ntx_SOURCES = \
 	frontend/launcher/main.c \
 	frontend/launcher/models.c frontend/launcher/models.h \
 	frontend/launcher/nvidia.c frontend/launcher/nvidia.h \
+	frontend/launcher/prefixes.c frontend/launcher/prefixes.h \
 	frontend/launcher/privilege.c frontend/launcher/privilege.h \
 	frontend/launcher/show.c frontend/launcher/show.h \
 	frontend/launcher/signals.c frontend/launcher/signals.h \

@@ -11,6 +11,11 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/arch/published_drafts.c gpuworker/arch/published_drafts.h \
 	gpuworker/arch/qwen.c \
 	gpuworker/arch/qwen35.c \
+	gpuworker/archive/archive.c gpuworker/archive/archive.h \
+	gpuworker/archive/folder.c \
+	gpuworker/archive/medium.c gpuworker/archive/medium.h \
+	gpuworker/archive/memfd.c \
+	gpuworker/archive/task_queue.c gpuworker/archive/task_queue.h \
 	gpuworker/blocks/attention.c gpuworker/blocks/attention.h \
 	gpuworker/blocks/delta_net.c gpuworker/blocks/delta_net.h \
 	gpuworker/blocks/ffn.c gpuworker/blocks/ffn.h \
@@ -47,6 +52,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/batching.c gpuworker/serve/batching.h \
 	gpuworker/serve/calibrate.c gpuworker/serve/calibrate.h \
 	gpuworker/serve/describe.c \
+	gpuworker/serve/disk_tier.c gpuworker/serve/disk_tier.h \
 	gpuworker/serve/draft_choice.c gpuworker/serve/draft_choice.h \
 	gpuworker/serve/engine.c gpuworker/serve/engine.h \
 	gpuworker/serve/eviction.c gpuworker/serve/eviction.h \
@@ -58,13 +64,17 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/scheduler.c gpuworker/serve/scheduler.h \
 	gpuworker/serve/server.c gpuworker/serve/server.h \
 	gpuworker/serve/settings.c gpuworker/serve/settings.h \
+	gpuworker/serve/state_identity.c gpuworker/serve/state_identity.h \
 	gpuworker/state/cache.c gpuworker/state/cache.h \
 	gpuworker/state/cursor.c gpuworker/state/cursor.h \
 	gpuworker/state/marks.c gpuworker/state/marks.h \
 	gpuworker/state/pages.c gpuworker/state/pages.h \
 	gpuworker/state/pool.h \
 	gpuworker/state/prefix_tree.c gpuworker/state/prefix_tree.h \
+	gpuworker/state/records.c gpuworker/state/records.h \
+	gpuworker/state/restorer.c gpuworker/state/restorer.h \
 	gpuworker/state/room.c gpuworker/state/room.h \
+	gpuworker/state/saver.c gpuworker/state/saver.h \
 	gpuworker/state/sequence.c gpuworker/state/sequence.h \
 	gpuworker/state/store.c gpuworker/state/store.h \
 	gpuworker/weights/cache_resize.c gpuworker/weights/cache_resize.h \

@@ -133,6 +133,10 @@ OPTION(kv_type, {"--kv-type"}, "f16|q8_0", "how the context is stored; q8_0 halv
 OPTION(cache_ram, {"--cache-ram"}, "SIZE",
        "host memory for idle prefixes (half of the rest, up to 16G)",
        GROUP_PLACEMENT, PLACING, SIZE, FOR_WORKER)
+OPTION(cache_disk, {"--cache-disk"}, "SIZE", "keep so much of prefixes on disk, across restarts (none)",
+       GROUP_PLACEMENT, PLACING, SIZE, FOR_WORKER)
+OPTION(cache_dir, {"--cache-dir"}, "DIR", "where --cache-disk keeps them (~/.cache/ntx/prefixes)",
+       GROUP_PLACEMENT, PLACING, TEXT, FOR_WORKER)
 OPTION(io, {"--io"}, "auto|direct|buffered|mmap", "how the model is read (auto)",
        GROUP_PLACEMENT, PLACING, CHOICE, FOR_IOSERVER)
 OPTION(draft_model, {"-md", "--draft-model", "--model-draft"}, "MODEL",

@@ -24,7 +24,7 @@
 enum {
     SILENCE_MS = 3000, /* after which a slow start shows its notes, which may say why */
     DISMISS_GRACE_MS = 10000,
-    HURRIED_GRACE_MS = 500, /* after a signal: a daemon has nothing to save */
+    HURRIED_GRACE_MS = 500, /* after a signal: a daemon has nothing that it must save */
 };
 
 /* The list keeps its first place for the program's path, and ends in NULL. */
@@ -90,6 +90,7 @@ static noreturn void execute(struct child *child, int error_fd) {
     signal(SIGINT, SIG_DFL); /* a script's background job ignores it, but we pass it on */
     sigprocmask(SIG_SETMASK, &blocked, NULL);
     fcntl(child->link, F_SETFD, 0);
+    if (child->shared_fd) fcntl(child->shared_fd, F_SETFD, 0);
     name_link(child);
 
     char *path = child->arguments[0] = xasprintf("%s%s", programs.path, child->name);

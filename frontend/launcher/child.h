@@ -17,7 +17,8 @@ struct child {
 
     pid_t pid; /* 0 unless it runs, or has ended and is still to be reaped */
     int link;
-    int notes_fd; /* if not 0, where its notes wait */
+    int shared_fd; /* if not 0, a descriptor of ours that it inherits */
+    int notes_fd;  /* if not 0, where its notes wait */
     int wait_status;
     bool was_killed;   /* by us */
     bool has_answered; /* a frontend has begun its JSON, whatever came of it afterwards */

@@ -16,6 +16,7 @@
 #include "frontend/launcher/candidates.h"
 #include "frontend/launcher/models.h"
 #include "frontend/launcher/nvidia.h"
+#include "frontend/launcher/prefixes.h"
 #include "frontend/launcher/privilege.h"
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/daemon.h"
@@ -124,6 +125,7 @@ static void describe_worker(struct daemons *daemons, const struct options *optio
     hand_over(worker, options, OPTION_FOR_WORKER);
     add_context(worker, options, model);
     add_routing(worker, options);
+    prefixes_share_with(worker);
     if (options->command == COMMAND_PLAN) child_add(worker, "--plan-only");
     add_log_level(worker);
 }

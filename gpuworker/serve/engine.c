@@ -100,10 +100,12 @@ static void set_loaded(struct engine *e, bool is_loaded) {
     uv_mutex_unlock(&e->lock);
 }
 
-static int load(struct engine *e, struct err *err) {
+static int load(struct engine *e, struct scheduler *s, struct err *err) {
     if (e->state.stats.is_loaded) return 0;
     uint64_t start_ns = trace_begin(TRACE_LOAD);
     int result = runner_load(e->runner, &(struct progress){is_load_wanted, e}, err);
+    if (result == 0 && (result = disk_tier_attach(s->disk, &s->budgets[WORK_TARGET], err)) < 0)
+        runner_unload(e->runner);
     trace_end(TRACE_LOAD, start_ns, 0);
     if (result == 0) set_loaded(e, true);
     return result;
@@ -128,7 +130,7 @@ static int attend(struct engine *e, struct scheduler *s, struct job *job, struct
 
     if (kind == WORK_OPEN && role >= (uint32_t)runner_n_caches(e->runner))
         return err_set(err, ENOTSUP, "this worker has no draft: see --draft-model and --self-spec");
-    if (load(e, err) < 0) return -1;
+    if (load(e, s, err) < 0) return -1;
     if (kind == WORK_MEASURE) return runner_measure(e->runner, &job->reply.ceilings, err);
     if (kind == WORK_OPEN && role == WORK_DRAFT && !scheduler_n_open(s, role) &&
         !runner_is_draft_ready(e->runner) && bring_draft_back(e, s, err) < 0)
@@ -167,7 +169,8 @@ static void publish(struct engine *e, struct scheduler *s) {
 static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_list *jobs,
                        uint64_t *taken_ns) {
     uint64_t work_ns = min_u64(scheduler_due_ns(s), scheduler_retry_ns(s));
-    uint64_t due_ns = e->is_broken ? work_ns : min_u64(work_ns, scheduler_tidy_ns(s));
+    uint64_t chores_ns = min_u64(scheduler_tidy_ns(s), disk_tier_due_ns(s->disk));
+    uint64_t due_ns = e->is_broken ? work_ns : min_u64(work_ns, chores_ns);
     uv_mutex_lock(&e->lock);
     for (uint64_t now; !e->inbox.first && !e->is_stopping && (now = now_ns()) < due_ns;) {
         if (due_ns == UINT64_MAX)
@@ -178,7 +181,8 @@ static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_l
     *jobs = job_take_all(&e->inbox);
     *taken_ns = now_ns();
     atomic_store_explicit(&e->has_mail, false, memory_order_relaxed);
-    bool goes_on = !e->is_stopping || jobs->first || work_ns != UINT64_MAX;
+    bool goes_on =
+        !e->is_stopping || jobs->first || work_ns != UINT64_MAX || disk_tier_has_opens(s->disk);
     uv_mutex_unlock(&e->lock);
     return goes_on;
 }
@@ -190,28 +194,38 @@ static void linger(struct engine *e) {
         sched_yield();
 }
 
+static void run_pass(struct engine *e, struct scheduler *s) {
+    struct err err;
+    if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
+    publish(e, s);
+    if (dismiss_needless_draft(e, s)) publish(e, s);
+}
+
 static void serve(struct engine *e, struct scheduler *s) {
     struct job_list jobs;
     for (uint64_t taken_ns; take_inbox(e, s, &jobs, &taken_ns);) {
         for (struct job *job; (job = job_pop(&jobs));) handle(e, s, job);
         struct err err;
-        if (!e->is_broken &&
-            (scheduler_retry(s, taken_ns, &err) < 0 || scheduler_tidy(s, &err) < 0))
+        if (!e->is_broken && (scheduler_retry(s, taken_ns, &err) < 0 ||
+                              scheduler_restore(s, &err) < 0 || scheduler_tidy(s, &err) < 0))
             set_broken(e, &err);
         publish(e, s);
-        if (now_ns() < scheduler_due_ns(s)) continue;
-        if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
-        publish(e, s);
-        if (dismiss_needless_draft(e, s)) publish(e, s);
-        if (scheduler_due_ns(s) == UINT64_MAX) linger(e);
+        bool is_pass_due = now_ns() >= scheduler_due_ns(s);
+        if (is_pass_due) run_pass(e, s);
+        if (disk_tier_save(s->disk)) publish(e, s); /* while the frontend samples */
+        if (is_pass_due && scheduler_due_ns(s) == UINT64_MAX) linger(e);
     }
 }
 
 static void engine_main(void *context) {
     struct engine *e = context;
     struct err err;
-    struct runner *runner = runner_open(e->settings, e->io, e->models, &err);
+    struct disk_tier *disk;
+    struct runner *runner = disk_tier_open(&disk, e->settings, &err) == 0
+                                ? runner_open(e->settings, e->io, e->models, &err)
+                                : NULL;
     if (!runner) {
+        disk_tier_close(disk);
         set_broken(e, &err);
         return;
     }
@@ -223,9 +237,14 @@ static void engine_main(void *context) {
 
     struct scheduler scheduler;
     scheduler_init(&scheduler, runner, &e->state.model);
-    if (!e->settings->plan_only && load(e, &err) < 0) set_broken(e, &err);
+    scheduler.disk = disk;
+    if (!e->settings->plan_only && load(e, &scheduler, &err) < 0) set_broken(e, &err);
     publish(e, &scheduler);
     serve(e, &scheduler);
+    scheduler_close_all(&scheduler);
+    runner_unload(runner); /* first, so that prefixes which stay in memory can have the weights' */
+    disk_tier_flush(disk);
+    disk_tier_close(disk);
     scheduler_fini(&scheduler);
     uv_mutex_lock(&e->lock);
     e->runner = NULL;

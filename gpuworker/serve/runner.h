@@ -84,7 +84,8 @@ int runner_plan_with(struct runner *runner, enum work_draft draft, const struct 
 /* If it fails, nothing is loaded. */
 int runner_load(struct runner *runner, const struct progress *progress, struct err *err);
 
-/* Gives back all memory but the back end's own. The KV caches must be gone. */
+/* Gives back all memory but the back end's own and the KV caches', which may then only be read and
+ * freed. */
 void runner_unload(struct runner *runner);
 
 /* Takes new budgets, of which WORK_SIZE_AUTO keeps the old, and sizes the context to them. */

@@ -127,6 +127,7 @@ static struct sequence *find_idle(struct scheduler *s, const struct job *job, ui
 static void close_sequence(struct scheduler *s, struct kv_budget *kv, struct sequence *seq) {
     struct cache_limits limits = kv_budget_limits(kv);
     kv_budget_note_use(kv);
+    disk_tier_offer(s->disk, seq, true);
     cache_close(kv->cache, &limits, seq);
     s->retry_ns = 0;
 }
@@ -185,6 +186,7 @@ static bool evict_for(struct scheduler *s, struct lane *lane, const struct job *
                       const struct err *why) {
     struct eviction_need need = {job->seq, job->rank, is_optional(lane, job), s->heard_ns};
     if (!lacks_room(s, why)) return false;
+    if (!need.is_optional && disk_tier_let_go(s->disk)) return true;
     int victim = eviction_choose(s->budgets, lane->kv->role, &need);
     if (victim >= 0) evict(s, lane->kv, (uint32_t)victim);
     return victim >= 0 || evict_draft_for(s, lane, job);
@@ -314,7 +316,17 @@ static int admit_open(struct scheduler *s, struct job *job, struct err *err) {
     job->owner.scope.salt = request->open.salt;
     job->rank = (struct rank){request->open.is_background,
                               request->open.ticket ? request->open.ticket : ++s->n_tickets};
-    return start(s, job, err);
+    return disk_tier_take(s->disk, job) ? 0 : start(s, job, err);
+}
+
+int scheduler_restore(struct scheduler *s, struct err *err) {
+    for (struct job *job; (job = disk_tier_restore(s->disk));) {
+        int result = job->is_cancelled ? refuse_cancelled(s, job) : start(s, job, err);
+        disk_tier_let_go(s->disk);
+        if (result < 0) return -1;
+    }
+    return s->runner->is_broken ? err_set(err, EIO, "the weights could not be put back in place")
+                                : 0;
 }
 
 static int admit_close(struct scheduler *s, struct job *job, struct err *err) {
@@ -331,6 +343,10 @@ static void close_all(struct scheduler *s, struct kv_budget *kv, uint64_t peer) 
         struct sequence *seq = cache_find(kv->cache, peer, i);
         if (seq) close_sequence(s, kv, seq);
     }
+}
+
+void scheduler_close_all(struct scheduler *s) {
+    FOR_EACH_BUDGET(kv, s) close_all(s, kv, 0);
 }
 
 int scheduler_admit(struct scheduler *s, struct job *job, struct err *err) {
@@ -396,8 +412,7 @@ static bool takes_background(struct lane *lane, const struct pass_load *load) {
 static int catch_up(struct lane *lane, struct err *err) {
     for (struct job *job = lane->stepping.first; job; job = job->next) {
         uint32_t n_last = (uint32_t)max_u64(job->request.step.n_keep, 1);
-        if (batching_is_prompt(job) && cache_catch_up(job->seq, n_last, err) < 0)
-            return -1;
+        if (batching_is_prompt(job) && cache_catch_up(job->seq, n_last, err) < 0) return -1;
     }
     return 0;
 }
@@ -437,6 +452,7 @@ static void end_pass(struct scheduler *s, const struct lane *lane, const struct 
     for (uint32_t i = 0; i < c->count; i++) {
         struct sequence *seq = c->parts[i].seq;
         cache_end_pass(lane->kv->cache, &limits, seq);
+        disk_tier_offer(s->disk, seq, false);
         seq->is_torn = is_torn && seq->n_evaluated < seq->n_certain;
         if (seq->is_torn)
             evict(s, lane->kv, c->jobs[i]->request.step.sequence % CACHE_MAX_SEQUENCES);
@@ -509,6 +525,7 @@ int scheduler_run_pass(struct scheduler *s, struct err *err) {
         reply->stepped.is_streamed = plan_is_streamed(s->runner->plan);
     }
     lane->pass_ns += pass_ns;
+    disk_tier_note_pass(s->disk, pass_ns);
     struct pace_pass pass = {{c.n_foreground, c.count - c.n_foreground},
                              start_ns,
                              start_ns + pass_ns,
@@ -522,6 +539,8 @@ void scheduler_fail_all(struct scheduler *s, const struct err *err) {
         for (struct job *job; (job = job_pop(&lane->stepping));) refuse(s, job, err);
     }
     for (struct job *job; (job = job_pop(&s->waiting));) refuse(s, job, err);
+    struct job_list opens = disk_tier_abandon(s->disk);
+    for (struct job *job; (job = job_pop(&opens));) refuse(s, job, err);
 }
 
 /* Memory */
@@ -567,8 +586,9 @@ int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) 
 }
 
 int scheduler_clear(struct scheduler *s, struct err *err) {
-    if (n_all_open(s) || s->waiting.first)
+    if (n_all_open(s) || s->waiting.first || disk_tier_has_opens(s->disk))
         return err_set(err, EBUSY, "%u sequences are open", n_all_open(s));
+    disk_tier_flush(s->disk);
     scheduler_fini(s);
     return 0;
 }
@@ -586,4 +606,5 @@ void scheduler_stats(const struct scheduler *s, struct work_stats *stats) {
     stats->kv_bytes = stats->cache_ram_bytes = stats->kv_used_tokens = stats->kv_idle_tokens = 0;
     stats->checkpoint_bytes = 0;
     FOR_EACH_BUDGET(kv, s) kv_budget_add_stats(kv, stats);
+    disk_tier_stats(s->disk, stats);
 }

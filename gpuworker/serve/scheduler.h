@@ -8,6 +8,7 @@
 #define NTX_GPUWORKER_SERVE_SCHEDULER_H
 
 #include "gpuworker/serve/batching.h"
+#include "gpuworker/serve/disk_tier.h"
 #include "gpuworker/serve/job.h"
 #include "gpuworker/serve/kv_budget.h"
 #include "gpuworker/serve/pace.h"
@@ -27,6 +28,7 @@ struct scheduler {
     struct kv_budget budgets[WORK_N_ROLES];
     const struct work_model *model; /* the runner's description, which the caller keeps current */
     struct pace pace;
+    struct disk_tier *disk; /* the caller's to set, or NULL */
 
     struct job_list waiting;     /* for room, by rank */
     uint64_t retry_ns, heard_ns; /* for those; see struct eviction_need */
@@ -48,6 +50,9 @@ int scheduler_admit(struct scheduler *s, struct job *job, struct err *err);
 uint64_t scheduler_retry_ns(const struct scheduler *s);
 int scheduler_retry(struct scheduler *s, uint64_t heard_ns, struct err *err);
 
+/* Goes on with the opens whose prefixes are being restored. */
+int scheduler_restore(struct scheduler *s, struct err *err);
+
 /* When the next pass should start if no more steps come: UINT64_MAX if there is none to run. */
 uint64_t scheduler_due_ns(const struct scheduler *s);
 
@@ -63,11 +68,14 @@ int scheduler_shed(struct scheduler *s, struct err *err);
 
 uint32_t scheduler_n_open(const struct scheduler *s, enum work_role role);
 
+/* Closes the sequences that frontends have left open. No job may be under way. */
+void scheduler_close_all(struct scheduler *s);
+
 /* Frees the KV cache of a model that has no open sequence, with its prefixes. */
 int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err);
 
-/* The same for both, without telling the runner, which is about to unload. Fails with EBUSY if a
- * sequence is open. */
+/* The same for both, without telling the runner, which is about to unload. The disk tier gets
+ * the prefixes first. Fails with EBUSY if a sequence is open. */
 int scheduler_clear(struct scheduler *s, struct err *err);
 
 /* Evicts the draft's sequences, and gives all its memory to the target. */

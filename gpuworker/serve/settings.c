@@ -30,6 +30,10 @@ static const char help[] =
     "  --kv-type TYPE         f16, or q8_0 for a KV cache of half the size (f16)\n"
     "  --kv-size N            the most tokens of all sequences together (what memory holds)\n"
     "  --cache-ram SIZE       host memory for idle prefixes (some of what the weights leave)\n"
+    "  --cache-disk SIZE      keep so much of prefixes on disk, across restarts (none)\n"
+    "  --cache-dir DIR        where (prefixes in ntx's cache)\n"
+    "  --keep-fd N            without --cache-disk: a memfd in which prefixes outlast this worker\n"
+    "  --keep-size SIZE       the most that it holds\n"
     "  --draft-source N       the ioserver's sources from N on, counted from 0, are a draft model\n"
     "  --companion-source N   the same for a file that may hold its MTP layer, and is left if not\n"
     "  --candidate-source N   each source from N on is a small model, to draft if that should "
@@ -62,6 +66,10 @@ enum {
     OPT_KV_TYPE,
     OPT_KV_SIZE,
     OPT_CACHE_RAM,
+    OPT_CACHE_DISK,
+    OPT_CACHE_DIR,
+    OPT_KEEP_FD,
+    OPT_KEEP_SIZE,
     OPT_DRAFT_SOURCE,
     OPT_COMPANION_SOURCE,
     OPT_CANDIDATE_SOURCE,
@@ -94,6 +102,10 @@ static const struct option options[] = {
     {"kv-type", required_argument, NULL, OPT_KV_TYPE},
     {"kv-size", required_argument, NULL, OPT_KV_SIZE},
     {"cache-ram", required_argument, NULL, OPT_CACHE_RAM},
+    {"cache-disk", required_argument, NULL, OPT_CACHE_DISK},
+    {"cache-dir", required_argument, NULL, OPT_CACHE_DIR},
+    {"keep-fd", required_argument, NULL, OPT_KEEP_FD},
+    {"keep-size", required_argument, NULL, OPT_KEEP_SIZE},
     {"draft-source", required_argument, NULL, OPT_DRAFT_SOURCE},
     {"companion-source", required_argument, NULL, OPT_COMPANION_SOURCE},
     {"candidate-source", required_argument, NULL, OPT_CANDIDATE_SOURCE},
@@ -204,6 +216,12 @@ static int take_option(struct settings *s, int option, const char *value, struct
     case OPT_KV_TYPE: return parse_kv_type(s, value, err);
     case OPT_KV_SIZE: return parse_count(value, INT_MAX, &s->kv_size, err);
     case OPT_CACHE_RAM: return parse_size(value, &s->cache_ram_bytes, err);
+    case OPT_CACHE_DISK: return parse_size(value, &s->cache_disk_bytes, err);
+    case OPT_CACHE_DIR:
+        s->cache_dir = value;
+        return *value ? 0 : err_set(err, EINVAL, "it is empty");
+    case OPT_KEEP_FD: return parse_count(value, INT_MAX, (unsigned *)&s->keep_fd, err);
+    case OPT_KEEP_SIZE: return parse_size(value, &s->keep_bytes, err);
     case OPT_DRAFT_SOURCE:
         if (parse_source(s, value, &s->sources.first_draft, err) < 0) return -1;
         return choose_draft(s, WORK_DRAFT_MODEL, err);
@@ -227,6 +245,15 @@ static int take_option(struct settings *s, int option, const char *value, struct
     }
 }
 
+static int check_cache_disk(struct settings *s, struct err *err) {
+    if (s->cache_disk_bytes == WORK_SIZE_AUTO && s->cache_dir)
+        return err_set(err, EINVAL, "--cache-dir needs a size, such as --cache-disk 20G");
+    if (s->cache_disk_bytes == WORK_SIZE_AUTO) s->cache_disk_bytes = 0;
+    if (s->cache_disk_bytes == 0 || s->cache_disk_bytes >= MIB) return 0;
+    return err_set(err, EINVAL, "--cache-disk %s holds no prefix; give a size such as 20G",
+                   format_size(s->cache_disk_bytes).text);
+}
+
 int settings_parse(struct settings *s, int argc, char **argv, struct err *err) {
     char *run_dir = daemon_default_run_dir();
     *s = (struct settings){.address = xasprintf("%s/%s", run_dir, DAEMON_GPUWORKER_SOCKET),
@@ -237,6 +264,8 @@ int settings_parse(struct settings *s, int argc, char **argv, struct err *err) {
                            .vram_reserve_bytes = GIB,
                            .cpu_share = -1,
                            .cache_ram_bytes = WORK_SIZE_AUTO,
+                           .cache_disk_bytes = WORK_SIZE_AUTO,
+                           .keep_fd = -1,
                            .pin_limit_bytes = UINT64_MAX};
     free(run_dir);
 
@@ -252,7 +281,7 @@ int settings_parse(struct settings *s, int argc, char **argv, struct err *err) {
                        argv[optind]);
     if (s->kv_size && s->kv_size < s->ctx_size)
         return err_set(err, EINVAL, "--kv-size %u is below --ctx-size %u", s->kv_size, s->ctx_size);
-    return 0;
+    return check_cache_disk(s, err);
 }
 
 void settings_fini(struct settings *s) {

@@ -34,6 +34,12 @@ struct settings {
     bool suggests_draft;
     double skip_threshold; /* 0: no layer is skipped */
 
+    /* Where prefixes outlast the worker: in a folder, or else in a memfd. */
+    uint64_t cache_disk_bytes; /* 0: not in a folder */
+    const char *cache_dir;     /* NULL: the usual one */
+    int keep_fd;               /* or -1 */
+    uint64_t keep_bytes;
+
     /* For benchmarks of a mixture. */
     enum work_routing routing;
     uint32_t shift_position; /* from which on skewed routing has another hot set */

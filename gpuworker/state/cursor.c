@@ -105,8 +105,7 @@ static int copy_checkpoint(struct prefix_cursor *c, struct prefix_match match, s
                      match.checkpoint->tables[STATE_RECURRENT].pages[0], err);
 }
 
-/* It needs no frame beyond those that the sequence has or gives up, so it cannot come to lack room.
- */
+/* It takes no frame, but gives up its window's, and from then on gets those pass by pass. */
 static int skip_to_checkpoint(struct prefix_cursor *c, struct prefix_match match, struct err *err) {
     struct sequence *seq = c->seq;
     if (match.n_tokens <= sequence_n_stored(seq)) return 0;

@@ -254,6 +254,16 @@ int page_copy(struct pages *p, struct page *to, const struct page *from, struct 
                        : store_copy(p->store, to->frame, from->frame, err);
 }
 
+int page_read(struct pages *p, const struct page *page, void *to, struct err *err) {
+    if (!page->saved) return store_read(p->store, page->frame, to, err);
+    store_read_saved(p->store, page->saved, to);
+    return 0;
+}
+
+int page_write(struct pages *p, struct page *page, const void *from, struct err *err) {
+    return store_load(p->store, page->frame, from, err);
+}
+
 int page_unshare(struct pages *p, const struct page_limits *limits, struct page **page,
                  struct err *err) {
     struct page *shared = *page, *own = page_new();

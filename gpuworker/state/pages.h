@@ -96,6 +96,10 @@ int pages_place(struct pages *pages, const struct page_limits *limits, struct pa
 /* To a page that is placed, from one that is not lost. */
 int page_copy(struct pages *pages, struct page *to, const struct page *from, struct err *err);
 
+/* Between host memory and a page: from one that is not lost, and to one that is placed. */
+int page_read(struct pages *pages, const struct page *page, void *to, struct err *err);
+int page_write(struct pages *pages, struct page *page, const void *from, struct err *err);
+
 /* Swaps a page for a placed one with the same contents that nobody else has. If there is no frame
  * for a copy and no other user, its keepers go without. */
 int page_unshare(struct pages *pages, const struct page_limits *limits, struct page **page,

@@ -62,8 +62,9 @@ struct prefix_query {
     struct prefix_scope scope;
     const int32_t *tokens;
     uint32_t n_tokens;
-    bool needs_frames;        /* pages that have spilled do not count */
-    struct prefix_node *from; /* NULL, or a whole node that is known to match, and to search below */
+    bool needs_frames; /* pages that have spilled do not count */
+    struct prefix_node
+        *from; /* NULL, or a whole node that is known to match, and to search below */
 };
 
 struct prefix_match {

@@ -48,8 +48,8 @@ static int grow(struct state_pool *pool, const struct cache_limits *all, struct 
 
 /* The kinds share one memory, which is sure to hold a whole context but no more. So before a step
  * fails, idle checkpoints and the frames of past guesses leave the device. */
-static int vacate_others(struct state_pool *pool, const struct cache_limits *all, enum state_kind needy,
-                         struct err *err) {
+static int vacate_others(struct state_pool *pool, const struct cache_limits *all,
+                         enum state_kind needy, struct err *err) {
     for (enum state_kind kind = STATE_WINDOWED; kind < STATE_N_KINDS; kind++) {
         struct page_limits none_idle = {.n_saved = all->kinds[kind].n_saved};
         if (kind != needy && pool->pages[kind] &&

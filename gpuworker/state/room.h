@@ -9,7 +9,8 @@
 void room_shrink(struct state_pool *pool, struct sequence *seq);
 
 /* Gives it pages for all its pending nodes: on the device, and its own where it is going to write.
- * A long prompt gets its window's pages only pass by pass. Both fail with ENOSPC for lack of room. */
+ * A long prompt gets its window's pages only pass by pass. Both fail with ENOSPC for lack of room.
+ */
 int room_fit(struct state_pool *pool, const struct cache_limits *limits, struct sequence *seq,
              struct err *err);
 int room_begin_pass(struct state_pool *pool, const struct cache_limits *limits,

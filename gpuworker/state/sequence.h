@@ -52,6 +52,7 @@ struct sequence {
     struct rank rank;
     uint64_t active_ns;   /* when it was opened, or last answered */
     uint64_t answered_ns; /* when its last step was, or 0 */
+    uint32_t n_offered;   /* its tokens when it was last offered for saving */
 };
 
 /* The tokens that are stored for good, and that its recurrent state has seen. */

@@ -21,7 +21,7 @@ struct store {
     struct store_lender lender;
     size_t page_bytes, piece_bytes, reserved_bytes, mapped_bytes;
     struct backend_event *idle;
-    /* Once a page has been saved: */
+    /* Once a page has been copied to or from the host: */
     void *bounce; /* which the device can reach; a large page goes through it in parts */
     struct pool *copiers;
 };
@@ -143,7 +143,7 @@ static size_t part_bytes(const struct store *s, size_t at) {
     return min_u64(s->page_bytes - at, LARGE_PAGE_BYTES);
 }
 
-static int prepare_to_save(struct store *s, struct err *err) {
+static int prepare_to_copy(struct store *s, struct err *err) {
     uint64_t n_threads = min_u64(div_up(part_bytes(s, 0), SLICE_BYTES), MOST_COPIERS);
     if (!s->copiers)
         s->copiers = pool_new((unsigned)min_u64(n_threads, backend_cpu_threads()), err);
@@ -152,27 +152,44 @@ static int prepare_to_save(struct store *s, struct err *err) {
 }
 
 /* A mapping of its own goes straight back to the system, which memory from malloc might not. */
-void *store_save(struct store *s, uint32_t frame, struct err *err) {
-    if (prepare_to_save(s, err) < 0) return NULL;
-    uint8_t *saved =
-        mmap(NULL, s->page_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (saved == MAP_FAILED) {
-        err_format_errno(err, "cannot allocate %s of memory", format_size(s->page_bytes).text);
+void *store_host_alloc(size_t size_bytes, struct err *err) {
+    void *host = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (host == MAP_FAILED) {
+        err_format_errno(err, "cannot allocate %s of memory", format_size(size_bytes).text);
         return NULL;
     }
-    madvise(saved, s->page_bytes, MADV_HUGEPAGE); /* only faster, so it may fail */
+    madvise(host, size_bytes, MADV_HUGEPAGE); /* only faster, so it may fail */
+    return host;
+}
+
+void store_host_free(void *host, size_t size_bytes) {
+    if (host) munmap(host, size_bytes);
+}
+
+int store_read(struct store *s, uint32_t frame, void *to, struct err *err) {
+    if (prepare_to_copy(s, err) < 0) return -1;
     for (size_t at = 0; at < s->page_bytes; at += part_bytes(s, at)) {
         if (transfer_now(s, s->backend->ops->download, s->bounce, frame_data(s, frame) + at,
-                         part_bytes(s, at), err) < 0) {
-            store_discard(s, saved);
-            return NULL;
-        }
-        copy_on_host(s, saved + at, s->bounce, part_bytes(s, at));
+                         part_bytes(s, at), err) < 0)
+            return -1;
+        copy_on_host(s, (uint8_t *)to + at, s->bounce, part_bytes(s, at));
     }
-    return saved;
+    return 0;
+}
+
+void store_read_saved(struct store *s, const void *saved, void *to) {
+    copy_on_host(s, to, saved, s->page_bytes);
+}
+
+void *store_save(struct store *s, uint32_t frame, struct err *err) {
+    void *saved = store_host_alloc(s->page_bytes, err);
+    if (saved && store_read(s, frame, saved, err) == 0) return saved;
+    store_discard(s, saved);
+    return NULL;
 }
 
 int store_load(struct store *s, uint32_t frame, const void *saved, struct err *err) {
+    if (prepare_to_copy(s, err) < 0) return -1;
     for (size_t at = 0; at < s->page_bytes; at += part_bytes(s, at)) {
         copy_on_host(s, s->bounce, (const uint8_t *)saved + at, part_bytes(s, at));
         if (transfer_now(s, s->backend->ops->upload, frame_data(s, frame) + at, s->bounce,
@@ -183,5 +200,5 @@ int store_load(struct store *s, uint32_t frame, const void *saved, struct err *e
 }
 
 void store_discard(struct store *s, void *saved) {
-    munmap(saved, s->page_bytes);
+    store_host_free(saved, s->page_bytes);
 }

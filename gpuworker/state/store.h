@@ -43,4 +43,12 @@ void *store_save(struct store *store, uint32_t frame, struct err *err);
 int store_load(struct store *store, uint32_t frame, const void *saved, struct err *err);
 void store_discard(struct store *store, void *saved);
 
+/* Copy a frame, or what store_save gave, to the caller's memory. store_load takes that back. */
+int store_read(struct store *store, uint32_t frame, void *to, struct err *err);
+void store_read_saved(struct store *store, const void *saved, void *to);
+
+/* Host memory for pages. Any thread may call these, and freeing accepts NULL. */
+void *store_host_alloc(size_t size_bytes, struct err *err);
+void store_host_free(void *host, size_t size_bytes);
+
 #endif

@@ -43,6 +43,10 @@ static const struct channel_protocol work_protocol = {"ntx-gpuworker", WORK_VERS
 
 #define WORK_SIZE_AUTO UINT64_MAX
 
+/* Set in a salt that means nothing after a restart, or something else. Its prefixes are not saved.
+ */
+#define WORK_SALT_TRANSIENT (UINT64_C(1) << 63)
+
 enum work_request_kind {
     /* Answered without waiting for loading or a pass. */
     WORK_DESCRIBE = 1, /* -> model, and a descriptor of the first shard's GGUF header */
@@ -234,6 +238,8 @@ struct work_stats {
     uint64_t kv_bytes, cache_ram_bytes; /* now: KV caches on the device, and what they spilled */
     uint64_t kv_used_tokens, kv_idle_tokens; /* the target's on the device: open, and closed */
     uint64_t checkpoint_bytes; /* of windowed and recurrent state that only checkpoints keep */
+    uint64_t restored_tokens;  /* of prompts, from saved prefixes, since the start */
+    uint64_t is_saving;        /* some prefixes have yet to reach --cache-disk */
     struct work_expert_stats experts;
 };
 

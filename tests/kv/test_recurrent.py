@@ -266,7 +266,7 @@ def test_checkpoints_stay_within_cache_ram(ntx, model, memories):
             worker.replan(vram=worker.placement()["vram_total_bytes"])
         field = "cache_ram_bytes" if memories else "checkpoint_bytes"
         for start in range(12):
-            ask(worker, TOKENS[start : start + 100], marks=[30, 90])
+            ask(worker, TOKENS[start : start + 100], marks=[30, 80])
             assert worker.stats()[field] <= budget
         assert worker.stats()[field] >= 2 * STATE_BYTES
         assert ask(worker, TOKENS[11:150])[0] == 100

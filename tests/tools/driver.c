@@ -124,6 +124,8 @@ static int do_stats(struct exchange *x, struct err *err) {
     PUT_FIELD(x, &stats, kv_used_tokens);
     PUT_FIELD(x, &stats, kv_idle_tokens);
     PUT_FIELD(x, &stats, cache_ram_bytes);
+    PUT_FIELD(x, &stats, restored_tokens);
+    PUT_FIELD(x, &stats, is_saving);
     PUT_FIELD(x, &stats, checkpoint_bytes);
     put_tiers(x, "choices", stats.experts.choices);
     PUT_FIELD(x, &stats.experts, cpu_choices);

@@ -9,9 +9,12 @@
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include <cmocka.h>
 
+#include "gpuworker/state/restorer.h"
+#include "gpuworker/state/saver.h"
 #include "shared/util.h"
 #include "tests/worker/random.h"
 
@@ -475,7 +478,7 @@ enum { N_CLIENTS = 5, CTX = N_SLOTS / 2 };
 
 struct client {
     struct sequence *seq;
-    bool has_frames;
+    bool has_frames, has_jumped;
     int32_t tokens[CTX];
 };
 
@@ -516,6 +519,7 @@ static void step(struct client *clients, struct client *c, uint64_t *seed, uint3
     }
     uint32_t n_saved = count_of(STATE_PAGED).n_saved, n_pages = n_pages_of_all(clients);
     if (fit(seq) == 0) {
+        c->has_jumped = false;
         c->has_frames |= sequence_n_unevaluated(seq) > 0;
         tally[RESTORED] += count_of(STATE_PAGED).n_saved < n_saved;
     } else {
@@ -541,8 +545,11 @@ static void act(struct client *clients, struct client *c, uint64_t *seed, uint32
         uint32_t n_before = seq->n_evaluated;
         assert_int_equal(cache_catch_up(seq, 1, &rig.err), 0);
         tally[CAUGHT_UP] += seq->n_evaluated > n_before;
+        c->has_jumped |= seq->n_evaluated > n_before;
         uint32_t n_nodes = (uint32_t)min_u64(sequence_n_unevaluated(seq), random_below(seed, 200));
-        assert_int_equal(evaluate(seq, n_nodes), 0);
+        /* After a jump, a window gets its pages pass by pass. */
+        if (evaluate(seq, n_nodes) < 0)
+            assert_true(rig.layout->window_size && rig.refuses_loans && c->has_jumped);
     } else {
         step(clients, c, seed, tally);
     }
@@ -588,6 +595,66 @@ static void sequences_never_see_a_wrong_page(void **state) {
     for (int i = 0; i < N_EVENTS; i++) assert_in_range(tally[i], 10, UINT32_MAX);
 }
 
+/* Saving and restoring among the random clients */
+
+static const struct archive_key identity = {{1}};
+
+static void save(struct saver *saver, const struct sequence *seq) {
+    saver_offer(
+        saver, identity,
+        &(struct prefix_query){first_user.scope, seq->tokens, .n_tokens = sequence_n_stored(seq)});
+    saver_work(saver, cache_pool(rig.cache), UINT64_MAX, true);
+}
+
+/* As in a new worker. */
+static void start_afresh(struct client *clients) {
+    cache_free(rig.cache);
+    for (int kind = 0; kind < STATE_N_KINDS; kind++)
+        if (rig.stores[kind]) store_resize(rig.stores[kind], 0, &rig.err);
+    rig.cache = cache_new(rig.layout, rig.stores);
+    for (int i = 0; i < N_CLIENTS; i++) clients[i].seq = NULL;
+}
+
+/* A client acts between any two records, and may compute the very same pages. Some restores are
+ * cut short. */
+static uint32_t restore(struct restorer *restorer, struct client *clients, uint64_t *seed) {
+    struct prefix_query query = {first_user.scope, clients[random_below(seed, N_CLIENTS)].tokens,
+                                 .n_tokens = random_below(seed, CTX)};
+    restorer_begin(restorer, cache_pool(rig.cache), identity, &query);
+    for (int n_left = (int)random_below(seed, 20); n_left > 0; n_left--) {
+        if (restorer_step(restorer, &rig.limits, UINT64_MAX)) break;
+        struct client *c = &clients[random_below(seed, N_CLIENTS)];
+        if (c->seq) evaluate(c->seq, (uint32_t)min_u64(sequence_n_unevaluated(c->seq), PAGE));
+    }
+    return restorer_end(restorer, &rig.limits);
+}
+
+static void restored_pages_are_never_wrong(void **state) {
+    (void)state;
+    struct archive *archive = archive_open_memfd(memfd_create("test", 0), 16 * MIB, &rig.err);
+    struct saver *saver = saver_new(archive, LOG_VERBOSE, &rig.err);
+    struct restorer *restorer = restorer_new(archive, &rig.err);
+    struct client *clients = xcalloc(N_CLIENTS, sizeof *clients);
+    uint32_t tally[N_EVENTS] = {0}, n_restored = 0;
+    uint64_t seed = 2;
+    for (int round = 0; round < 1500; round++) {
+        if (round % 100 == 0) change_limits(&seed);
+        if (round % 50 == 0) start_afresh(clients);
+        if (round % 10 == 0) trim();
+        struct client *c = &clients[random_below(&seed, N_CLIENTS)];
+        act(clients, c, &seed, tally);
+        if (c->seq && sequence_n_stored(c->seq)) save(saver, c->seq);
+        if (round % 4 == 0) n_restored += restore(restorer, clients, &seed) > 0;
+        for (c = clients; c < clients + N_CLIENTS; c++)
+            if (c->seq && c->has_frames) check(c->seq);
+    }
+    assert_in_range(n_restored, 10, UINT32_MAX);
+    free(clients);
+    restorer_free(restorer);
+    saver_free(saver);
+    archive_close(archive);
+}
+
 #define TEST_ON(layout, name)                                                                      \
     { #name " on " #layout, name, set_up, tear_down, &(layout) }
 #define TEST(name) TEST_ON(paged, name)
@@ -615,6 +682,9 @@ int main(void) {
         TEST_ON(recurrent, states_are_limited),
         TEST_ON(recurrent, idle_state_of_other_kinds_leaves_room_for_a_whole_context),
         TEST(a_long_prompt_gets_few_checkpoints_and_no_long_gaps),
+        TEST(restored_pages_are_never_wrong),
+        TEST_ON(windowed, restored_pages_are_never_wrong),
+        TEST_ON(recurrent, restored_pages_are_never_wrong),
         TEST(sequences_never_see_a_wrong_page),
         TEST_ON(windowed, sequences_never_see_a_wrong_page),
         TEST_ON(recurrent, sequences_never_see_a_wrong_page),

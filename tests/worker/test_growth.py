@@ -147,3 +147,20 @@ def test_prefixes_that_have_spilled_give_way_to_weights_in_ram(ntx, model):
         assert worker.placement()["weight_bytes"]["ram"] > 8 * MIB
         worker.replan(ram=ram // 2)
         assert host_bytes() <= ram // 2
+
+
+def test_idle_checkpoints_leave_vram_before_weights_do(ntx, tmp_path):
+    shape = TinyModel(architecture="qwen35", hidden=64, ffn=32, n_kv_heads=4, head_size=256)
+    hybrid = shape.write(tmp_path / "hybrid.gguf")  # 4 KiB a token
+    options = "--backend", "cpu", "-c", 2560, "--cache-ram", "64M", "--cpu-share", 0
+    vram = ntx.json("plan", "-m", hybrid, *options, "--vram", "1G")["vram_total_bytes"] + 14 * MIB
+    with serving(ntx, hybrid, *options, "--vram", vram) as worker:
+        for start in range(8):
+            sequence = worker.sequence()
+            sequence.feed(TOKENS[start:][:20], n_rows=0)
+            sequence.close()
+        before = worker.stats()
+        assert before["checkpoint_bytes"] - before["cache_ram_bytes"] > 5 * MIB
+        worker.sequence().feed(np.tile(TOKENS, 3), n_rows=0)
+        assert worker.stats()["h2d_bytes"] == before["h2d_bytes"]
+        assert worker.stats()["checkpoint_bytes"] == before["checkpoint_bytes"]

@@ -29,7 +29,7 @@ static json_t *process_json(const struct process_usage *p) {
 
 static json_t *worker_json(const struct work_stats *stats) {
     /* clang-format off */
-    return json_pack("{s:I,s:I,s:I,s:b,s:I,s:I,s:I,s:I,s:I,s:I}",
+    return json_pack("{s:I,s:I,s:I,s:b,s:I,s:I,s:I,s:I,s:I,s:I,s:I,s:b}",
         "passes", (json_int_t)stats->passes,
         "h2d_bytes", (json_int_t)stats->h2d_bytes,
         "sequences", (json_int_t)stats->n_sequences,
@@ -39,7 +39,9 @@ static json_t *worker_json(const struct work_stats *stats) {
         "kv_used_tokens", (json_int_t)stats->kv_used_tokens,
         "kv_idle_tokens", (json_int_t)stats->kv_idle_tokens,
         "checkpoint_bytes", (json_int_t)stats->checkpoint_bytes,
-        "cache_ram_bytes", (json_int_t)stats->cache_ram_bytes);
+        "cache_ram_bytes", (json_int_t)stats->cache_ram_bytes,
+        "restored_tokens", (json_int_t)stats->restored_tokens,
+        "saving", stats->is_saving != 0);
     /* clang-format on */
 }
 

@@ -187,7 +187,7 @@ static int read_salt(struct api_request *request, const json_t *body, struct api
         field_bool(body, "cache_prompt", &may_reuse, error) < 0)
         return -1;
     if (own) request->caller.salt = salt_add(request->caller.salt, "cache_salt", field_span(own));
-    if (!may_reuse) request->caller.salt = turn_random();
+    if (!may_reuse) request->caller.salt = turn_random() | WORK_SALT_TRANSIENT;
     return 0;
 }
 

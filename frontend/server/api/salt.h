@@ -7,8 +7,10 @@
 #include <stdint.h>
 
 #include "frontend/text/span.h"
+#include "shared/ipc/work_proto.h"
 
-/* By SHA-256, so that no choice of `value` leads to another's salt. `kind` names the value. */
+/* By SHA-256, so that no choice of `value` leads to another's salt. `kind` names the value. A
+ * salt keeps its WORK_SALT_TRANSIENT, or its lack of it. */
 uint64_t salt_add(uint64_t salt, const char *kind, struct span value);
 
 #endif

@@ -92,7 +92,7 @@ static uint64_t salt_of_connection(int fd, int code) {
     has_told |= code != ENOENT;
     uint64_t cookie[2] = {now_ns(), (uint64_t)getpid()};
     getsockopt(fd, SOL_SOCKET, SO_COOKIE, cookie, &(socklen_t){sizeof *cookie});
-    return salt_add(0, "connection", BYTES_OF(cookie));
+    return salt_add(WORK_SALT_TRANSIENT, "connection", BYTES_OF(cookie));
 }
 
 uint64_t peer_salt(int fd) {
