@@ -45,13 +45,26 @@ char *companion_find(const char *model_path) {
     return found;
 }
 
-bool companion_is_inside(const char *path) {
-    struct gguf *header = gguf_read_file(path, &(struct err){0});
-    size_t count = 0;
-    const struct gguf_tensor *tensors = header ? gguf_tensors(header, &count) : NULL;
-    bool has_mtp = false;
-    for (size_t i = 0; i < count; i++)
-        has_mtp |= fnmatch("blk.*.nextn.eh_proj.weight", tensors[i].name, 0) == 0;
-    gguf_free(header);
-    return has_mtp;
+static bool has_tensor(const struct hub_files *model, const char *pattern) {
+    bool is_found = false;
+    for (size_t i = 0; !is_found && i < model->count; i++) {
+        struct gguf *header = gguf_read_file(model->paths[i], &(struct err){0});
+        size_t count = 0;
+        const struct gguf_tensor *tensors = header ? gguf_tensors(header, &count) : NULL;
+        for (size_t t = 0; t < count; t++) is_found |= fnmatch(pattern, tensors[t].name, 0) == 0;
+        gguf_free(header);
+    }
+    return is_found;
+}
+
+bool companion_is_inside(const struct hub_files *model) {
+    return has_tensor(model, "blk.*.nextn.eh_proj.weight");
+}
+
+/* Of the families that ntx runs, those with an MTP layer are those with delta nets. */
+bool companion_is_lacking(const struct hub_files *model) {
+    char *beside = companion_find(model->paths[0]);
+    bool is_lacking = !beside && has_tensor(model, "blk.*.ssm_a") && !companion_is_inside(model);
+    free(beside);
+    return is_lacking;
 }

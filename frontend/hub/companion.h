@@ -12,7 +12,10 @@ const char *companion_choose(const struct hub_files *names, const char *model);
 /* The same among the files beside `model_path`. The caller frees the path. */
 char *companion_find(const char *model_path);
 
-/* Whether this file of a model holds an MTP layer itself. */
-bool companion_is_inside(const char *path);
+/* Whether the model's own files hold an MTP layer. */
+bool companion_is_inside(const struct hub_files *model);
+
+/* Whether the model's family has an MTP layer, which is neither in its files nor beside them. */
+bool companion_is_lacking(const struct hub_files *model);
 
 #endif

@@ -31,6 +31,7 @@ struct hub_options {
     hub_progress_fn *progress; /* may be NULL */
     void *context;
     bool is_for_root;   /* a path that we may not read is taken on trust */
+    bool completes;     /* a model that is here gets its MTP companion, as a new one does */
     bool accepts_stubs; /* in place of a model that is not here */
     /* May be NULL. Sees the stubs before a large download, and prevents it by failing. */
     int (*vet)(const struct hub_files *stubs, struct err *err);

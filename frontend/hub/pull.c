@@ -29,7 +29,12 @@ struct pull {
     struct hub_files downloads; /* made only to be converted */
     char *path;                 /* the result, */
     struct hub_files stubs;     /* unless it is these */
+    bool is_fresh;              /* this pull has downloaded it */
 };
+
+static bool is_offline(const struct pull *p) {
+    return p->options->offline || env_is_true("HF_HUB_OFFLINE");
+}
 
 static bool find_local(struct pull *p, const char *wanted) {
     struct catalog catalog;
@@ -91,17 +96,6 @@ static int vet_shards(struct pull *p, const struct remote_file *const *shards, u
     return result < 0 && (err->code == ENOTSUP || err->code == ECANCELED) ? -1 : 0;
 }
 
-static bool has_own_mtp(const struct pull *p, const struct remote_file *const *shards,
-                        unsigned count) {
-    bool has_mtp = false;
-    for (unsigned i = count; !has_mtp && i-- > 0;) {
-        char *path = download_path(&p->cache, shards[i]);
-        has_mtp = companion_is_inside(path);
-        free(path);
-    }
-    return has_mtp;
-}
-
 /* Wherever the repository keeps it, it goes beside the model, where companion_find looks. */
 static int download_companion(struct pull *p, const struct remote_file *file, const char *model,
                               struct err *err) {
@@ -120,20 +114,40 @@ static int download_companion(struct pull *p, const struct remote_file *file, co
 }
 
 /* The model runs without it, so only an interruption is a failure. */
-static int bring_companion(struct pull *p, const struct remote_file *const *shards, unsigned count,
-                           struct err *err) {
+static int do_without_companion(const struct err *why) {
+    if (why->code == ECANCELED) return -1;
+    log_note("going on without the model's MTP layer: %s", why->text);
+    return 0;
+}
+
+static int bring_companion(struct pull *p, const char *model, struct err *err) {
     struct hub_files names = {0};
     for (size_t i = 0; i < p->remote.count; i++)
         files_add(&names, xstrdup(p->remote.files[i].name));
-    const char *chosen = companion_choose(&names, shards[0]->name);
+    const char *chosen = companion_choose(&names, model);
     const struct remote_file *file = chosen ? remote_find(&p->remote, chosen) : NULL;
     hub_files_fini(&names);
-    if (!file || has_own_mtp(p, shards, count) ||
-        download_companion(p, file, shards[0]->name, err) == 0)
-        return 0;
-    if (err->code == ECANCELED) return -1;
-    log_note("going on without the model's MTP layer: %s", err->text);
-    return 0;
+    return file && download_companion(p, file, model, err) < 0 ? do_without_companion(err) : 0;
+}
+
+/* For a model that is here. Other programs' caches are only ever read. */
+static int complete(struct pull *p, const struct hub_files *model, struct err *err) {
+    char *root = cache_models_folder(), *folder = root ? xasprintf("%s/%s/", root, p->repo) : NULL;
+    bool is_ours = folder && strncmp(p->path, folder, strlen(folder)) == 0;
+    const char *name = is_ours ? p->path + strlen(folder) : NULL;
+    free(folder);
+    free(root);
+    if (!name || is_offline(p) || !companion_is_lacking(model)) return 0;
+    if (remote_open(&p->remote, p->repo, p->options, err) < 0) return do_without_companion(err);
+    int result;
+    if (cache_open(&p->cache, p->repo, p->options, err) < 0) {
+        result = do_without_companion(err);
+    } else {
+        result = bring_companion(p, name, err);
+        cache_close(&p->cache);
+    }
+    remote_close(&p->remote);
+    return result;
 }
 
 static int download_shards(struct pull *p, const char *first, struct err *err) {
@@ -164,8 +178,8 @@ static int download_shards(struct pull *p, const char *first, struct err *err) {
             log_note("the server lists no SHA-256 for %s; only its size was checked",
                      shards[i]->name);
     }
-    /* Before the model counts as here, so that the next pull goes on with an interrupted one. */
-    int result = bring_companion(p, shards, count, err);
+    p->is_fresh = true;
+    int result = 0;
     for (unsigned i = 0; result == 0 && i < count; i++) {
         char *path = download_path(&p->cache, shards[i]);
         result = cache_publish(&p->cache, path, shards[i]->name, err);
@@ -280,7 +294,7 @@ static int pull_listed(struct pull *p, struct err *err) {
 }
 
 static int pull_remote(struct pull *p, struct err *err) {
-    if (p->options->offline || env_is_true("HF_HUB_OFFLINE")) {
+    if (is_offline(p)) {
         err_format(err, ENOENT,
                    "not on this machine, and %s forbids downloading; 'ntx list' shows what is here",
                    p->options->offline ? "--offline" : "HF_HUB_OFFLINE");
@@ -316,6 +330,8 @@ int pull_model(const char *repo, const char *wanted, const struct hub_options *o
         return 0;
     }
     if (result == 0) result = shards_find(p.path, files, err);
+    if (result == 0 && (p.is_fresh || options->completes)) result = complete(&p, files, err);
+    if (result < 0) hub_files_fini(files);
     hub_files_fini(&p.stubs);
     free(p.path);
     return result;

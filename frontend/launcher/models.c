@@ -45,6 +45,7 @@ int models_resolve(const struct options *options, const char *name, struct hub_f
         .context = &step,
         .is_for_root = options->has_root_reader,
         .vet = is_target ? vet_model : NULL,
+        .completes = options->command == COMMAND_PULL,
         .accepts_stubs =
             is_target && (options->command == COMMAND_PLAN || options->command == COMMAND_SHOW),
     };

@@ -74,8 +74,7 @@ static void count_weights(struct description *d, const struct gguf *header) {
 /* What a command would offer its worker, which uses it if that gains speed. */
 static void find_draft(struct description *d, const struct hub_files *files) {
     d->draft_kind = "mtp";
-    for (size_t i = 0; i < files->count; i++)
-        if (companion_is_inside(files->paths[i])) return;
+    if (companion_is_inside(files)) return;
     d->draft_path = companion_find(files->paths[0]);
     if (d->draft_path) return;
     struct hub_files candidates = candidates_find(files, 1);

@@ -77,7 +77,8 @@ static double guess_gain(const struct runner *r, const struct published_draft *d
 
 static void suggest(const struct runner *r, double plain_s) {
     const struct published_draft *draft = published_draft_for(r->models);
-    double gain = draft ? guess_gain(r, draft, plain_s) : 0;
+    if (!draft) return;
+    double gain = guess_gain(r, draft, plain_s);
     if (gain >= LEAST_DOWNLOAD_GAIN)
         log_note("a draft model should give the same answers about %.1f times as fast: "
                  "`ntx pull %s` fetches one of %u MB",

@@ -120,11 +120,22 @@ def test_a_model_with_its_own_mtp_layer_needs_no_companion(ntx, hub, tmp_path):
     assert {name for name, _ in hub.downloads()} == {FILE}
 
 
-def test_a_damaged_companion_does_not_cost_the_model(ntx, hub, tmp_path):
+def test_a_damaged_companion_is_left_to_the_next_pull(ntx, hub, tmp_path):
     offer_hybrid(hub, tmp_path, FILE, [name := "mtp-m-Q8_0.gguf"])
     hub.listed[name] = {"lfs": {"oid": "0" * 64, "size": len(hub.files[name])}}
     assert "going on without the model's MTP layer" in ntx.ok("pull", NAME).stderr
     assert published(ntx) == [FILE]
+
+    hub.listed.clear()
+    hub.requests.clear()
+    ntx.ok("plan", "-m", NAME, "--backend", "cpu")
+    pull(ntx, NAME, "--offline")
+    assert hub.requests == []
+    pull(ntx)
+    assert hub.downloads() == [(name, 0)]
+    hub.requests.clear()
+    pull(ntx)
+    assert hub.requests == []
 
 
 def test_bare_name_keeps_its_meaning(ntx, hub, model):
