@@ -23,9 +23,12 @@ ROUNDING = 0.01
 
 
 @pytest.fixture(scope="module", params=["qwen35", "qwen35moe"])
-def model(request, tmp_path_factory):
+def model(request, tmp_path_factory, backend):
+    """A GPU's rounding can tip a router's near tie, and the state would carry the other expert's
+    output into every later row. So there each token takes all the experts."""
     path = tmp_path_factory.mktemp("recurrent") / "model.gguf"
-    return TinyModel(architecture=request.param, **SHAPE).write(path)
+    n_choices = 2 if backend == "cpu" else 8
+    return TinyModel(architecture=request.param, n_choices=n_choices, **SHAPE).write(path)
 
 
 @pytest.fixture
@@ -37,11 +40,8 @@ def serve(ntx, model, backend):
 @pytest.fixture
 def assert_same(backend):
     def nearly(actual, expected):
-        # A router's near tie may fall either way, so it is the typical row that counts.
-        assert (
-            np.median([distance(a[None], e[None]) for a, e in zip(actual, expected, strict=True)])
-            < ROUNDING
-        )
+        for row, expected_row in zip(actual, expected, strict=True):
+            assert distance(row[None], expected_row[None]) < ROUNDING
 
     return assert_same_bits if backend == "cpu" else nearly
 
