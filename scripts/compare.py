@@ -145,7 +145,7 @@ def run(work: Work, *command: object) -> Any:
 
 
 def run_ntx(work: Work, model: Path) -> Iterator[tuple[str, dict[str, float]]]:
-    options = work.ntx.split()
+    options = ["--draft-model", "none", *work.ntx.split()]
     if work.vram_gib:
         options += ["--vram", f"{1024 * work.vram_gib - work.kept_mib}M"]
     for n_prefilled, n_decoded in work.sizes():
