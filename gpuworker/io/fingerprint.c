@@ -9,15 +9,10 @@
 #include "gpuworker/io/reader.h"
 
 /* Batch outputs hold these sums, so neither the samples nor their framing may change. */
-enum { N_FIRST_SAMPLES = 128, N_LATER_SAMPLES = 16, SAMPLE_BYTES = 4096 };
+enum { N_SPREAD_SAMPLES = 128, SAMPLE_BYTES = 4096 };
 
-static int add_samples(struct reader *reader, uint32_t source, uint64_t size_bytes, uint32_t count,
+static int add_samples(struct reader *reader, const struct io_extent *samples, uint32_t count,
                        struct sha256_ctx *hash, struct err *err) {
-    struct io_extent samples[N_FIRST_SAMPLES];
-    for (uint32_t i = 0; i < count; i++) {
-        uint64_t offset = size_bytes / count * i;
-        samples[i] = (struct io_extent){source, offset, min_u64(SAMPLE_BYTES, size_bytes - offset)};
-    }
     uint8_t *bytes = xcalloc(count, SAMPLE_BYTES), *next = bytes;
     int status = reader_gather(reader, samples, count, bytes, err);
     for (uint32_t i = 0; i < count; next += samples[i++].size_bytes) {
@@ -27,6 +22,34 @@ static int add_samples(struct reader *reader, uint32_t source, uint64_t size_byt
         sha256_update(hash, samples[i].size_bytes, next);
     }
     free(bytes);
+    return status;
+}
+
+static int add_spread(struct reader *reader, uint64_t size_bytes, struct sha256_ctx *hash,
+                      struct err *err) {
+    struct io_extent samples[N_SPREAD_SAMPLES];
+    for (uint32_t i = 0; i < N_SPREAD_SAMPLES; i++) {
+        uint64_t offset = size_bytes / N_SPREAD_SAMPLES * i;
+        samples[i] = (struct io_extent){0, offset, min_u64(SAMPLE_BYTES, size_bytes - offset)};
+    }
+    return add_samples(reader, samples, N_SPREAD_SAMPLES, hash, err);
+}
+
+/* The part of each tensor that is in one block of the file with its middle. */
+static int add_tensors(struct reader *reader, uint32_t source, const struct gguf *header,
+                       struct sha256_ctx *hash, struct err *err) {
+    size_t count;
+    const struct gguf_tensor *tensors = gguf_tensors(header, &count);
+    struct io_extent *samples = xcalloc(count, sizeof *samples);
+    uint32_t n_samples = 0;
+    for (const struct gguf_tensor *t = tensors; t && t < tensors + count; t++) {
+        uint64_t block = round_down(t->offset + t->size_bytes / 2, SAMPLE_BYTES);
+        uint64_t start = max_u64(block, t->offset);
+        uint64_t end = min_u64(block + SAMPLE_BYTES, t->offset + t->size_bytes);
+        if (end > start) samples[n_samples++] = (struct io_extent){source, start, end - start};
+    }
+    int status = add_samples(reader, samples, n_samples, hash, err);
+    free(samples);
     return status;
 }
 
@@ -59,14 +82,18 @@ int fingerprint_take(struct io_client *io, const struct gguf *header,
     const struct io_source *sources = io_sources(io, &n_sources);
     struct reader *reader = reader_new(io, err);
     if (!reader) return -1;
-    struct sha256_ctx first, later;
-    sha256_init(&first);
-    sha256_init(&later);
-    int status = add_samples(reader, 0, model_bytes(sources, header), N_FIRST_SAMPLES, &first, err);
-    for (uint32_t i = 1; status == 0 && i < min_u64(n_shards, n_sources); i++)
-        status = add_samples(reader, i, sources[i].size_bytes, N_LATER_SAMPLES, &later, err);
+    struct sha256_ctx spread, tensors;
+    sha256_init(&spread);
+    sha256_init(&tensors);
+    int status = add_spread(reader, model_bytes(sources, header), &spread, err);
+    if (status == 0) status = add_tensors(reader, 0, header, &tensors, err);
+    for (uint32_t i = 1; status == 0 && i < min_u64(n_shards, n_sources); i++) {
+        struct gguf *shard = reader_read_gguf(reader, i, err);
+        status = shard ? add_tensors(reader, i, shard, &tensors, err) : -1;
+        gguf_free(shard);
+    }
     reader_free(reader);
-    finish(&first, fingerprint->first_shard);
-    finish(&later, fingerprint->later_shards);
+    finish(&spread, fingerprint->first_shard);
+    finish(&tensors, fingerprint->tensors);
     return status;
 }

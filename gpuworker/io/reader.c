@@ -62,3 +62,21 @@ int reader_gather(struct reader *reader, const struct io_extent *extents, size_t
     }
     return 0;
 }
+
+struct header_source {
+    struct reader *reader;
+    uint32_t source;
+};
+
+static int read_header_bytes(void *context, void *buffer, uint64_t offset, size_t size,
+                             struct err *err) {
+    const struct header_source *from = context;
+    struct io_extent extent = {from->source, offset, size};
+    return reader_gather(from->reader, &extent, 1, buffer, err);
+}
+
+struct gguf *reader_read_gguf(struct reader *reader, uint32_t source, struct err *err) {
+    uint32_t n_sources;
+    uint64_t size_bytes = io_sources(reader->io, &n_sources)[source].size_bytes;
+    return gguf_read(read_header_bytes, &(struct header_source){reader, source}, size_bytes, err);
+}

@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "gpuworker/io/client.h"
+#include "shared/model/gguf.h"
 #include "shared/util.h"
 
 struct io_extent {
@@ -46,5 +47,8 @@ void reader_free(struct reader *reader);
 /* Puts the extents one after the other into `out`, with many reads in flight. Blocks. */
 int reader_gather(struct reader *reader, const struct io_extent *extents, size_t count, void *out,
                   struct err *err);
+
+/* The header of that source. Blocks. */
+struct gguf *reader_read_gguf(struct reader *reader, uint32_t source, struct err *err);
 
 #endif

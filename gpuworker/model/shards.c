@@ -19,18 +19,6 @@ struct shards {
     struct shard shard[];
 };
 
-struct header_source {
-    struct reader *reader;
-    uint32_t source;
-};
-
-static int read_header_bytes(void *context, void *buffer, uint64_t offset, size_t size,
-                             struct err *err) {
-    const struct header_source *from = context;
-    struct io_extent extent = {from->source, offset, size};
-    return reader_gather(from->reader, &extent, 1, buffer, err);
-}
-
 static int check_position(const struct gguf *gguf, uint32_t index, uint32_t count,
                           struct err *err) {
     uint32_t own_index = 0, own_count = 1;
@@ -45,10 +33,9 @@ static int check_position(const struct gguf *gguf, uint32_t index, uint32_t coun
                    own_index + 1, own_count, index + 1, count, own_count);
 }
 
-static int add_shard(struct shards *shards, struct reader *reader, const struct io_source *source,
-                     uint32_t count, struct err *err) {
-    struct header_source from = {reader, shards->first_source + shards->count};
-    struct gguf *gguf = gguf_read(read_header_bytes, &from, source->size_bytes, err);
+static int add_shard(struct shards *shards, struct reader *reader, uint32_t count,
+                     struct err *err) {
+    struct gguf *gguf = reader_read_gguf(reader, shards->first_source + shards->count, err);
     if (!gguf) return -1;
 
     size_t n_tensors;
@@ -69,7 +56,7 @@ struct shards *shards_read(struct io_client *io, uint32_t first, uint32_t count,
     struct reader *reader = reader_new(io, err);
     int result = reader ? 0 : -1;
     for (uint32_t i = 0; result == 0 && i < count; i++)
-        if (add_shard(shards, reader, &sources[i], count, err) < 0)
+        if (add_shard(shards, reader, count, err) < 0)
             result = err_wrap(err, "%s", sources[i].name);
     reader_free(reader);
     if (result == 0) return shards;

@@ -177,7 +177,7 @@ enum work_tier {
 /* Sums of samples of a model's files: see gpuworker/io/fingerprint.h. */
 enum { WORK_FINGERPRINT_BYTES = 5 };
 struct work_fingerprint {
-    uint8_t first_shard[WORK_FINGERPRINT_BYTES], later_shards[WORK_FINGERPRINT_BYTES];
+    uint8_t first_shard[WORK_FINGERPRINT_BYTES], tensors[WORK_FINGERPRINT_BYTES];
 };
 
 struct work_model {

@@ -5,6 +5,7 @@ import shutil
 import stat
 import subprocess
 
+import gguf
 import pytest
 
 from tests.batch.conftest import TEMPLATE
@@ -98,6 +99,19 @@ def test_records_name_the_weights_that_answered(ntx, model, tmp_path):
     command = ("batch", "-i", write(source, [A, B]), "-o", out, *CPU)
     assert_refused(ntx.run(*command, "-m", live), "different model", status=1)
     assert ntx.json(*command, "-m", model)["resumed_lines"] == 1
+
+
+def test_every_tensor_counts(ntx, tmp_path):
+    """Each norm in turn is tuned, which is a ten-thousandth of the file."""
+    model = TinyModel(n_layers=8).write(tmp_path / "m.gguf")
+    command = ("batch", "-m", model, "-i", write(tmp_path / "in", [A]), "-o", tmp_path / "out")
+    ntx.ok(*command, *CPU)
+    for tensor in gguf.GGUFReader(model, "r+").tensors:
+        if tensor.name.endswith("ffn_norm.weight"):
+            tensor.data[:] *= 2
+            assert_refused(ntx.run(*command, *CPU), "different model")
+            tensor.data[:] /= 2
+    assert ntx.json(*command, *CPU)["resumed_lines"] == 1
 
 
 def test_every_shard_of_the_model_counts(ntx, tmp_path):
