@@ -73,7 +73,10 @@ uint64_t path_size(const char *path) {
 char *path_from_env(const char *variable, const char *below) {
     const char *value = getenv(variable);
     if (!value || !*value) return NULL;
-    char *folder = path_absolute(value);
+    bool is_in_home = value[0] == '~' && (!value[1] || value[1] == '/') && getenv("HOME");
+    char *expanded = xasprintf("%s%s", is_in_home ? getenv("HOME") : "", value + is_in_home);
+    char *folder = path_absolute(expanded);
+    free(expanded);
     for (size_t end = strlen(folder); end > 1 && folder[end - 1] == '/';) folder[--end] = '\0';
     char *path = xasprintf("%s%s%s", folder, *below ? "/" : "", below);
     free(folder);

@@ -21,7 +21,8 @@ bool path_is_folder(const char *path);
 bool path_is_file(const char *path);
 uint64_t path_size(const char *path); /* 0 if it is absent */
 
-/* "$variable/below" as an absolute path, or NULL if the variable is unset or empty. */
+/* "$variable/below" as an absolute path, or NULL if the variable is unset or empty. A ~ that no
+ * shell has expanded, as in a Dockerfile or a unit, is the home. */
 char *path_from_env(const char *variable, const char *below);
 char *path_in_user_cache(const char *below); /* under XDG_CACHE_HOME or ~/.cache, or NULL */
 

@@ -68,8 +68,8 @@ static int set_endpoint(struct http *http, struct err *err) {
 
 /* The file that `hf auth login` writes, or NULL. The caller frees the path. */
 static char *token_file(void) {
-    const char *named = env_or("HF_TOKEN_PATH", NULL);
-    char *path = named ? xstrdup(named) : path_from_env("HF_HOME", "token");
+    char *path = path_from_env("HF_TOKEN_PATH", "");
+    if (!path) path = path_from_env("HF_HOME", "token");
     return path ? path : path_in_user_cache("huggingface/token");
 }
 

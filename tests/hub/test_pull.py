@@ -243,11 +243,15 @@ def test_token_stays_with_the_endpoint(ntx, hub, model):
         ("mine", {"HF_TOKEN_PATH": "mine"}),
     ],
 )
-def test_the_token_of_a_login_is_used(ntx, hub, model, place, env):
+@pytest.mark.parametrize("is_expanded", [True, False])
+def test_the_token_of_a_login_is_used(ntx, hub, model, place, env, is_expanded):
     (ntx.home / place).parent.mkdir(parents=True, exist_ok=True)
     (ntx.home / place).write_text("stored\n")
     hub.files = {FILE: model}
-    pull(ntx, env={name: ntx.home / value for name, value in env.items()})
+    pull(
+        ntx,
+        env={name: f"{ntx.home if is_expanded else '~'}/{value}" for name, value in env.items()},
+    )
     assert {request.authorization for request in hub.requests} == {"Bearer stored"}
 
 
