@@ -141,3 +141,13 @@ def test_swapped_shards(ntx, tmp_path):
     second.write_bytes(third.read_bytes())
     third.write_bytes(contents)
     assert_refused(run(ntx, first), second.name, "shard 3 of 3", status=1)
+
+
+def test_counts_may_be_listed_for_each_layer_if_they_are_equal(ntx, tmp_path, tiny_model):
+    def logprobs(model):
+        return ntx.json("-m", model, "-p", "a", "-n", 2, "-t", 0, "--logprobs", 3)["logprobs"]
+
+    keys = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
+    plain = TinyModel().all_metadata()
+    listed = {f"llama.{key}": [plain[f"llama.{key}"]] * plain["llama.block_count"] for key in keys}
+    assert logprobs(TinyModel(metadata=listed).write(tmp_path / "m.gguf")) == logprobs(tiny_model)
