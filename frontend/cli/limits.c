@@ -31,6 +31,9 @@ void limits_explain(struct err *failure) {
     if (code == EMFILE)
         err_format(failure, code, "%s; `ulimit -n` allows %ju, so raise that", failure->text,
                    (uintmax_t)limit_of(RLIMIT_NOFILE));
+    if (code == EFBIG && limit_of(RLIMIT_FSIZE) != RLIM_INFINITY)
+        err_format(failure, code, "%s; `ulimit -f` allows %s, so lift that", failure->text,
+                   format_size(limit_of(RLIMIT_FSIZE)).text);
     /* A program that malloc fails ends itself, and threads need room for their stacks. */
     if (code != ENOMEM && code != ECHILD && code != EAGAIN) return;
     for (size_t i = 0; i < ARRAY_SIZE(sizes); i++)

@@ -26,8 +26,12 @@ char *question_read(const struct options *options, size_t *size, struct err *err
 }
 
 void question_note_unread(const struct options *options) {
+    const char *file = options->file.text;
+    bool is_elsewhere = file ? strcmp(file, "/dev/stdin") != 0 : is_given(options->prompt);
     int n_waiting = 0;
-    if (is_given(options->prompt) && !is_given(options->file) && !isatty(STDIN_FILENO) &&
-        ioctl(STDIN_FILENO, FIONREAD, &n_waiting) == 0 && n_waiting > 0)
-        log_note("the text on standard input was not read; add -f - to put it before that of -p");
+    if (is_elsewhere && !isatty(STDIN_FILENO) && ioctl(STDIN_FILENO, FIONREAD, &n_waiting) == 0 &&
+        n_waiting > 0)
+        log_note("the text on standard input was not read; %s",
+                 file ? "-f - reads it in place of the file"
+                      : "add -f - to put it before that of -p");
 }

@@ -8,7 +8,7 @@
  * which is UTF-8 and has a NUL after its *size bytes. */
 char *question_read(const struct options *options, size_t *size, struct err *err);
 
-/* -p alone leaves standard input to others, such as a `while read` loop, but not in silence. Call
+/* -p or -f leaves standard input to others, such as a `while read` loop, but not in silence. Call
  * it last, so that a slow program before us in a pipeline has had time to write. */
 void question_note_unread(const struct options *options);
 

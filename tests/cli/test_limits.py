@@ -27,6 +27,11 @@ def test_a_limit_on_addresses_is_named(ntx, hollow_model):
     assert_refused(result, "`ulimit -v` allows 1.0 GiB", status=1)
 
 
+def test_so_is_one_on_files_which_bounds_shared_memory_too(ntx, tiny_model):
+    result = ntx.run(*RUN, tiny_model, prefix=("prlimit", f"--fsize={100 << 10}"))
+    assert_refused(result, "`ulimit -f` allows 100 KiB", status=1)
+
+
 def test_daemons_that_nobody_can_reach_end_after_their_last_user(ntx, endless_model):
     ntx.ok("up", "--detach", "-m", endless_model, "--backend", "cpu", "--threads", 1)
     with ntx.start("run", "-p", "a", "-n", -1) as user:

@@ -33,6 +33,14 @@ def test_unread_input_is_told_of_and_left_to_the_shells_loop(ntx, model, command
     assert result.stderr.count("-f -") == 1
 
 
+def test_so_it_is_beside_a_file(ntx, model, tmp_path):
+    (tmp_path / "text").write_text("some text")
+    with ntx.up(model):
+        for file, n_notes in (tmp_path / "text", 1), ("-", 0), ("/dev/stdin", 0):
+            with (tmp_path / "text").open() as text:
+                assert ntx.ok("chat", "-f", file, stdin=text).stderr.count("-f -") == n_notes
+
+
 def test_the_default_length_is_told_of(ntx, endless_model):
     assert "default of 256 tokens; -n" in ntx.ok("-m", endless_model, "-p", "a").stderr
     assert "default" not in ntx.ok("-m", endless_model, "-p", "a", "-n", 256).stderr
