@@ -9,6 +9,13 @@
  * back up to what was probed, or to the link's, since the probe too may have met one. */
 #define HOPE_WEIGHT (1.0 / 1024)
 
+/* Beside busy processes some jobs wait a time slice for a core, and the GPU waits with them. The
+ * means hide that, so stalls have a budget: a share of the time that the link alone would take. */
+#define STALL_SHARE 0.1
+#define LEAST_STALL_S 0.5e-3 /* Linux's shortest default slice is 0.7 ms */
+#define MOST_STALL_S 10e-3   /* that one job is charged */
+#define STALL_BURST_S 20e-3  /* is free, as an idle machine has a hiccup now and then */
+
 static double blend(double mean, double sample, double weight) {
     return mean + weight * (sample - mean);
 }
@@ -25,7 +32,8 @@ uint32_t split_misses(struct split *s, const uint32_t *n_uses, uint32_t count, d
     uint32_t best = count;
     double link_s = expert_gb / r->link_gb_s, best_s = backlog_s + count * link_s;
     double cpu_s = r->cpu_lead_s;
-    for (uint32_t n_sent = count; n_sent-- > 0;) {
+    s->stalled_s = fmax(s->stalled_s - STALL_SHARE * count * link_s, 0);
+    for (uint32_t n_sent = count; s->stalled_s <= STALL_BURST_S && n_sent-- > 0;) {
         cpu_s += cost_cpu_work(n_uses[n_sent]) * expert_gb / r->cpu_gb_s;
         double end_s = fmax(cpu_s, n_sent ? backlog_s + n_sent * link_s : 0);
         if (end_s < best_s) best_s = end_s, best = n_sent;
@@ -41,6 +49,9 @@ uint32_t split_misses(struct split *s, const uint32_t *n_uses, uint32_t count, d
 void split_note_job(struct split *s, double work_gb, double lead_s, double seconds) {
     struct miss_rates *r = &s->rates->misses;
     double expected_s = work_gb / r->cpu_gb_s;
+    double late_s = lead_s + seconds - MOST_SURPRISE * expected_s;
+    if (late_s > LEAST_STALL_S)
+        s->stalled_s = fmin(s->stalled_s, STALL_BURST_S) + fmin(late_s, MOST_STALL_S);
     r->cpu_gb_s =
         work_gb / blend(expected_s, fmin(seconds, MOST_SURPRISE * expected_s), JOB_WEIGHT);
     r->cpu_lead_s = blend(r->cpu_lead_s, fmin(lead_s, MOST_SURPRISE * expected_s), JOB_WEIGHT);

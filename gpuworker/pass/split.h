@@ -9,6 +9,7 @@ struct split {
     struct rates *rates; /* the machine's */
     double fraction;     /* of the misses for the CPU, or negative to follow the rates */
     double owed;         /* to the CPU under that rule, in experts */
+    double stalled_s;    /* lately lost to jobs whose threads had to wait for a core */
 };
 
 /* Returns how many of the first misses go over the link, which is still busy for `backlog_s`. Each

@@ -1,11 +1,11 @@
 #include "gpuworker/serve/engine.h"
 
 #include <errno.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <uv.h>
 
 #include "gpuworker/serve/scheduler.h"
+#include "shared/ipc/yield.h"
 #include "shared/trace/trace.h"
 #include "shared/util.h"
 
@@ -23,6 +23,7 @@ struct engine {
     void *context;
     uv_thread_t thread;
     atomic_bool has_mail; /* only a hint: the lock orders the inbox itself */
+    struct yield_backoff backoff;
     uint64_t n_described_plans;
     uint64_t draft_used_pass; /* the target's last while a draft sequence was open */
 
@@ -191,7 +192,7 @@ static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_l
 static void linger(struct engine *e) {
     uint64_t until_ns = now_ns() + LINGER_NS;
     while (!atomic_load_explicit(&e->has_mail, memory_order_relaxed) && now_ns() < until_ns)
-        sched_yield();
+        if (!yield_if_cheap(&e->backoff)) return;
 }
 
 static void run_pass(struct engine *e, struct scheduler *s) {

@@ -1,16 +1,14 @@
 #include "shared/ipc/busy_poll.h"
 
-#include <sched.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
 #include "shared/util.h"
 
 static void on_polled(uv_idle_t *handle) {
-    const struct busy_poll *busy_poll = handle->data;
-    if (now_ns() < busy_poll->until_ns)
-        sched_yield(); /* the message may depend on a thread that wants this core */
-    else
+    struct busy_poll *busy_poll = handle->data;
+    /* The message may depend on a thread that wants this core. */
+    if (now_ns() >= busy_poll->until_ns || !yield_if_cheap(&busy_poll->backoff))
         uv_idle_stop(handle);
 }
 

@@ -9,4 +9,5 @@ shared_libshared_a_SOURCES += \
 	shared/ipc/socket.c shared/ipc/socket.h \
 	shared/ipc/trust.c shared/ipc/trust.h \
 	shared/ipc/busy_poll.c shared/ipc/busy_poll.h \
-	shared/ipc/work_proto.h
+	shared/ipc/work_proto.h \
+	shared/ipc/yield.c shared/ipc/yield.h

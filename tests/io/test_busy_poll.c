@@ -1,4 +1,8 @@
 /* The beats that came before are written into the struct, so no test depends on its own speed. */
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+
 #include "shared/ipc/busy_poll.h"
 #include "shared/util.h"
 #include "tests/io/check.h"
@@ -45,7 +49,8 @@ TEST(after_quick_beats_it_polls_around_the_next_and_then_sleeps) {
 
     uv_unref((uv_handle_t *)&busy_poll.alarm);
     uv_run(&loop, UV_RUN_DEFAULT);
-    assert_true(now_ns() >= busy_poll.until_ns);
+    bool are_cores_busy = busy_poll.backoff.until_ns;
+    assert_true(now_ns() >= busy_poll.until_ns || are_cores_busy);
     assert_stays_asleep();
 }
 
@@ -62,6 +67,37 @@ TEST(a_loop_with_only_a_busy_poll_ends) {
     assert_int_equal(uv_run(&loop, UV_RUN_DEFAULT), 0);
 }
 
+TEST(it_sleeps_while_it_backs_off) {
+    beat_after(QUICK_NS, QUICK_NS);
+    busy_poll.until_ns = busy_poll.backoff.until_ns = UINT64_MAX;
+    uv_poll_stop(&busy_poll.alarm);
+    uv_run(&loop, UV_RUN_NOWAIT);
+    assert_false(is_polling());
+}
+
+static void *spin(void *is_over) {
+    while (!*(atomic_bool *)is_over) continue;
+    return NULL;
+}
+
+TEST(a_thread_that_shares_its_core_stops_yielding) {
+    cpu_set_t before, one = {0};
+    assert_int_equal(sched_getaffinity(0, sizeof before, &before), 0);
+    CPU_SET(sched_getcpu(), &one);
+    assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
+    atomic_bool is_over = false;
+    pthread_t spinner;
+    assert_int_equal(pthread_create(&spinner, NULL, spin, &is_over), 0);
+
+    struct yield_backoff backoff = {0};
+    uint64_t deadline_ns = now_ns() + UINT64_C(30000000000);
+    while (yield_if_cheap(&backoff) && now_ns() < deadline_ns) continue;
+    is_over = true;
+    pthread_join(spinner, NULL);
+    sched_setaffinity(0, sizeof before, &before);
+    assert_true(now_ns() < deadline_ns);
+}
+
 #define BUSY_POLL_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
@@ -69,6 +105,8 @@ int main(void) {
         BUSY_POLL_TEST(after_quick_beats_it_polls_around_the_next_and_then_sleeps),
         BUSY_POLL_TEST(it_never_polls_after_a_first_beat_or_slow_ones),
         BUSY_POLL_TEST(a_loop_with_only_a_busy_poll_ends),
+        BUSY_POLL_TEST(it_sleeps_while_it_backs_off),
+        BUSY_POLL_TEST(a_thread_that_shares_its_core_stops_yielding),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

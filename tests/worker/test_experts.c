@@ -94,6 +94,26 @@ static void the_split_follows_the_cpu_down_and_up_again(void **state) {
     assert_in_range(n_layers, 100, 1000);
 }
 
+/* One job in eight waits for a core, which the means alone would put up with. */
+static void stalls_cost_a_tenth_of_the_links_time(void **state) {
+    (void)state;
+    static const uint32_t once[] = {1, 1, 1, 1};
+    enum { N_LAYERS_RUN = 20000 };
+    const double expert_gb = 0.003, slice_s = 0.003, link_s = N_LAYERS_RUN * 4 * expert_gb / 50;
+    struct rates rates = rates_of(50, 50);
+    struct split split = {&rates, .fraction = -1};
+    int n_jobs = 0;
+    double lost_s = 0;
+    for (int i = 0; i < N_LAYERS_RUN; i++) {
+        double work_gb = (4 - split_misses(&split, once, 4, expert_gb, 0)) * expert_gb;
+        if (work_gb == 0) continue;
+        double stall_s = ++n_jobs % 8 ? 0 : slice_s;
+        split_note_job(&split, work_gb, 0, work_gb / 50 + stall_s);
+        lost_s += stall_s;
+    }
+    assert_in_range(100 * lost_s / link_s, 5, 12);
+}
+
 static void the_split_tries_a_cpu_that_was_busy_when_it_was_probed(void **state) {
     (void)state;
     static const uint32_t once[] = {1, 1, 1, 1};
@@ -259,6 +279,7 @@ int main(void) {
         cmocka_unit_test(slots_and_slabs_waste_under_one_percent),
         cmocka_unit_test(the_split_ends_as_early_as_any),
         cmocka_unit_test(the_split_follows_the_cpu_down_and_up_again),
+        cmocka_unit_test(stalls_cost_a_tenth_of_the_links_time),
         cmocka_unit_test(the_split_tries_a_cpu_that_was_busy_when_it_was_probed),
         cmocka_unit_test(the_split_forgets_that_a_fast_cpu_was_slow_to_start),
         RIGGED(tiers_that_can_hold_all_between_them_do_as_heats_and_vram_change),
