@@ -30,9 +30,11 @@ ntx_SOURCES = \
 	frontend/launcher/down.c frontend/launcher/down.h \
 	frontend/launcher/frontend.c frontend/launcher/frontend.h \
 	frontend/launcher/library.c frontend/launcher/library.h \
+	frontend/launcher/listing.c frontend/launcher/listing.h \
 	frontend/launcher/main.c \
 	frontend/launcher/models.c frontend/launcher/models.h \
 	frontend/launcher/nvidia.c frontend/launcher/nvidia.h \
+	frontend/launcher/on_demand.c frontend/launcher/on_demand.h \
 	frontend/launcher/prefixes.c frontend/launcher/prefixes.h \
 	frontend/launcher/privilege.c frontend/launcher/privilege.h \
 	frontend/launcher/show.c frontend/launcher/show.h \
@@ -59,7 +61,8 @@ ntx_frontend_SOURCES = \
 
 # Each of these may use those after it.
 ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(REPORT_LIBS) frontend/cli/libcli.a \
-	$(HTTP_LIBS) $(WEB_LIBS) $(API_LIBS) $(MONITOR_LIBS) $(TURN_LIBS) shared/libshared.a $(UV_LIBS) -lm
+	$(HTTP_LIBS) $(WEB_LIBS) $(MODELS_LIBS) $(API_LIBS) $(MONITOR_LIBS) $(TURN_LIBS) \
+	shared/libshared.a $(UV_LIBS) -lm
 
 include frontend/text/jinja/local.mk
 include frontend/text/prompt/local.mk
@@ -70,6 +73,7 @@ include frontend/engine/generation/local.mk
 include frontend/engine/turn/local.mk
 include frontend/engine/monitor/local.mk
 include frontend/server/api/local.mk
+include frontend/server/models/local.mk
 include frontend/server/http/local.mk
 include frontend/server/web/local.mk
 include frontend/cli/batch/local.mk

@@ -52,6 +52,8 @@ OPTION(host, {"--host"}, "ADDRESS", "where to listen (127.0.0.1)",
        GROUP_COMMAND, SERVE, TEXT)
 OPTION(port, {"--port"}, "P", "0 takes any free one (8080)",
        GROUP_COMMAND, SERVE, INTEGER(0, 65535))
+OPTION(models_dir, {"--models-dir"}, "DIR", "without a model, also serve the GGUF files here",
+       GROUP_COMMAND, SERVE, TEXT)
 OPTION(alias, {"--alias"}, "NAME", "what answers call the model (its file's name)",
        GROUP_COMMAND, SERVE | BATCH, TEXT)
 OPTION(api_key, {"--api-key"}, "KEY", "require this key of every client ($NTX_API_KEY)",
@@ -220,6 +222,8 @@ OPTION(model_file, {"--model-file"}, "PATH", "the file that -m or -hf stands for
 OPTION(manifest, {"--manifest"}, "PATH", "the manifest that -m ollama:NAME stands for",
        GROUP_INTERNAL, ALL, TEXT)
 OPTION(launcher_fd, {"--launcher-fd"}, "N", "report failure to the launcher on this socket",
+       GROUP_INTERNAL, ALL, INTEGER(3, INT32_MAX))
+OPTION(models_fd, {"--models-fd"}, "N", "have the launcher list and start models, on this socket",
        GROUP_INTERNAL, ALL, INTEGER(3, INT32_MAX))
 OPTION(notes_fd, {"--notes-fd"}, "N", "show the daemons' notes from this pipe",
        GROUP_INTERNAL, ALL, INTEGER(3, INT32_MAX))

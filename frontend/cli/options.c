@@ -273,6 +273,8 @@ static int check_together(const struct options *options, struct err *err) {
     if (is_given(options->user) && options->program == PROGRAM_FRONTEND &&
         !is_given(options->launcher_fd))
         return usage(err, "--user is an option of ntx itself");
+    if (is_given(options->models_dir) && (options->model || is_given(options->nvme)))
+        return usage(err, "--models-dir is for serving several models: leave it out, or the model");
     if (is_given(options->nvme_lba) && !is_given(options->nvme))
         return usage(err, "--nvme-lba needs --nvme BDF");
     if (is_given(options->draft_model) && is_given(options->self_spec))

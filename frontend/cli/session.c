@@ -103,16 +103,21 @@ static int run_loop_once(void *context, struct err *err) {
     return 0;
 }
 
-static int watch(struct session *session, struct err *err) {
-    int status = uv_poll_init(&session->loop, &session->channel, client_poll_fd(session->client));
-    if (status == 0) status = uv_poll_start(&session->channel, UV_READABLE, on_channel);
+int session_watch_signals(struct session *session, struct err *err) {
+    int status = 0;
     for (size_t i = 0; status == 0 && i < ARRAY_SIZE(stop_signals); i++) {
         status = uv_signal_init(&session->loop, &session->signals[i]);
         if (status == 0) status = uv_signal_start(&session->signals[i], on_signal, stop_signals[i]);
     }
+    return status < 0 ? loop_failed(status, err) : 0;
+}
+
+static int watch(struct session *session, struct err *err) {
+    int status = uv_poll_init(&session->loop, &session->channel, client_poll_fd(session->client));
+    if (status == 0) status = uv_poll_start(&session->channel, UV_READABLE, on_channel);
     if (status < 0) return loop_failed(status, err);
     client_set_waiter(session->client, run_loop_once, session);
-    return 0;
+    return session_watch_signals(session, err);
 }
 
 static bool only_measures(enum command command) {

@@ -22,6 +22,9 @@ void session_free(struct session *session);
 struct client *session_connect(struct session *session, const struct options *options,
                                struct err *err);
 
+/* Connecting does this. It is for a command that connects to its workers by itself. */
+int session_watch_signals(struct session *session, struct err *err);
+
 /* Completes the file of --trace, if connecting began one. Call it once, before session_free. */
 int session_end_trace(struct session *session, struct err *err);
 

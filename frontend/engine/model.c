@@ -5,6 +5,16 @@
 
 #include "shared/util.h"
 
+void model_totals_add(struct model_totals *sum, const struct model_totals *more) {
+    sum->prompt_tokens += more->prompt_tokens;
+    sum->cached_tokens += more->cached_tokens;
+    sum->generated_tokens += more->generated_tokens;
+    sum->queue_ns += more->queue_ns;
+    sum->prefill_ns += more->prefill_ns;
+    sum->decode_ns += more->decode_ns;
+    sum->decode_passes += more->decode_passes;
+}
+
 struct tokenizer *model_new_tokenizer(const struct gguf *header, const struct work_model *facts,
                                       struct err *err) {
     struct tokenizer *tokenizer = tokenizer_new(header, err);

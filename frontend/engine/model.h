@@ -37,6 +37,8 @@ struct model_totals {                      /* over every turn, finished or not *
     uint64_t queue_ns, prefill_ns, decode_ns, decode_passes; /* likewise when it ends */
 };
 
+void model_totals_add(struct model_totals *sum, const struct model_totals *more);
+
 struct model_stops { /* the memory of those that its Modelfile gives as defaults */
     json_t *list;
     const char **texts;

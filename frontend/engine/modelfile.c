@@ -173,7 +173,8 @@ static void note_template(const struct model *model, const struct modelfile *mod
 
 static int compare_templates(const struct model *model, const struct modelfile *modelfile,
                              struct err *err) {
-    if (!modelfile->template || !model->template || model->has_other_template) return 0;
+    if (!modelfile->template || !model->template || model->has_other_template || !model->client)
+        return 0;
     struct gguf *header = client_read_header(model->client, err);
     struct gguf_str jinja = {"", 0};
     int status = header ? gguf_get_str(header, "tokenizer.chat_template", &jinja, err) : -1;
@@ -215,14 +216,14 @@ static bool is_source(const char *path, const struct work_model *facts) {
 int model_apply_modelfile(struct model *model, const char *manifest, struct err *err) {
     struct stat file;
     if (lstat(manifest, &file) < 0) return 0;
-    const struct work_model *facts = client_model(model->client);
     struct modelfile modelfile;
     int status = modelfile_read(&modelfile, manifest, err);
     if (status < 0 && (err->code == EACCES || err->code == ENOENT)) {
         log_note("going on without the model's Modelfile: %s",
                  err->text); /* another user's store */
         status = 0;
-    } else if (status == 0 && !is_source(modelfile.weights_path, facts)) {
+    } else if (status == 0 && model->client &&
+               !is_source(modelfile.weights_path, client_model(model->client))) {
         status = err_set(err, ESTALE,
                          "%s has changed since `ntx up` loaded it; stop that with `ntx down`",
                          modelfile.name);

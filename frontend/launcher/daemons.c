@@ -52,8 +52,7 @@ static uint64_t bench_length(const struct options *options) {
     return round_up((uint64_t)integer_or(options->depth, 0) + longest, PAGE_MULTIPLE);
 }
 
-/* A Modelfile's num_ctx, or 0. The frontend tells of faults in it. */
-static int64_t modelfile_context(const char *manifest) {
+int64_t daemons_modelfile_context(const char *manifest) {
     struct modelfile modelfile = {0};
     uint64_t n_tokens = 0;
     if (manifest && modelfile_read(&modelfile, manifest, &(struct err){0}) == 0 &&
@@ -67,7 +66,8 @@ static int64_t modelfile_context(const char *manifest) {
 static void add_context(struct child *worker, const struct options *options,
                         const struct hub_files *model) {
     enum { USUAL_TOKENS = 4096 }; /* which the worker always has room for */
-    uint64_t ctx_size = (uint64_t)integer_or(options->ctx_size, modelfile_context(model->manifest));
+    uint64_t ctx_size =
+        (uint64_t)integer_or(options->ctx_size, daemons_modelfile_context(model->manifest));
     uint64_t kv_size = (uint64_t)integer_or(options->kv_size, 0);
     if (options->command == COMMAND_PERPLEXITY)
         ctx_size = (uint64_t)integer_or(options->chunk_size, DEFAULT_PERPLEXITY_CTX);
@@ -167,7 +167,8 @@ int daemons_prepare(struct daemons *daemons, struct options *options, struct err
     if (child_find_programs(err) < 0 || privilege_choose_user(options, &user, err) < 0) return -1;
     if (user == 0) return 0;
     options->has_root_reader = daemons_may_be_needed(options);
-    if (options->has_root_reader && may_use_gpu(options)) nvidia_make_devices();
+    bool may_start_worker = options->has_root_reader || options->command == COMMAND_SERVE;
+    if (may_start_worker && may_use_gpu(options)) nvidia_make_devices();
     if (options->has_root_reader && reserve_ioserver(daemons, options, user, err) < 0) return -1;
     return privilege_drop(options, user, err);
 }

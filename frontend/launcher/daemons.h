@@ -33,6 +33,9 @@ void daemons_fini(struct daemons *daemons);
 int daemons_start(struct daemons *daemons, const struct options *options,
                   const struct hub_files *model, int error_fd, struct err *err);
 
+/* A Modelfile's num_ctx, or 0. The frontend tells of faults in it. `manifest` may be NULL. */
+int64_t daemons_modelfile_context(const char *manifest);
+
 bool daemons_are_running(struct daemons *daemons);
 
 /* Returns when both have exited. `status` and `err` say how the command has gone so far, and come

@@ -28,7 +28,8 @@ static void suspend_after(const struct child *frontend) {
     mask_suspension(SIG_BLOCK);
 }
 
-static void supervise(struct child *frontend, const struct options *options) {
+static void supervise(struct child *frontend, const struct options *options,
+                      struct on_demand *on_demand) {
     signals_wait(-1, 0); /* for a Ctrl-C from before the frontend was there to get it */
     /* Ctrl-C stops only a conversation's answer. To a server SIGTERM is a request to drain: it
      * limits that by itself, and ends with success. */
@@ -36,7 +37,10 @@ static void supervise(struct child *frontend, const struct options *options) {
     if (options->command == COMMAND_SERVE) signals_leave_to(frontend->pid, SIGTERM);
     while (child_is_running(frontend) && !signals_stop()) {
         if (options->reads_keys) suspend_after(frontend);
-        signals_wait(-1, SIGNALS_NO_DEADLINE);
+        if (on_demand)
+            on_demand_attend(on_demand);
+        else
+            signals_wait(-1, SIGNALS_NO_DEADLINE);
     }
     signals_leave_to(0, 0);
     /* The terminal signals us both, but `kill` only the launcher. */
@@ -63,10 +67,11 @@ int frontend_run(struct options *options, struct frontend_target target, struct 
     child_add_option(&frontend, "--manifest", target.model->manifest);
     child_add_option(&frontend, "--worker", target.worker);
     if (target.notes_fd) child_add_number(&frontend, "--notes-fd", target.notes_fd);
+    if (target.on_demand) child_add_number(&frontend, "--models-fd", target.on_demand->frontend_fd);
     if (options->reads_keys) terminal_save();
     int status = child_start(&frontend, err);
     if (status == 0) {
-        supervise(&frontend, options);
+        supervise(&frontend, options, target.on_demand);
         if (options->reads_keys) terminal_restore();
         status = judge(&frontend, err);
     }

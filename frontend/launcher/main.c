@@ -31,7 +31,7 @@ static int run_with_private_daemons(struct daemons *daemons, struct options *opt
     close(notes[1]);
 
     fcntl(notes[0], F_SETFD, 0);
-    struct frontend_target target = {model, daemons->worker_address, notes[0]};
+    struct frontend_target target = {model, daemons->worker_address, .notes_fd = notes[0]};
     if (status == 0) status = frontend_run(options, target, err);
     status = daemons_stop(daemons, status, err);
     bool has_crashed = status < 0 && err->code == ECHILD; /* its last words may say why */
@@ -55,6 +55,15 @@ static int run_frontend_command(struct daemons *daemons, struct options *options
     return status;
 }
 
+static int run_with_daemons_on_demand(struct options *options, struct err *err) {
+    struct on_demand on_demand;
+    if (on_demand_init(&on_demand, options, err) < 0) return -1;
+    struct frontend_target target = {&(struct hub_files){0}, .on_demand = &on_demand};
+    int status = frontend_run(options, target, err);
+    on_demand_fini(&on_demand);
+    return status;
+}
+
 static int run_doctor(struct options *options, struct err *err) {
     struct hub_files model;
     options->offline.text = "--offline";
@@ -66,6 +75,7 @@ static int run_doctor(struct options *options, struct err *err) {
 }
 
 static int run_as_user(struct daemons *daemons, struct options *options, struct err *err) {
+    if (on_demand_is_wanted(options)) return run_with_daemons_on_demand(options, err);
     switch (options->command) {
     case COMMAND_LIST: return models_list(options, err);
     case COMMAND_SHOW: return show_run(options, err);

@@ -112,3 +112,30 @@ uint32_t capacity_longest_fitting(const struct machine *machine, struct demand d
                                          : most_kv_bytes(machine, demand, NULL);
     return (uint32_t)min_u64(tokens_within(cost, kv_bytes), WORK_MAX_CTX);
 }
+
+uint32_t capacity_needed_tokens(struct capacity wanted, const struct model *model) {
+    /* Eight usual requests at once, so that a short context does not make them take turns. */
+    uint32_t n_shared = wanted.kv_tokens ? wanted.kv_tokens : 8 * CAPACITY_USUAL_TOKENS;
+    return (uint32_t)max_u64(capacity_longest(wanted, model), n_shared);
+}
+
+int capacity_need(const struct machine *machine, struct demand demand, struct work_memory *need,
+                  struct err *err) {
+    struct machine vast = *machine;
+    vast.is_imagined = true;
+    vast.ram_available_bytes = BEYOND_ANY_MEMORY_BYTES;
+    bool is_one_memory = machine_is_one_memory(machine, demand.budgets);
+    bool has_ram = demand.budgets.ram_bytes > 0;
+    demand.budgets = (struct budgets){is_one_memory ? WORK_SIZE_AUTO : BEYOND_ANY_MEMORY_BYTES,
+                                      BEYOND_ANY_MEMORY_BYTES};
+    demand.growth_bytes = 0;
+    struct plan *plan = machine_plan(&vast, &demand, err);
+    if (!plan) return -1;
+    /* Beside a device, RAM holds the ring that loads it, and idle prefixes. */
+    uint64_t other_bytes = is_one_memory ? demand.workspace_bytes + demand.kv_bytes
+                                         : plan->ring_bytes + demand.kv_bytes / 2;
+    *need = (struct work_memory){is_one_memory ? 0 : plan->vram_total_bytes,
+                                 has_ram ? plan->ram_total_bytes + other_bytes : 0};
+    free(plan);
+    return 0;
+}

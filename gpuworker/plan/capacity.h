@@ -42,4 +42,11 @@ int capacity_choose(struct capacity wanted, const struct machine *machine, struc
 uint32_t capacity_longest_fitting(const struct machine *machine, struct demand demand,
                                   struct kv_cost cost, bool must_be_resident);
 
+/* What a model needs so as to lose nothing by sharing the machine with others: room for so many
+ * tokens, and the budgets with which `demand` is met without streaming, whatever the machine has.
+ */
+uint32_t capacity_needed_tokens(struct capacity wanted, const struct model *model);
+int capacity_need(const struct machine *machine, struct demand demand, struct work_memory *need,
+                  struct err *err);
+
 #endif

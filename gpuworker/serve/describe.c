@@ -50,19 +50,22 @@ static void describe_experts(const struct runner *r, struct work_model *out) {
 void runner_describe(const struct runner *r, struct work_model *out) {
     const struct model *m = r->models->target;
     const struct plan *plan = r->plan;
-    *out = (struct work_model){.n_vocab = m->n_vocab,
-                               .n_layers = m->n_layers,
-                               .ctx_size = r->ctx_size,
-                               .train_ctx_size = m->train_ctx_size,
-                               .vram_total_bytes = plan->vram_total_bytes,
-                               .ram_total_bytes = plan->ram_total_bytes,
-                               .kv_bytes = r->demand.kv_bytes,
-                               .staging_bytes = plan->staging_bytes,
-                               .load = plan->load,
-                               .rates = r->machine.rates,
-                               .kv_tokens = r->kv_tokens,
-                               .kv_type = r->settings->kv_type,
-                               .draft = r->draft};
+    *out = (struct work_model){
+        .n_vocab = m->n_vocab,
+        .n_layers = m->n_layers,
+        .ctx_size = r->ctx_size,
+        .train_ctx_size = m->train_ctx_size,
+        .vram_total_bytes = plan->vram_total_bytes,
+        .ram_total_bytes = plan->ram_total_bytes,
+        .kv_bytes = r->demand.kv_bytes,
+        .staging_bytes = plan->staging_bytes,
+        .budgets = {r->need.vram_bytes ? plan->vram_budget_bytes : 0, plan->ram_budget_bytes},
+        .need = r->need,
+        .load = plan->load,
+        .rates = r->machine.rates,
+        .kv_tokens = r->kv_tokens,
+        .kv_type = r->settings->kv_type,
+        .draft = r->draft};
     snprintf(out->backend, sizeof out->backend, "%s",
              machine_has_gpu(&r->machine) ? "cuda" : "cpu");
     snprintf(out->device, sizeof out->device, "%s", r->machine.device->device_name);

@@ -336,6 +336,13 @@ static int make_first_plan(struct runner *r, struct err *err) {
     return plan_for(r, r->backend, r->backend->ops, err);
 }
 
+static int measure_need(struct runner *r, struct err *err) {
+    struct demand demand = with_draft(r, true);
+    uint32_t n_tokens = capacity_needed_tokens(wanted_capacity(r), r->models->target);
+    demand.kv_bytes = capacity_kv_bytes(kv_cost(r, &demand), n_tokens) + usual_turn_bytes(r);
+    return capacity_need(&r->machine, demand, &r->need, err);
+}
+
 struct runner *runner_open(const struct settings *settings, struct io_client *io,
                            const struct models *models, struct err *err) {
     struct runner *r = xcalloc(1, sizeof *r);
@@ -358,7 +365,8 @@ struct runner *runner_open(const struct settings *settings, struct io_client *io
     if (open_backend(r, err) < 0) goto fail;
     r->vram.backend = r->backend;
     r->backend->pins.limit_bytes = settings->pin_limit_bytes;
-    if (transfers_init(&r->transfers, r->backend, io, err) < 0 || make_first_plan(r, err) < 0)
+    if (transfers_init(&r->transfers, r->backend, io, err) < 0 || make_first_plan(r, err) < 0 ||
+        measure_need(r, err) < 0)
         goto fail;
     machine_explain(&r->machine, r->plan, settings->budgets);
     if (r->ctx_size <

@@ -3,6 +3,7 @@ shared_libshared_a_SOURCES += \
 	shared/ipc/daemon.c shared/ipc/daemon.h \
 	shared/ipc/cost.c shared/ipc/cost.h \
 	shared/ipc/io_proto.h \
+	shared/ipc/launch_proto.h \
 	shared/ipc/notify.c shared/ipc/notify.h \
 	shared/ipc/ring.c shared/ipc/ring.h \
 	shared/ipc/shm.c shared/ipc/shm.h \

@@ -26,7 +26,7 @@
 #include "shared/ipc/cost.h"
 
 enum {
-    WORK_VERSION = 6,
+    WORK_VERSION = 7,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
@@ -180,6 +180,11 @@ struct work_fingerprint {
     uint8_t first_shard[WORK_FINGERPRINT_BYTES], tensors[WORK_FINGERPRINT_BYTES];
 };
 
+/* In the terms of --vram and --ram. A memory in which the worker keeps no weights has 0. */
+struct work_memory {
+    uint64_t vram_bytes, ram_bytes;
+};
+
 struct work_model {
     uint32_t n_vocab, n_layers, ctx_size, train_ctx_size;
     uint64_t header_bytes;
@@ -190,8 +195,10 @@ struct work_model {
     uint64_t vram_total_bytes; /* with KV cache, staging, activations and the CUDA context */
     uint64_t ram_total_bytes;  /* weights and rings */
     uint64_t kv_bytes, staging_bytes;
-    struct pass_load load; /* the target's, for cost_pass_s */
-    struct rates rates;    /* as they were when the weights last moved */
+    struct work_memory budgets; /* what it may take */
+    struct work_memory need;    /* budgets with which its whole context displaces no weight */
+    struct pass_load load;      /* the target's, for cost_pass_s */
+    struct rates rates;         /* as they were when the weights last moved */
     char backend[16], device[80], io_method[16], source_name[256];
 
     uint64_t kv_tokens; /* the most that all sequences together can hold */
@@ -279,6 +286,6 @@ struct work_reply {
 };
 
 _Static_assert(sizeof(struct work_request) == 56, "a change of layout needs a new WORK_VERSION");
-_Static_assert(sizeof(struct work_reply) == 1200, "a change of layout needs a new WORK_VERSION");
+_Static_assert(sizeof(struct work_reply) == 1232, "a change of layout needs a new WORK_VERSION");
 
 #endif

@@ -94,6 +94,18 @@ def test_its_parameters_are_the_defaults(ntx, create):
     assert_refused(ntx.run("chat", "-m", bad, "-p", "a"), "Modelfile of bad", "top_p")
 
 
+def test_a_server_of_several_gives_each_its_own(ntx, create):
+    create("mario", system="Be Mario.", params={"top_k": 3})
+    create("luigi", system="Be Luigi.")
+    with Server(ntx, *CPU) as server:
+        props = server.get("/props?model=mario").json
+        assert props["default_generation_settings"]["params"]["top_k"] == 3
+        hello = [{"role": "user", "content": "hi"}]
+        for name in "mario", "luigi:latest", "ollama:mario":
+            assert ("Be Mario." in server.rendered(hello, model=name)) == ("mario" in name)
+        assert server.get("/props?model=mario").json == props
+
+
 def test_a_batch_does_not_mix_two_modelfiles(ntx, create, tmp_path):
     source = write(tmp_path / "in", [{"messages": [{"role": "user", "content": "hi"}]}])
     command = ("batch", "-i", source, "-o", tmp_path / "out", "-n", 1, "-m")

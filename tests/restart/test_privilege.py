@@ -11,6 +11,7 @@ import pytest
 from tests.chat.models import GREETING, write_talker
 from tests.hub.mock_hub import NAME, MockHub
 from tests.restart.rig import pids
+from tests.serve.server import Server
 from tests.support.places import BUILD
 from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 from tests.support.tiny import TinyModel
@@ -64,6 +65,15 @@ def test_only_the_ioserver_stays_root(ntx, tiny_model, options, env):
             assert_unprivileged(pid)
         run.communicate(b"a", TIMEOUT_S)
     assert run.returncode == 0
+
+
+def test_a_server_of_several_models_keeps_no_root_at_all(ntx, public):
+    TinyModel().write(public / "tiny.gguf")
+    with Server(ntx, "--models-dir", public, "--backend", "cpu", env=SUDO) as server:
+        server.text(model="tiny", max_tokens=1)
+        assert "ntx-ioserver" in pids(ntx)
+        for pid in ntx.processes():
+            assert_unprivileged(pid)
 
 
 def test_the_user_keeps_their_groups(ntx, tiny_model, public):

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "frontend/cli/outcome.h"
@@ -102,17 +103,6 @@ static void apply_defaults(const struct options *options, struct turn_params *pa
     params->n_top_logprobs = (uint32_t)integer_or(options->logprobs, 0);
 }
 
-/* That of -m, or without -m that of `ntx up`. */
-static int apply_modelfile(struct model *model, const struct options *options, struct err *err) {
-    if (is_given(options->manifest))
-        return model_apply_modelfile(model, options->manifest.text, err);
-    if (options->model || is_given(options->worker)) return 0;
-    char *link = xasprintf("%s/" OLLAMA_MANIFEST_LINK, options->run_dir);
-    int status = model_apply_modelfile(model, link, err);
-    free(link);
-    return status;
-}
-
 int setup_change(struct model *model, const struct options *options, struct err *err) {
     json_t *variables = setup_variables(options, err);
     if (!variables) return -1;
@@ -122,24 +112,57 @@ int setup_change(struct model *model, const struct options *options, struct err 
     return 0;
 }
 
-struct model *setup_model(struct client *client, const struct options *options, struct err *err) {
-    json_t *variables = setup_variables(options, err);
-    struct model *model = variables ? model_open(client, options->template_file.text, err) : NULL;
-    if (model) json_object_update(model->variables, variables);
-    json_decref(variables);
-    if (!model || apply_modelfile(model, options, err) < 0) {
+/* Frees the model if it fails, and accepts NULL. `manifest` may be NULL. */
+static struct model *configure(struct model *model, const struct options *options,
+                               const char *manifest, struct err *err) {
+    if (!model || (manifest && model_apply_modelfile(model, manifest, err) < 0) ||
+        setup_change(model, options, err) < 0) {
         model_free(model);
         return NULL;
     }
-    apply_defaults(options, &model->defaults);
+    if (!model->generator) return model;
     generator_set_speculation(model->generator, setup_speculation(options));
-    if (is_given(options->alias)) {
-        free(model->name);
-        model->name = xstrdup(options->alias.text);
-    }
     if (!model->template && answers_requests(options))
         log_line(model->template_fault.code == ENOENT ? LOG_VERBOSE : LOG_NORMAL,
                  "chat requests will be refused: %s", model->template_fault.text);
+    return model;
+}
+
+static void rename_model(struct model *model, const char *name) {
+    if (!model || !name) return;
+    free(model->name);
+    model->name = xstrdup(name);
+}
+
+/* The Modelfile is that of -m, or without -m that of `ntx up`. */
+struct model *setup_model(struct client *client, const struct options *options, struct err *err) {
+    bool is_up = !options->model && !is_given(options->worker) && !is_given(options->manifest);
+    char *link = is_up ? xasprintf("%s/" OLLAMA_MANIFEST_LINK, options->run_dir) : NULL;
+    struct model *model = configure(model_open(client, options->template_file.text, err), options,
+                                    link ? link : options->manifest.text, err);
+    rename_model(model, options->alias.text);
+    free(link);
+    return model;
+}
+
+static struct model *read_model(const struct launch_model *listed, const char *template_path,
+                                struct err *err) {
+    struct work_model facts = {.n_vocab = WORK_MAX_VOCAB, .ctx_size = listed->ctx_size};
+    snprintf(facts.source_name, sizeof facts.source_name, "%.255s", listed->name);
+    struct gguf *header = gguf_read_file(listed->path, err);
+    struct model *model = header ? model_new(header, &facts, template_path, err) : NULL;
+    gguf_free(header);
+    return model;
+}
+
+struct model *setup_listed_model(const void *context, const struct launch_model *listed,
+                                 struct client *client, struct err *err) {
+    const struct options *options = context;
+    const char *template_path = options->template_file.text;
+    struct model *model =
+        client ? model_open(client, template_path, err) : read_model(listed, template_path, err);
+    model = configure(model, options, listed->manifest[0] ? listed->manifest : NULL, err);
+    rename_model(model, listed->name);
     return model;
 }
 

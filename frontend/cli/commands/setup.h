@@ -6,10 +6,14 @@
 
 #include "frontend/cli/options.h"
 #include "frontend/engine/model.h"
+#include "frontend/server/models/instance.h"
 #include "shared/err.h"
 
 /* The worker's model, with the options as its defaults. They must outlive it. */
 struct model *setup_model(struct client *client, const struct options *options, struct err *err);
+
+/* The same for one of several. Its context is the options. */
+instance_open_fn setup_listed_model;
 
 /* Between turns: changes those of the model's defaults for which `options` has a value. */
 int setup_change(struct model *model, const struct options *options, struct err *err);

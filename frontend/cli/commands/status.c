@@ -1,14 +1,18 @@
 /* `ntx status` and `ntx top`: what the processes, the paths and the device are doing. */
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "frontend/cli/attach.h"
 #include "frontend/cli/commands/commands.h"
 #include "frontend/cli/monitor/report.h"
 #include "frontend/cli/output.h"
 #include "frontend/cli/terminal.h"
 #include "frontend/engine/monitor/report.h"
+#include "frontend/server/models/status_socket.h"
+#include "frontend/text/field.h"
 #include "shared/util.h"
 
 #define STATUS_INTERVAL_S 0.25
@@ -68,16 +72,26 @@ static int show(const struct watch *w, bool is_first, struct err *err) {
     return output_flush(err);
 }
 
+static int begin_watch(struct watch *w, struct err *err) {
+    if (daemon_trace_rings_init(&w->trace_rings, w->client, false, err) < 0) return -1;
+    return snapshot_take(&w->snapshots[0], w->client, &w->trace_rings, err);
+}
+
+/* Sets the usage to that of interval `i`. */
+static int measure(struct watch *w, int64_t i, struct err *err) {
+    struct snapshot *before = &w->snapshots[i % 2], *now = &w->snapshots[(i + 1) % 2];
+    if (pause_for_interval(w, err) < 0) return -1;
+    if (w->is_quitting) return 0;
+    if (snapshot_take(now, w->client, &w->trace_rings, err) < 0) return -1;
+    usage_between(&w->usage, before, now);
+    return 0;
+}
+
 static int keep_watch(struct watch *w, struct err *err) {
-    if (daemon_trace_rings_init(&w->trace_rings, w->client, false, err) < 0 ||
-        snapshot_take(&w->snapshots[0], w->client, &w->trace_rings, err) < 0)
-        return -1;
+    if (begin_watch(w, err) < 0) return -1;
     for (int64_t i = 0; i != w->n_reports; i++) {
-        struct snapshot *before = &w->snapshots[i % 2], *now = &w->snapshots[(i + 1) % 2];
-        if (pause_for_interval(w, err) < 0) return -1;
+        if (measure(w, i, err) < 0) return -1;
         if (w->is_quitting) break;
-        if (snapshot_take(now, w->client, &w->trace_rings, err) < 0) return -1;
-        usage_between(&w->usage, before, now);
         if (show(w, i == 0, err) < 0) return -1;
     }
     return 0;
@@ -101,12 +115,79 @@ static int watch(struct session *session, const struct options *options, double 
     return status;
 }
 
-int command_status(struct session *session, const struct options *options, struct err *err) {
-    return watch(session, options, STATUS_INTERVAL_S, 1, err);
+/* Servers of several models */
+
+/* What they say (status_socket.h); NULL if there is none, or the command means other daemons. */
+static json_t *find_servers(const struct options *options) {
+    if (options->model || is_given(options->worker) ||
+        attach_check_nothing_up(options, &(struct err){0}) < 0)
+        return NULL;
+    json_t *servers = status_socket_ask_all(options->run_dir);
+    if (json_array_size(servers)) return servers;
+    json_decref(servers);
+    return NULL;
 }
 
+static const char *text_of(const json_t *object, const char *name) {
+    return field_span(json_object_get(object, name)).data;
+}
+
+/* Prints its report, or adds it to `model`. It may be unloaded meanwhile, and then has none. */
+static void report_model(json_t *model, const struct options *options) {
+    struct watch *w = xcalloc(1, sizeof *w);
+    struct err err;
+    w->interval_s = is_given(options->interval) ? options->interval.real : STATUS_INTERVAL_S;
+    w->client = client_connect(text_of(model, "worker"), &err);
+    json_object_del(model, "worker");
+    if (!w->client || begin_watch(w, &err) < 0 || measure(w, 0, &err) < 0) {
+        log_note("%s: %s", text_of(model, "name"), err.text);
+    } else if (is_given(options->json)) {
+        json_object_update_new(model, report_json(&w->usage));
+    } else {
+        fputs("\nloaded     ", stdout);
+        output_name(text_of(model, "name"));
+        putchar('\n');
+        report_print(&w->usage);
+    }
+    daemon_trace_rings_fini(&w->trace_rings);
+    client_free(w->client);
+    free(w);
+}
+
+static int report_servers(json_t *servers, const struct options *options, struct err *err) {
+    for (size_t i = 0; i < json_array_size(servers); i++) {
+        json_t *server = json_array_get(servers, i), *loaded = json_object_get(server, "loaded");
+        if (!is_given(options->json))
+            printf("%sserver     %s, with %zu of %lld models loaded\n", i ? "\n" : "",
+                   text_of(server, "base_url"), json_array_size(loaded),
+                   json_integer_value(json_object_get(server, "n_models")));
+        for (size_t k = 0; k < json_array_size(loaded); k++)
+            report_model(json_array_get(loaded, k), options);
+    }
+    if (is_given(options->json)) return output_json(json_pack("{s:O}", "servers", servers), err);
+    return output_flush(err);
+}
+
+int command_status(struct session *session, const struct options *options, struct err *err) {
+    json_t *servers = find_servers(options);
+    int status = servers ? report_servers(servers, options, err)
+                         : watch(session, options, STATUS_INTERVAL_S, 1, err);
+    json_decref(servers);
+    return status;
+}
+
+/* Of a server's models, it watches the most recently used. */
 int command_top(struct session *session, const struct options *options, struct err *err) {
+    json_t *servers = find_servers(options), *model = NULL;
+    for (size_t i = 0; !model && i < json_array_size(servers); i++)
+        model = json_array_get(json_object_get(json_array_get(servers, i), "loaded"), 0);
+    struct options chosen = *options;
+    if (model) chosen.worker.text = text_of(model, "worker");
     bool is_live = isatty(STDOUT_FILENO) && !is_given(options->json);
-    return watch(session, options, TOP_INTERVAL_S, integer_or(options->n_reports, is_live ? -1 : 1),
-                 err);
+    int64_t n_reports = integer_or(options->n_reports, is_live ? -1 : 1);
+    int status = servers && !model
+                     ? err_set(err, ENOENT, "the server has no model loaded; a request loads one")
+                     : watch(session, &chosen, TOP_INTERVAL_S, n_reports, err);
+    json_decref(servers);
+    return status;
 }

@@ -44,12 +44,24 @@ bool api_find_route(const char *path, enum api_route *route);
 const char *api_path(enum api_route route);
 enum api_dialect api_dialect_of(const char *path); /* for any path */
 
-/* The caller releases these: an entry of /v1/models, and /props. */
-json_t *api_describe_model(const struct model *model, time_t created, enum api_dialect dialect);
+struct api_listing {
+    const char *name;
+    uint32_t ctx_size;
+    bool is_loaded;
+    time_t created;
+};
+
+/* The caller releases these: an entry of /v1/models, the whole, which takes over a list of entries,
+ * and /props. */
+json_t *api_describe_model(const struct api_listing *model, enum api_dialect dialect);
+json_t *api_describe_models(json_t *entries);
 json_t *api_describe_server(const struct model *model);
 
 /* A JSON object within the limits above. Its strings may hold NUL. The caller releases it. */
 json_t *api_parse(struct span text, struct api_error *error);
+
+/* Sets `*name` to a copy of the model that a body names, if it names one. */
+int api_read_model(const json_t *body, char **name, struct api_error *error);
 
 struct api_caller {
     uint64_t salt;              /* 0 for the user who runs this process; else see salt.h */

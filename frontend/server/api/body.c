@@ -1,6 +1,10 @@
 /* A request's text to JSON, within limits that bound the stack and the heap. */
+#include <stdlib.h>
+
 #include "frontend/server/api/api.h"
+#include "frontend/text/field.h"
 #include "frontend/text/json.h"
+#include "shared/util.h"
 
 #define refuse_body(error, ...) api_fail(error, API_BAD_REQUEST, "invalid_json", NULL, __VA_ARGS__)
 
@@ -43,4 +47,13 @@ json_t *api_parse(struct span text, struct api_error *error) {
                     fault.position);
     json_decref(body);
     return NULL;
+}
+
+int api_read_model(const json_t *body, char **name, struct api_error *error) {
+    const json_t *model = field_get(body, "model");
+    if (!model) return 0;
+    if (!field_text(model)) return api_refuse(error, "model", "model must be a string without NUL");
+    free(*name);
+    *name = xstrdup(field_text(model));
+    return 0;
 }

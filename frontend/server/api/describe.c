@@ -5,16 +5,21 @@
 #include "frontend/text/field.h"
 
 /* max_model_len is vLLM's name, which clients know. */
-json_t *api_describe_model(const struct model *model, time_t created, enum api_dialect dialect) {
+json_t *api_describe_model(const struct api_listing *model, enum api_dialect dialect) {
     json_t *name = field_of_bytes(span_of(model->name));
     if (dialect == API_OPENAI)
-        return json_pack("{s:o,s:s,s:I,s:s,s:I}", "id", name, "object", "model", "created",
-                         (json_int_t)created, "owned_by", "ntx", "max_model_len",
-                         (json_int_t)model->ctx_size);
+        return json_pack("{s:o,s:s,s:I,s:s,s:I,s:b}", "id", name, "object", "model", "created",
+                         (json_int_t)model->created, "owned_by", "ntx", "max_model_len",
+                         (json_int_t)model->ctx_size, "loaded", model->is_loaded);
     char date[sizeof "2000-01-01T00:00:00Z"];
-    strftime(date, sizeof date, "%FT%TZ", gmtime_r(&created, &(struct tm){0}));
-    return json_pack("{s:O,s:s,s:o,s:s,s:I}", "id", name, "type", "model", "display_name", name,
-                     "created_at", date, "max_input_tokens", (json_int_t)model->ctx_size);
+    strftime(date, sizeof date, "%FT%TZ", gmtime_r(&model->created, &(struct tm){0}));
+    return json_pack("{s:O,s:s,s:o,s:s,s:I,s:b}", "id", name, "type", "model", "display_name", name,
+                     "created_at", date, "max_input_tokens", (json_int_t)model->ctx_size, "loaded",
+                     model->is_loaded);
+}
+
+json_t *api_describe_models(json_t *entries) {
+    return json_pack("{s:s,s:o,s:b}", "object", "list", "data", entries, "has_more", false);
 }
 
 static json_t *describe_defaults(const struct turn_params *params) {

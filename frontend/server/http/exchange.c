@@ -56,6 +56,14 @@ const char *exchange_header(const struct exchange *exchange, const char *name) {
     return MHD_lookup_connection_value(exchange->connection, MHD_HEADER_KIND, name);
 }
 
+const char *exchange_query(const struct exchange *exchange, const char *name) {
+    return MHD_lookup_connection_value(exchange->connection, MHD_GET_ARGUMENT_KIND, name);
+}
+
+enum api_dialect exchange_dialect(const struct exchange *exchange) {
+    return exchange_header(exchange, "anthropic-version") ? API_ANTHROPIC : API_OPENAI;
+}
+
 int exchange_fd(const struct exchange *exchange) {
     return MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CONNECTION_FD)
         ->connect_fd;
@@ -97,6 +105,7 @@ static void on_hang_up(uv_poll_t *handle, int status, int events) {
 
 void exchange_watch(struct exchange *exchange, const struct exchange_watcher *watcher) {
     exchange->watcher = *watcher;
+    if (exchange->n_handles) return;
     uv_loop_t *loop = exchange->port->loop;
     /* The socket stays open until after exchange_complete, which ends the watch. */
     int fd = exchange_fd(exchange);

@@ -50,7 +50,7 @@ struct exchange_handler {
     void *context;
 };
 
-/* None is called once the answer is complete. */
+/* None is called once the answer is complete. A later watcher replaces an earlier one. */
 struct exchange_watcher {
     void (*on_gone)(void *context);    /* the client has left, and the handle is invalid */
     void (*on_drained)(void *context); /* a stream's backlog has been sent */
@@ -62,6 +62,8 @@ void exchange_watch(struct exchange *exchange, const struct exchange_watcher *wa
 const char *exchange_method(const struct exchange *exchange);
 const char *exchange_path(const struct exchange *exchange); /* decoded, without the query */
 const char *exchange_header(const struct exchange *exchange, const char *name); /* or NULL */
+const char *exchange_query(const struct exchange *exchange, const char *name);  /* or NULL */
+enum api_dialect exchange_dialect(const struct exchange *exchange); /* by the client's headers */
 int exchange_fd(const struct exchange *exchange);
 
 /* For its record. Takes over `note`, which must hold no word of a user's. A failure sets one. */

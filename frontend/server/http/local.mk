@@ -3,6 +3,7 @@ frontend_server_http_libhttp_a_SOURCES = \
 	frontend/server/http/access.c frontend/server/http/access.h \
 	frontend/server/http/exchange.c frontend/server/http/exchange.h \
 	frontend/server/http/health.c frontend/server/http/health.h \
+	frontend/server/http/inquiry.c frontend/server/http/inquiry.h \
 	frontend/server/http/listener.c frontend/server/http/listener.h \
 	frontend/server/http/metrics.c frontend/server/http/metrics.h \
 	frontend/server/http/peer.c frontend/server/http/peer.h \

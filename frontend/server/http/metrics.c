@@ -36,6 +36,14 @@ static void write_experts(struct buffer *text, const struct work_expert_stats *e
     append_new(text, xasprintf("ntx_expert_cpu_choices_total %" PRIu64 "\n", experts->cpu_choices));
 }
 
+void metrics_add_model(struct metrics *metrics, const struct model *model) {
+    struct generator_load load = generator_load(model->generator);
+    metrics->load.n_running += load.n_running;
+    metrics->load.n_waiting += load.n_waiting;
+    metrics->load.n_preemptions += load.n_preemptions;
+    model_totals_add(&metrics->totals, &model->totals);
+}
+
 void metrics_write(const struct metrics *metrics, struct buffer *text) {
     const struct generator_load *load = &metrics->load;
     const struct model_totals *totals = &metrics->totals;
@@ -56,7 +64,7 @@ void metrics_write(const struct metrics *metrics, struct buffer *text) {
         {"decode_seconds_total", totals->decode_ns / NS_PER_S,
          "Their time from there to the last."},
         {"decode_passes_total", totals->decode_passes, "Their passes of the model in that time."},
-        {"unloads_total", metrics->n_unloads, "Times that --idle-unload gave memory back."},
+        {"unloads_total", metrics->n_unloads, "Times that a model gave its memory back."},
     };
     write_requests(text, metrics->n_requests);
     for (size_t i = 0; i < ARRAY_SIZE(series); i++) {

@@ -16,6 +16,9 @@ struct metrics {
     const struct work_expert_stats *experts; /* NULL if the model is dense */
 };
 
+/* Adds its load and its totals. */
+void metrics_add_model(struct metrics *metrics, const struct model *model);
+
 void metrics_write(const struct metrics *metrics, struct buffer *text);
 
 #endif

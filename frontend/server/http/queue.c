@@ -15,6 +15,10 @@ enum {
 
 enum stage {
     STAGE_ARRIVED, /* it waits for its turn on the pool */
+    /* With several models it is read once for the name alone, waits for that model as text, which
+     * takes far less memory than its values, and then arrives again. */
+    STAGE_NAMING,
+    STAGE_LEASING,
     STAGE_READING,
     STAGE_SHED, /* it waits to have its grammar again */
     STAGE_RESTORING,
@@ -32,11 +36,14 @@ struct queued_request {
     bool had_large_body;
     struct exchange *exchange; /* NULL once it is answered or its client has left */
     atomic_bool is_gone;
+    struct model *model; /* or NULL, until the lease has it */
+    struct lease lease;
 
     /* While it is on the thread pool, that owns these. */
     uv_work_t work;
     enum api_route route;
     uint64_t salt;
+    char *model_name;   /* or NULL */
     struct buffer body; /* the request's, and later the response's */
     struct api_request *request;
     struct api_answer *answer;
@@ -71,25 +78,29 @@ static void count(uint32_t *total, bool *is_counted, bool counts) {
 
 static void release(struct queued_request *q) {
     struct request_queue *queue = q->queue;
-    if (q->answer) unloader_release(queue->unloader);
+    if (q->answer && queue->unloader) unloader_release(queue->unloader);
     set_stage(q, STAGE_ARRIVED);
     count(&queue->n_grammars, &q->has_grammar, false);
     queue->n_choices -= q->n_choices;
     api_answer_free(q->answer);
     buffer_fini(&q->body);
+    free(q->model_name);
     if (q->request && q->had_large_body) {
-        *q = (struct queued_request){.queue = queue, .link = q->link, .request = q->request};
+        *q = (struct queued_request){
+            .queue = queue, .link = q->link, .request = q->request, .lease = q->lease};
         queue_work(q, STAGE_FREEING);
     } else {
         TAILQ_REMOVE(&queue->list, q, link);
         api_request_free(q->request);
+        registry_release(queue->registry, &q->lease);
         free(q);
     }
     advance(queue);
 }
 
 static bool is_on_pool(const struct queued_request *q) {
-    return q->stage == STAGE_READING || q->stage == STAGE_RESTORING || q->stage == STAGE_WRITING;
+    return q->stage == STAGE_NAMING || q->stage == STAGE_READING || q->stage == STAGE_RESTORING ||
+           q->stage == STAGE_WRITING;
 }
 
 static bool is_streaming(const struct queued_request *q) {
@@ -107,12 +118,16 @@ static void work(uv_work_t *handle) {
         api_answer_write(q->answer, &q->body);
     } else if (q->stage == STAGE_RESTORING) {
         q->has_failed = api_request_restore(q->request, &q->error) < 0;
+    } else if (q->stage == STAGE_NAMING) {
+        json_t *body = api_parse(buffer_span(&q->body), &q->error);
+        q->has_failed = !body || api_read_model(body, &q->model_name, &q->error) < 0;
+        json_decref(body);
     } else {
         json_t *body = api_parse(buffer_span(&q->body), &q->error);
         buffer_fini(&q->body);
         struct api_caller caller = {q->salt, &q->is_gone};
         if (body && !q->is_gone)
-            q->request = api_request_new(q->queue->model, q->route, body, &caller, &q->error);
+            q->request = api_request_new(q->model, q->route, body, &caller, &q->error);
         q->has_failed = !q->request;
         json_decref(body);
     }
@@ -131,7 +146,7 @@ static void advance(struct request_queue *queue) {
     for (struct queued_request *q = TAILQ_FIRST(&queue->list); q; q = TAILQ_NEXT(q, link)) {
         if (q->stage == STAGE_ARRIVED && (!q->had_large_body || queue->n_large < MAX_LARGE)) {
             count(&queue->n_large, &q->is_large, q->had_large_body);
-            queue_work(q, STAGE_READING);
+            queue_work(q, q->model ? STAGE_READING : STAGE_NAMING);
         } else if (q->stage == STAGE_SHED && queue->n_grammars < MAX_GRAMMARS) {
             count(&queue->n_grammars, &q->has_grammar, true);
             queue_work(q, STAGE_RESTORING);
@@ -212,6 +227,26 @@ static void fail(struct queued_request *q, const struct api_error *failure) {
         on_end(q, failure);
 }
 
+static void on_leased(struct lease *lease, const struct api_error *failure) {
+    struct queued_request *q = CONTAINER_OF(lease, struct queued_request, lease);
+    if (failure) {
+        fail(q, failure);
+        return;
+    }
+    q->model = lease->entry->instance->model;
+    set_stage(q, STAGE_ARRIVED);
+    advance(q->queue);
+}
+
+static void take_name(struct queued_request *q) {
+    set_stage(q, STAGE_LEASING);
+    q->lease = (struct lease){LEASE_MODEL, q->model_name, .on_ready = on_leased};
+    if (q->has_failed)
+        fail(q, &q->error);
+    else
+        registry_acquire(q->queue->registry, &q->lease);
+}
+
 static void start(struct queued_request *q) {
     set_stage(q, STAGE_ANSWERING);
     if (q->has_failed || api_answer_start(q->answer, &q->error) < 0) fail(q, &q->error);
@@ -231,7 +266,7 @@ static void take_request(struct queued_request *q) {
     }
     struct api_sink sink = {on_event, on_first_token, on_end, q, .has_timings = true};
     q->answer = api_answer_new(q->request, &sink);
-    unloader_hold(queue->unloader);
+    if (queue->unloader) unloader_hold(queue->unloader);
     if (is_streaming(q)) exchange_begin_stream(q->exchange);
     if (api_request_has_grammar(q->request) && queue->n_grammars >= MAX_GRAMMARS) {
         api_request_shed(q->request);
@@ -249,6 +284,8 @@ static void after_work(uv_work_t *handle, int status) {
     count(&queue->n_large, &q->is_large, false);
     if (!q->exchange)
         release(q);
+    else if (q->stage == STAGE_NAMING)
+        take_name(q);
     else if (q->stage == STAGE_READING)
         take_request(q);
     else if (q->stage == STAGE_RESTORING)
@@ -258,17 +295,22 @@ static void after_work(uv_work_t *handle, int status) {
     advance(queue);
 }
 
-void queue_init(struct request_queue *queue, uv_loop_t *loop, struct model *model,
-                struct unloader *unloader) {
-    *queue = (struct request_queue){.loop = loop, .model = model, .unloader = unloader};
+void queue_init(struct request_queue *queue, uv_loop_t *loop) {
+    *queue = (struct request_queue){.loop = loop};
     TAILQ_INIT(&queue->list);
 }
 
 void queue_add(struct request_queue *queue, struct exchange *exchange, enum api_route route,
                struct buffer body, uint64_t salt) {
     struct queued_request *q = xcalloc(1, sizeof *q);
-    *q = (struct queued_request){
-        .queue = queue, .exchange = exchange, .route = route, .salt = salt, .body = body};
+    *q = (struct queued_request){.queue = queue,
+                                 .exchange = exchange,
+                                 .model = queue->model,
+                                 .route = route,
+                                 .salt = salt,
+                                 .body = body};
+    const char *name = exchange_query(exchange, "model"); /* for clients that cannot add a field */
+    if (name) q->model_name = xstrdup(name);
     q->had_large_body = body.size >= LARGE_BODY_BYTES;
     TAILQ_INSERT_TAIL(&queue->list, q, link);
     if (take_room(q, 1) < 0) {

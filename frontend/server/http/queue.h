@@ -10,13 +10,15 @@
 #include "frontend/server/api/api.h"
 #include "frontend/server/http/exchange.h"
 #include "frontend/server/http/unloader.h"
+#include "frontend/server/models/registry.h"
 
 enum { QUEUE_MAX_CHOICES = 256 }; /* running or waiting */
 
 struct request_queue {
     uv_loop_t *loop;
-    struct model *model;
+    struct model *model; /* the only one, with its unloader; or else */
     struct unloader *unloader;
+    struct registry *registry; /* that has those which requests name */
 
     TAILQ_HEAD(, queued_request) list; /* in order of arrival */
     uint32_t n_choices;                /* a request counts as one until it has been read */
@@ -24,8 +26,8 @@ struct request_queue {
     uint32_t n_large, n_grammars;      /* see queue.c */
 };
 
-void queue_init(struct request_queue *queue, uv_loop_t *loop, struct model *model,
-                struct unloader *unloader);
+/* Then set the model and its unloader, or the registry. */
+void queue_init(struct request_queue *queue, uv_loop_t *loop);
 
 /* Takes over `body`, and answers the exchange now or later. */
 void queue_add(struct request_queue *queue, struct exchange *exchange, enum api_route route,

@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "frontend/server/http/health.h"
+#include "frontend/server/http/inquiry.h"
 #include "frontend/server/http/metrics.h"
 #include "frontend/server/http/queue.h"
 #include "frontend/server/http/status.h"
@@ -22,14 +23,15 @@ struct server {
     time_t started;
     struct transport *transport;
     struct request_queue queue;
-    struct health *health;
+    struct health *health; /* these two for one model */
     struct status *status;
-    uv_timer_t deadline; /* of a drain */
+    struct inquiries inquiries; /* this for several */
+    uv_timer_t deadline;        /* of a drain */
     uint64_t n_requests[HTTP_STATUS_END];
 };
 
 static bool has_experts(const struct server *server) {
-    return client_model(server->config.model->client)->n_experts > 0;
+    return server->config.model && client_model(server->config.model->client)->n_experts > 0;
 }
 
 /* The routes without a body. Each answers the exchange, or fails and leaves that to its caller. */
@@ -39,9 +41,12 @@ static int fail_as_stopping(struct api_error *error) {
 }
 
 static int get_health(struct server *server, struct exchange *exchange, struct api_error *error) {
-    if (server->phase == LOADING)
+    if (server->config.model && server->phase == LOADING)
         return api_fail(error, HTTP_UNAVAILABLE, "loading", NULL, "the model is loading");
-    health_check(server->health, exchange);
+    if (server->config.model)
+        health_check(server->health, exchange);
+    else /* one of several models fails alone */
+        exchange_respond_json(exchange, json_pack("{s:s}", "status", "ok"));
     return 0;
 }
 
@@ -52,16 +57,19 @@ static int get_status(struct server *server, struct exchange *exchange, struct a
 }
 
 static int get_metrics(struct server *server, struct exchange *exchange, struct api_error *error) {
-    (void)error;
     struct metrics metrics = {
         .n_requests = server->n_requests,
         .n_connections = transport_n_connections(server->transport),
-        .n_unloads = unloader_n_unloads(server->queue.unloader),
-        .load = generator_load(server->config.model->generator),
-        .totals = server->config.model->totals,
+        .load.n_waiting = server->queue.n_shed_choices,
         .experts = has_experts(server) ? &health_stats(server->health)->experts : NULL,
     };
-    metrics.load.n_waiting += server->queue.n_shed_choices;
+    if (server->config.model) {
+        metrics.n_unloads = unloader_n_unloads(server->queue.unloader);
+        metrics_add_model(&metrics, server->config.model);
+    } else if (inquiries_add_metrics(&server->inquiries, exchange_query(exchange, "model"),
+                                     &metrics, error) < 0) {
+        return -1;
+    }
     struct buffer text = {0};
     metrics_write(&metrics, &text);
     exchange_respond(exchange, HTTP_OK, METRICS_CONTENT_TYPE, buffer_span(&text));
@@ -76,20 +84,25 @@ static int get_props(struct server *server, struct exchange *exchange, struct ap
 }
 
 static json_t *describe_model(const struct server *server, const struct exchange *exchange) {
-    bool is_anthropic = exchange_header(exchange, "anthropic-version");
-    return api_describe_model(server->config.model, server->started,
-                              is_anthropic ? API_ANTHROPIC : API_OPENAI);
+    const struct model *model = server->config.model;
+    bool is_loaded = server->phase != LOADING && !unloader_is_unloaded(server->queue.unloader);
+    struct api_listing listing = {model->name, model->ctx_size, is_loaded, server->started};
+    return api_describe_model(&listing, exchange_dialect(exchange));
 }
 
 static int get_models(struct server *server, struct exchange *exchange, struct api_error *error) {
     (void)error;
-    exchange_respond_json(exchange, json_pack("{s:s,s:[o],s:b}", "object", "list", "data",
-                                              describe_model(server, exchange), "has_more", false));
+    exchange_respond_json(exchange,
+                          api_describe_models(json_pack("[o]", describe_model(server, exchange))));
     return 0;
 }
 
+static const char *id_in_path(const struct exchange *exchange) {
+    return strstr(exchange_path(exchange), "/models/") + strlen("/models/");
+}
+
 static int get_model(struct server *server, struct exchange *exchange, struct api_error *error) {
-    const char *id = strstr(exchange_path(exchange), "/models/") + strlen("/models/");
+    const char *id = id_in_path(exchange);
     const char *name = server->config.model->name;
     if (strcmp(id, name) != 0)
         return api_fail(error, HTTP_NOT_FOUND, "model_not_found", "model",
@@ -101,9 +114,11 @@ static int get_model(struct server *server, struct exchange *exchange, struct ap
 static const struct get_route {
     const char *path; /* a last slash stands for all below it */
     int (*get)(struct server *server, struct exchange *exchange, struct api_error *error);
+    enum inquiry_kind inquiry; /* what takes its place, in on_body, if there are several models */
 } pages[] = {
-    {"/health", get_health}, {"/metrics", get_metrics}, {"/props", get_props},
-    {"/models", get_models}, {"/models/", get_model},   {"/status", get_status},
+    {"/health", get_health, INQUIRY_NONE},  {"/metrics", get_metrics, INQUIRY_NONE},
+    {"/props", get_props, INQUIRY_PROPS},   {"/models", get_models, INQUIRY_MODELS},
+    {"/models/", get_model, INQUIRY_MODEL}, {"/status", get_status, INQUIRY_STATUS},
 };
 
 /* Or NULL. */
@@ -136,8 +151,9 @@ static int route(struct server *server, struct exchange *exchange, struct api_er
     const struct get_route *page = find_page(path);
     bool is_public = page && page->get == get_health;
     if (!is_public && access_check_key(server->config.access, exchange, error) < 0) return -1;
+    if (page && check_method(exchange, "GET", error) < 0) return -1;
     if (page)
-        return check_method(exchange, "GET", error) < 0 ? -1 : page->get(server, exchange, error);
+        return page->inquiry && server->config.registry ? 0 : page->get(server, exchange, error);
     if (api_find_route(path, &(enum api_route){0})) return check_method(exchange, "POST", error);
     return api_fail(error, HTTP_NOT_FOUND, "unknown_url", NULL,
                     "there is no %.100s; this server has /v1/chat/completions, /v1/completions, "
@@ -168,10 +184,16 @@ static void on_body(void *context, struct exchange *exchange, struct buffer body
     if (api_find_route(exchange_path(exchange), &route)) {
         queue_add(&server->queue, exchange, route, body,
                   access_salt(server->config.access, exchange));
-    } else {
-        buffer_fini(&body);
-        status_report(server->status, exchange);
+        return;
     }
+    buffer_fini(&body);
+    enum inquiry_kind kind = find_page(exchange_path(exchange))->inquiry;
+    if (server->config.registry)
+        inquiries_add(&server->inquiries, exchange, kind,
+                      kind == INQUIRY_MODEL ? id_in_path(exchange)
+                                            : exchange_query(exchange, "model"));
+    else
+        status_report(server->status, exchange);
 }
 
 /* Its life. */
@@ -198,6 +220,7 @@ static void on_done(void *context, const struct exchange_record *record) {
     log_record(record);
     /* After each request, so that /metrics never waits for the worker. */
     if (has_experts(server) && server->phase < DRAINING) health_refresh(server->health);
+    if (server->config.registry && server->phase < DRAINING) inquiries_refresh(&server->inquiries);
     if (server->phase == DRAINING && transport_n_exchanges(server->transport) == 0)
         server_stop(server);
 }
@@ -216,11 +239,17 @@ struct server *server_open(const struct server_config *config, struct err *err) 
         free(server);
         return NULL;
     }
-    struct client *client = config->model->client;
-    queue_init(&server->queue, config->loop, config->model,
-               unloader_open(config->loop, client, config->idle_unload_s));
-    server->health = health_open(client);
-    server->status = status_open(config->loop, config->model);
+    queue_init(&server->queue, config->loop);
+    if (config->registry) {
+        server->queue.registry = config->registry;
+        inquiries_init(&server->inquiries, config->registry, server->started);
+    } else {
+        struct client *client = config->model->client;
+        server->queue.model = config->model;
+        server->queue.unloader = unloader_open(config->loop, client, config->idle_unload_s);
+        server->health = health_open(client);
+        server->status = status_open(config->loop, config->model);
+    }
     uv_timer_init(config->loop, &server->deadline);
     server->deadline.data = server;
     return server;
@@ -232,7 +261,7 @@ static void run_until_stopped(struct server *server) {
 
 void server_run(struct server *server) {
     if (server->phase == LOADING) server->phase = SERVING;
-    unloader_release(server->queue.unloader);
+    if (server->queue.unloader) unloader_release(server->queue.unloader);
     run_until_stopped(server);
 }
 
@@ -260,22 +289,32 @@ void server_stop(struct server *server) {
     uv_stop(server->config.loop);
 }
 
-void server_close(struct server *server) {
-    if (!server) return;
-    uv_loop_t *loop = server->config.loop;
+static void fail_requests(struct server *server) {
     struct api_error error;
     fail_as_stopping(&error);
     queue_fail(&server->queue, &error);
+    inquiries_fail(&server->inquiries, &error);
+}
+
+void server_close(struct server *server) {
+    if (!server) return;
+    uv_loop_t *loop = server->config.loop;
+    fail_requests(server);
     drain_for(server, FAREWELL_MS);
     run_until_stopped(server);
 
-    queue_fail(&server->queue, &error); /* those whose bodies came only now */
-    status_close(server->status);
+    fail_requests(server); /* those whose bodies came only now */
+    if (server->config.model) {
+        health_close(server->health);
+        status_close(server->status, NULL);
+        unloader_close(server->queue.unloader);
+    } else {
+        inquiries_fini(&server->inquiries);
+    }
     transport_close(server->transport);
-    health_close(server->health);
-    unloader_close(server->queue.unloader);
     uv_close((uv_handle_t *)&server->deadline, NULL);
     uv_run(loop, UV_RUN_NOWAIT);
-    while (!TAILQ_EMPTY(&server->queue.list)) uv_run(loop, UV_RUN_ONCE);
+    while (!TAILQ_EMPTY(&server->queue.list) || !LIST_EMPTY(&server->inquiries.list))
+        uv_run(loop, UV_RUN_ONCE);
     free(server);
 }

@@ -8,6 +8,7 @@
 #include "frontend/server/api/api.h"
 #include "frontend/server/http/access.h"
 #include "frontend/server/http/listener.h"
+#include "frontend/server/models/registry.h"
 
 enum { SERVER_DRAIN_S = 60 }; /* systemd kills after 90 */
 
@@ -16,8 +17,9 @@ struct server_config {
     uv_loop_t *loop;
     struct listener *listener; /* the server closes it when it stops accepting */
     const struct access *access;
-    struct model *model;
-    uint64_t idle_unload_s; /* 0 is never */
+    struct model *model;       /* the only one, which answers whatever name a request gives; or */
+    struct registry *registry; /* several, each loaded when it is asked for */
+    uint64_t idle_unload_s;    /* for the only one; 0 is never */
 };
 
 struct server;

@@ -176,8 +176,8 @@ static void on_closed(uv_handle_t *timer) {
     free(timer->data);
 }
 
-void status_close(struct status *status) {
-    finish(status, NULL);
+void status_close(struct status *status, json_t *last_report) {
+    finish(status, last_report);
     if (status->is_asking) client_abandon(status->model->client, &status->call);
     daemon_trace_rings_fini(&status->trace_rings);
     uv_close((uv_handle_t *)&status->interval, on_closed);

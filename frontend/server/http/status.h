@@ -17,8 +17,9 @@ struct status;
 /* Asks nothing of the worker until the first request. The model must outlive it. */
 struct status *status_open(uv_loop_t *loop, const struct model *model);
 
-/* Fails the requests that wait. The memory is freed when the loop next runs. */
-void status_close(struct status *status);
+/* Gives the requests that wait `last_report`, which it releases, or if that is NULL, an error. The
+ * memory is freed when the loop next runs. */
+void status_close(struct status *status, json_t *last_report);
 
 /* Answers the exchange, which must be able to wait. */
 void status_report(struct status *status, struct exchange *exchange);

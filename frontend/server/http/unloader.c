@@ -14,7 +14,7 @@ struct unloader {
     unsigned n_holds;
     uv_timer_t timer;
     struct client_call call;
-    bool is_calling;
+    bool is_calling, is_unloaded;
 };
 
 static void on_idle(uv_timer_t *timer);
@@ -39,6 +39,7 @@ static void on_unloaded(struct client_call *call) {
         return;
     }
     unloader->n_unloads++;
+    unloader->is_unloaded = unloader->n_holds == 0;
     malloc_trim(0);
     log_note("unloaded the model after %" PRIu64 " s without a request", unloader->idle_s);
 }
@@ -75,6 +76,7 @@ void unloader_close(struct unloader *unloader) {
 
 void unloader_hold(struct unloader *unloader) {
     unloader->n_holds++;
+    unloader->is_unloaded = false;
     uv_timer_stop(&unloader->timer);
 }
 
@@ -85,4 +87,8 @@ void unloader_release(struct unloader *unloader) {
 
 uint64_t unloader_n_unloads(const struct unloader *unloader) {
     return unloader->n_unloads;
+}
+
+bool unloader_is_unloaded(const struct unloader *unloader) {
+    return unloader->is_unloaded;
 }

@@ -20,5 +20,6 @@ void unloader_hold(struct unloader *unloader);
 void unloader_release(struct unloader *unloader);
 
 uint64_t unloader_n_unloads(const struct unloader *unloader);
+bool unloader_is_unloaded(const struct unloader *unloader); /* by it, and not used since */
 
 #endif
