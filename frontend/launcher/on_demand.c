@@ -14,6 +14,7 @@
 #include "frontend/launcher/daemons.h"
 #include "frontend/launcher/listing.h"
 #include "frontend/launcher/models.h"
+#include "frontend/launcher/prefixes.h"
 #include "frontend/launcher/signals.h"
 #include "shared/ipc/launch_proto.h"
 #include "shared/ipc/socket.h"
@@ -84,6 +85,7 @@ static int check_folder(const char *path, struct err *err) {
 
 int on_demand_init(struct on_demand *on_demand, struct options *options, struct err *err) {
     if (is_given(options->models_dir) && check_folder(options->models_dir.text, err) < 0) return -1;
+    if (prefixes_keep_in_memory(options, err) < 0) return -1;
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return err_sys(err, "cannot make a socket");

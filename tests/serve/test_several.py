@@ -247,6 +247,27 @@ def test_a_model_is_unloaded_after_its_requests_and_takes_no_new_ones(ntx, zoo):
         assert server.metrics()["unloads_total"] == 3
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_prefixes_outlast_an_unloading_and_stay_their_models_own(ntx, tmp_path, architecture):
+    (tmp_path / "models").mkdir()
+    for seed, name in enumerate(NAMES[:2]):
+        TinyModel(architecture=architecture, seed=seed).write(tmp_path / f"models/{name}.gguf")
+    prompt = [3 + i % 250 for i in range(1000)]
+
+    def answer(name):
+        found = server.complete(prompt, model=name, max_tokens=4, logprobs=1)
+        assert loaded(server) == [name]
+        return found["choices"], found["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with Server(ntx, "--models-dir", tmp_path / "models", *GREEDY, "--vram", "24M") as server:
+        first = {name: answer(name) for name in NAMES[:2]}
+        for name, (choices, n_cached) in first.items():
+            again, n_found = answer(name)
+            assert (again, n_cached) == (choices, 0)
+            assert n_found >= 0.95 * len(prompt)
+    assert not ntx.cache.exists() or not list(ntx.cache.rglob("*"))
+
+
 def test_a_client_that_gives_up_waiting_unloads_nothing(ntx, zoo):
     with serve(ntx, zoo, *ROOM_FOR_ONE) as server:
         ask(server, "bee")
