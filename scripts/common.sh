@@ -191,16 +191,19 @@ make_value() {
 
 make_venv() {
     [[ -e $1/complete ]] && "$1/bin/python" -c '' && return
-    say "installing tests/requirements.txt into $1"
+    say "installing $2 into $1"
     logged "$cache/venv.log" python3 -m venv --clear "$1"
-    logged "$cache/venv.log" "$1/bin/pip" install -r "$top/tests/requirements.txt"
+    logged "$cache/venv.log" "$1/bin/pip" install -r "$top/$2" "${@:3}"
     touch "$1/complete"
 }
+
+# venv_folder NAME REQUIREMENTS: another one whenever the pins or Python change.
+venv_folder() { echo "$cache/$1-$({ python3 -V && cat "$top/$2"; } | sha256sum | head -c 12)"; }
 
 # Puts the pinned Python packages and their programs first on PATH.
 use_venv() {
     local venv
-    venv=$cache/venv-$({ python3 -V && cat "$top/tests/requirements.txt"; } | sha256sum | head -c 12)
-    locked "$cache" make_venv "$venv"
+    venv=$(venv_folder venv tests/requirements.txt)
+    locked "$cache" make_venv "$venv" tests/requirements.txt
     PATH=$venv/bin:$PATH
 }

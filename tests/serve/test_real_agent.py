@@ -1,4 +1,6 @@
-"""A real model does a task through each API. Each step needs the result of the one before."""
+"""A real model does a task through each API. Each step needs the result of the one before.
+
+The test ends after the third call, since SmolLM2-1.7B never answers in words: it starts over."""
 
 import json
 import os
