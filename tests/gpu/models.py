@@ -18,11 +18,24 @@ NTX_TEST_TRACE                                    where to keep the 70B's trace
 NTX_TEST_LARGE_BACKEND                            cuda, or cpu to try the tests on a small model
 """
 
+import atexit
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
 
 def model_in(variable):
-    """The path in the variable. Without one, the test skips."""
-    return os.environ.get(variable) or pytest.skip(f"{variable} names no model")
+    """The model in the variable, linked into a folder of its own, where no smaller one drafts for
+    it unasked. Without one, the test skips."""
+    path = Path(os.environ.get(variable) or pytest.skip(f"{variable} names no model")).absolute()
+    folder = Path(tempfile.mkdtemp(prefix="ntx-model-"))
+    atexit.register(shutil.rmtree, folder)
+    folder.chmod(0o755)  # some tests run as another user
+    shards = path.name.split("-00001-of-")[0] + "-0"
+    for each in path.parent.iterdir():
+        if each == path or each.name.startswith(("mtp-", shards)):
+            (folder / each.name).symlink_to(each)
+    return str(folder / path.name)

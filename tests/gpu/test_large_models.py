@@ -117,9 +117,9 @@ def test_rates_on_an_h100(run, setup, rate, least):
 
 
 def test_unloading_gives_back_the_vram(ntx):
-    model = os.environ.get("NTX_TEST_LARGE_8B")
-    if not model or BACKEND != "cuda":
-        pytest.skip("this needs a GPU, and a model in NTX_TEST_LARGE_8B")
+    model = model_in("NTX_TEST_LARGE_8B")
+    if BACKEND != "cuda":
+        pytest.skip("this needs a GPU")
     with serving(ntx, model, "--backend", BACKEND) as worker:
         weight_bytes, loaded = worker.describe()["weight_bytes"]["vram"], vram_in_use()
         worker.unload()

@@ -9,13 +9,11 @@ import os
 import signal
 import time
 
-import pytest
-
+from tests.gpu.models import model_in
 from tests.restart.rig import pids
 from tests.support.programs import TIMEOUT_S, wait_until
 from tests.support.users import NOBODY, assert_unprivileged, needs_root
 
-MODEL = os.environ.get("NTX_TEST_LARGE_70B")
 BACKEND = os.environ.get("NTX_TEST_LARGE_BACKEND", "cuda")
 VRAM = f"{os.environ.get('NTX_TEST_LARGE_VRAM_GIB', 24)}G"
 USER = ("--user", NOBODY.pw_name)
@@ -31,13 +29,12 @@ def timed(times, name):
 
 
 @needs_root
-@pytest.mark.skipif(not MODEL, reason="NTX_TEST_LARGE_70B names no model")
 def test_a_frontend_is_killed_and_restarted(ntx, capsys):
-    times = {}
+    model, times = model_in("NTX_TEST_LARGE_70B"), {}
     with contextlib.ExitStack() as daemons:
         with timed(times, "up_s"):
             placement = "--backend", BACKEND, "--vram", VRAM, "--cpu-share", 0, "-c", 4096
-            daemons.enter_context(ntx.up(MODEL, *placement, *USER))
+            daemons.enter_context(ntx.up(model, *placement, *USER))
         before = ntx.json("status")
         assert before["plan"]["weight_bytes"]["ram"] > 0
         assert before["ioserver"]["uid"] == 0
