@@ -23,9 +23,10 @@ def ask_as(server, uid, address="127.0.0.1"):
     """A socket belongs to whoever made it."""
     with server.connect() as connection:
         connection.close()
+        host = address.encode()  # a str needs a codec, whose file the other user may not read
         os.seteuid(uid)
         try:
-            connection.sock = socket.create_connection((address, server.port))
+            connection.sock = socket.create_connection((host, server.port))
         finally:
             os.seteuid(0)
         connection.request("POST", TEXT, json.dumps({"prompt": PIN, "max_tokens": 0}))
