@@ -16,7 +16,7 @@ FLAGS = (
     "--no-sandbox",  # which root and containers cannot have
     "--disable-dev-shm-usage",
 )
-KEY_CODES = {"Enter": 13, "Escape": 27}
+KEY_CODES = {"Enter": 13, "Escape": 27, "ArrowUp": 38, "ArrowDown": 40}
 SHIFT = 8
 
 
@@ -148,7 +148,8 @@ class Tab:
 
     def press(self, key, modifiers=0):
         fields = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key], "modifiers": modifiers}
-        self.call("Input.dispatchKeyEvent", type="keyDown", text=chr(KEY_CODES[key]), **fields)
+        text = "\r" if key == "Enter" else ""
+        self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **fields)
         self.call("Input.dispatchKeyEvent", type="keyUp", **fields)
 
     def requests(self):

@@ -10,8 +10,9 @@ import subprocess
 
 import pytest
 
-from tests.cli.models import Control
+from tests.cli.models import Control, write_scripted
 from tests.page.browser import SHIFT
+from tests.serve.conftest import WITH_TEMPLATE
 from tests.serve.server import CHAT, CPU, Server
 from tests.support.places import SOURCE
 from tests.support.programs import TIMEOUT_S, wait_until
@@ -123,6 +124,34 @@ def test_a_key_is_asked_for_until_it_is_right(browser, scripted):
         tab.load()
         tab.wait_for("#advice", "bottleneck")
         assert [r["url"] for r in tab.requests() if "sesame" in r["url"]] == []
+
+
+def test_a_choice_among_models_loads_only_the_one_that_is_asked(browser, ntx, tmp_path):
+    def options():
+        return tab.evaluate("[...document.querySelector('#model').options].map(o => o.text)")
+
+    odd = "b<b>é & #1+"
+    for name, word in {"ant": "Ant.", odd: "Bee."}.items():
+        write_scripted(tmp_path / f"{name}.gguf", [word, EOS], metadata=WITH_TEMPLATE)
+    with (
+        Server(ntx, "--models-dir", tmp_path, "-t", 0, *CPU) as server,
+        browser.open(url(server)) as tab,
+    ):
+        assert f"open {url(server).removesuffix('/')}\n" in server.log()
+        tab.wait_for("#advice", "not loaded")
+        assert options() == ["ant", odd]
+        tab.evaluate("document.querySelector('#model').focus()")
+        tab.press("ArrowDown")
+        assert ask(tab, "Who?") == "Bee."
+        tab.wait_for("#advice", "bottleneck")
+        assert wait_until(lambda: options() == ["ant", f"{odd} (loaded)"]), options()
+
+        tab.evaluate("document.querySelector('#model').focus()")
+        tab.press("ArrowUp")
+        tab.wait_for("#advice", "not loaded")
+        tab.load()
+        assert ask(tab, "And you?") == "Ant."
+        assert [text.split(" · ")[0] for text in tab.texts("footer small")] == [odd, "ant"]
 
 
 def test_what_a_model_says_stays_text_and_fetches_nothing(browser, scripted):

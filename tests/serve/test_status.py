@@ -11,11 +11,12 @@ OF_THE_SERVER = {"device_name", "generated_tok_s", "choices_running", "choices_w
 
 
 def test_it_is_the_commands_report_without_processes_paths_or_text(ntx, small_model):
-    with ntx.up(small_model, *CPU), Server(ntx) as server:
+    with ntx.up(small_model, "--draft-model", small_model, *CPU), Server(ntx) as server:
         server.complete("a secret", max_tokens=3)
         report, expected = server.get("/status").json, ntx.json("status")
     assert report.keys() == expected.keys() - {"frontends"} | OF_THE_SERVER
-    assert report["plan"] == expected["plan"] | {"model": "small.gguf"}
+    draft = expected["plan"]["draft"] | {"path": "small.gguf"}
+    assert report["plan"] == expected["plan"] | {"model": "small.gguf", "draft": draft}
     for daemon in ("ioserver", "gpuworker"):
         assert report[daemon].keys() == expected[daemon].keys() - OF_PROCESSES
     assert report["gpuworker"]["passes"] == expected["gpuworker"]["passes"] > 0

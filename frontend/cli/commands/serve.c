@@ -127,6 +127,7 @@ static int announce(const struct serve *serve, struct err *err) {
     const char *url = serve->listener.url;
     if (!serve->listener.is_loopback && !serve->access.key)
         log_note("anyone who can reach this machine may use the model; --api-key limits that");
+    log_note("to chat and see what limits the speed, open %s", url);
     if (serve->model) {
         log_note("serving %s at %s/v1", serve->model->name, url);
     } else {

@@ -64,13 +64,21 @@ static void finish(struct status *status, json_t *report) {
     status->is_measuring = false;
 }
 
+/* A client has no business with the server's folders. */
+static void replace_paths(json_t *plan, const struct model *model) {
+    json_object_set_new(plan, "model", field_of_bytes(span_of(model->name)));
+    const char *slash = strrchr(client_model(model->client)->draft_name, '/');
+    if (slash)
+        json_object_set_new(json_object_get(plan, "draft"), "path",
+                            field_of_bytes(span_of(slash + 1)));
+}
+
 static json_t *new_report(struct status *status) {
     const struct model *model = status->model;
     status->after.model = *client_model(model->client);
     usage_between(&status->usage, &status->before, &status->after);
     json_t *report = report_json_without_processes(&status->usage);
-    json_object_set_new(json_object_get(report, "plan"), "model",
-                        field_of_bytes(span_of(model->name)));
+    replace_paths(json_object_get(report, "plan"), model);
     struct generator_load load = generator_load(model->generator);
     double n_tokens = (double)(model->totals.generated_tokens - status->tokens_before);
     /* clang-format off */

@@ -11,6 +11,7 @@ const MEAN_LENGTH = 10;
 
 const TIERS = ["storage", "ram", "vram"];
 const LIMITED_BY = { storage: "reads", link: "link", cpu: "ram", compute: "vram" };
+const DRAFTS = { mtp: "its MTP layer", self: "its own layers" };
 const STATES = {
   computing: "computing",
   waiting_for_link: "waiting for the link",
@@ -94,7 +95,8 @@ function drawFacts({ plan, gpuworker, pass_ms, pass_tokens }) {
     pass_ms && ["A pass", `${figure(pass_ms)} ms for ${pass_tokens.toFixed(1)} tokens`],
     ["KV cache", `${count(kv_used_tokens)} tokens in use, ${count(kv_idle_tokens)} kept`],
     ["Context", `${count(plan.ctx_size)} tokens`],
-    plan.draft_bytes && ["Draft", size(plan.draft_bytes)],
+    plan.draft_bytes &&
+      ["Draft", `${plan.draft.path ?? DRAFTS[plan.draft.kind]}, ${size(plan.draft_bytes)}`],
     plan.skipped_layers.length && ["Skipped", `${plan.skipped_layers.length} layers`],
   ]);
 }
