@@ -13,6 +13,11 @@
 #define IDLE_NS (10 * MS)    /* with no pass for so long, nobody is decoding */
 #define FLUSH_NS (8000 * MS) /* the launcher kills a worker that takes 10 s to exit */
 
+/* A reply is held until its prompt is on disk, but no longer than a part of the prompt's own time,
+ * within these bounds. The second is well below the time in which a sequence counts as stalled. */
+#define LEAST_HOLD_NS (100 * MS)
+#define MOST_HOLD_NS (1000 * MS)
+
 enum {
     /* While passes run, saving takes at most this part of their time. A GPU reads a prompt about
      * so many times as slowly as it copies the keys and values out. */
@@ -31,6 +36,9 @@ struct disk_tier {
     struct job_list opens;
     enum { RESTORE_NONE, RESTORE_RUNNING, RESTORE_ABORTED, RESTORE_DONE } restore;
     uint64_t restore_start_ns, n_restored_tokens;
+
+    struct job_list held;
+    uint64_t held_until_ns; /* the earliest of their limits */
 
     uint64_t pass_ns, pass_end_ns; /* of the latest pass */
     int64_t credit_ns;             /* for saving; negative after a large copy */
@@ -111,8 +119,18 @@ static uint64_t save_due_ns(const struct disk_tier *t) {
     return t->credit_ns > 0 ? 0 : max_u64(t->pass_end_ns + IDLE_NS, t->blocked_until_ns);
 }
 
+static uint64_t release_due_ns(const struct disk_tier *t) {
+    if (!t->held.first) return UINT64_MAX;
+    return is_saving(t) ? t->held_until_ns : 0;
+}
+
 uint64_t disk_tier_due_ns(const struct disk_tier *t) {
-    return disk_tier_has_opens(t) ? 0 : save_due_ns(t);
+    if (!t) return UINT64_MAX;
+    return t->opens.first ? 0 : min_u64(save_due_ns(t), release_due_ns(t));
+}
+
+bool disk_tier_has_jobs(const struct disk_tier *t) {
+    return t && (t->opens.first || t->held.first);
 }
 
 /* Debts are carried over and savings are not, so no pause is much longer than its pass's share. */
@@ -142,13 +160,9 @@ bool disk_tier_take(struct disk_tier *t, struct job *open) {
     return true;
 }
 
-bool disk_tier_has_opens(const struct disk_tier *t) {
-    return t && t->opens.first;
-}
-
 /* Restoring shares the time evenly with passes, as reading the prompt would have. */
 struct job *disk_tier_restore(struct disk_tier *t) {
-    if (!disk_tier_has_opens(t)) return NULL;
+    if (!t || !t->opens.first) return NULL;
     struct job *job = t->opens.first;
     if (t->restore == RESTORE_ABORTED) {
         t->restore = RESTORE_NONE;
@@ -203,15 +217,41 @@ void disk_tier_offer(struct disk_tier *t, struct sequence *seq, bool is_closing)
                 &(struct prefix_query){cursor->scope, seq->tokens, .n_tokens = n_tokens});
 }
 
+bool disk_tier_hold(struct disk_tier *t, struct job *step) {
+    const struct sequence *seq = step->seq;
+    const struct prefix_cursor *cursor = cache_cursor(step->seq);
+    bool ends_prompt =
+        step->request.step.n_nodes && !seq->is_drafted && seq->n_offered >= cursor->n_prompt &&
+        seq->n_committed + seq->n_pending - step->request.step.n_nodes < cursor->n_prompt;
+    if (!is_saving(t) || !ends_prompt || cursor->n_prompt < cursor->n_resumed + OFFER_TOKENS)
+        return false;
+    uint64_t now = now_ns(), hold_ns = (now - seq->opened_ns) / SAVING_DIVISOR;
+    uint64_t until_ns = now + min_u64(max_u64(hold_ns, LEAST_HOLD_NS), MOST_HOLD_NS);
+    t->held_until_ns = t->held.first ? min_u64(t->held_until_ns, until_ns) : until_ns;
+    job_push(&t->held, step);
+    return true;
+}
+
+void disk_tier_release(struct disk_tier *t, struct job_list *finished) {
+    for (struct job *job; t && (job = job_pop(&t->held));) job_push(finished, job);
+}
+
 /* On credit it waits for the drive, since the next chance is a whole pass away. */
-bool disk_tier_save(struct disk_tier *t) {
+static void save(struct disk_tier *t) {
     uint64_t start_ns = now_ns();
-    if (start_ns < save_due_ns(t)) return false;
     bool is_on_credit = t->credit_ns > 0;
     uint64_t until_ns = start_ns + (is_on_credit ? (uint64_t)t->credit_ns : SLICE_NS);
     if (!saver_work(t->saver, cache_pool(t->kv->cache), until_ns, is_on_credit))
         t->blocked_until_ns = now_ns() + SLICE_NS;
     t->credit_ns = is_on_credit ? t->credit_ns - (int64_t)(now_ns() - start_ns) : 0;
+}
+
+bool disk_tier_save(struct disk_tier *t, struct job_list *finished) {
+    if (!t) return false;
+    bool is_due = now_ns() >= save_due_ns(t);
+    if (is_due) save(t);
+    if (now_ns() < release_due_ns(t)) return is_due;
+    disk_tier_release(t, finished);
     return true;
 }
 
@@ -223,5 +263,6 @@ struct job_list disk_tier_abandon(struct disk_tier *t) {
     if (!t) return (struct job_list){0};
     disk_tier_let_go(t);
     t->is_abandoned = true;
+    disk_tier_release(t, &t->opens);
     return job_take_all(&t->opens);
 }

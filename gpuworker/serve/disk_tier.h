@@ -20,6 +20,7 @@ int disk_tier_attach(struct disk_tier *tier, struct kv_budget *target, struct er
 
 /* When disk_tier_restore or disk_tier_save next has something to do, or UINT64_MAX. */
 uint64_t disk_tier_due_ns(const struct disk_tier *tier);
+bool disk_tier_has_jobs(const struct disk_tier *tier);
 void disk_tier_note_pass(struct disk_tier *tier, uint64_t pass_ns);
 void disk_tier_stats(const struct disk_tier *tier, struct work_stats *stats);
 
@@ -27,7 +28,6 @@ void disk_tier_stats(const struct disk_tier *tier, struct work_stats *stats);
 
 /* Takes a WORK_OPEN whose prompt may have been saved, or returns false. */
 bool disk_tier_take(struct disk_tier *tier, struct job *open);
-bool disk_tier_has_opens(const struct disk_tier *tier);
 
 /* Works for a while. Returns an open whose prefix is in the tree by now, or NULL. Its pages are
  * held until the next call of disk_tier_let_go, which should follow the opening. */
@@ -41,14 +41,21 @@ bool disk_tier_let_go(struct disk_tier *tier);
 /* After each pass of a sequence of the target's, and before it is closed. */
 void disk_tier_offer(struct disk_tier *tier, struct sequence *seq, bool is_closing);
 
-/* Works for as long as it may, and returns false if it was not due. */
-bool disk_tier_save(struct disk_tier *tier);
+/* Takes a step that has its reply, if that ends a long prompt which is not all on disk yet. So a
+ * prompt that has been answered outlasts a crash, unless the drive is slow or the engine busy: the
+ * steps must be released before a pass, which could keep them for long. */
+bool disk_tier_hold(struct disk_tier *tier, struct job *step);
+void disk_tier_release(struct disk_tier *tier, struct job_list *finished);
+
+/* Works for as long as it may, and adds the steps that it need no longer hold to `finished`.
+ * Returns false if it was not due. */
+bool disk_tier_save(struct disk_tier *tier, struct job_list *finished);
 
 /* Saves the rest, for a few seconds at most. */
 void disk_tier_flush(struct disk_tier *tier);
 
 /* After a failure of the device or a pass, which may have spoiled the state: it saves no more.
- * Returns the opens that it had. */
+ * Returns the jobs that it had. */
 struct job_list disk_tier_abandon(struct disk_tier *tier);
 
 #endif

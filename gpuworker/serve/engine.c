@@ -183,7 +183,7 @@ static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_l
     *taken_ns = now_ns();
     atomic_store_explicit(&e->has_mail, false, memory_order_relaxed);
     bool goes_on =
-        !e->is_stopping || jobs->first || work_ns != UINT64_MAX || disk_tier_has_opens(s->disk);
+        !e->is_stopping || jobs->first || work_ns != UINT64_MAX || disk_tier_has_jobs(s->disk);
     uv_mutex_unlock(&e->lock);
     return goes_on;
 }
@@ -197,6 +197,8 @@ static void linger(struct engine *e) {
 
 static void run_pass(struct engine *e, struct scheduler *s) {
     struct err err;
+    disk_tier_release(s->disk, &s->finished);
+    if (s->finished.first) publish(e, s);
     if (scheduler_run_pass(s, &err) < 0) set_broken(e, &err);
     publish(e, s);
     if (dismiss_needless_draft(e, s)) publish(e, s);
@@ -213,7 +215,7 @@ static void serve(struct engine *e, struct scheduler *s) {
         publish(e, s);
         bool is_pass_due = now_ns() >= scheduler_due_ns(s);
         if (is_pass_due) run_pass(e, s);
-        if (disk_tier_save(s->disk)) publish(e, s); /* while the frontend samples */
+        if (disk_tier_save(s->disk, &s->finished)) publish(e, s); /* while the frontend samples */
         if (is_pass_due && scheduler_due_ns(s) == UINT64_MAX) linger(e);
     }
 }

@@ -135,6 +135,13 @@ static uint64_t cache_ram_bytes(const struct settings *settings, uint64_t host_b
                : min_u64(host_bytes, settings->cache_ram_bytes);
 }
 
+/* A --cache-ram that is given bounds checkpoints too, but for those on their way to the disk. */
+static uint32_t n_recent(const struct settings *settings, enum state_kind kind) {
+    if (kind == STATE_PAGED) return RECENT_PREFIXES;
+    bool is_bounded = settings->cache_ram_bytes != WORK_SIZE_AUTO && !settings->cache_disk_bytes;
+    return is_bounded ? 0 : RECENT_CHECKPOINTS;
+}
+
 static struct page_limits limits_of(const struct kv_budget *k, enum state_kind kind,
                                     struct runner_kv_room room) {
     const struct runner *r = k->runner;
@@ -144,9 +151,7 @@ static struct page_limits limits_of(const struct kv_budget *k, enum state_kind k
         .n_frames = most_frames(r->kv_tokens, kind),
         .n_spare =
             store_frames_within(loan->store, sub_or_zero(room.spare_bytes, others_bytes(loan))),
-        .n_recent = kind == STATE_PAGED                              ? RECENT_PREFIXES
-                    : r->settings->cache_ram_bytes == WORK_SIZE_AUTO ? RECENT_CHECKPOINTS
-                                                                     : 0,
+        .n_recent = n_recent(r->settings, kind),
     };
     /* In one memory, spilling would only add a copy. Elsewhere, half of the spare room stays clear
      * for other state, which could not have it without moving weights. */

@@ -93,7 +93,7 @@ static int answer(struct scheduler *s, struct lane *lane, struct job *job, struc
         memcpy(job->logits + first * row_bytes, rows, count * row_bytes);
     }
     job->seq->answered_ns = job->seq->active_ns = now_ns();
-    return finish(s, job);
+    return disk_tier_hold(s->disk, job) ? 0 : finish(s, job);
 }
 
 /* Sequences */
@@ -222,7 +222,7 @@ static int open_sequence(struct scheduler *s, struct kv_budget *kv, struct job *
     struct sequence *seq = cache_open(kv->cache, job->owner, prompt, &index, err);
     if (!seq) return -1;
     seq->rank = job->rank;
-    seq->active_ns = now_ns();
+    seq->opened_ns = seq->active_ns = now_ns();
     job->reply.opened.sequence = sequence_id(s, kv->role, index);
     job->reply.opened.n_cached = seq->n_committed;
     job->reply.opened.ticket = job->rank.ticket;
@@ -539,8 +539,8 @@ void scheduler_fail_all(struct scheduler *s, const struct err *err) {
         for (struct job *job; (job = job_pop(&lane->stepping));) refuse(s, job, err);
     }
     for (struct job *job; (job = job_pop(&s->waiting));) refuse(s, job, err);
-    struct job_list opens = disk_tier_abandon(s->disk);
-    for (struct job *job; (job = job_pop(&opens));) refuse(s, job, err);
+    struct job_list jobs = disk_tier_abandon(s->disk);
+    for (struct job *job; (job = job_pop(&jobs));) refuse(s, job, err);
 }
 
 /* Memory */
@@ -586,7 +586,7 @@ int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) 
 }
 
 int scheduler_clear(struct scheduler *s, struct err *err) {
-    if (n_all_open(s) || s->waiting.first || disk_tier_has_opens(s->disk))
+    if (n_all_open(s) || s->waiting.first || disk_tier_has_jobs(s->disk))
         return err_set(err, EBUSY, "%u sequences are open", n_all_open(s));
     disk_tier_flush(s->disk);
     scheduler_fini(s);

@@ -50,6 +50,7 @@ struct sequence {
 
     /* The scheduler's. */
     struct rank rank;
+    uint64_t opened_ns;
     uint64_t active_ns;   /* when it was opened, or last answered */
     uint64_t answered_ns; /* when its last step was, or 0 */
     uint32_t n_offered;   /* its tokens when it was last offered for saving */

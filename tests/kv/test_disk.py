@@ -2,11 +2,13 @@
 and whatever is wrong with a file makes it a miss."""
 
 import contextlib
+import fcntl
 import os
 import resource
 import shutil
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -122,6 +124,18 @@ def test_restored_state_has_the_bits_of_the_kept_one(ntx, models, kind, kv_type,
     with cached(ntx, models[kind], *options, size=0, backend=backend) as worker:
         ask(worker, PROMPT[:690], marks=[70, 10 * PAGE])
         assert_same_bits(restored, go_on(worker))
+
+
+def test_a_stuck_disk_delays_no_answer_for_long(ntx, models, folder):
+    with cached(ntx, models["paged"]) as worker:
+        with (folder / "ntx-prefixes.ledger").open("r+") as ledger:
+            fcntl.lockf(ledger, fcntl.LOCK_EX)  # every write waits for it
+            _, expected = ask(worker, TOKENS[:2000], n_rows=1)
+            assert_same_bits(ask(worker, TOKENS[:2000], n_rows=1)[1], expected)
+            assert worker.stats()["is_saving"]
+            assert not records(folder)
+        await_saving(worker)
+        assert len(records(folder)) == 2000 // PAGE
 
 
 def test_nothing_is_written_unasked(ntx, models):
@@ -286,6 +300,21 @@ def test_prompts_that_come_together_are_restored_once(ntx, models):
         for step in steps:
             assert_same_bits(step(), expected)
         assert worker.stats()["restored_tokens"] == len(PROMPT) - 1
+
+
+@pytest.mark.parametrize("kind", ["paged", "windowed", "recurrent"])
+def test_restoring_competes_for_a_small_cache(ntx, models, kind):
+    prompts = [TOKENS[: 100 * (i % 2)] + TOKENS[1000 + i :][: 200 + 30 * i] for i in range(8)]
+
+    def answer(prompt):
+        return server.complete(prompt, max_tokens=40, temperature=0, logprobs=1)["choices"]
+
+    options = *CPU, "-c", 640, "--cache-ram", 0, "--cache-disk", "256M"
+    with ntx.up(models[kind], *options), Server(ntx) as server:
+        expected = [answer(prompt) for prompt in prompts]
+    with ntx.up(models[kind], *options), Server(ntx) as server, ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(answer, prompts * 3)) == expected * 3
+        assert ntx.json("status", "--interval", 0.01)["gpuworker"]["restored_tokens"] > 0
 
 
 def test_over_http_only_what_may_be_reused_is_saved(ntx, models, folder):
