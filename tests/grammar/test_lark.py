@@ -78,6 +78,8 @@ def test_llguidances_counts(plain):
     [
         ('start: a\n\na: "(" a ")" | "x"', 'line 3, at "a": recursion'),
         ("start: b", "not defined"),
+        ("", "not defined"),
+        ('| "a"', "colon"),
         ('a: "x"', '"start": it is not defined'),
         ('start: "x"\nstart: "y"', "twice"),
         ('start: "x', "not closed"),

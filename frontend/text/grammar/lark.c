@@ -19,7 +19,7 @@ struct lark_word {
 };
 
 struct lark {
-    struct buffer words; /* each statement ends in a WORD_END */
+    struct buffer words; /* each statement lies between two of WORD_END */
     json_t *definitions; /* by name: the index of its first word, or an imported expression */
     struct buffer ignored;
     struct buffer *out;
@@ -112,15 +112,16 @@ static int64_t read_word(const struct lark *lark, struct span rest, struct lark_
 /* A line that begins with | goes on from the last. */
 static void add_word(struct lark *lark, struct lark_word word) {
     size_t count = LIST_COUNT(&lark->words, struct lark_word);
-    bool is_first =
-        !count || LIST_ITEMS(&lark->words, struct lark_word)[count - 1].kind == WORD_END;
+    bool is_first = LIST_ITEMS(&lark->words, struct lark_word)[count - 1].kind == WORD_END;
     if (is_first && word.kind == WORD_END) return;
-    if (is_first && count && word.kind == '|') lark->words.size -= sizeof word;
+    if (is_first && count > 1 && word.kind == '|') lark->words.size -= sizeof word;
     LIST_PUSH(&lark->words, word);
 }
 
 static int read_words(struct lark *lark, struct span text) {
     uint32_t line = 1;
+    struct lark_word start = {WORD_END, span_of("")};
+    LIST_PUSH(&lark->words, start);
     for (size_t at = 0; at < text.size;) {
         struct span rest = span_slice(text, at, text.size);
         if (rest.data[0] == '#' || span_starts_with(rest, span_of("//"))) {
@@ -341,8 +342,8 @@ static int read_definition(struct lark *lark, const struct lark_word *word) {
 /* It takes two rounds, since an %ignore may name what is defined after it. */
 static int read_statements(struct lark *lark, bool wants_ignored) {
     const struct lark_word *word = LIST_ITEMS(&lark->words, struct lark_word);
-    for (size_t i = 0; i < LIST_COUNT(&lark->words, struct lark_word); i++) {
-        if (i > 0 && word[i - 1].kind != WORD_END) continue;
+    for (size_t i = 1; i < LIST_COUNT(&lark->words, struct lark_word); i++) {
+        if (word[i - 1].kind != WORD_END) continue;
         struct lark_place place = {&word[i], .name = span_of(""), .is_terminal = true};
         int status = 0;
         if (!take(&place.word, '%')) {
