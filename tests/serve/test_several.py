@@ -214,7 +214,9 @@ def test_models_that_share_memory_cannot_outgrow_it_together(ntx, zoo):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35moe", "gpt-oss"])
-def test_a_model_that_is_cut_to_its_need_keeps_its_place_and_its_answers(ntx, folder, architecture):
+def test_a_model_that_is_cut_to_its_need_keeps_its_place_and_its_answers(
+    ntx, folder, architecture, backend
+):
     TinyModel(architecture=architecture).write(folder / "first.gguf")
     question = {"model": "first", "prompt": list(range(3, 300)), "max_tokens": 8, "logprobs": 1}
 
@@ -223,7 +225,8 @@ def test_a_model_that_is_cut_to_its_need_keeps_its_place_and_its_answers(ntx, fo
         plan = server.get("/status?model=first").json["plan"]
         return plan["kv_tokens"], (choices, plan["weight_bytes"], plan["ctx_size"])
 
-    with Server(ntx, "--models-dir", folder, *GREEDY, "-c", 320, "--vram", "1G") as server:
+    options = "--backend", backend, "--threads", 1, "-t", 0, "-c", 320, "--vram", "4G"
+    with Server(ntx, "--models-dir", folder, *options) as server:
         kv_tokens, alone = look()
         ask(server, "ant")
         assert loaded(server) == ["ant", "first"]
