@@ -120,7 +120,7 @@ static void add_word(struct lark *lark, struct lark_word word) {
 
 static int read_words(struct lark *lark, struct span text) {
     uint32_t line = 1;
-    struct lark_word start = {WORD_END, span_of("")};
+    struct lark_word start = {.kind = WORD_END, .text = span_of("")};
     LIST_PUSH(&lark->words, start);
     for (size_t at = 0; at < text.size;) {
         struct span rest = span_slice(text, at, text.size);
