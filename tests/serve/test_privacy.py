@@ -3,12 +3,15 @@
 import json
 import os
 import socket
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.cli.models import Control
 from tests.serve.agent import say
 from tests.serve.server import CHAT, CPU, MESSAGES, RESPONSES, TEXT, Server, read_response
+from tests.support.build import IS_SANITIZED
 from tests.support.tiny import EOS
 from tests.support.users import NOBODY, needs_root
 
@@ -51,6 +54,16 @@ def test_another_user_shares_no_prefix_with_the_owner(ntx, small_model, host):
         for uid in (NOBODY.pw_uid, NOBODY.pw_uid - 1):
             assert [ask_as(server, uid), ask_as(server, uid)] == [0, n_prompt - 1]
         assert ask_as(server, 0) == n_prompt - 1
+
+
+@needs_root
+@pytest.mark.skipif(IS_SANITIZED, reason="sanitizers take over send themselves")
+def test_nor_where_the_kernel_cannot_tell_users_apart(ntx, small_model, tmp_path):
+    library, source = tmp_path / "without_diag.so", Path(__file__).with_name("without_diag.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    with Server(ntx, "-m", small_model, *CPU, env={"LD_PRELOAD": library}) as server:
+        assert [ask_as(server, 0), ask_as(server, NOBODY.pw_uid)] == [0, 0]
+        assert server.log().count("tcp_diag") == 1
 
 
 def test_the_clients_of_a_proxy_share_none(small):

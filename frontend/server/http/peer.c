@@ -87,7 +87,8 @@ static uint64_t salt_of_connection(int fd, int code) {
     static bool has_told;
     if (!has_told && code != ENOENT)
         log_note("cannot tell which user a connection is from (%s), so cached prompts are reused "
-                 "only within a connection; ntx needs AF_NETLINK sockets for that",
+                 "only within a connection; ntx needs AF_NETLINK sockets and the kernel's module "
+                 "tcp_diag for that",
                  strerror(code));
     has_told |= code != ENOENT;
     uint64_t cookie[2] = {now_ns(), (uint64_t)getpid()};
@@ -104,6 +105,8 @@ uint64_t peer_salt(int fd) {
     uint32_t uid = 0;
     int code = find_user(&peer, &own, &uid);
     if (code == 0) return uid == geteuid() ? 0 : salt_add(0, "user", BYTES_OF(uid));
+    /* A kernel without tcp_diag says ENOENT of every socket, even of ours. */
+    if (code == ENOENT && find_user(&own, &peer, &uid) == ENOENT) code = EPROTONOSUPPORT;
     if (code != ENOENT && is_local(&peer, &own)) return salt_of_connection(fd, code);
     return salt_add(0, "host", BYTES_OF(peer.ip));
 }
