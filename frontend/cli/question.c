@@ -1,7 +1,9 @@
 #include "frontend/cli/question.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "frontend/cli/outcome.h"
@@ -25,13 +27,20 @@ char *question_read(const struct options *options, size_t *size, struct err *err
     return text;
 }
 
+/* A slow program, as in `make | ntx chat -p ...`, may not have written anything yet. */
+static bool may_hold_text(int fd) {
+    int n_waiting = 0;
+    if (!isatty(fd) && ioctl(fd, FIONREAD, &n_waiting) == 0 && n_waiting > 0) return true;
+    struct stat file;
+    bool is_pipe = fstat(fd, &file) == 0 && S_ISFIFO(file.st_mode);
+    return is_pipe && poll(&(struct pollfd){fd, POLLIN, 0}, 1, 0) == 0;
+}
+
 void question_note_unread(const struct options *options) {
     const char *file = options->file.text;
     bool is_elsewhere = file ? strcmp(file, "/dev/stdin") != 0 : is_given(options->prompt);
-    int n_waiting = 0;
-    if (is_elsewhere && !isatty(STDIN_FILENO) && ioctl(STDIN_FILENO, FIONREAD, &n_waiting) == 0 &&
-        n_waiting > 0)
-        log_note("the text on standard input was not read; %s",
+    if (is_elsewhere && may_hold_text(STDIN_FILENO))
+        log_note("standard input was not read; %s",
                  file ? "-f - reads it in place of the file"
-                      : "add -f - to put it before that of -p");
+                      : "add -f - to put its text before that of -p");
 }

@@ -9,7 +9,7 @@
 char *question_read(const struct options *options, size_t *size, struct err *err);
 
 /* -p or -f leaves standard input to others, such as a `while read` loop, but not in silence. Call
- * it last, so that a slow program before us in a pipeline has had time to write. */
+ * it last, so that a program before us in a pipeline has had time to end without any text. */
 void question_note_unread(const struct options *options);
 
 #endif

@@ -33,6 +33,12 @@ def test_unread_input_is_told_of_and_left_to_the_shells_loop(ntx, model, command
     assert result.stderr.count("-f -") == 1
 
 
+def test_so_is_a_pipe_whose_writer_is_slow(ntx, model):
+    with ntx.start("chat", "-m", model, "-p", "why?") as process:
+        assert process.stderr.read().count(b"-f -") == 1
+    assert "-f -" not in ntx.ok("chat", "-m", model, "-p", "why?").stderr
+
+
 def test_so_it_is_beside_a_file(ntx, model, tmp_path):
     (tmp_path / "text").write_text("some text")
     with ntx.up(model):

@@ -72,6 +72,13 @@ def assert_refused(result, *words, status=(1, 2)):
     return lines[0]
 
 
+def _ended_pipe():
+    """One that is closed only after a program starts may look to it as if text were to come."""
+    reader, writer = os.pipe()
+    os.close(writer)
+    return open(reader, "rb")
+
+
 def _shm_names():
     return {path.name for path in Path("/dev/shm").glob("*ntx*")}
 
@@ -113,7 +120,10 @@ class Ntx:
 
     def run(self, *args, input=b"", timeout_s=TIMEOUT_S, binary=False, **options):
         """A CompletedProcess with any status. Unless `binary`, its output must be valid UTF-8."""
-        with self.start(*args, **options) as process:
+        with (
+            _ended_pipe() as ended,
+            self.start(*args, **({} if input else {"stdin": ended}) | options) as process,
+        ):
             data = input.encode() if isinstance(input, str) else input
             try:
                 outputs = process.communicate(data if process.stdin else None, timeout_s)
