@@ -180,7 +180,9 @@ def test_the_makers_sampling_is_the_default(ntx, hub, settings, options):
     assert options in ntx.ok("run", "-m", path, "-p", "a", "-n", 1, "-v", "--backend", "cpu").stderr
 
 
-@pytest.mark.parametrize("setting", [{"num_beams": 4}, {"suppress_tokens": [5]}, {"top_p": 2}])
+@pytest.mark.parametrize(
+    "setting", [{"num_beams": 4}, {"suppress_tokens": [5]}, {"guidance_scale": 3}, {"top_p": 2}]
+)
 def test_sampling_that_cannot_be_kept_is_named(ntx, hub, setting):
     hub.files = with_generation(Repository(), **setting)
     assert_refused(ntx.run("pull", NAME), "generation_config.json", *setting, status=1)
@@ -235,6 +237,37 @@ def test_metadata(ntx, hub):
 def test_chat_template_file_comes_first(ntx, hub):
     path = convert(ntx, hub, Repository().files() | {"chat_template.jinja": b"{{ own }}\n"})
     assert metadata(path)["tokenizer.chat_template"] == "{{ own }}\n"
+
+
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_the_template_for_tools_is_kept(ntx, hub, is_in_file):
+    repo, files = Repository(), {}
+    if is_in_file:
+        files = {
+            "chat_template.jinja": b"plain",
+            "additional_chat_templates/tool_use.jinja": b"calls",
+        }
+    else:
+        named = {"tool_use": "calls", "default": "plain"}
+        repo.settings["chat_template"] = [{"name": k, "template": v} for k, v in named.items()]
+    path = convert(ntx, hub, repo.files() | files)
+    request = {"messages": [{"role": "user", "content": "a"}]}
+    tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+    for body, expected in (request, "plain"), (request | tools, "calls"):
+        assert ntx.ok("template", "-m", path, input=json.dumps(body)).stdout == expected
+
+
+def test_tokens_that_only_the_settings_add(ntx, hub):
+    repo = Repository()
+    first = repo.config["vocab_size"] - 3
+    repo.settings["added_tokens_decoder"] = {
+        first: {"content": "<turn>", "special": True},
+        first + 1: {"content": "<think>", "special": False},
+    }
+    path = convert(ntx, hub, repo.files())
+    assert tokenize(ntx, path, "<turn><think>") == [first, first + 1]
+    types = metadata(path)["tokenizer.ggml.token_type"][first:]
+    assert types == [TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED]
 
 
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <float.h>
+#include <math.h>
 
 #include "frontend/hub/files.h"
 #include "shared/util.h"
@@ -9,13 +10,30 @@
 static int check_supported(const json_t *generation, struct err *err) {
     static const struct {
         const char *name;
-        double neutral;
+        double neutral; /* NAN if no number is */
     } others[] = {
-        {"num_beams", 1},        {"typical_p", 1},         {"epsilon_cutoff", 0},
-        {"eta_cutoff", 0},       {"penalty_alpha", 0},     {"no_repeat_ngram_size", 0},
-        {"presence_penalty", 0}, {"frequency_penalty", 0}, {"min_length", 0},
-        {"min_new_tokens", 0},   {"suppress_tokens", 0},   {"begin_suppress_tokens", 0},
-        {"bad_words_ids", 0},    {"sequence_bias", 0},     {"stop_strings", 0},
+        {"num_beams", 1},
+        {"typical_p", 1},
+        {"top_h", NAN},
+        {"epsilon_cutoff", 0},
+        {"eta_cutoff", 0},
+        {"penalty_alpha", 0},
+        {"guidance_scale", 1},
+        {"dola_layers", NAN},
+        {"no_repeat_ngram_size", 0},
+        {"presence_penalty", 0},
+        {"frequency_penalty", 0},
+        {"encoder_repetition_penalty", 1},
+        {"encoder_no_repeat_ngram_size", 0},
+        {"exponential_decay_length_penalty", NAN},
+        {"min_length", 0},
+        {"min_new_tokens", 0},
+        {"suppress_tokens", NAN},
+        {"begin_suppress_tokens", NAN},
+        {"bad_words_ids", NAN},
+        {"force_words_ids", NAN},
+        {"sequence_bias", NAN},
+        {"stop_strings", NAN},
     };
     for (size_t i = 0; i < ARRAY_SIZE(others); i++) {
         const json_t *value = json_given(generation, others[i].name);

@@ -46,14 +46,26 @@ static bool is_byte_token(const char *text) {
            strcmp(text + 5, ">") == 0;
 }
 
-static int set_added_token(struct converted_vocab *v, const json_t *id, const json_t *added,
-                           struct err *err) {
-    const char *text = json_text(added, "content");
+static enum token_type type_of_added(const struct converted_vocab *v, const json_t *added) {
+    if (v->scheme.is_sentencepiece &&
+        json_text_is(v->model, "unk_token", json_text(added, "content")))
+        return UNKNOWN;
     bool is_control =
         json_is_true(json_given(added, "special")) || json_is_true(json_given(added, "control"));
-    enum token_type type = is_control ? CONTROL : USER_DEFINED;
-    if (v->scheme.is_sentencepiece && json_text_is(v->model, "unk_token", text)) type = UNKNOWN;
-    return set_token(v, id, text, type, err);
+    return is_control ? CONTROL : USER_DEFINED;
+}
+
+/* Transformers also adds the tokens that only tokenizer_config.json lists. */
+static void gather_from_settings(struct converted_vocab *v) {
+    const char *key;
+    json_t *added;
+    json_object_foreach(json_object_get(v->settings, "added_tokens_decoder"), key, added) {
+        int64_t id;
+        const char *text = json_text(added, "content");
+        if (*text && parse_int(key, 0, v->count - 1, &id, &(struct err){0}) == 0 &&
+            !v->tokens[id].text)
+            v->tokens[id] = (struct token){.text = text, .type = type_of_added(v, added)};
+    }
 }
 
 static int gather_tokens(struct converted_vocab *v, struct err *err) {
@@ -67,8 +79,11 @@ static int gather_tokens(struct converted_vocab *v, struct err *err) {
     const json_t *added = json_given(v->tokenizer, "added_tokens");
     for (size_t i = 0; i < json_array_size(added); i++) {
         value = json_array_get(added, i);
-        if (set_added_token(v, json_given(value, "id"), value, err) < 0) return -1;
+        if (set_token(v, json_given(value, "id"), json_text(value, "content"),
+                      type_of_added(v, value), err) < 0)
+            return -1;
     }
+    gather_from_settings(v);
     return 0;
 }
 
@@ -241,18 +256,31 @@ static void write_specials(const struct converted_vocab *v, struct header *heade
     header_add_bool(header, "tokenizer.ggml.add_space_prefix", v->scheme.add_space_prefix);
 }
 
-static int write_chat_template(const struct convert_source *source, const struct converted_vocab *v,
-                               struct header *header, struct err *err) {
+/* A template is in a file of its own, or else in the settings: alone, or in a list of named ones.
+ */
+static int write_template(const struct convert_source *source, const struct converted_vocab *v,
+                          const char *name, const char *file_name, const char *key,
+                          struct header *header, struct err *err) {
     char *file = NULL;
-    if (source_read_text(source, "chat_template.jinja", &file, err) < 0) return -1;
+    if (source_read_text(source, file_name, &file, err) < 0) return -1;
     const json_t *setting = json_given(v->settings, "chat_template");
-    const char *template = file ? file : json_string_value(setting);
+    const char *template = file;
+    if (!template && strcmp(name, "default") == 0) template = json_string_value(setting);
     for (size_t i = 0; !template && i < json_array_size(setting); i++)
-        if (json_text_is(json_array_get(setting, i), "name", "default"))
+        if (json_text_is(json_array_get(setting, i), "name", name))
             template = json_text(json_array_get(setting, i), "template");
-    if (template) header_add_string(header, "tokenizer.chat_template", template);
+    if (template) header_add_string(header, key, template);
     free(file);
     return 0;
+}
+
+static int write_templates(const struct convert_source *source, const struct converted_vocab *v,
+                           struct header *header, struct err *err) {
+    if (write_template(source, v, "default", "chat_template.jinja", "tokenizer.chat_template",
+                       header, err) < 0)
+        return -1;
+    return write_template(source, v, "tool_use", "additional_chat_templates/tool_use.jinja",
+                          "tokenizer.chat_template.tool_use", header, err);
 }
 
 static int write_tokenizer(struct converted_vocab *v, struct header *header, struct err *err) {
@@ -284,7 +312,7 @@ int vocab_write(const struct convert_source *source, const json_t *config, const
     int result = read_files(source, &v, err);
     if (result == 0 && write_tokenizer(&v, header, err) < 0)
         result = err_wrap(err, "tokenizer.json");
-    if (result == 0) result = write_chat_template(source, &v, header, err);
+    if (result == 0) result = write_templates(source, &v, header, err);
     json_decref(v.settings);
     json_decref(v.tokenizer);
     free(v.tokens);
