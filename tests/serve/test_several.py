@@ -250,6 +250,22 @@ def test_a_model_is_unloaded_after_its_requests_and_takes_no_new_ones(ntx, zoo):
         assert server.metrics()["unloads_total"] == 3
 
 
+def test_of_two_busy_models_one_drains_to_the_end(ntx, zoo):
+    with serve(ntx, zoo, *ROOM_FOR_TWO) as server, contextlib.ExitStack() as later:
+        ask(server, "cat")  # so that its need is known
+        with endless_stream(server, "ant"):
+            with endless_stream(server, "ant"):
+                later.enter_context(endless_stream(server, "bee"))
+                first = later.enter_context(short_request(server, "cat"))
+                await_waiting(server, "cat")
+                second = later.enter_context(short_request(server, "ant"))
+                await_waiting(server, "ant")
+            server.await_metrics(choices_running=2)
+            assert b"ntx_choices_waiting 1\n" in server.get("/metrics?model=ant").body
+        assert read_response(first).json["choices"][0]["text"] == " cat"
+        assert read_response(second).json["choices"][0]["text"] == " ant"
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 def test_prefixes_outlast_an_unloading_and_stay_their_models_own(ntx, tmp_path, architecture):
     (tmp_path / "models").mkdir()

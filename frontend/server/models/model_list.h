@@ -22,7 +22,7 @@ struct model_entry {
     enum model_progress progress;
     bool is_loaded; /* it has served, and has not been stopped since */
     unsigned n_users;
-    uint64_t used_ns; /* when it was started, or a request last began or ended on it */
+    uint64_t used_ns; /* when it was started, or a request last began on it, or all had ended */
     void *attachment; /* for the registry's watcher */
 
     /* And of past ones. */

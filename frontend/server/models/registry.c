@@ -83,10 +83,8 @@ void registry_acquire(struct registry *registry, struct lease *lease) {
 void registry_release(struct registry *registry, struct lease *lease) {
     if (!lease->is_waiting && !lease->is_using) return;
     if (lease->is_waiting) TAILQ_REMOVE(&registry->waiting, lease, link);
-    if (lease->is_using) {
-        lease->entry->n_users--;
-        lease->entry->used_ns = now_ns();
-    }
+    /* A model that is draining has to stay the least recently used, or two would take turns. */
+    if (lease->is_using && --lease->entry->n_users == 0) lease->entry->used_ns = now_ns();
     lease->is_waiting = lease->is_using = false;
     wake(&registry->host);
 }
