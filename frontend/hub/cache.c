@@ -106,6 +106,17 @@ int cache_publish(const struct cache *cache, const char *finished, const char *n
     return result;
 }
 
+struct hub_files cache_list_unfinished(const char *repo) {
+    char *work = cache_folder("work", repo);
+    struct hub_files names = work ? files_in(work) : (struct hub_files){0}, paths = {0};
+    for (size_t i = 0; i < names.count; i++)
+        if (path_has_suffix(names.paths[i], ".part"))
+            files_add(&paths, xasprintf("%s/%s", work, names.paths[i]));
+    hub_files_fini(&names);
+    free(work);
+    return paths;
+}
+
 void cache_set_default(const struct cache *cache, const char *name) {
     char *draft = xasprintf("%s/default", cache->work);
     FILE *file = fopen(draft, "we");

@@ -29,6 +29,9 @@ int cache_check_space(const struct cache *cache, uint64_t needed_bytes, struct e
 int cache_publish(const struct cache *cache, const char *finished, const char *name,
                   struct err *err);
 
+/* The paths of the repository's unfinished downloads. Only the lock's holder may touch them. */
+struct hub_files cache_list_unfinished(const char *repo);
+
 /* Remembering is best effort: without it, the server is asked again. The caller frees the name. */
 void cache_set_default(const struct cache *cache, const char *name);
 char *cache_get_default(const char *repo);

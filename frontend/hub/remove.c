@@ -197,9 +197,8 @@ static int remove_at(const char *location, const char *root, const char *repo,
     return status;
 }
 
-int remove_model(const char *name, const struct hub_options *options, struct removal *removal,
-                 struct err *err) {
-    *removal = (struct removal){0};
+static int remove_finished(const char *name, const struct hub_options *options,
+                           struct removal *removal, struct err *err) {
     char *path = find_path(name, err);
     if (!path) return -1;
     char *folder = cache_models_folder(), *root = folder ? realpath(folder, NULL) : NULL;
@@ -213,5 +212,45 @@ int remove_model(const char *name, const struct hub_options *options, struct rem
     free(root);
     free(folder);
     free(path);
+    return status;
+}
+
+/* Without any, it makes no folder for a lock. */
+static int remove_unfinished(const char *repo, const struct hub_options *options,
+                             struct removal *removal, struct err *err) {
+    struct hub_files files = cache_list_unfinished(repo);
+    struct cache cache;
+    int status = files.count ? cache_open(&cache, repo, options, err) : 0;
+    if (files.count && status == 0) {
+        for (size_t i = 0; status == 0 && i < files.count; i++)
+            status = remove_file(files.paths[i], removal, err);
+        cache_close(&cache);
+    }
+    hub_files_fini(&files);
+    return status;
+}
+
+/* The ORG/REPO of a well-formed hf: name, or NULL. */
+static char *repo_named(const char *name) {
+    if (!hub_has_prefix(name, HF_PREFIX)) return NULL;
+    name += strlen(HF_PREFIX);
+    char *repo = xasprintf("%.*s", (int)strcspn(name, ":"), name);
+    if (catalog_is_repo(repo)) return repo;
+    free(repo);
+    return NULL;
+}
+
+int remove_model(const char *name, const struct hub_options *options, struct removal *removal,
+                 struct err *err) {
+    *removal = (struct removal){0};
+    char *repo = repo_named(name);
+    int status = remove_finished(name, options, removal, err);
+    bool is_absent = status < 0 && err->code == ENOENT;
+    bool is_whole_repo = status == 0 && repo && strcmp(name + strlen(HF_PREFIX), repo) == 0;
+    if (repo && (is_absent || is_whole_repo)) {
+        status = remove_unfinished(repo, options, removal, err);
+        if (removal->files.count == 0) status = -1; /* and `err` still says that it is absent */
+    }
+    free(repo);
     return status;
 }

@@ -11,6 +11,10 @@ struct removal {
 
 /* `name` is as for hub_resolve, but must leave no choice. Nothing is deleted if the model lies
  * outside the cache, or if another listed model needs one of its files, as through a symbolic link.
+ *
+ * A repository's unfinished downloads go if an hf: name fits no model, or has no QUANT. So removing
+ * one variant to make room for another does not lose what has come of that.
+ *
  * The caller ends `removal->files` either way. */
 int remove_model(const char *name, const struct hub_options *options, struct removal *removal,
                  struct err *err);

@@ -7,6 +7,7 @@ import pytest
 
 from tests.hub.mock_hub import NAME
 from tests.hub.test_names import add_to_ollama, listed, write
+from tests.hub.test_pull import PART, leave_part
 from tests.support.programs import assert_refused
 from tests.support.tiny import TinyModel, shard_paths
 
@@ -28,6 +29,24 @@ def test_a_pulled_model_goes_and_can_be_pulled_again(ntx, hub, repo, model):
     assert_refused(ntx.run("rm", NAME), "not on this machine", status=1)
     assert hub.requests == []
     assert ntx.json("pull", NAME)["path"] == path
+
+
+def test_unfinished_downloads_go_unless_another_variant_is_named(ntx, hub, repo, model):
+    def removed_bytes(name):
+        return ntx.json("rm", name)["freed_bytes"]
+
+    hub.files = {"m-Q4_K_M.gguf": model}
+    leave_part(ntx, hub)
+    write(repo / "m-Q8_0.gguf", model)
+    assert removed_bytes(f"{NAME}:Q8_0") == len(model)
+    assert_refused(ntx.run("rm", "hf:org/../org/repo"), status=1)
+    assert removed_bytes(f"{NAME}:Q4_K_M") == PART
+    assert_refused(ntx.run("rm", NAME), "not on this machine", status=1)
+
+    write(ntx.cache / "v1/work/org/repo/converted.part", b"GGUF")
+    write(repo / "m-Q8_0.gguf", model)
+    assert removed_bytes(NAME) == len(model) + 4
+    assert not list(ntx.cache.rglob("*.part"))
 
 
 def test_a_name_must_leave_no_choice(ntx, repo, model):
