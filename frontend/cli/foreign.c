@@ -14,6 +14,8 @@ static const char use_vram[] = "ntx places the weights by itself, so leave it ou
                                "share of the GPU, give --vram SIZE";
 static const char use_caches[] = "ntx keeps the most used experts in VRAM by itself, so leave it "
                                  "out; to limit its caches, give --vram SIZE and --ram SIZE";
+static const char use_cache_disk[] = "give --cache-disk SIZE to keep prompts across restarts, and "
+                                     "--cache-dir DIR to say where";
 static const char one_gpu[] = "ntx uses one GPU, which --device N chooses";
 static const char no_sampler[] = "ntx lacks this sampler; it has the penalties, --top-k, --top-p, "
                                  "--min-p and --temp, in that order";
@@ -36,6 +38,7 @@ const struct foreign_option foreign_options[] = {
     {"-cmoe --cpu-moe", NULL, REFUSED, use_caches},
     {"-fitt --fit-target", ANY, REFUSED, "give --vram-reserve SIZE, such as 512M"},
     {"-cram", ANY, REFUSED, "give --cache-ram SIZE, such as 8G"},
+    {"--list-devices", NULL, REFUSED, "`ntx doctor` lists the GPUs"},
     {"-mg --main-gpu", ANY, RENAMED, "--device"},
     {"-sm --split-mode", "none", IGNORED},
     {"-sm --split-mode -ts --tensor-split -dev --rpc", ANY, REFUSED, one_gpu},
@@ -49,13 +52,21 @@ const struct foreign_option foreign_options[] = {
      "--load-mode --numa --prio --poll -fitc --fit-ctx --cache-reuse -ctxcp --ctx-checkpoints",
      ANY, IGNORED},
 
+    /* Saved prompts */
+    {"--prompt-cache --slot-save-path", ANY, REFUSED, use_cache_disk},
+    {"--prompt-cache-all --prompt-cache-ro", NULL, REFUSED, use_cache_disk},
+    {"--cache-prompt", NULL, IGNORED},
+    {"--no-cache-prompt", NULL, REFUSED, "give \"cache_prompt\": false in a request"},
+    {"-sps --slot-prompt-similarity --swa-checkpoints -cms --checkpoint-min-step", ANY, IGNORED},
+
     /* Drafts */
     {"--spec-draft-model", ANY, RENAMED, "--draft-model"},
     {"--spec-draft-n-max --draft --draft-n --draft-max", ANY, RENAMED, "--draft-k"},
     {"--spec-type", "none", RENAMED, "--no-spec"},
     {"--spec-type --spec-draft-n-min --draft-min --spec-draft-p-min --draft-p-min -ngld "
-     "--spec-draft-ngl --gpu-layers-draft -ctkd -ctvd", ANY, IGNORED},
-    {"-hfd --hf-repo-draft --spec-draft-hf", ANY, REFUSED, "give -md hf:ORG/REPO[:QUANT]"},
+     "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft -ctkd -ctvd --cache-type-k-draft "
+     "--cache-type-v-draft -devd --device-draft -cd --ctx-size-draft", ANY, IGNORED},
+    {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", ANY, REFUSED, "give -md hf:ORG/REPO[:QUANT]"},
 
     /* The model */
     {"-hfr", ANY, RENAMED, "--hf-repo"},
@@ -75,6 +86,7 @@ const struct foreign_option foreign_options[] = {
     {"--chat-template", ANY, REFUSED, use_template},
     {"--context-shift", NULL, REFUSED,
      "ntx never shifts a context; `ntx chat` leaves out the oldest messages, and -c N gives room"},
+    {"--keep", ANY, IGNORED},
     {"-e --escape", NULL, REFUSED, "ntx takes a prompt as it is; in bash, write $'one\\ntwo'"},
     {"-sysf --system-prompt-file", ANY, REFUSED, "give --system \"$(cat FILE)\""},
     {"-cnv --conversation -no-cnv --no-conversation -st --single-turn --interactive", NULL,
@@ -100,12 +112,16 @@ const struct foreign_option foreign_options[] = {
     {"--sleep-idle-seconds", "-1", IGNORED},
     {"--sleep-idle-seconds", ANY, RENAMED, "--idle-unload"},
     {"--keepalive", ANY, REFUSED, "give --idle-unload SECONDS to `ntx serve`, or use `ntx up`"},
+    {"--models-max", ANY, REFUSED, "ntx loads as many models as fit in --vram SIZE and --ram SIZE"},
+    {"-to --timeout", ANY, IGNORED},
     {"--api-key-file", ANY, REFUSED, "set NTX_API_KEY"},
     {"--ssl-key-file --ssl-cert-file", ANY, REFUSED, "ntx has no TLS; put a proxy before it"},
-    {"--metrics --no-slots --webui --no-webui --ui --no-ui", NULL, IGNORED},
+    {"--metrics --slots --no-slots --webui --no-webui --ui --no-ui", NULL, IGNORED},
 
     /* The terminal */
     {"--log-disable", NULL, RENAMED, "--quiet"},
+    {"--log-verbose", NULL, RENAMED, "--verbose"},
+    {"-lv --verbosity --log-verbosity", ANY, REFUSED, "give -v for more, or -q for less"},
     {"--log-file", ANY, REFUSED, "ntx logs to standard error; add 2>FILE"},
     {"-co --color --log-colors", SWITCH, IGNORED},
     {"-co --color --no-display-prompt --simple-io --no-perf --log-timestamps", NULL, IGNORED},

@@ -50,6 +50,8 @@ COMMANDS = [
         ("-ngl 0", ["--backend cpu"]),
         ("-ngl", ["-ngl needs a value"]),
         ("ps", ["ntx status"]),
+        ("--prompt-cache a.bin", ["--prompt-cache", "--cache-disk"]),
+        ("serve --slot-save-path slots", ["--slot-save-path", "--cache-disk", "--cache-dir"]),
         ("-ctk q8_0", ["-ctv", "--kv-type q8_0"]),
         ("-ctk q8_0 -ctv f16", ["one type"]),
         ("-ctk f16 -ctv f16 --kv-type q8_0", ["one type"]),
