@@ -13,11 +13,20 @@ struct worker {
     struct server *server;
 };
 
+/* The target checks every guess, so a draft's bytes cannot make an answer wrong. */
+static void excuse_unasked_drafts(struct io_client *io, const struct settings *settings) {
+    struct model_sources from = settings->sources;
+    uint32_t first =
+        from.companion && settings->mtp != SETTINGS_MTP_ON ? from.companion : from.first_candidate;
+    if (first) io_make_optional(io, first);
+}
+
 static int start(struct worker *w, uv_loop_t *loop, const struct settings *settings,
                  struct err *err) {
     if (trace_ring_open(err) < 0) return -1;
     w->io = io_connect(settings->ioserver_address, err);
     if (!w->io) return -1;
+    excuse_unasked_drafts(w->io, settings);
     w->models = models_read(w->io, settings->sources, err);
     if (w->models) w->server = server_open(loop, settings, w->io, w->models, err);
     return w->server ? 0 : -1;

@@ -23,6 +23,7 @@
 #include "shared/ipc/io_proto.h"
 #include "shared/ipc/socket.h"
 #include "shared/ipc/trust.h"
+#include "shared/model/gguf.h"
 #include "shared/util.h"
 
 /* Anyone may take a name in the abstract namespace, so ours must not be guessable. */
@@ -177,17 +178,28 @@ static bool is_word(struct setting setting, const char *word) {
     return is_given(setting) && strcmp(setting.text, word) == 0;
 }
 
+/* The ioserver does not start if it cannot open one of its files. */
+static bool is_readable(const char *companion) {
+    struct err err;
+    struct gguf *header = gguf_read_file(companion, &err);
+    bool is_read = header != NULL;
+    if (!is_read) log_note("going on without the model's MTP layer: %s", err.text);
+    gguf_free(header);
+    return is_read;
+}
+
 /* The worker decides which of these to use, if any. A benchmark's random prompts would say nothing
  * about a small model that nobody has named. */
 static void offer_drafts(struct daemons *daemons, const struct options *options,
                          const struct hub_files *model, int source) {
+    bool wants_mtp = is_word(options->draft_model, "mtp");
     char *companion = companion_find(model->paths[0]);
-    if (companion) {
+    if (companion && (wants_mtp || is_readable(companion))) {
         child_add(&daemons->ioserver, companion);
         child_add_number(&daemons->worker, "--companion-source", source++);
-        free(companion);
     }
-    if (is_word(options->draft_model, "mtp") || options->command == COMMAND_BENCH) return;
+    free(companion);
+    if (wants_mtp || options->command == COMMAND_BENCH) return;
     struct hub_files candidates =
         candidates_find(model, (size_t)sub_or_zero(IO_MAX_SOURCES, (uint64_t)source));
     add_files(&daemons->ioserver, &candidates);

@@ -33,7 +33,8 @@ struct call {
 struct io_client {
     struct channel *channel;
     struct io_source sources[IO_MAX_SOURCES];
-    uint32_t n_sources;
+    uint32_t n_sources, first_optional;
+    struct err *read_failures[IO_MAX_SOURCES]; /* the first of each optional source, or NULL */
     uint64_t available_at_start, available_now;
     _Atomic uint64_t read_bytes;
     int trace_ring_fd;
@@ -105,6 +106,19 @@ static void take_piece(struct io_client *io, const struct call *call) {
     atomic_fetch_add_explicit(&io->read_bytes, call->size_bytes, memory_order_relaxed);
 }
 
+static int take_read(struct io_client *io, const struct call *call, const struct io_reply *reply,
+                     struct err *err) {
+    uint32_t source = call->read->source;
+    if (reply->has_failed && (source < io->first_optional || source >= io->n_sources))
+        return err_adopt(err, &reply->err);
+    if (reply->has_failed && !io->read_failures[source]) {
+        io->read_failures[source] = xcalloc(1, sizeof *err);
+        err_adopt(io->read_failures[source], &reply->err);
+    }
+    take_piece(io, call);
+    return 0;
+}
+
 static int send_free(struct io_client *io, uint32_t id, struct err *err) {
     return send_call(io, (struct call){.kind = IO_REGION_FREE}, (struct io_request){.region = id},
                      err);
@@ -153,10 +167,10 @@ static int take_reply(struct io_client *io, const struct io_reply *reply, int fd
     --*count_of(io, call.kind);
 
     if (call.kind == IO_REGION_NEW) return take_region(io, call.region, reply, fd, err);
+    if (call.kind == IO_READ) return take_read(io, &call, reply, err);
     if (reply->has_failed) return err_adopt(err, &reply->err);
     if (call.kind == IO_DESCRIBE) return take_description(io, reply, fd, err);
     if (call.kind == IO_SOURCE) take_source(call.source, reply);
-    if (call.kind == IO_READ) take_piece(io, &call);
     return 0;
 }
 
@@ -302,6 +316,7 @@ static int list_sources(struct io_client *io, struct err *err) {
 struct io_client *io_connect(const char *address, struct err *err) {
     struct io_client *io = xcalloc(1, sizeof *io);
     io->trace_ring_fd = -1;
+    io->first_optional = IO_MAX_SOURCES;
     io->channel = channel_connect(address, &io_protocol, err);
     if (io->channel && list_sources(io, err) == 0) return io;
     io_close(io);
@@ -312,12 +327,21 @@ void io_close(struct io_client *io) {
     if (!io) return;
     if (io->trace_ring_fd >= 0) close(io->trace_ring_fd);
     channel_close(io->channel);
+    for (uint32_t i = 0; i < io->n_sources; i++) free(io->read_failures[i]);
     free(io);
 }
 
 const struct io_source *io_sources(const struct io_client *io, uint32_t *count) {
     *count = io->n_sources;
     return io->sources;
+}
+
+void io_make_optional(struct io_client *io, uint32_t first) {
+    io->first_optional = first;
+}
+
+int io_check_source(const struct io_client *io, uint32_t source, struct err *err) {
+    return io->read_failures[source] ? err_adopt(err, io->read_failures[source]) : 0;
 }
 
 uint64_t io_memory_available(const struct io_client *io) {

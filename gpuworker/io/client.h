@@ -1,6 +1,7 @@
 /* The worker's end of the channel to the ioserver: its sources, regions of shared memory, and reads
  * from the one into the other. One thread uses a client, except where noted. After any failure
- * other than of io_regions_new, every later call fails with the same error. */
+ * other than of io_regions_new or an optional source, every later call fails with the same error.
+ */
 #ifndef NTX_GPUWORKER_IO_CLIENT_H
 #define NTX_GPUWORKER_IO_CLIENT_H
 
@@ -38,6 +39,11 @@ struct io_client *io_connect(const char *address, struct err *err);
 void io_close(struct io_client *io); /* forgets unfinished reads; free the regions first */
 
 const struct io_source *io_sources(const struct io_client *io, uint32_t *count);
+
+/* For files that the worker can do without. From now on, a read that fails in source `first` or a
+ * later one ends like any other, with arbitrary bytes. Only io_check_source tells of it. */
+void io_make_optional(struct io_client *io, uint32_t first);
+int io_check_source(const struct io_client *io, uint32_t source, struct err *err);
 
 /* What the ioserver could still reserve when the client connected: MemAvailable, or the room in its
  * cgroup if that is less. */

@@ -200,11 +200,16 @@ bool disk_tier_let_go(struct disk_tier *t) {
 
 /* Saving */
 
+/* An MTP layer keeps its state in the target's pages. */
+static bool has_spoiled_pages(const struct runner *r) {
+    return r->draft == WORK_DRAFT_MTP && runner_check_draft(r, &(struct err){0}) < 0;
+}
+
 /* Benchmarks and perplexity open their sequences without a prompt, and leave nothing of use. */
 void disk_tier_offer(struct disk_tier *t, struct sequence *seq, bool is_closing) {
     const struct prefix_cursor *cursor = cache_cursor(seq);
     if (!is_in_use(t) || cursor->pool != cache_pool(t->kv->cache) || !cursor->n_prompt ||
-        !may_outlast(cursor->scope))
+        !may_outlast(cursor->scope) || has_spoiled_pages(t->kv->runner))
         return;
     uint32_t n_tokens = is_closing
                             ? seq->n_committed + (uint32_t)min_u64(seq->n_chain, seq->n_evaluated)

@@ -64,16 +64,27 @@ static int replan(struct engine *e, struct scheduler *s, struct job *job, struct
     return runner_replan(e->runner, budgets, &(struct progress){is_load_wanted, e}, err);
 }
 
+static void check_draft(struct engine *e) {
+    struct err why;
+    if (e->runner->has_lost_draft || runner_check_draft(e->runner, &why) == 0) return;
+    log_note("going on without the draft: %s", why.text);
+    runner_give_up_draft(e->runner);
+}
+
 /* For a draft that has no open sequence. */
 static int bring_draft_back(struct engine *e, struct scheduler *s, struct err *err) {
     e->draft_used_pass = e->state.stats.passes;
-    if (scheduler_forget(s, WORK_DRAFT, err) < 0) return -1;
-    return runner_place_draft(e->runner, true, err);
+    if (runner_check_draft(e->runner, err) < 0 || scheduler_forget(s, WORK_DRAFT, err) < 0 ||
+        runner_place_draft(e->runner, true, err) < 0)
+        return -1;
+    return runner_check_draft(e->runner, err);
 }
 
 static bool should_draft_leave(const struct engine *e) {
     const struct runner *r = e->runner;
-    if (e->is_broken || !runner_is_draft_in_the_way(r)) return false;
+    if (e->is_broken) return false;
+    if (r->has_lost_draft) return runner_has_optional_draft(r);
+    if (!runner_is_draft_in_the_way(r)) return false;
     return e->state.stats.passes >= e->draft_used_pass + DRAFT_IDLE_PASSES ||
            runner_does_draft_cause_streaming(r);
 }
@@ -81,6 +92,7 @@ static bool should_draft_leave(const struct engine *e) {
 /* Returns whether it has tried, which may have ended steps of the draft. */
 static bool dismiss_needless_draft(struct engine *e, struct scheduler *s) {
     if (scheduler_n_open(s, WORK_DRAFT)) e->draft_used_pass = e->state.stats.passes;
+    check_draft(e);
     if (!should_draft_leave(e)) return false;
     struct err err;
     uint64_t start_ns = trace_begin(TRACE_LOAD);
@@ -108,8 +120,10 @@ static int load(struct engine *e, struct scheduler *s, struct err *err) {
     if (result == 0 && (result = disk_tier_attach(s->disk, &s->budgets[WORK_TARGET], err)) < 0)
         runner_unload(e->runner);
     trace_end(TRACE_LOAD, start_ns, 0);
-    if (result == 0) set_loaded(e, true);
-    return result;
+    if (result < 0) return -1;
+    check_draft(e);
+    set_loaded(e, true);
+    return 0;
 }
 
 static int unload(struct engine *e, struct scheduler *s, struct err *err) {

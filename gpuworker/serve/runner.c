@@ -246,7 +246,7 @@ static uint64_t usual_turn_bytes(const struct runner *r) {
 
 /* With the draft, with empty caches, and with copies in RAM of what a usual context displaces. */
 static int start_afresh(struct runner *r, const struct progress *progress, struct err *err) {
-    struct demand demand = with_draft(r, r->draft_ctx_size > 0);
+    struct demand demand = with_draft(r, r->draft_ctx_size > 0 || !runner_is_draft_optional(r));
     demand.budgets = r->budgets;
     r->backend->refused_bytes = 0;
     demand.kv_bytes = capacity_kv_bytes(kv_cost(r, &demand),
@@ -272,9 +272,10 @@ static int choose_capacity(const struct runner *r, struct capacity *capacity, st
 }
 
 static void adopt_context(struct runner *r, uint32_t ctx_size) {
-    r->ctx_size = r->draft_ctx_size = ctx_size;
+    r->ctx_size = ctx_size;
+    r->draft_ctx_size = r->has_lost_draft ? 0 : ctx_size;
     r->fits_without_draft = false;
-    if (!runner_is_draft_optional(r)) return;
+    if (!runner_is_draft_optional(r) || r->has_lost_draft) return;
     struct demand with = resting_demand(r, true), without = resting_demand(r, false);
     r->fits_without_draft = capacity_is_resident(&r->machine, &without);
     uint32_t n_tokens =
@@ -566,6 +567,19 @@ bool runner_is_draft_ready(const struct runner *r) {
     struct layer_set possible = runner_resident_layers(r), present = {0};
     program_mark_layers(&r->programs[WORK_DRAFT], present.has);
     return memcmp(possible.has, present.has, r->models->target->n_layers) == 0;
+}
+
+int runner_check_draft(const struct runner *r, struct err *err) {
+    if (!r->draft_file.name) return 0;
+    const struct model *draft = r->draft_file.model;
+    uint32_t source = draft ? draft->units->tensors->extent.source : r->settings->sources.companion;
+    return io_check_source(r->transfers.io, source, err);
+}
+
+void runner_give_up_draft(struct runner *r) {
+    r->has_lost_draft = true;
+    r->draft_ctx_size = 0;
+    r->n_plans++;
 }
 
 bool runner_has_optional_draft(const struct runner *r) {

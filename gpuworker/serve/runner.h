@@ -30,6 +30,7 @@ struct runner {
     struct draft_file draft_file; /* all 0 without a draft, and for the target's own layers */
     double draft_acceptance;
     uint32_t draft_ctx_size; /* below ctx_size, or even 0, only for an optional draft */
+    bool has_lost_draft;     /* its file could not be read, and draft_ctx_size stays 0 */
     bool fits_without_draft; /* the draft is optional, and the target alone would not be streamed */
     struct program programs[WORK_N_ROLES];
     struct workspace workspaces[WORK_N_ROLES]; /* these two for each role that has a cache */
@@ -119,6 +120,11 @@ struct runner_kv_room runner_kv_room(const struct runner *runner, enum work_role
 
 /* Whether the draft is loaded, and if it is the target's own, runs all the layers that it could. */
 bool runner_is_draft_ready(const struct runner *runner);
+
+/* Fails if the draft's weights are not all as in its file. Only one that nobody has asked for gets
+ * so far; after runner_give_up_draft, no plan has it. */
+int runner_check_draft(const struct runner *runner, struct err *err);
+void runner_give_up_draft(struct runner *runner);
 
 /* Whether an optional draft holds memory now. */
 bool runner_has_optional_draft(const struct runner *runner);

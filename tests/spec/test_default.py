@@ -16,7 +16,7 @@ from tests.hub.test_names import add_to_ollama
 from tests.spec.models import write_target
 from tests.support.driver import Worker, WorkerError
 from tests.support.programs import TIMEOUT_S, wait_until
-from tests.support.tiny import TinyModel
+from tests.support.tiny import TinyModel, companion_path
 
 MIB = 1 << 20
 ASSUMED = 0.7  # the acceptance of a pair without a record
@@ -237,6 +237,48 @@ def test_a_file_that_is_being_written_is_left_alone(ntx, deep, small):
     with install(ntx, small).open("r+b"):
         assert draft_of(ntx, deep, *ROOMY) == NO_DRAFT
     assert draft_of(ntx, deep, *ROOMY)["kind"] == "model"
+
+
+@pytest.mark.parametrize("kind", ["model", "mtp"])
+def test_a_draft_that_cannot_be_read_is_left_out(ntx, deep, small, tmp_path, kind):
+    if kind == "model":
+        path = trusted_draft(ntx, deep, small)
+    else:
+        hybrid = TinyModel(architecture="qwen35", n_layers=16, hidden=128, ffn=128, mtp="companion")
+        deep = hybrid.write(tmp_path / "hybrid.gguf")
+        path = companion_path(deep)
+    question = (*ANSWER, "-n", 20, "--draft-nodes", 4)
+    expected = ntx.json("-m", deep, *CPU, *question[:-2], "--no-spec")["output_ids"]
+    with ntx.up(deep, *CPU), Worker(ntx) as worker:
+        assert ntx.json("status", "--interval", 0.01)["plan"]["draft"]["kind"] == kind
+        worker.unload()
+        os.truncate(path, 100)
+        for _ in range(2):
+            assert ntx.json(*question)["output_ids"] == expected
+            worker.unload()
+        assert worker.stats()["draft_passes"] == 0
+        log = (ntx.run_dir / "ntx.log").read_text()
+    assert log.count(f"going on without the draft: {path} was cut short") == 1
+
+
+def test_a_companion_that_cannot_be_opened_is_left_out(ntx, tmp_path):
+    model = TinyModel(architecture="qwen35").write(tmp_path / "hybrid.gguf")
+    companion_path(model).symlink_to("gone")
+    assert "mtp-hybrid.gguf" in ntx.ok("-m", model, *ANSWER, "-n", 2, *CPU).stderr
+    assert ntx.run("-m", model, *ANSWER, "-n", 2, *CPU, "-md", "mtp").returncode == 1
+
+
+def test_a_draft_that_has_changed_while_it_was_unloaded_stays_so(ntx, deep, small):
+    path = trusted_draft(ntx, deep, small)
+    question = (*ANSWER, "-n", 20, "--draft-nodes", 4)
+    with ntx.up(deep, *CPU, "--vram", "1G"), Worker(ntx) as worker:
+        expected = ntx.json(*question)["output_ids"]
+        n_draft_passes = worker.stats()["draft_passes"]
+        ntx.ok("replan", "--vram", "900M")  # which unloads it
+        path.write_bytes(b"\xff" * path.stat().st_size)
+        assert [ntx.json(*question)["output_ids"] for _ in range(2)] == [expected] * 2
+        assert worker.stats()["draft_passes"] == n_draft_passes > 0
+        assert ntx.json("replan", "--vram", "1G")["draft"]["ctx_size"] == 0
 
 
 def test_one_line_says_how_to_get_a_draft_if_that_would_gain(ntx, tmp_path):

@@ -23,7 +23,9 @@ static void print_draft(const struct work_model *model) {
         printf(", %s\n", format_size(model->draft_bytes).text);
     }
     printf("           %.0f%% of its guesses should be right", 100 * model->draft_acceptance);
-    if (model->draft_ctx_size < model->ctx_size)
+    if (model->draft_ctx_size == 0)
+        printf(", but it is not in use");
+    else if (model->draft_ctx_size < model->ctx_size)
         printf("; it gives way to a context of over %u tokens", model->draft_ctx_size);
     putchar('\n');
 }
