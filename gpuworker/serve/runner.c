@@ -464,12 +464,13 @@ static int make_mixture(struct runner *r, struct err *err) {
     struct expert_cache *experts = weights_experts(r->weights);
     if (!experts) return 0;
     experts->is_fixed = settings->are_experts_fixed;
-    struct dispatch_options options = {.n_tokens = r->workspaces[WORK_TARGET].n_tokens,
-                                       .cpu = r->share ? r->share->cpu : NULL,
-                                       .split = {&r->machine.rates, settings->cpu_share, 0},
-                                       .routing = settings->routing,
-                                       .shift_position = settings->shift_position,
-                                       .stats = &r->expert_stats};
+    struct dispatch_options options = {
+        .n_tokens = r->workspaces[WORK_TARGET].n_tokens,
+        .cpu = r->share ? r->share->cpu : NULL,
+        .split = {&r->machine.rates, .fraction = settings->cpu_share},
+        .routing = settings->routing,
+        .shift_position = settings->shift_position,
+        .stats = &r->expert_stats};
     r->dispatch = dispatch_new(experts, &options, err);
     return r->dispatch ? 0 : -1;
 }
