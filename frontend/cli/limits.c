@@ -8,6 +8,7 @@
 
 /* The daemons need about 30 for a model of one file, and CUDA's driver as many again. */
 enum { LEAST_OPEN_FILES = 64 };
+enum { USUAL_OPEN_FILES = 1024 }; /* room for all the connections that a server takes */
 
 static rlim_t limit_of(int resource) {
     struct rlimit limit;
@@ -16,7 +17,7 @@ static rlim_t limit_of(int resource) {
 
 int limits_check(struct err *err) {
     struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) < 0 || limit.rlim_cur >= LEAST_OPEN_FILES) return 0;
+    if (getrlimit(RLIMIT_NOFILE, &limit) < 0 || limit.rlim_cur >= USUAL_OPEN_FILES) return 0;
     limit.rlim_cur = limit.rlim_max;
     if (limit.rlim_max >= LEAST_OPEN_FILES && setrlimit(RLIMIT_NOFILE, &limit) == 0) return 0;
     return err_set(err, EMFILE, "ntx needs at least %d open files", LEAST_OPEN_FILES);

@@ -34,14 +34,28 @@ def cpu_seconds(pid):
         return sum(map(int, stat.read().rpartition(")")[2].split()[11:13])) / 100
 
 
-def test_a_stopped_worker_is_unhealthy(ticking):
-    with ticking() as server:
-        server.complete(max_tokens=1)
-        with stopped(server.pids()["ntx-gpuworker"]):
-            for _ in range(2):
-                server.get("/health").assert_error(503, "ntx-gpuworker", code="worker_unresponsive")
-        server.complete(max_tokens=1)
-        assert server.get("/health").status == 200
+@pytest.mark.parametrize("has_several", [False, True])
+def test_a_stopped_daemon_is_unhealthy(ntx, small_model, has_several):
+    models = ("--models-dir", small_model.parent) if has_several else ("-m", small_model)
+    with Server(ntx, *models, *CPU) as server:
+        server.complete(model="small", max_tokens=1)
+        for name in ("ntx-gpuworker", "ntx-ioserver"):
+            with stopped(server.pids()[name]):
+                for _ in range(2):
+                    server.get("/health").assert_error(503, name, code="worker_unresponsive")
+            server.complete(model="small", max_tokens=1)
+            assert server.get("/health").status == 200
+
+
+def test_a_low_soft_limit_on_files_costs_no_connections(ntx, small_model):
+    with (
+        Server(ntx, "-m", small_model, *CPU, prefix=("prlimit", "--nofile=100:")) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        for _ in range(100):
+            connection = stack.enter_context(server.connect())
+            connection.request("GET", "/health")
+            assert connection.getresponse().status == 200
 
 
 @needs_real_speed

@@ -37,21 +37,17 @@ void health_refresh(struct health *health) {
     health->asked_ns = now_ns();
 }
 
-static bool is_well(const struct health *health) {
-    bool is_silent = now_ns() - health->asked_ns > HEALTH_SILENCE_MS * UINT64_C(1000000);
-    return !client_failure(health->client) && !is_silent && !is_stopped(health->stats.worker_pid);
-}
-
-void health_check(struct health *health, struct exchange *exchange) {
+int health_check(struct health *health, struct api_error *error) {
     health_refresh(health);
-    if (is_well(health)) {
-        exchange_respond_json(exchange, json_pack("{s:s}", "status", "ok"));
-        return;
-    }
-    struct api_error error;
-    api_fail(&error, HTTP_UNAVAILABLE, "worker_unresponsive", NULL,
-             "ntx-gpuworker does not answer; it may be stopped");
-    exchange_fail(exchange, &error);
+    bool is_silent = now_ns() - health->asked_ns > HEALTH_SILENCE_MS * UINT64_C(1000000);
+    const char *stalled = NULL;
+    if (client_failure(health->client) || is_silent || is_stopped(health->stats.worker_pid))
+        stalled = "ntx-gpuworker";
+    else if (is_stopped(health->stats.ioserver_pid))
+        stalled = "ntx-ioserver";
+    if (!stalled) return 0;
+    return api_fail(error, HTTP_UNAVAILABLE, "worker_unresponsive", NULL,
+                    "%s does not answer; it may be stopped", stalled);
 }
 
 const struct work_stats *health_stats(const struct health *health) {
@@ -61,7 +57,7 @@ const struct work_stats *health_stats(const struct health *health) {
 struct health *health_open(struct client *client) {
     struct health *health = xcalloc(1, sizeof *health);
     health->client = client;
-    health_refresh(health); /* for the worker's pid */
+    health_refresh(health); /* for the daemons' pids */
     return health;
 }
 

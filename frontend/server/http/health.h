@@ -1,6 +1,6 @@
 /* /health, which is the worker's too: each check asks it for its statistics, which it gives even
- * during a pass. A check does not wait for them. It fails if the worker's process is stopped,
- * or has owed a reply for HEALTH_SILENCE_MS. */
+ * during a pass. A check does not wait for them. It fails if either daemon is stopped, or the
+ * worker has owed a reply for HEALTH_SILENCE_MS. */
 #ifndef NTX_FRONTEND_SERVER_HTTP_HEALTH_H
 #define NTX_FRONTEND_SERVER_HTTP_HEALTH_H
 
@@ -14,8 +14,7 @@ struct health;
 struct health *health_open(struct client *client);
 void health_close(struct health *health);
 
-/* Answers the exchange. */
-void health_check(struct health *health, struct exchange *exchange);
+int health_check(struct health *health, struct api_error *error);
 
 /* Asks without a check, for the sake of the statistics, which are those of the latest reply. */
 void health_refresh(struct health *health);

@@ -176,6 +176,14 @@ void inquiries_fini(struct inquiries *inquiries) {
     }
 }
 
+int inquiries_check_health(const struct inquiries *inquiries, struct api_error *error) {
+    FOR_EACH_MODEL(entry, &inquiries->registry->list) {
+        if (!entry->is_loaded || client_failure(entry->instance->model->client)) continue;
+        if (health_check(((struct model_probes *)entry->attachment)->health, error) < 0) return -1;
+    }
+    return 0;
+}
+
 /* Metrics */
 
 static struct health *health_of_mixture(const struct model_entry *entry) {

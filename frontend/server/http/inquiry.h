@@ -25,6 +25,10 @@ void inquiries_add(struct inquiries *inquiries, struct exchange *exchange, enum 
 /* Answers them all with `error`. Those on the thread pool stay in the list until it lets go. */
 void inquiries_fail(struct inquiries *inquiries, const struct api_error *error);
 
+/* Fails if a loaded model has stalled. One that has failed is loaded again, and so does not count.
+ */
+int inquiries_check_health(const struct inquiries *inquiries, struct api_error *error);
+
 /* Adds the figures of the model with this name, or for NULL, of all. */
 int inquiries_add_metrics(const struct inquiries *inquiries, const char *name,
                           struct metrics *metrics, struct api_error *error);

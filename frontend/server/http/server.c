@@ -43,11 +43,10 @@ static int fail_as_stopping(struct api_error *error) {
 static int get_health(struct server *server, struct exchange *exchange, struct api_error *error) {
     if (server->config.model && server->phase == LOADING)
         return api_fail(error, HTTP_UNAVAILABLE, "loading", NULL, "the model is loading");
-    if (server->config.model)
-        health_check(server->health, exchange);
-    else /* one of several models fails alone */
-        exchange_respond_json(exchange, json_pack("{s:s}", "status", "ok"));
-    return 0;
+    int status = server->config.model ? health_check(server->health, error)
+                                      : inquiries_check_health(&server->inquiries, error);
+    if (status == 0) exchange_respond_json(exchange, json_pack("{s:s}", "status", "ok"));
+    return status;
 }
 
 /* It is left to on_body, where an exchange can wait. */
