@@ -3,10 +3,13 @@ include gpuworker/io/local.mk
 noinst_LIBRARIES += gpuworker/libworker.a
 gpuworker_libworker_a_SOURCES = \
 	gpuworker/arch/families.h \
+	gpuworker/arch/glm4moe.c \
 	gpuworker/arch/gpt_oss.c \
 	gpuworker/arch/granite.c \
 	gpuworker/arch/llama.c \
 	gpuworker/arch/load.c gpuworker/arch/load.h \
+	gpuworker/arch/minimax_m2.c \
+	gpuworker/arch/mistral3.c \
 	gpuworker/arch/models.c gpuworker/arch/models.h \
 	gpuworker/arch/published_drafts.c gpuworker/arch/published_drafts.h \
 	gpuworker/arch/qwen.c \

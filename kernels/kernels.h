@@ -142,6 +142,7 @@ struct kern_attention {
      * tokens of a chain they never fall, and none is above the token's own slot. Pages wholly below
      * all first slots of a span may be gone, and their entries in the table hold anything. */
     const uint32_t *first_slots, *host_first_slots;
+    const float *query_scales; /* [n_tokens], or NULL: factors of q, which has no norm or gates */
     /* Each head of q is followed by as many gates, whose sigmoids multiply its output: q is
      * [n_tokens][n_heads][2][head_size], and out keeps its shape. */
     uint32_t is_gated;

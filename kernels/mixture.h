@@ -11,6 +11,7 @@
 enum {
     KERN_MAX_EXPERTS = 512,
     KERN_MAX_CHOICES = 16,     /* experts for one token */
+    KERN_MAX_GROUPS = 32,      /* of experts */
     KERN_EXPERT_MULTIPLE = 32, /* of n_embd and n_ffn */
     KERN_EXPERT_ALIGN = 16,    /* of an expert's matrices, in place of KERN_ALIGN */
 };
@@ -19,6 +20,19 @@ struct kern_choice {
     uint32_t expert;
     float weight;
 };
+
+/* DeepSeek V3's way to choose. An expert's weight is the sigmoid of its score, and it is ranked by
+ * that weight plus a bias, with which training has balanced the experts' loads. */
+struct kern_sigmoid_routing {
+    /* The experts come in equal groups of at least two, each ranked by the sum of its best two.
+     * Only the best groups are chosen from, and they hold enough experts. Without groups, both 0.
+     */
+    uint32_t n_groups, n_best_groups;
+    uint32_t normalizes; /* the weights are divided by their sum, or by KERN_LEAST_SUM if more */
+    float scale;         /* and then multiplied by this */
+};
+
+#define KERN_LEAST_SUM 0x1p-14f
 
 /* Each token chooses the experts with the highest scores, router * RMSNorm(x) + bias, computed in
  * floats: falling, the lower expert first in a tie. Their weights are the softmax of those scores.
@@ -38,6 +52,9 @@ struct kern_route {
 
     const float *shared_router; /* [n_embd], or NULL if there is no shared expert to weigh */
     float *shared_weights;      /* [n_tokens]: sigmoid(shared_router * RMSNorm(x)) */
+
+    const float *rank_bias; /* [n_experts], or NULL. With it, `sigmoid` replaces the softmax. */
+    struct kern_sigmoid_routing sigmoid;
 };
 
 enum kern_expert_matrix { KERN_GATE, KERN_UP, KERN_DOWN, KERN_EXPERT_MATRICES };
@@ -81,8 +98,8 @@ struct kern_mix {
     bool is_on_host[KERN_MAX_EXPERTS]; /* that expert's rows are taken from there */
     float *y;                          /* [n_tokens][n_embd] */
 
-    /* [n_tokens][n_embd] and [n_tokens], or both NULL: a shared expert's row, which comes last. */
-    const float *shared, *shared_weights;
+    const float *shared;         /* as y, or NULL: a shared expert's row, which comes last */
+    const float *shared_weights; /* [n_tokens], or NULL for 1 */
 };
 
 #endif

@@ -13,6 +13,9 @@ static float scale_or(struct builder *b, const char *key, float otherwise) {
 void build_granite(struct builder *b) {
     struct model *m = b->model;
     struct ffn_shape ffn = ffn_read(b, FFN_DENSE | FFN_EXPERTS);
+    ffn.is_shared_ungated = true;
+    if (key_u32(b, "expert_shared_feed_forward_length", 0))
+        ffn.shared_width = key_count(b, "expert_shared_feed_forward_length", KERN_MAX_COLS, 0);
     struct attention_shape attention = attention_read(b, ROPE_ADJACENT);
     attention.qkv_biases = attention.output_bias = TENSOR_OPTIONAL;
     attention.scale = scale_or(b, "attention.scale", attention.scale);

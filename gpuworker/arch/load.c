@@ -11,10 +11,13 @@ static const struct family {
     const char *architecture;
     void (*build)(struct builder *b);
 } families[] = {
-    {"llama", build_llama},         {"qwen2", build_qwen2},         {"qwen3", build_qwen3},
-    {"qwen3moe", build_qwen3moe},   {"qwen3next", build_qwen3next}, {"qwen35", build_qwen35},
-    {"qwen35moe", build_qwen35moe}, {"gpt-oss", build_gpt_oss},     {"granite", build_granite},
-    {"granitemoe", build_granite},
+    {"llama", build_llama},         {"qwen2", build_qwen2},
+    {"qwen3", build_qwen3},         {"qwen3moe", build_qwen3moe},
+    {"qwen3next", build_qwen3next}, {"qwen35", build_qwen35},
+    {"qwen35moe", build_qwen35moe}, {"gpt-oss", build_gpt_oss},
+    {"granite", build_granite},     {"granitemoe", build_granite},
+    {"glm4moe", build_glm4moe},     {"minimax-m2", build_minimax_m2},
+    {"mistral3", build_mistral3},
 };
 
 static int read_name(const struct gguf *meta, struct gguf_str *name, struct err *err) {

@@ -14,6 +14,7 @@ struct attention_block {
     uint32_t qkv, output; /* units */
     uint32_t n_rows[N_PROJECTIONS];
     const struct vector *norm, *biases[N_PROJECTIONS], *output_bias;
+    const struct vector *norms_across[N_PROJECTIONS]; /* of Q and K, or NULL */
     const struct vector *q_norm, *k_norm, *sinks;
 };
 
@@ -46,6 +47,20 @@ static uint32_t add_state(const struct block *block, struct state_layout *layout
     return kv->n_layers++;
 }
 
+static void norm_across_heads(const struct attention_block *a, const struct forward *f,
+                              float *const *heads) {
+    for (int i = Q; i <= K; i++) {
+        struct kern_norm op = {.n_rows = f->n_tokens,
+                               .n_cols = a->n_rows[i],
+                               .x = heads[i],
+                               .gain = forward_vector(f, a->norms_across[i]),
+                               .norm_eps = f->program->model->norm_eps,
+                               .y = heads[i],
+                               .y_stride = a->n_rows[i]};
+        if (heads[i]) schedule_norm(f->schedule, a->base.layer, op);
+    }
+}
+
 /* Appends the projections from `first` on, and returns the attention that takes them. */
 static struct kern_attention project(const struct attention_block *a, struct forward *f,
                                      uint32_t slot, int first) {
@@ -57,6 +72,7 @@ static struct kern_attention project(const struct attention_block *a, struct for
     }
     qkv.n_matrices = N_PROJECTIONS - first;
     forward_matmul(f, a->qkv, qkv);
+    if (a->shape.norms_across_heads) norm_across_heads(a, f, heads);
 
     const struct model *model = f->program->model;
     const struct batch *batch = f->batch;
@@ -83,6 +99,7 @@ static struct kern_attention project(const struct attention_block *a, struct for
         .norm_eps = model->norm_eps,
         .sinks = forward_vector(f, a->sinks),
         .is_gated = a->shape.is_gated,
+        .query_scales = batch->scales_queries ? forward_input(f, batch->query_scales_at) : NULL,
     };
     op.kv.data = f->frames[kind];
     if (kind == STATE_WINDOWED) {
@@ -129,6 +146,15 @@ struct attention_shape attention_read(struct builder *b, enum rope_pairing pairi
     return s;
 }
 
+static void take_norms_across_heads(struct builder *b, struct attention_block *a) {
+    if (a->n_rows[K] % KERN_COL_MULTIPLE)
+        build_fail(b, ENOTSUP,
+                   "a norm of %u keys' values is not supported: it takes multiples of %d",
+                   a->n_rows[K], KERN_COL_MULTIPLE);
+    a->norms_across[Q] = build_vector(b, "attn_q_norm.weight", a->n_rows[Q], 1);
+    a->norms_across[K] = build_vector(b, "attn_k_norm.weight", a->n_rows[K], 1);
+}
+
 static void take_biases(struct builder *b, struct attention_block *a) {
     static const char *const roles[] = {"attn_q.bias", "attn_k.bias", "attn_v.bias"};
     if (a->shape.qkv_biases == TENSOR_ABSENT || !build_has(b, "attn_qkv.bias")) {
@@ -166,7 +192,9 @@ const struct block *add_attention(struct builder *b, uint32_t layer,
     a->norm = build_vector(b, "attn_norm.weight", n_embd, 1);
     take_biases(b, a);
     a->q_norm = build_vector_if(b, shape->head_norms, "attn_q_norm.weight", head_size, 1);
-    a->k_norm = build_vector_if(b, shape->head_norms, "attn_k_norm.weight", head_size, 1);
+    a->k_norm = build_vector_if(b, a->q_norm ? TENSOR_NEEDED : TENSOR_ABSENT, "attn_k_norm.weight",
+                                head_size, 1);
+    if (shape->norms_across_heads) take_norms_across_heads(b, a);
     a->sinks = build_vector_if(b, shape->sinks, "attn_sinks.weight", shape->n_heads, 1);
     a->output_bias = build_vector_if(b, shape->output_bias, "attn_output.bias", n_embd, 1);
     return &a->base;

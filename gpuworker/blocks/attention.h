@@ -10,6 +10,7 @@ struct attention_shape {
     uint32_t window_size; /* or 0 */
     bool is_gated;        /* each query is followed by a gate for its head's output */
     enum presence qkv_biases, output_bias, head_norms, sinks;
+    bool norms_across_heads; /* one norm of all queries, and one of all keys */
 };
 
 /* The heads that the metadata gives, with nothing added. It also reads the model's RoPE. */

@@ -59,16 +59,25 @@ struct ffn_shape ffn_read(struct builder *b, unsigned kinds) {
     struct ffn_shape shape = {.norm_role = "ffn_norm.weight"};
     if (key_u32(b, "expert_count", 0) == 0 && kinds & FFN_DENSE)
         shape.width = key_count(b, "feed_forward_length", KERN_MAX_COLS, 0);
-    else if (kinds & FFN_EXPERTS)
-        shape.width = moe_read(b);
+    else if (kinds & (FFN_EXPERTS | FFN_SIGMOID_EXPERTS))
+        moe_read(b, &shape, kinds & FFN_SIGMOID_EXPERTS);
     else
         key_refuse(b, "expert_count", "a mixture of experts in this architecture");
     return shape;
 }
 
+void ffn_read_leading_dense(struct builder *b, struct ffn_shape *shape) {
+    uint32_t count = key_u32(b, "leading_dense_block_count", 0);
+    if (count >= b->model->n_layers)
+        key_refuse(b, "leading_dense_block_count", "a mixture in which no layer has experts");
+    else
+        b->model->n_leading_dense = count;
+    if (count) shape->width = key_count(b, "feed_forward_length", KERN_MAX_COLS, 0);
+}
+
 void add_ffn(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
     static const struct block_ops ops = {.measure = measure, .emit = emit};
-    if (b->model->n_experts) {
+    if (b->model->n_experts && layer >= b->model->n_leading_dense) {
         add_moe(b, layer, shape);
         return;
     }
@@ -76,6 +85,8 @@ void add_ffn(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
     uint32_t n_embd = b->model->n_embd, width = ffn->width = shape->width;
     struct unit first = {.share = UNIT_SHARED_FIRST, .product = TRACE_GATE_UP, .n_tensors = 2};
     struct unit second = {.share = UNIT_SHARED_SECOND, .product = TRACE_DOWN, .n_tensors = 1};
+    /* In a mixture, the CPU's share is of the experts. */
+    if (b->model->n_experts) first.share = second.share = UNIT_NOT_SHARED;
     first.tensors[0] = build_take(b, "ffn_gate.weight", n_embd, width);
     first.tensors[1] = build_take(b, "ffn_up.weight", n_embd, width);
     second.tensors[0] = build_take(b, "ffn_down.weight", width, n_embd);

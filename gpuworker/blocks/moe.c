@@ -1,6 +1,7 @@
 #include "gpuworker/blocks/moe.h"
 
 #include <errno.h>
+#include <string.h>
 
 #include "gpuworker/model/keys.h"
 #include "gpuworker/pass/forward.h"
@@ -9,11 +10,11 @@ struct moe_block {
     struct block base;
     const struct model *model;
     struct ffn_shape shape;
-    const struct vector *norm, *router, *router_bias;
+    const struct vector *norm, *router, *router_bias, *rank_bias;
     const struct vector *biases[KERN_EXPERT_MATRICES];
 
     uint32_t shared_gate_up, shared_down; /* units */
-    const struct vector *shared_router;   /* NULL without a shared expert */
+    const struct vector *shared_router;   /* NULL without a shared expert that has a gate */
 };
 
 enum { CHOICE_FLOATS = sizeof(struct kern_choice) / sizeof(float) };
@@ -28,8 +29,8 @@ static size_t measure(const struct block *block, struct kern_limits *limits) {
     limits->n_experts = model->n_experts;
     limits->n_choices = model->n_choices;
     limits->n_embd = model->n_embd;
-    limits->n_expert_ffn = (uint32_t)max_u64(limits->n_expert_ffn, moe->shape.width);
-    size_t n_shared = moe->shared_router ? 1 + moe->shape.shared_width + model->n_embd : 0;
+    limits->n_expert_ffn = (uint32_t)max_u64(limits->n_expert_ffn, moe->shape.expert_width);
+    size_t n_shared = moe->shape.shared_width ? 1 + moe->shape.shared_width + model->n_embd : 0;
     return (size_t)model->n_choices * (model->n_embd + CHOICE_FLOATS) + n_shared;
 }
 
@@ -39,7 +40,7 @@ static struct kern_experts experts_in(const struct moe_block *moe, struct forwar
     struct kern_experts op = {
         .n_tokens = f->n_tokens,
         .n_embd = model->n_embd,
-        .n_ffn = moe->shape.width,
+        .n_ffn = moe->shape.expert_width,
         .n_experts = model->n_experts,
         .n_choices = model->n_choices,
         .x = f->x,
@@ -85,6 +86,8 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
         .scratch = op->scratch,
         .shared_router = forward_vector(f, moe->shared_router),
         .shared_weights = moe->shared_router ? forward_take(f, 1) : NULL,
+        .rank_bias = forward_vector(f, moe->rank_bias),
+        .sigmoid = moe->shape.sigmoid,
     };
     m.experts.choices = m.route.choices;
     m.y = f->x;
@@ -96,19 +99,19 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
 
     /* The shared expert keeps the device busy while the host sees to the misses. */
     schedule_route(f->schedule, &m);
-    if (moe->shared_router) m.shared = shared_expert(moe, f);
+    if (moe->shape.shared_width) m.shared = shared_expert(moe, f);
     schedule_mix(f->schedule, &m);
 }
 
 /* GGUF's numbers. A softmax over all scores whose chosen weights are then made to sum to 1 is the
  * same as a softmax over the chosen scores. */
-enum { GATING_UNSET = 0, GATING_SOFTMAX = 1, GATING_SOFTMAX_OF_CHOSEN = 3 };
+enum { GATING_UNSET = 0, GATING_SOFTMAX = 1, GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN = 3 };
 
-static void check_routing(struct builder *b) {
+static void check_softmax_routing(struct builder *b) {
     uint32_t function = key_u32(b, "expert_gating_func", GATING_UNSET);
     float scale = key_real(b, "expert_weights_scale", 0);
     if (key_u32(b, "expert_group_count", 0) > 1)
-        key_refuse(b, "expert_group_count", "routing by groups");
+        key_refuse(b, "expert_group_count", "a softmax over groups");
     if (function != GATING_UNSET && function != GATING_SOFTMAX &&
         function != GATING_SOFTMAX_OF_CHOSEN)
         key_refuse(b, "expert_gating_func", "a gating function other than softmax");
@@ -118,19 +121,48 @@ static void check_routing(struct builder *b) {
         key_refuse(b, "expert_weights_norm", "leaving the experts' weights unnormalized");
 }
 
-uint32_t moe_read(struct builder *b) {
+static void read_groups(struct builder *b, struct kern_sigmoid_routing *routing) {
+    if (key_u32(b, "expert_group_count", 0) <= 1) return;
+    const struct model *m = b->model;
+    routing->n_groups = key_count(b, "expert_group_count", KERN_MAX_GROUPS, 0);
+    routing->n_best_groups = key_count(b, "expert_group_used_count", routing->n_groups, 0);
+    uint32_t size = m->n_experts / routing->n_groups;
+    if (m->n_experts % routing->n_groups || size < 2)
+        build_fail(b, EINVAL, "%u experts do not make %u equal groups of two or more", m->n_experts,
+                   routing->n_groups);
+    if (routing->n_best_groups * size < m->n_choices)
+        build_fail(b, EINVAL, "a token takes %u experts, but its groups hold only %u", m->n_choices,
+                   routing->n_best_groups * size);
+}
+
+static struct kern_sigmoid_routing read_sigmoid_routing(struct builder *b) {
+    uint32_t function = key_u32(b, "expert_gating_func", GATING_UNSET);
+    if (function != GATING_UNSET && function != GATING_SIGMOID)
+        key_refuse(b, "expert_gating_func", "a gating function other than sigmoid");
+    struct kern_sigmoid_routing routing = {.normalizes = key_bool(b, "expert_weights_norm", false),
+                                           .scale = key_real(b, "expert_weights_scale", 0)};
+    if (routing.scale == 0) routing.scale = 1;
+    read_groups(b, &routing);
+    return routing;
+}
+
+void moe_read(struct builder *b, struct ffn_shape *shape, bool has_sigmoid_routing) {
     struct model *m = b->model;
     m->n_experts = key_count(b, "expert_count", KERN_MAX_EXPERTS, 0);
     m->n_choices =
         key_count(b, "expert_used_count", (uint32_t)min_u64(m->n_experts, KERN_MAX_CHOICES), 0);
-    /* Where both lengths are given, the plain one is that of a dense layer which is not there. */
+    /* Where both lengths are given, the plain one is that of a dense layer. */
     uint32_t width = key_count(b, "expert_feed_forward_length", KERN_MAX_COLS,
                                key_u32(b, "feed_forward_length", 0));
     if (m->n_embd % KERN_EXPERT_MULTIPLE || width % KERN_EXPERT_MULTIPLE)
         build_fail(b, ENOTSUP, "experts of %u x %u are not supported: both must be multiples of %d",
                    m->n_embd, width, KERN_EXPERT_MULTIPLE);
-    check_routing(b);
-    return width;
+    shape->expert_width = width;
+    shape->has_sigmoid_routing = has_sigmoid_routing;
+    if (has_sigmoid_routing)
+        shape->sigmoid = read_sigmoid_routing(b);
+    else
+        check_softmax_routing(b);
 }
 
 /* Rows `first` and on of each expert's matrix in a stack. */
@@ -155,6 +187,7 @@ static void take_experts(struct builder *b, uint32_t width) {
     struct model *m = b->model;
     m->n_expert_rows = b->layer + 1;
     m->experts = xrealloc(m->experts, m->n_expert_rows, sizeof *m->experts);
+    memset(m->experts, 0, m->n_leading_dense * sizeof *m->experts);
     if (build_has(b, "ffn_gate.0.weight"))
         build_fail(b, ENOTSUP,
                    "a tensor for each expert, as in files from before April 2024, is not "
@@ -174,7 +207,9 @@ static void take_experts(struct builder *b, uint32_t width) {
 
 static void take_shared_expert(struct builder *b, struct moe_block *moe) {
     uint32_t n_embd = b->model->n_embd, width = moe->shape.shared_width;
-    if (key_u32(b, "expert_shared_count", 0) > (width > 0))
+    /* Several without gates are one that is as much wider. */
+    bool takes_several = width > 0 && moe->shape.is_shared_ungated;
+    if (key_u32(b, "expert_shared_count", 0) > (width > 0) && !takes_several)
         key_refuse(b, "expert_shared_count", "a further shared expert");
     if (width == 0 && build_has(b, "ffn_up_shexp.weight"))
         build_fail(b, ENOTSUP,
@@ -187,7 +222,8 @@ static void take_shared_expert(struct builder *b, struct moe_block *moe) {
     first.tensors[1] = build_take(b, "ffn_up_shexp.weight", n_embd, width);
     moe->shared_gate_up = build_unit(b, first);
     moe->shared_down = build_product(b, TRACE_DOWN, "ffn_down_shexp.weight", width, n_embd);
-    moe->shared_router = build_vector(b, "ffn_gate_inp_shexp.weight", n_embd, 1);
+    if (!moe->shape.is_shared_ungated)
+        moe->shared_router = build_vector(b, "ffn_gate_inp_shexp.weight", n_embd, 1);
 }
 
 void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
@@ -202,10 +238,12 @@ void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
     moe->norm = build_for_cpu(b, build_vector(b, shape->norm_role, m->n_embd, 1));
     moe->router = build_vector(b, "ffn_gate_inp.weight", m->n_embd, m->n_experts);
     moe->router_bias = build_vector_if(b, shape->biases, "ffn_gate_inp.bias", m->n_experts, 1);
-    take_experts(b, shape->width);
+    if (shape->has_sigmoid_routing)
+        moe->rank_bias = build_vector(b, "exp_probs_b.bias", m->n_experts, 1);
+    take_experts(b, shape->expert_width);
     for (int i = 0; i < KERN_EXPERT_MATRICES; i++)
-        moe->biases[i] = build_for_cpu(b, build_vector_if(b, shape->biases, bias_roles[i],
-                                                          i == KERN_DOWN ? m->n_embd : shape->width,
-                                                          m->n_experts));
+        moe->biases[i] = build_for_cpu(
+            b, build_vector_if(b, shape->biases, bias_roles[i],
+                               i == KERN_DOWN ? m->n_embd : shape->expert_width, m->n_experts));
     take_shared_expert(b, moe);
 }

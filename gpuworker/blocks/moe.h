@@ -4,8 +4,8 @@
 
 #include "gpuworker/blocks/ffn.h"
 
-/* Reads the number of experts and how they are chosen, and returns their width. */
-uint32_t moe_read(struct builder *b);
+/* Reads the number of experts, their width and how they are chosen. */
+void moe_read(struct builder *b, struct ffn_shape *shape, bool has_sigmoid_routing);
 
 void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape);
 

@@ -76,9 +76,14 @@ struct model {
     size_t vectors_bytes, cpu_vectors_bytes; /* as floats */
 
     uint32_t n_experts, n_choices; /* in a layer, and for a token; both 0 in a dense model */
+    uint32_t n_leading_dense;      /* a mixture's first layers, which have no experts */
     uint32_t n_expert_rows;
-    struct expert_row *experts; /* by layer */
+    struct expert_row *experts; /* by layer; those of dense layers are zeros */
 };
+
+static inline uint32_t model_n_all_experts(const struct model *model) {
+    return (model->n_expert_rows - model->n_leading_dense) * model->n_experts;
+}
 
 void model_free(struct model *model);
 

@@ -7,12 +7,16 @@
 
 /* YaRN (arXiv:2309.00071) leaves alone the pairs that go round this often in the original context,
  * scales those that go round this seldom, and blends between them. The paper calls them beta and
- * alpha. llama.cpp heeds no key that names others in these architectures, so neither does ntx. */
+ * alpha. */
 enum { YARN_FAST_ROUNDS = 32, YARN_SLOW_ROUNDS = 1 };
+
+static uint32_t original_ctx_size(struct builder *b) {
+    uint32_t size = key_u32(b, "rope.scaling.original_context_length", 0);
+    return size ? size : b->model->train_ctx_size;
+}
 
 static void read_scaling(struct builder *b, struct rope *rope) {
     struct gguf_str type = key_str(b, "rope.scaling.type", "linear");
-    uint32_t original_size = key_u32(b, "rope.scaling.original_context_length", 0);
     float old_scale = key_real(b, "rope.scale_linear", 0);
     rope->scale = key_real(b, "rope.scaling.factor", old_scale);
     rope->magnitude = key_real(b, "rope.scaling.attn_factor", 1);
@@ -23,7 +27,9 @@ static void read_scaling(struct builder *b, struct rope *rope) {
                    "RoPE scaling '%.*s' is not supported (supported: none, linear, yarn)",
                    (int)min_u64(type.size, 64), type.data);
 
-    rope->yarn_ctx_size = original_size ? original_size : b->model->train_ctx_size;
+    rope->yarn_ctx_size = original_ctx_size(b);
+    rope->fast_rounds = YARN_FAST_ROUNDS;
+    rope->slow_rounds = YARN_SLOW_ROUNDS;
     if (rope->scale > 1) rope->magnitude *= 1 + 0.1F * logf(rope->scale); /* its temperature */
 }
 
@@ -42,6 +48,30 @@ void rope_take_divisors(struct builder *b) {
         rope->divisors = build_take(b, "rope_freqs.weight", rope->n_pairs, 1);
 }
 
+void rope_read_yarn_keys(struct builder *b) {
+    struct rope *rope = &b->model->rope;
+    if (!rope->yarn_ctx_size) return;
+    rope->fast_rounds = key_real(b, "rope.scaling.yarn_beta_fast", YARN_FAST_ROUNDS);
+    rope->slow_rounds = key_real(b, "rope.scaling.yarn_beta_slow", YARN_SLOW_ROUNDS);
+    if (rope->slow_rounds == 0 || rope->fast_rounds < rope->slow_rounds)
+        build_fail(b, EINVAL,
+                   "%s.rope.scaling.yarn_beta_slow must be above 0, and at most yarn_beta_fast",
+                   b->architecture);
+    /* A multiplier of 1 takes YaRN's own temperature back. */
+    float multiplier = key_real(b, "rope.scaling.yarn_log_multiplier", 0);
+    if (rope->scale > 1) rope->magnitude /= 1 + 0.1F * multiplier * logf(rope->scale);
+}
+
+void rope_read_temperature(struct builder *b) {
+    b->model->rope.query_growth = key_real(b, "attention.temperature_scale", 0);
+    b->model->rope.query_step = original_ctx_size(b);
+}
+
+float rope_query_scale(const struct rope *rope, uint32_t position) {
+    uint32_t n_steps = position / rope->query_step;
+    return (float)(1 + rope->query_growth * log1p(n_steps));
+}
+
 /* Which pair, as a fraction, goes round so often in the original context. */
 static double pair_with_rounds(const struct rope *rope, double n_rounds) {
     return rope->n_pairs * log(rope->yarn_ctx_size / (2 * M_PI * n_rounds)) /
@@ -52,8 +82,8 @@ static double pair_with_rounds(const struct rope *rope, double n_rounds) {
  * are rounded outwards, as in llama.cpp. */
 static double scaled_part(const struct rope *rope, uint32_t pair) {
     if (!rope->yarn_ctx_size) return 1;
-    double first = fmax(floor(pair_with_rounds(rope, YARN_FAST_ROUNDS)), 0);
-    double last = fmin(ceil(pair_with_rounds(rope, YARN_SLOW_ROUNDS)), 2.0 * rope->n_pairs - 1);
+    double first = fmax(floor(pair_with_rounds(rope, rope->fast_rounds)), 0);
+    double last = fmin(ceil(pair_with_rounds(rope, rope->slow_rounds)), 2.0 * rope->n_pairs - 1);
     if (pair <= first) return 0;
     return pair >= last ? 1 : (pair - first) / (last - first);
 }

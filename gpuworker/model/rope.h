@@ -14,15 +14,26 @@ enum rope_pairing {
 struct rope {
     uint32_t n_pairs;
     enum rope_pairing pairing;
-    float base, scale;      /* positions are divided by the scale */
-    float magnitude;        /* of the cosines and sines */
-    uint32_t yarn_ctx_size; /* the context before YaRN stretched it, or 0 without YaRN */
+    float base, scale;              /* positions are divided by the scale */
+    float magnitude;                /* of the cosines and sines */
+    uint32_t yarn_ctx_size;         /* the context before YaRN stretched it, or 0 without YaRN */
+    float fast_rounds, slow_rounds; /* where YaRN's ramp begins and ends */
+    float query_growth;             /* see rope_query_scale; or 0 */
+    uint32_t query_step;
     struct tensor divisors; /* one for each pair's frequency; n_cols is 0 if absent */
 };
 
 /* Fills in the model's, but for the divisors, which some families may have in a tensor. */
 void rope_read(struct builder *b, uint32_t head_size, enum rope_pairing pairing);
 void rope_take_divisors(struct builder *b);
+
+/* For families in which llama.cpp heeds these: YaRN's own keys, and the queries' temperature. */
+void rope_read_yarn_keys(struct builder *b);
+void rope_read_temperature(struct builder *b);
+
+/* Attention flattens as it spreads over more tokens. To make up for that, queries are multiplied by
+ * 1 + query_growth * ln(1 + floor(position / query_step)). */
+float rope_query_scale(const struct rope *rope, uint32_t position);
 
 /* The pair's angle for one position in radians, before its divisor. */
 double rope_turn(const struct rope *rope, uint32_t pair);

@@ -25,6 +25,8 @@ static void lay_out(struct batch *batch, const struct program *program) {
     batch->rope_at = take(batch, n_tokens, sizeof(float) * 2 * program->model->rope.n_pairs);
     batch->first_slots_at = take(batch, state->window_size ? n_tokens : 0, sizeof(uint32_t));
     batch->parents_at = take(batch, state->n_hidden ? n_tokens : 0, sizeof(uint32_t));
+    batch->query_scales_at =
+        take(batch, program->model->rope.query_growth > 0 ? n_tokens : 0, sizeof(float));
     batch->spans_at[STATE_PAGED] = take(batch, n_parts, sizeof(struct kern_span));
     batch->spans_at[STATE_WINDOWED] =
         take(batch, state->window_size ? n_parts : 0, sizeof(struct kern_span));
@@ -154,6 +156,18 @@ static void write_spans(struct batch *batch, const struct state_layout *state) {
     batch->size_bytes = batch->tables_at + tables.count * sizeof *tables.words;
 }
 
+static void write_query_scales(struct batch *batch, const struct rope *rope) {
+    float *scale = (float *)(batch->input + batch->query_scales_at);
+    for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
+         part++) {
+        const struct sequence *seq = part->seq;
+        for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + part->n_nodes; node++) {
+            *scale = rope_query_scale(rope, seq->n_committed + seq->nodes[node].depth);
+            batch->scales_queries |= *scale++ != 1;
+        }
+    }
+}
+
 /* For the tokens whose parents `role` has computed. The first token of all has a row of zeros. */
 static void write_parents(struct batch *batch, size_t n_hidden, enum work_role role) {
     uint32_t *rows = (uint32_t *)(batch->input + batch->parents_at), token = 0;
@@ -197,6 +211,7 @@ void batch_describe(struct batch *batch, const struct program *program, const do
         }
     }
     write_spans(batch, state);
+    if (program->model->rope.query_growth > 0) write_query_scales(batch, &program->model->rope);
     for (int role = 0; state->n_hidden && role < WORK_N_ROLES; role++)
         write_parents(batch, state->n_hidden, role);
 }

@@ -20,7 +20,8 @@ struct batch {
     uint8_t *input; /* the host's copy */
     size_t rope_at, first_slots_at, parents_at;
     size_t spans_at[STATE_GUESSES]; /* struct kern_span, or struct kern_delta_span */
-    size_t tables_at, size_bytes;
+    size_t query_scales_at, tables_at, size_bytes;
+    bool scales_queries; /* some token's scale is not 1 */
 
     /* An MTP layer needs the residual of each token's parent. That is row parents[token] of x
      * followed by `earlier`: rows from earlier passes, the target's and then the layer's own. */

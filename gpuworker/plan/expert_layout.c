@@ -53,7 +53,7 @@ void layout_init(struct expert_layout *layout, const struct model *model, const 
     layout->weight_bytes = layout->n_sizes = 0;
 
     uint64_t all_bytes = 0;
-    for (uint32_t layer = 0; layer < model->n_expert_rows; layer++) {
+    for (uint32_t layer = model->n_leading_dense; layer < model->n_expert_rows; layer++) {
         uint32_t size = find_size(layout, layout_slot_bytes(model, layer));
         uint64_t layer_bytes = model->n_experts * layout_expert_bytes(model, layer);
         all_bytes += layer_bytes;

@@ -51,11 +51,12 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
     layout_init(&x->layout, model, NULL, transfers->backend->page_bytes);
     x->transfers = transfers;
     x->use_heat = x->pass_growth = 1;
-    x->n_all = model->n_expert_rows * model->n_experts;
+    x->n_all = model_n_all_experts(model);
     x->all = xcalloc(x->n_all, sizeof *x->all);
     x->sweep_uses = xcalloc(x->n_all, sizeof *x->sweep_uses);
     for (uint32_t i = 0; i < x->n_all; i++)
-        init_expert(x, &rows[i], i / model->n_experts, i % model->n_experts);
+        init_expert(x, &rows[i], model->n_leading_dense + i / model->n_experts,
+                    i % model->n_experts);
     for (int tier = 0; tier < WORK_N_MEMORIES; tier++) {
         x->pools[tier] = xcalloc(x->layout.n_sizes, sizeof(struct slot_pool));
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)

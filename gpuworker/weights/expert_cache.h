@@ -29,7 +29,8 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
 void experts_free(struct expert_cache *x);
 
 static inline struct expert *experts_of_layer(const struct expert_cache *x, uint32_t layer) {
-    return x->all + (size_t)layer * x->layout.model->n_experts;
+    const struct model *model = x->layout.model;
+    return x->all + (size_t)(layer - model->n_leading_dense) * model->n_experts;
 }
 
 static inline struct slot_pool *experts_pool(const struct expert_cache *x, enum work_tier tier,

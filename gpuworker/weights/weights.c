@@ -51,8 +51,7 @@ struct weights *weights_new(const struct model *target, const struct model *draf
     struct weights *w = xcalloc(1, sizeof *w);
     size_t n_units = target->n_units + (draft ? draft->n_units : 0);
     *w = (struct weights){.vram = vram, .transfers = transfers};
-    w->table =
-        xcalloc(n_units + (size_t)target->n_expert_rows * target->n_experts, sizeof *w->table);
+    w->table = xcalloc((size_t)n_units + model_n_all_experts(target), sizeof *w->table);
     w->units = xcalloc(n_units, sizeof *w->units);
     add_units(w, target);
     add_units(w, draft);

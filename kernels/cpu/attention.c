@@ -166,6 +166,7 @@ static void load_queries(struct queries *qs) {
     uint32_t count = qs->n_tokens * qs->n_heads;
     for (uint32_t i = 0; i < count; i++) {
         float *row = qs->q + i * width, scale = op->scale;
+        if (op->query_scales) scale *= op->query_scales[qs->first_token + i / qs->n_heads];
         prepare(qs->job, qs->first_token + i / qs->n_heads, query_of(qs, i), op->q_norm, row);
         for (size_t d = 0; d < width; d++) row[d] *= scale;
         qs->softmax[i] = op->sinks

@@ -36,12 +36,45 @@ static void soften(struct kern_choice *best, uint32_t n_best) {
     for (uint32_t i = 0; i < n_best; i++) best[i].weight /= total;
 }
 
+static void keep_best_groups(const struct kern_route *op, float *ranks) {
+    uint32_t n_groups = op->sigmoid.n_groups, size = op->n_experts / n_groups;
+    struct kern_choice best[KERN_MAX_GROUPS] = {0};
+    float sums[KERN_MAX_GROUPS];
+    for (size_t group = 0; group < n_groups; group++) {
+        find_best(ranks + group * size, size, best, 2);
+        sums[group] = best[0].weight + best[1].weight;
+    }
+    find_best(sums, n_groups, best, n_groups);
+    for (uint32_t place = op->sigmoid.n_best_groups; place < n_groups; place++)
+        for (uint32_t i = 0; i < size; i++) ranks[best[place].expert * size + i] = -INFINITY;
+}
+
+static void choose_by_sigmoid(const struct kern_route *op, const float *scores,
+                              struct kern_choice *best) {
+    float ranks[KERN_MAX_EXPERTS], total = 0;
+    for (uint32_t i = 0; i < op->n_experts; i++) ranks[i] = sigmoid(scores[i]) + op->rank_bias[i];
+    if (op->sigmoid.n_groups) keep_best_groups(op, ranks);
+    find_best(ranks, op->n_experts, best, op->n_choices);
+
+    for (uint32_t i = 0; i < op->n_choices; i++) {
+        best[i].weight = sigmoid(scores[best[i].expert]);
+        total += best[i].weight;
+    }
+    float factor = op->sigmoid.scale / (op->sigmoid.normalizes ? fmaxf(total, KERN_LEAST_SUM) : 1);
+    for (uint32_t i = 0; i < op->n_choices; i++) best[i].weight *= factor;
+}
+
 static void choose(const void *job, uint32_t begin, uint32_t end) {
     const struct kern_route *op = job;
     for (size_t token = begin; token < end; token++) {
         struct kern_choice *best = op->choices + token * op->n_choices;
-        find_best(scores_of(op) + token * op->n_experts, op->n_experts, best, op->n_choices);
-        soften(best, op->n_choices);
+        const float *scores = scores_of(op) + token * op->n_experts;
+        if (op->rank_bias) {
+            choose_by_sigmoid(op, scores, best);
+        } else {
+            find_best(scores, op->n_experts, best, op->n_choices);
+            soften(best, op->n_choices);
+        }
         if (op->shared_router) op->shared_weights[token] = sigmoid(op->shared_weights[token]);
     }
 }
@@ -80,7 +113,7 @@ static void mix_columns(const struct kern_mix *op, size_t token, size_t first_co
     }
     if (op->shared) {
         const float *shared = op->shared + token * op->n_embd + first_col;
-        float weight = op->shared_weights[token];
+        float weight = op->shared_weights ? op->shared_weights[token] : 1;
         for (size_t i = 0; i < ARRAY_SIZE(sums); i++) sums[i] += weight * shared[i];
     }
     for (size_t i = 0; i < ARRAY_SIZE(sums); i++) y[i] += sums[i];

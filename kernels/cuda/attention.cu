@@ -646,6 +646,14 @@ const attend_variant variants[] = {
     variant_of<128, TILE_ROWS>(), variant_of<256, WARP_ROWS>(), variant_of<256, TILE_ROWS>(),
 };
 
+/* The grid is [part of a token's queries][token]. */
+KERNEL(N_THREADS, 4)
+void scale_queries(JOB(kern_attention) op) {
+    uint32_t n_values = op.n_heads * op.kv.head_size, at = blockIdx.y * N_THREADS + threadIdx.x;
+    await_inputs();
+    if (at < n_values) op.q[(size_t)blockIdx.x * n_values + at] *= op.query_scales[blockIdx.x];
+}
+
 const attend_variant *choose_variant(const attention_job &job) {
     uint32_t n_rows = 0;
     for (uint32_t i = 0; i < job.op.n_spans; i++)
@@ -689,7 +697,7 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
 int attention_load(kern_cuda *gpu, err *err) {
     for (const attend_variant &v : variants)
         if (load_kernels(gpu, err, v.f16, v.q8) < 0) return -1;
-    return load_kernels(gpu, err, store<false>, store<true>, merge);
+    return load_kernels(gpu, err, store<false>, store<true>, merge, scale_queries);
 }
 
 size_t attention_scratch_bytes(const kern_limits *limits) {
@@ -713,6 +721,10 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     uint32_t head_size = op->kv.head_size;
     const attend_variant *v = choose_variant(job);
     if (!v) return err_set(err, ENOTSUP, "no GPU kernel for heads of size %u", head_size);
+    if (op->q && op->query_scales) {
+        dim3 values(op->n_tokens, ceil_div(op->n_heads * head_size, N_THREADS));
+        if (launch(gpu, scale_queries, {values, N_THREADS, 0}, *op, err) < 0) return -1;
+    }
     bool is_q8 = op->kv.type == QUANT_Q8_0;
     void (*storer)(attention_job) = is_q8 ? store<true> : store<false>;
     if (!job.stores && launch(gpu, storer, {op->n_tokens, STORE_THREADS, 0}, job, err) < 0)

@@ -15,7 +15,7 @@ DEVICE void add_row(float4 &sum, float weight, float4 row) {
 }
 
 /* The grid is [part of a row][token]. Without USES_HOST, no address waits for a choice. */
-template <bool USES_HOST>
+template <bool USES_HOST, bool WEIGHS_SHARED = true>
 KERNEL(N_THREADS, 4)
 void mix(JOB(kern_mix) op) {
     uint32_t col = (blockIdx.y * N_THREADS + threadIdx.x) * 4;
@@ -28,7 +28,7 @@ void mix(JOB(kern_mix) op) {
     float shared_weight = 0;
     if (op.shared) {
         shared = *(const float4 *)(op.shared + (size_t)blockIdx.x * op.n_embd + col);
-        shared_weight = op.shared_weights[blockIdx.x];
+        shared_weight = WEIGHS_SHARED ? op.shared_weights[blockIdx.x] : 1;
     }
     for (uint32_t first = 0; first < op.n_choices; first += BATCH) {
         kern_choice choices[BATCH];
@@ -56,12 +56,15 @@ void mix(JOB(kern_mix) op) {
 } // namespace
 
 int mix_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, mix<false>, mix<true>);
+    return load_kernels(gpu, err, mix<false>, mix<true>, mix<false, false>, mix<true, false>);
 }
 
 int kern_cuda_mix(kern_cuda *gpu, const kern_mix *op, err *err) {
     if (op->n_tokens == 0) return 0;
     bool uses_host = memchr(op->is_on_host, true, sizeof op->is_on_host);
     dim3 grid(op->n_tokens, div_up(op->n_embd, 4 * N_THREADS));
-    return launch(gpu, uses_host ? mix<true> : mix<false>, {grid, N_THREADS, 0}, *op, err);
+    auto kernel = uses_host ? mix<true> : mix<false>;
+    if (op->shared && !op->shared_weights)
+        kernel = uses_host ? mix<true, false> : mix<false, false>;
+    return launch(gpu, kernel, {grid, N_THREADS, 0}, *op, err);
 }

@@ -30,7 +30,26 @@ DEVICE float score_of(uint32_t key) {
     return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
 }
 
-/* By one warp. A lane holds the keys of every 32nd expert, and lane c gets choice c. */
+struct ranked {
+    uint32_t key, expert;
+};
+
+/* By one warp, in which a lane holds the keys of every 32nd expert. The best one's becomes 0. */
+template <int N_KEYS>
+DEVICE ranked take_best(uint32_t (&keys)[N_KEYS]) {
+    uint32_t lane = threadIdx.x % WARP, key = 0, expert = 0;
+#pragma unroll
+    for (int i = 0; i < N_KEYS; i++)
+        if (keys[i] > key) key = keys[i], expert = i * WARP + lane;
+    uint32_t best = __reduce_max_sync(ALL_LANES, key);
+    expert = __reduce_min_sync(ALL_LANES, key == best ? expert : UINT32_MAX);
+#pragma unroll
+    for (int i = 0; i < N_KEYS; i++)
+        if (expert == i * WARP + lane) keys[i] = 0;
+    return {best, expert};
+}
+
+/* By one warp. Lane c gets choice c. */
 template <int N_KEYS>
 DEVICE void choose_among(const kern_route &op, uint32_t token) {
     const uint32_t *all_keys = (const uint32_t *)op.scratch + (size_t)token * op.n_experts;
@@ -41,16 +60,8 @@ DEVICE void choose_among(const kern_route &op, uint32_t token) {
 
 #pragma unroll 1
     for (uint32_t c = 0; c < op.n_choices; c++) {
-        uint32_t key = 0, expert = 0;
-#pragma unroll
-        for (int i = 0; i < N_KEYS; i++)
-            if (keys[i] > key) key = keys[i], expert = i * WARP + lane;
-        uint32_t best = __reduce_max_sync(ALL_LANES, key);
-        expert = __reduce_min_sync(ALL_LANES, key == best ? expert : UINT32_MAX);
-#pragma unroll
-        for (int i = 0; i < N_KEYS; i++)
-            if (expert == i * WARP + lane) keys[i] = 0;
-        if (lane == c) my_key = best, my_expert = expert;
+        ranked best = take_best(keys);
+        if (lane == c) my_key = best.key, my_expert = best.expert;
     }
 
     float score = score_of(my_key), highest = __shfl_sync(ALL_LANES, score, 0);
@@ -65,6 +76,67 @@ DEVICE void choose(const kern_route &op, uint32_t token) {
     if (op.n_experts <= 4 * WARP) return choose_among<4>(op, token);
     if (op.n_experts <= 8 * WARP) return choose_among<8>(op, token);
     choose_among<KERN_MAX_EXPERTS / WARP>(op, token);
+}
+
+/* Lane g ranks group g, and the keys in all but the best groups become 0. */
+template <int N_KEYS>
+DEVICE void keep_best_groups(const kern_route &op, uint32_t (&keys)[N_KEYS]) {
+    static_assert(KERN_MAX_GROUPS <= WARP);
+    uint32_t lane = threadIdx.x % WARP, size = op.n_experts / op.sigmoid.n_groups;
+    uint32_t group_key[1] = {0}, kept[N_KEYS] = {};
+    auto is_in = [&](uint32_t group, int i) { return i * WARP + lane - group * size < size; };
+#pragma unroll 1
+    for (uint32_t group = 0; group < op.sigmoid.n_groups; group++) {
+        uint32_t members[N_KEYS];
+#pragma unroll
+        for (int i = 0; i < N_KEYS; i++) members[i] = is_in(group, i) ? keys[i] : 0;
+        float first = score_of(take_best(members).key), second = score_of(take_best(members).key);
+        if (lane == group) group_key[0] = key_of(first + second);
+    }
+#pragma unroll 1
+    for (uint32_t place = 0; place < op.sigmoid.n_best_groups; place++) {
+        uint32_t group = take_best(group_key).expert;
+#pragma unroll
+        for (int i = 0; i < N_KEYS; i++)
+            if (is_in(group, i)) kept[i] = keys[i];
+    }
+#pragma unroll
+    for (int i = 0; i < N_KEYS; i++) keys[i] = kept[i];
+}
+
+/* As choose_among. Past the last expert, that one is loaded again, so that no load waits. */
+template <int N_KEYS>
+DEVICE void choose_by_sigmoid_among(const kern_route &op, uint32_t token) {
+    const uint32_t *all_keys = (const uint32_t *)op.scratch + (size_t)token * op.n_experts;
+    auto weight_of = [&](uint32_t expert) { return sigmoid(score_of(__ldcg(all_keys + expert))); };
+    uint32_t lane = threadIdx.x % WARP, keys[N_KEYS], my_expert = 0;
+#pragma unroll
+    for (int i = 0; i < N_KEYS; i++) {
+        uint32_t expert = min(i * WARP + lane, op.n_experts - 1);
+        uint32_t key = key_of(weight_of(expert) + op.rank_bias[expert]);
+        keys[i] = i * WARP + lane < op.n_experts ? key : 0;
+    }
+    if (op.sigmoid.n_groups) keep_best_groups(op, keys);
+
+#pragma unroll 1
+    for (uint32_t c = 0; c < op.n_choices; c++) {
+        uint32_t expert = take_best(keys).expert;
+        if (lane == c) my_expert = expert;
+    }
+
+    float weight = lane < op.n_choices ? weight_of(my_expert) : 0;
+    float total = lanes_sum<KERN_MAX_CHOICES>(weight);
+    float factor = op.sigmoid.scale / (op.sigmoid.normalizes ? fmaxf(total, KERN_LEAST_SUM) : 1);
+    kern_choice choice = {my_expert, weight * factor};
+    if (lane >= op.n_choices) return;
+    op.choices[token * op.n_choices + lane] = choice;
+    if (op.host_choices) op.host_choices[token * op.n_choices + lane] = choice;
+}
+
+DEVICE void choose_by_sigmoid(const kern_route &op, uint32_t token) {
+    if (op.n_experts <= 4 * WARP) return choose_by_sigmoid_among<4>(op, token);
+    if (op.n_experts <= 8 * WARP) return choose_by_sigmoid_among<8>(op, token);
+    choose_by_sigmoid_among<KERN_MAX_EXPERTS / WARP>(op, token);
 }
 
 /* A shared expert counts as one after the others. Past the last expert, that one repeats. */
@@ -124,9 +196,9 @@ DEVICE void score(const kern_route &op, uint32_t first_token, uint32_t first_exp
         op.shared_weights[token] = sigmoid(sum * factor);
 }
 
-/* The grid is [tile of tokens][tile of experts]. */
-template <int TILE>
-KERNEL(N_WARPS<TILE> *WARP, TILE == 1 ? 4 : 2)
+/* The grid is [tile of tokens][tile of experts]. Groups take more registers. */
+template <int TILE, bool IS_SIGMOID>
+KERNEL(N_WARPS<TILE> *WARP, TILE == 1 ? 4 - IS_SIGMOID : 2)
 void route(JOB(route_job) job) {
     const kern_route &op = job.op;
     uint32_t first_token = job.first_token + blockIdx.y * TILE, first_expert = blockIdx.x * TILE;
@@ -144,7 +216,7 @@ void route(JOB(route_job) job) {
     if (threadIdx.x == 0) is_last = count_arrival(&n_finished[blockIdx.y], gridDim.x);
     if (__syncthreads_or(is_last))
         for (uint32_t token = first_token + warp; token < end_token; token += N_WARPS<TILE>)
-            choose(op, token);
+            IS_SIGMOID ? choose_by_sigmoid(op, token) : choose(op, token);
 
     if (!op.host_x || blockIdx.x != 0) return;
     size_t row_chunks = row_bytes / CHUNK;
@@ -156,11 +228,12 @@ void route(JOB(route_job) job) {
 
 template <int TILE>
 int route_tiles(kern_cuda *gpu, const kern_route *op, err *err) {
+    auto kernel = op->rank_bias ? route<TILE, true> : route<TILE, false>;
     for (uint32_t first = 0; first < op->n_tokens; first += MAX_TOKEN_TILES * TILE) {
         dim3 grid(div_up(op->n_experts + !!op->shared_router, TILE),
                   min_u64(div_up(op->n_tokens - first, TILE), MAX_TOKEN_TILES));
         route_job job = {*op, first};
-        if (launch(gpu, route<TILE>, {grid, N_WARPS<TILE> * WARP, 0}, job, err) < 0) return -1;
+        if (launch(gpu, kernel, {grid, N_WARPS<TILE> * WARP, 0}, job, err) < 0) return -1;
     }
     return 0;
 }
@@ -168,7 +241,8 @@ int route_tiles(kern_cuda *gpu, const kern_route *op, err *err) {
 } // namespace
 
 int route_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, route<1>, route<BATCH_TILE>);
+    return load_kernels(gpu, err, route<1, false>, route<BATCH_TILE, false>, route<1, true>,
+                        route<BATCH_TILE, true>);
 }
 
 size_t route_scratch_bytes(const kern_limits *limits) {

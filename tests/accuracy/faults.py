@@ -15,7 +15,7 @@ def changed(**fields):
 
 def with_key(name, value):
     """None leaves the key out."""
-    return lambda model: changed(metadata={f"{model.architecture}.{name}": value})(model)
+    return lambda m: changed(metadata=m.metadata | {f"{m.architecture}.{name}": value})(m)
 
 
 def without(role, model):
@@ -65,6 +65,56 @@ class Unnormalized(Forward):
 class ExpertsInAByte(Forward):
     def network(self, name, x, expert=...):
         return super().network(name, x, expert if expert is ... else expert % 256)
+
+
+class BiasInTheWeights(Forward):
+    def sigmoid_weights(self, layer, scores, is_chosen):
+        right = super().sigmoid_weights(layer, scores, is_chosen)
+        biased = self.ranks(layer, scores) * is_chosen
+        return biased * (right.sum(-1) / biased.sum(-1))[:, None]
+
+
+class BiasBeforeTheSigmoid(Forward):
+    def ranks(self, layer, scores):
+        return sigmoid(scores + self.values[f"{layer}.exp_probs_b.bias"])
+
+
+class SoftmaxOfTheChosen(Forward):
+    def sigmoid_weights(self, layer, scores, is_chosen):
+        total = super().sigmoid_weights(layer, scores, is_chosen).sum(-1, keepdims=True)
+        return total * softmax(np.where(is_chosen, scores, -np.inf))
+
+
+class GroupsByTheirBest(Forward):
+    def group_scores(self, groups):
+        return groups.max(-1)
+
+
+class GroupsByTheirSum(Forward):
+    def group_scores(self, groups):
+        return groups.sum(-1)
+
+
+class ScaledSharedExpert(Forward):
+    def shared_expert(self, layer, x):
+        return super().shared_expert(layer, x) * self.key("expert_weights_scale")
+
+
+class NormOfEachHead(Forward):
+    def norm_heads(self, name, x):
+        gains = self.values[name].reshape(len(x), 1, -1)
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * gains
+
+
+class TemperatureWithoutSteps(Forward):
+    def query_scales(self, positions):
+        growth = self.key("attention.temperature_scale")
+        return 1 + growth * np.log1p(positions / self.model.yarn_ctx_size)
+
+
+class TemperatureOfTheNextToken(Forward):
+    def query_scales(self, positions):
+        return super().query_scales(positions + 1)
 
 
 class NeighboursPaired(Forward):
@@ -183,16 +233,50 @@ GRANITE = {
     "logits multiplied": with_key("logit_scale", 1 / 6),
     "pairs": HalvesPaired,
 }
+SIGMOID_ROUTING = {
+    "no bias of the ranks": misread("exp_probs_b.bias", np.zeros_like),
+    "bias in the weights": BiasInTheWeights,
+    "bias before the sigmoid": BiasBeforeTheSigmoid,
+    "softmax of the chosen": SoftmaxOfTheChosen,
+    "one choice": changed(n_choices=1),
+}
+HALF_A_HEAD = {
+    "the whole head turns": lambda model: changed(rope_size=model.head_size)(model),
+    "speeds of a whole head": SpeedsOfAWholeHead,
+    "pairs": NeighboursPaired,
+}
+GLM = {
+    **SIGMOID_ROUTING,
+    **HALF_A_HEAD,
+    "no scale of the weights": with_key("expert_weights_scale", None),
+    "scaled shared expert": ScaledSharedExpert,
+    "no shared expert": misread("ffn_down_shexp", np.zeros_like),
+    "no dense layers": misread("ffn_down", np.zeros_like),
+}
+GROUPS = {
+    "no groups": with_key("expert_group_used_count", 4),
+    "groups by their best": GroupsByTheirBest,
+    "groups by their sum": GroupsByTheirSum,
+}
+UNNORMALIZED = {"unnormalized": with_key("expert_weights_norm", False)}
+MISTRAL = {
+    **{
+        f"no {key}": with_key(f"rope.scaling.yarn_{key}", None)
+        for key in ("log_multiplier", "beta_fast", "beta_slow")
+    },
+    "no temperature": with_key("attention.temperature_scale", None),
+    "temperature without steps": TemperatureWithoutSteps,
+    "temperature of the next token": TemperatureOfTheNextToken,
+    "pairs": HalvesPaired,
+}
 NO_SHARED_EXPERT = {"no shared expert": changed(shared_ffn=0)}
 SHARED_EXPERT = NO_SHARED_EXPERT | lacking("ffn_gate_inp_shexp.weight")
 GATED_ATTENTION = {
     **HEAD_NORMS,
+    **HALF_A_HEAD,
     "no gate on attention": UngatedAttention,
     "gates after all queries": GatesAfterAllQueries,
     "SiLU on attention": SiluOnAttention,
-    "the whole head turns": lambda model: changed(rope_size=model.head_size)(model),
-    "speeds of a whole head": SpeedsOfAWholeHead,
-    "pairs": NeighboursPaired,
 }
 HEAD_ORDER = {"order of value heads": OtherHeadOrder}
 GROSS = {  # what shows even through 8-bit activations
@@ -229,6 +313,19 @@ FAULTS = {
     "granite": GRANITE | QKV_BIASES | lacking("attn_output.bias"),
     "granitemoe": GRANITE | ROUTING,
     "granitemoe-shared": NO_SHARED_EXPERT | {"unscaled": SharedExpertAfterTheScale},
+    "glm4moe": GLM | QKV_BIASES | UNNORMALIZED,
+    "glm4moe-groups": GLM
+    | GROUPS
+    | HEAD_NORMS
+    | {"normalized": with_key("expert_weights_norm", True)},
+    "minimax-m2": {
+        **SIGMOID_ROUTING,
+        **UNNORMALIZED,
+        **HALF_A_HEAD,
+        **HEAD_NORMS,
+        "a norm of each head": NormOfEachHead,
+    },
+    "mistral3": MISTRAL,
     "qwen35": GATED_ATTENTION | DELTA_NET | lacking("post_attention_norm.weight"),
     "qwen35-quantized": GROSS,
     "qwen35moe": HEAD_ORDER | ROUTING | SHARED_EXPERT,
@@ -236,6 +333,7 @@ FAULTS = {
     "qwen3next-512-experts": {"8 choices": changed(n_choices=8), "in a byte": ExpertsInAByte},
 }
 MTP_FAULTS = {
+    "glm4moe": MTP | lacking("embed_tokens.weight", "shared_head_head.weight"),
     "qwen35": MTP | lacking("shared_head_norm.weight"),
     "qwen35moe": lacking("embed_tokens.weight", "shared_head_head.weight"),
 }

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from tests.support.tiny import DELTA_HEAD_SIZE, GRANITES, HYBRIDS, Tensor
+from tests.support.tiny import DELTA_HEAD_SIZE, HYBRIDS, LLAMAS, SIGMOIDS, Tensor
 
 # Two runs with independent rounding errors of one size differ by some tens of percent in how far
 # they land, since each distance averages over a whole row of logits. A fault is many times larger.
@@ -84,7 +84,7 @@ class Forward:
             x = x + scale * self.delta_net(layer, x)
         else:
             x = x + scale * self.attention(layer, x, self.window(number))
-        block = self.mixture if self.model.n_experts else self.feed_forward
+        block = self.mixture if f"{layer}.ffn_gate_inp" in self.values else self.feed_forward
         return x + scale * block(layer, x)
 
     def mtp_logits(self, tokens, guesses=()):
@@ -137,8 +137,10 @@ class Forward:
         magnitude = self.key("rope.scaling.attn_factor", 1)
         if not model.yarn_ctx_size:
             return speeds / scale, magnitude
-        # The pairs that go round 32 times and once in the original context.
-        rounds = np.array([32, 1])
+        # The pairs that go round so often in the original context.
+        fast, slow = (self.key(f"rope.scaling.yarn_beta_{end}") for end in ("fast", "slow"))
+        rounds = np.array([fast or 32, slow or 1])
+        magnitude /= 1 + 0.1 * self.key("rope.scaling.yarn_log_multiplier", 0) * np.log(scale)
         ends = len(pairs) * np.emath.logn(model.rope_base, model.yarn_ctx_size / 2 / np.pi / rounds)
         factors = np.interp(pairs, [max(np.floor(ends[0]), 0), np.ceil(ends[1])], [1, 1 / scale])
         return speeds * factors, magnitude * (1 + 0.1 * np.log(scale))
@@ -155,7 +157,7 @@ class Forward:
         return np.concatenate([turned.real, turned.imag, rest], -1)  # the order changes no score
 
     def pairs(self, x):
-        is_llama = self.model.architecture in ("llama", *GRANITES)
+        is_llama = self.model.architecture in LLAMAS
         return (x[..., ::2], x[..., 1::2]) if is_llama else np.split(x, 2, -1)
 
     def window(self, layer):
@@ -169,7 +171,8 @@ class Forward:
             for role in "qkv"
         )
         q, gate = self.queries_and_gates(q)
-        q, k = self.norm(f"{layer}.attn_q_norm", q), self.norm(f"{layer}.attn_k_norm", k)
+        q, k = (self.norm_heads(f"{layer}.attn_{n}_norm", x) for n, x in (("q", q), ("k", k)))
+        q = q * self.query_scales(np.arange(n_tokens))[:, None]
         q, k, v = self.half(self.rotate(q)), self.half(self.rotate(k)), self.half(v)
         sinks = self.values.get(f"{layer}.attn_sinks", np.full(len(q), -np.inf))
         y, scale = np.empty_like(q), self.key("attention.scale", size**-0.5)
@@ -180,6 +183,16 @@ class Forward:
                 parts = q[head, first:end] * scale, k[kv_head, :end], v[kv_head, :end]
                 y[head, first:end] = self.attend(*parts, sink, window)
         return self.times(f"{layer}.attn_output", np.concatenate(y * gate, axis=-1))
+
+    def norm_heads(self, name, x):
+        """x is [head][position][head_size]."""
+        if self.model.architecture != "minimax-m2":
+            return self.norm(name, x)
+        return np.array(np.split(self.norm(name, np.hstack(x)), len(x), -1))
+
+    def query_scales(self, positions):
+        steps = positions // (self.model.yarn_ctx_size or self.model.ctx_size)
+        return 1 + self.key("attention.temperature_scale", 0) * np.log1p(steps)
 
     def queries_and_gates(self, heads):
         """A hybrid's projection gives two heads for each: the query, and a gate for the output."""
@@ -268,12 +281,43 @@ class Forward:
         least = np.sort(scores)[:, [-self.model.n_choices]]
         return softmax(np.where(scores >= least, scores, -np.inf))
 
+    def group_scores(self, groups):
+        return np.sort(groups)[..., -2:].sum(-1)
+
+    def within_best_groups(self, ranks):
+        """The other groups' experts fall behind the last choice by as much as those groups lost.
+
+        So a near tie of groups shows as one of experts.
+        """
+        n_groups, n_best = (self.key(f"expert_group{key}_count", 1) for key in ("", "_used"))
+        scores = self.group_scores(ranks.reshape(len(ranks), n_groups, -1))
+        lost_by = (np.sort(scores)[:, [-n_best]] - scores).repeat(ranks.shape[1] // n_groups, 1)
+        last = np.sort(np.where(lost_by > 0, -np.inf, ranks))[:, [-self.model.n_choices]]
+        return np.where(lost_by > 0, last - lost_by / 2, ranks)
+
+    def sigmoid_weights(self, layer, scores, is_chosen):
+        weights = sigmoid(scores) * is_chosen
+        if self.key("expert_weights_norm", self.model.architecture == "minimax-m2"):
+            weights /= weights.sum(-1, keepdims=True)
+        return weights * self.key("expert_weights_scale", 1)
+
+    def ranks(self, layer, scores):
+        return sigmoid(scores) + self.values[f"{layer}.exp_probs_b.bias"]
+
+    def route(self, layer, x):
+        """As expert_weights."""
+        scores = self.times(f"{layer}.ffn_gate_inp", x)
+        if self.model.architecture not in SIGMOIDS:
+            self.scores.append(scores)
+            return self.expert_weights(scores)
+        self.scores.append(self.within_best_groups(self.ranks(layer, scores)))
+        return self.sigmoid_weights(layer, scores, self.expert_weights(self.scores[-1]) > 0)
+
     def mixture(self, layer, x):
         x = self.feed_forward_norm(layer, x)
-        self.scores.append(self.times(f"{layer}.ffn_gate_inp", x))
         y = self.shared_expert(layer, x) if self.model.shared_ffn else np.zeros_like(x)
-        for expert, weights in enumerate(self.expert_weights(self.scores[-1]).T):
-            rows = weights > 0
+        for expert, weights in enumerate(self.route(layer, x).T):
+            rows = weights != 0
             y[rows] += weights[rows, None] * self.network(f"{layer}.ffn_{{}}_exps", x[rows], expert)
         return y
 

@@ -30,6 +30,13 @@ MODELS = {  # each has slots of two sizes
         types={"blk.0.ffn_down_exps": "Q6_K"},
         joined=("ffn_gate_up_exps",),
     ),
+    "glm4moe": TinyModel(
+        **SHAPE,
+        architecture="glm4moe",
+        n_dense_layers=2,
+        type="Q4_K",
+        types={"blk.2.ffn_down_exps": "Q6_K"},
+    ),
 }
 TOKENS = np.random.default_rng(3).integers(512, size=84)
 OTHER_TOKENS = np.random.default_rng(4).integers(512, size=84)
@@ -103,7 +110,8 @@ def test_any_size_and_any_history(ntx, subject, in_vram, in_ram, tiers):
         choices = worker.stats()["choices"]
         if not in_vram:  # what is no expert streams too
             assert worker.describe()["weight_bytes"]["vram"] < subject.dense_bytes
-    total = 3 * len(TOKENS) * subject.tiny.n_layers * subject.tiny.n_choices
+    n_layers = subject.tiny.n_layers - subject.tiny.n_dense_layers
+    total = 3 * len(TOKENS) * n_layers * subject.tiny.n_choices
     assert sum(choices.values()) == total
     print({tier: round(count / total, 2) for tier, count in choices.items()})
     assert {tier for tier, count in choices.items() if count > total / 8} == tiers

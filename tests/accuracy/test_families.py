@@ -1,4 +1,4 @@
-"""Granite, Qwen 3.5 and their MTP blocks, in each layout, against the reference and llama.cpp."""
+"""The newer families and their MTP blocks, in each layout, against the reference and llama.cpp."""
 
 from dataclasses import replace
 
@@ -16,8 +16,7 @@ from tests.accuracy.reference import distance, exact_and_tolerance, mtp_exact_an
 from tests.support.driver import ROOT, assert_same_bits, chain, serving
 from tests.support.tiny import MIN_VOCAB, TinyModel
 
-# The worker refuses Granite's shared expert: see test_refusals.py.
-FILES = [(n, layout) for n in MODELS for layout in LAYOUTS[n] if n != "granitemoe-shared"]
+FILES = [(name, layout) for name in MODELS for layout in LAYOUTS[name]]
 TOKENS = np.random.default_rng(6).integers(MIN_VOCAB, size=300)
 
 

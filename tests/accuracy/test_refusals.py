@@ -1,4 +1,4 @@
-"""A Granite or Qwen 3.5 file that the worker would not compute correctly is refused by name."""
+"""A newer family's file that the worker would not compute correctly is refused by name."""
 
 import numpy as np
 import pytest
@@ -56,7 +56,33 @@ CASES = {
     "an unknown part of MTP": with_tensor("qwen35", "blk.2.nextn.gate.weight", 64, mtp="inside"),
     "no gate of the delta net": without("qwen35", "blk.0.attn_gate.weight"),
     "no gate of the shared expert": without("qwen3next", "blk.0.ffn_gate_inp_shexp.weight"),
-    "Granite's shared expert": (model("granitemoe", shared_ffn=32), "shexp", "shared expert"),
+    "a shared expert in MiniMax": (model("minimax-m2", shared_ffn=32), "shexp", "shared expert"),
+    "softmax in GLM": with_key("glm4moe", "expert_gating_func", 1),
+    "only dense layers": with_key("glm4moe", "leading_dense_block_count", 2),
+    "too many shared experts": with_key("glm4moe", "expert_shared_count", 1 << 27),
+    "too many groups": with_key("glm4moe", "expert_group_count", 64),
+    "uneven groups": (with_key("glm4moe", "expert_group_count", 3)[0], "3 equal groups"),
+    "groups of one": (with_key("glm4moe", "expert_group_count", 8)[0], "8 equal groups"),
+    "groups that hold too few": (
+        model("glm4moe", n_choices=3, metadata={"glm4moe.expert_group_count": 4}),
+        "takes 3 experts",
+    ),
+    "a fourth section in GLM": with_key("glm4moe", "rope.dimension_sections", [4, 4, 4, 4]),
+    "no bias of the ranks": without("glm4moe", "blk.1.exp_probs_b.bias"),
+    "a norm of queries alone": without("glm4moe", "blk.0.attn_k_norm.weight", head_norms=True),
+    "a norm of each head in MiniMax": with_tensor("minimax-m2", "blk.0.attn_q_norm.weight", 32),
+    "scaled weights in MiniMax": with_key("minimax-m2", "expert_weights_scale", 2.5),
+    "unnormalized weights in MiniMax": with_key("minimax-m2", "expert_weights_norm", False),
+    "Voxtral's adaptive norm": with_tensor("mistral3", "blk.0.ffn_norm_ada_down.weight", 32, 64),
+    "YaRN's ramp reversed": (
+        model(
+            "mistral3",
+            rope_scale=4,
+            yarn_ctx_size=64,
+            metadata={"mistral3.rope.scaling.yarn_beta_slow": 64.0},
+        ),
+        "yarn_beta_slow",
+    ),
     # These have the shapes of another family's layout, but their rows are in another order.
     "ssm_ba in qwen35": (model("qwen35", joined=("ssm_ba",)), "blk.0.ssm_b"),
     "ssm_in in qwen35": (model("qwen35", joined=("ssm_in",)), "blk.0.attn_qkv.weight is missing"),

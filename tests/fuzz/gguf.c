@@ -71,7 +71,7 @@ static void describe_model(void) {
     if (model) {
         for (const struct vector *vector = model->vectors; vector; vector = vector->next)
             check_tensor(&vector->tensor);
-        for (uint32_t i = 0; i < model->n_expert_rows; i++)
+        for (uint32_t i = model->n_leading_dense; i < model->n_expert_rows; i++)
             check_experts(model, &model->experts[i]);
         for (const struct unit *unit = model->units; unit < model->units + model->n_units; unit++)
             for (uint32_t i = 0; i < unit->n_tensors; i++) check_tensor(&unit->tensors[i]);

@@ -76,6 +76,15 @@ void route_case_share(struct rig *rig, struct kern_route *op) {
     op->shared_weights = rig_put(rig, NULL, op->n_tokens * sizeof(float));
 }
 
+void route_case_use_sigmoid(struct rig *rig, struct kern_route *op,
+                            struct kern_sigmoid_routing routing, enum scores scores) {
+    uint64_t seed = op->n_experts;
+    float *bias = random_floats(op->n_experts, scores == SCORES_NEGATIVE ? -3 : 0,
+                                scores == SCORES_TIED ? 0 : 0.1f, &seed);
+    op->rank_bias = hand_over(rig, bias, op->n_experts);
+    op->sigmoid = routing;
+}
+
 /* Of one token. */
 struct true_scores {
     double of[KERN_MAX_EXPERTS];
@@ -139,6 +148,67 @@ static char *judge_weights(const struct kern_route *op, const struct true_scores
     return NULL;
 }
 
+static double true_sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
+static double sum_of_best_two(const double *ranks, uint32_t count) {
+    double first = -INFINITY, second = -INFINITY;
+    for (uint32_t i = 0; i < count; i++) {
+        second = fmax(second, fmin(first, ranks[i]));
+        first = fmax(first, ranks[i]);
+    }
+    return first + second;
+}
+
+/* Where rounding could change which groups are best, the tolerance becomes infinite. */
+static void keep_best_groups(const struct kern_route *op, struct true_scores *ranks) {
+    uint32_t n_groups = op->sigmoid.n_groups, size = op->n_experts / n_groups;
+    double sums[KERN_MAX_GROUPS], least_kept = INFINITY, most_lost = -INFINITY;
+    for (size_t g = 0; g < n_groups; g++) sums[g] = sum_of_best_two(ranks->of + g * size, size);
+    for (uint32_t g = 0; g < n_groups; g++) {
+        uint32_t place = 0;
+        for (uint32_t other = 0; other < n_groups; other++)
+            place += sums[other] > sums[g] || (sums[other] == sums[g] && other < g);
+        if (place < op->sigmoid.n_best_groups) {
+            least_kept = fmin(least_kept, sums[g]);
+            continue;
+        }
+        most_lost = fmax(most_lost, sums[g]);
+        for (uint32_t i = 0; i < size; i++) ranks->of[g * size + i] = -INFINITY;
+    }
+    if (least_kept - most_lost < 4 * ranks->tolerance) ranks->tolerance = INFINITY;
+}
+
+/* A sigmoid's slope is at most a quarter, and that of its logarithm at most 1. */
+static char *judge_by_sigmoid(const struct kern_route *op, const struct true_scores *s,
+                              const struct kern_choice *choices) {
+    struct true_scores ranks = {.tolerance = s->tolerance / 4 + 0x1p-19};
+    for (uint32_t e = 0; e < op->n_experts; e++)
+        ranks.of[e] = true_sigmoid(s->of[e]) + op->rank_bias[e];
+    if (op->sigmoid.n_groups) keep_best_groups(op, &ranks);
+    char *fault = judge_experts(op, &ranks, choices);
+    if (fault || !isfinite(s->tolerance)) return fault;
+
+    double total = 0;
+    for (uint32_t i = 0; i < op->n_choices; i++) total += true_sigmoid(s->of[choices[i].expert]);
+    double factor = op->sigmoid.scale / (op->sigmoid.normalizes ? fmax(total, 1.0 / 16384) : 1);
+    for (uint32_t i = 0; i < op->n_choices; i++) {
+        double wanted = factor * true_sigmoid(s->of[choices[i].expert]);
+        double tolerance = wanted * (2 * s->tolerance + 0x1p-15) + 0x1p-80;
+        if (!(fabs(choices[i].weight - wanted) <= tolerance))
+            return xasprintf("[%u] has a weight of %.7g, not %.7g +- %.2g", i, choices[i].weight,
+                             wanted, tolerance);
+    }
+    return NULL;
+}
+
+static char *judge_by_softmax(const struct kern_route *op, const struct true_scores *s,
+                              const struct kern_choice *choices) {
+    char *fault = judge_experts(op, s, choices);
+    return fault || !isfinite(s->tolerance) ? fault : judge_weights(op, s, choices);
+}
+
 static bool is_copied(const char *name, const void *copy, const void *original, size_t size) {
     return !copy || same_bits(name, copy, original, size / sizeof(float));
 }
@@ -152,7 +222,7 @@ static bool weighs_shared(struct rig *rig, struct kern_route host) {
     struct verdict verdict = {0};
     for (size_t t = 0; t < host.n_tokens; t++) {
         struct true_scores s = score(&host, host.x + t * host.n_embd);
-        double wanted = 1 / (1 + exp(-s.of[0]));
+        double wanted = true_sigmoid(s.of[0]);
         if (isfinite(s.tolerance))
             verdict_add(&verdict, t, weights[t], wanted, s.tolerance / 4 + 0x1p-16 * wanted);
     }
@@ -170,13 +240,13 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
     host.norm = rig_get(rig, op->norm, row_bytes);
     host.router = rig_get(rig, op->router, op->n_experts * row_bytes);
     if (op->bias) host.bias = rig_get(rig, op->bias, op->n_experts * sizeof(float));
+    if (op->rank_bias) host.rank_bias = rig_get(rig, op->rank_bias, op->n_experts * sizeof(float));
     host.choices = rig_get(rig, op->choices, choices_bytes);
 
     for (size_t t = 0; t < op->n_tokens; t++) {
         struct true_scores s = score(&host, host.x + t * op->n_embd);
         const struct kern_choice *choices = host.choices + t * op->n_choices;
-        char *fault = judge_experts(op, &s, choices);
-        if (!fault && isfinite(s.tolerance)) fault = judge_weights(op, &s, choices);
+        char *fault = (op->rank_bias ? judge_by_sigmoid : judge_by_softmax)(&host, &s, choices);
         if (fault && n_bad++ < MAX_SHOWN) printf("  choices[%zu]%s\n", t, fault);
         free(fault);
     }
@@ -186,6 +256,7 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
     passed &= is_copied("host_x", op->host_x, host.x, op->n_tokens * row_bytes);
     passed &= weighs_shared(rig, host);
     free(host.choices);
+    free((void *)host.rank_bias);
     free((void *)host.bias);
     free((void *)host.router);
     free((void *)host.norm);
@@ -203,12 +274,13 @@ bool mix_passes(struct rig *rig, const struct kern_mix *op) {
     struct kern_choice *choices =
         rig_get(rig, op->choices, sizeof *choices * op->n_tokens * op->n_choices);
     float *shared = op->shared ? rig_get(rig, op->shared, y_bytes) : NULL;
-    float *weights =
-        shared ? rig_get(rig, op->shared_weights, op->n_tokens * sizeof *weights) : NULL;
+    float *weights = op->shared_weights
+                         ? rig_get(rig, op->shared_weights, op->n_tokens * sizeof *weights)
+                         : NULL;
 
     struct verdict verdict = {0};
     for (size_t at = 0; at < op->n_tokens * n; at++) {
-        double last = shared ? (double)weights[at / n] * shared[at] : 0;
+        double last = shared ? (weights ? weights[at / n] : 1.0) * shared[at] : 0;
         double sum = before[at] + last, magnitudes = fabsf(before[at]) + fabs(last);
         for (size_t row = at / n * op->n_choices, i = 0; i < op->n_choices; i++, row++) {
             const float *rows = op->is_on_host[choices[row].expert] ? op->host_outputs : outputs;

@@ -108,6 +108,31 @@ static void features_alone_and_together(void **state) {
     suite_finish();
 }
 
+/* Each token's queries arrive divided by its scale, so the reference is that of the plain case. */
+static void run_with_scaled_queries(struct rig *rig, const struct attention_spec *spec) {
+    struct attention_case *c = attention_case_new(spec);
+    struct kern_attention op = attention_case_place(c, rig);
+    size_t width = (size_t)op.n_heads * op.kv.head_size, count = op.n_tokens * width;
+    float *q = xcalloc(count, sizeof *q), *scales = xcalloc(op.n_tokens, sizeof *scales);
+    for (uint32_t t = 0; t < op.n_tokens; t++) scales[t] = 1 + (float)((t + 1) % 7) / 4;
+    for (size_t i = 0; i < count; i++) q[i] = c->op.q[i] / scales[i / width];
+    op.q = rig_put(rig, q, count * sizeof *q);
+    op.query_scales = rig_put(rig, scales, op.n_tokens * sizeof *scales);
+    RIG_DO(rig, attention, &op);
+    bool passed = attention_case_check(c, rig, &op);
+    suite_count(rig_clear(rig) && passed, c->name);
+    free(scales);
+    free(q);
+    attention_case_free(c);
+}
+
+static void scaled_queries(void **state) {
+    foreach (spec, mixtures)
+        if (!spec->features) run_with_scaled_queries(*state, spec);
+    run_with_scaled_queries(*state, &(struct attention_spec){8, 4, 128, .spans = {{300, 1, 0}}});
+    suite_finish();
+}
+
 /* They start at a page's edge, inside it, inside the batch and inside a tree, or have not moved. */
 static void windows(void **state) {
     static const uint32_t sizes[] = {1, 5, 64, 128, 333};
@@ -355,6 +380,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(several_spans),
         cmocka_unit_test(trees),
         cmocka_unit_test(features_alone_and_together),
+        cmocka_unit_test(scaled_queries),
         cmocka_unit_test(windows),
         cmocka_unit_test(deep_contexts),
         cmocka_unit_test(beyond_halves),

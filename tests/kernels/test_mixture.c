@@ -355,12 +355,13 @@ static void count_case(struct rig *rig, bool passed, const struct mixture_shape 
 
 /* The second run has used scratch, and the host's copies. */
 static void run_route(struct rig *rig, const struct mixture_shape *s, enum scores scores,
-                      uint64_t turn) {
+                      const struct kern_sigmoid_routing *sigmoid, uint64_t turn) {
     static const char *const names[] = {"plain", "huge",        "negative",
                                         "tied",  "bad tokens'", "bad experts'"};
     uint64_t bits = random_next(&turn);
     struct kern_route op = route_case_place(rig, s, scores, scores == SCORES_NEGATIVE || bits & 1);
     if (bits & 16) route_case_share(rig, &op);
+    if (sigmoid) route_case_use_sigmoid(rig, &op, *sigmoid, scores);
     size_t choices_bytes = sizeof *op.choices * s->n_tokens * s->n_choices;
     size_t x_bytes = sizeof *op.x * s->n_tokens * s->n_embd;
     RIG_DO(rig, route, &op);
@@ -392,7 +393,30 @@ static void route_with_any_scores(void **state) {
                 if (++turn % 7 && rig->is_quick) continue;
                 struct mixture_shape shape = {*n_tokens, 32 * (1 + turn % 5), 32, fan->n_experts,
                                               fan->n_choices};
-                run_route(rig, &shape, scores, turn);
+                run_route(rig, &shape, scores, NULL, turn);
+            }
+    suite_finish();
+}
+
+static void route_by_sigmoids(void **state) {
+    static const struct {
+        uint32_t n_experts, n_choices;
+        struct kern_sigmoid_routing routing;
+    } routers[] = {
+        {1, 1, {0, 0, true, 1}},        {5, 3, {0, 0, false, 1}},     {128, 8, {0, 0, true, 1}},
+        {160, 8, {0, 0, true, 2.5f}},   {384, 8, {0, 0, true, 2.8f}}, {8, 4, {4, 2, true, 1}},
+        {60, 6, {3, 1, false, 16}},     {64, 16, {32, 9, true, 1}},   {256, 8, {8, 4, true, 2.5f}},
+        {510, 10, {5, 5, false, 0.5f}}, {512, 16, {16, 3, true, 1}}};
+    static const uint32_t batches[] = {1, 4, 5, 37};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (router, routers)
+        foreach (n_tokens, batches)
+            for (enum scores scores = 0; scores < SCORES_END; scores++) {
+                if (++turn % 7 && rig->is_quick) continue;
+                struct mixture_shape shape = {*n_tokens, 32 * (1 + turn % 5), 32, router->n_experts,
+                                              router->n_choices};
+                run_route(rig, &shape, scores, &router->routing, turn);
             }
     suite_finish();
 }
@@ -405,7 +429,7 @@ static void route_of_real_sizes(void **state) {
                                                   {1, 2048, 512, 512, 10}, {40, 2048, 512, 256, 8}};
     struct rig *rig = *state;
     if (rig->is_quick) skip();
-    foreach (shape, shapes) run_route(rig, shape, SCORES_PLAIN, (uint64_t)(shape - shapes));
+    foreach (shape, shapes) run_route(rig, shape, SCORES_PLAIN, NULL, (uint64_t)(shape - shapes));
     suite_finish();
 }
 
@@ -438,7 +462,7 @@ static void run_mix(struct rig *rig, const struct mixture_shape *s, uint64_t see
     struct kern_mix op = {.n_tokens = s->n_tokens, .n_embd = s->n_embd, .n_choices = s->n_choices};
     if (seed & 1) { /* any numbers do */
         op.shared = rig_put(rig, rows, y_count * sizeof *rows);
-        op.shared_weights = rig_put(rig, rows + y_count, s->n_tokens * sizeof *rows);
+        if (seed & 2) op.shared_weights = rig_put(rig, rows + y_count, s->n_tokens * sizeof *rows);
     }
 
     bool passed = true;
@@ -529,6 +553,7 @@ static void layers_need_no_waits(void **state) {
 int main(int argc, char **argv) {
     static const struct CMUnitTest tests[] = {
         cmocka_unit_test(route_with_any_scores),
+        cmocka_unit_test(route_by_sigmoids),
         cmocka_unit_test(route_of_real_sizes),
         cmocka_unit_test(mix_from_device_and_host),
         cmocka_unit_test(experts_of_each_type),

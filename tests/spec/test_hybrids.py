@@ -31,9 +31,11 @@ def assert_drafts_and_changes_nothing(ntx, model, *options):
         assert guessed == plain
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "qwen3next"])
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "qwen3next", "glm4moe"])
 def test_the_mtp_layer(ntx, tmp_path, architecture):
     experts = {} if architecture == "qwen35" else {"n_experts": 8, "shared_ffn": 64}
+    if architecture == "glm4moe":
+        experts |= {"ffn": 64, "n_dense_layers": 1}
     fields = HYBRID | experts | {"architecture": architecture}
     model = write_target(tmp_path / "model.gguf", **fields)
     assert_drafts_and_changes_nothing(ntx, model, "--draft-model", "mtp")

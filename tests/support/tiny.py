@@ -23,8 +23,10 @@ SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
 
 GRANITES = ("granite", "granitemoe")
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")  # most of their layers are gated delta nets
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gpt-oss", *GRANITES, *HYBRIDS)
-MIXTURES = ("qwen3moe", "gpt-oss", "granitemoe", "qwen35moe", "qwen3next")
+SIGMOIDS = ("glm4moe", "minimax-m2")  # their routers weigh by sigmoids
+LLAMAS = ("llama", "mistral3", *GRANITES)  # their RoPE turns neighbours
+ARCHITECTURES = (*LLAMAS, "qwen2", "qwen3", "qwen3moe", "gpt-oss", *HYBRIDS, *SIGMOIDS)
+MIXTURES = ("qwen3moe", "gpt-oss", "granitemoe", "qwen35moe", "qwen3next", *SIGMOIDS)
 
 DELTA_HEAD_SIZE, N_TAPS = 128, 4
 
@@ -55,6 +57,8 @@ class TinyModel:
     architecture: str = "llama"
     n_experts: int | None = None  # 8 where there must be some; `ffn` is then one expert's
     n_choices: int = 2
+    n_dense_layers: int = 0  # with which glm4moe begins; they are three times as wide as `ffn`
+    head_norms: bool = False  # which glm4moe may have
     window: int = 24  # in every other layer of gpt-oss
     biases: bool | None = None  # those that the architecture may have; qwen2's are usually there
     shared_ffn: int | None = None  # the shared expert's width: `ffn` in a hybrid, else it has none
@@ -81,6 +85,8 @@ class TinyModel:
             self.n_experts = 8 if self.architecture in MIXTURES else 0
         if self.shared_ffn is None:
             self.shared_ffn = self.ffn if is_hybrid and self.n_experts else 0
+        if self.architecture == "glm4moe":
+            self.shared_ffn = self.shared_ffn or self.ffn
         if self.biases is None:
             self.biases = self.architecture in ("qwen2", "gpt-oss")
 
@@ -193,11 +199,28 @@ class TinyModel:
             keys["attention.sliding_window"] = self.window
         if self.shared_ffn:
             keys["expert_shared_feed_forward_length"] = self.shared_ffn
+        if self.architecture in SIGMOIDS:
+            keys |= {"expert_feed_forward_length": self.ffn, "expert_gating_func": 2}
+        if self.architecture == "glm4moe":
+            keys |= self._glm_keys()
         if self.architecture in GRANITES:
             keys |= self._granite_keys()
         if self.architecture in HYBRIDS:
             keys |= self._hybrid_keys()
         return keys
+
+    def _glm_keys(self):
+        return {
+            "feed_forward_length": 3 * self.ffn,
+            "leading_dense_block_count": self.n_dense_layers,
+            "expert_shared_feed_forward_length": None,
+            "expert_shared_count": self.shared_ffn // self.ffn,
+            "expert_group_count": 1,
+            "expert_group_used_count": 1,
+            "expert_weights_norm": True,
+            "expert_weights_scale": 2.5,
+            "nextn_predict_layers": 1 if self.mtp else None,
+        }
 
     def _granite_keys(self):
         """Those of Granite 3.1, but for attention's scale, which would flatten random scores."""
@@ -240,9 +263,11 @@ class TinyModel:
             "attn_output": (self.hidden, q_size),
         }
         if self.biases:
-            roles = ["q", "k", "v"] + ["output"] * (not self.architecture.startswith("qwen"))
+            roles = ["q", "k", "v"] + ["output"] * (self.architecture in (*LLAMAS, "gpt-oss"))
             shapes |= {f"attn_{role}.bias": shapes[f"attn_{role}"][:1] for role in roles}
-        if self.architecture.startswith("qwen3"):
+        if self.architecture == "minimax-m2":
+            shapes |= {"attn_q_norm": (q_size,), "attn_k_norm": (kv_size,)}
+        if self.architecture.startswith("qwen3") or self.head_norms:
             shapes |= {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
         if self.architecture == "gpt-oss":
             shapes["attn_sinks"] = (self.n_heads,)
@@ -271,7 +296,9 @@ class TinyModel:
             f"ffn_down{suffix}": (*experts, self.hidden, width),
         }
 
-    def _feed_forward_shapes(self):
+    def _feed_forward_shapes(self, layer):
+        if layer < self.n_dense_layers:
+            return {"post_attention_norm": (self.hidden,)} | self._network_shapes(3 * self.ffn)
         shapes = self._network_shapes(self.ffn)
         if self.n_experts:
             shapes = self._network_shapes(self.ffn, "_exps", [self.n_experts])
@@ -282,8 +309,10 @@ class TinyModel:
             shapes["ffn_gate_inp_shexp"] = (self.hidden,)
         if self.architecture == "gpt-oss":
             shapes |= {f"{role}.bias": shape[:-1] for role, shape in shapes.items()}
-        norm = "post_attention_norm" if self.architecture in ("gpt-oss", *HYBRIDS) else "ffn_norm"
-        return {norm: (self.hidden,)} | shapes
+        if self.architecture in SIGMOIDS:
+            shapes["exp_probs_b.bias"] = (self.n_experts,)
+        is_post = self.architecture in ("gpt-oss", "glm4moe", *HYBRIDS)
+        return {"post_attention_norm" if is_post else "ffn_norm": (self.hidden,)} | shapes
 
     def _mtp_shapes(self):
         vector, table = (self.hidden,), (self.n_vocab, self.hidden)
@@ -295,7 +324,7 @@ class TinyModel:
     def _layer_shapes(self, layer):
         mixer = self._delta_net_shapes() if self.is_recurrent(layer) else self._attention_shapes()
         mtp = self._mtp_shapes() if layer == self.n_layers else {}
-        return mixer | self._feed_forward_shapes() | mtp
+        return mixer | self._feed_forward_shapes(layer) | mtp
 
     def _shapes(self):
         if self.rope_freqs:
@@ -317,6 +346,8 @@ class TinyModel:
             return Tensor.encode(rng.uniform(0.5, 1.5, shape))
         if role == "attn_sinks":  # as heavy as a few keys to a hundred
             return Tensor.encode(rng.uniform(1, 5, shape))
+        if name.endswith("exp_probs_b.bias"):  # it changes some choices, and leaves the rest
+            return Tensor.encode(rng.normal(0, 0.1, shape))
         if role == "bias":
             return Tensor.encode(rng.normal(0, 0.5, shape))
         if role == "ssm_a":  # heads that remember from about one token to about a hundred
