@@ -14,6 +14,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/arch/published_drafts.c gpuworker/arch/published_drafts.h \
 	gpuworker/arch/qwen.c \
 	gpuworker/arch/qwen35.c \
+	gpuworker/arch/qwen4exp.c \
 	gpuworker/archive/archive.c gpuworker/archive/archive.h \
 	gpuworker/archive/folder.c \
 	gpuworker/archive/medium.c gpuworker/archive/medium.h \
@@ -23,14 +24,18 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/blocks/delta_net.c gpuworker/blocks/delta_net.h \
 	gpuworker/blocks/ffn.c gpuworker/blocks/ffn.h \
 	gpuworker/blocks/head.c gpuworker/blocks/head.h \
+	gpuworker/blocks/hyper.c gpuworker/blocks/hyper.h \
+	gpuworker/blocks/indexer.c gpuworker/blocks/indexer.h \
 	gpuworker/blocks/moe.c gpuworker/blocks/moe.h \
 	gpuworker/blocks/mtp.c gpuworker/blocks/mtp.h \
+	gpuworker/blocks/ngram.c gpuworker/blocks/ngram.h \
 	gpuworker/io/fingerprint.c gpuworker/io/fingerprint.h \
 	gpuworker/io/reader.c gpuworker/io/reader.h \
 	gpuworker/model/block.h \
 	gpuworker/model/builder.c gpuworker/model/builder.h \
 	gpuworker/model/keys.c gpuworker/model/keys.h \
 	gpuworker/model/model.c gpuworker/model/model.h \
+	gpuworker/model/ngram_table.c gpuworker/model/ngram_table.h \
 	gpuworker/model/program.c gpuworker/model/program.h \
 	gpuworker/model/rope.c gpuworker/model/rope.h \
 	gpuworker/model/shards.c gpuworker/model/shards.h \
@@ -42,6 +47,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/pass/dispatch.c gpuworker/pass/dispatch.h \
 	gpuworker/pass/forward.c gpuworker/pass/forward.h \
 	gpuworker/pass/logits.c gpuworker/pass/logits.h \
+	gpuworker/pass/ngram_rows.c gpuworker/pass/ngram_rows.h \
 	gpuworker/pass/pass.c gpuworker/pass/pass.h \
 	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
 	gpuworker/pass/split.c gpuworker/pass/split.h \

@@ -7,12 +7,6 @@
 
 #include "kernels/delta_net.h"
 
-#ifdef __CUDACC__
-#define DELTA_INLINE static __host__ __device__ __forceinline__
-#else
-#define DELTA_INLINE static inline
-#endif
-
 enum {
     DELTA_SIZE = KERN_DELTA_HEAD_SIZE,
     DELTA_HISTORY = KERN_DELTA_TAPS - 1,
@@ -36,8 +30,8 @@ struct delta_state {
 };
 static_assert(sizeof(struct delta_state) == KERN_DELTA_HEAD_STATE_BYTES, "");
 
-DELTA_INLINE struct delta_state *delta_state_at(const struct kern_delta_layer *layer,
-                                                uint32_t frame, uint32_t head) {
+KERN_INLINE struct delta_state *delta_state_at(const struct kern_delta_layer *layer, uint32_t frame,
+                                               uint32_t head) {
     return (struct delta_state *)(layer->states.data + frame * layer->states.stride_bytes) + head;
 }
 
@@ -48,7 +42,7 @@ struct delta_head {
     bool leads;            /* it is the first that has this key */
 };
 
-DELTA_INLINE struct delta_head delta_head_of(struct kern_delta_heads heads, uint32_t index) {
+KERN_INLINE struct delta_head delta_head_of(struct kern_delta_heads heads, uint32_t index) {
     uint32_t group_size = heads.n_values / heads.n_keys;
     struct delta_head head = {index, index / group_size, index / group_size, index % group_size,
                               index % group_size == 0};
@@ -56,8 +50,8 @@ DELTA_INLINE struct delta_head delta_head_of(struct kern_delta_heads heads, uint
     return head;
 }
 
-DELTA_INLINE uint32_t delta_first_channel(struct kern_delta_heads heads, struct delta_head head,
-                                          uint32_t part) {
+KERN_INLINE uint32_t delta_first_channel(struct kern_delta_heads heads, struct delta_head head,
+                                         uint32_t part) {
     return (part * heads.n_keys + (part == DELTA_V ? head.index : head.key)) * DELTA_SIZE;
 }
 
@@ -66,18 +60,18 @@ struct delta_inputs {
     const float *parts[DELTA_PARTS], *beta, *alpha;
 };
 
-DELTA_INLINE const float *delta_input_at(const struct kern_delta_input *input, uint32_t token,
-                                         uint32_t group, uint32_t offset) {
+KERN_INLINE const float *delta_input_at(const struct kern_delta_input *input, uint32_t token,
+                                        uint32_t group, uint32_t offset) {
     return input->data + (size_t)token * input->row_stride + (group * input->group_stride + offset);
 }
 
-DELTA_INLINE const float *delta_z_of(const struct kern_delta_net *op, struct delta_head head,
-                                     uint32_t token) {
+KERN_INLINE const float *delta_z_of(const struct kern_delta_net *op, struct delta_head head,
+                                    uint32_t token) {
     return delta_input_at(&op->z, token, head.group, head.place * DELTA_SIZE);
 }
 
-DELTA_INLINE struct delta_inputs delta_token_inputs(const struct kern_delta_net *op,
-                                                    struct delta_head head, uint32_t token) {
+KERN_INLINE struct delta_inputs delta_token_inputs(const struct kern_delta_net *op,
+                                                   struct delta_head head, uint32_t token) {
     struct delta_inputs inputs = {
         {delta_input_at(&op->q, token, head.key, 0), delta_input_at(&op->k, token, head.key, 0),
          delta_input_at(&op->v, token, head.group, head.place * DELTA_SIZE)},
@@ -87,8 +81,8 @@ DELTA_INLINE struct delta_inputs delta_token_inputs(const struct kern_delta_net 
 }
 
 /* A page is floats: [guess][channel], and then [guess][value head][beta, alpha]. */
-DELTA_INLINE struct delta_inputs delta_cell_inputs(const struct kern_delta_layer *layer,
-                                                   struct delta_head head, uint32_t cell) {
+KERN_INLINE struct delta_inputs delta_cell_inputs(const struct kern_delta_layer *layer,
+                                                  struct delta_head head, uint32_t cell) {
     struct kern_delta_heads heads = layer->heads;
     size_t n_channels = (size_t)(2 * heads.n_keys + heads.n_values) * DELTA_SIZE;
     size_t frame = cell / KERN_DELTA_PAGE_GUESSES, place = cell % KERN_DELTA_PAGE_GUESSES;
@@ -104,19 +98,19 @@ DELTA_INLINE struct delta_inputs delta_cell_inputs(const struct kern_delta_layer
     return inputs;
 }
 
-DELTA_INLINE uint32_t delta_cell_of(const uint32_t *tables, const struct kern_delta_span *span,
-                                    uint32_t guess) {
+KERN_INLINE uint32_t delta_cell_of(const uint32_t *tables, const struct kern_delta_span *span,
+                                   uint32_t guess) {
     return tables[span->pages_at + guess / KERN_DELTA_PAGE_GUESSES] * KERN_DELTA_PAGE_GUESSES +
            guess % KERN_DELTA_PAGE_GUESSES;
 }
 
 /* Earlier ones too. */
-DELTA_INLINE uint32_t delta_n_guesses(const struct kern_delta_span *span) {
+KERN_INLINE uint32_t delta_n_guesses(const struct kern_delta_span *span) {
     return span->n_earlier + span->n_tokens - span->n_certain;
 }
 
 /* Of a guess that is not an earlier one. */
-DELTA_INLINE uint32_t delta_token_of(const struct kern_delta_span *span, uint32_t guess) {
+KERN_INLINE uint32_t delta_token_of(const struct kern_delta_span *span, uint32_t guess) {
     return span->first_token + span->n_certain + guess - span->n_earlier;
 }
 

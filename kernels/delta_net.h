@@ -60,6 +60,7 @@ struct kern_delta_layer {
     const float *decay, *alpha_bias; /* [n_values] */
     float norm_eps;
     struct kern_frames states, pages;
+    uint32_t has_sigmoid_gate; /* in place of silu(z) */
 };
 
 /* Heads that lie among others in the rows of a product. They come in n_keys groups of as many each,

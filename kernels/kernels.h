@@ -7,10 +7,22 @@
 #ifndef NTX_KERNELS_KERNELS_H
 #define NTX_KERNELS_KERNELS_H
 
+#include <math.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #include "shared/model/quant.h"
+
+/* For what the host and a GPU compute alike. */
+#ifdef __CUDACC__
+#define KERN_INLINE static __host__ __device__ __forceinline__
+#else
+#define KERN_INLINE static inline
+#endif
+
+KERN_INLINE float kern_sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
 
 enum {
     KERN_ALIGN = 256,      /* of every device array, and readable to the next multiple of it */
@@ -21,6 +33,7 @@ enum {
     KERN_MAX_HEAD_SIZE = 256, /* and even */
     KERN_PAGE_SLOTS = 64,     /* tokens in a page of the KV cache */
     KERN_KV_BLOCK = 32,       /* values that share a scale in a Q8_0 cache */
+    KERN_INDEX_SIZE = 128,    /* of an indexer's keys and queries */
 };
 
 #define KERN_KV_Q8_MAX (127 * 512.0f) /* so that no scale * q rounds to infinity */
@@ -32,6 +45,7 @@ struct kern_limits {
     uint32_t n_heads, n_kv_heads, head_size;
     uint32_t n_experts, n_choices, n_embd, n_expert_ffn; /* of a mixture (mixture.h), or all 0 */
     uint32_t n_delta_keys, n_delta_values; /* heads of a delta net (delta_net.h), or 0 */
+    uint32_t n_best_blocks;                /* that an indexer chooses (indexer.h), or 0 */
 };
 
 enum kern_epilogue {
@@ -70,7 +84,20 @@ struct kern_norm {
     float norm_eps;
     float *y;          /* may be x, if there are no `rows` and y_stride is n_cols */
     uint32_t y_stride; /* floats from one row to the next, a multiple of KERN_COL_MULTIPLE */
+    /* If it is not 0, so many rows in a row are one token's streams. Each has a gain of its own,
+     * and `rows` counts in tokens. */
+    uint32_t n_streams;
 };
+
+KERN_INLINE uint32_t kern_norm_stream(const struct kern_norm *op, uint32_t row) {
+    return op->n_streams ? row % op->n_streams : 0;
+}
+
+/* The row of x for a row of y. */
+KERN_INLINE uint32_t kern_norm_source(const struct kern_norm *op, uint32_t row) {
+    uint32_t n_streams = op->n_streams ? op->n_streams : 1;
+    return op->rows ? op->rows[row / n_streams] * n_streams + row % n_streams : row;
+}
 
 /* The paged KV cache is planes, as [page][layer][key, value][kv head], so it grows at its end. A
  * plane has a row for each slot, filled up with zeros. Slots that were never stored hold anything,
@@ -83,6 +110,7 @@ struct kern_kv {
     void *data;
     uint32_t n_layers, n_kv_heads, head_size;
     enum quant_type type; /* QUANT_F16 or QUANT_Q8_0 */
+    uint32_t has_index;   /* a page ends with an indexer's halves[layer][slot][KERN_INDEX_SIZE] */
 };
 
 static inline uint32_t kern_kv_row_size(const struct kern_kv *kv) { /* in values */
@@ -100,8 +128,13 @@ static inline size_t kern_kv_layer_bytes(const struct kern_kv *kv) { /* within o
     return kern_kv_plane_bytes(kv) * 2 * kv->n_kv_heads;
 }
 
+static inline size_t kern_kv_index_at(const struct kern_kv *kv, uint32_t layer) { /* likewise */
+    size_t index_bytes = kv->has_index ? sizeof(uint16_t) * KERN_PAGE_SLOTS * KERN_INDEX_SIZE : 0;
+    return kv->n_layers * kern_kv_layer_bytes(kv) + layer * index_bytes;
+}
+
 static inline size_t kern_kv_page_bytes(const struct kern_kv *kv) {
-    return kv->n_layers * kern_kv_layer_bytes(kv);
+    return kern_kv_index_at(kv, kv->n_layers);
 }
 
 /* The tokens of a batch that belong to one sequence. Its slot s lies in page
@@ -146,6 +179,10 @@ struct kern_attention {
     /* Each head of q is followed by as many gates, whose sigmoids multiply its output: q is
      * [n_tokens][n_heads][2][head_size], and out keeps its shape. */
     uint32_t is_gated;
+    /* Sparse attention, or NULL. A token's row is a count of at least 1, and then the cells (as in
+     * kern_kv_move) that it sees in place of any others. It has neither sinks nor a window. */
+    const uint32_t *cells; /* [n_tokens][cells_stride] */
+    uint32_t cells_stride;
 };
 
 /* Copies slots in all layers, one move after the other. A cell is page * KERN_PAGE_SLOTS + slot. */

@@ -39,7 +39,7 @@ struct kern_sigmoid_routing {
  * Whatever the scores are, NaNs too, a token's experts exist and differ. */
 struct kern_route {
     uint32_t n_tokens, n_embd, n_experts, n_choices;
-    const float *x, *norm; /* as in kern_matmul, but there always is a norm */
+    const float *x, *norm; /* as in kern_matmul */
     float norm_eps;
     const float *router;         /* [n_experts][n_embd] */
     const float *bias;           /* [n_experts], or NULL */

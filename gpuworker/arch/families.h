@@ -4,6 +4,7 @@
 #define NTX_GPUWORKER_ARCH_FAMILIES_H
 
 #include "gpuworker/blocks/attention.h"
+#include "gpuworker/blocks/delta_net.h"
 #include "gpuworker/blocks/ffn.h"
 #include "gpuworker/blocks/head.h"
 #include "gpuworker/model/keys.h"
@@ -20,6 +21,17 @@ void build_mistral3(struct builder *b);
 void build_qwen35(struct builder *b);
 void build_qwen35moe(struct builder *b);
 void build_qwen3next(struct builder *b);
+void build_qwen4exp(struct builder *b);
+
+/* The layers of Qwen 3.5, on which later families build. */
+struct qwen35_shape {
+    struct attention_shape attention;
+    struct delta_net_shape delta_net;
+    struct ffn_shape ffn;
+    uint32_t is_recurrent[WORK_MAX_LAYERS];
+};
+
+struct qwen35_shape qwen35_read(struct builder *b, unsigned ffn_kinds, enum delta_net_order order);
 
 /* Makes every layer of these two blocks. */
 static inline void add_plain_layers(struct builder *b, const struct attention_shape *attention,

@@ -17,7 +17,7 @@ static const struct family {
     {"qwen35moe", build_qwen35moe}, {"gpt-oss", build_gpt_oss},
     {"granite", build_granite},     {"granitemoe", build_granite},
     {"glm4moe", build_glm4moe},     {"minimax-m2", build_minimax_m2},
-    {"mistral3", build_mistral3},
+    {"mistral3", build_mistral3}, {"qwen4exp", build_qwen4exp},
 };
 
 static int read_name(const struct gguf *meta, struct gguf_str *name, struct err *err) {
@@ -73,6 +73,7 @@ static void read_common_keys(struct builder *b) {
     m->n_embd = key_count(b, "embedding_length", KERN_MAX_COLS, 0);
     m->norm_eps = key_real(b, "attention.layer_norm_rms_epsilon", NAN);
     m->embedding_scale = 1;
+    m->n_streams = 1;
 }
 
 /* Leaving out a bias, say, would give wrong answers without a sign. */

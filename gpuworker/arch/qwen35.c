@@ -2,7 +2,6 @@
  * attention with a gate on its output. The mixtures have a shared expert, and any of them may have
  * an MTP layer. */
 #include "gpuworker/arch/families.h"
-#include "gpuworker/blocks/delta_net.h"
 #include "gpuworker/blocks/mtp.h"
 
 /* Pairs take turns to follow an image's time, height and width, which for text are all the token's
@@ -23,32 +22,35 @@ static void read_recurrent_layers(struct builder *b, uint32_t *is_recurrent) {
     for (uint32_t layer = 0; layer < n_blocks; layer++) is_recurrent[layer] = (layer + 1) % period;
 }
 
-static void build(struct builder *b, unsigned ffn_kinds, enum delta_net_order order) {
-    struct ffn_shape ffn = ffn_read(b, ffn_kinds);
-    ffn.norm_role = "post_attention_norm.weight";
+struct qwen35_shape qwen35_read(struct builder *b, unsigned ffn_kinds, enum delta_net_order order) {
+    struct qwen35_shape s = {.ffn = ffn_read(b, ffn_kinds)};
+    s.ffn.norm_role = "post_attention_norm.weight";
     if (b->model->n_experts)
-        ffn.shared_width = key_count(b, "expert_shared_feed_forward_length", KERN_MAX_COLS,
-                                     key_u32(b, "feed_forward_length", 0));
+        s.ffn.shared_width = key_count(b, "expert_shared_feed_forward_length", KERN_MAX_COLS,
+                                       key_u32(b, "feed_forward_length", 0));
 
-    struct attention_shape attention = attention_read(b, ROPE_SPLIT);
-    attention.is_gated = true;
-    attention.head_norms = TENSOR_NEEDED;
-    attention.qkv_biases = TENSOR_OPTIONAL;
+    s.attention = attention_read(b, ROPE_SPLIT);
+    s.attention.is_gated = true;
+    s.attention.head_norms = TENSOR_NEEDED;
+    s.attention.qkv_biases = TENSOR_OPTIONAL;
     check_rope_sections(b);
 
-    struct kern_delta_heads delta_heads = delta_net_read(b, order);
-    uint32_t is_recurrent[WORK_MAX_LAYERS] = {0};
-    read_recurrent_layers(b, is_recurrent);
+    s.delta_net.heads = delta_net_read(b, order);
+    read_recurrent_layers(b, s.is_recurrent);
+    return s;
+}
 
+static void build(struct builder *b, unsigned ffn_kinds, enum delta_net_order order) {
+    struct qwen35_shape s = qwen35_read(b, ffn_kinds, order);
     add_ends(b, TENSOR_ABSENT);
     for (uint32_t layer = 0; layer < b->model->n_layers; layer++) {
-        if (is_recurrent[layer])
-            add_delta_net(b, layer, delta_heads);
+        if (s.is_recurrent[layer])
+            add_delta_net(b, layer, &s.delta_net);
         else
-            add_attention(b, layer, &attention);
-        add_ffn(b, layer, &ffn);
+            add_attention(b, layer, &s.attention);
+        add_ffn(b, layer, &s.ffn);
     }
-    add_mtp(b, &attention, &ffn);
+    add_mtp(b, &s.attention, &s.ffn);
 }
 
 void build_qwen35(struct builder *b) {

@@ -11,8 +11,11 @@
 #include <stdint.h>
 
 #include "kernels/delta_net.h"
+#include "kernels/hyper.h"
+#include "kernels/indexer.h"
 #include "kernels/kernels.h"
 #include "kernels/mixture.h"
+#include "kernels/ngram.h"
 #include "shared/err.h"
 
 enum backend_stream { BACKEND_COMPUTE, BACKEND_COPY, BACKEND_N_STREAMS };
@@ -98,6 +101,10 @@ struct backend_ops {
     int (*attention)(struct backend *b, const struct kern_attention *op, struct err *err);
     int (*delta_net)(struct backend *b, const struct kern_delta_net *op, struct err *err);
     int (*delta_commit)(struct backend *b, const struct kern_delta_commit *op, struct err *err);
+    int (*hyper)(struct backend *b, const struct kern_hyper *op, struct err *err);
+    int (*ngram)(struct backend *b, const struct kern_ngram *op, struct err *err);
+    int (*ngram_commit)(struct backend *b, const struct kern_ngram_commit *op, struct err *err);
+    int (*indexer)(struct backend *b, const struct kern_indexer *op, struct err *err);
     int (*route)(struct backend *b, const struct kern_route *op, struct err *err);
     int (*experts)(struct backend *b, const struct kern_experts *op, struct err *err);
     int (*mix)(struct backend *b, const struct kern_mix *op, struct err *err);

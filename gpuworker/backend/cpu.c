@@ -196,6 +196,31 @@ static int run_delta_commit(struct backend *b, const struct kern_delta_commit *o
     return 0;
 }
 
+static int run_hyper(struct backend *b, const struct kern_hyper *op, struct err *err) {
+    (void)err;
+    cpu_hyper(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_ngram(struct backend *b, const struct kern_ngram *op, struct err *err) {
+    (void)err;
+    cpu_ngram(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_ngram_commit(struct backend *b, const struct kern_ngram_commit *op,
+                            struct err *err) {
+    (void)b, (void)err;
+    cpu_ngram_commit(op);
+    return 0;
+}
+
+static int run_indexer(struct backend *b, const struct kern_indexer *op, struct err *err) {
+    (void)err;
+    cpu_indexer(&self(b)->cpu, op);
+    return 0;
+}
+
 static int run_route(struct backend *b, const struct kern_route *op, struct err *err) {
     (void)err;
     cpu_route(&self(b)->cpu, op);
@@ -264,6 +289,10 @@ const struct backend_ops backend_cpu_ops = {
     .attention = run_attention,
     .delta_net = run_delta_net,
     .delta_commit = run_delta_commit,
+    .hyper = run_hyper,
+    .ngram = run_ngram,
+    .ngram_commit = run_ngram_commit,
+    .indexer = run_indexer,
     .route = run_route,
     .experts = run_experts,
     .mix = run_mix,

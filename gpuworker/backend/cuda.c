@@ -274,6 +274,23 @@ static int cuda_delta_commit(struct backend *b, const struct kern_delta_commit *
     return kern_cuda_delta_commit(&cuda_of(b)->kernels, op, err);
 }
 
+static int cuda_hyper(struct backend *b, const struct kern_hyper *op, struct err *err) {
+    return kern_cuda_hyper(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_ngram(struct backend *b, const struct kern_ngram *op, struct err *err) {
+    return kern_cuda_ngram(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_ngram_commit(struct backend *b, const struct kern_ngram_commit *op,
+                             struct err *err) {
+    return kern_cuda_ngram_commit(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_indexer(struct backend *b, const struct kern_indexer *op, struct err *err) {
+    return kern_cuda_indexer(&cuda_of(b)->kernels, op, err);
+}
+
 static int cuda_top(struct backend *b, const struct kern_top *op, struct err *err) {
     return kern_cuda_top(&cuda_of(b)->kernels, op, err);
 }
@@ -338,6 +355,10 @@ const struct backend_ops backend_cuda_ops = {
     .attention = cuda_attention,
     .delta_net = cuda_delta_net,
     .delta_commit = cuda_delta_commit,
+    .hyper = cuda_hyper,
+    .ngram = cuda_ngram,
+    .ngram_commit = cuda_ngram_commit,
+    .indexer = cuda_indexer,
     .top = cuda_top,
     .kv_move = cuda_kv_move,
     .route = cuda_route,

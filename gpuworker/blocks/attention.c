@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <math.h>
 
+#include "gpuworker/blocks/indexer.h"
 #include "gpuworker/model/keys.h"
 #include "gpuworker/pass/forward.h"
 
@@ -16,6 +17,7 @@ struct attention_block {
     const struct vector *norm, *biases[N_PROJECTIONS], *output_bias;
     const struct vector *norms_across[N_PROJECTIONS]; /* of Q and K, or NULL */
     const struct vector *q_norm, *k_norm, *sinks;
+    struct indexer indexer; /* if the shape has one */
 };
 
 static const struct attention_block *attention_of(const struct block *block) {
@@ -35,7 +37,8 @@ static size_t measure(const struct block *block, struct kern_limits *limits) {
     limits->n_heads = (uint32_t)max_u64(limits->n_heads, a->shape.n_heads);
     limits->n_kv_heads = (uint32_t)max_u64(limits->n_kv_heads, a->shape.n_kv_heads);
     limits->head_size = (uint32_t)max_u64(limits->head_size, a->shape.head_size);
-    return n_outputs(a) + a->n_rows[Q] + a->n_rows[K] + a->n_rows[V];
+    size_t n_to_index = a->shape.n_best_blocks ? indexer_measure(&a->indexer, limits) : 0;
+    return n_to_index + n_outputs(a) + a->n_rows[Q] + a->n_rows[K] + a->n_rows[V];
 }
 
 static uint32_t add_state(const struct block *block, struct state_layout *layout) {
@@ -43,6 +46,7 @@ static uint32_t add_state(const struct block *block, struct state_layout *layout
     struct kern_kv *kv = &layout->kv[kind_of(a)];
     kv->n_kv_heads = a->shape.n_kv_heads;
     kv->head_size = a->shape.head_size;
+    kv->has_index = a->shape.n_best_blocks > 0;
     if (a->shape.window_size) layout->window_size = a->shape.window_size;
     return kv->n_layers++;
 }
@@ -106,6 +110,7 @@ static struct kern_attention project(const struct attention_block *a, struct for
         op.first_slots = forward_input(f, batch->first_slots_at);
         op.host_first_slots = batch_input(batch, batch->first_slots_at);
     }
+    if (a->shape.n_best_blocks) indexer_emit(&a->indexer, f, &op);
     return op;
 }
 
@@ -120,7 +125,7 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
     forward_matmul(f, a->output, output);
 }
 
-void attention_store(const struct block *block, struct forward *f, uint32_t slot) {
+static void store(const struct block *block, struct forward *f, uint32_t slot) {
     schedule_attention(f->schedule, block->layer, project(attention_of(block), f, slot, K));
 }
 
@@ -171,9 +176,8 @@ static void take_biases(struct builder *b, struct attention_block *a) {
         a->biases[i] = build_vector_of(b, tensor_rows(all, first, a->n_rows[i]));
 }
 
-const struct block *add_attention(struct builder *b, uint32_t layer,
-                                  const struct attention_shape *shape) {
-    static const struct block_ops ops = {measure, emit, add_state, NULL};
+void add_attention(struct builder *b, uint32_t layer, const struct attention_shape *shape) {
+    static const struct block_ops ops = {measure, emit, add_state, NULL, store};
     struct attention_block *a = build_block(b, &ops, sizeof *a, layer);
     uint32_t n_embd = b->model->n_embd, head_size = shape->head_size;
     a->shape = *shape;
@@ -186,10 +190,11 @@ const struct block *add_attention(struct builder *b, uint32_t layer,
     struct unit qkv = {.product = TRACE_QKV, .n_tensors = N_PROJECTIONS};
     build_take_parts(b, "attn_qkv.weight", n_embd, parts, N_PROJECTIONS, qkv.tensors);
     a->qkv = build_unit(b, qkv);
+    if (shape->n_best_blocks) a->indexer = indexer_take(b, shape->n_best_blocks);
     a->output =
         build_product(b, TRACE_ATTN_OUT, "attn_output.weight", shape->n_heads * head_size, n_embd);
 
-    a->norm = build_vector(b, "attn_norm.weight", n_embd, 1);
+    a->norm = build_input_norm(b, "attn_norm.weight");
     take_biases(b, a);
     a->q_norm = build_vector_if(b, shape->head_norms, "attn_q_norm.weight", head_size, 1);
     a->k_norm = build_vector_if(b, a->q_norm ? TENSOR_NEEDED : TENSOR_ABSENT, "attn_k_norm.weight",
@@ -197,5 +202,4 @@ const struct block *add_attention(struct builder *b, uint32_t layer,
     if (shape->norms_across_heads) take_norms_across_heads(b, a);
     a->sinks = build_vector_if(b, shape->sinks, "attn_sinks.weight", shape->n_heads, 1);
     a->output_bias = build_vector_if(b, shape->output_bias, "attn_output.bias", n_embd, 1);
-    return &a->base;
 }

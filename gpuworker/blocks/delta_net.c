@@ -16,6 +16,7 @@ struct delta_source {
 struct delta_net_block {
     struct block base;
     struct kern_delta_heads heads;
+    bool has_sigmoid_gate;
     uint32_t input, output; /* units */
     struct delta_source sources[N_INPUTS];
     const struct vector *norm, *taps, *decay, *alpha_bias, *head_norm;
@@ -37,13 +38,6 @@ static uint32_t add_state(const struct block *block, struct state_layout *layout
     return layout->n_delta_layers++;
 }
 
-static struct kern_frames frames_of(const struct forward *f, enum state_kind kind, uint32_t slot) {
-    const struct state_layout *layout = &f->program->state;
-    size_t page_bytes = state_page_bytes(layout, kind);
-    return (struct kern_frames){f->frames[kind] + slot * (page_bytes / layout->n_delta_layers),
-                                page_bytes};
-}
-
 static struct kern_delta_layer layer_of(const struct delta_net_block *d, const struct forward *f,
                                         uint32_t slot) {
     return (struct kern_delta_layer){.heads = d->heads,
@@ -51,8 +45,9 @@ static struct kern_delta_layer layer_of(const struct delta_net_block *d, const s
                                      .decay = forward_vector(f, d->decay),
                                      .alpha_bias = forward_vector(f, d->alpha_bias),
                                      .norm_eps = f->program->model->norm_eps,
-                                     .states = frames_of(f, STATE_RECURRENT, slot),
-                                     .pages = frames_of(f, STATE_GUESSES, slot)};
+                                     .states = forward_recurrent_frames(f, STATE_RECURRENT, slot),
+                                     .pages = forward_recurrent_frames(f, STATE_GUESSES, slot),
+                                     .has_sigmoid_gate = d->has_sigmoid_gate};
 }
 
 static void emit(const struct block *block, struct forward *f, uint32_t slot) {
@@ -158,11 +153,12 @@ static void take_gates(struct builder *b, struct delta_net_block *d, struct unit
     d->sources[ALPHA] = (struct delta_source){matrix + 1, 0, group};
 }
 
-void add_delta_net(struct builder *b, uint32_t layer, struct kern_delta_heads heads) {
-    static const struct block_ops ops = {measure, emit, add_state, replay};
+void add_delta_net(struct builder *b, uint32_t layer, const struct delta_net_shape *shape) {
+    static const struct block_ops ops = {measure, emit, add_state, replay, NULL};
     struct delta_net_block *d = build_block(b, &ops, sizeof *d, layer);
     uint32_t n_embd = b->model->n_embd;
-    d->heads = heads;
+    struct kern_delta_heads heads = d->heads = shape->heads;
+    d->has_sigmoid_gate = shape->has_sigmoid_gate;
 
     struct unit input = {.product = TRACE_DELTA_IN};
     take_heads(b, d, &input);
@@ -170,7 +166,7 @@ void add_delta_net(struct builder *b, uint32_t layer, struct kern_delta_heads he
     d->input = build_unit(b, input);
     d->output = build_product(b, TRACE_DELTA_OUT, "ssm_out.weight", heads.n_values * HEAD, n_embd);
 
-    d->norm = build_vector(b, "attn_norm.weight", n_embd, 1);
+    d->norm = build_input_norm(b, "attn_norm.weight");
     d->taps = build_vector(b, "ssm_conv1d.weight", KERN_DELTA_TAPS, kern_delta_n_channels(heads));
     d->decay = build_vector(b, "ssm_a", heads.n_values, 1);
     d->alpha_bias = build_vector(b, "ssm_dt.bias", heads.n_values, 1);

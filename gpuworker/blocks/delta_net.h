@@ -9,8 +9,13 @@
  * grouped by their key head, and so are the rows of the tensors that it joins. */
 enum delta_net_order { DELTA_NET_TILED, DELTA_NET_GROUPED };
 
+struct delta_net_shape {
+    struct kern_delta_heads heads;
+    bool has_sigmoid_gate;
+};
+
 struct kern_delta_heads delta_net_read(struct builder *b, enum delta_net_order order);
 
-void add_delta_net(struct builder *b, uint32_t layer, struct kern_delta_heads heads);
+void add_delta_net(struct builder *b, uint32_t layer, const struct delta_net_shape *shape);
 
 #endif

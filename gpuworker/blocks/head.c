@@ -2,11 +2,12 @@
 
 #include <errno.h>
 
+#include "gpuworker/blocks/hyper.h"
 #include "gpuworker/pass/forward.h"
 
 static void emit(const struct block *block, struct forward *f, uint32_t slot) {
     (void)slot;
-    const struct head_block *head = CONTAINER_OF(block, const struct head_block, base);
+    const struct head_block *head = head_of(block);
     struct kern_matmul op = forward_from_residual(f, head->norm);
     op.y[0] = (float *)(f->memory + f->ws->logits_at);
     op.biases[0] = forward_vector(f, head->bias);
@@ -33,11 +34,12 @@ struct head_block *add_ends(struct builder *b, enum presence output_bias) {
     m->is_tied = !build_has(b, output);
     m->layers.embedding = add_embedding(b, embedding);
 
+    hyper_begin(b, BUILD_NO_LAYER, "output_hc", true);
     struct head_block *head = add_head(b, BUILD_NO_LAYER);
-    head->norm = build_vector(b, "output_norm.weight", m->n_embd, 1);
+    head->norm = build_input_norm(b, "output_norm.weight");
     head->bias = build_vector_if(b, output_bias, "output.bias", m->n_vocab, 1);
     build_product(b, TRACE_OUTPUT, m->is_tied ? embedding : output, m->n_embd, m->n_vocab);
-    m->layers.head = &head->base;
+    m->layers.head = hyper_end(b);
     m->layers.first_block = m->n_blocks;
     return head;
 }

@@ -11,6 +11,11 @@ struct head_block {
     const struct vector *bias;
 };
 
+/* Of a stack's head, which hyper-connections may wrap. */
+static inline const struct head_block *head_of(const struct block *block) {
+    return CONTAINER_OF(block->inner ? block->inner : block, const struct head_block, base);
+}
+
 /* Adds both. The blocks that follow are the model's layers. */
 struct head_block *add_ends(struct builder *b, enum presence output_bias);
 

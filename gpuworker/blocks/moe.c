@@ -90,7 +90,7 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
         .sigmoid = moe->shape.sigmoid,
     };
     m.experts.choices = m.route.choices;
-    m.y = f->x;
+    m.y = forward_output(f);
     if (f->share && f->n_tokens <= SHARE_MAX_TOKENS) {
         struct forward host = forward_on_cpu(f);
         m.on_cpu = experts_in(moe, &host);
@@ -233,9 +233,8 @@ void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
                                              [KERN_DOWN] = "ffn_down_exps.bias"};
     struct moe_block *moe = build_block(b, &ops, sizeof *moe, layer);
     const struct model *m = moe->model = b->model;
-    moe->base.has_experts = true;
     moe->shape = *shape;
-    moe->norm = build_for_cpu(b, build_vector(b, shape->norm_role, m->n_embd, 1));
+    moe->norm = build_for_cpu(b, build_input_norm(b, shape->norm_role));
     moe->router = build_vector(b, "ffn_gate_inp.weight", m->n_embd, m->n_experts);
     moe->router_bias = build_vector_if(b, shape->biases, "ffn_gate_inp.bias", m->n_experts, 1);
     if (shape->has_sigmoid_routing)

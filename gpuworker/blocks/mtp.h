@@ -5,6 +5,8 @@
  *
  *     x = eh_proj * [RMSNorm(embedding); RMSNorm(h)]
  *
+ * With several residual streams, each has its own h, which the output's norm has not touched.
+ *
  * So its keys and values depend on the tokens so far, like any other layer's, and lie in the same
  * pages. Every pass of the target ends by storing them, which takes two small products. Drafting
  * then needs no sequence of its own and never reads a prompt: it adds nodes to the target's

@@ -3,8 +3,6 @@
 #ifndef NTX_GPUWORKER_MODEL_BLOCK_H
 #define NTX_GPUWORKER_MODEL_BLOCK_H
 
-#include <stdbool.h>
-
 #include "gpuworker/model/state_layout.h"
 
 struct forward; /* both in pass/forward.h */
@@ -14,7 +12,7 @@ struct block {
     const struct block_ops *ops;
     uint32_t layer;
     uint32_t first_unit, n_units;
-    bool has_experts; /* those of its layer */
+    struct block *inner; /* that it wraps and owns, with units of its own; or NULL */
 };
 
 /* A `slot` is the block's place among those that keep the same kind of state. */
@@ -30,6 +28,8 @@ struct block_ops {
     /* Appends the steps that advance a recurrent state by accepted guesses. NULL for the others. */
     void (*replay)(const struct block *block, const struct forward *f, uint32_t slot,
                    const struct replay *replay);
+    /* Like `emit`, but it only stores the tokens' state. For an MTP layer's attention. */
+    void (*store)(const struct block *block, struct forward *f, uint32_t slot);
 };
 
 #endif

@@ -123,6 +123,10 @@ struct vector *build_vector_if(struct builder *b, enum presence presence, const 
     return build_wants(b, presence, role) ? build_vector(b, role, n_cols, n_rows) : NULL;
 }
 
+struct vector *build_input_norm(struct builder *b, const char *role) {
+    return b->model->n_streams > 1 ? NULL : build_vector(b, role, b->model->n_embd, 1);
+}
+
 struct vector *build_for_cpu(struct builder *b, struct vector *vector) {
     if (!vector) return NULL;
     vector->is_for_cpu = true;

@@ -62,6 +62,8 @@ struct vector *build_vector(struct builder *b, const char *role, uint32_t n_cols
 /* NULL if it is not wanted. */
 struct vector *build_vector_if(struct builder *b, enum presence presence, const char *role,
                                uint32_t n_cols, uint32_t n_rows);
+/* The gain of a block's RMSNorm of the residual; NULL if it has streams, which come normed. */
+struct vector *build_input_norm(struct builder *b, const char *role);
 /* Gives the CPU's share a copy. It accepts NULL, and returns its argument. */
 struct vector *build_for_cpu(struct builder *b, struct vector *vector);
 

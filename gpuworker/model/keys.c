@@ -108,6 +108,18 @@ bool key_list(struct builder *b, const char *key, uint32_t *values, uint32_t cou
     return true;
 }
 
+void key_wide_list(struct builder *b, const char *key, uint64_t *values, uint32_t count) {
+    struct key_name name = name_of(b, key);
+    struct gguf_array array = {0};
+    struct err err;
+    if (!is_found(b, gguf_get_array(b->metadata, name.text, GGUF_U64, &array, &err), &err))
+        build_fail(b, EINVAL, "%s is missing", name.text);
+    else if (array.count < count)
+        build_fail(b, EINVAL, "%s has %zu values, and not %u", name.text, array.count, count);
+    else
+        memcpy(values, array.data, count * sizeof *values);
+}
+
 void key_refuse(struct builder *b, const char *key, const char *what) {
     build_fail(b, ENOTSUP, "%s, which %s calls for, is not supported", what, name_of(b, key).text);
 }

@@ -19,6 +19,9 @@ float key_real(struct builder *b, const char *key, float otherwise);
 /* Exactly `count` numbers or truth values. Returns false if the key is absent. */
 bool key_list(struct builder *b, const char *key, uint32_t *values, uint32_t count);
 
+/* The first `count` of a list of 64-bit numbers, which must be there. */
+void key_wide_list(struct builder *b, const char *key, uint64_t *values, uint32_t count);
+
 /* Fails with "WHAT, which KEY calls for, is not supported". */
 void key_refuse(struct builder *b, const char *key, const char *what);
 

@@ -6,7 +6,10 @@ void model_free(struct model *model) {
     if (!model) return;
     for (struct vector *vector; (vector = model->vectors); free(vector))
         model->vectors = vector->next;
-    while (model->n_blocks > 0) free(model->blocks[--model->n_blocks]);
+    for (uint32_t i = 0; i < model->n_blocks; i++) {
+        free(model->blocks[i]->inner);
+        free(model->blocks[i]);
+    }
     free(model->blocks);
     free(model->experts);
     free(model->units);

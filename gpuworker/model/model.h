@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "gpuworker/model/block.h"
+#include "gpuworker/model/ngram_table.h"
 #include "gpuworker/model/rope.h"
 #include "gpuworker/model/shards.h"
 #include "kernels/mixture.h"
@@ -58,8 +59,10 @@ struct stack {
 
 struct model {
     uint32_t n_layers, n_embd, n_vocab, train_ctx_size;
+    uint32_t n_streams; /* of the residual, each n_embd wide */
     float norm_eps, embedding_scale;
     struct rope rope;
+    struct ngram_table ngrams;
     bool is_tied; /* the output matrix is the embedding table */
 
     uint32_t n_blocks;
@@ -86,6 +89,11 @@ static inline uint32_t model_n_all_experts(const struct model *model) {
 }
 
 void model_free(struct model *model);
+
+/* The floats of one token's residual. */
+static inline uint32_t model_n_residual(const struct model *model) {
+    return model->n_streams * model->n_embd;
+}
 
 /* Gives no logits for tokens from `n_vocab` on. */
 void model_limit_vocabulary(struct model *model, uint32_t n_vocab);

@@ -55,7 +55,8 @@ void program_narrow(struct program *program, const bool *runs) {
 }
 
 static void mark_units(const struct block *block, bool *uses) {
-    for (uint32_t i = 0; i < block->n_units; i++) uses[block->first_unit + i] = true;
+    for (; block; block = block->inner)
+        for (uint32_t i = 0; i < block->n_units; i++) uses[block->first_unit + i] = true;
 }
 
 void program_mark_units(const struct program *program, bool *uses) {

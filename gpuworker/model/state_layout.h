@@ -21,15 +21,24 @@ struct state_layout {
     uint32_t window_size;                /* positions that a token sees, its own too */
     struct kern_delta_heads delta_heads;
     uint32_t n_delta_layers;
+    uint32_t n_ngram_rows, n_ngram_channels; /* as in kern_ngram_history, or 0 */
     uint32_t n_hidden; /* floats of the last token's residual, if the next token needs that */
 };
+
+/* A recurrent state and a page of guesses have a part for each delta net, and then the n-gram
+ * layer's. This is where one of them starts. */
+static inline size_t state_part_at(const struct state_layout *layout, enum state_kind kind,
+                                   uint32_t slot) {
+    return slot * (kind == STATE_RECURRENT ? kern_delta_state_bytes(layout->delta_heads)
+                                           : kern_delta_page_bytes(layout->delta_heads));
+}
 
 /* 0 if no block keeps that kind. */
 static inline size_t state_page_bytes(const struct state_layout *layout, enum state_kind kind) {
     if (kind < STATE_N_KV_KINDS) return kern_kv_page_bytes(&layout->kv[kind]);
-    return layout->n_delta_layers * (kind == STATE_RECURRENT
-                                         ? kern_delta_state_bytes(layout->delta_heads)
-                                         : kern_delta_page_bytes(layout->delta_heads));
+    size_t n_rows = kind == STATE_RECURRENT ? layout->n_ngram_rows : KERN_DELTA_PAGE_GUESSES;
+    return state_part_at(layout, kind, layout->n_delta_layers) +
+           sizeof(float) * n_rows * layout->n_ngram_channels;
 }
 
 static inline uint32_t state_pages_for(uint32_t n_tokens) {

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "kernels/indexer.h"
 #include "shared/util.h"
 
 enum {
@@ -21,8 +22,12 @@ static void lay_out(struct batch *batch, const struct program *program) {
     const struct state_layout *state = &program->state;
     uint32_t n_tokens = batch->n_tokens, n_parts = batch->n_parts;
     batch->tables_at = 0;
-    take(batch, n_tokens, sizeof(float) * program->model->n_embd);
-    batch->rope_at = take(batch, n_tokens, sizeof(float) * 2 * program->model->rope.n_pairs);
+    take(batch, n_tokens, sizeof(float) * model_n_residual(program->model));
+    size_t rope_bytes = sizeof(float) * 2 * program->model->rope.n_pairs;
+    batch->rope_at = take(batch, n_tokens, rope_bytes);
+    batch->block_rope_at = take(batch, state->kv[STATE_PAGED].has_index ? n_tokens : 0, rope_bytes);
+    batch->ngrams_at =
+        take(batch, state->n_ngram_rows ? n_tokens : 0, sizeof(float) * program->model->n_embd);
     batch->first_slots_at = take(batch, state->window_size ? n_tokens : 0, sizeof(uint32_t));
     batch->parents_at = take(batch, state->n_hidden ? n_tokens : 0, sizeof(uint32_t));
     batch->query_scales_at =
@@ -60,13 +65,12 @@ bool batch_keeps_hidden(const struct program *program, const struct batch_part *
 }
 
 /* In double precision, since a float angle is coarse at far positions. */
-static float *write_rope(float *out, const struct rope *rope, const double *turns,
-                         uint32_t position) {
+static void write_rope(float *out, const struct rope *rope, const double *turns,
+                       uint32_t position) {
     for (uint32_t i = 0; i < rope->n_pairs; i++) {
         *out++ = (float)(rope->magnitude * cos(turns[i] * position));
         *out++ = (float)(rope->magnitude * sin(turns[i] * position));
     }
-    return out;
 }
 
 /* The slot of the earliest position in the node's window. Slots are positions as far as the chain
@@ -198,15 +202,21 @@ void batch_describe(struct batch *batch, const struct program *program, const do
     for (uint32_t i = 0; i < batch->n_parts; i++) batch->n_tokens += batch->parts[i].n_nodes;
     lay_out(batch, program);
 
-    float *rope = (float *)(batch->input + batch->rope_at);
+    const struct rope *rope = &program->model->rope;
+    size_t rope_offset = 0;
     uint32_t *first_slots = (uint32_t *)(batch->input + batch->first_slots_at);
     for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
          part++) {
         const struct sequence *seq = part->seq;
         for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + part->n_nodes; node++) {
             *tokens++ = seq->tokens[seq->n_committed + node];
-            rope = write_rope(rope, &program->model->rope, rope_turns,
-                              seq->n_committed + seq->nodes[node].depth);
+            uint32_t position = seq->n_committed + seq->nodes[node].depth;
+            write_rope((float *)(batch->input + batch->rope_at) + rope_offset, rope, rope_turns,
+                       position);
+            if (state->kv[STATE_PAGED].has_index && (position + 1) % KERN_INDEX_BLOCK == 0)
+                write_rope((float *)(batch->input + batch->block_rope_at) + rope_offset, rope,
+                           rope_turns, position + 1 - KERN_INDEX_BLOCK);
+            rope_offset += (size_t)2 * rope->n_pairs;
             if (state->window_size) *first_slots++ = first_slot(seq, node, state->window_size);
         }
     }

@@ -19,7 +19,8 @@ struct batch {
     /* All that the device is told goes in one upload: x at offset 0, and then these. */
     uint8_t *input; /* the host's copy */
     size_t rope_at, first_slots_at, parents_at;
-    size_t spans_at[STATE_GUESSES]; /* struct kern_span, or struct kern_delta_span */
+    size_t block_rope_at, ngrams_at; /* an indexer's second table, and the n-grams' embeddings */
+    size_t spans_at[STATE_GUESSES];  /* struct kern_span, or struct kern_delta_span */
     size_t query_scales_at, tables_at, size_bytes;
     bool scales_queries; /* some token's scale is not 1 */
 
@@ -45,7 +46,8 @@ bool batch_keeps_hidden(const struct program *program, const struct batch_part *
 size_t batch_max_bytes(const struct program *program, uint32_t n_tokens, uint32_t ctx_size);
 
 /* Given `parts`, `n_parts`, `input` and `earlier`, it fills in the rest, writes all of the upload
- * but x, and puts the tokens into `tokens`. `rope_turns` is each pair's angle for one position. */
+ * but x and the n-grams, and puts the tokens into `tokens`. `rope_turns` is each pair's angle for
+ * one position. */
 void batch_describe(struct batch *batch, const struct program *program, const double *rope_turns,
                     int32_t *tokens);
 

@@ -15,13 +15,20 @@ const float *forward_vector(const struct forward *f, const struct vector *vector
     return (const float *)(f->memory + f->ws->vectors_at + (f->cpu ? vector->cpu_at : vector->at));
 }
 
+struct kern_frames forward_recurrent_frames(const struct forward *f, enum state_kind kind,
+                                            uint32_t slot) {
+    const struct state_layout *layout = &f->program->state;
+    return (struct kern_frames){f->frames[kind] + state_part_at(layout, kind, slot),
+                                state_page_bytes(layout, kind)};
+}
+
 struct kern_matmul forward_from_residual(const struct forward *f, const struct vector *norm) {
     return (struct kern_matmul){
         .x = f->x, .norm = forward_vector(f, norm), .norm_eps = f->program->model->norm_eps};
 }
 
 struct kern_matmul forward_into_residual(const struct forward *f, const float *x) {
-    return (struct kern_matmul){.x = x, .epilogue = KERN_ADD, .y = {f->x}};
+    return (struct kern_matmul){.x = x, .epilogue = KERN_ADD, .y = {forward_output(f)}};
 }
 
 void forward_matmul(const struct forward *f, uint32_t unit, struct kern_matmul op) {
@@ -35,6 +42,7 @@ struct forward forward_on_cpu(const struct forward *f) {
     host.ws = &f->share->ws;
     host.memory = f->share->memory;
     host.x = (float *)(host.memory + host.ws->input_at);
+    host.update = NULL;
     host.taken_bytes = 0;
     host.cpu = f->share->cpu;
     return host;

@@ -11,7 +11,9 @@ struct forward {
     const struct program *program;
     const struct batch *batch; /* NULL for the head and for a replay */
     uint32_t n_tokens;
-    float *x; /* the residual stream, [n_tokens][n_embd] */
+    float *x; /* the residual, [n_tokens][n_streams][n_embd] */
+    /* Within hyper-connections x is one stream, and the block adds to these zeros instead. */
+    float *update;
 
     const struct workspace *ws;
     uint8_t *memory;        /* the workspace's */
@@ -44,6 +46,15 @@ static inline void *forward_scratch(const struct forward *f) {
 static inline const void *forward_input(const struct forward *f, size_t at) {
     return f->memory + f->ws->input_at + at;
 }
+
+/* What the block adds its result to. */
+static inline float *forward_output(const struct forward *f) {
+    return f->update ? f->update : f->x;
+}
+
+/* One part of each frame, as state_part_at counts them. */
+struct kern_frames forward_recurrent_frames(const struct forward *f, enum state_kind kind,
+                                            uint32_t slot);
 
 /* Products for forward_matmul: of the normed residual stream, and of `x` to be added to it. */
 struct kern_matmul forward_from_residual(const struct forward *f, const struct vector *norm);

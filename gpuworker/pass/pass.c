@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "gpuworker/backend/memory.h"
+#include "gpuworker/pass/ngram_rows.h"
 #include "gpuworker/pass/vectors.h"
 #include "shared/util.h"
 
@@ -16,6 +17,7 @@ struct pass {
     uint8_t *frames[STATE_N_KINDS];
     struct schedule *schedule;
     struct logits *logits;
+    struct ngram_rows *ngrams; /* or NULL */
 
     uint8_t *input;                  /* the host's side of the workspace's */
     float *earlier, *mtp_embeddings; /* see struct batch */
@@ -24,7 +26,7 @@ struct pass {
 };
 
 static size_t row_bytes(const struct pass *p) {
-    return sizeof(float) * p->setup.program->model->n_embd;
+    return sizeof(float) * model_n_residual(p->setup.program->model);
 }
 
 static uint8_t *device_input(const struct pass *p) {
@@ -85,6 +87,8 @@ struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
     p->backend = setup->vram->backend;
     p->schedule = schedule_new(setup->weights, p->backend, setup->dispatch);
     p->tokens = xcalloc(setup->ws->n_tokens, sizeof *p->tokens);
+    if (setup->program->state.n_ngram_rows)
+        p->ngrams = ngram_rows_new(&setup->program->model->ngrams, setup->ws->n_tokens);
     if (take_memory(p, err) == 0 && load_rope(p, err) == 0) {
         struct forward f = forward_of(p, NULL);
         if (vectors_load(&f, p->backend, err) == 0) return p;
@@ -96,6 +100,7 @@ struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
 void pass_free(struct pass *p) {
     if (!p) return;
     logits_free(p->logits);
+    ngram_rows_free(p->ngrams);
     memory_host_free(p->backend, p->input);
     free(p->tokens);
     schedule_free(p->schedule);
@@ -120,6 +125,10 @@ static int embed(struct pass *p, const struct program *program, uint32_t n_token
         return -1;
     for (size_t i = 0; model->embedding_scale != 1 && i < (size_t)n_tokens * model->n_embd; i++)
         x[i] *= model->embedding_scale;
+    /* Each stream starts as a copy. The last goes first, so that no source is overwritten. */
+    for (size_t row = (size_t)n_tokens * model->n_streams; model->n_streams > 1 && row-- > 1;)
+        memcpy(x + row * model->n_embd, x + row / model->n_streams * model->n_embd,
+               sizeof *x * model->n_embd);
     return 0;
 }
 
@@ -140,6 +149,7 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
     if (embed(p, f->program, batch->n_tokens, x, err) < 0 ||
         (!is_mtp && p->mtp_embeddings != x &&
          embed(p, setup->mtp, batch->n_tokens, p->mtp_embeddings, err) < 0) ||
+        (!is_mtp && p->ngrams && ngram_rows_embed(p->ngrams, setup->weights, batch, err) < 0) ||
         upload_input(p, batch->size_bytes, err) < 0)
         return -1;
     if (setup->dispatch)
@@ -302,7 +312,7 @@ static int compare_layers(struct pass *p, const struct forward *f, double *simil
         schedule_to_host(p->schedule, p->input, f->x, size_bytes);
         result = schedule_run(p->schedule, NULL, err);
         similarity[layer] =
-            mean_similarity(before, (const float *)p->input, f->n_tokens, model->n_embd);
+            mean_similarity(before, (const float *)p->input, f->n_tokens, model_n_residual(model));
         if (result == 0)
             result = progress_report(progress, bytes_before(model, layer + 1),
                                      bytes_before(model, model->n_layers), err);

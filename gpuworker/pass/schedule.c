@@ -12,10 +12,15 @@ struct step {
         STEP_NORM,
         STEP_DELTA_NET,
         STEP_DELTA_COMMIT,
+        STEP_HYPER,
+        STEP_NGRAM,
+        STEP_NGRAM_COMMIT,
+        STEP_INDEXER,
         STEP_ROUTE,
         STEP_MIX,
         STEP_TO_HOST,
         STEP_TO_DEVICE,
+        STEP_MOVE,
     } kind;
     struct activity activity;
     struct backend *cpu;         /* if it runs there */
@@ -26,6 +31,10 @@ struct step {
         struct kern_norm norm;
         struct kern_delta_net delta_net;
         struct kern_delta_commit delta_commit;
+        struct kern_hyper hyper;
+        struct kern_ngram ngram;
+        struct kern_ngram_commit ngram_commit;
+        struct kern_indexer indexer;
         struct mixture mixture;
         struct {
             void *to;
@@ -116,6 +125,22 @@ void schedule_delta_commit(struct schedule *s, uint32_t layer, struct kern_delta
     append(s, STEP_DELTA_COMMIT, TRACE_DELTA_NET, layer)->delta_commit = op;
 }
 
+void schedule_hyper(struct schedule *s, uint32_t layer, struct kern_hyper op) {
+    append(s, STEP_HYPER, TRACE_HYPER, layer)->hyper = op;
+}
+
+void schedule_ngram(struct schedule *s, uint32_t layer, struct kern_ngram op) {
+    append(s, STEP_NGRAM, TRACE_NGRAM, layer)->ngram = op;
+}
+
+void schedule_ngram_commit(struct schedule *s, uint32_t layer, struct kern_ngram_commit op) {
+    append(s, STEP_NGRAM_COMMIT, TRACE_NGRAM, layer)->ngram_commit = op;
+}
+
+void schedule_indexer(struct schedule *s, uint32_t layer, struct kern_indexer op) {
+    append(s, STEP_INDEXER, TRACE_INDEXER, layer)->indexer = op;
+}
+
 void schedule_route(struct schedule *s, const struct mixture *mixture) {
     append(s, STEP_ROUTE, TRACE_ROUTE, mixture->layer)->mixture = *mixture;
 }
@@ -139,6 +164,10 @@ void schedule_to_device(struct schedule *s, void *device, const void *host, size
     append_hand_off(s, STEP_TO_DEVICE, device, host, size);
 }
 
+void schedule_move(struct schedule *s, void *to, const void *from, size_t size) {
+    append_hand_off(s, STEP_MOVE, to, from, size);
+}
+
 /* Running */
 
 static int mark(struct schedule *s, struct activity activity, struct err *err) {
@@ -155,10 +184,16 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     case STEP_NORM: return b->ops->norm(b, &step->norm, err);
     case STEP_DELTA_NET: return b->ops->delta_net(b, &step->delta_net, err);
     case STEP_DELTA_COMMIT: return b->ops->delta_commit(b, &step->delta_commit, err);
+    case STEP_HYPER: return b->ops->hyper(b, &step->hyper, err);
+    case STEP_NGRAM: return b->ops->ngram(b, &step->ngram, err);
+    case STEP_NGRAM_COMMIT: return b->ops->ngram_commit(b, &step->ngram_commit, err);
+    case STEP_INDEXER: return b->ops->indexer(b, &step->indexer, err);
     case STEP_ROUTE: return dispatch_route(s->dispatch, &step->mixture, err);
     case STEP_MIX: return dispatch_mix(s->dispatch, &step->mixture, err);
     case STEP_TO_DEVICE:
         return b->ops->upload(b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err);
+    case STEP_MOVE:
+        return b->ops->move(b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err);
     case STEP_TO_HOST: break;
     }
     if (b->ops->download(b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err) < 0)

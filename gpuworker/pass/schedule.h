@@ -24,6 +24,10 @@ void schedule_attention(struct schedule *schedule, uint32_t layer, struct kern_a
 void schedule_norm(struct schedule *schedule, uint32_t layer, struct kern_norm op);
 void schedule_delta_net(struct schedule *schedule, uint32_t layer, struct kern_delta_net op);
 void schedule_delta_commit(struct schedule *schedule, uint32_t layer, struct kern_delta_commit op);
+void schedule_hyper(struct schedule *schedule, uint32_t layer, struct kern_hyper op);
+void schedule_ngram(struct schedule *schedule, uint32_t layer, struct kern_ngram op);
+void schedule_ngram_commit(struct schedule *schedule, uint32_t layer, struct kern_ngram_commit op);
+void schedule_indexer(struct schedule *schedule, uint32_t layer, struct kern_indexer op);
 
 /* As dispatch_route and dispatch_mix. */
 void schedule_route(struct schedule *schedule, const struct mixture *mixture);
@@ -32,6 +36,7 @@ void schedule_mix(struct schedule *schedule, const struct mixture *mixture);
 /* The first waits for the device. */
 void schedule_to_host(struct schedule *schedule, void *host, const void *device, size_t size);
 void schedule_to_device(struct schedule *schedule, void *device, const void *host, size_t size);
+void schedule_move(struct schedule *schedule, void *to, const void *from, size_t size);
 
 /* Gives it all to the compute stream, and leaves the schedule empty. Progress, which may be NULL,
  * counts steps. */

@@ -2,7 +2,7 @@
 
 #include "gpuworker/pass/batch.h"
 
-enum { MAX_ARRAYS = 8 }; /* of one block's activations, each of which is aligned */
+enum { MAX_ARRAYS = 16 }; /* of one block's activations, each of which is aligned */
 
 static size_t take(struct workspace *ws, size_t size_bytes) {
     size_t at = ws->size_bytes;
@@ -14,8 +14,8 @@ static size_t take(struct workspace *ws, size_t size_bytes) {
 static size_t measure(const struct model *model, const struct block *block,
                       struct kern_limits *limits) {
     uint64_t widest = max_u64(limits->n_cols, model->n_embd);
-    for (uint32_t i = 0; i < block->n_units; i++) {
-        const struct unit *unit = &model->units[block->first_unit + i];
+    for (uint32_t i = 0; i < block->n_units + (block->inner ? block->inner->n_units : 0); i++) {
+        const struct unit *unit = &model->units[block->first_unit + i]; /* the inner's follow */
         for (const struct tensor *tensor = unit->tensors; tensor < unit->tensors + unit->n_tensors;
              tensor++)
             widest = max_u64(widest, max_u64(tensor->n_cols, tensor->n_rows));

@@ -45,11 +45,15 @@ static struct row cell_row(const struct kern_kv *kv, uint32_t cell, uint32_t lay
                         (uint16_t *)(plane + KERN_PAGE_SLOTS * width) + at / KERN_KV_BLOCK};
 }
 
+static uint32_t cell_of(const struct kern_attention *op, const struct kern_span *span,
+                        uint32_t slot) {
+    uint32_t page = op->tables[span->pages_at + slot / KERN_PAGE_SLOTS];
+    return page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS;
+}
+
 static struct row slot_row(const struct kern_attention *op, const struct kern_span *span,
                            uint32_t slot, enum side side, uint32_t head) {
-    uint32_t page = op->tables[span->pages_at + slot / KERN_PAGE_SLOTS];
-    return cell_row(&op->kv, page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS, op->layer, side,
-                    head);
+    return cell_row(&op->kv, cell_of(op, span, slot), op->layer, side, head);
 }
 
 /* Returns the scale. */
@@ -183,7 +187,8 @@ static void store_results(const struct queries *qs) {
         float *out = op->out + query_at(qs, i), factor = 1 / qs->softmax[i].total;
         for (uint32_t d = 0; d < op->kv.head_size; d++) out[d] = sums[d] * factor;
         const float *gates = query_of(qs, i) + op->kv.head_size;
-        for (uint32_t d = 0; op->is_gated && d < op->kv.head_size; d++) out[d] *= sigmoid(gates[d]);
+        for (uint32_t d = 0; op->is_gated && d < op->kv.head_size; d++)
+            out[d] *= kern_sigmoid(gates[d]);
     }
 }
 
@@ -239,6 +244,24 @@ static void take_slots(struct queries *qs, uint32_t first, uint32_t count, uint3
     }
 }
 
+/* Adds a cell to one token's run, and shows that to its queries once it is full. */
+static void gather(struct queries *qs, uint32_t token, uint32_t cell, struct run *run) {
+    const struct kern_attention *op = qs->job->op;
+    for (enum side side = KEYS; side <= VALUES; side++)
+        read_rows(qs->job, cell_row(&op->kv, cell, op->layer, side, qs->kv_head), 1,
+                  qs->run[side] + (size_t)run->n_keys * qs->job->width);
+    if (++run->n_keys < ISA_ROWS) return;
+    take_run(qs, (token - qs->first_token) * qs->n_heads, qs->n_heads, *run);
+    run->n_keys = 0;
+}
+
+static void take_cells(struct queries *qs, uint32_t token) {
+    const uint32_t *list = qs->job->op->cells + (size_t)token * qs->job->op->cells_stride;
+    struct run run = {qs->run[KEYS], qs->run[VALUES], qs->run[KEYS], 0};
+    for (uint32_t i = 1; i <= list[0]; i++) gather(qs, token, list[i], &run);
+    if (run.n_keys) take_run(qs, (token - qs->first_token) * qs->n_heads, qs->n_heads, run);
+}
+
 /* The slots from `begin` that one token sees, closed up into runs. */
 static void take_path(struct queries *qs, uint32_t token, uint32_t begin) {
     const struct kern_attention *op = qs->job->op;
@@ -246,18 +269,12 @@ static void take_path(struct queries *qs, uint32_t token, uint32_t begin) {
     const uint32_t *mask =
         op->tables + span->masks_at + (size_t)(token - span->first_token) * span->mask_words;
     uint32_t first = (token - qs->first_token) * qs->n_heads;
-    size_t width = qs->job->width;
     struct run run = {qs->run[KEYS], qs->run[VALUES], qs->run[KEYS], 0};
     for (uint32_t slot = begin; slot <= slot_of(span, token); slot++) {
         uint32_t node = slot - span->tree_slot;
         bool is_node = span->mask_words && slot >= span->tree_slot;
         if (is_node && !(mask[node / 32] >> node % 32 & 1)) continue;
-        for (enum side side = KEYS; side <= VALUES; side++)
-            read_rows(qs->job, slot_row(op, span, slot, side, qs->kv_head), 1,
-                      qs->run[side] + run.n_keys * width);
-        if (++run.n_keys < ISA_ROWS) continue;
-        take_run(qs, first, qs->n_heads, run);
-        run.n_keys = 0;
+        gather(qs, token, cell_of(op, span, slot), &run);
     }
     if (run.n_keys) take_run(qs, first, qs->n_heads, run);
 }
@@ -270,13 +287,15 @@ static void attend(struct queries *qs) {
     if (span->mask_words && span->tree_slot < common) common = span->tree_slot;
     common -= common % KERN_PAGE_SLOTS;
     for (uint32_t i = 0; i < qs->n_tokens; i++)
-        if (window_start(qs->job->op, qs->first_token + i)) common = 0;
+        if (qs->job->op->cells || window_start(qs->job->op, qs->first_token + i)) common = 0;
 
     load_queries(qs);
     take_slots(qs, 0, qs->n_tokens * qs->n_heads, 0, common);
     for (uint32_t i = 0, token = qs->first_token; i < qs->n_tokens; i++, token++) {
         uint32_t start = window_start(qs->job->op, token);
-        if (span->mask_words || start)
+        if (qs->job->op->cells)
+            take_cells(qs, token);
+        else if (span->mask_words || start)
             take_path(qs, token, start ? start : common);
         else
             take_slots(qs, i * qs->n_heads, qs->n_heads, common, slot_of(span, token) + 1);
@@ -336,12 +355,22 @@ static void move_row(struct row to, struct row from, size_t width) {
     if (from.scales) memmove(to.scales, from.scales, width / KERN_KV_BLOCK * sizeof *to.scales);
 }
 
+static struct row index_row(const struct kern_kv *kv, size_t cell, uint32_t layer) {
+    char *page = (char *)kv->data + cell / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv);
+    uint16_t *keys = (uint16_t *)(page + kern_kv_index_at(kv, layer));
+    return (struct row){keys + cell % KERN_PAGE_SLOTS * KERN_INDEX_SIZE, NULL};
+}
+
 void cpu_kv_move(const struct kern_kv_move *op) {
     const struct kern_kv *kv = &op->kv;
     for (const uint32_t *move = op->cells; move < op->cells + (size_t)2 * op->n_moves; move += 2)
-        for (uint32_t layer = 0; layer < kv->n_layers; layer++)
+        for (uint32_t layer = 0; layer < kv->n_layers; layer++) {
+            if (kv->has_index)
+                move_row(index_row(kv, move[1], layer), index_row(kv, move[0], layer),
+                         KERN_INDEX_SIZE);
             for (enum side side = KEYS; side <= VALUES; side++)
                 for (uint32_t head = 0; head < kv->n_kv_heads; head++)
                     move_row(cell_row(kv, move[1], layer, side, head),
                              cell_row(kv, move[0], layer, side, head), kern_kv_row_size(kv));
+        }
 }

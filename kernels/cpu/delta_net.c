@@ -78,7 +78,7 @@ static void advance(const struct value_head *h, const struct delta_state *from,
         .q = x[DELTA_Q],
         .k = x[DELTA_K],
         .decay = expf(layer->decay[index] * softplus(*inputs.alpha + layer->alpha_bias[index])),
-        .beta = sigmoid(*inputs.beta),
+        .beta = kern_sigmoid(*inputs.beta),
         .overlap = dot(x[DELTA_Q], x[DELTA_K]),
     };
     for (size_t i = 0; i < DELTA_STRIPS; i++)
@@ -95,6 +95,10 @@ static void write_output(const struct value_head *h, uint32_t token, float read[
     float *out = op->out + ((size_t)token * op->layer.heads.n_values + h->id.index) * DELTA_SIZE;
     h->job->isa->normalize(read, op->norm, op->layer.norm_eps, read, DELTA_SIZE);
     memcpy(out, delta_z_of(op, h->id, token), DELTA_SIZE * sizeof *out);
+    if (op->layer.has_sigmoid_gate) {
+        for (int i = 0; i < DELTA_SIZE; i++) out[i] = read[i] * kern_sigmoid(out[i]);
+        return;
+    }
     for (int at = 0; at < DELTA_SIZE; at += ISA_ROWS)
         h->job->isa->swiglu(out + at, read + at, ISA_ROWS);
 }

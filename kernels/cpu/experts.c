@@ -54,8 +54,11 @@ static void prepare_token(const struct expert_batch *batch, const struct expert_
                           uint32_t t) {
     const struct kern_experts *op = batch->op;
     size_t n_embd = op->n_embd, token = g->choices[t] / op->n_choices;
-    batch->isa->normalize(op->x + token * n_embd, op->norm, op->norm_eps, g->x.floats + t * n_embd,
-                          op->n_embd);
+    float *to = g->x.floats + t * n_embd;
+    if (op->norm)
+        batch->isa->normalize(op->x + token * n_embd, op->norm, op->norm_eps, to, op->n_embd);
+    else
+        memcpy(to, op->x + token * n_embd, n_embd * sizeof *to);
     slab_quantize(batch->isa, &g->x, t);
 }
 

@@ -1,6 +1,7 @@
 noinst_LIBRARIES += kernels/cpu/libcpu.a
 kernels_cpu_libcpu_a_SOURCES = \
-	kernels/delta_layout.h kernels/delta_net.h kernels/kernels.h kernels/mixture.h \
+	kernels/delta_layout.h kernels/delta_net.h kernels/hyper.h kernels/indexer.h \
+	kernels/kernels.h kernels/mixture.h kernels/ngram.h \
 	kernels/cpu/attention.c \
 	kernels/cpu/avx2.c kernels/cpu/avx2.h \
 	kernels/cpu/avx2_grids.h \
@@ -10,8 +11,11 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/avx512.c \
 	kernels/cpu/delta_net.c \
 	kernels/cpu/experts.c \
+	kernels/cpu/hyper.c \
+	kernels/cpu/indexer.c \
 	kernels/cpu/isa.h \
 	kernels/cpu/matmul.c \
+	kernels/cpu/ngram.c \
 	kernels/cpu/norm.c \
 	kernels/cpu/ops.h \
 	kernels/cpu/pool.c kernels/cpu/pool.h \

@@ -8,9 +8,11 @@ struct norm_job {
 static void normalize_rows(const void *argument, uint32_t begin, uint32_t end) {
     const struct norm_job *job = argument;
     const struct kern_norm *op = job->op;
-    for (size_t row = begin; row < end; row++)
-        job->isa->normalize(op->x + (op->rows ? op->rows[row] : row) * op->n_cols, op->gain,
-                            op->norm_eps, op->y + row * op->y_stride, op->n_cols);
+    size_t n_cols = op->n_cols;
+    for (uint32_t row = begin; row < end; row++)
+        job->isa->normalize(op->x + kern_norm_source(op, row) * n_cols,
+                            op->gain + kern_norm_stream(op, row) * n_cols, op->norm_eps,
+                            op->y + (size_t)row * op->y_stride, op->n_cols);
 }
 
 void cpu_norm(const struct cpu *cpu, const struct kern_norm *op) {

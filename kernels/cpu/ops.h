@@ -1,25 +1,21 @@
-/* The operations of kernels.h, mixture.h and delta_net.h on the CPU. Each returns when it is
- * complete. */
+/* The operations of the headers in kernels/ on the CPU. Each returns when it is complete. */
 #ifndef NTX_KERNELS_CPU_OPS_H
 #define NTX_KERNELS_CPU_OPS_H
-
-#include <math.h>
 
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/pool.h"
 #include "kernels/delta_net.h"
+#include "kernels/hyper.h"
+#include "kernels/indexer.h"
 #include "kernels/kernels.h"
 #include "kernels/mixture.h"
+#include "kernels/ngram.h"
 #include "shared/util.h"
 
 struct cpu {
     const struct isa *isa;
     struct pool *pool;
 };
-
-static inline float sigmoid(float x) {
-    return 1 / (1 + expf(-x));
-}
 
 size_t cpu_matmul_scratch_bytes(uint32_t n_tokens, uint32_t n_cols); /* a multiple of KERN_ALIGN */
 size_t cpu_route_scratch_bytes(const struct kern_limits *limits);
@@ -40,6 +36,10 @@ void cpu_mix(const struct cpu *cpu, const struct kern_mix *op);
 void cpu_attention(const struct cpu *cpu, const struct kern_attention *op);
 void cpu_delta_net(const struct cpu *cpu, const struct kern_delta_net *op);
 void cpu_delta_commit(const struct cpu *cpu, const struct kern_delta_commit *op);
+void cpu_hyper(const struct cpu *cpu, const struct kern_hyper *op);
+void cpu_ngram(const struct cpu *cpu, const struct kern_ngram *op);
+void cpu_ngram_commit(const struct kern_ngram_commit *op);
+void cpu_indexer(const struct cpu *cpu, const struct kern_indexer *op);
 void cpu_top(const struct cpu *cpu, const struct kern_top *op);
 void cpu_kv_move(const struct kern_kv_move *op);
 

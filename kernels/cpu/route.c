@@ -52,12 +52,12 @@ static void keep_best_groups(const struct kern_route *op, float *ranks) {
 static void choose_by_sigmoid(const struct kern_route *op, const float *scores,
                               struct kern_choice *best) {
     float ranks[KERN_MAX_EXPERTS], total = 0;
-    for (uint32_t i = 0; i < op->n_experts; i++) ranks[i] = sigmoid(scores[i]) + op->rank_bias[i];
+    for (uint32_t i = 0; i < op->n_experts; i++) ranks[i] = kern_sigmoid(scores[i]) + op->rank_bias[i];
     if (op->sigmoid.n_groups) keep_best_groups(op, ranks);
     find_best(ranks, op->n_experts, best, op->n_choices);
 
     for (uint32_t i = 0; i < op->n_choices; i++) {
-        best[i].weight = sigmoid(scores[best[i].expert]);
+        best[i].weight = kern_sigmoid(scores[best[i].expert]);
         total += best[i].weight;
     }
     float factor = op->sigmoid.scale / (op->sigmoid.normalizes ? fmaxf(total, KERN_LEAST_SUM) : 1);
@@ -75,7 +75,7 @@ static void choose(const void *job, uint32_t begin, uint32_t end) {
             find_best(scores, op->n_experts, best, op->n_choices);
             soften(best, op->n_choices);
         }
-        if (op->shared_router) op->shared_weights[token] = sigmoid(op->shared_weights[token]);
+        if (op->shared_router) op->shared_weights[token] = kern_sigmoid(op->shared_weights[token]);
     }
 }
 

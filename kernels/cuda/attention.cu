@@ -7,98 +7,16 @@
  * `merge` joins their results. A Q8_0 cache turns into halves on its way to shared memory.
  *
  * With a sliding window, a tile's walk starts at the first page that any of its rows sees. */
-#include "kernels/cuda/device.cuh"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/attention.cuh"
 
 #include <errno.h>
-#include <float.h>
-#include <math.h>
 
 #include "shared/model/half.h"
 
 namespace {
 
-constexpr int PAGE = KERN_PAGE_SLOTS;
-constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP;
-constexpr int WARP_ROWS = 16, TILE_ROWS = N_WARPS * WARP_ROWS;
-constexpr int MAX_SPLITS = 2 * WARP;  /* a lane of `merge` has two */
-constexpr int LONG_SPLIT_PAGES = 4;   /* shorter splits gain less from a second one than it costs */
-constexpr int MAX_SPLIT_BLOCKS = 288; /* bounds scratch memory */
-constexpr int MAX_UNSPLIT_PAGES = 3;  /* which take less time than one page and `merge` */
-constexpr int PAD = 8;                /* halves after a row in shared memory, to spread banks */
-static_assert(PAGE == 64, "a row's visible slots are the bits of one word");
-
-struct attention_job {
-    kern_attention op;
-    uint32_t group;                  /* query heads for each KV head */
-    uint32_t n_split_pairs;          /* op.n_rope_pairs if RoPE is split, or 0 */
-    uint32_t row_size, plane_halves; /* in the cache */
-    size_t layer_halves, page_halves;
-    uint32_t n_splits, split_pages;
-    bool stores; /* whether `attend` also does the work of `store` */
-
-    /* The pairs of a row, rounded up to whole warps. */
-    DEVICE uint32_t warp_pairs() const { return ceil_div(row_size / 2, WARP) * WARP; }
-
-    DEVICE uint32_t page(const kern_span &span, uint32_t index) const {
-        return op.tables[span.pages_at + index];
-    }
-
-    DEVICE half *keys(uint32_t page, uint32_t kv_head) const {
-        return (half *)op.kv.data + page * page_halves + op.layer * layer_halves +
-               (size_t)kv_head * plane_halves;
-    }
-
-    DEVICE half *values(uint32_t page, uint32_t kv_head) const {
-        return keys(page, kv_head) + layer_halves / 2;
-    }
-
-    /* Its gates follow it, if there are any. */
-    DEVICE const float *query(size_t row) const {
-        return op.q + row * (op.kv.head_size << !!op.is_gated);
-    }
-
-    /* A split's result for a row: the weighted sum of values, the highest score, the weights' sum.
-     */
-    DEVICE float *partial(size_t row, uint32_t split) const {
-        return (float *)op.scratch + (row * n_splits + split) * (op.kv.head_size + 2);
-    }
-};
-
-/* Elements 2 * pair and the next of a head, or zeros past its end. */
-DEVICE float2 load_pair(const kern_attention &op, const float *head, uint32_t pair) {
-    if (2 * pair >= op.kv.head_size) return {0, 0};
-    return ((const float2 *)head)[pair];
-}
-
-/* The same for two elements that turn together. Split pairs stay side by side from here on, in the
- * cache too: no score depends on the elements' order. */
-DEVICE float2 gather_pair(const attention_job &job, const float *head, uint32_t pair) {
-    if (2 * pair >= job.op.kv.head_size) return {0, 0};
-    bool is_split = pair < job.n_split_pairs;
-    const float *first = head + (is_split ? pair : 2 * pair);
-    return {first[0], first[is_split ? job.n_split_pairs : 1]};
-}
-
-DEVICE float2 load_gains(const attention_job &job, const float *norm, uint32_t pair) {
-    return norm ? gather_pair(job, norm, pair) : float2{1, 1};
-}
-
-DEVICE float2 times(float2 a, float2 b) {
-    return {a.x * b.x, a.y * b.y};
-}
-
-/* RMSNorm's factor, from each lane's share of the head's squares. It commutes with RoPE. */
-DEVICE float norm_factor(const kern_attention &op, float squares) {
-    return rsqrtf(__fdividef(lanes_sum(squares), op.kv.head_size) + op.norm_eps);
-}
-
-DEVICE float2 rotate(const kern_attention &op, uint32_t token, uint32_t pair, float2 x) {
-    float2 turn = {1, 0};
-    if (pair < op.n_rope_pairs)
-        turn = ((const float2 *)op.rope)[(size_t)token * op.n_rope_pairs + pair];
-    return {x.x * turn.x - x.y * turn.y, x.x * turn.y + x.y * turn.x};
-}
+constexpr int LONG_SPLIT_PAGES = 4;  /* shorter splits gain less from a second one than it costs */
+constexpr int MAX_UNSPLIT_PAGES = 3; /* which take less time than one page and `merge` */
 
 DEVICE float clamp(float x, float most) {
     return fminf(fmaxf(x, -most), most);
@@ -167,72 +85,6 @@ void store(JOB(attention_job) job) {
         store_pair<Q8>(job, span, blockIdx.x - span.first_token, i / n_pairs, i % n_pairs);
 }
 
-/* A bit for each of a page's first n slots; n may be negative, or more than there are. */
-DEVICE uint64_t slots_below(int n) {
-    return n >= PAGE ? ~0ull : (1ull << max(n, 0)) - 1;
-}
-
-/* A block's share of the work. The grid is [split][KV head][tile], last tile first, since later
- * tokens take longer. */
-struct query_tile {
-    kern_span span;
-    uint32_t group, kv_head;
-    uint32_t first_row, n_rows;    /* in the span */
-    uint32_t first_slot, end_slot; /* the first that any row sees, and after the last */
-    uint32_t first_page, end_page;
-
-    DEVICE explicit query_tile(const attention_job &job) : group(job.group), kv_head(blockIdx.y) {
-        uint32_t index = gridDim.x - 1 - blockIdx.x;
-        for (const kern_span *next = job.op.spans;; next++) {
-            span = *next;
-            uint32_t n_tiles = ceil_div(span.n_tokens * group, TILE_ROWS);
-            if (index < n_tiles) break;
-            index -= n_tiles;
-        }
-        first_row = index * TILE_ROWS;
-        n_rows = min(span.n_tokens * group - first_row, TILE_ROWS);
-        end_slot = span.first_slot + token(n_rows - 1) + 1;
-        first_slot = 0;
-        if (job.op.first_slots) { /* in a tree, any row's may be the lowest */
-            static_assert(TILE_ROWS == 2 * WARP);
-            uint32_t lane = threadIdx.x % WARP;
-            first_slot = __reduce_min_sync(
-                ALL_LANES, min(window_start(job.op, lane), window_start(job.op, WARP + lane)));
-        }
-        first_page = first_slot / PAGE + blockIdx.z * job.split_pages;
-        end_page = min(first_page + job.split_pages, ceil_div(end_slot, PAGE));
-    }
-
-    /* In the span. Rows past the end repeat the last one's. */
-    DEVICE uint32_t token(uint32_t row) const { return (first_row + min(row, n_rows - 1)) / group; }
-
-    DEVICE uint32_t window_start(const kern_attention &op, uint32_t row) const {
-        return op.first_slots[span.first_token + token(row)];
-    }
-
-    /* Among its token's. */
-    DEVICE uint32_t own_head(uint32_t row) const {
-        return kv_head * group + (first_row + row) % group;
-    }
-
-    /* In out. */
-    DEVICE size_t head(const kern_attention &op, uint32_t row) const {
-        return (size_t)(span.first_token + token(row)) * op.n_heads + own_head(row);
-    }
-
-    /* A bit for each slot of the page that the span's token i sees, if it has no window. */
-    DEVICE uint64_t visible(const uint32_t *tables, uint32_t i, uint32_t page) const {
-        uint64_t bits = slots_below(span.first_slot + i + 1 - page * PAGE);
-        if (span.mask_words == 0) return bits;
-
-        const uint32_t *mask = tables + span.masks_at + i * span.mask_words;
-        auto word = [&](int w) { return w < 0 ? ~0u : w < (int)span.mask_words ? mask[w] : 0; };
-        int first = page * PAGE - span.tree_slot, w = first >> 5;
-        return bits & (__funnelshift_r(word(w), word(w + 1), first) |
-                       (uint64_t)__funnelshift_r(word(w + 1), word(w + 2), first) << 32);
-    }
-};
-
 /* Stores the new tokens whose slots lie in this block's pages, which no other block reads. */
 template <bool Q8>
 DEVICE void store_own(const attention_job &job, const query_tile &t) {
@@ -245,28 +97,6 @@ DEVICE void store_own(const attention_job &job, const query_tile &t) {
                        i % n_pairs);
     __syncthreads();
 }
-
-struct row_notes {
-    float factor;        /* turns the row's products with the keys into scores in base 2 */
-    float sink;          /* such a score, if there are sinks */
-    uint32_t first_slot; /* if there is a window */
-};
-
-/* D is the head size, rounded up, and ROWS the most that a tile has: WARP_ROWS or TILE_ROWS. */
-template <int D, int ROWS>
-struct shared_tiles {
-    union {
-        struct {
-            half keys[PAGE][D + PAD], values[PAGE][D + PAD];
-        };
-        float4 warp_results[N_WARPS - 1][D / 8 + 1][WARP]; /* after the last page */
-    };
-    half queries[ROWS][D + PAD];
-
-    /* They live in the padding. */
-    DEVICE row_notes &notes(uint32_t row) { return *(row_notes *)&queries[row][D]; }
-    static_assert(sizeof(row_notes) <= PAD * sizeof(half));
-};
 
 /* The slots of a page that are read. The others become zeros: they may hold NaNs, which no weight
  * of 0 would hide. */
@@ -288,16 +118,6 @@ DEVICE void fetch_page(half (&to)[PAGE][D + PAD], const half *from, uint32_t row
         fetch_chunk(&to[first + i][col], from + i * row_halves, slots.has(first + i) ? CHUNK : 0);
 }
 
-/* Four bytes as halves, times the scale. The half with bits 0x6400 + n is 1024 + n. */
-DEVICE uint2 expand(uint32_t q, half scale) {
-    auto pair = [&](uint32_t selector) {
-        half2 raised = bit_cast<half2>(__byte_perm(q ^ 0x80808080, 0x64646464, selector));
-        half2 plain = __hsub2(raised, __float2half2_rn(1024 + 128));
-        return bit_cast<uint32_t>(__hmul2(plain, __half2half2(scale)));
-    };
-    return {pair(0x4140), pair(0x4342)};
-}
-
 /* As fetch_page, but from Q8_0, and not in the background. */
 template <int D>
 DEVICE void expand_page(half (&to)[PAGE][D + PAD], const half *plane, uint32_t row_size,
@@ -315,13 +135,7 @@ DEVICE void expand_page(half (&to)[PAGE][D + PAD], const half *plane, uint32_t r
             slots.has(slot) ? plane[PAGE / 2 * row_size + at / KERN_KV_BLOCK] : __ushort_as_half(0);
     }
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        uint2 a = expand(q[i].x, scales[i]), b = expand(q[i].y, scales[i]);
-        uint2 c = expand(q[i].z, scales[i]), d = expand(q[i].w, scales[i]);
-        uint4 *chunks = (uint4 *)&to[first + i * STRIDE][col];
-        chunks[0] = {a.x, a.y, b.x, b.y};
-        chunks[1] = {c.x, c.y, d.x, d.y};
-    }
+    for (int i = 0; i < COUNT; i++) expand_chunk(&to[first + i * STRIDE][col], q[i], scales[i]);
 }
 
 /* What the rows need besides q. No operation writes it, so it can be read ahead. */
@@ -335,192 +149,6 @@ DEVICE void read_ahead(const kern_attention &op, const query_tile &t,
     if (op.sinks) shared.notes(row).sink = op.sinks[t.own_head(row)] * (float)M_LOG2E;
     if (op.first_slots) shared.notes(row).first_slot = t.window_start(op, row);
 }
-
-/* A warp rotates a row at a time, and scales it so that any float fits a half. */
-template <int D, int ROWS>
-DEVICE void load_queries(const attention_job &job, const query_tile &t,
-                         shared_tiles<D, ROWS> &shared) {
-    constexpr int LANE_PAIRS = D / 2 / WARP, BATCH = ROWS / WARP_ROWS; /* rows in flight */
-    const kern_attention &op = job.op;
-    uint32_t lane = threadIdx.x % WARP;
-    float2 gains[LANE_PAIRS];
-#pragma unroll
-    for (int i = 0; i < LANE_PAIRS; i++) gains[i] = load_gains(job, op.q_norm, i * WARP + lane);
-#pragma unroll 1
-    for (uint32_t first = threadIdx.x / WARP; first < t.n_rows; first += BATCH * N_WARPS) {
-        float2 q[BATCH][LANE_PAIRS];
-        float squares[BATCH] = {};
-#pragma unroll
-        for (int b = 0; b < BATCH; b++) {
-            uint32_t row = min(first + b * N_WARPS, t.n_rows - 1);
-            const float *head = job.query(t.head(op, row));
-#pragma unroll
-            for (int i = 0; i < LANE_PAIRS; i++) {
-                uint32_t pair = i * WARP + lane;
-                float2 x = gather_pair(job, head, pair);
-                squares[b] += x.x * x.x + x.y * x.y;
-                q[b][i] = rotate(op, t.span.first_token + t.token(row), pair, times(x, gains[i]));
-            }
-        }
-        float factors[BATCH];
-#pragma unroll
-        for (float &factor : factors) factor = op.scale;
-        if (op.q_norm) {
-#pragma unroll
-            for (int b = 0; b < BATCH; b++) factors[b] *= norm_factor(op, squares[b]);
-        }
-#pragma unroll
-        for (int b = 0; b < BATCH; b++) {
-            float largest = 0;
-#pragma unroll
-            for (float2 pair : q[b]) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-            float scale = power_of_two_below(lanes_max(largest)) * 0x1p-8f;
-            float inverse = __frcp_rn(scale);
-            uint32_t row = first + b * N_WARPS;
-#pragma unroll
-            for (int i = 0; i < LANE_PAIRS; i++)
-                ((uint32_t *)shared.queries[row])[i * WARP + lane] =
-                    half_pair(q[b][i].x * inverse, q[b][i].y * inverse);
-            /* Products stay below 2^33, so the cap keeps scores finite. */
-            if (lane == 0)
-                shared.notes(row).factor = fminf(scale * factors[b] * (float)M_LOG2E, 0x1p90f);
-        }
-    }
-}
-
-/* A warp's 16 rows in the tensor cores' layout: lane 4g + t has a part of rows g and g + 8. */
-template <int D, int ROWS>
-struct warp_rows {
-    using tiles = shared_tiles<D, ROWS>;
-    static constexpr bool SHARES_ROWS = ROWS == WARP_ROWS;
-    static constexpr int SLOTS = SHARES_ROWS ? PAGE / N_WARPS : PAGE; /* its part of a page */
-
-    float out[D / 8][4] = {};
-    float highest[2] = {-FLT_MAX, -FLT_MAX}; /* finite, for rows that have seen nothing yet */
-    float total[2] = {};                     /* of this lane's weights */
-    float scores[SLOTS / 8][4];
-
-    static DEVICE uint32_t first_row() { return SHARES_ROWS ? 0 : threadIdx.x / WARP * WARP_ROWS; }
-    static DEVICE uint32_t first_slot() { return SHARES_ROWS ? threadIdx.x / WARP * SLOTS : 0; }
-    static DEVICE uint32_t row(int r) { return first_row() + threadIdx.x % WARP / 4 + 8 * r; }
-
-    DEVICE void score(const tiles &shared) {
-        uint32_t lane = threadIdx.x % WARP, slot = first_slot() + lane / 16 * 8 + lane % 8;
-        memset(scores, 0, sizeof scores);
-#pragma unroll
-        for (int d = 0; d < D; d += 16) {
-            uint4 q = load_tile_rows(&shared.queries[first_row() + lane % 16][d + lane / 16 * 8]);
-#pragma unroll
-            for (int n = 0; n < SLOTS / 8; n += 2) {
-                uint4 k = load_tile_rows(&shared.keys[slot + 8 * n][d + lane / 8 % 2 * 8]);
-                mma_halves(scores[n], q, k.x, k.y);
-                mma_halves(scores[n + 1], q, k.z, k.w);
-            }
-        }
-    }
-
-    /* Turns row r's scores into weights, relative to the highest score so far. */
-    DEVICE void weigh(int r, float factor, uint64_t visible) {
-        visible >>= first_slot() + threadIdx.x % 4 * 2;
-        float top = highest[r];
-#pragma unroll
-        for (int i = 0; i < SLOTS / 4; i++) {
-            float &s = scores[i / 2][2 * r + i % 2];
-            s = visible >> (i / 2 * 8 + i % 2) & 1 ? s * factor : -INFINITY;
-            top = fmaxf(top, s);
-        }
-        top = lanes_max<4>(top);
-        float fade = fast_exp2(highest[r] - top);
-        highest[r] = top;
-        total[r] *= fade;
-#pragma unroll
-        for (int i = 0; i < SLOTS / 4; i++) {
-            float &s = scores[i / 2][2 * r + i % 2];
-            total[r] += s = fast_exp2(s - top);
-        }
-#pragma unroll
-        for (int n = 0; n < D / 8; n++) out[n][2 * r] *= fade, out[n][2 * r + 1] *= fade;
-    }
-
-    DEVICE void add_values(const tiles &shared) {
-        uint32_t lane = threadIdx.x % WARP, slot = first_slot() + lane % 16;
-#pragma unroll
-        for (int s = 0; s < SLOTS / 8; s += 2) {
-            const float *left = scores[s], *right = scores[s + 1];
-            uint4 weights = {half_pair(left[0], left[1]), half_pair(left[2], left[3]),
-                             half_pair(right[0], right[1]), half_pair(right[2], right[3])};
-#pragma unroll
-            for (int n = 0; n < D / 8; n += 2) {
-                uint4 v = load_tile_columns(&shared.values[slot + 8 * s][8 * n + lane / 16 * 8]);
-                mma_halves(out[n], weights, v.x, v.y);
-                mma_halves(out[n + 1], weights, v.z, v.w);
-            }
-        }
-    }
-
-    /* Hands this warp's results to the first, which has the same rows. */
-    DEVICE void hand_over(float4 (&to)[D / 8 + 1][WARP]) const {
-        uint32_t lane = threadIdx.x % WARP;
-#pragma unroll
-        for (int n = 0; n < D / 8; n++) to[n][lane] = {out[n][0], out[n][1], out[n][2], out[n][3]};
-        to[D / 8][lane] = {highest[0], highest[1], total[0], total[1]};
-    }
-
-    DEVICE void take_over(const float4 (&from)[D / 8 + 1][WARP]) {
-        uint32_t lane = threadIdx.x % WARP;
-        float4 other = from[D / 8][lane];
-        float other_highest[] = {other.x, other.y}, other_total[] = {other.z, other.w};
-        float mine[2], theirs[2];
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            float top = fmaxf(highest[r], other_highest[r]);
-            mine[r] = fast_exp2(highest[r] - top), theirs[r] = fast_exp2(other_highest[r] - top);
-            highest[r] = top;
-            total[r] = total[r] * mine[r] + other_total[r] * theirs[r];
-        }
-#pragma unroll
-        for (int n = 0; n < D / 8; n++) {
-            float4 four = from[n][lane];
-            float parts[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                out[n][i] = out[n][i] * mine[i / 2] + parts[i] * theirs[i / 2];
-        }
-    }
-
-    DEVICE void apply_gates(const attention_job &job, const query_tile &t, int r) {
-        if (row(r) >= t.n_rows) return;
-        const float *gates = job.query(t.head(job.op, row(r))) + job.op.kv.head_size;
-#pragma unroll
-        for (int n = 0; n < D / 8; n++) {
-            float2 pair = load_pair(job.op, gates, 4 * n + threadIdx.x % 4);
-            out[n][2 * r] *= sigmoid(pair.x), out[n][2 * r + 1] *= sigmoid(pair.y);
-        }
-    }
-
-    DEVICE void finish(const attention_job &job, const query_tile &t, tiles &shared, int r) const {
-        uint32_t head_size = job.op.kv.head_size, first = threadIdx.x % 4 * 2;
-        float sum = lanes_sum<4>(total[r]);
-        if (row(r) >= t.n_rows) return;
-        float top = highest[r], fade = 1;
-        if (job.op.sinks && blockIdx.z == 0) {
-            float sink = shared.notes(row(r)).sink;
-            top = fmaxf(top, sink);
-            fade = fast_exp2(highest[r] - top);
-            sum = sum * fade + fast_exp2(sink - top);
-        }
-        bool split = job.n_splits > 1;
-        size_t head = t.head(job.op, row(r));
-        float *to = split ? job.partial(head, blockIdx.z) : job.op.out + head * head_size;
-        float factor = split ? fade : __fdividef(fade, sum);
-#pragma unroll
-        for (int n = 0; n < D / 8; n++)
-            if (8 * n + first < head_size)
-                *(float2 *)(to + 8 * n + first) = {out[n][2 * r] * factor,
-                                                   out[n][2 * r + 1] * factor};
-        if (split && first == 0) *(float2 *)(to + head_size) = {top, sum};
-    }
-};
 
 /* By one warp, into L2. */
 template <bool Q8>
@@ -582,20 +210,7 @@ void attend(JOB(attention_job) job) {
         __syncthreads();
         fetch(shared.values, job.values(page, t.kv_head), index + 1);
     }
-
-    if constexpr (ROWS == WARP_ROWS) {
-        if (threadIdx.x >= WARP) rows.hand_over(shared.warp_results[threadIdx.x / WARP - 1]);
-        __syncthreads();
-        if (threadIdx.x >= WARP) return;
-#pragma unroll 1
-        for (int i = 0; i < N_WARPS - 1; i++) rows.take_over(shared.warp_results[i]);
-    }
-    if (job.op.is_gated && job.n_splits == 1) {
-        rows.apply_gates(job, t, 0);
-        rows.apply_gates(job, t, 1);
-    }
-    rows.finish(job, t, shared, 0);
-    rows.finish(job, t, shared, 1);
+    rows.conclude(job, t, shared);
 }
 
 /* One block a row, and one thread an element of it. */
@@ -688,7 +303,7 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
     if (n_pages <= MAX_UNSPLIT_PAGES) wanted = 1;
     job->split_pages = div_up(n_pages, max_u64(wanted, 1));
     job->n_splits = div_up(n_pages, job->split_pages);
-    job->stores = n_tiles == 1 && op.out;
+    job->stores = n_tiles == 1 && op.out && !op.cells;
     return {n_tiles, op.kv.n_kv_heads, job->n_splits};
 }
 
@@ -730,7 +345,9 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     if (!job.stores && launch(gpu, storer, {op->n_tokens, STORE_THREADS, 0}, job, err) < 0)
         return -1;
     if (!op->out) return 0;
-    if (launch(gpu, is_q8 ? v->q8 : v->f16, {grid, N_THREADS, v->shared_bytes}, job, err) < 0)
+    launch_shape shape = {grid, N_THREADS, v->shared_bytes};
+    if (op->cells ? attention_sparse(gpu, &job, err) < 0
+                  : launch(gpu, is_q8 ? v->q8 : v->f16, shape, job, err) < 0)
         return -1;
     if (job.n_splits == 1) return 0;
     return launch(gpu, merge, {op->n_tokens * op->n_heads, ceil_div(head_size, WARP) * WARP, 0},

@@ -24,6 +24,8 @@ struct move_job {
     kern_kv_move op;
     uint32_t row_chunks, n_planes; /* in a page */
     uint32_t plane_chunks;
+    size_t first_chunk, page_chunks; /* where the planes start in a page, and its size */
+    bool has_scales;
 };
 
 /* A thread has the same chunk of every slot, so the moves keep their order without a barrier. In
@@ -35,20 +37,25 @@ __global__ void move_slots(move_job job) {
     await_inputs();
     if (index >= job.n_planes) return;
     auto plane = [&](size_t cell) {
-        return (uint4 *)job.op.kv.data +
-               (cell / KERN_PAGE_SLOTS * job.n_planes + index) * job.plane_chunks;
+        return (uint4 *)job.op.kv.data + cell / KERN_PAGE_SLOTS * job.page_chunks +
+               job.first_chunk + (size_t)index * job.plane_chunks;
     };
     auto chunk = [&](uint32_t cell) { return cell % KERN_PAGE_SLOTS * job.row_chunks + col; };
     auto scale = [&](uint32_t cell) {
         return (half *)(plane(cell) + KERN_PAGE_SLOTS * job.row_chunks) +
                chunk(cell) / BLOCK_CHUNKS;
     };
-    bool has_scale = job.op.kv.type == QUANT_Q8_0 && col % BLOCK_CHUNKS == 0;
+    bool has_scale = job.has_scales && col % BLOCK_CHUNKS == 0;
     for (uint32_t move = 0; move < job.op.n_moves; move++) {
         uint32_t from = job.op.cells[2 * move], to = job.op.cells[2 * move + 1];
         plane(to)[chunk(to)] = plane(from)[chunk(from)];
         if (has_scale) *scale(to) = *scale(from);
     }
+}
+
+int launch_moves(kern_cuda *gpu, const move_job &job, err *err) {
+    unsigned n_blocks = ceil_div(job.n_planes * job.row_chunks, N_THREADS);
+    return launch(gpu, move_slots, {n_blocks, N_THREADS, 0}, job, err);
 }
 
 struct await_job {
@@ -87,9 +94,20 @@ int kern_cuda_await_host(kern_cuda *gpu, const void *flag, uint32_t value, err *
 int kern_cuda_kv_move(kern_cuda *gpu, const kern_kv_move *op, err *err) {
     if (op->n_moves == 0) return 0;
     uint32_t chunk_values = op->kv.type == QUANT_Q8_0 ? CHUNK : CHUNK / sizeof(half);
-    move_job job = {*op, kern_kv_row_size(&op->kv) / chunk_values,
+    move_job job = {*op,
+                    kern_kv_row_size(&op->kv) / chunk_values,
                     op->kv.n_layers * 2 * op->kv.n_kv_heads,
-                    (uint32_t)kern_kv_plane_bytes(&op->kv) / CHUNK};
-    unsigned n_blocks = ceil_div(job.n_planes * job.row_chunks, N_THREADS);
-    return launch(gpu, move_slots, {n_blocks, N_THREADS, 0}, job, err);
+                    (uint32_t)kern_kv_plane_bytes(&op->kv) / CHUNK,
+                    0,
+                    kern_kv_page_bytes(&op->kv) / CHUNK,
+                    op->kv.type == QUANT_Q8_0};
+    if (launch_moves(gpu, job, err) < 0) return -1;
+    if (!op->kv.has_index) return 0;
+
+    job.row_chunks = KERN_INDEX_SIZE * sizeof(half) / CHUNK;
+    job.n_planes = op->kv.n_layers;
+    job.plane_chunks = KERN_PAGE_SLOTS * job.row_chunks;
+    job.first_chunk = kern_kv_index_at(&op->kv, 0) / CHUNK;
+    job.has_scales = false;
+    return launch_moves(gpu, job, err);
 }

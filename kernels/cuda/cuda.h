@@ -1,5 +1,4 @@
-/* The operations of kernels.h, mixture.h and delta_net.h on an NVIDIA GPU of compute capability 8.0
- * or later.
+/* The operations of the headers in kernels/ on an NVIDIA GPU of compute capability 8.0 or later.
  *
  * Operations queue kernels on the current device, and neither allocate nor wait. */
 #ifndef NTX_KERNELS_CUDA_CUDA_H
@@ -9,8 +8,11 @@
 #include <stddef.h>
 
 #include "kernels/delta_net.h"
+#include "kernels/hyper.h"
+#include "kernels/indexer.h"
 #include "kernels/kernels.h"
 #include "kernels/mixture.h"
+#include "kernels/ngram.h"
 #include "shared/err.h"
 
 #ifdef __cplusplus
@@ -47,6 +49,11 @@ int kern_cuda_kv_move(struct kern_cuda *gpu, const struct kern_kv_move *op, stru
 int kern_cuda_delta_net(struct kern_cuda *gpu, const struct kern_delta_net *op, struct err *err);
 int kern_cuda_delta_commit(struct kern_cuda *gpu, const struct kern_delta_commit *op,
                            struct err *err);
+int kern_cuda_hyper(struct kern_cuda *gpu, const struct kern_hyper *op, struct err *err);
+int kern_cuda_ngram(struct kern_cuda *gpu, const struct kern_ngram *op, struct err *err);
+int kern_cuda_ngram_commit(struct kern_cuda *gpu, const struct kern_ngram_commit *op,
+                           struct err *err);
+int kern_cuda_indexer(struct kern_cuda *gpu, const struct kern_indexer *op, struct err *err);
 
 /* Routing has counters that all streams share, so only one stream of a process may route at a time.
  */

@@ -76,11 +76,12 @@ DEVICE float length_factor(const kern_delta_layer &layer, uint32_t part, float s
     return rsqrtf((squares + layer.norm_eps) * (part == DELTA_Q ? DELTA_SIZE : 1));
 }
 
-/* By one warp: RMSNorm(read) * silu(z). */
+/* By one warp: RMSNorm(read) * silu(z), or * sigmoid(z). */
 DEVICE float4 gated_norm(const kern_delta_layer &layer, float4 read, float4 gain, float4 z) {
     float factor = rsqrtf(lanes_sum(dot(read, read)) * (1.0f / DELTA_SIZE) + layer.norm_eps);
-    return factor * float4{read.x * gain.x * silu(z.x), read.y * gain.y * silu(z.y),
-                           read.z * gain.z * silu(z.z), read.w * gain.w * silu(z.w)};
+    auto gate = [&](float x) { return (layer.has_sigmoid_gate ? 1 : x) * sigmoid(x); };
+    return factor * float4{read.x * gain.x * gate(z.x), read.y * gain.y * gate(z.y),
+                           read.z * gain.z * gate(z.z), read.w * gain.w * gate(z.w)};
 }
 
 DEVICE float *output_of(const kern_delta_net &op, uint32_t head, uint32_t token) {

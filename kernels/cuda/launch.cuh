@@ -37,6 +37,10 @@ int expert_gemv_load(kern_cuda *gpu, err *err);
 int experts_load(kern_cuda *gpu, err *err);
 int mix_load(kern_cuda *gpu, err *err);
 int attention_load(kern_cuda *gpu, err *err);
+int attention_sparse_load(kern_cuda *gpu, err *err);
+int indexer_load(kern_cuda *gpu, err *err);
+int hyper_load(kern_cuda *gpu, err *err);
+int ngram_load(kern_cuda *gpu, err *err);
 int delta_steps_load(kern_cuda *gpu, err *err);
 int delta_chunks_load(kern_cuda *gpu, err *err);
 int norm_load(kern_cuda *gpu, err *err);
@@ -46,6 +50,7 @@ size_t gemm_scratch_bytes(const kern_limits *limits);
 size_t route_scratch_bytes(const kern_limits *limits);
 size_t experts_scratch_bytes(const kern_limits *limits);
 size_t attention_scratch_bytes(const kern_limits *limits);
+size_t indexer_scratch_bytes(const kern_limits *limits);
 size_t delta_scratch_bytes(const kern_limits *limits);
 
 #endif

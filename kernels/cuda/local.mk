@@ -1,4 +1,5 @@
 cuda_headers = \
+	kernels/cuda/attention.cuh \
 	kernels/cuda/cuda.h \
 	kernels/cuda/delta.cuh \
 	kernels/cuda/delta_tiles.cuh \
@@ -18,6 +19,7 @@ if HAVE_CUDA
 noinst_LIBRARIES += kernels/cuda/libcuda_kernels.a
 kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/attention.cu \
+	kernels/cuda/attention_sparse.cu \
 	kernels/cuda/copy.cu \
 	kernels/cuda/delta_chunks.cu \
 	kernels/cuda/delta_steps.cu \
@@ -25,16 +27,19 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/experts.cu \
 	kernels/cuda/gemm.cu \
 	kernels/cuda/gemv.cu \
+	kernels/cuda/hyper.cu \
+	kernels/cuda/indexer.cu \
 	kernels/cuda/launch.cu \
 	kernels/cuda/matmul.cu \
 	kernels/cuda/mix.cu \
+	kernels/cuda/ngram.cu \
 	kernels/cuda/norm.cu \
 	kernels/cuda/route.cu \
 	kernels/cuda/top.cu
 
 # Automake does not track what .cu files include.
 $(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h kernels/mixture.h \
-	kernels/delta_layout.h kernels/delta_net.h \
+	kernels/delta_layout.h kernels/delta_net.h kernels/hyper.h kernels/indexer.h kernels/ngram.h \
 	shared/err.h shared/model/half.h shared/model/quant.h shared/model/quant_codes.h shared/util.h
 
 .cu.o:

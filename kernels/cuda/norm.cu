@@ -8,10 +8,11 @@ constexpr int N_WARPS = 16, N_THREADS = N_WARPS * WARP;
 KERNEL(N_THREADS, 2)
 void normalize(JOB(kern_norm) op) {
     __shared__ square_sum warp_squares[N_WARPS];
-    input in = {op.x, op.gain, op.norm_eps, op.n_cols, op.n_cols};
+    const float *gain = op.gain + kern_norm_stream(&op, blockIdx.x) * op.n_cols;
+    input in = {op.x, gain, op.norm_eps, op.n_cols, op.n_cols};
     uint32_t lane = threadIdx.x % WARP;
     await_inputs();
-    uint32_t row = op.rows ? op.rows[blockIdx.x] : blockIdx.x;
+    uint32_t row = kern_norm_source(&op, blockIdx.x);
 
     octet mine;
     square_sum squares = {};

@@ -207,7 +207,7 @@ void route(JOB(route_job) job) {
     if (blockIdx.y == 0 && warp == 0)
         prefetch(router_row(op, first_expert),
                  max(min(TILE, op.n_experts - first_expert), 1) * row_bytes);
-    if (blockIdx.y == 0 && blockIdx.x == 0 && warp == 1) prefetch(op.norm, row_bytes);
+    if (blockIdx.y == 0 && blockIdx.x == 0 && warp == 1 && op.norm) prefetch(op.norm, row_bytes);
     await_inputs();
 
     score<TILE>(op, first_token, first_expert);

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from tests.accuracy.reference import Forward, sigmoid, silu, softmax
-from tests.support.tiny import DELTA_HEAD_SIZE
+from tests.accuracy.reference import Forward, convolve, sigmoid, silu, softmax
+from tests.support.tiny import DELTA_HEAD_SIZE, INDEX_BLOCK
 
 
 def changed(**fields):
@@ -222,6 +222,69 @@ class FirstStateLeftOver(Forward):
         return super().mtp_input(tokens, np.vstack([h[1], h[1:]]))
 
 
+class SiluOnTheDeltaNet(Forward):
+    def gated_norm(self, name, y, gate):
+        return self.norm(name, y) * silu(gate)
+
+
+class OneNormForAllStreams(Forward):
+    def stream_norm(self, name, x):
+        return self.norm(name, x)
+
+
+class UnscaledInjections(Forward):
+    def stream_weights(self, injections):
+        return 2 * sigmoid(injections)
+
+
+class NgramsPastABoundary(Forward):
+    def ngram_context(self, tokens, size):
+        return [*reversed(tokens[-size:]), *[self.key("ple.eos_token_id")] * size][:size]
+
+
+class NgramsLostAtAStep(Forward):
+    def ngram_rows(self, tokens):
+        return super().ngram_rows(tokens[70:] if len(tokens) > 70 else tokens)
+
+
+class NgramGateWithoutTheRoot(Forward):
+    def ngram_gate(self, scores):
+        return sigmoid(scores)
+
+
+class AdjacentTaps(Forward):
+    def ngram_convolve(self, layer, x):
+        return convolve(self.values[f"{layer}.ple_conv1d"], x)
+
+
+class NgramHistoryLostAtAStep(Forward):
+    def ngram_convolve(self, layer, x):
+        return np.vstack([Forward.ngram_convolve(self, layer, part) for part in np.split(x, [70])])
+
+
+class BlocksTurnedToTheirEnd(Forward):
+    def block_keys(self, layer, keys):
+        pooled = self.norm(f"{layer}.indexer.k_norm", keys.mean(1))
+        return self.rotate(np.repeat(pooled, INDEX_BLOCK, 0)[None])[
+            0, INDEX_BLOCK - 1 :: INDEX_BLOCK
+        ]
+
+
+class BlocksByTheirLastKey(Forward):
+    def block_keys(self, layer, keys):
+        return super().block_keys(layer, keys[:, -1:])
+
+
+class NoRelu(Forward):
+    def rate_blocks(self, products):
+        return products.sum(0) - products.sum(0).min()
+
+
+class StateOfTheFirstStream(Forward):
+    def mtp_input(self, tokens, h):
+        return super().mtp_input(tokens, np.tile(self.streams(h)[:, 0], self.model.n_streams()))
+
+
 HEAD_NORMS = lacking("attn_q_norm.weight", "attn_k_norm.weight")
 QKV_BIASES = lacking("attn_q.bias", "attn_k.bias", "attn_v.bias")
 ROUTING = {"unnormalized": Unnormalized, "one choice": changed(n_choices=1)}
@@ -307,6 +370,30 @@ MTP = {
     "state before embedding": misread("eh_proj", halves_swapped),
     "enorm for hnorm": swapped("enorm", "hnorm"),
 }
+STREAMS = {
+    "one norm for all streams": OneNormForAllStreams,
+    "unscaled injections": UnscaledInjections,
+    "no injections": misread("hc_attn_inject", np.zeros_like),
+    "no gates on the streams": misread("hc_ffn_up", np.zeros_like),
+    "SiLU on the delta net": SiluOnTheDeltaNet,
+}
+NGRAMS = {
+    "n-grams past a boundary": NgramsPastABoundary,
+    "n-grams lost at a step": NgramsLostAtAStep,
+    "no root in the gate": NgramGateWithoutTheRoot,
+    "adjacent taps": AdjacentTaps,
+    "n-gram taps reversed": misread("ple_conv1d", np.fliplr),
+    "n-gram history lost at a step": NgramHistoryLostAtAStep,
+    "the keys' norm for the convolution's": swapped("ple_norm_key", "ple_norm_conv"),
+}
+INDEXER = {
+    "dense attention": changed(index_budget=4096),
+    "a block too few": changed(index_budget=28),
+    "blocks turned to their end": BlocksTurnedToTheirEnd,
+    "blocks by their last key": BlocksByTheirLastKey,
+    "no relu": NoRelu,
+    **lacking("indexer.k_norm.weight"),
+}
 
 # By the name of a recording.
 FAULTS = {
@@ -331,9 +418,15 @@ FAULTS = {
     "qwen35moe": HEAD_ORDER | ROUTING | SHARED_EXPERT,
     "qwen3next": GROSS | ROUTING | SHARED_EXPERT,
     "qwen3next-512-experts": {"8 choices": changed(n_choices=8), "in a byte": ExpertsInAByte},
+    "qwen4exp": STREAMS | NGRAMS | INDEXER,
 }
 MTP_FAULTS = {
     "glm4moe": MTP | lacking("embed_tokens.weight", "shared_head_head.weight"),
     "qwen35": MTP | lacking("shared_head_norm.weight"),
     "qwen35moe": lacking("embed_tokens.weight", "shared_head_head.weight"),
+    "qwen4exp": {
+        "state of the first stream": StateOfTheFirstStream,
+        "state before embedding": misread("eh_proj", halves_swapped),
+        "no gates on its head's streams": misread("hc_head_up", np.zeros_like),
+    },
 }

@@ -98,6 +98,7 @@ class Library:
 class Context:
     def __init__(self, library, handle, model):
         self.library, self.handle, self.model, self.n_tokens = library, handle, model, 0
+        self.state_size = model.hidden * model.n_streams()
 
     def feed(self, tokens, states=None):
         """Appends `tokens` and returns their logits. An MTP block takes a state for each."""
@@ -107,7 +108,7 @@ class Context:
             assert llama.batch_ext_set_pos(batch, row, byref(c_int32(self.n_tokens + row)))
             assert llama.batch_ext_set_output_logits(batch, row, True)
             if states is not None:
-                state = Embedding(states[row].ctypes.data_as(FLOATS), 1, self.model.hidden)
+                state = Embedding(states[row].ctypes.data_as(FLOATS), 1, self.state_size)
                 assert llama.batch_ext_set_embd_state(batch, row, state)
         assert llama.process(self.handle, DECODE, batch) == 0
         llama.batch_ext_free(batch)
@@ -117,7 +118,7 @@ class Context:
     def states(self, n_tokens):
         """What the last `feed`, of that many tokens, left for an MTP block."""
         pointer = self.library.get_embeddings_nextn(self.handle)
-        return copy_rows(pointer, n_tokens, self.model.hidden)
+        return copy_rows(pointer, n_tokens, self.state_size)
 
 
 def copy_rows(pointer, *shape):

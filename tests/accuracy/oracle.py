@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 from tests.accuracy.reference import MARGIN, Forward, distance, exact_and_tolerance
-from tests.support.tiny import BOS, FIRST_BYTE, MIN_VOCAB, PIECES, TinyModel
+from tests.support.tiny import BOS, FIRST_BYTE, INDEX_BLOCK, MIN_VOCAB, PIECES, TinyModel
 
 N_TOKENS = 110  # past a page of the KV cache, and several windows
 N_GUESSES = 4  # the last of them, to an MTP block
@@ -22,23 +22,33 @@ ALPHABET = [FIRST_BYTE + ord(c) for c in string.ascii_uppercase + string.digits]
 def router_scores(forward, tokens):
     """[layer][token][expert], with the MTP block as the last layer."""
     forward.logits(tokens)
-    scores = forward.scores
+    scores, blocks = forward.scores, dict(forward.block_scores)
     if forward.model.mtp:
         forward.mtp_logits(*np.split(tokens, [-N_GUESSES]))
         scores.append(forward.scores[-1])
+        forward.block_scores |= blocks  # the model's own, for the guesses too
     return np.array(scores)
 
 
-def near_ties(exact, rounded, tokens):
-    """The positions at which rounding might choose another expert, and rightly so."""
-    scores, n_choices = router_scores(exact, tokens), exact.model.n_choices
+def is_near_tie(exact, rounded, n_choices):
+    """For each token of scores that are [layer][token][candidate]."""
     # Both scores of a pair may be off. The median token's, since a tie upsets some tokens' scores.
-    errors = np.median(
-        np.abs(router_scores(rounded, tokens) - scores).max(-1), axis=-1, keepdims=True
-    )
-    ranked = np.sort(scores)
+    errors = np.median(np.abs(rounded - exact).max(-1), axis=-1, keepdims=True)
+    ranked = np.sort(exact)
     gaps = ranked[..., -n_choices] - ranked[..., -n_choices - 1]
-    return np.flatnonzero((gaps < 3 * MARGIN * errors).any(0))
+    return (gaps < 3 * MARGIN * errors).any(0)
+
+
+def near_ties(exact, rounded, tokens):
+    """The positions at which rounding might choose another expert or block, and rightly so."""
+    scores, n_choices = router_scores(exact, tokens), exact.model.n_choices
+    is_tied = is_near_tie(scores, router_scores(rounded, tokens), n_choices)
+    if exact.block_scores:
+        blocks = (np.array(list(f.block_scores.values())) for f in (exact, rounded))
+        budget = exact.model.index_budget
+        has_choice = np.arange(len(tokens)) + 1 >= budget + INDEX_BLOCK
+        is_tied |= has_choice & is_near_tie(*blocks, budget // INDEX_BLOCK)
+    return np.flatnonzero(is_tied)
 
 
 def choose_tokens(model, start=()):

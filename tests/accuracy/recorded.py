@@ -101,6 +101,7 @@ MODELS = {
         n_experts=512,
         n_choices=10,
     ),
+    "qwen4exp": precise(architecture="qwen4exp", shared_ffn=64, mtp="inside"),
 }
 
 FIELDS = {  # of each layout
@@ -110,6 +111,9 @@ FIELDS = {  # of each layout
     "joined delta net": {"joined": ("attn_qkv_gate", "ssm_beta_alpha")},
     "joined throughout": {"joined": ("attn_qkv_gate", "ssm_beta_alpha", "attn_qkv")},
     "joined experts": {"joined": ("ffn_gate_up_exps",)},
+    "joined streams": {
+        "joined": ("hc_attn_down_inject", "hc_ffn_down_inject", "attn_qkv_gate", "ssm_beta_alpha")
+    },
     "ssm_in": {"joined": ("ssm_in",)},
     "companion": {"mtp": "companion"},
 }
@@ -128,6 +132,7 @@ LAYOUTS = {
     "qwen35moe": ("apart", "as converted", "joined", "joined experts", "companion"),
     "qwen3next": ("apart", "ssm_in", "joined experts", "companion"),
     "qwen3next-512-experts": ("apart", "joined experts"),
+    "qwen4exp": ("apart", "joined streams", "companion"),
 }
 
 

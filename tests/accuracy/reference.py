@@ -6,11 +6,23 @@ in whatever order, lands about as far from the exact logits as the second run do
 """
 
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate, takewhile
+from operator import xor
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from tests.support.tiny import DELTA_HEAD_SIZE, HYBRIDS, LLAMAS, SIGMOIDS, Tensor
+from tests.support.tiny import (
+    DELTA_HEAD_SIZE,
+    HYBRIDS,
+    INDEX_BLOCK,
+    INDEX_SIZE,
+    LLAMAS,
+    NGRAM_TABLE,
+    SIGMOIDS,
+    Tensor,
+)
 
 # Two runs with independent rounding errors of one size differ by some tens of percent in how far
 # they land, since each distance averages over a whole row of logits. A fault is many times larger.
@@ -51,6 +63,12 @@ def softmax(x):
     return np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True))
 
 
+def convolve(taps, x):
+    """Each channel over time. The last tap weighs the token itself."""
+    padded = np.pad(x, [(taps.shape[1] - 1, 0), (0, 0)])
+    return sum(tap * padded[at : at + len(x)] for at, tap in enumerate(taps.T))
+
+
 class Forward:
     LIMIT = 7  # of the gates and ups of gpt-oss
 
@@ -63,29 +81,92 @@ class Forward:
         for table in (self.tensors, self.values):
             table.setdefault("output", table["token_embd"])
         self.scores = []  # the routers' in the last pass, as [layer][token][expert]
+        self.block_scores = {}  # the indexers', as [token][block] for each layer's name
 
     def key(self, name, default=None):
         return self.metadata.get(f"{self.model.architecture}.{name}", default)
 
     def logits(self, tokens):
-        h = self.norm("output_norm", self.residuals(tokens))
+        h = self.last_norm("output_norm", "output_hc", self.residuals(tokens))
         return self.times("output", h) / self.key("logit_scale", 1)
+
+    def last_norm(self, name, prefix, x):
+        return self.norm(name, x) if self.model.n_streams() == 1 else self.read(prefix, x)[0]
 
     def residuals(self, tokens):
         """What the last layer leaves."""
         x, self.scores = self.values["token_embd"][tokens] * self.key("embedding_scale", 1), []
+        x = np.tile(x, self.model.n_streams())
         for number in range(self.model.n_layers):
+            if number in self.key("ple.layers", ()):
+                x = x + self.ngram_layer(f"blk.{number}", tokens, x)
             x = self.layer(number, x)
         return x
 
     def layer(self, number, x):
-        layer, scale = f"blk.{number}", self.key("residual_scale", 1)
-        if self.model.is_recurrent(number):
-            x = x + scale * self.delta_net(layer, x)
-        else:
-            x = x + scale * self.attention(layer, x, self.window(number))
-        block = self.mixture if f"{layer}.ffn_gate_inp" in self.values else self.feed_forward
-        return x + scale * block(layer, x)
+        layer, attention = f"blk.{number}", partial(self.attention, window=self.window(number))
+        mixer = self.delta_net if self.model.is_recurrent(number) else attention
+        network = self.mixture if f"{layer}.ffn_gate_inp" in self.values else self.feed_forward
+        for prefix, block in (("hc_attn", mixer), ("hc_ffn", network)):
+            if self.model.n_streams() == 1:
+                x = x + self.key("residual_scale", 1) * block(layer, x)
+                continue
+            mean, normed = self.read(f"{layer}.{prefix}", x)
+            weights = self.stream_weights(self.times(f"{layer}.{prefix}_inject", normed))
+            x = x + (weights[..., None] * block(layer, mean)[:, None]).reshape(x.shape)
+        return x
+
+    def streams(self, x):
+        """The residual has them side by side. This is [token][stream][hidden]."""
+        return x.reshape(len(x), -1, self.model.hidden)
+
+    def stream_norm(self, name, x):
+        x = self.streams(x)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon)
+        return x.reshape(len(x), -1) * self.values[name]
+
+    def read(self, prefix, x):
+        """A block's input, and the normed streams."""
+        normed = self.stream_norm(f"{prefix}_norm", x)
+        low = silu(self.times(f"{prefix}_down", normed) / self.model.n_streams())
+        return self.streams(normed * sigmoid(self.times(f"{prefix}_up", low))).mean(1), normed
+
+    def stream_weights(self, injections):
+        return 2 * sigmoid(injections / self.model.n_streams())
+
+    def ngram_context(self, tokens, size):
+        """The last of `tokens`, and then those before it as far as a boundary."""
+        boundary = self.key("ple.eos_token_id")
+        earlier = takewhile(lambda token: token != boundary, reversed(tokens[-size:-1]))
+        return [tokens[-1], *earlier, *[boundary] * size][:size]
+
+    def ngram_rows(self, tokens):
+        """Those of the last token."""
+        names = "layer_multipliers", "head_offsets", "head_vocab_sizes"
+        multipliers, offsets, sizes = (self.key(f"ple.{name}")[0] for name in names)
+        context = self.ngram_context(tokens, len(multipliers))
+        terms = [int(token) * m % 2**64 for token, m in zip(context, multipliers, strict=True)]
+        hashes = [h for h in accumulate(terms, xor) for _ in range(self.key("ple.heads_per_ngram"))]
+        return [h % n + at for h, n, at in zip(hashes[-len(sizes) :], sizes, offsets, strict=True)]
+
+    def ngram_gate(self, scores):
+        return sigmoid(np.sign(scores) * np.sqrt(np.abs(scores)))
+
+    def ngram_convolve(self, layer, x):
+        """Tokens that lie a multiple of the longest n-gram apart form a sequence of their own."""
+        y, step = np.empty_like(x), self.key("ple.ngram_size")
+        for first in range(step):
+            y[first::step] = convolve(self.values[f"{layer}.ple_conv1d"], x[first::step])
+        return y
+
+    def ngram_layer(self, layer, tokens, x):
+        rows = [self.ngram_rows(tokens[: end + 1]) for end in range(len(tokens))]
+        embedded = self.values[NGRAM_TABLE][rows].reshape(len(tokens), -1)
+        keys = self.stream_norm(f"{layer}.ple_norm_key", self.times(f"{layer}.ple_key", embedded))
+        products = self.streams(keys * self.stream_norm(f"{layer}.ple_norm_query", x))
+        gates = self.ngram_gate(products.sum(-1, keepdims=True) / np.sqrt(self.model.hidden))
+        u = (gates * self.times(f"{layer}.ple_value", embedded)[:, None]).reshape(x.shape)
+        return u + silu(self.ngram_convolve(layer, self.stream_norm(f"{layer}.ple_norm_conv", u)))
 
     def mtp_logits(self, tokens, guesses=()):
         """The MTP block's, with a row for each of `tokens` and then for each of `guesses`.
@@ -101,7 +182,8 @@ class Forward:
             del self.scores[n_scores:]
             x = self.layer(self.model.n_layers, self.mtp_input(text[:end], h))
             h = np.vstack([h, self.mtp_state(norm, x[-1])])
-        return self.times(self.mtp_tensor("shared_head_head", "output"), self.norm(norm, x))
+        x = self.last_norm(norm, f"blk.{self.model.n_layers}.nextn.hc_head", x)
+        return self.times(self.mtp_tensor("shared_head_head", "output"), x)
 
     def mtp_tensor(self, role, otherwise=None):
         name = f"blk.{self.model.n_layers}.nextn.{role}"
@@ -112,8 +194,9 @@ class Forward:
 
     def mtp_input(self, tokens, h):
         embedded = self.values[self.mtp_tensor("embed_tokens", "token_embd")][tokens]
-        both = self.norm(self.mtp_tensor("enorm"), embedded), self.norm(self.mtp_tensor("hnorm"), h)
-        return self.times(self.mtp_tensor("eh_proj"), np.hstack(both))
+        e = np.tile(self.norm(self.mtp_tensor("enorm"), embedded), self.model.n_streams())
+        both = self.streams(e), self.streams(self.stream_norm(self.mtp_tensor("hnorm"), h))
+        return self.times(self.mtp_tensor("eh_proj"), np.concatenate(both, -1)).reshape(h.shape)
 
     def norm(self, name, x):
         if name not in self.values:
@@ -145,10 +228,10 @@ class Forward:
         factors = np.interp(pairs, [max(np.floor(ends[0]), 0), np.ceil(ends[1])], [1, 1 / scale])
         return speeds * factors, magnitude * (1 + 0.1 * np.log(scale))
 
-    def rotate(self, x):
-        """x is [head][position][head_size]. Each pair turns as one complex number."""
+    def rotate(self, x, step=1):
+        """x is [head][position / step][size]. Each pair turns as one complex number."""
         speeds, magnitude = self.speeds_and_magnitude()
-        angles = np.outer(np.arange(x.shape[1]), speeds)
+        angles = np.outer(step * np.arange(x.shape[1]), speeds)
         if self.rounding:
             angles = angles.astype(np.float32)
         x, rest = np.split(x, [2 * len(speeds)], -1)
@@ -163,6 +246,31 @@ class Forward:
     def window(self, layer):
         return self.model.window if self.model.architecture == "gpt-oss" and layer % 2 == 0 else 0
 
+    def block_keys(self, layer, keys):
+        """From the tokens' own, which are [block][token][size]."""
+        pooled = self.norm(f"{layer}.indexer.k_norm", keys.mean(1))
+        return self.rotate(pooled[None], INDEX_BLOCK)[0]
+
+    def rate_blocks(self, products):
+        return np.maximum(products, 0).sum(0)
+
+    def visible(self, layer, x):
+        """[token][token]: all earlier ones, or those that the layer's indexer chooses."""
+        earlier = np.tri(len(x), dtype=bool)
+        if f"{layer}.indexer.q_proj" not in self.values:
+            return earlier
+        q = self.times(f"{layer}.indexer.q_proj", x).reshape(len(x), -1, INDEX_SIZE).swapaxes(0, 1)
+        k = self.half(self.times(f"{layer}.indexer.k_proj", x))
+        k = np.pad(k, [(0, -len(k) % INDEX_BLOCK), (0, 0)]).reshape(-1, INDEX_BLOCK, INDEX_SIZE)
+        q = self.rotate(self.norm(f"{layer}.indexer.q_norm", q))
+        scores = self.rate_blocks(q @ self.half(self.block_keys(layer, k)).T)
+
+        is_whole = np.arange(len(k)) < (np.arange(len(x))[:, None] + 1) // INDEX_BLOCK
+        scores = self.block_scores[layer] = np.where(is_whole, scores, -1)
+        ranks = np.argsort(np.argsort(-scores, kind="stable"))
+        chosen = ~is_whole | (ranks < self.model.index_budget // INDEX_BLOCK)
+        return earlier & np.repeat(chosen, INDEX_BLOCK, 1)[:, : len(x)]
+
     def attention(self, layer, x, window):
         n_tokens, size = len(x), self.model.head_size
         x = self.norm(f"{layer}.attn_norm", x)
@@ -176,12 +284,15 @@ class Forward:
         q, k, v = self.half(self.rotate(q)), self.half(self.rotate(k)), self.half(v)
         sinks = self.values.get(f"{layer}.attn_sinks", np.full(len(q), -np.inf))
         y, scale = np.empty_like(q), self.key("attention.scale", size**-0.5)
+        visible = self.visible(layer, x)
+        if window:
+            visible &= ~np.tri(n_tokens, k=-window, dtype=bool)
         for head, sink in enumerate(sinks):
             kv_head = head // (len(q) // len(k))
             for first in range(0, n_tokens, QUERIES_AT_ONCE):
                 end = first + QUERIES_AT_ONCE
                 parts = q[head, first:end] * scale, k[kv_head, :end], v[kv_head, :end]
-                y[head, first:end] = self.attend(*parts, sink, window)
+                y[head, first:end] = self.attend(*parts, sink, visible[first:end, :end])
         return self.times(f"{layer}.attn_output", np.concatenate(y * gate, axis=-1))
 
     def norm_heads(self, name, x):
@@ -200,12 +311,9 @@ class Forward:
             return heads, 1
         return heads[::2], sigmoid(heads[1::2])
 
-    def attend(self, q, k, v, sink, window):
-        """One head's output. The last query is at the position of the last key."""
-        scores, first = q @ k.T, len(k) - len(q)
-        scores[~np.tri(*scores.shape, k=first, dtype=bool)] = -np.inf
-        if window:
-            scores[np.tri(*scores.shape, k=first - window, dtype=bool)] = -np.inf
+    def attend(self, q, k, v, sink, visible):
+        """One head's output."""
+        scores = np.where(visible, q @ k.T, -np.inf)
         top = scores.max(-1, keepdims=True)
         shares = np.exp(scores - top)
         return self.half(shares) @ v / (shares.sum(-1, keepdims=True) + np.exp(sink - top))
@@ -227,10 +335,7 @@ class Forward:
         return self.times(f"{layer}.ssm_out", y.reshape(len(x), -1))
 
     def convolve(self, layer, x):
-        """Each channel over time. The last tap weighs the token itself."""
-        taps = self.values[f"{layer}.ssm_conv1d"].T
-        padded = np.pad(x, [(len(taps) - 1, 0), (0, 0)])
-        return sum(tap * padded[at : at + len(x)] for at, tap in enumerate(taps))
+        return convolve(self.values[f"{layer}.ssm_conv1d"], x)
 
     def unit(self, x):
         return x / np.sqrt((x * x).sum(-1, keepdims=True) + self.epsilon)
@@ -252,7 +357,9 @@ class Forward:
         return y
 
     def gated_norm(self, name, y, gate):
-        return self.norm(name, y) * silu(gate)
+        return self.norm(name, y) * (sigmoid if self.model.architecture == "qwen4exp" else silu)(
+            gate
+        )
 
     def gating(self, gate, up):
         if self.model.architecture != "gpt-oss":

@@ -27,19 +27,23 @@ struct kv_row kv_row_find(const struct kern_kv *kv, uint32_t cell, uint32_t laye
     bool is_q8 = kv->type == QUANT_Q8_0;
     size_t size = is_q8 ? round_up(kv->head_size, 32) : 2 * round_up(kv->head_size, 8);
     size_t scales_size = is_q8 ? size / 16 : 0, slot = cell % KERN_PAGE_SLOTS;
-    size_t plane =
-        (((size_t)cell / KERN_PAGE_SLOTS * kv->n_layers + layer) * 2 + side) * kv->n_kv_heads +
-        head;
-    size_t start = plane * KERN_PAGE_SLOTS * (size + scales_size);
+    size_t page = cell / KERN_PAGE_SLOTS;
+    size_t plane = ((page * kv->n_layers + layer) * 2 + side) * kv->n_kv_heads + head;
+    size_t index_size = kv->has_index ? (size_t)kv->n_layers * 2 * KERN_INDEX_SIZE : 0;
+    size_t start = (plane * (size + scales_size) + page * index_size) * KERN_PAGE_SLOTS;
     return (struct kv_row){start + slot * size, size,
                            start + KERN_PAGE_SLOTS * size + slot * scales_size, scales_size};
 }
 
+uint32_t attention_case_cell(const struct attention_case *c, const struct kern_span *span,
+                             uint32_t slot) {
+    uint32_t page = c->tables[span->pages_at + slot / KERN_PAGE_SLOTS];
+    return page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS;
+}
+
 static struct kv_row row_at(const struct attention_case *c, const struct kern_span *span,
                             uint32_t slot, uint32_t side, uint32_t head) {
-    uint32_t page = c->tables[span->pages_at + slot / KERN_PAGE_SLOTS];
-    return kv_row_find(&c->op.kv, page * KERN_PAGE_SLOTS + slot % KERN_PAGE_SLOTS, LAYER, side,
-                       head);
+    return kv_row_find(&c->op.kv, attention_case_cell(c, span, slot), LAYER, side, head);
 }
 
 static double row_value(const void *cache, struct kv_row row, size_t d) {
@@ -60,6 +64,30 @@ bool attention_case_follows(const struct attention_case *c, const struct kern_sp
     if (!span->mask_words || slot < span->tree_slot) return true;
     uint32_t node = slot - span->tree_slot;
     return c->tables[span->masks_at + index * span->mask_words + node / 32] >> node % 32 & 1;
+}
+
+static bool is_chosen(const struct attention_case *c, const struct kern_span *span, uint32_t index,
+                      uint32_t slot) {
+    uint64_t seed = (uint64_t)index << 32 | slot;
+    return attention_case_follows(c, span, index, slot) &&
+           (!c->one_in || slot == span->first_slot + index || random_next(&seed) % c->one_in == 0);
+}
+
+/* The latest first, and with poison after them. */
+static void list_cells(struct attention_case *c) {
+    struct kern_attention *op = &c->op;
+    for (const struct kern_span *span = c->spans; span < c->spans + op->n_spans; span++)
+        op->cells_stride =
+            (uint32_t)max_u64(op->cells_stride, 1 + span->first_slot + span->n_tokens);
+    size_t size = sizeof *op->cells * op->n_tokens * op->cells_stride;
+    uint32_t *list = memset(xcalloc(size, 1), RIG_POISON, size);
+    op->cells = list;
+    for (const struct kern_span *span = c->spans; span < c->spans + op->n_spans; span++)
+        for (uint32_t i = 0; i < span->n_tokens; i++, list += op->cells_stride) {
+            list[0] = 0;
+            for (uint32_t slot = span->first_slot + i + 1; slot-- > 0;)
+                if (is_chosen(c, span, i, slot)) list[++*list] = attention_case_cell(c, span, slot);
+        }
 }
 
 static uint32_t window_start(const struct attention_case *c, size_t token) {
@@ -159,12 +187,6 @@ static void store_past(struct attention_case *c, const struct kern_span *span, c
             make_up_row(&c->op.kv, row_at(c, span, slot, i % 2, i / 2), sizes[i % 2], seed);
 }
 
-static float *random_floats(size_t count, float size, uint64_t *seed) {
-    float *values = xcalloc(count, sizeof *values);
-    for (size_t i = 0; i < count; i++) values[i] = random_normal(seed) * size;
-    return values;
-}
-
 static float *random_turns(size_t count, float length, uint64_t *seed) {
     float *turns = xcalloc(2 * count + 1, sizeof *turns);
     for (size_t i = 0; i < count; i++) {
@@ -179,12 +201,12 @@ static float *random_turns(size_t count, float length, uint64_t *seed) {
 static void add_features(struct kern_attention *op, uint32_t features, uint64_t *seed) {
     op->is_rope_split = !!(features & WITH_SPLIT_ROPE);
     if (features & WITH_NORMS) {
-        op->q_norm = random_floats(op->kv.head_size, 2, seed);
-        op->k_norm = random_floats(op->kv.head_size, 1, seed);
+        op->q_norm = random_normals(op->kv.head_size, 2, seed);
+        op->k_norm = random_normals(op->kv.head_size, 1, seed);
         op->norm_eps = 0.25f;
     }
     if (features & WITH_SINKS) {
-        float *sinks = random_floats(op->n_heads, 2, seed);
+        float *sinks = random_normals(op->n_heads, 2, seed);
         for (uint32_t head = 0; head < op->n_heads; head++)
             sinks[head] += head % 8 == 5 ? 200 : head % 8 == 6 ? -200 : 6;
         op->sinks = sinks;
@@ -217,7 +239,7 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
         .scale = 1 / sqrtf((float)spec->head_size),
         .n_rope_pairs = spec->head_size / 2 - spec->n_unturned_pairs,
         .kv = {NULL, N_LAYERS, spec->n_kv_heads, spec->head_size,
-               spec->is_q8 ? QUANT_Q8_0 : QUANT_F16},
+               spec->is_q8 ? QUANT_Q8_0 : QUANT_F16, spec->one_in > 0},
         .layer = LAYER,
         .host_spans = c->spans,
     };
@@ -235,11 +257,14 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
         store_past(c, &c->spans[i], sizes + 1, &seed);
     }
 
+    c->one_in = spec->one_in;
+    if (c->one_in) list_cells(c);
+
     size_t kv_count = (size_t)op->n_tokens * spec->n_kv_heads * spec->head_size;
     op->is_gated = !!(spec->features & WITH_GATES);
-    op->q = random_floats(kv_count * spec->group << op->is_gated, sizes[0], &seed);
-    op->k = random_floats(kv_count, sizes[1], &seed);
-    op->v = random_floats(kv_count, sizes[2], &seed);
+    op->q = random_normals(kv_count * spec->group << op->is_gated, sizes[0], &seed);
+    op->k = random_normals(kv_count, sizes[1], &seed);
+    op->v = random_normals(kv_count, sizes[2], &seed);
     op->rope = random_turns((size_t)op->n_tokens * op->n_rope_pairs,
                             spec->features & WITH_SCALED_ROPE ? 1.35f : 1, &seed);
     add_features(op, spec->features, &seed);
@@ -247,6 +272,7 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
 }
 
 void attention_case_free(struct attention_case *c) {
+    free((void *)c->op.cells);
     free((void *)c->op.sinks);
     free((void *)c->op.k_norm);
     free((void *)c->op.q_norm);
@@ -293,6 +319,8 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
     if (op.q_norm) op.q_norm = rig_put(rig, op.q_norm, op.kv.head_size * sizeof(float));
     if (op.k_norm) op.k_norm = rig_put(rig, op.k_norm, op.kv.head_size * sizeof(float));
     if (op.sinks) op.sinks = rig_put(rig, op.sinks, op.n_heads * sizeof(float));
+    if (op.cells)
+        op.cells = rig_put(rig, op.cells, sizeof *op.cells * op.n_tokens * op.cells_stride);
     if (op.first_slots)
         op.first_slots = rig_put(rig, op.first_slots, op.n_tokens * sizeof *op.first_slots);
     return op;
@@ -391,7 +419,7 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig, 
     prepare(op, token, op->q + ((token * op->n_heads + head) * op->kv.head_size << op->is_gated),
             op->q_norm, q);
     for (uint32_t slot = window_start(c, token); slot <= span->first_slot + index; slot++) {
-        if (!attention_case_follows(c, span, index, slot)) continue;
+        if (!is_chosen(c, span, index, slot)) continue;
         const float *k = rows + ((size_t)slot * op->kv.n_kv_heads + kv_head) * 2 * op->kv.head_size;
         double scores[2] = {0}, squares[2] = {0}; /* of the even elements, and the odd */
         for (size_t d = 0; d < op->kv.head_size; d += 2)

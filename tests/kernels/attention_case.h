@@ -36,6 +36,7 @@ struct attention_spec {
     bool is_q8;
     uint32_t features; /* attention_feature flags */
     uint32_t window;   /* the most slots that a token sees, or 0 for all */
+    uint32_t one_in;   /* if not 0, a token is given its own cell and about so few of the others */
 };
 
 /* The operation is in host memory. Its pages are shuffled, and the cache is poison wherever the
@@ -46,6 +47,7 @@ struct attention_case {
     struct kern_span spans[ATTENTION_MAX_SPANS];
     uint32_t *tables;
     size_t n_table_words, n_pages;
+    uint32_t one_in;
     char name[256];
 };
 
@@ -62,6 +64,9 @@ bool attention_case_check(const struct attention_case *c, struct rig *rig,
 /* Whether the slot is on the path to the span's token `index`, inside its window or not. */
 bool attention_case_follows(const struct attention_case *c, const struct kern_span *span,
                             uint32_t index, uint32_t slot);
+
+uint32_t attention_case_cell(const struct attention_case *c, const struct kern_span *span,
+                             uint32_t slot);
 
 /* Where a row and its scales lie in the cache, in bytes. */
 struct kv_row {

@@ -166,6 +166,12 @@ float random_normal(uint64_t *state) {
     return (float)sum * (1.7320508f / 0x10000);
 }
 
+float *random_normals(size_t count, float size, uint64_t *state) {
+    float *values = xcalloc(count, sizeof *values);
+    for (size_t i = 0; i < count; i++) values[i] = random_normal(state) * size;
+    return values;
+}
+
 void verdict_add(struct verdict *v, size_t index, double got, double wanted, double tolerance) {
     v->n_checked++;
     v->error_squares += (got - wanted) * (got - wanted);

@@ -324,6 +324,18 @@ static void cpu_ignores_batching_trees_and_threads(void **state) {
     suite_finish();
 }
 
+static void lists_of_cells(void **state) {
+    enum { FEATURES = WITH_SPLIT_ROPE | WITH_NORMS | WITH_GATES };
+    static const struct attention_spec specs[] = {
+        {2, 12, 256, 96, .spans = {{3000, 1, 0}}, .features = FEATURES, .one_in = 2},
+        {2, 12, 256, 96, .spans = {{300, 150, 0}}, .features = FEATURES, .one_in = 3},
+        {2, 2, 64, .spans = {{0, 5, 0}, {200, 9, 40}, {63, 1, 0}, {64, 1, 0}}, .one_in = 1},
+        {1, 20, 100, .spans = {{130, 3, 0}, {700, 2, 0}}, .features = WITH_GATES, .one_in = 5},
+    };
+    foreach (spec, specs) run(*state, spec);
+    suite_finish();
+}
+
 static void move_on_host(const struct kern_kv *kv, void *cache, uint32_t from, uint32_t to) {
     uint8_t *bytes = cache;
     for (uint32_t layer = 0; layer < kv->n_layers; layer++)
@@ -333,6 +345,14 @@ static void move_on_host(const struct kern_kv *kv, void *cache, uint32_t from, u
             memmove(bytes + target.at, bytes + source.at, source.size);
             memmove(bytes + target.scales_at, bytes + source.scales_at, source.scales_size);
         }
+    size_t size = sizeof(uint16_t) * KERN_INDEX_SIZE, page_bytes = kern_kv_page_bytes(kv);
+    for (size_t back = 1; kv->has_index && back <= kv->n_layers; back++) { /* from the page's end */
+        size_t at[2] = {from, to};
+        for (int i = 0; i < 2; i++)
+            at[i] = (at[i] / KERN_PAGE_SLOTS + 1) * page_bytes -
+                    (back * KERN_PAGE_SLOTS - at[i] % KERN_PAGE_SLOTS) * size;
+        memmove(bytes + at[1], bytes + at[0], size);
+    }
 }
 
 /* Later moves read and overwrite what earlier ones wrote, and some stay in place. */
@@ -364,8 +384,10 @@ static void run_moves(struct rig *rig, struct kern_kv kv, uint32_t n_moves) {
 
 static void kv_moves(void **state) {
     static const struct kern_kv caches[] = {
-        {NULL, 1, 1, 2, QUANT_F16},  {NULL, 5, 3, 100, QUANT_F16}, {NULL, 2, 8, 256, QUANT_F16},
-        {NULL, 1, 1, 2, QUANT_Q8_0}, {NULL, 5, 3, 80, QUANT_Q8_0}, {NULL, 2, 8, 256, QUANT_Q8_0},
+        {NULL, 1, 1, 2, QUANT_F16, 0},   {NULL, 5, 3, 100, QUANT_F16, 0},
+        {NULL, 2, 8, 256, QUANT_F16, 0}, {NULL, 1, 1, 2, QUANT_Q8_0, 0},
+        {NULL, 5, 3, 80, QUANT_Q8_0, 0}, {NULL, 2, 8, 256, QUANT_Q8_0, 0},
+        {NULL, 3, 2, 256, QUANT_F16, 1}, {NULL, 3, 2, 64, QUANT_Q8_0, 1},
     };
     static const uint32_t counts[] = {0, 1, 6, 300};
     foreach (kv, caches)
@@ -382,6 +404,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(features_alone_and_together),
         cmocka_unit_test(scaled_queries),
         cmocka_unit_test(windows),
+        cmocka_unit_test(lists_of_cells),
         cmocka_unit_test(deep_contexts),
         cmocka_unit_test(beyond_halves),
         cmocka_unit_test(same_bits_elsewhere_and_again),

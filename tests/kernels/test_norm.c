@@ -5,19 +5,22 @@
 
 #include "tests/kernels/suite.h"
 
-enum way { IN_PLACE, STRIDED, GATHERED, N_WAYS };
+enum way { IN_PLACE, STRIDED, GATHERED, STREAMS, N_WAYS };
 
 static bool is_normalized(const struct kern_norm *host) {
     struct verdict verdict = {0};
     bool keeps_gaps = true;
     for (size_t row = 0; row < host->n_rows; row++) {
-        const float *x = host->x + (host->rows ? host->rows[row] : row) * host->n_cols;
+        size_t n_streams = max_u64(host->n_streams, 1), token = row / n_streams,
+               stream = row % n_streams;
+        const float *x = host->x + ((host->rows ? host->rows[token] : token) * n_streams + stream) *
+                                       host->n_cols;
         const float *y = host->y + row * host->y_stride;
         double squares = 0;
         for (size_t i = 0; i < host->n_cols; i++) squares += (double)x[i] * x[i];
         double root = sqrt(squares / host->n_cols + host->norm_eps);
         for (size_t i = 0; i < host->n_cols; i++) {
-            double wanted = x[i] / root * host->gain[i];
+            double wanted = x[i] / root * host->gain[stream * host->n_cols + i];
             verdict_add(&verdict, row * host->n_cols + i, y[i], wanted, 0x1p-20 * fabs(wanted));
         }
         for (size_t i = host->n_cols; i < host->y_stride; i++) keeps_gaps &= isnan(y[i]) != 0;
@@ -27,28 +30,31 @@ static bool is_normalized(const struct kern_norm *host) {
 }
 
 /* Rows are in turn ordinary, too large to square, about as small as the epsilon, and zeros. */
-static void run(struct rig *rig, uint32_t n_rows, uint32_t n_cols, enum way way) {
+static void run(struct rig *rig, uint32_t n_tokens, uint32_t n_cols, enum way way) {
+    uint32_t n_streams = way == STREAMS ? 3 : 1, n_rows = n_tokens * n_streams;
+    size_t n_gains = (size_t)n_streams * n_cols;
     static const float sizes[] = {1, 0x1p70f, 0x1p-10f, 0};
     uint64_t seed = n_cols;
     size_t count = (size_t)n_rows * n_cols;
-    float *x = xcalloc(count, sizeof *x), *gain = xcalloc(n_cols, sizeof *gain);
+    float *x = xcalloc(count, sizeof *x), *gain = xcalloc(n_gains, sizeof *gain);
     uint32_t *rows = xcalloc(n_rows, sizeof *rows);
     for (size_t i = 0; i < count; i++)
         x[i] = sizes[i / n_cols % ARRAY_SIZE(sizes)] * random_normal(&seed);
-    for (size_t i = 0; i < n_cols; i++) gain[i] = 1 + random_normal(&seed);
-    for (size_t i = 0; i < n_rows; i++) rows[i] = (uint32_t)(random_next(&seed) % n_rows);
+    for (size_t i = 0; i < n_gains; i++) gain[i] = 1 + random_normal(&seed);
+    for (size_t i = 0; i < n_rows; i++) rows[i] = (uint32_t)(random_next(&seed) % n_tokens);
 
     struct kern_norm host = {n_rows,
                              n_cols,
                              x,
-                             way == GATHERED ? rows : NULL,
+                             way >= GATHERED ? rows : NULL,
                              gain,
                              1e-6f,
-                             .y_stride = way == IN_PLACE ? n_cols : 2 * n_cols};
+                             .y_stride = way == IN_PLACE ? n_cols : 2 * n_cols,
+                             .n_streams = way == STREAMS ? n_streams : 0};
     struct kern_norm op = host;
     size_t y_bytes = sizeof *x * n_rows * op.y_stride;
     op.x = rig_put(rig, x, count * sizeof *x);
-    op.gain = rig_put(rig, gain, n_cols * sizeof *gain);
+    op.gain = rig_put(rig, gain, n_gains * sizeof *gain);
     if (op.rows) op.rows = rig_put(rig, rows, n_rows * sizeof *rows);
     op.y = way == IN_PLACE ? (float *)op.x : rig_put(rig, NULL, y_bytes);
     RIG_DO(rig, norm, &op);

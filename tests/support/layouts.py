@@ -10,6 +10,8 @@ PARTS = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),  # qwen35moe and qwen3next
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),  # qwen35
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),  # qwen35
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),  # qwen4exp
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
     "ssm_ba": ("ssm_beta", "ssm_alpha"),  # qwen3next, always
     "ssm_in": ("attn_qkv", "attn_gate"),  # qwen3next, in old files
 }

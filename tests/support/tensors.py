@@ -75,6 +75,8 @@ def write_gguf(path, metadata, tensors, alignment=None, version=3):
             value = (value, GGUFValueType.UINT32)
         elif not isinstance(value, tuple):
             value = (value, GGUFValueType.get_type(value))
+        elif isinstance(value[0], list) and value[1] != GGUFValueType.ARRAY:  # its elements' type
+            value = (value[0], GGUFValueType.ARRAY, value[1])
         writer.add_key_value(key, *value)
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor.data, raw_dtype=GGMLQuantizationType[tensor.type])

@@ -22,13 +22,16 @@ TYPES = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "
 SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
 
 GRANITES = ("granite", "granitemoe")
-HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")  # most of their layers are gated delta nets
+HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")  # most layers are gated delta nets
 SIGMOIDS = ("glm4moe", "minimax-m2")  # their routers weigh by sigmoids
 LLAMAS = ("llama", "mistral3", *GRANITES)  # their RoPE turns neighbours
 ARCHITECTURES = (*LLAMAS, "qwen2", "qwen3", "qwen3moe", "gpt-oss", *HYBRIDS, *SIGMOIDS)
-MIXTURES = ("qwen3moe", "gpt-oss", "granitemoe", "qwen35moe", "qwen3next", *SIGMOIDS)
+MIXTURES = ("qwen3moe", "gpt-oss", "granitemoe", "qwen35moe", "qwen3next", "qwen4exp", *SIGMOIDS)
 
 DELTA_HEAD_SIZE, N_TAPS = 128, 4
+INDEX_HEADS, INDEX_SIZE, INDEX_BLOCK = 4, 128, 4
+STREAM_RANK, NGRAM_LAYER, NGRAM_RANGES = 32, 1, (101, 103, 107, 109)
+NGRAM_TABLE = "per_layer_token_embd"
 
 MOST_KEPT_WEIGHTS = 1 << 20
 
@@ -67,6 +70,7 @@ class TinyModel:
     n_value_heads: int = 4
     attention_interval: int = 4  # every such layer of a hybrid attends
     recurrent_layers: tuple | None = None  # a bool for each layer, which overrules the interval
+    index_budget: int = 32  # the tokens in whole blocks that one of qwen4exp attends to
     joined: tuple = ()  # names from layouts.PARTS; the weights are the same in every layout
     mtp: str | None = None  # "inside" the file, or in a "companion" beside it
     mtp_extras: tuple = ("shared_head_norm",)  # also "embed_tokens" and "shared_head_head"
@@ -96,6 +100,9 @@ class TinyModel:
         if self.recurrent_layers:
             return bool(self.recurrent_layers[layer])
         return (layer + 1) % self.attention_interval != 0
+
+    def n_streams(self):
+        return 4 if self.architecture == "qwen4exp" else 1
 
     def n_turned(self):
         return self.rope_size or self.head_size // (4 if self.architecture in HYBRIDS else 1)
@@ -153,7 +160,9 @@ class TinyModel:
         # As llama.cpp's converter writes the two files, with --mtp and with --no-mtp.
         block = f"blk.{self.n_layers}."
         own = {n: t for n, t in tensors.items() if n.startswith(block) or not n.startswith("blk.")}
-        write_gguf(companion_path(path), self.all_metadata(), own)
+        own.pop(f"{NGRAM_TABLE}.weight", None)
+        metadata = {key: value for key, value in self.all_metadata().items() if ".ple." not in key}
+        write_gguf(companion_path(path), metadata, own)
         trunk = {name: tensor for name, tensor in tensors.items() if not name.startswith(block)}
         return replace(self, mtp=None)._write_shards(path, trunk, **options)
 
@@ -207,6 +216,8 @@ class TinyModel:
             keys |= self._granite_keys()
         if self.architecture in HYBRIDS:
             keys |= self._hybrid_keys()
+        if self.architecture == "qwen4exp":
+            keys |= self._qwen4exp_keys()
         return keys
 
     def _glm_keys(self):
@@ -252,6 +263,52 @@ class TinyModel:
             keys["expert_feed_forward_length"] = self.ffn
         return keys
 
+    def _qwen4exp_keys(self):
+        layers = range(self.n_layers + bool(self.mtp))
+        wide = {
+            "ple.layer_multipliers": [23703573157769, 20109073645365, 8052911324071],
+            "ple.head_offsets": [sum(NGRAM_RANGES[:head]) for head in range(len(NGRAM_RANGES))],
+            "ple.head_vocab_sizes": list(NGRAM_RANGES),
+        }
+        return {
+            "hyper_connection.count": self.n_streams(),
+            "hyper_connection.low_rank": STREAM_RANK,
+            "attention.indexer.head_count": INDEX_HEADS,
+            "attention.indexer.key_length": INDEX_SIZE,
+            "attention.indexer.top_k": self.index_budget,
+            "attention.compress_ratios": [INDEX_BLOCK * (not self.is_recurrent(n)) for n in layers],
+            "embedding_length_per_layer_input": self.hidden // len(NGRAM_RANGES),
+            "ple.layers": [NGRAM_LAYER],
+            "ple.ngram_size": 3,
+            "ple.heads_per_ngram": len(NGRAM_RANGES) // 2,
+            "ple.conv_kernel": N_TAPS,
+            "ple.eos_token_id": FIRST_BYTE + ord("E"),  # one that the tests' texts have
+        } | {key: (values, GGUFValueType.UINT64) for key, values in wide.items()}
+
+    def _stream_shapes(self, prefix, injects=True):
+        width = self.n_streams() * self.hidden
+        shapes = {"norm": (width,), "down": (STREAM_RANK, width), "up": (width, STREAM_RANK)}
+        shapes |= {"inject": (self.n_streams(), width)} if injects else {}
+        return {f"{prefix}_{role}": shape for role, shape in shapes.items()}
+
+    def _qwen4exp_shapes(self, layer, shapes):
+        """A layer's, given those that it would have in Qwen 3.5."""
+        width = self.n_streams() * self.hidden
+        norms = ("attn_norm", "post_attention_norm", "nextn.shared_head_norm")
+        shapes = {role: shape for role, shape in shapes.items() if role not in norms}
+        shapes |= self._stream_shapes("hc_attn") | self._stream_shapes("hc_ffn")
+        if not self.is_recurrent(layer):
+            shapes["indexer.q_proj"] = (INDEX_HEADS * INDEX_SIZE, self.hidden)
+            shapes["indexer.k_proj"] = (INDEX_SIZE, self.hidden)
+            shapes |= {f"indexer.{role}_norm": (INDEX_SIZE,) for role in "qk"}
+        if layer == NGRAM_LAYER:
+            shapes |= {"ple_key": (width, self.hidden), "ple_value": (self.hidden, self.hidden)}
+            shapes |= {f"ple_norm_{role}": (width,) for role in ("key", "query", "conv")}
+            shapes["ple_conv1d"] = (width, N_TAPS)
+        if layer == self.n_layers:
+            shapes |= {"nextn.hnorm": (width,)} | self._stream_shapes("nextn.hc_head", False)
+        return shapes
+
     def _attention_shapes(self):
         q_size, kv_size = self.n_heads * self.head_size, self.n_kv_heads * self.head_size
         gate_size = q_size if self.architecture in HYBRIDS else 0
@@ -267,7 +324,7 @@ class TinyModel:
             shapes |= {f"attn_{role}.bias": shapes[f"attn_{role}"][:1] for role in roles}
         if self.architecture == "minimax-m2":
             shapes |= {"attn_q_norm": (q_size,), "attn_k_norm": (kv_size,)}
-        if self.architecture.startswith("qwen3") or self.head_norms:
+        if self.architecture.startswith(("qwen3", "qwen4")) or self.head_norms:
             shapes |= {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
         if self.architecture == "gpt-oss":
             shapes["attn_sinks"] = (self.n_heads,)
@@ -324,7 +381,8 @@ class TinyModel:
     def _layer_shapes(self, layer):
         mixer = self._delta_net_shapes() if self.is_recurrent(layer) else self._attention_shapes()
         mtp = self._mtp_shapes() if layer == self.n_layers else {}
-        return mixer | self._feed_forward_shapes(layer) | mtp
+        shapes = mixer | self._feed_forward_shapes(layer) | mtp
+        return self._qwen4exp_shapes(layer, shapes) if self.architecture == "qwen4exp" else shapes
 
     def _shapes(self):
         if self.rope_freqs:
@@ -333,7 +391,11 @@ class TinyModel:
         for layer in range(self.n_layers + bool(self.mtp)):
             shapes = self._layer_shapes(layer)
             yield from ((f"blk.{layer}.{role}", shape) for role, shape in shapes.items())
-        yield "output_norm", (self.hidden,)
+        if self.architecture == "qwen4exp":
+            yield NGRAM_TABLE, (sum(NGRAM_RANGES), self.hidden // len(NGRAM_RANGES))
+            yield from self._stream_shapes("output_hc", False).items()
+        else:
+            yield "output_norm", (self.hidden,)
         if not self.tied:
             yield "output", (self.n_vocab, self.hidden)
 
@@ -342,7 +404,7 @@ class TinyModel:
         rng, role = np.random.default_rng(seed), name.split(".")[-1]
         if role == "rope_freqs":  # as in Llama 3.1: 1 for the fast pairs, rising to 8 for the slow
             return Tensor.encode(np.clip(np.linspace(-6, 15, shape[0]), 1, 8))
-        if role.endswith("norm"):
+        if "norm" in role:
             return Tensor.encode(rng.uniform(0.5, 1.5, shape))
         if role == "attn_sinks":  # as heavy as a few keys to a hundred
             return Tensor.encode(rng.uniform(1, 5, shape))
@@ -352,7 +414,7 @@ class TinyModel:
             return Tensor.encode(rng.normal(0, 0.5, shape))
         if role == "ssm_a":  # heads that remember from about one token to about a hundred
             return Tensor.encode(-rng.permutation(np.geomspace(0.01, 1, shape[0])))
-        if role in ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d"):
+        if role in ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ple_conv1d"):
             return Tensor.random(rng, shape, self.types.get(role, "F32"), shape[-1] ** -0.5)
         type = self.types.get(name) or self.types.get(role) or self.type
         make = _matrix if math.prod(shape) <= MOST_KEPT_WEIGHTS else _matrix.__wrapped__

@@ -1,0 +1,78 @@
+/* The n-gram layer. A model has only one, so it is three plain launches. */
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/launch.cuh"
+
+namespace {
+
+constexpr int N_WARPS = 8, N_THREADS = N_WARPS * WARP;
+
+DEVICE ngram_sums over_lanes(ngram_sums sums) {
+    return {lanes_sum(sums.key_squares), lanes_sum(sums.x_squares), lanes_sum(sums.value_squares),
+            lanes_sum(sums.product)};
+}
+
+/* A block takes one stream of one token. */
+KERNEL(N_THREADS, 4)
+void gate(JOB(kern_ngram) op) {
+    __shared__ ngram_sums warp_sums[N_WARPS];
+    uint32_t lane = threadIdx.x % WARP;
+    await_inputs();
+
+    ngram_sums sums = {};
+    for (uint32_t col = threadIdx.x; col < op.n_embd; col += N_THREADS)
+        ngram_add_column(&op, blockIdx.x, col, &sums);
+    sums = over_lanes(sums);
+    if (lane == 0) warp_sums[threadIdx.x / WARP] = sums;
+    __syncthreads();
+    ngram_factors factors =
+        ngram_factors_of(&op, over_lanes(lane < N_WARPS ? warp_sums[lane] : ngram_sums{}));
+    for (uint32_t col = threadIdx.x; col < op.n_embd; col += N_THREADS)
+        ngram_gate_column(&op, blockIdx.x, col, factors);
+}
+
+/* In the others a thread takes a channel, and blockIdx.x is the token or the span. */
+DEVICE uint32_t my_channel() {
+    return blockIdx.y * N_THREADS + threadIdx.x;
+}
+
+launch_shape by_channel(const kern_ngram_history &history, uint32_t count) {
+    return {dim3(count, ceil_div(history.n_channels, N_THREADS)), N_THREADS, 0};
+}
+
+KERNEL(N_THREADS, 4)
+void convolve(JOB(kern_ngram) op) {
+    await_inputs();
+    if (my_channel() < op.history.n_channels)
+        ngram_convolve(&op, blockIdx.x, my_channel(), my_channel() + 1);
+}
+
+KERNEL(N_THREADS, 4)
+void advance(JOB(kern_ngram) op) {
+    await_inputs();
+    if (my_channel() < op.history.n_channels)
+        ngram_advance(&op, op.spans + blockIdx.x, my_channel());
+}
+
+KERNEL(N_THREADS, 4)
+void replay(JOB(kern_ngram_commit) op) {
+    await_inputs();
+    if (my_channel() < op.history.n_channels) ngram_replay(&op, my_channel());
+}
+
+} // namespace
+
+int ngram_load(kern_cuda *gpu, err *err) {
+    return load_kernels(gpu, err, gate, convolve, advance, replay);
+}
+
+int kern_cuda_ngram(kern_cuda *gpu, const kern_ngram *op, err *err) {
+    if (op->n_tokens == 0) return 0;
+    if (launch(gpu, gate, {op->n_tokens * op->n_streams, N_THREADS, 0}, *op, err) < 0 ||
+        launch(gpu, convolve, by_channel(op->history, op->n_tokens), *op, err) < 0)
+        return -1;
+    return launch(gpu, advance, by_channel(op->history, op->n_spans), *op, err);
+}
+
+int kern_cuda_ngram_commit(kern_cuda *gpu, const kern_ngram_commit *op, err *err) {
+    return launch(gpu, replay, by_channel(op->history, 1), *op, err);
+}
