@@ -16,6 +16,7 @@
     X(QUANT_MXFP4, block_mxfp4, 8, 24, OFFSETS)                                                    \
     X(QUANT_IQ4_NL, block_iq4_nl, 8, 18, SIGNED | RAMP)                                            \
     X(QUANT_IQ4_XS, block_iq4_xs, 1, 18, SIGNED | RAMP)                                            \
+    X(QUANT_Q2_0, block_q2_0, 4, 3, OFFSETS)                                                       \
     X(QUANT_Q2_K, block_q2_k, 1, 12, HALVES | MINS)                                                \
     X(QUANT_Q3_K, block_q3_k, 1, 28, HALVES | ZEROS)                                               \
     X(QUANT_Q4_K, block_q4_k, 1, 15, OFFSETS)                                                      \
@@ -134,6 +135,37 @@ AVX2_INLINE void unpack_iq4_xs(const struct block_iq4_xs *b, struct unpacked_wei
         _mm256_or_si256(nibble_lanes(b->groups), _mm256_and_si256(high, _mm256_set1_epi32(0x30)));
     w->scales = _mm256_mul_ps(broadcast_half(&b->scale),
                               _mm256_cvtepi32_ps(_mm256_sub_epi32(groups, _mm256_set1_epi32(32))));
+}
+
+/* Lane g of q[k] becomes the four pairs of bits in byte k of lane g of `words`. */
+AVX2_INLINE void spread_pairs(__m256i words, __m256i q[4]) {
+    const __m128i by_byte = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    __m256i bytes = _mm256_shuffle_epi8(words, twice(by_byte)), pairs[4];
+    UNROLL
+    for (int j = 0; j < 4; j++) pairs[j] = mask_bytes(_mm256_srli_epi16(bytes, 2 * j), 3);
+    __m256i a = _mm256_unpacklo_epi8(pairs[0], pairs[1]),
+            b = _mm256_unpacklo_epi8(pairs[2], pairs[3]);
+    __m256i c = _mm256_unpackhi_epi8(pairs[0], pairs[1]),
+            d = _mm256_unpackhi_epi8(pairs[2], pairs[3]);
+    q[0] = _mm256_unpacklo_epi16(a, b);
+    q[1] = _mm256_unpackhi_epi16(a, b);
+    q[2] = _mm256_unpacklo_epi16(c, d);
+    q[3] = _mm256_unpackhi_epi16(c, d);
+}
+
+/* Here a block is two groups, of two words each. */
+AVX2_INLINE void unpack_q2_0(struct blocks b, struct unpacked_weights *w) {
+    const struct block_q2_0 *each[4];
+    UNROLL
+    for (size_t i = 0; i < 4; i++) each[i] = (const void *)block_at(b, i);
+    __m256 even = _mm256_castsi256_ps(load_pair(each[0]->q, each[2]->q));
+    __m256 odd = _mm256_castsi256_ps(load_pair(each[1]->q, each[3]->q));
+    spread_pairs(_mm256_castps_si256(_mm256_shuffle_ps(even, odd, 0x88)), w->q);
+    spread_pairs(_mm256_castps_si256(_mm256_shuffle_ps(even, odd, 0xdd)), w->q + 4);
+    __m128i scales = _mm_setr_epi16((int16_t)each[0]->scale, (int16_t)each[1]->scale,
+                                    (int16_t)each[2]->scale, (int16_t)each[3]->scale, 0, 0, 0, 0);
+    w->scales = _mm256_cvtph_ps(_mm_unpacklo_epi16(scales, scales));
+    w->offsets = _mm256_sub_ps(_mm256_setzero_ps(), w->scales);
 }
 
 /* Each half of words[k] becomes word k of that half of a, twice, and then that of b, twice. */
@@ -270,6 +302,9 @@ AVX2_INLINE void unpack(struct form f, const void *tile, size_t n_groups,
     case QUANT_MXFP4: unpack_mxfp4(blocks, w); break;
     case QUANT_IQ4_NL: unpack_iq4_nl(blocks, w); break;
     case QUANT_IQ4_XS: unpack_iq4_xs(tile, w); break;
+    case QUANT_Q2_0:
+        unpack_q2_0((struct blocks){tile, sizeof(struct block_q2_0), n_groups / 2}, w);
+        break;
     case QUANT_Q2_K: unpack_q2_k(tile, w); break;
     case QUANT_Q3_K: unpack_q3_k(tile, w); break;
     case QUANT_Q4_K: unpack_q4_k(tile, w); break;

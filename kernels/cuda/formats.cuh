@@ -61,6 +61,26 @@ struct q8_0 : int_format<block_q8_0, 32, no_offset> {
     }
 };
 
+/* Two bits pick a weight's byte from the four levels. */
+struct q2_0 : int_format<block_q2_0, 64, no_offset> {
+    static DEVICE int_group unpack(const block *blocks, uint32_t g) {
+        constexpr uint32_t LEVELS = 0x020100ff;
+        float scale = from_half(blocks[g / 2].scale);
+        int_group group = {{}, {scale, scale}, {}};
+        uint32_t words[2];
+        load_words(words, blocks[g / 2].q + g % 2 * 8);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            uint32_t eight = words[i / 2] >> i % 2 * 16;
+            uint32_t even = pick_bytes(LEVELS, 0, eight & 0x3333);
+            uint32_t odd = pick_bytes(LEVELS, 0, eight >> 2 & 0x3333);
+            group.q[2 * i] = pick_bytes(even, odd, 0x5140);
+            group.q[2 * i + 1] = pick_bytes(even, odd, 0x7362);
+        }
+        return group;
+    }
+};
+
 struct q2_k : int_format<block_q2_k, 256, two_offsets> {
     static constexpr bool all_tiles = false;
     static DEVICE int_group unpack(const block *blocks, uint32_t g) {
@@ -209,6 +229,7 @@ struct f32 : float_format<float> {
     X(QUANT_Q4_K, q4_k)                                                                            \
     X(QUANT_Q5_K, q5_k)                                                                            \
     X(QUANT_Q6_K, q6_k)                                                                            \
+    X(QUANT_Q2_0, q2_0)                                                                            \
     X(QUANT_Q2_K, q2_k)                                                                            \
     X(QUANT_Q3_K, q3_k)                                                                            \
     X(QUANT_MXFP4, mxfp4)                                                                          \

@@ -105,6 +105,7 @@ static void decode_groups(enum quant_type type, const void *block, float *weight
         decode_groups(type, block, weights);                                                       \
     }
 
+DECODE_BY_GROUPS(decode_q2_0, QUANT_Q2_0)
 DECODE_BY_GROUPS(decode_q2_k, QUANT_Q2_K)
 DECODE_BY_GROUPS(decode_q3_k, QUANT_Q3_K)
 DECODE_BY_GROUPS(decode_iq2_xxs, QUANT_IQ2_XXS)
@@ -128,6 +129,7 @@ static const struct quant_info types[QUANT_TYPE_END] = {
     [QUANT_Q4_K] = {"Q4_K", 256, sizeof(struct block_q4_k), decode_q4_k},
     [QUANT_Q5_K] = {"Q5_K", 256, sizeof(struct block_q5_k), decode_q5_k},
     [QUANT_Q6_K] = {"Q6_K", 256, sizeof(struct block_q6_k), decode_q6_k},
+    [QUANT_Q2_0] = {"Q2_0", 64, sizeof(struct block_q2_0), decode_q2_0},
     [QUANT_Q2_K] = {"Q2_K", 256, sizeof(struct block_q2_k), decode_q2_k},
     [QUANT_Q3_K] = {"Q3_K", 256, sizeof(struct block_q3_k), decode_q3_k},
     [QUANT_IQ2_XXS] = {"IQ2_XXS", 256, sizeof(struct block_iq2_xxs), decode_iq2_xxs},

@@ -32,7 +32,8 @@ enum quant_type {
     QUANT_IQ4_XS = 23,
     QUANT_BF16 = 30,
     QUANT_MXFP4 = 39,
-    QUANT_TYPE_END = 42, /* above every number that quant_info knows */
+    QUANT_Q2_0 = 42,
+    QUANT_TYPE_END = 43, /* above every number that quant_info knows */
 };
 
 /* Blocks of 32 weights. `scale` and `offset` are halves. Weight i < 16 is the low nibble of
@@ -65,6 +66,12 @@ struct block_iq4_nl { /* scale * iq4_levels[q] */
 };
 struct block_mxfp4 { /* 2^(exponent - 128) * mxfp4_levels[q]; at odd addresses too */
     uint8_t exponent, q[16];
+};
+
+/* 64 weights, of which weight 4i + j has bits 2j and 2j + 1 of q[i]. */
+struct block_q2_0 { /* scale * (q - 1) */
+    uint16_t scale;
+    uint8_t q[16];
 };
 
 /* 256 weights in 16 groups of 16. Weight 128h + 32j + i has bits 2j and 2j + 1 of q[32h + i]. */

@@ -20,6 +20,11 @@ static uint64_t bits_of_eight(const uint8_t *bytes, size_t from, unsigned width)
     return eight >> from & EACH_BYTE * ((1u << width) - 1);
 }
 
+static void unpack_q2_0(const struct block_q2_0 *b, size_t g, struct quant_group *w) {
+    for (size_t i = 0; i < 32; i++) w->q[i] = (int8_t)((int)field(b->q, 2, 32 * g + i) - 1);
+    w->scales[0] = w->scales[1] = half_to_float(b->scale);
+}
+
 static void unpack_q2_k(const struct block_q2_k *b, size_t g, struct quant_group *w) {
     for (size_t i = 0; i < 32; i += 8) {
         uint64_t q = bits_of_eight(b->q + g / 4 * 32 + i, g % 4 * 2, 2);
@@ -135,6 +140,7 @@ void quant_unpack_group(enum quant_type type, const void *row, size_t index,
     switch (type) {
     case QUANT_IQ4_NL: unpack_iq4_nl((const struct block_iq4_nl *)row + index, w); break;
     case QUANT_MXFP4: unpack_mxfp4((const struct block_mxfp4 *)row + index, w); break;
+    case QUANT_Q2_0: unpack_q2_0((const struct block_q2_0 *)row + index / 2, index % 2, w); break;
     case QUANT_Q2_K: unpack_q2_k((const struct block_q2_k *)row + block, g, w); break;
     case QUANT_Q3_K: unpack_q3_k((const struct block_q3_k *)row + block, g, w); break;
     case QUANT_IQ4_XS: unpack_iq4_xs((const struct block_iq4_xs *)row + block, g, w); break;

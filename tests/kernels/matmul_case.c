@@ -33,10 +33,10 @@ struct matmul_case {
 };
 
 const enum quant_type matmul_types[] = {
-    QUANT_F32,   QUANT_F16,    QUANT_BF16,   QUANT_Q4_0,   QUANT_Q4_1,  QUANT_Q5_0,
-    QUANT_Q5_1,  QUANT_Q8_0,   QUANT_Q2_K,   QUANT_Q3_K,   QUANT_Q4_K,  QUANT_Q5_K,
-    QUANT_Q6_K,  QUANT_MXFP4,  QUANT_IQ4_NL, QUANT_IQ4_XS, QUANT_IQ3_S, QUANT_IQ3_XXS,
-    QUANT_IQ2_S, QUANT_IQ2_XS, QUANT_IQ2_XXS};
+    QUANT_F32,   QUANT_F16,    QUANT_BF16,    QUANT_Q4_0,   QUANT_Q4_1,  QUANT_Q5_0,
+    QUANT_Q5_1,  QUANT_Q8_0,   QUANT_Q2_K,    QUANT_Q3_K,   QUANT_Q4_K,  QUANT_Q5_K,
+    QUANT_Q6_K,  QUANT_MXFP4,  QUANT_IQ4_NL,  QUANT_IQ4_XS, QUANT_IQ3_S, QUANT_IQ3_XXS,
+    QUANT_IQ2_S, QUANT_IQ2_XS, QUANT_IQ2_XXS, QUANT_Q2_0};
 
 struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,
                                   uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols) {
@@ -75,6 +75,7 @@ void matmul_random_scales(enum quant_type type, void *block, uint64_t *seed) {
     case QUANT_Q4_0: halves[0] = random_scale(seed, size / 8); break;
     case QUANT_Q5_0: halves[0] = random_scale(seed, size / 16); break;
     case QUANT_Q8_0: halves[0] = random_scale(seed, size / 128); break;
+    case QUANT_Q2_0: halves[0] = random_scale(seed, size / 2); break;
     case QUANT_Q4_1:
     case QUANT_Q5_1:
         halves[0] = random_scale(seed, size / (type == QUANT_Q4_1 ? 8 : 16));

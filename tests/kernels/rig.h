@@ -47,9 +47,10 @@ bool rig_clear(struct rig *rig);
 
 /* The same numbers on every run, from any seed. */
 uint64_t random_next(uint64_t *state);
-float random_uniform(uint64_t *state);                           /* from -1 to 1 */
-float random_normal(uint64_t *state);                            /* nearly: it ends at 3.5 */
-float *random_normals(size_t count, float size, uint64_t *state); /* normal; the caller frees them */
+float random_uniform(uint64_t *state); /* from -1 to 1 */
+float random_normal(uint64_t *state);  /* nearly: it ends at 3.5 */
+float *random_normals(size_t count, float size,
+                      uint64_t *state); /* normal; the caller frees them */
 
 /* Collects the differences between an array and its reference. */
 struct verdict {
