@@ -17,7 +17,7 @@ static const struct family {
     {"qwen35moe", build_qwen35moe}, {"gpt-oss", build_gpt_oss},
     {"granite", build_granite},     {"granitemoe", build_granite},
     {"glm4moe", build_glm4moe},     {"minimax-m2", build_minimax_m2},
-    {"mistral3", build_mistral3}, {"qwen4exp", build_qwen4exp},
+    {"mistral3", build_mistral3},   {"qwen4exp", build_qwen4exp},
 };
 
 static int read_name(const struct gguf *meta, struct gguf_str *name, struct err *err) {

@@ -22,7 +22,7 @@ ALPHABET = [FIRST_BYTE + ord(c) for c in string.ascii_uppercase + string.digits]
 def router_scores(forward, tokens):
     """[layer][token][expert], with the MTP block as the last layer."""
     forward.logits(tokens)
-    scores, blocks = forward.scores, dict(forward.block_scores)
+    scores, blocks = forward.scores, forward.block_scores
     if forward.model.mtp:
         forward.mtp_logits(*np.split(tokens, [-N_GUESSES]))
         scores.append(forward.scores[-1])

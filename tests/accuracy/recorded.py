@@ -101,7 +101,16 @@ MODELS = {
         n_experts=512,
         n_choices=10,
     ),
-    "qwen4exp": precise(architecture="qwen4exp", shared_ffn=64, mtp="inside"),
+    "qwen4exp": precise(
+        architecture="qwen4exp",
+        n_layers=3,
+        attention_interval=3,
+        n_key_heads=1,
+        n_value_heads=2,
+        n_experts=4,
+        shared_ffn=64,
+        mtp="inside",
+    ),
 }
 
 FIELDS = {  # of each layout

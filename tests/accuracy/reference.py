@@ -96,7 +96,7 @@ class Forward:
     def residuals(self, tokens):
         """What the last layer leaves."""
         x, self.scores = self.values["token_embd"][tokens] * self.key("embedding_scale", 1), []
-        x = np.tile(x, self.model.n_streams())
+        x, self.block_scores = np.tile(x, self.model.n_streams()), {}
         for number in range(self.model.n_layers):
             if number in self.key("ple.layers", ()):
                 x = x + self.ngram_layer(f"blk.{number}", tokens, x)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gguf import GGUFValueType
 
 from tests.accuracy.oracle import N_GUESSES, N_TOKENS
 from tests.accuracy.passes import (
@@ -14,7 +15,7 @@ from tests.accuracy.passes import (
 from tests.accuracy.recorded import LAYOUTS, MODELS, precise, recording
 from tests.accuracy.reference import distance, exact_and_tolerance, mtp_exact_and_tolerance
 from tests.support.driver import ROOT, assert_same_bits, chain, serving
-from tests.support.tiny import MIN_VOCAB, TinyModel
+from tests.support.tiny import MIN_VOCAB, NGRAM_TABLE, Tensor, TinyModel
 
 FILES = [(name, layout) for name in MODELS for layout in LAYOUTS[name]]
 TOKENS = np.random.default_rng(6).integers(MIN_VOCAB, size=300)
@@ -77,7 +78,21 @@ def with_decay(factor):
     return replace(model, tensors={"blk.0.ssm_a": model.weights()["blk.0.ssm_a"].data * factor})
 
 
+def with_ngram_rows(n_rows):
+    """So many for each head. Every expert and block is chosen, so that none can tie."""
+    wide = {"head_offsets": [n_rows * head for head in range(4)], "head_vocab_sizes": [n_rows] * 4}
+    table = Tensor.random(np.random.default_rng(7), (4 * n_rows, 32), "F16", 0.2)
+    return precise(
+        architecture="qwen4exp",
+        n_experts=2,
+        index_budget=512,
+        metadata={f"qwen4exp.ple.{k}": (v, GGUFValueType.UINT64) for k, v in wide.items()},
+        tensors={f"{NGRAM_TABLE}.weight": table},
+    )
+
+
 SHAPES = {
+    "an n-gram table of twice its cache": with_ngram_rows(65537),
     "the heads of the 27B": hybrid(n_key_heads=16, n_value_heads=48, head_size=256, n_heads=12),
     "one delta-net head": hybrid(n_key_heads=1, n_value_heads=1),
     "no attention": replace(hybrid(), attention_interval=4),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gguf import GGUFValueType
 
 from tests.support.programs import assert_refused
 from tests.support.tiny import TinyModel
@@ -15,6 +16,11 @@ def model(architecture, **fields):
 def with_key(architecture, key, value):
     name = f"{architecture}.{key}"
     return model(architecture, metadata={name: value}), name
+
+
+def flash_next(key, value):
+    name = f"qwen4exp.{key}"
+    return model("qwen4exp", n_layers=3, attention_interval=3, metadata={name: value}), name
 
 
 def with_tensor(architecture, name, *shape, **fields):
@@ -82,6 +88,22 @@ CASES = {
             metadata={"mistral3.rope.scaling.yarn_beta_slow": 64.0},
         ),
         "yarn_beta_slow",
+    ),
+    "one stream": flash_next("hyper_connection.count", 1),
+    "an indexer of 8 heads": flash_next("attention.indexer.head_count", 8),
+    "an indexer's smaller keys": flash_next("attention.indexer.key_length", 64),
+    "a budget that splits a block": flash_next("attention.indexer.top_k", 30),
+    "blocks of 8": flash_next("attention.compress_ratios", [0, 0, 8]),
+    "n-grams in two layers": flash_next("ple.layers", [0, 1]),
+    "n-grams before attention": flash_next("ple.layers", [2]),
+    "no boundary of n-grams": flash_next("ple.eos_token_id", None),
+    "too few multipliers": flash_next("ple.layer_multipliers", ([3, 5], GGUFValueType.UINT64)),
+    "rows beyond the n-gram table": (
+        flash_next("ple.head_offsets", ([0, 0, 0, 2**64 - 1], GGUFValueType.UINT64))[0],
+        "n-gram head 3",
+    ),
+    "the n-gram table's own scale": with_tensor(
+        "qwen4exp", "per_layer_token_embd.scale", 1, n_layers=3, attention_interval=3
     ),
     # These have the shapes of another family's layout, but their rows are in another order.
     "ssm_ba in qwen35": (model("qwen35", joined=("ssm_ba",)), "blk.0.ssm_b"),

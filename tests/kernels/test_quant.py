@@ -11,6 +11,7 @@ from tests.support import places
 SUPPORTED = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
 SUPPORTED += ["Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS"]
 SUPPORTED += ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
+Q2_0 = 42  # which is newer than the package
 
 
 def run_filter(mode, data=b""):
@@ -36,8 +37,9 @@ def test_names_and_sizes():
     theirs = {kind.value: (kind.name, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
     # The package counts two floats in a Q8_1 block; ggml_type_size says that they are halves.
     theirs[gguf.GGMLQuantizationType.Q8_1] = ("Q8_1", 32, 36)
+    theirs[Q2_0] = ("Q2_0", 64, 18)
     assert ours == theirs
-    assert sorted(row[1] for row in rows if row[4] == "1") == sorted(SUPPORTED)
+    assert sorted(row[1] for row in rows if row[4] == "1") == sorted([*SUPPORTED, "Q2_0"])
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
@@ -49,6 +51,14 @@ def test_random_blocks(name):
     with np.errstate(over="ignore", invalid="ignore"):
         wanted = gguf.quants.dequantize(blocks, kind).ravel()
     assert_same_bits(decode(kind, blocks), wanted)
+
+
+def test_a_block_of_q2_0_as_llama_cpp_f5e6915c2_decodes_it():
+    block = bytes.fromhex("0038c1586bd64803f9426471fb1b63ea694c")
+    theirs = "0--#-+00#++0+00#-+-0#---0+##+--0-0+00-#0#+###+0-#-+0+++#0++0-#-0"
+    wanted = np.float32([{"-": -0.5, "0": 0, "+": 0.5, "#": 1}[weight] for weight in theirs])
+    got = np.frombuffer(run_filter(str(Q2_0), 2 * block), np.float32)
+    assert_same_bits(got, np.tile(wanted, 2))
 
 
 def test_every_half_to_float():

@@ -37,10 +37,16 @@ def write_target(path, **fields):
 def passing_mtp(model, deviation):
     """Tensors with which the MTP layer too starts from the embedding, and from a little of h."""
     same, layer = np.eye(model.hidden), f"blk.{model.n_layers}.nextn"
-    return {
+    tensors = {
         f"{layer}.enorm.weight": np.ones(model.hidden),
         f"{layer}.eh_proj.weight": deviation * np.hstack([same, same / 20]),
-        f"{layer}.shared_head_norm.weight": np.full(model.hidden, 4),
+    }
+    if model.n_streams() == 1:
+        return tensors | {f"{layer}.shared_head_norm.weight": np.full(model.hidden, 4)}
+    weights = model.weights()
+    return tensors | {
+        f"{layer}.hc_head_{role}.weight": weights[f"output_hc_{role}.weight"]
+        for role in ("norm", "down", "up")
     }
 
 

@@ -31,7 +31,9 @@ def assert_drafts_and_changes_nothing(ntx, model, *options):
         assert guessed == plain
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "qwen3next", "glm4moe"])
+@pytest.mark.parametrize(
+    "architecture", ["qwen35", "qwen35moe", "qwen3next", "qwen4exp", "glm4moe"]
+)
 def test_the_mtp_layer(ntx, tmp_path, architecture):
     experts = {} if architecture == "qwen35" else {"n_experts": 8, "shared_ffn": 64}
     if architecture == "glm4moe":

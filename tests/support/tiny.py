@@ -416,6 +416,8 @@ class TinyModel:
             return Tensor.encode(-rng.permutation(np.geomspace(0.01, 1, shape[0])))
         if role in ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ple_conv1d"):
             return Tensor.random(rng, shape, self.types.get(role, "F32"), shape[-1] ** -0.5)
+        if role == NGRAM_TABLE:  # whose rows are too short for most types
+            return Tensor.random(rng, shape, self.types.get(role, "F16"), shape[-1] ** -0.5)
         type = self.types.get(name) or self.types.get(role) or self.type
         make = _matrix if math.prod(shape) <= MOST_KEPT_WEIGHTS else _matrix.__wrapped__
         return Tensor(make(seed, shape, type).copy(), type)
