@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -98,6 +99,20 @@ json_t *json_read(struct span text, unsigned flags, json_error_t *fault) {
     fault->position -= mended.growth;
     buffer_fini(&mended.text);
     return NULL;
+}
+
+json_t *json_to_text(const json_t *value) {
+    if (!value) return NULL;
+    for (int n_digits = DBL_DIG;; n_digits++) {
+        char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(n_digits));
+        if (!text) abort(); /* out of memory, as in xcalloc */
+        json_t *read = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+        bool is_exact = json_equal(read, value) || n_digits == DBL_DECIMAL_DIG;
+        json_t *string = is_exact ? json_string_nocheck(text) : NULL;
+        json_decref(read);
+        free(text);
+        if (is_exact) return string;
+    }
 }
 
 size_t json_escape(char byte, char escape[static JSON_MAX_ESCAPE_BYTES]) {

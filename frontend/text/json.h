@@ -22,6 +22,10 @@ enum json_read_flag {
  * `text`. */
 json_t *json_read(struct span text, unsigned flags, json_error_t *fault);
 
+/* A new string of the value's JSON, whose numbers have no more digits than it takes to read them
+ * back: 0.1, not 0.10000000000000001. NULL for NULL. */
+json_t *json_to_text(const json_t *value);
+
 enum { JSON_MAX_ESCAPE_BYTES = 6 };
 
 /* Spells one byte of a string as json_dumps does, and returns how many that takes. */

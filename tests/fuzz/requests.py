@@ -38,6 +38,7 @@ def bodies():
         TEXT,
         {"prompt": "a", "logit_bias": {"1": 1}, "samplers": ["top_k"], "stop_token_ids": [1]},
     )
+    yield TEXT, {"prompt": "a", "logit_bias": [[1, 1], [2, False]], "add_special_tokens": False}
     tools = {"tools": [{"name": "f"}], "tool_choice": {"type": "tool", "name": "f"}}
     yield MESSAGES, {"messages": [say("user", "a")], "stop_sequences": ["a"]} | tools
     yield (

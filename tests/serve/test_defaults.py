@@ -6,8 +6,16 @@ import pytest
 
 from tests.cli.models import Control, byte_tokens, write_scripted
 from tests.grammar.families import real_template
-from tests.serve.agent import THOUGHT, called, n_prompt_tokens, say, write_agent
-from tests.serve.server import CHAT, CPU, HELLO, TEXT, Server
+from tests.serve.agent import (
+    THOUGHT,
+    assert_same_prompt,
+    called,
+    function_tool,
+    n_prompt_tokens,
+    say,
+    write_agent,
+)
+from tests.serve.server import CHAT, CPU, HELLO, MESSAGES, TEXT, Server
 from tests.serve.test_answers import chatted, completed
 from tests.serve.test_families import ANSWER, GPT_OSS, script_of
 from tests.support.programs import assert_refused
@@ -82,6 +90,20 @@ def test_an_image_is_refused_only_in_the_new_message(agent):
         refusal.assert_error(400, "image_url", param="messages")
 
 
+def test_a_number_in_the_history_keeps_its_digits(ntx, tmp_path):
+    numbers = {"a": 0.1}, {"b": 0.1 + 0.2}
+    call = {"type": "tool_use", "id": "a", "name": "f", "input": numbers[0]}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": numbers[1]}
+    body = {"messages": [*HELLO, say("assistant", [call]), say("user", [result])]}
+    texts = [json.dumps(value) for value in numbers]
+    chat = [*HELLO, called("f", texts[0], "a"), say("tool", texts[1], tool_call_id="a")]
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    with Server(ntx, "-m", write_agent(tmp_path / "m.gguf", template=plain), *CPU) as server:
+        assert_same_prompt(server, MESSAGES, body, chat)
+        tools = [function_tool(parameters={"default": numbers[1]})]
+        assert texts[1] in server.rendered(HELLO, tools=tools)
+
+
 def test_a_result_that_lists_files_is_no_attachment(agent):
     listing = say("tool", [{"type": "file", "name": "notes.txt"}], tool_call_id="call1")
     assert "notes.txt" in agent.rendered([*HELLO, called(), listing])
@@ -104,6 +126,12 @@ def test_a_result_that_lists_files_is_no_attachment(agent):
         ("min_new_tokens", 0, 3),
         ("bad_words", [], ["a"]),
         ("n_probs", 0, 5),
+        ("num_beams", 1, 4),
+        ("banned_tokens", "", "1,2"),
+        ("stopping_strings", [], ["a"]),
+        ("ban_eos_token", False, True),
+        ("documents", [], [{"text": "a"}]),
+        ("structural_tag", None, {}),
         ("samplers", ["dry", "top_k", "xtc", "temperature"], ["temperature", "top_k"]),
     ],
 )
@@ -111,6 +139,14 @@ def test_what_ntx_cannot_do_is_refused_unless_it_is_off(small, name, neutral, ot
     for path, body in ((TEXT, {"prompt": "a"}), (CHAT, {"messages": HELLO})):
         small.ok(path, body | {name: neutral, "max_tokens": 1, "dry_base": 2})
         small.post(path, body | {name: other, "max_tokens": 1}).assert_error(400, param=name)
+
+
+def test_a_text_may_go_without_bos(small):
+    with_bos, without = (
+        small.complete(add_special_tokens=adds, max_tokens=0)["usage"]["prompt_tokens"]
+        for adds in (True, False)
+    )
+    assert with_bos == without + 1 == small.complete(max_tokens=0)["usage"]["prompt_tokens"]
 
 
 def test_other_names_of_the_samplers(small):

@@ -78,6 +78,9 @@ def test_lists_of_token_ids(small):
 def test_logit_bias_and_penalties(small):
     x, y = (str(FIRST_BYTE + ord(letter)) for letter in "XY")
     assert small.text(logit_bias={x: 100}, max_tokens=4) == "XXXX"
+    assert small.text(logit_bias=[[int(y), 90], [int(x), 100]], max_tokens=4) == "XXXX"
+    banned = [[token, False] for token in range(512) if token != int(y)]
+    assert small.text(logit_bias=banned, max_tokens=4) == "YYYY"
     choice = small.complete(logit_bias={str(EOS): 100})["choices"][0]
     assert (choice["text"], choice["finish_reason"]) == ("", "stop")
 
@@ -175,7 +178,8 @@ def schema(value):
         *((CHAT, "max_tokens", v, {}) for v in (-2, 1.5, 1e300, "1")),
         *((CHAT, "n", v, {}) for v in (0, 129)),
         *((CHAT, "stop", v, {}) for v in ("", 1, ["a\0"], ["a" * 1025], ["a"] * 65)),
-        *((CHAT, "logit_bias", v, {}) for v in ([], {"512": 1}, {"a": 1}, {"1": 101}, {"1": "1"})),
+        *((CHAT, "logit_bias", v, {}) for v in (1, {"512": 1}, {"a": 1}, {"1": 101}, {"1": "1"})),
+        *((CHAT, "logit_bias", [v], {}) for v in (1, [512, 1], ["a", 1], [1, True], [1, 1, 1])),
         (CHAT, "top_p", 1.1, {}),
         (CHAT, "repeat_penalty", 0, {}),
         (CHAT, "presence_penalty", 2.5, {}),

@@ -44,7 +44,8 @@ static int weigh(struct turn_prompt *prompt, const struct model *model, struct s
 int turn_prompt_text(struct turn_prompt *prompt, const struct model *model, struct span text,
                      struct err *err) {
     if (is_suspect(prompt, text.size) && weigh(prompt, model, text, err) < 0) return -1;
-    unsigned flags = TOKENIZE_ADD_BOS | TOKENIZE_SINGLE_BOS | TOKENIZE_PARSE_SPECIAL;
+    unsigned flags = TOKENIZE_PARSE_SPECIAL;
+    if (!prompt->omits_bos) flags |= TOKENIZE_ADD_BOS | TOKENIZE_SINGLE_BOS;
     if (tokenizer_encode(model->tokenizer, text.data, text.size, flags, &prompt->tokens, err) < 0)
         return err_wrap(err, "the prompt");
     if (prompt->tokens.count) return 0;

@@ -24,13 +24,14 @@ struct turn_chat {
     enum chat_ending ending;
 };
 
-/* Start from {0}, but for the first three. */
+/* Start from {0}, but for the first four. */
 struct turn_prompt {
     uint64_t salt; /* only turns of one Unix user with one salt find each other's prefixes */
     /* A text that plainly has more tokens than this is not tokenized: that fails with E2BIG, and
      * n_least says how many it has at least. 0 is no limit. */
     size_t limit;
     const atomic_bool *is_cancelled; /* or NULL; once set, the work may end with ECANCELED */
+    bool omits_bos;                  /* for turn_prompt_text */
 
     struct tokens tokens;
     size_t n_least;

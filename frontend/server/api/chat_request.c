@@ -4,28 +4,8 @@
 #include "frontend/server/api/request.h"
 #include "frontend/server/api/tools.h"
 #include "frontend/server/api/transcript.h"
+#include "frontend/text/prompt/messages.h"
 #include "shared/util.h"
-
-/* Each client has its own name for it, and some send it under two. */
-static void add_reasoning(struct transcript *transcript, const json_t *message) {
-    static const char *const names[] = {"reasoning", "reasoning_text", "thinking"};
-    static const char *const lists[] = {"reasoning_details", "thinking_blocks"};
-    for (size_t i = 0; i < ARRAY_SIZE(names) && !transcript->reasoning.size; i++)
-        transcript_add_reasoning(transcript, field_span(field_get(message, names[i])));
-    for (size_t i = 0; i < ARRAY_SIZE(lists) && !transcript->reasoning.size; i++) {
-        const json_t *list = field_get(message, lists[i]);
-        for (size_t j = 0; j < json_array_size(list); j++) {
-            const json_t *item = json_array_get(list, j), *text = field_get(item, "text");
-            transcript_add_reasoning(transcript,
-                                     field_span(text ? text : field_get(item, "thinking")));
-        }
-    }
-}
-
-static void move_text(json_t *message, const char *key, struct buffer *text) {
-    json_object_set_new(message, key, json_stringn_nocheck(buffer_span(text).data, text->size));
-    text->size = 0;
-}
 
 static void translate_custom_calls(json_t *message) {
     if (json_array_size(field_get(message, "tool_calls")) == 0) return;
@@ -49,14 +29,12 @@ static int add_message(struct transcript *transcript, json_t *given, bool is_new
     bool is_data = field_is(field_get(message, "role"), "tool") && !transcript_is_parts(content);
     if (!is_data && field_get(json_array_get(content, 0), "type")) {
         if (transcript_add_content(transcript, content, is_new, err) < 0) return -1;
-        move_text(message, "content", &transcript->text);
+        json_object_set_new(message, "content", field_of_bytes(buffer_span(&transcript->text)));
     }
     translate_custom_calls(message);
-    add_reasoning(transcript, message);
-    if (transcript->reasoning.size && !json_string_length(field_get(message, "reasoning_content")))
-        move_text(message, "reasoning_content", &transcript->reasoning);
-    transcript->reasoning.size = 0;
-    return 0;
+    int status = message_read_reasoning(message, &transcript->reasoning, err);
+    transcript->text.size = transcript->reasoning.size = 0;
+    return status;
 }
 
 static int read_messages(struct transcript *transcript, const json_t *body,

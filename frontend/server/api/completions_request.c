@@ -29,6 +29,7 @@ static int read_prompt(struct api_request *request, const json_t *value, struct 
     struct request_prompt *prompt = request_add_prompt(request);
     if (json_is_array(value)) return read_ids(request, value, prompt, error);
 
+    prompt->turn.omits_bos = !request->params.adds_bos;
     struct span text = field_span(value);
     struct infill infill = {.prefix = text, .typed = span_of(""), .suffix = suffix};
     int status = suffix.size

@@ -1,7 +1,6 @@
 #include "frontend/server/api/custom.h"
 
 #include <errno.h>
-#include <stdlib.h>
 
 #include "frontend/server/api/fields.h"
 #include "frontend/text/grammar/lark.h"
@@ -62,9 +61,7 @@ int custom_hold(struct turn_form *form, const char *name, const json_t *tool,
 
 json_t *custom_arguments(const json_t *call) {
     json_t *object = json_pack("{s:O*}", PARAMETER, field_get(call, "input"));
-    char *text = json_dumps(object, 0);
-    json_t *arguments = json_string(text ? text : "{}");
-    free(text);
+    json_t *arguments = json_to_text(object);
     json_decref(object);
     return arguments;
 }

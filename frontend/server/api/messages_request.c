@@ -1,10 +1,10 @@
 /* Reads a request to Anthropic's /v1/messages. */
 #include <errno.h>
-#include <stdlib.h>
 
 #include "frontend/server/api/request.h"
 #include "frontend/server/api/tools.h"
 #include "frontend/server/api/transcript.h"
+#include "frontend/text/json.h"
 
 /* Claude Code begins its system prompt with "x-anthropic-billing-header: KEY=VALUE; KEY=VALUE;".
  * That changes with each request, and means nothing to a model. */
@@ -49,10 +49,8 @@ static int add_tool(json_t *tools, size_t index, const json_t *tool, struct api_
 
 static void add_call(struct transcript *transcript, const json_t *block) {
     const json_t *input = field_get(block, "input");
-    char *arguments = input ? json_dumps(input, JSON_ENCODE_ANY) : NULL;
     transcript_add_call(transcript, field_get(block, "id"), field_span(field_get(block, "name")),
-                        json_string(arguments ? arguments : "{}"));
-    free(arguments);
+                        input ? json_to_text(input) : json_string("{}"));
 }
 
 static int add_result(struct transcript *transcript, const json_t *block, struct err *err) {

@@ -56,15 +56,33 @@ static int read_sampling(struct turn_params *turn, const json_t *body, struct ap
     return read_samplers(sampling, body, error);
 }
 
+/* llama-server bans a token with false. */
+static int add_bias(struct params *params, uint32_t n_vocab, int64_t token, const json_t *value,
+                    struct api_error *error) {
+    if (token < 0 || token >= n_vocab)
+        return api_refuse(error, "logit_bias", "logit_bias takes token ids from 0 to %u",
+                          n_vocab - 1);
+    double bias = json_is_false(value) ? -INFINITY : json_number_value(value);
+    if (!json_is_false(value) && (!json_is_number(value) || fabs(bias) > MAX_BIAS))
+        return api_refuse(error, "logit_bias",
+                          "logit_bias: the bias of %d must be false, or a number from -%d to %d",
+                          (int)token, MAX_BIAS, MAX_BIAS);
+    params->biases[params->turn.sampling.n_biases++] =
+        (struct sampler_bias){(int32_t)token, (float)bias};
+    return 0;
+}
+
+/* OpenAI's are {"ID": BIAS}, and llama-server's [[ID, BIAS]]. */
 static int read_biases(struct params *params, uint32_t n_vocab, const json_t *body,
                        struct api_error *error) {
     json_t *biases = field_get(body, "logit_bias"), *value;
     if (!biases) return 0;
-    if (!json_is_object(biases))
+    if (!json_is_object(biases) && !json_is_array(biases))
         return api_refuse(error, "logit_bias", "logit_bias must map token ids to numbers");
-    if (json_object_size(biases) > n_vocab)
+    size_t count = json_object_size(biases) + json_array_size(biases);
+    if (count > n_vocab)
         return api_refuse(error, "logit_bias", "logit_bias has more entries than there are tokens");
-    params->biases = xcalloc(json_object_size(biases) + 1, sizeof *params->biases);
+    params->biases = xcalloc(count + 1, sizeof *params->biases);
     params->turn.sampling.biases = params->biases;
     const char *key;
     json_object_foreach(biases, key, value) {
@@ -73,13 +91,13 @@ static int read_biases(struct params *params, uint32_t n_vocab, const json_t *bo
             return api_refuse(error, "logit_bias",
                               "logit_bias: \"%.40s\" is not a token id from 0 to %u", key,
                               n_vocab - 1);
-        double bias = json_number_value(value);
-        if (!json_is_number(value) || fabs(bias) > MAX_BIAS)
-            return api_refuse(error, "logit_bias",
-                              "logit_bias: the bias of %.40s must be a number from -%d to %d", key,
-                              MAX_BIAS, MAX_BIAS);
-        params->biases[params->turn.sampling.n_biases++] =
-            (struct sampler_bias){(int32_t)token, (float)bias};
+        if (add_bias(params, n_vocab, token, value, error) < 0) return -1;
+    }
+    for (size_t i = 0; i < json_array_size(biases); i++) {
+        json_int_t token;
+        if (json_unpack(json_array_get(biases, i), "[Io!]", &token, &value) < 0)
+            return api_refuse(error, "logit_bias", "logit_bias[%zu] must be [token id, bias]", i);
+        if (add_bias(params, n_vocab, token, value, error) < 0) return -1;
     }
     sampler_sort_biases(params->biases, params->turn.sampling.n_biases);
     return 0;
@@ -174,10 +192,11 @@ static int read_logprobs(struct turn_params *turn, enum api_route route, const j
     return 0;
 }
 
-static int read_reporting(struct params *params, const json_t *body, struct api_error *error) {
+static int read_switches(struct params *params, const json_t *body, struct api_error *error) {
     json_t *options = NULL;
     if (field_typed(body, "stream_options", JSON_OBJECT, &options, error) < 0 ||
         field_bool(body, "stream", &params->is_streamed, error) < 0 ||
+        field_bool(body, "add_special_tokens", &params->adds_bos, error) < 0 ||
         field_bool(body, "echo", &params->echoes, error) < 0)
         return -1;
     return field_bool(options, "include_usage", &params->include_usage, error);
@@ -186,6 +205,7 @@ static int read_reporting(struct params *params, const json_t *body, struct api_
 int params_read(struct params *params, const struct model *model, enum api_route route,
                 const json_t *body, struct api_error *error) {
     params->turn = model->defaults;
+    params->adds_bos = true;
     if (read_sampling(&params->turn, body, error) < 0 ||
         read_biases(params, model->n_vocab, body, error) < 0 ||
         read_lengths(params, body, error) < 0 || read_budget(&params->turn, body, error) < 0 ||
@@ -193,7 +213,7 @@ int params_read(struct params *params, const struct model *model, enum api_route
         read_stop_tokens(params, model->n_vocab, body, error) < 0 ||
         read_logprobs(&params->turn, route, body, error) < 0)
         return -1;
-    return read_reporting(params, body, error);
+    return read_switches(params, body, error);
 }
 
 void params_fini(struct params *params) {

@@ -10,7 +10,7 @@
 struct params {
     struct turn_params turn;
     uint32_t n;
-    bool is_streamed, include_usage, echoes;
+    bool is_streamed, include_usage, echoes, adds_bos;
 
     /* /infill: a line that is indented less, or any line after so long, ends the answer. */
     uint32_t n_indent;

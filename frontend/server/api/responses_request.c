@@ -7,6 +7,7 @@
 #include "frontend/server/api/responses.h"
 #include "frontend/server/api/tools.h"
 #include "frontend/server/api/transcript.h"
+#include "frontend/text/json.h"
 #include "shared/util.h"
 
 enum { MAX_NAMESPACE_BYTES = 256 }; /* it is repeated in the name of each of its tools */
@@ -112,10 +113,7 @@ static void add_reasoning(struct transcript *transcript, const json_t *item) {
 static json_t *arguments_of(const json_t *item) {
     json_t *given = field_get(item, "arguments");
     if (json_is_string(given)) return json_incref(given);
-    char *text = json_dumps(given, JSON_ENCODE_ANY);
-    json_t *arguments = json_string(text ? text : "{}");
-    free(text);
-    return arguments;
+    return given ? json_to_text(given) : json_string("{}");
 }
 
 static int add_call(struct transcript *transcript, const json_t *item, bool is_custom,

@@ -1,8 +1,8 @@
 #include "frontend/server/api/transcript.h"
 
 #include <errno.h>
-#include <stdlib.h>
 
+#include "frontend/text/json.h"
 #include "shared/util.h"
 
 static json_t *take_string(struct buffer *text) {
@@ -159,9 +159,9 @@ int transcript_add_result(struct transcript *transcript, const json_t *result, s
     bool is_empty = !result || (json_is_array(result) && json_array_size(result) == 0);
     if (is_empty || json_is_string(result) || transcript_is_parts(result))
         return transcript_add_content(transcript, result, false, err);
-    char *text = json_dumps(result, JSON_ENCODE_ANY);
-    transcript_add_text(transcript, span_of(text ? text : ""));
-    free(text);
+    json_t *text = json_to_text(result);
+    transcript_add_text(transcript, field_span(text));
+    json_decref(text);
     return 0;
 }
 

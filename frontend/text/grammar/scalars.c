@@ -6,6 +6,7 @@
 
 #include "frontend/text/field.h"
 #include "frontend/text/grammar/formats.h"
+#include "frontend/text/json.h"
 #include "shared/util.h"
 
 void scalars_fini(struct scalars *scalars) {
@@ -149,27 +150,14 @@ unsigned scalars_type_of(const json_t *value) {
     }
 }
 
-/* With no more digits than it takes: 0.1, not 0.10000000000000001. */
-static char *dump(const json_t *value) {
-    for (int n_digits = 15;; n_digits++) {
-        char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(n_digits));
-        if (!text) abort(); /* out of memory, as in xcalloc */
-        if (json_is_string(value) || n_digits == 17) return text;
-        json_t *read = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
-        bool same = json_equal(read, value);
-        json_decref(read);
-        if (same) return text;
-        free(text);
-    }
-}
-
 struct span scalars_spell(struct arena *arena, const json_t *value) {
     /* 1.0 equals 1, so the two must have one spelling. */
     bool whole = json_is_real(value) && scalars_type_of(value) == TYPE_INTEGER &&
                  fabs(json_real_value(value)) < 0x1p63;
-    char *text = whole ? xasprintf("%lld", (long long)json_real_value(value)) : dump(value);
-    struct span spelling = {arena_copy(arena, span_of(text)), strlen(text)};
-    free(text);
+    json_t *text =
+        whole ? json_sprintf("%lld", (long long)json_real_value(value)) : json_to_text(value);
+    struct span spelling = {arena_copy(arena, field_span(text)), json_string_length(text)};
+    json_decref(text);
     return spelling;
 }
 

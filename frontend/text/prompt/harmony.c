@@ -1,9 +1,9 @@
 #include "frontend/text/prompt/harmony.h"
 
 #include <stdbool.h>
-#include <stdlib.h>
 #include <string.h>
 
+#include "frontend/text/json.h"
 #include "shared/util.h"
 
 void harmony_adapt_source(struct buffer *source) {
@@ -29,9 +29,7 @@ static void adapt_function(json_t *function) {
         const json_t *value = json_object_get(property, "default");
         bool is_joined = json_object_get(property, "enum") || json_object_get(property, "oneOf");
         if (!value || json_is_string(value) || !is_joined) continue;
-        char *text = json_dumps(value, JSON_ENCODE_ANY);
-        json_object_set_new(property, "default", json_string(text));
-        free(text);
+        json_object_set_new(property, "default", json_to_text(value));
     }
 }
 

@@ -2,9 +2,7 @@
 
 #include <errno.h>
 #include <stdio.h>
-#include <stdlib.h>
 
-#include "frontend/text/buffer.h"
 #include "frontend/text/field.h"
 #include "frontend/text/json.h"
 #include "frontend/text/prompt/members.h"
@@ -129,7 +127,7 @@ static int read_content(json_t *message, struct buffer *reasoning, struct err *e
 }
 
 /* Some clients send it under two names at once, so the first that has any counts. */
-static int read_reasoning(json_t *message, struct buffer *from_parts, struct err *err) {
+int message_read_reasoning(json_t *message, struct buffer *from_parts, struct err *err) {
     static const char *const names[] = {"reasoning", "thinking", "reasoning_text",
                                         "reasoning_details", "thinking_blocks"};
     if (member_check(message, "reasoning_content", JSON_STRING, err) < 0) return -1;
@@ -142,18 +140,11 @@ static int read_reasoning(json_t *message, struct buffer *from_parts, struct err
     return 0;
 }
 
-static json_t *dumped(const json_t *value) {
-    char *text = json_dumps(value, JSON_ENCODE_ANY);
-    json_t *string = json_string_nocheck(text ? text : "");
-    free(text);
-    return string;
-}
-
 /* A model may have written anything, and templates can show only an object. So what is no object
  * stands for no arguments if it is empty, and is otherwise shown as the mistake that it was. */
 static void read_arguments(struct messages *messages, json_t *given, json_t *function) {
     messages->has_object_arguments |= json_is_object(given);
-    json_t *text = json_is_string(given) ? json_incref(given) : given ? dumped(given) : NULL;
+    json_t *text = json_is_string(given) ? json_incref(given) : json_to_text(given);
     json_t *value = json_is_string(given) ? json_read(field_span(text), JSON_READ_DIGITS, NULL)
                                           : json_incref(given);
     if (json_is_string(value) && json_string_value(value)[0] == '{') { /* encoded twice */
@@ -167,7 +158,7 @@ static void read_arguments(struct messages *messages, json_t *given, json_t *fun
         json_decref(value);
         value = is_empty ? json_object() : json_pack("{sO}", "invalid_arguments", text);
         json_decref(text);
-        text = dumped(value);
+        text = json_to_text(value);
     }
     json_object_set_new(function, "arguments", value);
     json_object_set_new(function, MESSAGES_ARGUMENTS_TEXT, text);
@@ -207,7 +198,7 @@ static int add_message(struct messages *messages, json_t *given, struct span sou
     struct buffer reasoning = {0};
     int status = read_role(messages, message, source, err);
     if (status == 0) status = read_content(message, &reasoning, err);
-    if (status == 0) status = read_reasoning(message, &reasoning, err);
+    if (status == 0) status = message_read_reasoning(message, &reasoning, err);
     buffer_fini(&reasoning);
     return status < 0 ? -1 : read_calls(messages, message, err);
 }
@@ -262,7 +253,7 @@ void content_add(const struct messages *messages, json_t *message, json_t *conte
     } else if (json_is_string(content)) {
         if (json_string_length(content)) add_piece(messages, message, json_incref(content));
     } else if (content && !json_is_null(content)) {
-        add_piece(messages, message, dumped(content));
+        add_piece(messages, message, json_to_text(content));
     }
 }
 

@@ -12,7 +12,7 @@
 #include <jansson.h>
 #include <stdbool.h>
 
-#include "frontend/text/span.h"
+#include "frontend/text/buffer.h"
 #include "shared/err.h"
 
 /* In a call's function: its arguments as JSON text. No template is shown it under this name. */
@@ -36,6 +36,10 @@ void messages_fini(struct messages *messages);
 
 /* Takes the new list over. */
 void messages_replace(struct messages *messages, json_t *list);
+
+/* Moves a given message's reasoning to reasoning_content, from whichever name its client has for
+ * it. `from_parts` holds any that its content had, and is used as scratch. */
+int message_read_reasoning(json_t *message, struct buffer *from_parts, struct err *err);
 
 /* With empty content. */
 json_t *message_new(const struct messages *messages, enum role role);

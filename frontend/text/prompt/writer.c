@@ -1,7 +1,6 @@
 #include "frontend/text/prompt/writer.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "frontend/text/field.h"
 #include "frontend/text/json.h"
@@ -23,9 +22,9 @@ static void put_text(const struct call_writer *w, const char *text) {
 
 static void put_json(const struct call_writer *w, const json_t *value) {
     struct span digits = field_span(value), mark = JSON_DIGITS_MARK;
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
-    put_text(w, span_starts_with(digits, mark) ? digits.data + mark.size : text);
-    free(text);
+    json_t *text = json_to_text(value);
+    put_text(w, span_starts_with(digits, mark) ? digits.data + mark.size : field_span(text).data);
+    json_decref(text);
 }
 
 static void put_parameters(const struct call_writer *w, json_t *arguments) {
