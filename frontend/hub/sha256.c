@@ -1,16 +1,13 @@
 #include "frontend/hub/sha256.h"
 
 #include <nettle/base16.h>
-#include <nettle/version.h>
 #include <string.h>
+
+#include "shared/sha256.h"
 
 struct sha256_hex sha256_finish(struct sha256_ctx *hash) {
     uint8_t sum[SHA256_DIGEST_SIZE];
-#if NETTLE_VERSION_MAJOR >= 4
-    sha256_digest(hash, sum);
-#else
-    sha256_digest(hash, sizeof sum, sum);
-#endif
+    sha256_take(hash, sum, sizeof sum);
     struct sha256_hex hex = {""};
     base16_encode_update(hex.text, sizeof sum, sum);
     return hex;

@@ -1,12 +1,11 @@
 #include "gpuworker/io/fingerprint.h"
 
-#include <nettle/sha2.h>
-#include <nettle/version.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "gpuworker/io/reader.h"
+#include "shared/sha256.h"
 
 /* Batch outputs hold these sums, so neither the samples nor their framing may change. */
 enum { N_SPREAD_SAMPLES = 128, SAMPLE_BYTES = 4096 };
@@ -53,16 +52,6 @@ static int add_tensors(struct reader *reader, uint32_t source, const struct gguf
     return status;
 }
 
-static void finish(struct sha256_ctx *hash, uint8_t out[WORK_FINGERPRINT_BYTES]) {
-    uint8_t sum[SHA256_DIGEST_SIZE];
-#if NETTLE_VERSION_MAJOR >= 4
-    sha256_digest(hash, sum);
-#else
-    sha256_digest(hash, sizeof sum, sum);
-#endif
-    memcpy(out, sum, WORK_FINGERPRINT_BYTES);
-}
-
 /* A raw drive goes on past the model, whose file would end with its last tensor's padding. */
 static uint64_t model_bytes(const struct io_source *source, const struct gguf *header) {
     enum { USUAL_ALIGNMENT = 32 };
@@ -93,7 +82,7 @@ int fingerprint_take(struct io_client *io, const struct gguf *header,
         gguf_free(shard);
     }
     reader_free(reader);
-    finish(&spread, fingerprint->first_shard);
-    finish(&tensors, fingerprint->tensors);
+    sha256_take(&spread, fingerprint->first_shard, WORK_FINGERPRINT_BYTES);
+    sha256_take(&tensors, fingerprint->tensors, WORK_FINGERPRINT_BYTES);
     return status;
 }

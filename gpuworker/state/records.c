@@ -1,21 +1,14 @@
 #include "gpuworker/state/records.h"
 
-#include <nettle/sha2.h>
-#include <nettle/version.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "shared/sha256.h"
 #include "shared/util.h"
 
 struct archive_key record_key_of(struct sha256_ctx *hash) {
-    uint8_t sum[SHA256_DIGEST_SIZE];
-#if NETTLE_VERSION_MAJOR >= 4
-    sha256_digest(hash, sum);
-#else
-    sha256_digest(hash, sizeof sum, sum);
-#endif
     struct archive_key key;
-    memcpy(key.bytes, sum, sizeof key.bytes);
+    sha256_take(hash, key.bytes, sizeof key.bytes);
     return key;
 }
 

@@ -1,6 +1,6 @@
 #include "frontend/server/api/salt.h"
 
-#include <nettle/sha2.h>
+#include "shared/sha256.h"
 
 uint64_t salt_add(uint64_t salt, const char *kind, struct span value) {
     struct sha256_ctx hash;
@@ -9,6 +9,6 @@ uint64_t salt_add(uint64_t salt, const char *kind, struct span value) {
     sha256_update(&hash, strlen(kind) + 1, (const uint8_t *)kind);
     sha256_update(&hash, value.size, (const uint8_t *)value.data);
     uint64_t sum;
-    sha256_digest(&hash, sizeof sum, (uint8_t *)&sum);
+    sha256_take(&hash, &sum, sizeof sum);
     return (sum & ~WORK_SALT_TRANSIENT) | (salt & WORK_SALT_TRANSIENT);
 }
