@@ -67,6 +67,28 @@ def test_a_call_is_read_and_its_prefix_is_kept(scripted, style, script, reasonin
     assert cached >= first["usage"]["total_tokens"] - 1
 
 
+@pytest.mark.parametrize("style", ["xml", "hermes"])
+def test_defaults_that_a_client_fills_in_cost_no_prefix(scripted, style):
+    """Claude Code adds `"replace_all": false` to each edit."""
+    optional = {"all": {"type": "boolean", "default": False}, "n": {"default": 5}}
+    tools = [tool("run", {"type": "object", "properties": TEXTS | optional})]
+    script = ["<tool_call>", XML if style == "xml" else JSON, "</tool_call>", EOS]
+    with scripted(script, metadata=template_of(style)) as server:
+        first = server.chat(tools=tools)
+        message = first["choices"][0]["message"]
+
+        def is_cached(added):
+            message["tool_calls"][0]["function"]["arguments"] = json.dumps(added | RUN[0][1])
+            usage = server.chat([*HELLO, message, *results_of(message)], tools=tools)["usage"]
+            return (
+                usage["prompt_tokens_details"]["cached_tokens"]
+                >= first["usage"]["total_tokens"] - 1
+            )
+
+        assert not is_cached({"all": True})
+        assert is_cached({"all": False, "n": 5})
+
+
 def test_a_tag_that_is_spelled_out_is_text(scripted):
     script = [Control("<think>"), "a</", "think>b", Control("</think>"), "c", EOS]
     with scripted(script) as server:

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "frontend/text/field.h"
 #include "frontend/text/grammar/arena.h"
 #include "frontend/text/json.h"
 #include "frontend/text/reply/parser.h"
@@ -119,8 +120,25 @@ void replay_keep(const struct reply_start *start, struct span answer, const stru
 
 /* Comparing */
 
+/* Numbers are doubles, since clients write 1.0 back as 1. An argument at its default is left out,
+ * since they fill those in. NULL if it cannot be read. */
+static json_t *read_arguments(const struct parser_event *call) {
+    json_t *arguments = json_read(call->text, JSON_READ_REALS, NULL), *property;
+    const char *key;
+    json_object_foreach(field_get(field_get(call->function, "parameters"), "properties"), key,
+                        property) {
+        const json_t *given = json_object_get(arguments, key);
+        const json_t *usual = json_object_get(property, "default");
+        if (json_is_number(given) && json_is_number(usual)
+                ? json_number_value(given) == json_number_value(usual)
+                : json_equal(given, usual))
+            json_object_del(arguments, key);
+    }
+    return arguments;
+}
+
 /* Reads up to the end of `n_calls` calls. If another follows at once, it is taken too, so that the
- * answers differ. Numbers are compared as doubles, since clients write 1.0 back as 1. */
+ * answers differ. */
 static struct meaning read_meaning(const struct markup *markup, enum reply_opening opening,
                                    struct span answer, size_t n_calls) {
     struct meaning meaning = {.calls = json_array()};
@@ -136,7 +154,7 @@ static struct meaning read_meaning(const struct markup *markup, enum reply_openi
         if (event.kind == REPLY_CALL_END)
             json_array_append_new(meaning.calls,
                                   json_pack("[O o?]", json_object_get(event.function, "name"),
-                                            json_read(event.text, JSON_READ_REALS, NULL)));
+                                            read_arguments(&event)));
     }
     meaning.end = parser.state.calls_end;
     parser_fini(&parser);
