@@ -91,6 +91,11 @@ const struct foreign_option foreign_options[] = {
     {"-sysf --system-prompt-file", ANY, REFUSED, "give --system \"$(cat FILE)\""},
     {"-cnv --conversation -no-cnv --no-conversation -st --single-turn --interactive", NULL,
      REFUSED, use_chat},
+    {"--think", "false", RENAMED, "--reasoning=off"},
+    {"--think", "true", RENAMED, "--reasoning=on"},
+    {"--think", "low|medium|high", RENAMED, "--reasoning-effort"},
+    {"--think", NULL, RENAMED, "--reasoning=on"},
+    {"--hidethinking", NULL, REFUSED, "reasoning goes to standard error, where -q hides it"},
     {"--reasoning-format", "auto|deepseek", IGNORED},
     {"--reasoning-format", ANY, REFUSED, "ntx always puts reasoning in reasoning_content"},
 
@@ -124,7 +129,8 @@ const struct foreign_option foreign_options[] = {
     {"-lv --verbosity --log-verbosity", ANY, REFUSED, "give -v for more, or -q for less"},
     {"--log-file", ANY, REFUSED, "ntx logs to standard error; add 2>FILE"},
     {"-co --color --log-colors", SWITCH, IGNORED},
-    {"-co --color --no-display-prompt --simple-io --no-perf --log-timestamps", NULL, IGNORED},
+    {"-co --color --no-display-prompt --simple-io --no-perf --log-timestamps --nowordwrap",
+     NULL, IGNORED},
     {.names = NULL},
 };
 /* clang-format on */

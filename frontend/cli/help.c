@@ -18,7 +18,8 @@ static const char *const introductions[] = {
         "Runs GGUF language models, also those that do not fit the GPU. To begin:\n\n"
         "    ntx chat " HUB_DEFAULT_MODEL "\n\n"
         "MODEL is a GGUF file, hf:ORG/REPO[:QUANT], ollama:NAME, or a part of a name in\n"
-        "`ntx list`. Without one, a command uses the model that `ntx up` has loaded.",
+        "`ntx list`. Without one, a command uses the model that `ntx up` has loaded. If\n"
+        "none is up, `ntx serve` offers them all, and loads each on demand.",
     [PROGRAM_FRONTEND] =
         "Runs a command on daemons that are up. `ntx` starts them and this program.",
 };

@@ -6,7 +6,7 @@ const struct command_spec command_specs[N_COMMANDS] = {
     [COMMAND_RUN] = {"run", "MODEL [-p TEXT | -f FILE]", "continue a text (the default command)",
                      false},
     [COMMAND_CHAT] = {"chat", "MODEL [-p TEXT]", "talk to a model", false},
-    [COMMAND_SERVE] = {"serve", "MODEL [--port P]", "serve OpenAI's and Anthropic's APIs", false},
+    [COMMAND_SERVE] = {"serve", "[MODEL] [--port P]", "serve a web page and the HTTP APIs", false},
     [COMMAND_BATCH] = {"batch", "MODEL -i IN -o OUT", "run a file of requests", false},
     [COMMAND_UP] = {"up", "MODEL [--detach]", "load a model and keep it loaded", true},
     [COMMAND_DOWN] = {"down", "", "stop the daemons that are up", true},

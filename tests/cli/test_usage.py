@@ -50,6 +50,7 @@ COMMANDS = [
         ("-ngl 0", ["--backend cpu"]),
         ("-ngl", ["-ngl needs a value"]),
         ("ps", ["ntx status"]),
+        ("plan --think=false", ["--think", "--reasoning", "does not apply"]),
         ("--prompt-cache a.bin", ["--prompt-cache", "--cache-disk"]),
         ("serve --slot-save-path slots", ["--slot-save-path", "--cache-disk", "--cache-dir"]),
         ("-ctk q8_0", ["-ctv", "--kv-type q8_0"]),
