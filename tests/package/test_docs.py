@@ -110,6 +110,7 @@ def test_every_command_of_getting_started_works(ntx, tmp_path):
     expected = {
         r"scripts/run|ntx chat|curl": ANSWER,
         r"ntx list": REPO,
+        r"ntx show": "family",
         r"ntx doctor": "memory",
         r"ntx status": "gpuworker",
     }
