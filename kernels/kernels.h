@@ -30,10 +30,13 @@ enum {
     KERN_MAX_COLS = 1 << 16,
     KERN_MAX_MATRICES = 4,
     KERN_MAX_TOP = 1024,
-    KERN_MAX_HEAD_SIZE = 256, /* and even */
-    KERN_PAGE_SLOTS = 64,     /* tokens in a page of the KV cache */
-    KERN_KV_BLOCK = 32,       /* values that share a scale in a Q8_0 cache */
-    KERN_INDEX_SIZE = 128,    /* of an indexer's keys and queries */
+    KERN_MAX_HEAD_SIZE = 512,  /* and even; also of a latent */
+    KERN_MAX_PLAIN_SIZE = 256, /* larger heads, and latent ones, have no sinks, gates or cells */
+    KERN_MAX_TURNED_SIZE = 64, /* of what a key has besides its latent */
+    KERN_MAX_KEY_SIZE = KERN_MAX_HEAD_SIZE + KERN_MAX_TURNED_SIZE,
+    KERN_PAGE_SLOTS = 64,  /* tokens in a page of the KV cache */
+    KERN_KV_BLOCK = 32,    /* values that share a scale in a Q8_0 cache */
+    KERN_INDEX_SIZE = 128, /* of an indexer's keys and queries */
 };
 
 #define KERN_KV_Q8_MAX (127 * 512.0f) /* so that no scale * q rounds to infinity */
@@ -46,13 +49,30 @@ struct kern_limits {
     uint32_t n_experts, n_choices, n_embd, n_expert_ffn; /* of a mixture (mixture.h), or all 0 */
     uint32_t n_delta_keys, n_delta_values; /* heads of a delta net (delta_net.h), or 0 */
     uint32_t n_best_blocks;                /* that an indexer chooses (indexer.h), or 0 */
+    uint32_t n_stack_cols;                 /* of a stack with a matrix for each head, or 0 */
 };
 
 enum kern_epilogue {
     KERN_STORE,  /* y[i] = w[i] x, for each matrix */
     KERN_ADD,    /* y[0] += w[0] x */
-    KERN_SWIGLU, /* y[0] = silu(w[0] x) * (w[1] x) */
+    KERN_SWIGLU, /* y[0] = gating(w[0] x, w[1] x) */
 };
+
+enum kern_gating {
+    KERN_GATING_SILU,    /* silu(gate) * up */
+    KERN_GATING_CLAMPED, /* g sigmoid(SLOPE g) (u + 1); g is at most LIMIT, and u within +-LIMIT */
+    KERN_GATING_GELU,    /* g sigmoid(kern_gelu_slope(g) g) u, which is GELU's form with tanh */
+};
+
+#define KERN_CLAMPED_SLOPE 1.702f
+#define KERN_CLAMPED_LIMIT 7.0f
+
+/* 2 sqrt(2 / pi) (1 + 0.044715 g^2). The cap keeps it finite, where the sigmoid is 0 or 1 anyway.
+ */
+KERN_INLINE float kern_gelu_slope(float gate) {
+    float slope = 1.5957691f + 0.071354816f * gate * gate;
+    return slope < 64 ? slope : 64;
+}
 
 struct kern_matrix {
     const void *data; /* [n_rows][n_cols] in GGUF's own layout */
@@ -73,6 +93,11 @@ struct kern_matmul {
     float *y[KERN_MAX_MATRICES]; /* [n_tokens][w[i].n_rows] */
     void *scratch;
     const float *biases[KERN_MAX_MATRICES]; /* added to w[i] x, or NULL; none with KERN_SWIGLU */
+    enum kern_gating gating;
+
+    /* If it is not 0, the one matrix is a stack of so many, each with a multiple of 32 rows and an
+     * input of its own: x is [n_tokens][n_heads][x_stride]. It is stored, with no norm or bias. */
+    uint32_t n_heads, x_stride; /* the latter a multiple of KERN_COL_MULTIPLE */
 };
 
 /* The plain operation for what no other fuses: y = RMSNorm(x) * gain, row by row. */
@@ -87,6 +112,15 @@ struct kern_norm {
     /* If it is not 0, so many rows in a row are one token's streams. Each has a gain of its own,
      * and `rows` counts in tokens. */
     uint32_t n_streams;
+    uint32_t adds;      /* y += instead, and it is not x */
+    const float *scale; /* [1], or NULL: a factor of that sum */
+};
+
+/* Squeezes values between -cap and cap: x = cap tanh(x / cap). */
+struct kern_softcap {
+    float *x;
+    uint32_t count;
+    float cap;
 };
 
 KERN_INLINE uint32_t kern_norm_stream(const struct kern_norm *op, uint32_t row) {
@@ -105,13 +139,25 @@ KERN_INLINE uint32_t kern_norm_source(const struct kern_norm *op, uint32_t row) 
  *
  * In F16 a plane is halves[slot][row], which saturate at HALF_MAX. In Q8_0 it is int8_t
  * q[slot][row] and then halves scale[slot][block], apart so that rows stay aligned. A value
- * saturates at KERN_KV_Q8_MAX, and counts as scale * q rounded to a half. */
+ * saturates at KERN_KV_Q8_MAX, and counts as scale * q rounded to a half.
+ *
+ * A latent cache has one KV head and no planes of values: a key ends with its value, the latent.
+ * What comes before that is the part that turns. Both sizes are multiples of 8. */
 struct kern_kv {
     void *data;
     uint32_t n_layers, n_kv_heads, head_size;
     enum quant_type type; /* QUANT_F16 or QUANT_Q8_0 */
     uint32_t has_index;   /* a page ends with an indexer's halves[layer][slot][KERN_INDEX_SIZE] */
+    uint32_t latent_size; /* or 0 */
 };
+
+KERN_INLINE uint32_t kern_kv_value_size(const struct kern_kv *kv) {
+    return kv->latent_size ? kv->latent_size : kv->head_size;
+}
+
+static inline uint32_t kern_kv_n_sides(const struct kern_kv *kv) { /* keys, and perhaps values */
+    return kv->latent_size ? 1 : 2;
+}
 
 static inline uint32_t kern_kv_row_size(const struct kern_kv *kv) { /* in values */
     uint32_t step = kv->type == QUANT_Q8_0 ? KERN_KV_BLOCK : 8;
@@ -125,7 +171,7 @@ static inline size_t kern_kv_plane_bytes(const struct kern_kv *kv) {
 }
 
 static inline size_t kern_kv_layer_bytes(const struct kern_kv *kv) { /* within one page */
-    return kern_kv_plane_bytes(kv) * 2 * kv->n_kv_heads;
+    return kern_kv_plane_bytes(kv) * kern_kv_n_sides(kv) * kv->n_kv_heads;
 }
 
 static inline size_t kern_kv_index_at(const struct kern_kv *kv, uint32_t layer) { /* likewise */
@@ -147,8 +193,8 @@ struct kern_span {
     uint32_t tree_slot, masks_at, mask_words; /* mask_words is 0 for a chain */
 };
 
-/* Rotates q and k, stores k and v in the cache, and attends. It may overwrite q, k and v. If q and
- * out are NULL it only stores k and v, with the same bits. */
+/* Rotates q and k, stores k and v in the cache, and attends. It may overwrite q, and v may be k.
+ * If q and out are NULL it only stores k and v, with the same bits. */
 struct kern_attention {
     uint32_t n_tokens, n_heads; /* any multiple of kv.n_kv_heads */
     float *q;                   /* [n_tokens][n_heads][head_size] */
@@ -183,6 +229,13 @@ struct kern_attention {
      * kern_kv_move) that it sees in place of any others. It has neither sinks nor a window. */
     const uint32_t *cells; /* [n_tokens][cells_stride] */
     uint32_t cells_stride;
+    uint32_t norms_values; /* each head of v goes through RMSNorm, with no gain */
+
+    /* With a latent cache, the heads of q, v and out have the latent's size, and out may be q. The
+     * parts that turn, all in adjacent pairs, are k and this. There are no norms or query_scales.
+     */
+    const float *q_turned; /* [n_tokens][n_heads][q_turned_stride], aligned to two floats */
+    uint32_t q_turned_stride;
 };
 
 /* Copies slots in all layers, one move after the other. A cell is page * KERN_PAGE_SLOTS + slot. */

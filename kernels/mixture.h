@@ -55,6 +55,7 @@ struct kern_route {
 
     const float *rank_bias; /* [n_experts], or NULL. With it, `sigmoid` replaces the softmax. */
     struct kern_sigmoid_routing sigmoid;
+    const float *expert_scales; /* [n_experts], or NULL: factors of the softmax's weights */
 };
 
 enum kern_expert_matrix { KERN_GATE, KERN_UP, KERN_DOWN, KERN_EXPERT_MATRICES };
@@ -62,14 +63,6 @@ enum kern_expert_matrix { KERN_GATE, KERN_UP, KERN_DOWN, KERN_EXPERT_MATRICES };
 struct kern_expert { /* [n_ffn][n_embd] twice, and [n_embd][n_ffn]; all NULL to leave it out */
     const void *matrices[KERN_EXPERT_MATRICES];
 };
-
-enum kern_gating {
-    KERN_GATING_SILU,    /* silu(gate) * up */
-    KERN_GATING_CLAMPED, /* g sigmoid(SLOPE g) (u + 1); g is at most LIMIT, and u within +-LIMIT */
-};
-
-#define KERN_CLAMPED_SLOPE 1.702f
-#define KERN_CLAMPED_LIMIT 7.0f
 
 /* For each choice of an expert that is not left out, its row of `outputs` becomes
  * down * gating(gate * x', up * x'), where x' is RMSNorm(x) and each product has its bias added.
@@ -100,6 +93,7 @@ struct kern_mix {
 
     const float *shared;         /* as y, or NULL: a shared expert's row, which comes last */
     const float *shared_weights; /* [n_tokens], or NULL for 1 */
+    uint32_t overwrites;         /* y becomes the sum, whatever it held */
 };
 
 #endif

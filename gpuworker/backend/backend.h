@@ -98,6 +98,7 @@ struct backend_ops {
     size_t (*scratch_bytes)(const struct kern_limits *limits);
     int (*matmul)(struct backend *b, const struct kern_matmul *op, struct err *err);
     int (*norm)(struct backend *b, const struct kern_norm *op, struct err *err);
+    int (*softcap)(struct backend *b, const struct kern_softcap *op, struct err *err);
     int (*attention)(struct backend *b, const struct kern_attention *op, struct err *err);
     int (*delta_net)(struct backend *b, const struct kern_delta_net *op, struct err *err);
     int (*delta_commit)(struct backend *b, const struct kern_delta_commit *op, struct err *err);

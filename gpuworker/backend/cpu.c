@@ -196,6 +196,12 @@ static int run_delta_commit(struct backend *b, const struct kern_delta_commit *o
     return 0;
 }
 
+static int run_softcap(struct backend *b, const struct kern_softcap *op, struct err *err) {
+    (void)err;
+    cpu_softcap(&self(b)->cpu, op);
+    return 0;
+}
+
 static int run_hyper(struct backend *b, const struct kern_hyper *op, struct err *err) {
     (void)err;
     cpu_hyper(&self(b)->cpu, op);
@@ -289,6 +295,7 @@ const struct backend_ops backend_cpu_ops = {
     .attention = run_attention,
     .delta_net = run_delta_net,
     .delta_commit = run_delta_commit,
+    .softcap = run_softcap,
     .hyper = run_hyper,
     .ngram = run_ngram,
     .ngram_commit = run_ngram_commit,

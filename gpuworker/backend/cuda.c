@@ -274,6 +274,10 @@ static int cuda_delta_commit(struct backend *b, const struct kern_delta_commit *
     return kern_cuda_delta_commit(&cuda_of(b)->kernels, op, err);
 }
 
+static int cuda_softcap(struct backend *b, const struct kern_softcap *op, struct err *err) {
+    return kern_cuda_softcap(&cuda_of(b)->kernels, op, err);
+}
+
 static int cuda_hyper(struct backend *b, const struct kern_hyper *op, struct err *err) {
     return kern_cuda_hyper(&cuda_of(b)->kernels, op, err);
 }
@@ -355,6 +359,7 @@ const struct backend_ops backend_cuda_ops = {
     .attention = cuda_attention,
     .delta_net = cuda_delta_net,
     .delta_commit = cuda_delta_commit,
+    .softcap = cuda_softcap,
     .hyper = cuda_hyper,
     .ngram = cuda_ngram,
     .ngram_commit = cuda_ngram_commit,

@@ -24,8 +24,8 @@ struct queries {
     const struct kern_span *span;
     uint32_t first_token, n_tokens, first_head, n_heads, kv_head;
     struct softmax softmax[ISA_TOKENS];
-    _Alignas(64) float q[ISA_TOKENS * KERN_MAX_HEAD_SIZE], sums[ISA_TOKENS * KERN_MAX_HEAD_SIZE];
-    _Alignas(64) uint16_t run[2][ISA_ROWS * KERN_MAX_HEAD_SIZE]; /* unless it is read in place */
+    _Alignas(64) float q[ISA_TOKENS * KERN_MAX_KEY_SIZE], sums[ISA_TOKENS * KERN_MAX_KEY_SIZE];
+    _Alignas(64) uint16_t run[2][ISA_ROWS * KERN_MAX_KEY_SIZE]; /* unless it is read in place */
 };
 
 /* A row of the cache. Those of the page's later slots follow it. */
@@ -34,11 +34,12 @@ struct row {
     uint16_t *scales; /* NULL in F16 */
 };
 
+/* A latent is blended with the whole of its key, and the start of the result is left out. */
 static struct row cell_row(const struct kern_kv *kv, uint32_t cell, uint32_t layer, enum side side,
                            uint32_t head) {
     char *plane = (char *)kv->data + cell / KERN_PAGE_SLOTS * kern_kv_page_bytes(kv) +
                   layer * kern_kv_layer_bytes(kv) +
-                  (side * kv->n_kv_heads + head) * kern_kv_plane_bytes(kv);
+                  (side % kern_kv_n_sides(kv) * kv->n_kv_heads + head) * kern_kv_plane_bytes(kv);
     size_t width = kern_kv_row_size(kv), at = cell % KERN_PAGE_SLOTS * width;
     if (kv->type != QUANT_Q8_0) return (struct row){(uint16_t *)plane + at, NULL};
     return (struct row){plane + at,
@@ -111,13 +112,13 @@ static void normalize(const struct kern_attention *op, const float *gain, float 
     double squares = 0;
     for (uint32_t d = 0; d < size; d++) squares += (double)row[d] * row[d];
     float factor = (float)(1 / sqrt(squares / size + op->norm_eps));
-    for (uint32_t d = 0; d < size; d++) row[d] = row[d] * factor * gain[d];
+    for (uint32_t d = 0; d < size; d++) row[d] = row[d] * factor * (gain ? gain[d] : 1);
 }
 
 /* Split pairs end up side by side, like the others. No score depends on the elements' order. */
 static void rotate(const struct kern_attention *op, uint32_t token, float *row) {
     size_t step = op->is_rope_split ? 1 : 2, apart = op->is_rope_split ? op->n_rope_pairs : 1;
-    float x[KERN_MAX_HEAD_SIZE];
+    float x[KERN_MAX_KEY_SIZE];
     memcpy(x, row, 2 * sizeof *x * op->n_rope_pairs);
     for (size_t i = 0; i < op->n_rope_pairs; i++) {
         const float *turn = op->rope + 2 * ((size_t)token * op->n_rope_pairs + i);
@@ -135,10 +136,33 @@ static void prepare(const struct cpu_attention_job *job, uint32_t token, const f
     rotate(job->op, token, row);
 }
 
+/* The same for the two parts of a latent query or key. */
+static void prepare_latent(const struct cpu_attention_job *job, uint32_t token, const float *turned,
+                           const float *latent, float *row) {
+    const struct kern_kv *kv = &job->op->kv;
+    uint32_t n_turned = kv->head_size - kv->latent_size;
+    memset(row, 0, job->width * sizeof *row);
+    memcpy(row, turned, n_turned * sizeof *row);
+    memcpy(row + n_turned, latent, kv->latent_size * sizeof *row);
+    rotate(job->op, token, row);
+}
+
+static void store_latents(const void *argument, uint32_t begin, uint32_t end) {
+    const struct cpu_attention_job *job = argument;
+    const struct kern_attention *op = job->op;
+    size_t latent_size = op->kv.latent_size, n_turned = op->kv.head_size - latent_size;
+    float row[KERN_MAX_KEY_SIZE];
+    for (uint32_t token = begin; token < end; token++) {
+        const struct kern_span *span = span_of(op, token);
+        prepare_latent(job, token, op->k + token * n_turned, op->v + token * latent_size, row);
+        write_row(job, row, slot_row(op, span, slot_of(span, token), KEYS, 0));
+    }
+}
+
 static void store_tokens(const void *argument, uint32_t begin, uint32_t end) {
     const struct cpu_attention_job *job = argument;
     const struct kern_attention *op = job->op;
-    float row[KERN_MAX_HEAD_SIZE];
+    float row[KERN_MAX_KEY_SIZE];
     for (uint32_t token = begin; token < end; token++) {
         const struct kern_span *span = span_of(op, token);
         uint32_t slot = slot_of(span, token);
@@ -147,16 +171,22 @@ static void store_tokens(const void *argument, uint32_t begin, uint32_t end) {
             prepare(job, token, op->k + at, op->k_norm, row);
             write_row(job, row, slot_row(op, span, slot, KEYS, head));
             widen(job, op->v + at, row);
+            if (op->norms_values) normalize(op, NULL, row);
             write_row(job, row, slot_row(op, span, slot, VALUES, head));
         }
     }
 }
 
-/* Where query i lies in out. */
-static size_t query_at(const struct queries *qs, uint32_t i) {
+/* Of query i, among all tokens' heads. */
+static size_t query_number(const struct queries *qs, uint32_t i) {
     const struct kern_attention *op = qs->job->op;
     size_t token = qs->first_token + i / qs->n_heads, head = qs->first_head + i % qs->n_heads;
-    return (token * op->n_heads + head) * op->kv.head_size;
+    return token * op->n_heads + head;
+}
+
+/* Where it lies in out. */
+static size_t query_at(const struct queries *qs, uint32_t i) {
+    return query_number(qs, i) * kern_kv_value_size(&qs->job->op->kv);
 }
 
 static const float *query_of(const struct queries *qs, uint32_t i) {
@@ -170,8 +200,13 @@ static void load_queries(struct queries *qs) {
     uint32_t count = qs->n_tokens * qs->n_heads;
     for (uint32_t i = 0; i < count; i++) {
         float *row = qs->q + i * width, scale = op->scale;
-        if (op->query_scales) scale *= op->query_scales[qs->first_token + i / qs->n_heads];
-        prepare(qs->job, qs->first_token + i / qs->n_heads, query_of(qs, i), op->q_norm, row);
+        uint32_t token = qs->first_token + i / qs->n_heads;
+        if (op->query_scales) scale *= op->query_scales[token];
+        if (op->kv.latent_size)
+            prepare_latent(qs->job, token, op->q_turned + query_number(qs, i) * op->q_turned_stride,
+                           query_of(qs, i), row);
+        else
+            prepare(qs->job, token, query_of(qs, i), op->q_norm, row);
         for (size_t d = 0; d < width; d++) row[d] *= scale;
         qs->softmax[i] = op->sinks
                              ? (struct softmax){op->sinks[qs->first_head + i % qs->n_heads], 1}
@@ -182,10 +217,11 @@ static void load_queries(struct queries *qs) {
 
 static void store_results(const struct queries *qs) {
     const struct kern_attention *op = qs->job->op;
+    uint32_t size = kern_kv_value_size(&op->kv);
     for (uint32_t i = 0; i < qs->n_tokens * qs->n_heads; i++) {
-        const float *sums = qs->sums + (size_t)i * qs->job->width;
+        const float *sums = qs->sums + (size_t)i * qs->job->width + (op->kv.head_size - size);
         float *out = op->out + query_at(qs, i), factor = 1 / qs->softmax[i].total;
-        for (uint32_t d = 0; d < op->kv.head_size; d++) out[d] = sums[d] * factor;
+        for (uint32_t d = 0; d < size; d++) out[d] = sums[d] * factor;
         const float *gates = query_of(qs, i) + op->kv.head_size;
         for (uint32_t d = 0; op->is_gated && d < op->kv.head_size; d++)
             out[d] *= kern_sigmoid(gates[d]);
@@ -346,7 +382,7 @@ void cpu_attention(const struct cpu *cpu, const struct kern_attention *op) {
     while (count_items(&job) < n_threads && job.item_heads > 1)
         job.item_heads = (job.item_heads + 1) / 2;
 
-    pool_run(cpu->pool, op->n_tokens, store_tokens, &job);
+    pool_run(cpu->pool, op->n_tokens, op->kv.latent_size ? store_latents : store_tokens, &job);
     if (op->out) pool_run(cpu->pool, count_items(&job), attend_items, &job);
 }
 
@@ -368,7 +404,7 @@ void cpu_kv_move(const struct kern_kv_move *op) {
             if (kv->has_index)
                 move_row(index_row(kv, move[1], layer), index_row(kv, move[0], layer),
                          KERN_INDEX_SIZE);
-            for (enum side side = KEYS; side <= VALUES; side++)
+            for (enum side side = KEYS; side < kern_kv_n_sides(kv); side++)
                 for (uint32_t head = 0; head < kv->n_kv_heads; head++)
                     move_row(cell_row(kv, move[1], layer, side, head),
                              cell_row(kv, move[0], layer, side, head), kern_kv_row_size(kv));

@@ -99,16 +99,6 @@ static void multiply(const struct expert_batch *batch, const struct expert_group
                    biases ? biases + (size_t)g->expert * w.n_rows : NULL, p, out);
 }
 
-/* g sigmoid(SLOPE g) is silu(SLOPE g) / SLOPE, so SwiGLU can do the rest. A NaN stays one. */
-static void clamp_for_swiglu(float *gate, float *up, uint32_t count) {
-    const float limit = KERN_CLAMPED_LIMIT;
-    for (uint32_t i = 0; i < count; i++) {
-        float below = up[i] > limit ? limit : up[i], within = below < -limit ? -limit : below;
-        gate[i] = (gate[i] > limit ? limit : gate[i]) * KERN_CLAMPED_SLOPE;
-        up[i] = (within + 1) * (1 / KERN_CLAMPED_SLOPE);
-    }
-}
-
 /* Whoever finishes a group's last rows quantizes them all, which saves the threads a meeting. */
 static void compute_hidden(const struct expert_batch *batch, const struct expert_group *g,
                            uint32_t begin, uint32_t end) {
@@ -120,9 +110,7 @@ static void compute_hidden(const struct expert_batch *batch, const struct expert
         multiply(batch, g, KERN_GATE, p, gate);
         multiply(batch, g, KERN_UP, p, up);
         for (uint32_t t = 0; t < p.n_tokens; t++) {
-            if (batch->op->gating == KERN_GATING_CLAMPED)
-                clamp_for_swiglu(gate[t], up[t], p.n_rows);
-            batch->isa->swiglu(gate[t], up[t], p.n_rows);
+            apply_gating(batch->isa, batch->op->gating, gate[t], up[t], p.n_rows);
             memcpy(g->hidden.floats + (p.first_token + t) * n_ffn + p.first_row, gate[t],
                    p.n_rows * sizeof(float));
         }

@@ -22,4 +22,5 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/portable.c \
 	kernels/cpu/product.c kernels/cpu/product.h \
 	kernels/cpu/route.c \
+	kernels/cpu/softcap.c \
 	kernels/cpu/top.c

@@ -37,7 +37,7 @@ static void compute_patch(const struct matmul_job *j, uint32_t output, struct pa
     size_t width = op->w[output].n_rows;
     float *y = op->y[output] + (j->first_token + p.first_token) * width + p.first_row;
     for (uint32_t t = 0; t < p.n_tokens; t++, y += width) {
-        if (op->epilogue == KERN_SWIGLU) j->isa->swiglu(out[t], up[t], p.n_rows);
+        if (op->epilogue == KERN_SWIGLU) apply_gating(j->isa, op->gating, out[t], up[t], p.n_rows);
         if (op->epilogue == KERN_ADD)
             for (uint32_t r = 0; r < p.n_rows; r++) y[r] += out[t][r];
         else
@@ -68,7 +68,39 @@ static void compute_strips(const void *job, uint32_t begin, uint32_t end) {
     }
 }
 
+size_t cpu_stack_scratch_bytes(uint32_t n_heads, uint32_t n_cols) {
+    return n_heads * slab_bytes(ISA_TOKENS, n_cols);
+}
+
+/* In a stack, a thread takes whole heads, each with a slab of its own. */
+static void compute_head(const struct matmul_job *j, uint32_t head, uint32_t first_token) {
+    const struct kern_matmul *op = j->op;
+    uint32_t n_tokens = (uint32_t)min_u64(ISA_TOKENS, op->n_tokens - first_token);
+    uint32_t n_rows = op->w[0].n_rows / op->n_heads;
+    void *memory = (char *)op->scratch + cpu_stack_scratch_bytes(head, op->n_cols);
+    struct matmul_job mine = {j->isa, op, first_token,
+                              slab_at(memory, n_tokens, op->n_cols, is_quantized(op->w[0].type))};
+    for (uint32_t token = 0; token < n_tokens; token++) {
+        size_t row = (size_t)(first_token + token) * op->n_heads + head;
+        memcpy(mine.x.floats + (size_t)token * op->n_cols, op->x + row * op->x_stride,
+               op->n_cols * sizeof *op->x);
+        slab_quantize(j->isa, &mine.x, token);
+    }
+    compute_rows(&mine, 0, head * n_rows, (head + 1) * n_rows);
+}
+
+static void compute_heads(const void *job, uint32_t begin, uint32_t end) {
+    const struct matmul_job *j = job;
+    for (uint32_t head = begin; head < end; head++)
+        for (uint32_t first = 0; first < j->op->n_tokens; first += ISA_TOKENS)
+            compute_head(j, head, first);
+}
+
 void cpu_matmul(const struct cpu *cpu, const struct kern_matmul *op) {
+    if (op->n_heads) {
+        pool_run(cpu->pool, op->n_heads, compute_heads, &(struct matmul_job){cpu->isa, op, 0, {0}});
+        return;
+    }
     uint32_t n_strips = 0;
     bool has_tiles = false;
     for (uint32_t i = 0; i < op->n_matrices; i++) {

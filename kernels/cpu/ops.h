@@ -18,18 +18,21 @@ struct cpu {
 };
 
 size_t cpu_matmul_scratch_bytes(uint32_t n_tokens, uint32_t n_cols); /* a multiple of KERN_ALIGN */
+size_t cpu_stack_scratch_bytes(uint32_t n_heads, uint32_t n_cols);
 size_t cpu_route_scratch_bytes(const struct kern_limits *limits);
 size_t cpu_experts_scratch_bytes(const struct kern_limits *limits);
 
 /* Enough for any operation. */
 static inline size_t cpu_scratch_bytes(const struct kern_limits *limits) {
-    return max_u64(cpu_matmul_scratch_bytes(limits->n_tokens, limits->n_cols),
+    return max_u64(max_u64(cpu_matmul_scratch_bytes(limits->n_tokens, limits->n_cols),
+                           cpu_stack_scratch_bytes(limits->n_heads, limits->n_stack_cols)),
                    max_u64(cpu_route_scratch_bytes(limits), cpu_experts_scratch_bytes(limits)));
 }
 
 /* Weights may lie anywhere that suits their blocks' fields, and nothing past their end is read. */
 void cpu_matmul(const struct cpu *cpu, const struct kern_matmul *op);
 void cpu_norm(const struct cpu *cpu, const struct kern_norm *op);
+void cpu_softcap(const struct cpu *cpu, const struct kern_softcap *op);
 void cpu_route(const struct cpu *cpu, const struct kern_route *op);
 void cpu_experts(const struct cpu *cpu, const struct kern_experts *op);
 void cpu_mix(const struct cpu *cpu, const struct kern_mix *op);

@@ -81,6 +81,27 @@ void patch_multiply(const struct isa *isa, const struct token_slab *s, const str
         for (uint32_t r = 0; r < p.n_rows; r++) out[t][r] += bias[p.first_row + r];
 }
 
+static void clamp_for_swiglu(float *gate, float *up, uint32_t count) {
+    const float limit = KERN_CLAMPED_LIMIT;
+    for (uint32_t i = 0; i < count; i++) {
+        float below = up[i] > limit ? limit : up[i], within = below < -limit ? -limit : below;
+        gate[i] = (gate[i] > limit ? limit : gate[i]) * KERN_CLAMPED_SLOPE;
+        up[i] = (within + 1) * (1 / KERN_CLAMPED_SLOPE);
+    }
+}
+
+/* g sigmoid(slope g) is silu(slope g) / slope, so SwiGLU can do the rest. A NaN stays one. */
+void apply_gating(const struct isa *isa, enum kern_gating gating, float gate[ISA_ROWS], float *up,
+                  uint32_t count) {
+    if (gating == KERN_GATING_CLAMPED) clamp_for_swiglu(gate, up, count);
+    for (uint32_t i = 0; gating == KERN_GATING_GELU && i < count; i++) {
+        float slope = kern_gelu_slope(gate[i]);
+        gate[i] *= slope;
+        up[i] /= slope;
+    }
+    isa->swiglu(gate, up, count);
+}
+
 void rows_prefetch(const struct kern_matrix *w, uint32_t n_cols, uint32_t first_row) {
     const char *rows = (const char *)w->data + first_row * quant_bytes(w->type, n_cols);
     for (size_t at = 0; at < LOOKAHEAD_BYTES; at += CACHE_LINE) __builtin_prefetch(rows + at);

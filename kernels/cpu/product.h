@@ -45,6 +45,10 @@ struct patch patch_next(const struct token_slab *s, struct patch p, uint32_t end
 void patch_multiply(const struct isa *isa, const struct token_slab *s, const struct kern_matrix *w,
                     const float *bias, struct patch p, float (*out)[ISA_ROWS]);
 
+/* Leaves the result in `gate`, and may overwrite `up`. */
+void apply_gating(const struct isa *isa, enum kern_gating gating, float gate[ISA_ROWS], float *up,
+                  uint32_t count);
+
 /* patch_multiply fetches ahead of where it reads. This fetches what it would begin with. */
 void rows_prefetch(const struct kern_matrix *w, uint32_t n_cols, uint32_t first_row);
 

@@ -75,6 +75,8 @@ static void choose(const void *job, uint32_t begin, uint32_t end) {
         } else {
             find_best(scores, op->n_experts, best, op->n_choices);
             soften(best, op->n_choices);
+            for (uint32_t i = 0; op->expert_scales && i < op->n_choices; i++)
+                best[i].weight *= op->expert_scales[best[i].expert];
         }
         if (op->shared_router) op->shared_weights[token] = kern_sigmoid(op->shared_weights[token]);
     }
@@ -117,6 +119,7 @@ static void mix_columns(const struct kern_mix *op, size_t token, size_t first_co
         float weight = op->shared_weights ? op->shared_weights[token] : 1;
         for (size_t i = 0; i < ARRAY_SIZE(sums); i++) sums[i] += weight * shared[i];
     }
+    if (op->overwrites) memset(y, 0, sizeof sums);
     for (size_t i = 0; i < ARRAY_SIZE(sums); i++) y[i] += sums[i];
 }
 

@@ -6,10 +6,9 @@
  * share each page's slots instead. If there are too few blocks, they share the pages too, and
  * `merge` joins their results. A Q8_0 cache turns into halves on its way to shared memory.
  *
- * With a sliding window, a tile's walk starts at the first page that any of its rows sees. */
+ * With a sliding window, a tile's walk starts at the first page that any of its rows sees. Sparse
+ * attention and wide heads have kernels of their own in place of `attend`. */
 #include "kernels/cuda/attention.cuh"
-
-#include <errno.h>
 
 #include "shared/model/half.h"
 
@@ -42,28 +41,41 @@ DEVICE void write_pair(half *plane, uint32_t row_size, uint32_t at, float2 x) {
     }
 }
 
+/* By one warp, for a head of at most MOST elements. */
+template <int MOST>
+DEVICE float2 normalize(const kern_attention &op, const float *head, float2 pair) {
+    float squares = 0;
+#pragma unroll
+    for (int first = 0; first < MOST / 2; first += WARP) {
+        float2 x = load_pair(op, head, first + threadIdx.x % WARP);
+        squares += x.x * x.x + x.y * x.y;
+    }
+    float factor = norm_factor(op, squares);
+    return times(pair, {factor, factor});
+}
+
 /* Puts one pair of the key and of the value of a span's token i into the cache. All lanes of a warp
  * are in the same head, so a row counts as having `warp_pairs`. */
-template <bool Q8>
+template <bool Q8, bool IS_WIDE = false>
 DEVICE void store_pair(const attention_job &job, const kern_span &span, uint32_t i,
                        uint32_t kv_head, uint32_t pair) {
     const kern_attention &op = job.op;
     uint32_t token = span.first_token + i, slot = span.first_slot + i;
     uint32_t page = job.page(span, slot / PAGE), at = slot % PAGE * job.row_size + 2 * pair;
+    if (IS_WIDE && op.kv.latent_size) {
+        const float *turned = op.k + (size_t)token * (op.kv.head_size - op.kv.latent_size);
+        float2 key = latent_pair(op.kv, turned, op.v + (size_t)token * op.kv.latent_size, pair);
+        if (2 * pair < job.row_size)
+            write_pair<Q8>(job.keys(page, 0), job.row_size, at, rotate(op, token, pair, key));
+        return;
+    }
+    constexpr int MOST = IS_WIDE ? KERN_MAX_HEAD_SIZE : KERN_MAX_PLAIN_SIZE;
     size_t head = ((size_t)token * op.kv.n_kv_heads + kv_head) * op.kv.head_size;
     float2 key = gather_pair(job, op.k + head, pair);
     float2 value = load_pair(op, op.v + head, pair);
     key = rotate(op, token, pair, times(key, load_gains(job, op.k_norm, pair)));
-    if (op.k_norm) {
-        float squares = 0;
-#pragma unroll
-        for (int first = 0; first < KERN_MAX_HEAD_SIZE / 2; first += WARP) {
-            float2 x = load_pair(op, op.k + head, first + threadIdx.x % WARP);
-            squares += x.x * x.x + x.y * x.y;
-        }
-        float factor = norm_factor(op, squares);
-        key = times(key, {factor, factor});
-    }
+    if (op.k_norm) key = normalize<MOST>(op, op.k + head, key);
+    if (op.norms_values) value = normalize<MOST>(op, op.v + head, value);
     if (2 * pair >= job.row_size) return;
     write_pair<Q8>(job.keys(page, kv_head), job.row_size, at, key);
     write_pair<Q8>(job.values(page, kv_head), job.row_size, at, value);
@@ -72,8 +84,8 @@ DEVICE void store_pair(const attention_job &job, const kern_span &span, uint32_t
 /* One block a token. */
 constexpr int STORE_THREADS = 512;
 
-template <bool Q8>
-KERNEL(STORE_THREADS, 3)
+template <bool Q8, bool IS_WIDE>
+KERNEL(STORE_THREADS, 3 - IS_WIDE)
 void store(JOB(attention_job) job) {
     const kern_span *found = job.op.spans;
     while (blockIdx.x >= found->first_token + found->n_tokens) found++;
@@ -82,7 +94,7 @@ void store(JOB(attention_job) job) {
     uint32_t n_pairs = job.warp_pairs();
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < job.op.kv.n_kv_heads * n_pairs; i += STORE_THREADS)
-        store_pair<Q8>(job, span, blockIdx.x - span.first_token, i / n_pairs, i % n_pairs);
+        store_pair<Q8, IS_WIDE>(job, span, blockIdx.x - span.first_token, i / n_pairs, i % n_pairs);
 }
 
 /* Stores the new tokens whose slots lie in this block's pages, which no other block reads. */
@@ -97,14 +109,6 @@ DEVICE void store_own(const attention_job &job, const query_tile &t) {
                        i % n_pairs);
     __syncthreads();
 }
-
-/* The slots of a page that are read. The others become zeros: they may hold NaNs, which no weight
- * of 0 would hide. */
-struct slot_range {
-    uint32_t first, end;
-
-    DEVICE bool has(uint32_t slot) const { return slot >= first && slot < end; }
-};
 
 template <int D>
 DEVICE void fetch_page(half (&to)[PAGE][D + PAD], const half *from, uint32_t row_halves,
@@ -166,7 +170,7 @@ KERNEL(N_THREADS, D <= 128 ? 3 : 1)
 void attend(JOB(attention_job) job) {
     extern __shared__ uint4 memory[];
     auto &shared = *(shared_tiles<D, ROWS> *)memory;
-    query_tile t(job);
+    query_tile t(job, TILE_ROWS);
     uint32_t page = t.first_page < t.end_page ? job.page(t.span, t.first_page) : 0;
     auto fetch = [&](half(&to)[PAGE][D + PAD], const half *from, uint32_t index,
                      uint32_t n_skipped = 0) {
@@ -213,12 +217,14 @@ void attend(JOB(attention_job) job) {
     rows.conclude(job, t, shared);
 }
 
-/* One block a row, and one thread an element of it. */
-KERNEL(KERN_MAX_HEAD_SIZE, 4)
+constexpr int MERGE_THREADS = 256;
+
+/* The grid is [part of a row][row], and a thread takes one element. */
+KERNEL(MERGE_THREADS, 4)
 void merge(JOB(attention_job) job) {
     constexpr int BATCH = 16; /* loads in flight */
-    uint32_t head_size = job.op.kv.head_size, lane = threadIdx.x % WARP;
-    uint32_t element = min(threadIdx.x, head_size - 1);
+    uint32_t head_size = job.value_size, lane = threadIdx.x % WARP;
+    uint32_t mine = blockIdx.y * MERGE_THREADS + threadIdx.x, element = min(mine, head_size - 1);
     await_inputs();
 
     auto scores = [&](uint32_t split) {
@@ -241,7 +247,7 @@ void merge(JOB(attention_job) job) {
     float total = fast_exp2(lower.x - highest) * lower.y + fast_exp2(upper.x - highest) * upper.y;
     float result = __fdividef(sum, lanes_sum(total));
     if (job.op.is_gated) result *= sigmoid(gate);
-    if (threadIdx.x < head_size) job.op.out[(size_t)blockIdx.x * head_size + element] = result;
+    if (mine < head_size) job.op.out[(size_t)blockIdx.x * head_size + element] = result;
 }
 
 struct attend_variant {
@@ -269,13 +275,17 @@ void scale_queries(JOB(kern_attention) op) {
     if (at < n_values) op.q[(size_t)blockIdx.x * n_values + at] *= op.query_scales[blockIdx.x];
 }
 
-const attend_variant *choose_variant(const attention_job &job) {
+bool is_wide(const kern_kv &kv) {
+    return kv.latent_size || kv.head_size > KERN_MAX_PLAIN_SIZE;
+}
+
+const attend_variant &choose_variant(const attention_job &job) {
     uint32_t n_rows = 0;
     for (uint32_t i = 0; i < job.op.n_spans; i++)
         n_rows = max_u64(n_rows, min_u64(job.op.host_spans[i].n_tokens * job.group, TILE_ROWS));
-    for (const attend_variant &v : variants)
-        if (job.op.kv.head_size <= v.head_size && n_rows <= v.n_rows) return &v;
-    return nullptr;
+    const attend_variant *v = variants;
+    while (job.op.kv.head_size > v->head_size || n_rows > v->n_rows) v++;
+    return *v;
 }
 
 /* No tile of the span walks through more. */
@@ -292,7 +302,7 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
     uint32_t n_tiles = 0, n_pages = 1;
     for (uint32_t i = 0; i < op.n_spans; i++) {
         const kern_span &span = op.host_spans[i];
-        n_tiles += div_up(span.n_tokens * job->group, TILE_ROWS);
+        n_tiles += div_up(span.n_tokens * job->group, is_wide(op.kv) ? WIDE_TILE_ROWS : TILE_ROWS);
         n_pages = max_u64(n_pages, count_pages(op, span));
     }
     uint64_t n_blocks = min_u64(2 * gpu->n_multiprocessors, MAX_SPLIT_BLOCKS);
@@ -300,11 +310,26 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
     if (most * n_tiles * op.kv.n_kv_heads < gpu->n_multiprocessors)
         most = min_u64(max_u64(n_pages / LONG_SPLIT_PAGES, most), MAX_SPLITS);
     uint64_t wanted = min_u64(n_blocks / (n_tiles * op.kv.n_kv_heads), most);
-    if (n_pages <= MAX_UNSPLIT_PAGES) wanted = 1;
+    if (n_pages <= MAX_UNSPLIT_PAGES && !is_wide(op.kv)) wanted = 1;
     job->split_pages = div_up(n_pages, max_u64(wanted, 1));
     job->n_splits = div_up(n_pages, job->split_pages);
-    job->stores = n_tiles == 1 && op.out && !op.cells;
+    job->stores = n_tiles == 1 && op.out && !op.cells && !is_wide(op.kv);
     return {n_tiles, op.kv.n_kv_heads, job->n_splits};
+}
+
+int launch_store(kern_cuda *gpu, const attention_job &job, err *err) {
+    bool is_q8 = job.op.kv.type == QUANT_Q8_0;
+    void (*kernel)(attention_job) = is_q8 ? store<true, false> : store<false, false>;
+    if (is_wide(job.op.kv)) kernel = is_q8 ? store<true, true> : store<false, true>;
+    return launch(gpu, kernel, {job.op.n_tokens, STORE_THREADS, 0}, job, err);
+}
+
+int launch_attend(kern_cuda *gpu, attention_job *job, dim3 grid, err *err) {
+    if (is_wide(job->op.kv)) return attention_wide(gpu, *job, grid, err);
+    if (job->op.cells) return attention_sparse(gpu, job, err);
+    const attend_variant &v = choose_variant(*job);
+    return launch(gpu, job->op.kv.type == QUANT_Q8_0 ? v.q8 : v.f16,
+                  {grid, N_THREADS, v.shared_bytes}, *job, err);
 }
 
 } // namespace
@@ -312,7 +337,8 @@ dim3 plan_blocks(const kern_cuda *gpu, attention_job *job) {
 int attention_load(kern_cuda *gpu, err *err) {
     for (const attend_variant &v : variants)
         if (load_kernels(gpu, err, v.f16, v.q8) < 0) return -1;
-    return load_kernels(gpu, err, store<false>, store<true>, merge, scale_queries);
+    return load_kernels(gpu, err, store<false, false>, store<true, false>, store<false, true>,
+                        store<true, true>, merge, scale_queries);
 }
 
 size_t attention_scratch_bytes(const kern_limits *limits) {
@@ -327,29 +353,22 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     job.op = *op;
     job.group = op->n_heads / op->kv.n_kv_heads;
     job.n_split_pairs = op->is_rope_split ? op->n_rope_pairs : 0;
+    job.value_size = kern_kv_value_size(&op->kv);
     job.row_size = kern_kv_row_size(&op->kv);
     job.plane_halves = kern_kv_plane_bytes(&op->kv) / sizeof(half);
     job.layer_halves = kern_kv_layer_bytes(&op->kv) / sizeof(half);
     job.page_halves = kern_kv_page_bytes(&op->kv) / sizeof(half);
     dim3 grid = plan_blocks(gpu, &job);
 
-    uint32_t head_size = op->kv.head_size;
-    const attend_variant *v = choose_variant(job);
-    if (!v) return err_set(err, ENOTSUP, "no GPU kernel for heads of size %u", head_size);
     if (op->q && op->query_scales) {
-        dim3 values(op->n_tokens, ceil_div(op->n_heads * head_size, N_THREADS));
+        dim3 values(op->n_tokens, ceil_div(op->n_heads * op->kv.head_size, N_THREADS));
         if (launch(gpu, scale_queries, {values, N_THREADS, 0}, *op, err) < 0) return -1;
     }
-    bool is_q8 = op->kv.type == QUANT_Q8_0;
-    void (*storer)(attention_job) = is_q8 ? store<true> : store<false>;
-    if (!job.stores && launch(gpu, storer, {op->n_tokens, STORE_THREADS, 0}, job, err) < 0)
-        return -1;
+    if (!job.stores && launch_store(gpu, job, err) < 0) return -1;
     if (!op->out) return 0;
-    launch_shape shape = {grid, N_THREADS, v->shared_bytes};
-    if (op->cells ? attention_sparse(gpu, &job, err) < 0
-                  : launch(gpu, is_q8 ? v->q8 : v->f16, shape, job, err) < 0)
-        return -1;
+    if (launch_attend(gpu, &job, grid, err) < 0) return -1;
     if (job.n_splits == 1) return 0;
-    return launch(gpu, merge, {op->n_tokens * op->n_heads, ceil_div(head_size, WARP) * WARP, 0},
-                  job, err);
+    dim3 rows(op->n_tokens * op->n_heads, ceil_div(job.value_size, MERGE_THREADS));
+    unsigned n_threads = min_u64(round_up(job.value_size, WARP), MERGE_THREADS);
+    return launch(gpu, merge, {rows, n_threads, 0}, job, err);
 }

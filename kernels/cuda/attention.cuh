@@ -1,4 +1,4 @@
-/* What dense and sparse attention share: a tile of query rows, and its softmax over 64 keys and
+/* What the kernels of attention share: a tile of query rows, and its softmax over some keys and
  * values at a time. attention.cu has the plan. */
 #ifndef NTX_KERNELS_CUDA_ATTENTION_CUH
 #define NTX_KERNELS_CUDA_ATTENTION_CUH
@@ -12,15 +12,17 @@
 constexpr int PAGE = KERN_PAGE_SLOTS;
 constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP;
 constexpr int WARP_ROWS = 16, TILE_ROWS = N_WARPS * WARP_ROWS;
-constexpr int MAX_SPLITS = 2 * WARP;  /* a lane of `merge` has two */
-constexpr int MAX_SPLIT_BLOCKS = 288; /* bounds scratch memory */
-constexpr int PAD = 8;                /* halves after a row in shared memory, to spread banks */
+constexpr int WIDE_TILE_ROWS = 2 * WARP_ROWS; /* in attention_wide.cu */
+constexpr int MAX_SPLITS = 2 * WARP;          /* a lane of `merge` has two */
+constexpr int MAX_SPLIT_BLOCKS = 288;         /* bounds scratch memory */
+constexpr int PAD = 8; /* halves after a row in shared memory, to spread banks */
 static_assert(PAGE == 64, "a row's visible slots are the bits of one word");
 
 struct attention_job {
     kern_attention op;
-    uint32_t group;                  /* query heads for each KV head */
-    uint32_t n_split_pairs;          /* op.n_rope_pairs if RoPE is split, or 0 */
+    uint32_t group;         /* query heads for each KV head */
+    uint32_t n_split_pairs; /* op.n_rope_pairs if RoPE is split, or 0 */
+    uint32_t value_size;
     uint32_t row_size, plane_halves; /* in the cache */
     size_t layer_halves, page_halves;
     uint32_t n_splits, split_pages;
@@ -50,7 +52,7 @@ struct attention_job {
     /* A split's result for a row: the weighted sum of values, the highest score, the weights' sum.
      */
     DEVICE float *partial(size_t row, uint32_t split) const {
-        return (float *)op.scratch + (row * n_splits + split) * (op.kv.head_size + 2);
+        return (float *)op.scratch + (row * n_splits + split) * (value_size + 2);
     }
 };
 
@@ -67,6 +69,15 @@ DEVICE float2 gather_pair(const attention_job &job, const float *head, uint32_t 
     bool is_split = pair < job.n_split_pairs;
     const float *first = head + (is_split ? pair : 2 * pair);
     return {first[0], first[is_split ? job.n_split_pairs : 1]};
+}
+
+/* The same for a latent query or key, from its two parts. */
+DEVICE float2 latent_pair(const kern_kv &kv, const float *turned, const float *latent,
+                          uint32_t pair) {
+    if (2 * pair >= kv.head_size) return {0, 0};
+    uint32_t n_turned = (kv.head_size - kv.latent_size) / 2;
+    return pair < n_turned ? ((const float2 *)turned)[pair]
+                           : ((const float2 *)latent)[pair - n_turned];
 }
 
 DEVICE float2 load_gains(const attention_job &job, const float *norm, uint32_t pair) {
@@ -103,16 +114,17 @@ struct query_tile {
     uint32_t first_slot, end_slot; /* the first that any row sees, and after the last */
     uint32_t first_page, end_page;
 
-    DEVICE explicit query_tile(const attention_job &job) : group(job.group), kv_head(blockIdx.y) {
+    DEVICE query_tile(const attention_job &job, uint32_t tile_rows)
+        : group(job.group), kv_head(blockIdx.y) {
         uint32_t index = gridDim.x - 1 - blockIdx.x;
         for (const kern_span *next = job.op.spans;; next++) {
             span = *next;
-            uint32_t n_tiles = ceil_div(span.n_tokens * group, TILE_ROWS);
+            uint32_t n_tiles = ceil_div(span.n_tokens * group, tile_rows);
             if (index < n_tiles) break;
             index -= n_tiles;
         }
-        first_row = index * TILE_ROWS;
-        n_rows = min(span.n_tokens * group - first_row, TILE_ROWS);
+        first_row = index * tile_rows;
+        n_rows = min(span.n_tokens * group - first_row, tile_rows);
         end_slot = span.first_slot + token(n_rows - 1) + 1;
         first_slot = 0;
         if (job.op.first_slots) { /* in a tree, any row's may be the lowest */
@@ -160,6 +172,14 @@ struct query_tile {
     }
 };
 
+/* The slots of a page that are read. The others become zeros: they may hold NaNs, which no weight
+ * of 0 would hide. */
+struct slot_range {
+    uint32_t first, end;
+
+    DEVICE bool has(uint32_t slot) const { return slot >= first && slot < end; }
+};
+
 struct row_notes {
     float factor;        /* turns the row's products with the keys into scores in base 2 */
     float sink;          /* such a score, if there are sinks */
@@ -200,7 +220,23 @@ DEVICE void expand_chunk(half *to, uint4 q, half scale) {
     ((uint4 *)to)[1] = {c.x, c.y, d.x, d.y};
 }
 
-/* A warp rotates a row at a time, and scales it so that any float fits a half. */
+/* By one warp. Scales a query so that any float fits a half, and returns its row_notes::factor. */
+template <int LANE_PAIRS>
+DEVICE float pack_query(const float2 (&q)[LANE_PAIRS], float factor, half *row) {
+    float largest = 0;
+#pragma unroll
+    for (float2 pair : q) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    float scale = power_of_two_below(lanes_max(largest)) * 0x1p-8f;
+    float inverse = __frcp_rn(scale);
+#pragma unroll
+    for (int i = 0; i < LANE_PAIRS; i++)
+        ((uint32_t *)row)[i * WARP + threadIdx.x % WARP] =
+            half_pair(q[i].x * inverse, q[i].y * inverse);
+    /* Products stay below 2^35, so the cap keeps scores finite. */
+    return fminf(scale * factor * (float)M_LOG2E, 0x1p90f);
+}
+
+/* A warp rotates a row at a time. */
 template <int D, int ROWS>
 DEVICE void load_queries(const attention_job &job, const query_tile &t,
                          shared_tiles<D, ROWS> &shared) {
@@ -235,57 +271,26 @@ DEVICE void load_queries(const attention_job &job, const query_tile &t,
         }
 #pragma unroll
         for (int b = 0; b < BATCH; b++) {
-            float largest = 0;
-#pragma unroll
-            for (float2 pair : q[b]) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-            float scale = power_of_two_below(lanes_max(largest)) * 0x1p-8f;
-            float inverse = __frcp_rn(scale);
             uint32_t row = first + b * N_WARPS;
-#pragma unroll
-            for (int i = 0; i < LANE_PAIRS; i++)
-                ((uint32_t *)shared.queries[row])[i * WARP + lane] =
-                    half_pair(q[b][i].x * inverse, q[b][i].y * inverse);
-            /* Products stay below 2^33, so the cap keeps scores finite. */
-            if (lane == 0)
-                shared.notes(row).factor = fminf(scale * factors[b] * (float)M_LOG2E, 0x1p90f);
+            float factor = pack_query(q[b], factors[b], shared.queries[row]);
+            if (lane == 0) shared.notes(row).factor = factor;
         }
     }
 }
 
-/* A warp's 16 rows in the tensor cores' layout: lane 4g + t has a part of rows g and g + 8. */
-template <int D, int ROWS>
-struct warp_rows {
-    using tiles = shared_tiles<D, ROWS>;
-    static constexpr bool SHARES_ROWS = ROWS == WARP_ROWS;
-    static constexpr int SLOTS = SHARES_ROWS ? PAGE / N_WARPS : PAGE; /* its part of a page */
-
+/* A warp's 16 rows in the tensor cores' layout: lane 4g + t has a part of rows g and g + 8. They
+ * gather D columns of values, from SLOTS slots at a time. */
+template <int D, int SLOTS>
+struct running_softmax {
     float out[D / 8][4] = {};
     float highest[2] = {-FLT_MAX, -FLT_MAX}; /* finite, for rows that have seen nothing yet */
     float total[2] = {};                     /* of this lane's weights */
     float scores[SLOTS / 8][4];
 
-    static DEVICE uint32_t first_row() { return SHARES_ROWS ? 0 : threadIdx.x / WARP * WARP_ROWS; }
-    static DEVICE uint32_t first_slot() { return SHARES_ROWS ? threadIdx.x / WARP * SLOTS : 0; }
-    static DEVICE uint32_t row(int r) { return first_row() + threadIdx.x % WARP / 4 + 8 * r; }
-
-    DEVICE void score(const tiles &shared) {
-        uint32_t lane = threadIdx.x % WARP, slot = first_slot() + lane / 16 * 8 + lane % 8;
-        memset(scores, 0, sizeof scores);
-#pragma unroll
-        for (int d = 0; d < D; d += 16) {
-            uint4 q = load_tile_rows(&shared.queries[first_row() + lane % 16][d + lane / 16 * 8]);
-#pragma unroll
-            for (int n = 0; n < SLOTS / 8; n += 2) {
-                uint4 k = load_tile_rows(&shared.keys[slot + 8 * n][d + lane / 8 % 2 * 8]);
-                mma_halves(scores[n], q, k.x, k.y);
-                mma_halves(scores[n + 1], q, k.z, k.w);
-            }
-        }
-    }
-
-    /* Turns row r's scores into weights, relative to the highest score so far. */
+    /* Turns row r's scores into weights, relative to the highest score so far. `visible` has a
+     * bit for each slot. */
     DEVICE void weigh(int r, float factor, uint64_t visible) {
-        visible >>= first_slot() + threadIdx.x % 4 * 2;
+        visible >>= threadIdx.x % 4 * 2;
         float top = highest[r];
 #pragma unroll
         for (int i = 0; i < SLOTS / 4; i++) {
@@ -306,8 +311,10 @@ struct warp_rows {
         for (int n = 0; n < D / 8; n++) out[n][2 * r] *= fade, out[n][2 * r + 1] *= fade;
     }
 
-    DEVICE void add_values(const tiles &shared) {
-        uint32_t lane = threadIdx.x % WARP, slot = first_slot() + lane % 16;
+    /* Takes D columns of the slots' rows. */
+    template <int WIDTH>
+    DEVICE void blend(const half (*values)[WIDTH], uint32_t first_col) {
+        uint32_t lane = threadIdx.x % WARP, slot = lane % 16, col = first_col + lane / 16 * 8;
 #pragma unroll
         for (int s = 0; s < SLOTS / 8; s += 2) {
             const float *left = scores[s], *right = scores[s + 1];
@@ -315,11 +322,55 @@ struct warp_rows {
                              half_pair(right[0], right[1]), half_pair(right[2], right[3])};
 #pragma unroll
             for (int n = 0; n < D / 8; n += 2) {
-                uint4 v = load_tile_columns(&shared.values[slot + 8 * s][8 * n + lane / 16 * 8]);
+                uint4 v = load_tile_columns(&values[slot + 8 * s][col + 8 * n]);
                 mma_halves(out[n], weights, v.x, v.y);
                 mma_halves(out[n + 1], weights, v.z, v.w);
             }
         }
+    }
+};
+
+/* A warp's part of a page. */
+template <int ROWS>
+constexpr int WARP_SLOTS = ROWS == WARP_ROWS ? PAGE / N_WARPS : PAGE;
+
+template <int D, int ROWS>
+struct warp_rows : running_softmax<D, WARP_SLOTS<ROWS>> {
+    static constexpr bool SHARES_ROWS = ROWS == WARP_ROWS;
+    static constexpr int SLOTS = WARP_SLOTS<ROWS>;
+    using tiles = shared_tiles<D, ROWS>;
+    using softmax = running_softmax<D, SLOTS>;
+    using softmax::highest;
+    using softmax::out;
+    using softmax::scores;
+    using softmax::total;
+
+    static DEVICE uint32_t first_row() { return SHARES_ROWS ? 0 : threadIdx.x / WARP * WARP_ROWS; }
+    static DEVICE uint32_t first_slot() { return SHARES_ROWS ? threadIdx.x / WARP * SLOTS : 0; }
+    static DEVICE uint32_t row(int r) { return first_row() + threadIdx.x % WARP / 4 + 8 * r; }
+
+    DEVICE void score(const tiles &shared) {
+        uint32_t lane = threadIdx.x % WARP, slot = first_slot() + lane / 16 * 8 + lane % 8;
+        memset(scores, 0, sizeof scores);
+#pragma unroll
+        for (int d = 0; d < D; d += 16) {
+            uint4 q = load_tile_rows(&shared.queries[first_row() + lane % 16][d + lane / 16 * 8]);
+#pragma unroll
+            for (int n = 0; n < SLOTS / 8; n += 2) {
+                uint4 k = load_tile_rows(&shared.keys[slot + 8 * n][d + lane / 8 % 2 * 8]);
+                mma_halves(scores[n], q, k.x, k.y);
+                mma_halves(scores[n + 1], q, k.z, k.w);
+            }
+        }
+    }
+
+    /* `visible` has a bit for each slot of the page. */
+    DEVICE void weigh(int r, float factor, uint64_t visible) {
+        softmax::weigh(r, factor, visible >> first_slot());
+    }
+
+    DEVICE void add_values(const tiles &shared) {
+        this->blend(shared.values + first_slot(), 0);
     }
 
     /* Hands this warp's results to the first, which has the same rows. */
@@ -405,5 +456,8 @@ struct warp_rows {
 
 /* Fills in the job's splits and attends to its cells, which are stored already. */
 int attention_sparse(kern_cuda *gpu, attention_job *job, err *err);
+
+/* For heads above KERN_MAX_PLAIN_SIZE and latent ones, once the new tokens are stored. */
+int attention_wide(kern_cuda *gpu, const attention_job &job, dim3 grid, err *err);
 
 #endif

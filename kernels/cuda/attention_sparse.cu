@@ -88,7 +88,7 @@ constexpr sparse_variant variant_of() {
     return {D, attend_cells<D, false>, attend_cells<D, true>, sizeof(shared_tiles<D, WARP_ROWS>)};
 }
 
-const sparse_variant variants[] = {variant_of<128>(), variant_of<KERN_MAX_HEAD_SIZE>()};
+const sparse_variant variants[] = {variant_of<128>(), variant_of<KERN_MAX_PLAIN_SIZE>()};
 
 } // namespace
 

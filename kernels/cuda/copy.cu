@@ -96,7 +96,7 @@ int kern_cuda_kv_move(kern_cuda *gpu, const kern_kv_move *op, err *err) {
     uint32_t chunk_values = op->kv.type == QUANT_Q8_0 ? CHUNK : CHUNK / sizeof(half);
     move_job job = {*op,
                     kern_kv_row_size(&op->kv) / chunk_values,
-                    op->kv.n_layers * 2 * op->kv.n_kv_heads,
+                    op->kv.n_layers * kern_kv_n_sides(&op->kv) * op->kv.n_kv_heads,
                     (uint32_t)kern_kv_plane_bytes(&op->kv) / CHUNK,
                     0,
                     kern_kv_page_bytes(&op->kv) / CHUNK,

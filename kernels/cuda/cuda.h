@@ -43,6 +43,7 @@ size_t kern_cuda_scratch_bytes(const struct kern_limits *limits);
 
 int kern_cuda_matmul(struct kern_cuda *gpu, const struct kern_matmul *op, struct err *err);
 int kern_cuda_norm(struct kern_cuda *gpu, const struct kern_norm *op, struct err *err);
+int kern_cuda_softcap(struct kern_cuda *gpu, const struct kern_softcap *op, struct err *err);
 int kern_cuda_attention(struct kern_cuda *gpu, const struct kern_attention *op, struct err *err);
 int kern_cuda_top(struct kern_cuda *gpu, const struct kern_top *op, struct err *err);
 int kern_cuda_kv_move(struct kern_cuda *gpu, const struct kern_kv_move *op, struct err *err);

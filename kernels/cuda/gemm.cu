@@ -430,7 +430,7 @@ struct matrix_run {
 int multiply_tiles(kern_cuda *gpu, const matrix_run &run, const gemm_variant &v, const packed_x &x,
                    uint32_t first_tile, uint32_t end_tile, err *err) {
     const kern_matmul &op = run.op;
-    gemm_job job = {x, op.n_tokens, op.n_cols, run.result, KERN_GATING_SILU, {}, 0, 0, {}};
+    gemm_job job = {x, op.n_tokens, op.n_cols, run.result, op.gating, {}, 0, 0, {}};
     dim3 grid(div_up(op.n_tokens, v.tile), 0);
     uint64_t most_results = 0, n_parts = 0, n_before = 0;
     for (uint32_t m = run.first; m < run.end; m++) {

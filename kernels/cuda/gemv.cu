@@ -10,6 +10,8 @@ constexpr int MIN_WARPS = 6;
 struct gemv_job {
     kern_matmul op;
     uint32_t first_block[KERN_MAX_MATRICES + 1]; /* of each matrix */
+    /* In a stack, blockIdx.y is the head, and `op` has the first head's matrix. */
+    uint32_t n_heads, x_stride, head_bytes;
 };
 
 /* The blocks of matrix m take its pairs of rows in turn. */
@@ -18,19 +20,21 @@ DEVICE block_part my_part(const gemv_job &job, uint32_t m) {
     uint32_t n_rows = op.w[m].n_rows, n_blocks = job.first_block[m + 1] - job.first_block[m];
     bool gated = op.epilogue == KERN_SWIGLU;
     block_part part;
-    part.in = input_of(op);
+    part.in = {op.x + blockIdx.y * job.x_stride, op.norm, op.norm_eps, op.n_cols,
+               job.n_heads * job.x_stride};
     part.n_tokens = op.n_tokens;
     part.x_rows = 0x03020100;
-    part.pairs.data = (const uint8_t *)op.w[gated ? lane_which() : m].data;
+    part.pairs.data =
+        (const uint8_t *)op.w[gated ? lane_which() : m].data + (size_t)blockIdx.y * job.head_bytes;
     part.pairs.n_rows = n_rows;
     part.pairs.first = threadIdx.x / WARP * n_blocks + blockIdx.x - job.first_block[m];
     part.pairs.step = blockDim.x / WARP * n_blocks;
     part.pairs.end = row_pairs::count(n_rows, gated);
     part.pairs.gated = gated;
     part.biases = op.biases[m];
-    part.gating = KERN_GATING_SILU;
+    part.gating = op.gating;
     part.adds = op.epilogue == KERN_ADD;
-    part.y = op.y[m] + (size_t)lane_token() * n_rows;
+    part.y = op.y[m] + (size_t)(lane_token() * job.n_heads + blockIdx.y) * n_rows;
     return part;
 }
 
@@ -66,17 +70,17 @@ uint64_t matrix_bytes(const kern_matmul &op, uint32_t m) {
 
 /* Shares out the multiprocessors by the matrices' bytes. Each gets one for a start, and what
  * rounding leaves over goes to those whose blocks have the most. Returns the number of blocks. */
-unsigned assign_blocks(const kern_cuda *gpu, gemv_job *job) {
+unsigned assign_blocks(uint32_t n_multiprocessors, gemv_job *job) {
     constexpr int MIN_BLOCK_ROWS = 8;
     const kern_matmul &op = job->op;
     uint32_t n_outputs = op.epilogue == KERN_STORE ? op.n_matrices : 1;
     uint64_t bytes[KERN_MAX_MATRICES] = {}, shares[KERN_MAX_MATRICES] = {}, total_bytes = 0;
     for (uint32_t m = 0; m < n_outputs; m++) total_bytes += bytes[m] = matrix_bytes(op, m);
 
-    uint64_t n_free = sub_or_zero(gpu->n_multiprocessors, n_outputs), n_given = 0;
+    uint64_t n_free = sub_or_zero(n_multiprocessors, n_outputs), n_given = 0;
     for (uint32_t m = 0; m < n_outputs; m++)
         n_given += shares[m] = 1 + n_free * bytes[m] / max_u64(total_bytes, 1);
-    for (; n_given < gpu->n_multiprocessors; n_given++) {
+    for (; n_given < n_multiprocessors; n_given++) {
         uint32_t slowest = 0;
         for (uint32_t m = 1; m < n_outputs; m++)
             if (bytes[m] * shares[slowest] > bytes[slowest] * shares[m]) slowest = m;
@@ -107,9 +111,16 @@ bool gemv_suits(const kern_cuda *gpu, const kern_matmul *op) {
 }
 
 int gemv(kern_cuda *gpu, const kern_matmul *op, err *err) {
-    gemv_job job = {*op, {}};
-    unsigned n_blocks = assign_blocks(gpu, &job), n_warps = MAX_WARPS;
+    gemv_job job = {*op, {}, 1, op->n_cols, 0};
+    if (op->n_heads) {
+        job.op.w[0].n_rows /= op->n_heads;
+        job.n_heads = op->n_heads, job.x_stride = op->x_stride;
+        job.head_bytes = matrix_bytes(job.op, 0);
+    }
+    unsigned n_blocks = assign_blocks(gpu->n_multiprocessors / job.n_heads, &job),
+             n_warps = MAX_WARPS;
     while (shared_bytes(*op, n_warps) > gpu->block_shared_bytes) n_warps--;
-    return launch(gpu, op->n_tokens == 1 ? multiply<1> : multiply<MAX_TOKENS>,
-                  lone_blocks(gpu, n_blocks, n_warps, shared_bytes(*op, n_warps)), job, err);
+    launch_shape shape = lone_blocks(gpu, n_blocks, n_warps, shared_bytes(*op, n_warps));
+    shape.grid.y = job.n_heads;
+    return launch(gpu, op->n_tokens == 1 ? multiply<1> : multiply<MAX_TOKENS>, shape, job, err);
 }

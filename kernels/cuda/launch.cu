@@ -74,17 +74,19 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
     gpu->n_multiprocessors = card.multiProcessorCount;
     gpu->block_shared_bytes = card.sharedMemPerBlockOptin;
     gpu->multiprocessor_shared_bytes = card.sharedMemPerMultiprocessor;
-    for (auto load : {gemv_load, gemm_load, route_load, expert_gemv_load, experts_load, mix_load,
-                      attention_load, attention_sparse_load, indexer_load, hyper_load, ngram_load,
-                      delta_steps_load, delta_chunks_load, norm_load, top_load, copy_load})
+    for (auto load : {gemv_load, gemm_load, gemm_stack_load, route_load, expert_gemv_load,
+                      experts_load, mix_load, attention_load, attention_sparse_load,
+                      attention_wide_load, indexer_load, hyper_load, ngram_load, delta_steps_load,
+                      delta_chunks_load, norm_load, softcap_load, top_load, copy_load})
         if (load(gpu, err) < 0) return -1;
     return allocate_stacks(gpu, err);
 }
 
 size_t kern_cuda_scratch_bytes(const kern_limits *limits) {
     size_t most = 0;
-    for (auto bytes : {gemm_scratch_bytes, route_scratch_bytes, experts_scratch_bytes,
-                       attention_scratch_bytes, indexer_scratch_bytes, delta_scratch_bytes})
+    for (auto bytes :
+         {gemm_scratch_bytes, gemm_stack_scratch_bytes, route_scratch_bytes, experts_scratch_bytes,
+          attention_scratch_bytes, indexer_scratch_bytes, delta_scratch_bytes})
         most = max_u64(most, bytes(limits));
     return round_up(most, KERN_ALIGN);
 }

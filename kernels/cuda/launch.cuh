@@ -32,21 +32,25 @@ int load_kernels(kern_cuda *gpu, err *err, void (*...kernels)(Jobs)) {
 /* What each file with kernels adds to kern_cuda_init and kern_cuda_scratch_bytes. */
 int gemv_load(kern_cuda *gpu, err *err);
 int gemm_load(kern_cuda *gpu, err *err);
+int gemm_stack_load(kern_cuda *gpu, err *err);
 int route_load(kern_cuda *gpu, err *err);
 int expert_gemv_load(kern_cuda *gpu, err *err);
 int experts_load(kern_cuda *gpu, err *err);
 int mix_load(kern_cuda *gpu, err *err);
 int attention_load(kern_cuda *gpu, err *err);
 int attention_sparse_load(kern_cuda *gpu, err *err);
+int attention_wide_load(kern_cuda *gpu, err *err);
 int indexer_load(kern_cuda *gpu, err *err);
 int hyper_load(kern_cuda *gpu, err *err);
 int ngram_load(kern_cuda *gpu, err *err);
 int delta_steps_load(kern_cuda *gpu, err *err);
 int delta_chunks_load(kern_cuda *gpu, err *err);
 int norm_load(kern_cuda *gpu, err *err);
+int softcap_load(kern_cuda *gpu, err *err);
 int top_load(kern_cuda *gpu, err *err);
 int copy_load(kern_cuda *gpu, err *err);
 size_t gemm_scratch_bytes(const kern_limits *limits);
+size_t gemm_stack_scratch_bytes(const kern_limits *limits);
 size_t route_scratch_bytes(const kern_limits *limits);
 size_t experts_scratch_bytes(const kern_limits *limits);
 size_t attention_scratch_bytes(const kern_limits *limits);

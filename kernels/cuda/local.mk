@@ -20,12 +20,14 @@ noinst_LIBRARIES += kernels/cuda/libcuda_kernels.a
 kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/attention.cu \
 	kernels/cuda/attention_sparse.cu \
+	kernels/cuda/attention_wide.cu \
 	kernels/cuda/copy.cu \
 	kernels/cuda/delta_chunks.cu \
 	kernels/cuda/delta_steps.cu \
 	kernels/cuda/expert_gemv.cu \
 	kernels/cuda/experts.cu \
 	kernels/cuda/gemm.cu \
+	kernels/cuda/gemm_stack.cu \
 	kernels/cuda/gemv.cu \
 	kernels/cuda/hyper.cu \
 	kernels/cuda/indexer.cu \
@@ -35,6 +37,7 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/ngram.cu \
 	kernels/cuda/norm.cu \
 	kernels/cuda/route.cu \
+	kernels/cuda/softcap.cu \
 	kernels/cuda/top.cu
 
 # Automake does not track what .cu files include.

@@ -9,6 +9,7 @@
 bool gemv_suits(const kern_cuda *gpu, const kern_matmul *op);
 int gemv(kern_cuda *gpu, const kern_matmul *op, err *err);
 int gemm(kern_cuda *gpu, const kern_matmul *op, err *err);
+int gemm_stack(kern_cuda *gpu, const kern_matmul *op, err *err); /* if it has n_heads */
 
 /* A product's x, which goes through RMSNorm if there is a gain. */
 struct input {
@@ -79,7 +80,7 @@ struct octet {
 /* The comparisons let a NaN through. */
 DEVICE float apply_gating(kern_gating gating, float gate, float up) {
     constexpr float LIMIT = KERN_CLAMPED_LIMIT;
-    float slope = 1;
+    float slope = gating == KERN_GATING_GELU ? kern_gelu_slope(gate) : 1;
     if (gating == KERN_GATING_CLAMPED) {
         slope = KERN_CLAMPED_SLOPE;
         gate = gate > LIMIT ? LIMIT : gate;

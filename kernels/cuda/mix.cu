@@ -24,7 +24,7 @@ void mix(JOB(kern_mix) op) {
     if (col >= op.n_embd) return;
 
     float4 *y = (float4 *)(op.y + (size_t)blockIdx.x * op.n_embd + col);
-    float4 old = *y, sum = {}, shared = {};
+    float4 old = op.overwrites ? float4{} : *y, sum = {}, shared = {};
     float shared_weight = 0;
     if (op.shared) {
         shared = *(const float4 *)(op.shared + (size_t)blockIdx.x * op.n_embd + col);

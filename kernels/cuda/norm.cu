@@ -13,6 +13,7 @@ void normalize(JOB(kern_norm) op) {
     uint32_t lane = threadIdx.x % WARP;
     await_inputs();
     uint32_t row = kern_norm_source(&op, blockIdx.x);
+    float scale = op.scale ? *op.scale : 1;
 
     octet mine;
     square_sum squares = {};
@@ -28,8 +29,10 @@ void normalize(JOB(kern_norm) op) {
 
     for (uint32_t col = threadIdx.x * 8; col < op.n_cols; col += N_THREADS * 8) {
         mine.load(in, row, col);
-        auto y = [&](int i) { return mine.x[i] * factor * mine.gain[i]; };
+        float old[8];
         float4 *to = (float4 *)(op.y + (size_t)blockIdx.x * op.y_stride + col);
+        load_eight(old, (const float *)to, op.adds, -0.0f); /* which changes no sum, not even -0 */
+        auto y = [&](int i) { return (old[i] + mine.x[i] * factor * mine.gain[i]) * scale; };
         to[0] = {y(0), y(1), y(2), y(3)};
         to[1] = {y(4), y(5), y(6), y(7)};
     }

@@ -68,6 +68,7 @@ DEVICE void choose_among(const kern_route &op, uint32_t token) {
     float power = lane < op.n_choices ? expf(score - highest) : 0;
     kern_choice choice = {my_expert, power / lanes_sum<KERN_MAX_CHOICES>(power)};
     if (lane >= op.n_choices) return;
+    if (op.expert_scales) choice.weight *= op.expert_scales[my_expert];
     op.choices[token * op.n_choices + lane] = choice;
     if (op.host_choices) op.host_choices[token * op.n_choices + lane] = choice;
 }

@@ -29,6 +29,7 @@ struct kv_row kv_row_find(const struct kern_kv *kv, uint32_t cell, uint32_t laye
     size_t scales_size = is_q8 ? size / 16 : 0, slot = cell % KERN_PAGE_SLOTS;
     size_t page = cell / KERN_PAGE_SLOTS;
     size_t plane = ((page * kv->n_layers + layer) * 2 + side) * kv->n_kv_heads + head;
+    if (kv->latent_size) plane /= 2; /* both sides are the key */
     size_t index_size = kv->has_index ? (size_t)kv->n_layers * 2 * KERN_INDEX_SIZE : 0;
     size_t start = (plane * (size + scales_size) + page * index_size) * KERN_PAGE_SLOTS;
     return (struct kv_row){start + slot * size, size,
@@ -200,6 +201,7 @@ static float *random_turns(size_t count, float length, uint64_t *seed) {
 /* The epsilon is large enough to matter, and the sinks range from negligible to overwhelming. */
 static void add_features(struct kern_attention *op, uint32_t features, uint64_t *seed) {
     op->is_rope_split = !!(features & WITH_SPLIT_ROPE);
+    op->norms_values = !!(features & WITH_NORMED_VALUES);
     if (features & WITH_NORMS) {
         op->q_norm = random_normals(op->kv.head_size, 2, seed);
         op->k_norm = random_normals(op->kv.head_size, 1, seed);
@@ -239,7 +241,8 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
         .scale = 1 / sqrtf((float)spec->head_size),
         .n_rope_pairs = spec->head_size / 2 - spec->n_unturned_pairs,
         .kv = {NULL, N_LAYERS, spec->n_kv_heads, spec->head_size,
-               spec->is_q8 ? QUANT_Q8_0 : QUANT_F16, spec->one_in > 0},
+               spec->is_q8 ? QUANT_Q8_0 : QUANT_F16, spec->one_in > 0,
+               spec->features & WITH_LATENT ? 2 * spec->n_unturned_pairs : 0},
         .layer = LAYER,
         .host_spans = c->spans,
     };
@@ -297,6 +300,30 @@ static uint32_t *place_tables(const struct attention_case *c, struct rig *rig) {
     return device;
 }
 
+/* Some columns of each of the heads, with as many of poison after each if `is_padded`. */
+static float *put_part(struct rig *rig, const float *heads, size_t n_heads, size_t head_size,
+                       size_t first, size_t count, bool is_padded) {
+    size_t stride = count << is_padded, size = sizeof(float) * n_heads * stride;
+    float *part = memset(xcalloc(size, 1), RIG_POISON, size);
+    for (size_t i = 0; i < n_heads; i++)
+        memcpy(part + i * stride, heads + i * head_size + first, count * sizeof *part);
+    float *device = rig_put(rig, part, size);
+    free(part);
+    return device;
+}
+
+static void place_latent(const struct kern_attention *host, struct rig *rig,
+                         struct kern_attention *op) {
+    uint32_t size = op->kv.head_size, latent_size = op->kv.latent_size,
+             n_turned = size - latent_size;
+    size_t n_queries = (size_t)op->n_tokens * op->n_heads;
+    op->q_turned = put_part(rig, host->q, n_queries, size, 0, n_turned, true);
+    op->q_turned_stride = 2 * n_turned;
+    op->q = op->out = put_part(rig, host->q, n_queries, size, n_turned, latent_size, false);
+    op->k = put_part(rig, host->k, op->n_tokens, size, 0, n_turned, false);
+    op->v = put_part(rig, host->k, op->n_tokens, size, n_turned, latent_size, false);
+}
+
 struct kern_attention attention_case_place(const struct attention_case *c, struct rig *rig) {
     struct kern_attention op = c->op;
     uint32_t width = op.n_heads * op.kv.head_size;
@@ -311,6 +338,7 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
     op.k = rig_put(rig, op.k, op.kv.n_kv_heads * head_bytes);
     op.v = rig_put(rig, op.v, op.kv.n_kv_heads * head_bytes);
     op.out = rig_put(rig, NULL, op.n_heads * head_bytes);
+    if (op.kv.latent_size) place_latent(&c->op, rig, &op);
     op.rope = rig_put(rig, op.rope, (size_t)op.n_tokens * op.n_rope_pairs * 2 * sizeof(float));
     op.kv.data = rig_put(rig, op.kv.data, cache_bytes(c));
     op.spans = rig_put(rig, c->spans, op.n_spans * sizeof *c->spans);
@@ -326,13 +354,17 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
     return op;
 }
 
+static double root_mean_square(const struct kern_attention *op, const float *head) {
+    double squares = 0;
+    for (size_t d = 0; d < op->kv.head_size; d++) squares += (double)head[d] * head[d];
+    return sqrt(squares / op->kv.head_size + op->norm_eps);
+}
+
 /* RMSNorm, if there is a gain, and RoPE, in the order of a key in the cache. */
 static void prepare(const struct kern_attention *op, size_t token, const float *head,
                     const float *gain, double *turned) {
     size_t size = op->kv.head_size;
-    double x[KERN_MAX_HEAD_SIZE] = {0}, squares = 0;
-    for (size_t d = 0; d < size; d++) squares += (double)head[d] * head[d];
-    double root = sqrt(squares / (double)size + op->norm_eps);
+    double x[KERN_MAX_KEY_SIZE] = {0}, root = root_mean_square(op, head);
     for (size_t d = 0; d < size; d++) turned[d] = x[d] = gain ? head[d] / root * gain[d] : head[d];
     for (size_t i = 0; i < op->n_rope_pairs; i++) {
         const float *turn = op->rope + (token * op->n_rope_pairs + i) * 2;
@@ -358,10 +390,12 @@ static void check_stored(const struct attention_case *c, const struct kern_span 
     size_t token = span->first_token + index, width = kern_kv_row_size(kv);
     for (uint32_t head = 0; head < kv->n_kv_heads; head++) {
         size_t at = token * kv->n_kv_heads + head;
-        double wanted[2][KERN_MAX_HEAD_SIZE] = {{0}};
+        double wanted[2][KERN_MAX_KEY_SIZE] = {{0}};
         prepare(&c->op, token, c->op.k + at * kv->head_size, c->op.k_norm, wanted[0]);
-        for (size_t d = 0; d < kv->head_size; d++) wanted[1][d] = c->op.v[at * kv->head_size + d];
-        for (uint32_t side = 0; side < 2; side++) {
+        const float *v = c->op.v + at * kv->head_size;
+        double root = c->op.norms_values ? root_mean_square(&c->op, v) : 1;
+        for (size_t d = 0; d < kv->head_size; d++) wanted[1][d] = v[d] / root;
+        for (uint32_t side = 0; side < kern_kv_n_sides(kv); side++) {
             struct kv_row row = row_at(c, span, span->first_slot + index, side, head);
             double step = 0;
             for (size_t d = 0; d < width; d++) {
@@ -415,7 +449,7 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig, 
     const struct kern_attention *op = &c->op;
     size_t token = span->first_token + index, n_keys = 0;
     uint32_t kv_head = head / (op->n_heads / op->kv.n_kv_heads);
-    double q[KERN_MAX_HEAD_SIZE] = {0};
+    double q[KERN_MAX_KEY_SIZE] = {0};
     prepare(op, token, op->q + ((token * op->n_heads + head) * op->kv.head_size << op->is_gated),
             op->q_norm, q);
     for (uint32_t slot = window_start(c, token); slot <= span->first_slot + index; slot++) {
@@ -428,8 +462,9 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig, 
                 scores[i] += term;
                 squares[i] += term * term;
             }
-        keys[n_keys++] = (struct key){k + op->kv.head_size, scores[0] + scores[1],
-                                      rig->rounding * sqrt(squares[0] + squares[1])};
+        keys[n_keys++] =
+            (struct key){k + (2 * op->kv.head_size - kern_kv_value_size(&op->kv)),
+                         scores[0] + scores[1], rig->rounding * sqrt(squares[0] + squares[1])};
     }
     return n_keys;
 }
@@ -442,7 +477,7 @@ static void check_query(const struct rig *rig, const struct key *keys, size_t n_
                         const float *gates, size_t size, const float *out, size_t at,
                         struct verdict *verdict) {
     double most = sink, worst = 0;
-    double wanted[KERN_MAX_HEAD_SIZE] = {0}, variances[KERN_MAX_HEAD_SIZE] = {0};
+    double wanted[KERN_MAX_KEY_SIZE] = {0}, variances[KERN_MAX_KEY_SIZE] = {0};
     for (const struct key *k = keys; k < keys + n_keys; k++) {
         most = fmax(most, k->score);
         worst = fmax(worst, k->deviation);
@@ -477,7 +512,7 @@ static void check_query(const struct rig *rig, const struct key *keys, size_t n_
  */
 static void check_span(const struct attention_case *c, const struct rig *rig, const uint16_t *cache,
                        const struct kern_span *span, const float *out, struct verdict *verdict) {
-    size_t n_slots = span->first_slot + span->n_tokens, size = c->op.kv.head_size;
+    size_t n_slots = span->first_slot + span->n_tokens, size = kern_kv_value_size(&c->op.kv);
     uint32_t n_heads = c->op.n_heads, n_queries = span->n_tokens * n_heads;
     size_t n_seen = n_slots - window_start(c, span->first_token + span->n_tokens - 1);
     uint64_t one_in = 1 + n_queries * n_seen * size / REFERENCE_TERMS, seed = n_slots;
@@ -500,7 +535,7 @@ static void check_span(const struct attention_case *c, const struct rig *rig, co
 
 bool attention_case_check(const struct attention_case *c, struct rig *rig,
                           const struct kern_attention *op) {
-    size_t width = (size_t)op->n_heads * op->kv.head_size;
+    size_t width = (size_t)op->n_heads * kern_kv_value_size(&op->kv);
     uint16_t *cache = rig_get(rig, op->kv.data, cache_bytes(c));
     float *out = rig_get(rig, op->out, op->n_tokens * width * sizeof *out);
     struct verdict verdict = {0};

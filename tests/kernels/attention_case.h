@@ -20,7 +20,9 @@ enum attention_feature {
     WITH_NORMS = 4,
     WITH_SINKS = 8,
     WITH_GATES = 16,
-    WITH_ALL = 31,
+    WITH_ALL = 31, /* of those above */
+    WITH_NORMED_VALUES = 32,
+    WITH_LATENT = 64, /* the pairs that do not turn; with one KV head, and no other feature */
 };
 
 struct span_spec {
@@ -41,7 +43,8 @@ struct attention_spec {
 
 /* The operation is in host memory. Its pages are shuffled, and the cache is poison wherever the
  * spans have stored nothing, also in the other layers, and below all of a span's windows.
- * On the device, the table names no page that is wholly below those. */
+ * On the device, the table names no page that is wholly below those. With a latent, q and k are
+ * whole heads here, and are cut into their parts on the way to the device. */
 struct attention_case {
     struct kern_attention op;
     struct kern_span spans[ATTENTION_MAX_SPANS];

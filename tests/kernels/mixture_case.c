@@ -146,7 +146,7 @@ static void make_name(struct mixture_case *c) {
                       : spec->input == INPUT_ZEROS ? ", zeros"
                                                    : "",
                       s->n_choices, s->n_experts, s->n_ffn, s->n_embd,
-                      spec->gating == KERN_GATING_SILU ? "silu" : "clamped");
+                      (const char *[]){"silu", "clamped", "gelu"}[spec->gating]);
     for (int m = 0; m < KERN_EXPERT_MATRICES; m++)
         at += snprintf(c->name + at, sizeof c->name - (size_t)at, " %s%s",
                        quant_info(spec->types[m])->name, c->w[m].biases ? "+bias" : "");
@@ -289,16 +289,20 @@ static struct estimate row_of(const struct mixture_case *c, enum kern_expert_mat
 /* The slope of either gate stays below 1.1, and a fast exponential is good to 2^-16. */
 static struct estimate apply_gating(enum kern_gating gating, struct estimate gate,
                                     struct estimate up) {
-    double slope = 1;
+    double slope = 1, steepest = 1.1;
+    if (gating == KERN_GATING_GELU) {
+        slope = 2 * sqrt(2 / M_PI) * (1 + 0.044715 * gate.value * gate.value);
+        steepest = 1.13;
+    }
     if (gating == KERN_GATING_CLAMPED) {
         slope = KERN_CLAMPED_SLOPE;
         gate.value = fmin(gate.value, KERN_CLAMPED_LIMIT);
         up.value = fmax(-KERN_CLAMPED_LIMIT, fmin(up.value, KERN_CLAMPED_LIMIT)) + 1;
     }
     double opening = gate.value / (1 + exp(-slope * gate.value)), value = opening * up.value;
-    return (struct estimate){value,
-                             1.1 * 1.1 * gate.variance * (up.value * up.value + up.variance) +
-                                 opening * opening * up.variance + 0x1p-32 * value * value};
+    return (struct estimate){value, steepest * steepest * gate.variance *
+                                            (up.value * up.value + up.variance) +
+                                        opening * opening * up.variance + 0x1p-32 * value * value};
 }
 
 static struct estimate step_of(const struct estimate group[GROUP]) {

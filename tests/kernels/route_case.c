@@ -76,6 +76,11 @@ void route_case_share(struct rig *rig, struct kern_route *op) {
     op->shared_weights = rig_put(rig, NULL, op->n_tokens * sizeof(float));
 }
 
+void route_case_scale(struct rig *rig, struct kern_route *op) {
+    uint64_t seed = op->n_experts;
+    op->expert_scales = hand_over(rig, random_floats(op->n_experts, 1, 0.2f, &seed), op->n_experts);
+}
+
 void route_case_use_sigmoid(struct rig *rig, struct kern_route *op,
                             struct kern_sigmoid_routing routing, enum scores scores) {
     uint64_t seed = op->n_experts;
@@ -140,6 +145,7 @@ static char *judge_weights(const struct kern_route *op, const struct true_scores
     for (uint32_t i = 0; i < op->n_choices; i++) total += exp(s->of[choices[i].expert] - most);
     for (uint32_t i = 0; i < op->n_choices; i++) {
         double wanted = exp(s->of[choices[i].expert] - most) / total;
+        if (op->expert_scales) wanted *= op->expert_scales[choices[i].expert];
         double tolerance = wanted * (2 * s->tolerance + 0x1p-15) + 0x1p-80;
         if (!(fabs(choices[i].weight - wanted) <= tolerance))
             return xasprintf("[%u] has a weight of %.7g, not %.7g +- %.2g", i, choices[i].weight,
@@ -241,6 +247,8 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
     host.router = rig_get(rig, op->router, op->n_experts * row_bytes);
     if (op->bias) host.bias = rig_get(rig, op->bias, op->n_experts * sizeof(float));
     if (op->rank_bias) host.rank_bias = rig_get(rig, op->rank_bias, op->n_experts * sizeof(float));
+    if (op->expert_scales)
+        host.expert_scales = rig_get(rig, op->expert_scales, op->n_experts * sizeof(float));
     host.choices = rig_get(rig, op->choices, choices_bytes);
 
     for (size_t t = 0; t < op->n_tokens; t++) {
@@ -256,6 +264,7 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
     passed &= is_copied("host_x", op->host_x, host.x, op->n_tokens * row_bytes);
     passed &= weighs_shared(rig, host);
     free(host.choices);
+    free((void *)host.expert_scales);
     free((void *)host.rank_bias);
     free((void *)host.bias);
     free((void *)host.router);
@@ -268,6 +277,7 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
 bool mix_passes(struct rig *rig, const struct kern_mix *op) {
     size_t n = op->n_embd, y_bytes = op->n_tokens * n * sizeof(float);
     float *before = rig_get(rig, op->y, y_bytes);
+    if (op->overwrites) memset(before, 0, y_bytes);
     RIG_DO(rig, mix, op);
     float *y = rig_get(rig, op->y, y_bytes);
     float *outputs = rig_get(rig, op->outputs, op->n_choices * y_bytes);

@@ -21,6 +21,9 @@ struct kern_route route_case_place(struct rig *rig, const struct mixture_shape *
 /* Gives it a shared expert to weigh. */
 void route_case_share(struct rig *rig, struct kern_route *op);
 
+/* Gives each expert a scale of its own. */
+void route_case_scale(struct rig *rig, struct kern_route *op);
+
 /* Makes it weigh by sigmoids. */
 void route_case_use_sigmoid(struct rig *rig, struct kern_route *op,
                             struct kern_sigmoid_routing routing, enum scores scores);

@@ -336,6 +336,43 @@ static void lists_of_cells(void **state) {
     suite_finish();
 }
 
+static const struct attention_spec wide_spans[] = {
+    {.spans = {{0, 1, 0}}},
+    {.spans = {{300, 1, 0}}},
+    {.spans = {{45, 21, 0}, {95, 2, 0}}},
+    {.spans = {{250, 6, 9}, {0, 3, 0}}},
+    {.spans = {{200, 9, 9}, {130, 12, 0}}, .window = 40},
+    {.spans = {{4200, 1, 0}}},
+    {.spans = {{20, 150, 0}}},
+};
+
+static void run_wide(struct rig *rig, struct attention_spec spec) {
+    foreach (spans, wide_spans) {
+        if (rig->is_quick && (spans->spans->depth > 1000 || spans->spans->n_tokens > 100)) continue;
+        memcpy(spec.spans, spans->spans, sizeof spec.spans);
+        spec.window = spans->window;
+        run(rig, &spec);
+    }
+}
+
+static void wide_heads(void **state) {
+    enum { GEMMA = WITH_SPLIT_ROPE | WITH_NORMS | WITH_NORMED_VALUES };
+    run_wide(*state, (struct attention_spec){2, 8, 512, .features = GEMMA});
+    run_wide(*state, (struct attention_spec){1, 3, 300, .n_unturned_pairs = 20});
+    run_wide(*state, (struct attention_spec){2, 2, 256, .features = GEMMA});
+    suite_finish();
+}
+
+static void latents(void **state) {
+    run_wide(*state, (struct attention_spec){1, 20, 576, 256, .features = WITH_LATENT});
+    run_wide(*state, (struct attention_spec){1, 3, 104, 48, .features = WITH_LATENT});
+    run(*state,
+        &(struct attention_spec){1, 128, 576, 256, .spans = {{70, 1, 0}}, .features = WITH_LATENT});
+    run(*state, &(struct attention_spec){1, 4, 576, 256, ATTEND_HUGE_ALL, .spans = {{70, 3, 0}},
+                                         .features = WITH_LATENT});
+    suite_finish();
+}
+
 static void move_on_host(const struct kern_kv *kv, void *cache, uint32_t from, uint32_t to) {
     uint8_t *bytes = cache;
     for (uint32_t layer = 0; layer < kv->n_layers; layer++)
@@ -384,10 +421,11 @@ static void run_moves(struct rig *rig, struct kern_kv kv, uint32_t n_moves) {
 
 static void kv_moves(void **state) {
     static const struct kern_kv caches[] = {
-        {NULL, 1, 1, 2, QUANT_F16, 0},   {NULL, 5, 3, 100, QUANT_F16, 0},
-        {NULL, 2, 8, 256, QUANT_F16, 0}, {NULL, 1, 1, 2, QUANT_Q8_0, 0},
-        {NULL, 5, 3, 80, QUANT_Q8_0, 0}, {NULL, 2, 8, 256, QUANT_Q8_0, 0},
-        {NULL, 3, 2, 256, QUANT_F16, 1}, {NULL, 3, 2, 64, QUANT_Q8_0, 1},
+        {NULL, 1, 1, 2, QUANT_F16, 0, 0},     {NULL, 5, 3, 100, QUANT_F16, 0, 0},
+        {NULL, 2, 8, 256, QUANT_F16, 0, 0},   {NULL, 1, 1, 2, QUANT_Q8_0, 0, 0},
+        {NULL, 5, 3, 80, QUANT_Q8_0, 0, 0},   {NULL, 2, 8, 256, QUANT_Q8_0, 0, 0},
+        {NULL, 3, 2, 256, QUANT_F16, 1, 0},   {NULL, 3, 2, 64, QUANT_Q8_0, 1, 0},
+        {NULL, 3, 1, 576, QUANT_F16, 0, 512}, {NULL, 2, 1, 104, QUANT_Q8_0, 0, 96},
     };
     static const uint32_t counts[] = {0, 1, 6, 300};
     foreach (kv, caches)
@@ -405,6 +443,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(scaled_queries),
         cmocka_unit_test(windows),
         cmocka_unit_test(lists_of_cells),
+        cmocka_unit_test(wide_heads),
+        cmocka_unit_test(latents),
         cmocka_unit_test(deep_contexts),
         cmocka_unit_test(beyond_halves),
         cmocka_unit_test(same_bits_elsewhere_and_again),

@@ -56,6 +56,17 @@ static void experts_of_each_type(void **state) {
     suite_finish();
 }
 
+static void experts_with_gelu(void **state) {
+    static const uint32_t batches[] = {1, 3, 40};
+    foreach (n_tokens, batches) {
+        struct mixture_spec spec =
+            spec_of(QUANT_Q8_0, (struct mixture_shape){*n_tokens, 160, 96, 4, 2}, *n_tokens);
+        spec.gating = KERN_GATING_GELU;
+        run(*state, &spec);
+    }
+    suite_finish();
+}
+
 static void experts_with_mixed_types_and_biases(void **state) {
     static const uint32_t batches[] = {1, 3, 35};
     struct rig *rig = *state;
@@ -362,6 +373,7 @@ static void run_route(struct rig *rig, const struct mixture_shape *s, enum score
     struct kern_route op = route_case_place(rig, s, scores, scores == SCORES_NEGATIVE || bits & 1);
     if (bits & 16) route_case_share(rig, &op);
     if (sigmoid) route_case_use_sigmoid(rig, &op, *sigmoid, scores);
+    if (!sigmoid && bits & 32) route_case_scale(rig, &op);
     size_t choices_bytes = sizeof *op.choices * s->n_tokens * s->n_choices;
     size_t x_bytes = sizeof *op.x * s->n_tokens * s->n_embd;
     RIG_DO(rig, route, &op);
@@ -446,7 +458,7 @@ static float *mix_from_both_sides(struct rig *rig, struct kern_mix op, const flo
     }
     op.choices = rig_put(rig, choices, n_rows * sizeof *choices);
     op.outputs = rig_put(rig, for_device, size);
-    op.y = rig_put(rig, rows + n_rows * n, y_bytes);
+    op.y = rig_put(rig, op.overwrites ? NULL : rows + n_rows * n, y_bytes);
     *passed &= mix_passes(rig, &op);
     *passed &= host_free(rig, for_device, size);
     *passed &= host_free(rig, for_host, size);
@@ -460,6 +472,7 @@ static void run_mix(struct rig *rig, const struct mixture_shape *s, uint64_t see
     for (size_t i = 0; i < count; i++) rows[i] = random_normal(&seed);
     struct kern_choice *choices = random_choices(s, ROUTING_EVEN, &seed);
     struct kern_mix op = {.n_tokens = s->n_tokens, .n_embd = s->n_embd, .n_choices = s->n_choices};
+    op.overwrites = seed % 3 == 0;
     if (seed & 1) { /* any numbers do */
         op.shared = rig_put(rig, rows, y_count * sizeof *rows);
         if (seed & 2) op.shared_weights = rig_put(rig, rows + y_count, s->n_tokens * sizeof *rows);
@@ -557,6 +570,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(route_of_real_sizes),
         cmocka_unit_test(mix_from_device_and_host),
         cmocka_unit_test(experts_of_each_type),
+        cmocka_unit_test(experts_with_gelu),
         cmocka_unit_test(experts_with_mixed_types_and_biases),
         cmocka_unit_test(experts_in_any_number_and_batch),
         cmocka_unit_test(experts_of_awkward_widths),
