@@ -2,7 +2,9 @@ include gpuworker/io/local.mk
 
 noinst_LIBRARIES += gpuworker/libworker.a
 gpuworker_libworker_a_SOURCES = \
+	gpuworker/arch/deepseek2.c \
 	gpuworker/arch/families.h \
+	gpuworker/arch/gemma4.c \
 	gpuworker/arch/glm4moe.c \
 	gpuworker/arch/gpt_oss.c \
 	gpuworker/arch/granite.c \
@@ -26,6 +28,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/blocks/head.c gpuworker/blocks/head.h \
 	gpuworker/blocks/hyper.c gpuworker/blocks/hyper.h \
 	gpuworker/blocks/indexer.c gpuworker/blocks/indexer.h \
+	gpuworker/blocks/latent.c gpuworker/blocks/latent.h \
 	gpuworker/blocks/moe.c gpuworker/blocks/moe.h \
 	gpuworker/blocks/mtp.c gpuworker/blocks/mtp.h \
 	gpuworker/blocks/ngram.c gpuworker/blocks/ngram.h \

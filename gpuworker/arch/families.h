@@ -15,6 +15,8 @@ void build_qwen3(struct builder *b);
 void build_qwen3moe(struct builder *b);
 void build_gpt_oss(struct builder *b);
 void build_granite(struct builder *b);
+void build_gemma4(struct builder *b);
+void build_deepseek2(struct builder *b);
 void build_glm4moe(struct builder *b);
 void build_minimax_m2(struct builder *b);
 void build_mistral3(struct builder *b);

@@ -12,12 +12,8 @@ static void check_rope_sections(struct builder *b) {
 }
 
 void build_glm4moe(struct builder *b) {
-    struct ffn_shape ffn = ffn_read(b, FFN_SIGMOID_EXPERTS);
-    ffn_read_leading_dense(b, &ffn);
+    struct ffn_shape ffn = ffn_read_deepseek(b);
     ffn.norm_role = "post_attention_norm.weight";
-    ffn.is_shared_ungated = true;
-    ffn.shared_width =
-        ffn.expert_width * key_count(b, "expert_shared_count", KERN_MAX_COLS / ffn.expert_width, 0);
 
     struct attention_shape attention = attention_read(b, ROPE_SPLIT);
     attention.qkv_biases = attention.head_norms = TENSOR_OPTIONAL;

@@ -18,6 +18,7 @@ static const struct family {
     {"granite", build_granite},     {"granitemoe", build_granite},
     {"glm4moe", build_glm4moe},     {"minimax-m2", build_minimax_m2},
     {"mistral3", build_mistral3},   {"qwen4exp", build_qwen4exp},
+    {"gemma4", build_gemma4},       {"deepseek2", build_deepseek2},
 };
 
 static int read_name(const struct gguf *meta, struct gguf_str *name, struct err *err) {

@@ -13,11 +13,28 @@ struct attention_shape {
     bool is_gated;          /* each query is followed by a gate for its head's output */
     enum presence qkv_biases, output_bias, head_norms, sinks;
     bool norms_across_heads; /* one norm of all queries, and one of all keys */
+    bool norms_values;    /* as in kern_attention; without attn_v, the values are then the keys */
+    bool has_post_norm;   /* of the block's output */
+    struct latent_shape { /* all 0, but for latent.h */
+        uint32_t size, query_rank; /* the latter is 0 if queries come straight from the residual */
+        uint32_t key_size, value_size; /* of a head, as the model was trained */
+    } latent;
 };
 
 /* The heads that the metadata gives, with nothing added. It also reads the model's RoPE. */
 struct attention_shape attention_read(struct builder *b, enum rope_pairing pairing);
 
+/* Likewise for one kind of layer in a model that has several, and without RoPE. A key's name ends
+ * with `suffix`. */
+struct attention_shape attention_read_heads(struct builder *b, uint32_t n_kv_heads,
+                                            const char *suffix);
+
 void add_attention(struct builder *b, uint32_t layer, const struct attention_shape *shape);
+
+/* For latent.c: a shape's part in block_ops, and the operation with no inputs or outputs yet. */
+void attention_raise_limits(const struct attention_shape *shape, struct kern_limits *limits);
+uint32_t attention_add_state(const struct attention_shape *shape, struct state_layout *layout);
+struct kern_attention attention_in(const struct attention_shape *shape, const struct forward *f,
+                                   uint32_t slot);
 
 #endif

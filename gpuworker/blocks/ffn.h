@@ -1,4 +1,4 @@
-/* The feed-forward block, down * (silu(gate * x) * (up * x)): either one for all tokens, or a few
+/* The feed-forward block, down * gating(gate * x, up * x): either one for all tokens, or a few
  * of many experts that a router chooses, perhaps with a shared one beside them. */
 #ifndef NTX_GPUWORKER_BLOCKS_FFN_H
 #define NTX_GPUWORKER_BLOCKS_FFN_H
@@ -14,9 +14,12 @@ enum ffn_kinds {
 struct ffn_shape {
     uint32_t width, expert_width; /* of the dense block, and of one expert */
     const char *norm_role;
+    enum kern_gating gating;
+    /* As in Gemma 4: the result is normed, and a scale ends the layer. Experts then have a dense
+     * block beside them, and each of the two and the router has norms of its own. */
+    bool has_post_norms;
 
     /* For experts only. */
-    enum kern_gating gating;
     enum presence biases;
     bool has_sigmoid_routing;
     struct kern_sigmoid_routing sigmoid;
@@ -27,8 +30,15 @@ struct ffn_shape {
 /* The widths that the metadata gives, with nothing added. `kinds` are those that the family has. */
 struct ffn_shape ffn_read(struct builder *b, unsigned kinds);
 
-/* Lets a mixture begin with dense layers, if the metadata has any. */
-void ffn_read_leading_dense(struct builder *b, struct ffn_shape *shape);
+/* DeepSeek V3's form: a few dense layers, and then sigmoid experts with shared ones beside them. */
+struct ffn_shape ffn_read_deepseek(struct builder *b);
+
+/* What a block with has_post_norms ends with, as forward_add_normed takes it; or NULLs. */
+struct ffn_ending {
+    const struct vector *norm, *scale;
+};
+
+struct ffn_ending ffn_take_ending(struct builder *b, const struct ffn_shape *shape);
 
 void add_ffn(struct builder *b, uint32_t layer, const struct ffn_shape *shape);
 

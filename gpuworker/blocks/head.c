@@ -12,6 +12,8 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
     op.y[0] = (float *)(f->memory + f->ws->logits_at);
     op.biases[0] = forward_vector(f, head->bias);
     forward_matmul(f, block->first_unit, op);
+    struct kern_softcap cap = {op.y[0], f->n_tokens * f->program->model->n_vocab, head->logit_cap};
+    if (cap.cap > 0) schedule_softcap(f->schedule, cap);
 }
 
 struct head_block *add_head(struct builder *b, uint32_t layer) {

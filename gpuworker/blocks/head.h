@@ -9,6 +9,7 @@ struct head_block {
     struct block base; /* its one unit is the output matrix */
     struct vector *norm;
     const struct vector *bias;
+    float logit_cap; /* as in kern_softcap, or 0 */
 };
 
 /* Of a stack's head, which hyper-connections may wrap. */

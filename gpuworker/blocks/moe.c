@@ -1,6 +1,7 @@
 #include "gpuworker/blocks/moe.h"
 
 #include <errno.h>
+#include <math.h>
 #include <string.h>
 
 #include "gpuworker/model/keys.h"
@@ -15,6 +16,11 @@ struct moe_block {
 
     uint32_t shared_gate_up, shared_down; /* units */
     const struct vector *shared_router;   /* NULL without a shared expert that has a gate */
+
+    /* The first two are `norm`, and the others NULL, unless the shape has post norms. */
+    const struct vector *router_norm, *shared_norm;
+    const struct vector *expert_scales, *post_norm, *shared_post_norm;
+    struct ffn_ending ending;
 };
 
 enum { CHOICE_FLOATS = sizeof(struct kern_choice) / sizeof(float) };
@@ -31,7 +37,8 @@ static size_t measure(const struct block *block, struct kern_limits *limits) {
     limits->n_embd = model->n_embd;
     limits->n_expert_ffn = (uint32_t)max_u64(limits->n_expert_ffn, moe->shape.expert_width);
     size_t n_shared = moe->shape.shared_width ? 1 + moe->shape.shared_width + model->n_embd : 0;
-    return (size_t)model->n_choices * (model->n_embd + CHOICE_FLOATS) + n_shared;
+    return (size_t)model->n_choices * (model->n_embd + CHOICE_FLOATS) + n_shared +
+           (moe->post_norm ? model->n_embd : 0);
 }
 
 /* All but the choices. */
@@ -57,14 +64,29 @@ static struct kern_experts experts_in(const struct moe_block *moe, struct forwar
     return op;
 }
 
-static const float *shared_expert(const struct moe_block *moe, struct forward *f) {
-    struct kern_matmul first = forward_from_residual(f, moe->norm);
+static float *shared_expert(const struct moe_block *moe, struct forward *f) {
+    struct kern_matmul first = forward_from_residual(f, moe->shared_norm);
     first.epilogue = KERN_SWIGLU;
+    first.gating = moe->shape.gating;
     first.y[0] = forward_take(f, moe->shape.shared_width);
     struct kern_matmul second = {.x = first.y[0], .y = {forward_take(f, moe->model->n_embd)}};
     forward_matmul(f, moe->shared_gate_up, first);
     forward_matmul(f, moe->shared_down, second);
     return second.y[0];
+}
+
+/* The shared expert and the others' sum are normed apart, and then together. */
+static void mix_with_post_norms(const struct moe_block *moe, struct forward *f, struct mixture m) {
+    float *sum = shared_expert(moe, f);
+    schedule_norm(f->schedule, m.layer, forward_norm(f, sum, moe->shared_post_norm, sum));
+    m.y = forward_take(f, moe->model->n_embd);
+    m.overwrites = true;
+    schedule_mix(f->schedule, &m);
+
+    struct kern_norm routed = forward_norm(f, m.y, moe->post_norm, sum);
+    routed.adds = true;
+    schedule_norm(f->schedule, m.layer, routed);
+    forward_add_normed(f, m.layer, sum, moe->ending.norm, moe->ending.scale);
 }
 
 static void emit(const struct block *block, struct forward *f, uint32_t slot) {
@@ -78,7 +100,7 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
         .n_experts = op->n_experts,
         .n_choices = op->n_choices,
         .x = op->x,
-        .norm = op->norm,
+        .norm = forward_vector(f, moe->router_norm),
         .norm_eps = op->norm_eps,
         .router = forward_vector(f, moe->router),
         .bias = forward_vector(f, moe->router_bias),
@@ -88,6 +110,7 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
         .shared_weights = moe->shared_router ? forward_take(f, 1) : NULL,
         .rank_bias = forward_vector(f, moe->rank_bias),
         .sigmoid = moe->shape.sigmoid,
+        .expert_scales = forward_vector(f, moe->expert_scales),
     };
     m.experts.choices = m.route.choices;
     m.y = forward_output(f);
@@ -99,6 +122,10 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
 
     /* The shared expert keeps the device busy while the host sees to the misses. */
     schedule_route(f->schedule, &m);
+    if (moe->post_norm) {
+        mix_with_post_norms(moe, f, m);
+        return;
+    }
     if (moe->shape.shared_width) m.shared = shared_expert(moe, f);
     schedule_mix(f->schedule, &m);
 }
@@ -217,13 +244,33 @@ static void take_shared_expert(struct builder *b, struct moe_block *moe) {
                    b->layer, b->architecture);
     if (width == 0) return;
 
+    static const char *const all_roles[][KERN_EXPERT_MATRICES] = {
+        {"ffn_gate_shexp.weight", "ffn_up_shexp.weight", "ffn_down_shexp.weight"},
+        {"ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"}};
+    const char *const *roles = all_roles[moe->shape.has_post_norms];
     struct unit first = {.product = TRACE_GATE_UP, .n_tensors = 2};
-    first.tensors[0] = build_take(b, "ffn_gate_shexp.weight", n_embd, width);
-    first.tensors[1] = build_take(b, "ffn_up_shexp.weight", n_embd, width);
+    first.tensors[0] = build_take(b, roles[KERN_GATE], n_embd, width);
+    first.tensors[1] = build_take(b, roles[KERN_UP], n_embd, width);
     moe->shared_gate_up = build_unit(b, first);
-    moe->shared_down = build_product(b, TRACE_DOWN, "ffn_down_shexp.weight", width, n_embd);
+    moe->shared_down = build_product(b, TRACE_DOWN, roles[KERN_DOWN], width, n_embd);
     if (!moe->shape.is_shared_ungated)
         moe->shared_router = build_vector(b, "ffn_gate_inp_shexp.weight", n_embd, 1);
+}
+
+static void take_norms(struct builder *b, struct moe_block *moe) {
+    uint32_t n_embd = b->model->n_embd;
+    struct vector *norm = build_input_norm(b, moe->shape.norm_role);
+    moe->router_norm = moe->shared_norm = norm;
+    if (moe->shape.has_post_norms) {
+        struct vector *router_norm = build_vector(b, "ffn_gate_inp.scale", n_embd, 1);
+        router_norm->scale = 1 / sqrtf((float)n_embd);
+        moe->router_norm = router_norm;
+        norm = build_vector(b, "pre_ffw_norm_2.weight", n_embd, 1);
+        moe->shared_post_norm = build_vector(b, "post_ffw_norm_1.weight", n_embd, 1);
+        moe->post_norm = build_vector(b, "post_ffw_norm_2.weight", n_embd, 1);
+    }
+    moe->norm = build_for_cpu(b, norm);
+    moe->ending = ffn_take_ending(b, &moe->shape);
 }
 
 void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
@@ -234,7 +281,7 @@ void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
     struct moe_block *moe = build_block(b, &ops, sizeof *moe, layer);
     const struct model *m = moe->model = b->model;
     moe->shape = *shape;
-    moe->norm = build_for_cpu(b, build_input_norm(b, shape->norm_role));
+    take_norms(b, moe);
     moe->router = build_vector(b, "ffn_gate_inp.weight", m->n_embd, m->n_experts);
     moe->router_bias = build_vector_if(b, shape->biases, "ffn_gate_inp.bias", m->n_experts, 1);
     if (shape->has_sigmoid_routing)
@@ -244,5 +291,8 @@ void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
         moe->biases[i] = build_for_cpu(
             b, build_vector_if(b, shape->biases, bias_roles[i],
                                i == KERN_DOWN ? m->n_embd : shape->expert_width, m->n_experts));
+    if (shape->has_post_norms)
+        moe->expert_scales =
+            build_vector_if(b, TENSOR_OPTIONAL, "ffn_down_exps.scale", m->n_experts, 1);
     take_shared_expert(b, moe);
 }

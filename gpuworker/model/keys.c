@@ -108,6 +108,14 @@ bool key_list(struct builder *b, const char *key, uint32_t *values, uint32_t cou
     return true;
 }
 
+void key_each_layer(struct builder *b, const char *key, uint32_t *values) {
+    struct key_numbers numbers;
+    if (find_numbers(b, key, &numbers))
+        key_list(b, key, values, b->model->n_layers);
+    else
+        build_fail(b, EINVAL, "%s must list a value for each layer", name_of(b, key).text);
+}
+
 void key_wide_list(struct builder *b, const char *key, uint64_t *values, uint32_t count) {
     struct key_name name = name_of(b, key);
     struct gguf_array array = {0};

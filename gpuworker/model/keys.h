@@ -19,6 +19,9 @@ float key_real(struct builder *b, const char *key, float otherwise);
 /* Exactly `count` numbers or truth values. Returns false if the key is absent. */
 bool key_list(struct builder *b, const char *key, uint32_t *values, uint32_t count);
 
+/* A list with a value for each layer, which must be there. A single number will not do. */
+void key_each_layer(struct builder *b, const char *key, uint32_t *values);
+
 /* The first `count` of a list of 64-bit numbers, which must be there. */
 void key_wide_list(struct builder *b, const char *key, uint64_t *values, uint32_t count);
 

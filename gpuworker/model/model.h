@@ -62,6 +62,7 @@ struct model {
     uint32_t n_streams; /* of the residual, each n_embd wide */
     float norm_eps, embedding_scale;
     struct rope rope;
+    struct rope window_rope; /* if the layers with a window have their own, or all zeros */
     struct ngram_table ngrams;
     bool is_tied; /* the output matrix is the embedding table */
 
@@ -86,6 +87,11 @@ struct model {
 
 static inline uint32_t model_n_all_experts(const struct model *model) {
     return (model->n_expert_rows - model->n_leading_dense) * model->n_experts;
+}
+
+static inline const struct rope *model_rope(const struct model *model, enum state_kind kind) {
+    return kind == STATE_WINDOWED && model->window_rope.n_pairs ? &model->window_rope
+                                                                : &model->rope;
 }
 
 void model_free(struct model *model);

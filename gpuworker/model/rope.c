@@ -33,13 +33,27 @@ static void read_scaling(struct builder *b, struct rope *rope) {
     if (rope->scale > 1) rope->magnitude *= 1 + 0.1F * logf(rope->scale); /* its temperature */
 }
 
+static struct rope read_unscaled(struct builder *b, const char *size_key, const char *base_key,
+                                 uint32_t head_size, enum rope_pairing pairing) {
+    uint32_t n_dims = key_count(b, size_key, head_size, head_size);
+    float base = key_real(b, base_key, 10000);
+    if (n_dims % 2) build_fail(b, EINVAL, "%s.%s is odd", b->architecture, size_key);
+    if (base == 0) build_fail(b, EINVAL, "%s.%s is 0", b->architecture, base_key);
+    return (struct rope){n_dims / 2, pairing, base, .scale = 1, .magnitude = 1};
+}
+
 void rope_read(struct builder *b, uint32_t head_size, enum rope_pairing pairing) {
-    struct rope *rope = &b->model->rope;
-    uint32_t n_dims = key_count(b, "rope.dimension_count", head_size, head_size);
-    *rope = (struct rope){n_dims / 2, pairing, .base = key_real(b, "rope.freq_base", 10000)};
-    if (n_dims % 2) build_fail(b, EINVAL, "%s.rope.dimension_count is odd", b->architecture);
-    if (rope->base == 0) build_fail(b, EINVAL, "%s.rope.freq_base is 0", b->architecture);
-    read_scaling(b, rope);
+    b->model->rope = read_unscaled(b, "rope.dimension_count", "rope.freq_base", head_size, pairing);
+    read_scaling(b, &b->model->rope);
+}
+
+void rope_read_window(struct builder *b, uint32_t head_size) {
+    struct model *m = b->model;
+    m->window_rope = read_unscaled(b, "rope.dimension_count_swa", "rope.freq_base_swa", head_size,
+                                   m->rope.pairing);
+    if (m->rope.magnitude != 1)
+        key_refuse(b, m->rope.yarn_ctx_size ? "rope.scaling.type" : "rope.scaling.attn_factor",
+                   "a temperature beside a second RoPE");
 }
 
 void rope_take_divisors(struct builder *b) {
@@ -60,6 +74,16 @@ void rope_read_yarn_keys(struct builder *b) {
     /* A multiplier of 1 takes YaRN's own temperature back. */
     float multiplier = key_real(b, "rope.scaling.yarn_log_multiplier", 0);
     if (rope->scale > 1) rope->magnitude /= 1 + 0.1F * multiplier * logf(rope->scale);
+}
+
+float rope_move_temperature(struct builder *b) {
+    struct rope *rope = &b->model->rope;
+    if (rope->scale < 1 || (rope->scale > 1 && !rope->yarn_ctx_size))
+        key_refuse(b, "rope.scaling.factor", "scaling RoPE other than with YaRN");
+    float multiplier = key_real(b, "rope.scaling.yarn_log_multiplier", 0); /* has the 0.1 in it */
+    if (multiplier != 0) rope->magnitude /= 1 + 0.1F * logf(rope->scale);
+    float of_each = rope->magnitude * (1 + multiplier * logf(rope->scale));
+    return of_each * of_each;
 }
 
 void rope_read_temperature(struct builder *b) {

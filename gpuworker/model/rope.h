@@ -27,9 +27,16 @@ struct rope {
 void rope_read(struct builder *b, uint32_t head_size, enum rope_pairing pairing);
 void rope_take_divisors(struct builder *b);
 
+/* Gives the layers with a window a RoPE of their own, which nothing scales. */
+void rope_read_window(struct builder *b, uint32_t head_size);
+
 /* For families in which llama.cpp heeds these: YaRN's own keys, and the queries' temperature. */
 void rope_read_yarn_keys(struct builder *b);
 void rope_read_temperature(struct builder *b);
+
+/* DeepSeek applies YaRN's temperature to whole heads, and not just to the part that turns. Returns
+ * the factor of the scores. */
+float rope_move_temperature(struct builder *b);
 
 /* Attention flattens as it spreads over more tokens. To make up for that, queries are multiplied by
  * 1 + query_growth * ln(1 + floor(position / query_step)). */

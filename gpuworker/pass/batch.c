@@ -24,7 +24,10 @@ static void lay_out(struct batch *batch, const struct program *program) {
     batch->tables_at = 0;
     take(batch, n_tokens, sizeof(float) * model_n_residual(program->model));
     size_t rope_bytes = sizeof(float) * 2 * program->model->rope.n_pairs;
-    batch->rope_at = take(batch, n_tokens, rope_bytes);
+    size_t window_rope_bytes = sizeof(float) * 2 * program->model->window_rope.n_pairs;
+    batch->rope_at[STATE_PAGED] = take(batch, n_tokens, rope_bytes);
+    batch->rope_at[STATE_WINDOWED] =
+        window_rope_bytes ? take(batch, n_tokens, window_rope_bytes) : batch->rope_at[STATE_PAGED];
     batch->block_rope_at = take(batch, state->kv[STATE_PAGED].has_index ? n_tokens : 0, rope_bytes);
     batch->ngrams_at =
         take(batch, state->n_ngram_rows ? n_tokens : 0, sizeof(float) * program->model->n_embd);
@@ -65,8 +68,9 @@ bool batch_keeps_hidden(const struct program *program, const struct batch_part *
 }
 
 /* In double precision, since a float angle is coarse at far positions. */
-static void write_rope(float *out, const struct rope *rope, const double *turns,
+static void write_rope(uint8_t *table, size_t token, const struct rope *rope, const double *turns,
                        uint32_t position) {
+    float *out = (float *)table + 2 * token * rope->n_pairs;
     for (uint32_t i = 0; i < rope->n_pairs; i++) {
         *out++ = (float)(rope->magnitude * cos(turns[i] * position));
         *out++ = (float)(rope->magnitude * sin(turns[i] * position));
@@ -196,32 +200,34 @@ static void write_parents(struct batch *batch, size_t n_hidden, enum work_role r
     }
 }
 
-void batch_describe(struct batch *batch, const struct program *program, const double *rope_turns,
-                    int32_t *tokens) {
+void batch_describe(struct batch *batch, const struct program *program,
+                    const struct rope_turns *turns, int32_t *tokens) {
     const struct state_layout *state = &program->state;
     for (uint32_t i = 0; i < batch->n_parts; i++) batch->n_tokens += batch->parts[i].n_nodes;
     lay_out(batch, program);
 
-    const struct rope *rope = &program->model->rope;
-    size_t rope_offset = 0;
+    const struct model *model = program->model;
+    size_t token = 0;
     uint32_t *first_slots = (uint32_t *)(batch->input + batch->first_slots_at);
     for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
          part++) {
         const struct sequence *seq = part->seq;
         for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + part->n_nodes; node++) {
-            *tokens++ = seq->tokens[seq->n_committed + node];
+            tokens[token] = seq->tokens[seq->n_committed + node];
             uint32_t position = seq->n_committed + seq->nodes[node].depth;
-            write_rope((float *)(batch->input + batch->rope_at) + rope_offset, rope, rope_turns,
-                       position);
+            write_rope(batch->input + batch->rope_at[STATE_PAGED], token, &model->rope,
+                       turns->of[STATE_PAGED], position);
+            write_rope(batch->input + batch->rope_at[STATE_WINDOWED], token, &model->window_rope,
+                       turns->of[STATE_WINDOWED], position);
             if (state->kv[STATE_PAGED].has_index && (position + 1) % KERN_INDEX_BLOCK == 0)
-                write_rope((float *)(batch->input + batch->block_rope_at) + rope_offset, rope,
-                           rope_turns, position + 1 - KERN_INDEX_BLOCK);
-            rope_offset += (size_t)2 * rope->n_pairs;
-            if (state->window_size) *first_slots++ = first_slot(seq, node, state->window_size);
+                write_rope(batch->input + batch->block_rope_at, token, &model->rope,
+                           turns->of[STATE_PAGED], position + 1 - KERN_INDEX_BLOCK);
+            if (state->window_size) first_slots[token] = first_slot(seq, node, state->window_size);
+            token++;
         }
     }
     write_spans(batch, state);
-    if (program->model->rope.query_growth > 0) write_query_scales(batch, &program->model->rope);
+    if (model->rope.query_growth > 0) write_query_scales(batch, &model->rope);
     for (int role = 0; state->n_hidden && role < WORK_N_ROLES; role++)
         write_parents(batch, state->n_hidden, role);
 }

@@ -17,8 +17,9 @@ struct batch {
     uint32_t n_parts, n_tokens;
 
     /* All that the device is told goes in one upload: x at offset 0, and then these. */
-    uint8_t *input; /* the host's copy */
-    size_t rope_at, first_slots_at, parents_at;
+    uint8_t *input;                   /* the host's copy */
+    size_t rope_at[STATE_N_KV_KINDS]; /* the same, unless the windows have their own */
+    size_t first_slots_at, parents_at;
     size_t block_rope_at, ngrams_at; /* an indexer's second table, and the n-grams' embeddings */
     size_t spans_at[STATE_GUESSES];  /* struct kern_span, or struct kern_delta_span */
     size_t query_scales_at, tables_at, size_bytes;
@@ -45,10 +46,14 @@ bool batch_keeps_hidden(const struct program *program, const struct batch_part *
 /* The most that an upload can take, if no sequence is longer than `ctx_size`. */
 size_t batch_max_bytes(const struct program *program, uint32_t n_tokens, uint32_t ctx_size);
 
+/* Each pair's angle for one position, by the kind of cache. */
+struct rope_turns {
+    double of[STATE_N_KV_KINDS][KERN_MAX_HEAD_SIZE / 2];
+};
+
 /* Given `parts`, `n_parts`, `input` and `earlier`, it fills in the rest, writes all of the upload
- * but x and the n-grams, and puts the tokens into `tokens`. `rope_turns` is each pair's angle for
- * one position. */
-void batch_describe(struct batch *batch, const struct program *program, const double *rope_turns,
-                    int32_t *tokens);
+ * but x and the n-grams, and puts the tokens into `tokens`. */
+void batch_describe(struct batch *batch, const struct program *program,
+                    const struct rope_turns *turns, int32_t *tokens);
 
 #endif

@@ -344,9 +344,15 @@ int dispatch_route(struct dispatch *d, const struct mixture *m, struct err *err)
 
 int dispatch_mix(struct dispatch *d, const struct mixture *m, struct err *err) {
     const struct kern_experts *op = &m->experts;
-    d->mix = (struct kern_mix){
-        op->n_tokens, op->n_embd, op->n_choices,       op->choices,
-        op->outputs,  .y = m->y,  .shared = m->shared, .shared_weights = m->route.shared_weights};
+    d->mix = (struct kern_mix){op->n_tokens,
+                               op->n_embd,
+                               op->n_choices,
+                               op->choices,
+                               op->outputs,
+                               .y = m->y,
+                               .shared = m->shared,
+                               .shared_weights = m->route.shared_weights,
+                               .overwrites = m->overwrites};
     if ((!d->x->is_whole && run_misses(d, m, err) < 0) || mark(d, TRACE_MIX, m->layer, 0, err) < 0)
         return -1;
     return d->device->ops->mix(d->device, &d->mix, err);

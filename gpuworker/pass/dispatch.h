@@ -20,6 +20,7 @@ struct mixture {
     struct kern_experts experts;
     const float *shared; /* a shared expert's rows, or NULL */
     float *y;
+    bool overwrites; /* as in kern_mix */
 
     /* If the CPU may take misses: the same in its own workspace, and the x of that. */
     struct kern_experts on_cpu;

@@ -31,6 +31,31 @@ struct kern_matmul forward_into_residual(const struct forward *f, const float *x
     return (struct kern_matmul){.x = x, .epilogue = KERN_ADD, .y = {forward_output(f)}};
 }
 
+struct kern_norm forward_norm(const struct forward *f, const float *x, const struct vector *gain,
+                              float *y) {
+    return (struct kern_norm){.n_rows = f->n_tokens,
+                              .n_cols = gain->tensor.n_cols,
+                              .x = x,
+                              .gain = forward_vector(f, gain),
+                              .norm_eps = f->program->model->norm_eps,
+                              .y = y,
+                              .y_stride = gain->tensor.n_cols};
+}
+
+struct kern_matmul forward_block_result(struct forward *f, const float *x,
+                                        const struct vector *post_norm) {
+    if (!post_norm) return forward_into_residual(f, x);
+    return (struct kern_matmul){.x = x, .y = {forward_take(f, post_norm->tensor.n_cols)}};
+}
+
+void forward_add_normed(const struct forward *f, uint32_t layer, const float *x,
+                        const struct vector *gain, const struct vector *scale) {
+    struct kern_norm op = forward_norm(f, x, gain, forward_output(f));
+    op.adds = true;
+    op.scale = forward_vector(f, scale);
+    schedule_norm(f->schedule, layer, op);
+}
+
 void forward_matmul(const struct forward *f, uint32_t unit, struct kern_matmul op) {
     op.n_tokens = f->n_tokens;
     op.scratch = forward_scratch(f);

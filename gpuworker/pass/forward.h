@@ -60,6 +60,18 @@ struct kern_frames forward_recurrent_frames(const struct forward *f, enum state_
 struct kern_matmul forward_from_residual(const struct forward *f, const struct vector *norm);
 struct kern_matmul forward_into_residual(const struct forward *f, const float *x);
 
+/* Each token's row of `x` normed into `y`. They have the width of the gain. */
+struct kern_norm forward_norm(const struct forward *f, const float *x, const struct vector *gain,
+                              float *y);
+
+/* A block's last product: into the residual, or if it has a `post_norm`, into room of its own. */
+struct kern_matmul forward_block_result(struct forward *f, const float *x,
+                                        const struct vector *post_norm);
+
+/* Appends residual = (residual + RMSNorm(x)) * scale, in which `scale` may be NULL. */
+void forward_add_normed(const struct forward *f, uint32_t layer, const float *x,
+                        const struct vector *gain, const struct vector *scale);
+
 /* Appends `op` with the unit's matrices; with just the last ones if it has an n_matrices. */
 void forward_matmul(const struct forward *f, uint32_t unit, struct kern_matmul op);
 

@@ -22,7 +22,7 @@ struct pass {
     uint8_t *input;                  /* the host's side of the workspace's */
     float *earlier, *mtp_embeddings; /* see struct batch */
     int32_t *tokens;
-    double rope_turns[KERN_MAX_HEAD_SIZE / 2];
+    struct rope_turns rope_turns;
 };
 
 static size_t row_bytes(const struct pass *p) {
@@ -49,16 +49,17 @@ static struct forward forward_of(const struct pass *p, const struct sequence *se
                             .share = p->setup.share};
 }
 
-static int load_rope(struct pass *p, struct err *err) {
-    const struct rope *rope = &p->setup.program->model->rope;
-    float divisors[ARRAY_SIZE(p->rope_turns)];
+static int load_rope(struct pass *p, enum state_kind kind, struct err *err) {
+    const struct rope *rope = model_rope(p->setup.program->model, kind);
+    double *turns = p->rope_turns.of[kind];
+    float divisors[ARRAY_SIZE(p->rope_turns.of[kind])];
     for (uint32_t i = 0; i < rope->n_pairs; i++) divisors[i] = 1;
     if (rope->divisors.n_cols &&
         weights_decode(p->setup.weights, &rope->divisors, 1, divisors, err) < 0)
         return -1;
     for (uint32_t i = 0; i < rope->n_pairs; i++) {
-        p->rope_turns[i] = rope_turn(rope, i) / divisors[i];
-        if (!isfinite(p->rope_turns[i]))
+        turns[i] = rope_turn(rope, i) / divisors[i];
+        if (!isfinite(turns[i]))
             return err_set(err, EINVAL, "rope_freqs.weight holds %g, which makes no sense",
                            divisors[i]);
     }
@@ -89,7 +90,8 @@ struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
     p->tokens = xcalloc(setup->ws->n_tokens, sizeof *p->tokens);
     if (setup->program->state.n_ngram_rows)
         p->ngrams = ngram_rows_new(&setup->program->model->ngrams, setup->ws->n_tokens);
-    if (take_memory(p, err) == 0 && load_rope(p, err) == 0) {
+    if (take_memory(p, err) == 0 && load_rope(p, STATE_PAGED, err) == 0 &&
+        load_rope(p, STATE_WINDOWED, err) == 0) {
         struct forward f = forward_of(p, NULL);
         if (vectors_load(&f, p->backend, err) == 0) return p;
     }
@@ -138,7 +140,7 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
     batch->input = p->input;
     batch->earlier = p->earlier;
     batch->mtp_embeddings = p->mtp_embeddings;
-    batch_describe(batch, f->program, p->rope_turns, p->tokens);
+    batch_describe(batch, f->program, &p->rope_turns, p->tokens);
     f->batch = batch;
     f->n_tokens = batch->n_tokens;
 

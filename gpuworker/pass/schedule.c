@@ -10,6 +10,7 @@ struct step {
         STEP_MATMUL,
         STEP_ATTENTION,
         STEP_NORM,
+        STEP_SOFTCAP,
         STEP_DELTA_NET,
         STEP_DELTA_COMMIT,
         STEP_HYPER,
@@ -29,6 +30,7 @@ struct step {
         struct kern_matmul matmul;
         struct kern_attention attention;
         struct kern_norm norm;
+        struct kern_softcap softcap;
         struct kern_delta_net delta_net;
         struct kern_delta_commit delta_commit;
         struct kern_hyper hyper;
@@ -117,6 +119,10 @@ void schedule_norm(struct schedule *s, uint32_t layer, struct kern_norm op) {
     append(s, STEP_NORM, TRACE_NORM, layer)->norm = op;
 }
 
+void schedule_softcap(struct schedule *s, struct kern_softcap op) {
+    append(s, STEP_SOFTCAP, TRACE_OUTPUT, 0)->softcap = op;
+}
+
 void schedule_delta_net(struct schedule *s, uint32_t layer, struct kern_delta_net op) {
     append(s, STEP_DELTA_NET, TRACE_DELTA_NET, layer)->delta_net = op;
 }
@@ -182,6 +188,7 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     case STEP_MATMUL: return b->ops->matmul(b, &step->matmul, err);
     case STEP_ATTENTION: return b->ops->attention(b, &step->attention, err);
     case STEP_NORM: return b->ops->norm(b, &step->norm, err);
+    case STEP_SOFTCAP: return b->ops->softcap(b, &step->softcap, err);
     case STEP_DELTA_NET: return b->ops->delta_net(b, &step->delta_net, err);
     case STEP_DELTA_COMMIT: return b->ops->delta_commit(b, &step->delta_commit, err);
     case STEP_HYPER: return b->ops->hyper(b, &step->hyper, err);

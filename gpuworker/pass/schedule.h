@@ -22,6 +22,7 @@ void schedule_matmul(struct schedule *schedule, struct backend *cpu, const struc
                      struct kern_matmul op);
 void schedule_attention(struct schedule *schedule, uint32_t layer, struct kern_attention op);
 void schedule_norm(struct schedule *schedule, uint32_t layer, struct kern_norm op);
+void schedule_softcap(struct schedule *schedule, struct kern_softcap op);
 void schedule_delta_net(struct schedule *schedule, uint32_t layer, struct kern_delta_net op);
 void schedule_delta_commit(struct schedule *schedule, uint32_t layer, struct kern_delta_commit op);
 void schedule_hyper(struct schedule *schedule, uint32_t layer, struct kern_hyper op);

@@ -51,11 +51,24 @@ struct workspace workspace_lay_out_share(const struct program *program, uint32_t
     return ws;
 }
 
+/* A window keeps all the tokens of a pass until that ends. In Gemma 4 31B, 2,048 of them would take
+ * twice what the window itself does, and 512 still keep the tensor cores busy. */
+static uint32_t most_pass_tokens(const struct program *program, const struct backend_ops *ops) {
+    enum { LEAST_TOKENS = 512 };
+    const uint64_t most_bytes = 512 * MIB,
+                   page_bytes = state_page_bytes(&program->state, STATE_WINDOWED);
+    uint32_t n_tokens = ops->batch_tokens;
+    while (n_tokens > LEAST_TOKENS && state_pages_for(n_tokens) * page_bytes > most_bytes)
+        n_tokens /= 2;
+    return n_tokens;
+}
+
 struct workspace workspace_lay_out(const struct program *program, uint32_t n_tokens,
                                    uint32_t ctx_size, const struct backend_ops *ops) {
     const struct model *model = program->model;
-    struct workspace ws = {.n_tokens = (uint32_t)max_u64(min_u64(n_tokens, ops->batch_tokens),
-                                                         WORKSPACE_LEAST_TOKENS)};
+    struct workspace ws = {.n_tokens =
+                               (uint32_t)max_u64(min_u64(n_tokens, most_pass_tokens(program, ops)),
+                                                 WORKSPACE_LEAST_TOKENS)};
     ws.input_bytes = batch_max_bytes(program, ws.n_tokens, ctx_size);
     ws.input_at = take(&ws, ws.input_bytes);
     ws.vectors_at = take(&ws, model->vectors_bytes);

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.accuracy.reference import Forward, convolve, sigmoid, silu, softmax
+from tests.accuracy.reference import DeepSeek, Forward, Gemma, convolve, sigmoid, silu, softmax
 from tests.support.tiny import DELTA_HEAD_SIZE, INDEX_BLOCK
 
 
@@ -115,6 +115,55 @@ class TemperatureWithoutSteps(Forward):
 class TemperatureOfTheNextToken(Forward):
     def query_scales(self, positions):
         return super().query_scales(positions + 1)
+
+
+class SiluInGemma(Gemma):
+    gating = Forward.gating
+
+
+class ScaledBlockAlone(Gemma):
+    def end_layer(self, layer, x, y):
+        return x + super().end_layer(layer, 0, y)
+
+
+class UnnormedValues(Gemma):
+    def head_values(self, layer, projected):
+        return projected
+
+
+class ValuesWithTheKeysGain(Gemma):
+    def head_values(self, layer, projected):
+        if f"{layer}.attn_v" in self.values:
+            return super().head_values(layer, projected)
+        return self.norm(f"{layer}.attn_k_norm", projected)
+
+
+class UnscaledEmbeddings(Gemma):
+    key = Forward.key
+
+
+class TurnedPartFirst(DeepSeek):
+    def split_query(self, q):
+        return np.split(q, [self.model.rope_size], -1)[::-1]
+
+
+class ScaleOfTheLatent(DeepSeek):
+    def score_scale(self):
+        return self.temperature() ** 2 / np.sqrt(self.key("attention.key_length"))
+
+
+class LatentHalvesPaired(DeepSeek):
+    pairs = Forward.pairs
+
+
+class TemperatureOnce(DeepSeek):
+    def score_scale(self):
+        return super().score_scale() / self.temperature()
+
+
+class TemperatureInRopeToo(DeepSeek):
+    def speeds_and_magnitude(self):
+        return super().speeds_and_magnitude()[0], self.temperature()
 
 
 class NeighboursPaired(Forward):
@@ -395,8 +444,44 @@ INDEXER = {
     **lacking("indexer.k_norm.weight"),
 }
 
+GEMMA = {
+    **lacking("post_attention_norm.weight", "post_ffw_norm.weight", "attn_k_norm.weight"),
+    **lacking("layer_output_scale.weight", "rope_freqs.weight"),
+    "SiLU": SiluInGemma,
+    "the layer's scale on its last block": ScaledBlockAlone,
+    "unnormed values": UnnormedValues,
+    "unscaled embeddings": UnscaledEmbeddings,
+    "no soft cap": with_key("final_logit_softcapping", 1e9),
+    "one base of RoPE": with_key("rope.freq_base_swa", 1e6),
+    "a window of one more": changed(window=25),
+}
+GEMMA_EXPERTS = {
+    **lacking("ffn_down_exps.scale", "post_ffw_norm_1.weight", "post_ffw_norm_2.weight"),
+    "SiLU": SiluInGemma,
+    "the dense block's norm for the experts'": swapped("ffn_norm", "pre_ffw_norm_2"),
+    "no gain for the router": misread("ffn_gate_inp.scale", lambda g: np.full_like(g, g.mean())),
+    "keys as values": changed(keys_as_values=True),
+}
+LATENT = {
+    **lacking("attn_q_a_norm.weight", "attn_kv_a_norm.weight"),
+    "the turned part first": TurnedPartFirst,
+    "the scale of the latent": ScaleOfTheLatent,
+    "pairs": LatentHalvesPaired,
+    "one head's way into the latent": misread("attn_k_b", lambda w: w[[0] * len(w)]),
+    "no shared expert": misread("ffn_down_shexp", np.zeros_like),
+}
+
 # By the name of a recording.
 FAULTS = {
+    "gemma4": GEMMA | {"values with the keys' gain": ValuesWithTheKeysGain},
+    "gemma4-experts": GEMMA_EXPERTS,
+    "deepseek2": LATENT,
+    "deepseek2-yarn": {
+        "no groups": GROUPS["no groups"],
+        "no temperature": with_key("rope.scaling.yarn_log_multiplier", None),
+        "the temperature once": TemperatureOnce,
+        "the temperature in RoPE too": TemperatureInRopeToo,
+    },
     "granite": GRANITE | QKV_BIASES | lacking("attn_output.bias"),
     "granitemoe": GRANITE | ROUTING,
     "granitemoe-shared": NO_SHARED_EXPERT | {"unscaled": SharedExpertAfterTheScale},
@@ -421,6 +506,7 @@ FAULTS = {
     "qwen4exp": STREAMS | NGRAMS | INDEXER,
 }
 MTP_FAULTS = {
+    "deepseek2": {name: MTP[name] for name in ("state before embedding", "enorm for hnorm")},
     "glm4moe": MTP | lacking("embed_tokens.weight", "shared_head_head.weight"),
     "qwen35": MTP | lacking("shared_head_norm.weight"),
     "qwen35moe": lacking("embed_tokens.weight", "shared_head_head.weight"),

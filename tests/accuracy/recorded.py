@@ -11,13 +11,34 @@ import numpy as np
 from tests.accuracy.oracle import N_GUESSES
 from tests.accuracy.reference import MARGIN, Forward, distance
 from tests.support.tiny import TinyModel, companion_path
+from tests.support.tiny_deepseek import TinyDeepSeek
+from tests.support.tiny_gemma import TinyGemma
 
 RECORDINGS = Path(__file__).with_name("recordings")
 COLUMNS = slice(None, None, 8)  # the part of the vocabulary that is kept
 
 # Without 8-bit activations the tolerance is twenty times smaller.
-precise = partial(TinyModel, type="F16", hidden=128, ffn=96, head_size=64, n_vocab=320)
+PRECISE = {"type": "F16", "hidden": 128, "ffn": 96, "head_size": 64, "n_vocab": 320}
+precise, gemma, deepseek = (partial(c, **PRECISE) for c in (TinyModel, TinyGemma, TinyDeepSeek))
 MODELS = {
+    "gemma4": gemma(head_size=256),
+    "gemma4-experts": gemma(n_experts=8, ffn=32, n_choices=3, keys_as_values=False),
+    "deepseek2": deepseek(  # with the heads of GLM-4.7-Flash
+        n_heads=3, head_size=256, rope_size=64, latent_size=512, value_size=256, mtp="inside"
+    ),
+    "deepseek2-yarn": deepseek(  # as V3
+        n_layers=3,
+        ffn=32,
+        n_experts=16,
+        n_choices=3,
+        rope_scale=40,
+        yarn_ctx_size=32,
+        metadata={
+            "deepseek2.expert_group_count": 4,
+            "deepseek2.expert_group_used_count": 2,
+            "deepseek2.rope.scaling.yarn_log_multiplier": 0.1,
+        },
+    ),
     "qwen2": precise(architecture="qwen2", head_size=32),
     "granite": precise(architecture="granite", head_size=32, biases=True),
     "granitemoe": precise(architecture="granitemoe", n_choices=3, tied=True),
@@ -127,6 +148,10 @@ FIELDS = {  # of each layout
     "companion": {"mtp": "companion"},
 }
 LAYOUTS = {
+    "gemma4": ("apart", "joined"),
+    "gemma4-experts": ("apart", "joined experts"),
+    "deepseek2": ("apart", "companion"),
+    "deepseek2-yarn": ("apart", "joined experts"),
     "qwen2": ("apart", "joined", "joined with biases"),
     "granite": ("apart", "joined with biases"),
     "granitemoe": ("apart", "joined"),

@@ -72,6 +72,11 @@ def convolve(taps, x):
 class Forward:
     LIMIT = 7  # of the gates and ups of gpt-oss
 
+    def __new__(cls, model, rounding=False):
+        """Some families differ so much that they have a class of their own."""
+        own = {"gemma4": Gemma, "deepseek2": DeepSeek}.get(model.architecture, cls)
+        return super().__new__(own if cls is Forward else cls)
+
     def __init__(self, model, rounding=False):
         self.model, self.rounding = model, rounding
         self.metadata = model.all_metadata()
@@ -228,9 +233,9 @@ class Forward:
         factors = np.interp(pairs, [max(np.floor(ends[0]), 0), np.ceil(ends[1])], [1, 1 / scale])
         return speeds * factors, magnitude * (1 + 0.1 * np.log(scale))
 
-    def rotate(self, x, step=1):
+    def rotate(self, x, step=1, speeds_and_magnitude=None):
         """x is [head][position / step][size]. Each pair turns as one complex number."""
-        speeds, magnitude = self.speeds_and_magnitude()
+        speeds, magnitude = speeds_and_magnitude or self.speeds_and_magnitude()
         angles = np.outer(step * np.arange(x.shape[1]), speeds)
         if self.rounding:
             angles = angles.astype(np.float32)
@@ -422,11 +427,111 @@ class Forward:
 
     def mixture(self, layer, x):
         x = self.feed_forward_norm(layer, x)
-        y = self.shared_expert(layer, x) if self.model.shared_ffn else np.zeros_like(x)
-        for expert, weights in enumerate(self.route(layer, x).T):
+        y = self.shared_expert(layer, x) if self.model.shared_ffn else 0
+        return y + self.experts(layer, x, self.route(layer, x))
+
+    def experts(self, layer, x, all_weights):
+        y = np.zeros_like(x)
+        for expert, weights in enumerate(all_weights.T):
             rows = weights != 0
             y[rows] += weights[rows, None] * self.network(f"{layer}.ffn_{{}}_exps", x[rows], expert)
         return y
+
+
+class Gemma(Forward):
+    def logits(self, tokens):
+        cap = self.key("final_logit_softcapping")
+        return cap * np.tanh(super().logits(tokens) / cap)
+
+    def key(self, name, default=None):
+        return self.model.hidden**0.5 if name == "embedding_scale" else super().key(name, default)
+
+    def layer(self, number, x):
+        layer = f"blk.{number}"
+        x = x + self.norm(
+            f"{layer}.post_attention_norm", self.attention(layer, x, self.window(number))
+        )
+        y = self.network(f"{layer}.ffn_{{}}", self.norm(f"{layer}.ffn_norm", x))
+        if self.model.n_experts:
+            y = self.norm(f"{layer}.post_ffw_norm_1", y)
+            y += self.norm(f"{layer}.post_ffw_norm_2", self.mixture(layer, x))
+        return self.end_layer(layer, x, self.norm(f"{layer}.post_ffw_norm", y))
+
+    def end_layer(self, layer, x, y):
+        return (x + y) * self.values.get(f"{layer}.layer_output_scale", 1)
+
+    def window(self, layer):
+        return self.model.window * self.model.has_window(layer)
+
+    def turn(self, x, window):
+        n_pairs = x.shape[-1] // 2
+        speeds = self.key("rope.freq_base_swa") ** (-np.arange(n_pairs) / n_pairs)
+        return self.rotate(x, 1, (speeds, 1) if window else None)
+
+    def head_values(self, layer, projected):
+        return projected / np.sqrt((projected**2).mean(-1, keepdims=True) + self.epsilon)
+
+    def attention(self, layer, x, window):
+        x, size = self.norm(f"{layer}.attn_norm", x), len(self.values[f"{layer}.attn_q_norm"])
+        q, k, v = (
+            self.times(f"{layer}.attn_{role}", x).reshape(len(x), -1, size).swapaxes(0, 1)
+            for role in ("qkv" if f"{layer}.attn_v" in self.values else "qkk")
+        )
+        q = self.half(self.turn(self.norm(f"{layer}.attn_q_norm", q), window))
+        k = self.half(self.turn(self.norm(f"{layer}.attn_k_norm", k), window))
+        v, group = self.half(self.head_values(layer, v)), len(q) // len(k)
+        visible = np.tri(len(x), dtype=bool) & ~np.tri(len(x), k=-(window or len(x)), dtype=bool)
+        y = [
+            self.attend(q[h], k[h // group], v[h // group], -np.inf, visible) for h in range(len(q))
+        ]
+        return self.times(f"{layer}.attn_output", np.hstack(y))
+
+    def gating(self, gate, up):
+        gate = self.half(gate)  # llama.cpp looks it up in a table of halves
+        curve = np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))
+        return self.half(gate * (1 + curve) / 2) * up
+
+    def mixture(self, layer, x):
+        routed = self.norm(f"{layer}.ffn_gate_inp.scale", x) / np.sqrt(self.model.hidden)
+        weights = self.route(layer, routed) * self.values.get(f"{layer}.ffn_down_exps.scale", 1)
+        return self.experts(layer, self.norm(f"{layer}.pre_ffw_norm_2", x), weights)
+
+
+class DeepSeek(Forward):
+    def temperature(self):
+        """What YaRN multiplies whole queries and keys by, in place of its own magnitude."""
+        multiplier = self.key("rope.scaling.yarn_log_multiplier", 0)
+        return 1 + multiplier * np.log(self.model.rope_scale or 1)
+
+    def speeds_and_magnitude(self):
+        return super().speeds_and_magnitude()[0], 1
+
+    def pairs(self, x):
+        return x[..., ::2], x[..., 1::2]
+
+    def split_query(self, q):
+        """Into the part for the latent, and the one that turns."""
+        return np.split(q, [-self.model.rope_size], -1)
+
+    def score_scale(self):
+        return self.temperature() ** 2 / np.sqrt(self.model.head_size)
+
+    def attention(self, layer, x, window):
+        x, name = self.norm(f"{layer}.attn_norm", x), f"{layer}.attn_{{}}".format
+        if self.model.query_rank:
+            q = self.times(name("q_b"), self.norm(name("q_a_norm"), self.times(name("q_a"), x)))
+        else:
+            q = self.times(name("q"), x)
+        q, q_turned = self.split_query(q.reshape(len(x), self.model.n_heads, -1).swapaxes(0, 1))
+        latent, turned = np.split(self.times(name("kv_a_mqa"), x), [self.model.latent_size], -1)
+        latent = self.half(self.norm(name("kv_a_norm"), latent))
+        keys = np.hstack([latent, self.half(self.rotate(turned[None])[0])])
+        y, visible = [], np.tri(len(x), dtype=bool)
+        for head, own_turned in enumerate(self.rotate(q_turned)):
+            query = self.half(np.hstack([self.times(name("k_b"), q[head], head), own_turned]))
+            mean = self.attend(query * self.score_scale(), keys, latent, -np.inf, visible)
+            y.append(self.times(name("v_b"), mean, head))
+        return self.times(name("output"), np.hstack(y))
 
 
 def scaled(model, factors):

@@ -12,7 +12,7 @@ from tests.accuracy.passes import (
     check_a_tree,
     check_sequences_in_one_pass,
 )
-from tests.accuracy.recorded import LAYOUTS, MODELS, precise, recording
+from tests.accuracy.recorded import LAYOUTS, MODELS, deepseek, gemma, precise, recording
 from tests.accuracy.reference import distance, exact_and_tolerance, mtp_exact_and_tolerance
 from tests.support.driver import ROOT, assert_same_bits, chain, serving
 from tests.support.tiny import MIN_VOCAB, NGRAM_TABLE, Tensor, TinyModel
@@ -92,6 +92,11 @@ def with_ngram_rows(n_rows):
 
 
 SHAPES = {
+    "quantized latent attention with whole queries": deepseek(
+        type="Q8_0", n_experts=2, query_rank=0
+    ),
+    "the latent heads of V3": deepseek(n_heads=128, n_experts=2, head_size=48, rope_size=16),
+    "Gemma with windows alone": gemma(n_layers=1),
     "an n-gram table of twice its cache": with_ngram_rows(65537),
     "the heads of the 27B": hybrid(n_key_heads=16, n_value_heads=48, head_size=256, n_heads=12),
     "one delta-net head": hybrid(n_key_heads=1, n_value_heads=1),

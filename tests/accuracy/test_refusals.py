@@ -6,11 +6,15 @@ from gguf import GGUFValueType
 
 from tests.support.programs import assert_refused
 from tests.support.tiny import TinyModel
+from tests.support.tiny_deepseek import TinyDeepSeek
+from tests.support.tiny_gemma import TinyGemma
 
 
 def model(architecture, **fields):
     shape = {"n_layers": 2, "attention_interval": 2, "hidden": 64, "ffn": 32, "n_heads": 2}
-    return TinyModel(architecture=architecture, **shape | fields)
+    kind = {"gemma4": TinyGemma, "deepseek2": TinyDeepSeek}.get(architecture, TinyModel)
+    shape["head_size"] = 64 if architecture == "deepseek2" else None
+    return kind(architecture=architecture, **shape | fields)
 
 
 def with_key(architecture, key, value):
@@ -105,6 +109,41 @@ CASES = {
     "the n-gram table's own scale": with_tensor(
         "qwen4exp", "per_layer_token_embd.scale", 1, n_layers=3, attention_interval=3
     ),
+    "Gemma's embeddings by layer": with_key("gemma4", "embedding_length_per_layer_input", 256),
+    "Gemma's shared keys": with_key("gemma4", "attention.shared_kv_layers", 1),
+    "windows as a period": with_key("gemma4", "attention.sliding_window_pattern", 6),
+    "heads above 512": with_key("gemma4", "attention.key_length", 1024),
+    "heads of 512 with gates": with_key("qwen35", "attention.key_length", 512),
+    "uneven heads among windows": (
+        model("gemma4", n_layers=3, metadata={"gemma4.attention.head_count_kv": [2, 1, 1]}),
+        "gemma4.attention.head_count_kv",
+    ),
+    "YaRN in Gemma": (model("gemma4", rope_scale=4, yarn_ctx_size=64), "gemma4.rope.scaling.type"),
+    "no norm after Gemma's block": without("gemma4", "blk.1.post_ffw_norm.weight"),
+    "the softmax of DeepSeek V2": with_key("deepseek2", "expert_gating_func", 1),
+    "an early file of DeepSeek V2": (
+        model(
+            "deepseek2",
+            metadata={"deepseek2.expert_gating_func": None},
+            tensors={"blk.1.exp_probs_b.bias": None},
+        ),
+        "DeepSeek V2",
+    ),
+    "attn_kv_b in one tensor": (
+        model(
+            "deepseek2",
+            tensors={f"blk.{n}.attn_k_b.weight": None for n in (0, 1)}
+            | {"blk.0.attn_kv_b.weight": np.ones((128, 96))},
+        ),
+        "attn_kv_b",
+        "newer file",
+    ),
+    "a latent above 512": with_key("deepseek2", "attention.kv_lora_rank", 1024),
+    "a latent of 100": with_key("deepseek2", "attention.kv_lora_rank", 100),
+    "two latents": with_key("deepseek2", "attention.head_count_kv", 2),
+    "a whole latent head that turns": with_key("deepseek2", "rope.dimension_count", 64),
+    "a latent's temperature": with_key("deepseek2", "attention.temperature_scale", 0.1),
+    "linear scaling of a latent": (model("deepseek2", rope_scale=2), "rope.scaling.factor"),
     # These have the shapes of another family's layout, but their rows are in another order.
     "ssm_ba in qwen35": (model("qwen35", joined=("ssm_ba",)), "blk.0.ssm_b"),
     "ssm_in in qwen35": (model("qwen35", joined=("ssm_in",)), "blk.0.attn_qkv.weight is missing"),

@@ -23,9 +23,19 @@ SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
 
 GRANITES = ("granite", "granitemoe")
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")  # most layers are gated delta nets
-SIGMOIDS = ("glm4moe", "minimax-m2")  # their routers weigh by sigmoids
+DEEPSEEKS = ("glm4moe", "deepseek2")  # they begin with dense layers, and have shared experts
+SIGMOIDS = (*DEEPSEEKS, "minimax-m2")  # their routers weigh by sigmoids
 LLAMAS = ("llama", "mistral3", *GRANITES)  # their RoPE turns neighbours
-ARCHITECTURES = (*LLAMAS, "qwen2", "qwen3", "qwen3moe", "gpt-oss", *HYBRIDS, *SIGMOIDS)
+ARCHITECTURES = (
+    *LLAMAS,
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "gpt-oss",
+    *HYBRIDS,
+    "glm4moe",
+    "minimax-m2",
+)
 MIXTURES = ("qwen3moe", "gpt-oss", "granitemoe", "qwen35moe", "qwen3next", "qwen4exp", *SIGMOIDS)
 
 DELTA_HEAD_SIZE, N_TAPS = 128, 4
@@ -60,7 +70,7 @@ class TinyModel:
     architecture: str = "llama"
     n_experts: int | None = None  # 8 where there must be some; `ffn` is then one expert's
     n_choices: int = 2
-    n_dense_layers: int = 0  # with which glm4moe begins; they are three times as wide as `ffn`
+    n_dense_layers: int = 0  # with which DEEPSEEKS begin; they are three times as wide as `ffn`
     head_norms: bool = False  # which glm4moe may have
     window: int = 24  # in every other layer of gpt-oss
     biases: bool | None = None  # those that the architecture may have; qwen2's are usually there
@@ -89,7 +99,7 @@ class TinyModel:
             self.n_experts = 8 if self.architecture in MIXTURES else 0
         if self.shared_ffn is None:
             self.shared_ffn = self.ffn if is_hybrid and self.n_experts else 0
-        if self.architecture == "glm4moe":
+        if self.architecture in DEEPSEEKS:
             self.shared_ffn = self.shared_ffn or self.ffn
         if self.biases is None:
             self.biases = self.architecture in ("qwen2", "gpt-oss")
@@ -139,7 +149,7 @@ class TinyModel:
         """{name: Tensor}, unjoined. Each depends on the seed, its name, shape and type alone."""
         entries = {}
         for stem, shape in self._shapes():
-            name = stem if stem.endswith((".bias", ".ssm_a")) else f"{stem}.weight"
+            name = stem if stem.endswith((".bias", ".scale", ".ssm_a")) else f"{stem}.weight"
             entries[name] = None if name in self.tensors else self._tensor(stem, shape)
         return {
             name: tensor if isinstance(tensor, Tensor) else Tensor.encode(tensor)
@@ -210,8 +220,8 @@ class TinyModel:
             keys["expert_shared_feed_forward_length"] = self.shared_ffn
         if self.architecture in SIGMOIDS:
             keys |= {"expert_feed_forward_length": self.ffn, "expert_gating_func": 2}
-        if self.architecture == "glm4moe":
-            keys |= self._glm_keys()
+        if self.architecture in DEEPSEEKS:
+            keys |= self._deepseek_keys()
         if self.architecture in GRANITES:
             keys |= self._granite_keys()
         if self.architecture in HYBRIDS:
@@ -220,7 +230,7 @@ class TinyModel:
             keys |= self._qwen4exp_keys()
         return keys
 
-    def _glm_keys(self):
+    def _deepseek_keys(self):
         return {
             "feed_forward_length": 3 * self.ffn,
             "leading_dense_block_count": self.n_dense_layers,
@@ -354,8 +364,10 @@ class TinyModel:
         }
 
     def _feed_forward_shapes(self, layer):
+        is_post = self.architecture in ("gpt-oss", "glm4moe", *HYBRIDS)
+        norm = {"post_attention_norm" if is_post else "ffn_norm": (self.hidden,)}
         if layer < self.n_dense_layers:
-            return {"post_attention_norm": (self.hidden,)} | self._network_shapes(3 * self.ffn)
+            return norm | self._network_shapes(3 * self.ffn)
         shapes = self._network_shapes(self.ffn)
         if self.n_experts:
             shapes = self._network_shapes(self.ffn, "_exps", [self.n_experts])
@@ -368,8 +380,7 @@ class TinyModel:
             shapes |= {f"{role}.bias": shape[:-1] for role, shape in shapes.items()}
         if self.architecture in SIGMOIDS:
             shapes["exp_probs_b.bias"] = (self.n_experts,)
-        is_post = self.architecture in ("gpt-oss", "glm4moe", *HYBRIDS)
-        return {"post_attention_norm" if is_post else "ffn_norm": (self.hidden,)} | shapes
+        return norm | shapes
 
     def _mtp_shapes(self):
         vector, table = (self.hidden,), (self.n_vocab, self.hidden)
