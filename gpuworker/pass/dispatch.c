@@ -177,7 +177,6 @@ static void list_needs(struct dispatch *d, const struct mixture *m,
         if (n_uses[i] == 0) continue;
         enum work_tier tier = expert_tier(&row[i]), origin = max_u64(tier, origins[i]);
         if (tier != WORK_TIER_STORAGE) expert_hold(&row[i], tier, true);
-        experts_count_uses(d->x, &row[i], n_uses[i]);
         d->needs[d->n_needs++] =
             (struct need){&row[i], n_uses[i], d->is_hit[i] ? NEED_LAUNCHED : NEED_WAITING};
         d->n_unlaunched += !d->is_hit[i];
@@ -185,6 +184,7 @@ static void list_needs(struct dispatch *d, const struct mixture *m,
         if (origin != experts_near(d->x))
             stats->missed_bytes += layout_expert_bytes(d->x->layout.model, m->layer);
     }
+    experts_count_uses(d->x, m->layer, n_uses);
     qsort(d->needs, d->n_needs, sizeof *d->needs, compare_needs);
 }
 
@@ -214,8 +214,8 @@ static int look_at_link(struct dispatch *d, double *backlog_s, struct err *err) 
 
 /* If the CPU took every miss, the cache would never learn. */
 static bool deserves_vram(const struct dispatch *d, const struct expert *expert) {
-    const struct slot *slot = slot_pool_cheapest(experts_pool(d->x, WORK_TIER_VRAM, expert->layer));
-    return slot && slot->worth.key < expert->heat && !d->x->is_fixed;
+    const struct slot_pool *pool = experts_pool(d->x, WORK_TIER_VRAM, expert->layer);
+    return slot_pool_cheapest(pool).heat < expert->heat && !d->x->is_fixed;
 }
 
 static void give_to_cpu(struct dispatch *d, const struct mixture *m, struct need *const *misses,

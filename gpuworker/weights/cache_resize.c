@@ -151,13 +151,8 @@ struct vacancies {
 };
 
 static struct vacancies count_vacancies(const struct slot_pool *pool) {
-    struct vacancies found = {0};
-    for (uint32_t i = 0; i < slot_pool_n_slots(pool); i++) {
-        const struct slot *slot = CONTAINER_OF(pool->slots.items[i], struct slot, worth);
-        found.n_empty += !slot->expert;
-        found.n_second_copies += slot->expert && expert_tier(slot->expert) != pool->tier;
-    }
-    return found;
+    return (struct vacancies){slot_pool_n_empty(pool),
+                              pool->tier == WORK_TIER_RAM ? slot_pool_n_spare_copies(pool) : 0};
 }
 
 static bool take_one(uint32_t *count) {
@@ -214,8 +209,7 @@ static uint64_t count_empty_bytes(const struct expert_cache *x) {
     uint64_t total = 0;
     for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
-            total +=
-                count_vacancies(&x->pools[tier][size]).n_empty * x->layout.sizes[size].slot_bytes;
+            total += slot_pool_n_empty(&x->pools[tier][size]) * x->layout.sizes[size].slot_bytes;
     return total;
 }
 

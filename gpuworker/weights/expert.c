@@ -2,13 +2,11 @@
 
 #include <math.h>
 
-/* Nothing is written back, so an expert that RAM lacks would next come from storage, which is about
- * so many times slower than the link. */
-#define ONLY_COPY_FACTOR 16
-
 /* What a transient expert displaces may still be needed in the same sweep, so it must be clearly
  * hotter. */
 #define TRANSIENT_FACTOR 0.5
+
+#define EXPECTED_LEAD 1e3 /* outlasts any expiry */
 
 struct kern_expert expert_matrices(const struct expert *expert, enum work_tier tier) {
     struct kern_expert found;
@@ -17,23 +15,31 @@ struct kern_expert expert_matrices(const struct expert *expert, enum work_tier t
     return found;
 }
 
-double expert_worth(const struct expert *expert, enum work_tier tier) {
-    const struct occupancy *held = &expert->in[tier];
-    double worth = held->is_transient ? TRANSIENT_FACTOR * expert->heat : expert->heat;
-    if (held->is_held) return INFINITY;
-    if (tier == WORK_TIER_VRAM)
-        return expert_is_in(expert, WORK_TIER_RAM) ? worth : ONLY_COPY_FACTOR * worth;
-    if (expert->where->is_being_read) return INFINITY;
-    /* RAM gives up second copies first, and of those the one least likely to leave VRAM. So the
-     * two tiers hold different experts just when memory is short. */
-    return expert_is_in(expert, WORK_TIER_VRAM) ? -expert->heat : worth;
+static double rank_in(const struct expert *expert, enum work_tier tier, enum slot_kind kind) {
+    const struct occupancy *in = &expert->in[tier];
+    if (in->is_held || (tier == WORK_TIER_RAM && expert->where->is_being_read)) return INFINITY;
+    if (kind == SLOT_ONLY_COPY) return expert->expiry + (expert->is_expected ? EXPECTED_LEAD : 0);
+    /* Of its second copies, RAM can best spare the one that is least likely to leave VRAM. */
+    if (tier == WORK_TIER_RAM) return -expert->heat;
+    return in->is_transient ? TRANSIENT_FACTOR * expert->heat : expert->heat;
+}
+
+static void rank_slot(struct slot *slot, enum slot_kind kind, double key) {
+    if (kind == slot->kind) {
+        heap_update(&slot->peers[kind], &slot->rank, key);
+        return;
+    }
+    heap_remove(&slot->peers[slot->kind], &slot->rank);
+    heap_add(&slot->peers[kind], &slot->rank, key);
+    slot->kind = kind;
 }
 
 void expert_appraise(struct expert *expert) {
-    for (int tier = 0; tier < WORK_N_MEMORIES; tier++) {
-        struct slot *slot = expert->in[tier].slot;
-        if (slot) heap_update(slot->peers, &slot->worth, expert_worth(expert, tier));
-    }
+    bool is_in_both = expert_is_in(expert, WORK_TIER_VRAM) && expert_is_in(expert, WORK_TIER_RAM);
+    enum slot_kind kind = is_in_both ? SLOT_SECOND_COPY : SLOT_ONLY_COPY;
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
+        if (expert->in[tier].slot)
+            rank_slot(expert->in[tier].slot, kind, rank_in(expert, tier, kind));
 }
 
 void expert_hold(struct expert *expert, enum work_tier tier, bool is_held) {
@@ -59,7 +65,7 @@ void expert_evict(struct expert *expert, enum work_tier tier) {
     if (!slot) return;
     slot->expert = NULL;
     expert->where->data[tier] = NULL;
-    heap_update(slot->peers, &slot->worth, -INFINITY);
+    rank_slot(slot, SLOT_ONLY_COPY, -INFINITY);
     expert->in[tier] = (struct occupancy){0};
     expert_appraise(expert);
 }

@@ -1,5 +1,5 @@
-/* One expert, the slots that hold it, and how much they are worth keeping. That is the caches'
- * whole policy: whoever needs a slot takes the one that is worth least. */
+/* One expert, and the slots that hold it. Each slot is ranked among its peers, and slot_pool.h
+ * chooses from those rankings the slot that a newcomer takes. */
 #ifndef NTX_GPUWORKER_WEIGHTS_EXPERT_H
 #define NTX_GPUWORKER_WEIGHTS_EXPERT_H
 
@@ -7,9 +7,14 @@
 #include "gpuworker/weights/heap.h"
 #include "gpuworker/weights/residency.h"
 
+/* A second copy is of an expert that the other tier has too. Empty slots rank with the only copies.
+ */
+enum slot_kind { SLOT_ONLY_COPY, SLOT_SECOND_COPY, SLOT_N_KINDS };
+
 struct slot {
-    struct heap_item worth; /* -INFINITY if it is empty, and INFINITY while it cannot be taken */
-    struct heap *peers;     /* the slots of its tier and size */
+    struct heap_item rank; /* -INFINITY if it is empty, and INFINITY while it cannot be taken */
+    struct heap *peers;    /* [kind]: the slots of its tier and size */
+    enum slot_kind kind;
     enum work_tier tier;
     struct expert *expert; /* or NULL */
     uint8_t *data;
@@ -19,7 +24,9 @@ struct slot {
 struct expert {
     struct residency *where;
     uint32_t layer, index;
-    double heat; /* its uses, of which older ones count less */
+    double heat;      /* its uses, of which older ones count less: what earns it VRAM */
+    double expiry;    /* on the cache's clock: the earliest goes back to storage first */
+    bool is_expected; /* later in this sweep */
     struct occupancy {
         struct slot *slot; /* or NULL */
         bool is_held;      /* a pass needs it there */
@@ -36,9 +43,6 @@ static inline enum work_tier expert_tier(const struct expert *expert) {
 }
 
 struct kern_expert expert_matrices(const struct expert *expert, enum work_tier tier);
-
-/* What its slot in `tier` is worth, or would be if it had one. */
-double expert_worth(const struct expert *expert, enum work_tier tier);
 
 /* Call it after any change to the expert. */
 void expert_appraise(struct expert *expert);

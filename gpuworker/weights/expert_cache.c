@@ -11,6 +11,27 @@
 #define MEAN_LIFE_TOKENS (HALF_LIFE_TOKENS / M_LN2)
 #define MOST_USE_HEAT 0x1p200
 
+/* The clock counts turnovers: it advances by 1 while as many experts are read as there are slots. A
+ * use sets an expert's expiry to the clock plus a lead, which nears 1 as its rate grows. So of two
+ * that were last used at about the same time the rarer leaves first, but after a change of topic no
+ * old favourite stays for more than one turnover beyond LRU's time.
+ *
+ * The figures were chosen on tests/worker/test_replay.c. The bounds keep a tiny cache from
+ * forgetting its favourites between two tokens, and a cache that never misses from never aging. */
+#define HALF_LEAD_RATE 0.5 /* as a part of the mean rate */
+#define LEAST_TURNOVER_TOKENS 32.0
+#define MOST_TURNOVER_TOKENS 1024.0
+
+#define EXPECTED_USES 0.5 /* in a sweep, from which on an expert is kept for it */
+
+static double mean_use_rate(const struct expert_cache *x) {
+    return (double)x->layout.model->n_choices / x->layout.model->n_experts;
+}
+
+static void renew(const struct expert_cache *x, struct expert *expert, double rate) {
+    expert->expiry = x->clock + rate / (rate + HALF_LEAD_RATE * mean_use_rate(x));
+}
+
 static void on_read(void *expert) {
     expert_appraise(expert);
 }
@@ -42,6 +63,7 @@ static void init_expert(struct expert_cache *x, struct residency *where, uint32_
                               .index = index,
                               .heat = MEAN_LIFE_TOKENS * model->n_choices / model->n_experts *
                                       (1 - hair)};
+    renew(x, expert, experts_use_rate(x, expert));
     describe(&x->layout, expert);
 }
 
@@ -57,12 +79,12 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
     for (uint32_t i = 0; i < x->n_all; i++)
         init_expert(x, &rows[i], model->n_leading_dense + i / model->n_experts,
                     i % model->n_experts);
-    for (int tier = 0; tier < WORK_N_MEMORIES; tier++) {
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         x->pools[tier] = xcalloc(x->layout.n_sizes, sizeof(struct slot_pool));
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
-            x->pools[tier][size] =
-                (struct slot_pool){&x->layout, tier, size, vram, .transfers = transfers};
-    }
+            x->pools[tier][size] = (struct slot_pool){
+                &x->layout, tier, size, vram, transfers, .other = &x->pools[!tier][size]};
     return x;
 }
 
@@ -70,11 +92,10 @@ void experts_free(struct expert_cache *x) {
     if (!x) return;
     struct err ignored; /* whatever has failed has nothing under way */
     transfers_settle(x->transfers, &ignored);
-    for (int tier = 0; tier < WORK_N_MEMORIES; tier++) {
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
             slot_pool_fini(&x->pools[tier][size]);
-        free(x->pools[tier]);
-    }
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++) free(x->pools[tier]);
     free(x->sweep_uses);
     free(x->all);
     free(x);
@@ -88,25 +109,47 @@ static void rescale_heats(struct expert_cache *x) {
     x->use_heat = 1;
 }
 
+static void advance_clock(struct expert_cache *x, uint32_t n_tokens) {
+    uint64_t all_bytes = x->budget_bytes[WORK_TIER_VRAM] + x->budget_bytes[WORK_TIER_RAM];
+    double turnovers = (double)x->unclocked_bytes / (double)all_bytes;
+    x->clock +=
+        fmin(fmax(turnovers, n_tokens / MOST_TURNOVER_TOKENS), n_tokens / LEAST_TURNOVER_TOKENS);
+    x->unclocked_bytes = 0;
+}
+
+static void set_expected(struct expert *expert, bool is_expected) {
+    if (expert->is_expected == is_expected) return;
+    expert->is_expected = is_expected;
+    if (expert_is_in(expert, WORK_TIER_VRAM) != expert_is_in(expert, WORK_TIER_RAM))
+        expert_appraise(expert);
+}
+
 void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens) {
-    const struct model *model = x->layout.model;
-    double untouched = pow(1 - (double)model->n_choices / model->n_experts, n_tokens);
     if (x->is_whole) return; /* no use is counted, so none may fade */
-    x->is_sweep = n_tokens > 1 && untouched < 0.5;
+    x->is_sweep = n_tokens > 1 && pow(1 - mean_use_rate(x), n_tokens) < 0.5;
     if (x->use_heat > MOST_USE_HEAT) rescale_heats(x);
     double lives = n_tokens / MEAN_LIFE_TOKENS;
     if (x->is_fixed) return;
     x->n_unranked_tokens += n_tokens;
     x->pass_use_heat = x->use_heat * expm1(lives) / lives;
     x->pass_growth = exp(lives);
+    advance_clock(x, n_tokens);
+    for (uint32_t i = 0; x->is_sweep && i < x->n_all; i++)
+        set_expected(&x->all[i], n_tokens * experts_use_rate(x, &x->all[i]) >= EXPECTED_USES);
 }
 
-void experts_count_uses(struct expert_cache *x, struct expert *expert, uint32_t n_uses) {
-    if (x->is_sweep) {
-        x->sweep_uses[expert - x->all] += n_uses;
-    } else {
-        expert->heat += n_uses * x->pass_use_heat;
-        expert_appraise(expert);
+void experts_count_uses(struct expert_cache *x, uint32_t layer, const uint32_t *n_uses) {
+    struct expert *row = experts_of_layer(x, layer);
+    for (uint32_t i = 0; !x->is_fixed && i < x->layout.model->n_experts; i++) {
+        if (x->is_sweep) set_expected(&row[i], false);
+        if (n_uses[i] == 0) continue;
+        double heat = row[i].heat + n_uses[i] * x->pass_use_heat;
+        if (x->is_sweep)
+            x->sweep_uses[&row[i] - x->all] += n_uses[i];
+        else
+            row[i].heat = heat;
+        renew(x, &row[i], heat / (x->use_heat * x->pass_growth * MEAN_LIFE_TOKENS));
+        expert_appraise(&row[i]);
     }
 }
 
@@ -115,6 +158,7 @@ void experts_end_pass(struct expert_cache *x, bool is_complete) {
         struct expert *expert = &x->all[i];
         if (is_complete) expert->heat += x->sweep_uses[i] * x->pass_use_heat;
         x->sweep_uses[i] = 0;
+        expert->is_expected = false;
         for (int tier = 0; tier < WORK_N_MEMORIES; tier++) expert->in[tier].is_transient = false;
         expert_appraise(expert);
     }
@@ -128,11 +172,12 @@ double experts_use_rate(const struct expert_cache *x, const struct expert *exper
 }
 
 int experts_read(struct expert_cache *x, struct expert *expert, struct err *err) {
-    struct slot *slot = slot_pool_cheapest(experts_pool(x, WORK_TIER_RAM, expert->layer));
+    struct slot *slot = slot_pool_cheapest(experts_pool(x, WORK_TIER_RAM, expert->layer)).slot;
     if (!slot) return 0;
     if (slot->expert && transfers_wait_for_copy(x->transfers, slot->expert->where->ticket, err) < 0)
         return -1;
     expert_place(expert, slot, x->is_sweep);
+    x->unclocked_bytes += expert->where->slot_bytes;
     int result = transfers_read(x->transfers, expert->where, slot->region, err);
     expert_appraise(expert);
     return result < 0 ? -1 : 1;
@@ -143,7 +188,8 @@ int experts_send(struct expert_cache *x, struct expert *const *batch, uint32_t c
     if (count == 0) return 0;
     uint32_t layer = batch[0]->layer, n_placed = 0;
     struct slot_pool *pool = experts_pool(x, WORK_TIER_VRAM, layer);
-    for (struct slot *slot; n_placed < count && (slot = slot_pool_cheapest(pool)); n_placed++) {
+    for (struct slot *slot; n_placed < count && (slot = slot_pool_cheapest(pool).slot);
+         n_placed++) {
         expert_place(batch[n_placed], slot, x->is_sweep);
         expert_hold(batch[n_placed], WORK_TIER_VRAM, true);
     }

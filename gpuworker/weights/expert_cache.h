@@ -21,6 +21,8 @@ struct expert_cache {
     double use_heat;                   /* what one use adds, as of the last pass's end */
     double pass_use_heat, pass_growth; /* its mean in this pass, and the factor that it grows by */
     uint32_t *sweep_uses;              /* like `all` */
+    double clock;                      /* of expiries */
+    uint64_t unclocked_bytes;          /* read since it was advanced */
 };
 
 /* With no slots yet. It fills in `rows` of the residency table, one for each expert. */
@@ -44,10 +46,11 @@ static inline enum work_tier experts_near(const struct expert_cache *x) {
 }
 
 /* A pass that touches most experts is a sweep. Left to recency, it would push out just those that
- * it is about to need. So its uses count only when it ends, and what it brings in goes first.
- * If it is cut short they do not count at all, since that would favour the first layers. */
+ * it is about to need. So those stay in memory, its uses add to heats only when it ends, and what
+ * it brings into VRAM goes first. If it is cut short they add nothing, since that would favour the
+ * first layers. `n_uses` has a count for each of the layer's experts. */
 void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens);
-void experts_count_uses(struct expert_cache *x, struct expert *expert, uint32_t n_uses);
+void experts_count_uses(struct expert_cache *x, uint32_t layer, const uint32_t *n_uses);
 void experts_end_pass(struct expert_cache *x, bool is_complete);
 
 /* How often a token has lately chosen it. */

@@ -7,6 +7,9 @@
 
 enum { SLAB_BATCH = 32 }; /* regions asked for at once, which the ioserver reserves in parallel */
 
+/* Storage is about so many times slower than PCIe. */
+#define STORAGE_FACTOR 16
+
 struct slab {
     struct slab *next;
     struct vram_block vram; /* one of these two */
@@ -19,9 +22,64 @@ static uint32_t whole_slots(const struct slot_pool *pool) {
     return pool->layout->sizes[pool->size].slab_slots[pool->tier];
 }
 
-struct slot *slot_pool_cheapest(const struct slot_pool *pool) {
-    if (slot_pool_n_slots(pool) == 0 || pool->slots.items[0]->key == INFINITY) return NULL;
-    return CONTAINER_OF(pool->slots.items[0], struct slot, worth);
+uint32_t slot_pool_n_empty(const struct slot_pool *pool) {
+    const struct heap *slots = &pool->slots[SLOT_ONLY_COPY];
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < slots->n_items; i++) count += slots->items[i]->key == -INFINITY;
+    return count;
+}
+
+/* The slots that the two tiers have beyond one for each expert; negative if some stay on storage.
+ */
+static int64_t surplus(const struct slot_pool *pool) {
+    return (int64_t)pool->n_wanted_slots + pool->other->n_wanted_slots -
+           pool->layout->sizes[pool->size].n_experts;
+}
+
+/* Enough are kept for a layer's usual misses; in tests/worker/test_replay.c more only cost reads.
+ * If the tiers can hold all experts between them, the copies leave room for that. If they nearly
+ * can, the copies at most double what is on storage. */
+uint32_t slot_pool_n_spare_copies(const struct slot_pool *pool) {
+    uint64_t n_kept = div_up(pool->layout->model->n_choices, 2);
+    return sub_or_zero(pool->slots[SLOT_SECOND_COPY].n_items,
+                       min_u64(n_kept, llabs(surplus(pool))));
+}
+
+/* NULL if none of that kind can be taken. */
+static struct slot *first_of(const struct slot_pool *pool, enum slot_kind kind) {
+    const struct heap *slots = &pool->slots[kind];
+    if (slots->n_items == 0 || slots->items[0]->key == INFINITY) return NULL;
+    return CONTAINER_OF(slots->items[0], struct slot, rank);
+}
+
+static struct slot_offer cheapest_in_ram(const struct slot_pool *pool) {
+    struct slot *only = first_of(pool, SLOT_ONLY_COPY), *second = first_of(pool, SLOT_SECOND_COPY);
+    if (only && !only->expert) return (struct slot_offer){only, 0};
+    if (second && (!only || slot_pool_n_spare_copies(pool))) return (struct slot_offer){second, 0};
+    return (struct slot_offer){only, only ? only->expert->heat : INFINITY};
+}
+
+/* If an only copy leaves VRAM, there will be one more second copy, whose slot in RAM the next read
+ * takes. That spares the only copy which RAM would have given up, so the loss is the difference. */
+static double cost_of_losing(const struct slot_pool *pool, const struct slot *only) {
+    struct slot_offer spared = {0};
+    if (surplus(pool) < 0) spared = cheapest_in_ram(pool->other);
+    if (!spared.slot || spared.slot->kind == SLOT_SECOND_COPY)
+        return STORAGE_FACTOR * only->expert->heat;
+    if (only->rank.key <= spared.slot->rank.key) return 0;
+    return only->expert->heat + STORAGE_FACTOR * fmax(only->expert->heat - spared.heat, 0);
+}
+
+static struct slot_offer cheapest_in_vram(const struct slot_pool *pool) {
+    struct slot *only = first_of(pool, SLOT_ONLY_COPY), *second = first_of(pool, SLOT_SECOND_COPY);
+    struct slot_offer offer = {second, second ? second->rank.key : INFINITY};
+    if (!only || (second && only->expert && only->expert->is_expected)) return offer;
+    double cost = only->expert ? cost_of_losing(pool, only) : -INFINITY;
+    return cost < offer.heat ? (struct slot_offer){only, cost} : offer;
+}
+
+struct slot_offer slot_pool_cheapest(const struct slot_pool *pool) {
+    return (pool->tier == WORK_TIER_RAM ? cheapest_in_ram : cheapest_in_vram)(pool);
 }
 
 static void free_slab(struct slot_pool *pool, struct slab *slab) {
@@ -34,7 +92,11 @@ static void free_slab(struct slot_pool *pool, struct slab *slab) {
 static double slab_worth(const struct slot_pool *pool, const struct slab *slab) {
     if (slab->n_slots < whole_slots(pool)) return -1;
     double total = 0;
-    for (uint32_t i = 0; i < slab->n_slots; i++) total += fmax(slab->slots[i].worth.key, 0);
+    for (const struct slot *slot = slab->slots; slot < slab->slots + slab->n_slots; slot++)
+        if (slot->expert && slot->kind == SLOT_ONLY_COPY)
+            total += STORAGE_FACTOR * slot->expert->heat;
+        else if (slot->expert && pool->tier == WORK_TIER_VRAM)
+            total += slot->expert->heat;
     return total;
 }
 
@@ -46,7 +108,8 @@ static void vacate(struct slot_pool *pool, struct slab *slab) {
 static void drop_slab(struct slot_pool *pool, struct slab **link) {
     struct slab *slab = *link;
     vacate(pool, slab);
-    for (uint32_t i = 0; i < slab->n_slots; i++) heap_remove(&pool->slots, &slab->slots[i].worth);
+    for (uint32_t i = 0; i < slab->n_slots; i++)
+        heap_remove(&pool->slots[SLOT_ONLY_COPY], &slab->slots[i].rank);
     *link = slab->next;
     free_slab(pool, slab);
 }
@@ -77,7 +140,7 @@ const struct vram_block *slot_pool_lend(struct slot_pool *pool) {
 
 void slot_pool_fini(struct slot_pool *pool) {
     while (pool->slabs) drop_slab(pool, &pool->slabs);
-    heap_fini(&pool->slots);
+    for (int kind = 0; kind < SLOT_N_KINDS; kind++) heap_fini(&pool->slots[kind]);
 }
 
 static int take_memory(struct slot_pool *pool, struct slab **batch, size_t count, struct err *err) {
@@ -100,11 +163,11 @@ static void add_slab(struct slot_pool *pool, struct slab *slab) {
     uint8_t *data = pool->tier == WORK_TIER_VRAM ? slab->vram.data : slab->ram.data;
     for (uint32_t i = 0; i < slab->n_slots; i++) {
         slab->slots[i] =
-            (struct slot){.peers = &pool->slots,
+            (struct slot){.peers = pool->slots,
                           .tier = pool->tier,
                           .data = data + i * pool->layout->sizes[pool->size].slot_bytes,
                           .region = &slab->ram};
-        heap_add(&pool->slots, &slab->slots[i].worth, -INFINITY);
+        heap_add(&pool->slots[SLOT_ONLY_COPY], &slab->slots[i].rank, -INFINITY);
     }
     slab->next = pool->slabs;
     pool->slabs = slab;

@@ -1,4 +1,9 @@
-/* The memory behind one tier's slots of one size: whole slabs, and at most one that is smaller. */
+/* The memory behind one tier's slots of one size: whole slabs, and at most one that is smaller.
+ *
+ * The pools of VRAM and RAM act as one cache, from which the coldest expert leaves. But nothing is
+ * written back, so what leaves VRAM survives only if RAM has a second copy. RAM therefore keeps a
+ * few of those, and VRAM's turnover goes through their slots. The rest of both tiers holds
+ * different experts. */
 #ifndef NTX_GPUWORKER_WEIGHTS_SLOT_POOL_H
 #define NTX_GPUWORKER_WEIGHTS_SLOT_POOL_H
 
@@ -13,18 +18,28 @@ struct slot_pool {
     uint32_t size;
     struct vram *vram;
     struct transfers *transfers;
+    const struct slot_pool *other; /* of the same size, in the other tier */
 
     uint32_t n_wanted_slots;
-    struct heap slots;
+    struct heap slots[SLOT_N_KINDS];
     struct slab *slabs; /* a list */
 };
 
 static inline uint32_t slot_pool_n_slots(const struct slot_pool *pool) {
-    return pool->slots.n_items;
+    return pool->slots[SLOT_ONLY_COPY].n_items + pool->slots[SLOT_SECOND_COPY].n_items;
 }
 
-/* The slot that is worth least, or NULL if none can be taken. */
-struct slot *slot_pool_cheapest(const struct slot_pool *pool);
+uint32_t slot_pool_n_empty(const struct slot_pool *pool);
+
+/* The second copies in a pool of RAM, beyond those that it keeps for VRAM's turnover. */
+uint32_t slot_pool_n_spare_copies(const struct slot_pool *pool);
+
+struct slot_offer {
+    struct slot *slot; /* NULL if none can be taken */
+    double heat;       /* that a newcomer needs to be worth what the slot holds */
+};
+
+struct slot_offer slot_pool_cheapest(const struct slot_pool *pool);
 
 /* Gives up its least useful slabs, until slot_pool_grow can give it just the wanted slots. No
  * transfer and no kernel may be using it. */

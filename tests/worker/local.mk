@@ -1,5 +1,5 @@
 worker_tests = tests/worker/test_cost tests/worker/test_cache tests/worker/test_experts \
-	tests/worker/test_pins tests/worker/test_planner tests/worker/test_staging
+	tests/worker/test_pins tests/worker/test_planner tests/worker/test_replay tests/worker/test_staging
 check_PROGRAMS += $(worker_tests)
 TESTS += $(worker_tests)
 EXTRA_DIST += tests/worker/random.h tests/worker/rates.h tests/worker/small_card.c
@@ -9,4 +9,8 @@ tests_worker_test_cache_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_experts_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_pins_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_planner_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
+tests_worker_test_replay_SOURCES = tests/worker/test_replay.c tests/worker/simulator.c \
+	tests/worker/simulator.h
+tests_worker_test_replay_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=now_ns
+tests_worker_test_replay_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_staging_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)

@@ -200,9 +200,10 @@ static void the_coldest_size_has_room_for_a_tokens_choices(void **state) {
 
 /* In which the tokens choose all experts of the first layers alike. */
 static void run_pass(struct expert_cache *x, uint32_t n_layers) {
+    uint32_t n_uses[N_EXPERTS];
+    for (int i = 0; i < N_EXPERTS; i++) n_uses[i] = 2048 * N_CHOICES / N_EXPERTS;
     experts_begin_pass(x, 2048);
-    for (uint32_t i = 0; i < n_layers * N_EXPERTS; i++)
-        experts_count_uses(x, &x->all[i], 2048 * N_CHOICES / N_EXPERTS);
+    for (uint32_t layer = 0; layer < n_layers; layer++) experts_count_uses(x, layer, n_uses);
     experts_end_pass(x, n_layers == N_LAYERS || x->is_whole);
 }
 

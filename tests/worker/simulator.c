@@ -1,0 +1,456 @@
+/* It stands in for gpuworker/io/client.c and gpuworker/pass/cpu_job.c, and the linker wraps now_ns.
+ */
+#include "tests/worker/simulator.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include <cmocka.h>
+
+#include "gpuworker/pass/cpu_job.h"
+#include "gpuworker/weights/cache_resize.h"
+
+/* About an H100 and its host. Bytes a nanosecond are GB/s. */
+enum { DEVICE_GB_S = 2500, LINK_GB_S = 50, CPU_GB_S = 50 };
+enum { DRIVE_LATENCY_NS = 100000, LAYER_NS = 80000, TOKEN_NS = 3000, CALL_NS = 2000 };
+enum { MAX_TOKENS = 2048, MAX_READS = 1 << 15, N_RECORDS = 1 << 18 };
+
+/* What starts at an address: in RAM one read, and in VRAM a whole expert. */
+struct record {
+    const uint8_t *address;
+    uint64_t offset, size_bytes; /* in the file */
+    uint64_t ready_ns, used_until_ns;
+};
+
+struct backend_event {
+    uint64_t time_ns;
+};
+
+struct cpu_job {
+    uint64_t end_ns, start_ns;
+    double work_gb;
+    uint32_t count;
+    const struct expert *experts[KERN_MAX_EXPERTS];
+};
+
+static struct machine {
+    struct simulator seen;
+    struct backend device;
+    struct vram vram;
+    struct transfers transfers;
+    struct residency *table;
+    struct dispatch *dispatch;
+    struct rates rates;
+    double cpu_share;
+
+    uint64_t stream_free_ns[BACKEND_N_STREAMS], drive_free_ns;
+    struct {
+        struct io_read *read;
+        uint64_t end_ns;
+    } reads[MAX_READS];
+    uint64_t n_submitted, n_ended, latest_offset;
+    struct record records[N_RECORDS];
+
+    uint32_t layer;
+    const struct kern_choice *choices;
+    bool is_owed[KERN_MAX_EXPERTS];
+} * m;
+
+uint64_t __wrap_now_ns(void);  /* NOLINT: the linker's name */
+uint64_t __wrap_now_ns(void) { /* NOLINT */
+    return m->seen.now_ns + 1;
+}
+
+static void wait_until(uint64_t time_ns) {
+    m->seen.now_ns = max_u64(m->seen.now_ns + CALL_NS, time_ns);
+}
+
+/* Gives when the work starts. */
+static uint64_t occupy(uint64_t *free_ns, uint64_t duration_ns) {
+    uint64_t start_ns = max_u64(*free_ns, m->seen.now_ns);
+    *free_ns = start_ns + duration_ns;
+    return start_ns;
+}
+
+/* Memory */
+
+static struct record *record_at(const void *address) {
+    size_t i = (uintptr_t)address / IO_ALIGN * 2654435761U % N_RECORDS;
+    while (m->records[i].address && m->records[i].address != address) i = (i + 1) % N_RECORDS;
+    m->records[i].address = address;
+    return &m->records[i];
+}
+
+static void write_to(struct record contents, uint64_t start_ns) {
+    struct record *record = record_at(contents.address);
+    assert_true(max_u64(record->used_until_ns, record->ready_ns) <= start_ns);
+    *record = contents;
+}
+
+static void use(const uint8_t *data, struct io_extent extent, uint64_t start_ns, uint64_t end_ns) {
+    for (uint64_t at = 0; at < extent.size_bytes;) {
+        struct record *record = record_at(data + at);
+        assert_true(record->size_bytes && record->offset == extent.offset + at);
+        assert_true(record->ready_ns <= start_ns);
+        record->used_until_ns = max_u64(record->used_until_ns, end_ns);
+        at += record->size_bytes;
+    }
+}
+
+static void use_in_ram(const struct expert *expert, uint64_t start_ns, uint64_t end_ns) {
+    for (int i = 0; i < KERN_EXPERT_MATRICES; i++)
+        use(residency_tensor(expert->where, WORK_TIER_RAM, i), expert->where->extents[i], start_ns,
+            end_ns);
+}
+
+static void *reserve(struct backend *b, size_t size, struct err *err) {
+    (void)b, (void)err;
+    void *addresses = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(addresses != MAP_FAILED);
+    return addresses;
+}
+
+static void unreserve(struct backend *b, void *device, size_t size) {
+    (void)b;
+    munmap(device, size);
+}
+
+/* The drive */
+
+int io_regions_new(struct io_client *io, struct io_region *const *regions, size_t count,
+                   bool writable, struct err *err) {
+    (void)io, (void)writable;
+    for (size_t i = 0; i < count; i++)
+        regions[i]->data = reserve(NULL, regions[i]->size_bytes, err);
+    return 0;
+}
+
+void io_region_free(struct io_client *io, struct io_region *region) {
+    (void)io;
+    if (region->data) unreserve(NULL, region->data, region->size_bytes);
+}
+
+const struct io_source *io_sources(const struct io_client *io, uint32_t *count) {
+    (void)io, (void)count;
+    abort();
+}
+
+static void note_order(uint64_t offset) {
+    const struct expert_row *row = &m->seen.model.experts[m->layer];
+    if (offset < row->tensors[0].extent.offset || offset >= row->tensors[1].extent.offset) return;
+    m->seen.n_backward_reads += offset < m->latest_offset;
+    m->latest_offset = offset;
+}
+
+int io_submit(struct io_client *io, struct io_read *read, struct err *err) {
+    (void)io, (void)err;
+    assert_true(m->n_submitted - m->n_ended < MAX_READS);
+    occupy(&m->drive_free_ns, (uint64_t)((double)read->size_bytes / SIMULATED_DRIVE_GB_S));
+    uint64_t end_ns = m->drive_free_ns + DRIVE_LATENCY_NS;
+    write_to(
+        (struct record){read->region->data + read->at, read->offset, read->size_bytes, end_ns, 0},
+        m->seen.now_ns);
+    m->reads[m->n_submitted % MAX_READS].read = read;
+    m->reads[m->n_submitted++ % MAX_READS].end_ns = end_ns;
+    m->seen.read_bytes += read->size_bytes;
+    read->is_done = false;
+    note_order(read->offset);
+    return 0;
+}
+
+int io_poll(struct io_client *io, int64_t timeout_us, struct err *err) {
+    (void)io, (void)err;
+    assert_true(timeout_us >= 0 || m->n_ended < m->n_submitted); /* or it would never wake */
+    uint64_t until_ns = timeout_us < 0 ? UINT64_MAX : m->seen.now_ns + 1000 * timeout_us;
+    if (m->n_ended < m->n_submitted)
+        until_ns = min_u64(until_ns, m->reads[m->n_ended % MAX_READS].end_ns);
+    wait_until(until_ns);
+    while (m->n_ended < m->n_submitted && m->reads[m->n_ended % MAX_READS].end_ns <= m->seen.now_ns)
+        m->reads[m->n_ended++ % MAX_READS].read->is_done = true;
+    return 0;
+}
+
+int io_wait(struct io_client *io, const struct io_read *read, struct err *err) {
+    while (!read->is_done) io_poll(io, -1, err);
+    return 0;
+}
+
+/* The CPU */
+
+static void settle_debt(uint32_t index) {
+    assert_true(m->is_owed[index]);
+    m->is_owed[index] = false;
+}
+
+struct cpu_job *cpu_job_new(const struct model *model, struct backend *cpu, struct backend *device,
+                            struct err *err) {
+    (void)model, (void)cpu, (void)device, (void)err;
+    return xcalloc(1, sizeof(struct cpu_job));
+}
+
+void cpu_job_free(struct cpu_job *job) {
+    free(job);
+}
+
+void cpu_job_add(struct cpu_job *job, const struct expert *expert, uint32_t n_uses) {
+    job->experts[job->count++] = expert;
+    job->work_gb += 1e-9 * cost_cpu_work(n_uses) * (double)expert->where->slot_bytes;
+    settle_debt(expert->index);
+}
+
+void cpu_job_start(struct cpu_job *job, const struct kern_experts *op, uint32_t layer) {
+    (void)op, (void)layer;
+    job->start_ns = occupy(&job->end_ns, (uint64_t)(1e9 * job->work_gb / CPU_GB_S));
+    for (uint32_t i = 0; i < job->count; i++)
+        use_in_ram(job->experts[i], job->start_ns, job->end_ns);
+}
+
+int cpu_job_await(struct cpu_job *job, struct err *err) {
+    (void)err;
+    m->stream_free_ns[BACKEND_COMPUTE] = max_u64(m->stream_free_ns[BACKEND_COMPUTE], job->end_ns);
+    return 0;
+}
+
+void cpu_job_finish(struct cpu_job *job, struct split *split) {
+    if (job->count == 0) return;
+    wait_until(job->end_ns);
+    split_note_job(split, job->work_gb, 0, 1e-9 * (double)(job->end_ns - job->start_ns));
+    job->work_gb = job->count = 0;
+}
+
+/* The GPU */
+
+static int map(struct backend *b, void *device, size_t size, struct err *err) {
+    (void)b, (void)device, (void)size, (void)err;
+    return 0;
+}
+
+static void unmap(struct backend *b, void *device, size_t size) {
+    (void)b, (void)device, (void)size;
+}
+
+static void *host_alloc(struct backend *b, size_t size, struct err *err) {
+    (void)b, (void)err;
+    return xcalloc(1, size);
+}
+
+static void host_free(struct backend *b, void *host) {
+    (void)b;
+    free(host);
+}
+
+static int pin(struct backend *b, const void *host, size_t size, struct err *err) {
+    (void)b, (void)host, (void)size, (void)err;
+    return 0;
+}
+
+static void unpin(struct backend *b, const void *host) {
+    (void)b, (void)host;
+}
+
+static const struct expert *expert_at(uint64_t offset) {
+    const struct expert_row *rows = m->seen.model.experts;
+    uint32_t layer = m->seen.model.n_layers - 1;
+    while (offset < rows[layer].tensors[0].extent.offset) layer--;
+    return experts_of_layer(m->seen.x, layer) +
+           (offset - rows[layer].tensors[0].extent.offset) / rows[layer].stride_bytes[0];
+}
+
+static int copy(struct backend *b, void *device, const void *host, size_t size, struct err *err) {
+    (void)b, (void)err;
+    uint64_t *end_ns = &m->stream_free_ns[BACKEND_COPY],
+             start_ns = occupy(end_ns, size / LINK_GB_S);
+    uint64_t offset = record_at(host)->offset;
+    assert_ptr_equal(expert_at(offset)->where->data[WORK_TIER_RAM], host);
+    use_in_ram(expert_at(offset), m->seen.now_ns, *end_ns);
+    write_to((struct record){device, offset, size, *end_ns, 0}, start_ns);
+    m->seen.copied_bytes += size;
+    return 0;
+}
+
+static struct backend_event *event_new(struct backend *b, struct err *err) {
+    return host_alloc(b, sizeof(struct backend_event), err);
+}
+
+static void event_free(struct backend *b, struct backend_event *event) {
+    host_free(b, event);
+}
+
+static int record(struct backend *b, enum backend_stream stream, struct backend_event *event,
+                  struct err *err) {
+    (void)b, (void)err;
+    event->time_ns = occupy(&m->stream_free_ns[stream], 0);
+    return 0;
+}
+
+static int wait_for(struct backend *b, enum backend_stream stream, struct backend_event *event,
+                    struct err *err) {
+    (void)b, (void)err;
+    m->stream_free_ns[stream] = max_u64(m->stream_free_ns[stream], event->time_ns);
+    return 0;
+}
+
+static int query(struct backend *b, struct backend_event *event, struct err *err) {
+    (void)b, (void)err;
+    return event->time_ns <= m->seen.now_ns;
+}
+
+static int sync_with(struct backend *b, struct backend_event *event, struct err *err) {
+    (void)b, (void)err;
+    wait_until(event->time_ns);
+    return 0;
+}
+
+static int read_timer(struct backend *b, struct backend_event *timer, uint64_t *time_ns,
+                      struct err *err) {
+    (void)b, (void)err;
+    *time_ns = timer->time_ns + 1;
+    return 0;
+}
+
+/* With the rest of the layer. */
+static int route(struct backend *b, const struct kern_route *op, struct err *err) {
+    (void)b, (void)err;
+    size_t count = (size_t)op->n_tokens * op->n_choices;
+    occupy(&m->stream_free_ns[BACKEND_COMPUTE], LAYER_NS + (uint64_t)op->n_tokens * TOKEN_NS);
+    if (op->host_choices) memcpy(op->host_choices, m->choices, count * sizeof *m->choices);
+    for (size_t i = 0; i < count; i++) m->is_owed[m->choices[i].expert] = true;
+    return 0;
+}
+
+static int experts(struct backend *b, const struct kern_experts *op, struct err *err) {
+    (void)b, (void)err;
+    bool is_chosen[KERN_MAX_EXPERTS] = {0};
+    for (size_t i = 0; i < (size_t)op->n_tokens * op->n_choices; i++)
+        is_chosen[m->choices[i].expert] = true;
+    for (uint32_t i = 0; i < op->n_experts; i++) {
+        if (!is_chosen[i] || !op->host_experts[i].matrices[0]) continue;
+        const struct expert *expert = experts_of_layer(m->seen.x, m->layer) + i;
+        uint64_t *end_ns = &m->stream_free_ns[BACKEND_COMPUTE];
+        uint64_t start_ns = occupy(end_ns, expert->where->slot_bytes / DEVICE_GB_S);
+        if (experts_near(m->seen.x) == WORK_TIER_RAM)
+            use_in_ram(expert, start_ns, *end_ns);
+        else
+            use(op->host_experts[i].matrices[0], expert->where->extents[0], start_ns, *end_ns);
+        settle_debt(i);
+    }
+    return 0;
+}
+
+static int mix(struct backend *b, const struct kern_mix *op, struct err *err) {
+    (void)b, (void)op, (void)err;
+    assert_null(memchr(m->is_owed, true, sizeof m->is_owed));
+    return 0;
+}
+
+static const struct backend_ops simulated_ops = {
+    .reserve = reserve,
+    .unreserve = unreserve,
+    .map = map,
+    .unmap = unmap,
+    .host_alloc = host_alloc,
+    .host_free = host_free,
+    .pin = pin,
+    .unpin = unpin,
+    .copy = copy,
+    .event_new = event_new,
+    .event_free = event_free,
+    .record = record,
+    .wait = wait_for,
+    .query = query,
+    .sync = sync_with,
+    .timer_new = event_new,
+    .read_timer = read_timer,
+    .route = route,
+    .experts = experts,
+    .mix = mix,
+};
+
+/* The worker */
+
+static struct model lay_out(struct simulated_model shape) {
+    struct model model = {.n_layers = shape.n_layers,
+                          .n_expert_rows = shape.n_layers,
+                          .n_experts = shape.n_experts,
+                          .n_choices = shape.n_choices,
+                          .experts = xcalloc(shape.n_layers, sizeof(struct expert_row))};
+    uint64_t offset = 0;
+    for (uint32_t layer = 0; layer < shape.n_layers; layer++)
+        for (int i = 0; i < KERN_EXPERT_MATRICES; i++) {
+            uint64_t size = i == KERN_DOWN && layer % 2 ? shape.wide_bytes : shape.matrix_bytes;
+            model.experts[layer].tensors[i].extent = (struct io_extent){0, offset, size};
+            model.experts[layer].stride_bytes[i] = size;
+            offset += size * shape.n_experts;
+        }
+    return model;
+}
+
+struct simulator *simulator_new(struct simulated_model model, double cpu_share) {
+    struct err err;
+    m = xcalloc(1, sizeof *m);
+    m->seen.model = lay_out(model);
+    m->device = (struct backend){.ops = &simulated_ops,
+                                 .stopwatch = stopwatch_new(&m->device),
+                                 .page_bytes = 2 * MIB,
+                                 .memory_gb_s = DEVICE_GB_S,
+                                 .pins.limit_bytes = UINT64_MAX};
+    m->vram = (struct vram){.backend = &m->device};
+    m->rates = (struct rates){.cpu = {{.gb_s = CPU_GB_S}}, .misses = {CPU_GB_S, LINK_GB_S, 0}};
+    m->cpu_share = cpu_share;
+    m->table = xcalloc((size_t)model.n_layers * model.n_experts, sizeof *m->table);
+    assert_int_equal(transfers_init(&m->transfers, &m->device, NULL, &err), 0);
+    m->seen.x = experts_new(&m->seen.model, m->table, &m->vram, &m->transfers);
+    struct dispatch_options options = {.n_tokens = MAX_TOKENS,
+                                       .cpu = &m->device,
+                                       .split = {&m->rates, .fraction = cpu_share},
+                                       .stats = &m->seen.stats};
+    m->dispatch = dispatch_new(m->seen.x, &options, &err);
+    return &m->seen;
+}
+
+void simulator_load(uint64_t vram_bytes, uint64_t ram_bytes) {
+    struct err err;
+    m->vram.limit_bytes = vram_bytes;
+    assert_int_equal(
+        cache_resize_shrink(m->seen.x, (uint64_t[]){vram_bytes, ram_bytes}, NULL, &err), 0);
+    assert_int_equal(cache_resize_fill(m->seen.x, NULL, &err), 0);
+    m->seen.read_bytes = m->seen.copied_bytes = m->seen.n_backward_reads = 0;
+}
+
+void simulator_free(void) {
+    dispatch_free(m->dispatch);
+    experts_free(m->seen.x);
+    transfers_fini(&m->transfers);
+    stopwatch_free(m->device.stopwatch);
+    free(m->seen.model.experts);
+    free(m->table);
+    free(m);
+}
+
+void simulator_run_pass(uint32_t n_tokens, const struct kern_choice *choices) {
+    const struct model *model = &m->seen.model;
+    bool has_cpu = m->cpu_share != 0 && n_tokens <= 32 && experts_near(m->seen.x) == WORK_TIER_VRAM;
+    struct mixture mixture = {.route = {.n_tokens = n_tokens,
+                                        .n_experts = model->n_experts,
+                                        .n_choices = model->n_choices},
+                              .experts = {.n_tokens = n_tokens,
+                                          .n_experts = model->n_experts,
+                                          .n_choices = model->n_choices},
+                              .on_cpu.outputs = &(float){0},
+                              .cpu_x = has_cpu ? &(float){0} : NULL};
+    struct err err;
+    assert_int_equal(cache_resize_rebalance(m->seen.x, &err), 0);
+    dispatch_begin_pass(m->dispatch, n_tokens, 0);
+    m->latest_offset = 0;
+    for (uint32_t layer = 0; layer < model->n_layers; layer++) {
+        m->layer = mixture.layer = layer;
+        m->choices = choices + (size_t)layer * n_tokens * model->n_choices;
+        assert_int_equal(dispatch_route(m->dispatch, &mixture, &err), 0);
+        assert_int_equal(dispatch_mix(m->dispatch, &mixture, &err), 0);
+    }
+    wait_until(m->stream_free_ns[BACKEND_COMPUTE]);
+    dispatch_end_pass(m->dispatch, true);
+}

@@ -1,0 +1,197 @@
+/* Replays routing through the caches of experts, on the simulator, beside LRU and the best
+ * possible. Those two have one cache with the slots of both tiers, as if VRAM could write back for
+ * free. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+
+#include "gpuworker/pass/synthetic_routing.h"
+#include "gpuworker/weights/heap.h"
+#include "tests/worker/simulator.h"
+
+struct trace {
+    struct simulated_model model;
+    uint32_t n_tokens;
+    struct kern_choice *choices; /* [token][layer][choice] */
+};
+
+static size_t token_size(const struct trace *t) {
+    return (size_t)t->model.n_layers * t->model.n_choices;
+}
+
+static uint32_t n_all(const struct trace *t) {
+    return t->model.n_layers * t->model.n_experts;
+}
+
+static struct trace trace_new(struct simulated_model model, uint32_t n_tokens) {
+    struct trace t = {model, n_tokens, NULL};
+    t.choices = xcalloc(n_tokens * token_size(&t), sizeof *t.choices);
+    return t;
+}
+
+/* Four topics, one after the other: see record_routing.py. */
+static struct trace granite(void) {
+    struct trace t = trace_new((struct simulated_model){24, 32, 8, MIB, MIB}, 4 * 384);
+    const char *top = getenv("srcdir"); /* from make check */
+    char *path = xasprintf("%s/tests/worker/granite.routing", top ? top : ".");
+    FILE *file = fopen(path, "rb");
+    free(path);
+    assert_non_null(file);
+    struct kern_choice *choice = t.choices;
+    for (uint8_t bits[4]; fread(bits, sizeof bits, 1, file) == 1;)
+        for (uint32_t i = 0; i < t.model.n_experts; i++)
+            if (bits[i / 8] >> i % 8 & 1) choice++->expert = i;
+    fclose(file);
+    assert_int_equal(choice - t.choices, t.n_tokens * token_size(&t));
+    return t;
+}
+
+/* The favourites change every `period` tokens. */
+static struct trace skewed(struct simulated_model shape, uint32_t n_tokens, uint32_t period) {
+    struct trace t = trace_new(shape, n_tokens);
+    struct model model = {.n_expert_rows = shape.n_layers,
+                          .n_experts = shape.n_experts,
+                          .n_choices = shape.n_choices};
+    struct synthetic_routing *routing = synthetic_routing_new(&model, WORK_ROUTING_SKEWED);
+    for (size_t i = 0; i < (size_t)n_tokens * shape.n_layers; i++)
+        synthetic_routing_choose(routing, i % shape.n_layers, i / shape.n_layers / period % 2, 1,
+                                 t.choices + i * shape.n_choices);
+    free(routing);
+    return t;
+}
+
+/* Qwen3-235B-A22B in Q4_K_M, cut down to 36 layers. With --vram 16G --ram 16G, about these parts of
+ * its experts fit beside the rest. */
+static const struct simulated_model qwen = {36, 128, 8, 3538944, 5160960};
+#define QWEN_IN_VRAM 0.26
+#define QWEN_IN_RAM 0.32
+
+/* Other policies */
+
+static uint32_t expert_of(const struct trace *t, size_t choice) {
+    uint32_t layer = choice / t->model.n_choices % t->model.n_layers;
+    return layer * t->model.n_experts + t->choices[choice].expert;
+}
+
+/* LRU gives up what was used longest ago, and Belady's policy what will be needed latest. Both
+ * start with the first experts of each layer, as the worker does. */
+static uint64_t count_misses(const struct trace *t, uint32_t n_slots, bool knows_future) {
+    size_t count = t->n_tokens * token_size(t), n_choices = t->model.n_choices;
+    double *keys = xcalloc(count, sizeof *keys);
+    struct {
+        struct heap_item item;
+        size_t next_use;
+        bool is_in;
+    } *experts = xcalloc(n_all(t), sizeof *experts), *e;
+    for (e = experts; e < experts + n_all(t); e++) e->next_use = count;
+    for (size_t i = count; i-- > 0; e->next_use = i) {
+        e = &experts[expert_of(t, i)];
+        keys[i] = knows_future ? -(double)e->next_use : (double)i;
+    }
+    struct heap cache = {0};
+    for (uint32_t i = 0; i < n_slots; i++) {
+        e = &experts[i % t->model.n_layers * t->model.n_experts + i / t->model.n_layers];
+        heap_add(&cache, &e->item, knows_future ? -(double)e->next_use : -1.0 - i);
+        e->is_in = true;
+    }
+
+    uint64_t n_misses = 0;
+    for (size_t first = 0; first < count; first += n_choices) {
+        for (size_t i = first; i < first + n_choices; i++)
+            if (experts[expert_of(t, i)].is_in)
+                heap_update(&cache, &experts[expert_of(t, i)].item, keys[i]);
+        for (size_t i = first; i < first + n_choices; i++) {
+            if (experts[expert_of(t, i)].is_in) continue;
+            e = (void *)cache.items[0];
+            heap_remove(&cache, &e->item);
+            e->is_in = false;
+            e = &experts[expert_of(t, i)];
+            heap_add(&cache, &e->item, keys[i]);
+            e->is_in = true;
+            n_misses++;
+        }
+    }
+    heap_fini(&cache);
+    free(experts);
+    free(keys);
+    return n_misses;
+}
+
+/* Ours */
+
+static void load(const struct simulator *s, double in_vram, double in_ram) {
+    double all_bytes = (double)s->x->layout.weight_bytes;
+    simulator_load((uint64_t)(in_vram * all_bytes), (uint64_t)(in_ram * all_bytes));
+}
+
+static uint32_t count_slots(const struct expert_cache *x) {
+    uint32_t count = 0;
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
+        for (uint32_t size = 0; size < x->layout.n_sizes; size++)
+            count += slot_pool_n_slots(&x->pools[tier][size]);
+    return min_u64(count, x->n_all);
+}
+
+static void decode(const struct trace *t, uint32_t first, uint32_t n_tokens) {
+    for (size_t i = first; i < first + n_tokens; i++)
+        simulator_run_pass(1, t->choices + i * token_size(t));
+}
+
+/* Returns our misses in percent of LRU's. */
+static uint64_t compare(const char *name, const struct trace *t, double in_vram, double in_ram,
+                        double cpu_share) {
+    const struct simulator *s = simulator_new(t->model, cpu_share);
+    load(s, in_vram, in_ram);
+    uint64_t lru = count_misses(t, count_slots(s->x), false);
+    uint64_t best = count_misses(t, count_slots(s->x), true);
+    decode(t, 0, t->n_tokens);
+    uint64_t ours = s->stats.choices[WORK_TIER_STORAGE];
+    double n_tokens = t->n_tokens;
+    print_message("%s in %.2f + %.2f: %.1f misses a token (%.0f MB); LRU %.1f, Belady %.1f\n", name,
+                  in_vram, in_ram, (double)ours / n_tokens, 1e-6 * (double)s->read_bytes / n_tokens,
+                  (double)lru / n_tokens, (double)best / n_tokens);
+    simulator_free();
+    assert_true(ours >= best);
+    return div_up(100 * ours, max_u64(lru, 1));
+}
+
+static void real_routing_misses_less_than_with_lru(void **state) {
+    (void)state;
+    struct trace t = granite();
+    assert_in_range(compare("Granite", &t, 0.1, 0.2, -1), 0, 100);
+    assert_in_range(compare("Granite", &t, 0.26, 0.32, -1), 0, 85);
+    assert_in_range(compare("Granite", &t, 0.15, 0.7, -1), 0, 85);
+    assert_in_range(compare("Granite", &t, 0.55, 0.1, 0), 0, 85);
+    assert_in_range(compare("Granite", &t, 0, 0.6, 0), 0, 85);
+    free(t.choices);
+}
+
+static void a_change_of_topic_is_learnt_as_fast_as_with_lru(void **state) {
+    (void)state;
+    struct trace t = skewed(qwen, 1024, 256);
+    assert_in_range(compare("shifting", &t, QWEN_IN_VRAM, QWEN_IN_RAM, -1), 0, 100);
+    /* Where only one set of favourites fits, dropping them all at once is just right. That is what
+     * it costs to hold on to favourites, which pays on real routing. */
+    assert_in_range(compare("shifting", &t, 0.12, 0.18, -1), 0, 110);
+    free(t.choices);
+}
+
+/* All but the favourites are equally likely, so that no policy can do better without foresight. */
+static void skewed_routing_misses_as_with_lru(void **state) {
+    (void)state;
+    struct trace t = skewed(qwen, 512, 512);
+    assert_in_range(compare("skewed", &t, QWEN_IN_VRAM, QWEN_IN_RAM, -1), 0, 102);
+    free(t.choices);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(real_routing_misses_less_than_with_lru),
+        cmocka_unit_test(a_change_of_topic_is_learnt_as_fast_as_with_lru),
+        cmocka_unit_test(skewed_routing_misses_as_with_lru),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
