@@ -92,11 +92,12 @@ def tuning(seed):
 
 
 def test_records_name_the_weights_that_answered(ntx, model, tmp_path):
-    source, out, live = write(tmp_path / "in", [A]), tmp_path / "out", tmp_path / "live.gguf"
+    source, out, live = write(tmp_path / "in", [A, B]), tmp_path / "out", tmp_path / "live.gguf"
     with ntx.up(shutil.copy(model, live), *CPU):
         tuning(2).write(tmp_path / "new.gguf").rename(live)
         ntx.ok("batch", "-i", source, "-o", out)
-    command = ("batch", "-i", write(source, [A, B]), "-o", out, *CPU)
+    out.write_bytes(out.read_bytes().splitlines(keepends=True)[0])
+    command = ("batch", "-i", source, "-o", out, *CPU)
     assert_refused(ntx.run(*command, "-m", live), "different model", status=1)
     assert ntx.json(*command, "-m", model)["resumed_lines"] == 1
 
