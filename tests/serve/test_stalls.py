@@ -32,7 +32,8 @@ pytestmark = needs_real_speed
 HEALTH_S, PAUSE_S = 0.1, 1
 N_VOCAB, CONTEXT = 150_000, 262_144
 WHOLE_ROWS = {"prompt": "a", "top_k": 0, "temperature": 2, "ignore_eos": True}
-PATTERNS = [{"type": "string", "pattern": f"^[a-z ]*{i}[a-z0-9 ]*$"} for i in range(250)]
+# The vocabulary is " w" and a number, so nearly every token leaves these in a state of its own.
+PATTERNS = [{"type": "string", "pattern": f"^[ w0-9]*{i}[ w0-9]*$"} for i in range(250)]
 CROWD = {"n": 128, "ignore_eos": True}
 LEFT = None  # in place of a status: the answer would take minutes, so its client leaves
 
