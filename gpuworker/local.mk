@@ -103,6 +103,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/weights/slot_pool.c gpuworker/weights/slot_pool.h \
 	gpuworker/weights/staging.c gpuworker/weights/staging.h \
 	gpuworker/weights/transfer.c gpuworker/weights/transfer.h \
+	gpuworker/weights/use_counts.c gpuworker/weights/use_counts.h \
 	gpuworker/weights/vram.c gpuworker/weights/vram.h \
 	gpuworker/weights/weights.c gpuworker/weights/weights.h
 

@@ -1,5 +1,7 @@
 #include "shared/user_state.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -18,4 +20,16 @@ void user_state_make_folders(char *path) {
         mkdir(path, S_IRWXU);
         *slash = '/';
     }
+}
+
+int user_state_open(const char *name, int flags) {
+    char *path = user_state_path(name);
+    if (!path) {
+        errno = ENOENT;
+        return -1;
+    }
+    if (flags & O_CREAT) user_state_make_folders(path);
+    int fd = open(path, flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, S_IRUSR | S_IWUSR);
+    free(path);
+    return fd;
 }

@@ -11,6 +11,7 @@
 #include "gpuworker/serve/layers.h"
 #include "gpuworker/state/store.h"
 #include "gpuworker/weights/cache_resize.h"
+#include "gpuworker/weights/use_counts.h"
 #include "shared/util.h"
 
 /* The KV caches take room from the weights in steps of this part of the memory in use. On a device
@@ -233,6 +234,7 @@ int runner_probe(struct runner *r, struct err *err) {
 
 int runner_rebalance(struct runner *r, struct err *err) {
     struct expert_cache *experts = weights_experts(r->weights);
+    if (experts) use_counts_save_if_due(experts);
     return experts && cache_resize_rebalance(experts, err) < 0 ? runner_make_room(r, err) : 0;
 }
 
@@ -464,6 +466,7 @@ static int make_mixture(struct runner *r, struct err *err) {
     struct expert_cache *experts = weights_experts(r->weights);
     if (!experts) return 0;
     experts->is_fixed = settings->are_experts_fixed;
+    if (settings->routing == WORK_ROUTING_MODEL && !experts->is_fixed) use_counts_load(experts);
     struct dispatch_options options = {
         .n_tokens = r->workspaces[WORK_TARGET].n_tokens,
         .cpu = r->share ? r->share->cpu : NULL,

@@ -26,6 +26,7 @@ struct expert {
     uint32_t layer, index;
     double heat;      /* its uses, of which older ones count less: what earns it VRAM */
     double expiry;    /* on the cache's clock: the earliest goes back to storage first */
+    double n_uses;    /* over thousands of tokens: where the next start puts it */
     bool is_expected; /* later in this sweep */
     struct occupancy {
         struct slot *slot; /* or NULL */

@@ -51,19 +51,20 @@ static void describe(const struct expert_layout *layout, struct expert *expert) 
     }
 }
 
-/* They start as if all had been used alike, but for a hair that gives each layer the same part of
- * any budget. */
+/* Ties are broken by a hair that gives each layer the same part of any budget. */
+void experts_assume_rate(const struct expert_cache *x, struct expert *expert, double rate) {
+    double place = expert->index * x->layout.model->n_expert_rows + expert->layer;
+    rate *= 1 - 1e-6 * place / x->n_all;
+    expert->heat = MEAN_LIFE_TOKENS * rate;
+    renew(x, expert, rate);
+}
+
+/* They start as if all had been used alike. */
 static void init_expert(struct expert_cache *x, struct residency *where, uint32_t layer,
                         uint32_t index) {
-    const struct model *model = x->layout.model;
     struct expert *expert = &experts_of_layer(x, layer)[index];
-    double hair = 1e-6 * (index * model->n_expert_rows + layer) / x->n_all;
-    *expert = (struct expert){.where = where,
-                              .layer = layer,
-                              .index = index,
-                              .heat = MEAN_LIFE_TOKENS * model->n_choices / model->n_experts *
-                                      (1 - hair)};
-    renew(x, expert, experts_use_rate(x, expert));
+    *expert = (struct expert){.where = where, .layer = layer, .index = index};
+    experts_assume_rate(x, expert, mean_use_rate(x));
     describe(&x->layout, expert);
 }
 
@@ -133,6 +134,9 @@ void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens) {
     x->n_unranked_tokens += n_tokens;
     x->pass_use_heat = x->use_heat * expm1(lives) / lives;
     x->pass_growth = exp(lives);
+    /* A prompt reads nearly every expert wherever it is, so it must not outweigh the answers. */
+    x->pass_use_weight = fmin(MEAN_LIFE_TOKENS / n_tokens, 1);
+    x->has_unsaved_uses = true;
     advance_clock(x, n_tokens);
     for (uint32_t i = 0; x->is_sweep && i < x->n_all; i++)
         set_expected(&x->all[i], n_tokens * experts_use_rate(x, &x->all[i]) >= EXPECTED_USES);
@@ -143,6 +147,7 @@ void experts_count_uses(struct expert_cache *x, uint32_t layer, const uint32_t *
     for (uint32_t i = 0; !x->is_fixed && i < x->layout.model->n_experts; i++) {
         if (x->is_sweep) set_expected(&row[i], false);
         if (n_uses[i] == 0) continue;
+        row[i].n_uses += n_uses[i] * x->pass_use_weight;
         double heat = row[i].heat + n_uses[i] * x->pass_use_heat;
         if (x->is_sweep)
             x->sweep_uses[&row[i] - x->all] += n_uses[i];

@@ -23,6 +23,11 @@ struct expert_cache {
     uint32_t *sweep_uses;              /* like `all` */
     double clock;                      /* of expiries */
     uint64_t unclocked_bytes;          /* read since it was advanced */
+
+    /* For use_counts.h. */
+    double pass_use_weight;
+    bool has_unsaved_uses;
+    uint64_t record_id, saved_ns;
 };
 
 /* With no slots yet. It fills in `rows` of the residency table, one for each expert. */
@@ -55,6 +60,9 @@ void experts_end_pass(struct expert_cache *x, bool is_complete);
 
 /* How often a token has lately chosen it. */
 double experts_use_rate(const struct expert_cache *x, const struct expert *expert);
+
+/* Sets that rate, before the first pass. */
+void experts_assume_rate(const struct expert_cache *x, struct expert *expert, double rate);
 
 /* Starts reading it into RAM. Returns 1, or 0 if no slot can be taken now. */
 int experts_read(struct expert_cache *x, struct expert *expert, struct err *err);

@@ -7,6 +7,7 @@
 #include "gpuworker/weights/ceilings.h"
 #include "gpuworker/weights/move.h"
 #include "gpuworker/weights/staging.h"
+#include "gpuworker/weights/use_counts.h"
 
 struct weights {
     struct vram *vram;
@@ -71,6 +72,7 @@ void weights_free(struct weights *w) {
     if (!w) return;
     struct backend *b = w->transfers->backend;
     weights_rewind(w);
+    if (w->experts) use_counts_save(w->experts);
     experts_free(w->experts);
     vram_release(w->vram, &w->staging);
     vram_release(w->vram, &w->draft_pack.vram);

@@ -21,15 +21,10 @@ enum {
     MOST_AGE_S = 7 * 24 * 3600,
 };
 
-static char *record_path(uint64_t pair_id) {
+static int open_record(uint64_t pair_id, int flags) {
     char name[sizeof "drafts/0123456789abcdef"];
     snprintf(name, sizeof name, "drafts/%016" PRIx64, pair_id);
-    return user_state_path(name);
-}
-
-/* Without O_NONBLOCK, a FIFO in its place would stop the start. */
-static int open_record(const char *path, int flags) {
-    return open(path, flags | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, S_IRUSR | S_IWUSR);
+    return user_state_open(name, flags);
 }
 
 static struct acceptance parse(const char *text) {
@@ -43,9 +38,8 @@ static struct acceptance parse(const char *text) {
 }
 
 struct acceptance acceptance_load(uint64_t pair_id) {
-    char *path = record_path(pair_id), text[64] = "";
-    int fd = path ? open_record(path, O_RDONLY) : -1;
-    free(path);
+    char text[64] = "";
+    int fd = open_record(pair_id, O_RDONLY);
     if (fd < 0) return (struct acceptance){0};
     struct stat file;
     if (fstat(fd, &file) < 0 || file.st_mtime < time(NULL) - MOST_AGE_S ||
@@ -56,18 +50,15 @@ struct acceptance acceptance_load(uint64_t pair_id) {
 }
 
 void acceptance_store(uint64_t pair_id, struct acceptance seen) {
-    char *path = seen.n_guesses ? record_path(pair_id) : NULL;
-    if (!path) return;
+    if (seen.n_guesses == 0) return;
     struct acceptance old = acceptance_load(pair_id);
     uint64_t n_guesses = old.n_guesses + seen.n_guesses, n_kept = min_u64(n_guesses, MOST_GUESSES);
     uint64_t n_right = (old.n_right + seen.n_right) * n_kept / n_guesses;
 
-    user_state_make_folders(path);
-    int fd = open_record(path, O_WRONLY | O_CREAT | O_TRUNC);
+    int fd = open_record(pair_id, O_WRONLY | O_CREAT | O_TRUNC);
     if (fd < 0 || dprintf(fd, FIRST_LINE "%" PRIu64 " %" PRIu64 "\n", n_right, n_kept) < 0)
-        log_debug("cannot write %s: %s", path, strerror(errno));
+        log_debug("cannot save the draft's acceptance: %s", strerror(errno));
     if (fd >= 0) close(fd);
-    free(path);
 }
 
 double acceptance_estimate(struct acceptance counted, double assumed) {

@@ -134,8 +134,10 @@ void io_region_free(struct io_client *io, struct io_region *region) {
 }
 
 const struct io_source *io_sources(const struct io_client *io, uint32_t *count) {
-    (void)io, (void)count;
-    abort();
+    (void)io;
+    static const struct io_source source;
+    *count = 1;
+    return &source;
 }
 
 static void note_order(uint64_t offset) {

@@ -1,6 +1,8 @@
 """What the caches of experts keep, as the traffic of passes shows it."""
 
 import contextlib
+import os
+import stat
 
 import numpy as np
 import pytest
@@ -24,15 +26,23 @@ def model(tmp_path_factory):
     return tiny().write(tmp_path_factory.mktemp("policy") / "tiny.gguf")
 
 
+def serving_in(ntx, path, vram, ram):
+    return serving(ntx, path, "--backend", "cpu", "-c", 256, "--vram", vram, "--ram", ram)
+
+
+def budgets_for(worker, in_vram, in_ram):
+    """With room for those parts of the experts."""
+    size = worker.describe()["expert_bytes"]
+    vram, ram = squeeze(worker, "vram"), squeeze(worker, "ram")
+    return vram + int(in_vram * size), ram + int(in_ram * size)
+
+
 @contextlib.contextmanager
 def caching(ntx, path, in_vram, in_ram):
-    """A worker with room for those parts of the experts, and the size of them all."""
-    options = "--backend", "cpu", "-c", 256, "--vram", PLENTY, "--ram", PLENTY
-    with serving(ntx, path, *options) as worker:
-        size = worker.describe()["expert_bytes"]
-        vram, ram = squeeze(worker, "vram"), squeeze(worker, "ram")
-        worker.replan(vram + int(in_vram * size), ram + int(in_ram * size))
-        yield worker, size
+    """A worker with such budgets, and the size of all experts."""
+    with serving_in(ntx, path, PLENTY, PLENTY) as worker:
+        worker.replan(*budgets_for(worker, in_vram, in_ram))
+        yield worker, worker.describe()["expert_bytes"]
 
 
 @contextlib.contextmanager
@@ -112,3 +122,55 @@ def test_a_prompt_that_uses_few_experts_fetches_no_others(ntx, tmp_path):
     with caching(ntx, path, 0.04, 2) as (worker, size), counting(worker) as counts:
         worker.sequence().feed(random_tokens(0, 100), 1)
     assert 0 < counts["h2d_bytes"] <= size * PADDED * N_CHOICES / N_EXPERTS
+
+
+@pytest.fixture
+def start(ntx, model):
+    """Starts a worker that holds half of the experts, and gives one token's hit rates."""
+    with serving_in(ntx, model, PLENTY, PLENTY) as worker:
+        budgets = budgets_for(worker, 0.3, 0.2)
+
+    def run(path=model):
+        with serving_in(ntx, path, *budgets) as worker, counting(worker) as counts:
+            worker.sequence().feed([300])
+        return counts
+
+    return run
+
+
+def records(ntx):
+    return sorted(ntx.home.glob(".local/state/ntx/experts/*"))
+
+
+def test_a_start_has_at_hand_what_the_last_one_used(ntx, start, model, tmp_path):
+    assert records(ntx) == []  # no token has run
+    assert start()["storage"] > 0
+    assert start()["vram"] == 1
+    (record,) = records(ntx)
+    assert stat.S_IMODE(record.stat().st_mode) == 0o600
+    assert stat.S_IMODE(record.parent.stat().st_mode) == 0o700
+    first_line, rest = record.read_bytes().split(b"\n", 1)
+    counts = np.frombuffer(rest[:-8], "<u2").reshape(N_LAYERS, N_EXPERTS) / 8
+    assert first_line == b"ntx-use-counts 1"
+    assert (np.sort(counts) == [0] * (N_EXPERTS - N_CHOICES) + [2] * N_CHOICES).all()
+
+    other = tmp_path / "other.gguf"
+    other.write_bytes(model.read_bytes())
+    assert start(other)["storage"] > 0
+    (others,) = set(records(ntx)) - {record}
+    others.write_bytes(record.read_bytes())
+    assert start(other)["storage"] > 0
+
+
+def test_use_counts_that_cannot_be_trusted_are_ignored_and_replaced(ntx, start):
+    cold = start()
+    (record,) = records(ntx)
+    good = record.read_bytes()
+    torn = good[:100] + bytes([good[100] ^ 1]) + good[101:]
+    for bad in (good[:-1], torn, good.replace(b"counts 1", b"counts 2")):
+        record.write_bytes(bad)
+        assert start() == cold
+        assert record.read_bytes() == good
+    record.unlink()
+    os.mkfifo(record)
+    assert start() == cold

@@ -1,6 +1,7 @@
 /* Replays routing through the caches of experts, on the simulator, beside LRU and the best
  * possible. Those two have one cache with the slots of both tiers, as if VRAM could write back for
  * free. */
+#include <ftw.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@
 
 #include "gpuworker/pass/synthetic_routing.h"
 #include "gpuworker/weights/heap.h"
+#include "gpuworker/weights/use_counts.h"
 #include "tests/worker/simulator.h"
 
 struct trace {
@@ -187,11 +189,55 @@ static void skewed_routing_misses_as_with_lru(void **state) {
     free(t.choices);
 }
 
+/* One life of a worker. Gives the misses of its first 64 tokens, and their mean over the rest. */
+static void live(const struct trace *t, uint32_t first, uint32_t n_tokens, uint64_t n_misses[2]) {
+    struct simulator *s = simulator_new(t->model, -1);
+    use_counts_load(s->x);
+    load(s, QWEN_IN_VRAM, QWEN_IN_RAM);
+    decode(t, first, 64);
+    n_misses[0] = s->stats.choices[WORK_TIER_STORAGE];
+    decode(t, first + 64, n_tokens - 64);
+    n_misses[1] = (s->stats.choices[WORK_TIER_STORAGE] - n_misses[0]) * 64 / (n_tokens - 64);
+    print_message("%.1f misses a token at first, then %.1f\n", (double)n_misses[0] / 64,
+                  (double)n_misses[1] / 64);
+    use_counts_save(s->x);
+    simulator_free();
+}
+
+static void a_second_start_is_warm(void **state) {
+    (void)state;
+    struct trace t = skewed(qwen, 512, 512);
+    uint64_t cold[2], warm[2];
+    live(&t, 0, 256, cold);
+    live(&t, 256, 256, warm);
+    assert_true(cold[0] > cold[1] * 5 / 4);
+    assert_true(warm[0] < cold[1] * 21 / 20);
+    free(t.choices);
+}
+
+static int make_state_folder(void **state) {
+    *state = xstrdup("/tmp/ntx-test-XXXXXX");
+    return mkdtemp(*state) ? setenv("XDG_STATE_HOME", *state, 1) : -1;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
+    (void)status, (void)type, (void)place;
+    return remove(path);
+}
+
+static int remove_state_folder(void **state) {
+    int result = nftw(*state, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+    free(*state);
+    return result;
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(real_routing_misses_less_than_with_lru),
         cmocka_unit_test(a_change_of_topic_is_learnt_as_fast_as_with_lru),
         cmocka_unit_test(skewed_routing_misses_as_with_lru),
+        cmocka_unit_test_setup_teardown(a_second_start_is_warm, make_state_folder,
+                                        remove_state_folder),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

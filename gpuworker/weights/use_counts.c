@@ -1,0 +1,123 @@
+#include "gpuworker/weights/use_counts.h"
+
+#include <endian.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "shared/log.h"
+#include "shared/user_state.h"
+#include "shared/util.h"
+
+#define FIRST_LINE "ntx-use-counts 1\n"
+#define SAVE_PERIOD_NS UINT64_C(60000000000)
+
+enum {
+    MOST_TOKENS = 4096, /* that a layer's counts stand for: a few answers. Older uses fade */
+    UNITS_PER_USE = 8,
+    ASSUMED_TOKENS = 8, /* of uniform routing, so that a short record rules out no expert */
+};
+
+struct record {
+    char first_line[sizeof FIRST_LINE - 1];
+    uint16_t *counts; /* like the cache's `all` */
+    uint64_t checksum;
+};
+
+/* FNV-1a's step, for a whole word. */
+static uint64_t mix(uint64_t hash, uint64_t word) {
+    return (hash ^ word) * UINT64_C(0x100000001b3);
+}
+
+/* Sizes and dates tell files apart at no cost, and a mistake would only make a start cold. A raw
+ * drive has no date, so where the experts lie counts too. */
+static uint64_t identify(const struct expert_cache *x) {
+    const struct io_source *first = io_sources(x->transfers->io, &(uint32_t){0});
+    uint64_t id = mix(mix(UINT64_C(0xcbf29ce484222325), first->size_bytes), first->modified_ns);
+    id = mix(mix(id, x->n_all), x->all->where->extents[0].offset);
+    return id ? id : 1;
+}
+
+static uint64_t checksum(const struct expert_cache *x, const struct record *record) {
+    uint64_t sum = x->record_id;
+    for (uint32_t i = 0; i < x->n_all; i++) sum = mix(sum, le16toh(record->counts[i]));
+    return htole64(sum);
+}
+
+/* Returns whether all of it was read or written. It is written in place, since replacing a file
+ * makes some file systems wait for the drive. */
+static bool transfer(const struct expert_cache *x, struct record *record, bool is_write) {
+    char name[sizeof "experts/0123456789abcdef"];
+    snprintf(name, sizeof name, "experts/%016" PRIx64, x->record_id);
+    int fd = user_state_open(name, is_write ? O_WRONLY | O_CREAT : O_RDONLY);
+    if (fd < 0) return false;
+    struct iovec parts[] = {{record->first_line, sizeof record->first_line},
+                            {record->counts, x->n_all * sizeof *record->counts},
+                            {&record->checksum, sizeof record->checksum}};
+    ssize_t size_bytes = (is_write ? writev : readv)(fd, parts, ARRAY_SIZE(parts));
+    close(fd);
+    return (size_t)size_bytes == parts[0].iov_len + parts[1].iov_len + parts[2].iov_len;
+}
+
+static double count_tokens(const struct model *model, const struct expert *row) {
+    double n_uses = 0;
+    for (uint32_t i = 0; i < model->n_experts; i++) n_uses += row[i].n_uses;
+    return n_uses / model->n_choices;
+}
+
+static void adopt(struct expert_cache *x, const struct record *record) {
+    const struct model *model = x->layout.model;
+    double n_assumed = (double)ASSUMED_TOKENS * model->n_choices / model->n_experts;
+    for (uint32_t i = 0; i < x->n_all; i++)
+        x->all[i].n_uses = (double)le16toh(record->counts[i]) / UNITS_PER_USE;
+    for (struct expert *row = x->all; row < x->all + x->n_all; row += model->n_experts) {
+        double n_tokens = count_tokens(model, row) + ASSUMED_TOKENS;
+        for (uint32_t i = 0; i < model->n_experts; i++)
+            experts_assume_rate(x, &row[i], (row[i].n_uses + n_assumed) / n_tokens);
+    }
+}
+
+void use_counts_load(struct expert_cache *x) {
+    struct record record = {.counts = xcalloc(x->n_all, sizeof *record.counts)};
+    x->record_id = identify(x);
+    x->saved_ns = now_ns();
+    if (transfer(x, &record, false) &&
+        memcmp(record.first_line, FIRST_LINE, sizeof record.first_line) == 0 &&
+        record.checksum == checksum(x, &record)) {
+        adopt(x, &record);
+        log_debug("placing the experts by their earlier uses");
+    }
+    free(record.counts);
+}
+
+static void fade(const struct model *model, struct expert *row) {
+    double kept = MOST_TOKENS / fmax(count_tokens(model, row), MOST_TOKENS);
+    for (uint32_t i = 0; i < model->n_experts; i++) row[i].n_uses *= kept;
+}
+
+void use_counts_save(struct expert_cache *x) {
+    if (!x->record_id || !x->has_unsaved_uses) return;
+    struct record record = {.counts = xcalloc(x->n_all, sizeof *record.counts)};
+    memcpy(record.first_line, FIRST_LINE, sizeof record.first_line);
+    for (uint32_t i = 0; i < x->n_all; i += x->layout.model->n_experts)
+        fade(x->layout.model, &x->all[i]);
+    for (uint32_t i = 0; i < x->n_all; i++)
+        record.counts[i] =
+            htole16((uint16_t)fmin(round(x->all[i].n_uses * UNITS_PER_USE), UINT16_MAX));
+    record.checksum = checksum(x, &record);
+    if (!transfer(x, &record, true))
+        log_debug("cannot save the experts' use counts: %s", strerror(errno));
+    free(record.counts);
+    x->has_unsaved_uses = false;
+    x->saved_ns = now_ns();
+}
+
+void use_counts_save_if_due(struct expert_cache *x) {
+    if (x->has_unsaved_uses && now_ns() - x->saved_ns >= SAVE_PERIOD_NS) use_counts_save(x);
+}
