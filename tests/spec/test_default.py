@@ -255,6 +255,7 @@ def test_a_draft_that_cannot_be_read_is_left_out(ntx, deep, small, tmp_path, kin
         os.truncate(path, 100)
         for _ in range(2):
             assert ntx.json(*question)["output_ids"] == expected
+            assert wait_until(lambda: worker.stats()["n_sequences"] == 0, TIMEOUT_S)
             worker.unload()
         assert worker.stats()["draft_passes"] == 0
         log = (ntx.run_dir / "ntx.log").read_text()
