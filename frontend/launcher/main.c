@@ -14,6 +14,7 @@
 #include "frontend/launcher/frontend.h"
 #include "frontend/launcher/library.h"
 #include "frontend/launcher/models.h"
+#include "frontend/launcher/prefixes.h"
 #include "frontend/launcher/show.h"
 #include "frontend/launcher/signals.h"
 #include "frontend/launcher/up.h"
@@ -22,6 +23,7 @@ static int run_with_private_daemons(struct daemons *daemons, struct options *opt
                                     const struct hub_files *model, struct err *err) {
     /* Their notes wait in a pipe until the frontend has accepted its input, and it then fits them
      * around its own output. With -v they come at once. */
+    if (is_given(options->idle_unload) && prefixes_keep_in_memory(options, err) < 0) return -1;
     int notes[2];
     if (pipe2(notes, O_CLOEXEC) < 0) return err_sys(err, "cannot make a pipe");
     fcntl(notes[0], F_SETFL, O_NONBLOCK);

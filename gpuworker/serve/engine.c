@@ -127,8 +127,7 @@ static int load(struct engine *e, struct scheduler *s, struct err *err) {
 }
 
 static int unload(struct engine *e, struct scheduler *s, struct err *err) {
-    if (scheduler_clear(s, err) < 0) return -1;
-    runner_unload(e->runner);
+    if (scheduler_unload(s, err) < 0) return -1;
     set_loaded(e, false);
     return 0;
 }
@@ -259,7 +258,7 @@ static void engine_main(void *context) {
     publish(e, &scheduler);
     serve(e, &scheduler);
     scheduler_close_all(&scheduler);
-    runner_unload(runner); /* first, so that prefixes which stay in memory can have the weights' */
+    runner_unload(runner); /* first, as in scheduler_unload */
     disk_tier_flush(disk);
     disk_tier_close(disk);
     scheduler_fini(&scheduler);

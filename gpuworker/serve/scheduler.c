@@ -585,9 +585,10 @@ int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) 
     return survive(s, runner_resize_kv(s->runner, role, 0, err), err);
 }
 
-int scheduler_clear(struct scheduler *s, struct err *err) {
+int scheduler_unload(struct scheduler *s, struct err *err) {
     if (n_all_open(s) || s->waiting.first || disk_tier_has_jobs(s->disk))
         return err_set(err, EBUSY, "%u sequences are open", n_all_open(s));
+    runner_unload(s->runner); /* first, so that prefixes which stay in RAM can have the weights' */
     disk_tier_flush(s->disk);
     scheduler_fini(s);
     return 0;

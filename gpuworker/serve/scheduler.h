@@ -74,9 +74,9 @@ void scheduler_close_all(struct scheduler *s);
 /* Frees the KV cache of a model that has no open sequence, with its prefixes. */
 int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err);
 
-/* The same for both, without telling the runner, which is about to unload. The disk tier gets
- * the prefixes first. Fails with EBUSY if a sequence is open. */
-int scheduler_clear(struct scheduler *s, struct err *err);
+/* Unloads the runner and frees both KV caches, whose prefixes go to the disk tier. Fails with EBUSY
+ * if a sequence is open. */
+int scheduler_unload(struct scheduler *s, struct err *err);
 
 /* Evicts the draft's sequences, and gives all its memory to the target. */
 int scheduler_dismiss_draft(struct scheduler *s, struct err *err);

@@ -170,6 +170,16 @@ def test_idle_unload(ntx, tmp_path):
         assert server.metrics()["unloads_total"] >= 2
 
 
+def test_prefixes_outlast_an_idle_unload(ntx, small_model):
+    prompt = [3 + i % 250 for i in range(130)]
+    with Server(ntx, "-m", small_model, *CPU, "-t", 0, "--idle-unload", 1) as server:
+        first = server.complete(prompt, max_tokens=4, logprobs=1)
+        assert wait_until(lambda: not server.get("/status").json["gpuworker"]["loaded"], TIMEOUT_S)
+        again = server.complete(prompt, max_tokens=4, logprobs=1)
+    assert again["choices"] == first["choices"]
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 128
+
+
 def test_a_restart_on_running_daemons_reloads_nothing(ntx, small_model):
     with ntx.up(small_model, *CPU):
         with Server(ntx) as server:
