@@ -28,7 +28,7 @@ struct session {
     int notes_fd; /* or -1 */
     int signal_number;
     bool is_attached; /* to daemons that we did not start, whose notes went to someone else */
-    bool is_lost;
+    bool is_loaded, is_lost;
     void (*on_signal)(void *context, int number);
     void (*on_lost)(void *context, const struct err *why);
     void *signal_context, *lost_context;
@@ -202,10 +202,12 @@ static int show_notes(struct session *session, struct err *err) {
 }
 
 int session_await(struct session *session, struct err *err) {
+    if (session->is_loaded) return 0;
     if (show_notes(session, err) < 0) return -1;
     int status = client_await(session->client,
                               session_begin_progress(session, "loading", PROGRESS_BYTES, 0), err);
     session_end_progress(session);
+    session->is_loaded = status == 0;
     const struct work_model *model = client_model(session->client);
     if (status == 0 && session->is_attached && model->n_skipped_layers)
         log_note("the worker skips %u of %u layers, so the output differs from the model's own",

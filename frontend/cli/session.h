@@ -48,8 +48,9 @@ const struct client_progress *session_begin_progress(struct session *session, co
                                                      enum progress_unit unit, uint64_t total);
 void session_end_progress(struct session *session);
 
-/* Waits, with a bar, until the weights are loaded. Call it once, when the input has been accepted:
- * the daemons' notes are held back until then, so that a refusal is the only line. */
+/* Waits, with a bar, until the weights are loaded. Call it when the input has been accepted: the
+ * daemons' notes are held back until then, so that a refusal is the only line. A later call
+ * does nothing. */
 int session_await(struct session *session, struct err *err);
 
 #endif

@@ -102,6 +102,17 @@ def test_records_name_the_weights_that_answered(ntx, model, tmp_path):
     assert ntx.json(*command, "-m", model)["resumed_lines"] == 1
 
 
+def test_the_skipped_layers_count(ntx, tmp_path):
+    model = TinyModel(n_layers=8).write(tmp_path / "m.gguf")
+    command = ("batch", "-i", write(tmp_path / "in", [A]), "-o", tmp_path / "out")
+    skipping = ("--skip-threshold", 0.1, *CPU)
+    ntx.ok(*command, "-m", model, *skipping)
+    assert_refused(ntx.run(*command, "-m", model, *CPU), "different options", status=1)
+    write(tmp_path / "in", [A, B])
+    with ntx.up(model, *skipping):
+        assert ntx.ok(*command).stderr.count("the worker skips") == 1
+
+
 def test_every_tensor_counts(ntx, tmp_path):
     """Each norm in turn is tuned, which is a ten-thousandth of the file."""
     model = TinyModel(n_layers=8).write(tmp_path / "m.gguf")
