@@ -127,6 +127,62 @@ AVX2_INLINE __m256i odd_half_scales(const uint8_t groups[8]) {
     return _mm256_or_si256(_mm256_and_si256(both, _mm256_set1_epi16(30)), _mm256_set1_epi16(1));
 }
 
+/* Bits 8 to 10 of 16-bit lane 4j + i become field i of the j-th 16 bits at `from`. Fields have 3
+ * bits, and lie 3 or 4 bits apart. As in `widen`, a multiplication shifts them. */
+AVX2_INLINE __m256i spread_triples(const void *from, int stride) {
+    const int64_t bytes = stride == 3 ? 0x0101010001000100 : 0x0101010101000100;
+    const int64_t step = 0x0202020202020202;
+    const __m128i shifts = stride == 3 ? _mm_setr_epi16(256, 32, 4, 128, 256, 32, 4, 128)
+                                       : _mm_setr_epi16(256, 16, 256, 16, 256, 16, 256, 16);
+    __m256i lanes = _mm256_shuffle_epi8(
+        _mm256_broadcastq_epi64(_mm_loadl_epi64(from)),
+        _mm256_setr_epi64x(bytes, bytes + step, bytes + 2 * step, bytes + 3 * step));
+    return _mm256_and_si256(_mm256_mullo_epi16(lanes, twice(shifts)), _mm256_set1_epi16(0x700));
+}
+
+/* Leaves the points' levels in `magnitudes`. */
+AVX2_INLINE void look_up_iq1(const uint8_t low[32], const void *high, int stride,
+                             struct unpacked_weights *w) {
+    struct wide_points wide;
+    UNROLL
+    for (size_t i = 0; i < 2; i++) {
+        __m256i top = spread_triples((const uint8_t *)high + 8 * i, stride);
+        _mm256_store_si256((__m256i *)wide.indices + i,
+                           _mm256_or_si256(load_widened(low + 16 * i), top));
+    }
+    look_up_eights(iq1_grid, stored(&wide, 32), w);
+}
+
+AVX2_INLINE void unpack_iq1_s(const struct block_iq1_s *b, struct unpacked_weights *w) {
+    look_up_iq1(b->points, b->high, 3, w);
+    UNROLL
+    for (int k = 0; k < 8; k++) w->q[k] = w->magnitudes[k];
+    /* Widened with its sign, the bit that lowers a group is the one that a blend looks at. */
+    __m256i high = _mm256_cvtepi16_epi32(_mm_loadu_si128((const void *)b->high));
+    w->scales = odd_scales(_mm256_and_si256(_mm256_srli_epi32(high, 11), _mm256_set1_epi32(14)),
+                           divided(&b->scale, 8));
+    __m256 zeros =
+        _mm256_blendv_ps(_mm256_set1_ps(-7), _mm256_set1_ps(-9), _mm256_castsi256_ps(high));
+    w->offsets = _mm256_mul_ps(w->scales, zeros);
+}
+
+/* All points count as lowered, and those that are not get 2 added. */
+AVX2_INLINE void unpack_iq1_m(const struct block_iq1_m *b, struct unpacked_weights *w) {
+    look_up_iq1(b->points, b->high, 4, w);
+    __m256i high = _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)b->high));
+    UNROLL
+    for (int k = 0; k < 8; k++) {
+        __m256i lowered = _mm256_srli_epi16(spread_byte(high, k / 4), k / 2 % 2 * 4 + 2);
+        w->q[k] =
+            _mm256_or_si256(w->magnitudes[k], _mm256_andnot_si256(lowered, _mm256_set1_epi8(2)));
+    }
+    uint16_t scale = quant_iq1_m_scale(b);
+    w->scales = divided(&scale, 8);
+    w->half_scales =
+        _mm256_or_si256(_mm256_srli_epi16(spread_triples(b->groups, 3), 7), _mm256_set1_epi16(1));
+    w->zeros = _mm256_set1_epi16(9);
+}
+
 AVX2_INLINE void unpack_iq2_xxs(const struct block_iq2_xxs *b, struct unpacked_weights *w) {
     __m256 words = _mm256_shuffle_ps(_mm256_castsi256_ps(load(b->groups)),
                                      _mm256_castsi256_ps(load(b->groups + 4)), 0xdd);

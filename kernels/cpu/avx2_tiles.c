@@ -56,8 +56,25 @@ AVX2_INLINE __m256i group_totals(struct form f, const struct unpacked_weights *w
     return _mm256_add_epi32(totals, _mm256_madd_epi16(steps, _mm256_set1_epi16(RAMP_STEP)));
 }
 
+/* With TWO_SCALES: the same for one half of each group. */
+AVX2_INLINE __m256 half_totals(const struct unpacked_weights *w, const struct tile *x, int half) {
+    __m256i run = _mm256_setzero_si256();
+    UNROLL
+    for (int k = 4 * half; k < 4 * half + 4; k++)
+        run = _mm256_add_epi16(run, _mm256_maddubs_epi16(w->q[k], load(x->q + (size_t)32 * k)));
+    __m256i zeros =
+        _mm256_madd_epi16(load(x->half_sums), _mm256_set1_epi32(half_zero_factors(half)));
+    return _mm256_cvtepi32_ps(
+        _mm256_add_epi32(zeros, _mm256_madd_epi16(run, _mm256_set1_epi16(1))));
+}
+
 AVX2_INLINE __m256 accumulate(struct form f, const struct unpacked_weights *w, const struct tile *x,
                               __m256 sums) {
+    if (f.traits & TWO_SCALES) {
+        __m256 both = _mm256_fmadd_ps(half_totals(w, x, 0), w->scales,
+                                      _mm256_mul_ps(half_totals(w, x, 1), w->second_scales));
+        return _mm256_fmadd_ps(both, _mm256_loadu_ps(x->scales), sums);
+    }
     __m256i totals = group_totals(f, w, x);
     if (f.traits & MINS) {
         __m256 mins = _mm256_cvtepi32_ps(_mm256_madd_epi16(load(x->half_sums), w->half_mins));

@@ -14,6 +14,7 @@
     X(QUANT_Q5_1, block_q5_1, 8, 31, OFFSETS)                                                      \
     X(QUANT_Q8_0, block_q8_0, 8, 128, SIGNED)                                                      \
     X(QUANT_MXFP4, block_mxfp4, 8, 24, OFFSETS)                                                    \
+    X(QUANT_NVFP4, block_nvfp4, 4, 24, TWO_SCALES)                                                 \
     X(QUANT_IQ4_NL, block_iq4_nl, 8, 18, SIGNED | RAMP)                                            \
     X(QUANT_IQ4_XS, block_iq4_xs, 1, 18, SIGNED | RAMP)                                            \
     X(QUANT_Q2_0, block_q2_0, 4, 3, OFFSETS)                                                       \
@@ -22,6 +23,8 @@
     X(QUANT_Q4_K, block_q4_k, 1, 15, OFFSETS)                                                      \
     X(QUANT_Q5_K, block_q5_k, 1, 31, OFFSETS)                                                      \
     X(QUANT_Q6_K, block_q6_k, 1, 63, HALVES | ZEROS)                                               \
+    X(QUANT_IQ1_S, block_iq1_s, 1, 16, OFFSETS)                                                    \
+    X(QUANT_IQ1_M, block_iq1_m, 1, 18, HALVES | ZEROS)                                             \
     X(QUANT_IQ2_XXS, block_iq2_xxs, 1, 43, SIGNED | SIGNS)                                         \
     X(QUANT_IQ2_XS, block_iq2_xs, 1, 43, SIGNED | SIGNS | HALVES)                                  \
     X(QUANT_IQ2_S, block_iq2_s, 1, 43, SIGNED | SIGNS | HALVES)                                    \
@@ -96,15 +99,53 @@ AVX2_INLINE void unpack_q8_0(struct blocks b, struct unpacked_weights *w) {
     gather_scales(b, w);
 }
 
-/* Levels are raised by 12, to need no signs. Subnormal scales, which are slow, count as zero. */
+enum { FP4_ZERO = 12 }; /* added to the levels, so that they need no signs */
+
+AVX2_INLINE __m256i fp4_levels(__m256i nibbles) {
+    const __m128i levels = _mm_add_epi8(_mm_setr_epi8(MXFP4_LEVELS), _mm_set1_epi8(FP4_ZERO));
+    return _mm256_shuffle_epi8(twice(levels), nibbles);
+}
+
+/* Subnormal scales, which are slow, count as zero. */
 AVX2_INLINE void unpack_mxfp4(struct blocks b, struct unpacked_weights *w) {
-    const __m256i levels = twice(_mm_add_epi8(_mm_setr_epi8(MXFP4_LEVELS), _mm_set1_epi8(12)));
     gather_nibbles(b, w);
     UNROLL
-    for (int k = 0; k < 8; k++) w->q[k] = _mm256_shuffle_epi8(levels, w->q[k]);
+    for (int k = 0; k < 8; k++) w->q[k] = fp4_levels(w->q[k]);
     __m256i exponents = _mm256_subs_epu8(gather_words(b, 0), _mm256_set1_epi32(-255));
     w->scales = _mm256_castsi256_ps(_mm256_slli_epi32(exponents, 23));
-    w->offsets = _mm256_mul_ps(w->scales, _mm256_set1_ps(-12));
+    w->offsets = _mm256_mul_ps(w->scales, _mm256_set1_ps(-FP4_ZERO));
+}
+
+/* From the low 8 bytes, as in quant_groups.c. */
+AVX2_INLINE __m256 nvfp4_scales(__m128i bytes) {
+    __m128i halves = _mm_slli_epi16(_mm_cvtepu8_epi16(bytes), 7);
+    return _mm256_mul_ps(_mm256_cvtph_ps(halves), _mm256_set1_ps(128));
+}
+
+/* Here a block is two groups, whose words 0 and 1 hold the first half. */
+AVX2_INLINE void unpack_nvfp4(struct blocks b, struct unpacked_weights *w) {
+    const size_t at = offsetof(struct block_nvfp4, q);
+    __m256i words[4];
+    int32_t scales[4];
+    UNROLL
+    for (size_t g = 0; g < 4; g++) {
+        words[g] = load_pair(block_at(b, g / 2) + at + g % 2 * 16,
+                             block_at(b, g / 2 + 2) + at + g % 2 * 16);
+        memcpy(&scales[g], block_at(b, g), sizeof *scales);
+    }
+    transpose(words);
+    UNROLL
+    for (int k = 0; k < 8; k++)
+        w->q[k] =
+            fp4_levels(mask_bytes(_mm256_srli_epi16(words[k / 4 * 2 + k % 2], k / 2 % 2 * 4), 15));
+
+    const __m128i by_half = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    const __m128i nan = _mm_set1_epi8(127);
+    __m128i bytes =
+        _mm_shuffle_epi8(_mm_setr_epi32(scales[0], scales[1], scales[2], scales[3]), by_half);
+    bytes = _mm_andnot_si128(_mm_cmpeq_epi8(bytes, nan), _mm_and_si128(bytes, nan));
+    w->scales = nvfp4_scales(bytes);
+    w->second_scales = nvfp4_scales(_mm_unpackhi_epi64(bytes, bytes));
 }
 
 /* IQ4's levels rise nearly evenly, so a nibble is itself the number of steps. */
@@ -300,6 +341,9 @@ AVX2_INLINE void unpack(struct form f, const void *tile, size_t n_groups,
     switch (f.type) {
     case QUANT_Q8_0: unpack_q8_0(blocks, w); break;
     case QUANT_MXFP4: unpack_mxfp4(blocks, w); break;
+    case QUANT_NVFP4:
+        unpack_nvfp4((struct blocks){tile, sizeof(struct block_nvfp4), n_groups / 2}, w);
+        break;
     case QUANT_IQ4_NL: unpack_iq4_nl(blocks, w); break;
     case QUANT_IQ4_XS: unpack_iq4_xs(tile, w); break;
     case QUANT_Q2_0:
@@ -310,6 +354,8 @@ AVX2_INLINE void unpack(struct form f, const void *tile, size_t n_groups,
     case QUANT_Q4_K: unpack_q4_k(tile, w); break;
     case QUANT_Q5_K: unpack_q5_k(tile, w); break;
     case QUANT_Q6_K: unpack_q6_k(tile, w); break;
+    case QUANT_IQ1_S: unpack_iq1_s(tile, w); break;
+    case QUANT_IQ1_M: unpack_iq1_m(tile, w); break;
     case QUANT_IQ2_XXS: unpack_iq2_xxs(tile, w); break;
     case QUANT_IQ2_XS: unpack_iq2_xs(tile, w); break;
     case QUANT_IQ2_S: unpack_iq2_s(tile, w); break;
@@ -322,6 +368,11 @@ AVX2_INLINE void unpack(struct form f, const void *tile, size_t n_groups,
 /* With ZEROS: what the sum of x over each half of a group adds to the integer total. */
 AVX2_INLINE __m256i zero_factors(const struct unpacked_weights *w) {
     return _mm256_mullo_epi16(w->half_scales, _mm256_sub_epi16(_mm256_setzero_si256(), w->zeros));
+}
+
+/* With TWO_SCALES: the same for the total of one half, as a lane. */
+static inline int32_t half_zero_factors(int half) {
+    return half ? -FP4_ZERO * 0x10000 : (uint16_t)-FP4_ZERO;
 }
 
 AVX2_INLINE void prefetch_tile(struct form f, const struct dots *d, const uint8_t *tile) {

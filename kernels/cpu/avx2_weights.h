@@ -22,6 +22,9 @@ enum trait {
     /* AVX2 wants one factor unsigned, which these give it more cheaply than a SIGNED q does. */
     SIGNS = 32, /* q is also `magnitudes` with the signs of `signs` */
     RAMP = 64,  /* q is also RAMP_START + RAMP_STEP * steps + byte `steps` of `rests` */
+
+    /* A group's second half has second_scales; q stands for q - FP4_ZERO. With no other trait. */
+    TWO_SCALES = 128,
 };
 
 enum { RAMP_START = -127, RAMP_STEP = 15 }; /* just below IQ4's levels */
@@ -29,7 +32,7 @@ enum { RAMP_START = -127, RAMP_STEP = 15 }; /* just below IQ4's levels */
 /* Only what a kernel reads of this is ever computed. */
 struct unpacked_weights {
     __m256i q[8], magnitudes[8], signs[8], steps[8], rests;
-    __m256 scales, offsets, min_scales;
+    __m256 scales, second_scales, offsets, min_scales;
     __m256i half_scales, zeros, half_mins; /* 16 bits for each half of a group */
 };
 

@@ -15,7 +15,7 @@ enum { PANEL_PAIRS = ISA_PANEL_ROWS / 2 };
 /* The tiles of two rows. The instruction wants q unsigned, so a SIGNED one has 128 added. */
 struct pair {
     __m512i q[8];
-    __m512 scales, offsets, min_scales;
+    __m512 scales, second_scales, offsets, min_scales;
     __m512i bias; /* SIGNED and ZEROS: for each half of a group, what x's sum counts */
     __m512i half_factors[2], half_mins;
 };
@@ -43,6 +43,7 @@ AVX512_INLINE void unpack_pair(struct form f, const uint8_t *first, const uint8_
         if (f.traits & SIGNED) w->q[k] = _mm512_xor_si512(w->q[k], _mm512_set1_epi8(-128));
     }
     w->scales = join_floats(a.scales, b.scales);
+    if (f.traits & TWO_SCALES) w->second_scales = join_floats(a.second_scales, b.second_scales);
     __m512i halves = _mm512_set1_epi16(1);
     if (f.traits & HALVES) {
         halves = join(a.half_scales, b.half_scales);
@@ -58,12 +59,24 @@ AVX512_INLINE void unpack_pair(struct form f, const uint8_t *first, const uint8_
     }
 }
 
+AVX512_INLINE __m512 half_totals(const __m512i products[2], const struct tile *x, int half) {
+    __m512i factors = _mm512_set1_epi32(half_zero_factors(half));
+    return _mm512_cvtepi32_ps(
+        _mm512_dpwssd_epi32(products[half], factors, load_twice(x->half_sums)));
+}
+
 AVX512_INLINE __m512 accumulate(struct form f, const struct pair *w, const struct tile *x,
                                 __m512 sums) {
     __m512i halves[2] = {_mm512_setzero_si512(), _mm512_setzero_si512()};
     UNROLL
     for (size_t k = 0; k < 8; k++)
         halves[k / 4] = _mm512_dpbusd_epi32(halves[k / 4], w->q[k], load_twice(x->q + 32 * k));
+    __m512 x_scales = _mm512_castsi512_ps(load_twice(x->scales));
+    if (f.traits & TWO_SCALES) {
+        __m512 both = _mm512_fmadd_ps(half_totals(halves, x, 0), w->scales,
+                                      _mm512_mul_ps(half_totals(halves, x, 1), w->second_scales));
+        return _mm512_fmadd_ps(both, x_scales, sums);
+    }
     if (f.traits & HALVES) {
         halves[0] = _mm512_mullo_epi32(halves[0], w->half_factors[0]);
         halves[1] = _mm512_mullo_epi32(halves[1], w->half_factors[1]);
@@ -71,7 +84,6 @@ AVX512_INLINE __m512 accumulate(struct form f, const struct pair *w, const struc
     __m512i totals = _mm512_add_epi32(halves[0], halves[1]);
     if (f.traits & (SIGNED | ZEROS))
         totals = _mm512_dpwssd_epi32(totals, w->bias, load_twice(x->half_sums));
-    __m512 x_scales = _mm512_castsi512_ps(load_twice(x->scales));
     if (f.traits & MINS) {
         __m512 mins = _mm512_cvtepi32_ps(_mm512_madd_epi16(load_twice(x->half_sums), w->half_mins));
         __m512 both = _mm512_fmsub_ps(_mm512_cvtepi32_ps(totals), w->scales,

@@ -233,13 +233,16 @@ struct f32 : float_format<float> {
     X(QUANT_Q2_K, q2_k)                                                                            \
     X(QUANT_Q3_K, q3_k)                                                                            \
     X(QUANT_MXFP4, mxfp4)                                                                          \
+    X(QUANT_NVFP4, nvfp4)                                                                          \
     X(QUANT_IQ4_NL, iq4_nl)                                                                        \
     X(QUANT_IQ4_XS, iq4_xs)                                                                        \
     X(QUANT_IQ3_S, iq3_s)                                                                          \
     X(QUANT_IQ3_XXS, iq3_xxs)                                                                      \
     X(QUANT_IQ2_S, iq2_s)                                                                          \
     X(QUANT_IQ2_XS, iq2_xs)                                                                        \
-    X(QUANT_IQ2_XXS, iq2_xxs)
+    X(QUANT_IQ2_XXS, iq2_xxs)                                                                      \
+    X(QUANT_IQ1_M, iq1_m)                                                                          \
+    X(QUANT_IQ1_S, iq1_s)
 #define FLOAT_FORMATS(X)                                                                           \
     X(QUANT_F32, f32)                                                                              \
     X(QUANT_F16, f16)                                                                              \

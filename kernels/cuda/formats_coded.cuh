@@ -1,4 +1,4 @@
-/* The decoders of the types that look their weights up: MXFP4 and the IQ types.
+/* The decoders of the types that look their weights up: the FP4 and IQ types.
  *
  * They all work by picking bytes out of registers. Sixteen levels fit there whole. A grid lies in
  * shared memory, a word for each point, so that a lookup meets as few banks as it can. */
@@ -54,6 +54,28 @@ struct mxfp4 : coded_format<block_mxfp4, 32> {
     }
 };
 
+/* Each half of a group has its low and high nibbles in two words of its own. */
+struct nvfp4 : coded_format<block_nvfp4, 64> {
+    static constexpr bool has_two_scales = true;
+
+    /* As in quant_groups.c. */
+    static DEVICE float scale_of(uint32_t e4m3) {
+        return e4m3 == 127 ? 0 : from_half((e4m3 & 127) << 7) * 128;
+    }
+
+    static DEVICE int_group unpack(const block *blocks, uint32_t g) {
+        static_assert(sizeof(block) % sizeof(uint32_t) == 0, "its words are aligned");
+        const block &b = blocks[g / 2];
+        const uint32_t *words = (const uint32_t *)b.q + g % 2 * 4;
+        uint32_t scales = load_pair(b.groups + g % 2 * 2);
+        int_group mixed = unpack_levels<MXFP4_LEVELS>({words[0], words[1], words[2], words[3]}, 0);
+        const uint32_t *q = mixed.q;
+        return {{q[0], q[1], q[4], q[5], q[2], q[3], q[6], q[7]},
+                {scale_of(scales & 255), scale_of(scales >> 8)},
+                {}};
+    }
+};
+
 struct iq4_nl : coded_format<block_iq4_nl, 32> {
     static DEVICE int_group unpack(const block *blocks, uint32_t g) {
         uint32_t words[4];
@@ -101,7 +123,13 @@ constexpr uint32_t pairs_to_nibbles(uint32_t pairs) {
     return nibbles;
 }
 
+/* An IQ1 point has a nibble to pick each of its eight levels, and no signs. */
+struct alignas(CHUNK) level_table {
+    uint32_t points[2048];
+};
+
 #define PICKS(hex) pairs_to_nibbles(0x##hex),
+__device__ constexpr level_table iq1_table = {{IQ1_POINTS(PICKS)}};
 __device__ constexpr auto iq2_xxs_table = make_grid_table<7>({IQ2_XXS_POINTS(PICKS)});
 __device__ constexpr auto iq2_xs_table = make_grid_table<7>({IQ2_XS_POINTS(PICKS)});
 __device__ constexpr auto iq2_s_table = make_grid_table<8>({IQ2_S_POINTS(PICKS)});
@@ -114,7 +142,13 @@ DEVICE uint32_t negated(uint32_t bytes) {
     return (EACH_BYTE << 8) - bytes;
 }
 
-/* These two set weights 8i to 8i + 7, from entries of a grid_table. */
+/* These three set weights 8i to 8i + 7, from entries of their tables. */
+DEVICE void set_iq1(int_group &group, int i, uint32_t point, bool is_lowered) {
+    uint32_t levels = is_lowered ? 0x07fff7 : 0x0901f9; /* -9, -1 and 7; or -7, 1 and 9 */
+    group.q[2 * i] = pick_bytes(levels, 0, point);
+    group.q[2 * i + 1] = pick_bytes(levels, 0, point >> 16);
+}
+
 DEVICE void set_iq2(int_group &group, int i, uint32_t point, uint32_t signs) {
     constexpr uint32_t MAGNITUDES = 0x2b2b1908; /* 8, 25 and 43; the last byte is never picked */
     uint32_t picks = select_bits(0x44444444, signs, point);
@@ -132,10 +166,51 @@ DEVICE uint32_t index_at(int i, uint32_t low, uint32_t high = 0) {
     return pick_bytes(low, high, 0xcc40 + 0x11 * i);
 }
 
-/* Without its weights, from the 4-bit scales of its halves. */
+/* Without its weights, from the 3- or 4-bit scales of its halves. */
 DEVICE int_group grid_group(float scale, uint32_t first, uint32_t last) {
     return {{}, {scale * (2 * first + 1), scale * (2 * last + 1)}, {}};
 }
+
+struct iq1_s : coded_format<block_iq1_s, 256> {
+    static constexpr int table_bytes = sizeof iq1_table;
+    static DEVICE auto table() { return &iq1_table; }
+
+    static DEVICE int_group unpack(const block *blocks, uint32_t g, const level_table &t) {
+        const block &b = blocks[g / 8];
+        uint32_t high = b.high[g % 8], s = high >> 12 & 7, points[1];
+        int_group group = grid_group(from_half(b.scale) / 8, s, s);
+        load_words(points, b.points + g % 8 * 4);
+        uint32_t tops = (high & 0x3f) | (high & 0xfc0) << 10;
+        tops = (tops | tops << 5) & 7 * EACH_BYTE; /* field i in byte i */
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            set_iq1(group, i, t.points[index_at(i, points[0], tops)], high >> 15);
+        return group;
+    }
+};
+
+struct iq1_m : coded_format<block_iq1_m, 256> {
+    static constexpr bool has_two_scales = true;
+    static constexpr int table_bytes = sizeof iq1_table;
+    static DEVICE auto table() { return &iq1_table; }
+
+    static DEVICE int_group unpack(const block *blocks, uint32_t g, const level_table &t) {
+        static_assert(sizeof(block) % sizeof(uint2) == 0, "its pairs of words are aligned");
+        const block &b = blocks[g / 8];
+        uint32_t j = g % 8, points = ((const uint32_t *)b.points)[j];
+        uint2 groups = *(const uint2 *)b.groups;
+        uint32_t scale = select_bits(0x0f0f, pick_bytes(groups.x, groups.y, 0x51) >> 4,
+                                     pick_bytes(groups.x, groups.y, 0x73));
+        uint32_t scales = (j < 4 ? groups.x : groups.y) >> (j / 2 % 2 * 16 + j % 2 * 6);
+        int_group group = grid_group(from_half(scale) / 8, scales & 7, scales >> 3 & 7);
+        uint32_t high = load_pair(b.high + 2 * j);
+        uint32_t tops = pick_bytes(high, high >> 4, 0x5140) & 7 * EACH_BYTE; /* from nibble i */
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            set_iq1(group, i, t.points[index_at(i, points, tops)], high & 8 << 4 * i);
+        return group;
+    }
+};
 
 struct iq2_xxs : coded_format<block_iq2_xxs, 256> {
     static constexpr int table_bytes = sizeof iq2_xxs_table;

@@ -108,6 +108,8 @@ static void decode_groups(enum quant_type type, const void *block, float *weight
 DECODE_BY_GROUPS(decode_q2_0, QUANT_Q2_0)
 DECODE_BY_GROUPS(decode_q2_k, QUANT_Q2_K)
 DECODE_BY_GROUPS(decode_q3_k, QUANT_Q3_K)
+DECODE_BY_GROUPS(decode_iq1_s, QUANT_IQ1_S)
+DECODE_BY_GROUPS(decode_iq1_m, QUANT_IQ1_M)
 DECODE_BY_GROUPS(decode_iq2_xxs, QUANT_IQ2_XXS)
 DECODE_BY_GROUPS(decode_iq2_xs, QUANT_IQ2_XS)
 DECODE_BY_GROUPS(decode_iq2_s, QUANT_IQ2_S)
@@ -116,6 +118,7 @@ DECODE_BY_GROUPS(decode_iq3_s, QUANT_IQ3_S)
 DECODE_BY_GROUPS(decode_iq4_nl, QUANT_IQ4_NL)
 DECODE_BY_GROUPS(decode_iq4_xs, QUANT_IQ4_XS)
 DECODE_BY_GROUPS(decode_mxfp4, QUANT_MXFP4)
+DECODE_BY_GROUPS(decode_nvfp4, QUANT_NVFP4)
 
 static const struct quant_info types[QUANT_TYPE_END] = {
     [QUANT_F32] = {"F32", 1, 4, decode_f32},
@@ -132,6 +135,8 @@ static const struct quant_info types[QUANT_TYPE_END] = {
     [QUANT_Q2_0] = {"Q2_0", 64, sizeof(struct block_q2_0), decode_q2_0},
     [QUANT_Q2_K] = {"Q2_K", 256, sizeof(struct block_q2_k), decode_q2_k},
     [QUANT_Q3_K] = {"Q3_K", 256, sizeof(struct block_q3_k), decode_q3_k},
+    [QUANT_IQ1_S] = {"IQ1_S", 256, sizeof(struct block_iq1_s), decode_iq1_s},
+    [QUANT_IQ1_M] = {"IQ1_M", 256, sizeof(struct block_iq1_m), decode_iq1_m},
     [QUANT_IQ2_XXS] = {"IQ2_XXS", 256, sizeof(struct block_iq2_xxs), decode_iq2_xxs},
     [QUANT_IQ2_XS] = {"IQ2_XS", 256, sizeof(struct block_iq2_xs), decode_iq2_xs},
     [QUANT_IQ2_S] = {"IQ2_S", 256, sizeof(struct block_iq2_s), decode_iq2_s},
@@ -140,20 +145,19 @@ static const struct quant_info types[QUANT_TYPE_END] = {
     [QUANT_IQ4_NL] = {"IQ4_NL", 32, sizeof(struct block_iq4_nl), decode_iq4_nl},
     [QUANT_IQ4_XS] = {"IQ4_XS", 256, sizeof(struct block_iq4_xs), decode_iq4_xs},
     [QUANT_MXFP4] = {"MXFP4", 32, sizeof(struct block_mxfp4), decode_mxfp4},
+    [QUANT_NVFP4] = {"NVFP4", 64, sizeof(struct block_nvfp4), decode_nvfp4},
     /* Known only so that a header can be checked and the type refused by name. */
     [9] = {"Q8_1", 32, 36, NULL},
     [15] = {"Q8_K", 256, 292, NULL},
-    [19] = {"IQ1_S", 256, 50, NULL},
     [24] = {"I8", 1, 1, NULL},
     [25] = {"I16", 1, 2, NULL},
     [26] = {"I32", 1, 4, NULL},
     [27] = {"I64", 1, 8, NULL},
     [28] = {"F64", 1, 8, NULL},
-    [29] = {"IQ1_M", 256, 56, NULL},
     [34] = {"TQ1_0", 256, 54, NULL},
     [35] = {"TQ2_0", 256, 66, NULL},
-    [40] = {"NVFP4", 64, 36, NULL},
     [41] = {"Q1_0", 128, 18, NULL},
+    [43] = {"F8_E4M3", 1, 1, NULL},
 };
 
 const struct quant_info *quant_info(uint32_t type) {

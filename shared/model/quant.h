@@ -26,14 +26,17 @@ enum quant_type {
     QUANT_IQ2_XXS = 16,
     QUANT_IQ2_XS = 17,
     QUANT_IQ3_XXS = 18,
+    QUANT_IQ1_S = 19,
     QUANT_IQ4_NL = 20,
     QUANT_IQ3_S = 21,
     QUANT_IQ2_S = 22,
     QUANT_IQ4_XS = 23,
+    QUANT_IQ1_M = 29,
     QUANT_BF16 = 30,
     QUANT_MXFP4 = 39,
+    QUANT_NVFP4 = 40,
     QUANT_Q2_0 = 42,
-    QUANT_TYPE_END = 43, /* above every number that quant_info knows */
+    QUANT_TYPE_END = 44, /* above every number that quant_info knows */
 };
 
 /* Blocks of 32 weights. `scale` and `offset` are halves. Weight i < 16 is the low nibble of
@@ -66,6 +69,13 @@ struct block_iq4_nl { /* scale * iq4_levels[q] */
 };
 struct block_mxfp4 { /* 2^(exponent - 128) * mxfp4_levels[q]; at odd addresses too */
     uint8_t exponent, q[16];
+};
+
+/* 64 weights in 4 groups of 16: groups[g] / 2 * mxfp4_levels[q]. A group's scale is an E4M3 float
+ * without its sign. Weight 16g + i < 16g + 8 is the low nibble of q[8g + i], and weight 16g + 8 + i
+ * its high nibble. */
+struct block_nvfp4 {
+    uint8_t groups[4], q[32];
 };
 
 /* 64 weights, of which weight 4i + j has bits 2j and 2j + 1 of q[i]. */
@@ -142,6 +152,24 @@ struct block_iq3_s { /* divisor 1; an s for 32 weights; points[i] lies under bit
     uint16_t scale;
     uint8_t points[64], high[8], signs[32], groups[4];
 };
+
+/* Blocks of 256 weights that are points of iq1_grid, with indices of 11 bits, of which `points` has
+ * the low 8. A weight is scale * (2s + 1) * (level - 7) / 8, where s is a 3-bit scale; or with a
+ * bit that lowers it, level - 9. */
+struct block_iq1_s {
+    uint16_t scale;
+    uint8_t points[32];
+    uint16_t high[8]; /* for 32 weights, from the low end: 3 bits of 4 points, s, and that bit */
+};
+struct block_iq1_m {
+    uint8_t points[32], high[16]; /* a nibble for each point: that bit over 3 bits of its index */
+    uint16_t groups[4];           /* an s for 16 weights, four times, under a nibble of the scale */
+};
+
+static inline uint16_t quant_iq1_m_scale(const struct block_iq1_m *b) {
+    const uint16_t *g = b->groups;
+    return (uint16_t)(g[0] >> 12 | g[1] >> 12 << 4 | g[2] >> 12 << 8 | g[3] >> 12 << 12);
+}
 
 /* The 6-bit scale and min of group g of a Q4_K or Q5_K block. */
 static inline void quant_k_group(const uint8_t groups[12], int g, int *scale, int *min) {

@@ -1,6 +1,7 @@
 #include "shared/model/quant_groups.h"
 
 #include <assert.h>
+#include <stdbool.h>
 #include <string.h>
 
 #include "shared/model/half.h"
@@ -72,6 +73,19 @@ static void unpack_mxfp4(const struct block_mxfp4 *b, struct quant_group *w) {
     look_up(mxfp4_levels, b->q, float_from_bits(bits), w);
 }
 
+/* Moved to a half's place, an E4M3 float is 256 times too small. As in llama.cpp, the NaN 127
+ * counts as zero. */
+static void unpack_nvfp4(const struct block_nvfp4 *b, size_t g, struct quant_group *w) {
+    for (size_t half = 0; half < 2; half++) {
+        const uint8_t scale = b->groups[2 * g + half], *q = b->q + 16 * g + 8 * half;
+        for (size_t i = 0; i < 8; i++) {
+            w->q[16 * half + i] = mxfp4_levels[q[i] & 15];
+            w->q[16 * half + 8 + i] = mxfp4_levels[q[i] >> 4];
+        }
+        w->scales[half] = scale == 127 ? 0 : half_to_float((uint16_t)((scale & 127) << 7)) * 128;
+    }
+}
+
 /* Sets weights 8i to 8i + 7. No magnitude is zero, so negating one never carries. */
 static void set_eight(struct quant_group *w, size_t i, uint64_t magnitudes, unsigned signs) {
     uint64_t own_bits = signs * EACH_BYTE & 0x8040201008040201;
@@ -94,6 +108,27 @@ static void set_grid_scales(struct quant_group *w, uint16_t scale, unsigned firs
                             float divisor) {
     w->scales[0] = half_to_float(scale) * (float)(2 * first + 1) / divisor;
     w->scales[1] = half_to_float(scale) * (float)(2 * second + 1) / divisor;
+}
+
+/* Sets weights 8i to 8i + 7. The top bit of each byte keeps it from borrowing. */
+static void set_iq1(struct quant_group *w, size_t i, unsigned point, bool is_lowered) {
+    uint64_t q = (iq1_grid[point] + (128 - (is_lowered ? 9 : 7)) * EACH_BYTE) ^ 128 * EACH_BYTE;
+    memcpy(w->q + 8 * i, &q, sizeof q);
+}
+
+static void unpack_iq1_s(const struct block_iq1_s *b, size_t g, struct quant_group *w) {
+    unsigned high = b->high[g];
+    for (size_t i = 0; i < 4; i++)
+        set_iq1(w, i, b->points[4 * g + i] | (high >> 3 * i & 7) << 8, high >> 15);
+    set_grid_scales(w, b->scale, high >> 12 & 7, high >> 12 & 7, 8);
+}
+
+static void unpack_iq1_m(const struct block_iq1_m *b, size_t g, struct quant_group *w) {
+    for (size_t i = 4 * g; i < 4 * g + 4; i++)
+        set_iq1(w, i % 4, b->points[i] | (field(b->high, 4, i) & 7) << 8,
+                field(b->high, 4, i) >> 3);
+    unsigned scales = b->groups[g / 2] >> g % 2 * 6;
+    set_grid_scales(w, quant_iq1_m_scale(b), scales & 7, scales >> 3 & 7, 8);
 }
 
 static void unpack_iq2_xxs(const struct block_iq2_xxs *b, size_t g, struct quant_group *w) {
@@ -140,10 +175,15 @@ void quant_unpack_group(enum quant_type type, const void *row, size_t index,
     switch (type) {
     case QUANT_IQ4_NL: unpack_iq4_nl((const struct block_iq4_nl *)row + index, w); break;
     case QUANT_MXFP4: unpack_mxfp4((const struct block_mxfp4 *)row + index, w); break;
+    case QUANT_NVFP4:
+        unpack_nvfp4((const struct block_nvfp4 *)row + index / 2, index % 2, w);
+        break;
     case QUANT_Q2_0: unpack_q2_0((const struct block_q2_0 *)row + index / 2, index % 2, w); break;
     case QUANT_Q2_K: unpack_q2_k((const struct block_q2_k *)row + block, g, w); break;
     case QUANT_Q3_K: unpack_q3_k((const struct block_q3_k *)row + block, g, w); break;
     case QUANT_IQ4_XS: unpack_iq4_xs((const struct block_iq4_xs *)row + block, g, w); break;
+    case QUANT_IQ1_S: unpack_iq1_s((const struct block_iq1_s *)row + block, g, w); break;
+    case QUANT_IQ1_M: unpack_iq1_m((const struct block_iq1_m *)row + block, g, w); break;
     case QUANT_IQ2_XXS: unpack_iq2_xxs((const struct block_iq2_xxs *)row + block, g, w); break;
     case QUANT_IQ2_XS: unpack_iq2_xs((const struct block_iq2_xs *)row + block, g, w); break;
     case QUANT_IQ2_S: unpack_iq2_s((const struct block_iq2_s *)row + block, g, w); break;

@@ -11,7 +11,7 @@ struct quant_group {
     float scales[2], mins[2];
 };
 
-/* Group `index` of a row of Q2_K, Q3_K, MXFP4 or an IQ type. */
+/* Group `index` of a row of Q2_0, Q2_K, Q3_K, or an FP4 or IQ type. */
 void quant_unpack_group(enum quant_type type, const void *row, size_t index, struct quant_group *w);
 
 #endif

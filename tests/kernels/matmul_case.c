@@ -33,10 +33,11 @@ struct matmul_case {
 };
 
 const enum quant_type matmul_types[] = {
-    QUANT_F32,   QUANT_F16,    QUANT_BF16,    QUANT_Q4_0,   QUANT_Q4_1,  QUANT_Q5_0,
-    QUANT_Q5_1,  QUANT_Q8_0,   QUANT_Q2_K,    QUANT_Q3_K,   QUANT_Q4_K,  QUANT_Q5_K,
-    QUANT_Q6_K,  QUANT_MXFP4,  QUANT_IQ4_NL,  QUANT_IQ4_XS, QUANT_IQ3_S, QUANT_IQ3_XXS,
-    QUANT_IQ2_S, QUANT_IQ2_XS, QUANT_IQ2_XXS, QUANT_Q2_0};
+    QUANT_F32,     QUANT_F16,   QUANT_BF16,    QUANT_Q4_0,  QUANT_Q4_1,
+    QUANT_Q5_0,    QUANT_Q5_1,  QUANT_Q8_0,    QUANT_Q2_K,  QUANT_Q3_K,
+    QUANT_Q4_K,    QUANT_Q5_K,  QUANT_Q6_K,    QUANT_MXFP4, QUANT_IQ4_NL,
+    QUANT_IQ4_XS,  QUANT_IQ3_S, QUANT_IQ3_XXS, QUANT_IQ2_S, QUANT_IQ2_XS,
+    QUANT_IQ2_XXS, QUANT_Q2_0,  QUANT_IQ1_S,   QUANT_IQ1_M, QUANT_NVFP4};
 
 struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,
                                   uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols) {
@@ -62,6 +63,11 @@ static void repeat_kinds(void *rows, size_t row_bytes, uint32_t n_rows, uint32_t
 
 static uint16_t random_scale(uint64_t *seed, float size) {
     return half_from_float(size * (1 + random_uniform(seed) / 2));
+}
+
+static void set_iq1_m_scale(struct block_iq1_m *b, uint16_t scale) {
+    for (int i = 0; i < 4; i++)
+        b->groups[i] = (uint16_t)((b->groups[i] & 0xfff) | scale >> 4 * i << 12);
 }
 
 /* They give weights of about 0.05, as in real models, and offsets that centre them. */
@@ -102,6 +108,12 @@ void matmul_random_scales(enum quant_type type, void *block, uint64_t *seed) {
     case QUANT_IQ2_S:
     case QUANT_IQ2_XS:
     case QUANT_IQ2_XXS: halves[0] = random_scale(seed, size / 2 / 48); break;
+    case QUANT_IQ1_S: halves[0] = random_scale(seed, size / 16); break;
+    case QUANT_IQ1_M: set_iq1_m_scale(block, random_scale(seed, size / 16)); break;
+    case QUANT_NVFP4: /* below 2^-5, and half of them subnormal */
+        for (int g = 0; g < 4; g++)
+            ((struct block_nvfp4 *)block)->groups[g] = random_next(seed) % 16;
+        break;
     default: abort();
     }
 }

@@ -23,7 +23,7 @@ struct matmul_spec {
     bool has_bias[KERN_MAX_MATRICES];
 };
 
-extern const enum quant_type matmul_types[22];
+extern const enum quant_type matmul_types[25];
 
 /* With exact input and no norm. Columns are rounded up to whole blocks. */
 struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,

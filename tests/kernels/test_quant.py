@@ -10,7 +10,7 @@ from tests.support import places
 
 SUPPORTED = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
 SUPPORTED += ["Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS"]
-SUPPORTED += ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
+SUPPORTED += ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "NVFP4"]
 Q2_0 = 42  # which is newer than the package
 
 
