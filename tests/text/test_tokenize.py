@@ -16,6 +16,7 @@ from tests.support.programs import assert_refused
 from tests.text.vocabularies import (
     SPECIALS,
     byte_level,
+    gemma4,
     random_text,
     relabel,
     sentencepiece,
@@ -64,7 +65,8 @@ MAKERS_PATTERNS = {
     "kimi-k2": r"\p{Han}+|" + cased_words(ENDING, r"\p{N}{1,3}", r"\r\n", r"&&[^\p{Han}]"),
 }
 TEXT = random_text(seed=1, n_parts=6000)
-SMALL = {"bpe": byte_level("aaaa    1111\n\n\n\n"), "spm": sentencepiece("aaaa    1111\n\n\n\n")}
+RUNS = "aaaa    1111\n\n\n\n"
+SMALL = {"bpe": byte_level(RUNS), "spm": sentencepiece(RUNS), "gemma4": gemma4(RUNS)}
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +134,7 @@ def test_pieces_and_end_tokens(real_vocabulary, llama, entries, name):
         assert entries(real_vocabulary(name)) == list(reference.entries())
 
 
-@pytest.mark.parametrize("kind", SMALL)
+@pytest.mark.parametrize("kind", ["bpe", "spm"])
 def test_end_tokens_are_known_by_spelling(small, entries, kind):
     ends = ["<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"]
     tokens = [*SMALL[kind]["tokens"], *ends, "<|start_header_id|>"]
@@ -245,6 +247,19 @@ def test_sentencepiece(tmp_path, assert_as_llama_cpp, changes):
     assert_as_llama_cpp(model, TEXT, "", " ", "<s> a</s>b")
 
 
+@pytest.mark.parametrize("changes", [{}, {"add_bos_token": False, "pre": "ignored"}], ids=str)
+def test_gemma_4(tmp_path, assert_as_llama_cpp, changes):
+    model = write(tmp_path / "gemma4.gguf", **gemma4(TEXT) | changes)
+    assert_as_llama_cpp(model, TEXT, "", " ", "<s> a</s>b", "a".join("\n" * n for n in range(9)))
+
+
+def test_in_gemma_4_the_end_tag_of_html_ends_nothing(small, llama, entries):
+    table = entries(small("gemma4"))
+    assert table[2] == (False, b"</s>")
+    with llama.vocabulary(small("gemma4")) as reference:
+        assert table == list(reference.entries())
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -274,9 +289,9 @@ def test_no_special_keeps_control_tokens_as_text(small, tokenize, entries, kind)
     assert b"".join(table[token][1] for token in ids) == text.encode()
 
 
-@pytest.mark.parametrize("pre", [None, *FAMILIES])
-def test_any_bytes_survive(small, tokenize, entries, pre):
-    model = small("bpe", pre=pre) if pre else small("spm", add_space_prefix=False)
+@pytest.mark.parametrize("name", ["spm", "gemma4", *FAMILIES])
+def test_any_bytes_survive(small, tokenize, entries, name):
+    model = small(name, add_space_prefix=False) if name in SMALL else small("bpe", pre=name)
     table = entries(model)
     for data in (b"\xe6\xad", b"\0", b"a\xe6 b\xef\xbb\xbf\r\n", random.Random(3).randbytes(20000)):
         ids = tokenize(model, data, bos=False, special=False)
@@ -295,10 +310,10 @@ def assert_long_runs_are_quick(ntx, model):
         assert IS_SANITIZED or cpu_seconds() - before < 1, repr(unit)
 
 
-@pytest.mark.parametrize("pre", [None, *FAMILIES])
+@pytest.mark.parametrize("name", ["spm", "gemma4", *FAMILIES])
 @pytest.mark.alone
-def test_a_megabyte_of_one_character_takes_under_a_second(ntx, small, pre):
-    assert_long_runs_are_quick(ntx, small("bpe", pre=pre) if pre else small("spm"))
+def test_a_megabyte_of_one_character_takes_under_a_second(ntx, small, name):
+    assert_long_runs_are_quick(ntx, small(name) if name in SMALL else small("bpe", pre=name))
 
 
 @pytest.mark.parametrize("name", REAL[:2])
@@ -333,6 +348,7 @@ MALFORMED = [
     ("spm", replaced("spm", "tokens", 5, "x" * 1025), "the limit is 1024"),
     ("spm", replaced("spm", "tokens", BYTE_Z, "<0x00>"), "no token for the byte 0x7A"),
     ("bpe", replaced("bpe", "tokens", BYTE_Z, "zz"), "no token for the byte 0x7A"),
+    ("gemma4", {"bos_token_id": None}, "text must start with BOS"),
     ("bpe", {"merges": None}, "merges is missing"),
     ("bpe", {"merges": ["a a", "aa"]}, 'entry 1 ("aa"): not two tokens'),
     ("bpe", {"merges": ["x y"]}, 'entry 0 ("x y"): what it makes is not a token'),

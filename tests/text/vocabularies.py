@@ -116,6 +116,24 @@ def sentencepiece(text):
     return values | {"model": "llama", "scores": scores}
 
 
+def gemma4(text):
+    """The values for `write`. Some tokens span lines, and some runs of newlines have no merge."""
+    values = sentencepiece(text)
+    unmerged = [
+        run for run in ("\n" * 5, "\n" * 7, "<|tool_response>") if run not in values["tokens"]
+    ]
+    runs = values["tokens"][len(SPECIALS) + 256 :]
+    merges = [f"{run[:cut]} {run[cut:]}" for run in runs for cut in range(1, len(run))]
+    return values | {
+        "model": "gemma4",
+        "merges": merges,
+        "tokens": values["tokens"] + unmerged,
+        "token_type": values["token_type"] + [int(TokenType.NORMAL)] * len(unmerged),
+        "scores": None,
+        "eos_token_id": 3,
+    }
+
+
 def from_tiktoken(listing):
     """The values for `write`. tiktoken ranks a pair by the id of the token that it makes."""
     tokens = [spell(base64.b64decode(line.split()[0])) for line in listing.splitlines()]

@@ -12,10 +12,10 @@ enum { NO_MERGE = 0 }; /* a rank; of the others, the lowest joins first */
 
 struct merge_rules {
     const struct vocab *vocab;
-    /* SentencePiece: one for each token. Byte-level: one for each byte of the spellings, that of
+    /* SentencePiece: one for each token. Others: one for each byte of the spellings, that of
      * the merge whose right half starts there. So one look-up by spelling finds either. */
     uint32_t *ranks;
-    int32_t byte_tokens[256]; /* SentencePiece spells with these what has no token */
+    int32_t byte_tokens[256]; /* SentencePiece's alphabet spells with these what has no token */
 };
 
 /* A run of the word, in a list that ends with an empty symbol. */
@@ -104,9 +104,10 @@ struct merge_rules *merge_rules_new(const struct vocab *vocab, const struct gguf
                                     struct err *err) {
     struct merge_rules *rules = xcalloc(1, sizeof *rules);
     rules->vocab = vocab;
-    bool scored = vocab->alphabet == ALPHABET_SENTENCEPIECE;
+    bool scored = vocab->model == VOCAB_SENTENCEPIECE;
+    bool has_bytes = vocab->alphabet == ALPHABET_SENTENCEPIECE;
     for (size_t byte = 0; byte < ARRAY_SIZE(rules->byte_tokens); byte++)
-        rules->byte_tokens[byte] = scored ? find_byte_token(vocab, (uint8_t)byte) : TOKEN_NONE;
+        rules->byte_tokens[byte] = has_bytes ? find_byte_token(vocab, (uint8_t)byte) : TOKEN_NONE;
     if ((scored ? rank_by_scores : rank_by_merges)(rules, gguf, err) == 0) return rules;
     merge_rules_free(rules);
     return NULL;
@@ -122,7 +123,7 @@ static uint32_t rank_of_pair(const struct merge_rules *rules, struct span pair, 
     const struct vocab *vocab = rules->vocab;
     int32_t token = vocab_find(vocab, pair);
     if (token == TOKEN_NONE) return NO_MERGE;
-    if (vocab->alphabet == ALPHABET_SENTENCEPIECE) return rules->ranks[token];
+    if (vocab->model == VOCAB_SENTENCEPIECE) return rules->ranks[token];
     return rules->ranks[vocab->spellings.starts[token] + left_size];
 }
 

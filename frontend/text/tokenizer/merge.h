@@ -1,6 +1,6 @@
-/* Turns a word into tokens. Both kinds of vocabulary do it alike: start from characters, and keep
+/* Turns a word into tokens. All kinds of vocabulary do it alike: start from characters, and keep
  * joining the best-ranked pair of neighbours, the leftmost among equals. SentencePiece ranks a pair
- * by the score of the token that it makes, and byte-level BPE by its place in a list of merges. */
+ * by the score of the token that it makes, and the others by its place in a list of merges. */
 #ifndef NTX_FRONTEND_TEXT_TOKENIZER_MERGE_H
 #define NTX_FRONTEND_TEXT_TOKENIZER_MERGE_H
 

@@ -26,7 +26,7 @@ static const char *const end_spellings[] = {
     "<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "[e~[",
     "<|observation|>", "<|content_model_end_sampling|>",
     /* of the text */
-    "</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
+    "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
     /* of a file, for a code model: padding, or the start of the next one */
     "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>",
     "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>",
@@ -36,6 +36,7 @@ static const char *const infill_spellings[] = {
     "<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>",
     "<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>",
     "<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>",
+    "<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>",
 };
 /* clang-format on */
 
@@ -85,7 +86,7 @@ static int read_listed_ends(struct specials *specials, const struct gguf *gguf, 
 
 static int read_ids(struct specials *specials, const struct gguf *gguf, struct err *err) {
     const struct vocab *vocab = specials->vocab;
-    bool has_defaults = vocab->alphabet == ALPHABET_SENTENCEPIECE && vocab->n_tokens > 2;
+    bool has_defaults = vocab->model == VOCAB_SENTENCEPIECE && vocab->n_tokens > 2;
     specials->bos = has_defaults ? 1 : TOKEN_NONE;
     specials->eos = has_defaults ? 2 : TOKEN_NONE;
     if (vocab_get_id(vocab, gguf, VOCAB_KEY("bos_token_id"), &specials->bos, err) < 0) return -1;
@@ -104,6 +105,11 @@ static int32_t make_control(struct vocab *vocab, const char *spelling) {
     int32_t token = vocab_find(vocab, span_of(spelling));
     if (token != TOKEN_NONE) vocab->types[token] = TOKEN_CONTROL;
     return token;
+}
+
+static void make_normal(struct vocab *vocab, const char *spelling) {
+    int32_t token = vocab_find(vocab, span_of(spelling));
+    if (token != TOKEN_NONE) vocab->types[token] = TOKEN_NORMAL;
 }
 
 static void find_markers(struct specials *specials, struct vocab *vocab) {
@@ -152,6 +158,10 @@ int specials_init(struct specials *specials, struct vocab *vocab, const struct g
     specials->vocab = vocab;
     find_markers(specials, vocab);
     if (read_ids(specials, gguf, err) < 0) return -1;
+    if (vocab->model == VOCAB_GEMMA4)
+        make_normal(vocab, "</s>"); /* there it is HTML's tag */
+    else
+        add_end(specials, make_control(vocab, "</s>"));
     for (size_t i = 0; i < ARRAY_SIZE(end_spellings); i++)
         add_end(specials, make_control(vocab, end_spellings[i]));
     for (size_t i = 0; i < ARRAY_SIZE(infill_spellings); i++)

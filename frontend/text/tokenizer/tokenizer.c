@@ -55,7 +55,7 @@ static bool any_token_spans_words(const struct vocab *vocab) {
 
 static int load_sentencepiece(struct tokenizer *tokenizer, const struct gguf *gguf,
                               struct err *err) {
-    if (vocab_init(&tokenizer->vocab, gguf, ALPHABET_SENTENCEPIECE, err) < 0) return -1;
+    if (vocab_init(&tokenizer->vocab, gguf, VOCAB_SENTENCEPIECE, err) < 0) return -1;
     tokenizer->tokens_span_words = any_token_spans_words(&tokenizer->vocab);
     tokenizer->add_bos = true;
     tokenizer->add_space_prefix = true;
@@ -76,7 +76,7 @@ static int load_byte_level(struct tokenizer *tokenizer, const struct gguf *gguf,
     struct gguf_str pre = {0};
     if (gguf_get_str(gguf, key, &pre, err) < 0 ||
         gguf_get_bool(gguf, VOCAB_KEY("normalizer.nfc"), &tokenizer->wants_nfc, err) < 0 ||
-        vocab_init(&tokenizer->vocab, gguf, ALPHABET_BYTE_LEVEL, err) < 0)
+        vocab_init(&tokenizer->vocab, gguf, VOCAB_BYTE_LEVEL, err) < 0)
         return -1;
     struct span name =
         pre.size ? (struct span){pre.data, pre.size} : guess_pretokenizer(&tokenizer->vocab);
@@ -97,15 +97,18 @@ static int load_model(struct tokenizer *tokenizer, const struct gguf *gguf, stru
     if (!found) return err_set(err, EINVAL, "there is no vocabulary: %s is missing", key);
     if (gguf_str_is(model, "llama")) return load_sentencepiece(tokenizer, gguf, err);
     if (gguf_str_is(model, "gpt2")) return load_byte_level(tokenizer, gguf, err);
+    if (gguf_str_is(model, "gemma4")) return vocab_init(&tokenizer->vocab, gguf, VOCAB_GEMMA4, err);
     return err_set(err, ENOTSUP,
                    "%s: tokenizer \"%.*s\" is not supported; these are: llama (SentencePiece), "
-                   "gpt2 (byte-level BPE)",
+                   "gpt2 (byte-level BPE), gemma4",
                    key, QUOTED(model));
 }
 
 static int load_bos_and_eos(struct tokenizer *tokenizer, const struct gguf *gguf, struct err *err) {
     if (gguf_get_bool(gguf, VOCAB_KEY("add_bos_token"), &tokenizer->add_bos, err) < 0) return -1;
     if (gguf_get_bool(gguf, VOCAB_KEY("add_eos_token"), &tokenizer->add_eos, err) < 0) return -1;
+    /* Early files of Gemma 4 say otherwise, but the model needs it. */
+    tokenizer->add_bos |= tokenizer->vocab.model == VOCAB_GEMMA4;
     if (tokenizer->add_bos && tokenizer->specials.bos == TOKEN_NONE)
         return err_set(err, EINVAL, "text must start with BOS, but %s is missing",
                        VOCAB_KEY("bos_token_id"));
@@ -137,16 +140,31 @@ void tokenizer_free(struct tokenizer *tokenizer) {
     free(tokenizer);
 }
 
-static int encode_byte_level_word(void *context, struct span text, struct err *err) {
-    struct encoder *encoder = context;
-    const struct tokenizer *tokenizer = encoder->tokenizer;
+/* With `as_whole`, a word that is a token is taken as it is. */
+static int encode_word(struct encoder *encoder, struct span text, bool as_whole, struct err *err) {
+    const struct vocab *vocab = &encoder->tokenizer->vocab;
     encoder->spelling.size = 0;
-    alphabet_spell(ALPHABET_BYTE_LEVEL, text, &encoder->spelling);
+    alphabet_spell(vocab->alphabet, text, &encoder->spelling);
     struct span word = buffer_span(&encoder->spelling);
 
-    int32_t token = tokenizer->whole_words ? vocab_find(&tokenizer->vocab, word) : TOKEN_NONE;
+    int32_t token = as_whole ? vocab_find(vocab, word) : TOKEN_NONE;
     if (token == TOKEN_NONE) return merger_run(encoder->merger, word, encoder->tokens, err);
     tokens_push(encoder->tokens, token);
+    return 0;
+}
+
+static int encode_byte_level_word(void *context, struct span text, struct err *err) {
+    struct encoder *encoder = context;
+    return encode_word(encoder, text, encoder->tokenizer->whole_words, err);
+}
+
+/* Its words are lines, and the runs of newlines between them. */
+static int encode_gemma4(struct encoder *encoder, struct span text, struct err *err) {
+    for (size_t at = 0, end = 0; at < text.size; at = end) {
+        bool is_newline = text.data[at] == '\n';
+        while (end < text.size && (text.data[end] == '\n') == is_newline) end++;
+        if (encode_word(encoder, span_slice(text, at, end), is_newline, err) < 0) return -1;
+    }
     return 0;
 }
 
@@ -187,8 +205,11 @@ static int encode_fragment(struct encoder *encoder, struct fragment fragment, st
         tokens_push(encoder->tokens, fragment.token);
         return 0;
     }
-    return encoder->tokenizer->pretokenizer ? encode_byte_level(encoder, fragment.text, err)
-                                            : encode_sentencepiece(encoder, fragment.text, err);
+    switch (encoder->tokenizer->vocab.model) {
+    case VOCAB_BYTE_LEVEL: return encode_byte_level(encoder, fragment.text, err);
+    case VOCAB_GEMMA4: return encode_gemma4(encoder, fragment.text, err);
+    default: return encode_sentencepiece(encoder, fragment.text, err);
+    }
 }
 
 static bool is_control(const struct vocab *vocab, int32_t token) {

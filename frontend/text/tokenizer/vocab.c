@@ -101,7 +101,7 @@ static int append_piece(struct vocab *vocab, int32_t token, struct err *err) {
     enum token_type type = vocab->types[token];
     if (type == TOKEN_NORMAL) {
         alphabet_read(vocab->alphabet, spelling, out);
-    } else if (type == TOKEN_USER_DEFINED) {
+    } else if (type == TOKEN_USER_DEFINED || type == TOKEN_CONTROL) { /* it may be retyped */
         buffer_append(out, spelling);
     } else if (type == TOKEN_BYTE) {
         int byte = parse_byte_token(spelling);
@@ -122,9 +122,10 @@ static int make_pieces(struct vocab *vocab, struct err *err) {
     return 0;
 }
 
-int vocab_init(struct vocab *vocab, const struct gguf *gguf, enum alphabet alphabet,
+int vocab_init(struct vocab *vocab, const struct gguf *gguf, enum vocab_model model,
                struct err *err) {
-    vocab->alphabet = alphabet;
+    vocab->model = model;
+    vocab->alphabet = model == VOCAB_BYTE_LEVEL ? ALPHABET_BYTE_LEVEL : ALPHABET_SENTENCEPIECE;
     if (read_spellings(vocab, gguf, err) < 0 || read_types(vocab, gguf, err) < 0) return -1;
     index_spellings(vocab);
     return make_pieces(vocab, err);

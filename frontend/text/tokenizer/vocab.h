@@ -27,6 +27,9 @@ enum token_type {
     TOKEN_BYTE,
 };
 
+/* The values of tokenizer.ggml.model. Gemma 4 spells as SentencePiece, and merges as BPE does. */
+enum vocab_model { VOCAB_SENTENCEPIECE, VOCAB_BYTE_LEVEL, VOCAB_GEMMA4 };
+
 /* Strings laid end to end: number i runs from starts[i] to starts[i + 1]. */
 struct vocab_strings {
     struct buffer bytes;
@@ -34,6 +37,7 @@ struct vocab_strings {
 };
 
 struct vocab {
+    enum vocab_model model;
     enum alphabet alphabet;
     uint32_t n_tokens;
     uint8_t *types;                 /* enum token_type */
@@ -44,7 +48,7 @@ struct vocab {
 };
 
 /* `vocab` starts as {0}, and needs vocab_fini even after a failure. */
-int vocab_init(struct vocab *vocab, const struct gguf *gguf, enum alphabet alphabet,
+int vocab_init(struct vocab *vocab, const struct gguf *gguf, enum vocab_model model,
                struct err *err);
 void vocab_fini(struct vocab *vocab);
 
