@@ -93,10 +93,12 @@ struct kern_matmul {
     float *y[KERN_MAX_MATRICES]; /* [n_tokens][w[i].n_rows] */
     void *scratch;
     const float *biases[KERN_MAX_MATRICES]; /* added to w[i] x, or NULL; none with KERN_SWIGLU */
+    const float *scales[KERN_MAX_MATRICES]; /* [1], a factor of an NVFP4 w[i]; or NULL */
     enum kern_gating gating;
 
     /* If it is not 0, the one matrix is a stack of so many, each with a multiple of 32 rows and an
-     * input of its own: x is [n_tokens][n_heads][x_stride]. It is stored, with no norm or bias. */
+     * input of its own: x is [n_tokens][n_heads][x_stride]. It is stored, with no norm, scale
+     * or bias. */
     uint32_t n_heads, x_stride; /* the latter a multiple of KERN_COL_MULTIPLE */
 };
 

@@ -76,6 +76,7 @@ struct kern_experts {
     const struct kern_expert *host_experts; /* [n_experts] in host memory, valid during the call */
     enum quant_type types[KERN_EXPERT_MATRICES];
     const float *biases[KERN_EXPERT_MATRICES]; /* [n_experts][rows], or NULL */
+    const float *scales[KERN_EXPERT_MATRICES]; /* [n_experts], factors of NVFP4 matrices; or NULL */
     enum kern_gating gating;
 
     float *outputs; /* [n_tokens][n_choices][n_embd] */

@@ -127,6 +127,7 @@ struct attention_shape latent_read(struct builder *b) {
 static uint32_t take_stack(struct builder *b, enum trace_kind product, const char *role,
                            uint32_t n_cols, uint32_t n_rows, uint32_t n_heads) {
     struct tensor first = build_take_stack(b, role, n_cols, n_rows, n_heads);
+    build_refuse_scale(b, &first, role);
     return build_unit(b, (struct unit){.product = product,
                                        .n_tensors = 1,
                                        .tensors = {tensor_rows(first, 0, n_rows * n_heads)}});

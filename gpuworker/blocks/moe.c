@@ -59,6 +59,7 @@ static struct kern_experts experts_in(const struct moe_block *moe, struct forwar
     };
     for (int i = 0; i < KERN_EXPERT_MATRICES; i++) {
         op.types[i] = model->experts[moe->base.layer].tensors[i].type;
+        op.scales[i] = forward_vector(f, model->experts[moe->base.layer].tensors[i].scale);
         op.biases[i] = forward_vector(f, moe->biases[i]);
     }
     return op;
@@ -291,7 +292,8 @@ void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
         moe->biases[i] = build_for_cpu(
             b, build_vector_if(b, shape->biases, bias_roles[i],
                                i == KERN_DOWN ? m->n_embd : shape->expert_width, m->n_experts));
-    if (shape->has_post_norms)
+    /* Gemma 4 has this tensor in any type. In NVFP4 the product has already applied it. */
+    if (shape->has_post_norms && !m->experts[layer].tensors[KERN_DOWN].scale)
         moe->expert_scales =
             build_vector_if(b, TENSOR_OPTIONAL, "ffn_down_exps.scale", m->n_experts, 1);
     take_shared_expert(b, moe);

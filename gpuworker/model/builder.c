@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "shared/util.h"
 
@@ -44,12 +45,45 @@ bool build_has(const struct builder *b, const char *role) {
     return shards_find(b->shards, name_of(b, role).text) != NULL;
 }
 
-struct tensor build_take_stack(struct builder *b, const char *role, uint32_t n_cols,
-                               uint32_t n_rows, uint32_t count) {
+static struct tensor take(struct builder *b, const char *role, uint32_t n_cols, uint32_t n_rows,
+                          uint32_t count) {
     struct tensor tensor = {0};
     b->has_failed = b->has_failed || shards_take(b->shards, name_of(b, role).text, n_cols, n_rows,
                                                  count, &tensor, b->err) < 0;
     return tensor;
+}
+
+/* "ffn_up.scale" for "ffn_up.weight". */
+static struct tensor_name sibling_of(const char *role, const char *suffix) {
+    struct tensor_name sibling;
+    const char *dot = strrchr(role, '.');
+    int stem_bytes = dot ? (int)(dot - role) : (int)strlen(role);
+    snprintf(sibling.text, sizeof sibling.text, "%.*s.%s", stem_bytes, role, suffix);
+    return sibling;
+}
+
+/* An input_scale is for rounding activations to 4 bits, which no kernel here does. */
+static const struct vector *take_nvfp4_scale(struct builder *b, const char *role, uint32_t count) {
+    struct tensor_name scale = sibling_of(role, "scale"), input = sibling_of(role, "input_scale");
+    if (build_has(b, input.text)) shards_ignore(b->shards, name_of(b, input.text).text);
+    if (!build_has(b, scale.text)) return NULL;
+    return build_for_cpu(b, build_vector_of(b, take(b, scale.text, count, 1, 1)));
+}
+
+struct tensor build_take_stack(struct builder *b, const char *role, uint32_t n_cols,
+                               uint32_t n_rows, uint32_t count) {
+    struct tensor tensor = take(b, role, n_cols, n_rows, count);
+    if (tensor.type == QUANT_NVFP4) tensor.scale = take_nvfp4_scale(b, role, count);
+    return tensor;
+}
+
+void build_refuse_scale(struct builder *b, const struct tensor *tensor, const char *what) {
+    if (tensor->scale)
+        build_fail(
+            b, ENOTSUP,
+            "%s of type NVFP4 with a .scale tensor is not supported; use a file that keeps it "
+            "in another type",
+            what);
 }
 
 struct tensor build_take(struct builder *b, const char *role, uint32_t n_cols, uint32_t n_rows) {
@@ -77,6 +111,7 @@ uint32_t build_unit(struct builder *b, struct unit unit) {
         build_fail(b, ENOTSUP,
                    "the %s matrix has rows of %u weights; ntx takes multiples of %d up to %d",
                    trace_kinds[unit.product].name, n_cols, KERN_COL_MULTIPLE, KERN_MAX_COLS);
+    if (unit.kind == UNIT_TABLE) build_refuse_scale(b, unit.tensors, "an embedding table");
 
     unit.layer = (uint32_t)min_u64(b->layer, m->n_layers);
     if (unit.kind == UNIT_MOVABLE && unit.layer == m->n_layers) {
@@ -109,6 +144,7 @@ static size_t take_room(size_t *total_bytes, const struct tensor *tensor) {
 
 struct vector *build_vector_of(struct builder *b, struct tensor tensor) {
     struct model *m = b->model;
+    build_refuse_scale(b, &tensor, "a router or another small tensor");
     struct vector *vector = xcalloc(1, sizeof *vector);
     *vector = (struct vector){m->vectors, tensor, 1, .at = take_room(&m->vectors_bytes, &tensor)};
     return m->vectors = vector;

@@ -35,6 +35,8 @@ struct tensor build_take(struct builder *b, const char *role, uint32_t n_cols, u
 /* The first of `count` matrices in one tensor. */
 struct tensor build_take_stack(struct builder *b, const char *role, uint32_t n_cols,
                                uint32_t n_rows, uint32_t count);
+/* Only products apply a tensor's `scale`. Whatever else reads a tensor calls this. */
+void build_refuse_scale(struct builder *b, const struct tensor *tensor, const char *what);
 
 /* Converters write some tensors either apart or joined, one's rows after the other's. */
 struct tensor_part {

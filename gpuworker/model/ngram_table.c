@@ -14,6 +14,7 @@ static void take_tensor(struct builder *b, struct ngram_table *table) {
     const struct gguf_tensor *found = shards_find(b->shards, name);
     uint32_t n_rows = found ? (uint32_t)min_u64(found->dims[1], INT32_MAX) : 0;
     table->tensor = build_take(b, name, n_cols, n_rows);
+    build_refuse_scale(b, &table->tensor, "an n-gram table");
     for (uint32_t head = 0; head < table->n_heads; head++)
         if (table->n_rows[head] == 0 ||
             table->n_rows[head] > sub_or_zero(n_rows, table->first_rows[head]))

@@ -126,7 +126,7 @@ int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32
     shard->is_taken[found - gguf_tensors(shard->gguf, &n_tensors)] = true;
     struct io_extent first = {shards->first_source + index, found->offset,
                               found->size_bytes / count};
-    *tensor = (struct tensor){found->type, n_cols, n_rows, first};
+    *tensor = (struct tensor){found->type, n_cols, n_rows, first, NULL};
     return 0;
 }
 

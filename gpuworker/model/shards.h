@@ -10,10 +10,13 @@
 #include "shared/model/gguf.h"
 #include "shared/model/quant.h"
 
+struct vector;
+
 struct tensor {
     enum quant_type type;
     uint32_t n_cols, n_rows;
     struct io_extent extent;
+    const struct vector *scale; /* NVFP4: a factor for each matrix of its stack; or NULL */
 };
 
 static inline size_t tensor_n_weights(const struct tensor *tensor) {

@@ -59,7 +59,11 @@ void forward_add_normed(const struct forward *f, uint32_t layer, const float *x,
 void forward_matmul(const struct forward *f, uint32_t unit, struct kern_matmul op) {
     op.n_tokens = f->n_tokens;
     op.scratch = forward_scratch(f);
-    schedule_matmul(f->schedule, f->cpu, &f->program->model->units[unit], op);
+    const struct unit *matrices = &f->program->model->units[unit];
+    if (op.n_matrices == 0) op.n_matrices = matrices->n_tensors;
+    const struct tensor *tensors = matrices->tensors + (matrices->n_tensors - op.n_matrices);
+    for (uint32_t i = 0; i < op.n_matrices; i++) op.scales[i] = forward_vector(f, tensors[i].scale);
+    schedule_matmul(f->schedule, f->cpu, matrices, op);
 }
 
 struct forward forward_on_cpu(const struct forward *f) {

@@ -93,7 +93,6 @@ static void bind_unit(struct kern_matmul *op, const struct residency *where, enu
 void schedule_matmul(struct schedule *s, struct backend *cpu, const struct unit *unit,
                      struct kern_matmul op) {
     struct step *step = append(s, STEP_MATMUL, unit->product, unit->layer);
-    if (op.n_matrices == 0) op.n_matrices = unit->n_tensors;
     const struct tensor *tensors = unit->tensors + (unit->n_tensors - op.n_matrices);
     op.n_cols = tensors->n_cols;
     for (uint32_t i = 0; i < op.n_matrices; i++) {

@@ -16,8 +16,8 @@ struct schedule *schedule_new(struct weights *weights, struct backend *backend,
                               struct dispatch *dispatch);
 void schedule_free(struct schedule *schedule);
 
-/* Appends a product with the unit's matrices, which are filled in here: all of them, or the last
- * op.n_matrices if that is not 0. With `cpu` it runs there, on the matrices in RAM. */
+/* Appends a product with the unit's matrices, which are filled in here: the last op.n_matrices of
+ * them. With `cpu` it runs there, on the matrices in RAM. */
 void schedule_matmul(struct schedule *schedule, struct backend *cpu, const struct unit *unit,
                      struct kern_matmul op);
 void schedule_attention(struct schedule *schedule, uint32_t layer, struct kern_attention op);

@@ -94,8 +94,8 @@ static void prefetch(const struct expert_batch *batch, const struct expert_group
 static void multiply(const struct expert_batch *batch, const struct expert_group *g,
                      enum kern_expert_matrix m, struct patch p, float (*out)[ISA_ROWS]) {
     struct kern_matrix w = matrix_of(batch, g, m);
-    const float *biases = batch->op->biases[m];
-    patch_multiply(batch->isa, input_of(g, m), &w,
+    const float *scales = batch->op->scales[m], *biases = batch->op->biases[m];
+    patch_multiply(batch->isa, input_of(g, m), &w, scales ? scales + g->expert : NULL,
                    biases ? biases + (size_t)g->expert * w.n_rows : NULL, p, out);
 }
 

@@ -31,8 +31,9 @@ static void prepare_tokens(const void *job, uint32_t begin, uint32_t end) {
 static void compute_patch(const struct matmul_job *j, uint32_t output, struct patch p) {
     const struct kern_matmul *op = j->op;
     _Alignas(64) float out[ISA_TOKENS][ISA_ROWS], up[ISA_TOKENS][ISA_ROWS];
-    patch_multiply(j->isa, &j->x, &op->w[output], op->biases[output], p, out);
-    if (op->epilogue == KERN_SWIGLU) patch_multiply(j->isa, &j->x, &op->w[1], NULL, p, up);
+    patch_multiply(j->isa, &j->x, &op->w[output], op->scales[output], op->biases[output], p, out);
+    if (op->epilogue == KERN_SWIGLU)
+        patch_multiply(j->isa, &j->x, &op->w[1], op->scales[1], NULL, p, up);
 
     size_t width = op->w[output].n_rows;
     float *y = op->y[output] + (j->first_token + p.first_token) * width + p.first_row;

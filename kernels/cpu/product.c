@@ -60,7 +60,7 @@ struct patch patch_next(const struct token_slab *s, struct patch p, uint32_t end
 }
 
 void patch_multiply(const struct isa *isa, const struct token_slab *s, const struct kern_matrix *w,
-                    const float *bias, struct patch p, float (*out)[ISA_ROWS]) {
+                    const float *scale, const float *bias, struct patch p, float (*out)[ISA_ROWS]) {
     size_t row_bytes = quant_bytes(w->type, s->n_cols);
     const char *rows = (const char *)w->data + p.first_row * row_bytes;
     bool streams = p.n_tokens == 1 && is_quantized(w->type);
@@ -77,6 +77,8 @@ void patch_multiply(const struct isa *isa, const struct token_slab *s, const str
         .out = out,
     };
     (is_quantized(w->type) ? isa->dot_tiles : isa->dot_floats)(&dots);
+    for (uint32_t t = 0; scale && t < p.n_tokens; t++)
+        for (uint32_t r = 0; r < p.n_rows; r++) out[t][r] *= *scale;
     for (uint32_t t = 0; bias && t < p.n_tokens; t++)
         for (uint32_t r = 0; r < p.n_rows; r++) out[t][r] += bias[p.first_row + r];
 }

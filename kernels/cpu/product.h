@@ -41,9 +41,10 @@ struct patch {
 struct patch patch_first(const struct token_slab *s, uint32_t begin, uint32_t end);
 struct patch patch_next(const struct token_slab *s, struct patch p, uint32_t end);
 
-/* out[t][r] is for the patch's token t and row r. `bias` is [w->n_rows], or NULL. */
+/* out[t][r] is for the patch's token t and row r. `scale` is one factor and `bias` is
+ * [w->n_rows]; either may be NULL. */
 void patch_multiply(const struct isa *isa, const struct token_slab *s, const struct kern_matrix *w,
-                    const float *bias, struct patch p, float (*out)[ISA_ROWS]);
+                    const float *scale, const float *bias, struct patch p, float (*out)[ISA_ROWS]);
 
 /* Leaves the result in `gate`, and may overwrite `up`. */
 void apply_gating(const struct isa *isa, enum kern_gating gating, float gate[ISA_ROWS], float *up,

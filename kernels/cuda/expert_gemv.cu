@@ -47,7 +47,7 @@ struct expert_gemv_job {
     uint32_t n_rows;
     bool gated;
     kern_gating gating;
-    const float *biases[2];
+    const float *scales[2], *biases[2];
     float *y; /* [n_choices][n_rows] */
     expert_table experts;
 };
@@ -124,7 +124,7 @@ DEVICE void make_plan(const expert_gemv_job &job, block_plan &plan) {
 template <int N_TOKENS>
 DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     auto member = [&](uint32_t token) { return share.members >> token % N_TOKENS * 8 & 0xff; };
-    const float *biases = job.biases[lane_which()];
+    const float *scales = job.scales[lane_which()], *biases = job.biases[lane_which()];
     block_part part;
     part.in = job.in;
     part.n_tokens = N_TOKENS == 1 ? 1 : share.n_members;
@@ -137,6 +137,7 @@ DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     part.pairs.step = blockDim.x / WARP;
     part.pairs.end = share.end;
     part.pairs.gated = job.gated;
+    part.scale = scales ? scales + share.expert : nullptr;
     part.biases = biases ? biases + share.expert * job.n_rows : nullptr;
     part.gating = job.gating;
     part.adds = false;
@@ -213,6 +214,7 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, bool gated, err *err
                            gated ? op.n_ffn : op.n_embd,
                            gated,
                            op.gating,
+                           {op.scales[pair[0]], op.scales[pair[1]]},
                            {op.biases[pair[0]], op.biases[pair[1]]},
                            gated ? hidden : op.outputs,
                            {}};

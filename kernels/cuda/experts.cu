@@ -140,7 +140,13 @@ int multiply_tiles(kern_cuda *gpu, const kern_experts &op, const group_job &grou
     outcome result = matrix == KERN_UP ? outcome::gate : outcome::store;
     gemm_job job = {x, grouping.tile_size, is_down ? op.n_ffn : op.n_embd, result, op.gating, {}, 0,
                     0, grouping.groups};
-    job.w[0] = {nullptr, op.biases[matrix], y, is_down ? op.n_embd : op.n_ffn, y_stride, 0,
+    job.w[0] = {nullptr,
+                op.scales[matrix],
+                op.biases[matrix],
+                y,
+                is_down ? op.n_embd : op.n_ffn,
+                y_stride,
+                0,
                 nullptr};
     job.groups.matrix = matrix;
     job.groups.row_choices = is_down ? 1 : op.n_choices;

@@ -36,6 +36,8 @@ struct format {
     static constexpr int table_bytes = 0;
     /* Whether to compile a kernel for each size of batch. One takes a second or more. */
     static constexpr bool all_tiles = true;
+    /* Whether a whole matrix may have a factor too. */
+    static constexpr bool has_matrix_scale = false;
 
     __host__ __device__ static constexpr uint32_t bytes(uint32_t n_weights) {
         return n_weights / block_weights * block_bytes;

@@ -56,7 +56,7 @@ struct mxfp4 : coded_format<block_mxfp4, 32> {
 
 /* Each half of a group has its low and high nibbles in two words of its own. */
 struct nvfp4 : coded_format<block_nvfp4, 64> {
-    static constexpr bool has_two_scales = true;
+    static constexpr bool has_two_scales = true, has_matrix_scale = true;
 
     /* As in quant_groups.c. */
     static DEVICE float scale_of(uint32_t e4m3) {

@@ -205,7 +205,7 @@ struct lane_rows {
 };
 
 /* Loads come in batches before the stores, past which the compiler could not move them. */
-template <int N>
+template <class F, int N>
 DEVICE void store_sums(const gemm_job &job, const float (&sums)[N][2][4],
                        const tile_tokens<8 * N> &tokens) {
     constexpr int BATCH = N < 4 ? 2 * N : 8; /* tokens */
@@ -218,6 +218,9 @@ DEVICE void store_sums(const gemm_job &job, const float (&sums)[N][2][4],
     const float *all_biases = blockIdx.z == 0 ? job.w[m].biases : nullptr; /* once in a sum */
     if (all_biases && job.groups.tiles)
         all_biases += __ldcg(&job.groups.my_tile()->expert) * n_rows;
+    float scale = 1;
+    if (F::has_matrix_scale && job.w[m].scales)
+        scale = job.w[m].scales[job.groups.tiles ? __ldcg(&job.groups.my_tile()->expert) : 0];
     float biases[LANE_ROWS];
 #pragma unroll
     for (int i = 0; i < LANE_ROWS; i++)
@@ -230,6 +233,7 @@ DEVICE void store_sums(const gemm_job &job, const float (&sums)[N][2][4],
         for (int t = 0; t < BATCH; t++) {
             uint32_t token = first_token + (first + t) / 2 * 8 + t % 2;
             factors[t] = job.x.factors[packed_x::token_at(tokens.places[token % 8][token / 8])];
+            factors[t] *= scale;
             y_rows[t] = tokens.y_rows[token];
         }
         auto for_each_result = [&](auto visit) {
@@ -302,7 +306,7 @@ void multiply(JOB(gemm_job) job) {
         if (next < end_step && next % rows.PIECE_STEPS == 0) rows.fetch(next);
         multiply_step<F>(sums, w, tiles + step % 2 * TILE_CHUNKS);
     }
-    store_sums(job, sums, tokens);
+    store_sums<F>(job, sums, tokens);
 }
 
 /* The grid is [matrix][results / (REDUCE_RESULTS * REDUCE_THREADS)]. */
@@ -443,6 +447,7 @@ int multiply_tiles(kern_cuda *gpu, const matrix_run &run, const gemm_variant &v,
         if (n_rows == 0) continue;
         grid.y += div_up(n_rows, BLOCK_ROWS);
         job.w[n_parts++] = {(const uint8_t *)w.data + first_row * quant_bytes(w.type, op.n_cols),
+                            op.scales[m],
                             op.biases[m] ? op.biases[m] + first_row : nullptr,
                             op.y[run.result == outcome::store ? m : 0] + first_row,
                             n_rows,

@@ -72,7 +72,7 @@ struct gemm_job {
     kern_gating gating;
     struct {
         const void *data;
-        const float *biases;
+        const float *scales, *biases;
         float *y;
         uint32_t n_rows, y_stride;
         uint32_t end_tile; /* counting through the matrices */
@@ -89,8 +89,8 @@ int gemm_prepare(kern_cuda *gpu, const input &in, uint32_t n_rows, const uint32_
 /* The type's smallest tile that holds n_tokens, or its largest; or -1. */
 int gemm_tile_size(quant_type type, uint32_t n_tokens, err *err);
 
-/* Multiplies job.groups, whose tiles hold at most job.n_tokens. Of w[0] it takes `biases`, which
- * are those of all experts, y, n_rows and y_stride. */
+/* Multiplies job.groups, whose tiles hold at most job.n_tokens. Of w[0] it takes `scales` and
+ * `biases`, which are those of all experts, y, n_rows and y_stride. */
 int gemm_groups(kern_cuda *gpu, quant_type type, gemm_job job, err *err);
 
 #endif

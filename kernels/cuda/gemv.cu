@@ -31,6 +31,7 @@ DEVICE block_part my_part(const gemv_job &job, uint32_t m) {
     part.pairs.step = blockDim.x / WARP * n_blocks;
     part.pairs.end = row_pairs::count(n_rows, gated);
     part.pairs.gated = gated;
+    part.scale = op.scales[gated ? lane_which() : m];
     part.biases = op.biases[m];
     part.gating = op.gating;
     part.adds = op.epilogue == KERN_ADD;

@@ -50,7 +50,7 @@ struct block_part {
     uint32_t n_tokens;
     uint32_t x_rows; /* a byte for each token */
     row_pairs pairs;
-    const float *biases; /* of pairs.data, or NULL */
+    const float *scale, *biases; /* of pairs.data, or NULL */
     kern_gating gating;
     bool adds;
     float *y; /* of this lane's token */
@@ -259,6 +259,7 @@ DEVICE void multiply_ints(const block_part &part, uint8_t *shared, warp_squares 
     float factors[N_TOKENS];
 #pragma unroll
     for (int t = 0; t < N_TOKENS; t++) factors[t] = t < n_tokens ? norm_factor(in, t, squares) : 0;
+    float matrix_scale = F::has_matrix_scale && part.scale ? *part.scale : 1;
 
     for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
         uint32_t rows[2] = {pairs.row(pair, 0), pairs.row(pair, 1)};
@@ -283,7 +284,7 @@ DEVICE void multiply_ints(const block_part &part, uint8_t *shared, warp_squares 
                 sums[t][1] += scale.x * factors[t] * dot<F>(w[1], first, last, scale.y);
             }
         }
-        result.store(part, gather(sums, n_tokens));
+        result.store(part, matrix_scale * gather(sums, n_tokens));
     }
 }
 

@@ -29,6 +29,7 @@ struct matmul_case {
     char name[160];
     float *x, *gain, *residual, *biases[KERN_MAX_MATRICES];
     uint8_t *w[KERN_MAX_MATRICES];
+    float scales[KERN_MAX_MATRICES]; /* of whole matrices; a 1 is passed as NULL */
     struct product products[KERN_MAX_MATRICES][N_TOKEN_KINDS][N_ROW_KINDS];
 };
 
@@ -247,7 +248,7 @@ static void make_reference(struct matmul_case *c) {
     for (uint32_t m = 0; m < s->n_matrices; m++)
         for (size_t r = 0; r < min_u64(s->w[m].n_rows, N_ROW_KINDS); r++) {
             quant_decode(s->w[m].type, c->w[m] + quant_bytes(s->w[m].type, r * n), row, n);
-            for (size_t i = 0; i < n; i++) w.values[i] = row[i];
+            for (size_t i = 0; i < n; i++) w.values[i] = (double)row[i] * c->scales[m];
             square_groups(w, n_groups);
             for (size_t t = 0; t < n_kinds; t++) c->products[m][t][r] = multiply(w, x[t], n_groups);
         }
@@ -286,6 +287,10 @@ struct matmul_case *matmul_case_new(const struct matmul_spec *spec) {
         c->residual = random_floats((size_t)spec->n_tokens * spec->w[0].n_rows, &seed);
     for (uint32_t m = 0; m < spec->n_matrices; m++)
         if (spec->has_bias[m]) c->biases[m] = random_floats(spec->w[m].n_rows, &seed);
+    for (uint32_t m = 0; m < spec->n_matrices; m++) {
+        bool is_scaled = spec->w[m].type == QUANT_NVFP4 && random_next(&seed) % 4;
+        c->scales[m] = is_scaled ? 1 + random_uniform(&seed) / 2 : 1;
+    }
     make_reference(c);
     return c;
 }
@@ -323,6 +328,7 @@ struct kern_matmul matmul_case_place(const struct matmul_case *c, struct rig *ri
         size_t n_rows = s->w[m].n_rows;
         op.w[m] = s->w[m];
         op.w[m].data = rig_put(rig, c->w[m], quant_bytes(s->w[m].type, n_rows * s->n_cols));
+        if (c->scales[m] != 1) op.scales[m] = rig_put(rig, &c->scales[m], sizeof(float));
         if (c->biases[m]) op.biases[m] = rig_put(rig, c->biases[m], n_rows * sizeof(float));
         if (m < matmul_n_outputs(&op))
             op.y[m] = rig_put(rig, c->residual, s->n_tokens * n_rows * sizeof(float));

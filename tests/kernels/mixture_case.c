@@ -26,6 +26,7 @@ struct matrix {
     size_t row_bytes;
     uint8_t *kinds; /* [N_ROW_KINDS][row_bytes] */
     float *decoded; /* [N_ROW_KINDS][n_cols] */
+    float *scales;  /* [n_experts], or NULL */
     float *biases;  /* [n_experts][n_rows], or NULL */
 };
 
@@ -109,6 +110,10 @@ static void make_matrix(struct mixture_case *c, enum kern_expert_matrix m, uint6
     w->decoded = xcalloc((size_t)N_ROW_KINDS * w->n_cols, sizeof *w->decoded);
     quant_decode(type, w->kinds, w->decoded, (size_t)N_ROW_KINDS * w->n_cols);
 
+    if (type == QUANT_NVFP4 && random_next(seed) % 4) {
+        w->scales = xcalloc(s->n_experts, sizeof *w->scales);
+        for (size_t e = 0; e < s->n_experts; e++) w->scales[e] = 1 + random_uniform(seed) / 2;
+    }
     if (!(c->spec.biased >> m & 1)) return;
     size_t count = (size_t)s->n_experts * w->n_rows;
     w->biases = xcalloc(count, sizeof *w->biases);
@@ -171,6 +176,7 @@ struct mixture_case *mixture_case_new(const struct mixture_spec *spec) {
 void mixture_case_free(struct mixture_case *c) {
     for (struct matrix *w = c->w; w < c->w + KERN_EXPERT_MATRICES; w++) {
         free(w->biases);
+        free(w->scales);
         free(w->decoded);
         free(w->kinds);
     }
@@ -218,6 +224,7 @@ struct kern_experts mixture_case_place(const struct mixture_case *c, struct rig 
         const struct matrix *w = &c->w[m];
         op.types[m] = c->spec.types[m];
         place_matrices(c, rig, m, experts);
+        if (w->scales) op.scales[m] = rig_put(rig, w->scales, sizeof(float) * s->n_experts);
         if (w->biases)
             op.biases[m] = rig_put(rig, w->biases, sizeof(float) * s->n_experts * w->n_rows);
     }
@@ -282,8 +289,10 @@ static struct estimate row_of(const struct mixture_case *c, enum kern_expert_mat
                               const struct products *p, uint32_t expert, uint32_t row) {
     const struct matrix *w = &c->w[m];
     struct estimate e = p->of[row_kind(m, expert, row)];
+    double scale = w->scales ? w->scales[expert] : 1;
     double bias = w->biases ? w->biases[(size_t)expert * w->n_rows + row] : 0;
-    return (struct estimate){e.value + bias, e.variance + 0x1p-46 * bias * bias};
+    return (struct estimate){scale * e.value + bias,
+                             scale * scale * e.variance + 0x1p-46 * bias * bias};
 }
 
 /* The slope of either gate stays below 1.1, and a fast exponential is good to 2^-16. */

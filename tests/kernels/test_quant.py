@@ -38,6 +38,7 @@ def test_names_and_sizes():
     # The package counts two floats in a Q8_1 block; ggml_type_size says that they are halves.
     theirs[gguf.GGMLQuantizationType.Q8_1] = ("Q8_1", 32, 36)
     theirs[Q2_0] = ("Q2_0", 64, 18)
+    theirs[43] = ("F8_E4M3", 1, 1)  # newer than the package too
     assert ours == theirs
     assert sorted(row[1] for row in rows if row[4] == "1") == sorted([*SUPPORTED, "Q2_0"])
 

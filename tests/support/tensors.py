@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
-GRID_TYPES = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
+GRID_TYPES = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M")
 
 # Types that the package can only decode get random blocks. This says where a block holds halves,
 # and their ratio when its weights have a mean of zero.
@@ -19,7 +19,25 @@ BLOCK_SCALES = {
     "Q5_K": {0: 1, 2: 15.5},
     "Q6_K": {208: 1},
     **{type: {0: 1} for type in ("IQ4_NL", "IQ4_XS", *GRID_TYPES)},
+    **{type: {} for type in ("IQ1_M", "NVFP4")},  # which have no whole half
 }
+E4M3 = np.float32([*range(8), *((8 + i % 8) << i // 8 for i in range(119))]) / 512
+
+
+def nearest_e4m3(values):
+    return np.abs(values[..., None] - E4M3).argmin(-1)
+
+
+def set_scales(blocks, type, scales):
+    """`scales` has one for each block, or in NVFP4 four."""
+    if type == "NVFP4":
+        blocks[:, :4] = nearest_e4m3(scales)
+    elif type == "IQ1_M":  # its half is the top nibbles of its last four pairs of bytes
+        nibbles = scales.astype("<f2").view("<u2") >> [0, 4, 8, 12] & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        for at, ratio in BLOCK_SCALES[type].items():
+            blocks[:, at : at + 2] = (scales * ratio).astype("<f2").view(np.uint8)
 
 
 @dataclass
@@ -43,11 +61,10 @@ class Tensor:
         if shape[-1] % block_weights:
             raise ValueError(f"a row of {shape[-1]} is not whole blocks of {type}")
         blocks = rng.integers(0, 256, (np.prod(shape) // block_weights, block_bytes), np.uint8)
-        scales = rng.uniform(0.5, 1.5, (len(blocks), 1))
+        scales = rng.uniform(0.5, 1.5, (len(blocks), 4 if type == "NVFP4" else 1))
 
         def scaled(factor):
-            for at, ratio in BLOCK_SCALES[type].items():
-                blocks[:, at : at + 2] = (scales * factor * ratio).astype("<f2").view(np.uint8)
+            set_scales(blocks, type, scales * factor)
             return blocks
 
         unit_spread = cls(scaled(1)[:512], type).values().std()

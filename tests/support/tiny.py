@@ -19,7 +19,7 @@ from tests.support.layouts import join
 from tests.support.tensors import GRID_TYPES, Tensor, shard_paths, write_gguf
 
 TYPES = ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
-SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
+SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "NVFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES)
 
 GRANITES = ("granite", "granitemoe")
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")  # most layers are gated delta nets

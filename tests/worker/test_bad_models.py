@@ -6,7 +6,8 @@ import pytest
 from tests.support.programs import assert_refused
 from tests.support.tiny import Tensor, TinyModel, shard_paths
 
-IQ1_S_ROWS = Tensor(np.zeros((512, 50), np.uint8), "IQ1_S")
+TQ1_0_ROWS = Tensor(np.zeros((512, 54), np.uint8), "TQ1_0")
+NVFP4_ROWS = Tensor(np.zeros((512, 144), np.uint8), "NVFP4")
 NO_TENSORS = dict.fromkeys(TinyModel().all_tensors())
 
 METADATA = {
@@ -31,7 +32,16 @@ METADATA = {
     "epsilon": ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, "epsilon is nan"),
 }
 TENSORS = {
-    "type": ({"blk.1.ffn_up.weight": IQ1_S_ROWS}, "blk.1.ffn_up.weight", "IQ1_S", "Q5_K, Q6_K"),
+    "type": ({"blk.1.ffn_up.weight": TQ1_0_ROWS}, "blk.1.ffn_up.weight", "TQ1_0", "Q5_K, Q6_K"),
+    "scale of another type": ({"blk.0.ffn_up.scale": np.ones(1)}, "blk.0.ffn_up.scale"),
+    "scale for each row": (
+        {"blk.0.ffn_up.weight": NVFP4_ROWS, "blk.0.ffn_up.scale": np.ones(512)},
+        "blk.0.ffn_up.scale has shape 512 x 1",
+    ),
+    "scaled embeddings": (
+        {"token_embd.weight": NVFP4_ROWS, "token_embd.scale": np.ones(1)},
+        "embedding table of type NVFP4",
+    ),
     "missing": ({"output_norm.weight": None}, "output_norm.weight is missing"),
     "bias": ({"blk.0.ffn_up.bias": np.ones(512)}, "blk.0.ffn_up.bias"),
     "short bias": ({"blk.1.attn_q.bias": np.ones(128)}, "attn_q.bias", "128 x 1", "256 x 1"),
