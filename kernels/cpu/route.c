@@ -51,7 +51,7 @@ static void keep_best_groups(const struct kern_route *op, float *ranks) {
 
 static void choose_by_sigmoid(const struct kern_route *op, const float *scores,
                               struct kern_choice *best) {
-    float ranks[KERN_MAX_EXPERTS], total = 0;
+    float ranks[KERN_MAX_EXPERTS] = {0}, total = 0;
     for (uint32_t i = 0; i < op->n_experts; i++)
         ranks[i] = kern_sigmoid(scores[i]) + op->rank_bias[i];
     if (op->sigmoid.n_groups) keep_best_groups(op, ranks);
