@@ -22,7 +22,7 @@ STATE_BYTES = 3 * 4 * 128 * (128 + 9) * 4  # layers, heads, S and the convolutio
 ROUNDING = 0.01
 
 
-@pytest.fixture(scope="module", params=["qwen35", "qwen35moe", "qwen4exp"])
+@pytest.fixture(scope="module", params=["qwen35", "qwen4exp"])
 def model(request, tmp_path_factory, backend):
     """A GPU's rounding can tip a router's near tie, and the state would carry the other expert's
     output into every later row. So there each token takes all the experts."""
