@@ -7,12 +7,15 @@
 #include "gpuworker/blocks/ngram.h"
 #include "kernels/indexer.h"
 
+/* Published files have zeros throughout if llama.cpp's converter met a transformers that has
+ * renamed these layers. The model was trained with blocks of 4 all the same. */
 static void check_block_sizes(struct builder *b, const uint32_t *is_recurrent) {
     static const char key[] = "attention.compress_ratios";
     uint32_t n_blocks = key_count(b, "block_count", WORK_MAX_LAYERS, 0);
     uint32_t sizes[WORK_MAX_LAYERS] = {0};
-    key_list(b, key, sizes, n_blocks);
-    for (uint32_t layer = 0; layer < n_blocks; layer++)
+    bool is_blank = key_list(b, key, sizes, n_blocks);
+    for (uint32_t layer = 0; layer < b->model->n_layers; layer++) is_blank &= sizes[layer] == 0;
+    for (uint32_t layer = is_blank ? b->model->n_layers : 0; layer < n_blocks; layer++)
         if ((layer >= b->model->n_layers || !is_recurrent[layer]) &&
             sizes[layer] != KERN_INDEX_BLOCK)
             key_refuse(b, key, "attention in other than blocks of 4 tokens");

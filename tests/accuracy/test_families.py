@@ -147,6 +147,12 @@ def test_drafts_for_prompts_that_are_cut_into_passes_and_share_them(ntx, backend
         assert distance(draft, exact[-1:]) <= tolerance
 
 
+def test_flash_next_converted_with_block_sizes_of_zero(ntx, tmp_path):
+    right = replace(MODELS["qwen4exp"], mtp=None)
+    blank = replace(right, metadata={"qwen4exp.attention.compress_ratios": [0, 0, 0]})
+    assert_same_bits(*(logits_of(ntx, "cpu", m, tmp_path / "model.gguf") for m in (right, blank)))
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3moe", "gpt-oss"])
 def test_joining_q_k_and_v_changes_no_bit(ntx, tmp_path, architecture):
     apart = TinyModel(architecture=architecture, hidden=64, ffn=64)
