@@ -35,6 +35,8 @@ struct dispatch {
     bool is_hit[KERN_MAX_EXPERTS]; /* launched before the choices were known */
     uint32_t n_needs, n_unlaunched;
     struct need needs[KERN_MAX_EXPERTS]; /* most used first, and of those the hottest */
+    uint32_t n_to_read, n_read;
+    struct expert *to_read[KERN_MAX_EXPERTS]; /* those of them on storage, by their index */
 };
 
 static size_t n_layer_choices(const struct dispatch *d) {
@@ -84,7 +86,7 @@ static void release_needs(struct dispatch *d) {
 
 void dispatch_end_pass(struct dispatch *d, bool is_complete) {
     release_needs(d);
-    prefetch_release(&d->prefetch);
+    prefetch_release(&d->prefetch, d->x);
     experts_end_pass(d->x, is_complete);
 }
 
@@ -96,7 +98,9 @@ static int mark(struct dispatch *d, enum trace_kind kind, uint32_t layer, uint32
 }
 
 static int sync_device(struct dispatch *d, struct err *err) {
-    if (d->device->ops->record(d->device, BACKEND_COMPUTE, d->idle, err) < 0) return -1;
+    if (d->device->ops->record(d->device, BACKEND_COMPUTE, d->idle, err) < 0 ||
+        transfers_poll_guesses(d->x->transfers, d->idle, err) < 0)
+        return -1;
     return transfers_sync(d->x->transfers, d->idle, err);
 }
 
@@ -167,16 +171,19 @@ static void list_needs(struct dispatch *d, const struct mixture *m,
         n_uses[choices[i].expert]++;
     for (uint32_t i = 0; i < d->prefetch.count; i++)
         origins[d->prefetch.experts[i]->index] = d->prefetch.origins[i];
-    prefetch_release(&d->prefetch);
+    prefetch_release(&d->prefetch, d->x);
     prefetch_judge(&d->prefetch, d->x, m->layer, d->n_tokens, n_uses);
     release_needs(d);
-    d->n_unlaunched = 0;
+    d->n_unlaunched = d->n_to_read = d->n_read = 0;
 
     struct work_expert_stats *stats = d->options.stats;
     for (uint32_t i = 0; i < m->route.n_experts; i++) {
         if (n_uses[i] == 0) continue;
         enum work_tier tier = expert_tier(&row[i]), origin = max_u64(tier, origins[i]);
-        if (tier != WORK_TIER_STORAGE) expert_hold(&row[i], tier, true);
+        if (tier == WORK_TIER_STORAGE)
+            d->to_read[d->n_to_read++] = &row[i];
+        else
+            expert_hold(&row[i], tier, true);
         d->needs[d->n_needs++] =
             (struct need){&row[i], n_uses[i], d->is_hit[i] ? NEED_LAUNCHED : NEED_WAITING};
         d->n_unlaunched += !d->is_hit[i];
@@ -193,14 +200,14 @@ static bool is_ready_in(const struct need *need, enum work_tier tier) {
            !(tier == WORK_TIER_RAM && need->expert->where->is_being_read);
 }
 
+/* In the file's order. Returns 1 if all have a slot. */
 static int read_misses(struct dispatch *d, struct err *err) {
-    for (struct need *need = d->needs; need < d->needs + d->n_needs; need++) {
-        if (!is_ready_in(need, WORK_TIER_STORAGE)) continue;
-        int has_slot = experts_read(d->x, need->expert, err);
+    for (; d->n_read < d->n_to_read; d->n_read++) {
+        int has_slot = experts_read(d->x, d->to_read[d->n_read], READ_NEEDED, err);
         if (has_slot <= 0) return has_slot;
-        expert_hold(need->expert, WORK_TIER_RAM, true);
+        expert_hold(d->to_read[d->n_read], WORK_TIER_RAM, true);
     }
-    return 0;
+    return 1;
 }
 
 /* Gives how long the link will still be busy. */
@@ -308,8 +315,9 @@ static int make_way(struct dispatch *d, struct err *err) {
 static int run_round(struct dispatch *d, const struct mixture *m, bool is_first, struct err *err) {
     struct expert_cache *x = d->x;
     bool has_link = experts_near(x) == WORK_TIER_VRAM;
-    if (read_misses(d, err) < 0 ||
-        (is_first && prefetch_start(&d->prefetch, x, m->layer, WORK_TIER_STORAGE, err) < 0))
+    int has_slots = read_misses(d, err);
+    if (has_slots < 0 ||
+        (has_slots && prefetch_start(&d->prefetch, x, m->layer, WORK_TIER_STORAGE, err) < 0))
         return -1;
     if ((has_link && split_and_start(d, m, err) < 0) || launch_batch(d, m, err) < 0) return -1;
     /* What the link fetched ahead would be lost to the CPU's share. */
@@ -320,7 +328,8 @@ static int run_round(struct dispatch *d, const struct mixture *m, bool is_first,
 static int run_misses(struct dispatch *d, const struct mixture *m, struct err *err) {
     struct backend *b = d->device;
     struct transfers *transfers = d->x->transfers;
-    if (stopwatch_collect(b->stopwatch, err) < 0 || b->ops->sync(b, d->idle, err) < 0 ||
+    if (stopwatch_collect(b->stopwatch, err) < 0 ||
+        transfers_poll_guesses(transfers, d->idle, err) < 0 || b->ops->sync(b, d->idle, err) < 0 ||
         transfers_poll(transfers, 0, err) < 0)
         return -1;
     transfers->n_landed = max_u64(transfers->n_landed, d->awaited_ticket);

@@ -191,7 +191,8 @@ struct filling {
 static int bring_next(struct expert_cache *x, struct filling *f, struct err *err) {
     for (; f->n_started < min_u64(f->newcomers.count, f->n_done + MAX_READS); f->n_started++) {
         struct expert *expert = f->newcomers.experts[f->n_started];
-        int has_slot = expert_is_in(expert, WORK_TIER_RAM) ? 1 : experts_read(x, expert, err);
+        int has_slot =
+            expert_is_in(expert, WORK_TIER_RAM) ? 1 : experts_read(x, expert, READ_NEEDED, err);
         if (has_slot < 0) return -1;
         if (!has_slot) break;
         expert_hold(expert, WORK_TIER_RAM, true);

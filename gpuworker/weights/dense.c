@@ -21,7 +21,7 @@ int dense_take_vram(struct dense *dense, struct vram *vram, struct err *err) {
 
 int dense_read(struct dense *dense, struct transfers *t, struct err *err) {
     dense->where->data[WORK_TIER_RAM] = dense->ram.data;
-    return transfers_read(t, dense->where, &dense->ram, err);
+    return transfers_read(t, dense->where, &dense->ram, READ_NEEDED, err);
 }
 
 int dense_copy(const struct dense *dense, struct transfers *t, uint8_t *device, struct err *err) {

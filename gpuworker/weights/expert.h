@@ -43,6 +43,11 @@ static inline enum work_tier expert_tier(const struct expert *expert) {
     return residency_tier(expert->where);
 }
 
+/* Whether taking the slot would make this sweep read one more expert. */
+static inline bool slot_is_expected(const struct slot *slot) {
+    return slot->expert && slot->kind == SLOT_ONLY_COPY && slot->expert->is_expected;
+}
+
 struct kern_expert expert_matrices(const struct expert *expert, enum work_tier tier);
 
 /* Call it after any change to the expert. */

@@ -20,9 +20,12 @@
  * forgetting its favourites between two tokens, and a cache that never misses from never aging. */
 #define HALF_LEAD_RATE 0.5 /* as a part of the mean rate */
 #define LEAST_TURNOVER_TOKENS 32.0
-#define MOST_TURNOVER_TOKENS 1024.0
+#define MOST_TURNOVER_TOKENS 256.0
 
 #define EXPECTED_USES 0.5 /* in a sweep, from which on an expert is kept for it */
+
+/* A sweep gives up such an expert only to keep the drive at work, for which this much will do. */
+#define AMPLE_BACKLOG_BYTES (64 * MIB)
 
 static double mean_use_rate(const struct expert_cache *x) {
     return (double)x->layout.model->n_choices / x->layout.model->n_experts;
@@ -176,14 +179,17 @@ double experts_use_rate(const struct expert_cache *x, const struct expert *exper
     return expert->heat / x->use_heat / MEAN_LIFE_TOKENS;
 }
 
-int experts_read(struct expert_cache *x, struct expert *expert, struct err *err) {
+int experts_read(struct expert_cache *x, struct expert *expert, enum read_priority priority,
+                 struct err *err) {
     struct slot *slot = slot_pool_cheapest(experts_pool(x, WORK_TIER_RAM, expert->layer)).slot;
-    if (!slot) return 0;
+    if (!slot || (slot_is_expected(slot) &&
+                  transfers_backlog_bytes(x->transfers, priority) >= AMPLE_BACKLOG_BYTES))
+        return 0;
     if (slot->expert && transfers_wait_for_copy(x->transfers, slot->expert->where->ticket, err) < 0)
         return -1;
     expert_place(expert, slot, x->is_sweep);
     x->unclocked_bytes += expert->where->slot_bytes;
-    int result = transfers_read(x->transfers, expert->where, slot->region, err);
+    int result = transfers_read(x->transfers, expert->where, slot->region, priority, err);
     expert_appraise(expert);
     return result < 0 ? -1 : 1;
 }
@@ -195,6 +201,8 @@ int experts_send(struct expert_cache *x, struct expert *const *batch, uint32_t c
     struct slot_pool *pool = experts_pool(x, WORK_TIER_VRAM, layer);
     for (struct slot *slot; n_placed < count && (slot = slot_pool_cheapest(pool).slot);
          n_placed++) {
+        /* Better another round than another read, as long as the present layer gets on. */
+        if (slot_is_expected(slot) && (n_placed > 0 || batch[0]->is_expected)) break;
         expert_place(batch[n_placed], slot, x->is_sweep);
         expert_hold(batch[n_placed], WORK_TIER_VRAM, true);
     }

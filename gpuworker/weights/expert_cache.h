@@ -64,8 +64,9 @@ double experts_use_rate(const struct expert_cache *x, const struct expert *exper
 /* Sets that rate, before the first pass. */
 void experts_assume_rate(const struct expert_cache *x, struct expert *expert, double rate);
 
-/* Starts reading it into RAM. Returns 1, or 0 if no slot can be taken now. */
-int experts_read(struct expert_cache *x, struct expert *expert, struct err *err);
+/* Starts reading it into RAM. Returns 1, or 0 if it must wait for a slot. */
+int experts_read(struct expert_cache *x, struct expert *expert, enum read_priority priority,
+                 struct err *err);
 
 /* Starts copying experts of one layer from RAM to VRAM, and holds them there. No kernel may be
  * using a slot that is not held. Returns how many of the first could be given a slot. */

@@ -32,7 +32,7 @@ static uint32_t next_layer(const struct expert_layout *layout, uint32_t layer) {
 static int read_batch(struct expert_cache *x, struct expert *const *batch, uint32_t count,
                       struct err *err) {
     for (uint32_t i = 0; i < count; i++) {
-        int has_slot = experts_read(x, batch[i], err);
+        int has_slot = experts_read(x, batch[i], READ_GUESSED, err);
         if (has_slot <= 0) return has_slot < 0 ? -1 : (int)i;
         expert_hold(batch[i], WORK_TIER_RAM, true);
     }
@@ -47,6 +47,7 @@ int prefetch_start(struct prefetch *prefetch, struct expert_cache *x, uint32_t l
 
     struct expert *row = experts_of_layer(x, layer), **batch = prefetch->experts + prefetch->count;
     uint32_t count = 0, most = slot_pool_n_slots(experts_pool(x, from - 1, layer)) / 2;
+    for (uint32_t i = 0; i < prefetch->count; i++) most -= prefetch->origins[i] == from;
     for (struct expert *expert = row; expert < row + model->n_experts && count < most; expert++)
         if (expert_tier(expert) == from && !expert->where->is_being_read &&
             !expert->in[WORK_TIER_RAM].is_held && is_likely(x, expert, prefetch->n_tokens))
@@ -57,6 +58,11 @@ int prefetch_start(struct prefetch *prefetch, struct expert_cache *x, uint32_t l
     return n_started < 0 ? -1 : 0;
 }
 
-void prefetch_release(struct prefetch *prefetch) {
-    while (prefetch->count > 0) expert_release(prefetch->experts[--prefetch->count]);
+void prefetch_release(struct prefetch *prefetch, struct expert_cache *x) {
+    for (uint32_t i = 0; i < prefetch->count; i++) {
+        struct expert *expert = prefetch->experts[i];
+        if (transfers_cancel(x->transfers, expert->where)) expert_evict(expert, WORK_TIER_RAM);
+        expert_release(expert);
+    }
+    prefetch->count = 0;
 }

@@ -18,11 +18,12 @@ void prefetch_judge(struct prefetch *prefetch, const struct expert_cache *x, uin
                     uint32_t n_tokens, const uint32_t *n_uses);
 
 /* Starts moving the likely experts of the layer after `layer` from `from` to the tier above. They
- * take at most half of its slots, so the present layer can always go on. */
+ * take at most half of its slots, so the present layer can always go on. A later call adds those
+ * for which there is room by then. */
 int prefetch_start(struct prefetch *prefetch, struct expert_cache *x, uint32_t layer,
                    enum work_tier from, struct err *err);
 
-/* Lets go of them all. */
-void prefetch_release(struct prefetch *prefetch);
+/* Lets go of them all, and cancels the reads that have not begun. */
+void prefetch_release(struct prefetch *prefetch, struct expert_cache *x);
 
 #endif

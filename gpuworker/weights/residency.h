@@ -21,7 +21,11 @@ struct residency {
 
     void (*on_read)(void *owner); /* optional: it has arrived in RAM */
     void *owner;
-    struct residency *next_being_read;
+
+    /* For transfer.c, while it is being read. */
+    struct residency *next;
+    const struct io_region *region;
+    bool is_guess;
     struct io_read reads[KERN_MAX_MATRICES];
 };
 

@@ -3,10 +3,17 @@
 #include "gpuworker/backend/memory.h"
 #include "shared/util.h"
 
+/* What a needed read may find ahead of it, with the unit that crosses the line: 3 ms of a 2.7 GB/s
+ * drive, and enough to keep one at work between two polls. */
+#define GUESS_WINDOW_BYTES (8 * MIB)
+enum { GUESS_POLL_US = 50 }; /* a finished kernel wakes nobody */
+
 int transfers_init(struct transfers *t, struct backend *backend, struct io_client *io,
                    struct err *err) {
     t->backend = backend;
     t->io = io;
+    /* The CPU computes on this thread, so the drive must have work for as long as that takes. */
+    t->guess_window_bytes = backend->memory_gb_s > 0 ? GUESS_WINDOW_BYTES : UINT64_MAX;
     for (int i = 0; i < TRANSFERS_N_EVENTS; i++)
         if (!(t->landings[i] = backend->ops->event_new(backend, err))) return -1;
     t->idle = backend->ops->event_new(backend, err);
@@ -46,18 +53,74 @@ void transfers_region_free(struct transfers *t, struct io_region *region) {
 
 /* Reads */
 
-int transfers_read(struct transfers *t, struct residency *r, const struct io_region *region,
-                   struct err *err) {
-    r->is_being_read = true;
-    r->next_being_read = t->being_read;
+static uint64_t size_of(const struct residency *r) {
+    uint64_t total_bytes = 0;
+    for (uint32_t i = 0; i < r->n_tensors; i++) total_bytes += r->extents[i].size_bytes;
+    return total_bytes;
+}
+
+static uint64_t *reading_bytes(struct transfers *t, const struct residency *r) {
+    return &t->reading_bytes[r->is_guess ? READ_GUESSED : READ_NEEDED];
+}
+
+static int submit(struct transfers *t, struct residency *r, struct err *err) {
+    r->next = t->being_read;
     t->being_read = r;
+    *reading_bytes(t, r) += size_of(r);
     for (uint32_t i = 0; i < r->n_tensors; i++) {
-        size_t at = (size_t)(residency_tensor(r, WORK_TIER_RAM, i) - region->data);
-        if (io_submit_extent(t->io, &r->reads[i], r->extents[i], region,
+        size_t at = (size_t)(residency_tensor(r, WORK_TIER_RAM, i) - r->region->data);
+        if (io_submit_extent(t->io, &r->reads[i], r->extents[i], r->region,
                              at - io_extent_lead(r->extents[i]), err) < 0)
             return -1;
     }
     return 0;
+}
+
+/* The link to `r` among the waiting guesses, or else the end of their list. */
+static struct residency **find_guess(struct transfers *t, const struct residency *r) {
+    struct residency **link = &t->guesses;
+    while (*link && *link != r) link = &(*link)->next;
+    return link;
+}
+
+static void remove_guess(struct transfers *t, struct residency **link) {
+    t->waiting_bytes -= size_of(*link);
+    *link = (*link)->next;
+}
+
+static int submit_guesses(struct transfers *t, struct err *err) {
+    while (t->guesses && t->reading_bytes[READ_NEEDED] == 0 &&
+           t->reading_bytes[READ_GUESSED] < t->guess_window_bytes) {
+        struct residency *r = t->guesses;
+        remove_guess(t, &t->guesses);
+        if (submit(t, r, err) < 0) return -1;
+    }
+    return 0;
+}
+
+int transfers_read(struct transfers *t, struct residency *r, const struct io_region *region,
+                   enum read_priority priority, struct err *err) {
+    r->is_being_read = true;
+    r->is_guess = priority == READ_GUESSED;
+    r->region = region;
+    if (!r->is_guess) return submit(t, r, err);
+    r->next = NULL;
+    *find_guess(t, NULL) = r;
+    t->waiting_bytes += size_of(r);
+    return submit_guesses(t, err);
+}
+
+bool transfers_cancel(struct transfers *t, struct residency *r) {
+    struct residency **link = find_guess(t, r);
+    if (!*link) return false;
+    remove_guess(t, link);
+    r->is_being_read = false;
+    return true;
+}
+
+uint64_t transfers_backlog_bytes(const struct transfers *t, enum read_priority priority) {
+    return t->reading_bytes[READ_NEEDED] + t->reading_bytes[READ_GUESSED] +
+           (priority == READ_GUESSED ? t->waiting_bytes : 0);
 }
 
 static bool has_arrived(const struct residency *r) {
@@ -71,10 +134,11 @@ static bool note_arrivals(struct transfers *t) {
     bool has_any = false;
     for (struct residency **link = &t->being_read, *r; (r = *link);) {
         if (!has_arrived(r)) {
-            link = &r->next_being_read;
+            link = &r->next;
             continue;
         }
-        *link = r->next_being_read;
+        *link = r->next;
+        *reading_bytes(t, r) -= size_of(r);
         r->is_being_read = false;
         if (r->on_read) r->on_read(r->owner);
         has_any = true;
@@ -90,13 +154,20 @@ int transfers_poll(struct transfers *t, int64_t timeout_us, struct err *err) {
         return -1;
     }
     note_arrivals(t);
-    return 0;
+    return submit_guesses(t, err);
 }
 
 int transfers_wait_for_read(struct transfers *t, const struct residency *r, struct err *err) {
     while (r->is_being_read)
         if ((t->being_read ? transfers_poll(t, -1, err) : io_poll(t->io, -1, err)) < 0) return -1;
     return 0;
+}
+
+int transfers_poll_guesses(struct transfers *t, struct backend_event *event, struct err *err) {
+    int is_done = 0;
+    while (t->guesses && (is_done = t->backend->ops->query(t->backend, event, err)) == 0)
+        if (transfers_poll(t, GUESS_POLL_US, err) < 0) return -1;
+    return is_done < 0 ? -1 : 0;
 }
 
 /* Copies */

@@ -1,5 +1,9 @@
 /* The one way to move a weight: reads from storage into regions of shared memory, and copies from
- * there to the device. Both start in the order in which they are asked for.
+ * there to the device. Both start in the order in which they are asked for, but for guesses.
+ *
+ * A guess is a read that may not be needed. A drive cannot take back what it has been given, so
+ * guesses wait here, where they can be cancelled. They go to the drive only while it has no needed
+ * read, and a few at a time.
  *
  * Copies go in batches. Each batch gets a ticket, which counts from 1, and by which the compute
  * stream or the host can wait for it. */
@@ -15,12 +19,17 @@
 /* Tickets share so many events. A later batch's event will do for an earlier one, only late. */
 enum { TRANSFERS_N_EVENTS = 256 };
 
+enum read_priority { READ_NEEDED, READ_GUESSED, READ_N_PRIORITIES };
+
 struct transfers {
     struct backend *backend;
     struct io_client *io;
 
-    struct residency *being_read; /* a list */
-    uint64_t n_sent, n_landed;    /* tickets; the second is only what the host knows */
+    struct residency *being_read, *guesses; /* lists: at the drive, and waiting in their order */
+    uint64_t reading_bytes[READ_N_PRIORITIES], waiting_bytes; /* of those two */
+    uint64_t guess_window_bytes; /* with so much at the drive, the other guesses wait */
+
+    uint64_t n_sent, n_landed; /* tickets; the second is only what the host knows */
     struct backend_event *landings[TRANSFERS_N_EVENTS], *idle;
     _Atomic uint64_t copied_bytes; /* any thread may read it */
 };
@@ -46,10 +55,17 @@ void transfers_region_free(struct transfers *t, struct io_region *region);
 
 /* Starts reading the unit to its place in RAM, which lies in `region`. */
 int transfers_read(struct transfers *t, struct residency *r, const struct io_region *region,
-                   struct err *err);
+                   enum read_priority priority, struct err *err);
+/* If it is a guess that is still waiting, it will not be read. Returns whether it was. */
+bool transfers_cancel(struct transfers *t, struct residency *r);
+/* What would be read before a new read of that priority. */
+uint64_t transfers_backlog_bytes(const struct transfers *t, enum read_priority priority);
 /* Notes the units that have arrived. If none has, it first waits as io_poll does. */
 int transfers_poll(struct transfers *t, int64_t timeout_us, struct err *err);
 int transfers_wait_for_read(struct transfers *t, const struct residency *r, struct err *err);
+/* Guesses move on only in a poll, so call this before blocking for the device. It returns once
+ * `event` is done, or no guess is left waiting. */
+int transfers_poll_guesses(struct transfers *t, struct backend_event *event, struct err *err);
 
 /* Copies */
 

@@ -54,8 +54,9 @@ static struct machine {
     uint64_t n_submitted, n_ended, latest_offset;
     struct record records[N_RECORDS];
 
+    uint32_t n_passes, *read_in_pass; /* the latest, for each expert */
     uint32_t layer;
-    const struct kern_choice *choices;
+    const struct kern_choice *choices; /* NULL between passes */
     bool is_owed[KERN_MAX_EXPERTS];
 } * m;
 
@@ -140,11 +141,23 @@ const struct io_source *io_sources(const struct io_client *io, uint32_t *count) 
     return &source;
 }
 
-static void note_order(uint64_t offset) {
-    const struct expert_row *row = &m->seen.model.experts[m->layer];
-    if (offset < row->tensors[0].extent.offset || offset >= row->tensors[1].extent.offset) return;
+/* Whose first matrix lies there, or NULL. */
+static const struct expert *expert_at(uint64_t offset) {
+    const struct expert_row *rows = m->seen.model.experts;
+    uint32_t layer = m->seen.model.n_layers - 1;
+    while (offset < rows[layer].tensors[0].extent.offset) layer--;
+    uint64_t index = (offset - rows[layer].tensors[0].extent.offset) / rows[layer].stride_bytes[0];
+    return index < m->seen.model.n_experts ? experts_of_layer(m->seen.x, layer) + index : NULL;
+}
+
+/* Of an expert's three reads, the first stands for it. */
+static void note_read(uint64_t offset) {
+    const struct expert *expert = expert_at(offset);
+    if (!expert || !m->choices) return;
     m->seen.n_backward_reads += offset < m->latest_offset;
+    m->seen.n_repeated_reads += m->read_in_pass[expert - m->seen.x->all] == m->n_passes;
     m->latest_offset = offset;
+    m->read_in_pass[expert - m->seen.x->all] = m->n_passes;
 }
 
 int io_submit(struct io_client *io, struct io_read *read, struct err *err) {
@@ -159,7 +172,7 @@ int io_submit(struct io_client *io, struct io_read *read, struct err *err) {
     m->reads[m->n_submitted++ % MAX_READS].end_ns = end_ns;
     m->seen.read_bytes += read->size_bytes;
     read->is_done = false;
-    note_order(read->offset);
+    note_read(read->offset);
     return 0;
 }
 
@@ -251,14 +264,6 @@ static int pin(struct backend *b, const void *host, size_t size, struct err *err
 
 static void unpin(struct backend *b, const void *host) {
     (void)b, (void)host;
-}
-
-static const struct expert *expert_at(uint64_t offset) {
-    const struct expert_row *rows = m->seen.model.experts;
-    uint32_t layer = m->seen.model.n_layers - 1;
-    while (offset < rows[layer].tensors[0].extent.offset) layer--;
-    return experts_of_layer(m->seen.x, layer) +
-           (offset - rows[layer].tensors[0].extent.offset) / rows[layer].stride_bytes[0];
 }
 
 static int copy(struct backend *b, void *device, const void *host, size_t size, struct err *err) {
@@ -403,6 +408,7 @@ struct simulator *simulator_new(struct simulated_model model, double cpu_share) 
     m->rates = (struct rates){.cpu = {{.gb_s = CPU_GB_S}}, .misses = {CPU_GB_S, LINK_GB_S, 0}};
     m->cpu_share = cpu_share;
     m->table = xcalloc((size_t)model.n_layers * model.n_experts, sizeof *m->table);
+    m->read_in_pass = xcalloc((size_t)model.n_layers * model.n_experts, sizeof *m->read_in_pass);
     assert_int_equal(transfers_init(&m->transfers, &m->device, NULL, &err), 0);
     m->seen.x = experts_new(&m->seen.model, m->table, &m->vram, &m->transfers);
     struct dispatch_options options = {.n_tokens = MAX_TOKENS,
@@ -419,7 +425,7 @@ void simulator_load(uint64_t vram_bytes, uint64_t ram_bytes) {
     assert_int_equal(
         cache_resize_shrink(m->seen.x, (uint64_t[]){vram_bytes, ram_bytes}, NULL, &err), 0);
     assert_int_equal(cache_resize_fill(m->seen.x, NULL, &err), 0);
-    m->seen.read_bytes = m->seen.copied_bytes = m->seen.n_backward_reads = 0;
+    m->seen.read_bytes = m->seen.copied_bytes = 0;
 }
 
 void simulator_free(void) {
@@ -428,6 +434,7 @@ void simulator_free(void) {
     transfers_fini(&m->transfers);
     stopwatch_free(m->device.stopwatch);
     free(m->seen.model.experts);
+    free(m->read_in_pass);
     free(m->table);
     free(m);
 }
@@ -447,6 +454,7 @@ void simulator_run_pass(uint32_t n_tokens, const struct kern_choice *choices) {
     assert_int_equal(cache_resize_rebalance(m->seen.x, &err), 0);
     dispatch_begin_pass(m->dispatch, n_tokens, 0);
     m->latest_offset = 0;
+    m->n_passes++;
     for (uint32_t layer = 0; layer < model->n_layers; layer++) {
         m->layer = mixture.layer = layer;
         m->choices = choices + (size_t)layer * n_tokens * model->n_choices;
@@ -455,4 +463,5 @@ void simulator_run_pass(uint32_t n_tokens, const struct kern_choice *choices) {
     }
     wait_until(m->stream_free_ns[BACKEND_COMPUTE]);
     dispatch_end_pass(m->dispatch, true);
+    m->choices = NULL;
 }

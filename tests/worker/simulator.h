@@ -21,9 +21,11 @@ struct simulator {
     struct expert_cache *x;
     struct work_expert_stats stats;
 
+    uint64_t now_ns;
+
     /* Since loading. */
-    uint64_t now_ns, read_bytes, copied_bytes;
-    uint64_t n_backward_reads; /* of a layer's first matrices, before the last one of that layer */
+    uint64_t read_bytes, copied_bytes;
+    uint64_t n_backward_reads, n_repeated_reads; /* of experts, within a pass */
 };
 
 /* There is one at a time. `cpu_share` is as --cpu-share, and negative to follow the rates. */

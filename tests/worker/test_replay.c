@@ -12,6 +12,7 @@
 #include "gpuworker/pass/synthetic_routing.h"
 #include "gpuworker/weights/heap.h"
 #include "gpuworker/weights/use_counts.h"
+#include "tests/worker/random.h"
 #include "tests/worker/simulator.h"
 
 struct trace {
@@ -189,6 +190,95 @@ static void skewed_routing_misses_as_with_lru(void **state) {
     free(t.choices);
 }
 
+/* Prompts */
+
+/* Runs those tokens as one pass. Returns the size of the experts that they need from storage. */
+static uint64_t prefill(const struct simulator *s, const struct trace *t, uint32_t first,
+                        uint32_t n_tokens) {
+    size_t n_choices = t->model.n_choices;
+    struct kern_choice *by_layer = xcalloc(n_tokens * token_size(t), sizeof *by_layer),
+                       *next = by_layer;
+    bool *is_needed = xcalloc(n_all(t), sizeof *is_needed);
+    for (size_t layer = 0; layer < t->model.n_layers; layer++)
+        for (size_t token = first; token < first + n_tokens; token++)
+            for (size_t i = 0; i < n_choices; i++) {
+                size_t at = token * token_size(t) + layer * n_choices + i;
+                *next++ = t->choices[at];
+                is_needed[expert_of(t, at)] = true;
+            }
+    uint64_t missing_bytes = 0;
+    for (uint32_t i = 0; i < n_all(t); i++)
+        if (is_needed[i] && expert_tier(&s->x->all[i]) == WORK_TIER_STORAGE)
+            missing_bytes += layout_expert_bytes(&s->model, s->x->all[i].layer);
+    simulator_run_pass(n_tokens, by_layer);
+    free(is_needed);
+    free(by_layer);
+    return missing_bytes;
+}
+
+/* The experts are small, so that computing takes a good part of the time that reading does. */
+static void a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause(void **state) {
+    (void)state;
+    struct trace t = skewed((struct simulated_model){36, 128, 8, MIB / 2, MIB / 2}, 8192, 4096);
+    const struct simulator *s = simulator_new(t.model, -1);
+    load(s, QWEN_IN_VRAM, QWEN_IN_RAM);
+    uint64_t start_ns = s->now_ns, missing_bytes = 0;
+    for (uint32_t first = 0; first < t.n_tokens; first += 2048)
+        missing_bytes += prefill(s, &t, first, 2048);
+    double busy = (double)s->read_bytes / SIMULATED_DRIVE_GB_S / (double)(s->now_ns - start_ns);
+    print_message("read %.3f of what was missing, with the drive at %.2f\n",
+                  (double)s->read_bytes / (double)missing_bytes, busy);
+    assert_in_range(s->read_bytes, missing_bytes, missing_bytes * 103 / 100);
+    assert_int_equal(s->n_repeated_reads, 0);
+    assert_in_range(s->n_backward_reads, 0, 4 * t.model.n_layers); /* after a layer's guesses */
+    assert_true(busy > 0.97);
+    simulator_free();
+    free(t.choices);
+}
+
+/* Even layers use all their experts, which bears out the guess that odd ones will. Those use eight.
+ */
+static void wrong_guesses_are_cancelled(void **state) {
+    (void)state;
+    struct trace t = trace_new(qwen, 512);
+    for (size_t i = 0; i < t.n_tokens * token_size(&t); i++) {
+        size_t token = i / token_size(&t), layer = i / qwen.n_choices % qwen.n_layers;
+        size_t first = layer % 2 ? qwen.n_experts - qwen.n_choices : token * qwen.n_choices;
+        t.choices[i].expert = (first + i % qwen.n_choices) % qwen.n_experts;
+    }
+    const struct simulator *s = simulator_new(qwen, -1);
+    load(s, QWEN_IN_VRAM, QWEN_IN_RAM);
+    uint64_t missing_bytes = prefill(s, &t, 0, t.n_tokens);
+    uint64_t n_wasted = (s->read_bytes - missing_bytes) / layout_expert_bytes(&s->model, 1);
+    print_message("%d reads were wasted\n", (int)n_wasted);
+    assert_in_range(n_wasted, 1, qwen.n_layers); /* two for each wrong layer, of about 50 guesses */
+    simulator_free();
+    free(t.choices);
+}
+
+static void no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late(void **state) {
+    (void)state;
+    static const double parts[] = {0.02, 0.1, 0.45, 0.6, 1.1}, shares[] = {-1, 0, 0.5, 1};
+    static const uint32_t pass_sizes[] = {1, 1, 1, 2, 5, 24, 100};
+    struct trace t = granite();
+    t.model.wide_bytes = 2 * MIB;
+    uint64_t seed = 1;
+    for (size_t i = 0; i < ARRAY_SIZE(parts) * (ARRAY_SIZE(parts) + 1); i++) {
+        const struct simulator *s = simulator_new(t.model, shares[i % ARRAY_SIZE(shares)]);
+        size_t vram = i / ARRAY_SIZE(parts);
+        load(s, vram ? parts[vram - 1] : 0, parts[i % ARRAY_SIZE(parts)]);
+        for (uint32_t first = 0, n_tokens; first < 700; first += n_tokens) {
+            n_tokens = pass_sizes[random_below(&seed, ARRAY_SIZE(pass_sizes))];
+            prefill(s, &t, first, n_tokens);
+        }
+        assert_int_equal(s->n_repeated_reads, 0);
+        simulator_free();
+    }
+    free(t.choices);
+}
+
+/* Starts */
+
 /* One life of a worker. Gives the misses of its first 64 tokens, and their mean over the rest. */
 static void live(const struct trace *t, uint32_t first, uint32_t n_tokens, uint64_t n_misses[2]) {
     struct simulator *s = simulator_new(t->model, -1);
@@ -236,6 +326,9 @@ int main(void) {
         cmocka_unit_test(real_routing_misses_less_than_with_lru),
         cmocka_unit_test(a_change_of_topic_is_learnt_as_fast_as_with_lru),
         cmocka_unit_test(skewed_routing_misses_as_with_lru),
+        cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
+        cmocka_unit_test(wrong_guesses_are_cancelled),
+        cmocka_unit_test(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
         cmocka_unit_test_setup_teardown(a_second_start_is_warm, make_state_folder,
                                         remove_state_folder),
     };
