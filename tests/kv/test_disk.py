@@ -9,6 +9,7 @@ import shutil
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,16 +20,21 @@ from tests.support.budgets import MIB
 from tests.support.driver import ROOT, Worker, assert_same_bits
 from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 from tests.support.tiny import TinyModel
+from tests.support.tiny_deepseek import TinyDeepSeek
+from tests.support.tiny_gemma import TinyGemma
 
 PAGE = 64
 TOKENS = np.random.default_rng(18).integers(320, size=20_000).tolist()
 PROMPT = TOKENS[:700]
 SHAPE = {"type": "F16", "hidden": 64, "ffn": 32, "n_heads": 1, "n_kv_heads": 1, "n_vocab": 320}
 KINDS = {
-    "paged": {"n_layers": 1},
-    "windowed": {"architecture": "gpt-oss", "window": 100},
-    "recurrent": {"architecture": "qwen35"},
-    "mtp": {"architecture": "qwen35", "mtp": "inside"},
+    "paged": partial(TinyModel, n_layers=1),
+    "windowed": partial(TinyModel, architecture="gpt-oss", window=100),
+    "recurrent": partial(TinyModel, architecture="qwen35"),
+    "mtp": partial(TinyModel, architecture="qwen35", mtp="inside"),
+    "ngram": partial(TinyModel, architecture="qwen4exp"),
+    "two-shapes": partial(TinyGemma, window=100),
+    "latent": TinyDeepSeek,
 }
 
 
@@ -36,10 +42,8 @@ KINDS = {
 def models(tmp_path_factory):
     """Each in a folder of its own, lest it draft for another."""
     return {
-        kind: TinyModel(**SHAPE | shape, ctx_size=32768).write(
-            tmp_path_factory.mktemp(kind) / "m.gguf"
-        )
-        for kind, shape in KINDS.items()
+        kind: make(**SHAPE, ctx_size=32768).write(tmp_path_factory.mktemp(kind) / "m.gguf")
+        for kind, make in KINDS.items()
     }
 
 
@@ -103,7 +107,7 @@ def test_restored_state_has_the_bits_of_the_kept_one(ntx, models, kind, kv_type,
     """Both times the same tokens are computed in the same batches, so a GPU too must agree."""
     drafts = ("--draft-model", "mtp") if kind == "mtp" else ()
     options = "-c", 1024, "--kv-type", kv_type, *drafts
-    forks = [10 * PAGE, 2 * PAGE] if kind == "paged" else [690, 10 * PAGE, 70]
+    forks = [10 * PAGE, 2 * PAGE] if kind in {"paged", "latent"} else [690, 10 * PAGE, 70]
 
     def go_on(worker):
         rows = []
