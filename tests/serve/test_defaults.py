@@ -15,7 +15,7 @@ from tests.serve.agent import (
     say,
     write_agent,
 )
-from tests.serve.server import CHAT, CPU, HELLO, MESSAGES, TEXT, Server
+from tests.serve.server import CHAT, CPU, HELLO, MESSAGES, RESPONSES, TEXT, Server
 from tests.serve.test_answers import chatted, completed
 from tests.serve.test_families import ANSWER, GPT_OSS, script_of
 from tests.support.programs import assert_refused
@@ -102,6 +102,14 @@ def test_a_number_in_the_history_keeps_its_digits(ntx, tmp_path):
         assert_same_prompt(server, MESSAGES, body, chat)
         tools = [function_tool(parameters={"default": numbers[1]})]
         assert texts[1] in server.rendered(HELLO, tools=tools)
+
+
+def test_a_message_without_content_is_refused(agent):
+    for path, key in ((CHAT, "messages"), (MESSAGES, "messages"), (RESPONSES, "input")):
+        refusal = agent.post(path, {key: [{"role": "user", "text": "Hello"}]})
+        assert refusal.status == 400 and b"[0]: content is missing" in refusal.body
+    settings = {"role": "system", "output_config": {"effort": "low"}}
+    assert_same_prompt(agent, MESSAGES, {"messages": [*HELLO, settings]}, HELLO)
 
 
 def test_a_result_that_lists_files_is_no_attachment(agent):

@@ -23,6 +23,7 @@ static void translate_custom_calls(json_t *message) {
 
 /* The template's own checks name what else may be wrong with it. */
 static int add_message(struct transcript *transcript, json_t *given, bool is_new, struct err *err) {
+    if (transcript_require_content(given, err) < 0) return -1;
     json_t *message = json_copy(given);
     json_array_append_new(transcript->messages, message);
     const json_t *content = field_get(message, "content");

@@ -100,6 +100,8 @@ static int add_message(struct transcript *transcript, const json_t *message, boo
     if (!*role) return err_set(err, EINVAL, "its role must be user, assistant or system");
     const json_t *content = field_get(message, "content");
     if (json_array_size(content)) return add_blocks(transcript, *role, content, is_new, err);
+    if (!content && strcmp(*role, "system") == 0) return 0; /* it has only settings */
+    if (transcript_require_content(message, err) < 0) return -1;
     transcript_continue(transcript, *role);
     return transcript_add_content(transcript, content, is_new, err);
 }

@@ -130,6 +130,7 @@ static int add_call(struct transcript *transcript, const json_t *item, bool is_c
 static int add_message(struct transcript *transcript, const json_t *item, bool is_new,
                        struct err *err) {
     const json_t *role = field_get(item, "role");
+    if (transcript_require_content(item, err) < 0) return -1;
     if (field_is(role, "user"))
         transcript_begin(transcript, "user");
     else if (field_is(role, "assistant"))

@@ -144,6 +144,16 @@ int transcript_add_content(struct transcript *transcript, const json_t *content,
     return 0;
 }
 
+static bool is_from_client(const json_t *message) {
+    static const char *const roles[] = {"user", "system", "developer", NULL};
+    return is_any(field_get(message, "role"), roles);
+}
+
+int transcript_require_content(const json_t *message, struct err *err) {
+    if (json_object_get(message, "content") || !is_from_client(message)) return 0;
+    return err_set(err, EINVAL, "content is missing");
+}
+
 bool transcript_is_parts(const json_t *result) {
     static const char *const payloads[] = {"text", "source", "data", "tool_name"};
     const json_t *first = json_array_get(result, 0);
@@ -176,10 +186,8 @@ static bool is_result(const json_t *item) {
 /* A tool's message can hold no image in OpenAI's chat API, so agents put it in one of the user's
  * after the result, with words of their own or none. */
 static bool speaks_for_tool(const json_t *messages, size_t index) {
-    static const char *const between[] = {"user", "system", "developer", NULL};
     const json_t *item = json_array_get(messages, index);
-    while (!is_result(item) && is_any(field_get(item, "role"), between))
-        item = json_array_get(messages, --index);
+    while (!is_result(item) && is_from_client(item)) item = json_array_get(messages, --index);
     return is_result(item);
 }
 

@@ -43,6 +43,9 @@ int transcript_add_part(struct transcript *transcript, const json_t *part, bool 
 int transcript_add_content(struct transcript *transcript, const json_t *content, bool is_new,
                            struct err *err);
 
+/* A message of the user's or an instruction has its text under another name if it lacks content. */
+int transcript_require_content(const json_t *message, struct err *err);
+
 /* Whether a tool's result is a list of parts. Data, too, may be a list of things with a type. */
 bool transcript_is_parts(const json_t *result);
 

@@ -194,7 +194,13 @@ static bool has_stray_tag(const struct written_parameter *parameter) {
     return is_stray;
 }
 
+/* Line breaks of Windows around a value may be its padding, or its own. */
+static bool may_be_padded(const struct written_parameter *parameter) {
+    return parameter->markup->style->pads_values && !parameter->is_padded &&
+           span_starts_with(parameter->value, span_of("\r\n"));
+}
+
 bool ambiguity_in_value(const struct written_parameter *parameter) {
-    return (!parameter->is_closed && may_hold_lost_closer(parameter)) ||
+    return (!parameter->is_closed && may_hold_lost_closer(parameter)) || may_be_padded(parameter) ||
            repeats_opening(parameter) || has_stray_tag(parameter);
 }

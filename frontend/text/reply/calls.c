@@ -47,7 +47,8 @@ static bool begin_json(struct call *call, json_t *function, struct cursor *curso
 bool call_begin_arguments(struct call *call, json_t *function, struct cursor *cursor) {
     call->n_braces = 0;
     if (call->markup->style->syntax == SYNTAX_TAGS)
-        return parameters_begin(call->markup, cursor) && begin(call, function, IN_TAGS);
+        return parameters_begin(call->markup, cursor) ? begin(call, function, IN_TAGS)
+                                                      : begin_json(call, function, cursor);
     if (begin_json(call, function, cursor)) return true;
     bool has_none = sees_closer(call, cursor) || (cursor_sees_end(cursor) && !cursor->is_cut);
     return has_none && begin(call, function, AT_NOTHING);
@@ -56,7 +57,9 @@ bool call_begin_arguments(struct call *call, json_t *function, struct cursor *cu
 /* A name between tags */
 
 static bool take_name(struct call *call, const char *name, struct cursor *cursor) {
-    if (!cursor_take(cursor, span_of(name))) return false;
+    bool is_quoted = cursor_take(cursor, span_of("\""));
+    if (!cursor_take(cursor, span_of(name)) || (is_quoted && !cursor_take(cursor, span_of("\""))))
+        return false;
     if (cursor_take_next(cursor, tag(call, TAG_ID_OPEN))) {
         size_t start = cursor->at;
         while (cursor->at - start < MAX_ID_BYTES && isalnum(cursor_peek(cursor))) cursor->at++;
@@ -85,13 +88,10 @@ static enum member take_member(struct cursor *cursor) {
     static const struct {
         const char *key;
         enum member member;
-    } members[] = {{"name", MEMBER_NAME},
-                   {"function", MEMBER_FUNCTION},
-                   {"arguments", MEMBER_ARGUMENTS},
-                   {"parameters", MEMBER_ARGUMENTS},
-                   {"args", MEMBER_ARGUMENTS},
-                   {"type", MEMBER_NOTE},
-                   {"id", MEMBER_NOTE}};
+    } members[] = {{"name", MEMBER_NAME},           {"function", MEMBER_FUNCTION},
+                   {"arguments", MEMBER_ARGUMENTS}, {"parameters", MEMBER_ARGUMENTS},
+                   {"args", MEMBER_ARGUMENTS},      {"input", MEMBER_ARGUMENTS},
+                   {"type", MEMBER_NOTE},           {"id", MEMBER_NOTE}};
     const char *quote = cursor_sees(cursor, span_of("'")) ? "'" : "\"";
     if (!cursor_take_word(cursor, quote)) return MEMBER_UNKNOWN;
     for (size_t i = 0; i < ARRAY_SIZE(members); i++) {
@@ -133,11 +133,12 @@ static bool begin_object(struct call *call, struct cursor *cursor) {
     json_t *function = NULL;
     size_t arguments_at = 0;
     if (!cursor_take_word(cursor, "{")) return false;
-    call->n_braces = 1;
+    uint8_t n_outer = 1 + cursor_take_word(cursor, "{"); /* as early Qwen 2.5 templates show */
+    call->n_braces = n_outer;
     do {
         enum member member = take_member(cursor);
         if (member == MEMBER_FUNCTION && !arguments_at && cursor_take_word(cursor, "{")) {
-            call->n_braces = 2;
+            call->n_braces = n_outer + 1;
             member = take_member(cursor);
         }
         if (member == MEMBER_UNKNOWN || (member == MEMBER_ARGUMENTS && arguments_at)) return false;
@@ -159,6 +160,9 @@ static bool begin_object(struct call *call, struct cursor *cursor) {
 }
 
 static enum progress end_object(struct call *call, struct cursor *cursor) {
+    /* Where JSON stands for parameters in tags, more of those may follow. */
+    if (call->n_braces == 0 && call->markup->style->syntax == SYNTAX_TAGS)
+        return sees_closer(call, cursor) ? PROGRESS_DONE : PROGRESS_FAILED;
     for (; call->n_braces > 0; call->n_braces--) {
         while (cursor_take_word(cursor, ",") && !cursor_sees(cursor, span_of("}"))) {
             enum member member = take_member(cursor);
@@ -177,7 +181,15 @@ static enum progress end_object(struct call *call, struct cursor *cursor) {
 /* Beginnings */
 
 static bool begin_objects(struct call *call, struct cursor *cursor) {
-    call->in_fence |= cursor_take_word(cursor, "```json") || cursor_take_word(cursor, "```");
+    /* Besides Markdown's, those that Qwen2.5-Coder writes in place of its template's tags. */
+    static const char *const fences[][2] = {{"```json", "```"},
+                                            {"```xml", "```"},
+                                            {"```", "```"},
+                                            {"<tools>", "</tools>"},
+                                            {"<function>", "</function>"},
+                                            {"<function_call>", "</function_call>"}};
+    for (size_t i = 0; i < ARRAY_SIZE(fences) && !call->fence_end; i++)
+        if (cursor_take_word(cursor, fences[i][0])) call->fence_end = fences[i][1];
     call->in_list |= cursor_take_word(cursor, "[");
     return begin_object(call, cursor);
 }
@@ -206,7 +218,8 @@ static bool attempt(bool (*way)(struct call *, struct cursor *), struct call *ca
 }
 
 static bool begin_tagged(struct call *call, struct cursor *cursor) {
-    call->in_list = call->in_fence = false;
+    call->in_list = false;
+    call->fence_end = NULL;
     call->in_section = cursor_take_tag(cursor, tag(call, TAG_CALLS_OPEN)) ||
                        cursor_take_tag(cursor, tag(call, TAG_OTHER_CALL_OPEN));
     return begin_after_tags(call, cursor);
@@ -271,7 +284,7 @@ size_t call_shown_size(const struct call *call) {
 
 void call_close(struct call *call, struct cursor *cursor) {
     if (call->in_list && cursor_take_word(cursor, "]")) call->in_list = false;
-    if (call->in_fence && cursor_take_word(cursor, "```")) call->in_fence = false;
+    if (call->fence_end && cursor_take_word(cursor, call->fence_end)) call->fence_end = NULL;
     cursor_take_next(cursor, tag(call, TAG_CALL_CLOSE));
     if (cursor_take_next(cursor, tag(call, TAG_CALLS_CLOSE))) call->in_section = false;
 }

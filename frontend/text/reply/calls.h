@@ -25,7 +25,8 @@ struct call {
     uint8_t phase;
     uint8_t n_braces; /* that are open around the arguments */
     bool in_section;  /* another call may follow without an opening tag */
-    bool in_list, in_fence;
+    bool in_list;
+    const char *fence_end; /* of a fence that is open around the JSON, or NULL */
     struct loose json;
     struct parameters parameters;
 };
