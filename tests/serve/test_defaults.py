@@ -117,6 +117,16 @@ def test_a_result_that_lists_files_is_no_attachment(agent):
     assert "notes.txt" in agent.rendered([*HELLO, called(), listing])
 
 
+@pytest.mark.parametrize("data", [[{"type": "text", "size": 3}], [*parts("a"), "b", None]])
+def test_a_result_that_only_begins_like_parts_is_data(agent, data):
+    plain = [*HELLO, called(), say("tool", json.dumps(data), tool_call_id="call1")]
+    assert_same_tokens(agent, [*plain[:2], plain[2] | {"content": data}], plain)
+    call = {"type": "tool_use", "id": "call1", "name": "weather", "input": {"city": "Bern"}}
+    result = {"type": "tool_result", "tool_use_id": "call1", "content": data}
+    turns = [*HELLO, say("assistant", [call]), say("user", [result])]
+    assert_same_prompt(agent, MESSAGES, {"messages": turns}, plain)
+
+
 @pytest.mark.parametrize(
     ("name", "neutral", "other"),
     [

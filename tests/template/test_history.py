@@ -73,6 +73,7 @@ HISTORIES = {
     "only a system message": [say("system", "KEEPone")],
     "the user interrupts": [ASK, *ROUND, AGAIN, calls(argument("KEEPopen")), say("user", "KEEPno")],
     "a result of no call": [ASK, say("assistant", "KEEPsaid"), result("KEEPlost"), AGAIN],
+    "the start is cut off": [say("system", "KEEPsystem"), result("KEEPlost"), *ROUND],
     "an empty answer": [ASK, say("assistant", ""), AGAIN],
     "turns that repeat": [
         say("assistant", "KEEPhi"),

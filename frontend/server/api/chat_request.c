@@ -4,6 +4,7 @@
 #include "frontend/server/api/request.h"
 #include "frontend/server/api/tools.h"
 #include "frontend/server/api/transcript.h"
+#include "frontend/text/json.h"
 #include "frontend/text/prompt/messages.h"
 #include "shared/util.h"
 
@@ -28,9 +29,12 @@ static int add_message(struct transcript *transcript, json_t *given, bool is_new
     json_array_append_new(transcript->messages, message);
     const json_t *content = field_get(message, "content");
     bool is_data = field_is(field_get(message, "role"), "tool") && !transcript_is_parts(content);
-    if (!is_data && field_get(json_array_get(content, 0), "type")) {
+    const json_t *first_type = field_get(json_array_get(content, 0), "type");
+    if (!is_data && first_type) {
         if (transcript_add_content(transcript, content, is_new, err) < 0) return -1;
         json_object_set_new(message, "content", field_of_bytes(buffer_span(&transcript->text)));
+    } else if (field_is(first_type, "text")) { /* data that a template would take for parts */
+        json_object_set_new(message, "content", json_to_text(content));
     }
     translate_custom_calls(message);
     int status = message_read_reasoning(message, &transcript->reasoning, err);

@@ -71,6 +71,8 @@ void transcript_add_call(struct transcript *transcript, json_t *id, struct span 
 
 /* Parts */
 
+static const char *const text_types[] = {"text", "input_text", "output_text", NULL};
+
 static bool is_any(const json_t *value, const char *const *words) {
     while (*words && !field_is(value, *words)) words++;
     return *words;
@@ -111,12 +113,11 @@ static int add_document(struct transcript *transcript, const json_t *part, bool 
 
 int transcript_add_part(struct transcript *transcript, const json_t *part, bool is_new,
                         struct err *err) {
-    static const char *const texts[] = {"text", "input_text", "output_text", NULL};
     static const char *const thoughts[] = {"thinking", "reasoning", "reasoning_text", NULL};
     static const char *const documents[] = {"document", "search_result", NULL};
     const json_t *type = field_get(part, "type"), *text = field_get(part, "text");
     if (!json_is_string(type)) return err_set(err, EINVAL, "a part needs a type");
-    if (is_any(type, texts)) {
+    if (is_any(type, text_types)) {
         if (!json_is_string(text)) return err_set(err, EINVAL, "text must be a string");
         transcript_add_text(transcript, field_span(text));
     } else if (field_is(type, "refusal")) {
@@ -154,15 +155,23 @@ int transcript_require_content(const json_t *message, struct err *err) {
     return err_set(err, EINVAL, "content is missing");
 }
 
+static bool is_well_formed(const json_t *part) {
+    const json_t *type = field_get(part, "type");
+    return is_any(type, text_types) ? json_is_string(field_get(part, "text"))
+                                    : json_is_string(type);
+}
+
 bool transcript_is_parts(const json_t *result) {
     static const char *const payloads[] = {"text", "source", "data", "tool_name"};
     const json_t *first = json_array_get(result, 0);
     struct span type = field_span(field_get(first, "type"));
-    bool is_part = field_get(first, type.data) || span_contains(type, "image") ||
-                   span_starts_with(type, span_of("input_"));
+    bool is_parts = field_get(first, type.data) || span_contains(type, "image") ||
+                    span_starts_with(type, span_of("input_"));
     for (size_t i = 0; i < ARRAY_SIZE(payloads); i++)
-        is_part |= field_get(first, payloads[i]) != NULL;
-    return type.size && is_part;
+        is_parts |= field_get(first, payloads[i]) != NULL;
+    for (size_t i = 0; i < json_array_size(result); i++)
+        is_parts &= is_well_formed(json_array_get(result, i));
+    return type.size && is_parts;
 }
 
 int transcript_add_result(struct transcript *transcript, const json_t *result, struct err *err) {

@@ -181,6 +181,8 @@ static json_t *adapt(const struct render_job *job, struct messages *messages,
     if (traits.has_late_system) adapt_late_system(job, messages, plainness);
     if (traits.n_leading_system > 1 && (plainness > AS_NEEDED || !has_skill(job, TAKES_TWO_SYSTEM)))
         history_join_leading_system(messages);
+    if (plainness > AS_NEEDED && traits.has_results && !traits.has_user)
+        history_begin_with_user(messages);
     adapt_calls(job, messages);
     if (tools && style->framing == FRAMING_NONE &&
         (style->is_generic || !has_skill(job, LISTS_TOOLS))) {

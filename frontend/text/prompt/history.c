@@ -234,11 +234,22 @@ void history_fold_system(struct messages *messages) {
 
 /* Turns */
 
-static void add_filler(const struct messages *messages, json_t *out, enum role role,
-                       const char *text) {
+#define NO_MESSAGE "(no message)"
+
+static json_t *new_filler(const struct messages *messages, enum role role, const char *text) {
     json_t *filler = message_new(messages, role);
     json_object_set_new(filler, "content", json_string(text));
-    json_array_append_new(out, filler);
+    return filler;
+}
+
+static void add_filler(const struct messages *messages, json_t *out, enum role role,
+                       const char *text) {
+    json_array_append_new(out, new_filler(messages, role, text));
+}
+
+void history_begin_with_user(struct messages *messages) {
+    json_array_insert_new(messages->list, history_traits(messages).n_leading_system,
+                          new_filler(messages, ROLE_USER, NO_MESSAGE));
 }
 
 /* For a call that the conversation has gone on without. */
@@ -255,7 +266,7 @@ static void add_missing_results(const struct messages *messages, json_t *out,
 static void add_turn(const struct messages *messages, json_t *out, json_t *message) {
     enum role role = message_role(message), before = message_role(last_of(out));
     bool is_first = json_array_size(out) == 0 || before <= ROLE_DEVELOPER;
-    if (role == ROLE_ASSISTANT && is_first) add_filler(messages, out, ROLE_USER, "(no message)");
+    if (role == ROLE_ASSISTANT && is_first) add_filler(messages, out, ROLE_USER, NO_MESSAGE);
     if (role == ROLE_USER && before == ROLE_TOOL)
         add_filler(messages, out, ROLE_ASSISTANT, "(no answer)");
     if (role == ROLE_ASSISTANT && content_is_empty(message) && !message_calls(message))
@@ -281,7 +292,7 @@ void history_alternate(struct messages *messages) {
         }
         add_turn(messages, out, message);
     }
-    if (message_is_system(last_of(out))) add_filler(messages, out, ROLE_USER, "(no message)");
+    if (message_is_system(last_of(out))) add_filler(messages, out, ROLE_USER, NO_MESSAGE);
     json_decref(answered);
     messages_replace(messages, out);
 }

@@ -41,6 +41,9 @@ void history_split_calls(struct messages *messages);
 /* Makes user messages of results: of all, or only of those that follow no call. */
 void history_make_results_user(struct messages *messages, bool is_all);
 
+/* For a conversation that a client has cut down to calls and results. */
+void history_begin_with_user(struct messages *messages);
+
 /* Makes the turns alternate from a first user message on, and each call have a result. */
 void history_alternate(struct messages *messages);
 
