@@ -45,7 +45,7 @@ def test_gguf(ntx, tmp_path):
 
 
 def test_api(ntx, tmp_path):
-    must_reach = {"messages_read", "responses_read", "transcript_add_call", "is_enough"}
+    must_reach = {"messages_read", "responses_read", "transcript_add_call", "should_stop"}
     env = {"NTX_FUZZ_MODEL": requests.write_model(tmp_path / "model.gguf")}
     fuzz(ntx, tmp_path, "api", requests.seeds(), must_reach, "-max_len=2048", env=env)
 

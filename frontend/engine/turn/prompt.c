@@ -8,21 +8,20 @@
 #include "shared/util.h"
 
 enum {
-    /* Prose has about 4 bytes a token. Past twice that, a text is weighed before it is tokenized.
-     */
+    /* Prose has about 4 bytes a token. Past twice that, tokens are counted before they are kept. */
     LIKELY_TOKEN_BYTES = 8,
     SLICE_BYTES = 64 << 10,
     CUT_TOKENS = 64, /* more than a cut adds, even inside the name of a control token */
 };
 
-static bool is_suspect(const struct turn_prompt *prompt, size_t size) {
+static bool may_be_too_long(const struct turn_prompt *prompt, size_t size) {
     return prompt->limit && size > LIKELY_TOKEN_BYTES * prompt->limit + 2 * (size_t)SLICE_BYTES;
 }
 
 /* Adds the text's tokens to n_least, a slice at a time, so that the time and memory spent on a
  * prompt that will be refused depend on the limit and not on the prompt. */
-static int weigh(struct turn_prompt *prompt, const struct model *model, struct span text,
-                 struct err *err) {
+static int check_length(struct turn_prompt *prompt, const struct model *model, struct span text,
+                        struct err *err) {
     struct tokens tokens = {0};
     int status = 0;
     for (size_t at = 0, end; at < text.size && status == 0; at = end) {
@@ -43,7 +42,7 @@ static int weigh(struct turn_prompt *prompt, const struct model *model, struct s
 
 int turn_prompt_text(struct turn_prompt *prompt, const struct model *model, struct span text,
                      struct err *err) {
-    if (is_suspect(prompt, text.size) && weigh(prompt, model, text, err) < 0) return -1;
+    if (may_be_too_long(prompt, text.size) && check_length(prompt, model, text, err) < 0) return -1;
     unsigned flags = TOKENIZE_PARSE_SPECIAL;
     if (!prompt->omits_bos) flags |= TOKENIZE_ADD_BOS | TOKENIZE_SINGLE_BOS;
     if (tokenizer_encode(model->tokenizer, text.data, text.size, flags, &prompt->tokens, err) < 0)
@@ -68,7 +67,8 @@ int turn_prompt_infill(struct turn_prompt *prompt, const struct model *model,
         buffer_append(&all, infill->files[i].name);
         buffer_append(&all, infill->files[i].text);
     }
-    int status = is_suspect(prompt, all.size) ? weigh(prompt, model, buffer_span(&all), err) : 0;
+    int status =
+        may_be_too_long(prompt, all.size) ? check_length(prompt, model, buffer_span(&all), err) : 0;
     buffer_fini(&all);
     if (status < 0) return -1;
     return infill_encode(infill, &model->infill, model->tokenizer, &prompt->tokens, err);
@@ -86,13 +86,13 @@ static size_t count_text_bytes(json_t *value) {
     return size;
 }
 
-/* A template may leave much out, such as earlier reasoning, so what it writes is weighed. */
-static int weigh_chat(struct turn_prompt *prompt, const struct model *model, json_t *request,
-                      struct err *err) {
-    if (!prompt->limit || !is_suspect(prompt, count_text_bytes(request))) return 0;
+/* A template may leave much out, such as earlier reasoning, so what it writes is counted. */
+static int check_chat_length(struct turn_prompt *prompt, const struct model *model, json_t *request,
+                             struct err *err) {
+    if (!prompt->limit || !may_be_too_long(prompt, count_text_bytes(request))) return 0;
     struct buffer text = {0};
     int status = template_render_text(model->template, request, &text, err);
-    if (status == 0) status = weigh(prompt, model, buffer_span(&text), err);
+    if (status == 0) status = check_length(prompt, model, buffer_span(&text), err);
     buffer_fini(&text);
     return status;
 }
@@ -161,7 +161,7 @@ int turn_prompt_chat(struct turn_prompt *prompt, const struct model *model,
     int status = set_messages(request, prompt, chat, err);
     if (status == 0 && json_array_size(chat->messages))
         add_preamble(json_object_get(request, "messages"), model);
-    if (status == 0) status = weigh_chat(prompt, model, request, err);
+    if (status == 0) status = check_chat_length(prompt, model, request, err);
     if (status == 0) status = template_render(model->template, request, &rendered, err);
     if (status == 0 && rendered.tokens.count == 0)
         status = err_set(err, EINVAL, "the chat template wrote nothing");

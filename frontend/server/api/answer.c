@@ -1,4 +1,4 @@
-/* Runs a turn for each choice of a request, and has its API's writer tell what they say. */
+/* Runs a turn for each choice of a request, and has its API's writer report what they say. */
 #include "frontend/server/api/answer.h"
 
 #include <errno.h>
@@ -103,8 +103,8 @@ static bool holds_too_much(const struct api_answer *answer) {
     return answer->n_logprobs > API_MAX_LOGPROBS;
 }
 
-static int judge(const struct api_answer *answer, const struct generation_end *outcome,
-                 struct api_error *error) {
+static int check_outcome(const struct api_answer *answer, const struct generation_end *outcome,
+                         struct api_error *error) {
     if (answer->start_failure.code) {
         error->err = answer->start_failure;
         return api_error_mark(error, API_BAD_REQUEST, "invalid_value", NULL);
@@ -129,12 +129,12 @@ static void end_lane(struct answer_lane *lane) {
     turn_free(lane->turn);
     lane->turn = NULL;
     struct api_error failure;
-    if (judge(answer, &lane->choice.end.generation, &failure) < 0) {
+    if (check_outcome(answer, &lane->choice.end.generation, &failure) < 0) {
         api_answer_fail(answer, &failure);
         return;
     }
     answer->n_running--;
-    if (answer->is_streamed) answer->writer->tell(answer, &lane->choice);
+    if (answer->is_streamed) answer->writer->send_new(answer, &lane->choice);
     if (answer->n_running) return;
     if (answer->is_streamed && answer->writer->finish) answer->writer->finish(answer);
     answer->sink.on_end(answer->sink.context, NULL);
@@ -144,12 +144,12 @@ static bool take_token(struct answer_lane *lane, const struct turn_event *event)
     struct api_answer *answer = lane->answer;
     if (answer->request->params.turn.want_logprobs && !answer->is_streamed)
         answer->n_logprobs += 1 + event->token->n_top;
-    lane->is_enough = answer->writer->is_enough && answer->writer->is_enough(&lane->choice);
-    if (answer->is_streamed) answer->writer->tell(answer, &lane->choice);
+    lane->is_stopped = answer->writer->should_stop && answer->writer->should_stop(&lane->choice);
+    if (answer->is_streamed) answer->writer->send_new(answer, &lane->choice);
     if (!answer->has_token && answer->sink.on_first_token)
         answer->sink.on_first_token(answer->sink.context);
     answer->has_token = true;
-    return !lane->is_enough && !holds_too_much(answer);
+    return !lane->is_stopped && !holds_too_much(answer);
 }
 
 static bool on_event(void *context, const struct turn_event *event);
@@ -187,7 +187,7 @@ static int start_lanes(struct api_answer *answer) {
 static bool on_event(void *context, const struct turn_event *event) {
     struct answer_lane *lane = context;
     if (start_lanes(lane->answer) < 0 && event->kind != TURN_END) return false;
-    if (lane->is_enough && event->kind != TURN_END) return false; /* text that was held back */
+    if (lane->is_stopped && event->kind != TURN_END) return false; /* text that was held back */
     bool is_first = !lane->choice.has_begun;
     choice_add(&lane->choice, event);
     if (event->kind == TURN_TOKEN || event->kind == TURN_PROMPT_TOKEN)
@@ -195,7 +195,7 @@ static bool on_event(void *context, const struct turn_event *event) {
     if (event->kind == TURN_END)
         end_lane(lane);
     else if (is_first && lane->answer->is_streamed)
-        lane->answer->writer->tell(lane->answer, &lane->choice);
+        lane->answer->writer->send_new(lane->answer, &lane->choice);
     return true;
 }
 
@@ -229,7 +229,7 @@ int api_answer_start(struct api_answer *answer, struct api_error *error) {
     answer->n_running = answer->n_lanes;
     if (start_lanes(answer) == 0) return 0;
     stop_turns(answer);
-    return judge(answer, &(struct generation_end){0}, error);
+    return check_outcome(answer, &(struct generation_end){0}, error);
 }
 
 void api_answer_set_paused(struct api_answer *answer, bool is_paused) {

@@ -8,7 +8,7 @@ struct answer_lane {
     struct api_answer *answer;
     struct turn *turn; /* NULL before the start and after the end */
     struct choice choice;
-    bool is_enough; /* its writer has ended it */
+    bool is_stopped; /* its writer has ended it */
 };
 
 struct api_answer {
@@ -28,8 +28,9 @@ struct api_answer {
 
 struct answer_writer {
     /* A stream: after a choice's first event, each of its tokens and its end; after all have ended;
-     * or in place of that. Only `tell` is required. A stream that cannot `fail` sends the error. */
-    void (*tell)(struct api_answer *answer, struct choice *choice);
+     * or in place of that. Only `send_new` is required. A stream that cannot `fail` sends the
+     * error. */
+    void (*send_new)(struct api_answer *answer, struct choice *choice);
     void (*finish)(struct api_answer *answer);
     void (*fail)(struct api_answer *answer, const struct api_error *failure);
     void (*ping)(struct api_answer *answer);
@@ -37,8 +38,8 @@ struct answer_writer {
     /* A whole response. */
     void (*write)(struct api_answer *answer, struct buffer *out);
 
-    /* Optional, after each token: whether to end the choice. It may cut off what is untold. */
-    bool (*is_enough)(struct choice *choice);
+    /* Optional, after each token: whether to end the choice. It may cut off what is unsent. */
+    bool (*should_stop)(struct choice *choice);
 };
 
 extern const struct answer_writer openai_writer, messages_writer, responses_writer, infill_writer;

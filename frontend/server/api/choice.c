@@ -32,7 +32,7 @@ static struct choice_part *add_part(struct choice *choice, enum part_kind kind) 
 
 static void add_text(struct choice *choice, enum part_kind kind, struct span text) {
     if (text.size == 0) return;
-    bool goes_on = choice->n_parts > choice->n_told_parts && last_part(choice)->kind == kind;
+    bool goes_on = choice->n_parts > choice->n_sent_parts && last_part(choice)->kind == kind;
     struct choice_part *part = goes_on ? last_part(choice) : add_part(choice, kind);
     part->is_closed = false;
     buffer_append(&part->text, text);
@@ -51,7 +51,7 @@ static void begin_call(struct choice *choice, struct span name) {
 
 static void break_call(struct choice *choice, struct span written) {
     last_part(choice)->is_closed = true;
-    if (choice->is_part_told && choice->n_told_parts + 1 == choice->n_parts) return;
+    if (choice->is_part_sent && choice->n_sent_parts + 1 == choice->n_parts) return;
     part_fini(last_part(choice));
     choice->n_parts--;
     choice->n_calls--;
@@ -149,18 +149,18 @@ json_t *choice_join(const struct choice *choice, enum part_kind kind) {
     return string;
 }
 
-bool choice_take_news(struct choice *choice, struct news *news) {
-    if (choice->n_told_parts == choice->n_parts) return false;
-    const struct choice_part *part = &choice->parts[choice->n_told_parts];
-    *news = (struct news){
+bool choice_next_delta(struct choice *choice, struct part_delta *delta) {
+    if (choice->n_sent_parts == choice->n_parts) return false;
+    const struct choice_part *part = &choice->parts[choice->n_sent_parts];
+    *delta = (struct part_delta){
         .part = part,
-        .index = choice->n_told_parts,
-        .opens = !choice->is_part_told,
+        .index = choice->n_sent_parts,
+        .opens = !choice->is_part_sent,
         .closes = part->is_closed,
-        .text = span_slice(buffer_span(&part->text), choice->n_told_bytes, part->text.size),
+        .text = span_slice(buffer_span(&part->text), choice->n_sent_bytes, part->text.size),
     };
-    choice->is_part_told = !news->closes;
-    choice->n_told_bytes = news->closes ? 0 : part->text.size;
-    choice->n_told_parts += news->closes;
-    return news->opens || news->closes || news->text.size;
+    choice->is_part_sent = !delta->closes;
+    choice->n_sent_bytes = delta->closes ? 0 : part->text.size;
+    choice->n_sent_parts += delta->closes;
+    return delta->opens || delta->closes || delta->text.size;
 }

@@ -31,7 +31,7 @@ struct choice {
     uint32_t n_parts, capacity, n_calls;
     struct logprobs logprobs; /* that have not been taken */
     size_t n_echoed_bytes, n_characters;
-    size_t n_seen_bytes; /* for is_enough */
+    size_t n_seen_bytes; /* for should_stop */
 
     uint32_t n_cached;       /* from the first event on */
     uint64_t first_token_ns; /* or 0 */
@@ -39,9 +39,9 @@ struct choice {
     struct turn_end end;
 
     /* How far a stream has come. */
-    uint32_t n_told_parts;
-    size_t n_told_bytes;
-    bool is_part_told, is_role_told;
+    uint32_t n_sent_parts;
+    size_t n_sent_bytes;
+    bool is_part_sent, is_role_sent;
 };
 
 void choice_fini(struct choice *choice);
@@ -54,15 +54,15 @@ const char *choice_stop_string(const struct choice *choice); /* that ended it, o
 /* A new string of all the parts of a kind that is not a call. */
 json_t *choice_join(const struct choice *choice, enum part_kind kind);
 
-struct news {
+struct part_delta {
     const struct choice_part *part;
     uint32_t index;
     bool opens, closes;
     struct span text; /* perhaps empty */
 };
 
-/* Returns false if a stream has been told all. The news are valid until the next choice_add. */
-bool choice_take_news(struct choice *choice, struct news *news);
+/* Returns false if a stream has been sent all. The delta is valid until the next choice_add. */
+bool choice_next_delta(struct choice *choice, struct part_delta *delta);
 
 static inline json_t *part_string(const struct choice_part *part) {
     return field_of_bytes(buffer_span(&part->text));

@@ -60,14 +60,14 @@ static bool cut_at_outdent(struct buffer *text, size_t from, uint32_t n_indent) 
     return false;
 }
 
-static bool is_enough(struct choice *choice) {
+static bool should_stop(struct choice *choice) {
     const struct params *params = &choice->request->params;
     if (choice->n_parts == 0) return false;
     struct buffer *text = &choice->parts[0].text;
     size_t from = choice->n_seen_bytes;
     choice->n_seen_bytes = text->size;
     if (params->n_indent && cut_at_outdent(text, from, params->n_indent)) return true;
-    return params->patience_ns && now_ns() - choice->first_token_ns > params->patience_ns &&
+    return params->max_predict_ns && now_ns() - choice->first_token_ns > params->max_predict_ns &&
            memchr(text->data + from, '\n', text->size - from);
 }
 
@@ -96,17 +96,17 @@ static void write_whole(struct api_answer *answer, struct buffer *out) {
     field_write(out, result(answer, choice_join(&answer->lanes[0].choice, PART_TEXT)));
 }
 
-static void tell(struct api_answer *answer, struct choice *choice) {
-    for (struct news news; choice_take_news(choice, &news);)
-        if (news.text.size)
+static void send_new(struct api_answer *answer, struct choice *choice) {
+    for (struct part_delta delta; choice_next_delta(choice, &delta);)
+        if (delta.text.size)
             answer_send(answer, NULL,
-                        json_pack("{s:i,s:o,s:b}", "index", 0, "content", field_of_bytes(news.text),
-                                  "stop", false));
+                        json_pack("{s:i,s:o,s:b}", "index", 0, "content",
+                                  field_of_bytes(delta.text), "stop", false));
 }
 
 static void finish(struct api_answer *answer) {
     answer_send(answer, NULL, result(answer, json_string("")));
 }
 
-const struct answer_writer infill_writer = {tell, finish, .write = write_whole,
-                                            .is_enough = is_enough};
+const struct answer_writer infill_writer = {send_new, finish, .write = write_whole,
+                                            .should_stop = should_stop};

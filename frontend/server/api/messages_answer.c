@@ -86,39 +86,40 @@ static void send_delta(struct api_answer *answer, uint32_t index, const char *ty
                          field_of_bytes(text)));
 }
 
-static void tell_news(struct api_answer *answer, const struct news *news, bool is_cut) {
+static void send_part_delta(struct api_answer *answer, const struct part_delta *delta,
+                            bool is_cut) {
     static const struct {
         const char *type, *key;
     } deltas[] = {[PART_REASONING] = {"thinking_delta", "thinking"},
                   [PART_TEXT] = {"text_delta", "text"},
                   [PART_CALL] = {"input_json_delta", "partial_json"}};
-    enum part_kind kind = news->part->kind;
-    if (news->opens) {
-        json_t *empty = block(news->part, true);
+    enum part_kind kind = delta->part->kind;
+    if (delta->opens) {
+        json_t *empty = block(delta->part, true);
         if (kind == PART_CALL) json_object_set_new(empty, "input", json_object());
         send_event(answer, "content_block_start",
-                   json_pack("{s:i,s:o}", "index", (int)news->index, "content_block", empty));
+                   json_pack("{s:i,s:o}", "index", (int)delta->index, "content_block", empty));
     }
-    if (news->text.size)
-        send_delta(answer, news->index, deltas[kind].type, deltas[kind].key, news->text);
+    if (delta->text.size)
+        send_delta(answer, delta->index, deltas[kind].type, deltas[kind].key, delta->text);
     /* Of an answer that is cut, its stop_reason says so. */
-    if (news->closes && kind == PART_CALL && !news->part->is_whole && !is_cut)
-        send_delta(answer, news->index, deltas[kind].type, deltas[kind].key, span_of(BREAK_MARK));
-    if (news->closes && kind == PART_REASONING)
-        send_delta(answer, news->index, "signature_delta", "signature", span_of(SIGNATURE));
-    if (news->closes)
-        send_event(answer, "content_block_stop", json_pack("{s:i}", "index", (int)news->index));
+    if (delta->closes && kind == PART_CALL && !delta->part->is_whole && !is_cut)
+        send_delta(answer, delta->index, deltas[kind].type, deltas[kind].key, span_of(BREAK_MARK));
+    if (delta->closes && kind == PART_REASONING)
+        send_delta(answer, delta->index, "signature_delta", "signature", span_of(SIGNATURE));
+    if (delta->closes)
+        send_event(answer, "content_block_stop", json_pack("{s:i}", "index", (int)delta->index));
 }
 
-static void tell(struct api_answer *answer, struct choice *choice) {
-    if (!choice->is_role_told) {
+static void send_new(struct api_answer *answer, struct choice *choice) {
+    if (!choice->is_role_sent) {
         json_t *start = message(answer, choice);
         json_object_set_new(start, "content", json_array());
         send_event(answer, "message_start", json_pack("{s:o}", "message", start));
     }
-    choice->is_role_told = true;
-    for (struct news news; choice_take_news(choice, &news);)
-        tell_news(answer, &news, choice->is_over && choice_is_cut(choice));
+    choice->is_role_sent = true;
+    for (struct part_delta delta; choice_next_delta(choice, &delta);)
+        send_part_delta(answer, &delta, choice->is_over && choice_is_cut(choice));
 }
 
 static void finish(struct api_answer *answer) {
@@ -137,4 +138,4 @@ static void ping(struct api_answer *answer) {
     send_event(answer, "ping", json_object());
 }
 
-const struct answer_writer messages_writer = {tell, finish, fail, ping, .write = write_whole};
+const struct answer_writer messages_writer = {send_new, finish, fail, ping, .write = write_whole};

@@ -99,48 +99,48 @@ static void write_whole(struct api_answer *answer, struct buffer *out) {
 
 /* Streamed */
 
-static json_t *call_delta(const struct choice *choice, const struct news *news) {
-    json_t *delta =
-        news->opens ? call_object(choice, news->part, news->text)
-                    : json_pack("{s:{s:o}}", "function", "arguments", field_of_bytes(news->text));
-    json_object_set_new(delta, "index", json_integer(news->part->call_index));
-    return delta;
+static json_t *call_delta(const struct choice *choice, const struct part_delta *delta) {
+    json_t *call =
+        delta->opens ? call_object(choice, delta->part, delta->text)
+                     : json_pack("{s:{s:o}}", "function", "arguments", field_of_bytes(delta->text));
+    json_object_set_new(call, "index", json_integer(delta->part->call_index));
+    return call;
 }
 
 /* A custom tool's input is known only once its arguments can be parsed. */
 static bool is_held_back(const struct choice *choice) {
-    if (choice->n_told_parts == choice->n_parts) return false;
-    const struct choice_part *next = &choice->parts[choice->n_told_parts];
+    if (choice->n_sent_parts == choice->n_parts) return false;
+    const struct choice_part *next = &choice->parts[choice->n_sent_parts];
     return next->kind == PART_CALL && !next->is_closed && is_custom(choice, next);
 }
 
 static json_t *take_delta(struct choice *choice) {
     struct buffer content = {0}, reasoning = {0};
-    json_t *calls = json_array(), *delta = json_object();
-    for (struct news news; !is_held_back(choice) && choice_take_news(choice, &news);) {
-        if (news.part->kind != PART_CALL)
-            buffer_append(news.part->kind == PART_TEXT ? &content : &reasoning, news.text);
-        else if (news.opens || news.text.size)
-            json_array_append_new(calls, call_delta(choice, &news));
+    json_t *calls = json_array(), *object = json_object();
+    for (struct part_delta delta; !is_held_back(choice) && choice_next_delta(choice, &delta);) {
+        if (delta.part->kind != PART_CALL)
+            buffer_append(delta.part->kind == PART_TEXT ? &content : &reasoning, delta.text);
+        else if (delta.opens || delta.text.size)
+            json_array_append_new(calls, call_delta(choice, &delta));
     }
-    set_unless_empty(delta, "content", field_of_bytes(buffer_span(&content)));
-    set_unless_empty(delta, "reasoning_content", field_of_bytes(buffer_span(&reasoning)));
-    set_unless_empty(delta, "tool_calls", calls);
+    set_unless_empty(object, "content", field_of_bytes(buffer_span(&content)));
+    set_unless_empty(object, "reasoning_content", field_of_bytes(buffer_span(&reasoning)));
+    set_unless_empty(object, "tool_calls", calls);
     buffer_fini(&reasoning);
     buffer_fini(&content);
-    return delta;
+    return object;
 }
 
 /* The timings go with the last chunk. */
-static void tell(struct api_answer *answer, struct choice *choice) {
+static void send_new(struct api_answer *answer, struct choice *choice) {
     json_t *delta = take_delta(choice);
     if (json_object_size(delta) || choice->logprobs.n_rows || choice->is_over) {
-        if (!choice->is_role_told) json_object_set_new(delta, "role", json_string("assistant"));
-        choice->is_role_told = true;
-        json_t *news = is_chat(answer) ? json_incref(delta)
-                                       : field_of_bytes(field_span(field_get(delta, "content")));
-        json_t *chunk =
-            wrap(answer, json_pack("[o]", entry(choice, is_chat(answer) ? "delta" : "text", news)));
+        if (!choice->is_role_sent) json_object_set_new(delta, "role", json_string("assistant"));
+        choice->is_role_sent = true;
+        json_t *value = is_chat(answer) ? json_incref(delta)
+                                        : field_of_bytes(field_span(field_get(delta, "content")));
+        json_t *chunk = wrap(
+            answer, json_pack("[o]", entry(choice, is_chat(answer) ? "delta" : "text", value)));
         if (answer->request->params.include_usage)
             json_object_set_new(chunk, "usage", json_null());
         else if (answer->n_running == 0)
@@ -156,4 +156,5 @@ static void finish(struct api_answer *answer) {
     answer_send_text(answer, NULL, span_of("[DONE]"));
 }
 
-const struct answer_writer openai_writer = {.tell = tell, .finish = finish, .write = write_whole};
+const struct answer_writer openai_writer = {
+    .send_new = send_new, .finish = finish, .write = write_whole};

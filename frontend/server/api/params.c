@@ -106,21 +106,21 @@ static int read_biases(struct params *params, uint32_t n_vocab, const json_t *bo
 static int read_lengths(struct params *params, const json_t *body, struct api_error *error) {
     static const char *const limits[] = {"max_new_tokens", "n_predict", "max_tokens",
                                          "max_output_tokens", "max_completion_tokens"};
-    int64_t most = params->turn.max_tokens, least = 0, n = 1, n_indent = 0, patience_ms = 0;
+    int64_t most = params->turn.max_tokens, least = 0, n = 1, n_indent = 0, max_predict_ms = 0;
     for (size_t i = 0; i < ARRAY_SIZE(limits); i++)
         if (field_integer(body, limits[i], NO_LIMIT, INT64_MAX, &most, error) < 0) return -1;
     if (field_integer(body, "min_tokens", 0, WORK_MAX_CTX, &least, error) < 0 ||
         field_integer(body, "n_cmpl", 1, API_MAX_CHOICES, &n, error) < 0 ||
         field_integer(body, "n", 1, API_MAX_CHOICES, &n, error) < 0 ||
         field_integer(body, "n_indent", 0, INT32_MAX, &n_indent, error) < 0 ||
-        field_integer(body, "t_max_predict_ms", NO_LIMIT, INT32_MAX, &patience_ms, error) < 0)
+        field_integer(body, "t_max_predict_ms", NO_LIMIT, INT32_MAX, &max_predict_ms, error) < 0)
         return -1;
     params->turn.max_tokens =
         most == NO_LIMIT || most > WORK_MAX_CTX ? GENERATION_NO_LIMIT : (uint32_t)most;
     params->turn.min_tokens = (uint32_t)least;
     params->n = (uint32_t)n;
     params->n_indent = (uint32_t)n_indent;
-    params->patience_ns = patience_ms > 0 ? (uint64_t)patience_ms * 1000000 : 0;
+    params->max_predict_ns = max_predict_ms > 0 ? (uint64_t)max_predict_ms * 1000000 : 0;
     return 0;
 }
 
@@ -231,14 +231,14 @@ struct thinking {
 
 /* A switch, an effort, or an object with either: {"effort": "low"} is OpenAI's, {"enabled": false}
  * OpenRouter's and {"type": "disabled"} Anthropic's. */
-static int read_wish(const json_t *body, const char *name, struct thinking *thinking,
-                     struct api_error *error) {
-    const json_t *wish = field_get(body, name), *type = field_get(wish, "type");
-    const json_t *effort = json_is_object(wish) ? field_get(wish, "effort") : wish;
-    const json_t *enabled = json_is_object(wish) ? field_get(wish, "enabled") : wish;
+static int read_thinking_field(const json_t *body, const char *name, struct thinking *thinking,
+                               struct api_error *error) {
+    const json_t *field = field_get(body, name), *type = field_get(field, "type");
+    const json_t *effort = json_is_object(field) ? field_get(field, "effort") : field;
+    const json_t *enabled = json_is_object(field) ? field_get(field, "enabled") : field;
     if (field_text(effort))
         thinking->effort = field_text(effort);
-    else if (effort && !json_is_boolean(wish))
+    else if (effort && !json_is_boolean(field))
         return api_refuse(error, name,
                           "%s must be true, false, an effort such as \"low\", or an object", name);
     thinking->is_off |= json_is_false(enabled) || field_is(type, "disabled");
@@ -258,7 +258,7 @@ int params_read_thinking(const json_t *body, const char **effort, json_t *variab
         return -1;
     thinking.is_off = json_is_false(field_get(body, "enable_thinking"));
     for (size_t i = 0; i < ARRAY_SIZE(names); i++)
-        if (read_wish(body, names[i], &thinking, error) < 0) return -1;
+        if (read_thinking_field(body, names[i], &thinking, error) < 0) return -1;
     *effort = thinking.effort;
     if (thinking.is_off || (thinking.is_on && !thinking.effort))
         json_object_set_new(variables, "enable_thinking", json_boolean(!thinking.is_off));

@@ -14,7 +14,7 @@ struct params {
 
     /* /infill: a line that is indented less, or any line after so long, ends the answer. */
     uint32_t n_indent;
-    uint64_t patience_ns;
+    uint64_t max_predict_ns;
 
     struct sampler_bias *biases;
     char *stops[STREAM_MAX_STOPS];

@@ -175,18 +175,18 @@ static void send_within(struct api_answer *answer, const char *type, const struc
 }
 
 /* A custom tool's input is known only once its arguments can be parsed. */
-static void tell_news(struct api_answer *answer, const struct news *news) {
-    struct output_item item = item_at(answer, news->index);
+static void send_part_delta(struct api_answer *answer, const struct part_delta *delta) {
+    struct output_item item = item_at(answer, delta->index);
     bool has_content = item.part->kind != PART_CALL;
-    if (news->opens)
+    if (delta->opens)
         send_item(answer, "response.output_item.added", &item, item_json(&item, false));
-    if (news->opens && has_content)
+    if (delta->opens && has_content)
         send_within(answer, "response.content_part.added", &item, "part",
                     content_part(&item, json_string("")));
-    if (item.kind == ITEM_CUSTOM ? news->closes : news->text.size > 0)
+    if (item.kind == ITEM_CUSTOM ? delta->closes : delta->text.size > 0)
         send_within(answer, kinds[item.kind].delta_event, &item, "delta",
-                    item.kind == ITEM_CUSTOM ? text_of(&item) : field_of_bytes(news->text));
-    if (!news->closes) return;
+                    item.kind == ITEM_CUSTOM ? text_of(&item) : field_of_bytes(delta->text));
+    if (!delta->closes) return;
     send_within(answer, kinds[item.kind].done_event, &item, kinds[item.kind].done_key,
                 text_of(&item));
     if (has_content)
@@ -195,9 +195,10 @@ static void tell_news(struct api_answer *answer, const struct news *news) {
     send_item(answer, "response.output_item.done", &item, item_json(&item, true));
 }
 
-static void tell(struct api_answer *answer, struct choice *choice) {
+static void send_new(struct api_answer *answer, struct choice *choice) {
     if (answer->n_events == 0) ping(answer);
-    for (struct news news; choice_take_news(choice, &news);) tell_news(answer, &news);
+    for (struct part_delta delta; choice_next_delta(choice, &delta);)
+        send_part_delta(answer, &delta);
 }
 
 static void finish(struct api_answer *answer) {
@@ -214,4 +215,4 @@ static void fail(struct api_answer *answer, const struct api_error *failure) {
                             field_of_bytes(span_of(failure->err.text))));
 }
 
-const struct answer_writer responses_writer = {tell, finish, fail, ping, .write = write_whole};
+const struct answer_writer responses_writer = {send_new, finish, fail, ping, .write = write_whole};

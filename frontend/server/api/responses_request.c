@@ -190,12 +190,12 @@ static int read_input(struct transcript *transcript, const json_t *body, struct 
 /* The rest */
 
 static int read_include(struct api_request *request, const json_t *body, struct api_error *error) {
-    json_t *wishes = NULL;
-    if (field_typed(body, "include", JSON_ARRAY, &wishes, error) < 0) return -1;
-    for (size_t i = 0; i < json_array_size(wishes); i++) {
-        const json_t *wish = json_array_get(wishes, i);
-        request->wants_encrypted_reasoning |= field_is(wish, "reasoning.encrypted_content");
-        if (field_is(wish, "message.output_text.logprobs"))
+    json_t *extras = NULL;
+    if (field_typed(body, "include", JSON_ARRAY, &extras, error) < 0) return -1;
+    for (size_t i = 0; i < json_array_size(extras); i++) {
+        const json_t *extra = json_array_get(extras, i);
+        request->wants_encrypted_reasoning |= field_is(extra, "reasoning.encrypted_content");
+        if (field_is(extra, "message.output_text.logprobs"))
             return api_unsupported(error, "include", "logprobs belong to /v1/chat/completions");
     }
     return 0;
