@@ -7,8 +7,9 @@ import pytest
 
 from tests.grammar.families import real_template
 from tests.grammar.test_lark import PATCH
-from tests.serve.agent import ANSWER, ARGUMENTS, SCHEMA, say, write_agent
-from tests.serve.server import CHAT, MESSAGES, RESPONSES, lasting_server
+from tests.serve.agent import ANSWER, ARGUMENTS, SCHEMA, called, say, write_agent
+from tests.serve.server import CHAT, MESSAGES, RESPONSES, lasting_server, process_status
+from tests.support.build import IS_SANITIZED
 
 N_TURNS = 20
 
@@ -220,3 +221,14 @@ def test_a_coding_agent_never_has_a_token_computed_twice(tireless, program):
         assert not turn or n_prompt - n_cached < 80
         n_known = n_prompt + n_generated - 1  # the end token is never fed to the model
     assert "unknown field" not in tireless.log()
+
+
+@pytest.mark.skipif(IS_SANITIZED, reason="a sanitizer keeps freed memory")
+def test_a_long_history_leaves_no_memory_behind(tireless):
+    frontend = tireless.pids()["ntx-frontend"]
+    before = process_status(frontend, "VmRSS")
+    rounds = [called(), say("tool", "Sunny", tool_call_id="call1")] * 8000
+    refusal = tireless.post(CHAT, {"messages": [say("user", "Go"), *rounds]})
+    refusal.assert_error(400, code="context_length_exceeded")
+    peak, after = (process_status(frontend, field) - before for field in ("VmHWM", "VmRSS"))
+    assert after < peak / 2

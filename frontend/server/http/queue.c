@@ -1,5 +1,6 @@
 #include "frontend/server/http/queue.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 
 #include "shared/log.h"
@@ -130,6 +131,8 @@ static void work(uv_work_t *handle) {
             q->request = api_request_new(q->model, q->route, body, &caller, &q->error);
         q->has_failed = !q->request;
         json_decref(body);
+        /* Its template may have taken hundreds of MiB, which this thread's heap would keep. */
+        if (q->had_large_body) malloc_trim(0);
     }
 }
 
