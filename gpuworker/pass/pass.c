@@ -88,7 +88,7 @@ struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
     p->backend = setup->vram->backend;
     p->schedule = schedule_new(setup->weights, p->backend, setup->dispatch);
     p->tokens = xcalloc(setup->ws->n_tokens, sizeof *p->tokens);
-    if (setup->program->state.n_ngram_rows)
+    if (setup->program->model->ngrams.size)
         p->ngrams = ngram_rows_new(&setup->program->model->ngrams, setup->ws->n_tokens);
     if (take_memory(p, err) == 0 && load_rope(p, STATE_PAGED, err) == 0 &&
         load_rope(p, STATE_WINDOWED, err) == 0) {
@@ -145,13 +145,14 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
     f->n_tokens = batch->n_tokens;
 
     bool is_mtp = f->program == setup->mtp;
+    bool reads_ngrams = !is_mtp && f->program->state.n_ngram_rows; /* their layer may be skipped */
     float *x = (float *)p->input;
     if (setup->share && !is_mtp)
         weights_share(setup->weights, share_gb(setup->share, batch->n_tokens));
     if (embed(p, f->program, batch->n_tokens, x, err) < 0 ||
         (!is_mtp && p->mtp_embeddings != x &&
          embed(p, setup->mtp, batch->n_tokens, p->mtp_embeddings, err) < 0) ||
-        (!is_mtp && p->ngrams && ngram_rows_embed(p->ngrams, setup->weights, batch, err) < 0) ||
+        (reads_ngrams && ngram_rows_embed(p->ngrams, setup->weights, batch, err) < 0) ||
         upload_input(p, batch->size_bytes, err) < 0)
         return -1;
     if (setup->dispatch)

@@ -57,8 +57,12 @@ def test_its_own_resident_layers(ntx, hybrid):
     assert_drafts_and_changes_nothing(ntx, hybrid, *options)
 
 
-def test_skipped_layers_and_the_mtp_layer(ntx, hybrid):
-    options = "-m", hybrid, *RUN, "-t", 0, "--skip-threshold", 0.01, "--json"
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen4exp"])  # which loses its n-grams
+def test_skipped_layers_and_the_mtp_layer(ntx, tmp_path, architecture):
+    experts = {"n_experts": 8, "shared_ffn": 64} if architecture == "qwen4exp" else {}
+    fields = HYBRID | experts | {"architecture": architecture}
+    model = write_target(tmp_path / "model.gguf", **fields)
+    options = "-m", model, *RUN, "-t", 0, "--skip-threshold", 0.01, "--json"
     guessed = ntx.run(*options, "--draft-model", "mtp", *TREE)
     assert "skipping 2 of 4 layers" in guessed.stderr
     plain = ntx.ok(*options, "--no-spec")
