@@ -169,6 +169,10 @@ static int parse_entry(struct gguf_parser *p, struct gguf_entry *e, struct err *
 
 static int measure_tensor(struct gguf_tensor *t, struct err *err) {
     const struct quant_info *info = quant_info(t->type);
+    if (!info && quant_fork_name(t->type))
+        return err_set(err, ENOTSUP,
+                       "type %s needs a fork of llama.cpp; take a file in another (supported: %s)",
+                       quant_fork_name(t->type), quant_supported_names());
     if (!info)
         return err_set(err, ENOTSUP, "unknown type %" PRIu32 " (supported: %s)", t->type,
                        quant_supported_names());
@@ -307,6 +311,12 @@ static int place_tensors(struct gguf *g, uint64_t file_bytes, struct err *err) {
                            " is not a multiple of the alignment, %" PRIu32,
                            t->name, t->offset, alignment);
         t->offset += start;
+        if (i > 0 && t->offset > t[-1].offset && t->offset < t[-1].offset + t[-1].size_bytes)
+            return err_set(
+                err, EINVAL,
+                "tensor %s runs into the next: the file is damaged, or its %s is that of "
+                "a fork of llama.cpp",
+                t[-1].name, quant_info(t[-1].type)->name);
         end = max_u64(end, t->offset + t->size_bytes);
     }
     if (end > file_bytes)

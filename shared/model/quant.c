@@ -164,6 +164,28 @@ const struct quant_info *quant_info(uint32_t type) {
     return type < QUANT_TYPE_END && types[type].name ? &types[type] : NULL;
 }
 
+const char *quant_fork_name(uint32_t type) {
+    /* Forks disagree about some numbers. */
+    /* clang-format off */
+    static const struct {
+        uint32_t type;
+        const char *name;
+    } forks[] = {
+        {36, "I2_S"}, {133, "Q6_0"}, {134, "IQ1_BN"}, {135, "IQ2_BN"}, {137, "IQ2_K"},
+        {138, "IQ3_K"}, {139, "IQ4_K"}, {140, "IQ5_K"}, {141, "IQ6_K"}, {142, "PQ2_0"},
+        {143, "PTQ1_0"}, {144, "IQ4_KS or TQ2_T"}, {145, "IQ2_KS or TQK6"},
+        {146, "IQ4_KSS or TQK7"}, {147, "TQP5"}, {148, "TQP6"}, {149, "TQP7"}, {152, "IQ5_KS"},
+        {153, "IQ2_KT"}, {154, "IQ3_KT"}, {155, "IQ4_KT"}, {156, "IQ3_KS"}, {157, "IQ2_KL"},
+        {158, "IQ1_KT"}, {208, "Q8_0_R8"}, {219, "IQ1_S_R4"}, {229, "IQ1_M_R4"}, {337, "IQ2_K_R4"},
+        {338, "IQ3_K_R4"}, {339, "IQ4_K_R4"}, {340, "IQ5_K_R4"}, {344, "IQ4_KS_R4"},
+        {352, "IQ5_KS_R4"},
+    };
+    /* clang-format on */
+    for (size_t i = 0; i < sizeof forks / sizeof *forks; i++)
+        if (forks[i].type == type) return forks[i].name;
+    return NULL;
+}
+
 static char supported_names[QUANT_TYPE_END * sizeof "IQ2_XXS, "];
 
 static void list_supported_names(void) {

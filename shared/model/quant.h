@@ -186,6 +186,9 @@ struct quant_info {
 /* Knows every type that GGUF defines, supported or not; NULL for any other number. */
 const struct quant_info *quant_info(uint32_t type);
 
+/* The name of a type that only forks of llama.cpp publish files in, or NULL. */
+const char *quant_fork_name(uint32_t type);
+
 /* "F32, F16, ...", for messages. */
 const char *quant_supported_names(void);
 

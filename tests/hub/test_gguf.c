@@ -214,6 +214,8 @@ static void names_each_fault(void **state) {
         {at.dims + 8, 8, UINT64_C(1) << 59, "size overflows"},
         {at.dims, 8, 48, "not whole Q8_0 blocks"},
         {at.type, 4, 999, "unknown type 999 (supported: F32, "},
+        {at.type, 4, 139, "tensor y: type IQ4_K needs a fork"},
+        {at.second_offset, 8, 64, "tensor y runs into the next"},
         {at.offset, 8, UINT64_MAX - 63, "offset overflows"},
         {at.second_offset, 8, 96, "not a multiple of the alignment, 64"},
         {at.second_name, 1, 'y', "duplicate tensor y"},
