@@ -136,6 +136,12 @@ static bool is_thread_count(const struct options *options, struct argument argum
            (strtod(argument.value, NULL) > 2 || !option_applies(argument.spec, options->command));
 }
 
+/* Of other options the last one counts. Here that would leave a file unread. */
+static bool is_second_file(struct options *options, const struct option_spec *spec) {
+    const struct setting *setting = setting_of(options, spec);
+    return (setting == &options->file || setting == &options->input) && is_given(*setting);
+}
+
 static int take_option(struct options *options, struct argument argument, struct err *err) {
     const struct option_spec *spec = argument.spec;
     const char *name = argument.name, *command = command_specs[options->command].name;
@@ -154,6 +160,8 @@ static int take_option(struct options *options, struct argument argument, struct
     if (spec->value && !argument.value)
         return usage(err, "%s needs a value: %s", name, spec->value);
     if (!spec->value && argument.value) return usage(err, "%s takes no value", name);
+    if (is_second_file(options, spec))
+        return usage(err, "%s may be given only once; join the files with cat", name);
 
     if (strcmp(name, "-t") == 0 && argument.value)
         options->is_t_doubtful =

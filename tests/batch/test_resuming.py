@@ -76,11 +76,13 @@ def test_another_job_is_refused_until_overwrite(ntx, model, tmp_path):
     metadata = {"tokenizer.chat_template": TEMPLATE}
     tuned = TinyModel(seed=2, metadata=metadata).write(tmp_path / "same-header.gguf")
     (tmp_path / "template").write_text("{{ messages[0].content }}")
-    command = ("batch", "-m", model, "-i", source, "-o", out, *CPU)
+    job = ("batch", "-m", model, "-o", out, *CPU)
+    command = (*job, "-i", source)
     ntx.ok(*command)
     before = out.read_bytes()
+    other = write(tmp_path / "other", requests(9)[5:])
+    assert_refused(ntx.run(*job, "-i", other), "different input", "--overwrite", status=1)
     changes = {
-        "different input": [("-i", write(tmp_path / "other", requests(9)[5:]))],
         "different model": [("-m", tuned)],
         "different --shard": [("--shard", "0/2")],
         "different options": [
@@ -94,7 +96,7 @@ def test_another_job_is_refused_until_overwrite(ntx, model, tmp_path):
         for change in each:
             assert_refused(ntx.run(*command, *change), words, "--overwrite", status=1)
     copies = ("-m", shutil.copy(model, tmp_path / "m"), "-i", shutil.copy(source, tmp_path / "i"))
-    assert ntx.json(*command, *copies, "--temp", "0.70", "-c", 512)["resumed_lines"] == 4
+    assert ntx.json(*job, *copies, "--temp", "0.70", "-c", 512)["resumed_lines"] == 4
     assert out.read_bytes() == before
     ntx.ok(*command, "--shard", "0/2", "--overwrite")
     assert len(records(out)) == 2

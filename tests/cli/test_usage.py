@@ -34,6 +34,8 @@ COMMANDS = [
         ("--temp nan", ["--temp"]),
         ("--temp -1", ["--temp"]),
         ("--repeat-penalty 0", ["--repeat-penalty"]),
+        ("chat -f a --file b", ["--file", "only once"]),
+        ("batch -i a -i b -o c", ["-i", "only once"]),
         ("--vram 24Q", ["--vram", "24G"]),
         ("--ram -1", ["--ram"]),
         ("--backend metal", ["auto|cuda|cpu"]),
