@@ -337,6 +337,7 @@ static int run_misses(struct dispatch *d, const struct mixture *m, struct err *e
     if (run_round(d, m, true, err) < 0) return -1;
     while (d->n_unlaunched > 0)
         if (make_way(d, err) < 0 || run_round(d, m, false, err) < 0) return -1;
+    if (prefetch_warm(&d->prefetch, d->x, err) < 0) return -1;
     if (!d->mix.host_outputs) return 0;
     return mark(d, TRACE_WAIT_CPU, m->layer, 0, err) < 0 ? -1 : cpu_job_await(d->cpu_job, err);
 }

@@ -1,5 +1,6 @@
-/* Fetches the next layer's experts before its router has chosen, in a pass of so many tokens that
- * they are all but sure to be needed. That keeps the link and the storage busy between layers. */
+/* Fetches experts before a router has chosen them. In a pass of so many tokens that the next
+ * layer's are all but sure to be needed, that keeps the link and the storage busy between layers.
+ * In other passes it refills RAM. */
 #ifndef NTX_GPUWORKER_WEIGHTS_PREFETCH_H
 #define NTX_GPUWORKER_WEIGHTS_PREFETCH_H
 
@@ -10,6 +11,7 @@ struct prefetch {      /* zeroed, it has fetched nothing */
     uint32_t count;
     struct expert *experts[KERN_MAX_EXPERTS]; /* held in the tier that they are going to */
     enum work_tier origins[KERN_MAX_EXPERTS];
+    uint32_t next_to_warm; /* in the cache's `all` */
 };
 
 /* Decides whether to guess the next layer's experts, by how right it would have been about these.
@@ -25,5 +27,9 @@ int prefetch_start(struct prefetch *prefetch, struct expert_cache *x, uint32_t l
 
 /* Lets go of them all, and cancels the reads that have not begun. */
 void prefetch_release(struct prefetch *prefetch, struct expert_cache *x);
+
+/* An expert that leaves VRAM is lost unless RAM has a copy, even where the two could hold all. If
+ * the drive is idle, this starts reading back one of those. */
+int prefetch_warm(struct prefetch *prefetch, struct expert_cache *x, struct err *err);
 
 #endif

@@ -45,6 +45,10 @@ uint32_t slot_pool_n_spare_copies(const struct slot_pool *pool) {
                        min_u64(n_kept, llabs(surplus(pool))));
 }
 
+bool slot_pool_has_lost_experts(const struct slot_pool *pool) {
+    return surplus(pool) >= 0 && pool->slots[SLOT_SECOND_COPY].n_items > surplus(pool);
+}
+
 /* NULL if none of that kind can be taken. */
 static struct slot *first_of(const struct slot_pool *pool, enum slot_kind kind) {
     const struct heap *slots = &pool->slots[kind];

@@ -34,6 +34,9 @@ uint32_t slot_pool_n_empty(const struct slot_pool *pool);
 /* The second copies in a pool of RAM, beyond those that it keeps for VRAM's turnover. */
 uint32_t slot_pool_n_spare_copies(const struct slot_pool *pool);
 
+/* Whether experts are on storage although the two tiers could hold them all. */
+bool slot_pool_has_lost_experts(const struct slot_pool *pool);
+
 struct slot_offer {
     struct slot *slot; /* NULL if none can be taken */
     double heat;       /* that a newcomer needs to be worth what the slot holds */

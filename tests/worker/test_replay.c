@@ -138,6 +138,12 @@ static uint32_t count_slots(const struct expert_cache *x) {
     return min_u64(count, x->n_all);
 }
 
+static uint32_t count_stored(const struct expert_cache *x) {
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < x->n_all; i++) count += expert_tier(&x->all[i]) == WORK_TIER_STORAGE;
+    return count;
+}
+
 static void decode(const struct trace *t, uint32_t first, uint32_t n_tokens) {
     for (size_t i = first; i < first + n_tokens; i++)
         simulator_run_pass(1, t->choices + i * token_size(t));
@@ -256,6 +262,19 @@ static void wrong_guesses_are_cancelled(void **state) {
     free(t.choices);
 }
 
+static void what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles(void **state) {
+    (void)state;
+    struct trace t = skewed(qwen, 256, 256);
+    const struct simulator *s = simulator_new(qwen, -1);
+    load(s, 0.3, 0.72);
+    assert_int_equal(prefill(s, &t, 0, 256), 0);
+    assert_in_range(count_stored(s->x), 32, 256);
+    decode(&t, 0, 256);
+    assert_int_equal(count_stored(s->x), 0);
+    simulator_free();
+    free(t.choices);
+}
+
 static void no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late(void **state) {
     (void)state;
     static const double parts[] = {0.02, 0.1, 0.45, 0.6, 1.1}, shares[] = {-1, 0, 0.5, 1};
@@ -328,6 +347,7 @@ int main(void) {
         cmocka_unit_test(skewed_routing_misses_as_with_lru),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
         cmocka_unit_test(wrong_guesses_are_cancelled),
+        cmocka_unit_test(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
         cmocka_unit_test(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
         cmocka_unit_test_setup_teardown(a_second_start_is_warm, make_state_folder,
                                         remove_state_folder),
