@@ -44,7 +44,7 @@ void build_gemma4(struct builder *b) {
     struct attention_shape full = read_attention(b, has_window, false);
     struct attention_shape windowed = read_attention(b, has_window, true);
     rope_read(b, full.head_size, ROPE_SPLIT);
-    rope_take_divisors(b);
+    m->rope.divisors = build_take(b, "rope_freqs.weight", m->rope.n_pairs, 1);
     rope_read_window(b, windowed.head_size);
 
     m->embedding_scale = sqrtf((float)m->n_embd);

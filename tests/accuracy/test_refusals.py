@@ -119,6 +119,7 @@ CASES = {
         "gemma4.attention.head_count_kv",
     ),
     "YaRN in Gemma": (model("gemma4", rope_scale=4, yarn_ctx_size=64), "gemma4.rope.scaling.type"),
+    "no divisors of Gemma's RoPE": without("gemma4", "rope_freqs.weight"),
     "no norm after Gemma's block": without("gemma4", "blk.1.post_ffw_norm.weight"),
     "the softmax of DeepSeek V2": with_key("deepseek2", "expert_gating_func", 1),
     "an early file of DeepSeek V2": (
