@@ -51,7 +51,7 @@ static struct machine {
         struct io_read *read;
         uint64_t end_ns;
     } reads[MAX_READS];
-    uint64_t n_submitted, n_ended, latest_offset;
+    uint64_t n_submitted, n_ended, latest_offset, needed_until_ns;
     struct record records[N_RECORDS];
 
     uint32_t n_passes, *read_in_pass; /* the latest, for each expert */
@@ -154,6 +154,10 @@ static const struct expert *expert_at(uint64_t offset) {
 static void note_read(uint64_t offset) {
     const struct expert *expert = expert_at(offset);
     if (!expert || !m->choices) return;
+    if (expert->where->is_guess)
+        assert_true(m->needed_until_ns <= m->seen.now_ns);
+    else
+        m->needed_until_ns = m->drive_free_ns;
     m->seen.n_backward_reads += offset < m->latest_offset;
     m->seen.n_repeated_reads += m->read_in_pass[expert - m->seen.x->all] == m->n_passes;
     m->latest_offset = offset;

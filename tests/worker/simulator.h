@@ -2,7 +2,8 @@
  * them the worker's dispatch, caches and transfers run unchanged, for a model of any size.
  *
  * It fails the test if an expert is used before all of it has arrived, if its slot is written while
- * it is in use, or if a chosen expert is not computed exactly once. */
+ * it is in use, if a guess goes to the drive while a needed expert is being read, or if a chosen
+ * expert is not computed exactly once. */
 #ifndef NTX_TESTS_WORKER_SIMULATOR_H
 #define NTX_TESTS_WORKER_SIMULATOR_H
 
