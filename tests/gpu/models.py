@@ -13,6 +13,7 @@ NTX_TEST_MIXTURE_EACH_GIB                         its --vram and its --ram: 16
 NTX_TEST_LARGE_27B                                Qwen3.8-27B in Q4_K_M, with its MTP layer
 NTX_TEST_HYBRID_VRAM_GIB                          its budget: 12
 NTX_TEST_SPEC_TARGET, NTX_TEST_MODEL_Q8_0         SmolLM2-1.7B-Instruct and the 135M, in Q8_0
+NTX_TEST_SPEC_VRAM                                their budget: 1200M
 NTX_TEST_LARGE_CONTEXT                            the long prompt's length
 NTX_TEST_TRACE                                    where to keep the 70B's trace
 NTX_TEST_LARGE_BACKEND                            cuda, or cpu to try the tests on a small model

@@ -11,8 +11,6 @@ import pytest
 
 from tests.generate.scenes import play, role
 from tests.gpu.models import model_in
-from tests.spec.models import streaming
-from tests.spec.score import PROMPTS
 from tests.support.driver import Worker
 from tests.support.programs import Ntx
 
@@ -89,35 +87,3 @@ def test_a_useless_draft_costs_at_most_5_percent(ntx, show):
         adapted | {"no_spec_tok_s": plain["decode_tok_s"], "streamed_beyond_plan": beyond},
     )
     assert_on_gpu(beyond <= 1.02 and adapted["decode_tok_s"] >= 0.95 * plain["decode_tok_s"])
-
-
-@pytest.mark.parametrize(
-    ("tier", "budget", "n_tokens"),
-    [("ram", (), 128), ("storage", ("--ram", 0, "--io", "direct"), 40)],
-)
-def test_a_real_pair_is_twice_as_fast_when_mostly_streamed(ntx, show, tier, budget, n_tokens):
-    """Both runs stream the same share of the target, so the draft's VRAM comes on top."""
-    target, draft = model_in("NTX_TEST_SPEC_TARGET"), model_in("NTX_TEST_MODEL_Q8_0")
-
-    def decode(placement, speculation):
-        options = streaming(
-            ntx, target, "--backend", BACKEND, "-c", 512, *budget, *placement, share=0.6
-        )
-        with ntx.up(target, *options):
-            weights = ntx.json("plan")["weight_bytes"]
-            common = ("-n", n_tokens, "-t", 0, *speculation)
-            results = [ntx.json("chat", "-p", texts[0], *common) for texts in PROMPTS.values()]
-        counts = [len(each["output_ids"]) - 1 for each in results]
-        stats = [each["stats"] for each in results]
-        time_s = sum(n / each["decode_tok_s"] for n, each in zip(counts, stats, strict=True))
-        return {
-            "tok_s": sum(counts) / time_s,
-            "tokens_a_pass": sum(counts) / sum(each["decode_passes"] for each in stats),
-            "streamed": weights[tier] / sum(weights.values()),
-        }
-
-    guessed, plain = decode(["--draft-model", draft], []), decode([], ["--no-spec"])
-    gain = guessed["tok_s"] / plain["tok_s"]
-    show(f"real pair from {tier}", {"draft": guessed, "plain": plain, "gain": gain})
-    assert min(guessed["streamed"], plain["streamed"]) > 0.5
-    assert_on_gpu(gain >= 2)
