@@ -56,7 +56,9 @@ def test_a_streamed_70b_with_1_gib_of_pinned_memory(ntx, show):
             tokens = np.random.default_rng(5).integers(plan["n_vocab"], size=42)
             rows, start_s = [sequence.feed(tokens[:40], n_rows=2)], time.monotonic()
             rows.append(sequence.decode(tokens[40:]))
-            return np.concatenate(rows), (time.monotonic() - start_s) / 2
+            token_s = (time.monotonic() - start_s) / 2
+            assert not options or "cannot pin more than" in (ntx.run_dir / "ntx.log").read_text()
+            return np.concatenate(rows), token_s
 
     (logits, limited_s), (expected, pinned_s) = run("--pin-limit", "1G"), run()
     show("seconds a token", {"1 GiB pinned": limited_s, "all pinned": pinned_s})
