@@ -92,10 +92,15 @@ void sampler_sort_biases(struct sampler_bias *biases, size_t count) {
 
 static int list_biases(struct sampler *sampler, const struct sampler_params *params,
                        struct err *err) {
-    struct sampler_bias *list = sampler->listed = xcalloc(params->n_biases + 1, sizeof *list);
-    for (size_t i = 0; i < params->n_biases; i++) list[i] = params->biases[i];
-    sampler_sort_biases(list, params->n_biases);
-    for (size_t i = 0; i < params->n_biases; i++) {
+    size_t count = params->n_biases,
+           n_suppressed = params->suppressed ? params->suppressed->count : 0;
+    struct sampler_bias *list = sampler->listed = xcalloc(count + n_suppressed + 1, sizeof *list);
+    for (size_t i = 0; i < count; i++) list[i] = params->biases[i];
+    for (size_t i = 0; i < n_suppressed; i++)
+        if ((uint32_t)params->suppressed->ids[i] < sampler->n_vocab)
+            list[count++] = (struct sampler_bias){params->suppressed->ids[i], -INFINITY};
+    sampler_sort_biases(list, count);
+    for (size_t i = 0; i < count; i++) {
         struct sampler_bias entry = list[i];
         if ((uint32_t)entry.token >= sampler->n_vocab)
             return err_set(err, EINVAL, "logit bias for token %d: there are only %u tokens",
@@ -162,7 +167,7 @@ struct sampler *sampler_new(const struct sampler_params *params, uint32_t n_voca
 
     sampler->params = *params;
     sampler->params.biases = NULL;
-    sampler->params.banned = NULL;
+    sampler->params.banned = sampler->params.suppressed = NULL;
     if (params->top_k == 0 || params->top_k > n_vocab) sampler->params.top_k = n_vocab;
     if (params->temperature == 0) { /* greedy: any temperature does for a single candidate */
         sampler->params.top_k = 1;

@@ -31,8 +31,9 @@ struct sampler_params {
 
     const struct sampler_bias *biases;
     size_t n_biases;
-    const struct tokens *banned; /* or NULL; for --ignore-eos, tokenizer_end_tokens() */
-    uint32_t n_banned_choices;   /* the ban ends after so many choices; with 0, never */
+    const struct tokens *banned;     /* or NULL; for --ignore-eos, tokenizer_end_tokens() */
+    uint32_t n_banned_choices;       /* the ban ends after so many choices; with 0, never */
+    const struct tokens *suppressed; /* or NULL; banned for good, whatever their bias */
 };
 
 /* Temperature 0.7, top-k 40, top-p 0.9, the rest off, seed 0. */

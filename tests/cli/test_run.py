@@ -146,6 +146,18 @@ def test_seeds_options_and_the_models_own_sampling_values(ntx, tmp_path):
         assert output("--temp", 1) != output("--temp", 1)
 
 
+def test_tokens_that_the_file_suppresses_are_never_chosen(ntx, tmp_path):
+    def first_token(suppressed, *options):
+        metadata = {"tokenizer.ggml.suppress_tokens": suppressed}
+        model = TinyModel(hidden=64, ffn=64, metadata=metadata).write(tmp_path / "m.gguf")
+        return ntx.json("-m", model, "-p", "the", "-n", 1, "--logprobs", 3, *options)
+
+    best, second, third = (entry["id"] for entry in first_token(None)["logprobs"][0])
+    assert first_token([second, -1, best, 1 << 30], "--temp", 0)["output_ids"] == [third]
+    others = [token for token in range(512) if token != third]
+    assert first_token(others, "--temp", 2, "--top-k", 0)["output_ids"] == [third]
+
+
 def test_prompts_at_the_edge_of_the_context(ntx, endless_model):
     def run(n_tokens):  # BOS, the leading space and one byte token each
         return ntx.run("-m", endless_model, "-c", 100, "-p", "#" * (n_tokens - 2), "--json")

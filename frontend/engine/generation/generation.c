@@ -397,6 +397,8 @@ static struct chooser *new_chooser(const struct generation *g, struct generation
         request.sampling.banned = &g->ends;
         request.sampling.n_banned_choices = request.min_tokens;
     }
+    if (g->generator->tokenizer)
+        request.sampling.suppressed = tokenizer_suppressed_tokens(g->generator->tokenizer);
     return chooser_new(&request, client_model(g->generator->client)->n_vocab, err);
 }
 

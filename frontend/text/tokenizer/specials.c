@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "shared/util.h"
 
@@ -153,11 +154,23 @@ static int index_shapes(struct specials *specials, struct err *err) {
     return 0;
 }
 
+/* As llama.cpp, it passes over an id that is no token. */
+static int read_suppressed(struct specials *specials, const struct gguf *gguf, struct err *err) {
+    struct gguf_array ids = {0};
+    if (gguf_get_array(gguf, VOCAB_KEY("suppress_tokens"), GGUF_I32, &ids, err) < 0) return -1;
+    for (size_t i = 0; i < ids.count; i++) {
+        int32_t token;
+        memcpy(&token, ids.data + i * sizeof token, sizeof token);
+        if ((uint32_t)token < specials->vocab->n_tokens) tokens_push(&specials->suppressed, token);
+    }
+    return 0;
+}
+
 int specials_init(struct specials *specials, struct vocab *vocab, const struct gguf *gguf,
                   struct err *err) {
     specials->vocab = vocab;
     find_markers(specials, vocab);
-    if (read_ids(specials, gguf, err) < 0) return -1;
+    if (read_ids(specials, gguf, err) < 0 || read_suppressed(specials, gguf, err) < 0) return -1;
     if (vocab->model == VOCAB_GEMMA4)
         make_normal(vocab, "</s>"); /* there it is HTML's tag */
     else
@@ -171,6 +184,7 @@ int specials_init(struct specials *specials, struct vocab *vocab, const struct g
 
 void specials_fini(struct specials *specials) {
     free(specials->shapes);
+    tokens_fini(&specials->suppressed);
     tokens_fini(&specials->ends);
 }
 

@@ -19,7 +19,7 @@ enum { SPECIALS_MAX_BYTES = 1024 }; /* of one token's spelling */
 struct specials {
     const struct vocab *vocab;
     int32_t bos, eos; /* or TOKEN_NONE */
-    struct tokens ends;
+    struct tokens ends, suppressed;
     bool is_harmony;
     struct special_shape *shapes; /* by size, up to the longest */
     size_t longest;

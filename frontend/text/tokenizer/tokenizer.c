@@ -358,6 +358,10 @@ const struct tokens *tokenizer_end_tokens(const struct tokenizer *tokenizer) {
     return &tokenizer->specials.ends;
 }
 
+const struct tokens *tokenizer_suppressed_tokens(const struct tokenizer *tokenizer) {
+    return &tokenizer->specials.suppressed;
+}
+
 bool tokenizer_is_end(const struct tokenizer *tokenizer, int32_t token) {
     return tokens_contain(&tokenizer->specials.ends, token);
 }

@@ -66,4 +66,7 @@ bool tokenizer_adds_bos(const struct tokenizer *tokenizer);
 const struct tokens *tokenizer_end_tokens(const struct tokenizer *tokenizer);
 bool tokenizer_is_end(const struct tokenizer *tokenizer, int32_t token);
 
+/* Those that the model must never generate, such as the marks of an image. */
+const struct tokens *tokenizer_suppressed_tokens(const struct tokenizer *tokenizer);
+
 #endif
