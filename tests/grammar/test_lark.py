@@ -79,6 +79,8 @@ def test_llguidances_counts(plain):
         ('start: a\n\na: "(" a ")" | "x"', 'line 3, at "a": recursion'),
         ("start: b", "not defined"),
         ("", "not defined"),
+        ('start: "x" ~ 2.3', 'at "."'),
+        ('start: "x" ~ 2 3', 'at "3"'),
         ('| "a"', "colon"),
         ('a: "x"', '"start": it is not defined'),
         ('start: "x"\nstart: "y"', "twice"),

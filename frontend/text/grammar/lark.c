@@ -267,8 +267,12 @@ static int write_repetition(struct lark *lark, struct lark_place *place) {
     if (!take(word, '~') && !take(word, '{')) return 0;
     put(lark->out, "{");
     buffer_append(lark->out, take(word, WORD_NUMBER) ? (*word)[-1].text : span_of("0"));
-    if (take(word, ',') || (take(word, '.') && take(word, '.'))) put(lark->out, ",");
-    if (take(word, WORD_NUMBER)) buffer_append(lark->out, (*word)[-1].text);
+    bool has_dots = (*word)[0].kind == '.' && (*word)[1].kind == '.';
+    *word += has_dots;
+    if (take(word, has_dots ? '.' : ',')) {
+        put(lark->out, ",");
+        if (take(word, WORD_NUMBER)) buffer_append(lark->out, (*word)[-1].text);
+    }
     put(lark->out, "}");
     return first->kind != '{' || take(word, '}') ? 0 : refuse(lark, first, "it is not closed");
 }
