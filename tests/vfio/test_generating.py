@@ -120,12 +120,15 @@ def worker_of_nobody(guest, placement):
 
 def test_a_worker_that_is_killed_in_mid_read_leaves_nothing_pinned(guest, expected, placement):
     frontend = f"{AS_NOBODY} ntx --run-dir /tmp/mine {PROMPT}"
+    is_attached = "grep -q ' 03 .* /tmp/mine/gpuworker.sock' /proc/net/unix"
     options = f"--nvme-lba {MODEL_BLOCK} --user nobody"
     with watching(guest, MODEL_512) as trace, ioserver(guest, MODEL_512, options) as server:
         pinned = process(guest, server.pid)["VmLck"]
         with worker_of_nobody(guest, placement) as first:
             guest.throttle(MODEL_512, 50)
+            guest.ok(f"while {is_attached}; do sleep 0.1; done")
             with guest.start(frontend) as client:
+                guest.ok(f"until {is_attached}; do sleep 0.1; done")  # an idle worker reads too
                 assert wait_until(lambda: trace.in_flight()[-1] >= 32, TIMEOUT_S)
                 assert process(guest, server.pid)["VmLck"] != pinned
                 first.end("KILL")
