@@ -48,6 +48,16 @@ int fake_reader_gather(struct reader *reader, const struct io_extent *extents, s
     return 0;
 }
 
+static int read_input(void *reader, void *buffer, uint64_t offset, size_t size, struct err *err) {
+    return fake_reader_gather(reader, &(struct io_extent){0, offset, size}, 1, buffer, err);
+}
+
+__typeof__(reader_read_gguf) fake_reader_read_gguf __asm__("__wrap_reader_read_gguf");
+struct gguf *fake_reader_read_gguf(struct reader *reader, uint32_t index, struct err *err) {
+    REQUIRE(index == 0);
+    return gguf_read(read_input, reader, source.size_bytes, err);
+}
+
 static void check_tensor(const struct tensor *tensor) {
     const struct quant_info *type = quant_info(tensor->type);
     require_inside(tensor->extent.offset, tensor->extent.size_bytes);

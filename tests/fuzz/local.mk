@@ -14,7 +14,8 @@ tests_fuzz_api_LDADD = $(API_LIBS) $(TURN_LIBS) shared/libshared.a
 
 tests_fuzz_gguf_SOURCES = tests/fuzz/gguf.c $(fuzz_sources)
 tests_fuzz_gguf_LDFLAGS = $(fuzz_ldflags) \
-	-Wl,--wrap=io_sources,--wrap=reader_new,--wrap=reader_free,--wrap=reader_gather
+	-Wl,--wrap=io_sources,--wrap=reader_new,--wrap=reader_free,--wrap=reader_gather \
+	-Wl,--wrap=reader_read_gguf
 tests_fuzz_gguf_LDADD = $(TEXT_LIBS) $(ntx_gpuworker_LDADD)
 
 tests_fuzz_ioserver_SOURCES = tests/fuzz/ioserver.c tests/fuzz/peer.c tests/fuzz/peer.h $(fuzz_sources)

@@ -28,7 +28,7 @@ enum { WINDOW = 100 };
 /* Four pages of keys and values are 64 KiB, which is a whole piece with any page size of the host.
  */
 #define SMALL_KV                                                                                   \
-    { NULL, 1, 1, 64, QUANT_F16 }
+    { .n_layers = 1, .n_kv_heads = 1, .head_size = 64, .type = QUANT_F16 }
 static struct state_layout paged = {.kv = {SMALL_KV}};
 static struct state_layout windowed = {.kv = {SMALL_KV, SMALL_KV}, .window_size = WINDOW};
 static struct state_layout recurrent = {

@@ -103,16 +103,17 @@ static uint64_t count_misses(const struct trace *t, uint32_t n_slots, bool knows
 
     uint64_t n_misses = 0;
     for (size_t first = 0; first < count; first += n_choices) {
-        for (size_t i = first; i < first + n_choices; i++)
-            if (experts[expert_of(t, i)].is_in)
-                heap_update(&cache, &experts[expert_of(t, i)].item, keys[i]);
-        for (size_t i = first; i < first + n_choices; i++) {
-            if (experts[expert_of(t, i)].is_in) continue;
+        for (size_t i = 0; i < n_choices; i++) {
+            e = &experts[expert_of(t, first + i)];
+            if (e->is_in) heap_update(&cache, &e->item, keys[first + i]);
+        }
+        for (size_t i = 0; i < n_choices; i++) {
+            if (experts[expert_of(t, first + i)].is_in) continue;
             e = (void *)cache.items[0];
             heap_remove(&cache, &e->item);
             e->is_in = false;
-            e = &experts[expert_of(t, i)];
-            heap_add(&cache, &e->item, keys[i]);
+            e = &experts[expert_of(t, first + i)];
+            heap_add(&cache, &e->item, keys[first + i]);
             e->is_in = true;
             n_misses++;
         }
