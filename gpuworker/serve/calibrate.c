@@ -12,6 +12,9 @@
  * the rate of its dense ones (Qwen3-30B-A3B on an H100). */
 #define EXPERTS_EFFICIENCY 0.5
 
+/* An NVMe drive on PCIe 3 x4, for a model of which only the header has been downloaded. */
+#define TYPICAL_STORAGE_GB_S 3.5
+
 /* A few milliseconds of copying tell a PCIe 3 x8 link from a PCIe 5 x16. The memory's rate follows
  * from the card's clock and bus: a probe this short would see its cache, or its idle clock. */
 static int time_gpu(struct runner *r, struct rates *rates, struct err *err) {
@@ -69,7 +72,10 @@ int calibrate_machine(struct runner *r, struct err *err) {
 int calibrate_storage(struct runner *r, const struct plan *plan, struct err *err) {
     double *gb_s = &r->machine.rates.storage_gb_s;
     if (*gb_s > 0 || plan_tier_bytes(plan, WORK_TIER_STORAGE) == 0) return 0;
-    return ceiling_storage(r->transfers.io, NULL, 0, gb_s, err);
+    if (ceiling_probe_storage(r->transfers.io, gb_s, err) < 0) return -1;
+    r->is_storage_assumed = *gb_s == 0;
+    if (r->is_storage_assumed) *gb_s = TYPICAL_STORAGE_GB_S;
+    return 0;
 }
 
 /* The ioserver counts what it has read, and for how long it was busy. */
@@ -80,8 +86,10 @@ static void update_storage(struct runner *r) {
     if (!ring) return;
     uint64_t size_bytes = trace_ring_read_counter(ring, TRACE_RING_READ_BYTES);
     uint64_t busy_ns = trace_ring_read_counter(ring, TRACE_RING_BUSY_NS);
-    if (size_bytes > CEILING_PROBE_BYTES && busy_ns > 0)
+    if (size_bytes > CEILING_PROBE_BYTES && busy_ns > 0) {
         r->machine.rates.storage_gb_s = (double)size_bytes / (double)busy_ns;
+        r->is_storage_assumed = false;
+    }
     trace_ring_reader_close(ring);
 }
 

@@ -1,7 +1,10 @@
 /* What the runner tells others about its models and their plan. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "gpuworker/serve/runner.h"
+#include "shared/draft/speed.h"
+#include "shared/util.h"
 
 static void describe_skipped(const struct runner *r, struct work_model *out) {
     struct layer_set layers = {0};
@@ -47,6 +50,35 @@ static void describe_experts(const struct runner *r, struct work_model *out) {
     }
 }
 
+/* Returns the weights that would still be on storage. */
+static uint64_t imagine_ram(const struct runner *r, const struct work_model *model,
+                            uint64_t ram_bytes, struct work_more_ram *out) {
+    struct machine machine = r->machine;
+    struct demand demand = r->demand;
+    machine.is_imagined = true;
+    demand.budgets = (struct budgets){r->plan->vram_budget_bytes, ram_bytes};
+    struct err ignored; /* more RAM is never refused */
+    struct plan *plan = machine_plan(&machine, &demand, &ignored);
+    if (!plan) return 0;
+    *out = (struct work_more_ram){ram_bytes, draft_model_tok_s(model, &plan->load, &model->rates)};
+    uint64_t stored_bytes = plan_tier_bytes(plan, WORK_TIER_STORAGE);
+    free(plan);
+    return stored_bytes;
+}
+
+static void describe_storage(const struct runner *r, struct work_model *out) {
+    uint64_t present_bytes = max_u64(r->plan->ram_budget_bytes, r->plan->ram_total_bytes);
+    /* Weights take a little more of RAM than of the file, so this needs a few rounds. */
+    uint64_t ram_bytes = present_bytes, stored_bytes = plan_tier_bytes(r->plan, WORK_TIER_STORAGE);
+    while (stored_bytes) {
+        ram_bytes = round_up(ram_bytes + stored_bytes, MIB);
+        stored_bytes = imagine_ram(r, out, ram_bytes, &out->enough_ram);
+    }
+    if (r->plan->ram_budget_bytes && 2 * present_bytes < ram_bytes)
+        imagine_ram(r, out, 2 * present_bytes, &out->twice_the_ram);
+    out->is_storage_assumed = r->is_storage_assumed;
+}
+
 void runner_describe(const struct runner *r, struct work_model *out) {
     const struct model *m = r->models->target;
     const struct plan *plan = r->plan;
@@ -64,6 +96,7 @@ void runner_describe(const struct runner *r, struct work_model *out) {
         .load = plan->load,
         .rates = r->machine.rates,
         .kv_tokens = r->kv_tokens,
+        .context_kv_bytes = r->context_kv_bytes,
         .kv_type = r->settings->kv_type,
         .draft = r->draft};
     snprintf(out->backend, sizeof out->backend, "%s",
@@ -82,4 +115,5 @@ void runner_describe(const struct runner *r, struct work_model *out) {
         out->weight_bytes[plan->places[m->layers.embedding].tier] +=
             unit_weight_bytes(&m->units[m->layers.embedding]);
     if (m->n_experts) describe_experts(r, out);
+    if (plan_tier_bytes(plan, WORK_TIER_STORAGE)) describe_storage(r, out);
 }

@@ -54,7 +54,7 @@ static struct kv_cost kv_cost(const struct runner *r, const struct demand *deman
     for (int role = 0; role < n_loaded_caches(r, demand); role++) {
         const struct state_layout *state = &r->programs[role].state;
         uint64_t n_in_window =
-            state->window_size + max_u64(r->workspaces[role].n_tokens, WORK_MAX_TREE_NODES);
+            state->window_size + max_u64(r->workspaces[role].n_tokens, WORK_ASSURED_NODES);
         cost.page_bytes += state_page_bytes(state, STATE_PAGED);
         cost.window_page_bytes += state_page_bytes(state, STATE_WINDOWED);
         cost.n_window_pages =
@@ -274,7 +274,9 @@ static int choose_capacity(const struct runner *r, struct capacity *capacity, st
 }
 
 static void adopt_context(struct runner *r, uint32_t ctx_size) {
+    struct demand needed = with_draft(r, !runner_is_draft_optional(r));
     r->ctx_size = ctx_size;
+    r->context_kv_bytes = capacity_kv_bytes(kv_cost(r, &needed), ctx_size);
     r->draft_ctx_size = r->has_lost_draft ? 0 : ctx_size;
     r->fits_without_draft = false;
     if (!runner_is_draft_optional(r) || r->has_lost_draft) return;

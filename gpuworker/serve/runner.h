@@ -39,10 +39,12 @@ struct runner {
     struct backend *backend;
     const struct backend_ops *planned_ops; /* another's than its own, in a plan for elsewhere */
     struct machine machine;
-    struct budgets budgets;  /* the user's; the demand's is lower while VRAM is short */
-    uint64_t refused_bytes;  /* then: a little more than the device lets us map in all */
-    uint64_t probe_ns;       /* when runner_probe is due, or UINT64_MAX */
-    struct work_memory need; /* as in struct work_model */
+    struct budgets budgets;    /* the user's; the demand's is lower while VRAM is short */
+    uint64_t refused_bytes;    /* then: a little more than the device lets us map in all */
+    uint64_t probe_ns;         /* when runner_probe is due, or UINT64_MAX */
+    struct work_memory need;   /* as in struct work_model */
+    uint64_t context_kv_bytes; /* likewise */
+    bool is_storage_assumed;   /* likewise */
     bool is_broken;
     struct demand demand; /* its kv_bytes run ahead of what the caches hold */
     struct plan *plan;

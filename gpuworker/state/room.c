@@ -89,7 +89,7 @@ void room_shrink(struct state_pool *pool, struct sequence *seq) {
 int room_fit(struct state_pool *pool, const struct cache_limits *limits, struct sequence *seq,
              struct err *err) {
     if (check_frames(pool, limits, seq, err) < 0) return -1;
-    bool is_long = sequence_n_unevaluated(seq) > WORK_MAX_TREE_NODES;
+    bool is_long = seq->n_certain > seq->n_evaluated + WORK_ASSURED_NODES;
     for (int kind = 0; kind < STATE_N_KINDS; kind++) {
         uint32_t n_nodes = kind == STATE_WINDOWED && is_long ? seq->n_evaluated : seq->n_pending;
         if (grow_or_vacate(pool, limits, seq, kind, n_nodes, err) == 0) continue;

@@ -7,6 +7,15 @@
 
 #define REGION_BYTES (256 * MIB) /* beyond most processors' caches */
 
+/* A probe of storage outlasts the start of the reads and a turn of another process on the core. It
+ * reads no more than this part of the source, so that a small model starts no later for it. */
+#define PROBE_S 0.1
+enum { PROBE_DIVISOR = 16 };
+
+/* Where it starts. A header may just have been written, and reading it would then wait for
+ * writeback. Far beyond, a raw drive may hold no model. */
+#define PAST_HEADER_BYTES (32 * MIB)
+
 enum { N_READS = PLAN_RING_SLOTS };
 
 static uint64_t deadline_ns(double seconds) {
@@ -54,8 +63,13 @@ uint32_t ceiling_largest_source(const struct io_client *io, uint64_t *size_bytes
     return largest;
 }
 
-/* A read that ends is replaced at once, until the time is up. */
-static int time_reads(struct io_client *io, const struct io_region *ring, double seconds,
+struct stretch {
+    double seconds;
+    uint64_t from_bytes, most_bytes;
+};
+
+/* A read that ends is replaced at once, until the time or the bytes are up. */
+static int time_reads(struct io_client *io, const struct io_region *ring, struct stretch stretch,
                       double *gb_s, struct err *err) {
     uint64_t source_bytes;
     struct io_read read = {
@@ -64,10 +78,15 @@ static int time_reads(struct io_client *io, const struct io_region *ring, double
     read.size_bytes = min_u64(ring->size_bytes / N_READS, source_bytes);
 
     struct io_read reads[N_READS];
-    uint64_t start_ns = now_ns(), end_ns = deadline_ns(seconds), n_sent = 0, n_done = 0;
+    uint64_t n_places = source_bytes / read.size_bytes,
+             n_most = stretch.most_bytes / read.size_bytes;
+    uint64_t start_ns = now_ns(), end_ns = deadline_ns(stretch.seconds), n_sent = 0, n_done = 0;
     do {
-        for (; n_sent < N_READS || (n_sent - n_done < N_READS && now_ns() < end_ns); n_sent++) {
-            read.offset = n_sent % (source_bytes / read.size_bytes) * read.size_bytes;
+        for (; n_sent < N_READS ||
+               (n_sent - n_done < N_READS && n_sent < n_most && now_ns() < end_ns);
+             n_sent++) {
+            read.offset =
+                (stretch.from_bytes / read.size_bytes + n_sent) % n_places * read.size_bytes;
             read.at = n_sent % N_READS * read.size_bytes;
             reads[n_sent % N_READS] = read;
             if (io_submit(io, &reads[n_sent % N_READS], err) < 0) return -1;
@@ -80,15 +99,30 @@ static int time_reads(struct io_client *io, const struct io_region *ring, double
 
 int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
                     double *gb_s, struct err *err) {
-    if (ring) return time_reads(io, ring, seconds, gb_s, err);
+    struct stretch whole = {seconds, 0, UINT64_MAX};
+    if (ring) return time_reads(io, ring, whole, gb_s, err);
+    struct io_region own = {.size_bytes = (size_t)N_READS * IO_MAX_READ_BYTES};
+    if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
+    int result = time_reads(io, &own, whole, gb_s, err);
+    io_region_free(io, &own);
+    return result;
+}
+
+static bool is_all_zero(const struct io_region *region) {
+    return region->data[0] == 0 &&
+           memcmp(region->data, region->data + 1, region->size_bytes - 1) == 0;
+}
+
+int ceiling_probe_storage(struct io_client *io, double *gb_s, struct err *err) {
     uint64_t source_bytes;
     ceiling_largest_source(io, &source_bytes);
-    uint64_t probe_bytes =
-        round_up(min_u64(source_bytes, CEILING_PROBE_BYTES), (uint64_t)N_READS * IO_ALIGN);
-    struct io_region own = {.size_bytes =
-                                seconds > 0 ? (size_t)N_READS * IO_MAX_READ_BYTES : probe_bytes};
+    struct io_region own = {.size_bytes = round_up(min_u64(source_bytes, CEILING_PROBE_BYTES),
+                                                   (uint64_t)N_READS * IO_ALIGN)};
     if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
-    int result = time_reads(io, &own, seconds, gb_s, err);
+    uint64_t part_bytes = source_bytes / PROBE_DIVISOR;
+    struct stretch part = {PROBE_S, min_u64(part_bytes, PAST_HEADER_BYTES), part_bytes};
+    int result = time_reads(io, &own, part, gb_s, err);
+    if (result == 0 && is_all_zero(&own)) *gb_s = 0;
     io_region_free(io, &own);
     return result;
 }

@@ -11,7 +11,7 @@
 #define CEILING_H2D_S 0.25
 #define CEILING_STORAGE_S 3.0
 
-#define CEILING_PROBE_BYTES (8 * MIB) /* about a model's header, which is all that a stub has */
+#define CEILING_PROBE_BYTES (8 * MIB) /* in flight during a probe, and the least that it reads */
 
 /* Copies from `from`, or from a region of its own if that is NULL, into `device`, whose contents
  * are lost. It tries pieces of several sizes for about `seconds` each, and gives the best rate. The
@@ -20,9 +20,14 @@ int ceiling_h2d(struct transfers *transfers, const struct io_region *from,
                 const struct vram_block *device, double seconds, double *gb_s, struct err *err);
 
 /* Reads the largest source in order into `ring`, or into a region of its own if that is NULL, past
- * the page cache and for about `seconds`. If that is 0, it reads at most CEILING_PROBE_BYTES. */
+ * the page cache and for about `seconds`. */
 int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
                     double *gb_s, struct err *err);
+
+/* The same in a moment, from a small part of the source. The rate is 0 if that part is a hole, as
+ * in a stub, since no drive takes part in reading one. */
+int ceiling_probe_storage(struct io_client *io, double *gb_s, struct err *err);
+
 uint32_t ceiling_largest_source(const struct io_client *io, uint64_t *size_bytes);
 
 /* Sets launch_s and round_trip_s, with kernels that copy a word within `device`. */

@@ -42,3 +42,11 @@ double draft_tok_s(const struct draft_pair *pair, const struct rates *rates) {
     }
     return best;
 }
+
+double draft_model_tok_s(const struct work_model *model, const struct pass_load *load,
+                         const struct rates *rates) {
+    if (!model->draft_ctx_size) return 1 / cost_pass_s(load, rates, 1);
+    struct draft_pair pair = {*load, cost_resident_load(model->draft_bytes, model->n_draft_layers),
+                              model->draft_acceptance, work_is_on_gpu(model)};
+    return draft_tok_s(&pair, rates);
+}

@@ -6,7 +6,7 @@
 
 #include <stdbool.h>
 
-#include "shared/ipc/cost.h"
+#include "shared/ipc/work_proto.h"
 
 struct draft_pair {
     struct pass_load target, draft;
@@ -16,5 +16,10 @@ struct draft_pair {
 
 /* Tokens a second with the best size of tree, which may be one without guesses. */
 double draft_tok_s(const struct draft_pair *pair, const struct rates *rates);
+
+/* The same for a described model, with its draft if it has one, at its own load and rates or at
+ * others. */
+double draft_model_tok_s(const struct work_model *model, const struct pass_load *load,
+                         const struct rates *rates);
 
 #endif

@@ -26,14 +26,17 @@
 #include "shared/ipc/cost.h"
 
 enum {
-    WORK_VERSION = 7,
+    WORK_VERSION = 8,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
     WORK_MAX_LAYERS = 1024,
     WORK_MAX_IN_FLIGHT = 64,    /* requests of one frontend; of one sequence, only one */
     WORK_MAX_TREE_NODES = 1024, /* pending nodes of a tree that is not a chain */
-    WORK_MAX_SEQUENCES = 256,   /* that are open on one model */
+    /* A sequence that is alone has room for a tree so large, or a pass of so much of a prompt. A
+     * larger tree needs memory that happens to be spare, if the model has a sliding window. */
+    WORK_ASSURED_NODES = 512,
+    WORK_MAX_SEQUENCES = 256, /* that are open on one model */
     WORK_MAX_MARKS = 64,
     WORK_MAX_TOP = 1024, /* candidates in a row; ask for the whole row beyond that */
 };
@@ -185,6 +188,12 @@ struct work_memory {
     uint64_t vram_bytes, ram_bytes;
 };
 
+/* A larger --ram, and the speed that is projected for it. */
+struct work_more_ram {
+    uint64_t ram_bytes;
+    double decode_tok_s;
+};
+
 struct work_model {
     uint32_t n_vocab, n_layers, ctx_size, train_ctx_size;
     uint64_t header_bytes;
@@ -201,9 +210,10 @@ struct work_model {
     struct rates rates;         /* as they were when the weights last moved */
     char backend[16], device[80], io_method[16], source_name[256];
 
-    uint64_t kv_tokens; /* the most that all sequences together can hold */
-    uint32_t kv_type;   /* enum work_kv_type */
-    uint32_t draft;     /* enum work_draft */
+    uint64_t kv_tokens;        /* the most that all sequences together can hold */
+    uint64_t context_kv_bytes; /* what is set aside for one sequence of ctx_size tokens */
+    uint32_t kv_type;          /* enum work_kv_type */
+    uint32_t draft;            /* enum work_draft */
     uint32_t n_draft_layers, n_skipped_layers;
     uint64_t draft_bytes;    /* the weights that a pass of the draft reads, all of them in VRAM */
     uint64_t draft_pair_id;  /* for shared/draft/acceptance.h; 0 if there is nothing to learn */
@@ -218,6 +228,11 @@ struct work_model {
     uint64_t dense_bytes;              /* what a pass reads besides experts */
     float expected_hits[WORK_N_TIERS]; /* the share of choices found there, if all are as likely */
     uint32_t routing, are_experts_fixed; /* enum work_routing, and whether the caches never adapt */
+
+    /* If passes read from storage; else all 0. */
+    struct work_more_ram twice_the_ram; /* also 0 if that would be enough */
+    struct work_more_ram enough_ram;    /* for them to read nothing from there */
+    uint32_t is_storage_assumed;        /* the file has no weights to time the drive with */
 };
 
 static inline bool work_is_skipped(const struct work_model *model, uint32_t layer) {
@@ -286,6 +301,6 @@ struct work_reply {
 };
 
 _Static_assert(sizeof(struct work_request) == 56, "a change of layout needs a new WORK_VERSION");
-_Static_assert(sizeof(struct work_reply) == 1232, "a change of layout needs a new WORK_VERSION");
+_Static_assert(sizeof(struct work_reply) == 1280, "a change of layout needs a new WORK_VERSION");
 
 #endif

@@ -81,8 +81,7 @@ def shard_paths(path, n_shards):
     return [path.with_stem(f"{path.stem}-{n + 1:05}-of-{n_shards:05}") for n in range(n_shards)]
 
 
-def write_gguf(path, metadata, tensors, alignment=None, version=3):
-    """Any GGUF file, from values as in TinyModel.metadata and from Tensors."""
+def new_writer(path, metadata, alignment=None):
     writer = gguf.GGUFWriter(path, "")
     writer.kv_data[0].clear()  # the constructor adds an architecture, which later shards lack
     if alignment:
@@ -95,6 +94,12 @@ def write_gguf(path, metadata, tensors, alignment=None, version=3):
         elif isinstance(value[0], list) and value[1] != GGUFValueType.ARRAY:  # its elements' type
             value = (value[0], GGUFValueType.ARRAY, value[1])
         writer.add_key_value(key, *value)
+    return writer
+
+
+def write_gguf(path, metadata, tensors, alignment=None, version=3):
+    """Any GGUF file, from values as in TinyModel.metadata and from Tensors."""
+    writer = new_writer(path, metadata, alignment)
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor.data, raw_dtype=GGMLQuantizationType[tensor.type])
     writer.write_header_to_file()

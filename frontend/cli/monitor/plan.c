@@ -30,6 +30,19 @@ static void print_draft(const struct work_model *model) {
     putchar('\n');
 }
 
+static void print_gains(const struct work_model *model) {
+    const struct work_more_ram *twice = &model->twice_the_ram, *enough = &model->enough_ram;
+    printf("drive      %s %.2f GB/s; one twice as fast would give %.2f tok/s\n",
+           model->is_storage_assumed ? "not timed, so taken as" : "reads",
+           model->rates.storage_gb_s, plan_tok_s_with_faster_drive(model));
+    printf("more RAM   ");
+    if (twice->ram_bytes)
+        printf("%s would give %.2f tok/s; ", format_size(twice->ram_bytes).text,
+               twice->decode_tok_s);
+    printf("%s would spare the drive, and give %.2f tok/s\n", format_size(enough->ram_bytes).text,
+           enough->decode_tok_s);
+}
+
 void plan_print(const struct work_model *model) {
     const uint64_t *weights = model->weight_bytes;
     printf("model      ");
@@ -38,6 +51,8 @@ void plan_print(const struct work_model *model) {
            model->io_method);
     printf("context    %u tokens (trained for %u), and %u over all sequences\n", model->ctx_size,
            model->train_ctx_size, (unsigned)model->kv_tokens);
+    printf("           a full context takes %s of KV cache\n",
+           format_size(model->context_kv_bytes).text);
     printf("weights    %s in VRAM, %s in RAM, %s on storage\n",
            format_size(weights[WORK_TIER_VRAM]).text, format_size(weights[WORK_TIER_RAM]).text,
            format_size(weights[WORK_TIER_STORAGE]).text);
@@ -51,4 +66,5 @@ void plan_print(const struct work_model *model) {
            format_size(model->kv_bytes).text, format_size(model->staging_bytes).text);
     printf("decode     about %.2f tok/s, projected from the machine's rates\n",
            plan_decode_tok_s(model));
+    if (plan_reads_storage(model)) print_gains(model);
 }

@@ -14,4 +14,11 @@ uint64_t plan_token_bytes(const struct work_model *model);
 /* Projected from the machine's rates, with the draft. */
 double plan_decode_tok_s(const struct work_model *model);
 
+/* The same for a model that reads from storage, if it had a drive twice as fast. */
+double plan_tok_s_with_faster_drive(const struct work_model *model);
+
+static inline bool plan_reads_storage(const struct work_model *model) {
+    return model->enough_ram.ram_bytes > 0;
+}
+
 #endif

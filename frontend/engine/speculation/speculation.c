@@ -8,7 +8,7 @@
 #include "shared/util.h"
 
 enum {
-    DEFAULT_MAX_NODES = 512,
+    DEFAULT_MAX_NODES = WORK_ASSURED_NODES,
     DEFAULT_MAX_DEPTH = 32,
     HOLD_OFF_TOKENS = 64,
     PLAIN_PASS_SPACING = 32, /* tokens */
