@@ -8,6 +8,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/arch/glm4moe.c \
 	gpuworker/arch/gpt_oss.c \
 	gpuworker/arch/granite.c \
+	gpuworker/arch/inkling2.c \
 	gpuworker/arch/llama.c \
 	gpuworker/arch/load.c gpuworker/arch/load.h \
 	gpuworker/arch/minimax_m2.c \
@@ -23,7 +24,9 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/archive/memfd.c \
 	gpuworker/archive/task_queue.c gpuworker/archive/task_queue.h \
 	gpuworker/blocks/attention.c gpuworker/blocks/attention.h \
+	gpuworker/blocks/convolution.c gpuworker/blocks/convolution.h \
 	gpuworker/blocks/delta_net.c gpuworker/blocks/delta_net.h \
+	gpuworker/blocks/depth.c gpuworker/blocks/depth.h \
 	gpuworker/blocks/ffn.c gpuworker/blocks/ffn.h \
 	gpuworker/blocks/head.c gpuworker/blocks/head.h \
 	gpuworker/blocks/hyper.c gpuworker/blocks/hyper.h \
@@ -32,6 +35,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/blocks/moe.c gpuworker/blocks/moe.h \
 	gpuworker/blocks/mtp.c gpuworker/blocks/mtp.h \
 	gpuworker/blocks/ngram.c gpuworker/blocks/ngram.h \
+	gpuworker/blocks/relative.c gpuworker/blocks/relative.h \
 	gpuworker/io/fingerprint.c gpuworker/io/fingerprint.h \
 	gpuworker/io/reader.c gpuworker/io/reader.h \
 	gpuworker/model/block.h \

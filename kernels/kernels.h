@@ -50,6 +50,7 @@ struct kern_limits {
     uint32_t n_delta_keys, n_delta_values; /* heads of a delta net (delta_net.h), or 0 */
     uint32_t n_best_blocks;                /* that an indexer chooses (indexer.h), or 0 */
     uint32_t n_stack_cols;                 /* of a stack with a matrix for each head, or 0 */
+    uint32_t has_capped_experts;           /* see kern_caps in mixture.h */
 };
 
 enum kern_epilogue {
@@ -125,6 +126,27 @@ struct kern_softcap {
     float cap;
 };
 
+/* Multiplies each head by its gains, shortens it to a length of `limit` if it is longer, and then
+ * multiplies it by its token's scale. */
+struct kern_clip {
+    uint32_t n_tokens, n_heads, head_size;
+    float *x;           /* [n_tokens][n_heads][head_size] */
+    const float *gains; /* [n_heads][head_size], or NULL */
+    float limit;
+    const float *scales; /* [n_tokens], or NULL */
+};
+
+/* `row` is token * n_heads + head. */
+KERN_INLINE float kern_clip_input(const struct kern_clip *op, size_t row, size_t i) {
+    float gain = op->gains ? op->gains[row % op->n_heads * op->head_size + i] : 1;
+    return op->x[row * op->head_size + i] * gain;
+}
+
+KERN_INLINE float kern_clip_factor(const struct kern_clip *op, size_t row, float squares) {
+    float scale = op->scales ? op->scales[row / op->n_heads] : 1;
+    return fminf(op->limit / (sqrtf(squares) + 1e-6f), 1) * scale;
+}
+
 KERN_INLINE uint32_t kern_norm_stream(const struct kern_norm *op, uint32_t row) {
     return op->n_streams ? row % op->n_streams : 0;
 }
@@ -195,6 +217,37 @@ struct kern_span {
     uint32_t tree_slot, masks_at, mask_words; /* mask_words is 0 for a chain */
 };
 
+/* How many slots from `slot` on the span's token i sees. Its own is one of them. */
+KERN_INLINE uint32_t kern_span_n_seen(const struct kern_span *span, const uint32_t *tables,
+                                      uint32_t i, uint32_t slot) {
+    uint32_t end = span->first_slot + i + 1;
+    if (!span->mask_words) return end - slot;
+    const uint32_t *mask = tables + span->masks_at + (size_t)i * span->mask_words;
+    uint32_t count = slot < span->tree_slot ? span->tree_slot - slot : 0;
+    for (uint32_t node = slot + count - span->tree_slot; span->tree_slot + node < end; node++)
+        count += mask[node / 32] >> node % 32 & 1;
+    return count;
+}
+
+/* What attention has in place of RoPE, if `table` is not NULL. A query's score for the key that
+ * lies d tokens back gains terms . table[d], if the table goes that far. Its heads are at most
+ * KERN_MAX_PLAIN_SIZE, and of the other options it has only a window and norms_values. */
+struct kern_relative {
+    uint32_t n_terms, n_distances;
+    const float *table; /* [n_distances][n_terms] */
+    const float *terms; /* [n_tokens][n_heads][n_terms] */
+    const float *sinks; /* [n_tokens][n_heads] */
+    const float *gates; /* as out, which their sigmoids multiply */
+};
+
+/* `query` is token * n_heads + head. */
+KERN_INLINE float kern_relative_bias(const struct kern_relative *r, size_t query, size_t distance) {
+    float sum = 0;
+    for (size_t i = 0; distance < r->n_distances && i < r->n_terms; i++)
+        sum += r->terms[query * r->n_terms + i] * r->table[distance * r->n_terms + i];
+    return sum;
+}
+
 /* Rotates q and k, stores k and v in the cache, and attends. It may overwrite q, and v may be k.
  * If q and out are NULL it only stores k and v, with the same bits. */
 struct kern_attention {
@@ -238,6 +291,8 @@ struct kern_attention {
      */
     const float *q_turned; /* [n_tokens][n_heads][q_turned_stride], aligned to two floats */
     uint32_t q_turned_stride;
+
+    struct kern_relative relative;
 };
 
 /* Copies slots in all layers, one move after the other. A cell is page * KERN_PAGE_SLOTS + slot. */

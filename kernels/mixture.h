@@ -28,11 +28,17 @@ struct kern_sigmoid_routing {
      * Only the best groups are chosen from, and they hold enough experts. Without groups, both 0.
      */
     uint32_t n_groups, n_best_groups;
-    uint32_t normalizes; /* the weights are divided by their sum, or by KERN_LEAST_SUM if more */
+    uint32_t normalizes; /* the weights are divided by their sum, or by kern_least_sum if more */
     float scale;         /* and then multiplied by this */
 };
 
 #define KERN_LEAST_SUM 0x1p-14f
+
+enum { KERN_NORMALIZES_ANY_SUM = 2 }; /* a value of `normalizes` */
+
+KERN_INLINE float kern_least_sum(const struct kern_sigmoid_routing *routing) {
+    return routing->normalizes == KERN_NORMALIZES_ANY_SUM ? 1e-20f : KERN_LEAST_SUM;
+}
 
 /* Each token chooses the experts with the highest scores, router * RMSNorm(x) + bias, computed in
  * floats: falling, the lower expert first in a tie. Their weights are the softmax of those scores.
@@ -64,6 +70,15 @@ struct kern_expert { /* [n_ffn][n_embd] twice, and [n_embd][n_ffn]; all NULL to 
     const void *matrices[KERN_EXPERT_MATRICES];
 };
 
+/* A gating that is bounded: cap(gate) sigmoid(gate) cap(up), with caps as in kern_softcap. */
+struct kern_caps {
+    float gate, up;
+};
+
+KERN_INLINE float kern_capped_gating(struct kern_caps caps, float gate, float up) {
+    return caps.gate * tanhf(gate / caps.gate) * kern_sigmoid(gate) * caps.up * tanhf(up / caps.up);
+}
+
 /* For each choice of an expert that is not left out, its row of `outputs` becomes
  * down * gating(gate * x', up * x'), where x' is RMSNorm(x) and each product has its bias added.
  * Other rows stay as they are. No bit of a row depends on which other experts are left out. */
@@ -81,6 +96,7 @@ struct kern_experts {
 
     float *outputs; /* [n_tokens][n_choices][n_embd] */
     void *scratch;
+    struct kern_caps caps; /* unless they are 0, they replace `gating` */
 };
 
 /* Adds to each token's y the sum of its weighted outputs, taken in the order of its choices. */

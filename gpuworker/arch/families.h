@@ -18,6 +18,8 @@ void build_granite(struct builder *b);
 void build_gemma4(struct builder *b);
 void build_deepseek2(struct builder *b);
 void build_glm4moe(struct builder *b);
+void build_inkling2(struct builder *b);
+void build_inkling2_loop(struct builder *b);
 void build_minimax_m2(struct builder *b);
 void build_mistral3(struct builder *b);
 void build_qwen35(struct builder *b);

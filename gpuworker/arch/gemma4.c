@@ -7,18 +7,9 @@
 /* Of the layers with a window, or of the others. */
 static struct attention_shape read_attention(struct builder *b, const uint32_t *has_window,
                                              bool windowed) {
-    static const char key[] = "attention.head_count_kv";
-    uint32_t n_layers = b->model->n_layers, counts[WORK_MAX_LAYERS], n_kv_heads = 1;
-    bool is_listed = key_list(b, key, counts, n_layers), is_first = true;
-    for (uint32_t layer = 0; layer < n_layers; layer++) {
-        if (!has_window[layer] == windowed) continue;
-        uint32_t count = is_listed ? counts[layer] : key_u32(b, "attention.head_count", 0);
-        if (!is_first && count != n_kv_heads)
-            key_refuse(b, key, "another value in layers of one kind");
-        n_kv_heads = count;
-        is_first = false;
-    }
-    struct attention_shape s = attention_read_heads(b, n_kv_heads, windowed ? "_swa" : "");
+    uint32_t n_heads = key_count(b, "attention.head_count", KERN_MAX_COLS, 0);
+    uint32_t n_kv_heads = key_of_kind(b, "attention.head_count_kv", has_window, windowed, n_heads);
+    struct attention_shape s = attention_read_heads(b, n_heads, n_kv_heads, windowed ? "_swa" : "");
     s.scale = 1;
     s.head_norms = TENSOR_NEEDED;
     s.norms_values = s.has_post_norm = true;

@@ -19,6 +19,7 @@ static const struct family {
     {"glm4moe", build_glm4moe},     {"minimax-m2", build_minimax_m2},
     {"mistral3", build_mistral3},   {"qwen4exp", build_qwen4exp},
     {"gemma4", build_gemma4},       {"deepseek2", build_deepseek2},
+    {"inkling2", build_inkling2},   {"inkling2_loop", build_inkling2_loop},
 };
 
 static int read_name(const struct gguf *meta, struct gguf_str *name, struct err *err) {

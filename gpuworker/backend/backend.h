@@ -10,7 +10,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "kernels/convolution.h"
 #include "kernels/delta_net.h"
+#include "kernels/depth.h"
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
@@ -104,7 +106,11 @@ struct backend_ops {
     int (*delta_commit)(struct backend *b, const struct kern_delta_commit *op, struct err *err);
     int (*hyper)(struct backend *b, const struct kern_hyper *op, struct err *err);
     int (*ngram)(struct backend *b, const struct kern_ngram *op, struct err *err);
-    int (*ngram_commit)(struct backend *b, const struct kern_ngram_commit *op, struct err *err);
+    int (*history_commit)(struct backend *b, const struct kern_history_commit *op, struct err *err);
+    int (*clip)(struct backend *b, const struct kern_clip *op, struct err *err);
+    int (*convolution)(struct backend *b, const struct kern_convolution *op, struct err *err);
+    int (*depth_mix)(struct backend *b, const struct kern_depth_mix *op, struct err *err);
+    int (*depth_update)(struct backend *b, const struct kern_depth_update *op, struct err *err);
     int (*indexer)(struct backend *b, const struct kern_indexer *op, struct err *err);
     int (*route)(struct backend *b, const struct kern_route *op, struct err *err);
     int (*experts)(struct backend *b, const struct kern_experts *op, struct err *err);

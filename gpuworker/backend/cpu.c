@@ -214,10 +214,35 @@ static int run_ngram(struct backend *b, const struct kern_ngram *op, struct err 
     return 0;
 }
 
-static int run_ngram_commit(struct backend *b, const struct kern_ngram_commit *op,
-                            struct err *err) {
+static int run_history_commit(struct backend *b, const struct kern_history_commit *op,
+                              struct err *err) {
     (void)b, (void)err;
-    cpu_ngram_commit(op);
+    cpu_history_commit(op);
+    return 0;
+}
+
+static int run_clip(struct backend *b, const struct kern_clip *op, struct err *err) {
+    (void)err;
+    cpu_clip(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_convolution(struct backend *b, const struct kern_convolution *op, struct err *err) {
+    (void)err;
+    cpu_convolution(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_depth_mix(struct backend *b, const struct kern_depth_mix *op, struct err *err) {
+    (void)err;
+    cpu_depth_mix(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_depth_update(struct backend *b, const struct kern_depth_update *op,
+                            struct err *err) {
+    (void)err;
+    cpu_depth_update(&self(b)->cpu, op);
     return 0;
 }
 
@@ -298,7 +323,11 @@ const struct backend_ops backend_cpu_ops = {
     .softcap = run_softcap,
     .hyper = run_hyper,
     .ngram = run_ngram,
-    .ngram_commit = run_ngram_commit,
+    .history_commit = run_history_commit,
+    .clip = run_clip,
+    .convolution = run_convolution,
+    .depth_mix = run_depth_mix,
+    .depth_update = run_depth_update,
     .indexer = run_indexer,
     .route = run_route,
     .experts = run_experts,

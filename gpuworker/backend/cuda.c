@@ -286,9 +286,26 @@ static int cuda_ngram(struct backend *b, const struct kern_ngram *op, struct err
     return kern_cuda_ngram(&cuda_of(b)->kernels, op, err);
 }
 
-static int cuda_ngram_commit(struct backend *b, const struct kern_ngram_commit *op,
+static int cuda_history_commit(struct backend *b, const struct kern_history_commit *op,
+                               struct err *err) {
+    return kern_cuda_history_commit(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_clip(struct backend *b, const struct kern_clip *op, struct err *err) {
+    return kern_cuda_clip(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_convolution(struct backend *b, const struct kern_convolution *op, struct err *err) {
+    return kern_cuda_convolution(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_depth_mix(struct backend *b, const struct kern_depth_mix *op, struct err *err) {
+    return kern_cuda_depth_mix(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_depth_update(struct backend *b, const struct kern_depth_update *op,
                              struct err *err) {
-    return kern_cuda_ngram_commit(&cuda_of(b)->kernels, op, err);
+    return kern_cuda_depth_update(&cuda_of(b)->kernels, op, err);
 }
 
 static int cuda_indexer(struct backend *b, const struct kern_indexer *op, struct err *err) {
@@ -362,7 +379,11 @@ const struct backend_ops backend_cuda_ops = {
     .softcap = cuda_softcap,
     .hyper = cuda_hyper,
     .ngram = cuda_ngram,
-    .ngram_commit = cuda_ngram_commit,
+    .history_commit = cuda_history_commit,
+    .clip = cuda_clip,
+    .convolution = cuda_convolution,
+    .depth_mix = cuda_depth_mix,
+    .depth_update = cuda_depth_update,
     .indexer = cuda_indexer,
     .top = cuda_top,
     .kv_move = cuda_kv_move,

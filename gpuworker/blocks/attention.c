@@ -135,13 +135,12 @@ static void store(const struct block *block, struct forward *f, uint32_t slot) {
     schedule_attention(f->schedule, block->layer, project(attention_of(block), f, slot, K));
 }
 
-struct attention_shape attention_read_heads(struct builder *b, uint32_t n_kv_heads,
-                                            const char *suffix) {
+struct attention_shape attention_read_heads(struct builder *b, uint32_t n_heads,
+                                            uint32_t n_kv_heads, const char *suffix) {
     char key_length[64], value_length[64];
     snprintf(key_length, sizeof key_length, "attention.key_length%s", suffix);
     snprintf(value_length, sizeof value_length, "attention.value_length%s", suffix);
-    struct attention_shape s = {key_count(b, "attention.head_count", KERN_MAX_COLS, 0),
-                                .n_kv_heads = n_kv_heads};
+    struct attention_shape s = {.n_heads = n_heads, .n_kv_heads = n_kv_heads};
     s.head_size = key_count(b, key_length, KERN_MAX_HEAD_SIZE, b->model->n_embd / s.n_heads);
     s.scale = 1 / sqrtf((float)s.head_size);
 
@@ -162,8 +161,8 @@ struct attention_shape attention_read_heads(struct builder *b, uint32_t n_kv_hea
 struct attention_shape attention_read(struct builder *b, enum rope_pairing pairing) {
     uint32_t n_heads = key_count(b, "attention.head_count", KERN_MAX_COLS, 0);
     key_count(b, "attention.key_length", KERN_MAX_PLAIN_SIZE, b->model->n_embd / n_heads);
-    struct attention_shape s =
-        attention_read_heads(b, key_count(b, "attention.head_count_kv", n_heads, n_heads), "");
+    struct attention_shape s = attention_read_heads(
+        b, n_heads, key_count(b, "attention.head_count_kv", n_heads, n_heads), "");
     rope_read(b, s.head_size, pairing);
     return s;
 }

@@ -26,12 +26,13 @@ struct attention_shape attention_read(struct builder *b, enum rope_pairing pairi
 
 /* Likewise for one kind of layer in a model that has several, and without RoPE. A key's name ends
  * with `suffix`. */
-struct attention_shape attention_read_heads(struct builder *b, uint32_t n_kv_heads,
-                                            const char *suffix);
+struct attention_shape attention_read_heads(struct builder *b, uint32_t n_heads,
+                                            uint32_t n_kv_heads, const char *suffix);
 
 void add_attention(struct builder *b, uint32_t layer, const struct attention_shape *shape);
 
-/* For latent.c: a shape's part in block_ops, and the operation with no inputs or outputs yet. */
+/* For other kinds of attention: a shape's part in block_ops, and the operation with no inputs or
+ * outputs yet. */
 void attention_raise_limits(const struct attention_shape *shape, struct kern_limits *limits);
 uint32_t attention_add_state(const struct attention_shape *shape, struct state_layout *layout);
 struct kern_attention attention_in(const struct attention_shape *shape, const struct forward *f,

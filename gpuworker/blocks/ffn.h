@@ -21,6 +21,8 @@ struct ffn_shape {
 
     /* For experts only. */
     enum presence biases;
+    struct kern_caps caps;
+    bool replaces_input; /* the result is not added to the residual, but takes its place */
     bool has_sigmoid_routing;
     struct kern_sigmoid_routing sigmoid;
     uint32_t shared_width;  /* of an expert that every token uses; or 0 */

@@ -34,6 +34,7 @@ static size_t measure(const struct block *block, struct kern_limits *limits) {
     const struct model *model = moe->model;
     limits->n_experts = model->n_experts;
     limits->n_choices = model->n_choices;
+    limits->has_capped_experts |= moe->shape.caps.gate > 0;
     limits->n_embd = model->n_embd;
     limits->n_expert_ffn = (uint32_t)max_u64(limits->n_expert_ffn, moe->shape.expert_width);
     size_t n_shared = moe->shape.shared_width ? 1 + moe->shape.shared_width + model->n_embd : 0;
@@ -56,6 +57,7 @@ static struct kern_experts experts_in(const struct moe_block *moe, struct forwar
         .gating = moe->shape.gating,
         .outputs = forward_take(f, (size_t)model->n_choices * model->n_embd),
         .scratch = forward_scratch(f),
+        .caps = moe->shape.caps,
     };
     for (int i = 0; i < KERN_EXPERT_MATRICES; i++) {
         op.types[i] = model->experts[moe->base.layer].tensors[i].type;
@@ -115,6 +117,7 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
     };
     m.experts.choices = m.route.choices;
     m.y = forward_output(f);
+    m.overwrites = moe->shape.replaces_input;
     if (f->share && f->n_tokens <= SHARE_MAX_TOKENS) {
         struct forward host = forward_on_cpu(f);
         m.on_cpu = experts_in(moe, &host);
@@ -213,7 +216,7 @@ static void take_experts(struct builder *b, uint32_t width) {
                                         [KERN_UP] = "ffn_up_exps.weight",
                                         [KERN_DOWN] = "ffn_down_exps.weight"};
     struct model *m = b->model;
-    m->n_expert_rows = b->layer + 1;
+    m->n_expert_rows = (uint32_t)max_u64(m->n_expert_rows, b->layer + 1);
     m->experts = xrealloc(m->experts, m->n_expert_rows, sizeof *m->experts);
     memset(m->experts, 0, m->n_leading_dense * sizeof *m->experts);
     if (build_has(b, "ffn_gate.0.weight"))

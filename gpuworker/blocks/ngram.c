@@ -26,9 +26,9 @@ static uint32_t add_state(const struct block *block, struct state_layout *layout
     return 0;
 }
 
-static struct kern_ngram_history history_of(const struct forward *f) {
+static struct kern_history history_of(const struct forward *f) {
     const struct state_layout *layout = &f->program->state;
-    return (struct kern_ngram_history){
+    return (struct kern_history){
         layout->n_ngram_rows, layout->n_ngram_channels,
         forward_recurrent_frames(f, STATE_RECURRENT, layout->n_delta_layers),
         forward_recurrent_frames(f, STATE_GUESSES, layout->n_delta_layers)};
@@ -67,9 +67,9 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
 static void replay(const struct block *block, const struct forward *f, uint32_t slot,
                    const struct replay *path) {
     (void)slot;
-    schedule_ngram_commit(f->schedule, block->layer,
-                          (struct kern_ngram_commit){history_of(f), path->state, path->is_empty,
-                                                     path->n_guesses, path->cells});
+    schedule_history_commit(f->schedule, block->layer,
+                            (struct kern_history_commit){history_of(f), path->state, path->is_empty,
+                                                         path->n_guesses, path->cells});
 }
 
 void add_ngram(struct builder *b, uint32_t layer) {

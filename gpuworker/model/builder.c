@@ -104,8 +104,28 @@ void build_take_parts(struct builder *b, const char *joined_role, uint32_t n_col
         tensors[i] = tensor_rows(joined, first, parts[i].n_rows);
 }
 
+static bool is_same(const struct tensor *a, const struct tensor *b) {
+    return a->extent.source == b->extent.source && a->extent.offset == b->extent.offset &&
+           a->type == b->type && a->n_cols == b->n_cols && a->n_rows == b->n_rows;
+}
+
+static struct unit *find_unit(const struct model *m, const struct unit *wanted) {
+    for (struct unit *unit = m->units; unit < m->units + m->n_units; unit++) {
+        bool fits = unit->kind != UNIT_TABLE && unit->n_tensors == wanted->n_tensors;
+        for (uint32_t i = 0; fits && i < unit->n_tensors; i++)
+            fits = is_same(&unit->tensors[i], &wanted->tensors[i]);
+        if (fits) return unit;
+    }
+    return NULL;
+}
+
 uint32_t build_unit(struct builder *b, struct unit unit) {
     struct model *m = b->model;
+    struct unit *earlier = b->is_repeating ? find_unit(m, &unit) : NULL;
+    if (earlier) {
+        earlier->kind = UNIT_RESIDENT;
+        return earlier->index;
+    }
     uint32_t n_cols = unit.tensors[0].n_cols;
     if (unit.kind != UNIT_TABLE && (n_cols % KERN_COL_MULTIPLE || n_cols > KERN_MAX_COLS))
         build_fail(b, ENOTSUP,
@@ -114,7 +134,7 @@ uint32_t build_unit(struct builder *b, struct unit unit) {
     if (unit.kind == UNIT_TABLE) build_refuse_scale(b, unit.tensors, "an embedding table");
 
     unit.layer = (uint32_t)min_u64(b->layer, m->n_layers);
-    if (unit.kind == UNIT_MOVABLE && unit.layer == m->n_layers) {
+    if (unit.kind == UNIT_MOVABLE && (unit.layer == m->n_layers || b->is_repeating)) {
         unit.kind = UNIT_RESIDENT;
         unit.share = UNIT_NOT_SHARED;
     }
@@ -145,6 +165,8 @@ static size_t take_room(size_t *total_bytes, const struct tensor *tensor) {
 struct vector *build_vector_of(struct builder *b, struct tensor tensor) {
     struct model *m = b->model;
     build_refuse_scale(b, &tensor, "a router or another small tensor");
+    for (struct vector *earlier = m->vectors; b->is_repeating && earlier; earlier = earlier->next)
+        if (is_same(&earlier->tensor, &tensor)) return earlier;
     struct vector *vector = xcalloc(1, sizeof *vector);
     *vector = (struct vector){m->vectors, tensor, 1, .at = take_room(&m->vectors_bytes, &tensor)};
     return m->vectors = vector;
@@ -164,7 +186,7 @@ struct vector *build_input_norm(struct builder *b, const char *role) {
 }
 
 struct vector *build_for_cpu(struct builder *b, struct vector *vector) {
-    if (!vector) return NULL;
+    if (!vector || vector->is_for_cpu) return vector;
     vector->is_for_cpu = true;
     vector->cpu_at = take_room(&b->model->cpu_vectors_bytes, &vector->tensor);
     return vector;

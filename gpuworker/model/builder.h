@@ -16,6 +16,8 @@ struct builder {
     struct shards *shards;     /* that tensors are taken from */
     struct shards *mtp_shards; /* that hold the MTP layer, or NULL */
     uint32_t layer;            /* that the roles below are of, or BUILD_NO_LAYER */
+    /* The blocks run a layer once more, and share the units and vectors that it has already. */
+    bool is_repeating;
 
     bool has_failed;
     struct err *err;

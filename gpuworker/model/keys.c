@@ -116,6 +116,22 @@ void key_each_layer(struct builder *b, const char *key, uint32_t *values) {
         build_fail(b, EINVAL, "%s must list a value for each layer", name_of(b, key).text);
 }
 
+uint32_t key_of_kind(struct builder *b, const char *key, const uint32_t *kinds, bool kind,
+                     uint32_t otherwise) {
+    uint32_t n_layers = b->model->n_layers, counts[WORK_MAX_LAYERS], value = 0;
+    if (!key_list(b, key, counts, n_layers)) return key_count(b, key, KERN_MAX_COLS, otherwise);
+    for (uint32_t layer = 0; layer < n_layers; layer++) {
+        if (!kinds[layer] == kind) continue;
+        if (value && counts[layer] != value)
+            key_refuse(b, key, "another value in layers of one kind");
+        value = counts[layer];
+        if (value == 0 || value > KERN_MAX_COLS)
+            build_fail(b, ERANGE, "%s is %u; ntx takes 1 to %u", name_of(b, key).text, value,
+                       KERN_MAX_COLS);
+    }
+    return value && !b->has_failed ? value : 1;
+}
+
 void key_wide_list(struct builder *b, const char *key, uint64_t *values, uint32_t count) {
     struct key_name name = name_of(b, key);
     struct gguf_array array = {0};

@@ -22,6 +22,11 @@ bool key_list(struct builder *b, const char *key, uint32_t *values, uint32_t cou
 /* A list with a value for each layer, which must be there. A single number will not do. */
 void key_each_layer(struct builder *b, const char *key, uint32_t *values);
 
+/* A count in which the layers of one kind must agree: those for which `kinds` is true, or false.
+ * It is 1 if there are none, and otherwise as key_count's, up to KERN_MAX_COLS. */
+uint32_t key_of_kind(struct builder *b, const char *key, const uint32_t *kinds, bool kind,
+                     uint32_t otherwise);
+
 /* The first `count` of a list of 64-bit numbers, which must be there. */
 void key_wide_list(struct builder *b, const char *key, uint64_t *values, uint32_t count);
 

@@ -16,7 +16,7 @@
 
 enum unit_kind {
     UNIT_MOVABLE,
-    UNIT_RESIDENT, /* it is used between the target's passes, so it cannot be streamed */
+    UNIT_RESIDENT, /* it is used between passes, or twice in one, so it cannot be streamed */
     UNIT_TABLE,    /* a pass reads a row for each token, on the host */
 };
 
@@ -60,6 +60,8 @@ struct stack {
 struct model {
     uint32_t n_layers, n_embd, n_vocab, train_ctx_size;
     uint32_t n_streams; /* of the residual, each n_embd wide */
+    uint32_t n_sums;    /* rows of n_embd that a pass keeps for each token, as in blocks/depth.h */
+    uint32_t n_convolved; /* channels of all short convolutions */
     float norm_eps, embedding_scale;
     struct rope rope;
     struct rope window_rope; /* if the layers with a window have their own, or all zeros */

@@ -92,6 +92,8 @@ void rope_read_temperature(struct builder *b) {
 }
 
 float rope_query_scale(const struct rope *rope, uint32_t position) {
+    if (rope->grows_smoothly)
+        return (float)(1 + rope->query_growth * log(fmax(1, (position + 1.0) / rope->query_step)));
     uint32_t n_steps = position / rope->query_step;
     return (float)(1 + rope->query_growth * log1p(n_steps));
 }

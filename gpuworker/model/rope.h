@@ -20,6 +20,7 @@ struct rope {
     float fast_rounds, slow_rounds; /* where YaRN's ramp begins and ends */
     float query_growth;             /* see rope_query_scale; or 0 */
     uint32_t query_step;
+    bool grows_smoothly;
     struct tensor divisors; /* one for each pair's frequency; n_cols is 0 if absent */
 };
 
@@ -39,7 +40,8 @@ void rope_read_temperature(struct builder *b);
 float rope_move_temperature(struct builder *b);
 
 /* Attention flattens as it spreads over more tokens. To make up for that, queries are multiplied by
- * 1 + query_growth * ln(1 + floor(position / query_step)). */
+ * 1 + query_growth * ln(1 + floor(position / query_step)), or if it grows smoothly,
+ * 1 + query_growth * ln(max(1, (position + 1) / query_step)). */
 float rope_query_scale(const struct rope *rope, uint32_t position);
 
 /* The pair's angle for one position in radians, before its divisor. */

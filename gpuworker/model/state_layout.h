@@ -5,7 +5,7 @@
 
 #include <stdbool.h>
 
-#include "kernels/delta_net.h"
+#include "kernels/convolution.h"
 
 enum state_kind {
     STATE_PAGED,     /* keys and values of every token, KERN_PAGE_SLOTS to a page */
@@ -21,24 +21,37 @@ struct state_layout {
     uint32_t window_size;                /* positions that a token sees, its own too */
     struct kern_delta_heads delta_heads;
     uint32_t n_delta_layers;
-    uint32_t n_ngram_rows, n_ngram_channels; /* as in kern_ngram_history, or 0 */
+    uint32_t n_ngram_rows, n_ngram_channels; /* as in kern_history, or 0 */
+    uint32_t n_convolved;                    /* channels of all short convolutions */
     uint32_t n_hidden; /* floats of the last token's residual, if the next token needs that */
 };
 
 /* A recurrent state and a page of guesses have a part for each delta net, and then the n-gram
- * layer's. This is where one of them starts. */
+ * layer's. This is where one of them starts. Short convolutions come last. */
 static inline size_t state_part_at(const struct state_layout *layout, enum state_kind kind,
                                    uint32_t slot) {
     return slot * (kind == STATE_RECURRENT ? kern_delta_state_bytes(layout->delta_heads)
                                            : kern_delta_page_bytes(layout->delta_heads));
 }
 
+/* Where the history of the short convolution with that first channel starts. */
+static inline size_t state_history_at(const struct state_layout *layout, enum state_kind kind,
+                                      uint32_t channel) {
+    bool is_state = kind == STATE_RECURRENT;
+    size_t n_ngram_rows = is_state ? layout->n_ngram_rows : KERN_DELTA_PAGE_GUESSES;
+    size_t n_rows = is_state ? KERN_CONVOLUTION_TAPS - 1 : KERN_DELTA_PAGE_GUESSES;
+    return state_part_at(layout, kind, layout->n_delta_layers) +
+           sizeof(float) * (n_ngram_rows * layout->n_ngram_channels + n_rows * channel);
+}
+
 /* 0 if no block keeps that kind. */
 static inline size_t state_page_bytes(const struct state_layout *layout, enum state_kind kind) {
     if (kind < STATE_N_KV_KINDS) return kern_kv_page_bytes(&layout->kv[kind]);
-    size_t n_rows = kind == STATE_RECURRENT ? layout->n_ngram_rows : KERN_DELTA_PAGE_GUESSES;
-    return state_part_at(layout, kind, layout->n_delta_layers) +
-           sizeof(float) * n_rows * layout->n_ngram_channels;
+    return state_history_at(layout, kind, layout->n_convolved);
+}
+
+static inline bool state_is_recurrent(const struct state_layout *layout) {
+    return layout->n_delta_layers || layout->n_convolved;
 }
 
 static inline uint32_t state_pages_for(uint32_t n_tokens) {
@@ -53,7 +66,7 @@ static inline uint32_t state_window_start(const struct state_layout *layout, uin
 
 /* Whether a sequence can resume only where a checkpoint was taken, and not after any token. */
 static inline bool state_needs_checkpoints(const struct state_layout *layout) {
-    return layout->window_size || layout->n_delta_layers || layout->n_hidden;
+    return layout->window_size || state_is_recurrent(layout) || layout->n_hidden;
 }
 
 #endif

@@ -39,7 +39,7 @@ static void lay_out(struct batch *batch, const struct program *program) {
     batch->spans_at[STATE_WINDOWED] =
         take(batch, state->window_size ? n_parts : 0, sizeof(struct kern_span));
     batch->spans_at[STATE_RECURRENT] =
-        take(batch, state->n_delta_layers ? n_parts : 0, sizeof(struct kern_delta_span));
+        take(batch, state_is_recurrent(state) ? n_parts : 0, sizeof(struct kern_delta_span));
 }
 
 size_t batch_max_bytes(const struct program *program, uint32_t n_tokens, uint32_t ctx_size) {
@@ -47,7 +47,7 @@ size_t batch_max_bytes(const struct program *program, uint32_t n_tokens, uint32_
     struct batch batch = {.n_parts = WORK_MAX_SEQUENCES, .n_tokens = n_tokens};
     lay_out(&batch, program);
     size_t n_part_words = div_up(ctx_size, KERN_PAGE_SLOTS) * (state->window_size ? 2 : 1) +
-                          (state->n_delta_layers ? MAX_DELTA_WORDS : 0);
+                          (state_is_recurrent(state) ? MAX_DELTA_WORDS : 0);
     return batch.tables_at +
            sizeof(uint32_t) * (batch.n_parts * n_part_words + (size_t)n_tokens * MAX_MASK_WORDS);
 }
@@ -157,7 +157,7 @@ static void write_spans(struct batch *batch, const struct state_layout *state) {
             span.pages_at = append_frames(&tables, &part->seq->tables[kind]);
             ((struct kern_span *)(batch->input + batch->spans_at[kind]))[i] = span;
         }
-        if (state->n_delta_layers && !part->seq->is_drafted)
+        if (state_is_recurrent(state) && !part->seq->is_drafted)
             ((struct kern_delta_span *)(batch->input + batch->spans_at[STATE_RECURRENT]))[i] =
                 write_delta_span(part, token, &tables);
     }

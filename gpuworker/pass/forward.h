@@ -47,6 +47,11 @@ static inline const void *forward_input(const struct forward *f, size_t at) {
     return f->memory + f->ws->input_at + at;
 }
 
+/* One of the rows that outlast a block, [n_tokens][n_embd]. They follow each other. */
+static inline float *forward_sum(const struct forward *f, size_t index) {
+    return (float *)(f->memory + f->ws->sums_at) + index * f->n_tokens * f->program->model->n_embd;
+}
+
 /* What the block adds its result to. */
 static inline float *forward_output(const struct forward *f) {
     return f->update ? f->update : f->x;

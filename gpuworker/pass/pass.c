@@ -254,7 +254,7 @@ int pass_commit(struct pass *p, struct sequence *seq, int32_t node, struct err *
     struct commit_cells *cells = (struct commit_cells *)p->input;
     const struct commit_cells *uploaded = (const struct commit_cells *)device_input(p);
     struct replay replay =
-        state->n_delta_layers ? find_replay(seq, node, cells->guesses) : (struct replay){0};
+        state_is_recurrent(state) ? find_replay(seq, node, cells->guesses) : (struct replay){0};
     uint32_t slots[2 * WORK_MAX_TREE_NODES], n_moves = sequence_commit(seq, node, slots);
     if (n_moves == 0 && replay.n_guesses == 0) return 0;
 
@@ -327,6 +327,10 @@ static int compare_layers(struct pass *p, const struct forward *f, double *simil
 
 int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens,
                         double *similarity, const struct progress *progress, struct err *err) {
+    if (p->setup.program->model->n_sums)
+        return err_set(err, ENOTSUP,
+                       "this model's layers read each other's outputs, so none can be skipped; "
+                       "leave out --skip-threshold");
     /* No later pass needs the state, so all blocks take turns with the first frames of one room. */
     enum { N_PAGES = WORKSPACE_LEAST_TOKENS / KERN_PAGE_SLOTS };
     struct program program = *p->setup.program;

@@ -15,7 +15,11 @@ struct step {
         STEP_DELTA_COMMIT,
         STEP_HYPER,
         STEP_NGRAM,
-        STEP_NGRAM_COMMIT,
+        STEP_HISTORY_COMMIT,
+        STEP_CLIP,
+        STEP_CONVOLUTION,
+        STEP_DEPTH_MIX,
+        STEP_DEPTH_UPDATE,
         STEP_INDEXER,
         STEP_ROUTE,
         STEP_MIX,
@@ -35,7 +39,11 @@ struct step {
         struct kern_delta_commit delta_commit;
         struct kern_hyper hyper;
         struct kern_ngram ngram;
-        struct kern_ngram_commit ngram_commit;
+        struct kern_history_commit history_commit;
+        struct kern_clip clip;
+        struct kern_convolution convolution;
+        struct kern_depth_mix depth_mix;
+        struct kern_depth_update depth_update;
         struct kern_indexer indexer;
         struct mixture mixture;
         struct {
@@ -138,8 +146,24 @@ void schedule_ngram(struct schedule *s, uint32_t layer, struct kern_ngram op) {
     append(s, STEP_NGRAM, TRACE_NGRAM, layer)->ngram = op;
 }
 
-void schedule_ngram_commit(struct schedule *s, uint32_t layer, struct kern_ngram_commit op) {
-    append(s, STEP_NGRAM_COMMIT, TRACE_NGRAM, layer)->ngram_commit = op;
+void schedule_history_commit(struct schedule *s, uint32_t layer, struct kern_history_commit op) {
+    append(s, STEP_HISTORY_COMMIT, TRACE_CONVOLUTION, layer)->history_commit = op;
+}
+
+void schedule_clip(struct schedule *s, uint32_t layer, struct kern_clip op) {
+    append(s, STEP_CLIP, TRACE_NORM, layer)->clip = op;
+}
+
+void schedule_convolution(struct schedule *s, uint32_t layer, struct kern_convolution op) {
+    append(s, STEP_CONVOLUTION, TRACE_CONVOLUTION, layer)->convolution = op;
+}
+
+void schedule_depth_mix(struct schedule *s, uint32_t layer, struct kern_depth_mix op) {
+    append(s, STEP_DEPTH_MIX, TRACE_DEPTH, layer)->depth_mix = op;
+}
+
+void schedule_depth_update(struct schedule *s, uint32_t layer, struct kern_depth_update op) {
+    append(s, STEP_DEPTH_UPDATE, TRACE_DEPTH, layer)->depth_update = op;
 }
 
 void schedule_indexer(struct schedule *s, uint32_t layer, struct kern_indexer op) {
@@ -192,7 +216,11 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     case STEP_DELTA_COMMIT: return b->ops->delta_commit(b, &step->delta_commit, err);
     case STEP_HYPER: return b->ops->hyper(b, &step->hyper, err);
     case STEP_NGRAM: return b->ops->ngram(b, &step->ngram, err);
-    case STEP_NGRAM_COMMIT: return b->ops->ngram_commit(b, &step->ngram_commit, err);
+    case STEP_HISTORY_COMMIT: return b->ops->history_commit(b, &step->history_commit, err);
+    case STEP_CLIP: return b->ops->clip(b, &step->clip, err);
+    case STEP_CONVOLUTION: return b->ops->convolution(b, &step->convolution, err);
+    case STEP_DEPTH_MIX: return b->ops->depth_mix(b, &step->depth_mix, err);
+    case STEP_DEPTH_UPDATE: return b->ops->depth_update(b, &step->depth_update, err);
     case STEP_INDEXER: return b->ops->indexer(b, &step->indexer, err);
     case STEP_ROUTE: return dispatch_route(s->dispatch, &step->mixture, err);
     case STEP_MIX: return dispatch_mix(s->dispatch, &step->mixture, err);

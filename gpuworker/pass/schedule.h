@@ -27,7 +27,12 @@ void schedule_delta_net(struct schedule *schedule, uint32_t layer, struct kern_d
 void schedule_delta_commit(struct schedule *schedule, uint32_t layer, struct kern_delta_commit op);
 void schedule_hyper(struct schedule *schedule, uint32_t layer, struct kern_hyper op);
 void schedule_ngram(struct schedule *schedule, uint32_t layer, struct kern_ngram op);
-void schedule_ngram_commit(struct schedule *schedule, uint32_t layer, struct kern_ngram_commit op);
+void schedule_history_commit(struct schedule *schedule, uint32_t layer,
+                             struct kern_history_commit op);
+void schedule_clip(struct schedule *schedule, uint32_t layer, struct kern_clip op);
+void schedule_convolution(struct schedule *schedule, uint32_t layer, struct kern_convolution op);
+void schedule_depth_mix(struct schedule *schedule, uint32_t layer, struct kern_depth_mix op);
+void schedule_depth_update(struct schedule *schedule, uint32_t layer, struct kern_depth_update op);
 void schedule_indexer(struct schedule *schedule, uint32_t layer, struct kern_indexer op);
 
 /* As dispatch_route and dispatch_mix. */

@@ -73,6 +73,7 @@ struct workspace workspace_lay_out(const struct program *program, uint32_t n_tok
     ws.input_at = take(&ws, ws.input_bytes);
     ws.vectors_at = take(&ws, model->vectors_bytes);
     take_for_blocks(&ws, program, ops);
+    ws.sums_at = take(&ws, sizeof(float) * model->n_sums * ws.n_tokens * model->n_embd);
     ws.logits_at = take(&ws, sizeof(float) * WORKSPACE_LOGIT_ROWS * model->n_vocab);
     ws.top_at = take(&ws, workspace_top_bytes());
     return ws;

@@ -296,8 +296,8 @@ static int admit_step(struct scheduler *s, struct job *job, struct err *err) {
     if (!seq) return refuse(s, job, err);
     const struct lane *lane = &s->lanes[role_of(step->sequence)];
     struct sequence_limits limits = {s->runner->ctx_size, s->runner->n_vocab,
-                                     layout_of(lane)->n_delta_layers ? KERN_DELTA_MAX_GUESSES
-                                                                     : UINT32_MAX,
+                                     state_is_recurrent(layout_of(lane)) ? KERN_DELTA_MAX_GUESSES
+                                                                         : UINT32_MAX,
                                      s->runner->draft == WORK_DRAFT_MTP};
     if (sequence_check_step(seq, step, job->nodes, job->rows, &limits, err) < 0)
         return refuse(s, job, err);
@@ -486,7 +486,7 @@ static int run_batch(struct scheduler *s, struct lane *lane, struct step_batch *
     struct progress progress = {is_pass_wanted, c};
     bool is_complete = pass_eval(pass_of(lane), c->parts, c->count, &progress, err) == 0;
     bool is_cancelled = !is_complete && err->code == ECANCELED;
-    end_pass(s, lane, c, is_cancelled && layout_of(lane)->n_delta_layers);
+    end_pass(s, lane, c, is_cancelled && state_is_recurrent(layout_of(lane)));
     if (!is_complete && !is_cancelled) return -1;
     if (is_complete) {
         lane->n_passes++;

@@ -10,7 +10,7 @@
 enum { LEAST_RECURRENT_GAIN = 16 };
 
 static uint32_t least_gain(const struct state_layout *layout) {
-    return layout->n_delta_layers ? LEAST_RECURRENT_GAIN : 1;
+    return state_is_recurrent(layout) ? LEAST_RECURRENT_GAIN : 1;
 }
 
 static float *copy_hidden(const struct prefix_cursor *c, const float *hidden) {
@@ -227,7 +227,7 @@ void cursor_close(struct prefix_cursor *c) {
     const struct state_layout *layout = &c->pool->layout;
     struct sequence *seq = c->seq;
     const struct page_table *states = &seq->tables[STATE_RECURRENT];
-    sequence_settle(seq, !layout->n_delta_layers && !layout->n_hidden);
+    sequence_settle(seq, !state_is_recurrent(layout) && !layout->n_hidden);
     cursor_publish(c);
     if (state_needs_checkpoints(layout) && !seq->is_torn &&
         seq->n_committed >= c->last_checkpoint + least_gain(layout))

@@ -24,6 +24,7 @@ struct queries {
     const struct kern_span *span;
     uint32_t first_token, n_tokens, first_head, n_heads, kv_head;
     struct softmax softmax[ISA_TOKENS];
+    uint32_t n_keys_left[ISA_TOKENS]; /* with a relative bias: that are still to come */
     _Alignas(64) float q[ISA_TOKENS * KERN_MAX_KEY_SIZE], sums[ISA_TOKENS * KERN_MAX_KEY_SIZE];
     _Alignas(64) uint16_t run[2][ISA_ROWS * KERN_MAX_KEY_SIZE]; /* unless it is read in place */
 };
@@ -211,6 +212,10 @@ static void load_queries(struct queries *qs) {
         qs->softmax[i] = op->sinks
                              ? (struct softmax){op->sinks[qs->first_head + i % qs->n_heads], 1}
                              : (struct softmax){-INFINITY, 0};
+        if (!op->relative.table) continue;
+        qs->softmax[i] = (struct softmax){op->relative.sinks[query_number(qs, i)], 1};
+        qs->n_keys_left[i] = kern_span_n_seen(qs->span, op->tables, token - qs->span->first_token,
+                                              window_start(op, token));
     }
     memset(qs->sums, 0, count * width * sizeof *qs->sums);
 }
@@ -222,9 +227,9 @@ static void store_results(const struct queries *qs) {
         const float *sums = qs->sums + (size_t)i * qs->job->width + (op->kv.head_size - size);
         float *out = op->out + query_at(qs, i), factor = 1 / qs->softmax[i].total;
         for (uint32_t d = 0; d < size; d++) out[d] = sums[d] * factor;
-        const float *gates = query_of(qs, i) + op->kv.head_size;
-        for (uint32_t d = 0; op->is_gated && d < op->kv.head_size; d++)
-            out[d] *= kern_sigmoid(gates[d]);
+        const float *gates = op->is_gated ? query_of(qs, i) + op->kv.head_size : NULL;
+        if (op->relative.table) gates = op->relative.gates + query_at(qs, i);
+        for (uint32_t d = 0; gates && d < op->kv.head_size; d++) out[d] *= kern_sigmoid(gates[d]);
     }
 }
 
@@ -247,6 +252,12 @@ static void take_run(struct queries *qs, uint32_t first, uint32_t count, struct 
                                    .n_tokens = count,
                                    .floats = qs->q + at,
                                    .out = scores});
+    const struct kern_relative *relative = &qs->job->op->relative;
+    for (uint32_t i = 0; relative->table && i < count; i++) {
+        size_t query = query_number(qs, first + i);
+        for (uint32_t key = 0; key < run.n_keys; key++)
+            scores[i][key] += kern_relative_bias(relative, query, --qs->n_keys_left[first + i]);
+    }
     for (size_t i = 0; i < count; i++)
         isa->soften(&qs->softmax[first + i], scores[i], run.n_keys, qs->sums + at + i * width,
                     width);

@@ -99,6 +99,13 @@ static void multiply(const struct expert_batch *batch, const struct expert_group
                    biases ? biases + (size_t)g->expert * w.n_rows : NULL, p, out);
 }
 
+static void gate_rows(const struct isa *isa, const struct kern_experts *op, float gate[ISA_ROWS],
+                      float *up, uint32_t count) {
+    if (op->caps.gate == 0) apply_gating(isa, op->gating, gate, up, count);
+    for (uint32_t i = 0; op->caps.gate > 0 && i < count; i++)
+        gate[i] = kern_capped_gating(op->caps, gate[i], up[i]);
+}
+
 /* Whoever finishes a group's last rows quantizes them all, which saves the threads a meeting. */
 static void compute_hidden(const struct expert_batch *batch, const struct expert_group *g,
                            uint32_t begin, uint32_t end) {
@@ -110,7 +117,7 @@ static void compute_hidden(const struct expert_batch *batch, const struct expert
         multiply(batch, g, KERN_GATE, p, gate);
         multiply(batch, g, KERN_UP, p, up);
         for (uint32_t t = 0; t < p.n_tokens; t++) {
-            apply_gating(batch->isa, batch->op->gating, gate[t], up[t], p.n_rows);
+            gate_rows(batch->isa, batch->op, gate[t], up[t], p.n_rows);
             memcpy(g->hidden.floats + (p.first_token + t) * n_ffn + p.first_row, gate[t],
                    p.n_rows * sizeof(float));
         }

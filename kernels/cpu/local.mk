@@ -1,5 +1,6 @@
 noinst_LIBRARIES += kernels/cpu/libcpu.a
 kernels_cpu_libcpu_a_SOURCES = \
+	kernels/convolution.h kernels/depth.h kernels/history.h \
 	kernels/delta_layout.h kernels/delta_net.h kernels/hyper.h kernels/indexer.h \
 	kernels/kernels.h kernels/mixture.h kernels/ngram.h \
 	kernels/cpu/attention.c \
@@ -9,7 +10,10 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/avx2_unpack.h \
 	kernels/cpu/avx2_weights.h \
 	kernels/cpu/avx512.c \
+	kernels/cpu/clip.c \
+	kernels/cpu/convolution.c \
 	kernels/cpu/delta_net.c \
+	kernels/cpu/depth.c \
 	kernels/cpu/experts.c \
 	kernels/cpu/hyper.c \
 	kernels/cpu/indexer.c \

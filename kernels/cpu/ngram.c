@@ -20,16 +20,13 @@ static void convolve_rows(const void *job, uint32_t begin, uint32_t end) {
 
 static void advance_spans(const void *job, uint32_t begin, uint32_t end) {
     const struct kern_ngram *op = job;
+    struct history_view view = ngram_view(op);
     for (const struct kern_delta_span *span = op->spans + begin; span < op->spans + end; span++)
-        for (size_t c = 0; c < op->history.n_channels; c++) ngram_advance(op, span, c);
+        for (size_t c = 0; c < op->history.n_channels; c++) history_advance(&view, span, c);
 }
 
 void cpu_ngram(const struct cpu *cpu, const struct kern_ngram *op) {
     pool_run(cpu->pool, op->n_tokens * op->n_streams, gate_rows, op);
     pool_run(cpu->pool, op->n_tokens * op->n_streams, convolve_rows, op);
     pool_run(cpu->pool, op->n_spans, advance_spans, op);
-}
-
-void cpu_ngram_commit(const struct kern_ngram_commit *op) {
-    for (size_t c = 0; c < op->history.n_channels; c++) ngram_replay(op, c);
 }

@@ -2,9 +2,11 @@
 #ifndef NTX_KERNELS_CPU_OPS_H
 #define NTX_KERNELS_CPU_OPS_H
 
+#include "kernels/convolution.h"
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/pool.h"
 #include "kernels/delta_net.h"
+#include "kernels/depth.h"
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
@@ -41,7 +43,11 @@ void cpu_delta_net(const struct cpu *cpu, const struct kern_delta_net *op);
 void cpu_delta_commit(const struct cpu *cpu, const struct kern_delta_commit *op);
 void cpu_hyper(const struct cpu *cpu, const struct kern_hyper *op);
 void cpu_ngram(const struct cpu *cpu, const struct kern_ngram *op);
-void cpu_ngram_commit(const struct kern_ngram_commit *op);
+void cpu_history_commit(const struct kern_history_commit *op);
+void cpu_clip(const struct cpu *cpu, const struct kern_clip *op);
+void cpu_convolution(const struct cpu *cpu, const struct kern_convolution *op);
+void cpu_depth_mix(const struct cpu *cpu, const struct kern_depth_mix *op);
+void cpu_depth_update(const struct cpu *cpu, const struct kern_depth_update *op);
 void cpu_indexer(const struct cpu *cpu, const struct kern_indexer *op);
 void cpu_top(const struct cpu *cpu, const struct kern_top *op);
 void cpu_kv_move(const struct kern_kv_move *op);

@@ -61,7 +61,8 @@ static void choose_by_sigmoid(const struct kern_route *op, const float *scores,
         best[i].weight = kern_sigmoid(scores[best[i].expert]);
         total += best[i].weight;
     }
-    float factor = op->sigmoid.scale / (op->sigmoid.normalizes ? fmaxf(total, KERN_LEAST_SUM) : 1);
+    float factor = op->sigmoid.scale /
+                   (op->sigmoid.normalizes ? fmaxf(total, kern_least_sum(&op->sigmoid)) : 1);
     for (uint32_t i = 0; i < op->n_choices; i++) best[i].weight *= factor;
 }
 

@@ -358,6 +358,11 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     job.plane_halves = kern_kv_plane_bytes(&op->kv) / sizeof(half);
     job.layer_halves = kern_kv_layer_bytes(&op->kv) / sizeof(half);
     job.page_halves = kern_kv_page_bytes(&op->kv) / sizeof(half);
+    if (op->out && op->relative.table) {
+        kern_attention store = *op;
+        store.q = store.out = nullptr;
+        return kern_cuda_attention(gpu, &store, err) < 0 ? -1 : attend_relative(gpu, job, err);
+    }
     dim3 grid = plan_blocks(gpu, &job);
 
     if (op->q && op->query_scales) {

@@ -7,7 +7,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "kernels/convolution.h"
 #include "kernels/delta_net.h"
+#include "kernels/depth.h"
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
@@ -52,7 +54,13 @@ int kern_cuda_delta_commit(struct kern_cuda *gpu, const struct kern_delta_commit
                            struct err *err);
 int kern_cuda_hyper(struct kern_cuda *gpu, const struct kern_hyper *op, struct err *err);
 int kern_cuda_ngram(struct kern_cuda *gpu, const struct kern_ngram *op, struct err *err);
-int kern_cuda_ngram_commit(struct kern_cuda *gpu, const struct kern_ngram_commit *op,
+int kern_cuda_history_commit(struct kern_cuda *gpu, const struct kern_history_commit *op,
+                             struct err *err);
+int kern_cuda_clip(struct kern_cuda *gpu, const struct kern_clip *op, struct err *err);
+int kern_cuda_convolution(struct kern_cuda *gpu, const struct kern_convolution *op,
+                          struct err *err);
+int kern_cuda_depth_mix(struct kern_cuda *gpu, const struct kern_depth_mix *op, struct err *err);
+int kern_cuda_depth_update(struct kern_cuda *gpu, const struct kern_depth_update *op,
                            struct err *err);
 int kern_cuda_indexer(struct kern_cuda *gpu, const struct kern_indexer *op, struct err *err);
 

@@ -195,11 +195,10 @@ bool fill_table(const kern_experts &op, const kern_expert_matrix (&pair)[2], boo
     return has_any;
 }
 
-/* Gate and up, or down. */
-int multiply_groups(kern_cuda *gpu, const kern_experts &op, bool gated, err *err) {
-    kern_expert_matrix pair[] = {gated ? KERN_GATE : KERN_DOWN, gated ? KERN_UP : KERN_DOWN};
-    float *hidden = (float *)op.scratch;
-    input in = gated ? input_of(op) : input{hidden, nullptr, 0, op.n_ffn, op.n_ffn};
+/* Gate and up together, or the same matrix twice for that one alone. */
+int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_matrix (&pair)[2],
+                    input in, float *y, err *err) {
+    bool gated = pair[0] != pair[1], is_down = pair[0] == KERN_DOWN;
     quant_type type = op.types[pair[0]];
     unsigned group_size = min_u64(op.n_tokens, most_tokens(type)), n_warps = MAX_WARPS;
     while (!fits(gpu, type, group_size, in.n_cols, MIN_WARPS)) group_size--;
@@ -207,16 +206,16 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, bool gated, err *err
 
     expert_gemv_job job = {op.choices,
                            op.n_tokens * op.n_choices,
-                           gated ? op.n_choices : 1,
+                           is_down ? 1 : op.n_choices,
                            group_size,
                            in,
                            type,
-                           gated ? op.n_ffn : op.n_embd,
+                           is_down ? op.n_embd : op.n_ffn,
                            gated,
                            op.gating,
                            {op.scales[pair[0]], op.scales[pair[1]]},
                            {op.biases[pair[0]], op.biases[pair[1]]},
-                           gated ? hidden : op.outputs,
+                           y,
                            {}};
     size_t size = block_bytes(type, group_size, in.n_cols, n_warps);
     launch_shape shape = lone_blocks(gpu, gpu->n_multiprocessors, n_warps, size);
@@ -227,6 +226,16 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, bool gated, err *err
     return 0;
 }
 
+int multiply_capped(kern_cuda *gpu, const kern_experts &op, float *hidden, err *err) {
+    uint32_t n_choices = op.n_tokens * op.n_choices;
+    float *gates = hidden + (size_t)n_choices * op.n_ffn;
+    gpu->follows_operation = false; /* a matrix alone reads the choices without waiting */
+    if (multiply_groups(gpu, op, {KERN_GATE, KERN_GATE}, input_of(op), gates, err) < 0 ||
+        multiply_groups(gpu, op, {KERN_UP, KERN_UP}, input_of(op), hidden, err) < 0)
+        return -1;
+    return capped_gating(gpu, n_choices, {op.caps, op.n_ffn, op.n_ffn, gates, hidden}, err);
+}
+
 } // namespace
 
 int expert_gemv_load(kern_cuda *gpu, err *err) {
@@ -235,7 +244,7 @@ int expert_gemv_load(kern_cuda *gpu, err *err) {
 
 size_t expert_gemv_scratch_bytes(const kern_limits *limits) {
     uint64_t n_choices = min_u64((uint64_t)limits->n_tokens * limits->n_choices, MAX_CHOICES);
-    return n_choices * limits->n_expert_ffn * sizeof(float);
+    return n_choices * limits->n_expert_ffn * sizeof(float) * (limits->has_capped_experts ? 2 : 1);
 }
 
 bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op) {
@@ -248,6 +257,11 @@ bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op) {
 }
 
 int expert_gemv(kern_cuda *gpu, const kern_experts &op, err *err) {
-    if (multiply_groups(gpu, op, true, err) < 0) return -1;
-    return multiply_groups(gpu, op, false, err);
+    float *hidden = (float *)op.scratch;
+    int result = op.caps.gate > 0
+                     ? multiply_capped(gpu, op, hidden, err)
+                     : multiply_groups(gpu, op, {KERN_GATE, KERN_UP}, input_of(op), hidden, err);
+    if (result < 0) return -1;
+    input in = {hidden, nullptr, 0, op.n_ffn, op.n_ffn};
+    return multiply_groups(gpu, op, {KERN_DOWN, KERN_DOWN}, in, op.outputs, err);
 }

@@ -108,19 +108,23 @@ uint32_t most_tiles(uint32_t n_choices, uint32_t n_experts, uint32_t tile_size) 
 }
 
 /* Offsets in scratch memory, which starts with the packed input: x at first, and then down's. The
- * hidden rows, gate's and up's results, wait in the choices' own rows of `outputs` if they fit. */
+ * hidden rows, gate's and up's results, wait in the choices' own rows of `outputs` if they fit.
+ * With caps, up's have room of their own. */
 struct experts_scratch {
-    size_t order_at, tiles_at, hidden_at, size;
+    size_t order_at, tiles_at, hidden_at, ups_at, size;
     bool has_hidden;
 
-    experts_scratch(uint32_t n_tokens, uint32_t token_choices, uint32_t n_embd, uint32_t n_ffn) {
+    experts_scratch(uint32_t n_tokens, uint32_t token_choices, uint32_t n_embd, uint32_t n_ffn,
+                    bool has_caps) {
         uint32_t n_choices = n_tokens * token_choices;
         size_t n_tiles = most_tiles(n_choices, KERN_MAX_EXPERTS, MIN_TILE);
         has_hidden = n_ffn > n_embd;
         order_at = max_u64(packed_x::size(n_tokens, n_embd), packed_x::size(n_choices, n_ffn));
         tiles_at = order_at + round_up(n_choices * sizeof(uint32_t), KERN_ALIGN);
         hidden_at = tiles_at + round_up(n_tiles * sizeof(expert_tile), KERN_ALIGN);
-        size = hidden_at + (has_hidden ? (size_t)n_choices * n_ffn * sizeof(float) : 0);
+        size_t hidden_bytes = (size_t)n_choices * n_ffn * sizeof(float);
+        ups_at = hidden_at + (has_hidden ? hidden_bytes : 0);
+        size = ups_at + (has_caps ? hidden_bytes : 0);
     }
 };
 
@@ -137,7 +141,7 @@ int multiply_tiles(kern_cuda *gpu, const kern_experts &op, const group_job &grou
                    kern_expert_matrix matrix, const packed_x &x, float *y, uint32_t y_stride,
                    err *err) {
     bool is_down = matrix == KERN_DOWN;
-    outcome result = matrix == KERN_UP ? outcome::gate : outcome::store;
+    outcome result = matrix == KERN_UP && op.caps.gate == 0 ? outcome::gate : outcome::store;
     gemm_job job = {x, grouping.tile_size, is_down ? op.n_ffn : op.n_embd, result, op.gating, {}, 0,
                     0, grouping.groups};
     job.w[0] = {nullptr,
@@ -156,7 +160,8 @@ int multiply_tiles(kern_cuda *gpu, const kern_experts &op, const group_job &grou
 int batch(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, err *err) {
     int tile_size = choose_tile_size(op, err);
     if (tile_size < 0) return -1;
-    experts_scratch layout(op.n_tokens, op.n_choices, op.n_embd, op.n_ffn);
+    bool has_caps = op.caps.gate > 0;
+    experts_scratch layout(op.n_tokens, op.n_choices, op.n_embd, op.n_ffn, has_caps);
     uint8_t *scratch = (uint8_t *)op.scratch;
     uint32_t n_choices = op.n_tokens * op.n_choices;
 
@@ -167,12 +172,16 @@ int batch(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, err *err) 
 
     float *hidden = layout.has_hidden ? (float *)(scratch + layout.hidden_at) : op.outputs;
     uint32_t stride = layout.has_hidden ? op.n_ffn : op.n_embd;
-    input down_input = {hidden, nullptr, 0, op.n_ffn, stride};
+    float *ups = has_caps ? (float *)(scratch + layout.ups_at) : hidden;
+    uint32_t ups_stride = has_caps ? op.n_ffn : stride;
+    input down_input = {ups, nullptr, 0, op.n_ffn, ups_stride};
     packed_x x(scratch, op.n_tokens, op.n_embd), down_x(scratch, n_choices, op.n_ffn);
     if (group_ranges(gpu, op, n_present, &job, err) < 0 ||
         gemm_prepare(gpu, input_of(op), op.n_tokens, nullptr, x, err) < 0 ||
         multiply_tiles(gpu, op, job, KERN_GATE, x, hidden, stride, err) < 0 ||
-        multiply_tiles(gpu, op, job, KERN_UP, x, hidden, stride, err) < 0 ||
+        multiply_tiles(gpu, op, job, KERN_UP, x, ups, ups_stride, err) < 0 ||
+        (has_caps &&
+         capped_gating(gpu, n_choices, {op.caps, op.n_ffn, stride, hidden, ups}, err) < 0) ||
         gemm_prepare(gpu, down_input, n_choices, job.groups.order, down_x, err) < 0)
         return -1;
     return multiply_tiles(gpu, op, job, KERN_DOWN, down_x, op.outputs, op.n_embd, err);
@@ -186,7 +195,7 @@ int experts_load(kern_cuda *gpu, err *err) {
 
 size_t experts_scratch_bytes(const kern_limits *limits) {
     experts_scratch layout(limits->n_tokens, limits->n_choices, limits->n_embd,
-                           limits->n_expert_ffn);
+                           limits->n_expert_ffn, limits->has_capped_experts);
     return max_u64(layout.size, expert_gemv_scratch_bytes(limits));
 }
 

@@ -14,4 +14,14 @@ bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op);
 int expert_gemv(kern_cuda *gpu, const kern_experts &op, err *err);
 size_t expert_gemv_scratch_bytes(const kern_limits *limits);
 
+/* The results take the place of the ups. Rows of experts that are left out may hold anything. */
+struct capped_job {
+    kern_caps caps;
+    uint32_t n_ffn, gates_stride;
+    const float *gates;
+    float *ups; /* [][n_ffn] */
+};
+
+int capped_gating(kern_cuda *gpu, uint32_t n_rows, const capped_job &job, err *err);
+
 #endif

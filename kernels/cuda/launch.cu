@@ -74,10 +74,30 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
     gpu->n_multiprocessors = card.multiProcessorCount;
     gpu->block_shared_bytes = card.sharedMemPerBlockOptin;
     gpu->multiprocessor_shared_bytes = card.sharedMemPerMultiprocessor;
-    for (auto load : {gemv_load, gemm_load, gemm_stack_load, route_load, expert_gemv_load,
-                      experts_load, mix_load, attention_load, attention_sparse_load,
-                      attention_wide_load, indexer_load, hyper_load, ngram_load, delta_steps_load,
-                      delta_chunks_load, norm_load, softcap_load, top_load, copy_load})
+    for (auto load : {gemv_load,
+                      gemm_load,
+                      gemm_stack_load,
+                      route_load,
+                      expert_gemv_load,
+                      experts_load,
+                      mix_load,
+                      attention_load,
+                      attention_sparse_load,
+                      attention_wide_load,
+                      indexer_load,
+                      hyper_load,
+                      ngram_load,
+                      delta_steps_load,
+                      delta_chunks_load,
+                      attention_relative_load,
+                      capped_gating_load,
+                      clip_load,
+                      convolution_load,
+                      depth_load,
+                      norm_load,
+                      softcap_load,
+                      top_load,
+                      copy_load})
         if (load(gpu, err) < 0) return -1;
     return allocate_stacks(gpu, err);
 }

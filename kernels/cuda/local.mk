@@ -19,11 +19,16 @@ if HAVE_CUDA
 noinst_LIBRARIES += kernels/cuda/libcuda_kernels.a
 kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/attention.cu \
+	kernels/cuda/attention_relative.cu \
 	kernels/cuda/attention_sparse.cu \
 	kernels/cuda/attention_wide.cu \
+	kernels/cuda/capped_gating.cu \
+	kernels/cuda/clip.cu \
+	kernels/cuda/convolution.cu \
 	kernels/cuda/copy.cu \
 	kernels/cuda/delta_chunks.cu \
 	kernels/cuda/delta_steps.cu \
+	kernels/cuda/depth.cu \
 	kernels/cuda/expert_gemv.cu \
 	kernels/cuda/experts.cu \
 	kernels/cuda/gemm.cu \
@@ -42,6 +47,7 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 
 # Automake does not track what .cu files include.
 $(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h kernels/mixture.h \
+	kernels/convolution.h kernels/depth.h kernels/history.h \
 	kernels/delta_layout.h kernels/delta_net.h kernels/hyper.h kernels/indexer.h kernels/ngram.h \
 	shared/err.h shared/model/half.h shared/model/quant.h shared/model/quant_codes.h shared/util.h
 

@@ -35,7 +35,7 @@ DEVICE uint32_t my_channel() {
     return blockIdx.y * N_THREADS + threadIdx.x;
 }
 
-launch_shape by_channel(const kern_ngram_history &history, uint32_t count) {
+launch_shape by_channel(const kern_history &history, uint32_t count) {
     return {dim3(count, ceil_div(history.n_channels, N_THREADS)), N_THREADS, 0};
 }
 
@@ -49,20 +49,15 @@ void convolve(JOB(kern_ngram) op) {
 KERNEL(N_THREADS, 4)
 void advance(JOB(kern_ngram) op) {
     await_inputs();
+    history_view view = ngram_view(&op);
     if (my_channel() < op.history.n_channels)
-        ngram_advance(&op, op.spans + blockIdx.x, my_channel());
-}
-
-KERNEL(N_THREADS, 4)
-void replay(JOB(kern_ngram_commit) op) {
-    await_inputs();
-    if (my_channel() < op.history.n_channels) ngram_replay(&op, my_channel());
+        history_advance(&view, op.spans + blockIdx.x, my_channel());
 }
 
 } // namespace
 
 int ngram_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, gate, convolve, advance, replay);
+    return load_kernels(gpu, err, gate, convolve, advance);
 }
 
 int kern_cuda_ngram(kern_cuda *gpu, const kern_ngram *op, err *err) {
@@ -71,8 +66,4 @@ int kern_cuda_ngram(kern_cuda *gpu, const kern_ngram *op, err *err) {
         launch(gpu, convolve, by_channel(op->history, op->n_tokens), *op, err) < 0)
         return -1;
     return launch(gpu, advance, by_channel(op->history, op->n_spans), *op, err);
-}
-
-int kern_cuda_ngram_commit(kern_cuda *gpu, const kern_ngram_commit *op, err *err) {
-    return launch(gpu, replay, by_channel(op->history, 1), *op, err);
 }

@@ -127,7 +127,8 @@ DEVICE void choose_by_sigmoid_among(const kern_route &op, uint32_t token) {
 
     float weight = lane < op.n_choices ? weight_of(my_expert) : 0;
     float total = lanes_sum<KERN_MAX_CHOICES>(weight);
-    float factor = op.sigmoid.scale / (op.sigmoid.normalizes ? fmaxf(total, KERN_LEAST_SUM) : 1);
+    float factor =
+        op.sigmoid.scale / (op.sigmoid.normalizes ? fmaxf(total, kern_least_sum(&op.sigmoid)) : 1);
     kern_choice choice = {my_expert, weight * factor};
     if (lane >= op.n_choices) return;
     op.choices[token * op.n_choices + lane] = choice;

@@ -43,6 +43,8 @@ enum trace_kind {
     TRACE_NORM,
     TRACE_HYPER,
     TRACE_NGRAM,
+    TRACE_CONVOLUTION,
+    TRACE_DEPTH,
     TRACE_INDEXER,
     TRACE_MTP_IN,
     TRACE_OUTPUT,

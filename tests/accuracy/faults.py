@@ -5,7 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from tests.accuracy.reference import DeepSeek, Forward, Gemma, convolve, sigmoid, silu, softmax
+from tests.accuracy.reference import (
+    DeepSeek,
+    Forward,
+    Gemma,
+    Inkling,
+    convolve,
+    sigmoid,
+    silu,
+    softmax,
+)
 from tests.support.tiny import DELTA_HEAD_SIZE, INDEX_BLOCK
 
 
@@ -444,6 +453,81 @@ INDEXER = {
     **lacking("indexer.k_norm.weight"),
 }
 
+
+class OwnTapsOldestFirst(Inkling):
+    def own_taps(self, name, source):
+        return super().own_taps(name, source)[..., ::-1]
+
+
+class ShortHistoryLostAtAStep(Inkling):
+    def short_convolution(self, name, x, source=None):
+        convolved = super().short_convolution
+        parts = slice(70), slice(70, None)
+        return np.vstack([convolved(name, x[p], x if source is None else source[p]) for p in parts])
+
+
+class LastBiasBeyondTheTable(Inkling):
+    def biases(self, by_distance, distances):
+        return super().biases(by_distance, np.minimum(distances, by_distance.shape[1] - 1))
+
+
+class DistancesFromOne(Inkling):
+    def biases(self, by_distance, distances):
+        return super().biases(by_distance, distances + 1)
+
+
+class ScalesFromPositionZero(Inkling):
+    def query_scales(self, positions):
+        return super().query_scales(positions - 1)
+
+
+class MessagesFromBeforeTheLoop(Inkling):
+    def last_round(self, sums, before):
+        return sums[len(before) - 1 :] if sums is not before else ()
+
+
+class MessagesFromTheOutputAlone(Inkling):
+    def last_round(self, sums, before):
+        return super().last_round(sums, before)[-1:]
+
+
+INKLING = {
+    **lacking("token_embd_norm.weight", "attn_k_inp_norm.weight", "attn_v_conv_proj.weight"),
+    **{
+        f"no {role}": misread(role, np.zeros_like)
+        for role in ("attn_sink_proj", "attn_gate", "ffn_res_query", "exp_probs_b.bias")
+    },
+    **{f"no {role}": misread(role, np.ones_like) for role in ("attn_q_clip", "attn_rel_clip")},
+    **{
+        f"no {key}": with_key(key, 1e9)
+        for key in (
+            "attention.qk_clip",
+            "attention.relative_clip",
+            "attention.log_scale_floor",
+            "activation.situ_beta",
+            "activation.situ_linear_beta",
+            "final_logit_softcapping",
+        )
+    },
+    "unscaled experts": with_key("expert_weights_scale", None),
+    "taps reversed": misread("attn_k_conv", np.fliplr),
+    "own taps reversed": OwnTapsOldestFirst,
+    "history lost at a step": ShortHistoryLostAtAStep,
+    "the last bias beyond the table": LastBiasBeyondTheTable,
+    "distances from 1": DistancesFromOne,
+    "scales from position 0": ScalesFromPositionZero,
+    "one mix for q, k and v": misread("attn_res_query", lambda queries: queries[:1]),
+    "groups of 3": changed(group_size=3),
+    "a window of one more": changed(window=25),
+}
+LOOP = {
+    "a round too few": with_key("loop.count", 2),
+    "gain for forget": swapped("loop_v_ctrl_gain", "loop_v_ctrl_forget"),
+    "the message first": misread("loop_k_ctrl_down", halves_swapped),
+    "one query for all messages": misread("loop_msg_query", lambda queries: queries[[0] * 4]),
+    "messages from before the loop": MessagesFromBeforeTheLoop,
+    "messages from the output alone": MessagesFromTheOutputAlone,
+}
 GEMMA = {
     **lacking("post_attention_norm.weight", "post_ffw_norm.weight", "attn_k_norm.weight"),
     **lacking("layer_output_scale.weight", "rope_freqs.weight"),
@@ -473,6 +557,8 @@ LATENT = {
 
 # By the name of a recording.
 FAULTS = {
+    "inkling2": INKLING,
+    "inkling2-loop": LOOP,
     "gemma4": GEMMA | {"values with the keys' gain": ValuesWithTheKeysGain},
     "gemma4-experts": GEMMA_EXPERTS,
     "deepseek2": LATENT,

@@ -13,6 +13,7 @@ from tests.accuracy.reference import MARGIN, Forward, distance
 from tests.support.tiny import TinyModel, companion_path
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_gemma import TinyGemma
+from tests.support.tiny_inkling import TinyInkling
 
 RECORDINGS = Path(__file__).with_name("recordings")
 COLUMNS = slice(None, None, 8)  # the part of the vocabulary that is kept
@@ -20,7 +21,10 @@ COLUMNS = slice(None, None, 8)  # the part of the vocabulary that is kept
 # Without 8-bit activations the tolerance is twenty times smaller.
 PRECISE = {"type": "F16", "hidden": 128, "ffn": 96, "head_size": 64, "n_vocab": 320}
 precise, gemma, deepseek = (partial(c, **PRECISE) for c in (TinyModel, TinyGemma, TinyDeepSeek))
+inkling = partial(TinyInkling, **PRECISE | {"ffn": 32, "head_size": 32})
 MODELS = {
+    "inkling2": inkling(n_layers=4, first_full=0),
+    "inkling2-loop": inkling(architecture="inkling2_loop", n_layers=4, group_size=1),
     "gemma4": gemma(head_size=256),
     "gemma4-experts": gemma(n_experts=8, ffn=32, n_choices=3, keys_as_values=False),
     "deepseek2": deepseek(  # with the heads of GLM-4.7-Flash
@@ -148,6 +152,8 @@ FIELDS = {  # of each layout
     "companion": {"mtp": "companion"},
 }
 LAYOUTS = {
+    "inkling2": ("joined experts",),
+    "inkling2-loop": ("joined experts",),
     "gemma4": ("apart", "joined"),
     "gemma4-experts": ("apart", "joined experts"),
     "deepseek2": ("apart", "companion"),

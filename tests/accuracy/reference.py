@@ -19,10 +19,12 @@ from tests.support.tiny import (
     INDEX_BLOCK,
     INDEX_SIZE,
     LLAMAS,
+    N_TAPS,
     NGRAM_TABLE,
     SIGMOIDS,
     Tensor,
 )
+from tests.support.tiny_inkling import INPUTS
 
 # Two runs with independent rounding errors of one size differ by some tens of percent in how far
 # they land, since each distance averages over a whole row of logits. A fault is many times larger.
@@ -74,7 +76,8 @@ class Forward:
 
     def __new__(cls, model, rounding=False):
         """Some families differ so much that they have a class of their own."""
-        own = {"gemma4": Gemma, "deepseek2": DeepSeek}.get(model.architecture, cls)
+        classes = {"gemma4": Gemma, "deepseek2": DeepSeek, "inkling2": Inkling}
+        own = classes.get(model.architecture.removesuffix("_loop"), cls)
         return super().__new__(own if cls is Forward else cls)
 
     def __init__(self, model, rounding=False):
@@ -532,6 +535,124 @@ class DeepSeek(Forward):
             mean = self.attend(query * self.score_scale(), keys, latent, -np.inf, visible)
             y.append(self.times(name("v_b"), mean, head))
         return self.times(name("output"), np.hstack(y))
+
+
+class Inkling(Forward):
+    """In place of a residual it has a list: the embeddings, and the sum of each group of layers."""
+
+    def logits(self, tokens):
+        self.scores, looped = [], self.model.looped()
+        before = [self.norm("token_embd_norm", self.values["token_embd"][tokens])]
+        for number in range(looped.start):
+            before = self.layer(number, before)
+        sums = before
+        for _ in range(self.key("loop.count", 0)):
+            last_round, sums = self.last_round(sums, before), before
+            for number in looped:
+                sums = self.layer(number, sums, last_round)
+        for number in range(looped.stop, self.model.n_layers):
+            sums = self.layer(number, sums)
+        x = self.norm("output_norm", self.mix(sums, self.values["output_res_query"]))
+        logits = self.times("output", x)[:, : self.model.n_vocab]
+        return self.cap(logits, "final_logit_softcapping")
+
+    def last_round(self, sums, before):
+        return sums[len(before) :]
+
+    def cap(self, x, key):
+        return self.key(key) * np.tanh(x / self.key(key))
+
+    def plain_norm(self, x, epsilon=1e-6):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
+
+    def mix(self, sums, query):
+        normed = self.plain_norm(np.stack(sums, 1))
+        return (softmax(normed @ query / np.sqrt(len(query)))[..., None] * normed).sum(1)
+
+    def with_message(self, layer, role, x, last_round):
+        if not last_round:
+            return x
+        message = self.mix(last_round, self.values[f"{layer}.loop_msg_query"][INPUTS.index(role)])
+        name = f"{layer}.loop_{role}_ctrl_{{}}".format
+        low = self.times(name("down"), np.hstack([self.plain_norm(x), self.plain_norm(message)]))
+        gain, forget = (np.tanh(self.times(name(gate), low)) for gate in ("gain", "forget"))
+        return (1 - forget) * x + gain * message
+
+    def layer(self, number, sums, last_round=()):
+        layer, inputs = f"blk.{number}", []
+        queries = self.values.get(f"{layer}.attn_res_query")
+        for i, role in enumerate("qkv"):
+            x = self.mix(sums, queries[i % len(queries)]) if number else sums[-1]
+            x = self.norm(f"{layer}.attn_norm", self.with_message(layer, role, x, last_round))
+            inputs.append(self.norm(f"{layer}.attn_{role}_inp_norm", x))
+        y = self.short_convolution(f"{layer}.attn_post_conv", self.attention(number, *inputs))
+        sums = [*sums, y] if number % self.model.group_size == 0 else [*sums[:-1], sums[-1] + y]
+
+        x = self.mix(sums, self.values[f"{layer}.ffn_res_query"])
+        y = self.mixture(layer, self.with_message(layer, "ffn", x, last_round))
+        return [*sums[:-1], sums[-1] + self.short_convolution(f"{layer}.ffn_post_conv", y)]
+
+    def own_taps(self, name, source):
+        """[token][head][lag]"""
+        return self.times(f"{name}_proj", source).reshape(len(source), -1, N_TAPS)
+
+    def short_convolution(self, name, x, source=None):
+        y = x + convolve(self.values[name], x)
+        if f"{name}_proj" not in self.values:
+            return y / np.sqrt(N_TAPS + 1)
+        taps = self.own_taps(name, source)
+        taps = taps.repeat(x.shape[1] // taps.shape[1], 1)
+        for lag in range(N_TAPS):
+            y[lag:] += taps[lag:, :, lag] * x[: len(x) - lag]
+        return y / np.sqrt(2 * N_TAPS + 1)
+
+    def clip(self, x, key):
+        return x * np.minimum(self.key(key) / (np.linalg.norm(x, axis=-1, keepdims=True) + 1e-6), 1)
+
+    def query_scales(self, positions):
+        ratios = np.maximum((positions + 1) / self.key("attention.log_scale_floor"), 1)
+        return 1 + self.key("attention.log_scale_alpha") * np.log(ratios)
+
+    def biases(self, by_distance, distances):
+        """[token][token], from one head's [token][distance]."""
+        extent = by_distance.shape[1]
+        padded = np.pad(by_distance, [(0, 0), (0, 1)])
+        return np.take_along_axis(padded, np.clip(distances, 0, extent), 1)
+
+    def attention(self, number, x, for_k, for_v):
+        name, n_tokens = f"blk.{number}.attn_{{}}".format, len(x)
+        n_heads, n_kv_heads, size = self.model.heads(number)
+        has_window, positions = self.model.has_window(number), np.arange(n_tokens)
+        q, terms = (self.times(name(r), x).reshape(n_tokens, n_heads, -1) for r in ("q", "rel"))
+        k, v = (
+            self.short_convolution(name(f"{r}_conv"), self.times(name(r), source), source)
+            for r, source in (("k", for_k), ("v", for_v))
+        )
+        k = self.half(self.clip(k.reshape(n_tokens, -1, size), "attention.qk_clip"))
+        v = self.half(self.plain_norm(v.reshape(k.shape), self.epsilon))
+        scales = 1 if has_window else self.query_scales(positions)[:, None, None]
+        q = self.half(self.clip(q * self.values[name("q_clip")], "attention.qk_clip") * scales)
+        terms = self.clip(terms * self.values[name("rel_clip")], "attention.relative_clip") * scales
+
+        distances, y = positions[:, None] - positions, []
+        visible = (distances >= 0) & (distances < (self.model.window if has_window else n_tokens))
+        for head, sinks in enumerate(self.times(name("sink_proj"), x).T):
+            kv_head = head // (n_heads // n_kv_heads)
+            scores = q[:, head] @ k[:, kv_head].T / np.sqrt(size)
+            scores += self.biases(terms[:, head] @ self.values[name("rel_bias")].T, distances)
+            shares = softmax(np.column_stack([np.where(visible, scores, -np.inf), sinks]))
+            y.append(self.half(shares[:, :-1]) @ v[:, kv_head])
+        return self.times(name("output"), np.hstack(y) * sigmoid(self.times(name("gate"), x)))
+
+    def gating(self, gate, up):
+        capped = self.cap(gate, "activation.situ_beta") * sigmoid(gate)
+        return capped * self.cap(up, "activation.situ_linear_beta")
+
+    def route(self, layer, x):
+        scores = x @ self.values[f"{layer}.ffn_gate_inp"].T
+        self.scores.append(self.ranks(layer, scores))
+        weights = sigmoid(scores) * (self.expert_weights(self.scores[-1]) > 0)
+        return weights / weights.sum(-1, keepdims=True) * self.key("expert_weights_scale", 1)
 
 
 def scaled(model, factors):

@@ -12,7 +12,7 @@ from tests.accuracy.passes import (
     check_a_tree,
     check_sequences_in_one_pass,
 )
-from tests.accuracy.recorded import LAYOUTS, MODELS, deepseek, gemma, precise, recording
+from tests.accuracy.recorded import LAYOUTS, MODELS, deepseek, gemma, inkling, precise, recording
 from tests.accuracy.reference import distance, exact_and_tolerance, mtp_exact_and_tolerance
 from tests.support.driver import ROOT, assert_same_bits, chain, serving
 from tests.support.tiny import MIN_VOCAB, NGRAM_TABLE, Tensor, TinyModel
@@ -91,11 +91,36 @@ def with_ngram_rows(n_rows):
     )
 
 
+def with_faint_router():
+    """The router reads one column, which a large mean of the embeddings keeps positive."""
+    model = inkling(n_layers=1, n_experts=2)
+    tensors, first = model.weights(), np.eye(1, model.hidden)
+    changed = {
+        "token_embd.weight": tensors["token_embd.weight"].values() + first,
+        "blk.0.attn_output.weight": tensors["blk.0.attn_output.weight"].values() * 0,
+        "blk.0.ffn_res_query.weight": first[0] * 10,
+        "blk.0.ffn_norm.weight": np.ones(model.hidden),
+        "blk.0.ffn_gate_inp.weight": first * [[-1.8], [-1.9]],
+    }
+    return replace(model, tensors=changed)
+
+
 SHAPES = {
     "quantized latent attention with whole queries": deepseek(
         type="Q8_0", n_experts=2, query_rank=0
     ),
     "the latent heads of V3": deepseek(n_heads=128, n_experts=2, head_size=48, rope_size=16),
+    "quantized Inkling with a window above a page": inkling(
+        type="Q8_0", n_layers=1, n_experts=2, window=100
+    ),
+    "Inkling with windows alone": inkling(n_layers=2, n_experts=2, head_size=20),
+    "a loop over a group, up to the last layer": inkling(
+        architecture="inkling2_loop", n_layers=4, n_experts=2, loop=(2, 4, 2)
+    ),
+    "a loop of one round": inkling(
+        architecture="inkling2_loop", n_experts=2, group_size=1, loop=(1, 3, 1)
+    ),
+    "a router whose sigmoids are all but 0": with_faint_router(),
     "Gemma with windows alone": gemma(n_layers=1),
     "an n-gram table of twice its cache": with_ngram_rows(65537),
     "the heads of the 27B": hybrid(n_key_heads=16, n_value_heads=48, head_size=256, n_heads=12),

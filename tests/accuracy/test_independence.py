@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.accuracy.recorded import MODELS, deepseek, gemma
+from tests.accuracy.recorded import MODELS, deepseek, gemma, inkling
 from tests.support.budgets import least_vram
 from tests.support.driver import ROOT, assert_same_bits, chain, serving
 from tests.support.tiny import MIN_VOCAB
@@ -14,6 +14,8 @@ SUBJECTS = {
     "gemma4": gemma(**LARGER, head_size=256, ffn=768, n_heads=2),
     "gemma4-experts": gemma(**LARGER, n_experts=8),
     "deepseek2": deepseek(**LARGER, n_heads=6),
+    "inkling2": inkling(**LARGER, head_size=64),
+    "inkling2-loop": inkling(**LARGER, architecture="inkling2_loop", loop=(2, 4, 3), n_experts=8),
     "minimax-m2": MODELS["minimax-m2"],
 }
 

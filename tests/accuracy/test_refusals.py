@@ -8,6 +8,7 @@ from tests.support.programs import assert_refused
 from tests.support.tiny import TinyModel
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_gemma import TinyGemma
+from tests.support.tiny_inkling import TinyInkling
 
 
 def model(architecture, **fields):
@@ -25,6 +26,15 @@ def with_key(architecture, key, value):
 def flash_next(key, value):
     name = f"qwen4exp.{key}"
     return model("qwen4exp", n_layers=3, attention_interval=3, metadata={name: value}), name
+
+
+def inkling(key, value, **fields):
+    name, shape = f"inkling2_loop.{key}", {"n_layers": 4, "hidden": 64, "ffn": 32, "group_size": 1}
+    return TinyInkling(architecture="inkling2_loop", metadata={name: value}, **shape | fields), name
+
+
+def inkling_with(name, tensor):
+    return TinyInkling(hidden=64, ffn=32, tensors={name: tensor}), name
 
 
 def with_tensor(architecture, name, *shape, **fields):
@@ -145,6 +155,19 @@ CASES = {
     "a whole latent head that turns": with_key("deepseek2", "rope.dimension_count", 64),
     "a latent's temperature": with_key("deepseek2", "attention.temperature_scale", 0.1),
     "linear scaling of a latent": (model("deepseek2", rope_scale=2), "rope.scaling.factor"),
+    "Inkling with 5 taps": inkling("shortconv.l_cache", 5),
+    "no clip of Inkling's heads": inkling("attention.qk_clip", None),
+    "a cap of 0": inkling("activation.situ_beta", 0.0),
+    "relative heads of 512": inkling("attention.key_length_swa", 512),
+    "uneven query heads among windows": inkling("attention.head_count", [4, 2, 2, 4]),
+    "more tokens than rows": inkling("vocab_size_unpadded", 1024),
+    "no count of rounds": inkling("loop.count", None),
+    "too many rounds": inkling("loop.count", 40),
+    "a loop from the first layer": inkling("loop.start", 0),
+    "a loop past the last layer": inkling("loop.end", 5),
+    "a loop that splits a group": inkling("loop.end", 3, group_size=2, loop=(2, 4, 2)),
+    "messages without a loop": inkling_with("blk.1.loop_msg_query.weight", np.ones((4, 64))),
+    "Inkling without its output": inkling_with("output.weight", None),
     # These have the shapes of another family's layout, but their rows are in another order.
     "ssm_ba in qwen35": (model("qwen35", joined=("ssm_ba",)), "blk.0.ssm_b"),
     "ssm_in in qwen35": (model("qwen35", joined=("ssm_in",)), "blk.0.attn_qkv.weight is missing"),
@@ -162,3 +185,9 @@ def test_refusal(ntx, tmp_path, case):
     path = bad.write(tmp_path / "model.gguf")
     result = ntx.run("-m", path, "-p", "a", "-n", 1, "-q", "--backend", "cpu")
     assert_refused(result, "model.gguf", *words, status=1)
+
+
+def test_no_layer_of_inkling_can_be_skipped(ntx, tmp_path):
+    path = TinyInkling(hidden=64, ffn=32).write(tmp_path / "model.gguf")
+    result = ntx.run("-m", path, "-p", "a", "-q", "--backend", "cpu", "--skip-threshold", 0.5)
+    assert_refused(result, "none can be skipped", "--skip-threshold", status=1)

@@ -9,6 +9,7 @@
 #include "shared/util.h"
 
 enum { N_LAYERS = 3, LAYER = 1, N_SPARE_PAGES = 2 };
+enum { N_TERMS = 5, N_DISTANCES = 90 };
 enum { LANES = 8 }; /* loops of this fixed length are ones that a compiler vectorizes */
 
 #define DEVIATIONS 6
@@ -207,6 +208,14 @@ static void add_features(struct kern_attention *op, uint32_t features, uint64_t 
         op->k_norm = random_normals(op->kv.head_size, 1, seed);
         op->norm_eps = 0.25f;
     }
+    if (features & WITH_RELATIVE) {
+        size_t n_queries = (size_t)op->n_tokens * op->n_heads;
+        op->relative = (struct kern_relative){.n_terms = N_TERMS, .n_distances = N_DISTANCES};
+        op->relative.table = random_normals((size_t)N_DISTANCES * N_TERMS, 1, seed);
+        op->relative.terms = random_normals(n_queries * N_TERMS, 1, seed);
+        op->relative.sinks = random_normals(n_queries, 5, seed);
+        op->relative.gates = random_normals(n_queries * op->kv.head_size, 2, seed);
+    }
     if (features & WITH_SINKS) {
         float *sinks = random_normals(op->n_heads, 2, seed);
         for (uint32_t head = 0; head < op->n_heads; head++)
@@ -275,6 +284,10 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
 }
 
 void attention_case_free(struct attention_case *c) {
+    free((void *)c->op.relative.table);
+    free((void *)c->op.relative.terms);
+    free((void *)c->op.relative.sinks);
+    free((void *)c->op.relative.gates);
     free((void *)c->op.cells);
     free((void *)c->op.sinks);
     free((void *)c->op.k_norm);
@@ -324,6 +337,15 @@ static void place_latent(const struct kern_attention *host, struct rig *rig,
     op->v = put_part(rig, host->k, op->n_tokens, size, n_turned, latent_size, false);
 }
 
+static void place_relative(struct rig *rig, struct kern_attention *op) {
+    struct kern_relative *r = &op->relative;
+    size_t queries_bytes = sizeof(float) * op->n_tokens * op->n_heads;
+    r->table = rig_put(rig, r->table, sizeof(float) * N_DISTANCES * N_TERMS);
+    r->terms = rig_put(rig, r->terms, queries_bytes * N_TERMS);
+    r->sinks = rig_put(rig, r->sinks, queries_bytes);
+    r->gates = rig_put(rig, r->gates, queries_bytes * op->kv.head_size);
+}
+
 struct kern_attention attention_case_place(const struct attention_case *c, struct rig *rig) {
     struct kern_attention op = c->op;
     uint32_t width = op.n_heads * op.kv.head_size;
@@ -339,6 +361,7 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
     op.v = rig_put(rig, op.v, op.kv.n_kv_heads * head_bytes);
     op.out = rig_put(rig, NULL, op.n_heads * head_bytes);
     if (op.kv.latent_size) place_latent(&c->op, rig, &op);
+    if (op.relative.table) place_relative(rig, &op);
     op.rope = rig_put(rig, op.rope, (size_t)op.n_tokens * op.n_rope_pairs * 2 * sizeof(float));
     op.kv.data = rig_put(rig, op.kv.data, cache_bytes(c));
     op.spans = rig_put(rig, c->spans, op.n_spans * sizeof *c->spans);
@@ -469,6 +492,18 @@ static size_t score_keys(const struct attention_case *c, const struct rig *rig, 
     return n_keys;
 }
 
+/* `keys` are those that the query sees, the oldest first. */
+static void add_biases(const struct kern_relative *r, const struct rig *rig, size_t query,
+                       struct key *keys, size_t n_keys) {
+    for (size_t back = 0; back < min_u64(n_keys, r->n_distances); back++)
+        for (size_t i = 0; i < N_TERMS; i++) {
+            struct key *key = &keys[n_keys - 1 - back];
+            double term = (double)r->terms[query * N_TERMS + i] * r->table[back * N_TERMS + i];
+            key->score += term;
+            key->deviation = hypot(key->deviation, rig->rounding * term);
+        }
+}
+
 /* An error e in the score of a key with weight p moves the output by p e (v - output), and rounding
  * p moves it by a fraction of p v; the largest p sets a floor, where halves turn subnormal. Huge
  * scores have errors that can change which key wins, so p is taken as large as they could make it.
@@ -524,6 +559,11 @@ static void check_span(const struct attention_case *c, const struct rig *rig, co
             size_t n_keys = score_keys(c, rig, rows, span, query / n_heads, query % n_heads, keys);
             double sink = c->op.sinks ? c->op.sinks[query % n_heads] : -INFINITY;
             const float *gates = c->op.is_gated ? c->op.q + 2 * at + size : NULL;
+            if (c->op.relative.table) {
+                add_biases(&c->op.relative, rig, at / size, keys, n_keys);
+                sink = c->op.relative.sinks[at / size];
+                gates = c->op.relative.gates + at;
+            }
             check_query(rig, keys, n_keys, sink, gates, size, out, at, verdict);
         }
         for (size_t d = 0; d < size; d++)

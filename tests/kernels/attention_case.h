@@ -22,7 +22,8 @@ enum attention_feature {
     WITH_GATES = 16,
     WITH_ALL = 31, /* of those above */
     WITH_NORMED_VALUES = 32,
-    WITH_LATENT = 64, /* the pairs that do not turn; with one KV head, and no other feature */
+    WITH_LATENT = 64,    /* the pairs that do not turn; with one KV head, and no other feature */
+    WITH_RELATIVE = 128, /* with no RoPE, and no other feature but normed values */
 };
 
 struct span_spec {

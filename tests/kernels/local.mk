@@ -12,6 +12,7 @@ kernel_suite_sources = $(kernel_rig_sources) tests/kernels/suite.c tests/kernels
 kernel_rig_libs = $(BACKEND_LIBS) shared/libshared.a
 
 kernel_tests = tests/kernels/test_attention tests/kernels/test_cpu tests/kernels/test_delta \
+	tests/kernels/test_depth \
 	tests/kernels/test_hyper tests/kernels/test_indexer tests/kernels/test_ngram \
 	tests/kernels/test_matmul tests/kernels/test_mixture tests/kernels/test_norm \
 	tests/kernels/test_stack tests/kernels/test_streams tests/kernels/test_top
@@ -26,6 +27,8 @@ tests_kernels_test_cpu_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_delta_SOURCES = tests/kernels/test_delta.c $(kernel_delta_sources) \
 	$(kernel_suite_sources)
 tests_kernels_test_delta_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_test_depth_SOURCES = tests/kernels/test_depth.c $(kernel_suite_sources)
+tests_kernels_test_depth_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_hyper_SOURCES = tests/kernels/test_hyper.c $(kernel_suite_sources)
 tests_kernels_test_hyper_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_indexer_SOURCES = tests/kernels/test_indexer.c $(kernel_suite_sources)

@@ -38,7 +38,7 @@ struct mixture_case {
     struct matrix w[KERN_EXPERT_MATRICES];
 };
 
-void *mixture_put_scratch(struct rig *rig, const struct mixture_shape *s) {
+void *mixture_put_scratch(struct rig *rig, const struct mixture_shape *s, bool has_caps) {
     struct kern_limits limits = {.n_tokens = s->n_tokens,
                                  .n_cols = s->n_embd,
                                  .n_rows = s->n_embd,
@@ -48,7 +48,8 @@ void *mixture_put_scratch(struct rig *rig, const struct mixture_shape *s) {
                                  .n_experts = s->n_experts,
                                  .n_choices = s->n_choices,
                                  .n_embd = s->n_embd,
-                                 .n_expert_ffn = s->n_ffn};
+                                 .n_expert_ffn = s->n_ffn,
+                                 .has_capped_experts = has_caps};
     return rig_put(rig, NULL, rig->backend->ops->scratch_bytes(&limits));
 }
 
@@ -216,7 +217,8 @@ struct kern_experts mixture_case_place(const struct mixture_case *c, struct rig 
                               .n_choices = s->n_choices,
                               .norm_eps = NORM_EPS,
                               .host_experts = experts,
-                              .gating = c->spec.gating};
+                              .gating = c->spec.gating,
+                              .caps = c->spec.caps};
     op.x = rig_put(rig, c->x, sizeof *c->x * s->n_tokens * s->n_embd);
     op.norm = rig_put(rig, c->gain, sizeof *c->gain * s->n_embd);
     op.choices = rig_put(rig, c->choices, sizeof *c->choices * s->n_tokens * s->n_choices);
@@ -229,7 +231,7 @@ struct kern_experts mixture_case_place(const struct mixture_case *c, struct rig 
             op.biases[m] = rig_put(rig, w->biases, sizeof(float) * s->n_experts * w->n_rows);
     }
     op.outputs = rig_put(rig, NULL, mixture_output_count(&op) * sizeof(float));
-    op.scratch = mixture_put_scratch(rig, s);
+    op.scratch = mixture_put_scratch(rig, s, c->spec.caps.gate > 0);
     return op;
 }
 
@@ -296,8 +298,9 @@ static struct estimate row_of(const struct mixture_case *c, enum kern_expert_mat
 }
 
 /* The slope of either gate stays below 1.1, and a fast exponential is good to 2^-16. */
-static struct estimate apply_gating(enum kern_gating gating, struct estimate gate,
+static struct estimate apply_gating(const struct mixture_spec *spec, struct estimate gate,
                                     struct estimate up) {
+    enum kern_gating gating = spec->gating;
     double slope = 1, steepest = 1.1;
     if (gating == KERN_GATING_GELU) {
         slope = 2 * sqrt(2 / M_PI) * (1 + 0.044715 * gate.value * gate.value);
@@ -308,7 +311,12 @@ static struct estimate apply_gating(enum kern_gating gating, struct estimate gat
         gate.value = fmin(gate.value, KERN_CLAMPED_LIMIT);
         up.value = fmax(-KERN_CLAMPED_LIMIT, fmin(up.value, KERN_CLAMPED_LIMIT)) + 1;
     }
-    double opening = gate.value / (1 + exp(-slope * gate.value)), value = opening * up.value;
+    double height = gate.value;
+    if (spec->caps.gate > 0) {
+        height = spec->caps.gate * tanh(gate.value / spec->caps.gate);
+        up.value = spec->caps.up * tanh(up.value / spec->caps.up);
+    }
+    double opening = height / (1 + exp(-slope * gate.value)), value = opening * up.value;
     return (struct estimate){value, steepest * steepest * gate.variance *
                                             (up.value * up.value + up.variance) +
                                         opening * opening * up.variance + 0x1p-32 * value * value};
@@ -348,7 +356,7 @@ static const struct products *downs_of(struct reference *ref, size_t kind, uint3
     uint32_t n_ffn = c->spec.shape.n_ffn;
     struct estimate *hidden = xcalloc(n_ffn, sizeof *hidden);
     for (uint32_t r = 0; r < n_ffn; r++)
-        hidden[r] = apply_gating(c->spec.gating, row_of(c, KERN_GATE, &ref->gates[kind], expert, r),
+        hidden[r] = apply_gating(&c->spec, row_of(c, KERN_GATE, &ref->gates[kind], expert, r),
                                  row_of(c, KERN_UP, &ref->ups[kind], expert, r));
     for (size_t at = 0; at < n_ffn; at += GROUP)
         if (!ref->rig->is_cpu)

@@ -9,7 +9,7 @@ struct mixture_shape {
 };
 
 /* Poison, of the size that the back end asks for. */
-void *mixture_put_scratch(struct rig *rig, const struct mixture_shape *shape);
+void *mixture_put_scratch(struct rig *rig, const struct mixture_shape *shape, bool has_caps);
 
 enum routing {
     ROUTING_EVEN,
@@ -31,6 +31,7 @@ struct mixture_spec {
     unsigned biased; /* a bit for each matrix */
     enum routing routing;
     enum matmul_input input; /* if huge, the hidden values are beyond a half's range too */
+    struct kern_caps caps;
 };
 
 struct mixture_case;

@@ -65,7 +65,7 @@ struct kern_route route_case_place(struct rig *rig, const struct mixture_shape *
     op.bias = hand_over(rig, bias, s->n_experts);
     if (!has_bias) op.bias = NULL;
     op.choices = rig_put(rig, NULL, sizeof *op.choices * s->n_tokens * s->n_choices);
-    op.scratch = mixture_put_scratch(rig, s);
+    op.scratch = mixture_put_scratch(rig, s, false);
     return op;
 }
 

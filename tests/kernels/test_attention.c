@@ -134,6 +134,22 @@ static void scaled_queries(void **state) {
 }
 
 /* They start at a page's edge, inside it, inside the batch and inside a tree, or have not moved. */
+static void relative_biases(void **state) {
+    static const struct attention_spec specs[] = {
+        {2, 3, 128, 64, .spans = {{0, 1, 0}, {700, 1, 0}, {61, 5, 0}}},
+        {1, 2, 256, 128, .spans = {{120, 12, 40}}},
+        {1, 1, 20, 10, .spans = {{0, 70, 0}, {0, 9, 9}}},
+        {1, 2, 64, 32, .spans = {{600, 3, 0}, {90, 20, 100}}, .window = 80},
+        {2, 1, 100, 50, .spans = {{200, 10, 70}, {0, 8, 0}}, .window = 5},
+    };
+    foreach (each, specs) {
+        struct attention_spec spec = *each;
+        spec.features = WITH_RELATIVE | WITH_NORMED_VALUES;
+        run(*state, &spec);
+    }
+    suite_finish();
+}
+
 static void windows(void **state) {
     static const uint32_t sizes[] = {1, 5, 64, 128, 333};
     static const struct span_spec spans[] = {
@@ -441,6 +457,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(trees),
         cmocka_unit_test(features_alone_and_together),
         cmocka_unit_test(scaled_queries),
+        cmocka_unit_test(relative_biases),
         cmocka_unit_test(windows),
         cmocka_unit_test(lists_of_cells),
         cmocka_unit_test(wide_heads),

@@ -67,6 +67,19 @@ static void experts_with_gelu(void **state) {
     suite_finish();
 }
 
+static void experts_with_caps(void **state) {
+    static const uint32_t batches[] = {1, 3, 40}, widths[] = {96, 192};
+    foreach (n_tokens, batches)
+        foreach (width, widths) {
+            struct mixture_spec spec = spec_of(
+                QUANT_Q8_0, (struct mixture_shape){*n_tokens, 160, *width, 4, 2}, *n_tokens);
+            spec.gating = KERN_GATING_SILU;
+            spec.caps = (struct kern_caps){0.75f, 1.5f};
+            run(*state, &spec);
+        }
+    suite_finish();
+}
+
 static void experts_with_mixed_types_and_biases(void **state) {
     static const uint32_t batches[] = {1, 3, 35};
     struct rig *rig = *state;
@@ -571,6 +584,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(mix_from_device_and_host),
         cmocka_unit_test(experts_of_each_type),
         cmocka_unit_test(experts_with_gelu),
+        cmocka_unit_test(experts_with_caps),
         cmocka_unit_test(experts_with_mixed_types_and_biases),
         cmocka_unit_test(experts_in_any_number_and_batch),
         cmocka_unit_test(experts_of_awkward_widths),

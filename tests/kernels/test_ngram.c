@@ -180,9 +180,9 @@ static void run_tree(struct ngram_case *c, uint32_t n_certain, uint32_t n_kept) 
     feed(c, "a tree", tokens, &first, 1, tables);
     feed(c, "a tree that grows", tokens + first.n_tokens, &second, 1, tables);
 
-    struct kern_ngram_commit commit = {c->op.history, 1, n_certain == 0, n_kept,
-                                       rig_put(c->rig, cells, sizeof cells)};
-    RIG_DO(c->rig, ngram_commit, &commit);
+    struct kern_history_commit commit = {c->op.history, 1, n_certain == 0, n_kept,
+                                         rig_put(c->rig, cells, sizeof cells)};
+    RIG_DO(c->rig, history_commit, &commit);
     feed_certain(c, 1, n_certain + n_kept, 10);
 }
 

@@ -22,6 +22,7 @@ from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 from tests.support.tiny import TinyModel
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_gemma import TinyGemma
+from tests.support.tiny_inkling import TinyInkling
 
 PAGE = 64
 TOKENS = np.random.default_rng(18).integers(320, size=20_000).tolist()
@@ -35,6 +36,7 @@ KINDS = {
     "ngram": partial(TinyModel, architecture="qwen4exp"),
     "two-shapes": partial(TinyGemma, window=100),
     "latent": TinyDeepSeek,
+    "convolved": partial(TinyInkling, n_layers=2, window=100),
 }
 
 

@@ -11,6 +11,7 @@ from tests.generate.scenes import CPU, alone, crowd, play
 from tests.spec.models import streaming, write_target
 from tests.support.programs import assert_refused
 from tests.support.tiny import TinyModel, companion_path
+from tests.support.tiny_inkling import TinyInkling
 
 HYBRID = {"architecture": "qwen35", "n_layers": 4, "mtp": "inside"}
 TREE = ("--draft-nodes", 12, "--draft-k", 5)
@@ -50,6 +51,20 @@ def test_a_smaller_hybrid(ntx, hybrid, tmp_path):
 
 def test_lookup(ntx, hybrid):
     assert_drafts_and_changes_nothing(ntx, hybrid, "--draft-model", "none", "--lookup")
+
+
+def test_trees_over_the_convolutions_of_a_looped_model(ntx, tmp_path):
+    shape = {"hidden": 64, "ffn": 32, "n_vocab": 320}
+    looped = TinyInkling(architecture="inkling2_loop", group_size=1, **shape)
+    # With only a few likely tokens, even an unrelated draft guesses right now and then.
+    output = looped.weights()["output.weight"].values()
+    output[:100] = output[108:] = 0
+    looped.metadata = {"inkling2_loop.final_logit_softcapping": None}
+    looped.tensors = {"output.weight": 10 * output}
+    model = looped.write(tmp_path / "model.gguf")
+    draft = TinyModel(**shape, tensors={"output.weight": 5 * output[:320]})
+    draft = draft.write(tmp_path / "draft.gguf")
+    assert_drafts_and_changes_nothing(ntx, model, "--draft-model", draft)
 
 
 def test_its_own_resident_layers(ntx, hybrid):
