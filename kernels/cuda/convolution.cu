@@ -1,27 +1,16 @@
-/* Short convolutions and their histories. The grid is [part of a row][token or span]. */
-#include "kernels/cuda/device.cuh"
-#include "kernels/cuda/launch.cuh"
+/* Short convolutions and their histories. */
+#include "kernels/cuda/history.cuh"
 
 namespace {
 
-constexpr int N_THREADS = 256;
-
-DEVICE uint32_t my_channel() {
-    return blockIdx.y * N_THREADS + threadIdx.x;
-}
-
-launch_shape by_channel(const kern_history &history, uint32_t count) {
-    return {dim3(count, ceil_div(history.n_channels, N_THREADS)), N_THREADS, 0};
-}
-
-KERNEL(N_THREADS, 4)
+KERNEL(CHANNEL_THREADS, 4)
 void convolve(JOB(kern_convolution) op) {
     await_inputs();
     if (my_channel() < op.history.n_channels)
         convolution_apply(&op, blockIdx.x, my_channel(), my_channel() + 1);
 }
 
-KERNEL(N_THREADS, 4)
+KERNEL(CHANNEL_THREADS, 4)
 void advance(JOB(kern_convolution) op) {
     history_view view = convolution_view(&op);
     await_inputs();
@@ -29,7 +18,7 @@ void advance(JOB(kern_convolution) op) {
         history_advance(&view, op.spans + blockIdx.x, my_channel());
 }
 
-KERNEL(N_THREADS, 4)
+KERNEL(CHANNEL_THREADS, 4)
 void replay(JOB(kern_history_commit) op) {
     await_inputs();
     if (my_channel() < op.history.n_channels) history_replay(&op, my_channel());

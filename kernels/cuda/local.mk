@@ -10,6 +10,7 @@ cuda_headers = \
 	kernels/cuda/formats_coded.cuh \
 	kernels/cuda/gemm.cuh \
 	kernels/cuda/gemv.cuh \
+	kernels/cuda/history.cuh \
 	kernels/cuda/launch.cuh \
 	kernels/cuda/matmul.cuh
 

@@ -1,6 +1,5 @@
 /* The n-gram layer. A model has only one, so it is three plain launches. */
-#include "kernels/cuda/device.cuh"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/history.cuh"
 
 namespace {
 
@@ -30,23 +29,14 @@ void gate(JOB(kern_ngram) op) {
         ngram_gate_column(&op, blockIdx.x, col, factors);
 }
 
-/* In the others a thread takes a channel, and blockIdx.x is the token or the span. */
-DEVICE uint32_t my_channel() {
-    return blockIdx.y * N_THREADS + threadIdx.x;
-}
-
-launch_shape by_channel(const kern_history &history, uint32_t count) {
-    return {dim3(count, ceil_div(history.n_channels, N_THREADS)), N_THREADS, 0};
-}
-
-KERNEL(N_THREADS, 4)
+KERNEL(CHANNEL_THREADS, 4)
 void convolve(JOB(kern_ngram) op) {
     await_inputs();
     if (my_channel() < op.history.n_channels)
         ngram_convolve(&op, blockIdx.x, my_channel(), my_channel() + 1);
 }
 
-KERNEL(N_THREADS, 4)
+KERNEL(CHANNEL_THREADS, 4)
 void advance(JOB(kern_ngram) op) {
     await_inputs();
     history_view view = ngram_view(&op);
