@@ -1,12 +1,12 @@
 """Models whose behaviour is known in advance."""
 
 import dataclasses
-import os
 
 import gguf
 import numpy as np
 from gguf import GGUFValueType, TokenType
 
+from tests.support.tensors import finish_with_hole
 from tests.support.tiny import FIRST_BYTE, MIN_VOCAB, TinyModel
 
 N_VOCAB = 320
@@ -79,9 +79,4 @@ def write_hollow(path, n_layers, **fields):
         for alias in dict.fromkeys(name.replace("blk.0", f"blk.{n}") for n in range(n_layers)):
             writer.add_tensor_info(alias, tensor.data.shape, tensor.data.dtype, tensor.data.nbytes)
             size += tensor.data.nbytes
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    os.truncate(path, path.stat().st_size + size)
-    return path
+    return finish_with_hole(writer, path, size)

@@ -1,12 +1,10 @@
 """Files with the shapes of published models. Their weights are a hole, so they take no room."""
 
-import os
-
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from tests.support.tensors import Tensor, new_writer
+from tests.support.tensors import Tensor, finish_with_hole, new_writer
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_gemma import TinyGemma
 
@@ -27,12 +25,7 @@ class Hollow:
             data, type = tensor.data, GGMLQuantizationType[tensor.type]
             writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes, type)
             size += writer.ggml_pad(data.nbytes, alignment)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        writer.close()
-        os.truncate(path, path.stat().st_size + size)
-        return path
+        return finish_with_hole(writer, path, size)
 
 
 class Gemma(Hollow, TinyGemma):

@@ -1,5 +1,6 @@
 """Random tensors of any type, and GGUF files of them, through the `gguf` package."""
 
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,6 +96,16 @@ def new_writer(path, metadata, alignment=None):
             value = (value[0], GGUFValueType.ARRAY, value[1])
         writer.add_key_value(key, *value)
     return writer
+
+
+def finish_with_hole(writer, path, size_bytes):
+    """Writes the header, and leaves a hole of that size in place of the tensors."""
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + size_bytes)
+    return path
 
 
 def write_gguf(path, metadata, tensors, alignment=None, version=3):
