@@ -62,7 +62,38 @@ struct kern_route {
     const float *rank_bias; /* [n_experts], or NULL. With it, `sigmoid` replaces the softmax. */
     struct kern_sigmoid_routing sigmoid;
     const float *expert_scales; /* [n_experts], or NULL: factors of the softmax's weights */
+
+    /* DeepSeek V4 has the root of softplus in place of the sigmoid. Its first layers have a table
+     * in place of rank_bias, which lists each token's experts: there an expert's rank is how often
+     * it is listed, and its weight counts that often. */
+    uint32_t weighs_by_root;
+    const uint32_t *listed_experts; /* [][n_choices], or NULL */
+    const uint32_t *tokens;         /* [n_tokens]: their rows of that table */
 };
+
+KERN_INLINE float kern_softplus(float x) {
+    return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
+}
+
+KERN_INLINE float kern_times_listed(const struct kern_route *op, size_t token, uint32_t expert) {
+    const uint32_t *row = op->listed_experts + (size_t)op->tokens[token] * op->n_choices;
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < op->n_choices; i++) count += row[i] == expert;
+    return (float)count;
+}
+
+/* These two are for weighs_by_root. */
+KERN_INLINE float kern_root_weight(const struct kern_route *op, size_t token, uint32_t expert,
+                                   float score) {
+    float weight = sqrtf(kern_softplus(score));
+    return op->listed_experts ? weight * kern_times_listed(op, token, expert) : weight;
+}
+
+KERN_INLINE float kern_root_rank(const struct kern_route *op, size_t token, uint32_t expert,
+                                 float score) {
+    if (op->listed_experts) return kern_times_listed(op, token, expert);
+    return kern_root_weight(op, token, expert, score) + op->rank_bias[expert];
+}
 
 enum kern_expert_matrix { KERN_GATE, KERN_UP, KERN_DOWN, KERN_EXPERT_MATRICES };
 
@@ -70,14 +101,34 @@ struct kern_expert { /* [n_ffn][n_embd] twice, and [n_embd][n_ffn]; all NULL to 
     const void *matrices[KERN_EXPERT_MATRICES];
 };
 
-/* A gating that is bounded: cap(gate) sigmoid(gate) cap(up), with caps as in kern_softcap. */
+/* A gating that is bounded: cap(gate) sigmoid(gate) cap(up), with caps as in kern_softcap. Hard
+ * caps clamp instead, the gate only from above, and the sigmoid takes the clamped gate. */
 struct kern_caps {
     float gate, up;
+    uint32_t are_hard;
 };
 
 KERN_INLINE float kern_capped_gating(struct kern_caps caps, float gate, float up) {
     return caps.gate * tanhf(gate / caps.gate) * kern_sigmoid(gate) * caps.up * tanhf(up / caps.up);
 }
+
+/* The comparisons let a NaN through. */
+KERN_INLINE float kern_clamped_gating(struct kern_caps caps, float gate, float up) {
+    gate = gate > caps.gate ? caps.gate : gate;
+    return gate * kern_sigmoid(gate) * (fabsf(up) > caps.up ? copysignf(caps.up, up) : up);
+}
+
+static inline float kern_gate_within(struct kern_caps caps, float gate, float up) {
+    return (caps.are_hard ? kern_clamped_gating : kern_capped_gating)(caps, gate, up);
+}
+
+/* That gating on its own, for a dense block. The results take the place of the ups. */
+struct kern_gate {
+    struct kern_caps caps;
+    uint32_t n_rows, n_cols;
+    const float *gates;
+    float *ups; /* both [n_rows][n_cols] */
+};
 
 /* For each choice of an expert that is not left out, its row of `outputs` becomes
  * down * gating(gate * x', up * x'), where x' is RMSNorm(x) and each product has its bias added.

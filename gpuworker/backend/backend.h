@@ -112,6 +112,7 @@ struct backend_ops {
     int (*depth_mix)(struct backend *b, const struct kern_depth_mix *op, struct err *err);
     int (*depth_update)(struct backend *b, const struct kern_depth_update *op, struct err *err);
     int (*indexer)(struct backend *b, const struct kern_indexer *op, struct err *err);
+    int (*gate)(struct backend *b, const struct kern_gate *op, struct err *err);
     int (*route)(struct backend *b, const struct kern_route *op, struct err *err);
     int (*experts)(struct backend *b, const struct kern_experts *op, struct err *err);
     int (*mix)(struct backend *b, const struct kern_mix *op, struct err *err);

@@ -252,6 +252,12 @@ static int run_indexer(struct backend *b, const struct kern_indexer *op, struct 
     return 0;
 }
 
+static int run_gate(struct backend *b, const struct kern_gate *op, struct err *err) {
+    (void)err;
+    cpu_gate(&self(b)->cpu, op);
+    return 0;
+}
+
 static int run_route(struct backend *b, const struct kern_route *op, struct err *err) {
     (void)err;
     cpu_route(&self(b)->cpu, op);
@@ -329,6 +335,7 @@ const struct backend_ops backend_cpu_ops = {
     .depth_mix = run_depth_mix,
     .depth_update = run_depth_update,
     .indexer = run_indexer,
+    .gate = run_gate,
     .route = run_route,
     .experts = run_experts,
     .mix = run_mix,

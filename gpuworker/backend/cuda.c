@@ -312,6 +312,10 @@ static int cuda_indexer(struct backend *b, const struct kern_indexer *op, struct
     return kern_cuda_indexer(&cuda_of(b)->kernels, op, err);
 }
 
+static int cuda_gate(struct backend *b, const struct kern_gate *op, struct err *err) {
+    return kern_cuda_gate(&cuda_of(b)->kernels, op, err);
+}
+
 static int cuda_top(struct backend *b, const struct kern_top *op, struct err *err) {
     return kern_cuda_top(&cuda_of(b)->kernels, op, err);
 }
@@ -385,6 +389,7 @@ const struct backend_ops backend_cuda_ops = {
     .depth_mix = cuda_depth_mix,
     .depth_update = cuda_depth_update,
     .indexer = cuda_indexer,
+    .gate = cuda_gate,
     .top = cuda_top,
     .kv_move = cuda_kv_move,
     .route = cuda_route,

@@ -20,6 +20,7 @@ struct step {
         STEP_CONVOLUTION,
         STEP_DEPTH_MIX,
         STEP_DEPTH_UPDATE,
+        STEP_GATE,
         STEP_INDEXER,
         STEP_ROUTE,
         STEP_MIX,
@@ -44,6 +45,7 @@ struct step {
         struct kern_convolution convolution;
         struct kern_depth_mix depth_mix;
         struct kern_depth_update depth_update;
+        struct kern_gate gate;
         struct kern_indexer indexer;
         struct mixture mixture;
         struct {
@@ -166,6 +168,10 @@ void schedule_depth_update(struct schedule *s, uint32_t layer, struct kern_depth
     append(s, STEP_DEPTH_UPDATE, TRACE_DEPTH, layer)->depth_update = op;
 }
 
+void schedule_gate(struct schedule *s, uint32_t layer, struct kern_gate op) {
+    append(s, STEP_GATE, TRACE_GATE_UP, layer)->gate = op;
+}
+
 void schedule_indexer(struct schedule *s, uint32_t layer, struct kern_indexer op) {
     append(s, STEP_INDEXER, TRACE_INDEXER, layer)->indexer = op;
 }
@@ -221,6 +227,7 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     case STEP_CONVOLUTION: return b->ops->convolution(b, &step->convolution, err);
     case STEP_DEPTH_MIX: return b->ops->depth_mix(b, &step->depth_mix, err);
     case STEP_DEPTH_UPDATE: return b->ops->depth_update(b, &step->depth_update, err);
+    case STEP_GATE: return b->ops->gate(b, &step->gate, err);
     case STEP_INDEXER: return b->ops->indexer(b, &step->indexer, err);
     case STEP_ROUTE: return dispatch_route(s->dispatch, &step->mixture, err);
     case STEP_MIX: return dispatch_mix(s->dispatch, &step->mixture, err);

@@ -33,6 +33,7 @@ void schedule_clip(struct schedule *schedule, uint32_t layer, struct kern_clip o
 void schedule_convolution(struct schedule *schedule, uint32_t layer, struct kern_convolution op);
 void schedule_depth_mix(struct schedule *schedule, uint32_t layer, struct kern_depth_mix op);
 void schedule_depth_update(struct schedule *schedule, uint32_t layer, struct kern_depth_update op);
+void schedule_gate(struct schedule *schedule, uint32_t layer, struct kern_gate op);
 void schedule_indexer(struct schedule *schedule, uint32_t layer, struct kern_indexer op);
 
 /* As dispatch_route and dispatch_mix. */

@@ -58,10 +58,6 @@ static void convolve(const struct value_head *h, const struct delta_state *state
         h->job->isa->swiglu(out + at, h->ones, ISA_ROWS);
 }
 
-static float softplus(float x) {
-    return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
-}
-
 /* Takes one token from a state to the next, which may be the same one or NULL. `read` gets S^T q.
  */
 static void advance(const struct value_head *h, const struct delta_state *from,
@@ -77,7 +73,8 @@ static void advance(const struct value_head *h, const struct delta_state *from,
     struct delta_step step = {
         .q = x[DELTA_Q],
         .k = x[DELTA_K],
-        .decay = expf(layer->decay[index] * softplus(*inputs.alpha + layer->alpha_bias[index])),
+        .decay =
+            expf(layer->decay[index] * kern_softplus(*inputs.alpha + layer->alpha_bias[index])),
         .beta = kern_sigmoid(*inputs.beta),
         .overlap = dot(x[DELTA_Q], x[DELTA_K]),
     };

@@ -103,7 +103,7 @@ static void gate_rows(const struct isa *isa, const struct kern_experts *op, floa
                       float *up, uint32_t count) {
     if (op->caps.gate == 0) apply_gating(isa, op->gating, gate, up, count);
     for (uint32_t i = 0; op->caps.gate > 0 && i < count; i++)
-        gate[i] = kern_capped_gating(op->caps, gate[i], up[i]);
+        gate[i] = kern_gate_within(op->caps, gate[i], up[i]);
 }
 
 /* Whoever finishes a group's last rows quantizes them all, which saves the threads a meeting. */

@@ -15,6 +15,7 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/delta_net.c \
 	kernels/cpu/depth.c \
 	kernels/cpu/experts.c \
+	kernels/cpu/gate.c \
 	kernels/cpu/hyper.c \
 	kernels/cpu/indexer.c \
 	kernels/cpu/isa.h \

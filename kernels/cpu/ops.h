@@ -49,6 +49,7 @@ void cpu_convolution(const struct cpu *cpu, const struct kern_convolution *op);
 void cpu_depth_mix(const struct cpu *cpu, const struct kern_depth_mix *op);
 void cpu_depth_update(const struct cpu *cpu, const struct kern_depth_update *op);
 void cpu_indexer(const struct cpu *cpu, const struct kern_indexer *op);
+void cpu_gate(const struct cpu *cpu, const struct kern_gate *op);
 void cpu_top(const struct cpu *cpu, const struct kern_top *op);
 void cpu_kv_move(const struct kern_kv_move *op);
 

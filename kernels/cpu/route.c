@@ -49,16 +49,19 @@ static void keep_best_groups(const struct kern_route *op, float *ranks) {
         for (uint32_t i = 0; i < size; i++) ranks[best[place].expert * size + i] = -INFINITY;
 }
 
-static void choose_by_sigmoid(const struct kern_route *op, const float *scores,
+static void choose_by_sigmoid(const struct kern_route *op, size_t token, const float *scores,
                               struct kern_choice *best) {
     float ranks[KERN_MAX_EXPERTS] = {0}, total = 0;
     for (uint32_t i = 0; i < op->n_experts; i++)
-        ranks[i] = kern_sigmoid(scores[i]) + op->rank_bias[i];
+        ranks[i] = op->weighs_by_root ? kern_root_rank(op, token, i, scores[i])
+                                      : kern_sigmoid(scores[i]) + op->rank_bias[i];
     if (op->sigmoid.n_groups) keep_best_groups(op, ranks);
     find_best(ranks, op->n_experts, best, op->n_choices);
 
     for (uint32_t i = 0; i < op->n_choices; i++) {
-        best[i].weight = kern_sigmoid(scores[best[i].expert]);
+        uint32_t expert = best[i].expert;
+        best[i].weight = op->weighs_by_root ? kern_root_weight(op, token, expert, scores[expert])
+                                            : kern_sigmoid(scores[expert]);
         total += best[i].weight;
     }
     float factor = op->sigmoid.scale /
@@ -71,8 +74,8 @@ static void choose(const void *job, uint32_t begin, uint32_t end) {
     for (size_t token = begin; token < end; token++) {
         struct kern_choice *best = op->choices + token * op->n_choices;
         const float *scores = scores_of(op) + token * op->n_experts;
-        if (op->rank_bias) {
-            choose_by_sigmoid(op, scores, best);
+        if (op->rank_bias || op->weighs_by_root) {
+            choose_by_sigmoid(op, token, scores, best);
         } else {
             find_best(scores, op->n_experts, best, op->n_choices);
             soften(best, op->n_choices);

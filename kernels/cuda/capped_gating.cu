@@ -1,4 +1,4 @@
-/* The capped gating of experts, as a step of its own between their products. */
+/* The capped gating, as a step of its own between the products of experts or of a dense block. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/experts.cuh"
 
@@ -7,22 +7,31 @@ namespace {
 constexpr int N_THREADS = 128;
 
 /* The grid is [part of a row][choice]. */
+template <bool IS_HARD>
 KERNEL(N_THREADS, 8)
 void gate(JOB(capped_job) job) {
     size_t row = blockIdx.x, col = blockIdx.y * N_THREADS + threadIdx.x;
     await_inputs();
     if (col >= job.n_ffn) return;
     float *up = job.ups + row * job.n_ffn + col;
-    *up = kern_capped_gating(job.caps, job.gates[row * job.gates_stride + col], *up);
+    float gate = job.gates[row * job.gates_stride + col];
+    *up = IS_HARD ? kern_clamped_gating(job.caps, gate, *up)
+                  : kern_capped_gating(job.caps, gate, *up);
 }
 
 } // namespace
 
 int capped_gating_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, gate);
+    return load_kernels(gpu, err, gate<false>, gate<true>);
 }
 
 int capped_gating(kern_cuda *gpu, uint32_t n_rows, const capped_job &job, err *err) {
-    return launch(gpu, gate, {dim3(n_rows, ceil_div(job.n_ffn, N_THREADS)), N_THREADS, 0}, job,
-                  err);
+    return launch(gpu, job.caps.are_hard ? gate<true> : gate<false>,
+                  {dim3(n_rows, ceil_div(job.n_ffn, N_THREADS)), N_THREADS, 0}, job, err);
+}
+
+int kern_cuda_gate(kern_cuda *gpu, const kern_gate *op, err *err) {
+    if (op->n_rows == 0) return 0;
+    return capped_gating(gpu, op->n_rows, {op->caps, op->n_cols, op->n_cols, op->gates, op->ups},
+                         err);
 }

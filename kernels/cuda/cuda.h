@@ -62,6 +62,7 @@ int kern_cuda_convolution(struct kern_cuda *gpu, const struct kern_convolution *
 int kern_cuda_depth_mix(struct kern_cuda *gpu, const struct kern_depth_mix *op, struct err *err);
 int kern_cuda_depth_update(struct kern_cuda *gpu, const struct kern_depth_update *op,
                            struct err *err);
+int kern_cuda_gate(struct kern_cuda *gpu, const struct kern_gate *op, struct err *err);
 int kern_cuda_indexer(struct kern_cuda *gpu, const struct kern_indexer *op, struct err *err);
 
 /* Routing has counters that all streams share, so only one stream of a process may route at a time.

@@ -15,6 +15,8 @@ constexpr int N_WARPS = TILE == 1 ? 8 : 4;
  * kernel to clear them. */
 __device__ uint32_t n_finished[MAX_TOKEN_TILES];
 
+enum weighing { BY_SOFTMAX, BY_SIGMOID, BY_ROOT };
+
 struct route_job {
     kern_route op;
     uint32_t first_token;
@@ -106,15 +108,22 @@ DEVICE void keep_best_groups(const kern_route &op, uint32_t (&keys)[N_KEYS]) {
 }
 
 /* As choose_among. Past the last expert, that one is loaded again, so that no load waits. */
-template <int N_KEYS>
+template <int N_KEYS, weighing HOW>
 DEVICE void choose_by_sigmoid_among(const kern_route &op, uint32_t token) {
     const uint32_t *all_keys = (const uint32_t *)op.scratch + (size_t)token * op.n_experts;
-    auto weight_of = [&](uint32_t expert) { return sigmoid(score_of(__ldcg(all_keys + expert))); };
+    auto weight_of = [&](uint32_t expert) {
+        float score = score_of(__ldcg(all_keys + expert));
+        return HOW == BY_ROOT ? kern_root_weight(&op, token, expert, score) : sigmoid(score);
+    };
+    auto rank_of = [&](uint32_t expert) {
+        if (HOW == BY_SIGMOID) return weight_of(expert) + op.rank_bias[expert];
+        return kern_root_rank(&op, token, expert, score_of(__ldcg(all_keys + expert)));
+    };
     uint32_t lane = threadIdx.x % WARP, keys[N_KEYS], my_expert = 0;
 #pragma unroll
     for (int i = 0; i < N_KEYS; i++) {
         uint32_t expert = min(i * WARP + lane, op.n_experts - 1);
-        uint32_t key = key_of(weight_of(expert) + op.rank_bias[expert]);
+        uint32_t key = key_of(rank_of(expert));
         keys[i] = i * WARP + lane < op.n_experts ? key : 0;
     }
     if (op.sigmoid.n_groups) keep_best_groups(op, keys);
@@ -135,10 +144,11 @@ DEVICE void choose_by_sigmoid_among(const kern_route &op, uint32_t token) {
     if (op.host_choices) op.host_choices[token * op.n_choices + lane] = choice;
 }
 
+template <weighing HOW>
 DEVICE void choose_by_sigmoid(const kern_route &op, uint32_t token) {
-    if (op.n_experts <= 4 * WARP) return choose_by_sigmoid_among<4>(op, token);
-    if (op.n_experts <= 8 * WARP) return choose_by_sigmoid_among<8>(op, token);
-    choose_by_sigmoid_among<KERN_MAX_EXPERTS / WARP>(op, token);
+    if (op.n_experts <= 4 * WARP) return choose_by_sigmoid_among<4, HOW>(op, token);
+    if (op.n_experts <= 8 * WARP) return choose_by_sigmoid_among<8, HOW>(op, token);
+    choose_by_sigmoid_among<KERN_MAX_EXPERTS / WARP, HOW>(op, token);
 }
 
 /* A shared expert counts as one after the others. Past the last expert, that one repeats. */
@@ -199,8 +209,8 @@ DEVICE void score(const kern_route &op, uint32_t first_token, uint32_t first_exp
 }
 
 /* The grid is [tile of tokens][tile of experts]. Groups take more registers. */
-template <int TILE, bool IS_SIGMOID>
-KERNEL(N_WARPS<TILE> *WARP, TILE == 1 ? 4 - IS_SIGMOID : 2)
+template <int TILE, weighing HOW>
+KERNEL(N_WARPS<TILE> *WARP, TILE == 1 ? 4 - (HOW != BY_SOFTMAX) : 2)
 void route(JOB(route_job) job) {
     const kern_route &op = job.op;
     uint32_t first_token = job.first_token + blockIdx.y * TILE, first_expert = blockIdx.x * TILE;
@@ -218,7 +228,7 @@ void route(JOB(route_job) job) {
     if (threadIdx.x == 0) is_last = count_arrival(&n_finished[blockIdx.y], gridDim.x);
     if (__syncthreads_or(is_last))
         for (uint32_t token = first_token + warp; token < end_token; token += N_WARPS<TILE>)
-            IS_SIGMOID ? choose_by_sigmoid(op, token) : choose(op, token);
+            HOW == BY_SOFTMAX ? choose(op, token) : choose_by_sigmoid<HOW>(op, token);
 
     if (!op.host_x || blockIdx.x != 0) return;
     size_t row_chunks = row_bytes / CHUNK;
@@ -230,7 +240,8 @@ void route(JOB(route_job) job) {
 
 template <int TILE>
 int route_tiles(kern_cuda *gpu, const kern_route *op, err *err) {
-    auto kernel = op->rank_bias ? route<TILE, true> : route<TILE, false>;
+    auto kernel = op->rank_bias ? route<TILE, BY_SIGMOID> : route<TILE, BY_SOFTMAX>;
+    if (op->weighs_by_root) kernel = route<TILE, BY_ROOT>;
     for (uint32_t first = 0; first < op->n_tokens; first += MAX_TOKEN_TILES * TILE) {
         dim3 grid(div_up(op->n_experts + !!op->shared_router, TILE),
                   min_u64(div_up(op->n_tokens - first, TILE), MAX_TOKEN_TILES));
@@ -243,8 +254,9 @@ int route_tiles(kern_cuda *gpu, const kern_route *op, err *err) {
 } // namespace
 
 int route_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, route<1, false>, route<BATCH_TILE, false>, route<1, true>,
-                        route<BATCH_TILE, true>);
+    return load_kernels(gpu, err, route<1, BY_SOFTMAX>, route<BATCH_TILE, BY_SOFTMAX>,
+                        route<1, BY_SIGMOID>, route<BATCH_TILE, BY_SIGMOID>, route<1, BY_ROOT>,
+                        route<BATCH_TILE, BY_ROOT>);
 }
 
 size_t route_scratch_bytes(const kern_limits *limits) {

@@ -312,7 +312,10 @@ static struct estimate apply_gating(const struct mixture_spec *spec, struct esti
         up.value = fmax(-KERN_CLAMPED_LIMIT, fmin(up.value, KERN_CLAMPED_LIMIT)) + 1;
     }
     double height = gate.value;
-    if (spec->caps.gate > 0) {
+    if (spec->caps.are_hard) {
+        height = gate.value = fmin(gate.value, spec->caps.gate);
+        up.value = fmax(-spec->caps.up, fmin(up.value, spec->caps.up));
+    } else if (spec->caps.gate > 0) {
         height = spec->caps.gate * tanh(gate.value / spec->caps.gate);
         up.value = spec->caps.up * tanh(up.value / spec->caps.up);
     }

@@ -7,7 +7,7 @@
 
 #include "shared/util.h"
 
-enum { DEVIATIONS = 6, N_TIED_KINDS = 3, MAX_SHOWN = 4 };
+enum { DEVIATIONS = 6, N_TIED_KINDS = 3, MAX_SHOWN = 4, N_LISTED_TOKENS = 50 };
 
 static float *random_floats(size_t count, float mean, float size, uint64_t *seed) {
     float *values = xcalloc(count, sizeof *values);
@@ -88,6 +88,19 @@ void route_case_use_sigmoid(struct rig *rig, struct kern_route *op,
                                 scores == SCORES_TIED ? 0 : 0.1f, &seed);
     op->rank_bias = hand_over(rig, bias, op->n_experts);
     op->sigmoid = routing;
+}
+
+void route_case_use_roots(struct rig *rig, struct kern_route *op, bool is_listed) {
+    uint32_t table[N_LISTED_TOKENS * KERN_MAX_CHOICES], tokens[N_LISTED_TOKENS];
+    uint64_t seed = op->n_experts;
+    op->weighs_by_root = true;
+    if (!is_listed) return;
+    for (size_t i = 0; i < ARRAY_SIZE(table); i++) table[i] = random_next(&seed) % op->n_experts;
+    for (size_t i = 0; i < ARRAY_SIZE(tokens); i++)
+        tokens[i] = random_next(&seed) % N_LISTED_TOKENS;
+    op->listed_experts = rig_put(rig, table, sizeof table);
+    op->tokens = rig_put(rig, tokens, sizeof tokens);
+    op->rank_bias = NULL;
 }
 
 /* Of one token. */
@@ -186,22 +199,37 @@ static void keep_best_groups(const struct kern_route *op, struct true_scores *ra
     if (least_kept - most_lost < 4 * ranks->tolerance) ranks->tolerance = INFINITY;
 }
 
-/* A sigmoid's slope is at most a quarter, and that of its logarithm at most 1. */
+static double true_root(double x) {
+    return sqrt(fmax(x, 0) + log1p(exp(-fabs(x))));
+}
+
+/* The slope of a sigmoid is at most a quarter and that of a root a third, and that of either's
+ * logarithm at most 1. `op` has the token's own row as its listed_experts. */
 static char *judge_by_sigmoid(const struct kern_route *op, const struct true_scores *s,
                               const struct kern_choice *choices) {
-    struct true_scores ranks = {.tolerance = s->tolerance / 4 + 0x1p-19};
-    for (uint32_t e = 0; e < op->n_experts; e++)
-        ranks.of[e] = true_sigmoid(s->of[e]) + op->rank_bias[e];
+    struct true_scores ranks = {.tolerance = s->tolerance / (op->weighs_by_root ? 3 : 4) + 0x1p-19};
+    double weights[KERN_MAX_EXPERTS] = {0};
+    for (uint32_t i = 0; op->listed_experts && i < op->n_choices; i++)
+        ranks.of[op->listed_experts[i]]++;
+    for (uint32_t e = 0; e < op->n_experts; e++) {
+        weights[e] = (op->weighs_by_root ? true_root : true_sigmoid)(s->of[e]);
+        if (op->listed_experts)
+            weights[e] *= ranks.of[e];
+        else
+            ranks.of[e] = weights[e] + op->rank_bias[e];
+    }
+    if (op->listed_experts) ranks.tolerance = 0;
     if (op->sigmoid.n_groups) keep_best_groups(op, &ranks);
     char *fault = judge_experts(op, &ranks, choices);
     if (fault || !isfinite(s->tolerance)) return fault;
 
     double total = 0;
-    for (uint32_t i = 0; i < op->n_choices; i++) total += true_sigmoid(s->of[choices[i].expert]);
+    for (uint32_t i = 0; i < op->n_choices; i++) total += weights[choices[i].expert];
     double factor = op->sigmoid.scale / (op->sigmoid.normalizes ? fmax(total, 1.0 / 16384) : 1);
+    double least = op->weighs_by_root ? 0x1p-40 : 0x1p-80;
     for (uint32_t i = 0; i < op->n_choices; i++) {
-        double wanted = factor * true_sigmoid(s->of[choices[i].expert]);
-        double tolerance = wanted * (2 * s->tolerance + 0x1p-15) + 0x1p-80;
+        double wanted = factor * weights[choices[i].expert];
+        double tolerance = wanted * (2 * s->tolerance + 0x1p-15) + least;
         if (!(fabs(choices[i].weight - wanted) <= tolerance))
             return xasprintf("[%u] has a weight of %.7g, not %.7g +- %.2g", i, choices[i].weight,
                              wanted, tolerance);
@@ -250,11 +278,17 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
     if (op->expert_scales)
         host.expert_scales = rig_get(rig, op->expert_scales, op->n_experts * sizeof(float));
     host.choices = rig_get(rig, op->choices, choices_bytes);
+    uint32_t *tokens = op->tokens ? rig_get(rig, op->tokens, op->n_tokens * sizeof *tokens) : NULL;
+    uint32_t *table =
+        tokens ? rig_get(rig, op->listed_experts, sizeof *table * N_LISTED_TOKENS * op->n_choices)
+               : NULL;
 
     for (size_t t = 0; t < op->n_tokens; t++) {
         struct true_scores s = score(&host, host.x + t * op->n_embd);
         const struct kern_choice *choices = host.choices + t * op->n_choices;
-        char *fault = (op->rank_bias ? judge_by_sigmoid : judge_by_softmax)(&host, &s, choices);
+        if (table) host.listed_experts = table + (size_t)tokens[t] * op->n_choices;
+        char *fault =
+            (op->rank_bias || table ? judge_by_sigmoid : judge_by_softmax)(&host, &s, choices);
         if (fault && n_bad++ < MAX_SHOWN) printf("  choices[%zu]%s\n", t, fault);
         free(fault);
     }
@@ -263,6 +297,8 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
         is_copied("host_choices, as floats", op->host_choices, host.choices, choices_bytes);
     passed &= is_copied("host_x", op->host_x, host.x, op->n_tokens * row_bytes);
     passed &= weighs_shared(rig, host);
+    free(table);
+    free(tokens);
     free(host.choices);
     free((void *)host.expert_scales);
     free((void *)host.rank_bias);

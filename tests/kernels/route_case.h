@@ -28,6 +28,9 @@ void route_case_scale(struct rig *rig, struct kern_route *op);
 void route_case_use_sigmoid(struct rig *rig, struct kern_route *op,
                             struct kern_sigmoid_routing routing, enum scores scores);
 
+/* After that, by roots of softplus. If `is_listed`, a table with some repeats names the experts. */
+void route_case_use_roots(struct rig *rig, struct kern_route *op, bool is_listed);
+
 /* These run any operation once, and compare with a reference made from its arrays. */
 bool route_passes(struct rig *rig, const struct kern_route *op);
 bool mix_passes(struct rig *rig, const struct kern_mix *op);

@@ -74,9 +74,35 @@ static void experts_with_caps(void **state) {
             struct mixture_spec spec = spec_of(
                 QUANT_Q8_0, (struct mixture_shape){*n_tokens, 160, *width, 4, 2}, *n_tokens);
             spec.gating = KERN_GATING_SILU;
-            spec.caps = (struct kern_caps){0.75f, 1.5f};
+            spec.caps = (struct kern_caps){0.75f, 1.5f, false};
+            run(*state, &spec);
+            spec.caps.are_hard = true;
             run(*state, &spec);
         }
+    suite_finish();
+}
+
+static void gate_with_hard_caps(void **state) {
+    enum { N_ROWS = 3, N_COLS = 200, COUNT = N_ROWS * N_COLS };
+    struct rig *rig = *state;
+    uint64_t seed = 1;
+    float *gates = random_normals(COUNT, 2, &seed), *ups = random_normals(COUNT, 2, &seed);
+    struct kern_gate op = {{0.75f, 1.5f, true},
+                           N_ROWS,
+                           N_COLS,
+                           rig_put(rig, gates, COUNT * sizeof *gates),
+                           rig_put(rig, ups, COUNT * sizeof *ups)};
+    RIG_DO(rig, gate, &op);
+    float *got = rig_get(rig, op.ups, COUNT * sizeof *got);
+    struct verdict verdict = {0};
+    for (size_t i = 0; i < COUNT; i++) {
+        double gate = fmin(gates[i], 0.75), up = fmax(-1.5, fmin(ups[i], 1.5));
+        verdict_add(&verdict, i, got[i], gate / (1 + exp(-gate)) * up, 0x1p-20);
+    }
+    suite_count(verdict_passes(&verdict, "ups", N_COLS) && rig_clear(rig), "hard caps");
+    free(got);
+    free(ups);
+    free(gates);
     suite_finish();
 }
 
@@ -423,6 +449,21 @@ static void route_with_any_scores(void **state) {
     suite_finish();
 }
 
+static void route_by_roots(void **state) {
+    static const struct mixture_shape shapes[] = {
+        {1, 64, 32, 256, 6}, {4, 32, 32, 5, 3}, {37, 96, 32, 384, 8}};
+    struct rig *rig = *state;
+    foreach (shape, shapes)
+        for (int turn = 0; turn < 2 * SCORES_END; turn++) {
+            struct kern_route op = route_case_place(rig, shape, turn / 2, false);
+            route_case_use_sigmoid(rig, &op, (struct kern_sigmoid_routing){0, 0, true, 1.5f},
+                                   turn / 2);
+            route_case_use_roots(rig, &op, turn % 2);
+            count_case(rig, route_passes(rig, &op), shape, turn % 2 ? "listed" : "roots");
+        }
+    suite_finish();
+}
+
 static void route_by_sigmoids(void **state) {
     static const struct {
         uint32_t n_experts, n_choices;
@@ -580,11 +621,13 @@ int main(int argc, char **argv) {
     static const struct CMUnitTest tests[] = {
         cmocka_unit_test(route_with_any_scores),
         cmocka_unit_test(route_by_sigmoids),
+        cmocka_unit_test(route_by_roots),
         cmocka_unit_test(route_of_real_sizes),
         cmocka_unit_test(mix_from_device_and_host),
         cmocka_unit_test(experts_of_each_type),
         cmocka_unit_test(experts_with_gelu),
         cmocka_unit_test(experts_with_caps),
+        cmocka_unit_test(gate_with_hard_caps),
         cmocka_unit_test(experts_with_mixed_types_and_biases),
         cmocka_unit_test(experts_in_any_number_and_batch),
         cmocka_unit_test(experts_of_awkward_widths),
