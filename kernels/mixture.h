@@ -92,7 +92,7 @@ KERN_INLINE float kern_root_weight(const struct kern_route *op, size_t token, ui
 KERN_INLINE float kern_root_rank(const struct kern_route *op, size_t token, uint32_t expert,
                                  float score) {
     if (op->listed_experts) return kern_times_listed(op, token, expert);
-    return kern_root_weight(op, token, expert, score) + op->rank_bias[expert];
+    return kern_root_weight(op, token, expert, score) + (op->rank_bias ? op->rank_bias[expert] : 0);
 }
 
 enum kern_expert_matrix { KERN_GATE, KERN_UP, KERN_DOWN, KERN_EXPERT_MATRICES };
