@@ -11,7 +11,24 @@
 
 enum { Q, K, V, FFN, N_INPUTS };
 
+/* Files name a loop's parts in two ways: llama.cpp's, and the earlier one that Unsloth's have. */
+struct loop_names {
+    const char *count, *start, *end;
+    const char *gates[N_INPUTS];
+};
+
+static const struct loop_names by_layer = {
+    "loop.count",
+    "loop.start",
+    "loop.end",
+    {"loop_q_ctrl", "loop_k_ctrl", "loop_v_ctrl", "loop_ffn_ctrl"}};
+
+/* These files count a layer, and list its keys, each time that it runs. */
+static const struct loop_names by_visit = {
+    "num_loops", "loop.core_start", "loop.core_end", {"loop_attn", "loop_k", "loop_v", "loop_mlp"}};
+
 struct inkling {
+    const struct loop_names *names;
     struct relative_shape attention[2]; /* without a window, and with one */
     struct ffn_shape ffn;
     uint32_t has_window[WORK_MAX_LAYERS], group_size;
@@ -59,25 +76,52 @@ static struct ffn_shape read_experts(struct builder *b) {
 }
 
 static void read_loop(struct builder *b, struct inkling *s) {
-    s->n_rounds = key_count(b, "loop.count", KERN_MAX_SUMS, 0);
-    s->loop_end = key_count(b, "loop.end", b->model->n_layers, 0);
-    s->loop_start = key_count(b, "loop.start", s->loop_end - 1, 0);
+    s->n_rounds = key_count(b, s->names->count, KERN_MAX_SUMS, 0);
+    s->loop_end = key_count(b, s->names->end, b->model->n_layers, 0);
+    s->loop_start = key_count(b, s->names->start, s->loop_end - 1, 0);
     s->rank = key_count(b, "loop.gate_rank", KERN_MAX_COLS, 0);
     if (s->loop_start % s->group_size || s->loop_end % s->group_size)
-        key_refuse(b, s->loop_start % s->group_size ? "loop.start" : "loop.end",
+        key_refuse(b, s->loop_start % s->group_size ? s->names->start : s->names->end,
                    "a loop over a part of a group of layers");
-    if (s->n_rounds == 1) shards_ignore(b->shards, "blk.*.loop_*");
+    if (s->n_rounds == 1) shards_ignore(b->shards, "*loop_*");
+}
+
+/* Leaves the layers that have weights, of all that `block_count` has counted. */
+static void drop_later_rounds(struct builder *b, struct inkling *s) {
+    struct model *m = b->model;
+    uint32_t n_looped = s->loop_end - s->loop_start, n_later = (s->n_rounds - 1) * n_looped;
+    if (s->loop_end + n_later > m->n_layers)
+        key_refuse(b, "block_count", "fewer layers than the loop runs");
+    if (b->has_failed) return;
+    for (uint32_t visit = s->loop_end; visit < s->loop_end + n_later; visit++)
+        if (s->has_window[visit] != s->has_window[visit - n_looped])
+            key_refuse(b, "attention.sliding_window_pattern", "a window in only some rounds");
+    m->n_layers -= n_later;
+    for (uint32_t layer = s->loop_end; layer < m->n_layers; layer++)
+        s->has_window[layer] = s->has_window[layer + n_later];
+}
+
+static struct depth_mix take_message_query(struct builder *b, const struct inkling *s,
+                                           uint32_t layer, uint32_t input) {
+    uint32_t n_embd = b->model->n_embd;
+    if (s->names == &by_layer)
+        return (struct depth_mix){
+            s->last_round, build_vector(b, "loop_msg_query.weight", n_embd, N_INPUTS), input};
+
+    /* Two tensors have two rows for each looped layer: one for Q and FFN, and one for K and V. */
+    const char *name =
+        input == K || input == V ? "loop_kv_res_query.weight" : "loop_res_query.weight";
+    b->layer = BUILD_NO_LAYER;
+    const struct vector *all = build_vector(b, name, n_embd, 2 * (s->loop_end - s->loop_start));
+    return (struct depth_mix){s->last_round, all, 2 * (layer - s->loop_start) + (input >= V)};
 }
 
 static void add_input(struct builder *b, const struct inkling *s, uint32_t layer, uint32_t input,
                       const struct vector *queries, uint32_t row) {
-    static const char *const prefixes[] = {"loop_q_ctrl", "loop_k_ctrl", "loop_v_ctrl",
-                                           "loop_ffn_ctrl"};
     static const enum depth_input places[] = {DEPTH_RESIDUAL, DEPTH_KEYS, DEPTH_VALUES,
                                               DEPTH_RESIDUAL};
-    struct depth_message message = {{s->last_round, NULL, input}, s->rank, prefixes[input]};
-    if (b->is_repeating)
-        message.mix.queries = build_vector(b, "loop_msg_query.weight", b->model->n_embd, N_INPUTS);
+    struct depth_message message = {.rank = s->rank, .prefix = s->names->gates[input]};
+    if (b->is_repeating) message.mix = take_message_query(b, s, layer, input);
     add_depth_read(b, layer, places[input], (struct depth_mix){s->sums, queries, row},
                    b->is_repeating ? &message : NULL);
 }
@@ -106,7 +150,7 @@ static void add_layers(struct builder *b, struct inkling *s) {
     uint64_t n_groups = div_up(n_layers, s->group_size) +
                         (uint64_t)(s->n_rounds - 1) * (s->loop_end - s->loop_start) / s->group_size;
     if (DEPTH_FIRST_SUM + n_groups >= KERN_MAX_SUMS)
-        key_refuse(b, s->n_rounds > 1 ? "loop.count" : "attn_res.block_size",
+        key_refuse(b, s->n_rounds > 1 ? s->names->count : "attn_res.block_size",
                    "running more than 61 groups of layers");
     if (b->has_failed) return;
 
@@ -131,7 +175,8 @@ static void add_layers(struct builder *b, struct inkling *s) {
 
 static void build(struct builder *b, bool has_loop) {
     struct model *m = b->model;
-    struct inkling s = {.n_rounds = 1};
+    bool counts_visits = key_u32(b, by_visit.count, 0) > 0;
+    struct inkling s = {counts_visits ? &by_visit : &by_layer, .n_rounds = 1};
     if (key_count(b, "shortconv.l_cache", KERN_MAX_COLS, 0) != KERN_CONVOLUTION_TAPS)
         key_refuse(b, "shortconv.l_cache", "a convolution with other than 4 taps");
     key_each_layer(b, "attention.sliding_window_pattern", s.has_window);
@@ -139,7 +184,8 @@ static void build(struct builder *b, bool has_loop) {
         s.attention[windowed] = read_attention(b, s.has_window, windowed);
     s.ffn = read_experts(b);
     s.group_size = key_count(b, "attn_res.block_size", UINT32_MAX, 0);
-    if (has_loop) read_loop(b, &s);
+    if (has_loop || counts_visits) read_loop(b, &s);
+    if (counts_visits) drop_later_rounds(b, &s);
     m->rope.query_step = key_count(b, "attention.log_scale_floor", UINT32_MAX, 0);
     m->rope.query_growth = key_real(b, "attention.log_scale_alpha", NAN);
     m->rope.grows_smoothly = true;
@@ -151,7 +197,7 @@ static void build(struct builder *b, bool has_loop) {
 }
 
 void build_inkling2(struct builder *b) {
-    build(b, key_u32(b, "loop.count", 0) > 0);
+    build(b, key_u32(b, by_layer.count, 0) > 0);
 }
 
 void build_inkling2_loop(struct builder *b) {

@@ -10,6 +10,21 @@ INPUTS = ("q", "k", "v", "ffn")  # of a layer, in the order of their messages' q
 N_TERMS, EXTENT, RANK, N_PADDING = 12, 40, 16, 24
 
 
+def counting_visits(tensors, looped):
+    """With the loop's tensors as Unsloth's files have them, which count a layer for each visit."""
+    renamed = {
+        name.replace("loop_q_", "loop_attn_")
+        .replace("loop_ffn_", "loop_mlp_")
+        .replace("_ctrl", ""): t
+        for name, t in tensors.items()
+    }
+    queries = [renamed.pop(f"blk.{layer}.loop_msg_query.weight").data for layer in looped]
+    for name, inputs in {"loop_res_query": ("q", "ffn"), "loop_kv_res_query": ("k", "v")}.items():
+        rows = [own[INPUTS.index(role)] for own in queries for role in inputs]
+        renamed[f"{name}.weight"] = Tensor(np.array(rows), "F32")
+    return renamed
+
+
 @dataclass
 class TinyInkling(TinyModel):
     """Every third layer has no window, and half as many heads of twice the size."""
