@@ -19,7 +19,7 @@ NTX_TEST_MODEL_QWEN2      a real model whose perplexity is compared; likewise _Q
                           for hf:ibm-granite/granite-3.1-1b-a400m-instruct:F16
 NTX_TEST_MODEL_TOOLS      a real model that can call tools, such as SmolLM2-1.7B-Instruct
 NTX_SHARED                the folder whose data/ has tokenizer vectors and templates: ../shared
-NTX_TEST_TEMPLATES        llama.cpp's models/templates; else scripts/test downloads a copy
+NTX_TEST_TEMPLATES        llama.cpp's models/templates/* and models/ggml-vocab-*; else downloaded
 NTX_TEST_FUZZ_S           seconds for each fuzzer: 5. It keeps a bad input in build/address/
 NTX_TEST_SOAK_S           seconds for the server's soak test: 15
 NTX_TEST_KILL_ROUNDS      rounds of random kills: 200; NTX_TEST_KILL_SEED is their seed: 1

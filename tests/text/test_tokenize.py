@@ -1,10 +1,12 @@
 """`ntx tokenize` against llama.cpp's vectors, against llama.cpp itself, and on bad input."""
 
 import json
+import os
 import random
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from gguf import TokenType
@@ -23,6 +25,7 @@ from tests.text.vocabularies import (
     write,
 )
 
+SEPARATOR = b"\n__ggml_vocab_test__\n"
 REAL = ("llama-spm", "llama-bpe", "gpt-2", "qwen2")
 # Each with the other names that llama.cpp 9222 gives the same meaning.
 ALIASES = {
@@ -95,12 +98,31 @@ def assert_as_llama_cpp(llama, tokenize):
 @pytest.mark.parametrize("name", REAL)
 def test_vectors(shared, real_vocabulary, tokenize, name):
     stem = shared / "data" / "tokenizers" / name
-    cases = stem.with_suffix(".inp").read_bytes().split(b"\n__ggml_vocab_test__\n")[:-1]
+    cases = stem.with_suffix(".inp").read_bytes().split(SEPARATOR)[:-1]
     lines = stem.with_suffix(".out").read_text().splitlines()
     assert len(cases) == len(lines) > 40
     for case, line in zip(cases, lines, strict=True):
         ids = tokenize(real_vocabulary(name), case, bos=False, special=False)
         assert ids == [int(word) for word in line.split()], case
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [("qwen35", b"<|im_end|>"), ("gemma-4", b"<eos>"), ("refact", b"<|endoftext|>")],
+)
+def test_vectors_of_the_newer_families(tokenize, name, end):
+    """A control token ends each case, so that the large vocabulary is loaded only twice."""
+    path = Path(os.environ.get("NTX_TEST_TEMPLATES", ""), f"ggml-vocab-{name}.gguf")
+    if not path.exists():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"set NTX_TEST_TEMPLATES to a folder that has {path.name}")
+    text = Path(f"{path}.inp").read_bytes()
+    cases = text.removesuffix(SEPARATOR).split(SEPARATOR)
+    lines = Path(f"{path}.out").read_text().splitlines()
+    assert len(cases) == len(lines) > 40
+    (end_id,) = tokenize(path, end, bos=False)
+    expected = [int(word) for line in lines for word in [*line.split(), end_id]]
+    assert tokenize(path, end.join([*cases, b""]), bos=False) == expected
 
 
 def test_llama_3_groups_digits_and_looks_up_whole_words(real_vocabulary, tokenize):
