@@ -1,0 +1,54 @@
+"""Flash-Next's n-gram table stays on storage."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType
+
+from tests.support.budgets import MIB
+from tests.support.driver import serving
+from tests.support.tensors import finish_with_hole, new_writer
+from tests.support.tiny import MIN_VOCAB, NGRAM_TABLE, TinyModel
+
+MODEL = TinyModel(architecture="qwen4exp", hidden=640, ffn=32, head_size=64, n_experts=2)
+ROW_BYTES, N_HEADS = 90, 4  # 160 weights in IQ4_NL
+
+
+def write(path, n_rows):
+    """The table is a hole at the file's end."""
+    share = n_rows // N_HEADS
+    ranges = {"head_offsets": list(range(0, n_rows, share)), "head_vocab_sizes": [share] * N_HEADS}
+    keys = {f"qwen4exp.ple.{key}": (v, GGUFValueType.UINT64) for key, v in ranges.items()}
+    model = replace(MODEL, metadata=keys, tensors={f"{NGRAM_TABLE}.weight": None})
+    writer, tensors = new_writer(path, model.all_metadata()), model.all_tensors()
+    for name, tensor in tensors.items():
+        data, type = tensor.data, GGMLQuantizationType[tensor.type]
+        writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes, type)
+    table = (n_rows, ROW_BYTES), np.dtype(np.uint8), n_rows * ROW_BYTES, GGMLQuantizationType.IQ4_NL
+    writer.add_tensor_info(f"{NGRAM_TABLE}.weight", *table)
+    finish_with_hole(writer, path, 0)
+    with path.open("ab") as file:
+        for tensor in tensors.values():
+            writer.write_padding(file, file.tell())
+            file.write(tensor.data.tobytes())
+        file.truncate(file.tell() + writer.data_alignment + n_rows * ROW_BYTES)
+    return path
+
+
+def resident_bytes(ntx, path):
+    """Of both daemons, after a prompt whose n-grams all differ."""
+    try:
+        with serving(ntx, path, "--backend", "cpu", "-c", 1024, "--ram", "32M") as worker:
+            worker.sequence().feed(np.random.default_rng(1).integers(MIN_VOCAB, size=1000), 1)
+            assert worker.placement()["ram_total_bytes"] <= 32 * MIB
+            statuses = [Path(f"/proc/{pid}/status").read_text() for pid in ntx.processes()]
+    finally:
+        path.unlink()
+    return sum(1024 * int(re.search(r"VmRSS:\s*(\d+)", status)[1]) for status in statuses)
+
+
+def test_one_of_the_real_size_takes_only_its_cache_more_than_a_tiny_one(ntx, tmp_path):
+    tiny, real = (resident_bytes(ntx, write(tmp_path / f"{n}.gguf", n)) for n in (400, 320001536))
+    assert real < tiny + 12 * MIB
