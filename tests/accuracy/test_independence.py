@@ -1,5 +1,7 @@
 """On the CPU, no bit of the newer families' logits depends on how or where they are computed."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,9 @@ SUBJECTS = {
     "inkling2": inkling(**LARGER, head_size=64),
     "inkling2-loop": inkling(**LARGER, architecture="inkling2_loop", loop=(2, 4, 3), n_experts=8),
     "minimax-m2": MODELS["minimax-m2"],
+    "glm4moe": replace(MODELS["glm4moe-groups"], **LARGER),
+    "mistral3": replace(MODELS["mistral3"], **LARGER, ffn=768),
+    "qwen35moe": replace(MODELS["qwen35moe"], **LARGER, mtp=None),
 }
 
 

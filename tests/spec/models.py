@@ -19,10 +19,10 @@ SHAPE = TinyModel(
 )
 
 
-def write_target(path, **fields):
+def write_target(path, shape=SHAPE, **fields):
     """Each layer changes the last token's embedding only a little, so the text has phrases that
     come again, and fewer layers say nearly the same. Its logits are as far apart as real ones."""
-    model = dataclasses.replace(SHAPE, **fields)
+    model = dataclasses.replace(shape, **fields)
     factors = {"token_embd": 100, "output_norm": 4}
     tensors = {
         name: Tensor.encode(tensor.values() * factors[role], tensor.type)

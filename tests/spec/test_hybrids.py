@@ -11,6 +11,7 @@ from tests.generate.scenes import CPU, alone, crowd, play
 from tests.spec.models import streaming, write_target
 from tests.support.programs import assert_refused
 from tests.support.tiny import TinyModel, companion_path
+from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_inkling import TinyInkling
 
 HYBRID = {"architecture": "qwen35", "n_layers": 4, "mtp": "inside"}
@@ -41,6 +42,13 @@ def test_the_mtp_layer(ntx, tmp_path, architecture):
         experts |= {"ffn": 64, "n_dense_layers": 1}
     fields = HYBRID | experts | {"architecture": architecture}
     model = write_target(tmp_path / "model.gguf", **fields)
+    assert_drafts_and_changes_nothing(ntx, model, "--draft-model", "mtp")
+
+
+def test_the_mtp_layer_with_latent_attention(ntx, tmp_path):
+    experts = {"n_experts": 8, "ffn": 64, "shared_ffn": 64, "n_dense_layers": 1}
+    shape = TinyDeepSeek(hidden=128, n_heads=2, type="F32", mtp="inside", **experts)
+    model = write_target(tmp_path / "model.gguf", shape)
     assert_drafts_and_changes_nothing(ntx, model, "--draft-model", "mtp")
 
 
