@@ -23,6 +23,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/archive/medium.c gpuworker/archive/medium.h \
 	gpuworker/archive/memfd.c \
 	gpuworker/archive/task_queue.c gpuworker/archive/task_queue.h \
+	gpuworker/blocks/assistant.c gpuworker/blocks/assistant.h \
 	gpuworker/blocks/attention.c gpuworker/blocks/attention.h \
 	gpuworker/blocks/convolution.c gpuworker/blocks/convolution.h \
 	gpuworker/blocks/delta_net.c gpuworker/blocks/delta_net.h \

@@ -108,7 +108,7 @@ struct kern_norm {
     uint32_t n_rows, n_cols;
     const float *x;       /* [][n_cols] */
     const uint32_t *rows; /* [n_rows]: the row of x for each row of y; or NULL for the same one */
-    const float *gain;    /* [n_cols] */
+    const float *gain;    /* [n_cols]; or NULL to copy the rows as they are, adding to nothing */
     float norm_eps;
     float *y;          /* may be x, if there are no `rows` and y_stride is n_cols */
     uint32_t y_stride; /* floats from one row to the next, a multiple of KERN_COL_MULTIPLE */

@@ -61,10 +61,14 @@ bool companion_is_inside(const struct hub_files *model) {
     return has_tensor(model, "blk.*.nextn.eh_proj.weight");
 }
 
-/* Of the families that ntx runs, those with an MTP layer are those with delta nets. */
+/* Companions are published for the families with delta nets, and for Gemma 4. */
+static bool may_have_companion(const struct hub_files *model) {
+    return has_tensor(model, "blk.*.ssm_a") || has_tensor(model, "blk.*.post_ffw_norm.weight");
+}
+
 bool companion_is_lacking(const struct hub_files *model) {
     char *beside = companion_find(model->paths[0]);
-    bool is_lacking = !beside && has_tensor(model, "blk.*.ssm_a") && !companion_is_inside(model);
+    bool is_lacking = !beside && may_have_companion(model) && !companion_is_inside(model);
     free(beside);
     return is_lacking;
 }

@@ -87,6 +87,7 @@ static void refuse_untaken(struct builder *b, const struct shards *shards) {
 }
 
 bool model_is_companion(const struct shards *shards) {
+    if (shards_has(shards, "nextn.pre_projection.weight")) return true; /* Gemma's assistant */
     return !shards_has(shards, "blk.0.*") && shards_has(shards, "blk.*.nextn.eh_proj.weight");
 }
 
@@ -100,8 +101,10 @@ static void find_mtp(struct builder *b, struct shards *companion) {
         return;
     }
     struct gguf_str name;
+    char assistant[64];
+    snprintf(assistant, sizeof assistant, "%s-assistant", b->architecture);
     b->has_failed = b->has_failed || read_name(shards_metadata(companion), &name, b->err) < 0;
-    if (!b->has_failed && !gguf_str_is(name, b->architecture))
+    if (!b->has_failed && !gguf_str_is(name, b->architecture) && !gguf_str_is(name, assistant))
         build_fail(b, EINVAL, "it is not for a %s model", b->architecture);
     b->mtp_shards = companion;
     shards_ignore(b->shards, pattern);
@@ -110,6 +113,11 @@ static void find_mtp(struct builder *b, struct shards *companion) {
 }
 
 struct model *model_load(struct shards *shards, struct shards *companion, struct err *err) {
+    if (model_is_companion(shards)) {
+        err_format(err, EINVAL,
+                   "this is only a model's MTP layer; pass the model, with this as --draft-model");
+        return NULL;
+    }
     const struct family *family = find_family(shards_metadata(shards), err);
     if (!family) return NULL;
     struct model *m = xcalloc(1, sizeof *m);
@@ -117,9 +125,6 @@ struct model *model_load(struct shards *shards, struct shards *companion, struct
                         shards, .layer = BUILD_NO_LAYER, .err = err};
     if (!shards_has(shards, "*"))
         build_fail(&b, EINVAL, "it holds no tensors, so it can only be used to tokenize");
-    if (model_is_companion(shards))
-        build_fail(&b, EINVAL,
-                   "this is only a model's MTP layer; pass the model, with this as --draft-model");
     read_common_keys(&b);
     find_mtp(&b, companion);
     family->build(&b);

@@ -55,6 +55,10 @@ struct stack {
     uint32_t embedding; /* the table's unit */
     uint32_t first_block, n_blocks;
     const struct block *head;
+    /* For blocks/assistant.h, or 0: the residual's width after the first block, and whether every
+     * node stands right after the committed tokens and sees no other. */
+    uint32_t n_narrow;
+    bool sees_only_committed;
 };
 
 struct model {

@@ -8,6 +8,7 @@ static void begin(struct program *program, const struct model *model, const stru
                   struct state_layout state) {
     program->model = model;
     program->embedding = stack->embedding;
+    program->n_residual = stack->n_narrow ? stack->n_narrow : model_n_residual(model);
     program->n_blocks = 0;
     program->blocks = xrealloc(program->blocks, stack->n_blocks + 1, sizeof *program->blocks);
     program->head = stack->head;

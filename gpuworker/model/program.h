@@ -9,6 +9,7 @@
 struct program {
     const struct model *model; /* NULL if there is no program */
     uint32_t embedding;        /* its table's unit */
+    uint32_t n_residual;       /* floats that the blocks leave for each token */
     uint32_t n_blocks;
     struct program_block {
         const struct block *block;

@@ -77,6 +77,10 @@ static void write_rope(uint8_t *table, size_t token, const struct rope *rope, co
     }
 }
 
+static bool sees_only_committed(const struct model *model, const struct sequence *seq) {
+    return model->mtp.sees_only_committed && seq->is_drafted && seq->n_committed > 0;
+}
+
 /* The slot of the earliest position in the node's window. Slots are positions as far as the chain
  * goes; past that it is an ancestor's, and the node's mask hides the strangers that follow it. */
 static uint32_t first_slot(const struct sequence *seq, uint32_t node, uint32_t window_size) {
@@ -103,19 +107,21 @@ static uint32_t append_frames(struct tables *tables, const struct page_table *pa
 }
 
 /* All but its pages. */
-static struct kern_span write_span(const struct batch_part *part, uint32_t first_token,
-                                   struct tables *tables) {
+static struct kern_span write_span(const struct model *model, const struct batch_part *part,
+                                   uint32_t first_token, struct tables *tables) {
     const struct sequence *seq = part->seq;
+    bool hides_nodes = sees_only_committed(model, seq);
     uint32_t end = seq->n_evaluated + part->n_nodes;
     struct kern_span span = {.first_token = first_token,
                              .n_tokens = part->n_nodes,
                              .first_slot = seq->n_committed + seq->n_evaluated,
                              .tree_slot = seq->n_committed,
                              .masks_at = tables->count,
-                             .mask_words = end > seq->n_chain ? (uint32_t)div_up(end, 32) : 0};
+                             .mask_words =
+                                 end > seq->n_chain || hides_nodes ? (uint32_t)div_up(end, 32) : 0};
     for (uint32_t node = seq->n_evaluated; span.mask_words && node < end; node++) {
         memset(tables->words + tables->count, 0, span.mask_words * sizeof *tables->words);
-        sequence_mask(seq, node, tables->words + tables->count);
+        if (!hides_nodes) sequence_mask(seq, node, tables->words + tables->count);
         tables->count += span.mask_words;
     }
     return span;
@@ -147,11 +153,12 @@ static struct kern_delta_span write_delta_span(const struct batch_part *part, ui
     return span;
 }
 
-static void write_spans(struct batch *batch, const struct state_layout *state) {
+static void write_spans(struct batch *batch, const struct program *program) {
+    const struct state_layout *state = &program->state;
     struct tables tables = {(uint32_t *)(batch->input + batch->tables_at), 0};
     for (uint32_t i = 0, token = 0; i < batch->n_parts; token += batch->parts[i++].n_nodes) {
         const struct batch_part *part = &batch->parts[i];
-        struct kern_span span = write_span(part, token, &tables);
+        struct kern_span span = write_span(program->model, part, token, &tables);
         for (int kind = 0; kind < (state->window_size ? STATE_N_KV_KINDS : STATE_WINDOWED);
              kind++) {
             span.pages_at = append_frames(&tables, &part->seq->tables[kind]);
@@ -177,7 +184,9 @@ static void write_query_scales(struct batch *batch, const struct rope *rope) {
 }
 
 /* For the tokens whose parents `role` has computed. The first token of all has a row of zeros. */
-static void write_parents(struct batch *batch, size_t n_hidden, enum work_role role) {
+static void write_parents(struct batch *batch, const struct program *program, enum work_role role) {
+    size_t n_hidden = role == WORK_TARGET ? program->state.n_hidden : program->n_residual;
+    float *to = batch->earlier + (size_t)batch->n_earlier[WORK_TARGET] * program->state.n_hidden;
     uint32_t *rows = (uint32_t *)(batch->input + batch->parents_at), token = 0;
     for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts;
          part++) {
@@ -192,8 +201,7 @@ static void write_parents(struct batch *batch, size_t n_hidden, enum work_role r
             }
             const float *hidden = parent == WORK_ROOT ? seq->hidden : seq->nodes[parent].hidden;
             uint32_t row = batch->n_earlier[WORK_TARGET] + batch->n_earlier[WORK_DRAFT];
-            for (size_t i = 0; i < n_hidden; i++)
-                batch->earlier[row * n_hidden + i] = hidden ? hidden[i] : 0;
+            for (size_t i = 0; i < n_hidden; i++) *to++ = hidden ? hidden[i] : 0;
             rows[token] = batch->n_tokens + row;
             batch->n_earlier[role]++;
         }
@@ -214,7 +222,8 @@ void batch_describe(struct batch *batch, const struct program *program,
         const struct sequence *seq = part->seq;
         for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + part->n_nodes; node++) {
             tokens[token] = seq->tokens[seq->n_committed + node];
-            uint32_t position = seq->n_committed + seq->nodes[node].depth;
+            uint32_t placed = sees_only_committed(model, seq) ? 0 : node; /* whose place it has */
+            uint32_t position = seq->n_committed + seq->nodes[placed].depth;
             write_rope(batch->input + batch->rope_at[STATE_PAGED], token, &model->rope,
                        turns->of[STATE_PAGED], position);
             write_rope(batch->input + batch->rope_at[STATE_WINDOWED], token, &model->window_rope,
@@ -222,12 +231,13 @@ void batch_describe(struct batch *batch, const struct program *program,
             if (state->kv[STATE_PAGED].has_index && (position + 1) % KERN_INDEX_BLOCK == 0)
                 write_rope(batch->input + batch->block_rope_at, token, &model->rope,
                            turns->of[STATE_PAGED], position + 1 - KERN_INDEX_BLOCK);
-            if (state->window_size) first_slots[token] = first_slot(seq, node, state->window_size);
+            if (state->window_size)
+                first_slots[token] = first_slot(seq, placed, state->window_size);
             token++;
         }
     }
-    write_spans(batch, state);
+    write_spans(batch, program);
     if (model->rope.query_growth > 0) write_query_scales(batch, &model->rope);
     for (int role = 0; state->n_hidden && role < WORK_N_ROLES; role++)
-        write_parents(batch, state->n_hidden, role);
+        write_parents(batch, program, role);
 }

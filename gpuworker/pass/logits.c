@@ -54,7 +54,7 @@ static const float *device_row(const struct logits *l, size_t row) {
 }
 
 static size_t hidden_bytes(const struct logits *l) {
-    return sizeof(float) * model_n_residual(l->forward->program->model);
+    return sizeof(float) * l->forward->program->n_residual;
 }
 
 static void note_row(struct logits *l, size_t row, const struct sequence *seq, int32_t node) {
@@ -67,7 +67,7 @@ static int start_output(struct logits *l, uint32_t first_token, uint32_t n_rows,
     l->n_top = 0;
     struct forward f = *l->forward;
     f.n_tokens = n_rows;
-    f.x += (size_t)first_token * model_n_residual(f.program->model);
+    f.x += (size_t)first_token * f.program->n_residual;
     f.program->head->ops->emit(f.program->head, &f, 0);
     return schedule_run(l->forward->schedule, NULL, err);
 }

@@ -25,8 +25,8 @@ struct pass {
     struct rope_turns rope_turns;
 };
 
-static size_t row_bytes(const struct pass *p) {
-    return sizeof(float) * model_n_residual(p->setup.program->model);
+static size_t row_bytes(const struct program *program) {
+    return sizeof(float) * program->n_residual;
 }
 
 static uint8_t *device_input(const struct pass *p) {
@@ -71,7 +71,7 @@ static int take_memory(struct pass *p, struct err *err) {
     struct backend *b = p->backend;
     size_t input_bytes = round_up(ws->input_bytes, KERN_ALIGN);
     const struct program *mtp = p->setup.mtp;
-    size_t rows_bytes = mtp ? ws->n_tokens * row_bytes(p) : 0;
+    size_t rows_bytes = mtp ? ws->n_tokens * row_bytes(p->setup.program) : 0;
     bool has_two_tables = mtp && mtp->embedding != p->setup.program->embedding;
     if (vram_alloc(p->setup.vram, &p->block, ws->size_bytes, err) < 0) return -1;
     p->input = memory_host_alloc(b, input_bytes + (has_two_tables ? 2 : 1) * rows_bytes, err);
@@ -177,13 +177,13 @@ static int download_hidden(struct pass *p, const struct forward *f, struct err *
     for (const struct batch_part *part = batch->parts; part < batch->parts + batch->n_parts; part++)
         for (uint32_t i = 0; i < part->n_nodes; i++) {
             bool is_kept = batch_keeps_hidden(f->program, part, part->seq->n_evaluated + i);
-            bool is_last = at + row_bytes(p) == batch->n_tokens * row_bytes(p);
-            size_t stop = is_kept ? at + row_bytes(p) : at;
+            bool is_last = at + row_bytes(f->program) == batch->n_tokens * row_bytes(f->program);
+            size_t stop = is_kept ? at + row_bytes(f->program) : at;
             if ((!is_kept || is_last) && start < stop &&
                 p->backend->ops->download(p->backend, p->input + start, device_input(p) + start,
                                           stop - start, err) < 0)
                 return -1;
-            at += row_bytes(p);
+            at += row_bytes(f->program);
             if (!is_kept) start = at;
         }
     return 0;
@@ -196,9 +196,10 @@ static void record_results(struct pass *p, const struct forward *f) {
          part++) {
         struct sequence *seq = part->seq;
         for (uint32_t node = seq->n_evaluated; node < seq->n_evaluated + part->n_nodes;
-             node++, row += row_bytes(p))
+             node++, row += row_bytes(f->program))
             if (batch_keeps_hidden(f->program, part, node))
-                seq->nodes[node].hidden = memcpy(xcalloc(1, row_bytes(p)), row, row_bytes(p));
+                seq->nodes[node].hidden =
+                    memcpy(xcalloc(1, row_bytes(f->program)), row, row_bytes(f->program));
         seq->n_evaluated += part->n_nodes;
     }
 }
@@ -305,7 +306,7 @@ static int compare_layers(struct pass *p, const struct forward *f, double *simil
                           const struct progress *progress, struct err *err) {
     const struct program *program = f->program;
     const struct model *model = program->model;
-    size_t size_bytes = f->n_tokens * row_bytes(p);
+    size_t size_bytes = f->n_tokens * row_bytes(f->program);
     float *before = xcalloc(1, size_bytes);
     int result = 0;
     for (uint32_t layer = 0, i = 0; result == 0 && layer < model->n_layers; layer++) {

@@ -1,3 +1,5 @@
+#include <string.h>
+
 #include "kernels/cpu/ops.h"
 
 struct norm_job {
@@ -29,6 +31,15 @@ static void normalize_rows(const void *argument, uint32_t begin, uint32_t end) {
     }
 }
 
+static void copy_rows(const struct kern_norm *op) {
+    for (uint32_t row = 0; row < op->n_rows; row++)
+        memcpy(op->y + (size_t)row * op->y_stride,
+               op->x + (size_t)kern_norm_source(op, row) * op->n_cols, sizeof *op->x * op->n_cols);
+}
+
 void cpu_norm(const struct cpu *cpu, const struct kern_norm *op) {
-    pool_run(cpu->pool, op->n_rows, normalize_rows, &(struct norm_job){cpu->isa, op});
+    if (op->gain)
+        pool_run(cpu->pool, op->n_rows, normalize_rows, &(struct norm_job){cpu->isa, op});
+    else
+        copy_rows(op);
 }

@@ -38,12 +38,21 @@ void normalize(JOB(kern_norm) op) {
     }
 }
 
+KERNEL(N_THREADS, 2)
+void copy_rows(JOB(kern_norm) op) {
+    await_inputs();
+    const float *x = op.x + (size_t)kern_norm_source(&op, blockIdx.x) * op.n_cols;
+    float *y = op.y + (size_t)blockIdx.x * op.y_stride;
+    for (uint32_t col = threadIdx.x; col < op.n_cols; col += N_THREADS) y[col] = x[col];
+}
+
 } // namespace
 
 int norm_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, normalize);
+    return load_kernels(gpu, err, normalize, copy_rows);
 }
 
 int kern_cuda_norm(kern_cuda *gpu, const kern_norm *op, err *err) {
-    return op->n_rows ? launch(gpu, normalize, {op->n_rows, N_THREADS, 0}, *op, err) : 0;
+    if (op->n_rows == 0) return 0;
+    return launch(gpu, op->gain ? normalize : copy_rows, {op->n_rows, N_THREADS, 0}, *op, err);
 }

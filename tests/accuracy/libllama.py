@@ -39,7 +39,9 @@ class ContextParams(Structure):
         ("ctx_type", c_int32),
         ("_types", c_int32 * 3),
         ("flash_attn_type", c_int32),
-        ("_rest", c_void_p * 64),
+        ("_scaling", c_int32 * 7),
+        ("_callbacks_to_samplers", c_void_p * 10),
+        ("ctx_other", c_void_p),
     ]
 
 
@@ -78,10 +80,11 @@ class Library:
             setattr(self, name, function)
 
     @contextlib.contextmanager
-    def open(self, model, path, is_mtp=False):
+    def open(self, model, path, is_mtp=False, keeps_states=False, beside=None):
         """Yields a Context on the file at `path`, which the TinyModel `model` wrote."""
         loading, running = self.model_default_params(), self.context_default_params()
         loading.load_mtp, running.ctx_type = is_mtp, CONTEXT_MTP * is_mtp
+        running.ctx_other = beside and beside.handle
         running.n_threads = running.n_threads_batch = 1
         # On the CPU it sums in halves, so it is the lesser reference.
         running.flash_attn_type = FLASH_ATTENTION_OFF
@@ -89,7 +92,7 @@ class Library:
         assert weights, f"llama.cpp refuses {path}"
         handle = self.init_from_model(weights, running)
         assert handle
-        self.set_embeddings_nextn(handle, bool(model.mtp), is_mtp)
+        self.set_embeddings_nextn(handle, bool(model.mtp) or is_mtp or keeps_states, is_mtp)
         yield Context(self, handle, model)
         self.free(handle)
         self.model_free(weights)

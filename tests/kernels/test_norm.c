@@ -6,7 +6,7 @@
 
 #include "tests/kernels/suite.h"
 
-enum way { IN_PLACE, STRIDED, ADDED, GATHERED, STREAMS, N_WAYS };
+enum way { IN_PLACE, STRIDED, ADDED, GATHERED, STREAMS, COPIED, N_WAYS };
 
 static bool is_normalized(const struct kern_norm *host) {
     struct verdict verdict = {0};
@@ -21,8 +21,9 @@ static bool is_normalized(const struct kern_norm *host) {
         for (size_t i = 0; i < host->n_cols; i++) squares += (double)x[i] * x[i];
         double root = sqrt(squares / host->n_cols + host->norm_eps);
         for (size_t i = 0; i < host->n_cols; i++) {
-            double wanted = x[i] / root * host->gain[stream * host->n_cols + i];
-            double old = host->adds ? host->gain[i] : 0, scale = host->scale ? *host->scale : 1;
+            double wanted = host->gain ? x[i] / root * host->gain[stream * host->n_cols + i] : x[i];
+            double old = host->adds && host->gain ? host->gain[i] : 0,
+                   scale = host->scale ? *host->scale : 1;
             verdict_add(&verdict, row * host->n_cols + i, y[i], (old + wanted) * scale,
                         0x1p-20 * (fabs(old) + fabs(wanted)) * fabs(scale));
         }
@@ -61,7 +62,7 @@ static void run(struct rig *rig, uint32_t n_tokens, uint32_t n_cols, enum way wa
                              n_cols,
                              x,
                              way >= GATHERED ? rows : NULL,
-                             gain,
+                             way == COPIED ? NULL : gain,
                              1e-6f,
                              .y_stride = way == IN_PLACE ? n_cols : 2 * n_cols,
                              .n_streams = way == STREAMS ? n_streams : 0,
@@ -70,7 +71,7 @@ static void run(struct rig *rig, uint32_t n_tokens, uint32_t n_cols, enum way wa
     struct kern_norm op = host;
     size_t y_bytes = sizeof *x * n_rows * op.y_stride;
     op.x = rig_put(rig, x, count * sizeof *x);
-    op.gain = rig_put(rig, gain, n_gains * sizeof *gain);
+    if (op.gain) op.gain = rig_put(rig, gain, n_gains * sizeof *gain);
     if (op.rows) op.rows = rig_put(rig, rows, n_rows * sizeof *rows);
     op.y = way == IN_PLACE ? (float *)op.x : rig_put(rig, NULL, y_bytes);
     if (op.adds) op.y = put_addends(rig, &host);
