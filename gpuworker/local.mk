@@ -68,6 +68,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/plan/planner.c gpuworker/plan/planner.h \
 	gpuworker/serve/batching.c gpuworker/serve/batching.h \
 	gpuworker/serve/calibrate.c gpuworker/serve/calibrate.h \
+	gpuworker/serve/demand.c gpuworker/serve/demand.h \
 	gpuworker/serve/describe.c \
 	gpuworker/serve/disk_tier.c gpuworker/serve/disk_tier.h \
 	gpuworker/serve/draft_choice.c gpuworker/serve/draft_choice.h \
@@ -77,6 +78,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/kv_budget.c gpuworker/serve/kv_budget.h \
 	gpuworker/serve/layers.c gpuworker/serve/layers.h \
 	gpuworker/serve/pace.c gpuworker/serve/pace.h \
+	gpuworker/serve/placement.c gpuworker/serve/placement.h \
 	gpuworker/serve/runner.c gpuworker/serve/runner.h \
 	gpuworker/serve/scheduler.c gpuworker/serve/scheduler.h \
 	gpuworker/serve/server.c gpuworker/serve/server.h \

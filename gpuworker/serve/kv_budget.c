@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "gpuworker/serve/placement.h"
 #include "shared/util.h"
 
 /* Memory goes back once it has been unused for a whole period, so that weights do not move to and
@@ -40,14 +41,14 @@ static uint64_t others_bytes(const struct kv_loan *loan) {
 }
 
 static struct page_limits limits_of(const struct kv_budget *k, enum state_kind kind,
-                                    struct runner_kv_room room);
+                                    struct kv_room room);
 
 /* Before `needy` grows at the weights' expense, idle checkpoints in other stores leave the device.
  * They are copied once, but a weight that has lost its place is copied in every pass. */
 static int spill_checkpoints(const struct kv_loan *needy, uint64_t size_bytes, struct err *err) {
     struct kv_budget *k = needy->budget;
     for (int kind = STATE_WINDOWED; kind <= STATE_RECURRENT; kind++) {
-        struct runner_kv_room room = runner_kv_room(k->runner, k->role);
+        struct kv_room room = placement_kv_room(k->runner, k->role);
         if (room.is_one_memory || others_bytes(needy) + size_bytes <= room.spare_bytes) break;
         struct pages *pages = cache_pages(k->cache, kind);
         if (!pages || &k->loans[kind] == needy || pages_count(pages).n_idle == 0) continue;
@@ -62,14 +63,15 @@ static int resize(void *context, uint64_t size_bytes, struct err *err) {
     struct kv_loan *loan = context;
     struct kv_budget *k = loan->budget;
     if (size_bytes > loan->size_bytes && spill_checkpoints(loan, size_bytes, err) < 0) return -1;
-    if (runner_resize_kv(k->runner, k->role, others_bytes(loan) + size_bytes, err) < 0) return -1;
+    if (placement_resize_kv(k->runner, k->role, others_bytes(loan) + size_bytes, err) < 0)
+        return -1;
     loan->size_bytes = size_bytes;
     return 0;
 }
 
 static int make_room(void *context, struct err *err) {
     const struct kv_loan *loan = context;
-    if (runner_make_room(loan->budget->runner, err) == 0) return 0;
+    if (placement_make_room(loan->budget->runner, err) == 0) return 0;
     if (err->code == ENOMEM) err->code = ENOSPC;
     return -1;
 }
@@ -143,7 +145,7 @@ static uint32_t n_recent(const struct settings *settings, enum state_kind kind) 
 }
 
 static struct page_limits limits_of(const struct kv_budget *k, enum state_kind kind,
-                                    struct runner_kv_room room) {
+                                    struct kv_room room) {
     const struct runner *r = k->runner;
     const struct kv_loan *loan = &k->loans[kind];
     uint32_t n_host = n_host_pages(r, kind, cache_ram_bytes(r->settings, room.host_bytes));
@@ -161,7 +163,7 @@ static struct page_limits limits_of(const struct kv_budget *k, enum state_kind k
 }
 
 struct cache_limits kv_budget_limits(const struct kv_budget *k) {
-    struct runner_kv_room room = runner_kv_room(k->runner, k->role);
+    struct kv_room room = placement_kv_room(k->runner, k->role);
     struct cache_limits limits = {.n_states = WORK_MAX_SEQUENCES};
     FOR_EACH_KIND(kind, k) limits.kinds[kind] = limits_of(k, kind, room);
     /* More sequences at once would not make up for streaming a model that fits. */

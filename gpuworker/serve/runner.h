@@ -1,11 +1,6 @@
 /* The models on a device: the back end, the plan, and the memory that follows from them. One thread
- * uses it, and only between passes.
- *
- * Each call that moves weights plans anew and moves what differs. If it fails the old plan holds,
- * unless that could not be restored either, which sets `is_broken`.
- *
- * Another program may take VRAM that the plan counts on, so any map may fail. The budget then falls
- * to what is left, until a probe finds the memory free again. */
+ * uses it, and only between passes. placement.h says what holds when a call that moves weights
+ * fails. */
 #ifndef NTX_GPUWORKER_SERVE_RUNNER_H
 #define NTX_GPUWORKER_SERVE_RUNNER_H
 
@@ -41,7 +36,7 @@ struct runner {
     struct machine machine;
     struct budgets budgets;    /* the user's; the demand's is lower while VRAM is short */
     uint64_t refused_bytes;    /* then: a little more than the device lets us map in all */
-    uint64_t probe_ns;         /* when runner_probe is due, or UINT64_MAX */
+    uint64_t probe_ns;         /* when placement_probe is due, or UINT64_MAX */
     struct work_memory need;   /* as in struct work_model */
     uint64_t context_kv_bytes; /* likewise */
     bool is_storage_assumed;   /* likewise */
@@ -95,30 +90,6 @@ void runner_unload(struct runner *runner);
 /* Takes new budgets, of which WORK_SIZE_AUTO keeps the old, and sizes the context to them. */
 int runner_replan(struct runner *runner, struct budgets budgets, const struct progress *progress,
                   struct err *err);
-
-/* After a failure with `err`. If that was the device refusing memory, this moves weights down, and
- * the caller should try again. Otherwise it fails. */
-int runner_make_room(struct runner *runner, struct err *err);
-
-/* Brings the weights back if the memory that was refused is there again. */
-int runner_probe(struct runner *runner, struct err *err);
-
-/* Before each pass of the target. */
-int runner_rebalance(struct runner *runner, struct err *err);
-
-/* Lets the role's KV cache map `size_bytes` from now on: ask before mapping more, and tell after
- * unmapping. Weights move out of the way or come back, in coarse steps, so most calls cost nothing.
- */
-int runner_resize_kv(struct runner *runner, enum work_role role, uint64_t size_bytes,
-                     struct err *err);
-
-struct runner_kv_room {
-    uint64_t spare_bytes; /* what this cache can have in all without costing any weight its place */
-    uint64_t host_bytes;  /* what the weights leave for idle prefixes */
-    bool is_one_memory;
-};
-
-struct runner_kv_room runner_kv_room(const struct runner *runner, enum work_role role);
 
 /* Whether the draft is loaded, and if it is the target's own, runs all the layers that it could. */
 bool runner_is_draft_ready(const struct runner *runner);

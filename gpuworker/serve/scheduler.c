@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "gpuworker/serve/eviction.h"
+#include "gpuworker/serve/placement.h"
 #include "shared/trace/trace.h"
 #include "shared/util.h"
 
@@ -503,7 +504,7 @@ static int run_batch(struct scheduler *s, struct lane *lane, struct step_batch *
 int scheduler_run_pass(struct scheduler *s, struct err *err) {
     enum work_role role = due_ns(s, WORK_TARGET) <= now_ns() ? WORK_TARGET : WORK_DRAFT;
     struct lane *lane = &s->lanes[role];
-    if (lane->kv->role == WORK_TARGET && runner_rebalance(s->runner, err) < 0) return -1;
+    if (lane->kv->role == WORK_TARGET && placement_rebalance(s->runner, err) < 0) return -1;
     if (catch_up(lane, err) < 0) return -1;
     struct step_batch c;
     struct pass_load load = load_of(s, role);
@@ -561,7 +562,7 @@ int scheduler_tidy(struct scheduler *s, struct err *err) {
     FOR_EACH_BUDGET(kv, s) {
         if (now_ns() >= kv->tidy_ns && survive(s, kv_budget_tidy(kv, err), err) < 0) return -1;
     }
-    return now_ns() < s->runner->probe_ns ? 0 : survive(s, runner_probe(s->runner, err), err);
+    return now_ns() < s->runner->probe_ns ? 0 : survive(s, placement_probe(s->runner, err), err);
 }
 
 int scheduler_shed(struct scheduler *s, struct err *err) {
@@ -582,7 +583,7 @@ static uint32_t n_all_open(const struct scheduler *s) {
 int scheduler_forget(struct scheduler *s, enum work_role role, struct err *err) {
     struct kv_budget *kv = &s->budgets[role];
     kv_budget_close(kv);
-    return survive(s, runner_resize_kv(s->runner, role, 0, err), err);
+    return survive(s, placement_resize_kv(s->runner, role, 0, err), err);
 }
 
 int scheduler_unload(struct scheduler *s, struct err *err) {
