@@ -69,7 +69,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/serve/batching.c gpuworker/serve/batching.h \
 	gpuworker/serve/calibrate.c gpuworker/serve/calibrate.h \
 	gpuworker/serve/demand.c gpuworker/serve/demand.h \
-	gpuworker/serve/describe.c \
+	gpuworker/serve/describe.c gpuworker/serve/describe.h \
 	gpuworker/serve/disk_tier.c gpuworker/serve/disk_tier.h \
 	gpuworker/serve/draft_choice.c gpuworker/serve/draft_choice.h \
 	gpuworker/serve/engine.c gpuworker/serve/engine.h \

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "gpuworker/plan/expert_layout.h"
 #include "shared/log.h"
@@ -136,28 +135,19 @@ static struct plan_mixture describe_mixture(const struct demand *demand, size_t 
                                          layout_total_bytes(&layout, WORK_TIER_RAM, UINT32_MAX)}};
 }
 
-struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
-                          struct err *err) {
+struct plan_input *machine_plan_input(const struct machine *machine, const struct demand *demand) {
     const struct backend *device = machine->device;
     bool has_gpu = machine_has_gpu(machine);
     uint64_t work_bytes = demand->workspace_bytes + demand->kv_bytes;
-    if (!has_gpu && work_bytes > usable_ram_bytes(machine->ram_available_bytes)) {
-        err_format(
-            err, ENOMEM,
-            "the KV cache and activations need %s, but %s of RAM can be spared; lower --ctx-size",
-            format_size(work_bytes).text,
-            format_size(usable_ram_bytes(machine->ram_available_bytes)).text);
-        return NULL;
-    }
-
     const struct model *target = demand->programs[WORK_TARGET]->model, *draft = demand->draft_model;
-    struct plan_unit *units =
-        xcalloc(target->n_units + (draft ? draft->n_units : 0), sizeof *units);
+    size_t n_all_units = target->n_units + (draft ? draft->n_units : 0);
+    struct plan_input *in = xcalloc(1, sizeof *in + n_all_units * sizeof *in->units);
+    struct plan_unit *units = (struct plan_unit *)(in + 1);
     uint32_t n_units = list_units(units, target, demand, device->page_bytes);
     if (draft) n_units += list_units(units + n_units, draft, demand, device->page_bytes);
     bool runs[WORK_MAX_LAYERS + 1] = {0};
     uint32_t n_layers = program_mark_layers(demand->programs[WORK_TARGET], runs);
-    struct plan_input in = {
+    *in = (struct plan_input){
         .n_layers = n_layers,
         .n_units = n_units,
         .units = units,
@@ -169,14 +159,30 @@ struct plan *machine_plan(const struct machine *machine, const struct demand *de
         .is_one_memory = machine_is_one_memory(machine, demand->budgets),
         .cpu_share = machine->cpu_share,
     };
-    uint64_t whole_bytes = in.fixed_vram_bytes + in.mixture.vram.all_bytes;
+    uint64_t whole_bytes = in->fixed_vram_bytes + in->mixture.vram.all_bytes;
     for (uint32_t i = 0; i < n_units; i++) whole_bytes += units[i].vram_bytes;
-    uint64_t other_bytes = has_gpu            ? 0
-                           : in.is_one_memory ? work_bytes
-                                              : min_u64(whole_bytes, in.vram_budget_bytes);
-    in.ram_budget_bytes = ram_budget(machine, demand->budgets.ram_bytes, other_bytes);
-    struct plan *plan = plan_new(&in, err);
-    if (plan) memcpy(plan->experts.runs, runs, sizeof runs);
-    free(units);
+    uint64_t other_bytes = has_gpu             ? 0
+                           : in->is_one_memory ? work_bytes
+                                               : min_u64(whole_bytes, in->vram_budget_bytes);
+    in->ram_budget_bytes = ram_budget(machine, demand->budgets.ram_bytes, other_bytes);
+    return in;
+}
+
+struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
+                          struct err *err) {
+    uint64_t work_bytes = demand->workspace_bytes + demand->kv_bytes;
+    if (!machine_has_gpu(machine) && work_bytes > usable_ram_bytes(machine->ram_available_bytes)) {
+        err_format(
+            err, ENOMEM,
+            "the KV cache and activations need %s, but %s of RAM can be spared; lower --ctx-size",
+            format_size(work_bytes).text,
+            format_size(usable_ram_bytes(machine->ram_available_bytes)).text);
+        return NULL;
+    }
+
+    struct plan_input *in = machine_plan_input(machine, demand);
+    struct plan *plan = plan_new(in, err);
+    if (plan) program_mark_layers(demand->programs[WORK_TARGET], plan->experts.runs);
+    free(in);
     return plan;
 }

@@ -43,8 +43,11 @@ struct demand {
     uint64_t growth_bytes;              /* what those and the draft may soon take besides */
 };
 
-/* Fills in automatic budgets, cuts those that exceed the machine, and plans. The plan's units are
- * the target's and then the draft model's. */
+/* Fills in automatic budgets, and cuts those that exceed the machine. The units are the target's
+ * and then the draft model's. The caller frees it, which frees them too. */
+struct plan_input *machine_plan_input(const struct machine *machine, const struct demand *demand);
+
+/* The plan for that input. */
 struct plan *machine_plan(const struct machine *machine, const struct demand *demand,
                           struct err *err);
 

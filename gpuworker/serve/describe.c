@@ -1,8 +1,8 @@
-/* What the runner tells others about its models and their plan. */
+#include "gpuworker/serve/describe.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "gpuworker/serve/runner.h"
 #include "shared/draft/speed.h"
 #include "shared/util.h"
 
@@ -51,14 +51,11 @@ static void describe_experts(const struct runner *r, struct work_model *out) {
 }
 
 /* Returns the weights that would still be on storage. */
-static uint64_t imagine_ram(const struct runner *r, const struct work_model *model,
+static uint64_t imagine_ram(struct plan_input input, const struct work_model *model,
                             uint64_t ram_bytes, struct work_more_ram *out) {
-    struct machine machine = r->machine;
-    struct demand demand = r->demand;
-    machine.is_imagined = true;
-    demand.budgets = (struct budgets){r->plan->vram_budget_bytes, ram_bytes};
+    input.ram_budget_bytes = ram_bytes;
     struct err ignored; /* more RAM is never refused */
-    struct plan *plan = machine_plan(&machine, &demand, &ignored);
+    struct plan *plan = plan_new(&input, &ignored);
     if (!plan) return 0;
     *out = (struct work_more_ram){ram_bytes, draft_model_tok_s(model, &plan->load, &model->rates)};
     uint64_t stored_bytes = plan_tier_bytes(plan, WORK_TIER_STORAGE);
@@ -66,20 +63,21 @@ static uint64_t imagine_ram(const struct runner *r, const struct work_model *mod
     return stored_bytes;
 }
 
-static void describe_storage(const struct runner *r, struct work_model *out) {
-    uint64_t present_bytes = max_u64(r->plan->ram_budget_bytes, r->plan->ram_total_bytes);
+void describe_more_ram(const struct plan_input *input, struct work_model *model) {
+    uint64_t present_bytes = max_u64(input->ram_budget_bytes, model->ram_total_bytes);
     /* Weights take a little more of RAM than of the file, so this needs a few rounds. */
-    uint64_t ram_bytes = present_bytes, stored_bytes = plan_tier_bytes(r->plan, WORK_TIER_STORAGE);
+    uint64_t ram_bytes = present_bytes;
+    uint64_t stored_bytes =
+        (uint64_t)(1e9 * (model->load.stored_gb + model->load.experts_stored_gb));
     while (stored_bytes) {
         ram_bytes = round_up(ram_bytes + stored_bytes, MIB);
-        stored_bytes = imagine_ram(r, out, ram_bytes, &out->enough_ram);
+        stored_bytes = imagine_ram(*input, model, ram_bytes, &model->enough_ram);
     }
-    if (r->plan->ram_budget_bytes && 2 * present_bytes < ram_bytes)
-        imagine_ram(r, out, 2 * present_bytes, &out->twice_the_ram);
-    out->is_storage_assumed = r->is_storage_assumed;
+    if (input->ram_budget_bytes && 2 * present_bytes < ram_bytes)
+        imagine_ram(*input, model, 2 * present_bytes, &model->twice_the_ram);
 }
 
-void runner_describe(const struct runner *r, struct work_model *out) {
+struct plan_input *describe_runner(const struct runner *r, struct work_model *out) {
     const struct model *m = r->models->target;
     const struct plan *plan = r->plan;
     *out = (struct work_model){
@@ -115,5 +113,7 @@ void runner_describe(const struct runner *r, struct work_model *out) {
         out->weight_bytes[plan->places[m->layers.embedding].tier] +=
             unit_weight_bytes(&m->units[m->layers.embedding]);
     if (m->n_experts) describe_experts(r, out);
-    if (plan_tier_bytes(plan, WORK_TIER_STORAGE)) describe_storage(r, out);
+    if (plan_tier_bytes(plan, WORK_TIER_STORAGE) == 0) return NULL;
+    out->is_storage_assumed = r->is_storage_assumed;
+    return machine_plan_input(&r->machine, &r->demand);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <uv.h>
 
+#include "gpuworker/serve/describe.h"
 #include "gpuworker/serve/scheduler.h"
 #include "shared/ipc/yield.h"
 #include "shared/trace/trace.h"
@@ -15,6 +16,11 @@ enum { LINGER_NS = 300000 };
  * as long as reading the draft again will. */
 enum { DRAFT_IDLE_PASSES = 16 };
 
+struct description {
+    struct work_model model;
+    uint64_t n_plans; /* the runner's, at that time */
+};
+
 struct engine {
     const struct settings *settings;
     struct io_client *io;
@@ -24,8 +30,8 @@ struct engine {
     uv_thread_t thread;
     atomic_bool has_mail; /* only a hint: the lock orders the inbox itself */
     struct yield_backoff backoff;
-    uint64_t n_described_plans;
     uint64_t draft_used_pass; /* the target's last while a draft sequence was open */
+    struct description told;  /* the loop's thread's own, and complete */
 
     uv_mutex_t lock; /* guards the rest; the thread reads what only it writes without */
     uv_cond_t changed;
@@ -34,6 +40,8 @@ struct engine {
     bool is_stopping, is_broken;
     struct err failure;
     struct engine_state state;
+    struct description latest;
+    struct plan_input *input; /* of the latest, until the loop's thread takes it; or NULL */
 };
 
 /* The engine's thread. */
@@ -165,14 +173,24 @@ static void handle(struct engine *e, struct scheduler *s, struct job *job) {
     trace_end(TRACE_REQUEST, start_ns, 0);
 }
 
+static void describe(struct engine *e, const struct runner *runner) {
+    if (e->latest.n_plans == runner->n_plans) return;
+    struct description description = {.n_plans = runner->n_plans};
+    struct plan_input *input = describe_runner(runner, &description.model);
+    uv_mutex_lock(&e->lock);
+    e->latest = description;
+    free(e->input);
+    e->input = input;
+    uv_mutex_unlock(&e->lock);
+}
+
 static void publish(struct engine *e, struct scheduler *s) {
     bool has_news = s->finished.first || e->is_broken;
     if (e->is_broken) scheduler_fail_all(s, &e->failure);
+    describe(e, e->runner);
     uv_mutex_lock(&e->lock);
     for (struct job *job; (job = job_pop(&s->finished));) job_push(&e->outbox, job);
     scheduler_stats(s, &e->state.stats);
-    if (e->n_described_plans != e->runner->n_plans) runner_describe(e->runner, &e->state.model);
-    e->n_described_plans = e->runner->n_plans;
     uv_mutex_unlock(&e->lock);
     if (has_news) e->notify(e->context);
 }
@@ -245,14 +263,14 @@ static void engine_main(void *context) {
         set_broken(e, &err);
         return;
     }
+    describe(e, runner);
     uv_mutex_lock(&e->lock);
     e->runner = runner;
-    runner_describe(runner, &e->state.model);
     uv_cond_signal(&e->changed);
     uv_mutex_unlock(&e->lock);
 
     struct scheduler scheduler;
-    scheduler_init(&scheduler, runner, &e->state.model);
+    scheduler_init(&scheduler, runner, &e->latest.model);
     scheduler.disk = disk;
     if (!e->settings->plan_only && load(e, &scheduler, &err) < 0) set_broken(e, &err);
     publish(e, &scheduler);
@@ -273,6 +291,7 @@ static void engine_main(void *context) {
 static void destroy(struct engine *e) {
     uv_cond_destroy(&e->changed);
     uv_mutex_destroy(&e->lock);
+    free(e->input);
     free(e);
 }
 
@@ -344,6 +363,17 @@ struct job_list engine_collect(struct engine *e) {
     struct job_list jobs = job_take_all(&e->outbox);
     uv_mutex_unlock(&e->lock);
     return jobs;
+}
+
+void engine_describe(struct engine *e, struct work_model *model) {
+    uv_mutex_lock(&e->lock);
+    if (e->told.n_plans != e->latest.n_plans) e->told = e->latest;
+    struct plan_input *input = e->input;
+    e->input = NULL;
+    uv_mutex_unlock(&e->lock);
+    if (input) describe_more_ram(input, &e->told.model);
+    free(input);
+    *model = e->told.model;
 }
 
 void engine_state(struct engine *e, struct engine_state *state) {

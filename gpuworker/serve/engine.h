@@ -30,8 +30,10 @@ void engine_cancel(struct engine *engine, struct job *job);
 /* The jobs that have their replies. */
 struct job_list engine_collect(struct engine *engine);
 
+/* All but what concerns the sources. */
+void engine_describe(struct engine *engine, struct work_model *model);
+
 struct engine_state {
-    struct work_model model; /* but for what concerns the sources */
     struct work_stats stats; /* but for the processes and the bytes read */
     uint64_t loaded_bytes, load_bytes;
 };

@@ -43,7 +43,7 @@ struct runner {
     bool is_broken;
     struct demand demand; /* its kv_bytes run ahead of what the caches hold */
     struct plan *plan;
-    uint64_t n_plans;                /* so far; runner_describe says the same until it changes */
+    uint64_t n_plans;                /* so far; describe_runner says the same until it changes */
     float *worth;                    /* once the layers have been judged */
     uint64_t kv_bytes[WORK_N_ROLES]; /* that the caches hold */
     uint64_t spare_kv_bytes;         /* that they could hold at no weight's expense */
@@ -122,10 +122,5 @@ struct layer_set {
 
 /* Those of the target's that are wholly in VRAM. */
 struct layer_set runner_resident_layers(const struct runner *runner);
-
-/* In describe.c */
-
-/* Fills in all but what concerns the sources. */
-void runner_describe(const struct runner *runner, struct work_model *out);
 
 #endif

@@ -106,11 +106,9 @@ static void reply(struct peer *peer, const struct work_reply *message, int fd) {
 }
 
 static void describe(struct server *server, struct work_model *model) {
-    struct engine_state state;
-    engine_state(server->engine, &state);
     uint32_t count;
     const struct io_source *source = io_sources(server->io, &count);
-    *model = state.model;
+    engine_describe(server->engine, model);
     model->header_bytes = server->header_bytes;
     model->fingerprint = server->fingerprint;
     model->source_device = source->device;
