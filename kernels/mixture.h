@@ -142,7 +142,8 @@ struct kern_experts {
     const struct kern_expert *host_experts; /* [n_experts] in host memory, valid during the call */
     enum quant_type types[KERN_EXPERT_MATRICES];
     const float *biases[KERN_EXPERT_MATRICES]; /* [n_experts][rows], or NULL */
-    const float *scales[KERN_EXPERT_MATRICES]; /* [n_experts], factors of NVFP4 matrices; or NULL */
+    /* [n_experts], or NULL: factors of NVFP4 matrices, or with caps and no biases, of any. */
+    const float *scales[KERN_EXPERT_MATRICES];
     enum kern_gating gating;
 
     float *outputs; /* [n_tokens][n_choices][n_embd] */

@@ -210,12 +210,23 @@ static void set_matrix(struct builder *b, enum kern_expert_matrix matrix, const 
                    b->layer, role, KERN_EXPERT_ALIGN);
 }
 
-static void take_experts(struct builder *b, uint32_t width) {
+/* Experts with caps are published in NVFP4, and keep its scales when they are given another type.
+ */
+static struct tensor take_stack(struct builder *b, const struct ffn_shape *shape, const char *role,
+                                uint32_t n_cols, uint32_t n_rows) {
+    uint32_t count = b->model->n_experts;
+    struct tensor stack = build_take_stack(b, role, n_cols, n_rows, count);
+    if (shape->caps.gate > 0 && !stack.scale) stack.scale = build_take_scale(b, role, count);
+    return stack;
+}
+
+static void take_experts(struct builder *b, const struct ffn_shape *shape) {
     static const char joined[] = "ffn_gate_up_exps.weight";
     static const char *const roles[] = {[KERN_GATE] = "ffn_gate_exps.weight",
                                         [KERN_UP] = "ffn_up_exps.weight",
                                         [KERN_DOWN] = "ffn_down_exps.weight"};
     struct model *m = b->model;
+    uint32_t width = shape->expert_width;
     m->n_expert_rows = (uint32_t)max_u64(m->n_expert_rows, b->layer + 1);
     m->experts = xrealloc(m->experts, m->n_expert_rows, sizeof *m->experts);
     memset(m->experts, 0, m->n_leading_dense * sizeof *m->experts);
@@ -228,12 +239,11 @@ static void take_experts(struct builder *b, uint32_t width) {
     uint32_t n_stacked = build_has(b, joined) ? 2 : 1;
     for (uint32_t i = KERN_GATE; i <= KERN_UP; i++) {
         const char *role = n_stacked == 2 ? joined : roles[i];
-        set_matrix(b, i, role,
-                   build_take_stack(b, role, m->n_embd, n_stacked * width, m->n_experts),
+        set_matrix(b, i, role, take_stack(b, shape, role, m->n_embd, n_stacked * width),
                    i % n_stacked * width, width);
     }
     set_matrix(b, KERN_DOWN, roles[KERN_DOWN],
-               build_take_stack(b, roles[KERN_DOWN], width, m->n_embd, m->n_experts), 0, m->n_embd);
+               take_stack(b, shape, roles[KERN_DOWN], width, m->n_embd), 0, m->n_embd);
 }
 
 static void take_shared_expert(struct builder *b, struct moe_block *moe) {
@@ -290,7 +300,7 @@ void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
     moe->router_bias = build_vector_if(b, shape->biases, "ffn_gate_inp.bias", m->n_experts, 1);
     if (shape->has_sigmoid_routing)
         moe->rank_bias = build_vector(b, "exp_probs_b.bias", m->n_experts, 1);
-    take_experts(b, shape->expert_width);
+    take_experts(b, shape);
     for (int i = 0; i < KERN_EXPERT_MATRICES; i++)
         moe->biases[i] = build_for_cpu(
             b, build_vector_if(b, shape->biases, bias_roles[i],

@@ -63,7 +63,7 @@ static struct tensor_name sibling_of(const char *role, const char *suffix) {
 }
 
 /* An input_scale is for rounding activations to 4 bits, which no kernel here does. */
-static const struct vector *take_nvfp4_scale(struct builder *b, const char *role, uint32_t count) {
+const struct vector *build_take_scale(struct builder *b, const char *role, uint32_t count) {
     struct tensor_name scale = sibling_of(role, "scale"), input = sibling_of(role, "input_scale");
     if (build_has(b, input.text)) shards_ignore(b->shards, name_of(b, input.text).text);
     if (!build_has(b, scale.text)) return NULL;
@@ -73,7 +73,7 @@ static const struct vector *take_nvfp4_scale(struct builder *b, const char *role
 struct tensor build_take_stack(struct builder *b, const char *role, uint32_t n_cols,
                                uint32_t n_rows, uint32_t count) {
     struct tensor tensor = take(b, role, n_cols, n_rows, count);
-    if (tensor.type == QUANT_NVFP4) tensor.scale = take_nvfp4_scale(b, role, count);
+    if (tensor.type == QUANT_NVFP4) tensor.scale = build_take_scale(b, role, count);
     return tensor;
 }
 

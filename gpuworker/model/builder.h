@@ -37,6 +37,8 @@ struct tensor build_take(struct builder *b, const char *role, uint32_t n_cols, u
 /* The first of `count` matrices in one tensor. */
 struct tensor build_take_stack(struct builder *b, const char *role, uint32_t n_cols,
                                uint32_t n_rows, uint32_t count);
+/* The factors beside the tensor of that role, or NULL. NVFP4 tensors come with theirs. */
+const struct vector *build_take_scale(struct builder *b, const char *role, uint32_t count);
 /* Only products apply a tensor's `scale`. Whatever else reads a tensor calls this. */
 void build_refuse_scale(struct builder *b, const struct tensor *tensor, const char *what);
 

@@ -233,7 +233,7 @@ int multiply_capped(kern_cuda *gpu, const kern_experts &op, float *hidden, err *
     if (multiply_groups(gpu, op, {KERN_GATE, KERN_GATE}, input_of(op), gates, err) < 0 ||
         multiply_groups(gpu, op, {KERN_UP, KERN_UP}, input_of(op), hidden, err) < 0)
         return -1;
-    return capped_gating(gpu, n_choices, {op.caps, op.n_ffn, op.n_ffn, gates, hidden}, err);
+    return capped_gating(gpu, op, gates, op.n_ffn, hidden, err);
 }
 
 } // namespace

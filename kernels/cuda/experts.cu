@@ -180,8 +180,7 @@ int batch(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, err *err) 
         gemm_prepare(gpu, input_of(op), op.n_tokens, nullptr, x, err) < 0 ||
         multiply_tiles(gpu, op, job, KERN_GATE, x, hidden, stride, err) < 0 ||
         multiply_tiles(gpu, op, job, KERN_UP, x, ups, ups_stride, err) < 0 ||
-        (has_caps &&
-         capped_gating(gpu, n_choices, {op.caps, op.n_ffn, stride, hidden, ups}, err) < 0) ||
+        (has_caps && capped_gating(gpu, op, hidden, stride, ups, err) < 0) ||
         gemm_prepare(gpu, down_input, n_choices, job.groups.order, down_x, err) < 0)
         return -1;
     return multiply_tiles(gpu, op, job, KERN_DOWN, down_x, op.outputs, op.n_embd, err);

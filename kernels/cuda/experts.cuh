@@ -20,8 +20,12 @@ struct capped_job {
     uint32_t n_ffn, gates_stride;
     const float *gates;
     float *ups; /* [][n_ffn] */
+    const kern_choice *choices;
+    const float *scales[KERN_EXPERT_MATRICES]; /* that the products do not apply, or NULL */
 };
 
-int capped_gating(kern_cuda *gpu, uint32_t n_rows, const capped_job &job, err *err);
+/* A row for each of the choices. */
+int capped_gating(kern_cuda *gpu, const kern_experts &op, const float *gates, uint32_t gates_stride,
+                  float *ups, err *err);
 
 #endif

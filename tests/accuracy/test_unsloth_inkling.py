@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from tests.accuracy.recorded import inkling
+from tests.accuracy.reference import distance
 from tests.support.driver import assert_same_bits, serving
 from tests.support.programs import assert_refused
-from tests.support.tensors import write_gguf
+from tests.support.tensors import Tensor, write_gguf
 from tests.support.tiny import MIN_VOCAB
 from tests.support.tiny_inkling import counting_visits
 
@@ -30,12 +31,29 @@ def write(path, **changes):
     return path
 
 
-def test_it_changes_no_bit(ntx, tmp_path):
-    def logits(path):
-        with serving(ntx, path, "--backend", "cpu") as worker:
-            return worker.sequence().feed(np.random.default_rng(1).integers(MIN_VOCAB, size=50))
+def logits(ntx, backend, path):
+    steps = np.split(np.random.default_rng(1).integers(MIN_VOCAB, size=50), [46, 49])
+    with serving(ntx, path, "--backend", backend) as worker:
+        sequence = worker.sequence()
+        return np.concatenate([sequence.feed(tokens) for tokens in steps])
 
-    assert_same_bits(logits(write(tmp_path / "a.gguf")), logits(MODEL.write(tmp_path / "b.gguf")))
+
+def test_it_changes_no_bit(ntx, tmp_path):
+    paths = write(tmp_path / "a.gguf"), MODEL.write(tmp_path / "b.gguf")
+    assert_same_bits(*(logits(ntx, "cpu", path) for path in paths))
+
+
+def test_experts_keep_their_scales_in_another_type(ntx, backend, tmp_path):
+    """Powers of two move from the weights to the scales, which changes no rounding."""
+    model, rng = inkling(type="F32", n_layers=2), np.random.default_rng(2)
+    tensors = model.all_tensors()
+    for name in [name for name in tensors if name.endswith("_exps.weight")]:
+        factors = 2.0 ** rng.integers(1, 4, model.n_experts)
+        tensors[name] = Tensor.encode(tensors[name].data * factors[:, None, None])
+        tensors[name.replace(".weight", ".scale")] = Tensor.encode(1 / factors)
+    write_gguf(scaled := tmp_path / "a.gguf", model.all_metadata(), tensors)
+    paths = scaled, model.write(tmp_path / "b.gguf")
+    assert distance(*(logits(ntx, backend, path) for path in paths)) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,8 @@ static void make_matrix(struct mixture_case *c, enum kern_expert_matrix m, uint6
     w->decoded = xcalloc((size_t)N_ROW_KINDS * w->n_cols, sizeof *w->decoded);
     quant_decode(type, w->kinds, w->decoded, (size_t)N_ROW_KINDS * w->n_cols);
 
-    if (type == QUANT_NVFP4 && random_next(seed) % 4) {
+    bool may_scale = type == QUANT_NVFP4 || (c->spec.caps.gate > 0 && !c->spec.biased);
+    if (may_scale && random_next(seed) % 4) {
         w->scales = xcalloc(s->n_experts, sizeof *w->scales);
         for (size_t e = 0; e < s->n_experts; e++) w->scales[e] = 1 + random_uniform(seed) / 2;
     }
