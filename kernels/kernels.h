@@ -30,9 +30,10 @@ enum {
     KERN_MAX_COLS = 1 << 16,
     KERN_MAX_MATRICES = 4,
     KERN_MAX_TOP = 1024,
-    KERN_MAX_HEAD_SIZE = 512,  /* and even; also of a latent */
-    KERN_MAX_PLAIN_SIZE = 256, /* larger heads, and latent ones, have no sinks, gates or cells */
-    KERN_MAX_TURNED_SIZE = 64, /* of what a key has besides its latent */
+    KERN_MAX_HEAD_SIZE = 512,     /* and even; also of a latent */
+    KERN_MAX_PLAIN_SIZE = 256,    /* larger heads, and latent ones, have no sinks, gates or cells */
+    KERN_MAX_RELATIVE_SIZE = 128, /* of a head with a relative bias */
+    KERN_MAX_TURNED_SIZE = 64,    /* of what a key has besides its latent */
     KERN_MAX_KEY_SIZE = KERN_MAX_HEAD_SIZE + KERN_MAX_TURNED_SIZE,
     KERN_PAGE_SLOTS = 64,  /* tokens in a page of the KV cache */
     KERN_KV_BLOCK = 32,    /* values that share a scale in a Q8_0 cache */
@@ -231,13 +232,13 @@ KERN_INLINE uint32_t kern_span_n_seen(const struct kern_span *span, const uint32
 
 /* What attention has in place of RoPE, if `table` is not NULL. A query's score for the key that
  * lies d tokens back gains terms . table[d], if the table goes that far. Its heads are at most
- * KERN_MAX_PLAIN_SIZE, and of the other options it has only a window and norms_values. */
+ * KERN_MAX_RELATIVE_SIZE, and of the other options it has only a window and norms_values. */
 struct kern_relative {
-    uint32_t n_terms, n_distances;
-    const float *table; /* [n_distances][n_terms] */
-    const float *terms; /* [n_tokens][n_heads][n_terms] */
-    const float *sinks; /* [n_tokens][n_heads] */
-    const float *gates; /* as out, which their sigmoids multiply */
+    uint32_t n_terms, n_distances; /* the former a multiple of 4 */
+    const float *table;            /* [n_distances][n_terms] */
+    const float *terms;            /* [n_tokens][n_heads][n_terms] */
+    const float *sinks;            /* [n_tokens][n_heads] */
+    const float *gates;            /* as out, which their sigmoids multiply */
 };
 
 /* `query` is token * n_heads + head. */

@@ -50,12 +50,13 @@ static struct relative_shape read_attention(struct builder *b, const uint32_t *h
     uint32_t n_kv_heads = key_of_kind(b, "attention.head_count_kv", has_window, windowed, n_heads);
     bool has_own_size = windowed && key_u32(b, "attention.key_length_swa", 0);
     key_count(b, has_own_size ? "attention.key_length_swa" : "attention.key_length",
-              KERN_MAX_PLAIN_SIZE, b->model->n_embd / n_heads);
+              KERN_MAX_RELATIVE_SIZE, b->model->n_embd / n_heads);
 
     struct relative_shape s = {
         .heads = attention_read_heads(b, n_heads, n_kv_heads, has_own_size ? "_swa" : "")};
     s.heads.norms_values = true;
     s.n_terms = key_count(b, "attention.relative_length", KERN_MAX_PLAIN_SIZE, 0);
+    if (s.n_terms % 4) key_refuse(b, "attention.relative_length", "a bias of other than 4n terms");
     s.n_distances = key_count(
         b, windowed ? "attention.sliding_window" : "attention.relative_extent", INT32_MAX, 0);
     s.heads.window_size = windowed ? s.n_distances : 0;

@@ -10,6 +10,7 @@
  * attention and wide heads have kernels of their own in place of `attend`. */
 #include "kernels/cuda/attention.cuh"
 
+#include "kernels/cuda/attention_relative.cuh"
 #include "shared/model/half.h"
 
 namespace {
@@ -165,8 +166,10 @@ DEVICE void prefetch_page(const attention_job &job, const query_tile &t, uint32_
 }
 
 /* The next keys arrive while values are added, and the next values while keys are scored. */
-template <int D, int ROWS, bool Q8>
-KERNEL(N_THREADS, D <= 128 ? 3 : 1)
+template <int D, int ROWS, bool Q8, bool IS_RELATIVE>
+KERNEL(N_THREADS, D > 128       ? 1
+                  : IS_RELATIVE ? 2
+                                : 3)
 void attend(JOB(attention_job) job) {
     extern __shared__ uint4 memory[];
     auto &shared = *(shared_tiles<D, ROWS> *)memory;
@@ -192,6 +195,13 @@ void attend(JOB(attention_job) job) {
     warp_rows<D, ROWS> rows;
     bool has_rows = rows.SHARES_ROWS || rows.first_row() < t.n_rows;
     uint32_t tokens[2] = {t.token(rows.row(0)), t.token(rows.row(1))};
+    relative_row relative[2];
+    if constexpr (IS_RELATIVE) { /* its sinks are the tokens' own, so they were not there earlier */
+        if (threadIdx.x < ROWS)
+            shared.notes(threadIdx.x).sink =
+                job.op.sinks[t.head(job.op, threadIdx.x)] * (float)M_LOG2E;
+        for (int r = 0; r < 2; r++) relative[r].begin(job.op, t, rows.row(r));
+    }
     for (uint32_t index = t.first_page; index < t.end_page; index++) {
         if (index + 1 < t.end_page) page = job.page(t.span, index + 1);
         if (Q8 && threadIdx.x < WARP) prefetch_page<Q8>(job, t, index + 2);
@@ -205,8 +215,10 @@ void attend(JOB(attention_job) job) {
             if (!has_rows) continue;
             const row_notes &notes = shared.notes(rows.row(r));
             uint64_t visible = t.visible(job.op.tables, tokens[r], index);
+            if constexpr (IS_RELATIVE)
+                relative[r].score(job.op.relative, rows, r, notes.factor, visible);
             if (job.op.first_slots) visible &= ~slots_below(notes.first_slot - index * PAGE);
-            rows.weigh(r, notes.factor, visible);
+            rows.weigh(r, IS_RELATIVE ? 1 : notes.factor, visible);
         }
         fetch_wait<1>();
         __syncthreads();
@@ -252,19 +264,31 @@ void merge(JOB(attention_job) job) {
 
 struct attend_variant {
     uint32_t head_size, n_rows; /* at most */
+    bool is_relative;
     void (*f16)(attention_job), (*q8)(attention_job);
     size_t shared_bytes;
 };
 
-template <int D, int ROWS>
+template <int D, int ROWS, bool IS_RELATIVE = false>
 constexpr attend_variant variant_of() {
     static_assert(sizeof(shared_tiles<D, ROWS>) <= MIN_SHARED_BYTES);
-    return {D, ROWS, attend<D, ROWS, false>, attend<D, ROWS, true>, sizeof(shared_tiles<D, ROWS>)};
+    return {D,
+            ROWS,
+            IS_RELATIVE,
+            attend<D, ROWS, false, IS_RELATIVE>,
+            attend<D, ROWS, true, IS_RELATIVE>,
+            sizeof(shared_tiles<D, ROWS>)};
 }
 
 const attend_variant variants[] = {
-    variant_of<64, WARP_ROWS>(),  variant_of<64, TILE_ROWS>(),  variant_of<128, WARP_ROWS>(),
-    variant_of<128, TILE_ROWS>(), variant_of<256, WARP_ROWS>(), variant_of<256, TILE_ROWS>(),
+    variant_of<64, WARP_ROWS>(),
+    variant_of<64, TILE_ROWS>(),
+    variant_of<128, WARP_ROWS>(),
+    variant_of<128, TILE_ROWS>(),
+    variant_of<256, WARP_ROWS>(),
+    variant_of<256, TILE_ROWS>(),
+    variant_of<KERN_MAX_RELATIVE_SIZE, WARP_ROWS, true>(),
+    variant_of<KERN_MAX_RELATIVE_SIZE, TILE_ROWS, true>(),
 };
 
 /* The grid is [part of a token's queries][token]. */
@@ -273,6 +297,15 @@ void scale_queries(JOB(kern_attention) op) {
     uint32_t n_values = op.n_heads * op.kv.head_size, at = blockIdx.y * N_THREADS + threadIdx.x;
     await_inputs();
     if (at < n_values) op.q[(size_t)blockIdx.x * n_values + at] *= op.query_scales[blockIdx.x];
+}
+
+/* For a relative bias, with the same grid. */
+KERNEL(N_THREADS, 4)
+void gate_outputs(JOB(kern_attention) op) {
+    uint32_t n_values = op.n_heads * op.kv.head_size, at = blockIdx.y * N_THREADS + threadIdx.x;
+    size_t index = (size_t)blockIdx.x * n_values + at;
+    await_inputs();
+    if (at < n_values) op.out[index] *= sigmoid(op.relative.gates[index]);
 }
 
 bool is_wide(const kern_kv &kv) {
@@ -284,7 +317,9 @@ const attend_variant &choose_variant(const attention_job &job) {
     for (uint32_t i = 0; i < job.op.n_spans; i++)
         n_rows = max_u64(n_rows, min_u64(job.op.host_spans[i].n_tokens * job.group, TILE_ROWS));
     const attend_variant *v = variants;
-    while (job.op.kv.head_size > v->head_size || n_rows > v->n_rows) v++;
+    while (job.op.kv.head_size > v->head_size || n_rows > v->n_rows ||
+           v->is_relative != (job.op.relative.table != nullptr))
+        v++;
     return *v;
 }
 
@@ -332,13 +367,19 @@ int launch_attend(kern_cuda *gpu, attention_job *job, dim3 grid, err *err) {
                   {grid, N_THREADS, v.shared_bytes}, *job, err);
 }
 
+int launch_merge(kern_cuda *gpu, const attention_job &job, err *err) {
+    dim3 rows(job.op.n_tokens * job.op.n_heads, ceil_div(job.value_size, MERGE_THREADS));
+    unsigned n_threads = min_u64(round_up(job.value_size, WARP), MERGE_THREADS);
+    return launch(gpu, merge, {rows, n_threads, 0}, job, err);
+}
+
 } // namespace
 
 int attention_load(kern_cuda *gpu, err *err) {
     for (const attend_variant &v : variants)
         if (load_kernels(gpu, err, v.f16, v.q8) < 0) return -1;
     return load_kernels(gpu, err, store<false, false>, store<true, false>, store<false, true>,
-                        store<true, true>, merge, scale_queries);
+                        store<true, true>, merge, scale_queries, gate_outputs);
 }
 
 size_t attention_scratch_bytes(const kern_limits *limits) {
@@ -358,22 +399,16 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     job.plane_halves = kern_kv_plane_bytes(&op->kv) / sizeof(half);
     job.layer_halves = kern_kv_layer_bytes(&op->kv) / sizeof(half);
     job.page_halves = kern_kv_page_bytes(&op->kv) / sizeof(half);
-    if (op->out && op->relative.table) {
-        kern_attention store = *op;
-        store.q = store.out = nullptr;
-        return kern_cuda_attention(gpu, &store, err) < 0 ? -1 : attend_relative(gpu, job, err);
-    }
+    if (op->relative.table) job.op.sinks = op->relative.sinks;
     dim3 grid = plan_blocks(gpu, &job);
 
-    if (op->q && op->query_scales) {
-        dim3 values(op->n_tokens, ceil_div(op->n_heads * op->kv.head_size, N_THREADS));
-        if (launch(gpu, scale_queries, {values, N_THREADS, 0}, *op, err) < 0) return -1;
-    }
+    dim3 values(op->n_tokens, ceil_div(op->n_heads * op->kv.head_size, N_THREADS));
+    if (op->q && op->query_scales &&
+        launch(gpu, scale_queries, {values, N_THREADS, 0}, *op, err) < 0)
+        return -1;
     if (!job.stores && launch_store(gpu, job, err) < 0) return -1;
     if (!op->out) return 0;
     if (launch_attend(gpu, &job, grid, err) < 0) return -1;
-    if (job.n_splits == 1) return 0;
-    dim3 rows(op->n_tokens * op->n_heads, ceil_div(job.value_size, MERGE_THREADS));
-    unsigned n_threads = min_u64(round_up(job.value_size, WARP), MERGE_THREADS);
-    return launch(gpu, merge, {rows, n_threads, 0}, job, err);
+    if (job.n_splits > 1 && launch_merge(gpu, job, err) < 0) return -1;
+    return op->relative.table ? launch(gpu, gate_outputs, {values, N_THREADS, 0}, *op, err) : 0;
 }

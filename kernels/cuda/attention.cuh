@@ -460,7 +460,4 @@ int attention_sparse(kern_cuda *gpu, attention_job *job, err *err);
 /* For heads above KERN_MAX_PLAIN_SIZE and latent ones, once the new tokens are stored. */
 int attention_wide(kern_cuda *gpu, const attention_job &job, dim3 grid, err *err);
 
-/* Attends to what is stored already. */
-int attend_relative(kern_cuda *gpu, const attention_job &job, err *err);
-
 #endif

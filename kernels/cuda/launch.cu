@@ -89,7 +89,6 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
                       ngram_load,
                       delta_steps_load,
                       delta_chunks_load,
-                      attention_relative_load,
                       capped_gating_load,
                       clip_load,
                       convolution_load,

@@ -45,7 +45,6 @@ int hyper_load(kern_cuda *gpu, err *err);
 int ngram_load(kern_cuda *gpu, err *err);
 int delta_steps_load(kern_cuda *gpu, err *err);
 int delta_chunks_load(kern_cuda *gpu, err *err);
-int attention_relative_load(kern_cuda *gpu, err *err);
 int capped_gating_load(kern_cuda *gpu, err *err);
 int clip_load(kern_cuda *gpu, err *err);
 int convolution_load(kern_cuda *gpu, err *err);

@@ -1,5 +1,6 @@
 cuda_headers = \
 	kernels/cuda/attention.cuh \
+	kernels/cuda/attention_relative.cuh \
 	kernels/cuda/cuda.h \
 	kernels/cuda/delta.cuh \
 	kernels/cuda/delta_tiles.cuh \
@@ -20,7 +21,6 @@ if HAVE_CUDA
 noinst_LIBRARIES += kernels/cuda/libcuda_kernels.a
 kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/attention.cu \
-	kernels/cuda/attention_relative.cu \
 	kernels/cuda/attention_sparse.cu \
 	kernels/cuda/attention_wide.cu \
 	kernels/cuda/capped_gating.cu \

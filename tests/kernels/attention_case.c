@@ -9,7 +9,7 @@
 #include "shared/util.h"
 
 enum { N_LAYERS = 3, LAYER = 1, N_SPARE_PAGES = 2 };
-enum { N_TERMS = 5, N_DISTANCES = 90 };
+enum { N_TERMS = 12, N_DISTANCES = 90 };
 enum { LANES = 8 }; /* loops of this fixed length are ones that a compiler vectorizes */
 
 #define DEVIATIONS 6

@@ -137,7 +137,10 @@ static void scaled_queries(void **state) {
 static void relative_biases(void **state) {
     static const struct attention_spec specs[] = {
         {2, 3, 128, 64, .spans = {{0, 1, 0}, {700, 1, 0}, {61, 5, 0}}},
-        {1, 2, 256, 128, .spans = {{120, 12, 40}}},
+        {1, 2, 128, 64, .spans = {{120, 12, 40}}},
+        {2, 3, 128, 64, .spans = {{150, 100, 0}}},
+        {1, 3, 128, 64, .spans = {{1500, 1, 0}}},
+        {1, 3, 128, 64, .spans = {{250, 150, 150}}, .window = 200},
         {1, 1, 20, 10, .spans = {{0, 70, 0}, {0, 9, 9}}},
         {1, 2, 64, 32, .spans = {{600, 3, 0}, {90, 20, 100}}, .window = 80},
         {2, 1, 100, 50, .spans = {{200, 10, 70}, {0, 8, 0}}, .window = 5},
