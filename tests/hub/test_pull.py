@@ -10,6 +10,8 @@ import pytest
 from tests.hub.mock_hub import NAME, REPO, MockHub
 from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 from tests.support.tiny import TinyModel, companion_path, shard_paths
+from tests.support.tiny_assistant import TinyAssistant
+from tests.support.tiny_gemma import TinyGemma
 
 FILE = "m-Q4_K_M.gguf"
 PART = 100_000
@@ -136,6 +138,16 @@ def test_a_damaged_companion_is_left_to_the_next_pull(ntx, hub, tmp_path):
     hub.requests.clear()
     pull(ntx)
     assert hub.requests == []
+
+
+def test_a_later_pull_brings_gemmas_assistant(ntx, hub, tmp_path):
+    target = TinyGemma(n_layers=2)
+    hub.files = {FILE: target.write(tmp_path / FILE).read_bytes()}
+    pull(ntx)
+    assistant = TinyAssistant.of(target).write(tmp_path / "assistant.gguf")
+    hub.files["MTP/mtp-m-Q8_0.gguf"] = assistant.read_bytes()
+    pull(ntx)
+    assert published(ntx) == [FILE, "mtp-m-Q8_0.gguf"]
 
 
 def test_bare_name_keeps_its_meaning(ntx, hub, model):
