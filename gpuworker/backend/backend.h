@@ -86,6 +86,11 @@ struct backend_ops {
     int (*query)(struct backend *b, struct backend_event *event, struct err *err);
     int (*sync)(struct backend *b, struct backend_event *event, struct err *err);
 
+    /* The work between these two may reach the compute stream only at the second, or with an event.
+     * That is faster for work that recurs, and that the host need not attend to meanwhile. */
+    void (*hold)(struct backend *b);
+    int (*submit)(struct backend *b, struct err *err);
+
     /* Holds back the compute stream until another thread has stored `value` there, and shows it
      * what that thread wrote before. `flag` lies in memory from host_alloc. */
     int (*await_host)(struct backend *b, const _Atomic uint32_t *flag, uint32_t value,

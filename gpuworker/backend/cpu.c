@@ -158,6 +158,16 @@ static int cpu_wait(struct backend *b, enum backend_stream stream, struct backen
     return stream == BACKEND_COMPUTE ? cpu_sync(b, event, err) : 0;
 }
 
+/* Its work is done when the call returns. */
+static void cpu_hold(struct backend *b) {
+    (void)b;
+}
+
+static int cpu_submit(struct backend *b, struct err *err) {
+    (void)b, (void)err;
+    return 0;
+}
+
 static int cpu_await_host(struct backend *b, const _Atomic uint32_t *flag, uint32_t value,
                           struct err *err) {
     (void)b, (void)err;
@@ -317,6 +327,8 @@ const struct backend_ops backend_cpu_ops = {
     .wait = cpu_wait,
     .query = cpu_query,
     .sync = cpu_sync,
+    .hold = cpu_hold,
+    .submit = cpu_submit,
     .await_host = cpu_await_host,
     .timer_new = cpu_timer_new,
     .read_timer = cpu_read_timer,

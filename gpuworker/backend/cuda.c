@@ -190,23 +190,31 @@ static void cuda_event_free(struct backend *b, struct backend_event *event) {
     if (event) cudaEventDestroy((cudaEvent_t)event);
 }
 
-/* The stream, for an event. No kernel after that may overlap those before it. */
-static cudaStream_t fenced_stream(struct backend *b, enum backend_stream stream) {
-    struct cuda_backend *c = cuda_of(b);
-    if (stream == BACKEND_COMPUTE) c->kernels.follows_operation = false;
-    return c->streams[stream];
+static int fence(struct cuda_backend *c, enum backend_stream stream, struct err *err) {
+    return stream == BACKEND_COMPUTE ? kern_cuda_fence(&c->kernels, err) : 0;
 }
 
 static int cuda_record(struct backend *b, enum backend_stream stream, struct backend_event *event,
                        struct err *err) {
-    cudaError_t status = cudaEventRecord((cudaEvent_t)event, fenced_stream(b, stream));
-    return check(status, "the GPU failed", err);
+    struct cuda_backend *c = cuda_of(b);
+    if (fence(c, stream, err) < 0) return -1;
+    return check(cudaEventRecord((cudaEvent_t)event, c->streams[stream]), "the GPU failed", err);
 }
 
 static int cuda_wait(struct backend *b, enum backend_stream stream, struct backend_event *event,
                      struct err *err) {
-    cudaError_t status = cudaStreamWaitEvent(fenced_stream(b, stream), (cudaEvent_t)event, 0);
+    struct cuda_backend *c = cuda_of(b);
+    if (fence(c, stream, err) < 0) return -1;
+    cudaError_t status = cudaStreamWaitEvent(c->streams[stream], (cudaEvent_t)event, 0);
     return check(status, "the GPU failed", err);
+}
+
+static void cuda_hold(struct backend *b) {
+    kern_cuda_hold(&cuda_of(b)->kernels);
+}
+
+static int cuda_submit(struct backend *b, struct err *err) {
+    return kern_cuda_submit(&cuda_of(b)->kernels, err);
 }
 
 static int cuda_query(struct backend *b, struct backend_event *event, struct err *err) {
@@ -344,6 +352,7 @@ static void cuda_close(struct backend *b) {
         cudaStreamSynchronize(c->streams[i]);
         cudaStreamDestroy(c->streams[i]);
     }
+    kern_cuda_fini(&c->kernels);
     stopwatch_free(b->stopwatch);
     if (c->anchor) cudaEventDestroy(c->anchor);
     free(c->pins);
@@ -371,6 +380,8 @@ const struct backend_ops backend_cuda_ops = {
     .wait = cuda_wait,
     .query = cuda_query,
     .sync = cuda_sync,
+    .hold = cuda_hold,
+    .submit = cuda_submit,
     .await_host = cuda_await_host,
     .timer_new = cuda_timer_new,
     .read_timer = cuda_read_timer,

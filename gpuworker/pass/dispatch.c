@@ -342,6 +342,10 @@ static int run_misses(struct dispatch *d, const struct mixture *m, struct err *e
     return mark(d, TRACE_WAIT_CPU, m->layer, 0, err) < 0 ? -1 : cpu_job_await(d->cpu_job, err);
 }
 
+bool dispatch_waits(const struct dispatch *d) {
+    return !d->x->is_whole;
+}
+
 int dispatch_route(struct dispatch *d, const struct mixture *m, struct err *err) {
     struct backend *b = d->device;
     if (route(d, m, err) < 0) return -1;

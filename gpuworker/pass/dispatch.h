@@ -46,6 +46,9 @@ void dispatch_free(struct dispatch *dispatch);
 void dispatch_begin_pass(struct dispatch *dispatch, uint32_t n_tokens, uint32_t position);
 void dispatch_end_pass(struct dispatch *dispatch, bool is_complete);
 
+/* Whether the host waits for each router of this pass. */
+bool dispatch_waits(const struct dispatch *dispatch);
+
 /* The first launches the router and the experts that the device has, and waits for nothing. The
  * second sees to the others, and mixes. The device may be given other work between them. */
 int dispatch_route(struct dispatch *dispatch, const struct mixture *mixture, struct err *err);

@@ -268,13 +268,23 @@ static int run_step(struct schedule *s, struct step *step, struct err *err) {
     return result < 0 || !step->streamed ? result : weights_release(s->weights, err);
 }
 
+static bool needs_host(const struct schedule *s) {
+    for (const struct step *step = s->steps; step < s->steps + s->n_steps; step++)
+        if (step->streamed || step->cpu || (step->kind == STEP_MIX && dispatch_waits(s->dispatch)))
+            return true;
+    return false;
+}
+
 /* On the CPU back end a launch is the work itself, so each step is a chance to stop. */
 int schedule_run(struct schedule *s, const struct progress *progress, struct err *err) {
+    struct backend *b = s->backend;
+    if (!needs_host(s)) b->ops->hold(b);
     int result = 0;
     for (uint32_t i = 0; result == 0 && i < s->n_steps; i++)
         result = progress && progress_report(progress, i, s->n_steps, err) < 0
                      ? -1
                      : run_step(s, &s->steps[i], err);
     s->n_steps = 0;
-    return result;
+    struct err later;
+    return b->ops->submit(b, result < 0 ? &later : err) < 0 ? -1 : result;
 }

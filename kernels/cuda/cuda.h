@@ -25,12 +25,14 @@ extern "C" {
  *
  * From compute capability 9.0 on, a kernel starts while the one before it still runs, and reads
  * ahead in what no operation writes: weights, spans, tables, first_slots and sinks. So whoever
- * puts anything else into the stream, such as a wait for new weights, must clear
- * `follows_operation`. */
+ * puts anything else into the stream, such as a wait for new weights, must call
+ * kern_cuda_fence first. */
 struct kern_cuda {
     void *stream;
     bool follows_operation;
     const void *written_states; /* of a delta net's layer, if the last kernel may write them */
+    bool is_holding;
+    struct kern_graphs *graphs;
 
     bool can_overlap;
     unsigned n_multiprocessors;
@@ -40,6 +42,14 @@ struct kern_cuda {
 
 /* Loads every kernel and allocates their stacks, so that none takes device memory later. */
 int kern_cuda_init(struct kern_cuda *gpu, void *stream, struct err *err);
+void kern_cuda_fini(struct kern_cuda *gpu);
+
+/* Between these two, operations may be held back, and replayed as graphs if they recur. */
+void kern_cuda_hold(struct kern_cuda *gpu);
+int kern_cuda_submit(struct kern_cuda *gpu, struct err *err);
+
+/* Gives the stream what is held. No later kernel overlaps an earlier one. */
+int kern_cuda_fence(struct kern_cuda *gpu, struct err *err);
 
 size_t kern_cuda_scratch_bytes(const struct kern_limits *limits);
 

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <initializer_list>
 
+#include "kernels/cuda/graphs.cuh"
+
 static int check(cudaError_t status, const char *what, err *err) {
     if (status == cudaSuccess) return 0;
     cudaGetLastError();
@@ -29,24 +31,44 @@ int load_kernel(kern_cuda *gpu, const void *kernel, err *err) {
     return check(status, "load", err);
 }
 
-int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const void *job,
-                  err *err) {
+cudaError_t launch_now(const kern_cuda *gpu, const kernel_launch &launch, const void *job) {
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
 
     cudaLaunchConfig_t config = {};
-    config.gridDim = shape.grid;
-    config.blockDim = shape.n_threads;
-    config.dynamicSmemBytes = shape.shared_bytes;
+    config.gridDim = launch.shape.grid;
+    config.blockDim = launch.shape.n_threads;
+    config.dynamicSmemBytes = launch.shape.shared_bytes;
     config.stream = (cudaStream_t)gpu->stream;
     config.attrs = &overlap;
-    config.numAttrs = gpu->can_overlap && gpu->follows_operation;
-    gpu->follows_operation = true;
-    gpu->written_states = nullptr;
+    config.numAttrs = launch.overlaps;
 
     void *arguments[] = {const_cast<void *>(job)};
-    return check(cudaLaunchKernelExC(&config, kernel, arguments), "launch", err);
+    return cudaLaunchKernelExC(&config, launch.kernel, arguments);
+}
+
+int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const void *job,
+                  size_t job_bytes, err *err) {
+    kernel_launch launch = {kernel, shape, gpu->can_overlap && gpu->follows_operation, job_bytes};
+    gpu->follows_operation = true;
+    gpu->written_states = nullptr;
+    return check(gpu->is_holding ? graphs_hold(gpu, launch, job) : launch_now(gpu, launch, job),
+                 "launch", err);
+}
+
+void kern_cuda_hold(kern_cuda *gpu) {
+    gpu->is_holding = true;
+}
+
+int kern_cuda_submit(kern_cuda *gpu, err *err) {
+    gpu->is_holding = false;
+    return check(graphs_submit(gpu), "launch", err);
+}
+
+int kern_cuda_fence(kern_cuda *gpu, err *err) {
+    gpu->follows_operation = false;
+    return check(graphs_submit(gpu), "launch", err);
 }
 
 static __global__ void idle() {}
@@ -70,6 +92,7 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
 
     *gpu = {};
     gpu->stream = stream;
+    gpu->graphs = graphs_new();
     gpu->can_overlap = true;
     gpu->n_multiprocessors = card.multiProcessorCount;
     gpu->block_shared_bytes = card.sharedMemPerBlockOptin;
@@ -99,6 +122,10 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
                       copy_load})
         if (load(gpu, err) < 0) return -1;
     return allocate_stacks(gpu, err);
+}
+
+void kern_cuda_fini(kern_cuda *gpu) {
+    graphs_free(gpu->graphs);
 }
 
 size_t kern_cuda_scratch_bytes(const kern_limits *limits) {

@@ -17,11 +17,11 @@ struct launch_shape {
 /* A kernel that is launched must have been loaded, and must call await_inputs. */
 int load_kernel(kern_cuda *gpu, const void *kernel, err *err);
 int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const void *job,
-                  err *err);
+                  size_t job_bytes, err *err);
 
 template <class Job>
 int launch(kern_cuda *gpu, void (*kernel)(Job), launch_shape shape, const Job &job, err *err) {
-    return launch_kernel(gpu, (const void *)kernel, shape, &job, err);
+    return launch_kernel(gpu, (const void *)kernel, shape, &job, sizeof job, err);
 }
 
 template <class... Jobs>

@@ -11,6 +11,7 @@ cuda_headers = \
 	kernels/cuda/formats_coded.cuh \
 	kernels/cuda/gemm.cuh \
 	kernels/cuda/gemv.cuh \
+	kernels/cuda/graphs.cuh \
 	kernels/cuda/history.cuh \
 	kernels/cuda/launch.cuh \
 	kernels/cuda/matmul.cuh
@@ -35,6 +36,7 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/gemm.cu \
 	kernels/cuda/gemm_stack.cu \
 	kernels/cuda/gemv.cu \
+	kernels/cuda/graphs.cu \
 	kernels/cuda/hyper.cu \
 	kernels/cuda/indexer.cu \
 	kernels/cuda/launch.cu \
