@@ -98,6 +98,26 @@ KERN_INLINE struct delta_inputs delta_cell_inputs(const struct kern_delta_layer 
     return inputs;
 }
 
+/* In KDA, [guess][value head][DELTA_SIZE] of alphas come after all that. */
+KERN_INLINE struct delta_inputs kda_cell_inputs(const struct kern_delta_layer *layer,
+                                                struct delta_head head, uint32_t cell) {
+    size_t n_heads = layer->heads.n_values;
+    size_t frame = cell / KERN_DELTA_PAGE_GUESSES, place = cell % KERN_DELTA_PAGE_GUESSES;
+    const float *page = (const float *)(layer->pages.data + frame * layer->pages.stride_bytes);
+    struct delta_inputs inputs = delta_cell_inputs(layer, head, cell);
+    inputs.alpha = page + KERN_DELTA_PAGE_GUESSES * n_heads * (DELTA_PARTS * DELTA_SIZE + 2) +
+                   (place * n_heads + head.index) * DELTA_SIZE;
+    return inputs;
+}
+
+/* exp(g) for one row of a head's S. */
+KERN_INLINE float kda_decay(const struct kern_delta_layer *layer, size_t head, size_t row,
+                            float alpha) {
+    float x = alpha + layer->alpha_bias[head * DELTA_SIZE + row], decay = layer->decay[head];
+    return expf(layer->least_g < 0 ? layer->least_g * kern_sigmoid(-decay * x)
+                                   : decay * kern_softplus(x));
+}
+
 KERN_INLINE uint32_t delta_cell_of(const uint32_t *tables, const struct kern_delta_span *span,
                                    uint32_t guess) {
     return tables[span->pages_at + guess / KERN_DELTA_PAGE_GUESSES] * KERN_DELTA_PAGE_GUESSES +

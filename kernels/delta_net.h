@@ -7,6 +7,9 @@
  *
  *     S = exp(g) S;   d = b (v - S^T k);   S = S + k d^T;   out = RMSNorm(S^T q) * silu(z)
  *
+ * In Kimi's delta attention (KDA, arXiv:2510.26692) each row of S has an alpha, a bias and so a g
+ * of its own, and KERN_KDA_EPS stands for norm_eps in the lengths of q and k.
+ *
  * A state is every S and the convolution's last inputs. It cannot be cut back to an earlier token,
  * so only tokens that are certain advance it. The others are guesses: they form a tree below the
  * state, and leave their inputs in pages, from which a commit replays one path. */
@@ -27,9 +30,12 @@ enum {
         sizeof(float) * KERN_DELTA_HEAD_SIZE * (KERN_DELTA_HEAD_SIZE + 3 * (KERN_DELTA_TAPS - 1)),
 };
 
+#define KERN_KDA_EPS 1e-6f
+
 struct kern_delta_heads {
     uint32_t n_keys, n_values; /* the second is a multiple of the first */
     bool is_tiled; /* value head h has key head h % n_keys, and not h / (n_values / n_keys) */
+    bool is_kda;   /* and then n_keys is n_values */
 };
 
 /* Those of q, then k, then v. */
@@ -43,7 +49,8 @@ static inline size_t kern_delta_state_bytes(struct kern_delta_heads heads) {
 }
 
 static inline size_t kern_delta_page_bytes(struct kern_delta_heads heads) {
-    size_t size = sizeof(float) * (kern_delta_n_channels(heads) + 2 * heads.n_values);
+    size_t n_gates = heads.is_kda ? 2 + KERN_DELTA_HEAD_SIZE : 2;
+    size_t size = sizeof(float) * (kern_delta_n_channels(heads) + n_gates * heads.n_values);
     return (KERN_DELTA_PAGE_GUESSES * size + KERN_ALIGN - 1) / KERN_ALIGN * KERN_ALIGN;
 }
 
@@ -57,10 +64,11 @@ struct kern_frames {
 struct kern_delta_layer {
     struct kern_delta_heads heads;
     const float *taps;               /* [n_channels][KERN_DELTA_TAPS], the oldest token's first */
-    const float *decay, *alpha_bias; /* [n_values] */
+    const float *decay, *alpha_bias; /* [n_values]; in KDA the latter has a head for each */
     float norm_eps;
     struct kern_frames states, pages;
     uint32_t has_sigmoid_gate; /* in place of silu(z) */
+    float least_g; /* in KDA, or 0: g = least_g * sigmoid(-decay * (alpha + alpha_bias)) instead */
 };
 
 /* Heads that lie among others in the rows of a product. They come in n_keys groups of as many each,
@@ -91,9 +99,10 @@ struct kern_delta_span {
 struct kern_delta_net {
     struct kern_delta_layer layer;
     uint32_t n_tokens;
-    struct kern_delta_input q, k, v, z, beta, alpha; /* a head of the last two is one number */
-    const float *norm;                               /* [KERN_DELTA_HEAD_SIZE] */
-    float *out; /* [n_tokens][n_values][KERN_DELTA_HEAD_SIZE] */
+    struct kern_delta_input q, k, v, z, beta,
+        alpha;         /* but for KDA's alpha, a head of the last two is one number */
+    const float *norm; /* [KERN_DELTA_HEAD_SIZE] */
+    float *out;        /* [n_tokens][n_values][KERN_DELTA_HEAD_SIZE] */
 
     uint32_t n_spans; /* in order, covering all tokens */
     const struct kern_delta_span *spans, *host_spans;

@@ -12,6 +12,7 @@
 #define NTX_KERNELS_INDEXER_H
 
 #include "kernels/delta_net.h"
+#include "kernels/path.h"
 
 enum {
     KERN_INDEX_HEADS = 4,
@@ -50,62 +51,17 @@ KERN_INLINE uint32_t kern_index_row_size(uint32_t n_best) {
 
 /* The rest is shared by the back ends. */
 
-/* A token, and the way to it from the start of its sequence. */
-struct index_path {
-    const struct kern_span *span;
-    const uint32_t *mask; /* NULL in a chain, where slots are positions */
-    uint32_t position;
-};
-
-KERN_INLINE uint32_t index_count_bits(uint32_t word) {
-#ifdef __CUDA_ARCH__
-    return __popc(word);
-#else
-    return (uint32_t)__builtin_popcount(word);
-#endif
-}
-
-KERN_INLINE struct index_path index_path_of(const struct kern_indexer *op, uint32_t token) {
-    const struct kern_span *span = op->spans;
-    while (token >= span->first_token + span->n_tokens) span++;
-    uint32_t i = token - span->first_token;
-    struct index_path path = {span, NULL, span->first_slot + i};
-    if (span->mask_words == 0) return path;
-
-    path.mask = op->tables + span->masks_at + (size_t)i * span->mask_words;
-    path.position = span->tree_slot - 1;
-    for (uint32_t w = 0; w < span->mask_words; w++) path.position += index_count_bits(path.mask[w]);
-    return path;
-}
-
-/* Of a position up to the token's own. In a tree, the nth bit that is set stands for depth n. */
-KERN_INLINE uint32_t index_slot_at(struct index_path path, uint32_t position) {
-    if (!path.mask || position < path.span->tree_slot) return position;
-    uint32_t depth = position - path.span->tree_slot, w = 0;
-    for (; depth >= index_count_bits(path.mask[w]); w++) depth -= index_count_bits(path.mask[w]);
-    uint32_t word = path.mask[w];
-    for (; depth > 0; depth--) word &= word - 1;
-    return path.span->tree_slot + 32 * w + index_count_bits(~word & (word - 1));
-}
-
-KERN_INLINE uint32_t index_cell_at(const struct kern_indexer *op, struct index_path path,
+KERN_INLINE uint16_t *index_key_at(const struct kern_indexer *op, struct token_path path,
                                    uint32_t position) {
-    uint32_t slot = index_slot_at(path, position);
-    return op->tables[path.span->pages_at + slot / KERN_PAGE_SLOTS] * KERN_PAGE_SLOTS +
-           slot % KERN_PAGE_SLOTS;
-}
-
-KERN_INLINE uint16_t *index_key_at(const struct kern_indexer *op, struct index_path path,
-                                   uint32_t position) {
-    size_t cell = index_cell_at(op, path, position);
+    size_t cell = path_cell_at(op->tables, path, position);
     return (uint16_t *)(op->keys.data + cell / KERN_PAGE_SLOTS * op->keys.stride_bytes) +
            cell % KERN_PAGE_SLOTS * KERN_INDEX_SIZE;
 }
 
 /* That position's row of k if it is in this batch, and so perhaps not stored yet; or NULL. */
-KERN_INLINE const float *index_new_key_at(const struct kern_indexer *op, struct index_path path,
+KERN_INLINE const float *index_new_key_at(const struct kern_indexer *op, struct token_path path,
                                           uint32_t position) {
-    uint32_t slot = index_slot_at(path, position);
+    uint32_t slot = path_slot_at(path, position);
     if (slot < path.span->first_slot) return NULL;
     return op->k +
            (size_t)(path.span->first_token + slot - path.span->first_slot) * KERN_INDEX_SIZE;

@@ -24,6 +24,10 @@ KERN_INLINE float kern_sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
+KERN_INLINE float kern_softplus(float x) {
+    return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
+}
+
 enum {
     KERN_ALIGN = 256,      /* of every device array, and readable to the next multiple of it */
     KERN_COL_MULTIPLE = 8, /* of n_cols, besides whole blocks */
@@ -31,7 +35,7 @@ enum {
     KERN_MAX_MATRICES = 4,
     KERN_MAX_TOP = 1024,
     KERN_MAX_HEAD_SIZE = 512,     /* and even; also of a latent */
-    KERN_MAX_PLAIN_SIZE = 256,    /* larger heads, and latent ones, have no sinks, gates or cells */
+    KERN_MAX_PLAIN_SIZE = 256,    /* larger heads have no gates, nor cells unless they are latent */
     KERN_MAX_RELATIVE_SIZE = 128, /* of a head with a relative bias */
     KERN_MAX_TURNED_SIZE = 64,    /* of what a key has besides its latent */
     KERN_MAX_KEY_SIZE = KERN_MAX_HEAD_SIZE + KERN_MAX_TURNED_SIZE,
@@ -52,6 +56,8 @@ struct kern_limits {
     uint32_t n_best_blocks;                /* that an indexer chooses (indexer.h), or 0 */
     uint32_t n_stack_cols;                 /* of a stack with a matrix for each head, or 0 */
     uint32_t has_capped_experts;           /* see kern_caps in mixture.h */
+    uint32_t has_selection;                /* select.h scores blocks */
+    uint32_t n_slots;                      /* of a sequence, with its tree */
 };
 
 enum kern_epilogue {
@@ -174,6 +180,7 @@ struct kern_kv {
     enum quant_type type; /* QUANT_F16 or QUANT_Q8_0 */
     uint32_t has_index;   /* a page ends with an indexer's halves[layer][slot][KERN_INDEX_SIZE] */
     uint32_t latent_size; /* or 0 */
+    uint32_t n_extra;     /* a multiple of 8. Last come halves[slot][n_extra], for all layers. */
 };
 
 KERN_INLINE uint32_t kern_kv_value_size(const struct kern_kv *kv) {
@@ -204,8 +211,40 @@ static inline size_t kern_kv_index_at(const struct kern_kv *kv, uint32_t layer) 
     return kv->n_layers * kern_kv_layer_bytes(kv) + layer * index_bytes;
 }
 
-static inline size_t kern_kv_page_bytes(const struct kern_kv *kv) {
+static inline size_t kern_kv_extra_at(const struct kern_kv *kv) {
     return kern_kv_index_at(kv, kv->n_layers);
+}
+
+static inline size_t kern_kv_page_bytes(const struct kern_kv *kv) {
+    return kern_kv_extra_at(kv) + sizeof(uint16_t) * KERN_PAGE_SLOTS * kv->n_extra;
+}
+
+/* A row of halves for each cell, which is page * KERN_PAGE_SLOTS + slot. */
+struct kern_rows {
+    uint16_t *data;
+    size_t page_halves;
+    uint32_t slot_halves;
+};
+
+KERN_INLINE uint16_t *kern_row_at(const struct kern_rows *rows, size_t cell) {
+    return rows->data + cell / KERN_PAGE_SLOTS * rows->page_halves +
+           cell % KERN_PAGE_SLOTS * rows->slot_halves;
+}
+
+/* Those from element `first` of each slot's extra halves. */
+static inline struct kern_rows kern_kv_extra(const struct kern_kv *kv, uint32_t first) {
+    struct kern_rows rows = {(uint16_t *)((char *)kv->data + kern_kv_extra_at(kv)) + first,
+                             kern_kv_page_bytes(kv) / sizeof(uint16_t), kv->n_extra};
+    return rows;
+}
+
+/* Where a compressed key lies (compress.h). A cell of such a key has this, plus 1, in its top bits.
+ */
+enum kern_key_place { KERN_KEY_STORED, KERN_KEY_PENDING, KERN_KEY_PLACES };
+enum { KERN_CELL_BITS = 30 };
+
+KERN_INLINE uint16_t *kern_compressed_row(const struct kern_rows *places, uint32_t cell) {
+    return kern_row_at(&places[(cell >> KERN_CELL_BITS) - 1], cell % (1u << KERN_CELL_BITS));
 }
 
 /* The tokens of a batch that belong to one sequence. Its slot s lies in page
@@ -281,8 +320,8 @@ struct kern_attention {
     /* Each head of q is followed by as many gates, whose sigmoids multiply its output: q is
      * [n_tokens][n_heads][2][head_size], and out keeps its shape. */
     uint32_t is_gated;
-    /* Sparse attention, or NULL. A token's row is a count of at least 1, and then the cells (as in
-     * kern_kv_move) that it sees in place of any others. It has neither sinks nor a window. */
+    /* Sparse attention, or NULL. A token's row is a count of at least 1, and then the cells that it
+     * sees in place of any others. It has no window, and only with a latent cache sinks. */
     const uint32_t *cells; /* [n_tokens][cells_stride] */
     uint32_t cells_stride;
     uint32_t norms_values; /* each head of v goes through RMSNorm, with no gain */
@@ -294,9 +333,12 @@ struct kern_attention {
     uint32_t q_turned_stride;
 
     struct kern_relative relative;
+
+    /* With a latent cache whose size is a multiple of KERN_KV_BLOCK, cells may be of these too. */
+    struct kern_rows compressed[KERN_KEY_PLACES];
 };
 
-/* Copies slots in all layers, one move after the other. A cell is page * KERN_PAGE_SLOTS + slot. */
+/* Copies slots in all layers, one move after the other. */
 struct kern_kv_move {
     struct kern_kv kv;
     uint32_t n_moves;

@@ -71,10 +71,6 @@ struct kern_route {
     const uint32_t *tokens;         /* [n_tokens]: their rows of that table */
 };
 
-KERN_INLINE float kern_softplus(float x) {
-    return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
-}
-
 KERN_INLINE float kern_times_listed(const struct kern_route *op, size_t token, uint32_t expert) {
     const uint32_t *row = op->listed_experts + (size_t)op->tokens[token] * op->n_choices;
     uint32_t count = 0;

@@ -16,8 +16,10 @@
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
+#include "kernels/mhc.h"
 #include "kernels/mixture.h"
 #include "kernels/ngram.h"
+#include "kernels/select.h"
 #include "shared/err.h"
 
 enum backend_stream { BACKEND_COMPUTE, BACKEND_COPY, BACKEND_N_STREAMS };
@@ -118,6 +120,10 @@ struct backend_ops {
     int (*depth_update)(struct backend *b, const struct kern_depth_update *op, struct err *err);
     int (*indexer)(struct backend *b, const struct kern_indexer *op, struct err *err);
     int (*gate)(struct backend *b, const struct kern_gate *op, struct err *err);
+    int (*turn)(struct backend *b, const struct kern_turn *op, struct err *err);
+    int (*compress)(struct backend *b, const struct kern_compress *op, struct err *err);
+    int (*select)(struct backend *b, const struct kern_select *op, struct err *err);
+    int (*mhc)(struct backend *b, const struct kern_mhc *op, struct err *err);
     int (*route)(struct backend *b, const struct kern_route *op, struct err *err);
     int (*experts)(struct backend *b, const struct kern_experts *op, struct err *err);
     int (*mix)(struct backend *b, const struct kern_mix *op, struct err *err);

@@ -268,6 +268,30 @@ static int run_gate(struct backend *b, const struct kern_gate *op, struct err *e
     return 0;
 }
 
+static int run_turn(struct backend *b, const struct kern_turn *op, struct err *err) {
+    (void)err;
+    cpu_turn(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_compress(struct backend *b, const struct kern_compress *op, struct err *err) {
+    (void)err;
+    cpu_compress(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_select(struct backend *b, const struct kern_select *op, struct err *err) {
+    (void)err;
+    cpu_select(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_mhc(struct backend *b, const struct kern_mhc *op, struct err *err) {
+    (void)err;
+    cpu_mhc(&self(b)->cpu, op);
+    return 0;
+}
+
 static int run_route(struct backend *b, const struct kern_route *op, struct err *err) {
     (void)err;
     cpu_route(&self(b)->cpu, op);
@@ -348,6 +372,10 @@ const struct backend_ops backend_cpu_ops = {
     .depth_update = run_depth_update,
     .indexer = run_indexer,
     .gate = run_gate,
+    .turn = run_turn,
+    .compress = run_compress,
+    .select = run_select,
+    .mhc = run_mhc,
     .route = run_route,
     .experts = run_experts,
     .mix = run_mix,

@@ -324,6 +324,22 @@ static int cuda_gate(struct backend *b, const struct kern_gate *op, struct err *
     return kern_cuda_gate(&cuda_of(b)->kernels, op, err);
 }
 
+static int cuda_turn(struct backend *b, const struct kern_turn *op, struct err *err) {
+    return kern_cuda_turn(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_compress(struct backend *b, const struct kern_compress *op, struct err *err) {
+    return kern_cuda_compress(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_select(struct backend *b, const struct kern_select *op, struct err *err) {
+    return kern_cuda_select(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_mhc(struct backend *b, const struct kern_mhc *op, struct err *err) {
+    return kern_cuda_mhc(&cuda_of(b)->kernels, op, err);
+}
+
 static int cuda_top(struct backend *b, const struct kern_top *op, struct err *err) {
     return kern_cuda_top(&cuda_of(b)->kernels, op, err);
 }
@@ -401,6 +417,10 @@ const struct backend_ops backend_cuda_ops = {
     .depth_update = cuda_depth_update,
     .indexer = cuda_indexer,
     .gate = cuda_gate,
+    .turn = cuda_turn,
+    .compress = cuda_compress,
+    .select = cuda_select,
+    .mhc = cuda_mhc,
     .top = cuda_top,
     .kv_move = cuda_kv_move,
     .route = cuda_route,

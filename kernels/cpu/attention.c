@@ -294,9 +294,12 @@ static void take_slots(struct queries *qs, uint32_t first, uint32_t count, uint3
 /* Adds a cell to one token's run, and shows that to its queries once it is full. */
 static void gather(struct queries *qs, uint32_t token, uint32_t cell, struct run *run) {
     const struct kern_attention *op = qs->job->op;
-    for (enum side side = KEYS; side <= VALUES; side++)
-        read_rows(qs->job, cell_row(&op->kv, cell, op->layer, side, qs->kv_head), 1,
-                  qs->run[side] + (size_t)run->n_keys * qs->job->width);
+    for (enum side side = KEYS; side <= VALUES; side++) {
+        struct row row = cell >> KERN_CELL_BITS
+                             ? (struct row){kern_compressed_row(op->compressed, cell), NULL}
+                             : cell_row(&op->kv, cell, op->layer, side, qs->kv_head);
+        read_rows(qs->job, row, 1, qs->run[side] + (size_t)run->n_keys * qs->job->width);
+    }
     if (++run->n_keys < ISA_ROWS) return;
     take_run(qs, (token - qs->first_token) * qs->n_heads, qs->n_heads, *run);
     run->n_keys = 0;
@@ -410,7 +413,10 @@ static struct row index_row(const struct kern_kv *kv, size_t cell, uint32_t laye
 
 void cpu_kv_move(const struct kern_kv_move *op) {
     const struct kern_kv *kv = &op->kv;
-    for (const uint32_t *move = op->cells; move < op->cells + (size_t)2 * op->n_moves; move += 2)
+    struct kern_rows extra = kern_kv_extra(kv, 0);
+    for (const uint32_t *move = op->cells; move < op->cells + (size_t)2 * op->n_moves; move += 2) {
+        memmove(kern_row_at(&extra, move[1]), kern_row_at(&extra, move[0]),
+                kv->n_extra * sizeof *extra.data);
         for (uint32_t layer = 0; layer < kv->n_layers; layer++) {
             if (kv->has_index)
                 move_row(index_row(kv, move[1], layer), index_row(kv, move[0], layer),
@@ -420,4 +426,5 @@ void cpu_kv_move(const struct kern_kv_move *op) {
                     move_row(cell_row(kv, move[1], layer, side, head),
                              cell_row(kv, move[0], layer, side, head), kern_kv_row_size(kv));
         }
+    }
 }

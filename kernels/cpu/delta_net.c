@@ -58,6 +58,21 @@ static void convolve(const struct value_head *h, const struct delta_state *state
         h->job->isa->swiglu(out + at, h->ones, ISA_ROWS);
 }
 
+static struct delta_inputs cell_inputs(const struct kern_delta_layer *layer, struct delta_head head,
+                                       uint32_t cell) {
+    return (layer->heads.is_kda ? kda_cell_inputs : delta_cell_inputs)(layer, head, cell);
+}
+
+static void decay_rows(const struct value_head *h, const float *alpha,
+                       const struct delta_matrix *from, struct delta_matrix *restrict to) {
+    for (size_t row = 0; row < DELTA_SIZE; row++) {
+        float decay = kda_decay(h->job->layer, h->id.index, row, alpha[row]);
+        for (size_t i = 0; i < DELTA_STRIPS; i++)
+            for (size_t col = 0; col < DELTA_STRIP; col++)
+                to->strips[i][row][col] = decay * from->strips[i][row][col];
+    }
+}
+
 /* Takes one token from a state to the next, which may be the same one or NULL. `read` gets S^T q.
  */
 static void advance(const struct value_head *h, const struct delta_state *from,
@@ -66,20 +81,27 @@ static void advance(const struct value_head *h, const struct delta_state *from,
     float x[DELTA_PARTS][DELTA_SIZE];
     for (uint32_t part = 0; part < DELTA_PARTS; part++)
         convolve(h, from, part, inputs.parts[part], x[part]);
-    set_length(x[DELTA_Q], 1 / sqrtf(DELTA_SIZE), layer->norm_eps);
-    set_length(x[DELTA_K], 1, layer->norm_eps);
+    float eps = layer->heads.is_kda ? KERN_KDA_EPS : layer->norm_eps;
+    set_length(x[DELTA_Q], 1 / sqrtf(DELTA_SIZE), eps);
+    set_length(x[DELTA_K], 1, eps);
 
     uint32_t index = h->id.index;
     struct delta_step step = {
         .q = x[DELTA_Q],
         .k = x[DELTA_K],
-        .decay =
-            expf(layer->decay[index] * kern_softplus(*inputs.alpha + layer->alpha_bias[index])),
+        .decay = 1,
         .beta = kern_sigmoid(*inputs.beta),
         .overlap = dot(x[DELTA_Q], x[DELTA_K]),
     };
+    struct delta_matrix decayed;
+    const struct delta_matrix *s = layer->heads.is_kda ? &decayed : &from->s;
+    if (layer->heads.is_kda)
+        decay_rows(h, inputs.alpha, &from->s, &decayed);
+    else
+        step.decay =
+            expf(layer->decay[index] * kern_softplus(*inputs.alpha + layer->alpha_bias[index]));
     for (size_t i = 0; i < DELTA_STRIPS; i++)
-        h->job->isa->delta_step(&step, from->s.strips[i][0], to ? to->s.strips[i][0] : NULL,
+        h->job->isa->delta_step(&step, s->strips[i][0], to ? to->s.strips[i][0] : NULL,
                                 x[DELTA_V] + i * DELTA_STRIP, read + i * DELTA_STRIP);
     if (!to) return;
     memmove(to->history, from->history + 1, (DELTA_HISTORY - 1) * sizeof *to->history);
@@ -188,7 +210,7 @@ static void run_guesses(const struct value_head *h, const struct kern_delta_span
 
         float read[DELTA_SIZE];
         advance(h, from, next[level] == NONE ? NULL : &states[level - 1],
-                delta_cell_inputs(&op->layer, h->id, delta_cell_of(op->tables, span, guess)), read);
+                cell_inputs(&op->layer, h->id, delta_cell_of(op->tables, span, guess)), read);
         if (guess >= span->n_earlier) write_output(h, delta_token_of(span, guess), read);
     }
 }
@@ -208,11 +230,12 @@ static void run_heads(const void *argument, uint32_t begin, uint32_t end) {
 static void store_guess(const struct kern_delta_net *op, struct delta_head head, uint32_t token,
                         uint32_t cell) {
     struct delta_inputs from = delta_token_inputs(op, head, token);
-    struct delta_inputs to = delta_cell_inputs(&op->layer, head, cell);
+    struct delta_inputs to = cell_inputs(&op->layer, head, cell);
     for (uint32_t part = head.leads ? DELTA_Q : DELTA_V; part < DELTA_PARTS; part++)
         memcpy((float *)to.parts[part], from.parts[part], DELTA_SIZE * sizeof(float));
     *(float *)to.beta = *from.beta;
-    *(float *)to.alpha = *from.alpha;
+    memcpy((float *)to.alpha, from.alpha,
+           (op->layer.heads.is_kda ? DELTA_SIZE : 1) * sizeof(float));
 }
 
 static void store_guesses(const void *argument, uint32_t begin, uint32_t end) {
@@ -243,7 +266,7 @@ static void commit_heads(const void *argument, uint32_t begin, uint32_t end) {
         const struct delta_state *from = state_or_empty(state, op->is_empty);
         float read[DELTA_SIZE];
         for (uint32_t i = 0; i < op->n_guesses; i++, from = state)
-            advance(&h, from, state, delta_cell_inputs(&op->layer, h.id, op->cells[i]), read);
+            advance(&h, from, state, cell_inputs(&op->layer, h.id, op->cells[i]), read);
     }
 }
 

@@ -1,9 +1,9 @@
 /* A token's cells come in the order of their positions. So while it has no more blocks than it may
  * choose, attention gives the same bits as without an indexer. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "kernels/cpu/ops.h"
+#include "kernels/cpu/shortlist.h"
 #include "shared/model/half.h"
 
 enum { SIZE = KERN_INDEX_SIZE, BLOCK = KERN_INDEX_BLOCK };
@@ -22,7 +22,7 @@ static void norm_and_turn(const struct cpu_indexer_job *job, float *head, const 
 }
 
 /* Every key is rounded as the cache has it, whichever batch it came in. */
-static void pool_block(const struct cpu_indexer_job *job, struct index_path path, float *mean) {
+static void pool_block(const struct cpu_indexer_job *job, struct token_path path, float *mean) {
     for (uint32_t position = path.position + 1 - BLOCK; position <= path.position; position++) {
         const float *fresh = index_new_key_at(job->op, path, position);
         uint16_t rounded[SIZE];
@@ -36,7 +36,7 @@ static void store_keys(const void *argument, uint32_t begin, uint32_t end) {
     const struct cpu_indexer_job *job = argument;
     const struct kern_indexer *op = job->op;
     for (uint32_t token = begin; token < end; token++) {
-        struct index_path path = index_path_of(op, token);
+        struct token_path path = path_of(op->spans, op->tables, token);
         const float *key = op->k + (size_t)token * SIZE;
         float pooled[SIZE] = {0};
         if (path.position % BLOCK == BLOCK - 1) {
@@ -48,35 +48,8 @@ static void store_keys(const void *argument, uint32_t begin, uint32_t end) {
     }
 }
 
-/* Blocks that may be among the best. When the list is full, its worse half is dropped. */
-struct shortlist {
-    uint32_t n_best, count;
-    float bar; /* which a later block must exceed */
-    struct scored_block {
-        uint32_t index;
-        float score;
-    } blocks[2 * KERN_INDEX_MAX_BEST];
-};
-
-static int by_index(const void *a, const void *b) {
-    const struct scored_block *x = a, *y = b;
-    return (x->index > y->index) - (x->index < y->index);
-}
-
-static int by_score(const void *a, const void *b) {
-    const struct scored_block *x = a, *y = b;
-    return x->score == y->score ? by_index(a, b) : x->score < y->score ? 1 : -1;
-}
-
-static void keep_best(struct shortlist *list) {
-    if (list->count <= list->n_best) return;
-    qsort(list->blocks, list->count, sizeof *list->blocks, by_score);
-    list->count = list->n_best;
-    list->bar = list->blocks[list->count - 1].score;
-}
-
-/* Offers the list up to ISA_ROWS blocks. No score is a NaN, since fmaxf drops them. */
-static void score_blocks(const struct cpu_indexer_job *job, struct index_path path, const float *q,
+/* Offers the list up to ISA_ROWS blocks. */
+static void score_blocks(const struct cpu_indexer_job *job, struct token_path path, const float *q,
                          uint32_t first, uint32_t count, struct shortlist *list) {
     _Alignas(64) uint16_t keys[ISA_ROWS][SIZE];
     _Alignas(64) float products[KERN_INDEX_HEADS][ISA_ROWS];
@@ -93,9 +66,7 @@ static void score_blocks(const struct cpu_indexer_job *job, struct index_path pa
     for (uint32_t i = 0; i < count; i++) {
         float score = 0;
         for (int head = 0; head < KERN_INDEX_HEADS; head++) score += fmaxf(products[head][i], 0);
-        if (score > list->bar)
-            list->blocks[list->count++] = (struct scored_block){first + i, score};
-        if (list->count == 2 * list->n_best) keep_best(list);
+        shortlist_offer(list, first + i, score);
     }
 }
 
@@ -105,19 +76,20 @@ static void choose(const struct cpu_indexer_job *job, uint32_t token) {
     for (size_t head = 0; head < KERN_INDEX_HEADS; head++)
         norm_and_turn(job, q + head * SIZE, op->q_norm, op->rope, token);
 
-    struct index_path path = index_path_of(op, token);
+    struct token_path path = path_of(op->spans, op->tables, token);
     uint32_t n_whole = (path.position + 1) / BLOCK;
-    struct shortlist list = {.n_best = op->n_best, .bar = -1};
+    struct shortlist list;
+    shortlist_begin(&list, op->n_best);
     for (uint32_t first = 0; first < n_whole; first += ISA_ROWS)
         score_blocks(job, path, q, first, (uint32_t)min_u64(n_whole - first, ISA_ROWS), &list);
-    keep_best(&list);
-    qsort(list.blocks, list.count, sizeof *list.blocks, by_index);
+    shortlist_end(&list);
 
     uint32_t *row = op->cells + (size_t)token * kern_index_row_size(op->n_best), count = 0;
     for (uint32_t i = 0; i < list.count * BLOCK; i++)
-        row[++count] = index_cell_at(op, path, list.blocks[i / BLOCK].index * BLOCK + i % BLOCK);
+        row[++count] =
+            path_cell_at(op->tables, path, list.blocks[i / BLOCK].index * BLOCK + i % BLOCK);
     for (uint32_t position = n_whole * BLOCK; position <= path.position; position++)
-        row[++count] = index_cell_at(op, path, position);
+        row[++count] = path_cell_at(op->tables, path, position);
     row[0] = count;
 }
 

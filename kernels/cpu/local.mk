@@ -1,5 +1,6 @@
 noinst_LIBRARIES += kernels/cpu/libcpu.a
 kernels_cpu_libcpu_a_SOURCES = \
+	kernels/compress.h kernels/mhc.h kernels/path.h kernels/select.h kernels/turn.h \
 	kernels/convolution.h kernels/depth.h kernels/history.h \
 	kernels/delta_layout.h kernels/delta_net.h kernels/hyper.h kernels/indexer.h \
 	kernels/kernels.h kernels/mixture.h kernels/ngram.h \
@@ -11,6 +12,7 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/avx2_weights.h \
 	kernels/cpu/avx512.c \
 	kernels/cpu/clip.c \
+	kernels/cpu/compress.c \
 	kernels/cpu/convolution.c \
 	kernels/cpu/delta_net.c \
 	kernels/cpu/depth.c \
@@ -20,6 +22,7 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/indexer.c \
 	kernels/cpu/isa.h \
 	kernels/cpu/matmul.c \
+	kernels/cpu/mhc.c \
 	kernels/cpu/ngram.c \
 	kernels/cpu/norm.c \
 	kernels/cpu/ops.h \
@@ -27,5 +30,8 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/portable.c \
 	kernels/cpu/product.c kernels/cpu/product.h \
 	kernels/cpu/route.c \
+	kernels/cpu/select.c \
+	kernels/cpu/shortlist.c kernels/cpu/shortlist.h \
 	kernels/cpu/softcap.c \
-	kernels/cpu/top.c
+	kernels/cpu/top.c \
+	kernels/cpu/turn.c

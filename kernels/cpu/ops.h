@@ -10,8 +10,10 @@
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
+#include "kernels/mhc.h"
 #include "kernels/mixture.h"
 #include "kernels/ngram.h"
+#include "kernels/select.h"
 #include "shared/util.h"
 
 struct cpu {
@@ -50,6 +52,11 @@ void cpu_depth_mix(const struct cpu *cpu, const struct kern_depth_mix *op);
 void cpu_depth_update(const struct cpu *cpu, const struct kern_depth_update *op);
 void cpu_indexer(const struct cpu *cpu, const struct kern_indexer *op);
 void cpu_gate(const struct cpu *cpu, const struct kern_gate *op);
+void cpu_turn_head(const struct kern_head_form *form, size_t token, float *head, uint32_t size);
+void cpu_turn(const struct cpu *cpu, const struct kern_turn *op);
+void cpu_compress(const struct cpu *cpu, const struct kern_compress *op);
+void cpu_select(const struct cpu *cpu, const struct kern_select *op);
+void cpu_mhc(const struct cpu *cpu, const struct kern_mhc *op);
 void cpu_top(const struct cpu *cpu, const struct kern_top *op);
 void cpu_kv_move(const struct kern_kv_move *op);
 

@@ -360,6 +360,7 @@ int launch_store(kern_cuda *gpu, const attention_job &job, err *err) {
 }
 
 int launch_attend(kern_cuda *gpu, attention_job *job, dim3 grid, err *err) {
+    if (job->op.cells && job->op.kv.latent_size) return attention_sparse_latent(gpu, job, err);
     if (is_wide(job->op.kv)) return attention_wide(gpu, *job, grid, err);
     if (job->op.cells) return attention_sparse(gpu, job, err);
     const attend_variant &v = choose_variant(*job);

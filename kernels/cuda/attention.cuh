@@ -454,8 +454,12 @@ struct warp_rows : running_softmax<D, WARP_SLOTS<ROWS>> {
     }
 };
 
-/* Fills in the job's splits and attends to its cells, which are stored already. */
+/* Fills in the splits of a job with cells, and returns its grid. */
+dim3 plan_cell_blocks(const kern_cuda *gpu, attention_job *job, uint32_t tile_rows);
+
+/* These do that and attend to the cells, which are stored already. */
 int attention_sparse(kern_cuda *gpu, attention_job *job, err *err);
+int attention_sparse_latent(kern_cuda *gpu, attention_job *job, err *err);
 
 /* For heads above KERN_MAX_PLAIN_SIZE and latent ones, once the new tokens are stored. */
 int attention_wide(kern_cuda *gpu, const attention_job &job, dim3 grid, err *err);

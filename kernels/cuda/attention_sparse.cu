@@ -98,17 +98,21 @@ int attention_sparse_load(kern_cuda *gpu, err *err) {
     return 0;
 }
 
-int attention_sparse(kern_cuda *gpu, attention_job *job, err *err) {
+dim3 plan_cell_blocks(const kern_cuda *gpu, attention_job *job, uint32_t tile_rows) {
     const kern_attention &op = job->op;
-    uint32_t n_tiles = op.n_tokens * ceil_div(job->group, WARP_ROWS);
+    uint32_t n_tiles = op.n_tokens * ceil_div(job->group, tile_rows);
     uint32_t n_pages = ceil_div(op.cells_stride - 1, PAGE);
     uint64_t n_blocks = min_u64(2 * gpu->n_multiprocessors, MAX_SPLIT_BLOCKS);
     uint64_t wanted = min_u64(n_blocks / (n_tiles * op.kv.n_kv_heads), MAX_SPLITS);
     job->split_pages = div_up(n_pages, max_u64(wanted, 1));
     job->n_splits = div_up(n_pages, job->split_pages);
+    return {n_tiles, op.kv.n_kv_heads, job->n_splits};
+}
 
+int attention_sparse(kern_cuda *gpu, attention_job *job, err *err) {
+    const kern_attention &op = job->op;
     const sparse_variant &v = variants[op.kv.head_size > variants[0].head_size];
-    dim3 grid(n_tiles, op.kv.n_kv_heads, job->n_splits);
+    dim3 grid = plan_cell_blocks(gpu, job, WARP_ROWS);
     return launch(gpu, op.kv.type == QUANT_Q8_0 ? v.q8 : v.f16, {grid, N_THREADS, v.shared_bytes},
                   *job, err);
 }

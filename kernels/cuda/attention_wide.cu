@@ -210,6 +210,83 @@ void attend_wide(JOB(attention_job) job) {
     rows.finish(job, t, 1);
 }
 
+/* As fetch_step, in which each row has a cell of its own, or none. A compressed key is halves in
+ * any cache. */
+template <int D, bool Q8>
+DEVICE void gather_step(half (&to)[STEP_SLOTS][D + PAD], const attention_job &job, uint32_t cell,
+                        bool is_listed) {
+    constexpr int ROW_THREADS = WIDE_THREADS / STEP_SLOTS, CHUNK_HALVES = CHUNK / sizeof(half);
+    uint32_t row = threadIdx.x / ROW_THREADS, slot = cell % PAGE;
+    bool is_compressed = cell >> KERN_CELL_BITS;
+    if (Q8 && !is_compressed)
+        return fetch_step<D, true>(to, job.keys(cell / PAGE, 0), job.row_size, slot - row,
+                                   {slot, slot + is_listed});
+    const half *key = is_compressed ? (const half *)kern_compressed_row(job.op.compressed, cell)
+                                    : job.keys(cell / PAGE, 0) + slot * job.row_size;
+#pragma unroll
+    for (int first = 0; first < D; first += ROW_THREADS * CHUNK_HALVES) {
+        uint32_t col = first + threadIdx.x % ROW_THREADS * CHUNK_HALVES;
+        bool exists = is_listed && col < job.row_size;
+        fetch_chunk(&to[row][col], key + (exists ? col : 0), exists ? CHUNK : 0);
+    }
+}
+
+/* To a list of cells in a latent cache. The grid is [split][1][token][tile of the token's heads].
+ */
+template <bool Q8>
+KERNEL(WIDE_THREADS, 1)
+void attend_latent_cells(JOB(attention_job) job) {
+    constexpr int D = KEY_SIZE<true>;
+    extern __shared__ uint4 memory[];
+    auto &shared = *(wide_tiles<D> *)memory;
+    const kern_attention &op = job.op;
+    uint32_t n_tiles = ceil_div(job.group, WIDE_TILE_ROWS), token = blockIdx.x / n_tiles;
+    query_tile t(job, token, blockIdx.x % n_tiles * WIDE_TILE_ROWS);
+    t.n_rows = min(job.group - t.first_row, WIDE_TILE_ROWS);
+    await_inputs();
+
+    /* A thread looks up its row's cell a step before it fetches that. */
+    const uint32_t *list = op.cells + (size_t)token * op.cells_stride;
+    uint32_t begin = blockIdx.z * job.split_pages * PAGE;
+    uint32_t end = min(begin + job.split_pages * PAGE, list[0]);
+    uint32_t row = threadIdx.x / (WIDE_THREADS / STEP_SLOTS),
+             cell = list[1 + min(begin + row, end - 1)];
+    auto fetch = [&](uint32_t buffer, uint32_t first) {
+        if (first < end) gather_step<D, Q8>(shared.buffers[buffer], job, cell, first + row < end);
+        fetch_commit();
+        cell = list[1 + min(first + STEP_SLOTS + row, end - 1)];
+    };
+    fetch(0, begin);
+    load_wide_queries<true>(job, t, shared);
+    __syncthreads();
+    quarter_rows<D> rows;
+    bool has_rows = rows.team() * WARP_ROWS < t.n_rows;
+    if (has_rows) rows.take_queries(shared.buffers[1]);
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+        if (op.sinks && blockIdx.z == 0) {
+            rows.highest[r] = op.sinks[t.own_head(rows.row(r))] * (float)M_LOG2E;
+            rows.total[r] = threadIdx.x % 4 == 0;
+        }
+    uint32_t value_col = op.kv.head_size - job.value_size + rows.quarter() * VALUE_COLS;
+
+    for (uint32_t first = begin, keys = 0; first < end; first += STEP_SLOTS, keys = 1 - keys) {
+        fetch_wait<0>();
+        __syncthreads();
+        fetch(1 - keys, first + STEP_SLOTS);
+        if (has_rows) rows.score(shared.buffers[keys], shared);
+        __syncthreads();
+        if (!has_rows) continue;
+        rows.sum_scores(shared);
+#pragma unroll
+        for (int r = 0; r < 2; r++)
+            rows.weigh(r, shared.factors[rows.row(r)], slots_below(end - first));
+        rows.blend(shared.buffers[keys], value_col);
+    }
+    rows.finish(job, t, 0);
+    rows.finish(job, t, 1);
+}
+
 template <bool IS_LATENT>
 int launch_wide(kern_cuda *gpu, const attention_job &job, dim3 grid, err *err) {
     constexpr size_t SIZE = sizeof(wide_tiles<KEY_SIZE<IS_LATENT>>);
@@ -223,10 +300,18 @@ int launch_wide(kern_cuda *gpu, const attention_job &job, dim3 grid, err *err) {
 
 int attention_wide_load(kern_cuda *gpu, err *err) {
     return load_kernels(gpu, err, attend_wide<false, false>, attend_wide<false, true>,
-                        attend_wide<true, false>, attend_wide<true, true>);
+                        attend_wide<true, false>, attend_wide<true, true>,
+                        attend_latent_cells<false>, attend_latent_cells<true>);
 }
 
 int attention_wide(kern_cuda *gpu, const attention_job &job, dim3 grid, err *err) {
     return job.op.kv.latent_size ? launch_wide<true>(gpu, job, grid, err)
                                  : launch_wide<false>(gpu, job, grid, err);
+}
+
+int attention_sparse_latent(kern_cuda *gpu, attention_job *job, err *err) {
+    dim3 grid = plan_cell_blocks(gpu, job, WIDE_TILE_ROWS);
+    bool is_q8 = job->op.kv.type == QUANT_Q8_0;
+    return launch(gpu, is_q8 ? attend_latent_cells<true> : attend_latent_cells<false>,
+                  {grid, WIDE_THREADS, sizeof(wide_tiles<KEY_SIZE<true>>)}, *job, err);
 }

@@ -58,6 +58,17 @@ int launch_moves(kern_cuda *gpu, const move_job &job, err *err) {
     return launch(gpu, move_slots, {n_blocks, N_THREADS, 0}, job, err);
 }
 
+/* The same moves in other planes of the page, which start `at` bytes into it. */
+int move_halves(kern_cuda *gpu, move_job job, size_t at, uint32_t n_planes, uint32_t row_size,
+                err *err) {
+    job.row_chunks = row_size * sizeof(half) / CHUNK;
+    job.n_planes = n_planes;
+    job.plane_chunks = KERN_PAGE_SLOTS * job.row_chunks;
+    job.first_chunk = at / CHUNK;
+    job.has_scales = false;
+    return launch_moves(gpu, job, err);
+}
+
 struct await_job {
     const volatile uint32_t *flag;
     uint32_t value;
@@ -102,12 +113,9 @@ int kern_cuda_kv_move(kern_cuda *gpu, const kern_kv_move *op, err *err) {
                     kern_kv_page_bytes(&op->kv) / CHUNK,
                     op->kv.type == QUANT_Q8_0};
     if (launch_moves(gpu, job, err) < 0) return -1;
-    if (!op->kv.has_index) return 0;
-
-    job.row_chunks = KERN_INDEX_SIZE * sizeof(half) / CHUNK;
-    job.n_planes = op->kv.n_layers;
-    job.plane_chunks = KERN_PAGE_SLOTS * job.row_chunks;
-    job.first_chunk = kern_kv_index_at(&op->kv, 0) / CHUNK;
-    job.has_scales = false;
-    return launch_moves(gpu, job, err);
+    if (op->kv.has_index && move_halves(gpu, job, kern_kv_index_at(&op->kv, 0), op->kv.n_layers,
+                                        KERN_INDEX_SIZE, err) < 0)
+        return -1;
+    return op->kv.n_extra ? move_halves(gpu, job, kern_kv_extra_at(&op->kv), 1, op->kv.n_extra, err)
+                          : 0;
 }

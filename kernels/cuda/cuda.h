@@ -13,8 +13,10 @@
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
+#include "kernels/mhc.h"
 #include "kernels/mixture.h"
 #include "kernels/ngram.h"
+#include "kernels/select.h"
 #include "shared/err.h"
 
 #ifdef __cplusplus
@@ -73,6 +75,10 @@ int kern_cuda_depth_mix(struct kern_cuda *gpu, const struct kern_depth_mix *op, 
 int kern_cuda_depth_update(struct kern_cuda *gpu, const struct kern_depth_update *op,
                            struct err *err);
 int kern_cuda_gate(struct kern_cuda *gpu, const struct kern_gate *op, struct err *err);
+int kern_cuda_turn(struct kern_cuda *gpu, const struct kern_turn *op, struct err *err);
+int kern_cuda_compress(struct kern_cuda *gpu, const struct kern_compress *op, struct err *err);
+int kern_cuda_select(struct kern_cuda *gpu, const struct kern_select *op, struct err *err);
+int kern_cuda_mhc(struct kern_cuda *gpu, const struct kern_mhc *op, struct err *err);
 int kern_cuda_indexer(struct kern_cuda *gpu, const struct kern_indexer *op, struct err *err);
 
 /* Routing has counters that all streams share, so only one stream of a process may route at a time.

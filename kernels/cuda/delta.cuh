@@ -19,6 +19,10 @@ __host__ __device__ inline bool takes_steps(const kern_delta_span &span) {
 int delta_chains(kern_cuda *gpu, const kern_delta_net &op, err *err);
 int delta_trees(kern_cuda *gpu, const kern_delta_net &op, err *err);
 
+/* delta_channels.cu has both operations for KDA. */
+int kda_net(kern_cuda *gpu, const kern_delta_net &op, err *err);
+int kda_commit(kern_cuda *gpu, const kern_delta_commit &op, err *err);
+
 DEVICE float silu(float x) {
     return x * sigmoid(x);
 }

@@ -255,6 +255,7 @@ int delta_steps_load(kern_cuda *gpu, err *err) {
 }
 
 int kern_cuda_delta_net(kern_cuda *gpu, const kern_delta_net *op, err *err) {
+    if (op->layer.heads.is_kda) return kda_net(gpu, *op, err);
     bool has_steps = false;
     for (uint32_t i = 0; i < op->n_spans; i++) has_steps |= takes_steps(op->host_spans[i]);
     if (has_steps && launch_steps(gpu, steps, *op, op->n_spans, err) < 0) return -1;
@@ -263,5 +264,6 @@ int kern_cuda_delta_net(kern_cuda *gpu, const kern_delta_net *op, err *err) {
 }
 
 int kern_cuda_delta_commit(kern_cuda *gpu, const kern_delta_commit *op, err *err) {
+    if (op->layer.heads.is_kda) return kda_commit(gpu, *op, err);
     return launch_steps(gpu, commit, *op, 1, err);
 }

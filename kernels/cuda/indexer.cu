@@ -48,7 +48,7 @@ void prepare(JOB(kern_indexer) op) {
         return;
     }
 
-    index_path path = index_path_of(&op, blockIdx.x);
+    token_path path = path_of(op.spans, op.tables, blockIdx.x);
     float key = op.k[(size_t)blockIdx.x * SIZE + d];
     if (path.position % BLOCK == BLOCK - 1) {
         float mean = 0;
@@ -77,7 +77,7 @@ void score(JOB(indexer_job) job) {
     __syncthreads();
     if (block >= op.n_blocks) return;
 
-    index_path path = index_path_of(&op, token);
+    token_path path = path_of(op.spans, op.tables, token);
     uint32_t last = (block + 1) * BLOCK - 1;
     float result = -1;
     if (last <= path.position) {
@@ -106,7 +106,7 @@ void list(JOB(indexer_job) job) {
     const kern_indexer &op = job.op;
     uint32_t token = job.first_token + blockIdx.x, i = blockIdx.y * N_THREADS + threadIdx.x;
     await_inputs();
-    index_path path = index_path_of(&op, token);
+    token_path path = path_of(op.spans, op.tables, token);
     uint32_t n_whole = (path.position + 1) / BLOCK, n_chosen = min(n_whole, op.n_best) * BLOCK;
     uint32_t count = n_chosen + (path.position + 1) % BLOCK;
     if (i >= count) return;
@@ -115,7 +115,7 @@ void list(JOB(indexer_job) job) {
     uint32_t position =
         i < n_chosen ? best[i / BLOCK].token * BLOCK + i % BLOCK : n_whole * BLOCK + i - n_chosen;
     uint32_t *row = op.cells + (size_t)token * kern_index_row_size(op.n_best);
-    row[1 + i] = index_cell_at(&op, path, position);
+    row[1 + i] = path_cell_at(op.tables, path, position);
     if (i == 0) row[0] = count;
 }
 

@@ -116,6 +116,10 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
                       clip_load,
                       convolution_load,
                       depth_load,
+                      compress_load,
+                      select_load,
+                      mhc_load,
+                      delta_channels_load,
                       norm_load,
                       softcap_load,
                       top_load,
@@ -130,9 +134,9 @@ void kern_cuda_fini(kern_cuda *gpu) {
 
 size_t kern_cuda_scratch_bytes(const kern_limits *limits) {
     size_t most = 0;
-    for (auto bytes :
-         {gemm_scratch_bytes, gemm_stack_scratch_bytes, route_scratch_bytes, experts_scratch_bytes,
-          attention_scratch_bytes, indexer_scratch_bytes, delta_scratch_bytes})
+    for (auto bytes : {gemm_scratch_bytes, gemm_stack_scratch_bytes, route_scratch_bytes,
+                       experts_scratch_bytes, attention_scratch_bytes, indexer_scratch_bytes,
+                       select_scratch_bytes, delta_scratch_bytes})
         most = max_u64(most, bytes(limits));
     return round_up(most, KERN_ALIGN);
 }

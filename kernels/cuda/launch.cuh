@@ -49,6 +49,10 @@ int capped_gating_load(kern_cuda *gpu, err *err);
 int clip_load(kern_cuda *gpu, err *err);
 int convolution_load(kern_cuda *gpu, err *err);
 int depth_load(kern_cuda *gpu, err *err);
+int compress_load(kern_cuda *gpu, err *err);
+int select_load(kern_cuda *gpu, err *err);
+int mhc_load(kern_cuda *gpu, err *err);
+int delta_channels_load(kern_cuda *gpu, err *err);
 int norm_load(kern_cuda *gpu, err *err);
 int softcap_load(kern_cuda *gpu, err *err);
 int top_load(kern_cuda *gpu, err *err);
@@ -58,6 +62,7 @@ size_t gemm_stack_scratch_bytes(const kern_limits *limits);
 size_t route_scratch_bytes(const kern_limits *limits);
 size_t experts_scratch_bytes(const kern_limits *limits);
 size_t attention_scratch_bytes(const kern_limits *limits);
+size_t select_scratch_bytes(const kern_limits *limits);
 size_t indexer_scratch_bytes(const kern_limits *limits);
 size_t delta_scratch_bytes(const kern_limits *limits);
 

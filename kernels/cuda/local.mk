@@ -26,8 +26,10 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/attention_wide.cu \
 	kernels/cuda/capped_gating.cu \
 	kernels/cuda/clip.cu \
+	kernels/cuda/compress.cu \
 	kernels/cuda/convolution.cu \
 	kernels/cuda/copy.cu \
+	kernels/cuda/delta_channels.cu \
 	kernels/cuda/delta_chunks.cu \
 	kernels/cuda/delta_steps.cu \
 	kernels/cuda/depth.cu \
@@ -41,15 +43,18 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/indexer.cu \
 	kernels/cuda/launch.cu \
 	kernels/cuda/matmul.cu \
+	kernels/cuda/mhc.cu \
 	kernels/cuda/mix.cu \
 	kernels/cuda/ngram.cu \
 	kernels/cuda/norm.cu \
 	kernels/cuda/route.cu \
+	kernels/cuda/select.cu \
 	kernels/cuda/softcap.cu \
 	kernels/cuda/top.cu
 
 # Automake does not track what .cu files include.
 $(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h kernels/mixture.h \
+	kernels/compress.h kernels/mhc.h kernels/path.h kernels/select.h kernels/turn.h \
 	kernels/convolution.h kernels/depth.h kernels/history.h \
 	kernels/delta_layout.h kernels/delta_net.h kernels/hyper.h kernels/indexer.h kernels/ngram.h \
 	shared/err.h shared/model/half.h shared/model/quant.h shared/model/quant_codes.h shared/util.h

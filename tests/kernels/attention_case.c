@@ -32,6 +32,7 @@ struct kv_row kv_row_find(const struct kern_kv *kv, uint32_t cell, uint32_t laye
     size_t plane = ((page * kv->n_layers + layer) * 2 + side) * kv->n_kv_heads + head;
     if (kv->latent_size) plane /= 2; /* both sides are the key */
     size_t index_size = kv->has_index ? (size_t)kv->n_layers * 2 * KERN_INDEX_SIZE : 0;
+    index_size += (size_t)2 * kv->n_extra;
     size_t start = (plane * (size + scales_size) + page * index_size) * KERN_PAGE_SLOTS;
     return (struct kv_row){start + slot * size, size,
                            start + KERN_PAGE_SLOTS * size + slot * scales_size, scales_size};
@@ -75,6 +76,12 @@ static bool is_chosen(const struct attention_case *c, const struct kern_span *sp
            (!c->one_in || slot == span->first_slot + index || random_next(&seed) % c->one_in == 0);
 }
 
+/* As a cell's top bits have it. */
+static uint32_t place_of(const struct attention_case *c, const struct kern_span *span,
+                         uint32_t slot) {
+    return c->has_compressed && slot < span->first_slot ? slot % (1 + KERN_KEY_PLACES) : 0;
+}
+
 /* The latest first, and with poison after them. */
 static void list_cells(struct attention_case *c) {
     struct kern_attention *op = &c->op;
@@ -88,7 +95,9 @@ static void list_cells(struct attention_case *c) {
         for (uint32_t i = 0; i < span->n_tokens; i++, list += op->cells_stride) {
             list[0] = 0;
             for (uint32_t slot = span->first_slot + i + 1; slot-- > 0;)
-                if (is_chosen(c, span, i, slot)) list[++*list] = attention_case_cell(c, span, slot);
+                if (is_chosen(c, span, i, slot))
+                    list[++*list] = place_of(c, span, slot) << KERN_CELL_BITS |
+                                    attention_case_cell(c, span, slot);
         }
 }
 
@@ -251,7 +260,7 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
         .n_rope_pairs = spec->head_size / 2 - spec->n_unturned_pairs,
         .kv = {NULL, N_LAYERS, spec->n_kv_heads, spec->head_size,
                spec->is_q8 ? QUANT_Q8_0 : QUANT_F16, spec->one_in > 0,
-               spec->features & WITH_LATENT ? 2 * spec->n_unturned_pairs : 0},
+               spec->features & WITH_LATENT ? 2 * spec->n_unturned_pairs : 0, 0},
         .layer = LAYER,
         .host_spans = c->spans,
     };
@@ -270,6 +279,7 @@ struct attention_case *attention_case_new(const struct attention_spec *spec) {
     }
 
     c->one_in = spec->one_in;
+    c->has_compressed = spec->features & WITH_COMPRESSED;
     if (c->one_in) list_cells(c);
 
     size_t kv_count = (size_t)op->n_tokens * spec->n_kv_heads * spec->head_size;
@@ -337,6 +347,25 @@ static void place_latent(const struct kern_attention *host, struct rig *rig,
     op->v = put_part(rig, host->k, op->n_tokens, size, n_turned, latent_size, false);
 }
 
+/* Copies of the keys that are listed as being in that place, among poison. */
+static struct kern_rows put_compressed(const struct attention_case *c, struct rig *rig,
+                                       uint32_t place) {
+    uint32_t size = c->op.kv.head_size, stride = size + 8;
+    struct kern_rows rows = {NULL, (size_t)KERN_PAGE_SLOTS * stride, stride};
+    size_t size_bytes = c->n_pages * rows.page_halves * sizeof *rows.data;
+    uint16_t *host = rows.data = memset(xcalloc(size_bytes, 1), RIG_POISON, size_bytes);
+    for (const struct kern_span *span = c->spans; span < c->spans + c->op.n_spans; span++)
+        for (uint32_t slot = 0; slot < span->first_slot; slot++) {
+            uint16_t *copy = kern_row_at(&rows, attention_case_cell(c, span, slot));
+            struct kv_row row = row_at(c, span, slot, 0, 0);
+            for (size_t d = 0; place_of(c, span, slot) == place + 1 && d < size; d++)
+                copy[d] = half_from_float((float)row_value(c->op.kv.data, row, d));
+        }
+    rows.data = rig_put(rig, host, size_bytes);
+    free(host);
+    return rows;
+}
+
 static void place_relative(struct rig *rig, struct kern_attention *op) {
     struct kern_relative *r = &op->relative;
     size_t queries_bytes = sizeof(float) * op->n_tokens * op->n_heads;
@@ -361,6 +390,8 @@ struct kern_attention attention_case_place(const struct attention_case *c, struc
     op.v = rig_put(rig, op.v, op.kv.n_kv_heads * head_bytes);
     op.out = rig_put(rig, NULL, op.n_heads * head_bytes);
     if (op.kv.latent_size) place_latent(&c->op, rig, &op);
+    for (uint32_t i = 0; c->has_compressed && i < KERN_KEY_PLACES; i++)
+        op.compressed[i] = put_compressed(c, rig, i);
     if (op.relative.table) place_relative(rig, &op);
     op.rope = rig_put(rig, op.rope, (size_t)op.n_tokens * op.n_rope_pairs * 2 * sizeof(float));
     op.kv.data = rig_put(rig, op.kv.data, cache_bytes(c));

@@ -22,8 +22,9 @@ enum attention_feature {
     WITH_GATES = 16,
     WITH_ALL = 31, /* of those above */
     WITH_NORMED_VALUES = 32,
-    WITH_LATENT = 64,    /* the pairs that do not turn; with one KV head, and no other feature */
-    WITH_RELATIVE = 128, /* with no RoPE, and no other feature but normed values */
+    WITH_LATENT = 64, /* the pairs that do not turn; with one KV head, and only with cells sinks */
+    WITH_RELATIVE = 128,   /* with no RoPE, and no other feature but normed values */
+    WITH_COMPRESSED = 256, /* with a latent and cells: most stored keys are listed as compressed */
 };
 
 struct span_spec {
@@ -52,6 +53,7 @@ struct attention_case {
     uint32_t *tables;
     size_t n_table_words, n_pages;
     uint32_t one_in;
+    bool has_compressed;
     char name[256];
 };
 

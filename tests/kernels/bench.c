@@ -119,7 +119,7 @@ static bool has_part(const struct model *m, enum part part) {
 }
 
 static struct kern_delta_heads delta_heads_of(const struct model *m) {
-    return (struct kern_delta_heads){DELTA_KEYS, m->n_delta_values, true};
+    return (struct kern_delta_heads){DELTA_KEYS, m->n_delta_values, true, false};
 }
 
 static struct matmul_spec part_spec(const struct model *m, enum part part, enum quant_type type,

@@ -40,14 +40,15 @@ static void lay_out_spans(struct delta_case *c, uint64_t *seed) {
     }
 }
 
-static uint32_t input_size(int input) {
-    return input < INPUT_BETA ? DELTA_SIZE : 1;
+static uint32_t input_size(const struct delta_case *c, int input) {
+    return input < INPUT_BETA || (input == INPUT_ALPHA && c->spec.heads.is_kda) ? DELTA_SIZE : 1;
 }
 
 static void lay_out_row(struct delta_case *c) {
     uint32_t n_keys = c->spec.heads.n_keys, group_size = c->spec.heads.n_values / n_keys, at = 0;
     for (int input = 0; input < N_INPUTS; input++) {
-        uint32_t size = input_size(input) * (input < DELTA_V ? 1 : group_size);
+        uint32_t size = input_size(c, input) * (input < DELTA_V ? 1 : group_size);
+        if (size % DELTA_SIZE == 0) at = (uint32_t)round_up(at, 4);
         c->inputs[input].first = at;
         c->inputs[input].group_stride = size;
         at += size * (c->spec.is_joined ? 1 : n_keys);
@@ -65,7 +66,7 @@ float *delta_case_input(const struct delta_case *c, uint32_t token, int input, u
     if (input < DELTA_V) place = 0;
     if (input < DELTA_V && heads.is_tiled) group = head % heads.n_keys;
     return c->rows + (size_t)token * c->row_size + c->inputs[input].first +
-           (size_t)group * c->inputs[input].group_stride + (size_t)place * input_size(input);
+           (size_t)group * c->inputs[input].group_stride + (size_t)place * input_size(c, input);
 }
 
 static float size_of(enum delta_values values, int input) {
@@ -80,7 +81,7 @@ static void fill_input(struct delta_case *c, uint32_t token, int input, uint32_t
     float *x = delta_case_input(c, token, input, head), size = size_of(values, input);
     const float *first = delta_case_input(c, 0, input, head);
     if (values == VALUES_TINY && token % 16 >= 11) size = 0;
-    for (uint32_t i = 0; i < input_size(input); i++) {
+    for (uint32_t i = 0; i < input_size(c, input); i++) {
         x[i] = size * random_normal(seed);
         if (values == VALUES_REPEATED && token > 0) x[i] = first[i] + x[i] / 8;
         if (values == VALUES_REPEATED && input == INPUT_BETA) x[i] = 3 + random_normal(seed);
@@ -93,14 +94,16 @@ static void make_weights(struct delta_case *c, uint64_t *seed) {
     size_t n_taps = (size_t)kern_delta_n_channels(heads) * KERN_DELTA_TAPS;
     float *taps = xcalloc(n_taps, sizeof *taps);
     float *decay = xcalloc(heads.n_values, sizeof *decay);
-    float *bias = xcalloc(heads.n_values, sizeof *bias);
+    size_t n_alphas = input_size(c, INPUT_ALPHA);
+    float *bias = xcalloc(heads.n_values * n_alphas, sizeof *bias);
     for (size_t i = 0; i < n_taps; i++) taps[i] = random_uniform(seed);
     for (uint32_t h = 0; h < heads.n_values; h++) {
         decay[h] = decays[h % ARRAY_SIZE(decays)];
-        bias[h] = 2 * random_uniform(seed);
+        for (size_t i = 0; i < n_alphas; i++) bias[h * n_alphas + i] = 2 * random_uniform(seed);
     }
     for (int i = 0; i < DELTA_SIZE; i++) c->norm[i] = 1 + random_uniform(seed) / 2;
-    c->layer = (struct kern_delta_layer){heads, taps, decay, bias, .norm_eps = 1e-6f};
+    c->layer = (struct kern_delta_layer){
+        heads, taps, decay, bias, .norm_eps = 1e-6f, .least_g = c->spec.least_g};
     c->layer.states.stride_bytes = kern_delta_state_bytes(heads) + OTHER_LAYERS_BYTES;
     c->layer.pages.stride_bytes = kern_delta_page_bytes(heads) + OTHER_LAYERS_BYTES;
 }
@@ -192,7 +195,8 @@ struct kern_delta_net delta_case_place(const struct delta_case *c, struct rig *r
     struct kern_delta_layer *l = &op.layer;
     l->taps = rig_put(rig, l->taps, sizeof(float) * kern_delta_n_channels(heads) * KERN_DELTA_TAPS);
     l->decay = rig_put(rig, l->decay, sizeof(float) * heads.n_values);
-    l->alpha_bias = rig_put(rig, l->alpha_bias, sizeof(float) * heads.n_values);
+    l->alpha_bias =
+        rig_put(rig, l->alpha_bias, sizeof(float) * heads.n_values * input_size(c, INPUT_ALPHA));
     l->states.data = rig_put(rig, l->states.data, delta_case_store_bytes(c));
     l->pages.data = rig_put(rig, NULL, c->n_pages * l->pages.stride_bytes);
     op.norm = rig_put(rig, c->norm, sizeof c->norm);

@@ -35,6 +35,7 @@ struct delta_spec {
     struct delta_span_spec spans[DELTA_MAX_SPANS]; /* up to the first without tokens */
     enum delta_values values;
     bool is_joined; /* a row has the inputs by key head, and not by kind */
+    float least_g;  /* as in kern_delta_layer */
 };
 
 enum { INPUT_Z = DELTA_PARTS, INPUT_BETA, INPUT_ALPHA, N_INPUTS };

@@ -95,27 +95,43 @@ struct reading {
     double values[N], deviations[N];
 };
 
-static struct reading advance(const struct judge *j, struct true_state *t, uint32_t token) {
+/* exp(g) of each row of S. Returns the largest. */
+static double find_decays(const struct judge *j, uint32_t token, double decays[N]) {
     const struct kern_delta_layer *layer = &j->c->layer;
+    size_t count = layer->heads.is_kda ? N : 1;
+    double a = layer->decay[j->head], largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        double alpha = delta_case_input(j->c, token, INPUT_ALPHA, j->head)[i];
+        if (j->fault != FAULT_NO_ALPHA_BIAS) alpha += layer->alpha_bias[j->head * count + i];
+        decays[i] =
+            exp(layer->least_g < 0 ? layer->least_g * sigmoid(-a * alpha) : a * log1p(exp(alpha)));
+        largest = fmax(largest, decays[i]);
+    }
+    for (size_t i = count; i < N; i++) decays[i] = largest;
+    return largest;
+}
+
+static struct reading advance(const struct judge *j, struct true_state *t, uint32_t token) {
     double x[DELTA_PARTS][N], d[N];
     for (int part = 0; part < DELTA_PARTS; part++) convolve(j, t, token, part, x[part]);
-    double alpha = *delta_case_input(j->c, token, INPUT_ALPHA, j->head);
-    if (j->fault != FAULT_NO_ALPHA_BIAS) alpha += layer->alpha_bias[j->head];
-    double decay = exp(layer->decay[j->head] * log1p(exp(alpha)));
+    double decays[N], faded_k[N], decay = find_decays(j, token, decays);
+    for (int key = 0; key < N; key++)
+        faded_k[key] = x[DELTA_K][key] * (j->fault == FAULT_DECAY_TOO_LATE ? 1 : decays[key]);
     double beta = sigmoid(*delta_case_input(j->c, token, INPUT_BETA, j->head));
     double k_squares = sum_squares(x[DELTA_K]), q_squares = sum_squares(x[DELTA_Q]);
 
     struct reading r;
     if (j->fault == FAULT_OWN_TERM_MISSING) multiply(t, x[DELTA_Q], r.values);
-    multiply(t, x[DELTA_K], d);
+    multiply(t, faded_k, d);
     for (int i = 0; i < N; i++) {
-        double v = x[DELTA_V][i], known = d[i] * (j->fault == FAULT_DECAY_TOO_LATE ? 1 : decay);
+        double v = x[DELTA_V][i], known = d[i];
         d[i] = beta * (v - known);
         t->squares[i] *= decay * decay * (1 - beta * k_squares / N);
         t->squares[i] += beta * beta * (v * v + known * known) * k_squares;
     }
     for (int key = 0; key < N; key++)
-        for (int i = 0; i < N; i++) t->s[key][i] = decay * t->s[key][i] + x[DELTA_K][key] * d[i];
+        for (int i = 0; i < N; i++)
+            t->s[key][i] = decays[key] * t->s[key][i] + x[DELTA_K][key] * d[i];
     if (j->fault != FAULT_OWN_TERM_MISSING) multiply(t, x[DELTA_Q], r.values);
 
     /* A term passes four products, each of which rounds it. */

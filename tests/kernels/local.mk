@@ -15,7 +15,7 @@ kernel_tests = tests/kernels/test_attention tests/kernels/test_cpu tests/kernels
 	tests/kernels/test_depth \
 	tests/kernels/test_hyper tests/kernels/test_indexer tests/kernels/test_ngram \
 	tests/kernels/test_matmul tests/kernels/test_mixture tests/kernels/test_norm \
-	tests/kernels/test_stack tests/kernels/test_streams tests/kernels/test_top
+	tests/kernels/test_select tests/kernels/test_stack tests/kernels/test_streams tests/kernels/test_top
 check_PROGRAMS += $(kernel_tests) tests/kernels/bench tests/kernels/quant_filter
 TESTS += $(kernel_tests) tests/kernels/test_cuda.sh
 EXTRA_DIST += tests/kernels/test_cuda.sh tests/kernels/test_quant.py
@@ -42,6 +42,8 @@ tests_kernels_test_mixture_SOURCES = tests/kernels/test_mixture.c $(kernel_mixtu
 tests_kernels_test_mixture_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_norm_SOURCES = tests/kernels/test_norm.c $(kernel_suite_sources)
 tests_kernels_test_norm_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_test_select_SOURCES = tests/kernels/test_select.c $(kernel_suite_sources)
+tests_kernels_test_select_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_stack_SOURCES = tests/kernels/test_stack.c $(kernel_suite_sources)
 tests_kernels_test_stack_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_streams_SOURCES = tests/kernels/test_streams.c $(kernel_suite_sources)

@@ -392,6 +392,20 @@ static void latents(void **state) {
     suite_finish();
 }
 
+static void latents_in_lists_of_cells(void **state) {
+    enum { V4 = WITH_LATENT | WITH_SINKS | WITH_COMPRESSED };
+    static const struct attention_spec specs[] = {
+        {1, 64, 576, 256, .spans = {{900, 1, 0}}, .features = WITH_LATENT, .one_in = 2},
+        {1, 3, 104, 48, .spans = {{0, 3, 0}, {100, 9, 40}}, .features = WITH_LATENT, .one_in = 1},
+        {1, 40, 512, 256, .spans = {{300, 2, 0}}, .features = V4, .one_in = 2},
+        {1, 4, 64, 32, .spans = {{30, 140, 0}, {0, 1, 0}}, .features = V4, .one_in = 3},
+    };
+    foreach (spec, specs) run(*state, spec);
+    run(*state,
+        &(struct attention_spec){1, 20, 512, 256, .spans = {{90, 3, 0}}, .features = WITH_LATENT});
+    suite_finish();
+}
+
 static void move_on_host(const struct kern_kv *kv, void *cache, uint32_t from, uint32_t to) {
     uint8_t *bytes = cache;
     for (uint32_t layer = 0; layer < kv->n_layers; layer++)
@@ -401,6 +415,10 @@ static void move_on_host(const struct kern_kv *kv, void *cache, uint32_t from, u
             memmove(bytes + target.at, bytes + source.at, source.size);
             memmove(bytes + target.scales_at, bytes + source.scales_at, source.scales_size);
         }
+    struct kern_kv host = *kv;
+    host.data = cache;
+    struct kern_rows extra = kern_kv_extra(&host, 0);
+    memmove(kern_row_at(&extra, to), kern_row_at(&extra, from), kv->n_extra * sizeof *extra.data);
     size_t size = sizeof(uint16_t) * KERN_INDEX_SIZE, page_bytes = kern_kv_page_bytes(kv);
     for (size_t back = 1; kv->has_index && back <= kv->n_layers; back++) { /* from the page's end */
         size_t at[2] = {from, to};
@@ -440,11 +458,12 @@ static void run_moves(struct rig *rig, struct kern_kv kv, uint32_t n_moves) {
 
 static void kv_moves(void **state) {
     static const struct kern_kv caches[] = {
-        {NULL, 1, 1, 2, QUANT_F16, 0, 0},     {NULL, 5, 3, 100, QUANT_F16, 0, 0},
-        {NULL, 2, 8, 256, QUANT_F16, 0, 0},   {NULL, 1, 1, 2, QUANT_Q8_0, 0, 0},
-        {NULL, 5, 3, 80, QUANT_Q8_0, 0, 0},   {NULL, 2, 8, 256, QUANT_Q8_0, 0, 0},
-        {NULL, 3, 2, 256, QUANT_F16, 1, 0},   {NULL, 3, 2, 64, QUANT_Q8_0, 1, 0},
-        {NULL, 3, 1, 576, QUANT_F16, 0, 512}, {NULL, 2, 1, 104, QUANT_Q8_0, 0, 96},
+        {NULL, 1, 1, 2, QUANT_F16, 0, 0, 0},         {NULL, 5, 3, 100, QUANT_F16, 0, 0, 0},
+        {NULL, 2, 8, 256, QUANT_F16, 0, 0, 0},       {NULL, 1, 1, 2, QUANT_Q8_0, 0, 0, 0},
+        {NULL, 5, 3, 80, QUANT_Q8_0, 0, 0, 0},       {NULL, 2, 8, 256, QUANT_Q8_0, 0, 0, 0},
+        {NULL, 3, 2, 256, QUANT_F16, 1, 0, 0},       {NULL, 3, 2, 64, QUANT_Q8_0, 1, 0, 0},
+        {NULL, 3, 1, 576, QUANT_F16, 0, 512, 0},     {NULL, 2, 1, 104, QUANT_Q8_0, 0, 96, 0},
+        {NULL, 2, 1, 512, QUANT_Q8_0, 0, 512, 2600}, {NULL, 1, 1, 2, QUANT_F16, 0, 0, 8},
     };
     static const uint32_t counts[] = {0, 1, 6, 300};
     foreach (kv, caches)
@@ -463,6 +482,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(relative_biases),
         cmocka_unit_test(windows),
         cmocka_unit_test(lists_of_cells),
+        cmocka_unit_test(latents_in_lists_of_cells),
         cmocka_unit_test(wide_heads),
         cmocka_unit_test(latents),
         cmocka_unit_test(deep_contexts),

@@ -7,7 +7,8 @@
 
 #define ONE_PASS UINT32_MAX
 
-static const struct kern_delta_heads few_heads = {1, 2, false}, five_heads = {1, 5, false};
+static const struct kern_delta_heads few_heads = {1, 2, false, false},
+                                     five_heads = {1, 5, false, false};
 
 static struct delta_results results_of(struct rig *rig, const struct delta_case *c, uint32_t step) {
     struct kern_delta_net placed = delta_case_place(c, rig);
@@ -30,8 +31,11 @@ static void run(struct rig *rig, const struct delta_spec *spec, uint32_t step) {
 }
 
 static void heads_and_layouts(void **state) {
-    static const struct kern_delta_heads shapes[] = {
-        {1, 1, false}, {3, 3, true}, {2, 6, false}, {2, 6, true}, {3, 6, true}};
+    static const struct kern_delta_heads shapes[] = {{1, 1, false, false},
+                                                     {3, 3, true, false},
+                                                     {2, 6, false, false},
+                                                     {2, 6, true, false},
+                                                     {3, 6, true, false}};
     struct rig *rig = *state;
     uint32_t turn = 0;
     foreach (heads, shapes)
@@ -97,19 +101,19 @@ static void trees_of_any_shape(void **state) {
 }
 
 static const struct delta_spec batches[] = {
-    {{2, 4, true},
+    {{2, 4, true, false},
      .spans = {{.n_certain = 1},
                {1, .is_empty = true},
                {.n_certain = 1},
                {.n_certain = 2},
                {1, .checkpoints = {1}}}},
-    {{2, 4, true},
+    {{2, 4, true, false},
      .spans = {{.n_certain = 1},
                {40, .checkpoints = {7}},
                {0, .n_guesses = 45},
                {1, 70, .tree = TREE_DEEP},
                {0, 9, .is_empty = true}}},
-    {{1, 2, false},
+    {{1, 2, false, false},
      .spans = {{37, 66, .is_empty = true, .checkpoints = {37}}, {3, 40, .tree = TREE_BINARY}},
      .is_joined = true},
 };
@@ -137,20 +141,37 @@ static void hard_values(void **state) {
     suite_finish();
 }
 
+/* No tensor core rounds anything here, so a GPU gets no allowance. */
+static void decay_by_channel(void **state) {
+    static const uint32_t steps[] = {ONE_PASS, 2, 20};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (batch, batches)
+        foreach (step, steps) {
+            struct delta_spec spec = *batch;
+            spec.heads = (struct kern_delta_heads){2, 2, .is_kda = true};
+            spec.is_joined = false;
+            spec.values = turn % VALUES_END;
+            spec.least_g = ++turn % 2 ? -5 : 0;
+            if (!rig->is_quick || turn % 4 == 1) run_with(rig, &spec, *step, RIG_CPU_ROUNDING);
+        }
+    suite_finish();
+}
+
 /* They change how a GPU shares out the work; the CPU only loops longer. */
 static void real_sizes(void **state) {
     static const struct delta_spec specs[] = {
-        {{16, 48, true}, .spans = {{.n_certain = 1}, {1, .n_guesses = 15}}},
-        {{16, 48, true},
+        {{16, 48, true, false}, .spans = {{.n_certain = 1}, {1, .n_guesses = 15}}},
+        {{16, 48, true, false},
          .spans = {{512, .checkpoints = {507}}, {1, .n_guesses = 63}, {.n_certain = 1}}},
-        {{16, 32, false}, .spans = {{2048, .is_empty = true}}, .is_joined = true},
-        {{2, 4, true},
+        {{16, 32, false, false}, .spans = {{2048, .is_empty = true}}, .is_joined = true},
+        {{2, 4, true, false},
          .spans = {{0, .n_guesses = 600},
                    {.n_certain = 1},
                    {1, 500, .tree = TREE_DEEP},
                    {0, .n_guesses = 1024},
                    {0, .n_guesses = 40}}},
-        {{64, KERN_DELTA_MAX_HEADS, true}, .spans = {{1, .n_guesses = 2}, {.n_certain = 6}}},
+        {{64, KERN_DELTA_MAX_HEADS, true, false}, .spans = {{1, .n_guesses = 2}, {.n_certain = 6}}},
     };
     struct rig *rig = *state;
     if (rig->is_quick) skip();
@@ -241,7 +262,7 @@ static void the_reference_notices_faults(void **state) {
     for (enum delta_fault fault = FAULT_NONE; fault < FAULT_END; fault++) {
         bool needs_tiny = fault == FAULT_EPSILON_AS_FLOOR;
         struct delta_case *c =
-            delta_case_new(&(struct delta_spec){{2, 4, true},
+            delta_case_new(&(struct delta_spec){{2, 4, true, false},
                                                 .spans = {{20, 12, .checkpoints = {9}}},
                                                 needs_tiny ? VALUES_TINY : VALUES_NORMAL});
         struct delta_results results = results_of(rig, c, ONE_PASS);
@@ -262,6 +283,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(trees_of_any_shape),
         cmocka_unit_test(several_spans_in_several_passes),
         cmocka_unit_test(hard_values),
+        cmocka_unit_test(decay_by_channel),
         cmocka_unit_test(real_sizes),
         cmocka_unit_test(same_bits_elsewhere_and_again),
         cmocka_unit_test(cpu_ignores_batching_and_threads),
