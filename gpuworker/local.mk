@@ -3,9 +3,12 @@ include gpuworker/io/local.mk
 noinst_LIBRARIES += gpuworker/libworker.a
 gpuworker_libworker_a_SOURCES = \
 	gpuworker/arch/deepseek2.c \
+	gpuworker/arch/deepseek4.c \
 	gpuworker/arch/families.h \
 	gpuworker/arch/gemma4.c \
 	gpuworker/arch/glm4moe.c \
+	gpuworker/arch/glm5_next.c \
+	gpuworker/arch/glm_dsa.c \
 	gpuworker/arch/gpt_oss.c \
 	gpuworker/arch/granite.c \
 	gpuworker/arch/inkling2.c \
@@ -25,6 +28,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/archive/task_queue.c gpuworker/archive/task_queue.h \
 	gpuworker/blocks/assistant.c gpuworker/blocks/assistant.h \
 	gpuworker/blocks/attention.c gpuworker/blocks/attention.h \
+	gpuworker/blocks/compressed.c gpuworker/blocks/compressed.h \
 	gpuworker/blocks/convolution.c gpuworker/blocks/convolution.h \
 	gpuworker/blocks/delta_net.c gpuworker/blocks/delta_net.h \
 	gpuworker/blocks/depth.c gpuworker/blocks/depth.h \
@@ -33,6 +37,8 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/blocks/hyper.c gpuworker/blocks/hyper.h \
 	gpuworker/blocks/indexer.c gpuworker/blocks/indexer.h \
 	gpuworker/blocks/latent.c gpuworker/blocks/latent.h \
+	gpuworker/blocks/lightning.c gpuworker/blocks/lightning.h \
+	gpuworker/blocks/mhc.c gpuworker/blocks/mhc.h \
 	gpuworker/blocks/moe.c gpuworker/blocks/moe.h \
 	gpuworker/blocks/mtp.c gpuworker/blocks/mtp.h \
 	gpuworker/blocks/ngram.c gpuworker/blocks/ngram.h \

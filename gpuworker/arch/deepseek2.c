@@ -11,7 +11,7 @@ void build_deepseek2(struct builder *b) {
         key_refuse(b, "expert_gating_func", "the softmax of DeepSeek V2");
     if (key_real(b, "attention.temperature_scale", 0) != 0)
         key_refuse(b, "attention.temperature_scale", "scaling latent queries by their position");
-    struct ffn_shape ffn = ffn_read_deepseek(b);
+    struct ffn_shape ffn = ffn_read_deepseek(b, FFN_SIGMOID_EXPERTS);
     struct attention_shape attention = latent_read(b);
 
     add_ends(b, TENSOR_ABSENT);

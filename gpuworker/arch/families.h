@@ -7,6 +7,7 @@
 #include "gpuworker/blocks/delta_net.h"
 #include "gpuworker/blocks/ffn.h"
 #include "gpuworker/blocks/head.h"
+#include "gpuworker/blocks/hyper.h"
 #include "gpuworker/model/keys.h"
 
 void build_llama(struct builder *b);
@@ -17,7 +18,10 @@ void build_gpt_oss(struct builder *b);
 void build_granite(struct builder *b);
 void build_gemma4(struct builder *b);
 void build_deepseek2(struct builder *b);
+void build_deepseek4(struct builder *b);
 void build_glm4moe(struct builder *b);
+void build_glm_dsa(struct builder *b);
+void build_glm5_next(struct builder *b);
 void build_inkling2(struct builder *b);
 void build_inkling2_loop(struct builder *b);
 void build_minimax_m2(struct builder *b);
@@ -44,6 +48,13 @@ static inline void add_plain_layers(struct builder *b, const struct attention_sh
         add_attention(b, layer, attention);
         add_ffn(b, layer, ffn);
     }
+}
+
+static inline void add_ffn_between_streams(struct builder *b, uint32_t layer,
+                                           const struct ffn_shape *ffn) {
+    hyper_begin(b, layer, "hc_ffn", false);
+    add_ffn(b, layer, ffn);
+    hyper_end(b);
 }
 
 #endif

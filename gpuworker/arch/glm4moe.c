@@ -12,7 +12,7 @@ static void check_rope_sections(struct builder *b) {
 }
 
 void build_glm4moe(struct builder *b) {
-    struct ffn_shape ffn = ffn_read_deepseek(b);
+    struct ffn_shape ffn = ffn_read_deepseek(b, FFN_SIGMOID_EXPERTS);
     ffn.norm_role = "post_attention_norm.weight";
 
     struct attention_shape attention = attention_read(b, ROPE_SPLIT);

@@ -20,6 +20,8 @@ static const struct family {
     {"mistral3", build_mistral3},   {"qwen4exp", build_qwen4exp},
     {"gemma4", build_gemma4},       {"deepseek2", build_deepseek2},
     {"inkling2", build_inkling2},   {"inkling2_loop", build_inkling2_loop},
+    {"glm-dsa", build_glm_dsa},     {"glm5-next", build_glm5_next},
+    {"glm5next", build_glm5_next},  {"deepseek4", build_deepseek4},
 };
 
 static int read_name(const struct gguf *meta, struct gguf_str *name, struct err *err) {
@@ -64,12 +66,22 @@ static const struct family *find_family(const struct gguf *meta, struct err *err
     return NULL;
 }
 
+/* DeepSeek V4's first files count an MTP layer, though their last block is the model's own. */
+static bool ends_with_plain_layer(const struct builder *b, uint32_t n_blocks) {
+    char pattern[sizeof "blk.4294967295.nextn.*"];
+    snprintf(pattern, sizeof pattern, "blk.%u.nextn.*", n_blocks - 1);
+    if (shards_has(b->shards, pattern)) return false;
+    snprintf(pattern, sizeof pattern, "blk.%u.*", n_blocks - 1);
+    return shards_has(b->shards, pattern);
+}
+
 static void read_common_keys(struct builder *b) {
     struct model *m = b->model;
     uint32_t n_blocks = key_count(b, "block_count", WORK_MAX_LAYERS, 0);
     uint32_t n_mtp = key_u32(b, "nextn_predict_layers", 0);
     if (n_mtp > 1 || n_mtp == n_blocks)
         key_refuse(b, "nextn_predict_layers", "that number of MTP layers");
+    if (n_mtp && ends_with_plain_layer(b, n_blocks)) n_mtp = 0;
     m->n_layers = b->has_failed ? 1 : n_blocks - n_mtp;
     m->train_ctx_size = key_count(b, "context_length", UINT32_MAX, 0);
     m->n_embd = key_count(b, "embedding_length", KERN_MAX_COLS, 0);

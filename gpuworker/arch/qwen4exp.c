@@ -1,7 +1,6 @@
 /* Qwen3.8-Flash-Next: Qwen 3.5's mixture with four residual streams, sparse attention, and an
  * n-gram table that one early layer reads. */
 #include "gpuworker/arch/families.h"
-#include "gpuworker/blocks/hyper.h"
 #include "gpuworker/blocks/indexer.h"
 #include "gpuworker/blocks/mtp.h"
 #include "gpuworker/blocks/ngram.h"
@@ -36,7 +35,7 @@ void build_qwen4exp(struct builder *b) {
     s.delta_net.has_sigmoid_gate = true;
     s.attention.n_best_blocks = indexer_read(b);
     check_block_sizes(b, s.is_recurrent);
-    hyper_read(b);
+    hyper_read(b, MIXING_GATED);
     uint32_t ngram_layer = read_ngrams(b, s.is_recurrent);
 
     add_ends(b, TENSOR_ABSENT);
@@ -48,9 +47,7 @@ void build_qwen4exp(struct builder *b) {
         else
             add_attention(b, layer, &s.attention);
         hyper_end(b);
-        hyper_begin(b, layer, "hc_ffn", false);
-        add_ffn(b, layer, &s.ffn);
-        hyper_end(b);
+        add_ffn_between_streams(b, layer, &s.ffn);
     }
     add_mtp(b, &s.attention, &s.ffn);
 }

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "gpuworker/blocks/compressed.h"
 #include "gpuworker/blocks/indexer.h"
 #include "gpuworker/blocks/latent.h"
 #include "gpuworker/model/keys.h"
@@ -92,6 +93,13 @@ struct kern_attention attention_in(const struct attention_shape *shape, const st
         op.host_first_slots = batch_input(batch, batch->first_slots_at);
     }
     return op;
+}
+
+uint32_t attention_count_blocks(const struct kern_attention *op, uint32_t block_size) {
+    uint64_t n_slots = 0;
+    for (const struct kern_span *span = op->host_spans; span < op->host_spans + op->n_spans; span++)
+        n_slots = max_u64(n_slots, span->first_slot + span->n_tokens);
+    return (uint32_t)(n_slots / block_size);
 }
 
 /* Appends the projections from `first` on, and returns the attention that takes them. */
@@ -194,6 +202,10 @@ static void take_biases(struct builder *b, struct attention_block *a) {
 
 void add_attention(struct builder *b, uint32_t layer, const struct attention_shape *shape) {
     static const struct block_ops ops = {measure, emit, add_state, NULL, store};
+    if (shape->groups.count) {
+        add_compressed_attention(b, layer, shape, NULL);
+        return;
+    }
     if (shape->latent.size) {
         add_latent_attention(b, layer, shape);
         return;

@@ -19,6 +19,14 @@ struct attention_shape {
         uint32_t size, query_rank; /* the latter is 0 if queries come straight from the residual */
         uint32_t key_size, value_size; /* of a head, as the model was trained */
     } latent;
+    struct lightning_shape { /* all 0, but for lightning.h and compressed.h */
+        uint32_t n_heads, block_size, n_best;
+        uint32_t chooser; /* the layer whose indexer chooses: the block's own, or an earlier one */
+        float norm_eps;
+    } lightning;
+    struct output_groups { /* both 0, but for compressed.h */
+        uint32_t count, rank;
+    } groups;
 };
 
 /* The heads that the metadata gives, with nothing added. It also reads the model's RoPE. */
@@ -37,5 +45,8 @@ void attention_raise_limits(const struct attention_shape *shape, struct kern_lim
 uint32_t attention_add_state(const struct attention_shape *shape, struct state_layout *layout);
 struct kern_attention attention_in(const struct attention_shape *shape, const struct forward *f,
                                    uint32_t slot);
+
+/* No token has more whole blocks of that size, since no position is beyond its slot. */
+uint32_t attention_count_blocks(const struct kern_attention *op, uint32_t block_size);
 
 #endif

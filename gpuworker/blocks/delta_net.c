@@ -17,7 +17,9 @@ struct delta_net_block {
     struct block base;
     struct kern_delta_heads heads;
     bool has_sigmoid_gate;
-    uint32_t input, output; /* units */
+    float least_g;
+    uint32_t input, output;              /* units */
+    uint32_t gates_down, alpha_up, z_up; /* and those of KDA */
     struct delta_source sources[N_INPUTS];
     const struct vector *norm, *taps, *decay, *alpha_bias, *head_norm;
 };
@@ -47,23 +49,13 @@ static struct kern_delta_layer layer_of(const struct delta_net_block *d, const s
                                      .norm_eps = f->program->model->norm_eps,
                                      .states = forward_recurrent_frames(f, STATE_RECURRENT, slot),
                                      .pages = forward_recurrent_frames(f, STATE_GUESSES, slot),
-                                     .has_sigmoid_gate = d->has_sigmoid_gate};
+                                     .has_sigmoid_gate = d->has_sigmoid_gate,
+                                     .least_g = d->least_g};
 }
 
-static void emit(const struct block *block, struct forward *f, uint32_t slot) {
-    const struct delta_net_block *d = delta_net_of(block);
-    const struct unit *unit = &f->program->model->units[d->input];
-    struct kern_matmul product = forward_from_residual(f, d->norm);
-    for (uint32_t i = 0; i < unit->n_tensors; i++)
-        product.y[i] = forward_take(f, unit->tensors[i].n_rows);
-    forward_matmul(f, d->input, product);
-
-    struct kern_delta_input inputs[N_INPUTS];
-    for (int i = 0; i < N_INPUTS; i++) {
-        struct delta_source from = d->sources[i];
-        inputs[i] = (struct kern_delta_input){product.y[from.matrix] + from.first_row,
-                                              unit->tensors[from.matrix].n_rows, from.group_stride};
-    }
+/* Appends the recurrence and the last product. */
+static void recur(const struct delta_net_block *d, struct forward *f, uint32_t slot,
+                  const struct kern_delta_input *inputs) {
     const struct batch *batch = f->batch;
     struct kern_delta_net op = {
         .layer = layer_of(d, f, slot),
@@ -83,8 +75,51 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
         .host_tables = batch_input(batch, batch->tables_at),
         .scratch = forward_scratch(f),
     };
-    schedule_delta_net(f->schedule, block->layer, op);
+    schedule_delta_net(f->schedule, d->base.layer, op);
     forward_matmul(f, d->output, forward_into_residual(f, op.out));
+}
+
+static void emit(const struct block *block, struct forward *f, uint32_t slot) {
+    const struct delta_net_block *d = delta_net_of(block);
+    const struct unit *unit = &f->program->model->units[d->input];
+    struct kern_matmul product = forward_from_residual(f, d->norm);
+    for (uint32_t i = 0; i < unit->n_tensors; i++)
+        product.y[i] = forward_take(f, unit->tensors[i].n_rows);
+    forward_matmul(f, d->input, product);
+
+    struct kern_delta_input inputs[N_INPUTS];
+    for (int i = 0; i < N_INPUTS; i++) {
+        struct delta_source from = d->sources[i];
+        inputs[i] = (struct kern_delta_input){product.y[from.matrix] + from.first_row,
+                                              unit->tensors[from.matrix].n_rows, from.group_stride};
+    }
+    recur(d, f, slot, inputs);
+}
+
+static size_t measure_kda(const struct block *block, struct kern_limits *limits) {
+    (void)limits;
+    return (size_t)delta_net_of(block)->heads.n_values * (6 * HEAD + 1) + (size_t)2 * HEAD;
+}
+
+static void emit_kda(const struct block *block, struct forward *f, uint32_t slot) {
+    const struct delta_net_block *d = delta_net_of(block);
+    struct kern_delta_input inputs[N_INPUTS];
+    float *rows[N_INPUTS];
+    for (int i = 0; i < N_INPUTS; i++) {
+        uint32_t size = i == BETA ? 1 : HEAD, width = d->heads.n_values * size;
+        rows[i] = forward_take(f, width);
+        inputs[i] = (struct kern_delta_input){rows[i], width, size};
+    }
+    struct kern_matmul heads = forward_from_residual(f, d->norm), down = heads;
+    for (int i = Q; i <= V; i++) heads.y[i] = rows[i];
+    heads.y[V + 1] = rows[BETA];
+    down.y[0] = forward_take(f, HEAD);
+    down.y[1] = forward_take(f, HEAD);
+    forward_matmul(f, d->input, heads);
+    forward_matmul(f, d->gates_down, down);
+    forward_matmul(f, d->alpha_up, (struct kern_matmul){.x = down.y[0], .y = {rows[ALPHA]}});
+    forward_matmul(f, d->z_up, (struct kern_matmul){.x = down.y[1], .y = {rows[Z]}});
+    recur(d, f, slot, inputs);
 }
 
 static void replay(const struct block *block, const struct forward *f, uint32_t slot,
@@ -170,5 +205,50 @@ void add_delta_net(struct builder *b, uint32_t layer, const struct delta_net_sha
     d->taps = build_vector(b, "ssm_conv1d.weight", KERN_DELTA_TAPS, kern_delta_n_channels(heads));
     d->decay = build_vector(b, "ssm_a", heads.n_values, 1);
     d->alpha_bias = build_vector(b, "ssm_dt.bias", heads.n_values, 1);
+    d->head_norm = build_vector(b, "ssm_norm.weight", HEAD, 1);
+}
+
+struct delta_net_shape kda_read(struct builder *b) {
+    uint32_t n_heads = key_count(b, "attention.head_count", KERN_DELTA_MAX_HEADS, 0);
+    if (key_count(b, "kda.head_dim", KERN_MAX_COLS, 0) != HEAD)
+        key_refuse(b, "kda.head_dim", "a delta net with heads of another size than 128");
+    if (key_count(b, "ssm.conv_kernel", KERN_MAX_COLS, 0) != KERN_DELTA_TAPS)
+        key_refuse(b, "ssm.conv_kernel", "a convolution with other than 4 taps");
+    return (struct delta_net_shape){
+        {n_heads, n_heads, .is_kda = true}, true, key_negative(b, "kda.gate_lower_bound")};
+}
+
+static const struct vector *take_taps(struct builder *b, const char *role, uint32_t n_channels) {
+    return build_vector_of(b, build_take_whole_stack(b, role, KERN_DELTA_TAPS, 1, n_channels));
+}
+
+void add_kda(struct builder *b, uint32_t layer, const struct delta_net_shape *shape) {
+    static const struct block_ops ops = {measure_kda, emit_kda, add_state, replay, NULL};
+    struct delta_net_block *d = build_block(b, &ops, sizeof *d, layer);
+    uint32_t n_embd = b->model->n_embd, n_heads = shape->heads.n_values, width = n_heads * HEAD;
+    d->heads = shape->heads;
+    d->has_sigmoid_gate = shape->has_sigmoid_gate;
+    d->least_g = shape->least_g;
+
+    const struct tensor_part parts[] = {
+        {"attn_q.weight", width}, {"attn_k.weight", width}, {"attn_v.weight", width}};
+    struct unit heads = {.product = TRACE_DELTA_IN, .n_tensors = 4};
+    build_take_parts(b, "attn_qkv.weight", n_embd, parts, ARRAY_SIZE(parts), heads.tensors);
+    heads.tensors[V + 1] = build_take(b, "ssm_beta.weight", n_embd, n_heads);
+    d->input = build_unit(b, heads);
+    struct unit down = {.product = TRACE_DELTA_IN, .n_tensors = 2};
+    down.tensors[0] = build_take(b, "ssm_f_a.weight", n_embd, HEAD);
+    down.tensors[1] = build_take(b, "ssm_g_a.weight", n_embd, HEAD);
+    d->gates_down = build_unit(b, down);
+    d->alpha_up = build_product(b, TRACE_DELTA_IN, "ssm_f_b.weight", HEAD, width);
+    d->z_up = build_product(b, TRACE_DELTA_IN, "ssm_g_b.weight", HEAD, width);
+    d->output = build_product(b, TRACE_DELTA_OUT, "attn_output.weight", width, n_embd);
+
+    d->norm = build_input_norm(b, "attn_norm.weight");
+    d->taps = take_taps(b, "ssm_conv1d_q.weight", width); /* and the other two follow it */
+    take_taps(b, "ssm_conv1d_k.weight", width);
+    take_taps(b, "ssm_conv1d_v.weight", width);
+    d->decay = build_vector(b, "ssm_a", n_heads, 1);
+    d->alpha_bias = build_vector(b, "ssm_dt.bias", width, 1);
     d->head_norm = build_vector(b, "ssm_norm.weight", HEAD, 1);
 }

@@ -6,8 +6,7 @@
 
 struct ffn_block {
     struct block base;
-    uint32_t width;
-    enum kern_gating gating;
+    struct ffn_shape shape;
     uint32_t gate_up, down; /* units */
     const struct vector *norm;
     struct ffn_ending ending;
@@ -20,16 +19,35 @@ static const struct ffn_block *ffn_of(const struct block *block) {
 static size_t measure(const struct block *block, struct kern_limits *limits) {
     (void)limits;
     const struct ffn_block *ffn = ffn_of(block);
-    return ffn->width + (ffn->ending.norm ? ffn->ending.norm->tensor.n_cols : 0);
+    return ffn_measure_gate_and_up(&ffn->shape, ffn->shape.width) +
+           (ffn->ending.norm ? ffn->ending.norm->tensor.n_cols : 0);
+}
+
+size_t ffn_measure_gate_and_up(const struct ffn_shape *shape, uint32_t width) {
+    return (size_t)width * (shape->dense_caps.gate > 0 ? 2 : 1);
+}
+
+float *ffn_gate_and_up(const struct ffn_shape *shape, struct forward *f, uint32_t unit,
+                       const struct vector *norm) {
+    const struct unit *matrices = &f->program->model->units[unit];
+    uint32_t width = matrices->tensors->n_rows;
+    struct kern_matmul op = forward_from_residual(f, norm);
+    op.y[0] = forward_take(f, width);
+    if (shape->dense_caps.gate == 0) {
+        op.epilogue = KERN_SWIGLU;
+        op.gating = shape->gating;
+        forward_matmul(f, unit, op);
+        return op.y[0];
+    }
+    op.y[1] = forward_take(f, width);
+    forward_matmul(f, unit, op);
+    schedule_gate(f->schedule, matrices->layer,
+                  (struct kern_gate){shape->dense_caps, f->n_tokens, width, op.y[0], op.y[1]});
+    return op.y[1];
 }
 
 static float *gate_and_up(const struct ffn_block *ffn, struct forward *f) {
-    struct kern_matmul op = forward_from_residual(f, ffn->norm);
-    op.epilogue = KERN_SWIGLU;
-    op.gating = ffn->gating;
-    op.y[0] = forward_take(f, ffn->width);
-    forward_matmul(f, ffn->gate_up, op);
-    return op.y[0];
+    return ffn_gate_and_up(&ffn->shape, f, ffn->gate_up, ffn->norm);
 }
 
 /* Returns where the result is. */
@@ -51,8 +69,8 @@ static float *share_with_cpu(const struct ffn_block *ffn, struct forward *f) {
                            column_bytes * n_embd);
         return result;
     }
-    float *inner = forward_take(f, ffn->width);
-    schedule_to_device(f->schedule, inner, host_inner, column_bytes * ffn->width);
+    float *inner = forward_take(f, ffn->shape.width);
+    schedule_to_device(f->schedule, inner, host_inner, column_bytes * ffn->shape.width);
     return down(ffn, f, inner);
 }
 
@@ -69,18 +87,18 @@ struct ffn_shape ffn_read(struct builder *b, unsigned kinds) {
     struct ffn_shape shape = {.norm_role = "ffn_norm.weight"};
     if (key_u32(b, "expert_count", 0) == 0 && kinds & FFN_DENSE)
         shape.width = key_count(b, "feed_forward_length", KERN_MAX_COLS, 0);
-    else if (kinds & (FFN_EXPERTS | FFN_SIGMOID_EXPERTS))
-        moe_read(b, &shape, kinds & FFN_SIGMOID_EXPERTS);
+    else if (kinds & ~FFN_DENSE)
+        moe_read(b, &shape, kinds & ~FFN_DENSE);
     else
         key_refuse(b, "expert_count", "a mixture of experts in this architecture");
     return shape;
 }
 
-struct ffn_shape ffn_read_deepseek(struct builder *b) {
-    struct ffn_shape shape = ffn_read(b, FFN_SIGMOID_EXPERTS);
+struct ffn_shape ffn_read_deepseek(struct builder *b, enum ffn_kinds kind) {
+    struct ffn_shape shape = ffn_read(b, kind);
     shape.is_shared_ungated = true;
-    shape.shared_width = shape.expert_width *
-                         key_count(b, "expert_shared_count", KERN_MAX_COLS / shape.expert_width, 0);
+    uint32_t most_shared = KERN_MAX_COLS / max_u64(shape.expert_width, 1);
+    shape.shared_width = shape.expert_width * key_count(b, "expert_shared_count", most_shared, 0);
     uint32_t count = key_u32(b, "leading_dense_block_count", 0);
     if (count >= b->model->n_layers)
         key_refuse(b, "leading_dense_block_count", "a mixture in which no layer has experts");
@@ -88,6 +106,13 @@ struct ffn_shape ffn_read_deepseek(struct builder *b) {
         b->model->n_leading_dense = count;
     if (count) shape.width = key_count(b, "feed_forward_length", KERN_MAX_COLS, 0);
     return shape;
+}
+
+void ffn_read_clamps(struct builder *b, struct ffn_shape *shape) {
+    float limit = key_real(b, "swiglu_clamp_exp", 0);
+    float dense_limit = key_real(b, "swiglu_clamp_shexp", limit);
+    shape->caps = (struct kern_caps){limit, limit, true};
+    shape->dense_caps = (struct kern_caps){dense_limit, dense_limit, true};
 }
 
 struct ffn_ending ffn_take_ending(struct builder *b, const struct ffn_shape *shape) {
@@ -105,7 +130,7 @@ void add_ffn(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
         return;
     }
     struct ffn_block *ffn = build_block(b, &ops, sizeof *ffn, layer);
-    uint32_t n_embd = b->model->n_embd, width = ffn->width = shape->width;
+    uint32_t n_embd = b->model->n_embd, width = shape->width;
     struct unit first = {.share = UNIT_SHARED_FIRST, .product = TRACE_GATE_UP, .n_tensors = 2};
     struct unit second = {.share = UNIT_SHARED_SECOND, .product = TRACE_DOWN, .n_tensors = 1};
     /* In a mixture, the CPU's share is of the experts. */
@@ -116,6 +141,6 @@ void add_ffn(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
     ffn->gate_up = build_unit(b, first);
     ffn->down = build_unit(b, second);
     ffn->norm = build_for_cpu(b, build_vector(b, shape->norm_role, n_embd, 1));
-    ffn->gating = shape->gating;
+    ffn->shape = *shape;
     ffn->ending = ffn_take_ending(b, shape);
 }

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdio.h>
 
+#include "gpuworker/blocks/mhc.h"
 #include "gpuworker/model/keys.h"
 #include "gpuworker/pass/forward.h"
 
@@ -64,13 +65,13 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
     if (!hyper_of(block)->is_head) schedule_hyper(f->schedule, block->layer, write);
 }
 
-static uint32_t add_state(const struct block *block, struct state_layout *layout) {
+uint32_t hyper_add_state(const struct block *block, struct state_layout *layout) {
     const struct block *inner = block->inner;
     return inner->ops->add_state ? inner->ops->add_state(inner, layout) : 0;
 }
 
-static void replay(const struct block *block, const struct forward *f, uint32_t slot,
-                   const struct replay *path) {
+void hyper_replay(const struct block *block, const struct forward *f, uint32_t slot,
+                  const struct replay *path) {
     if (block->inner->ops->replay) block->inner->ops->replay(block->inner, f, slot, path);
 }
 
@@ -79,10 +80,13 @@ static void store(const struct block *block, struct forward *f, uint32_t slot) {
     block->inner->ops->store(block->inner, f, slot);
 }
 
-void hyper_read(struct builder *b) {
+void hyper_read(struct builder *b, enum stream_mixing mixing) {
     enum { MULTIPLE = KERN_ALIGN / sizeof(float) }; /* so that each stream is aligned */
     struct model *m = b->model;
     m->n_streams = key_count(b, "hyper_connection.count", KERN_MAX_COLS / m->n_embd, 0);
+    m->mixing = mixing;
+    if (mixing != MIXING_GATED && m->n_streams != KERN_MHC_STREAMS)
+        key_refuse(b, "hyper_connection.count", "mHC with other than 4 streams");
     if (m->n_streams == 1) key_refuse(b, "hyper_connection.count", "a single residual stream");
     if (m->n_embd % MULTIPLE)
         build_fail(b, ENOTSUP,
@@ -90,20 +94,20 @@ void hyper_read(struct builder *b) {
                    MULTIPLE);
 }
 
-struct hyper_role {
-    char text[GGUF_MAX_NAME_BYTES + 1];
-};
-
-static struct hyper_role role_of(const char *prefix, const char *part) {
+struct hyper_role hyper_role_of(const char *prefix, const char *part) {
     struct hyper_role role;
     snprintf(role.text, sizeof role.text, "%s_%s.weight", prefix, part);
     return role;
 }
 
 void hyper_begin(struct builder *b, uint32_t layer, const char *prefix, bool is_head) {
-    static const struct block_ops ops = {measure, emit, add_state, replay, store};
+    static const struct block_ops ops = {measure, emit, hyper_add_state, hyper_replay, store};
     const struct model *m = b->model;
     if (m->n_streams == 1) return;
+    if (m->mixing != MIXING_GATED) {
+        add_mhc(b, layer, prefix, is_head);
+        return;
+    }
     struct hyper_block *h = build_block(b, &ops, sizeof *h, layer);
     uint32_t n_channels = model_n_residual(m);
     h->n_streams = m->n_streams;
@@ -111,15 +115,16 @@ void hyper_begin(struct builder *b, uint32_t layer, const char *prefix, bool is_
     h->rank = key_count(b, "hyper_connection.low_rank", KERN_MAX_COLS, 0);
     h->is_head = is_head;
 
-    struct hyper_role down_role = role_of(prefix, "down"), inject_role = role_of(prefix, "inject");
+    struct hyper_role down_role = hyper_role_of(prefix, "down"),
+                      inject_role = hyper_role_of(prefix, "inject");
     const struct tensor_part parts[] = {{down_role.text, h->rank},
                                         {inject_role.text, m->n_streams}};
     struct unit down = {.product = TRACE_HYPER, .n_tensors = is_head ? 1 : 2};
-    build_take_parts(b, role_of(prefix, "down_inject").text, n_channels, parts, down.n_tensors,
-                     down.tensors);
+    build_take_parts(b, hyper_role_of(prefix, "down_inject").text, n_channels, parts,
+                     down.n_tensors, down.tensors);
     h->down = build_unit(b, down);
-    h->up = build_product(b, TRACE_HYPER, role_of(prefix, "up").text, h->rank, n_channels);
-    h->norm = build_vector(b, role_of(prefix, "norm").text, n_channels, 1);
+    h->up = build_product(b, TRACE_HYPER, hyper_role_of(prefix, "up").text, h->rank, n_channels);
+    h->norm = build_vector(b, hyper_role_of(prefix, "norm").text, n_channels, 1);
 }
 
 const struct block *hyper_end(struct builder *b) {

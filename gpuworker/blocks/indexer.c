@@ -1,5 +1,6 @@
 #include "gpuworker/blocks/indexer.h"
 
+#include "gpuworker/blocks/attention.h"
 #include "gpuworker/model/keys.h"
 #include "gpuworker/pass/forward.h"
 
@@ -33,16 +34,6 @@ size_t indexer_measure(const struct indexer *indexer, struct kern_limits *limits
     return N_QUERIES + KERN_INDEX_SIZE + kern_index_row_size(indexer->n_best);
 }
 
-/* No token has more whole blocks, since no position is beyond its slot. */
-static uint32_t count_blocks(const struct kern_attention *attention) {
-    uint64_t n_slots = 0;
-    for (uint32_t i = 0; i < attention->n_spans; i++) {
-        const struct kern_span *span = &attention->host_spans[i];
-        n_slots = max_u64(n_slots, span->first_slot + span->n_tokens);
-    }
-    return (uint32_t)(n_slots / KERN_INDEX_BLOCK);
-}
-
 void indexer_emit(const struct indexer *indexer, struct forward *f,
                   struct kern_attention *attention) {
     const struct kern_kv *kv = &attention->kv;
@@ -62,7 +53,7 @@ void indexer_emit(const struct indexer *indexer, struct forward *f,
         .spans = attention->spans,
         .tables = attention->tables,
         .n_best = indexer->n_best,
-        .n_blocks = count_blocks(attention),
+        .n_blocks = attention_count_blocks(attention, KERN_INDEX_BLOCK),
         .scratch = attention->scratch,
     };
     /* While every block would be chosen, dense attention is the same and is faster. */

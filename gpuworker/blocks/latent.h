@@ -6,8 +6,9 @@
 
 #include "gpuworker/blocks/attention.h"
 
-/* As attention_read. */
+/* As attention_read. The second is for heads in which nothing turns, and checks no KV heads. */
 struct attention_shape latent_read(struct builder *b);
+struct attention_shape latent_read_unturned(struct builder *b);
 
 void add_latent_attention(struct builder *b, uint32_t layer, const struct attention_shape *shape);
 

@@ -11,7 +11,7 @@ struct moe_block {
     struct block base;
     const struct model *model;
     struct ffn_shape shape;
-    const struct vector *norm, *router, *router_bias, *rank_bias;
+    const struct vector *norm, *router, *router_bias, *rank_bias, *listed_experts;
     const struct vector *biases[KERN_EXPERT_MATRICES];
 
     uint32_t shared_gate_up, shared_down; /* units */
@@ -37,7 +37,8 @@ static size_t measure(const struct block *block, struct kern_limits *limits) {
     limits->has_capped_experts |= moe->shape.caps.gate > 0;
     limits->n_embd = model->n_embd;
     limits->n_expert_ffn = (uint32_t)max_u64(limits->n_expert_ffn, moe->shape.expert_width);
-    size_t n_shared = moe->shape.shared_width ? 1 + moe->shape.shared_width + model->n_embd : 0;
+    size_t n_inner = ffn_measure_gate_and_up(&moe->shape, moe->shape.shared_width);
+    size_t n_shared = n_inner ? 1 + n_inner + model->n_embd : 0;
     return (size_t)model->n_choices * (model->n_embd + CHOICE_FLOATS) + n_shared +
            (moe->post_norm ? model->n_embd : 0);
 }
@@ -68,12 +69,8 @@ static struct kern_experts experts_in(const struct moe_block *moe, struct forwar
 }
 
 static float *shared_expert(const struct moe_block *moe, struct forward *f) {
-    struct kern_matmul first = forward_from_residual(f, moe->shared_norm);
-    first.epilogue = KERN_SWIGLU;
-    first.gating = moe->shape.gating;
-    first.y[0] = forward_take(f, moe->shape.shared_width);
-    struct kern_matmul second = {.x = first.y[0], .y = {forward_take(f, moe->model->n_embd)}};
-    forward_matmul(f, moe->shared_gate_up, first);
+    const float *inner = ffn_gate_and_up(&moe->shape, f, moe->shared_gate_up, moe->shared_norm);
+    struct kern_matmul second = {.x = inner, .y = {forward_take(f, moe->model->n_embd)}};
     forward_matmul(f, moe->shared_down, second);
     return second.y[0];
 }
@@ -114,6 +111,9 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
         .rank_bias = forward_vector(f, moe->rank_bias),
         .sigmoid = moe->shape.sigmoid,
         .expert_scales = forward_vector(f, moe->expert_scales),
+        .weighs_by_root = moe->shape.weighs_by_root,
+        .listed_experts = (const uint32_t *)forward_vector(f, moe->listed_experts),
+        .tokens = forward_input(f, f->batch->tokens_at),
     };
     m.experts.choices = m.route.choices;
     m.y = forward_output(f);
@@ -136,7 +136,13 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
 
 /* GGUF's numbers. A softmax over all scores whose chosen weights are then made to sum to 1 is the
  * same as a softmax over the chosen scores. */
-enum { GATING_UNSET = 0, GATING_SOFTMAX = 1, GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN = 3 };
+enum {
+    GATING_UNSET = 0,
+    GATING_SOFTMAX = 1,
+    GATING_SIGMOID = 2,
+    GATING_SOFTMAX_OF_CHOSEN = 3,
+    GATING_ROOT = 4
+};
 
 static void check_softmax_routing(struct builder *b) {
     uint32_t function = key_u32(b, "expert_gating_func", GATING_UNSET);
@@ -166,9 +172,11 @@ static void read_groups(struct builder *b, struct kern_sigmoid_routing *routing)
                    routing->n_best_groups * size);
 }
 
-static struct kern_sigmoid_routing read_sigmoid_routing(struct builder *b) {
+static struct kern_sigmoid_routing read_sigmoid_routing(struct builder *b, bool weighs_by_root) {
     uint32_t function = key_u32(b, "expert_gating_func", GATING_UNSET);
-    if (function != GATING_UNSET && function != GATING_SIGMOID)
+    if (weighs_by_root && function != GATING_ROOT)
+        key_refuse(b, "expert_gating_func", "a gating function other than the root of softplus");
+    if (!weighs_by_root && function != GATING_UNSET && function != GATING_SIGMOID)
         key_refuse(b, "expert_gating_func", "a gating function other than sigmoid");
     struct kern_sigmoid_routing routing = {.normalizes = key_bool(b, "expert_weights_norm", false),
                                            .scale = key_real(b, "expert_weights_scale", 0)};
@@ -177,7 +185,7 @@ static struct kern_sigmoid_routing read_sigmoid_routing(struct builder *b) {
     return routing;
 }
 
-void moe_read(struct builder *b, struct ffn_shape *shape, bool has_sigmoid_routing) {
+void moe_read(struct builder *b, struct ffn_shape *shape, enum ffn_kinds kind) {
     struct model *m = b->model;
     m->n_experts = key_count(b, "expert_count", KERN_MAX_EXPERTS, 0);
     m->n_choices =
@@ -189,9 +197,10 @@ void moe_read(struct builder *b, struct ffn_shape *shape, bool has_sigmoid_routi
         build_fail(b, ENOTSUP, "experts of %u x %u are not supported: both must be multiples of %d",
                    m->n_embd, width, KERN_EXPERT_MULTIPLE);
     shape->expert_width = width;
-    shape->has_sigmoid_routing = has_sigmoid_routing;
-    if (has_sigmoid_routing)
-        shape->sigmoid = read_sigmoid_routing(b);
+    shape->has_sigmoid_routing = kind != FFN_EXPERTS;
+    shape->weighs_by_root = kind == FFN_ROOT_EXPERTS;
+    if (shape->has_sigmoid_routing)
+        shape->sigmoid = read_sigmoid_routing(b, shape->weighs_by_root);
     else
         check_softmax_routing(b);
 }
@@ -298,7 +307,10 @@ void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape) {
     take_norms(b, moe);
     moe->router = build_vector(b, "ffn_gate_inp.weight", m->n_embd, m->n_experts);
     moe->router_bias = build_vector_if(b, shape->biases, "ffn_gate_inp.bias", m->n_experts, 1);
-    if (shape->has_sigmoid_routing)
+    if (layer < m->n_routed_by_token)
+        moe->listed_experts =
+            build_indices(b, "ffn_gate_tid2eid.weight", m->n_choices, m->n_vocab, m->n_experts);
+    else if (shape->has_sigmoid_routing)
         moe->rank_bias = build_vector(b, "exp_probs_b.bias", m->n_experts, 1);
     take_experts(b, shape);
     for (int i = 0; i < KERN_EXPERT_MATRICES; i++)

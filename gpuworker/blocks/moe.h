@@ -5,7 +5,7 @@
 #include "gpuworker/blocks/ffn.h"
 
 /* Reads the number of experts, their width and how they are chosen. */
-void moe_read(struct builder *b, struct ffn_shape *shape, bool has_sigmoid_routing);
+void moe_read(struct builder *b, struct ffn_shape *shape, enum ffn_kinds kind);
 
 void add_moe(struct builder *b, uint32_t layer, const struct ffn_shape *shape);
 

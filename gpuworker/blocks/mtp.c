@@ -37,6 +37,13 @@ static void norm(const struct forward *f, struct kern_norm op, const struct vect
     if (op.n_rows) schedule_norm(f->schedule, model->n_layers, op);
 }
 
+/* Each stream becomes their mean. */
+static void level_streams(const struct forward *f, float *streams, uint32_t n_tokens) {
+    const struct model *model = f->program->model;
+    schedule_mhc(f->schedule, model->n_layers,
+                 (struct kern_mhc){KERN_MHC_WRITE, n_tokens, model->n_embd, .streams = streams});
+}
+
 /* Returns the h of the batch's tokens, followed by that of their parents from earlier passes. */
 static float *gather_hidden(const struct mtp_input_block *input, struct forward *f,
                             const float *residual) {
@@ -46,10 +53,14 @@ static float *gather_hidden(const struct mtp_input_block *input, struct forward 
 
     uint32_t n_earlier = batch->n_earlier[WORK_TARGET] + batch->n_earlier[WORK_DRAFT];
     schedule_to_device(f->schedule, earlier, batch->earlier, n_earlier * row_bytes);
-    if (!input->output_norms[WORK_TARGET]) {
-        if (residual) schedule_move(f->schedule, h, residual, f->n_tokens * row_bytes);
-        return h;
+    bool takes_mean = f->program->model->mixing == MIXING_MHC_THEN_MEAN;
+    if (residual && (takes_mean || !input->output_norms[WORK_TARGET])) {
+        schedule_move(f->schedule, h, residual, f->n_tokens * row_bytes);
+        residual = h;
     }
+    if (!input->output_norms[WORK_TARGET]) return h;
+    if (takes_mean)
+        level_streams(f, residual ? h : earlier, (residual ? f->n_tokens : 0) + n_earlier);
     if (residual)
         norm(f, (struct kern_norm){f->n_tokens, .x = residual, .y = h},
              input->output_norms[WORK_TARGET]);
@@ -149,7 +160,9 @@ void add_mtp(struct builder *b, const struct attention_shape *attention,
     struct mtp_input_block *input = build_block(b, &input_ops, sizeof *input, m->n_layers);
     input->n_residual = model_n_residual(m);
     input->embedding_norm = build_vector(b, "nextn.enorm.weight", m->n_embd, 1);
-    input->hidden_norm = build_vector(b, "nextn.hnorm.weight", input->n_residual, 1);
+    input->hidden_norm = m->mixing == MIXING_GATED
+                             ? build_vector(b, "nextn.hnorm.weight", input->n_residual, 1)
+                             : build_vector_for_streams(b, "nextn.hnorm.weight");
     build_product(b, TRACE_MTP_IN, "nextn.eh_proj.weight", 2 * m->n_embd, m->n_embd);
     hyper_begin(b, m->n_layers, "hc_attn", false);
     add_attention(b, m->n_layers, attention);
@@ -163,8 +176,10 @@ void add_mtp(struct builder *b, const struct attention_shape *attention,
     m->mtp.head = add_own_head(b);
     m->mtp.embedding =
         build_has(b, table_role) ? add_embedding(b, table_role) : m->layers.embedding;
-    input->output_norms[WORK_TARGET] = head_of(m->layers.head)->norm;
-    input->output_norms[WORK_DRAFT] = head_of(m->mtp.head)->norm;
+    if (m->mixing != MIXING_MHC) {
+        input->output_norms[WORK_TARGET] = head_of(m->layers.head)->norm;
+        input->output_norms[WORK_DRAFT] = head_of(m->mtp.head)->norm;
+    }
 
     struct mtp_store_block *store = build_block(b, &store_ops, sizeof *store, m->n_layers);
     store->base.first_unit = input->base.first_unit;

@@ -6,6 +6,7 @@
  *     x = eh_proj * [RMSNorm(embedding); RMSNorm(h)]
  *
  * With several residual streams, each has its own h, which the output's norm has not touched.
+ * But where the head takes their mean, h is that mean normed, and the layer's streams stay equal.
  *
  * So its keys and values depend on the tokens so far, like any other layer's, and lie in the same
  * pages. Every pass of the target ends by storing them, which takes two small products. Drafting

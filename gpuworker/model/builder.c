@@ -45,6 +45,15 @@ bool build_has(const struct builder *b, const char *role) {
     return shards_find(b->shards, name_of(b, role).text) != NULL;
 }
 
+bool build_is_stack(const struct builder *b, const char *role) {
+    const struct gguf_tensor *found = shards_find(b->shards, name_of(b, role).text);
+    return found && found->dims[2] > 1;
+}
+
+void build_ignore(struct builder *b, const char *pattern) {
+    shards_ignore(b->shards, name_of(b, pattern).text);
+}
+
 static struct tensor take(struct builder *b, const char *role, uint32_t n_cols, uint32_t n_rows,
                           uint32_t count) {
     struct tensor tensor = {0};
@@ -65,7 +74,7 @@ static struct tensor_name sibling_of(const char *role, const char *suffix) {
 /* An input_scale is for rounding activations to 4 bits, which no kernel here does. */
 const struct vector *build_take_scale(struct builder *b, const char *role, uint32_t count) {
     struct tensor_name scale = sibling_of(role, "scale"), input = sibling_of(role, "input_scale");
-    if (build_has(b, input.text)) shards_ignore(b->shards, name_of(b, input.text).text);
+    if (build_has(b, input.text)) build_ignore(b, input.text);
     if (!build_has(b, scale.text)) return NULL;
     return build_for_cpu(b, build_vector_of(b, take(b, scale.text, count, 1, 1)));
 }
@@ -84,6 +93,13 @@ void build_refuse_scale(struct builder *b, const struct tensor *tensor, const ch
             "%s of type NVFP4 with a .scale tensor is not supported; use a file that keeps it "
             "in another type",
             what);
+}
+
+struct tensor build_take_whole_stack(struct builder *b, const char *role, uint32_t n_cols,
+                                     uint32_t n_rows, uint32_t count) {
+    struct tensor first = build_take_stack(b, role, n_cols, n_rows, count);
+    build_refuse_scale(b, &first, role);
+    return tensor_rows(first, 0, n_rows * count);
 }
 
 struct tensor build_take(struct builder *b, const char *role, uint32_t n_cols, uint32_t n_rows) {
@@ -156,6 +172,10 @@ uint32_t build_product(struct builder *b, enum trace_kind product, const char *r
                                        .tensors = {build_take(b, role, n_cols, n_rows)}});
 }
 
+uint32_t build_extra(struct builder *b, enum state_kind kind, uint32_t n_halves) {
+    return (b->model->n_extra[kind] += n_halves) - n_halves;
+}
+
 static size_t take_room(size_t *total_bytes, const struct tensor *tensor) {
     size_t at = *total_bytes;
     *total_bytes += round_up(sizeof(float) * tensor_n_weights(tensor), KERN_ALIGN);
@@ -176,13 +196,32 @@ struct vector *build_vector(struct builder *b, const char *role, uint32_t n_cols
     return build_vector_of(b, build_take(b, role, n_cols, n_rows));
 }
 
+struct vector *build_vector_for_streams(struct builder *b, const char *role) {
+    struct vector *vector = build_vector(b, role, b->model->n_embd, 1);
+    for (; vector->n_repeats + 1 < b->model->n_streams; vector->n_repeats++)
+        take_room(&b->model->vectors_bytes, &vector->tensor);
+    return vector;
+}
+
+struct vector *build_indices(struct builder *b, const char *role, uint32_t n_cols, uint32_t n_rows,
+                             uint32_t limit) {
+    struct tensor table = {0};
+    b->has_failed = b->has_failed || shards_take_indices(b->shards, name_of(b, role).text, n_cols,
+                                                         n_rows, &table, b->err) < 0;
+    struct vector *vector = build_vector_of(b, table);
+    vector->index_limit = limit;
+    return vector;
+}
+
 struct vector *build_vector_if(struct builder *b, enum presence presence, const char *role,
                                uint32_t n_cols, uint32_t n_rows) {
     return build_wants(b, presence, role) ? build_vector(b, role, n_cols, n_rows) : NULL;
 }
 
 struct vector *build_input_norm(struct builder *b, const char *role) {
-    return b->model->n_streams > 1 ? NULL : build_vector(b, role, b->model->n_embd, 1);
+    const struct model *m = b->model;
+    return m->n_streams > 1 && m->mixing == MIXING_GATED ? NULL
+                                                         : build_vector(b, role, m->n_embd, 1);
 }
 
 struct vector *build_for_cpu(struct builder *b, struct vector *vector) {

@@ -82,11 +82,28 @@ uint32_t key_count(struct builder *b, const char *key, uint32_t most, uint32_t o
     return 1;
 }
 
+static bool find_real(struct builder *b, const char *key, float *value) {
+    struct gguf_array array = {0};
+    struct err err;
+    if (gguf_get_array(b->metadata, name_of(b, key).text, GGUF_F32, &array, &err) <= 0 ||
+        array.count == 0)
+        return is_found(b, gguf_get_f32(b->metadata, name_of(b, key).text, value, &err), &err);
+    memcpy(value, array.data, sizeof *value);
+    if (memcmp(array.data, array.data + sizeof *value, (array.count - 1) * sizeof *value) != 0)
+        key_refuse(b, key, "another value in each layer");
+    return true;
+}
+
+float key_negative(struct builder *b, const char *key) {
+    float value = 0;
+    if (find_real(b, key, &value) && !(isfinite(value) && value < 0))
+        build_fail(b, ERANGE, "%s is %g, which makes no sense", name_of(b, key).text, value);
+    return value;
+}
+
 float key_real(struct builder *b, const char *key, float otherwise) {
     float value = otherwise;
-    struct err err;
-    bool is_there =
-        is_found(b, gguf_get_f32(b->metadata, name_of(b, key).text, &value, &err), &err);
+    bool is_there = find_real(b, key, &value);
     if (isfinite(value) && value >= 0) return value;
     if (!is_there) build_fail(b, EINVAL, "%s is missing", name_of(b, key).text);
     build_fail(b, ERANGE, "%s is %g, which makes no sense", name_of(b, key).text, value);
@@ -106,6 +123,13 @@ bool key_list(struct builder *b, const char *key, uint32_t *values, uint32_t cou
     if (!find_u32(b, key, &each)) return false;
     for (uint32_t i = 0; i < count; i++) values[i] = each;
     return true;
+}
+
+void key_list_start(struct builder *b, const char *key, uint32_t *values, uint32_t count) {
+    struct key_numbers numbers;
+    if (!find_numbers(b, key, &numbers) || numbers.array.count < count)
+        build_fail(b, EINVAL, "%s must list a value for each layer", name_of(b, key).text);
+    for (uint32_t i = 0; i < count; i++) values[i] = b->has_failed ? 0 : number_at(&numbers, i);
 }
 
 void key_each_layer(struct builder *b, const char *key, uint32_t *values) {

@@ -13,11 +13,18 @@ struct gguf_str key_str(struct builder *b, const char *key, const char *otherwis
 /* From 1 to `most`, also after a failure. With an `otherwise` of 0 the key must be there. */
 uint32_t key_count(struct builder *b, const char *key, uint32_t most, uint32_t otherwise);
 
-/* Finite and not negative. With an `otherwise` of NAN the key must be there. */
+/* Finite and not negative. With an `otherwise` of NAN the key must be there. As with
+ * key_u32, it may be written once for each layer. */
 float key_real(struct builder *b, const char *key, float otherwise);
+
+/* Finite and below 0; or 0 if the key is absent. */
+float key_negative(struct builder *b, const char *key);
 
 /* Exactly `count` numbers or truth values. Returns false if the key is absent. */
 bool key_list(struct builder *b, const char *key, uint32_t *values, uint32_t count);
+
+/* The first `count` of a list of numbers, which must be there and may be longer. */
+void key_list_start(struct builder *b, const char *key, uint32_t *values, uint32_t count);
 
 /* A list with a value for each layer, which must be there. A single number will not do. */
 void key_each_layer(struct builder *b, const char *key, uint32_t *values);

@@ -39,9 +39,11 @@ struct unit {
 struct vector {
     struct vector *next;
     struct tensor tensor;
-    float scale;       /* that its values are multiplied by */
-    bool is_for_cpu;   /* the CPU's share of a pass needs a copy */
-    size_t at, cpu_at; /* among all vectors, and among those copies */
+    float scale;          /* that its values are multiplied by */
+    bool is_for_cpu;      /* the CPU's share of a pass needs a copy */
+    size_t at, cpu_at;    /* among all vectors, and among those copies */
+    uint32_t n_repeats;   /* copies that follow it */
+    uint32_t index_limit; /* if it is not 0, the values are no floats, but numbers below it */
 };
 
 /* One layer's routed experts. The tensors are expert 0's. */
@@ -61,14 +63,27 @@ struct stack {
     bool sees_only_committed;
 };
 
+/* How blocks read and write several residual streams. */
+enum stream_mixing {
+    MIXING_GATED,         /* kernels/hyper.h */
+    MIXING_MHC,           /* kernels/mhc.h */
+    MIXING_MHC_THEN_MEAN, /* but the head and the MTP layer see only the streams' mean */
+};
+
+enum { MODEL_BLOCK_ROPES = 2 };
+
 struct model {
     uint32_t n_layers, n_embd, n_vocab, train_ctx_size;
     uint32_t n_streams; /* of the residual, each n_embd wide */
-    uint32_t n_sums;    /* rows of n_embd that a pass keeps for each token, as in blocks/depth.h */
-    uint32_t n_convolved; /* channels of all short convolutions */
+    enum stream_mixing mixing;
+    uint32_t n_sums; /* rows of n_embd that a pass keeps for each token, as in blocks/depth.h */
+    uint32_t n_convolved;               /* channels of all short convolutions */
+    uint32_t n_extra[STATE_N_KV_KINDS]; /* as in kern_kv, of all blocks */
+    uint32_t n_chosen_cells; /* that a pass keeps for each token, as in blocks/lightning.h */
     float norm_eps, embedding_scale;
     struct rope rope;
     struct rope window_rope; /* if the layers with a window have their own, or all zeros */
+    uint32_t rope_block_sizes[MODEL_BLOCK_ROPES]; /* of compressed keys that turn, or 0 */
     struct ngram_table ngrams;
     bool is_tied; /* the output matrix is the embedding table */
 
@@ -87,6 +102,7 @@ struct model {
 
     uint32_t n_experts, n_choices; /* in a layer, and for a token; both 0 in a dense model */
     uint32_t n_leading_dense;      /* a mixture's first layers, which have no experts */
+    uint32_t n_routed_by_token; /* its first layers in which a table lists each token's experts */
     uint32_t n_expert_rows;
     struct expert_row *experts; /* by layer; those of dense layers are zeros */
 };

@@ -77,6 +77,12 @@ uint64_t program_weight_bytes(const struct program *program) {
     return total;
 }
 
+bool program_has_layer(const struct program *program, uint32_t layer) {
+    for (uint32_t i = 0; i < program->n_blocks; i++)
+        if (program->blocks[i].block->layer == layer) return true;
+    return false;
+}
+
 uint32_t program_mark_layers(const struct program *program, bool *runs) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < program->n_blocks; i++) {

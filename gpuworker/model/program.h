@@ -41,6 +41,8 @@ void program_mark_units(const struct program *program, bool *uses);
 /* What its dense units and its head come to. */
 uint64_t program_weight_bytes(const struct program *program);
 
+bool program_has_layer(const struct program *program, uint32_t layer);
+
 /* Sets `runs[layer]` for each layer that it has, and returns their number. */
 uint32_t program_mark_layers(const struct program *program, bool *runs);
 

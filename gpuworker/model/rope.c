@@ -76,6 +76,18 @@ void rope_read_yarn_keys(struct builder *b) {
     if (rope->scale > 1) rope->magnitude /= 1 + 0.1F * multiplier * logf(rope->scale);
 }
 
+void rope_read_compressed(struct builder *b, uint32_t head_size) {
+    static const char size_key[] = "rope.dimension_count",
+                      base_key[] = "attention.compress_rope_freq_base";
+    struct model *m = b->model;
+    key_real(b, base_key, NAN); /* it has no default */
+    m->window_rope = read_unscaled(b, size_key, "rope.freq_base", head_size, ROPE_ADJACENT);
+    m->rope = read_unscaled(b, size_key, base_key, head_size, ROPE_ADJACENT);
+    read_scaling(b, &m->rope);
+    rope_read_yarn_keys(b);
+    m->rope.magnitude = 1;
+}
+
 float rope_move_temperature(struct builder *b) {
     struct rope *rope = &b->model->rope;
     if (rope->scale < 1 || (rope->scale > 1 && !rope->yarn_ctx_size))

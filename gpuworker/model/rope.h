@@ -31,6 +31,10 @@ void rope_take_divisors(struct builder *b);
 /* Gives the layers with a window a RoPE of their own, which nothing scales. */
 void rope_read_window(struct builder *b, uint32_t head_size);
 
+/* DeepSeek V4 has one RoPE for layers with compressed keys, which is scaled but has no temperature,
+ * and a plain one for those with a window alone. */
+void rope_read_compressed(struct builder *b, uint32_t head_size);
+
 /* For families in which llama.cpp heeds these: YaRN's own keys, and the queries' temperature. */
 void rope_read_yarn_keys(struct builder *b);
 void rope_read_temperature(struct builder *b);

@@ -105,17 +105,12 @@ static struct shape_text format_shape(const uint64_t *dims) {
     return shape;
 }
 
-int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+static int take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
                 uint32_t count, struct tensor *tensor, struct err *err) {
     uint32_t index;
     const struct gguf_tensor *found = locate(shards, name, &index);
     if (!found) return err_set(err, ENOENT, "tensor %s is missing", name);
 
-    const struct quant_info *type = quant_info(found->type);
-    if (!type->decode_block)
-        return err_set(err, ENOTSUP,
-                       "tensor %s has type %s, which is not supported (supported: %s)", name,
-                       type->name, quant_supported_names());
     const uint64_t dims[GGUF_MAX_DIMS] = {n_cols, n_rows, count, 1};
     if (memcmp(found->dims, dims, sizeof dims) != 0)
         return err_set(err, EINVAL, "tensor %s has shape %s, but the metadata calls for %s", name,
@@ -127,6 +122,27 @@ int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32
     struct io_extent first = {shards->first_source + index, found->offset,
                               found->size_bytes / count};
     *tensor = (struct tensor){found->type, n_cols, n_rows, first, NULL};
+    return 0;
+}
+
+int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                uint32_t count, struct tensor *tensor, struct err *err) {
+    const struct gguf_tensor *found = shards_find(shards, name);
+    if (found && !quant_info(found->type)->decode_block)
+        return err_set(err, ENOTSUP,
+                       "tensor %s has type %s, which is not supported (supported: %s)", name,
+                       quant_info(found->type)->name, quant_supported_names());
+    return take(shards, name, n_cols, n_rows, count, tensor, err);
+}
+
+int shards_take_indices(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                        struct tensor *tensor, struct err *err) {
+    const struct gguf_tensor *found = shards_find(shards, name);
+    if (found && strcmp(quant_info(found->type)->name, "I32") != 0)
+        return err_set(err, EINVAL, "tensor %s has type %s, and not I32", name,
+                       quant_info(found->type)->name);
+    if (take(shards, name, n_cols, n_rows, 1, tensor, err) < 0) return -1;
+    tensor->type = QUANT_F32;
     return 0;
 }
 

@@ -48,6 +48,10 @@ const struct gguf_tensor *shards_find(const struct shards *shards, const char *n
 int shards_take(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
                 uint32_t count, struct tensor *tensor, struct err *err);
 
+/* The same for one matrix of type I32. It is given as F32, which decoding copies bit for bit. */
+int shards_take_indices(struct shards *shards, const char *name, uint32_t n_cols, uint32_t n_rows,
+                        struct tensor *tensor, struct err *err);
+
 /* Whether any tensor's name fits a pattern of the shell's; and counting those as taken. */
 bool shards_has(const struct shards *shards, const char *pattern);
 void shards_ignore(struct shards *shards, const char *pattern);

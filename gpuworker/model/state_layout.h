@@ -50,6 +50,12 @@ static inline size_t state_page_bytes(const struct state_layout *layout, enum st
     return state_history_at(layout, kind, layout->n_convolved);
 }
 
+/* A block keeps the extra halves of each slot up to `end`. */
+static inline void state_add_extra(struct state_layout *layout, enum state_kind kind,
+                                   uint32_t end) {
+    if (layout->kv[kind].n_extra < end) layout->kv[kind].n_extra = end;
+}
+
 static inline bool state_is_recurrent(const struct state_layout *layout) {
     return layout->n_delta_layers || layout->n_convolved;
 }

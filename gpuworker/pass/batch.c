@@ -29,6 +29,11 @@ static void lay_out(struct batch *batch, const struct program *program) {
     batch->rope_at[STATE_WINDOWED] =
         window_rope_bytes ? take(batch, n_tokens, window_rope_bytes) : batch->rope_at[STATE_PAGED];
     batch->block_rope_at = take(batch, state->kv[STATE_PAGED].has_index ? n_tokens : 0, rope_bytes);
+    for (int i = 0; i < MODEL_BLOCK_ROPES; i++)
+        batch->compressed_rope_at[i] =
+            take(batch, program->model->rope_block_sizes[i] ? n_tokens : 0, rope_bytes);
+    batch->tokens_at =
+        take(batch, program->model->n_routed_by_token ? n_tokens : 0, sizeof(uint32_t));
     batch->ngrams_at =
         take(batch, state->n_ngram_rows ? n_tokens : 0, sizeof(float) * program->model->n_embd);
     batch->first_slots_at = take(batch, state->window_size ? n_tokens : 0, sizeof(uint32_t));
@@ -75,6 +80,20 @@ static void write_rope(uint8_t *table, size_t token, const struct rope *rope, co
         *out++ = (float)(rope->magnitude * cos(turns[i] * position));
         *out++ = (float)(rope->magnitude * sin(turns[i] * position));
     }
+}
+
+/* What only compressed attention and routing by token need. A draft may lack a token. */
+static void write_for_compressed(struct batch *batch, const struct model *model,
+                                 const struct rope_turns *turns, size_t token, uint32_t id,
+                                 uint32_t position) {
+    for (int i = 0; i < MODEL_BLOCK_ROPES; i++) {
+        uint32_t size = model->rope_block_sizes[i], end = size ? (position + 1) / size * size : 0;
+        if (end)
+            write_rope(batch->input + batch->compressed_rope_at[i], token, &model->rope,
+                       turns->of[STATE_PAGED], end - size);
+    }
+    if (model->n_routed_by_token)
+        ((uint32_t *)(batch->input + batch->tokens_at))[token] = id < model->n_vocab ? id : 0;
 }
 
 static bool sees_only_committed(const struct model *model, const struct sequence *seq) {
@@ -231,6 +250,7 @@ void batch_describe(struct batch *batch, const struct program *program,
             if (state->kv[STATE_PAGED].has_index && (position + 1) % KERN_INDEX_BLOCK == 0)
                 write_rope(batch->input + batch->block_rope_at, token, &model->rope,
                            turns->of[STATE_PAGED], position + 1 - KERN_INDEX_BLOCK);
+            write_for_compressed(batch, model, turns, token, (uint32_t)tokens[token], position);
             if (state->window_size)
                 first_slots[token] = first_slot(seq, placed, state->window_size);
             token++;

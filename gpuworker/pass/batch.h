@@ -21,7 +21,9 @@ struct batch {
     size_t rope_at[STATE_N_KV_KINDS]; /* the same, unless the windows have their own */
     size_t first_slots_at, parents_at;
     size_t block_rope_at, ngrams_at; /* an indexer's second table, and the n-grams' embeddings */
-    size_t spans_at[STATE_GUESSES];  /* struct kern_span, or struct kern_delta_span */
+    size_t compressed_rope_at[MODEL_BLOCK_ROPES]; /* as in kern_compress */
+    size_t tokens_at;                             /* if a router needs them */
+    size_t spans_at[STATE_GUESSES];               /* struct kern_span, or struct kern_delta_span */
     size_t query_scales_at, tables_at, size_bytes;
     bool scales_queries; /* some token's scale is not 1 */
 

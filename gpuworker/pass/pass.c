@@ -332,7 +332,8 @@ int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens
         return err_set(err, ENOTSUP,
                        "this model's layers read each other's outputs, so none can be skipped; "
                        "leave out --skip-threshold");
-    /* No later pass needs the state, so all blocks take turns with the first frames of one room. */
+    /* No later pass needs the state, so all blocks take turns with the first frames of one room.
+     * Compressed attention keeps both kinds of page, so its windows have a second. */
     enum { N_PAGES = WORKSPACE_LEAST_TOKENS / KERN_PAGE_SLOTS };
     struct program program = *p->setup.program;
     struct state_layout *state = &program.state;
@@ -352,12 +353,13 @@ int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens
     for (int kind = 0; kind < STATE_GUESSES; kind++)
         seq.tables[kind] = page_table_slice(&(struct page_table){0, N_PAGES, table}, 0, N_PAGES);
 
+    size_t window_at = state->kv[STATE_WINDOWED].n_extra ? room_bytes : 0;
     struct vram_block room = {0};
-    int result = vram_alloc(p->setup.vram, &room, room_bytes, err);
+    int result = vram_alloc(p->setup.vram, &room, room_bytes + window_at, err);
     struct forward f = forward_of(p, NULL);
     struct batch batch = {&(struct batch_part){.seq = &seq, .n_nodes = n_tokens}, .n_parts = 1};
     f.program = &program;
-    f.frames = (uint8_t *[STATE_N_KINDS]){room.data, room.data, room.data, room.data};
+    f.frames = (uint8_t *[STATE_N_KINDS]){room.data, room.data + window_at, room.data, room.data};
     if (result == 0) result = begin(p, &f, &batch, err);
     if (result == 0) result = compare_layers(p, &f, similarity, progress, err);
 

@@ -21,6 +21,10 @@ struct step {
         STEP_DEPTH_MIX,
         STEP_DEPTH_UPDATE,
         STEP_GATE,
+        STEP_TURN,
+        STEP_COMPRESS,
+        STEP_SELECT,
+        STEP_MHC,
         STEP_INDEXER,
         STEP_ROUTE,
         STEP_MIX,
@@ -46,6 +50,10 @@ struct step {
         struct kern_depth_mix depth_mix;
         struct kern_depth_update depth_update;
         struct kern_gate gate;
+        struct kern_turn turn;
+        struct kern_compress compress;
+        struct kern_select select;
+        struct kern_mhc mhc;
         struct kern_indexer indexer;
         struct mixture mixture;
         struct {
@@ -172,6 +180,22 @@ void schedule_gate(struct schedule *s, uint32_t layer, struct kern_gate op) {
     append(s, STEP_GATE, TRACE_GATE_UP, layer)->gate = op;
 }
 
+void schedule_turn(struct schedule *s, uint32_t layer, struct kern_turn op) {
+    append(s, STEP_TURN, TRACE_NORM, layer)->turn = op;
+}
+
+void schedule_compress(struct schedule *s, uint32_t layer, struct kern_compress op) {
+    append(s, STEP_COMPRESS, TRACE_INDEXER, layer)->compress = op;
+}
+
+void schedule_select(struct schedule *s, uint32_t layer, struct kern_select op) {
+    append(s, STEP_SELECT, TRACE_INDEXER, layer)->select = op;
+}
+
+void schedule_mhc(struct schedule *s, uint32_t layer, struct kern_mhc op) {
+    append(s, STEP_MHC, TRACE_HYPER, layer)->mhc = op;
+}
+
 void schedule_indexer(struct schedule *s, uint32_t layer, struct kern_indexer op) {
     append(s, STEP_INDEXER, TRACE_INDEXER, layer)->indexer = op;
 }
@@ -228,6 +252,10 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     case STEP_DEPTH_MIX: return b->ops->depth_mix(b, &step->depth_mix, err);
     case STEP_DEPTH_UPDATE: return b->ops->depth_update(b, &step->depth_update, err);
     case STEP_GATE: return b->ops->gate(b, &step->gate, err);
+    case STEP_TURN: return b->ops->turn(b, &step->turn, err);
+    case STEP_COMPRESS: return b->ops->compress(b, &step->compress, err);
+    case STEP_SELECT: return b->ops->select(b, &step->select, err);
+    case STEP_MHC: return b->ops->mhc(b, &step->mhc, err);
     case STEP_INDEXER: return b->ops->indexer(b, &step->indexer, err);
     case STEP_ROUTE: return dispatch_route(s->dispatch, &step->mixture, err);
     case STEP_MIX: return dispatch_mix(s->dispatch, &step->mixture, err);

@@ -34,6 +34,10 @@ void schedule_convolution(struct schedule *schedule, uint32_t layer, struct kern
 void schedule_depth_mix(struct schedule *schedule, uint32_t layer, struct kern_depth_mix op);
 void schedule_depth_update(struct schedule *schedule, uint32_t layer, struct kern_depth_update op);
 void schedule_gate(struct schedule *schedule, uint32_t layer, struct kern_gate op);
+void schedule_turn(struct schedule *schedule, uint32_t layer, struct kern_turn op);
+void schedule_compress(struct schedule *schedule, uint32_t layer, struct kern_compress op);
+void schedule_select(struct schedule *schedule, uint32_t layer, struct kern_select op);
+void schedule_mhc(struct schedule *schedule, uint32_t layer, struct kern_mhc op);
 void schedule_indexer(struct schedule *schedule, uint32_t layer, struct kern_indexer op);
 
 /* As dispatch_route and dispatch_mix. */

@@ -1,5 +1,6 @@
 #include "gpuworker/pass/vectors.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,14 +14,29 @@ static size_t size_of(const struct vector *vector) {
     return sizeof(float) * tensor_n_weights(&vector->tensor);
 }
 
+static int check_indices(const struct vector *vector, const float *values, struct err *err) {
+    for (size_t i = 0; i < tensor_n_weights(&vector->tensor); i++) {
+        int32_t index;
+        memcpy(&index, &values[i], sizeof index);
+        if ((uint32_t)index >= vector->index_limit)
+            return err_set(err, EINVAL, "ffn_gate_tid2eid names expert %d, but there are %u", index,
+                           vector->index_limit);
+    }
+    return 0;
+}
+
 static int put(const struct forward *f, struct backend *device, const struct vector *vector,
                float *values, struct err *err) {
     const struct cpu_share *share = f->share;
-    for (size_t i = 0; i < tensor_n_weights(&vector->tensor); i++) values[i] *= vector->scale;
+    if (vector->index_limit && check_indices(vector, values, err) < 0) return -1;
+    for (size_t i = 0; vector->scale != 1 && i < tensor_n_weights(&vector->tensor); i++)
+        values[i] *= vector->scale;
     if (share && vector->is_for_cpu)
         memcpy(share->memory + share->ws.vectors_at + vector->cpu_at, values, size_of(vector));
-    return device->ops->upload(device, f->memory + f->ws->vectors_at + vector->at, values,
-                               size_of(vector), err);
+    uint8_t *to = f->memory + f->ws->vectors_at + vector->at;
+    for (uint32_t copy = 0; copy <= vector->n_repeats; copy++, to += size_of(vector))
+        if (device->ops->upload(device, to, values, size_of(vector), err) < 0) return -1;
+    return 0;
 }
 
 /* Loads as many from `*next` on as `values` has room for. */

@@ -25,10 +25,12 @@ static size_t measure(const struct model *model, const struct block *block,
     return n_floats;
 }
 
-static void take_for_blocks(struct workspace *ws, const struct program *program,
+static void take_for_blocks(struct workspace *ws, const struct program *program, uint32_t ctx_size,
                             const struct backend_ops *ops) {
     const struct model *model = program->model;
-    struct kern_limits limits = {.n_tokens = ws->n_tokens};
+    struct kern_limits limits = {
+        .n_tokens = ws->n_tokens,
+        .n_slots = (uint32_t)min_u64((uint64_t)ctx_size + WORK_MAX_TREE_NODES, UINT32_MAX)};
     size_t n_floats = 0;
     for (uint32_t i = 0; i < program->n_blocks; i++)
         n_floats = max_u64(n_floats, measure(model, program->blocks[i].block, &limits));
@@ -47,7 +49,7 @@ struct workspace workspace_lay_out_share(const struct program *program, uint32_t
                            .input_bytes = sizeof(float) * n_tokens * program->model->n_embd};
     ws.input_at = take(&ws, ws.input_bytes);
     ws.vectors_at = take(&ws, program->model->cpu_vectors_bytes);
-    take_for_blocks(&ws, program, &backend_cpu_ops);
+    take_for_blocks(&ws, program, 0, &backend_cpu_ops);
     return ws;
 }
 
@@ -72,7 +74,8 @@ struct workspace workspace_lay_out(const struct program *program, uint32_t n_tok
     ws.input_bytes = batch_max_bytes(program, ws.n_tokens, ctx_size);
     ws.input_at = take(&ws, ws.input_bytes);
     ws.vectors_at = take(&ws, model->vectors_bytes);
-    take_for_blocks(&ws, program, ops);
+    take_for_blocks(&ws, program, ctx_size, ops);
+    ws.chosen_cells_at = take(&ws, sizeof(uint32_t) * model->n_chosen_cells * ws.n_tokens);
     ws.sums_at = take(&ws, sizeof(float) * model->n_sums * ws.n_tokens * model->n_embd);
     ws.logits_at = take(&ws, sizeof(float) * WORKSPACE_LOGIT_ROWS * model->n_vocab);
     ws.top_at = take(&ws, workspace_top_bytes());

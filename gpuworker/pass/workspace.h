@@ -18,6 +18,7 @@ struct workspace {
     size_t vectors_at, scratch_at;
     size_t activations_at, activations_bytes; /* which the blocks take turns with */
     size_t sums_at;                           /* as in blocks/depth.h */
+    size_t chosen_cells_at;                   /* as in blocks/lightning.h */
     size_t logits_at, top_at;
     size_t size_bytes;
 };

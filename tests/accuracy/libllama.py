@@ -101,7 +101,7 @@ class Library:
 class Context:
     def __init__(self, library, handle, model):
         self.library, self.handle, self.model, self.n_tokens = library, handle, model, 0
-        self.state_size = model.hidden * model.n_streams()
+        self.state_size = model.state_size()
 
     def feed(self, tokens, states=None):
         """Appends `tokens` and returns their logits. An MTP block takes a state for each."""

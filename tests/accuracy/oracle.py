@@ -11,9 +11,10 @@ import gguf
 import numpy as np
 
 from tests.accuracy.reference import MARGIN, Forward, distance, exact_and_tolerance
-from tests.support.tiny import BOS, FIRST_BYTE, INDEX_BLOCK, MIN_VOCAB, PIECES, TinyModel
+from tests.support.tiny import BOS, FIRST_BYTE, MIN_VOCAB, PIECES, TinyModel
 
 N_TOKENS = 110  # past a page of the KV cache, and several windows
+N_LONG_TOKENS = 270  # for DeepSeek V4: past two blocks of 128
 N_GUESSES = 4  # the last of them, to an MTP block
 START = [BOS, MIN_VOCAB - len(PIECES)]  # llama.cpp begins a text with <s> and a space
 ALPHABET = [FIRST_BYTE + ord(c) for c in string.ascii_uppercase + string.digits]  # no piece's parts
@@ -30,13 +31,15 @@ def router_scores(forward, tokens):
     return np.array(scores)
 
 
-def is_near_tie(exact, rounded, n_choices):
+def is_near_tie(exact, rounded, n_choices, is_of_keys=False):
     """For each token of scores that are [layer][token][candidate]."""
     # Both scores of a pair may be off. The median token's, since a tie upsets some tokens' scores.
     errors = np.median(np.abs(rounded - exact).max(-1), axis=-1, keepdims=True)
+    if is_of_keys:  # a tie upsets one for all later tokens; the worst is about 4 times the median
+        errors = [[4 * np.median(apart[apart > 0])] for apart in np.abs(rounded - exact)]
     ranked = np.sort(exact)
     gaps = ranked[..., -n_choices] - ranked[..., -n_choices - 1]
-    return (gaps < 3 * MARGIN * errors).any(0)
+    return (gaps < 3 * MARGIN * np.array(errors)).any(0)
 
 
 def near_ties(exact, rounded, tokens):
@@ -45,19 +48,26 @@ def near_ties(exact, rounded, tokens):
     is_tied = is_near_tie(scores, router_scores(rounded, tokens), n_choices)
     if exact.block_scores:
         blocks = (np.array(list(f.block_scores.values())) for f in (exact, rounded))
-        budget = exact.model.index_budget
-        has_choice = np.arange(len(tokens)) + 1 >= budget + INDEX_BLOCK
-        is_tied |= has_choice & is_near_tie(*blocks, budget // INDEX_BLOCK)
+        budget, size = exact.model.index_budget, exact.model.index_block()
+        has_choice = np.arange(len(tokens)) + 1 >= budget + size
+        is_tied |= has_choice & is_near_tie(*blocks, budget // size, is_of_keys=True)
     return np.flatnonzero(is_tied)
 
 
 def choose_tokens(model, start=()):
     """Random ones after `start`, for each of which every router's choice is clear."""
     rng = np.random.default_rng(5)
-    tokens = np.array([*start, *rng.choice(ALPHABET, N_TOKENS - len(start))])
+    count = N_LONG_TOKENS if model.architecture == "deepseek4" else N_TOKENS
+    tokens = np.array([*start, *rng.choice(ALPHABET, count - len(start))])
     passes = Forward(model), Forward(model, rounding=True)
-    while model.n_experts and len(ties := near_ties(*passes, tokens)):
-        assert ties[0] >= len(start), "give the model another seed"
+    passes[1].leader = passes[0]  # or one tie would upset the next layer's scores throughout
+    n_settled = 0  # these stay, though later tokens move the estimate of errors a little
+    while model.n_experts:
+        ties = near_ties(*passes, tokens)
+        if not len(ties := ties[ties >= n_settled]):
+            break
+        n_settled = ties[0]
+        assert n_settled >= len(start), "give the model another seed"
         tokens[ties] = rng.choice(ALPHABET, len(ties))
     return tokens
 

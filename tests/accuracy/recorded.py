@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.accuracy import reference_sparse  # noqa: F401, for its classes of Forward
 from tests.accuracy.oracle import N_GUESSES
 from tests.accuracy.reference import MARGIN, Forward, distance
 from tests.support.tiny import TinyModel, companion_path
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_gemma import TinyGemma
 from tests.support.tiny_inkling import TinyInkling
+from tests.support.tiny_sparse import TinyDeepSeek4, TinyGlm, TinyGlmFlash
 
 RECORDINGS = Path(__file__).with_name("recordings")
 COLUMNS = slice(None, None, 8)  # the part of the vocabulary that is kept
@@ -22,7 +24,22 @@ COLUMNS = slice(None, None, 8)  # the part of the vocabulary that is kept
 PRECISE = {"type": "F16", "hidden": 128, "ffn": 96, "head_size": 64, "n_vocab": 320}
 precise, gemma, deepseek = (partial(c, **PRECISE) for c in (TinyModel, TinyGemma, TinyDeepSeek))
 inkling = partial(TinyInkling, **PRECISE | {"ffn": 32, "head_size": 32})
+glm, glm_flash, deepseek4 = (
+    partial(c, **PRECISE | {"ffn": 32}) for c in (TinyGlm, TinyGlmFlash, TinyDeepSeek4)
+)
 MODELS = {
+    "glm-dsa": glm(n_layers=4, sharing_layers=(1, 3), mtp="inside"),
+    "glm5-next": glm_flash(n_layers=4, sharing_layers=(3,), mtp="inside"),
+    "glm5-next-softplus": glm_flash(least_g=None),
+    "deepseek4": deepseek4(
+        n_layers=5,
+        block_sizes=(0, 4, 128, 4, 128),
+        rope_scale=16,
+        yarn_ctx_size=64,
+        mtp="inside",
+        n_experts=4,
+        index_budget=8,
+    ),
     "inkling2": inkling(n_layers=4, first_full=0),
     "inkling2-loop": inkling(architecture="inkling2_loop", n_layers=4, group_size=1),
     "gemma4": gemma(head_size=256),
@@ -152,6 +169,10 @@ FIELDS = {  # of each layout
     "companion": {"mtp": "companion"},
 }
 LAYOUTS = {
+    "glm-dsa": ("apart", "companion"),
+    "glm5-next": ("apart", "companion"),
+    "glm5-next-softplus": ("apart",),
+    "deepseek4": ("apart", "companion"),
     "inkling2": ("joined experts",),
     "inkling2-loop": ("joined experts",),
     "gemma4": ("apart", "joined"),

@@ -31,6 +31,7 @@ from tests.support.tiny_inkling import INPUTS
 MARGIN = 2
 HALF_BITS, BF16_BITS = 11, 8
 QUERIES_AT_ONCE = 64  # keeps a long context's scores in the CPU's cache
+CLASSES = {}  # by architecture
 
 
 def to_bits(x, n_bits):
@@ -74,11 +75,12 @@ def convolve(taps, x):
 class Forward:
     LIMIT = 7  # of the gates and ups of gpt-oss
 
-    def __new__(cls, model, rounding=False):
+    def __init_subclass__(cls, of=()):
         """Some families differ so much that they have a class of their own."""
-        classes = {"gemma4": Gemma, "deepseek2": DeepSeek, "inkling2": Inkling}
-        own = classes.get(model.architecture.removesuffix("_loop"), cls)
-        return super().__new__(own if cls is Forward else cls)
+        CLASSES.update(dict.fromkeys(of, cls))
+
+    def __new__(cls, model, rounding=False):
+        return super().__new__(CLASSES.get(model.architecture, cls) if cls is Forward else cls)
 
     def __init__(self, model, rounding=False):
         self.model, self.rounding = model, rounding
@@ -90,6 +92,7 @@ class Forward:
             table.setdefault("output", table["token_embd"])
         self.scores = []  # the routers' in the last pass, as [layer][token][expert]
         self.block_scores = {}  # the indexers', as [token][block] for each layer's name
+        self.leader = None  # a pass whose choices of blocks a lightning indexer repeats
 
     def key(self, name, default=None):
         return self.metadata.get(f"{self.model.architecture}.{name}", default)
@@ -220,11 +223,11 @@ class Forward:
     def half(self, x):
         return to_bits(x, HALF_BITS) if self.rounding else x
 
-    def speeds_and_magnitude(self):
+    def speeds_and_magnitude(self, base=None):
         """Radians a position for each pair, and how much longer a turn makes it."""
-        model, scale = self.model, self.model.rope_scale or 1
+        model, scale, base = self.model, self.model.rope_scale or 1, base or self.model.rope_base
         pairs = np.arange(model.n_turned() // 2)
-        speeds = model.rope_base ** (-pairs / len(pairs)) / self.values.get("rope_freqs", 1)
+        speeds = base ** (-pairs / len(pairs)) / self.values.get("rope_freqs", 1)
         magnitude = self.key("rope.scaling.attn_factor", 1)
         if not model.yarn_ctx_size:
             return speeds / scale, magnitude
@@ -232,7 +235,7 @@ class Forward:
         fast, slow = (self.key(f"rope.scaling.yarn_beta_{end}") for end in ("fast", "slow"))
         rounds = np.array([fast or 32, slow or 1])
         magnitude /= 1 + 0.1 * self.key("rope.scaling.yarn_log_multiplier", 0) * np.log(scale)
-        ends = len(pairs) * np.emath.logn(model.rope_base, model.yarn_ctx_size / 2 / np.pi / rounds)
+        ends = len(pairs) * np.emath.logn(base, model.yarn_ctx_size / 2 / np.pi / rounds)
         factors = np.interp(pairs, [max(np.floor(ends[0]), 0), np.ceil(ends[1])], [1, 1 / scale])
         return speeds * factors, magnitude * (1 + 0.1 * np.log(scale))
 
@@ -441,7 +444,7 @@ class Forward:
         return y
 
 
-class Gemma(Forward):
+class Gemma(Forward, of=["gemma4"]):
     def logits(self, tokens):
         cap = self.key("final_logit_softcapping")
         return cap * np.tanh(super().logits(tokens) / cap)
@@ -500,7 +503,7 @@ class Gemma(Forward):
         return self.experts(layer, self.norm(f"{layer}.pre_ffw_norm_2", x), weights)
 
 
-class DeepSeek(Forward):
+class DeepSeek(Forward, of=["deepseek2"]):
     def temperature(self):
         """What YaRN multiplies whole queries and keys by, in place of its own magnitude."""
         multiplier = self.key("rope.scaling.yarn_log_multiplier", 0)
@@ -529,7 +532,7 @@ class DeepSeek(Forward):
         latent, turned = np.split(self.times(name("kv_a_mqa"), x), [self.model.latent_size], -1)
         latent = self.half(self.norm(name("kv_a_norm"), latent))
         keys = np.hstack([latent, self.half(self.rotate(turned[None])[0])])
-        y, visible = [], np.tri(len(x), dtype=bool)
+        y, visible = [], self.visible(layer, x)
         for head, own_turned in enumerate(self.rotate(q_turned)):
             query = self.half(np.hstack([self.times(name("k_b"), q[head], head), own_turned]))
             mean = self.attend(query * self.score_scale(), keys, latent, -np.inf, visible)
@@ -537,7 +540,7 @@ class DeepSeek(Forward):
         return self.times(name("output"), np.hstack(y))
 
 
-class Inkling(Forward):
+class Inkling(Forward, of=["inkling2", "inkling2_loop"]):
     """In place of a residual it has a list: the embeddings, and the sum of each group of layers."""
 
     def logits(self, tokens):

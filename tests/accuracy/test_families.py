@@ -12,10 +12,21 @@ from tests.accuracy.passes import (
     check_a_tree,
     check_sequences_in_one_pass,
 )
-from tests.accuracy.recorded import LAYOUTS, MODELS, deepseek, gemma, inkling, precise, recording
+from tests.accuracy.recorded import (
+    LAYOUTS,
+    MODELS,
+    deepseek,
+    deepseek4,
+    gemma,
+    glm,
+    glm_flash,
+    inkling,
+    precise,
+    recording,
+)
 from tests.accuracy.reference import distance, exact_and_tolerance, mtp_exact_and_tolerance
 from tests.support.driver import ROOT, assert_same_bits, chain, serving
-from tests.support.tiny import MIN_VOCAB, NGRAM_TABLE, Tensor, TinyModel
+from tests.support.tiny import MIN_VOCAB, NGRAM_TABLE, Tensor, TinyModel, companion_path
 
 FILES = [(name, layout) for name in MODELS for layout in LAYOUTS[name]]
 TOKENS = np.random.default_rng(6).integers(MIN_VOCAB, size=300)
@@ -28,6 +39,8 @@ def test_logits(ntx, backend, tmp_path, name, layout):
         check_a_prompt_and_decoding(worker, case)
         check_a_tree(worker, case, n_before=2, depth=4)  # within the convolution's reach
         check_a_tree(worker, case, n_before=50, depth=32)
+        if len(case.tokens) > N_TOKENS:  # a block of 128 ends within the tree
+            check_a_tree(worker, case, n_before=240, depth=24)
         check_sequences_in_one_pass(worker, case)
 
 
@@ -35,7 +48,8 @@ def check_drafts(worker, case):
     """One draft after each way in which the model may have taken its last tokens."""
     sequence, _ = worker.open()
     tokens, n_fed, last = case.tokens, 0, ROOT
-    for count, is_certain in [(0, 1), (1, 1), (2, 0), (67, 1), (1, 1), (9, 0), (25, 1)]:
+    rest = len(tokens) - N_GUESSES - 81
+    for count, is_certain in [(0, 1), (1, 1), (2, 0), (67, 1), (1, 1), (9, 0), (rest, 1)]:
         if count:
             nodes = chain(tokens[n_fed : n_fed + count])
             rejected = [] if is_certain else [(7, ROOT), (8, count - 1)]
@@ -45,7 +59,7 @@ def check_drafts(worker, case):
         case.mtp.check(row, n_fed)
 
     # The last draft grows into a tree, in which each guess has an elder sibling.
-    assert n_fed + 1 == N_TOKENS - N_GUESSES
+    assert n_fed + 1 == len(tokens) - N_GUESSES
     for depth, token in enumerate(tokens[-N_GUESSES:]):
         nodes = [(token + 1, 2 * depth), (token, 2 * depth)]
         row = worker.step(sequence, nodes, rows=[2 * depth + 2], mtp=True)
@@ -105,7 +119,24 @@ def with_faint_router():
     return replace(model, tensors=changed)
 
 
+def with_repeated_experts():
+    """Files from which experts were pruned may list one twice for a token."""
+    model = deepseek4(n_layers=1)
+    table = np.random.default_rng(7).integers(3, size=(model.n_vocab, 2), dtype=np.int32)
+    return replace(model, tensors={"blk.0.ffn_gate_tid2eid.weight": Tensor(table, "I32")})
+
+
+CHOOSING_ALL = {"n_experts": 2, "index_budget": 512}  # so that nothing can tie
 SHAPES = {
+    "quantized GLM-5.3-Flash": glm_flash(type="Q8_0", types={"fn": "Q8_0"}, **CHOOSING_ALL),
+    "compressed keys with every delay": deepseek4(n_layers=5, block_sizes=(4,), **CHOOSING_ALL),
+    "the heads and window of V4, quantized": deepseek4(
+        type="Q8_0", block_sizes=(128,), head_size=512, rope_size=64, window=128, **CHOOSING_ALL
+    ),
+    "V4 with an MTP block that is only counted": deepseek4(
+        **CHOOSING_ALL, metadata={"deepseek4.nextn_predict_layers": 1}
+    ),
+    "an expert that is listed twice": with_repeated_experts(),
     "quantized latent attention with whole queries": deepseek(
         type="Q8_0", n_experts=2, query_rank=0
     ),
@@ -170,6 +201,36 @@ def test_drafts_for_prompts_that_are_cut_into_passes_and_share_them(ntx, backend
     for draft, text in zip(drafts, texts, strict=True):
         exact, tolerance = mtp_exact_and_tolerance(model, text)
         assert distance(draft, exact[-1:]) <= tolerance
+
+
+SAME_MODELS = {
+    "the other name of GLM-5.3-Flash": (glm_flash(), glm_flash(architecture="glm5next")),
+    "GLM-5.2 without its list of indexers": (
+        glm(n_layers=7, sharing_layers=(3, 4, 5)),
+        glm(n_layers=7, ctx_size=1 << 20),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAME_MODELS)
+def test_two_ways_to_write_a_model(ntx, tmp_path, name):
+    assert_same_bits(
+        *(logits_of(ntx, "cpu", m, tmp_path / "model.gguf") for m in SAME_MODELS[name])
+    )
+
+
+def test_the_companion_of_v4_has_its_own_way_to_the_head(ntx, backend, tmp_path):
+    model = deepseek4(n_layers=1, mtp="companion", **CHOOSING_ALL)
+    own = replace(model, tensors={"output_hc_base.weight": np.array([3, -3, -3, 0])})
+    path = model.write(tmp_path / "model.gguf")
+    companion_path(own.write(tmp_path / "own.gguf")).replace(companion_path(path))
+    with serving(ntx, path, "--backend", backend, "--draft-model", "mtp") as worker:
+        sequence = worker.sequence()
+        sequence.feed(TOKENS[:20])
+        draft = worker.step(sequence.id, [(TOKENS[20], ROOT)], commit=19, rows=[0], mtp=True)
+    exact, tolerance = mtp_exact_and_tolerance(own, TOKENS[:21])
+    assert distance(draft, exact[-1:]) <= tolerance
+    assert distance(draft, mtp_exact_and_tolerance(model, TOKENS[:21])[0][-1:]) > 2 * tolerance
 
 
 def test_flash_next_converted_with_block_sizes_of_zero(ntx, tmp_path):

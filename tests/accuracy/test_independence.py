@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.accuracy.recorded import MODELS, deepseek, gemma, inkling
+from tests.accuracy.recorded import MODELS, deepseek, deepseek4, gemma, glm, glm_flash, inkling
 from tests.support.budgets import least_vram
 from tests.support.driver import ROOT, assert_same_bits, chain, serving
 from tests.support.tiny import MIN_VOCAB
@@ -18,6 +18,9 @@ SUBJECTS = {
     "deepseek2": deepseek(**LARGER, n_heads=6),
     "inkling2": inkling(**LARGER, head_size=64),
     "inkling2-loop": inkling(**LARGER, architecture="inkling2_loop", loop=(2, 4, 3), n_experts=8),
+    "glm-dsa": glm(**LARGER, index_budget=100, sharing_layers=(1, 2, 5)),
+    "glm5-next": glm_flash(**LARGER, index_budget=100),
+    "deepseek4": deepseek4(**LARGER, index_budget=100, block_sizes=(4, 128, 4, 4, 128, 4)),
     "minimax-m2": MODELS["minimax-m2"],
     "glm4moe": replace(MODELS["glm4moe-groups"], **LARGER),
     "mistral3": replace(MODELS["mistral3"], **LARGER, ffn=768),

@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.accuracy.faults import FAULTS, MTP_FAULTS
+from tests.accuracy import faults, faults_sparse
 from tests.accuracy.recorded import LAYOUTS, MODELS, recording
+
+FAULTS = faults.FAULTS | faults_sparse.FAULTS
+MTP_FAULTS = faults.MTP_FAULTS | faults_sparse.MTP_FAULTS
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -19,9 +22,9 @@ def test_the_reference_agrees_with_llama_cpp(name, tmp_path):
         recorded.mtp.check(recorded.mtp.exact)
 
 
-def assert_rejected(faults, model, expected):
+def assert_rejected(mistakes, model, expected):
     excesses = {
-        name: min(expected.excess(expected.compute(f(model)))) for name, f in faults.items()
+        name: min(expected.excess(expected.compute(f(model)))) for name, f in mistakes.items()
     }
     print({name: round(float(excess), 1) for name, excess in excesses.items()})
     assert [name for name, excess in excesses.items() if not excess > 2] == []

@@ -5,16 +5,21 @@ import pytest
 from gguf import GGUFValueType
 
 from tests.support.programs import assert_refused
+from tests.support.tensors import Tensor
 from tests.support.tiny import TinyModel
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_gemma import TinyGemma
 from tests.support.tiny_inkling import TinyInkling
+from tests.support.tiny_sparse import TinyDeepSeek4, TinyGlm, TinyGlmFlash
+
+LATENT = {"deepseek2": TinyDeepSeek, "deepseek4": TinyDeepSeek4}
+LATENT |= {"glm-dsa": TinyGlm, "glm5-next": TinyGlmFlash}
 
 
 def model(architecture, **fields):
     shape = {"n_layers": 2, "attention_interval": 2, "hidden": 64, "ffn": 32, "n_heads": 2}
-    kind = {"gemma4": TinyGemma, "deepseek2": TinyDeepSeek}.get(architecture, TinyModel)
-    shape["head_size"] = 64 if architecture == "deepseek2" else None
+    kind = ({"gemma4": TinyGemma} | LATENT).get(architecture, TinyModel)
+    shape["head_size"] = 64 if architecture in LATENT else None
     return kind(architecture=architecture, **shape | fields)
 
 
@@ -155,6 +160,39 @@ CASES = {
     "a whole latent head that turns": with_key("deepseek2", "rope.dimension_count", 64),
     "a latent's temperature": with_key("deepseek2", "attention.temperature_scale", 0.1),
     "linear scaling of a latent": (model("deepseek2", rope_scale=2), "rope.scaling.factor"),
+    "an indexer of 65 heads": with_key("glm-dsa", "attention.indexer.head_count", 65),
+    "a lightning indexer's smaller keys": with_key("glm-dsa", "attention.indexer.key_length", 64),
+    "a budget above 2,048": with_key("glm-dsa", "attention.indexer.top_k", 2049),
+    "a first layer without an indexer": with_key(
+        "glm-dsa", "attention.indexer.types", [False, True]
+    ),
+    "an indexer without a low rank": (
+        model(
+            "glm-dsa",
+            query_rank=0,
+            tensors={f"blk.{n}.indexer.attn_q_b.weight": None for n in (0, 1)},
+        ),
+        "q_lora_rank",
+    ),
+    "no bias of the indexer's keys": without("glm-dsa", "blk.1.indexer.k_norm.bias"),
+    "RoPE in GLM-5.3-Flash": with_key("glm5-next", "rope.dimension_count", 32),
+    "a budget that splits a pool": with_key("glm5-next", "attention.indexer.top_k", 30),
+    "no unfinished pool": with_key("glm5-next", "attention.indexer.kpool_select_tail", False),
+    "smaller heads in KDA": with_key("glm5-next", "kda.head_dim", 64),
+    "a decay that grows": with_key("glm5-next", "kda.gate_lower_bound", 5.0),
+    "no list of delta nets": with_key("glm5-next", "attention.head_count_kv", 1),
+    "two streams in mHC": with_key("glm5-next", "hyper_connection.count", 2),
+    "clamps by layer": with_key("glm5-next", "swiglu_clamp_exp", [7.0, 10.0]),
+    "sigmoids in V4": with_key("deepseek4", "expert_gating_func", 2),
+    "roots in V3": with_key("deepseek2", "expert_gating_func", 4),
+    "blocks of 2 in V4": with_key("deepseek4", "attention.compress_ratios", [0, 2]),
+    "too few sizes of blocks": with_key("deepseek4", "attention.compress_ratios", [0]),
+    "no base for compressed keys": with_key("deepseek4", "attention.compress_rope_freq_base", None),
+    "uneven groups of heads": (model("deepseek4", n_heads=3), "3 heads", "2 equal groups"),
+    "a table of experts in floats": with_tensor(
+        "deepseek4", "blk.0.ffn_gate_tid2eid.weight", 512, 2
+    ),
+    "DeepSeek V4.1": (TinyModel(architecture="deepseek41"), "'deepseek41' is not supported"),
     "Inkling with 5 taps": inkling("shortconv.l_cache", 5),
     "no clip of Inkling's heads": inkling("attention.qk_clip", None),
     "a cap of 0": inkling("activation.situ_beta", 0.0),
@@ -192,3 +230,10 @@ def test_no_layer_of_inkling_can_be_skipped(ntx, tmp_path):
     path = TinyInkling(hidden=64, ffn=32).write(tmp_path / "model.gguf")
     result = ntx.run("-m", path, "-p", "a", "-q", "--backend", "cpu", "--skip-threshold", 0.5)
     assert_refused(result, "none can be skipped", "--skip-threshold", status=1)
+
+
+def test_a_table_that_names_an_expert_which_is_not_there(ntx, tmp_path):
+    table = Tensor(np.full((512, 2), 8, np.int32), "I32")
+    bad = model("deepseek4", tensors={"blk.0.ffn_gate_tid2eid.weight": table})
+    result = ntx.run("-m", bad.write(tmp_path / "model.gguf"), "-p", "a", "-q", "--backend", "cpu")
+    assert_refused(result, "ffn_gate_tid2eid names expert 8", status=1)

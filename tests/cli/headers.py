@@ -19,6 +19,7 @@ from tests.support.tiny import TinyModel
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_gemma import TinyGemma
 from tests.support.tiny_inkling import TinyInkling, counting_visits
+from tests.support.tiny_sparse import TinyDeepSeek4, TinyGlm, TinyGlmFlash
 
 GIB = 1 << 30
 
@@ -33,6 +34,7 @@ class Header(Hollow):
     billions: str | None = None  # of weights, to as many digits as were printed
     size_bytes: float | None = None
     shapes: dict = field(default_factory=dict)  # in which the generator is fixed, likewise
+    unused: str = "$"  # matches the start of the names of tensors that nothing reads
 
     def all_metadata(self):
         shared = TinyModel(architecture=self.model.architecture).all_metadata().items()
@@ -99,6 +101,11 @@ class InklingMini(TinyInkling):
         return range(6, 18)
 
 
+class GlmFlash(TinyGlmFlash):
+    def is_recurrent(self, layer):
+        return layer % 4 != 3 and layer < self.n_layers
+
+
 class UnslothInkling(Header):
     def all_tensors(self):
         return counting_visits(super().all_tensors(), self.model.looped())
@@ -106,6 +113,16 @@ class UnslothInkling(Header):
 
 NGRAM_ROWS = [20000000 + n for n in (3, 23, 33, 47, 59, 63, 69, 77)]
 NGRAM_ROWS += [20000000 + n for n in (81, 93, 107, 147, 153, 159, 161, 171)]
+
+GLM_5 = {"n_dense_layers": 3, "latent_size": 512, "value_size": 256, "index_heads": 32}
+GLM_5_KEYS = """context_length 1048576, feed_forward_length 12288, vocab_size 154880
+    attention.head_count 64, attention.layer_norm_rms_epsilon 0.00001, attention.kv_lora_rank 512
+    attention.value_length 512, attention.key_length_mla 256, attention.value_length_mla 256
+    attention.indexer.head_count 32, attention.indexer.key_length 128, attention.indexer.top_k 2048
+    expert_used_count 8, expert_gating_func 2, expert_feed_forward_length 2048
+    expert_shared_count 1, expert_weights_scale 2.5, leading_dense_block_count 3
+    nextn_predict_layers 1, """
+V4_BLOCK_SIZES = (0, 0, *(4, 128) * 20, 4, 0)
 
 HEADERS = {
     "Qwen3.8-Flash-Next-UD-Q4_K_XL": Header(
@@ -257,6 +274,118 @@ HEADERS = {
         1086,
         "671.026",
         shapes={"ffn_(gate|up)": (18432, 7168), "ffn_down": (7168, 18432)},
+    ),
+    "GLM-5.2, in Unsloth's Q5_K_M": Header(
+        TinyGlm(
+            78,
+            6144,
+            2048,
+            64,
+            1,
+            256,
+            154880,
+            n_experts=256,
+            rope_size=64,
+            query_rank=2048,
+            mtp="inside",
+            **GLM_5,
+        ),
+        keys(
+            GLM_5_KEYS
+            + """block_count 79, embedding_length 6144, attention.head_count_kv 1
+            rope.freq_base 8000000.0, rope.dimension_count 64, attention.key_length 576
+            attention.q_lora_rank 2048, expert_count 256, expert_group_count 1
+            expert_group_used_count 1""",
+            expert_weights_norm=True,
+        ),
+        {"indexer.proj": "F32", "(gate|up)_exps": "Q5_K", "down_exps": "Q6_K", "": "Q8_0"},
+        {"F32": 709},
+        1809,
+        "753.86",
+        shapes={"ffn_(gate|up)": (12288, 6144), "ffn_down": (6144, 12288)},
+        unused=in_layers([n for n in range(3, 78) if n % 4 != 2], "indexer"),
+    ),
+    "GLM-5.3-Flash-UD-Q4_K_XL": Header(
+        GlmFlash(
+            45,
+            4096,
+            2048,
+            64,
+            1,
+            256,
+            154880,
+            architecture="glm5next",
+            n_experts=288,
+            query_rank=1536,
+            mtp="inside",
+            **GLM_5,
+        ),
+        keys(
+            GLM_5_KEYS
+            + """block_count 46, embedding_length 4096, rope.dimension_count 0
+            attention.key_length 512, attention.q_lora_rank 1536, attention.indexer.kpool 4
+            attention.layer_norm_epsilon 0.000001, kda.head_dim 128, kda.gate_lower_bound -5.0
+            ssm.conv_kernel 4, hyper_connection.count 4, hyper_connection.sinkhorn_iterations 20
+            hyper_connection.epsilon 0.000001, expert_count 288
+            expert_shared_feed_forward_length 2048""",
+            attention__head_count_kv=[int(n % 4 == 3 or n == 45) for n in range(46)],
+            expert_weights_norm=True,
+            swiglu_clamp_exp=[10.0] * 46,
+            swiglu_clamp_shexp=[10.0] * 46,
+        ),
+        {
+            "indexer.proj|_ape|conv1d_.": "F32",
+            "(gate|up)_exps": "Q4_K",
+            "_exps": "Q5_K",
+            "": "Q8_0",
+        },
+        {"F32": 638, "Q8_0": 645},
+        1412,
+        shapes={"ffn_(gate|up)": (12288, 4096), "ffn_down": (4096, 12288)},
+    ),
+    "DeepSeek-V4-Flash-0731, with the converter's types": Header(
+        TinyDeepSeek4(
+            43,
+            4096,
+            2048,
+            64,
+            1,
+            512,
+            129280,
+            n_experts=256,
+            n_choices=6,
+            query_rank=1024,
+            index_heads=64,
+            block_sizes=V4_BLOCK_SIZES,
+            n_groups=8,
+            group_rank=1024,
+            n_hashed=3,
+        ),
+        keys(
+            """block_count 43, context_length 1048576, embedding_length 4096
+            attention.head_count 64, attention.head_count_kv 1, attention.key_length 512
+            attention.value_length 512, attention.q_lora_rank 1024, attention.sliding_window 128
+            attention.layer_norm_rms_epsilon 0.000001, rope.dimension_count 64
+            rope.freq_base 10000.0, rope.scaling.factor 16.0
+            rope.scaling.original_context_length 65536, rope.scaling.yarn_beta_fast 32.0
+            rope.scaling.yarn_beta_slow 1.0, expert_count 256, expert_used_count 6
+            expert_gating_func 4, expert_feed_forward_length 2048, expert_shared_count 1
+            expert_weights_scale 1.5, attention.indexer.head_count 64
+            attention.indexer.key_length 128, attention.indexer.top_k 512
+            attention.output_group_count 8, attention.output_lora_rank 1024
+            attention.compress_rope_freq_base 160000.0, hyper_connection.count 4
+            hyper_connection.sinkhorn_iterations 20, hyper_connection.epsilon 0.000001
+            hash_layer_count 3""",
+            rope__scaling__type="yarn",
+            attention__compress_ratios=list(V4_BLOCK_SIZES),
+            expert_weights_norm=True,
+            swiglu_clamp_exp=[10.0] * 43,
+            swiglu_clamp_shexp=[10.0] * 43,
+        ),
+        {"tid2eid": "I32", "_fn|_ape": "F32", "_exps": "MXFP4", "": "Q8_0"},
+        {"I32": 3},
+        1328,
+        "284.33",
     ),
     "Ministral-3-3B-Instruct-2512-Q4_K_M": Header(
         TinyModel(26, 3072, 9216, 32, 8, 128, 131072, architecture="mistral3", tied=True),

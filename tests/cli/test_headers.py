@@ -1,5 +1,6 @@
 """ntx takes the keys, tensors and types of published files, and places all their weights."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -27,5 +28,6 @@ def test_plan(ntx, tmp_path, name):
         options = *CARD, "--ram", "64G", "--draft-model", "none"
         plan = ntx.json("plan", "-m", path, *options, env={"CUDA_VISIBLE_DEVICES": ""})
     unplaced = NGRAM_TABLE, f"blk.{header.model.n_layers}."
+    sizes = {name: size for name, size in sizes.items() if not re.match(header.unused, name)}
     placed_bytes = sum(size for name, size in sizes.items() if not name.startswith(unplaced))
     assert sum(plan["weight_bytes"].values()) == pytest.approx(placed_bytes, rel=1e-4)

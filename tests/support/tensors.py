@@ -43,7 +43,7 @@ def set_scales(blocks, type, scales):
 
 @dataclass
 class Tensor:
-    """`data` is as the `gguf` package holds it: floats for F32 and F16, else rows of bytes."""
+    """`data` is as the `gguf` package holds it: numbers for F32, F16 or I32, else rows of bytes."""
 
     data: np.ndarray
     type: str
@@ -72,6 +72,8 @@ class Tensor:
         return cls(scaled(spread / unit_spread).reshape(*shape[:-1], -1), type)
 
     def values(self):
+        if self.type == "I32":
+            return self.data
         return gguf.dequantize(self.data, GGMLQuantizationType[self.type]).astype(np.float64)
 
 

@@ -23,7 +23,8 @@ SMALL_TYPES = ("Q2_K", "Q3_K", "MXFP4", "NVFP4", "IQ4_NL", "IQ4_XS", *GRID_TYPES
 
 GRANITES = ("granite", "granitemoe")
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")  # most layers are gated delta nets
-DEEPSEEKS = ("glm4moe", "deepseek2")  # they begin with dense layers, and have shared experts
+# These may begin with dense layers, and have shared experts.
+DEEPSEEKS = ("glm4moe", "deepseek2", "glm-dsa", "glm5-next", "glm5next", "deepseek4")
 SIGMOIDS = (*DEEPSEEKS, "minimax-m2")  # their routers weigh by sigmoids
 LLAMAS = ("llama", "mistral3", *GRANITES)  # their RoPE turns neighbours
 ARCHITECTURES = (
@@ -113,6 +114,14 @@ class TinyModel:
 
     def n_streams(self):
         return 4 if self.architecture == "qwen4exp" else 1
+
+    def state_size(self):
+        """Of what the MTP block takes from the token before."""
+        return self.hidden * self.n_streams()
+
+    def index_block(self):
+        """The tokens that an indexer chooses together."""
+        return INDEX_BLOCK
 
     def n_turned(self):
         return self.rope_size or self.head_size // (4 if self.architecture in HYBRIDS else 1)
