@@ -333,16 +333,17 @@ int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens
                        "this model's layers read each other's outputs, so none can be skipped; "
                        "leave out --skip-threshold");
     /* No later pass needs the state, so all blocks take turns with the first frames of one room.
-     * Compressed attention keeps both kinds of page, so its windows have a second. */
+     * Compressed attention keeps both kinds of page, so its windows follow the others. */
     enum { N_PAGES = WORKSPACE_LEAST_TOKENS / KERN_PAGE_SLOTS };
     struct program program = *p->setup.program;
     struct state_layout *state = &program.state;
     state->n_hidden = 0;
     state->n_delta_layers = state->n_delta_layers > 0;
-    size_t room_bytes = state_page_bytes(state, STATE_RECURRENT);
+    size_t room_bytes = state_page_bytes(state, STATE_RECURRENT), window_at = 0;
     for (int kind = 0; kind < STATE_N_KV_KINDS; kind++) {
         state->kv[kind].n_layers = 1;
-        room_bytes = max_u64(room_bytes, N_PAGES * state_page_bytes(state, kind));
+        if (kind == STATE_WINDOWED && state->kv[kind].n_extra) window_at = room_bytes;
+        room_bytes = max_u64(room_bytes, window_at + N_PAGES * state_page_bytes(state, kind));
     }
 
     struct page pages[N_PAGES], *table[N_PAGES];
@@ -353,9 +354,8 @@ int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens
     for (int kind = 0; kind < STATE_GUESSES; kind++)
         seq.tables[kind] = page_table_slice(&(struct page_table){0, N_PAGES, table}, 0, N_PAGES);
 
-    size_t window_at = state->kv[STATE_WINDOWED].n_extra ? room_bytes : 0;
     struct vram_block room = {0};
-    int result = vram_alloc(p->setup.vram, &room, room_bytes + window_at, err);
+    int result = vram_alloc(p->setup.vram, &room, room_bytes, err);
     struct forward f = forward_of(p, NULL);
     struct batch batch = {&(struct batch_part){.seq = &seq, .n_nodes = n_tokens}, .n_parts = 1};
     f.program = &program;

@@ -41,7 +41,7 @@ def passing_mtp(model, deviation):
         f"{layer}.enorm.weight": np.ones(model.hidden),
         f"{layer}.eh_proj.weight": deviation * np.hstack([same, same / 20]),
     }
-    if model.n_streams() == 1:
+    if model.architecture != "qwen4exp":
         return tensors | {f"{layer}.shared_head_norm.weight": np.full(model.hidden, 4)}
     weights = model.weights()
     return tensors | {

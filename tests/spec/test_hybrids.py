@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 from tests.generate.scenes import CPU, alone, crowd, play
-from tests.spec.models import streaming, write_target
+from tests.spec.models import SHAPE, streaming, write_target
 from tests.support.programs import assert_refused
 from tests.support.tiny import TinyModel, companion_path
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_inkling import TinyInkling
+from tests.support.tiny_sparse import TinyDeepSeek4, TinyGlm, TinyGlmFlash
 
 HYBRID = {"architecture": "qwen35", "n_layers": 4, "mtp": "inside"}
+SMALL = {"hidden": 128, "ffn": 64, "n_heads": 2, "type": "F32"}
 TREE = ("--draft-nodes", 12, "--draft-k", 5)
 RUN = ("-p", "hello", "-n", 120, "--ignore-eos", "--logprobs", 2, "-c", 512, *CPU)
 
@@ -45,9 +47,9 @@ def test_the_mtp_layer(ntx, tmp_path, architecture):
     assert_drafts_and_changes_nothing(ntx, model, "--draft-model", "mtp")
 
 
-def test_the_mtp_layer_with_latent_attention(ntx, tmp_path):
-    experts = {"n_experts": 8, "ffn": 64, "shared_ffn": 64, "n_dense_layers": 1}
-    shape = TinyDeepSeek(hidden=128, n_heads=2, type="F32", mtp="inside", **experts)
+@pytest.mark.parametrize("family", [TinyDeepSeek, TinyGlm, TinyGlmFlash, TinyDeepSeek4])
+def test_the_mtp_layer_with_latent_attention(ntx, tmp_path, family):
+    shape = family(**SMALL, n_experts=8, shared_ffn=64, mtp="inside")
     model = write_target(tmp_path / "model.gguf", shape)
     assert_drafts_and_changes_nothing(ntx, model, "--draft-model", "mtp")
 
@@ -80,11 +82,16 @@ def test_its_own_resident_layers(ntx, hybrid):
     assert_drafts_and_changes_nothing(ntx, hybrid, *options)
 
 
-@pytest.mark.parametrize("architecture", ["qwen35", "qwen4exp"])  # which loses its n-grams
+# Flash-Next loses its n-grams, and GLM-5 the indexer whose choice its last layer takes.
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen4exp", "glm-dsa", "deepseek4"])
 def test_skipped_layers_and_the_mtp_layer(ntx, tmp_path, architecture):
-    experts = {"n_experts": 8, "shared_ffn": 64} if architecture == "qwen4exp" else {}
+    experts = {} if architecture == "qwen35" else {"n_experts": 8, "shared_ffn": 64}
+    shape = {
+        "glm-dsa": TinyGlm(**SMALL, sharing_layers=(3,)),
+        "deepseek4": TinyDeepSeek4(**SMALL, block_sizes=(4, 128)),
+    }.get(architecture, SHAPE)
     fields = HYBRID | experts | {"architecture": architecture}
-    model = write_target(tmp_path / "model.gguf", **fields)
+    model = write_target(tmp_path / "model.gguf", shape, **fields)
     options = "-m", model, *RUN, "-t", 0, "--skip-threshold", 0.01, "--json"
     guessed = ntx.run(*options, "--draft-model", "mtp", *TREE)
     assert "skipping 2 of 4 layers" in guessed.stderr
