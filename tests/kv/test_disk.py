@@ -23,6 +23,7 @@ from tests.support.tiny import TinyModel
 from tests.support.tiny_deepseek import TinyDeepSeek
 from tests.support.tiny_gemma import TinyGemma
 from tests.support.tiny_inkling import TinyInkling
+from tests.support.tiny_sparse import TinyDeepSeek4, TinyGlm, TinyGlmFlash
 
 PAGE = 64
 TOKENS = np.random.default_rng(18).integers(320, size=20_000).tolist()
@@ -37,6 +38,9 @@ KINDS = {
     "two-shapes": partial(TinyGemma, window=100),
     "latent": TinyDeepSeek,
     "convolved": partial(TinyInkling, n_layers=2, window=100),
+    "indexed": TinyGlm,
+    "pooled": TinyGlmFlash,
+    "compressed": partial(TinyDeepSeek4, n_layers=3, window=100, n_groups=1),
 }
 
 
@@ -109,7 +113,9 @@ def test_restored_state_has_the_bits_of_the_kept_one(ntx, models, kind, kv_type,
     """Both times the same tokens are computed in the same batches, so a GPU too must agree."""
     drafts = ("--draft-model", "mtp") if kind == "mtp" else ()
     options = "-c", 1024, "--kv-type", kv_type, *drafts
-    forks = [10 * PAGE, 2 * PAGE] if kind in {"paged", "latent"} else [690, 10 * PAGE, 70]
+    forks = (
+        [10 * PAGE, 2 * PAGE] if kind in {"paged", "latent", "indexed"} else [690, 10 * PAGE, 70]
+    )
 
     def go_on(worker):
         rows = []
