@@ -7,20 +7,14 @@
  * `merge` joins their results. A Q8_0 cache turns into halves on its way to shared memory.
  *
  * With a sliding window, a tile's walk starts at the first page that any of its rows sees. Sparse
- * attention and wide heads have kernels of their own in place of `attend`. */
+ * attention, wide heads and short contexts have kernels of their own in place of `attend`. */
 #include "kernels/cuda/attention.cuh"
 
 #include "kernels/cuda/attention_relative.cuh"
-#include "shared/model/half.h"
-
 namespace {
 
 constexpr int LONG_SPLIT_PAGES = 4;  /* shorter splits gain less from a second one than it costs */
 constexpr int MAX_UNSPLIT_PAGES = 3; /* which take less time than one page and `merge` */
-
-DEVICE float clamp(float x, float most) {
-    return fminf(fmaxf(x, -most), most);
-}
 
 /* `at` counts values. In Q8_0, each half of a warp writes a whole block together. */
 template <bool Q8>
@@ -38,21 +32,8 @@ DEVICE void write_pair(half *plane, uint32_t row_size, uint32_t at, float2 x) {
                                               __float2int_rn(clamp(x.y * inverse, 127)));
         if (at % KERN_KV_BLOCK == 0) plane[PAGE / 2 * row_size + at / KERN_KV_BLOCK] = scale;
     } else {
-        *(uint32_t *)(plane + at) = half_pair(clamp(x.x, HALF_MAX), clamp(x.y, HALF_MAX));
+        *(uint32_t *)(plane + at) = saturated_pair(x);
     }
-}
-
-/* By one warp, for a head of at most MOST elements. */
-template <int MOST>
-DEVICE float2 normalize(const kern_attention &op, const float *head, float2 pair) {
-    float squares = 0;
-#pragma unroll
-    for (int first = 0; first < MOST / 2; first += WARP) {
-        float2 x = load_pair(op, head, first + threadIdx.x % WARP);
-        squares += x.x * x.x + x.y * x.y;
-    }
-    float factor = norm_factor(op, squares);
-    return times(pair, {factor, factor});
 }
 
 /* Puts one pair of the key and of the value of a span's token i into the cache. All lanes of a warp
@@ -71,15 +52,10 @@ DEVICE void store_pair(const attention_job &job, const kern_span &span, uint32_t
         return;
     }
     constexpr int MOST = IS_WIDE ? KERN_MAX_HEAD_SIZE : KERN_MAX_PLAIN_SIZE;
-    size_t head = ((size_t)token * op.kv.n_kv_heads + kv_head) * op.kv.head_size;
-    float2 key = gather_pair(job, op.k + head, pair);
-    float2 value = load_pair(op, op.v + head, pair);
-    key = rotate(op, token, pair, times(key, load_gains(job, op.k_norm, pair)));
-    if (op.k_norm) key = normalize<MOST>(op, op.k + head, key);
-    if (op.norms_values) value = normalize<MOST>(op, op.v + head, value);
+    kv_pair made = make_pair<MOST>(job, token, kv_head, pair);
     if (2 * pair >= job.row_size) return;
-    write_pair<Q8>(job.keys(page, kv_head), job.row_size, at, key);
-    write_pair<Q8>(job.values(page, kv_head), job.row_size, at, value);
+    write_pair<Q8>(job.keys(page, kv_head), job.row_size, at, made.key);
+    write_pair<Q8>(job.values(page, kv_head), job.row_size, at, made.value);
 }
 
 /* One block a token. */
@@ -407,9 +383,13 @@ int kern_cuda_attention(kern_cuda *gpu, const kern_attention *op, err *err) {
     if (op->q && op->query_scales &&
         launch(gpu, scale_queries, {values, N_THREADS, 0}, *op, err) < 0)
         return -1;
-    if (!job.stores && launch_store(gpu, job, err) < 0) return -1;
-    if (!op->out) return 0;
-    if (launch_attend(gpu, &job, grid, err) < 0) return -1;
+    bool is_short = attention_is_short(gpu, *op, count_pages(*op, *op->host_spans));
+    if (!is_short && !job.stores && launch_store(gpu, job, err) < 0) return -1;
+    if (op->out &&
+        (is_short ? attention_short(gpu, job, err) : launch_attend(gpu, &job, grid, err)) < 0)
+        return -1;
+    gpu->written_states = op->kv.data;
+    if (is_short || !op->out) return 0;
     if (job.n_splits > 1 && launch_merge(gpu, job, err) < 0) return -1;
     return op->relative.table ? launch(gpu, gate_outputs, {values, N_THREADS, 0}, *op, err) : 0;
 }

@@ -9,6 +9,8 @@
 #include <float.h>
 #include <math.h>
 
+#include "shared/model/half.h"
+
 constexpr int PAGE = KERN_PAGE_SLOTS;
 constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP;
 constexpr int WARP_ROWS = 16, TILE_ROWS = N_WARPS * WARP_ROWS;
@@ -98,6 +100,45 @@ DEVICE float2 rotate(const kern_attention &op, uint32_t token, uint32_t pair, fl
     if (pair < op.n_rope_pairs)
         turn = ((const float2 *)op.rope)[(size_t)token * op.n_rope_pairs + pair];
     return {x.x * turn.x - x.y * turn.y, x.x * turn.y + x.y * turn.x};
+}
+
+/* By one warp, for a head of at most MOST elements. */
+template <int MOST>
+DEVICE float2 normalize(const kern_attention &op, const float *head, float2 pair) {
+    float squares = 0;
+#pragma unroll
+    for (int first = 0; first < MOST / 2; first += WARP) {
+        float2 x = load_pair(op, head, first + threadIdx.x % WARP);
+        squares += x.x * x.x + x.y * x.y;
+    }
+    float factor = norm_factor(op, squares);
+    return times(pair, {factor, factor});
+}
+
+struct kv_pair {
+    float2 key, value;
+};
+
+/* One pair of a token's key and of its value, as the cache has them. A warp is in one head. */
+template <int MOST>
+DEVICE kv_pair make_pair(const attention_job &job, uint32_t token, uint32_t kv_head,
+                         uint32_t pair) {
+    const kern_attention &op = job.op;
+    size_t head = ((size_t)token * op.kv.n_kv_heads + kv_head) * op.kv.head_size;
+    float2 key = gather_pair(job, op.k + head, pair);
+    float2 value = load_pair(op, op.v + head, pair);
+    key = rotate(op, token, pair, times(key, load_gains(job, op.k_norm, pair)));
+    if (op.k_norm) key = normalize<MOST>(op, op.k + head, key);
+    if (op.norms_values) value = normalize<MOST>(op, op.v + head, value);
+    return {key, value};
+}
+
+DEVICE float clamp(float x, float most) {
+    return fminf(fmaxf(x, -most), most);
+}
+
+DEVICE uint32_t saturated_pair(float2 x) {
+    return half_pair(clamp(x.x, HALF_MAX), clamp(x.y, HALF_MAX));
 }
 
 /* A bit for each of a page's first n slots; n may be negative, or more than there are. */
@@ -460,6 +501,10 @@ dim3 plan_cell_blocks(const kern_cuda *gpu, attention_job *job, uint32_t tile_ro
 /* These do that and attend to the cells, which are stored already. */
 int attention_sparse(kern_cuda *gpu, attention_job *job, err *err);
 int attention_sparse_latent(kern_cuda *gpu, attention_job *job, err *err);
+
+/* For an operation whose first span reaches over n_pages. It also stores. */
+bool attention_is_short(const kern_cuda *gpu, const kern_attention &op, uint32_t n_pages);
+int attention_short(kern_cuda *gpu, const attention_job &job, err *err);
 
 /* For heads above KERN_MAX_PLAIN_SIZE and latent ones, once the new tokens are stored. */
 int attention_wide(kern_cuda *gpu, const attention_job &job, dim3 grid, err *err);

@@ -113,6 +113,7 @@ int kern_cuda_kv_move(kern_cuda *gpu, const kern_kv_move *op, err *err) {
                     kern_kv_page_bytes(&op->kv) / CHUNK,
                     op->kv.type == QUANT_Q8_0};
     if (launch_moves(gpu, job, err) < 0) return -1;
+    gpu->written_states = op->kv.data;
     if (op->kv.has_index && move_halves(gpu, job, kern_kv_index_at(&op->kv, 0), op->kv.n_layers,
                                         KERN_INDEX_SIZE, err) < 0)
         return -1;

@@ -32,7 +32,7 @@ extern "C" {
 struct kern_cuda {
     void *stream;
     bool follows_operation;
-    const void *written_states; /* of a delta net's layer, if the last kernel may write them */
+    const void *written_states; /* a delta net's, or a KV cache, if the last kernel writes it */
     bool is_holding;
     struct kern_graphs *graphs;
 

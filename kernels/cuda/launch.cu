@@ -105,6 +105,7 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
                       experts_load,
                       mix_load,
                       attention_load,
+                      attention_short_load,
                       attention_sparse_load,
                       attention_wide_load,
                       indexer_load,

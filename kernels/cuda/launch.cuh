@@ -38,6 +38,7 @@ int expert_gemv_load(kern_cuda *gpu, err *err);
 int experts_load(kern_cuda *gpu, err *err);
 int mix_load(kern_cuda *gpu, err *err);
 int attention_load(kern_cuda *gpu, err *err);
+int attention_short_load(kern_cuda *gpu, err *err);
 int attention_sparse_load(kern_cuda *gpu, err *err);
 int attention_wide_load(kern_cuda *gpu, err *err);
 int indexer_load(kern_cuda *gpu, err *err);

@@ -22,6 +22,7 @@ if HAVE_CUDA
 noinst_LIBRARIES += kernels/cuda/libcuda_kernels.a
 kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/attention.cu \
+	kernels/cuda/attention_short.cu \
 	kernels/cuda/attention_sparse.cu \
 	kernels/cuda/attention_wide.cu \
 	kernels/cuda/capped_gating.cu \

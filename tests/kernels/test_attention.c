@@ -108,6 +108,22 @@ static void features_alone_and_together(void **state) {
     suite_finish();
 }
 
+/* A GPU has a kernel of its own for these, which reads 64 to 256 slots at a time. */
+static void short_contexts(void **state) {
+    static const uint32_t sizes[] = {64, 128, 256};
+    static const struct span_spec spans[] = {{0, 1, 0},   {63, 2, 0},  {128, 1, 0},
+                                             {255, 1, 0}, {40, 32, 0}, {170, 12, 50}};
+    uint32_t turn = 0;
+    foreach (size, sizes)
+        foreach (span, spans) {
+            uint32_t features = turn++ % 5 % 2 ? WITH_ALL | WITH_NORMED_VALUES : 0;
+            run_as(*state,
+                   &(struct attention_spec){2, 2, *size, *size / 8, .spans = {*span},
+                                            .features = features, .window = turn % 4 ? 0 : 100});
+        }
+    suite_finish();
+}
+
 /* Each token's queries arrive divided by its scale, so the reference is that of the plain case. */
 static void run_with_scaled_queries(struct rig *rig, const struct attention_spec *spec) {
     struct attention_case *c = attention_case_new(spec);
@@ -478,6 +494,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(several_spans),
         cmocka_unit_test(trees),
         cmocka_unit_test(features_alone_and_together),
+        cmocka_unit_test(short_contexts),
         cmocka_unit_test(scaled_queries),
         cmocka_unit_test(relative_biases),
         cmocka_unit_test(windows),
