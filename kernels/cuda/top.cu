@@ -19,6 +19,11 @@ DEVICE key key_of(float logit, uint32_t token) {
     return (key)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~token;
 }
 
+DEVICE float logit_of(key k) {
+    uint32_t bits = k >> 32;
+    return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
+}
+
 DEVICE uint32_t token_of(key k) {
     return ~(uint32_t)k;
 }
@@ -27,14 +32,21 @@ DEVICE uint32_t token_of(key k) {
 template <class Visit>
 DEVICE void for_my_logits(const float *row, uint32_t n_cols, Visit visit) {
     constexpr int BATCH = 16;
-    for (uint32_t first = threadIdx.x; first < n_cols; first += BATCH * N_THREADS) {
+    uint32_t first = threadIdx.x;
+#pragma unroll 1
+    for (; first + (BATCH - 1) * N_THREADS < n_cols; first += BATCH * N_THREADS) {
         float logits[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) logits[i] = row[min(first + i * N_THREADS, n_cols - 1)];
+        for (int i = 0; i < BATCH; i++) logits[i] = (row + first)[i * N_THREADS];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            if (first + i * N_THREADS < n_cols) visit(logits[i], first + i * N_THREADS);
+        for (int i = 0; i < BATCH; i++) visit(logits[i], first + i * N_THREADS);
     }
+    float logits[BATCH - 1];
+#pragma unroll
+    for (int i = 0; i < BATCH - 1; i++) logits[i] = row[min(first + i * N_THREADS, n_cols - 1)];
+#pragma unroll
+    for (int i = 0; i < BATCH - 1; i++)
+        if (first + i * N_THREADS < n_cols) visit(logits[i], first + i * N_THREADS);
 }
 
 /* The n-th largest key of the warp, from 1; or 0 if fewer lanes have one. */
@@ -64,24 +76,31 @@ void top(JOB(kern_top) op) {
     kern_candidate *best = (kern_candidate *)(log_sum + 1);
     await_inputs();
 
-    key my_best = 0;
+    float most = -INFINITY;
     bool has_nan = false;
-    for_my_logits(row, op.n_cols, [&](float logit, uint32_t token) {
-        my_best = max(my_best, key_of(logit, token));
+    for_my_logits(row, op.n_cols, [&](float logit, uint32_t) {
+        most = fmaxf(most, logit);
         has_nan |= isnan(logit);
     });
+    /* A little below the key of whichever token that is. */
+    key my_best = threadIdx.x < op.n_cols ? key_of(most, ~threadIdx.x) : 0;
     key bar = lanes_nth(my_best, ceil_div(op.n_top, N_WARPS));
     if (threadIdx.x % WARP == 0) warp_bars[threadIdx.x / WARP] = bar;
-    has_nan = __syncthreads_or(has_nan);
+    if (__syncthreads_or(has_nan)) {
+        if (threadIdx.x < op.n_top) best[threadIdx.x] = {-1, NAN};
+        if (threadIdx.x == 0) *log_sum = op.wants_log_sum ? NAN : 0;
+        return;
+    }
     bar = lanes_nth(warp_bars[threadIdx.x % WARP], N_WARPS);
 
     /* If too many pass, the n_top-th best of those that there was room for is a higher bar. */
     for (bool has_all = false; !has_all; bar = sorted[op.n_top - 1]) {
         if (threadIdx.x == 0) n_found = 0;
         __syncthreads();
-        if (my_best >= bar)
+        float least = logit_of(bar);
+        if (key_of(most, 0) >= bar)
             for_my_logits(row, op.n_cols, [&](float logit, uint32_t token) {
-                if (key_of(logit, token) < bar) return;
+                if (logit < least || key_of(logit, token) < bar) return;
                 uint32_t at = atomicAdd(&n_found, 1);
                 if (at < MAX_FOUND) found[at] = key_of(logit, token);
             });
@@ -98,7 +117,7 @@ void top(JOB(kern_top) op) {
 
     if (threadIdx.x < op.n_top) {
         uint32_t token = token_of(sorted[threadIdx.x]);
-        best[threadIdx.x] = {has_nan ? -1 : (int32_t)token, row[token]};
+        best[threadIdx.x] = {(int32_t)token, row[token]};
     }
     double sum = op.wants_log_sum ? log_sum_exp(row, op.n_cols, row[token_of(sorted[0])]) : 0;
     if (threadIdx.x == 0) *log_sum = sum;
