@@ -12,8 +12,9 @@ namespace {
 constexpr int MIN_WARPS = 8;
 constexpr int MAX_CHOICES = 256; /* of all tokens: each has a thread, and a byte names it */
 static_assert(MAX_CHOICES <= MIN_WARPS * WARP);
-constexpr int MAX_MEAN_CHOICES = 3; /* for each expert; with more, tensor cores are faster */
-constexpr uint32_t MATRIX_COST = 6; /* of reading a matrix, if each token's products cost 1 */
+constexpr int MAX_MEAN_CHOICES = 3;  /* for each expert; with more, tensor cores are faster */
+constexpr int MIN_CHOICE_BLOCKS = 4; /* with fewer, too many blocks could be left over */
+constexpr uint32_t MATRIX_COST = 6;  /* of reading a matrix, if each token's products cost 1 */
 
 /* The experts of a launch, with a matrix for each of the two rows of a pair. They travel in the
  * kernel's parameters, which have room for 4 KiB. So an address takes 48 bits, and the second
@@ -46,6 +47,9 @@ struct expert_gemv_job {
     quant_type type;
     uint32_t n_rows;
     bool gated;
+    bool has_own_blocks; /* each choice does, and they are at most WARP */
+    bool has_all;        /* of the experts */
+    uint32_t n_early_stages;
     kern_gating gating;
     const float *scales[2], *biases[2];
     float *y; /* [n_choices][n_rows] */
@@ -106,10 +110,6 @@ DEVICE void make_plan(const expert_gemv_job &job, block_plan &plan) {
             total += plan.costs[other];
             if (other < me) before += plan.costs[other];
         }
-        /* A block's pipeline drains between two groups, which costs more than a few idle blocks. */
-        uint32_t n_groups = total / (MATRIX_COST + 1);
-        if (N_TOKENS == 1 && 8 * n_groups <= n_blocks) n_blocks -= n_blocks % n_groups;
-
         uint32_t start = before * n_blocks, length = cost * n_blocks;
         uint32_t n_pairs = row_pairs::count(job.n_rows, job.gated);
         auto pair_at = [&](uint32_t unit) {
@@ -119,6 +119,23 @@ DEVICE void make_plan(const expert_gemv_job &job, block_plan &plan) {
         if (group.first < group.end) plan.shares[atomicAdd(&plan.n_shares, 1)] = group;
     }
     __syncthreads();
+}
+
+/* In place of a plan, if each choice has blocks of its own. It takes a third of the time, and no
+ * block's pipeline drains between two groups. The blocks that are left over get an empty share. */
+DEVICE group_share only_share(const expert_gemv_job &job) {
+    uint32_t lane = threadIdx.x % WARP;
+    uint32_t expert = __ldcg(&job.choices[min(lane, job.n_choices - 1)].expert);
+    bool is_due = lane < job.n_choices && (job.has_all || job.experts.has(expert));
+    uint32_t due = __ballot_sync(ALL_LANES, is_due);
+    if (!due) return {};
+    uint32_t n_blocks = gridDim.x / __popc(due), place = blockIdx.x / n_blocks;
+    uint32_t mine = __ballot_sync(ALL_LANES, is_due && __popc(due & ((1u << lane) - 1)) == place);
+    if (!mine) return {};
+    uint32_t choice = __ffs(mine) - 1, n_pairs = row_pairs::count(job.n_rows, job.gated);
+    uint32_t length = ceil_div(n_pairs, n_blocks), first = (blockIdx.x - place * n_blocks) * length;
+    return {choice, (uint16_t)__shfl_sync(ALL_LANES, expert, choice), 1, first,
+            min(first + length, n_pairs)};
 }
 
 template <int N_TOKENS>
@@ -142,15 +159,18 @@ DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     part.gating = job.gating;
     part.adds = false;
     part.y = job.y + member(lane_token()) * job.n_rows;
+    part.n_early_stages = job.n_early_stages;
     return part;
 }
 
 template <class F, int N_TOKENS>
-DEVICE void multiply_shares(const expert_gemv_job &job, const block_plan &plan, void *shared) {
+DEVICE void multiply_shares(const expert_gemv_job &job, group_share share, uint32_t n_shares,
+                            const block_plan &plan, void *shared) {
 #pragma unroll 1
-    for (uint32_t i = 0; i < plan.n_shares; i++) {
-        if (i > 0) __syncthreads();
-        multiply_part<F, N_TOKENS>(part_of<N_TOKENS>(job, plan.shares[i]), shared);
+    for (uint32_t i = 1;; share = plan.shares[i++]) {
+        multiply_part<F, N_TOKENS>(part_of<N_TOKENS>(job, share), shared);
+        if (i == n_shares) return;
+        __syncthreads();
     }
 }
 
@@ -162,10 +182,17 @@ void multiply(JOB(expert_gemv_job) job) {
     __shared__ block_plan plan;
     /* Down starts only once gate and up have the choices, so it can plan and fetch ahead. */
     if (job.gated) await_inputs();
-    make_plan<N_TOKENS>(job, plan);
-    if (plan.n_shares == 0) return await_inputs();
+    group_share first;
+    uint32_t n_shares;
+    if (N_TOKENS == 1 && job.has_own_blocks) {
+        first = only_share(job), n_shares = first.first < first.end;
+    } else {
+        make_plan<N_TOKENS>(job, plan);
+        first = plan.shares[0], n_shares = plan.n_shares;
+    }
+    if (n_shares == 0) return await_inputs();
 #define CASE(TYPE, F)                                                                              \
-    if (job.type == TYPE) return multiply_shares<F, N_TOKENS>(job, plan, memory);
+    if (job.type == TYPE) return multiply_shares<F, N_TOKENS>(job, first, n_shares, plan, memory);
     INT_FORMATS(CASE)
     FLOAT_FORMATS(CASE)
 #undef CASE
@@ -180,8 +207,10 @@ bool fits(const kern_cuda *gpu, quant_type type, uint32_t group_size, uint32_t n
 /* With the experts that are not done and have the first one's distance, which then are done too.
  * Returns false if there are none. */
 bool fill_table(const kern_experts &op, const kern_expert_matrix (&pair)[2], bool *is_done,
-                expert_table *table, bool *has_more) {
+                expert_gemv_job *job, bool *has_more) {
+    expert_table *table = &job->experts;
     bool has_any = *has_more = false;
+    job->has_all = true;
     for (uint32_t i = 0; i < op.n_experts; i++) {
         const void *const *matrices = op.host_experts[i].matrices;
         ptrdiff_t distance = (intptr_t)matrices[pair[1]] - (intptr_t)matrices[pair[0]];
@@ -190,6 +219,7 @@ bool fill_table(const kern_experts &op, const kern_expert_matrix (&pair)[2], boo
         bool fits = is_due && distance == table->distance;
         table->put(i, fits ? matrices[pair[0]] : nullptr);
         is_done[i] |= fits;
+        job->has_all &= fits;
         *has_more |= is_due && !fits;
     }
     return has_any;
@@ -204,14 +234,19 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_ma
     while (!fits(gpu, type, group_size, in.n_cols, MIN_WARPS)) group_size--;
     while (!fits(gpu, type, group_size, in.n_cols, n_warps)) n_warps--;
 
+    uint32_t n_choices = op.n_tokens * op.n_choices;
     expert_gemv_job job = {op.choices,
-                           op.n_tokens * op.n_choices,
+                           n_choices,
                            is_down ? 1 : op.n_choices,
                            group_size,
                            in,
                            type,
                            is_down ? op.n_embd : op.n_ffn,
                            gated,
+                           group_size == 1 && n_choices <= WARP &&
+                               MIN_CHOICE_BLOCKS * n_choices <= gpu->n_multiprocessors,
+                           false,
+                           9,
                            op.gating,
                            {op.scales[pair[0]], op.scales[pair[1]]},
                            {op.biases[pair[0]], op.biases[pair[1]]},
@@ -220,7 +255,7 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_ma
     size_t size = block_bytes(type, group_size, in.n_cols, n_warps);
     launch_shape shape = lone_blocks(gpu, gpu->n_multiprocessors, n_warps, size);
     bool is_done[KERN_MAX_EXPERTS] = {}, has_more = true;
-    while (has_more && fill_table(op, pair, is_done, &job.experts, &has_more))
+    while (has_more && fill_table(op, pair, is_done, &job, &has_more))
         if (launch(gpu, group_size == 1 ? multiply<1> : multiply<MAX_TOKENS>, shape, job, err) < 0)
             return -1;
     return 0;

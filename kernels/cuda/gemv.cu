@@ -12,6 +12,7 @@ struct gemv_job {
     uint32_t first_block[KERN_MAX_MATRICES + 1]; /* of each matrix */
     /* In a stack, blockIdx.y is the head, and `op` has the first head's matrix. */
     uint32_t n_heads, x_stride, head_bytes;
+    uint32_t n_early_stages;
 };
 
 /* The blocks of matrix m take its pairs of rows in turn. */
@@ -36,6 +37,7 @@ DEVICE block_part my_part(const gemv_job &job, uint32_t m) {
     part.gating = op.gating;
     part.adds = op.epilogue == KERN_ADD;
     part.y = op.y[m] + (size_t)(lane_token() * job.n_heads + blockIdx.y) * n_rows;
+    part.n_early_stages = job.n_early_stages;
     return part;
 }
 
@@ -69,23 +71,35 @@ uint64_t matrix_bytes(const kern_matmul &op, uint32_t m) {
     return quant_bytes(op.w[m].type, op.n_cols) * op.w[m].n_rows;
 }
 
-/* Shares out the multiprocessors by the matrices' bytes. Each gets one for a start, and what
- * rounding leaves over goes to those whose blocks have the most. Returns the number of blocks. */
+/* In bytes. A last round for only some of the warps counts for half of what it leaves idle, since
+ * latency then limits it. */
+float block_cost(const kern_matmul &op, uint32_t m, uint64_t n_blocks) {
+    float n_rounds = op.w[m].n_rows / (2.0f * MAX_WARPS * n_blocks);
+    return (n_rounds + ceilf(n_rounds)) * quant_bytes(op.w[m].type, op.n_cols);
+}
+
+/* Shares out most multiprocessors by the matrices' bytes, and the others one by one to the matrix
+ * that would end last. Returns the number of blocks. */
 unsigned assign_blocks(uint32_t n_multiprocessors, gemv_job *job) {
     constexpr int MIN_BLOCK_ROWS = 8;
     const kern_matmul &op = job->op;
     uint32_t n_outputs = op.epilogue == KERN_STORE ? op.n_matrices : 1;
-    uint64_t bytes[KERN_MAX_MATRICES] = {}, shares[KERN_MAX_MATRICES] = {}, total_bytes = 0;
-    for (uint32_t m = 0; m < n_outputs; m++) total_bytes += bytes[m] = matrix_bytes(op, m);
+    uint64_t shares[KERN_MAX_MATRICES] = {}, total_bytes = 0;
+    float costs[KERN_MAX_MATRICES] = {};
+    for (uint32_t m = 0; m < n_outputs; m++) total_bytes += matrix_bytes(op, m);
 
     uint64_t n_free = sub_or_zero(n_multiprocessors, n_outputs), n_given = 0;
-    for (uint32_t m = 0; m < n_outputs; m++)
-        n_given += shares[m] = 1 + n_free * bytes[m] / max_u64(total_bytes, 1);
+    if (n_outputs > 1) n_free -= n_free / 8;
+    for (uint32_t m = 0; m < n_outputs; m++) {
+        n_given += shares[m] = 1 + n_free * matrix_bytes(op, m) / max_u64(total_bytes, 1);
+        costs[m] = block_cost(op, m, shares[m]);
+    }
+    auto can_grow = [&](uint32_t m) { return shares[m] < op.w[m].n_rows / MIN_BLOCK_ROWS; };
     for (; n_given < n_multiprocessors; n_given++) {
-        uint32_t slowest = 0;
+        uint32_t last = 0;
         for (uint32_t m = 1; m < n_outputs; m++)
-            if (bytes[m] * shares[slowest] > bytes[slowest] * shares[m]) slowest = m;
-        shares[slowest]++;
+            if (can_grow(m) && costs[m] > costs[last]) last = m;
+        costs[last] = block_cost(op, last, ++shares[last]);
     }
 
     uint32_t n_blocks = 0;
@@ -112,7 +126,7 @@ bool gemv_suits(const kern_cuda *gpu, const kern_matmul *op) {
 }
 
 int gemv(kern_cuda *gpu, const kern_matmul *op, err *err) {
-    gemv_job job = {*op, {}, 1, op->n_cols, 0};
+    gemv_job job = {*op, {}, 1, op->n_cols, 0, 9};
     if (op->n_heads) {
         job.op.w[0].n_rows /= op->n_heads;
         job.n_heads = op->n_heads, job.x_stride = op->x_stride;
