@@ -2,9 +2,10 @@
  * call, and the device less time between two kernels.
  *
  * A pass is cut into segments. The first is short, so that the device is at work while the host
- * collects the next. A segment is known by its place in the pass and its kernels, and gets a graph
- * when it is seen for the second time. If its jobs or shapes have changed since, as attention's do
- * with each new page, the graph is updated in place. */
+ * collects the next. A segment is known by its place in the pass and its kernels. Making its graph
+ * holds up the device, so that waits until its jobs and shapes have stayed the same for some
+ * passes. When they change, as attention's do with each new page, it is launched as it comes, and
+ * later the graph is updated in place. */
 #include "kernels/cuda/graphs.cuh"
 
 #include <string.h>
@@ -14,6 +15,7 @@ namespace {
 
 constexpr size_t FIRST_LAUNCHES = 16, MAX_LAUNCHES = 256; /* in a segment */
 constexpr size_t MIN_LAUNCHES = 8;                        /* fewer gain nothing */
+constexpr uint64_t MIN_REPEATS = 2;
 constexpr size_t N_GRAPHS = 24; /* for a few sizes of pass, of the model and of its draft */
 
 struct segment {
@@ -53,8 +55,8 @@ struct segment {
 
 struct known_segment {
     segment last;
-    cudaGraphExec_t graph = nullptr; /* of `last` */
-    uint64_t used_at = 0;
+    cudaGraphExec_t graph = nullptr; /* of `last`, from MIN_REPEATS on */
+    uint64_t used_at = 0, n_repeats = 0;
 
     void drop_graph() {
         if (graph) cudaGraphExecDestroy(graph); /* once it has run, if it is under way */
@@ -106,14 +108,13 @@ static cudaGraphExec_t find_graph(const kern_cuda *gpu, const segment &held) {
         if (known.used_at < oldest->used_at) oldest = &known;
         if (!known.last.has_kernels_of(held)) continue;
         known.used_at = ++gpu->graphs->n_uses;
-        if (!known.graph || !known.last.has_arguments_of(held)) {
-            known.last = held;
-            make_graph(gpu, &known);
-        }
-        return known.graph;
+        known.n_repeats = known.last.has_arguments_of(held) ? known.n_repeats + 1 : 0;
+        if (known.n_repeats == 0) known.last = held;
+        if (known.n_repeats == MIN_REPEATS) make_graph(gpu, &known);
+        return known.n_repeats < MIN_REPEATS ? nullptr : known.graph;
     }
     oldest->drop_graph();
-    *oldest = {held, nullptr, ++gpu->graphs->n_uses};
+    *oldest = {held, nullptr, ++gpu->graphs->n_uses, 0};
     return nullptr;
 }
 

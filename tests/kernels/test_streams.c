@@ -279,17 +279,17 @@ static void the_stream_waits_for_another_thread(void **state) {
 
 /* Each round passes a word down a line of cells. Its words differ, and in some its start too. */
 static void held_work_follows_its_arguments(void **state) {
-    enum { N_CELLS = 300, N_ROUNDS = 8 };
+    enum { N_CELLS = 300, N_ROUNDS = 16 };
     struct rig *rig = *state;
     uint32_t *cells = rig_put(rig, NULL, N_CELLS * sizeof *cells);
     uint32_t *words = RIG_NEW(rig, host_alloc, N_ROUNDS * sizeof *words);
     for (uint32_t round = 0; round < N_ROUNDS; round++) {
-        uint32_t *word = &words[round / 3];
+        uint32_t *word = &words[round / 5];
         *word = 100 + round;
         rig->backend->ops->hold(rig->backend);
         RIG_DO(rig, upload, cells, word, sizeof *word);
         for (size_t i = 1; i < N_CELLS; i++) RIG_DO(rig, move, cells + i, cells + i - 1, 4);
-        if (round % 2) assert_device_holds(rig, cells + N_CELLS - 1, word, sizeof *word);
+        if (round % 5 == 4) assert_device_holds(rig, cells + N_CELLS - 1, word, sizeof *word);
         struct err err;
         assert_int_equal(rig->backend->ops->submit(rig->backend, &err), 0);
         assert_device_holds(rig, cells + N_CELLS - 1, word, sizeof *word);
