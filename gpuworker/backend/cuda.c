@@ -9,9 +9,11 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "gpuworker/backend/stopwatch.h"
 #include "kernels/cuda/cuda.h"
+#include "shared/ipc/yield.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
@@ -21,6 +23,8 @@ enum {
     N_STREAMS,
     ANCHOR_LIFE_NS = 250000000, /* the two clocks drift apart by some microseconds in that time */
     ANCHOR_SLACK_NS = 100000,
+    SPIN_NS = 100000, /* covers a layer */
+    NAP_NS = 10000,   /* to which Linux adds up to 50 us */
 };
 
 #define DRIVER_FUNCTIONS(X)                                                                        \
@@ -52,6 +56,7 @@ struct cuda_backend {
     cudaEvent_t anchor; /* a moment that is known on the GPU's clock and on the host's */
     uint64_t anchor_ns;
     struct kern_cuda kernels;
+    struct yield_backoff backoff;
     struct pinned_range *pins;
     size_t n_pins;
 };
@@ -224,10 +229,15 @@ static int cuda_query(struct backend *b, struct backend_event *event, struct err
     return check(status, "the GPU failed", err) < 0 ? -1 : 1;
 }
 
-/* The runtime spins here, as long as the machine has more processors than we have GPUs. */
+/* The runtime's own wait spins. On a busy machine that uses up this thread's share of a core, which
+ * it then lacks for a time slice while the GPU is idle. */
 static int cuda_sync(struct backend *b, struct backend_event *event, struct err *err) {
-    (void)b;
-    return check(cudaEventSynchronize((cudaEvent_t)event), "the GPU failed", err);
+    uint64_t start_ns = now_ns();
+    int is_done;
+    while ((is_done = cuda_query(b, event, err)) == 0)
+        if (now_ns() - start_ns > SPIN_NS && !yield_if_cheap(&cuda_of(b)->backoff))
+            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+    return is_done < 0 ? -1 : 0;
 }
 
 static int cuda_await_host(struct backend *b, const _Atomic uint32_t *flag, uint32_t value,

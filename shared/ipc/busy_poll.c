@@ -29,6 +29,7 @@ void busy_poll_init(struct busy_poll *busy_poll, uv_loop_t *loop) {
     *busy_poll =
         (struct busy_poll){.timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC),
                            .period_ns = UINT64_MAX};
+    yield_ask_short_slices();
     if (busy_poll->timer < 0) return;
     if (uv_poll_init(loop, &busy_poll->alarm, busy_poll->timer) < 0) {
         close(busy_poll->timer);

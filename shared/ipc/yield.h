@@ -18,4 +18,8 @@ struct yield_backoff {
 /* Returns false, without yielding, for a while after a yield that lost the core. */
 bool yield_if_cheap(struct yield_backoff *backoff);
 
+/* Asks for short time slices, for this thread and those that it starts. From Linux 6.12 on, such a
+ * thread takes a busy core as soon as it wakes, though it gets no more of it in all. */
+void yield_ask_short_slices(void);
+
 #endif
