@@ -39,6 +39,13 @@ void share_set_load(struct cpu_share *share, struct pass_load load) {
     share->load.cpu_share = share->fraction; /* a plan counts on it only beside a GPU */
 }
 
+void share_note_pass(struct cpu_share *share, uint32_t n_tokens, struct cpu_work work,
+                     uint32_t n_jobs) {
+    if (share->fraction >= 0 || n_tokens > SHARE_MAX_TOKENS) return;
+    work.seconds += n_jobs * HAND_OFF_S;
+    cost_follow_cpu(share->rates, &share->load, n_tokens, work, &share->lateness);
+}
+
 /* The CPU's side of a trial: slice after slice of the matrices that it could be given. */
 struct trial {
     const struct cpu_share *share;

@@ -17,6 +17,7 @@ struct cpu_share {
     double fraction; /* of the RAM tier, or negative to follow the rates */
     struct pass_load load;
     struct rates *rates; /* the machine's */
+    double lateness;     /* for cost_follow_cpu */
 };
 
 struct cpu_share *share_new(const struct program *program, struct backend *device, double fraction,
@@ -29,6 +30,10 @@ void share_set_load(struct cpu_share *share, struct pass_load load);
 /* Times the CPU and the link side by side on the plan's own weights, of which some must be
  * shareable, and puts that in the rates. It takes about 0.2 s, unless the fraction is fixed. */
 int share_calibrate(struct cpu_share *share, struct weights *weights, struct err *err);
+
+/* After each pass, with the time that its jobs took and their number. */
+void share_note_pass(struct cpu_share *share, uint32_t n_tokens, struct cpu_work work,
+                     uint32_t n_jobs);
 
 /* What the CPU should take of a pass, for weights_share. */
 static inline double share_gb(const struct cpu_share *share, uint32_t n_tokens) {

@@ -212,6 +212,9 @@ int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
     for (uint32_t i = 0; i < f.program->n_blocks; i++) emit(f, f.program->blocks[i]);
     int result = schedule_run(p->schedule, progress, err);
     end(p, result == 0);
+    struct schedule_tally tally = schedule_tally(p->schedule);
+    if (result == 0 && p->setup.share && f.program != p->setup.mtp)
+        share_note_pass(p->setup.share, batch.n_tokens, tally.cpu, tally.n_hand_offs);
 
     if (result < 0 || logits_follow(p->logits, &f, err) < 0 || download_hidden(p, &f, err) < 0 ||
         weights_sync(p->setup.weights, err) < 0)

@@ -13,8 +13,8 @@ struct pass_setup {
 
     struct vram *vram;
     struct weights *weights;
-    const struct cpu_share *share; /* or NULL */
-    struct dispatch *dispatch;     /* for a mixture */
+    struct cpu_share *share;   /* or NULL */
+    struct dispatch *dispatch; /* for a mixture */
 };
 
 struct pass;

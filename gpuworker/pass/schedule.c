@@ -70,6 +70,7 @@ struct schedule {
     struct dispatch *dispatch;
     uint32_t n_steps, capacity;
     struct step *steps;
+    struct schedule_tally tally;
 };
 
 struct schedule *schedule_new(struct weights *weights, struct backend *backend,
@@ -265,6 +266,7 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
         return b->ops->move(b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err);
     case STEP_TO_HOST: break;
     }
+    s->tally.n_hand_offs++;
     if (b->ops->download(b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err) < 0)
         return -1;
     return weights_sync(s->weights, err);
@@ -275,6 +277,8 @@ static int run_on_cpu(struct schedule *s, const struct step *step, struct err *e
     if (mark(s, (struct activity){TRACE_WAIT_CPU, job->layer, 0}, err) < 0) return -1;
     uint64_t start_ns = now_ns();
     int result = step->cpu->ops->matmul(step->cpu, &step->matmul, err);
+    s->tally.cpu.gb += 1e-9 * (double)job->size_bytes;
+    s->tally.cpu.seconds += 1e-9 * (double)(now_ns() - start_ns);
     trace_ring_add((struct trace_span){start_ns, now_ns(), job->size_bytes, TRACE_ON_CPU, job->kind,
                                        job->layer});
     return result;
@@ -306,6 +310,7 @@ static bool needs_host(const struct schedule *s) {
 /* On the CPU back end a launch is the work itself, so each step is a chance to stop. */
 int schedule_run(struct schedule *s, const struct progress *progress, struct err *err) {
     struct backend *b = s->backend;
+    s->tally = (struct schedule_tally){0};
     if (!needs_host(s)) b->ops->hold(b);
     int result = 0;
     for (uint32_t i = 0; result == 0 && i < s->n_steps; i++)
@@ -315,4 +320,8 @@ int schedule_run(struct schedule *s, const struct progress *progress, struct err
     s->n_steps = 0;
     struct err later;
     return b->ops->submit(b, result < 0 ? &later : err) < 0 ? -1 : result;
+}
+
+struct schedule_tally schedule_tally(const struct schedule *s) {
+    return s->tally;
 }

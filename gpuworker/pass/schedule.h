@@ -53,4 +53,11 @@ void schedule_move(struct schedule *schedule, void *to, const void *from, size_t
  * counts steps. */
 int schedule_run(struct schedule *schedule, const struct progress *progress, struct err *err);
 
+/* Of the latest run. */
+struct schedule_tally {
+    struct cpu_work cpu;
+    uint32_t n_hand_offs; /* to the host */
+};
+struct schedule_tally schedule_tally(const struct schedule *schedule);
+
 #endif

@@ -59,6 +59,24 @@ double cost_cpu_gb(const struct pass_load *load, const struct rates *rates, uint
     return alone_s >= LEAST_GAIN * dense_s(load, rates, n_tokens, cpu_gb) ? cpu_gb : 0;
 }
 
+/* A new share drops what the link has fetched ahead, so small and brief changes are ignored. A CPU
+ * that is too slow to get any work is not timed, so its rates creep back up until it gets some. */
+void cost_follow_cpu(struct rates *rates, const struct pass_load *load, uint32_t n_tokens,
+                     struct cpu_work work, double *lateness) {
+    const double weight = 0.25, least_change = 1.2, most_surprise = 8, hope = 1.02;
+    double factor = 1;
+    if (work.gb > 0) {
+        double ratio = work.seconds * cpu_rates_for(load, rates, n_tokens).gb_s / work.gb;
+        *lateness += weight * (fmin(ratio, most_surprise) - 1 - *lateness);
+        if (fabs(log1p(*lateness)) < log(least_change)) return;
+        factor = 1 / (1 + *lateness);
+        *lateness = 0;
+    } else if (load->shareable_gb > 0 && rates->cpu[0].gb_s < rates->link_gb_s / 2) {
+        factor = hope;
+    }
+    for (int i = 0; i < RATES_N_SIZES; i++) rates->cpu[i].gb_s *= factor;
+}
+
 /* n tokens that each choose the part p of a layer's experts touch 1 - (1 - p)^n of them. The device
  * computes those that it has while the link and the CPU share the others, once they are read. */
 static double experts_s(const struct pass_load *load, const struct rates *rates,

@@ -60,6 +60,16 @@ double cost_pass_s(const struct pass_load *load, const struct rates *rates, uint
  * negative cpu_share it is what makes the pass shortest, or 0 if that would gain little. */
 double cost_cpu_gb(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens);
 
+/* What the CPU has done of one pass. */
+struct cpu_work {
+    double gb, seconds;
+};
+
+/* Makes the CPU's rates follow what the machine gives it, after a pass of at most
+ * RATES_MAX_CPU_TOKENS. `lateness` starts as 0, and is the caller's to keep between passes. */
+void cost_follow_cpu(struct rates *rates, const struct pass_load *load, uint32_t n_tokens,
+                     struct cpu_work work, double *lateness);
+
 /* What an expert of 1 GB costs the CPU for so many tokens, in GB for one. Reading the weights hides
  * the arithmetic of the first token, and little of the others'. */
 static inline double cost_cpu_work(double n_tokens) {

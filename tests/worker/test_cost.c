@@ -128,11 +128,38 @@ static void only_a_mixture_that_can_miss_waits_for_the_host(void **state) {
                        1e-6);
 }
 
+/* Runs passes on a CPU that really gives `gb_s`, and returns how often its share changed. */
+static int follow(struct rates *rates, double gb_s, double jitter, int n_passes) {
+    double lateness = 0, last_gb = cost_cpu_gb(&seventy_b, rates, 1);
+    int n_changes = 0;
+    for (int i = 0; i < n_passes; i++) {
+        double gb = cost_cpu_gb(&seventy_b, rates, 1);
+        struct cpu_work work = {gb, gb / gb_s * (i % 2 ? 1 + jitter : 1 - jitter)};
+        cost_follow_cpu(rates, &seventy_b, 1, work, &lateness);
+        n_changes += gb != last_gb;
+        last_gb = gb;
+    }
+    return n_changes;
+}
+
+static void the_share_follows_a_busy_spell_but_not_noise(void **state) {
+    (void)state;
+    struct rates rates = rates_of(900, 25, (struct cpu_rates){40, 24});
+    assert_int_equal(follow(&rates, 40, 0.3, 100), 0);
+    follow(&rates, 10, 0, 10);
+    assert_float_equal(rates.cpu[0].gb_s, 10, 2);
+    follow(&rates, 0.5, 0, 20);
+    assert_true(cost_cpu_gb(&seventy_b, &rates, 1) == 0);
+    follow(&rates, 40, 0, 100);
+    assert_float_equal(rates.cpu[0].gb_s, 40, 8);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(link_and_cpu_add_up_where_the_device_takes_no_time),
         cmocka_unit_test(the_cpu_stays_out_where_it_would_not_help),
         cmocka_unit_test(a_slow_job_gains_only_what_the_ring_holds),
+        cmocka_unit_test(the_share_follows_a_busy_spell_but_not_noise),
         cmocka_unit_test(no_other_share_is_better),
         cmocka_unit_test(the_cpu_takes_less_of_more_tokens_and_none_of_many),
         cmocka_unit_test(a_pass_follows_the_rate_that_limits_it_and_no_other),
