@@ -49,7 +49,6 @@ struct expert_gemv_job {
     bool gated;
     bool has_own_blocks; /* each choice does, and they are at most WARP */
     bool has_all;        /* of the experts */
-    uint32_t n_early_stages;
     kern_gating gating;
     const float *scales[2], *biases[2];
     float *y; /* [n_choices][n_rows] */
@@ -159,7 +158,6 @@ DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     part.gating = job.gating;
     part.adds = false;
     part.y = job.y + member(lane_token()) * job.n_rows;
-    part.n_early_stages = job.n_early_stages;
     return part;
 }
 
@@ -246,7 +244,6 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_ma
                            group_size == 1 && n_choices <= WARP &&
                                MIN_CHOICE_BLOCKS * n_choices <= gpu->n_multiprocessors,
                            false,
-                           9,
                            op.gating,
                            {op.scales[pair[0]], op.scales[pair[1]]},
                            {op.biases[pair[0]], op.biases[pair[1]]},

@@ -12,7 +12,6 @@ struct gemv_job {
     uint32_t first_block[KERN_MAX_MATRICES + 1]; /* of each matrix */
     /* In a stack, blockIdx.y is the head, and `op` has the first head's matrix. */
     uint32_t n_heads, x_stride, head_bytes;
-    uint32_t n_early_stages;
 };
 
 /* The blocks of matrix m take its pairs of rows in turn. */
@@ -37,7 +36,6 @@ DEVICE block_part my_part(const gemv_job &job, uint32_t m) {
     part.gating = op.gating;
     part.adds = op.epilogue == KERN_ADD;
     part.y = op.y[m] + (size_t)(lane_token() * job.n_heads + blockIdx.y) * n_rows;
-    part.n_early_stages = job.n_early_stages;
     return part;
 }
 
@@ -126,7 +124,7 @@ bool gemv_suits(const kern_cuda *gpu, const kern_matmul *op) {
 }
 
 int gemv(kern_cuda *gpu, const kern_matmul *op, err *err) {
-    gemv_job job = {*op, {}, 1, op->n_cols, 0, 9};
+    gemv_job job = {*op, {}, 1, op->n_cols, 0};
     if (op->n_heads) {
         job.op.w[0].n_rows /= op->n_heads;
         job.n_heads = op->n_heads, job.x_stride = op->x_stride;

@@ -17,6 +17,7 @@ constexpr int MAX_TOKENS = 4;
 constexpr int MAX_WARPS = 16, MAX_THREADS = MAX_WARPS * WARP;
 constexpr int PIECE = WARP * GROUP; /* weights */
 constexpr int RING_BYTES = 4608;    /* a warp's: two pieces of two Q8_0 rows, four of Q4_K */
+constexpr int EARLY_STAGES = 2;     /* of a ring: more would hold up x, which queues behind them */
 constexpr int ROW_LANES = WARP / 2; /* half a warp fetches each row, and stores its results */
 
 /* The pairs of rows that fall to one warp. */
@@ -53,8 +54,7 @@ struct block_part {
     const float *scale, *biases; /* of pairs.data, or NULL */
     kern_gating gating;
     bool adds;
-    float *y;                /* of this lane's token */
-    uint32_t n_early_stages; /* of the rings, which are fetched before x and hold it up */
+    float *y; /* of this lane's token */
 };
 
 /* Each warp's sum of squares for each token. */
@@ -249,14 +249,14 @@ DEVICE void multiply_ints(const block_part &part, uint8_t *shared, warp_squares 
                              pairs.first};
     fetch_table<F>(table);
 #pragma unroll 1
-    for (int i = 0; i < min(weights.N_STAGES, part.n_early_stages); i++) weights.fetch(pairs);
+    for (int i = 0; i < EARLY_STAGES; i++) weights.fetch(pairs);
     await_inputs();
 
     rounded_x x(n_tokens, in.n_cols, rings + blockDim.x / WARP * RING_BYTES);
 #pragma unroll 1
     for (uint32_t t = 0; t < n_tokens; t++) load_token(part, t, x, squares);
 #pragma unroll 1
-    for (int i = part.n_early_stages; i < weights.N_STAGES; i++) weights.fetch(pairs);
+    for (int i = EARLY_STAGES; i < weights.N_STAGES; i++) weights.fetch(pairs);
     if (F::table_bytes) weights.wait(); /* it comes with the first stage */
     __syncthreads();
     float factors[N_TOKENS];
