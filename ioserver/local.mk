@@ -5,6 +5,7 @@ ntx_ioserver_LDADD = ioserver/libioserver.a shared/libshared.a $(UV_LIBS) $(URIN
 
 noinst_LIBRARIES += ioserver/libioserver.a
 ioserver_libioserver_a_SOURCES = \
+	ioserver/device_ring.c ioserver/device_ring.h \
 	ioserver/file.c ioserver/file.h \
 	ioserver/file_source.c ioserver/file_source.h \
 	ioserver/options.c ioserver/options.h \

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "ioserver/device_ring.h"
 #include "ioserver/region.h"
 #include "shared/log.h"
 #include "shared/memory.h"
@@ -24,6 +25,12 @@ struct peer {
     uint32_t n_tasks, n_leases;
     uint32_t n_ids, first_free_id; /* no id below the second is free, none from the first in use */
     struct lease *leases[IO_MAX_REGIONS];
+
+    /* From the start of its ring until that has stopped. */
+    struct ring_owner ring_owner;
+    struct device_ring *ring;
+    struct lease *ring_lease; /* held as by a read */
+    struct task *ring_stop;   /* that waits for its answer, if any */
 };
 
 /* A peer's region, from the request to make it until its memory is let go. */
@@ -38,7 +45,7 @@ struct lease {
     struct pool_job job;
 };
 
-/* A request, until it is answered. */
+/* A request, until it is answered; or a piece of one in the ring. */
 struct task {
     struct peer *peer;
     struct io_request request;
@@ -46,6 +53,7 @@ struct task {
     struct lease *lease; /* that a read goes into */
     struct source_read read;
     uint64_t read_start_ns;
+    struct ring_read *ring_read; /* that it is a piece of, or NULL */
 };
 
 static void drop_peer(struct peer *peer, const struct err *why);
@@ -198,15 +206,28 @@ static int describe_source(struct task *task, struct err *err) {
     return 0;
 }
 
+static void conclude(struct task *task, const struct err *failure) {
+    task->reply.has_failed = failure != NULL;
+    if (failure) task->reply.err = *failure;
+    answer(task, -1);
+}
+
+static void let_go(struct lease *lease) {
+    lease->n_reads--;
+    release_if_drained(lease);
+}
+
 static void on_read_done(struct source_read *read, const struct err *failure) {
     struct task *task = CONTAINER_OF(read, struct task, read);
     struct lease *lease = task->lease;
     trace_ring_end(TRACE_READ, task->read_start_ns, failure ? 0 : read->size_bytes);
-    task->reply.has_failed = failure != NULL;
-    if (failure) task->reply.err = *failure;
-    answer(task, -1);
-    lease->n_reads--;
-    release_if_drained(lease);
+    if (task->ring_read) {
+        device_ring_on_read(task->ring_read, read->size_bytes, failure);
+        free(task);
+    } else {
+        conclude(task, failure);
+    }
+    let_go(lease);
 }
 
 static bool lies_within(uint64_t start, uint64_t size, uint64_t limit) {
@@ -249,6 +270,59 @@ static int start_read(struct task *task, struct err *err) {
     return 0;
 }
 
+/* Rings */
+
+static struct peer *peer_of(struct ring_owner *owner) {
+    return CONTAINER_OF(owner, struct peer, ring_owner);
+}
+
+static int read_for_ring(struct ring_owner *owner, const struct io_request *request,
+                         struct ring_read *read, struct err *err) {
+    struct task *task = xcalloc(1, sizeof *task);
+    *task = (struct task){.peer = peer_of(owner), .request = *request, .ring_read = read};
+    if (start_read(task, err) == 0) return 0;
+    free(task);
+    return err_wrap(err, "its ring");
+}
+
+static void on_ring_nonsense(struct ring_owner *owner, const struct err *why) {
+    drop_peer(peer_of(owner), why);
+}
+
+static void on_ring_stopped(struct ring_owner *owner, const struct err *failure) {
+    struct peer *peer = peer_of(owner);
+    struct task *task = peer->ring_stop;
+    peer->ring = NULL;
+    peer->ring_stop = NULL;
+    if (task) conclude(task, failure);
+    let_go(peer->ring_lease);
+}
+
+/* A writable region is a memfd, which the peer cannot shrink under us. */
+static int start_ring(struct task *task, struct err *err) {
+    struct peer *peer = task->peer;
+    struct lease *lease = find_lease(peer, task->request.ring.region, err);
+    if (!lease) return -1;
+    if (peer->ring) return err_set(err, EBUSY, "a ring is being served already");
+    if (!lease->region.is_writable || lease->region.size_bytes < IO_RING_BYTES)
+        return err_set(err, EINVAL, "a ring needs a writable region of %d bytes", IO_RING_BYTES);
+    lease->n_reads++;
+    peer->ring_lease = lease;
+    peer->ring_owner = (struct ring_owner){read_for_ring, on_ring_nonsense, on_ring_stopped};
+    peer->ring = device_ring_start(peer->server->loop, (struct io_ring *)lease->region.data,
+                                   task->request.ring.n_earlier, &peer->ring_owner);
+    answer(task, -1);
+    return 0;
+}
+
+static int stop_ring(struct task *task, struct err *err) {
+    struct peer *peer = task->peer;
+    if (!peer->ring || peer->ring_stop) return err_set(err, EINVAL, "no ring is being served");
+    peer->ring_stop = task;
+    device_ring_stop(peer->ring, false);
+    return 0;
+}
+
 /* Peers */
 
 /* On success the task has been answered, or will be. */
@@ -259,6 +333,8 @@ static int dispatch(struct task *task, struct err *err) {
     case IO_REGION_NEW: return new_region(task, err);
     case IO_REGION_FREE: return free_region(task, err);
     case IO_READ: return start_read(task, err);
+    case IO_RING_START: return start_ring(task, err);
+    case IO_RING_STOP: return stop_ring(task, err);
     default: return err_set(err, EINVAL, "there is no request of kind %u", task->request.kind);
     }
 }
@@ -325,6 +401,7 @@ static void drop_peer(struct peer *peer, const struct err *why) {
     uv_close((uv_handle_t *)&peer->poll, on_handle_closed);
     uv_close((uv_handle_t *)&peer->next_turn, on_handle_closed);
     channel_close(peer->channel);
+    if (peer->ring) device_ring_stop(peer->ring, true);
     for (uint32_t id = 0; id < peer->n_ids; id++)
         if (peer->leases[id] && peer->leases[id]->state == LEASE_OPEN)
             close_lease(peer->leases[id], NULL);

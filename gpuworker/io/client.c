@@ -49,14 +49,28 @@ struct io_client {
         struct err refusal;
     } batch; /* of regions being made */
 
+    struct io_region ring_region;
+    struct io_ring *_Atomic ring;
+    atomic_bool is_ring_abandoned;
+    uint32_t n_earlier_requests; /* in it, at its start */
+    uint64_t ring_read_bytes;    /* that have been counted */
+
     bool has_failed;
     struct err failure;
 };
+
+void io_ring_abandon(struct io_client *io) {
+    /* io_ring_of takes these two in the other order, so one of us sees both. */
+    io->is_ring_abandoned = true;
+    struct io_ring *ring = io->ring;
+    if (ring) __atomic_store_n(&ring->has_failed, 1, __ATOMIC_RELEASE);
+}
 
 /* Makes `err` the answer to every later call. */
 static int fail(struct io_client *io, const struct err *err) {
     io->has_failed = true;
     io->failure = *err;
+    io_ring_abandon(io);
     return -1;
 }
 
@@ -301,6 +315,36 @@ int io_regions_new(struct io_client *io, struct io_region *const *regions, size_
     return -1;
 }
 
+struct io_ring *io_ring_of(struct io_client *io, struct err *err) {
+    if (io->ring) return io->ring;
+    io->ring_region.size_bytes = IO_RING_BYTES;
+    if (io_regions_new(io, &(struct io_region *){&io->ring_region}, 1, true, err) < 0) return NULL;
+    io->ring = (struct io_ring *)io->ring_region.data;
+    if (io->is_ring_abandoned) io_ring_abandon(io);
+    return io->ring;
+}
+
+int io_ring_start(struct io_client *io, struct err *err) {
+    io->n_earlier_requests = io->ring->n_posted;
+    struct io_request request = {.ring = {io->ring_region.id, io->n_earlier_requests}};
+    if (settle(io, 0, err) < 0) return -1; /* the last stop */
+    return send_call(io, (struct call){.kind = IO_RING_START}, request, err);
+}
+
+int io_ring_stop(struct io_client *io, struct err *err) {
+    if (check_alive(io, err) < 0 ||
+        send_call(io, (struct call){.kind = IO_RING_STOP}, (struct io_request){0}, err) < 0)
+        return -1;
+    if (io->ring->n_posted == io->n_earlier_requests) return 0;
+    if (settle(io, 0, err) < 0) return -1;
+    atomic_fetch_add_explicit(&io->read_bytes, io->ring->read_bytes - io->ring_read_bytes,
+                              memory_order_relaxed);
+    io->ring_read_bytes = io->ring->read_bytes;
+    if (!__atomic_load_n(&io->ring->has_failed, __ATOMIC_ACQUIRE)) return 0;
+    err_format(err, ECANCELED, "the reads were given up, as the worker is stopping");
+    return fail(io, err);
+}
+
 static int list_sources(struct io_client *io, struct err *err) {
     if (describe(io, err) < 0) return -1;
     io->available_at_start = io->available_now;
@@ -326,6 +370,7 @@ struct io_client *io_connect(const char *address, struct err *err) {
 void io_close(struct io_client *io) {
     if (!io) return;
     if (io->trace_ring_fd >= 0) close(io->trace_ring_fd);
+    if (io->ring) munmap(io->ring, IO_RING_BYTES);
     channel_close(io->channel);
     for (uint32_t i = 0; i < io->n_sources; i++) free(io->read_failures[i]);
     free(io);

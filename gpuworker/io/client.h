@@ -75,4 +75,16 @@ int io_poll(struct io_client *io, int64_t timeout_us, struct err *err);
 /* Polls until `read` is done. */
 int io_wait(struct io_client *io, const struct io_read *read, struct err *err);
 
+/* The ring for reads that the device starts. It is made at the first call, and lasts as long as the
+ * client. If the client fails, so does the ring. */
+struct io_ring *io_ring_of(struct io_client *io, struct err *err);
+
+/* Around a pass. After the second, nothing more is written for the ring's requests. */
+int io_ring_start(struct io_client *io, struct err *err);
+int io_ring_stop(struct io_client *io, struct err *err);
+
+/* Fails the ring, now or when it is made, so that no device waits for it. Any thread may call it.
+ */
+void io_ring_abandon(struct io_client *io);
+
 #endif

@@ -9,14 +9,16 @@
 
 #include "shared/err.h"
 #include "shared/ipc/channel.h"
+#include "shared/ipc/io_ring.h"
 
 enum {
-    IO_VERSION = 3,
+    IO_VERSION = 4,
     IO_ALIGN = 4096, /* of a read's offset, size and place in its region, and of a region's size */
     IO_MAX_SOURCES = 256,
     IO_MAX_REGIONS = 32768, /* of one peer; Linux allows a process 65,530 mappings */
     IO_MAX_READ_BYTES = 4 << 20,
     IO_MAX_IN_FLIGHT = CHANNEL_SLOTS,
+    IO_RING_BYTES = (sizeof(struct io_ring) + IO_ALIGN - 1) / IO_ALIGN * IO_ALIGN,
 };
 
 #define IO_MAX_REGION_BYTES (UINT64_C(16) << 30)
@@ -30,6 +32,8 @@ enum io_request_kind {
     IO_REGION_NEW, /* new_region -> region, and its descriptor */
     IO_REGION_FREE, /* region; answered once its reads have ended and the memory is let go */
     IO_READ,        /* read; it may end past the source's end by less than IO_ALIGN */
+    IO_RING_START,  /* ring; the ioserver then polls it. Nonsense in it drops the peer. */
+    IO_RING_STOP,   /* answered once its reads have ended, with the first that failed */
 };
 
 struct io_request {
@@ -46,6 +50,9 @@ struct io_request {
             uint32_t size_bytes;
             uint32_t bypass_cache;
         } read;
+        struct {
+            uint32_t region, n_earlier; /* requests, which it leaves alone */
+        } ring;
     };
 };
 
@@ -70,6 +77,8 @@ struct io_reply {
 };
 
 _Static_assert(sizeof(struct io_request) == 40, "a change of layout needs a new IO_VERSION");
+_Static_assert(sizeof(struct io_ring) == 94288, "a change of layout needs a new IO_VERSION");
+_Static_assert((int)IO_RING_ALIGN == IO_ALIGN, "the ring's reads are like any other");
 _Static_assert(sizeof(struct io_reply) == 784, "a change of layout needs a new IO_VERSION");
 
 #endif

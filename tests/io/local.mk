@@ -1,6 +1,7 @@
 io_tests = \
 	tests/io/test_channel \
 	tests/io/test_daemon \
+	tests/io/test_device_ring \
 	tests/io/test_memory \
 	tests/io/test_peers \
 	tests/io/test_regions \
@@ -20,6 +21,7 @@ tests_io_librig_a_SOURCES = \
 io_test_libs = tests/io/librig.a gpuworker/io/libio.a ioserver/libioserver.a shared/libshared.a
 tests_io_test_channel_LDADD = $(io_test_libs) $(CMOCKA_LIBS)
 tests_io_test_daemon_LDADD = $(io_test_libs) $(CMOCKA_LIBS) $(UV_LIBS)
+tests_io_test_device_ring_LDADD = $(io_test_libs) $(CMOCKA_LIBS)
 tests_io_test_memory_LDADD = $(io_test_libs) $(CMOCKA_LIBS)
 tests_io_test_peers_LDADD = $(io_test_libs) $(CMOCKA_LIBS)
 tests_io_test_regions_LDADD = $(io_test_libs) $(CMOCKA_LIBS)

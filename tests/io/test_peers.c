@@ -73,6 +73,9 @@ TEST(a_request_that_makes_no_sense_fails_alone) {
         {{IO_READ, .read = {.size_bytes = 8192, .offset = UINT64_MAX - 4095}}, "past its end"},
         {{IO_READ, .read = {.size_bytes = 8192, .at = 4096}}, "do not fit"},
         {{IO_READ, .read = {.size_bytes = 8192, .at = UINT64_MAX - 4095}}, "do not fit"},
+        {{IO_RING_START, .ring.region = 1}, "no region 1"},
+        {{IO_RING_START, .ring.region = 0}, "needs a writable region"},
+        {{.kind = IO_RING_STOP}, "no ring"},
     };
     start("mmap");
     struct io_region others[2]; /* so that region 1 exists, but is another peer's */
