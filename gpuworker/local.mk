@@ -57,10 +57,14 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/model/vocabulary.c gpuworker/model/vocabulary.h \
 	gpuworker/pass/batch.c gpuworker/pass/batch.h \
 	gpuworker/pass/cpu_job.c gpuworker/pass/cpu_job.h \
+	gpuworker/pass/cpu_service.c gpuworker/pass/cpu_service.h \
 	gpuworker/pass/cpu_share.c gpuworker/pass/cpu_share.h \
+	gpuworker/pass/device_dispatch.c gpuworker/pass/device_dispatch.h \
 	gpuworker/pass/dispatch.c gpuworker/pass/dispatch.h \
 	gpuworker/pass/forward.c gpuworker/pass/forward.h \
+	gpuworker/pass/host_dispatch.c gpuworker/pass/host_dispatch.h \
 	gpuworker/pass/logits.c gpuworker/pass/logits.h \
+	gpuworker/pass/mixture_step.h \
 	gpuworker/pass/ngram_rows.c gpuworker/pass/ngram_rows.h \
 	gpuworker/pass/pass.c gpuworker/pass/pass.h \
 	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
@@ -105,6 +109,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/weights/cache_resize.c gpuworker/weights/cache_resize.h \
 	gpuworker/weights/ceilings.c gpuworker/weights/ceilings.h \
 	gpuworker/weights/dense.c gpuworker/weights/dense.h \
+	gpuworker/weights/device_table.c gpuworker/weights/device_table.h \
 	gpuworker/weights/expert.c gpuworker/weights/expert.h \
 	gpuworker/weights/expert_cache.c gpuworker/weights/expert_cache.h \
 	gpuworker/weights/feed.c gpuworker/weights/feed.h \

@@ -40,6 +40,12 @@ KERN_INLINE float kern_least_sum(const struct kern_sigmoid_routing *routing) {
     return routing->normalizes == KERN_NORMALIZES_ANY_SUM ? 1e-20f : KERN_LEAST_SUM;
 }
 
+struct kern_guess {
+    const float *norm, *router, *bias, *rank_bias;
+    const uint32_t *listed_experts;
+    struct kern_choice *choices;
+};
+
 /* Each token chooses the experts with the highest scores, router * RMSNorm(x) + bias, computed in
  * floats: falling, the lower expert first in a tie. Their weights are the softmax of those scores.
  * Whatever the scores are, NaNs too, a token's experts exist and differ. */
@@ -69,7 +75,21 @@ struct kern_route {
     uint32_t weighs_by_root;
     const uint32_t *listed_experts; /* [][n_choices], or NULL */
     const uint32_t *tokens;         /* [n_tokens]: their rows of that table */
+
+    /* Unless its `choices` are NULL, a second router chooses from the same x in the same way, for
+     * up to 16 tokens. A later layer's router so tells which experts that layer will likely need.
+     */
+    struct kern_guess guess;
 };
+
+static inline void kern_route_become_guess(struct kern_route *op) {
+    op->norm = op->guess.norm, op->router = op->guess.router;
+    op->bias = op->guess.bias, op->rank_bias = op->guess.rank_bias;
+    op->listed_experts = op->guess.listed_experts;
+    op->choices = op->guess.choices;
+    op->host_choices = op->guess.choices = NULL;
+    op->shared_router = op->expert_scales = op->host_x = NULL;
+}
 
 KERN_INLINE float kern_times_listed(const struct kern_route *op, size_t token, uint32_t expert) {
     const uint32_t *row = op->listed_experts + (size_t)op->tokens[token] * op->n_choices;
@@ -145,6 +165,9 @@ struct kern_experts {
     float *outputs; /* [n_tokens][n_choices][n_embd] */
     void *scratch;
     struct kern_caps caps; /* unless they are 0, they replace `gating` */
+
+    /* Or NULL. It replaces host_experts: [KERN_MAX_EXPERTS], of which the chosen ones are good. */
+    const struct kern_expert *device_experts;
 };
 
 /* Adds to each token's y the sum of its weighted outputs, taken in the order of its choices. */
@@ -159,6 +182,12 @@ struct kern_mix {
     const float *shared;         /* as y, or NULL: a shared expert's row, which comes last */
     const float *shared_weights; /* [n_tokens], or NULL for 1 */
     uint32_t overwrites;         /* y becomes the sum, whatever it held */
+
+    /* Or NULL. It replaces is_on_host: those that it leaves out are the host's. If there are any,
+     * it waits until `is_host_done` is not 0, and says for how long. Both lie in host memory. */
+    const struct kern_expert *device_experts;
+    const uint32_t *is_host_done;
+    uint64_t *waited_ns;
 };
 
 #endif

@@ -153,6 +153,8 @@ OPTION(routing, {"--routing"}, "model|uniform|skewed", "who chooses a mixture's 
        GROUP_PLACEMENT, BENCH, CHOICE)
 OPTION(fixed_experts, {"--fixed-experts"}, NULL, "keep a mixture's experts where loading put them",
        GROUP_PLACEMENT, BENCH, FLAG, FOR_WORKER)
+OPTION(reads, {"--reads"}, "auto|host|device", "who starts the reads of a mixture's experts (auto)",
+       GROUP_PLACEMENT, PLACING, CHOICE, FOR_WORKER)
 
 OPTION(n_tokens, {"-n", "--n-tokens", "--n-predict"}, "N",
        "the most tokens to generate (256; -1: no limit)",

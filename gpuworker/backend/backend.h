@@ -13,6 +13,7 @@
 #include "kernels/convolution.h"
 #include "kernels/delta_net.h"
 #include "kernels/depth.h"
+#include "kernels/fetch.h"
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
@@ -35,6 +36,8 @@ struct backend {
     uint64_t overhead_bytes; /* device memory that this process holds without mapping any */
     double memory_gb_s;      /* at which a GPU's decoding pass should read weights; 0 for a CPU */
     bool pins_read_only;
+    bool reaches_pinned; /* kernels can use a pinned range, at the host's address */
+    bool has_watchdog;   /* it drives a display, and so ends any kernel that takes seconds */
 
     /* For memory.h. */
     uint64_t mapped_bytes;
@@ -61,8 +64,9 @@ struct backend_ops {
     void *(*host_alloc)(struct backend *b, size_t size, struct err *err);
     void (*host_free)(struct backend *b, void *host);
 
-    /* Makes copies from whole host pages fast. Copies work without it, and failing does no harm. */
-    int (*pin)(struct backend *b, const void *host, size_t size, struct err *err);
+    /* Makes copies from whole host pages fast. Copies work without it, and failing does no harm.
+     * Kernels may write there only if it `is_written`. */
+    int (*pin)(struct backend *b, const void *host, size_t size, bool is_written, struct err *err);
     void (*unpin)(struct backend *b, const void *host);
 
     /* On the copy stream, with any alignment. */
@@ -125,6 +129,7 @@ struct backend_ops {
     int (*select)(struct backend *b, const struct kern_select *op, struct err *err);
     int (*mhc)(struct backend *b, const struct kern_mhc *op, struct err *err);
     int (*route)(struct backend *b, const struct kern_route *op, struct err *err);
+    int (*fetch)(struct backend *b, const struct kern_fetch *op, struct err *err);
     int (*experts)(struct backend *b, const struct kern_experts *op, struct err *err);
     int (*mix)(struct backend *b, const struct kern_mix *op, struct err *err);
     int (*top)(struct backend *b, const struct kern_top *op, struct err *err);

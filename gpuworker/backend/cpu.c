@@ -84,8 +84,9 @@ static void cpu_host_free(struct backend *b, void *host) {
     free(host);
 }
 
-static int cpu_pin(struct backend *b, const void *host, size_t size, struct err *err) {
-    (void)b, (void)host, (void)size, (void)err;
+static int cpu_pin(struct backend *b, const void *host, size_t size, bool is_written,
+                   struct err *err) {
+    (void)b, (void)host, (void)size, (void)is_written, (void)err;
     return 0;
 }
 
@@ -298,6 +299,12 @@ static int run_route(struct backend *b, const struct kern_route *op, struct err 
     return 0;
 }
 
+static int run_fetch(struct backend *b, const struct kern_fetch *op, struct err *err) {
+    (void)b, (void)err;
+    cpu_fetch(op);
+    return 0;
+}
+
 static int run_experts(struct backend *b, const struct kern_experts *op, struct err *err) {
     (void)err;
     cpu_experts(&self(b)->cpu, op);
@@ -377,6 +384,7 @@ const struct backend_ops backend_cpu_ops = {
     .select = run_select,
     .mhc = run_mhc,
     .route = run_route,
+    .fetch = run_fetch,
     .experts = run_experts,
     .mix = run_mix,
     .top = run_top,
@@ -408,6 +416,7 @@ static struct backend *open_with(const struct isa *isa, unsigned n_threads, stru
         .stopwatch = stopwatch_new(&c->base),
         .page_bytes = (size_t)sysconf(_SC_PAGESIZE),
         .pins_read_only = true,
+        .reaches_pinned = true,
     };
     snprintf(c->base.device_name, sizeof c->base.device_name, "CPU (%u thread%s, %s)", n_threads,
              n_threads == 1 ? "" : "s", isa->name);

@@ -125,10 +125,12 @@ static void cuda_host_free(struct backend *b, void *host) {
     cudaFreeHost(host);
 }
 
-static int cuda_pin(struct backend *b, const void *host, size_t size, struct err *err) {
+static int cuda_pin(struct backend *b, const void *host, size_t size, bool is_written,
+                    struct err *err) {
     struct cuda_backend *c = cuda_of(b);
     /* Copies only read, so the flag suits writable mappings too. */
-    unsigned flags = b->pins_read_only ? cudaHostRegisterReadOnly : cudaHostRegisterDefault;
+    unsigned flags = cudaHostRegisterMapped;
+    if (b->pins_read_only && !is_written) flags |= cudaHostRegisterReadOnly;
     if (check(cudaHostRegister((void *)host, size, flags), "cannot pin host memory", err) < 0)
         return -1;
     c->pins = xrealloc(c->pins, c->n_pins + 1, sizeof *c->pins);
@@ -362,6 +364,10 @@ static int cuda_route(struct backend *b, const struct kern_route *op, struct err
     return kern_cuda_route(&cuda_of(b)->kernels, op, err);
 }
 
+static int cuda_fetch(struct backend *b, const struct kern_fetch *op, struct err *err) {
+    return kern_cuda_fetch(&cuda_of(b)->kernels, op, err);
+}
+
 static int cuda_experts(struct backend *b, const struct kern_experts *op, struct err *err) {
     return kern_cuda_experts(&cuda_of(b)->kernels, op, err);
 }
@@ -434,6 +440,7 @@ const struct backend_ops backend_cuda_ops = {
     .top = cuda_top,
     .kv_move = cuda_kv_move,
     .route = cuda_route,
+    .fetch = cuda_fetch,
     .experts = cuda_experts,
     .mix = cuda_mix,
 };
@@ -551,6 +558,8 @@ struct backend *backend_cuda_open(unsigned device, struct err *err) {
              card.name);
     b->memory_gb_s = estimate_gb_s((int)device);
     b->pins_read_only = attribute(cudaDevAttrHostRegisterReadOnlySupported, (int)device);
+    b->reaches_pinned = attribute(cudaDevAttrCanUseHostPointerForRegisteredMem, (int)device);
+    b->has_watchdog = attribute(cudaDevAttrKernelExecTimeout, (int)device);
     if (open_kernels(c, err) < 0 || open_virtual_memory(c, (int)device, err) < 0 ||
         measure_memory(c, &card, err) < 0) {
         err_prefix(err, "GPU %u, %s", device, b->device_name);

@@ -102,9 +102,10 @@ void memory_host_free(struct backend *b, void *host) {
     if (take_out(b, &b->pins.buffers, host)) b->ops->host_free(b, host);
 }
 
-void memory_pin(struct backend *b, const void *host, size_t size_bytes) {
+void memory_pin(struct backend *b, const void *host, size_t size_bytes, bool is_written) {
     struct err why;
-    if (check_limit(b, size_bytes, &why) < 0 || b->ops->pin(b, host, size_bytes, &why) < 0)
+    if (check_limit(b, size_bytes, &why) < 0 ||
+        b->ops->pin(b, host, size_bytes, is_written, &why) < 0)
         explain_unpinned(b, &why);
     else
         add(b, &b->pins.ranges, host, size_bytes);

@@ -21,7 +21,12 @@ void memory_host_free(struct backend *b, void *host);
 
 /* Pins a range if there is room. Copies from one that is not pinned still work, through the
  * driver's own bounce buffer. Unpinning accepts any range. */
-void memory_pin(struct backend *b, const void *host, size_t size_bytes);
+void memory_pin(struct backend *b, const void *host, size_t size_bytes, bool is_written);
 void memory_unpin(struct backend *b, const void *host);
+
+/* Whether kernels can use every range that memory_pin was given. */
+static inline bool memory_reaches_all(const struct backend *b) {
+    return b->reaches_pinned && !b->pins.has_explained;
+}
 
 #endif

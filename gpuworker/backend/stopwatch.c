@@ -33,6 +33,7 @@ struct stopwatch {
     uint64_t dry_until_ns;           /* when the link last took up work after waiting for a read */
     uint64_t counted_until_ns;       /* of a wait for storage that has not ended */
     double copied_bytes, copying_ns; /* fading sums */
+    uint64_t rebooked_ns[TRACE_RING_N_COUNTERS]; /* yet to be taken from each */
 };
 
 struct stopwatch *stopwatch_new(struct backend *backend) {
@@ -61,11 +62,14 @@ static enum trace_ring_counter counter_of(enum trace_kind kind) {
     }
 }
 
-static void book(const struct mark *mark, uint64_t counted_until_ns, uint64_t end_ns) {
+static void book(struct stopwatch *w, const struct mark *mark, uint64_t counted_until_ns,
+                 uint64_t end_ns) {
     const struct activity *a = &mark->activity;
     if (a->kind == TRACE_NOTHING) return;
-    trace_ring_count(counter_of(a->kind),
-                     sub_or_zero(end_ns, max_u64(mark->time_ns, counted_until_ns)));
+    uint64_t time_ns = sub_or_zero(end_ns, max_u64(mark->time_ns, counted_until_ns));
+    uint64_t *rebooked_ns = &w->rebooked_ns[counter_of(a->kind)];
+    trace_ring_count(counter_of(a->kind), sub_or_zero(time_ns, *rebooked_ns));
+    *rebooked_ns = sub_or_zero(*rebooked_ns, time_ns);
     if (counter_of(a->kind) == TRACE_RING_COPYING_NS)
         trace_ring_count(TRACE_RING_COPIED_BYTES, a->size_bytes);
     if (mark->is_traced)
@@ -75,18 +79,31 @@ static void book(const struct mark *mark, uint64_t counted_until_ns, uint64_t en
 
 /* A faster link would shorten only the unbroken run of copies that ends a wait. Whatever came
  * before that was spent waiting for the read with which the run began. */
-static void book_wait_for_storage(const struct stopwatch *w, struct mark *wait, uint64_t end_ns) {
+static void book_wait_for_storage(struct stopwatch *w, struct mark *wait, uint64_t end_ns) {
     if (w->dry_until_ns <= wait->time_ns) return;
     struct mark for_storage = *wait;
     for_storage.activity.kind = TRACE_WAIT_STORAGE;
     wait->time_ns = min_u64(w->dry_until_ns, end_ns);
-    book(&for_storage, w->counted_until_ns, wait->time_ns);
+    book(w, &for_storage, w->counted_until_ns, wait->time_ns);
 }
 
 static void note_copy(struct stopwatch *w, uint64_t size_bytes, uint64_t time_ns) {
     const double fading = 1 - 1.0 / 32;
     w->copied_bytes = fading * w->copied_bytes + (double)size_bytes;
     w->copying_ns = fading * w->copying_ns + (double)time_ns;
+}
+
+void stopwatch_rebook(struct stopwatch *w, enum trace_kind from, enum trace_kind to,
+                      uint64_t time_ns) {
+    if (counter_of(from) == counter_of(to)) return;
+    w->rebooked_ns[counter_of(from)] += time_ns;
+    trace_ring_count(counter_of(to), time_ns);
+}
+
+void stopwatch_count_copy(struct stopwatch *w, uint64_t size_bytes, uint64_t time_ns) {
+    note_copy(w, size_bytes, time_ns);
+    trace_ring_count(TRACE_RING_COPYING_NS, time_ns);
+    trace_ring_count(TRACE_RING_COPIED_BYTES, size_bytes);
 }
 
 double stopwatch_link_gb_s(const struct stopwatch *w) {
@@ -106,7 +123,7 @@ static void read_oldest(struct stopwatch *w, struct mark_queue *lane) {
     if (present->activity.kind == TRACE_WAIT_LINK) book_wait_for_storage(w, present, next.time_ns);
     if (present->activity.kind == TRACE_COPY_FROM_RAM)
         note_copy(w, present->activity.size_bytes, next.time_ns - present->time_ns);
-    book(present, 0, next.time_ns);
+    book(w, present, 0, next.time_ns);
     *present = next;
 }
 

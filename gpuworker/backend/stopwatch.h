@@ -36,6 +36,12 @@ int stopwatch_count_stall(struct stopwatch *watch, struct err *err);
 uint64_t stopwatch_begin_read(struct stopwatch *watch);
 void stopwatch_end_read(uint64_t start_ns);
 
+/* For what the device has timed by itself: so much of what is marked as `from` was really `to`,
+ * and a kernel has copied from RAM. */
+void stopwatch_rebook(struct stopwatch *watch, enum trace_kind from, enum trace_kind to,
+                      uint64_t time_ns);
+void stopwatch_count_copy(struct stopwatch *watch, uint64_t size_bytes, uint64_t time_ns);
+
 /* The rate of the last few dozen copies from RAM, or 0 if there was none. */
 double stopwatch_link_gb_s(const struct stopwatch *watch);
 

@@ -155,14 +155,20 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
         (reads_ngrams && ngram_rows_embed(p->ngrams, setup->weights, batch, err) < 0) ||
         upload_input(p, batch->size_bytes, err) < 0)
         return -1;
-    if (setup->dispatch)
-        dispatch_begin_pass(setup->dispatch, batch->n_tokens, batch->parts[0].seq->n_committed);
-    return 0;
+    if (!setup->dispatch) return 0;
+    /* An MTP layer has one router to wait for, and its file is one whose reads may fail. */
+    return dispatch_begin_pass(setup->dispatch, batch->n_tokens, batch->parts[0].seq->n_committed,
+                               is_mtp ? NULL : p->block.data + setup->ws->experts_at, err);
 }
 
-static void end(struct pass *p, bool is_complete) {
-    if (p->setup.dispatch) dispatch_end_pass(p->setup.dispatch, is_complete);
-    if (!is_complete) weights_rewind(p->setup.weights);
+/* Takes the result so far, and returns the pass's. */
+static int end(struct pass *p, int result, struct err *err) {
+    struct err later;
+    if (p->setup.dispatch &&
+        dispatch_end_pass(p->setup.dispatch, result == 0, result == 0 ? err : &later) < 0)
+        result = -1;
+    if (result < 0) weights_rewind(p->setup.weights);
+    return result;
 }
 
 static void emit(struct forward f, struct program_block each) {
@@ -211,14 +217,13 @@ int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
     if (begin(p, &f, &batch, err) < 0) return -1;
     for (uint32_t i = 0; i < f.program->n_blocks; i++) emit(f, f.program->blocks[i]);
     int result = schedule_run(p->schedule, progress, err);
-    end(p, result == 0);
     struct schedule_tally tally = schedule_tally(p->schedule);
     if (result == 0 && p->setup.share && f.program != p->setup.mtp)
         share_note_pass(p->setup.share, batch.n_tokens, tally.cpu, tally.n_hand_offs);
 
-    if (result < 0 || logits_follow(p->logits, &f, err) < 0 || download_hidden(p, &f, err) < 0 ||
-        weights_sync(p->setup.weights, err) < 0)
-        return -1;
+    if (result == 0) result = logits_follow(p->logits, &f, err);
+    if (result == 0) result = download_hidden(p, &f, err);
+    if (end(p, result, err) < 0 || weights_sync(p->setup.weights, err) < 0) return -1;
     record_results(p, &f);
     return 0;
 }
@@ -325,8 +330,7 @@ static int compare_layers(struct pass *p, const struct forward *f, double *simil
                                      bytes_before(model, model->n_layers), err);
     }
     free(before);
-    end(p, result == 0);
-    return result;
+    return end(p, result, err);
 }
 
 int pass_compare_layers(struct pass *p, const int32_t *tokens, uint32_t n_tokens,

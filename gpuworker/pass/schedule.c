@@ -202,7 +202,16 @@ void schedule_indexer(struct schedule *s, uint32_t layer, struct kern_indexer op
 }
 
 void schedule_route(struct schedule *s, const struct mixture *mixture) {
-    append(s, STEP_ROUTE, TRACE_ROUTE, mixture->layer)->mixture = *mixture;
+    struct step *step = append(s, STEP_ROUTE, TRACE_ROUTE, mixture->layer);
+    step->mixture = *mixture;
+    const struct kern_route *op = &mixture->route;
+    for (int distance = 0; step > s->steps;) {
+        if ((--step)->kind != STEP_ROUTE || ++distance < KERN_GUESS_DISTANCE) continue;
+        step->mixture.later_router = (struct kern_guess){
+            op->norm, op->router, op->bias, op->rank_bias, op->listed_experts, NULL};
+        step->mixture.later_layer = mixture->layer;
+        return;
+    }
 }
 
 void schedule_mix(struct schedule *s, const struct mixture *mixture) {

@@ -2,7 +2,7 @@
  *
  * Most of them wait for nothing. Before a product whose unit is streamed, the compute stream waits
  * for that unit's copy, and after it the unit's room in the staging ring is given back. The host
- * itself waits only before a job of the CPU's, and for the router of a mixture that can miss. */
+ * itself waits only before a job of the CPU's, and for a router whose misses it has to see to. */
 #ifndef NTX_GPUWORKER_PASS_SCHEDULE_H
 #define NTX_GPUWORKER_PASS_SCHEDULE_H
 

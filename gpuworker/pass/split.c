@@ -20,6 +20,34 @@ static double blend(double mean, double sample, double weight) {
     return mean + weight * (sample - mean);
 }
 
+bool split_may_use_cpu(const struct split *s) {
+    return s->fraction < 0 ? s->stalled_s <= STALL_BURST_S : s->fraction > 0;
+}
+
+void split_offer(const struct split *s, struct kern_terms *terms) {
+    const struct miss_rates *r = &s->rates->misses;
+    terms->cpu_fraction = (float)s->fraction;
+    terms->cpu_read_s = (float)(cost_cpu_work(0) / r->cpu_gb_s);
+    terms->cpu_use_s = (float)((cost_cpu_work(1) - cost_cpu_work(0)) / r->cpu_gb_s);
+    terms->cpu_lead_s = (float)r->cpu_lead_s;
+    __atomic_store_n(&terms->is_cpu_ready, split_may_use_cpu(s), __ATOMIC_RELEASE);
+}
+
+void split_note_layer(struct split *s, double missed_gb, bool has_job) {
+    struct miss_rates *r = &s->rates->misses;
+    s->stalled_s = fmax(s->stalled_s - STALL_SHARE * missed_gb / r->link_gb_s, 0);
+    if (has_job) return;
+    double hoped_gb_s = fmax(s->rates->cpu[0].gb_s, r->link_gb_s);
+    r->cpu_gb_s = blend(r->cpu_gb_s, fmax(r->cpu_gb_s, hoped_gb_s), HOPE_WEIGHT);
+    r->cpu_lead_s = blend(r->cpu_lead_s, 0, HOPE_WEIGHT);
+}
+
+bool split_note_delay(struct split *s, double seconds) {
+    if (seconds <= LEAST_STALL_S) return false;
+    s->stalled_s = fmin(s->stalled_s, STALL_BURST_S) + fmin(seconds, MOST_STALL_S);
+    return true;
+}
+
 uint32_t split_misses(struct split *s, const uint32_t *n_uses, uint32_t count, double expert_gb,
                       double backlog_s) {
     if (s->fraction >= 0) {
@@ -32,26 +60,19 @@ uint32_t split_misses(struct split *s, const uint32_t *n_uses, uint32_t count, d
     uint32_t best = count;
     double link_s = expert_gb / r->link_gb_s, best_s = backlog_s + count * link_s;
     double cpu_s = r->cpu_lead_s;
-    s->stalled_s = fmax(s->stalled_s - STALL_SHARE * count * link_s, 0);
-    for (uint32_t n_sent = count; s->stalled_s <= STALL_BURST_S && n_sent-- > 0;) {
+    for (uint32_t n_sent = count; split_may_use_cpu(s) && n_sent-- > 0;) {
         cpu_s += cost_cpu_work(n_uses[n_sent]) * expert_gb / r->cpu_gb_s;
         double end_s = fmax(cpu_s, n_sent ? backlog_s + n_sent * link_s : 0);
         if (end_s < best_s) best_s = end_s, best = n_sent;
     }
-    if (best == count) {
-        double hoped_gb_s = fmax(s->rates->cpu[0].gb_s, r->link_gb_s);
-        r->cpu_gb_s = blend(r->cpu_gb_s, fmax(r->cpu_gb_s, hoped_gb_s), HOPE_WEIGHT);
-        r->cpu_lead_s = blend(r->cpu_lead_s, 0, HOPE_WEIGHT);
-    }
+    split_note_layer(s, count * expert_gb, best < count);
     return best;
 }
 
 void split_note_job(struct split *s, double work_gb, double lead_s, double seconds) {
     struct miss_rates *r = &s->rates->misses;
     double expected_s = work_gb / r->cpu_gb_s;
-    double late_s = lead_s + seconds - MOST_SURPRISE * expected_s;
-    if (late_s > LEAST_STALL_S)
-        s->stalled_s = fmin(s->stalled_s, STALL_BURST_S) + fmin(late_s, MOST_STALL_S);
+    split_note_delay(s, lead_s + seconds - MOST_SURPRISE * expected_s);
     r->cpu_gb_s =
         work_gb / blend(expected_s, fmin(seconds, MOST_SURPRISE * expected_s), JOB_WEIGHT);
     r->cpu_lead_s = blend(r->cpu_lead_s, fmin(lead_s, MOST_SURPRISE * expected_s), JOB_WEIGHT);

@@ -3,6 +3,9 @@
 #ifndef NTX_GPUWORKER_PASS_SPLIT_H
 #define NTX_GPUWORKER_PASS_SPLIT_H
 
+#include <stdbool.h>
+
+#include "kernels/fetch.h"
 #include "shared/ipc/cost.h"
 
 struct split {
@@ -18,5 +21,12 @@ uint32_t split_misses(struct split *split, const uint32_t *n_uses, uint32_t coun
                       double backlog_s);
 
 void split_note_job(struct split *split, double work_gb, double lead_s, double seconds);
+
+/* For a device that splits by itself. It tells of each layer's misses afterwards, and of any time
+ * for which a thread of the CPU's did not answer; the last returns whether that was a stall. */
+bool split_may_use_cpu(const struct split *split);
+void split_offer(const struct split *split, struct kern_terms *terms);
+void split_note_layer(struct split *split, double missed_gb, bool has_job);
+bool split_note_delay(struct split *split, double seconds);
 
 #endif

@@ -1,6 +1,7 @@
 #include "gpuworker/pass/workspace.h"
 
 #include "gpuworker/pass/batch.h"
+#include "gpuworker/weights/device_table.h"
 
 enum { MAX_ARRAYS = 16 }; /* of one block's activations, each of which is aligned */
 
@@ -79,5 +80,6 @@ struct workspace workspace_lay_out(const struct program *program, uint32_t n_tok
     ws.sums_at = take(&ws, sizeof(float) * model->n_sums * ws.n_tokens * model->n_embd);
     ws.logits_at = take(&ws, sizeof(float) * WORKSPACE_LOGIT_ROWS * model->n_vocab);
     ws.top_at = take(&ws, workspace_top_bytes());
+    ws.experts_at = take(&ws, device_table_bytes(model));
     return ws;
 }

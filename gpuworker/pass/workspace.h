@@ -20,6 +20,7 @@ struct workspace {
     size_t sums_at;                           /* as in blocks/depth.h */
     size_t chosen_cells_at;                   /* as in blocks/lightning.h */
     size_t logits_at, top_at;
+    size_t experts_at; /* as in weights/device_table.h */
     size_t size_bytes;
 };
 

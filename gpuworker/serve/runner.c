@@ -280,6 +280,7 @@ static int make_mixture(struct runner *r, struct err *err) {
         .split = {&r->machine.rates, .fraction = settings->cpu_share},
         .routing = settings->routing,
         .shift_position = settings->shift_position,
+        .reads = settings->reads,
         .stats = &r->expert_stats};
     r->dispatch = dispatch_new(experts, &options, err);
     return r->dispatch ? 0 : -1;

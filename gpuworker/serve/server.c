@@ -34,7 +34,7 @@ struct peer {
 struct server {
     uv_loop_t *loop;
     const struct settings *settings;
-    const struct io_client *io;
+    struct io_client *io;
     uint32_t n_vocab;
     uint64_t ctx_size, draft_ctx_size, kv_tokens; /* as the frontends know them */
     int header_fd;
@@ -337,6 +337,7 @@ static void stop(void *context) {
     if (server->is_stopping) return;
     server->is_stopping = true;
     daemon_close(server->daemon);
+    io_ring_abandon(server->io);
     if (server->engine) engine_stop(server->engine);
     if (server->ioserver.data) uv_close((uv_handle_t *)&server->ioserver, NULL);
     for (struct peer *peer = server->peers; peer; peer = peer->next)

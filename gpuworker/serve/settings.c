@@ -46,6 +46,7 @@ static const char help[] =
     "  --routing KIND         for benchmarks: model, uniform or skewed choice of experts (model)\n"
     "  --shift-position N     for benchmarks: where skewed routing changes its favourites (0)\n"
     "  --fixed-experts        for benchmarks: experts stay where loading put them\n"
+    "  --reads WHO            who starts the reads of experts: auto, host or device (auto)\n"
     "  --plan-only            describe the placement, and load nothing\n"
     "  --launcher-fd N        report the start there, and stop when it closes\n"
     "  -q, -v                 say less, or more\n"
@@ -80,6 +81,7 @@ enum {
     OPT_ROUTING,
     OPT_SHIFT_POSITION,
     OPT_FIXED_EXPERTS,
+    OPT_READS,
     OPT_PLAN_ONLY,
     OPT_LAUNCHER_FD,
     OPT_HELP,
@@ -116,6 +118,7 @@ static const struct option options[] = {
     {"routing", required_argument, NULL, OPT_ROUTING},
     {"shift-position", required_argument, NULL, OPT_SHIFT_POSITION},
     {"fixed-experts", no_argument, NULL, OPT_FIXED_EXPERTS},
+    {"reads", required_argument, NULL, OPT_READS},
     {"plan-only", no_argument, NULL, OPT_PLAN_ONLY},
     {"launcher-fd", required_argument, NULL, OPT_LAUNCHER_FD},
     {"help", no_argument, NULL, OPT_HELP},
@@ -147,6 +150,13 @@ static int parse_routing(struct settings *s, const char *name, struct err *err) 
     for (s->routing = WORK_ROUTING_MODEL; s->routing < WORK_N_ROUTINGS; s->routing++)
         if (strcmp(name, work_routing_name(s->routing)) == 0) return 0;
     return err_set(err, EINVAL, "'%s' is not model, uniform or skewed", name);
+}
+
+static int parse_reads(struct settings *s, const char *name, struct err *err) {
+    static const char *const names[] = {"auto", "host", "device"};
+    for (s->reads = DISPATCH_READS_AUTO; s->reads <= DISPATCH_READS_DEVICE; s->reads++)
+        if (strcmp(name, names[s->reads]) == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not auto, host or device", name);
 }
 
 static int choose_draft(struct settings *s, enum work_draft draft, struct err *err) {
@@ -234,6 +244,7 @@ static int take_option(struct settings *s, int option, const char *value, struct
     case OPT_ROUTING: return parse_routing(s, value, err);
     case OPT_SHIFT_POSITION: return parse_count(value, INT_MAX, &s->shift_position, err);
     case OPT_FIXED_EXPERTS: s->are_experts_fixed = true; return 0;
+    case OPT_READS: return parse_reads(s, value, err);
     case OPT_LAUNCHER_FD: return parse_count(value, INT_MAX, (unsigned *)&s->launcher_fd, err);
     case OPT_PLAN_ONLY: s->plan_only = true; return 0;
     case 'q': s->log_level = LOG_QUIET; return 0;

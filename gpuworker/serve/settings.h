@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "gpuworker/arch/models.h"
+#include "gpuworker/pass/mixture_step.h"
 #include "gpuworker/plan/machine.h"
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
@@ -42,6 +43,7 @@ struct settings {
 
     /* For benchmarks of a mixture. */
     enum work_routing routing;
+    enum dispatch_reads reads;
     uint32_t shift_position; /* from which on skewed routing has another hot set */
     bool are_experts_fixed;  /* they stay where loading put them */
 };

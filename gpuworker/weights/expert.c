@@ -2,10 +2,6 @@
 
 #include <math.h>
 
-/* What a transient expert displaces may still be needed in the same sweep, so it must be clearly
- * hotter. */
-#define TRANSIENT_FACTOR 0.5
-
 #define EXPECTED_LEAD 1e3 /* outlasts any expiry */
 
 struct kern_expert expert_matrices(const struct expert *expert, enum work_tier tier) {
@@ -21,7 +17,7 @@ static double rank_in(const struct expert *expert, enum work_tier tier, enum slo
     if (kind == SLOT_ONLY_COPY) return expert->expiry + (expert->is_expected ? EXPECTED_LEAD : 0);
     /* Of its second copies, RAM can best spare the one that is least likely to leave VRAM. */
     if (tier == WORK_TIER_RAM) return -expert->heat;
-    return in->is_transient ? TRANSIENT_FACTOR * expert->heat : expert->heat;
+    return in->is_transient ? EXPERT_TRANSIENT_FACTOR * expert->heat : expert->heat;
 }
 
 static void rank_slot(struct slot *slot, enum slot_kind kind, double key) {
@@ -40,6 +36,12 @@ void expert_appraise(struct expert *expert) {
     for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         if (expert->in[tier].slot)
             rank_slot(expert->in[tier].slot, kind, rank_in(expert, tier, kind));
+
+    const struct residency *where = expert->where;
+    uint8_t *in_ram = where->is_being_read ? NULL : where->data[WORK_TIER_RAM];
+    if (expert->entry)
+        *expert->entry =
+            (struct kern_entry){{where->data[WORK_TIER_VRAM], in_ram}, .heat = expert->heat};
 }
 
 void expert_hold(struct expert *expert, enum work_tier tier, bool is_held) {

@@ -6,6 +6,11 @@
 #include "gpuworker/plan/expert_layout.h"
 #include "gpuworker/weights/heap.h"
 #include "gpuworker/weights/residency.h"
+#include "kernels/fetch.h"
+
+/* What a transient expert displaces may still be needed in the same sweep, so it must be clearly
+ * hotter. */
+#define EXPERT_TRANSIENT_FACTOR 0.5
 
 /* A second copy is of an expert that the other tier has too. Empty slots rank with the only copies.
  */
@@ -23,6 +28,7 @@ struct slot {
 
 struct expert {
     struct residency *where;
+    struct kern_entry *entry; /* in the host's image of the device's table; or NULL */
     uint32_t layer, index;
     double heat;      /* its uses, of which older ones count less: what earns it VRAM */
     double expiry;    /* on the cache's clock: the earliest goes back to storage first */

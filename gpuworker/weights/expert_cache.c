@@ -105,6 +105,12 @@ void experts_free(struct expert_cache *x) {
     free(x);
 }
 
+bool experts_are_all_in_ram(const struct expert_cache *x) {
+    for (uint32_t size = 0; size < x->layout.n_sizes; size++)
+        if (!slot_pool_has_all(&x->pools[WORK_TIER_RAM][size])) return false;
+    return transfers_backlog_bytes(x->transfers, READ_GUESSED) == 0;
+}
+
 static void rescale_heats(struct expert_cache *x) {
     for (struct expert *expert = x->all; expert < x->all + x->n_all; expert++) {
         expert->heat /= x->use_heat;
@@ -115,7 +121,7 @@ static void rescale_heats(struct expert_cache *x) {
 
 static void advance_clock(struct expert_cache *x, uint32_t n_tokens) {
     uint64_t all_bytes = x->budget_bytes[WORK_TIER_VRAM] + x->budget_bytes[WORK_TIER_RAM];
-    double turnovers = (double)x->unclocked_bytes / (double)all_bytes;
+    double turnovers = x->last_turnovers = (double)x->unclocked_bytes / (double)all_bytes;
     x->clock +=
         fmin(fmax(turnovers, n_tokens / MOST_TURNOVER_TOKENS), n_tokens / LEAST_TURNOVER_TOKENS);
     x->unclocked_bytes = 0;
@@ -214,5 +220,6 @@ int experts_send(struct expert_cache *x, struct expert *const *batch, uint32_t c
         struct residency *where = batch[i]->where;
         if (transfers_copy(x->transfers, where, where->data[WORK_TIER_VRAM], err) < 0) return -1;
     }
+    x->latest_ticket = batch[0]->where->ticket;
     return transfers_end(x->transfers, err) < 0 ? -1 : (int)n_placed;
 }

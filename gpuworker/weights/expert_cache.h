@@ -13,6 +13,7 @@ struct expert_cache {
     bool is_filled;             /* every pool has the slots that it should */
     bool is_whole;              /* experts_near has them all */
     uint64_t n_unranked_tokens; /* since the pools were last measured against the heats */
+    uint64_t latest_ticket;     /* of a copy of an expert */
     uint32_t n_all;
     struct expert *all; /* [layer][index] */
 
@@ -23,6 +24,9 @@ struct expert_cache {
     uint32_t *sweep_uses;              /* like `all` */
     double clock;                      /* of expiries */
     uint64_t unclocked_bytes;          /* read since it was advanced */
+    double last_turnovers;             /* by the last pass's reads */
+
+    uint32_t next_to_warm; /* in `all`, for prefetch.h */
 
     /* For use_counts.h. */
     double pass_use_weight;
@@ -49,6 +53,9 @@ static inline struct slot_pool *experts_pool(const struct expert_cache *x, enum 
 static inline enum work_tier experts_near(const struct expert_cache *x) {
     return x->budget_bytes[WORK_TIER_VRAM] ? WORK_TIER_VRAM : WORK_TIER_RAM;
 }
+
+/* Whether no pass can need storage, whatever leaves VRAM. */
+bool experts_are_all_in_ram(const struct expert_cache *x);
 
 /* A pass that touches most experts is a sweep. Left to recency, it would push out just those that
  * it is about to need. So those stay in memory, its uses add to heats only when it ends, and what

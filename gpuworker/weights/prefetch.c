@@ -73,18 +73,19 @@ static bool is_lost(const struct expert_cache *x, const struct expert *expert) {
 }
 
 /* In turn, since a search for the hottest would cost each layer more than it spares. */
-int prefetch_warm(struct prefetch *prefetch, struct expert_cache *x, struct err *err) {
+int prefetch_warm(struct expert_cache *x, uint32_t count, struct err *err) {
     bool has_lost = false;
     for (uint32_t size = 0; size < x->layout.n_sizes; size++)
         has_lost |= slot_pool_has_lost_experts(&x->pools[WORK_TIER_RAM][size]);
     if (!has_lost || x->is_sweep || transfers_backlog_bytes(x->transfers, READ_GUESSED)) return 0;
 
-    for (uint32_t i = 0; i < x->n_all; i++) {
-        struct expert *expert = &x->all[prefetch->next_to_warm];
-        prefetch->next_to_warm = (prefetch->next_to_warm + 1) % x->n_all;
+    for (uint32_t i = 0; i < x->n_all && count > 0; i++) {
+        struct expert *expert = &x->all[x->next_to_warm];
+        x->next_to_warm = (x->next_to_warm + 1) % x->n_all;
         if (!is_lost(x, expert)) continue;
-        bool is_free = slot_pool_cheapest(experts_pool(x, WORK_TIER_RAM, expert->layer)).heat == 0;
-        return is_free && experts_read(x, expert, READ_GUESSED, err) < 0 ? -1 : 0;
+        if (slot_pool_cheapest(experts_pool(x, WORK_TIER_RAM, expert->layer)).heat != 0) break;
+        if (experts_read(x, expert, READ_GUESSED, err) < 0) return -1;
+        count--;
     }
     return 0;
 }

@@ -11,7 +11,6 @@ struct prefetch {      /* zeroed, it has fetched nothing */
     uint32_t count;
     struct expert *experts[KERN_MAX_EXPERTS]; /* held in the tier that they are going to */
     enum work_tier origins[KERN_MAX_EXPERTS];
-    uint32_t next_to_warm; /* in the cache's `all` */
 };
 
 /* Decides whether to guess the next layer's experts, by how right it would have been about these.
@@ -29,7 +28,7 @@ int prefetch_start(struct prefetch *prefetch, struct expert_cache *x, uint32_t l
 void prefetch_release(struct prefetch *prefetch, struct expert_cache *x);
 
 /* An expert that leaves VRAM is lost unless RAM has a copy, even where the two could hold all. If
- * the drive is idle, this starts reading back one of those. */
-int prefetch_warm(struct prefetch *prefetch, struct expert_cache *x, struct err *err);
+ * the drive is idle, this starts reading back up to `count` of those. */
+int prefetch_warm(struct expert_cache *x, uint32_t count, struct err *err);
 
 #endif

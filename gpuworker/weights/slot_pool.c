@@ -7,9 +7,6 @@
 
 enum { SLAB_BATCH = 32 }; /* regions asked for at once, which the ioserver reserves in parallel */
 
-/* Storage is about so many times slower than PCIe. */
-#define STORAGE_FACTOR 16
-
 struct slab {
     struct slab *next;
     struct vram_block vram; /* one of these two */
@@ -27,6 +24,12 @@ uint32_t slot_pool_n_empty(const struct slot_pool *pool) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < slots->n_items; i++) count += slots->items[i]->key == -INFINITY;
     return count;
+}
+
+bool slot_pool_has_all(const struct slot_pool *pool) {
+    const struct heap *slots = &pool->slots[SLOT_ONLY_COPY];
+    return slot_pool_n_slots(pool) >= pool->layout->sizes[pool->size].n_experts &&
+           (slots->n_items == 0 || slots->items[0]->key > -INFINITY);
 }
 
 /* The slots that the two tiers have beyond one for each expert; negative if some stay on storage.
@@ -65,25 +68,69 @@ static struct slot_offer cheapest_in_ram(const struct slot_pool *pool) {
 
 /* If an only copy leaves VRAM, there will be one more second copy, whose slot in RAM the next read
  * takes. That spares the only copy which RAM would have given up, so the loss is the difference. */
-static double cost_of_losing(const struct slot_pool *pool, const struct slot *only) {
-    struct slot_offer spared = {0};
-    if (surplus(pool) < 0) spared = cheapest_in_ram(pool->other);
+static double cost_of_losing(const struct slot *only, struct slot_offer spared) {
     if (!spared.slot || spared.slot->kind == SLOT_SECOND_COPY)
-        return STORAGE_FACTOR * only->expert->heat;
+        return KERN_STORAGE_FACTOR * only->expert->heat;
     if (only->rank.key <= spared.slot->rank.key) return 0;
-    return only->expert->heat + STORAGE_FACTOR * fmax(only->expert->heat - spared.heat, 0);
+    return only->expert->heat + KERN_STORAGE_FACTOR * fmax(only->expert->heat - spared.heat, 0);
 }
 
-static struct slot_offer cheapest_in_vram(const struct slot_pool *pool) {
+static struct slot_offer cheapest_in_vram(const struct slot_pool *pool, struct slot_offer spared) {
     struct slot *only = first_of(pool, SLOT_ONLY_COPY), *second = first_of(pool, SLOT_SECOND_COPY);
     struct slot_offer offer = {second, second ? second->rank.key : INFINITY};
     if (!only || (second && slot_is_expected(only))) return offer;
-    double cost = only->expert ? cost_of_losing(pool, only) : -INFINITY;
+    double cost = only->expert ? cost_of_losing(only, spared) : -INFINITY;
     return cost < offer.heat ? (struct slot_offer){only, cost} : offer;
 }
 
 struct slot_offer slot_pool_cheapest(const struct slot_pool *pool) {
-    return (pool->tier == WORK_TIER_RAM ? cheapest_in_ram : cheapest_in_vram)(pool);
+    if (pool->tier == WORK_TIER_RAM) return cheapest_in_ram(pool);
+    return cheapest_in_vram(pool, surplus(pool) < 0 ? cheapest_in_ram(pool->other)
+                                                    : (struct slot_offer){0});
+}
+
+/* While a list is made, its slots are out of their heaps. */
+static void take_out(struct slot *slot) {
+    heap_remove(&slot->peers[slot->kind], &slot->rank);
+}
+
+static void put_back(struct slot *slot) {
+    heap_add(&slot->peers[slot->kind], &slot->rank, slot->rank.key);
+}
+
+/* The second copies that this pass makes are for the next one's reads. So only as many only copies
+ * leave VRAM cheaply as those reads can make up for. */
+static void list_in_vram(const struct slot_pool *pool, struct slot_list *list,
+                         const struct slot_list *ram, uint32_t n_reads) {
+    uint32_t n_spared = 0, n_listed = 0;
+    while (n_spared < ram->count && ram->offers[n_spared].slot->kind == SLOT_SECOND_COPY)
+        n_spared++;
+    uint32_t most_spared = surplus(pool) < 0 ? n_reads + min_u64(n_spared, n_reads) : 0;
+    for (; n_listed < list->count; n_listed++) {
+        struct slot_offer spared = {0};
+        if (n_spared < min_u64(most_spared, ram->count)) spared = ram->offers[n_spared];
+        struct slot *slot = (list->offers[n_listed] = cheapest_in_vram(pool, spared)).slot;
+        if (!slot) break;
+        n_spared += slot->expert && slot->kind == SLOT_ONLY_COPY;
+        take_out(slot);
+    }
+    list->count = n_listed;
+}
+
+void slot_pool_list_cheapest(const struct slot_pool *vram, struct slot_list lists[WORK_N_MEMORIES],
+                             uint32_t n_reads) {
+    struct slot_list *ram = &lists[WORK_TIER_RAM];
+    uint32_t n_listed = 0;
+    for (; n_listed < ram->count; n_listed++) {
+        struct slot *slot = (ram->offers[n_listed] = cheapest_in_ram(vram->other)).slot;
+        if (!slot) break;
+        take_out(slot);
+    }
+    ram->count = n_listed;
+    list_in_vram(vram, &lists[WORK_TIER_VRAM], ram, (uint32_t)max_u64(n_reads, 1));
+
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
+        for (uint32_t i = lists[tier].count; i-- > 0;) put_back(lists[tier].offers[i].slot);
 }
 
 static void free_slab(struct slot_pool *pool, struct slab *slab) {
@@ -98,7 +145,7 @@ static double slab_worth(const struct slot_pool *pool, const struct slab *slab) 
     double total = 0;
     for (const struct slot *slot = slab->slots; slot < slab->slots + slab->n_slots; slot++)
         if (slot->expert && slot->kind == SLOT_ONLY_COPY)
-            total += STORAGE_FACTOR * slot->expert->heat;
+            total += KERN_STORAGE_FACTOR * slot->expert->heat;
         else if (slot->expert && pool->tier == WORK_TIER_VRAM)
             total += slot->expert->heat;
     return total;

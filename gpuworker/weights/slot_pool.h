@@ -30,6 +30,7 @@ static inline uint32_t slot_pool_n_slots(const struct slot_pool *pool) {
 }
 
 uint32_t slot_pool_n_empty(const struct slot_pool *pool);
+bool slot_pool_has_all(const struct slot_pool *pool); /* the experts of its size */
 
 /* The second copies in a pool of RAM, beyond those that it keeps for VRAM's turnover. */
 uint32_t slot_pool_n_spare_copies(const struct slot_pool *pool);
@@ -43,6 +44,16 @@ struct slot_offer {
 };
 
 struct slot_offer slot_pool_cheapest(const struct slot_pool *pool);
+
+struct slot_list {
+    uint32_t count;
+    struct slot_offer offers[KERN_MAX_SPARES];
+};
+
+/* The same for the newcomers of a whole pass, in a pool of VRAM and its other. Each list gets up to
+ * its `count` slots. The pass is expected to read `n_reads` experts. */
+void slot_pool_list_cheapest(const struct slot_pool *vram, struct slot_list lists[WORK_N_MEMORIES],
+                             uint32_t n_reads);
 
 /* Gives up its least useful slabs, until slot_pool_grow can give it just the wanted slots. No
  * transfer and no kernel may be using it. */

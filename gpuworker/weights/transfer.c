@@ -34,7 +34,7 @@ int transfers_regions_new(struct transfers *t, struct io_region *const *regions,
 }
 
 void transfers_pin(struct transfers *t, const struct io_region *region) {
-    memory_pin(t->backend, region->data, region->size_bytes);
+    memory_pin(t->backend, region->data, region->size_bytes, false);
 }
 
 int transfers_region_new(struct transfers *t, struct io_region *region, size_t size_bytes,
@@ -201,6 +201,11 @@ int transfers_copy(struct transfers *t, struct residency *r, uint8_t *device, st
                                  err) < 0)
             return -1;
     return 0;
+}
+
+void transfers_count_copy(struct transfers *t, uint64_t size_bytes, uint64_t time_ns) {
+    atomic_fetch_add_explicit(&t->copied_bytes, size_bytes, memory_order_relaxed);
+    stopwatch_count_copy(t->backend->stopwatch, size_bytes, time_ns);
 }
 
 int transfers_has_landed(struct transfers *t, uint64_t ticket, struct err *err) {

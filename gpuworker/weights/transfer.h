@@ -76,6 +76,8 @@ int transfers_end(struct transfers *t, struct err *err);
 int transfers_copy(struct transfers *t, struct residency *r, uint8_t *device, struct err *err);
 int transfers_copy_bytes(struct transfers *t, void *device, const void *host, size_t size,
                          struct err *err);
+/* For bytes that a kernel has copied from RAM by itself. */
+void transfers_count_copy(struct transfers *t, uint64_t size_bytes, uint64_t time_ns);
 
 /* Returns 1 if that batch is on the device. */
 int transfers_has_landed(struct transfers *t, uint64_t ticket, struct err *err);

@@ -182,6 +182,10 @@ static void compute_batch(struct pool *pool, struct expert_batch *batch) {
     batch->n_groups = batch->n_choices = batch->cost = 0;
 }
 
+static struct kern_expert weights_of(const struct kern_experts *op, uint32_t expert) {
+    return (op->device_experts ? op->device_experts : op->host_experts)[expert];
+}
+
 static void add_group(struct expert_batch *batch, uint32_t expert, const uint32_t *choices,
                       uint32_t count) {
     uint32_t cost = (uint32_t)div_up(READING_TOKENS - 1 + count, READING_TOKENS);
@@ -193,7 +197,7 @@ static void add_group(struct expert_batch *batch, uint32_t expert, const uint32_
         .choices = choices,
         .x = slab_part(&batch->x, batch->n_choices, count),
         .hidden = slab_part(&batch->hidden, batch->n_choices, count),
-        .weights = batch->op->host_experts[expert],
+        .weights = weights_of(batch->op, expert),
     };
     batch->n_choices += count;
     batch->cost += cost;
@@ -231,7 +235,7 @@ void cpu_experts(const struct cpu *cpu, const struct kern_experts *op) {
         .unfinished = unfinished,
     };
     for (uint32_t expert = 0, at = 0; expert < op->n_experts; at = ends[expert++])
-        for (; at < ends[expert] && op->host_experts[expert].matrices[0]; at += SLAB_TOKENS) {
+        for (; at < ends[expert] && weights_of(op, expert).matrices[0]; at += SLAB_TOKENS) {
             uint32_t count = (uint32_t)min_u64(SLAB_TOKENS, ends[expert] - at);
             if (batch.n_groups == BATCH_GROUPS || batch.n_choices + count > room)
                 compute_batch(cpu->pool, &batch);

@@ -3,6 +3,7 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/compress.h kernels/mhc.h kernels/path.h kernels/select.h kernels/turn.h \
 	kernels/convolution.h kernels/depth.h kernels/history.h \
 	kernels/delta_layout.h kernels/delta_net.h kernels/hyper.h kernels/indexer.h \
+	kernels/fetch.h kernels/fetch_plan.h \
 	kernels/kernels.h kernels/mixture.h kernels/ngram.h \
 	kernels/cpu/attention.c \
 	kernels/cpu/avx2.c kernels/cpu/avx2.h \
@@ -17,6 +18,7 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/delta_net.c \
 	kernels/cpu/depth.c \
 	kernels/cpu/experts.c \
+	kernels/cpu/fetch.c \
 	kernels/cpu/gate.c \
 	kernels/cpu/hyper.c \
 	kernels/cpu/indexer.c \
@@ -25,6 +27,7 @@ kernels_cpu_libcpu_a_SOURCES = \
 	kernels/cpu/mhc.c \
 	kernels/cpu/ngram.c \
 	kernels/cpu/norm.c \
+	kernels/cpu/one_lane.h \
 	kernels/cpu/ops.h \
 	kernels/cpu/pool.c kernels/cpu/pool.h \
 	kernels/cpu/portable.c \

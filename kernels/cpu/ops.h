@@ -7,6 +7,7 @@
 #include "kernels/cpu/pool.h"
 #include "kernels/delta_net.h"
 #include "kernels/depth.h"
+#include "kernels/fetch.h"
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
@@ -38,6 +39,7 @@ void cpu_matmul(const struct cpu *cpu, const struct kern_matmul *op);
 void cpu_norm(const struct cpu *cpu, const struct kern_norm *op);
 void cpu_softcap(const struct cpu *cpu, const struct kern_softcap *op);
 void cpu_route(const struct cpu *cpu, const struct kern_route *op);
+void cpu_fetch(const struct kern_fetch *op);
 void cpu_experts(const struct cpu *cpu, const struct kern_experts *op);
 void cpu_mix(const struct cpu *cpu, const struct kern_mix *op);
 void cpu_attention(const struct cpu *cpu, const struct kern_attention *op);

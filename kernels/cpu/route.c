@@ -1,5 +1,6 @@
 /* The two ends of a mixture: choosing each token's experts, and adding up what they return. */
 #include <math.h>
+#include <sched.h>
 #include <string.h>
 
 #include "kernels/cpu/ops.h"
@@ -107,6 +108,24 @@ void cpu_route(const struct cpu *cpu, const struct kern_route *op) {
     if (op->host_choices)
         memcpy(op->host_choices, op->choices, n_tokens * op->n_choices * sizeof *op->choices);
     if (op->host_x) memcpy(op->host_x, op->x, n_tokens * op->n_embd * sizeof *op->x);
+    if (!op->guess.choices) return;
+    struct kern_route guess = *op;
+    kern_route_become_guess(&guess);
+    cpu_route(cpu, &guess);
+}
+
+static bool is_on_host(const struct kern_mix *op, uint32_t expert) {
+    return op->device_experts ? !op->device_experts[expert].matrices[0] : op->is_on_host[expert];
+}
+
+static void await_host(const struct kern_mix *op) {
+    uint64_t start_ns = now_ns();
+    for (size_t row = 0; row < (size_t)op->n_tokens * op->n_choices; row++) {
+        if (!is_on_host(op, op->choices[row].expert)) continue;
+        while (!__atomic_load_n(op->is_host_done, __ATOMIC_ACQUIRE)) sched_yield();
+        *op->waited_ns = now_ns() - start_ns;
+        return;
+    }
 }
 
 /* The fixed length lets a compiler vectorize it. */
@@ -114,7 +133,7 @@ static void mix_columns(const struct kern_mix *op, size_t token, size_t first_co
     float sums[KERN_EXPERT_MULTIPLE] = {0}, *y = op->y + token * op->n_embd + first_col;
     for (size_t row = token * op->n_choices; row < (token + 1) * op->n_choices; row++) {
         struct kern_choice choice = op->choices[row];
-        const float *outputs = op->is_on_host[choice.expert] ? op->host_outputs : op->outputs;
+        const float *outputs = is_on_host(op, choice.expert) ? op->host_outputs : op->outputs;
         outputs += row * op->n_embd + first_col;
         for (size_t i = 0; i < ARRAY_SIZE(sums); i++) sums[i] += choice.weight * outputs[i];
     }
@@ -135,5 +154,6 @@ static void mix_tokens(const void *job, uint32_t begin, uint32_t end) {
 }
 
 void cpu_mix(const struct cpu *cpu, const struct kern_mix *op) {
+    if (op->device_experts) await_host(op);
     pool_run(cpu->pool, op->n_tokens, mix_tokens, op);
 }

@@ -10,6 +10,7 @@
 #include "kernels/convolution.h"
 #include "kernels/delta_net.h"
 #include "kernels/depth.h"
+#include "kernels/fetch.h"
 #include "kernels/hyper.h"
 #include "kernels/indexer.h"
 #include "kernels/kernels.h"
@@ -84,6 +85,7 @@ int kern_cuda_indexer(struct kern_cuda *gpu, const struct kern_indexer *op, stru
 /* Routing has counters that all streams share, so only one stream of a process may route at a time.
  */
 int kern_cuda_route(struct kern_cuda *gpu, const struct kern_route *op, struct err *err);
+int kern_cuda_fetch(struct kern_cuda *gpu, const struct kern_fetch *op, struct err *err);
 int kern_cuda_experts(struct kern_cuda *gpu, const struct kern_experts *op, struct err *err);
 int kern_cuda_mix(struct kern_cuda *gpu, const struct kern_mix *op, struct err *err);
 

@@ -51,8 +51,19 @@ struct expert_gemv_job {
     bool has_all;        /* of the experts */
     kern_gating gating;
     const float *scales[2], *biases[2];
-    float *y; /* [n_choices][n_rows] */
+    float *y;                          /* [n_choices][n_rows] */
+    const kern_expert *device_experts; /* or NULL; it replaces `experts` */
+    kern_expert_matrix pair[2];
     expert_table experts;
+
+    DEVICE const uint8_t *matrix(uint32_t expert, uint32_t which) const {
+        if (!device_experts) return experts.matrix(expert, which);
+        return (const uint8_t *)__ldcg((const uint64_t *)&device_experts[expert] + pair[which]);
+    }
+
+    DEVICE bool has(uint32_t expert) const {
+        return device_experts ? matrix(expert, 0) != nullptr : experts.has(expert);
+    }
 };
 static_assert(sizeof(expert_gemv_job) <= 4096);
 
@@ -76,7 +87,7 @@ template <int N_TOKENS>
 DEVICE group_share my_group(const expert_gemv_job &job, block_plan &plan) {
     uint32_t me = threadIdx.x;
     uint32_t expert = me < job.n_choices ? __ldcg(&job.choices[me].expert) : 0;
-    group_share group = {me, (uint16_t)expert, me < job.n_choices && job.experts.has(expert), 0, 0};
+    group_share group = {me, (uint16_t)expert, me < job.n_choices && job.has(expert), 0, 0};
     if constexpr (N_TOKENS > 1) {
         if (me < job.n_choices) plan.experts[me] = expert;
         __syncthreads();
@@ -125,7 +136,7 @@ DEVICE void make_plan(const expert_gemv_job &job, block_plan &plan) {
 DEVICE group_share only_share(const expert_gemv_job &job) {
     uint32_t lane = threadIdx.x % WARP;
     uint32_t expert = __ldcg(&job.choices[min(lane, job.n_choices - 1)].expert);
-    bool is_due = lane < job.n_choices && (job.has_all || job.experts.has(expert));
+    bool is_due = lane < job.n_choices && (job.has_all || job.has(expert));
     uint32_t due = __ballot_sync(ALL_LANES, is_due);
     if (!due) return {};
     uint32_t n_blocks = gridDim.x / __popc(due), place = blockIdx.x / n_blocks;
@@ -147,7 +158,7 @@ DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     part.x_rows = 0;
 #pragma unroll
     for (int t = 0; t < N_TOKENS; t++) part.x_rows |= member(t) / job.row_choices << 8 * t;
-    part.pairs.data = job.experts.matrix(share.expert, lane_which());
+    part.pairs.data = job.matrix(share.expert, lane_which());
     part.pairs.n_rows = job.n_rows;
     part.pairs.first = share.first + threadIdx.x / WARP;
     part.pairs.step = blockDim.x / WARP;
@@ -248,13 +259,16 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_ma
                            {op.scales[pair[0]], op.scales[pair[1]]},
                            {op.biases[pair[0]], op.biases[pair[1]]},
                            y,
+                           op.device_experts,
+                           {pair[0], pair[1]},
                            {}};
     size_t size = block_bytes(type, group_size, in.n_cols, n_warps);
     launch_shape shape = lone_blocks(gpu, gpu->n_multiprocessors, n_warps, size);
+    auto kernel = group_size == 1 ? multiply<1> : multiply<MAX_TOKENS>;
+    if (op.device_experts) return launch(gpu, kernel, shape, job, err);
     bool is_done[KERN_MAX_EXPERTS] = {}, has_more = true;
     while (has_more && fill_table(op, pair, is_done, &job, &has_more))
-        if (launch(gpu, group_size == 1 ? multiply<1> : multiply<MAX_TOKENS>, shape, job, err) < 0)
-            return -1;
+        if (launch(gpu, kernel, shape, job, err) < 0) return -1;
     return 0;
 }
 

@@ -25,6 +25,7 @@ struct group_job {
     bool is_last;
     uint32_t present[KERN_MAX_EXPERTS / 32]; /* a bit for each expert up to the range's end */
     kern_expert experts[RANGE_EXPERTS];
+    const kern_expert *device_experts; /* or NULL. Those that it leaves out are not present. */
 };
 static_assert(sizeof(group_job) <= 4096);
 
@@ -40,7 +41,8 @@ DEVICE void for_my_choices(const group_job &job, Visit visit) {
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             if (first + i * N_THREADS < job.n_choices &&
-                job.present[experts[i] / 32] >> experts[i] % 32 & 1)
+                job.present[experts[i] / 32] >> experts[i] % 32 & 1 &&
+                (!job.device_experts || job.device_experts[experts[i]].matrices[KERN_GATE]))
                 visit(first + i * N_THREADS, experts[i]);
     }
 }
@@ -63,6 +65,8 @@ void group(JOB(group_job) job) {
     __syncthreads();
 
     if (me < RANGE_EXPERTS) {
+        for (int m = 0; job.device_experts && m < KERN_EXPERT_MATRICES; m++)
+            tile.matrices[m] = job.device_experts[tile.expert].matrices[m];
         uint32_t n_tiles = 0, shift = __ffs(job.tile_size) - 1;
         for (uint32_t other = 0; other < tile.expert; other++)
             tile.first += counts[other], n_tiles += (counts[other] + job.tile_size - 1) >> shift;
@@ -85,13 +89,17 @@ void group(JOB(group_job) job) {
     for (uint32_t i = n_used_tiles + me; i < groups.n_tiles; i += N_THREADS) groups.tiles[i] = {};
 }
 
+bool may_be_present(const kern_experts &op, uint32_t expert) {
+    return op.device_experts || op.host_experts[expert].matrices[KERN_GATE];
+}
+
 int group_ranges(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, group_job *job,
                  err *err) {
     for (uint32_t first = 0; n_present; first += RANGE_EXPERTS) {
         uint32_t n_before = n_present;
         for (uint32_t e = first; e < min_u64(first + RANGE_EXPERTS, op.n_experts); e++) {
-            if (!op.host_experts[e].matrices[KERN_GATE]) continue;
-            job->experts[e - first] = op.host_experts[e];
+            if (!may_be_present(op, e)) continue;
+            if (!op.device_experts) job->experts[e - first] = op.host_experts[e];
             job->present[e / 32] |= 1u << e % 32;
             n_present--;
         }
@@ -165,7 +173,8 @@ int batch(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, err *err) 
     uint8_t *scratch = (uint8_t *)op.scratch;
     uint32_t n_choices = op.n_tokens * op.n_choices;
 
-    group_job job = {op.choices, n_choices, (uint32_t)tile_size, {}, 0, false, {}, {}};
+    group_job job = {op.choices, n_choices, (uint32_t)tile_size, {}, 0, false,
+                     {},         {},        op.device_experts};
     job.groups.tiles = (expert_tile *)(scratch + layout.tiles_at);
     job.groups.order = (uint32_t *)(scratch + layout.order_at);
     job.groups.n_tiles = most_tiles(n_choices, n_present, tile_size);
@@ -202,7 +211,6 @@ int kern_cuda_experts(kern_cuda *gpu, const kern_experts *op, err *err) {
     if (op->n_tokens == 0) return 0;
     if (expert_gemv_suits(gpu, *op)) return expert_gemv(gpu, *op, err);
     uint32_t n_present = 0;
-    for (uint32_t e = 0; e < op->n_experts; e++)
-        n_present += !!op->host_experts[e].matrices[KERN_GATE];
+    for (uint32_t e = 0; e < op->n_experts; e++) n_present += may_be_present(*op, e);
     return n_present ? batch(gpu, *op, n_present, err) : 0;
 }

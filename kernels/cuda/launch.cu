@@ -101,6 +101,7 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
                       gemm_load,
                       gemm_stack_load,
                       route_load,
+                      fetch_load,
                       expert_gemv_load,
                       experts_load,
                       mix_load,

@@ -34,6 +34,7 @@ int gemv_load(kern_cuda *gpu, err *err);
 int gemm_load(kern_cuda *gpu, err *err);
 int gemm_stack_load(kern_cuda *gpu, err *err);
 int route_load(kern_cuda *gpu, err *err);
+int fetch_load(kern_cuda *gpu, err *err);
 int expert_gemv_load(kern_cuda *gpu, err *err);
 int experts_load(kern_cuda *gpu, err *err);
 int mix_load(kern_cuda *gpu, err *err);

@@ -14,7 +14,8 @@ cuda_headers = \
 	kernels/cuda/graphs.cuh \
 	kernels/cuda/history.cuh \
 	kernels/cuda/launch.cuh \
-	kernels/cuda/matmul.cuh
+	kernels/cuda/matmul.cuh \
+	kernels/cuda/polling.cuh
 
 SUFFIXES = .cu
 
@@ -36,6 +37,7 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/depth.cu \
 	kernels/cuda/expert_gemv.cu \
 	kernels/cuda/experts.cu \
+	kernels/cuda/fetch.cu \
 	kernels/cuda/gemm.cu \
 	kernels/cuda/gemm_stack.cu \
 	kernels/cuda/gemv.cu \
@@ -57,6 +59,7 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 $(kernels_cuda_libcuda_kernels_a_OBJECTS): $(cuda_headers) kernels/kernels.h kernels/mixture.h \
 	kernels/compress.h kernels/mhc.h kernels/path.h kernels/select.h kernels/turn.h \
 	kernels/convolution.h kernels/depth.h kernels/history.h \
+	kernels/fetch.h kernels/fetch_plan.h shared/ipc/io_ring.h \
 	kernels/delta_layout.h kernels/delta_net.h kernels/hyper.h kernels/indexer.h kernels/ngram.h \
 	shared/err.h shared/model/half.h shared/model/quant.h shared/model/quant_codes.h shared/util.h
 

@@ -1,7 +1,7 @@
 /* The weighted sum of the experts' outputs. A thread takes four columns of a token. Latency limits
  * it, so a thread's loads come in batches. */
-#include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/polling.cuh"
 
 #include <string.h>
 
@@ -14,13 +14,35 @@ DEVICE void add_row(float4 &sum, float weight, float4 row) {
            fmaf(weight, row.w, sum.w)};
 }
 
-/* The grid is [part of a row][token]. Without USES_HOST, no address waits for a choice. */
+/* A bit for each of the token's choices whose row is the host's. */
+DEVICE uint32_t find_host_rows(const kern_mix &op, size_t first_row) {
+    uint32_t lane = threadIdx.x % WARP;
+    uint32_t expert = __ldcg(&op.choices[first_row + min(lane, op.n_choices - 1)].expert);
+    if (!op.device_experts) return __ballot_sync(ALL_LANES, op.is_on_host[expert]);
+    return __ballot_sync(ALL_LANES, !__ldcg((const uint64_t *)&op.device_experts[expert]));
+}
+
+DEVICE void await_host(const kern_mix &op) {
+    if (threadIdx.x == 0) {
+        uint64_t start_ns = clock_ns();
+        while (!peek(op.is_host_done)) {
+        }
+        if (blockIdx.y == 0) *op.waited_ns = clock_ns() - start_ns;
+    }
+    __syncthreads();
+}
+
+/* The grid is [part of a row][token]. */
 template <bool USES_HOST, bool WEIGHS_SHARED = true>
 KERNEL(N_THREADS, 4)
 void mix(JOB(kern_mix) op) {
     uint32_t col = (blockIdx.y * N_THREADS + threadIdx.x) * 4;
     size_t first_row = (size_t)blockIdx.x * op.n_choices;
+    /* With device_experts, the experts' kernels have come between the choices and this one. */
+    if (USES_HOST && !op.device_experts) await_inputs();
+    uint32_t on_host = USES_HOST ? find_host_rows(op, first_row) : 0;
     await_inputs();
+    if (on_host && op.device_experts) await_host(op);
     if (col >= op.n_embd) return;
 
     float4 *y = (float4 *)(op.y + (size_t)blockIdx.x * op.n_embd + col);
@@ -38,8 +60,7 @@ void mix(JOB(kern_mix) op) {
             choices[i] = op.choices[first_row + min(first + i, op.n_choices - 1)];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            bool is_on_host = USES_HOST && op.is_on_host[choices[i].expert];
-            const float *rows = is_on_host ? op.host_outputs : op.outputs;
+            const float *rows = on_host >> (first + i) & 1 ? op.host_outputs : op.outputs;
             const float4 *from = (const float4 *)(rows + (first_row + first + i) * op.n_embd + col);
             outputs[i] = {};
             /* The host's rows may be newer than this launch, so no cache can be trusted. */
@@ -61,7 +82,7 @@ int mix_load(kern_cuda *gpu, err *err) {
 
 int kern_cuda_mix(kern_cuda *gpu, const kern_mix *op, err *err) {
     if (op->n_tokens == 0) return 0;
-    bool uses_host = memchr(op->is_on_host, true, sizeof op->is_on_host);
+    bool uses_host = op->device_experts || memchr(op->is_on_host, true, sizeof op->is_on_host);
     dim3 grid(op->n_tokens, div_up(op->n_embd, 4 * N_THREADS));
     auto kernel = uses_host ? mix<true> : mix<false>;
     if (op->shared && !op->shared_weights)

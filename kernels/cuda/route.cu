@@ -18,8 +18,8 @@ __device__ uint32_t n_finished[MAX_TOKEN_TILES];
 enum weighing { BY_SOFTMAX, BY_SIGMOID, BY_ROOT };
 
 struct route_job {
-    kern_route op;
-    uint32_t first_token;
+    kern_route ops[2]; /* the second is the guess */
+    size_t first_token;
 };
 
 /* Keys have the order of their scores, and a place for every NaN. None is 0. */
@@ -208,11 +208,11 @@ DEVICE void score(const kern_route &op, uint32_t first_token, uint32_t first_exp
         op.shared_weights[token] = sigmoid(sum * factor);
 }
 
-/* The grid is [tile of tokens][tile of experts]. Groups take more registers. */
+/* The grid is [operation][tile of tokens][tile of experts]. Groups take more registers. */
 template <int TILE, weighing HOW>
 KERNEL(N_WARPS<TILE> *WARP, TILE == 1 ? 4 - (HOW != BY_SOFTMAX) : 2)
 void route(JOB(route_job) job) {
-    const kern_route &op = job.op;
+    const kern_route &op = job.ops[blockIdx.z];
     uint32_t first_token = job.first_token + blockIdx.y * TILE, first_expert = blockIdx.x * TILE;
     uint32_t end_token = min(first_token + TILE, op.n_tokens), warp = threadIdx.x / WARP;
     uint32_t row_bytes = op.n_embd * sizeof(float);
@@ -225,7 +225,8 @@ void route(JOB(route_job) job) {
     score<TILE>(op, first_token, first_expert);
     __syncthreads();
     bool is_last = false;
-    if (threadIdx.x == 0) is_last = count_arrival(&n_finished[blockIdx.y], gridDim.x);
+    if (threadIdx.x == 0)
+        is_last = count_arrival(&n_finished[blockIdx.z * gridDim.y + blockIdx.y], gridDim.x);
     if (__syncthreads_or(is_last))
         for (uint32_t token = first_token + warp; token < end_token; token += N_WARPS<TILE>)
             HOW == BY_SOFTMAX ? choose(op, token) : choose_by_sigmoid<HOW>(op, token);
@@ -244,8 +245,11 @@ int route_tiles(kern_cuda *gpu, const kern_route *op, err *err) {
     if (op->weighs_by_root) kernel = route<TILE, BY_ROOT>;
     for (uint32_t first = 0; first < op->n_tokens; first += MAX_TOKEN_TILES * TILE) {
         dim3 grid(div_up(op->n_experts + !!op->shared_router, TILE),
-                  min_u64(div_up(op->n_tokens - first, TILE), MAX_TOKEN_TILES));
-        route_job job = {*op, first};
+                  min_u64(div_up(op->n_tokens - first, TILE), MAX_TOKEN_TILES),
+                  op->guess.choices ? 2 : 1);
+        route_job job = {{*op, *op}, first};
+        kern_route_become_guess(&job.ops[1]);
+        job.ops[1].scratch = (uint32_t *)op->scratch + op->n_tokens * op->n_experts;
         if (launch(gpu, kernel, {grid, N_WARPS<TILE> * WARP, 0}, job, err) < 0) return -1;
     }
     return 0;
@@ -260,7 +264,7 @@ int route_load(kern_cuda *gpu, err *err) {
 }
 
 size_t route_scratch_bytes(const kern_limits *limits) {
-    return (size_t)limits->n_tokens * limits->n_experts * sizeof(uint32_t);
+    return (size_t)2 * limits->n_tokens * limits->n_experts * sizeof(uint32_t);
 }
 
 int kern_cuda_route(kern_cuda *gpu, const kern_route *op, err *err) {

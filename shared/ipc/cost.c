@@ -10,6 +10,7 @@
 
 /* Attention takes three kernels, a feed-forward block two, and a mixture four. */
 enum { DENSE_LAYER_LAUNCHES = 5, MIXTURE_LAYER_LAUNCHES = 7 };
+enum { FETCH_LAUNCHES = 4 }; /* that its one kernel takes as long as, on an H100 */
 
 /* A path that carries nothing need not have been measured. */
 static double time_s(double gb, double gb_s) {
@@ -96,8 +97,11 @@ double cost_pass_s(const struct pass_load *load, const struct rates *rates, uint
                          time_s(load->dense_gb, rates->device_gb_s) + launches_s);
     if (load->chosen == 0) return pass_s;
 
-    /* If experts can miss, the host waits for each router, and so cannot launch ahead. */
-    if (load->experts_streamed_gb > 0 || load->experts_stored_gb > 0)
+    /* If experts can miss, the device takes one more kernel to see to them. For more tokens the
+     * host waits for each router, and so cannot launch ahead. */
+    if (load->experts_streamed_gb > 0 && n_tokens <= RATES_MAX_FETCH_TOKENS)
+        pass_s += load->n_layers * FETCH_LAUNCHES * rates->launch_s;
+    else if (load->experts_streamed_gb > 0 || load->experts_stored_gb > 0)
         pass_s += load->n_layers * rates->round_trip_s + launches_s;
     return pass_s + experts_s(load, rates, n_tokens);
 }

@@ -11,7 +11,8 @@
 
 enum {
     RATES_N_SIZES = 3,
-    RATES_MAX_CPU_TOKENS = 32, /* the CPU has no part in a larger pass on a GPU */
+    RATES_MAX_CPU_TOKENS = 32,   /* the CPU has no part in a larger pass on a GPU */
+    RATES_MAX_FETCH_TOKENS = 16, /* as KERN_FETCH_MAX_TOKENS */
 };
 
 /* Memory limits the CPU for a few tokens and arithmetic for more, so one line would not fit. */

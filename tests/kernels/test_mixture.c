@@ -272,13 +272,29 @@ static bool comes_in_subsets(struct rig *rig, const struct mixture_case *c, cons
     return has_outputs(rig, &op, "in subsets", wanted) && passed;
 }
 
+/* The same with the table in device memory. */
+static bool comes_from_a_table(struct rig *rig, const struct mixture_case *c, const float *wanted) {
+    struct kern_expert all[KERN_MAX_EXPERTS], halves[2][KERN_MAX_EXPERTS] = {0};
+    struct kern_experts op = mixture_case_place(c, rig, all), launched = op;
+    for (uint32_t e = 0; e < op.n_experts; e++) halves[e % 3 == 1][e] = all[e];
+    const struct kern_expert *tables = rig_put(rig, halves, sizeof halves);
+    launched.host_experts = NULL;
+    launched.device_experts = tables;
+    RIG_DO(rig, experts, &launched);
+    op.host_experts = halves[0];
+    bool passed = mixture_case_check(c, rig, &op);
+    launched.device_experts += KERN_MAX_EXPERTS;
+    RIG_DO(rig, experts, &launched);
+    return has_outputs(rig, &op, "from a table", wanted) && passed;
+}
+
 static void run_in_subsets(struct rig *rig, const struct mixture_spec *spec) {
     struct kern_expert experts[KERN_MAX_EXPERTS];
     struct mixture_case *c = mixture_case_new(spec);
     struct kern_experts op = mixture_case_place(c, rig, experts);
     RIG_DO(rig, experts, &op);
     float *wanted = outputs_of(rig, &op);
-    bool passed = comes_in_subsets(rig, c, wanted);
+    bool passed = comes_in_subsets(rig, c, wanted) && comes_from_a_table(rig, c, wanted);
     suite_count(rig_clear(rig) && passed, mixture_case_name(c));
     free(wanted);
     mixture_case_free(c);
@@ -404,6 +420,23 @@ static void count_case(struct rig *rig, bool passed, const struct mixture_shape 
 }
 
 /* The second run has used scratch, and the host's copies. */
+/* As the guess of a router that has none of its weights, it chooses what it does alone. */
+static bool guesses_alike(struct rig *rig, struct kern_route op, const float *wanted) {
+    size_t choices_bytes = sizeof *op.choices * op.n_tokens * op.n_choices;
+    op.guess = (struct kern_guess){op.norm,      op.router, op.bias,
+                                   op.rank_bias, NULL,      rig_put(rig, NULL, choices_bytes)};
+    op.router = rig_put(rig, NULL, sizeof *op.router * op.n_experts * op.n_embd);
+    op.norm = op.bias = NULL;
+    RIG_DO(rig, route, &op);
+    struct kern_choice *guessed = rig_get(rig, op.guess.choices, choices_bytes);
+    bool is_alike = true;
+    for (size_t i = 0; i < (size_t)op.n_tokens * op.n_choices; i++)
+        is_alike &= guessed[i].expert == ((const struct kern_choice *)wanted)[i].expert;
+    if (!is_alike) printf("  as a guess, it chooses other experts\n");
+    free(guessed);
+    return is_alike;
+}
+
 static void run_route(struct rig *rig, const struct mixture_shape *s, enum scores scores,
                       const struct kern_sigmoid_routing *sigmoid, uint64_t turn) {
     static const char *const names[] = {"plain", "huge",        "negative",
@@ -417,11 +450,12 @@ static void run_route(struct rig *rig, const struct mixture_shape *s, enum score
     size_t x_bytes = sizeof *op.x * s->n_tokens * s->n_embd;
     RIG_DO(rig, route, &op);
     float *first = rig_get(rig, op.choices, choices_bytes);
+    bool passed = s->n_tokens > KERN_FETCH_MAX_TOKENS || guesses_alike(rig, op, first);
 
     op.choices = rig_put(rig, NULL, choices_bytes);
     if (bits & 6) op.host_choices = host_new(rig, choices_bytes);
     if (bits & 8) op.host_x = host_new(rig, x_bytes);
-    bool passed = route_passes(rig, &op);
+    passed &= route_passes(rig, &op);
     float *second = rig_get(rig, op.choices, choices_bytes);
     passed &= same_bits("choices again, as floats", second, first, choices_bytes / sizeof(float));
     passed &= host_free(rig, op.host_x, x_bytes);

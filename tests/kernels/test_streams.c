@@ -117,7 +117,7 @@ static void copies_from_a_read_only_mapping(void **state) {
     size_t size = 4 * MIB;
     void *content = fill(xcalloc(size, 1), size, 4), *device = rig_put(rig, NULL, size - 64);
     char *shared = map_read_only(content, size);
-    bool pinned = b->ops->pin(b, shared, size, &rig->err) == 0;
+    bool pinned = b->ops->pin(b, shared, size, false, &rig->err) == 0;
     if (!pinned) printf("not pinned: %s\n", rig->err.text);
 
     RIG_DO(rig, copy, device, shared + 32, size - 64);

@@ -130,6 +130,8 @@ static int do_stats(struct exchange *x, struct err *err) {
     put_tiers(x, "choices", stats.experts.choices);
     PUT_FIELD(x, &stats.experts, cpu_choices);
     PUT_FIELD(x, &stats.experts, missed_bytes);
+    PUT_FIELD(x, &stats.experts, guesses);
+    PUT_FIELD(x, &stats.experts, right_guesses);
     return 0;
 }
 

@@ -30,15 +30,28 @@ METADATA = Drive("metadata", 12, MIB, metadata_bytes=8)
 MODEL_512 = Drive("model512", 13, 32 * MIB, mdts=2)
 MODEL_4096 = Drive("model4096", 14, 32 * MIB, 4096, mdts=3)
 SPARE = Drive("spare", 15, 4 * MIB)
-DRIVES = (PLAIN, SMALL_MDTS, HUGE, FAULTY, METADATA, MODEL_512, MODEL_4096, SPARE)
+MIXTURE = Drive("mixture", 16, 8 * MIB)
+DRIVES = (PLAIN, SMALL_MDTS, HUGE, FAULTY, METADATA, MODEL_512, MODEL_4096, SPARE, MIXTURE)
 
 # Delete and Create I/O Submission and Completion Queue, Identify, Set Features; and Read.
 ADMIN_OPCODES, IO_OPCODES = {0x00, 0x01, 0x04, 0x05, 0x06, 0x09}, {0x02}
+# In the configuration space of QEMU's controller.
+COMMAND, MEMORY_ONLY = 0x04, 2
+POWER_STATE, D0, D3 = 0x64, 0, 3
 
 
 def bind(guest, drive):
     link = f"/sys/bus/pci/drivers/vfio-pci/{drive.address}"
     guest.ok(f"[ -e {link} ] || setup_nvme.sh {drive.address}")
+
+
+def count_resets(trace):
+    return len(trace.all("mmio_start_success")) - 1
+
+
+def write_config(guest, drive, at, byte):
+    path = f"/sys/bus/pci/devices/{drive.address}/config"
+    guest.ok(f"printf '\\{byte:o}' | dd of={path} bs=1 seek={at} conv=notrunc")
 
 
 def block_device(guest, drive):

@@ -6,33 +6,28 @@ from tests.vfio.machine import (
     ADDRESS,
     BAD_ALWAYS,
     BAD_ONCE,
+    COMMAND,
+    D0,
+    D3,
     FAULTY,
+    MEMORY_ONLY,
     MIB,
     PLAIN,
+    POWER_STATE,
     SMALL_MDTS,
     VERIFY,
+    count_resets,
     ioserver,
     watching,
+    write_config,
 )
 
 UNRECOVERED_READ_ERROR = 0x281
-# In the configuration space of QEMU's controller.
-COMMAND, MEMORY_ONLY = 0x04, 2
-POWER_STATE, D0, D3 = 0x64, 0, 3
 
 
 def count_read_errors(trace):
     completions = trace.all("enqueue_req_completion")
     return sum(completion["status"] == UNRECOVERED_READ_ERROR for completion in completions)
-
-
-def count_resets(trace):
-    return len(trace.all("mmio_start_success")) - 1
-
-
-def write_config(guest, drive, at, byte):
-    path = f"/sys/bus/pci/devices/{drive.address}/config"
-    guest.ok(f"printf '\\{byte:o}' | dd of={path} bs=1 seek={at} conv=notrunc")
 
 
 def test_a_read_that_fails_once_is_tried_again(guest):

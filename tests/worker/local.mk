@@ -12,5 +12,5 @@ tests_worker_test_planner_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_replay_SOURCES = tests/worker/test_replay.c tests/worker/simulator.c \
 	tests/worker/simulator.h
 tests_worker_test_replay_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=now_ns
-tests_worker_test_replay_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
+tests_worker_test_replay_LDADD = ioserver/libioserver.a $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_staging_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)

@@ -1,5 +1,5 @@
-/* It stands in for gpuworker/io/client.c and gpuworker/pass/cpu_job.c, and the linker wraps now_ns.
- */
+/* It stands in for gpuworker/io/client.c and gpuworker/pass/cpu_{job,service}.c, and the linker
+ * wraps now_ns. The ioserver's own code serves the ring. */
 #include "tests/worker/simulator.h"
 
 #include <setjmp.h>
@@ -11,7 +11,11 @@
 #include <cmocka.h>
 
 #include "gpuworker/pass/cpu_job.h"
+#include "gpuworker/pass/cpu_service.h"
 #include "gpuworker/weights/cache_resize.h"
+#include "gpuworker/weights/device_table.h"
+#include "ioserver/device_ring.h"
+#include "tests/worker/random.h"
 
 /* About an H100 and its host. Bytes a nanosecond are GB/s. */
 enum { DEVICE_GB_S = 2500, LINK_GB_S = 50, CPU_GB_S = 50 };
@@ -48,8 +52,9 @@ static struct machine {
 
     uint64_t stream_free_ns[BACKEND_N_STREAMS], drive_free_ns;
     struct {
-        struct io_read *read;
-        uint64_t end_ns;
+        struct io_read *read; /* one of these two */
+        struct ring_read *in_ring;
+        uint64_t size_bytes, end_ns;
     } reads[MAX_READS];
     uint64_t n_submitted, n_ended, latest_offset, needed_until_ns;
     struct record records[N_RECORDS];
@@ -58,6 +63,16 @@ static struct machine {
     uint32_t layer;
     const struct kern_choice *choices; /* NULL between passes */
     bool is_owed[KERN_MAX_EXPERTS];
+
+    /* For passes that the device runs by itself. */
+    uint8_t *table_memory, *regions[IO_MAX_REGIONS];
+    uint32_t n_regions;
+    uv_loop_t loop;
+    struct io_ring ring;
+    struct device_ring *served;
+    uint64_t landings_ns[KERN_MAX_COPIES]; /* of the background copies that have started */
+    uint32_t n_copies;
+    uint64_t cpu_free_ns, seed;
 } * m;
 
 uint64_t __wrap_now_ns(void);  /* NOLINT: the linker's name */
@@ -124,8 +139,10 @@ static void unreserve(struct backend *b, void *device, size_t size) {
 int io_regions_new(struct io_client *io, struct io_region *const *regions, size_t count,
                    bool writable, struct err *err) {
     (void)io, (void)writable;
-    for (size_t i = 0; i < count; i++)
-        regions[i]->data = reserve(NULL, regions[i]->size_bytes, err);
+    for (size_t i = 0; i < count; i++) {
+        regions[i]->id = m->n_regions++;
+        m->regions[regions[i]->id] = regions[i]->data = reserve(NULL, regions[i]->size_bytes, err);
+    }
     return 0;
 }
 
@@ -164,17 +181,31 @@ static void note_read(uint64_t offset) {
     m->read_in_pass[expert - m->seen.x->all] = m->n_passes;
 }
 
+static void start_read(struct record to, struct io_read *read, struct ring_read *in_ring) {
+    assert_true(m->n_submitted - m->n_ended < MAX_READS);
+    occupy(&m->drive_free_ns, (uint64_t)((double)to.size_bytes / SIMULATED_DRIVE_GB_S));
+    to.ready_ns = m->drive_free_ns + DRIVE_LATENCY_NS;
+    write_to(to, m->seen.now_ns);
+    m->reads[m->n_submitted++ % MAX_READS] =
+        (__typeof__(*m->reads)){read, in_ring, to.size_bytes, to.ready_ns};
+    m->seen.read_bytes += to.size_bytes;
+}
+
+static void end_reads(void) {
+    for (; m->n_ended < m->n_submitted; m->n_ended++) {
+        __typeof__(*m->reads) *first = &m->reads[m->n_ended % MAX_READS];
+        if (first->end_ns > m->seen.now_ns) return;
+        if (first->read)
+            first->read->is_done = true;
+        else
+            device_ring_on_read(first->in_ring, first->size_bytes, NULL);
+    }
+}
+
 int io_submit(struct io_client *io, struct io_read *read, struct err *err) {
     (void)io, (void)err;
-    assert_true(m->n_submitted - m->n_ended < MAX_READS);
-    occupy(&m->drive_free_ns, (uint64_t)((double)read->size_bytes / SIMULATED_DRIVE_GB_S));
-    uint64_t end_ns = m->drive_free_ns + DRIVE_LATENCY_NS;
-    write_to(
-        (struct record){read->region->data + read->at, read->offset, read->size_bytes, end_ns, 0},
-        m->seen.now_ns);
-    m->reads[m->n_submitted % MAX_READS].read = read;
-    m->reads[m->n_submitted++ % MAX_READS].end_ns = end_ns;
-    m->seen.read_bytes += read->size_bytes;
+    start_read((struct record){read->region->data + read->at, read->offset, read->size_bytes, 0, 0},
+               read, NULL);
     read->is_done = false;
     note_read(read->offset);
     return 0;
@@ -187,13 +218,60 @@ int io_poll(struct io_client *io, int64_t timeout_us, struct err *err) {
     if (m->n_ended < m->n_submitted)
         until_ns = min_u64(until_ns, m->reads[m->n_ended % MAX_READS].end_ns);
     wait_until(until_ns);
-    while (m->n_ended < m->n_submitted && m->reads[m->n_ended % MAX_READS].end_ns <= m->seen.now_ns)
-        m->reads[m->n_ended++ % MAX_READS].read->is_done = true;
+    end_reads();
     return 0;
 }
 
 int io_wait(struct io_client *io, const struct io_read *read, struct err *err) {
     while (!read->is_done) io_poll(io, -1, err);
+    return 0;
+}
+
+/* The ring */
+
+static int read_for_ring(struct ring_owner *owner, const struct io_request *request,
+                         struct ring_read *read, struct err *err) {
+    (void)owner, (void)err;
+    start_read((struct record){m->regions[request->read.region] + request->read.at,
+                               request->read.offset, request->read.size_bytes, 0, 0},
+               NULL, read);
+    return 0;
+}
+
+static void on_ring_stopped(struct ring_owner *owner, const struct err *failure) {
+    (void)owner;
+    assert_null(failure);
+    m->served = NULL;
+}
+
+/* Lets the ioserver work until then. */
+static void serve_until(uint64_t time_ns) {
+    while (m->served) {
+        uv_run(&m->loop, UV_RUN_NOWAIT);
+        if (m->n_ended == m->n_submitted || m->reads[m->n_ended % MAX_READS].end_ns > time_ns)
+            break;
+        m->seen.now_ns = max_u64(m->seen.now_ns, m->reads[m->n_ended % MAX_READS].end_ns);
+        end_reads();
+    }
+    m->seen.now_ns = max_u64(m->seen.now_ns, time_ns);
+}
+
+struct io_ring *io_ring_of(struct io_client *io, struct err *err) {
+    (void)io, (void)err;
+    return &m->ring;
+}
+
+int io_ring_start(struct io_client *io, struct err *err) {
+    (void)io, (void)err;
+    static struct ring_owner owner = {read_for_ring, NULL, on_ring_stopped};
+    m->served = device_ring_start(&m->loop, &m->ring, m->ring.n_posted, &owner);
+    return 0;
+}
+
+int io_ring_stop(struct io_client *io, struct err *err) {
+    device_ring_stop(m->served, false);
+    while (m->served) io_poll(io, -1, err);
+    uv_run(&m->loop, UV_RUN_NOWAIT);
     return 0;
 }
 
@@ -240,6 +318,37 @@ void cpu_job_finish(struct cpu_job *job, struct split *split) {
     job->work_gb = job->count = 0;
 }
 
+struct cpu_service {
+    struct split *split;
+    struct kern_terms *terms;
+};
+
+struct cpu_service *cpu_service_new(struct backend *cpu, struct split *split,
+                                    struct kern_terms *terms, struct kern_report *reports,
+                                    uint32_t most_steps, struct err *err) {
+    (void)cpu, (void)reports, (void)most_steps, (void)err;
+    struct cpu_service *s = xcalloc(1, sizeof *s);
+    *s = (struct cpu_service){split, terms};
+    return s;
+}
+
+void cpu_service_free(struct cpu_service *s) {
+    free(s);
+}
+
+void cpu_service_start(struct cpu_service *s) {
+    split_offer(s->split, s->terms);
+}
+
+void cpu_service_expect(struct cpu_service *s, const struct kern_fetch *step, uint32_t layer,
+                        const struct kern_experts *op) {
+    (void)s, (void)step, (void)layer, (void)op;
+}
+
+void cpu_service_finish(struct cpu_service *s) {
+    (void)s;
+}
+
 /* The GPU */
 
 static int map(struct backend *b, void *device, size_t size, struct err *err) {
@@ -261,8 +370,8 @@ static void host_free(struct backend *b, void *host) {
     free(host);
 }
 
-static int pin(struct backend *b, const void *host, size_t size, struct err *err) {
-    (void)b, (void)host, (void)size, (void)err;
+static int pin(struct backend *b, const void *host, size_t size, bool is_written, struct err *err) {
+    (void)b, (void)is_written, (void)host, (void)size, (void)err;
     return 0;
 }
 
@@ -272,6 +381,11 @@ static void unpin(struct backend *b, const void *host) {
 
 static int copy(struct backend *b, void *device, const void *host, size_t size, struct err *err) {
     (void)b, (void)err;
+    if (size == sizeof(uint32_t)) { /* the count of background copies */
+        m->landings_ns[m->n_copies++] = m->stream_free_ns[BACKEND_COPY];
+        assert_int_equal(*(const uint32_t *)host, m->n_copies);
+        return 0;
+    }
     uint64_t *end_ns = &m->stream_free_ns[BACKEND_COPY],
              start_ns = occupy(end_ns, size / LINK_GB_S);
     uint64_t offset = record_at(host)->offset;
@@ -279,6 +393,13 @@ static int copy(struct backend *b, void *device, const void *host, size_t size, 
     use_in_ram(expert_at(offset), m->seen.now_ns, *end_ns);
     write_to((struct record){device, offset, size, *end_ns, 0}, start_ns);
     m->seen.copied_bytes += size;
+    return 0;
+}
+
+static int transfer(struct backend *b, void *to, const void *from, size_t size, struct err *err) {
+    (void)b, (void)err;
+    memcpy(to, from, size);
+    m->n_copies = 0;
     return 0;
 }
 
@@ -329,6 +450,77 @@ static int route(struct backend *b, const struct kern_route *op, struct err *err
     occupy(&m->stream_free_ns[BACKEND_COMPUTE], LAYER_NS + (uint64_t)op->n_tokens * TOKEN_NS);
     if (op->host_choices) memcpy(op->host_choices, m->choices, count * sizeof *m->choices);
     for (size_t i = 0; i < count; i++) m->is_owed[m->choices[i].expert] = true;
+    for (size_t i = 0; op->guess.choices && i < count; i++) {
+        op->guess.choices[i] = m->choices[KERN_GUESS_DISTANCE * count + i];
+        if (random_below(&m->seed, 100) < m->seen.wrong_guess_percent)
+            op->guess.choices[i].expert = random_below(&m->seed, op->n_experts);
+    }
+    return 0;
+}
+
+/* fetch.h's operation. The host's clock keeps up with the device's, as that of one which follows
+ * the reports does. */
+
+static const struct kern_fetch *fetching;
+
+static uint32_t peek(const uint32_t *word) {
+    uint32_t *n_landed = &fetching->cache->n_landed;
+    while (*n_landed < m->n_copies && m->landings_ns[*n_landed] <= m->seen.now_ns) ++*n_landed;
+    return *word;
+}
+
+static void post(uint32_t *word, uint32_t value) {
+    *word = value;
+}
+
+static void idle(void) {
+    serve_until(m->seen.now_ns + DRIVE_LATENCY_NS / 8);
+}
+
+#include "kernels/cpu/one_lane.h"
+#include "kernels/fetch_plan.h"
+
+static void use_slot(const uint8_t *slot, uint32_t index, uint64_t start_ns, uint64_t end_ns) {
+    const struct residency *where = experts_of_layer(m->seen.x, m->layer)[index].where;
+    for (int i = 0; i < KERN_EXPERT_MATRICES; i++)
+        use(slot + where->at[WORK_TIER_RAM][i], where->extents[i], start_ns, end_ns);
+}
+
+static void run_move(const struct kern_fetch *op, struct kern_move move) {
+    uint64_t offset = record_at(move.from)->offset, start_ns = m->seen.now_ns;
+    uint64_t duration_ns = op->layer.slot_bytes / LINK_GB_S;
+    if (m->stream_free_ns[BACKEND_COPY] > start_ns) /* they share the link */
+        duration_ns += min_u64(duration_ns, m->stream_free_ns[BACKEND_COPY] - start_ns);
+    use_slot(move.from, expert_at(offset)->index, start_ns, start_ns + duration_ns);
+    if (record_at(move.to)->offset == offset) /* a background copy writes the same bytes */
+        record_at(move.to)->ready_ns = 0;
+    write_to((struct record){move.to, offset, op->layer.slot_bytes, start_ns + duration_ns, 0},
+             start_ns);
+    m->seen.copied_bytes += op->layer.slot_bytes;
+    serve_until(start_ns + duration_ns);
+}
+
+static int fetch(struct backend *b, const struct kern_fetch *op, struct err *err) {
+    (void)b, (void)err;
+    fetching = op;
+    serve_until(m->stream_free_ns[BACKEND_COMPUTE]);
+    peek(&op->cache->n_landed);
+    struct fetch_room room;
+    struct fetching f = {op, &room, *op->cache, 0};
+    fetch_prepare(op, &room);
+    fetch_look_ahead(&f, fetch_decide(&f));
+    serve_until(m->seen.now_ns);
+
+    for (const struct kern_need *need = op->needs; need < op->needs + op->report->n_needs; need++) {
+        if (!need->for_cpu) continue;
+        double work_bytes = cost_cpu_work(need->n_uses) * (double)op->layer.slot_bytes;
+        uint64_t start_ns = occupy(&m->cpu_free_ns, (uint64_t)(work_bytes / CPU_GB_S));
+        use_slot(need->for_cpu, need->expert, start_ns, m->cpu_free_ns);
+        settle_debt(need->expert);
+    }
+    for (uint32_t i = 0; i < op->plan->n_moves; i++)
+        if (fetch_await(op, op->plan->moves[i], &op->report->read_wait_ns))
+            run_move(op, op->plan->moves[i]);
     return 0;
 }
 
@@ -338,14 +530,16 @@ static int experts(struct backend *b, const struct kern_experts *op, struct err 
     for (size_t i = 0; i < (size_t)op->n_tokens * op->n_choices; i++)
         is_chosen[m->choices[i].expert] = true;
     for (uint32_t i = 0; i < op->n_experts; i++) {
-        if (!is_chosen[i] || !op->host_experts[i].matrices[0]) continue;
+        const void *first =
+            (op->device_experts ? op->device_experts : op->host_experts)[i].matrices[0];
+        if (!is_chosen[i] || !first) continue;
         const struct expert *expert = experts_of_layer(m->seen.x, m->layer) + i;
         uint64_t *end_ns = &m->stream_free_ns[BACKEND_COMPUTE];
         uint64_t start_ns = occupy(end_ns, expert->where->slot_bytes / DEVICE_GB_S);
         if (experts_near(m->seen.x) == WORK_TIER_RAM)
-            use_in_ram(expert, start_ns, *end_ns);
+            use_slot(first, i, start_ns, *end_ns);
         else
-            use(op->host_experts[i].matrices[0], expert->where->extents[0], start_ns, *end_ns);
+            use(first, expert->where->extents[0], start_ns, *end_ns);
         settle_debt(i);
     }
     return 0;
@@ -353,6 +547,8 @@ static int experts(struct backend *b, const struct kern_experts *op, struct err 
 
 static int mix(struct backend *b, const struct kern_mix *op, struct err *err) {
     (void)b, (void)op, (void)err;
+    m->stream_free_ns[BACKEND_COMPUTE] =
+        max_u64(m->stream_free_ns[BACKEND_COMPUTE], m->cpu_free_ns);
     assert_null(memchr(m->is_owed, true, sizeof m->is_owed));
     return 0;
 }
@@ -367,6 +563,8 @@ static const struct backend_ops simulated_ops = {
     .pin = pin,
     .unpin = unpin,
     .copy = copy,
+    .upload = transfer,
+    .download = transfer,
     .event_new = event_new,
     .event_free = event_free,
     .record = record,
@@ -376,6 +574,7 @@ static const struct backend_ops simulated_ops = {
     .timer_new = event_new,
     .read_timer = read_timer,
     .route = route,
+    .fetch = fetch,
     .experts = experts,
     .mix = mix,
 };
@@ -384,6 +583,7 @@ static const struct backend_ops simulated_ops = {
 
 static struct model lay_out(struct simulated_model shape) {
     struct model model = {.n_layers = shape.n_layers,
+                          .n_blocks = shape.n_layers,
                           .n_expert_rows = shape.n_layers,
                           .n_experts = shape.n_experts,
                           .n_choices = shape.n_choices,
@@ -399,7 +599,8 @@ static struct model lay_out(struct simulated_model shape) {
     return model;
 }
 
-struct simulator *simulator_new(struct simulated_model model, double cpu_share) {
+struct simulator *simulator_new(struct simulated_model model, double cpu_share,
+                                enum dispatch_reads reads) {
     struct err err;
     m = xcalloc(1, sizeof *m);
     m->seen.model = lay_out(model);
@@ -407,10 +608,18 @@ struct simulator *simulator_new(struct simulated_model model, double cpu_share) 
                                  .stopwatch = stopwatch_new(&m->device),
                                  .page_bytes = 2 * MIB,
                                  .memory_gb_s = DEVICE_GB_S,
+                                 .reaches_pinned = true,
                                  .pins.limit_bytes = UINT64_MAX};
     m->vram = (struct vram){.backend = &m->device};
-    m->rates = (struct rates){.cpu = {{.gb_s = CPU_GB_S}}, .misses = {CPU_GB_S, LINK_GB_S, 0}};
+    m->rates = (struct rates){.experts_gb_s = DEVICE_GB_S,
+                              .cpu = {{.gb_s = CPU_GB_S}},
+                              .misses = {CPU_GB_S, LINK_GB_S, 0}};
     m->cpu_share = cpu_share;
+    m->seed = 1;
+    m->seen.wrong_guess_percent = 20;
+    if (reads != DISPATCH_READS_HOST)
+        m->table_memory = xcalloc(1, device_table_bytes(&m->seen.model));
+    uv_loop_init(&m->loop);
     m->table = xcalloc((size_t)model.n_layers * model.n_experts, sizeof *m->table);
     m->read_in_pass = xcalloc((size_t)model.n_layers * model.n_experts, sizeof *m->read_in_pass);
     assert_int_equal(transfers_init(&m->transfers, &m->device, NULL, &err), 0);
@@ -418,6 +627,7 @@ struct simulator *simulator_new(struct simulated_model model, double cpu_share) 
     struct dispatch_options options = {.n_tokens = MAX_TOKENS,
                                        .cpu = &m->device,
                                        .split = {&m->rates, .fraction = cpu_share},
+                                       .reads = reads,
                                        .stats = &m->seen.stats};
     m->dispatch = dispatch_new(m->seen.x, &options, &err);
     return &m->seen;
@@ -440,6 +650,8 @@ void simulator_free(void) {
     free(m->seen.model.experts);
     free(m->read_in_pass);
     free(m->table);
+    free(m->table_memory);
+    assert_int_equal(uv_loop_close(&m->loop), 0);
     free(m);
 }
 
@@ -456,16 +668,20 @@ void simulator_run_pass(uint32_t n_tokens, const struct kern_choice *choices) {
                               .cpu_x = has_cpu ? &(float){0} : NULL};
     struct err err;
     assert_int_equal(cache_resize_rebalance(m->seen.x, &err), 0);
-    dispatch_begin_pass(m->dispatch, n_tokens, 0);
     m->latest_offset = 0;
     m->n_passes++;
+    assert_int_equal(dispatch_begin_pass(m->dispatch, n_tokens, 0, m->table_memory, &err), 0);
     for (uint32_t layer = 0; layer < model->n_layers; layer++) {
         m->layer = mixture.layer = layer;
         m->choices = choices + (size_t)layer * n_tokens * model->n_choices;
+        mixture.route.choices = (struct kern_choice *)m->choices;
+        mixture.later_layer = layer + KERN_GUESS_DISTANCE;
+        bool has_guess = mixture.later_layer < model->n_layers;
+        mixture.later_router.router = has_guess ? mixture.on_cpu.outputs : NULL;
         assert_int_equal(dispatch_route(m->dispatch, &mixture, &err), 0);
         assert_int_equal(dispatch_mix(m->dispatch, &mixture, &err), 0);
     }
-    wait_until(m->stream_free_ns[BACKEND_COMPUTE]);
-    dispatch_end_pass(m->dispatch, true);
+    serve_until(m->stream_free_ns[BACKEND_COMPUTE]);
+    assert_int_equal(dispatch_end_pass(m->dispatch, true, &err), 0);
     m->choices = NULL;
 }

@@ -24,13 +24,17 @@ struct simulator {
 
     uint64_t now_ns;
 
+    uint32_t wrong_guess_percent; /* the caller's to set. A wrong guess is of any expert. */
+
     /* Since loading. */
     uint64_t read_bytes, copied_bytes;
     uint64_t n_backward_reads, n_repeated_reads; /* of experts, within a pass */
 };
 
-/* There is one at a time. `cpu_share` is as --cpu-share, and negative to follow the rates. */
-struct simulator *simulator_new(struct simulated_model model, double cpu_share);
+/* There is one at a time. `cpu_share` is as --cpu-share, and negative to follow the rates. With
+ * DISPATCH_READS_HOST, the host sees to all misses. */
+struct simulator *simulator_new(struct simulated_model model, double cpu_share,
+                                enum dispatch_reads reads);
 void simulator_load(uint64_t vram_bytes, uint64_t ram_bytes);
 void simulator_free(void);
 

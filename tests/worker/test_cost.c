@@ -118,13 +118,14 @@ static void a_pass_follows_the_rate_that_limits_it_and_no_other(void **state) {
     }
 }
 
-static void only_a_mixture_that_can_miss_waits_for_the_host(void **state) {
+static void only_a_large_pass_that_can_miss_waits_for_the_host(void **state) {
     (void)state;
     struct rates far = h100;
     far.round_trip_s += 1e-3;
     struct pass_load missing = thirty_b_load(0.5, 0);
     assert_true(slowdown(thirty_b_load(0, 0), far, 1) == 1);
-    assert_float_equal(cost_pass_s(&missing, &far, 1) - cost_pass_s(&missing, &h100, 1), 48e-3,
+    assert_true(slowdown(missing, far, 16) == 1);
+    assert_float_equal(cost_pass_s(&missing, &far, 17) - cost_pass_s(&missing, &h100, 17), 48e-3,
                        1e-6);
 }
 
@@ -163,7 +164,7 @@ int main(void) {
         cmocka_unit_test(no_other_share_is_better),
         cmocka_unit_test(the_cpu_takes_less_of_more_tokens_and_none_of_many),
         cmocka_unit_test(a_pass_follows_the_rate_that_limits_it_and_no_other),
-        cmocka_unit_test(only_a_mixture_that_can_miss_waits_for_the_host),
+        cmocka_unit_test(only_a_large_pass_that_can_miss_waits_for_the_host),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

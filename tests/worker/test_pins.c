@@ -26,7 +26,8 @@ static uint64_t pinned_bytes(void) {
     return total;
 }
 
-static int pin(struct backend *b, const void *host, size_t size, struct err *err) {
+static int pin(struct backend *b, const void *host, size_t size, bool is_written, struct err *err) {
+    (void)is_written;
     if (pinned_bytes() + size > driver_limit_bytes) return err_set(err, ENOMEM, "driver says no");
     *(uint8_t *)host = (uint8_t)(size / MIB);
     assert_true(pinned_bytes() <= b->pins.limit_bytes);
@@ -41,7 +42,7 @@ static void unpin(struct backend *b, const void *host) {
 
 static void *host_alloc(struct backend *b, size_t size, struct err *err) {
     uint8_t *host = &buffers[buffers[0] > 0];
-    return pin(b, host, size, err) < 0 ? NULL : host;
+    return pin(b, host, size, true, err) < 0 ? NULL : host;
 }
 
 static void host_free(struct backend *b, void *host) {
@@ -55,7 +56,7 @@ static void check_5_mib(uint64_t limit_bytes, const char *cause) {
     struct err err;
     int log = memfd_create("log", 0), real_stderr = dup(STDERR_FILENO);
     dup2(log, STDERR_FILENO);
-    for (int i = 0; i < N_RANGES; i++) memory_pin(&b, &ranges[i], i < 3 ? 2 * MIB : MIB);
+    for (int i = 0; i < N_RANGES; i++) memory_pin(&b, &ranges[i], i < 3 ? 2 * MIB : MIB, false);
     assert_memory_equal(ranges, ((uint8_t[]){2, 2, 0, 1}), N_RANGES);
     void *buffer = memory_host_alloc(&b, 2 * MIB, &err);
     dup2(real_stderr, STDERR_FILENO);
@@ -72,7 +73,7 @@ static void check_5_mib(uint64_t limit_bytes, const char *cause) {
     assert_non_null(strstr(err.text, cause));
 
     memory_host_free(&b, buffer);
-    memory_pin(&b, &ranges[2], 5 * MIB);
+    memory_pin(&b, &ranges[2], 5 * MIB, false);
     assert_int_equal(ranges[2], 5);
     for (int i = 0; i < N_RANGES; i++) memory_unpin(&b, &ranges[i]);
     assert_int_equal(pinned_bytes(), 0);

@@ -126,6 +126,22 @@ static uint64_t count_misses(const struct trace *t, uint32_t n_slots, bool knows
 
 /* Ours */
 
+static enum dispatch_reads reads = DISPATCH_READS_HOST; /* unless a test's set-up says otherwise */
+
+static int let_device_read(void **state) {
+    (void)state;
+    reads = DISPATCH_READS_DEVICE;
+    return 0;
+}
+
+static int let_host_read(void **state) {
+    (void)state;
+    reads = DISPATCH_READS_HOST;
+    return 0;
+}
+
+#define DEVICE_TEST(name) cmocka_unit_test_setup_teardown(name, let_device_read, let_host_read)
+
 static void load(const struct simulator *s, double in_vram, double in_ram) {
     double all_bytes = (double)s->x->layout.weight_bytes;
     simulator_load((uint64_t)(in_vram * all_bytes), (uint64_t)(in_ram * all_bytes));
@@ -153,7 +169,7 @@ static void decode(const struct trace *t, uint32_t first, uint32_t n_tokens) {
 /* Returns our misses in percent of LRU's. */
 static uint64_t compare(const char *name, const struct trace *t, double in_vram, double in_ram,
                         double cpu_share) {
-    const struct simulator *s = simulator_new(t->model, cpu_share);
+    const struct simulator *s = simulator_new(t->model, cpu_share, reads);
     load(s, in_vram, in_ram);
     uint64_t lru = count_misses(t, count_slots(s->x), false);
     uint64_t best = count_misses(t, count_slots(s->x), true);
@@ -197,6 +213,42 @@ static void skewed_routing_misses_as_with_lru(void **state) {
     free(t.choices);
 }
 
+/* Gives the time of a token. One guess in twelve is of any expert: of the guesses that lead to
+ * reads about six in ten are then right, as of Granite's. */
+static double time_tokens(const struct trace *t, double in_vram, double in_ram,
+                          enum dispatch_reads who) {
+    struct simulator *s = simulator_new(t->model, -1, who);
+    s->wrong_guess_percent = 8;
+    load(s, in_vram, in_ram);
+    uint64_t start_ns = s->now_ns;
+    decode(t, 0, 256);
+    double token_ms = 1e-6 * (double)(s->now_ns - start_ns) / 256;
+    print_message("in %.2f + %.2f, reads %d: %.1f ms and %.0f MB a token\n", in_vram, in_ram, who,
+                  token_ms, 1e-6 * (double)s->read_bytes / 256);
+    simulator_free();
+    return token_ms;
+}
+
+static void the_device_starts_the_reads_where_that_is_faster(void **state) {
+    (void)state;
+    struct trace real = granite(), large = skewed(qwen, 256, 256);
+    const struct {
+        const struct trace *trace;
+        double in_vram, in_ram, most; /* of the time that it takes if the host starts them */
+    } cases[] = {{&real, 0.3, 1.1, 0.9},
+                 {&real, 0.15, 0.7, 1},
+                 {&real, 0.1, 0.2, 1.02},
+                 {&large, QWEN_IN_VRAM, QWEN_IN_RAM, 1}};
+    for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+        const struct trace *t = cases[i].trace;
+        double by_host = time_tokens(t, cases[i].in_vram, cases[i].in_ram, DISPATCH_READS_HOST);
+        assert_true(time_tokens(t, cases[i].in_vram, cases[i].in_ram, DISPATCH_READS_AUTO) <=
+                    cases[i].most * by_host);
+    }
+    free(large.choices);
+    free(real.choices);
+}
+
 /* Prompts */
 
 /* Runs those tokens as one pass. Returns the size of the experts that they need from storage. */
@@ -227,7 +279,7 @@ static uint64_t prefill(const struct simulator *s, const struct trace *t, uint32
 static void a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause(void **state) {
     (void)state;
     struct trace t = skewed((struct simulated_model){36, 128, 8, MIB / 2, MIB / 2}, 8192, 4096);
-    const struct simulator *s = simulator_new(t.model, -1);
+    const struct simulator *s = simulator_new(t.model, -1, reads);
     load(s, QWEN_IN_VRAM, QWEN_IN_RAM);
     uint64_t start_ns = s->now_ns, missing_bytes = 0;
     for (uint32_t first = 0; first < t.n_tokens; first += 2048)
@@ -253,7 +305,7 @@ static void wrong_guesses_are_cancelled(void **state) {
         size_t first = layer % 2 ? qwen.n_experts - qwen.n_choices : token * qwen.n_choices;
         t.choices[i].expert = (first + i % qwen.n_choices) % qwen.n_experts;
     }
-    const struct simulator *s = simulator_new(qwen, -1);
+    const struct simulator *s = simulator_new(qwen, -1, reads);
     load(s, QWEN_IN_VRAM, QWEN_IN_RAM);
     uint64_t missing_bytes = prefill(s, &t, 0, t.n_tokens);
     uint64_t n_wasted = (s->read_bytes - missing_bytes) / layout_expert_bytes(&s->model, 1);
@@ -266,7 +318,7 @@ static void wrong_guesses_are_cancelled(void **state) {
 static void what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles(void **state) {
     (void)state;
     struct trace t = skewed(qwen, 256, 256);
-    const struct simulator *s = simulator_new(qwen, -1);
+    const struct simulator *s = simulator_new(qwen, -1, reads);
     load(s, 0.3, 0.72);
     assert_int_equal(prefill(s, &t, 0, 256), 0);
     assert_in_range(count_stored(s->x), 32, 256);
@@ -284,7 +336,7 @@ static void no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late(void **st
     t.model.wide_bytes = 2 * MIB;
     uint64_t seed = 1;
     for (size_t i = 0; i < ARRAY_SIZE(parts) * (ARRAY_SIZE(parts) + 1); i++) {
-        const struct simulator *s = simulator_new(t.model, shares[i % ARRAY_SIZE(shares)]);
+        const struct simulator *s = simulator_new(t.model, shares[i % ARRAY_SIZE(shares)], reads);
         size_t vram = i / ARRAY_SIZE(parts);
         load(s, vram ? parts[vram - 1] : 0, parts[i % ARRAY_SIZE(parts)]);
         for (uint32_t first = 0, n_tokens; first < 700; first += n_tokens) {
@@ -301,7 +353,7 @@ static void no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late(void **st
 
 /* One life of a worker. Gives the misses of its first 64 tokens, and their mean over the rest. */
 static void live(const struct trace *t, uint32_t first, uint32_t n_tokens, uint64_t n_misses[2]) {
-    struct simulator *s = simulator_new(t->model, -1);
+    struct simulator *s = simulator_new(t->model, -1, reads);
     use_counts_load(s->x);
     load(s, QWEN_IN_VRAM, QWEN_IN_RAM);
     decode(t, first, 64);
@@ -346,10 +398,13 @@ int main(void) {
         cmocka_unit_test(real_routing_misses_less_than_with_lru),
         cmocka_unit_test(a_change_of_topic_is_learnt_as_fast_as_with_lru),
         cmocka_unit_test(skewed_routing_misses_as_with_lru),
+        cmocka_unit_test(the_device_starts_the_reads_where_that_is_faster),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
         cmocka_unit_test(wrong_guesses_are_cancelled),
         cmocka_unit_test(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
         cmocka_unit_test(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
+        DEVICE_TEST(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
+        DEVICE_TEST(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
         cmocka_unit_test_setup_teardown(a_second_start_is_warm, make_state_folder,
                                         remove_state_folder),
     };

@@ -291,11 +291,18 @@ static double repeated_share(const struct bench *bench) {
     return ratio((double)bench->decode.tally.n_repeats, bench->decode.tally.n_chosen);
 }
 
+static double prefetch_accuracy(const struct tally *tally) {
+    return ratio((double)tally->experts.right_guesses, tally->experts.guesses);
+}
+
 static void print_traffic(const struct tally *tally) {
     printf("%8s hits: %s\n", "", hits_format(hits_counted(&tally->experts)).text);
     printf("%8s a token: %.2f MB of experts missed, %.2f over the link, %.2f from storage\n", "",
            per_token(tally, tally->experts.missed_bytes) / 1e6,
            per_token(tally, tally->h2d_bytes) / 1e6, per_token(tally, tally->read_bytes) / 1e6);
+    if (tally->experts.guesses)
+        printf("%8s prefetched: %.1f experts a token, of which %.0f%% were then chosen\n", "",
+               per_token(tally, tally->experts.guesses), 100 * prefetch_accuracy(tally));
 }
 
 static void print_routing(const struct bench *bench) {
@@ -310,11 +317,13 @@ static void print_routing(const struct bench *bench) {
 static json_t *traffic_json(const struct tally *tally) {
     if (tally->n_repetitions == 0) return json_null();
     /* clang-format off */
-    return json_pack("{s:o,s:o,s:o,s:o}",
+    return json_pack("{s:o,s:o,s:o,s:o,s:o,s:o}",
         "hits", hits_json(hits_counted(&tally->experts)),
         "missed_bytes_per_token", output_json_number(per_token(tally, tally->experts.missed_bytes)),
         "h2d_bytes_per_token", output_json_number(per_token(tally, tally->h2d_bytes)),
-        "storage_bytes_per_token", output_json_number(per_token(tally, tally->read_bytes)));
+        "storage_bytes_per_token", output_json_number(per_token(tally, tally->read_bytes)),
+        "prefetches_per_token", output_json_number(per_token(tally, tally->experts.guesses)),
+        "prefetch_accuracy", output_json_number(prefetch_accuracy(tally)));
     /* clang-format on */
 }
 

@@ -1,0 +1,308 @@
+#include "gpuworker/pass/device_dispatch.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpuworker/backend/memory.h"
+#include "gpuworker/pass/cpu_service.h"
+#include "gpuworker/weights/device_table.h"
+#include "gpuworker/weights/prefetch.h"
+#include "shared/ipc/yield.h"
+#include "shared/trace/trace_ring.h"
+
+/* The device's lists of slots are made once a pass, and the host chooses anew for each expert. In
+ * tests/worker/test_replay.c that is worth more than the host's waits, once a pass reads this part
+ * of all that the caches hold. */
+#define MOST_TURNOVERS (1.0 / 64)
+
+enum {
+    WARMED_A_PASS = 4,   /* experts: about what a drive reads in that time */
+    STALL_NS = 50000000, /* a wait for the drive is counted as it goes once it is so long */
+};
+
+_Static_assert((int)RATES_MAX_FETCH_TOKENS == KERN_FETCH_MAX_TOKENS, "the costs are of this");
+
+struct launched_step {
+    uint32_t layer;
+    enum trace_kind activity; /* that the stopwatch takes its fetch for */
+};
+
+struct device_dispatch {
+    struct expert_cache *x;
+    struct backend *device;
+    struct dispatch_options *options;
+    struct device_table *table;
+    struct cpu_service *service; /* or NULL */
+    struct backend_event *idle;
+    struct io_ring *ring; /* once a pass has needed it */
+    struct yield_backoff backoff;
+    double turnovers; /* a running mean, for a pass */
+
+    /* One piece of host memory that the device can reach. */
+    struct kern_terms *terms;
+    struct kern_report *reports;
+    struct kern_need *needs; /* [step][most_needs] */
+    uint32_t most_needs;
+
+    struct kern_fetch op; /* what all steps of the pass share */
+    uint32_t n_launched, n_followed;
+    uint64_t news_ns, stalled_ns; /* the second is counted, but in no report yet */
+    struct launched_step steps[];
+};
+
+struct device_dispatch *device_dispatch_new(struct expert_cache *x,
+                                            struct dispatch_options *options, struct err *err) {
+    const struct model *model = x->layout.model;
+    struct backend *b = x->transfers->backend;
+    uint32_t most_steps = model->n_blocks;
+    struct device_dispatch *d = xcalloc(1, sizeof *d + most_steps * sizeof *d->steps);
+    *d = (struct device_dispatch){.x = x, .device = b, .options = options};
+    d->most_needs = min_u64((uint64_t)KERN_FETCH_MAX_TOKENS * model->n_choices, model->n_experts);
+
+    size_t needs_at = KERN_ALIGN + (most_steps + 1) * sizeof *d->reports;
+    uint8_t *memory =
+        memory_host_alloc(b, needs_at + sizeof *d->needs * most_steps * d->most_needs, err);
+    if (!memory) goto fail;
+    d->terms = memset(memory, 0, needs_at);
+    d->reports = (struct kern_report *)(memory + KERN_ALIGN);
+    d->needs = (struct kern_need *)(memory + needs_at);
+    if (!(d->table = device_table_new(x, err)) || !(d->idle = b->ops->event_new(b, err))) goto fail;
+    if (!options->cpu) return d;
+    d->service =
+        cpu_service_new(options->cpu, &options->split, d->terms, d->reports, most_steps, err);
+    if (d->service) return d;
+fail:
+    device_dispatch_free(d);
+    return NULL;
+}
+
+void device_dispatch_free(struct device_dispatch *d) {
+    if (!d) return;
+    cpu_service_free(d->service);
+    if (d->ring) memory_unpin(d->device, d->ring);
+    if (d->idle) d->device->ops->event_free(d->device, d->idle);
+    device_table_free(d->table);
+    memory_host_free(d->device, d->terms);
+    free(d);
+}
+
+/* Beginning */
+
+/* A drive may stall for longer than a display lets a kernel run. And the CPU back end gains more by
+ * computing its hits while the drive reads. */
+static bool may_start_reads(struct device_dispatch *d) {
+    d->turnovers += (fmin(d->x->last_turnovers, 4 * MOST_TURNOVERS) - d->turnovers) / 16;
+    if (d->options->reads != DISPATCH_READS_AUTO) return d->options->reads == DISPATCH_READS_DEVICE;
+    return !d->device->has_watchdog && d->device->memory_gb_s > 0 && d->turnovers <= MOST_TURNOVERS;
+}
+
+static int open_ring(struct device_dispatch *d, struct err *err) {
+    if (d->ring) return 0;
+    if (!(d->ring = io_ring_of(d->x->transfers->io, err))) return -1;
+    memory_pin(d->device, d->ring, IO_RING_BYTES, true);
+    return 0;
+}
+
+static int leave_to_host(const struct device_dispatch *d, struct err *err) {
+    if (d->options->reads != DISPATCH_READS_DEVICE || memory_reaches_all(d->device)) return 0;
+    return err_set(err, ENOTSUP, "--reads device needs RAM that is pinned for the GPU to read; %s",
+                   d->device->reaches_pinned ? "lower --ram" : "this driver offers none");
+}
+
+int device_dispatch_begin(struct device_dispatch *d, uint32_t n_tokens, uint8_t *memory,
+                          struct err *err) {
+    bool may_read = !experts_are_all_in_ram(d->x);
+    if (n_tokens > KERN_FETCH_MAX_TOKENS || (may_read && !may_start_reads(d))) return 0;
+    if (may_read && memory_reaches_all(d->device) && open_ring(d, err) < 0) return -1;
+    if (!memory_reaches_all(d->device)) return leave_to_host(d, err);
+    if (may_read && (transfers_poll(d->x->transfers, 0, err) < 0 ||
+                     prefetch_warm(d->x, WARMED_A_PASS, err) < 0))
+        return -1;
+    if (!device_table_list_spares(d->table, n_tokens, may_read)) return 0;
+
+    const struct model *model = d->x->layout.model;
+    const struct rates *rates = d->options->split.rates;
+    d->op = (struct kern_fetch){.n_tokens = n_tokens,
+                                .n_experts = model->n_experts,
+                                .n_choices = model->n_choices,
+                                .terms = d->terms};
+    *d->terms = (struct kern_terms){.link_s = (float)(1 / rates->misses.link_gb_s),
+                                    .device_s = (float)(1 / rates->experts_gb_s)};
+    if (device_table_upload(d->table, memory, may_read ? d->ring : NULL, &d->op, err) < 0 ||
+        (may_read && io_ring_start(d->x->transfers->io, err) < 0))
+        return -1;
+    if (d->service) cpu_service_start(d->service);
+    return 1;
+}
+
+/* Launching */
+
+static bool has_guesses(const struct device_dispatch *d, const struct mixture *m) {
+    return m->later_router.router && d->options->routing == WORK_ROUTING_MODEL;
+}
+
+void device_dispatch_guess(const struct device_dispatch *d, const struct mixture *m,
+                           struct kern_route *op) {
+    if (!has_guesses(d, m)) return;
+    op->guess = m->later_router;
+    op->guess.choices = d->op.plan->guesses;
+}
+
+/* A failure of the ioserver's fails the ring, so the device runs on, and the pass's end tells of
+ * it.
+ */
+static int keep_transfers_going(struct device_dispatch *d, struct err *err) {
+    struct err ignored;
+    if (d->op.ring) transfers_poll(d->x->transfers, 0, &ignored);
+    int n_started = device_table_start_copies(d->table, err);
+    if (n_started > (int)d->terms->n_started)
+        __atomic_store_n(&d->terms->n_started, n_started, __ATOMIC_RELEASE);
+    return n_started < 0 ? -1 : 0;
+}
+
+static int mark(struct device_dispatch *d, enum trace_kind kind, uint32_t layer,
+                uint64_t size_bytes, struct err *err) {
+    return stopwatch_mark(d->device->stopwatch, BACKEND_COMPUTE,
+                          (struct activity){kind, layer, size_bytes}, err);
+}
+
+int device_dispatch_experts(struct device_dispatch *d, const struct mixture *m,
+                            const struct kern_choice *host_choices, struct err *err) {
+    struct backend *b = d->device;
+    struct kern_fetch fetch = d->op;
+    fetch.step = d->n_launched;
+    fetch.choices = m->route.choices;
+    fetch.layer = device_table_layer(d->table, m->layer);
+    fetch.report = &d->reports[fetch.step];
+    fetch.needs = d->needs + (size_t)fetch.step * d->most_needs;
+    if (has_guesses(d, m)) {
+        fetch.guesses = fetch.plan->guesses;
+        fetch.later = device_table_layer(d->table, m->later_layer);
+    }
+    struct kern_experts experts = m->experts, on_cpu = m->on_cpu;
+    experts.device_experts = fetch.plan->experts;
+    on_cpu.choices = host_choices;
+    if (d->service) cpu_service_expect(d->service, &fetch, m->layer, &on_cpu);
+
+    /* A wait that is marked as one costs two events, so only a trace has that. */
+    enum trace_kind wait = fetch.ring ? TRACE_WAIT_STORAGE : TRACE_WAIT_LINK;
+    struct launched_step *step = &d->steps[fetch.step];
+    *step = (struct launched_step){m->layer, trace_ring_is_detail_wanted() ? wait : TRACE_ROUTE};
+    if (mark(d, step->activity, m->layer, 0, err) < 0 || b->ops->fetch(b, &fetch, err) < 0)
+        return -1;
+    d->n_launched++;
+    uint64_t most_used = min_u64((uint64_t)fetch.n_tokens * fetch.n_choices, fetch.n_experts);
+    if (keep_transfers_going(d, err) < 0 ||
+        mark(d, TRACE_EXPERTS, m->layer,
+             most_used * layout_expert_bytes(d->x->layout.model, m->layer), err) < 0)
+        return -1;
+    return b->ops->experts(b, &experts, err);
+}
+
+void device_dispatch_mix(const struct device_dispatch *d, const struct mixture *m,
+                         struct kern_mix *op) {
+    if (!d->service) return;
+    struct kern_report *report = &d->reports[d->n_launched - 1];
+    op->host_outputs = m->on_cpu.outputs;
+    op->device_experts = d->op.plan->experts;
+    op->is_host_done = &report->is_job_done;
+    op->waited_ns = &report->cpu_wait_ns;
+}
+
+/* Following */
+
+/* So that a stalled drive shows while it lasts. */
+static void count_stall(struct device_dispatch *d) {
+    const struct io_ring *ring = d->op.ring;
+    uint64_t waited_ns = now_ns() - d->news_ns;
+    if (!ring || waited_ns < STALL_NS) return;
+    d->news_ns += waited_ns;
+    uint32_t latest = __atomic_load_n(&ring->n_posted, __ATOMIC_ACQUIRE);
+    if (__atomic_load_n(&ring->ended[latest % IO_RING_PLACES], __ATOMIC_ACQUIRE) == latest) return;
+    stopwatch_rebook(d->device->stopwatch, d->steps->activity, TRACE_WAIT_STORAGE, waited_ns);
+    d->stalled_ns += waited_ns;
+}
+
+static void book_time(struct device_dispatch *d, const struct launched_step *step,
+                      const struct kern_report *report) {
+    struct stopwatch *watch = d->device->stopwatch;
+    uint64_t moved_bytes = report->n_moved * layout_slot_bytes(d->x->layout.model, step->layer);
+    stopwatch_rebook(watch, step->activity, TRACE_WAIT_LINK, report->link_wait_ns);
+    stopwatch_rebook(watch, step->activity, TRACE_WAIT_STORAGE,
+                     sub_or_zero(report->read_wait_ns, d->stalled_ns));
+    d->stalled_ns = sub_or_zero(d->stalled_ns, report->read_wait_ns);
+    d->news_ns = now_ns();
+    stopwatch_rebook(watch, TRACE_MIX, TRACE_WAIT_CPU, report->cpu_wait_ns);
+    if (moved_bytes) transfers_count_copy(d->x->transfers, moved_bytes, report->link_wait_ns);
+}
+
+static void follow_step(struct device_dispatch *d) {
+    const struct launched_step *step = &d->steps[d->n_followed];
+    const struct kern_report *report = &d->reports[d->n_followed];
+    const struct kern_need *needs = d->needs + (size_t)d->n_followed++ * d->most_needs;
+    struct work_expert_stats *stats = d->options->stats;
+    uint32_t n_uses[KERN_MAX_EXPERTS] = {0};
+    for (const struct kern_need *need = needs; need < needs + report->n_needs; need++) {
+        n_uses[need->expert] = need->n_uses;
+        stats->choices[need->origin] += need->n_uses;
+        if (need->for_cpu) stats->cpu_choices += need->n_uses;
+        if (need->origin != experts_near(d->x))
+            stats->missed_bytes += layout_expert_bytes(d->x->layout.model, step->layer);
+    }
+    stats->guesses += report->n_guessed;
+    stats->right_guesses += report->n_guessed_right;
+    experts_count_uses(d->x, step->layer, n_uses);
+    book_time(d, step, report);
+}
+
+static int follow(struct device_dispatch *d, struct err *err) {
+    struct backend *b = d->device;
+    int is_idle;
+    d->news_ns = now_ns();
+    while ((is_idle = b->ops->query(b, d->idle, err)) == 0) {
+        if (keep_transfers_going(d, err) < 0) return -1;
+        count_stall(d);
+        if (d->n_followed < d->n_launched &&
+            __atomic_load_n(&d->reports[d->n_followed].is_complete, __ATOMIC_ACQUIRE))
+            follow_step(d);
+        else if (!yield_if_cheap(&d->backoff))
+            nanosleep(&(struct timespec){.tv_nsec = 1000}, NULL);
+    }
+    return is_idle < 0 ? -1 : 0;
+}
+
+/* Ending */
+
+static void update_rates(struct device_dispatch *d) {
+    struct split *split = &d->options->split;
+    double measured_gb_s = stopwatch_link_gb_s(d->device->stopwatch);
+    if (measured_gb_s > 0) split->rates->misses.link_gb_s = measured_gb_s;
+    for (uint32_t i = 0; d->service && i < d->n_launched; i++) {
+        const struct kern_need *needs = d->needs + (size_t)i * d->most_needs;
+        uint32_t n_misses = 0;
+        for (uint32_t k = 0; k < d->reports[i].n_needs; k++)
+            n_misses += needs[k].origin != KERN_VRAM;
+        double gb = 1e-9 * (double)layout_expert_bytes(d->x->layout.model, d->steps[i].layer);
+        if (n_misses) split_note_layer(split, n_misses * gb, d->reports[i].has_job);
+    }
+}
+
+int device_dispatch_end(struct device_dispatch *d, bool is_complete, struct err *err) {
+    struct backend *b = d->device;
+    struct err later; /* the first failure is the one to tell */
+    bool is_good = device_table_download(d->table, err) == 0 &&
+                   b->ops->record(b, BACKEND_COMPUTE, d->idle, err) == 0 && follow(d, err) == 0;
+    if (!is_good) transfers_drain(d->x->transfers, &later);
+    if (d->service) cpu_service_finish(d->service);
+    while (is_good && d->n_followed < d->n_launched) follow_step(d);
+    if (is_good) update_rates(d);
+    if (d->op.ring) is_good &= io_ring_stop(d->x->transfers->io, is_good ? err : &later) == 0;
+    /* A pass that was cut short leaves guesses half read. */
+    is_good &= device_table_adopt(d->table, is_good && is_complete, is_good ? err : &later) == 0;
+
+    memset(d->reports, 0, d->n_launched * sizeof *d->reports);
+    d->n_launched = d->n_followed = d->stalled_ns = 0;
+    return is_good ? 0 : -1;
+}

@@ -1,0 +1,120 @@
+/* fetch.h's operation, in one launch. Latency limits it, and the link if there are moves.
+ *
+ * One warp of the first block decides. The other blocks wait for its plan, and then each copies its
+ * part of every move. There are so few that all of them run at once. */
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/polling.cuh"
+
+namespace {
+
+constexpr int N_THREADS = 256, N_MOVERS = 32;
+constexpr int BATCH = 4; /* loads in flight: 512 KiB in all, five times what hides the latency */
+
+#define LANES DEVICE
+constexpr int N_LANES = WARP;
+
+DEVICE uint32_t lane_index() {
+    return threadIdx.x;
+}
+
+DEVICE void lanes_meet() {
+    __syncwarp();
+}
+
+DEVICE uint32_t lanes_least(uint32_t value) {
+    return __reduce_min_sync(ALL_LANES, value);
+}
+
+DEVICE uint32_t lanes_total(uint32_t value) {
+    return __reduce_add_sync(ALL_LANES, value);
+}
+
+DEVICE uint32_t count_up(uint32_t *word) {
+    return atomicAdd(word, 1);
+}
+
+DEVICE void post_alone(uint32_t *word, uint32_t value) {
+    *(volatile uint32_t *)word = value;
+}
+
+DEVICE void post(uint32_t *word, uint32_t value) {
+    __threadfence_system();
+    post_alone(word, value);
+}
+
+/* Each look at host memory is a round trip over the link, which paces it. */
+DEVICE void idle() {}
+
+#include "kernels/fetch_plan.h"
+
+DEVICE void decide(const kern_fetch &op) {
+    __shared__ fetch_room room;
+    prefetch(op.entries + op.layer.first_expert, op.n_experts * sizeof(kern_entry));
+    if (op.guesses) prefetch(op.entries + op.later.first_expert, op.n_experts * sizeof(kern_entry));
+    prefetch(op.spares + op.layer.first_spare[KERN_VRAM],
+             op.layer.n_spares[KERN_VRAM] * sizeof(kern_spare));
+    fetch_prepare(&op, &room);
+    await_inputs();
+
+    fetching f = {&op, &room, *op.cache, 0};
+    f.cache.n_landed = __shfl_sync(ALL_LANES, __ldcg(&op.cache->n_landed), 0);
+    const chosen *first_for_cpu = fetch_decide(&f);
+    if (lane_index() == 0) {
+        __threadfence(); /* pairs with the peek in `move` */
+        post_alone(&op.cache->n_planned, op.step + 1);
+    }
+    fetch_look_ahead(&f, first_for_cpu);
+}
+
+/* A drive may have written the slot since this device last read it, so no cache can be trusted. */
+DEVICE void copy_my_part(uint4 *to, const uint4 *from, uint32_t n_chunks) {
+    uint32_t stride = (gridDim.x - 1) * N_THREADS;
+#pragma unroll 1
+    for (uint32_t at = (blockIdx.x - 1) * N_THREADS + threadIdx.x; at < n_chunks;
+         at += BATCH * stride) {
+        uint4 chunks[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (at + i * stride < n_chunks) chunks[i] = __ldcv(from + at + i * stride);
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (at + i * stride < n_chunks) to[at + i * stride] = chunks[i];
+    }
+}
+
+DEVICE void move(const kern_fetch &op) {
+    await_inputs();
+    while (threadIdx.x == 0 && peek(&op.cache->n_planned) <= op.step) idle();
+    __syncthreads();
+    uint32_t n_moves = __ldcg(&op.plan->n_moves), n_moved = 0;
+    if (n_moves == 0) return;
+
+    uint64_t start_ns = clock_ns(), read_wait_ns = 0;
+    for (uint32_t i = 0; i < n_moves; i++) {
+        kern_move move = op.plan->moves[i];
+        if (!__syncthreads_or(threadIdx.x == 0 && fetch_await(&op, move, &read_wait_ns))) continue;
+        copy_my_part((uint4 *)move.to, (const uint4 *)move.from, op.layer.slot_bytes / CHUNK);
+        n_moved++;
+    }
+    if (blockIdx.x != 1 || threadIdx.x != 0) return;
+    op.report->n_moved = n_moved;
+    op.report->read_wait_ns = read_wait_ns;
+    op.report->link_wait_ns = clock_ns() - start_ns - read_wait_ns;
+}
+
+KERNEL(N_THREADS, 4)
+void fetch(JOB(kern_fetch) op) {
+    if (blockIdx.x > 0) return move(op);
+    if (threadIdx.x < WARP) decide(op);
+}
+
+} // namespace
+
+int fetch_load(kern_cuda *gpu, err *err) {
+    return load_kernels(gpu, err, fetch);
+}
+
+int kern_cuda_fetch(kern_cuda *gpu, const kern_fetch *op, err *err) {
+    unsigned n_blocks = 1 + min_u64(N_MOVERS, gpu->n_multiprocessors);
+    return launch(gpu, fetch, {n_blocks, N_THREADS, 0}, *op, err);
+}
