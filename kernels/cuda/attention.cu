@@ -340,8 +340,8 @@ int launch_attend(kern_cuda *gpu, attention_job *job, dim3 grid, err *err) {
     if (is_wide(job->op.kv)) return attention_wide(gpu, *job, grid, err);
     if (job->op.cells) return attention_sparse(gpu, job, err);
     const attend_variant &v = choose_variant(*job);
-    return launch(gpu, job->op.kv.type == QUANT_Q8_0 ? v.q8 : v.f16,
-                  {grid, N_THREADS, v.shared_bytes}, *job, err);
+    return launch_in_parts(gpu, job->op.kv.type == QUANT_Q8_0 ? v.q8 : v.f16,
+                           {grid, N_THREADS, v.shared_bytes}, *job, err);
 }
 
 int launch_merge(kern_cuda *gpu, const attention_job &job, err *err) {

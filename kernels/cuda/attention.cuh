@@ -28,7 +28,8 @@ struct attention_job {
     uint32_t row_size, plane_halves; /* in the cache */
     size_t layer_halves, page_halves;
     uint32_t n_splits, split_pages;
-    bool stores; /* whether `attend` also does the work of `store` */
+    uint32_t last_tile; /* of this launch */
+    bool stores;        /* whether `attend` also does the work of `store` */
 
     /* The pairs of a row, rounded up to whole warps. */
     DEVICE uint32_t warp_pairs() const { return ceil_div(row_size / 2, WARP) * WARP; }
@@ -157,7 +158,7 @@ struct query_tile {
 
     DEVICE query_tile(const attention_job &job, uint32_t tile_rows)
         : group(job.group), kv_head(blockIdx.y) {
-        uint32_t index = gridDim.x - 1 - blockIdx.x;
+        uint32_t index = job.last_tile - blockIdx.x;
         for (const kern_span *next = job.op.spans;; next++) {
             span = *next;
             uint32_t n_tiles = ceil_div(span.n_tokens * group, tile_rows);
@@ -494,6 +495,21 @@ struct warp_rows : running_softmax<D, WARP_SLOTS<ROWS>> {
         finish(job, t, shared, 1);
     }
 };
+
+/* A display's watchdog ends a kernel after 2 s, and a large pass in a long context would take
+ * several. So a launch gives a multiprocessor twelve blocks, which make whole waves, and by an RTX
+ * 3060's data sheet take 0.2 s at 262,144 tokens. Below 16,384 tokens it gives it more. */
+inline int launch_in_parts(kern_cuda *gpu, void (*kernel)(attention_job), launch_shape shape,
+                           attention_job job, err *err) {
+    uint64_t n_blocks = 12 * max_u64(16384 / PAGE / job.split_pages, 1) * gpu->n_multiprocessors;
+    uint32_t n_most = max_u64(n_blocks / (shape.grid.y * shape.grid.z), 1);
+    for (uint32_t n_left = shape.grid.x; n_left; n_left -= shape.grid.x) {
+        shape.grid.x = min_u64(n_left, n_most);
+        job.last_tile = n_left - 1;
+        if (launch(gpu, kernel, shape, job, err) < 0) return -1;
+    }
+    return 0;
+}
 
 /* Fills in the splits of a job with cells, and returns its grid. */
 dim3 plan_cell_blocks(const kern_cuda *gpu, attention_job *job, uint32_t tile_rows);

@@ -292,8 +292,9 @@ int launch_wide(kern_cuda *gpu, const attention_job &job, dim3 grid, err *err) {
     constexpr size_t SIZE = sizeof(wide_tiles<KEY_SIZE<IS_LATENT>>);
     static_assert(SIZE <= MIN_SHARED_BYTES);
     bool is_q8 = job.op.kv.type == QUANT_Q8_0;
-    return launch(gpu, is_q8 ? attend_wide<IS_LATENT, true> : attend_wide<IS_LATENT, false>,
-                  {grid, WIDE_THREADS, SIZE}, job, err);
+    return launch_in_parts(gpu,
+                           is_q8 ? attend_wide<IS_LATENT, true> : attend_wide<IS_LATENT, false>,
+                           {grid, WIDE_THREADS, SIZE}, job, err);
 }
 
 } // namespace

@@ -223,7 +223,9 @@ void chains(JOB(kern_delta_net) op) {
     warp_state s;
     s.load(w.state->s);
     for (uint32_t first = 0, end; first < w.span.n_certain; first = end) {
-        end = min(min(first + CHUNK_TOKENS, w.span.n_certain), checkpoints.count());
+        /* A checkpoint does not shift the later chunks, so no bit depends on where a pass ends. */
+        end = min((first / CHUNK_TOKENS + 1) * CHUNK_TOKENS, w.span.n_certain);
+        end = min(end, checkpoints.count());
         list_sources(shared, [&](uint32_t token, uint32_t n_back) {
             return w.certain(min(first + token, end - 1) - n_back);
         });
