@@ -76,6 +76,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/plan/expert_layout.c gpuworker/plan/expert_layout.h \
 	gpuworker/plan/machine.c gpuworker/plan/machine.h \
 	gpuworker/plan/planner.c gpuworker/plan/planner.h \
+	gpuworker/plan/prompt_cost.c gpuworker/plan/prompt_cost.h \
 	gpuworker/serve/batching.c gpuworker/serve/batching.h \
 	gpuworker/serve/calibrate.c gpuworker/serve/calibrate.h \
 	gpuworker/serve/demand.c gpuworker/serve/demand.h \

@@ -128,6 +128,8 @@ OPTION(threads, {"--threads"}, "N", "CPU threads (one a core)",
        GROUP_PLACEMENT, PLACING, INTEGER(1, 1024), FOR_WORKER)
 OPTION(ctx_size, {"-c", "--ctx-size"}, "N", "tokens of context for each sequence (the model's own)",
        GROUP_PLACEMENT, PLACING & ~PERPLEXITY, INTEGER(0, WORK_MAX_CTX))
+OPTION(pass_tokens, {"--pass-tokens"}, "N", "tokens of a prompt in one pass (as many as pay)",
+       GROUP_PLACEMENT, PLACING, INTEGER(WORK_MAX_SEQUENCES, WORK_MAX_PASS_NODES), FOR_WORKER)
 OPTION(kv_size, {"--kv-size"}, "N", "tokens that all sequences may hold (-c, or what fits)",
        GROUP_PLACEMENT, PLACING, INTEGER(0, INT32_MAX))
 OPTION(kv_type, {"--kv-type"}, "f16|q8_0", "how the context is stored; q8_0 halves it (f16)",

@@ -45,6 +45,17 @@ uint32_t batch_n_unkept(const struct batch_part *part);
 bool batch_keeps_hidden(const struct program *program, const struct batch_part *part,
                         uint32_t node);
 
+/* How many of `n_left` tokens to take next: `n_most`, a multiple of `n_usual`, unless that would
+ * leave less than half of `n_usual`.
+ *
+ * A GPU's kernels, and so their rounding, depend on the number of tokens. Both prompts and the
+ * products of a large pass are cut here, so the products are the same whatever the pass's size.
+ * And no cut leaves so few tokens that any other operation takes another kernel. */
+static inline uint32_t batch_cut(uint32_t n_left, uint32_t n_most, uint32_t n_usual) {
+    if (n_left <= n_most) return n_left;
+    return n_left - n_most < n_usual / 2 ? n_most - n_usual / 2 : n_most;
+}
+
 /* The most that an upload can take, if no sequence is longer than `ctx_size`. */
 size_t batch_max_bytes(const struct program *program, uint32_t n_tokens, uint32_t ctx_size);
 

@@ -13,13 +13,16 @@
 struct pass {
     struct pass_setup setup;
     struct backend *backend;
-    struct vram_block block;
+    struct workspace ws;
+    uint8_t *memory;                 /* addresses for the largest workspace */
+    struct vram_block least, beyond; /* the two parts of those that are mapped */
     uint8_t *frames[STATE_N_KINDS];
     struct schedule *schedule;
     struct logits *logits;
     struct ngram_rows *ngrams; /* or NULL */
 
     uint8_t *input;                  /* the host's side of the workspace's */
+    size_t host_bytes;               /* of the buffer that starts with it */
     float *earlier, *mtp_embeddings; /* see struct batch */
     int32_t *tokens;
     struct rope_turns rope_turns;
@@ -30,7 +33,7 @@ static size_t row_bytes(const struct program *program) {
 }
 
 static uint8_t *device_input(const struct pass *p) {
-    return p->block.data + p->setup.ws->input_at;
+    return p->memory + p->ws.input_at;
 }
 
 static int upload_input(struct pass *p, size_t size_bytes, struct err *err) {
@@ -41,8 +44,8 @@ static int upload_input(struct pass *p, size_t size_bytes, struct err *err) {
 static struct forward forward_of(const struct pass *p, const struct sequence *seq) {
     return (struct forward){.program = seq && seq->is_drafted ? p->setup.mtp : p->setup.program,
                             .x = (float *)device_input(p),
-                            .ws = p->setup.ws,
-                            .memory = p->block.data,
+                            .ws = &p->ws,
+                            .memory = p->memory,
                             .frames = p->frames,
                             .schedule = p->schedule,
                             .weights = p->setup.weights,
@@ -66,20 +69,77 @@ static int load_rope(struct pass *p, enum state_kind kind, struct err *err) {
     return 0;
 }
 
-static int take_memory(struct pass *p, struct err *err) {
-    const struct workspace *ws = p->setup.ws;
-    struct backend *b = p->backend;
-    size_t input_bytes = round_up(ws->input_bytes, KERN_ALIGN);
+/* Offsets in a host buffer, which starts with the input. */
+struct host_layout {
+    size_t earlier_at, mtp_embeddings_at, size_bytes;
+};
+
+/* Of a prompt's nodes, only the first has its parent in an earlier pass. */
+static struct host_layout lay_out_host(const struct pass *p, const struct workspace *ws) {
     const struct program *mtp = p->setup.mtp;
-    size_t rows_bytes = mtp ? ws->n_tokens * row_bytes(p->setup.program) : 0;
-    bool has_two_tables = mtp && mtp->embedding != p->setup.program->embedding;
-    if (vram_alloc(p->setup.vram, &p->block, ws->size_bytes, err) < 0) return -1;
-    p->input = memory_host_alloc(b, input_bytes + (has_two_tables ? 2 : 1) * rows_bytes, err);
-    if (!p->input) return -1;
-    p->earlier = (float *)(p->input + input_bytes);
-    p->mtp_embeddings = (float *)(p->input + (has_two_tables ? input_bytes + rows_bytes : 0));
+    size_t n_earlier = min_u64(ws->n_tokens, p->setup.sizes->usual.n_tokens + WORK_MAX_SEQUENCES);
+    struct host_layout host = {.earlier_at = round_up(ws->input_bytes, KERN_ALIGN)};
+    host.size_bytes = host.earlier_at + (mtp ? n_earlier * row_bytes(p->setup.program) : 0);
+    if (mtp && mtp->embedding != p->setup.program->embedding) {
+        host.mtp_embeddings_at = host.size_bytes;
+        host.size_bytes += ws->n_tokens * row_bytes(p->setup.program);
+    }
+    return host;
+}
+
+static void use_workspace(struct pass *p, const struct workspace *ws) {
+    struct host_layout host = lay_out_host(p, ws);
+    p->ws = *ws;
+    p->earlier = (float *)(p->input + host.earlier_at);
+    p->mtp_embeddings = (float *)(p->input + host.mtp_embeddings_at);
+}
+
+/* Pinning takes a third of a millisecond for each MiB, so the buffer never shrinks. */
+static int grow_host(struct pass *p, const struct workspace *ws, struct err *err) {
+    size_t size_bytes = lay_out_host(p, ws).size_bytes;
+    if (size_bytes <= p->host_bytes) return 0;
+    uint8_t *buffer = memory_host_alloc(p->backend, size_bytes, err);
+    if (!buffer) return -1;
+    memory_host_free(p->backend, p->input);
+    p->input = buffer;
+    p->host_bytes = size_bytes;
+    return 0;
+}
+
+static size_t mapped_bytes(const struct pass *p, const struct workspace *ws) {
+    return round_up(ws->size_bytes, p->backend->page_bytes);
+}
+
+static int take_memory(struct pass *p, struct err *err) {
+    const struct workspaces *sizes = p->setup.sizes;
+    struct backend *b = p->backend;
+    p->memory = b->ops->reserve(b, mapped_bytes(p, &sizes->most), err);
+    if (!p->memory) return -1;
+    p->least = (struct vram_block){p->memory, .size_bytes = mapped_bytes(p, &sizes->least)};
+    if (vram_fill(p->setup.vram, &p->least, err) < 0 || grow_host(p, &sizes->usual, err) < 0)
+        return -1;
+    use_workspace(p, &sizes->least);
     p->logits = logits_new(p->setup.program->model, p->setup.n_vocab, b, err);
     return p->logits ? 0 : -1;
+}
+
+void pass_shrink(struct pass *p, const struct workspace *wanted) {
+    if (p->ws.n_tokens == wanted->n_tokens && p->ws.size_bytes == wanted->size_bytes) return;
+    vram_empty(p->setup.vram, &p->beyond);
+    use_workspace(p, &p->setup.sizes->least);
+}
+
+int pass_grow(struct pass *p, const struct workspace *wanted, struct err *err) {
+    if (p->ws.n_tokens == wanted->n_tokens) return 0;
+    p->beyond = (struct vram_block){p->memory + p->least.size_bytes,
+                                    .size_bytes = mapped_bytes(p, wanted) - p->least.size_bytes};
+    if (p->beyond.size_bytes && vram_fill(p->setup.vram, &p->beyond, err) < 0) return -1;
+    if (grow_host(p, wanted, err) < 0) {
+        vram_empty(p->setup.vram, &p->beyond);
+        return -1;
+    }
+    use_workspace(p, wanted);
+    return 0;
 }
 
 struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
@@ -87,9 +147,9 @@ struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
     p->setup = *setup;
     p->backend = setup->vram->backend;
     p->schedule = schedule_new(setup->weights, p->backend, setup->dispatch);
-    p->tokens = xcalloc(setup->ws->n_tokens, sizeof *p->tokens);
+    p->tokens = xcalloc(setup->sizes->most.n_tokens, sizeof *p->tokens);
     if (setup->program->model->ngrams.size)
-        p->ngrams = ngram_rows_new(&setup->program->model->ngrams, setup->ws->n_tokens);
+        p->ngrams = ngram_rows_new(&setup->program->model->ngrams, setup->sizes->most.n_tokens);
     if (take_memory(p, err) == 0 && load_rope(p, STATE_PAGED, err) == 0 &&
         load_rope(p, STATE_WINDOWED, err) == 0) {
         struct forward f = forward_of(p, NULL);
@@ -106,7 +166,10 @@ void pass_free(struct pass *p) {
     memory_host_free(p->backend, p->input);
     free(p->tokens);
     schedule_free(p->schedule);
-    vram_release(p->setup.vram, &p->block);
+    vram_empty(p->setup.vram, &p->beyond);
+    vram_empty(p->setup.vram, &p->least);
+    if (p->memory)
+        p->backend->ops->unreserve(p->backend, p->memory, mapped_bytes(p, &p->setup.sizes->most));
     free(p);
 }
 
@@ -158,7 +221,7 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
     if (!setup->dispatch) return 0;
     /* An MTP layer has one router to wait for, and its file is one whose reads may fail. */
     return dispatch_begin_pass(setup->dispatch, batch->n_tokens, batch->parts[0].seq->n_committed,
-                               is_mtp ? NULL : p->block.data + setup->ws->experts_at, err);
+                               is_mtp ? NULL : p->memory + p->ws.experts_at, err);
 }
 
 /* Takes the result so far, and returns the pass's. */

@@ -8,7 +8,7 @@
 struct pass_setup {
     const struct program *program; /* it may lose layers between calls */
     const struct program *mtp;     /* for sequences that are drafted, or NULL */
-    const struct workspace *ws;
+    const struct workspaces *sizes;
     uint32_t n_vocab; /* the target's, which a draft's own may fall short of */
 
     struct vram *vram;
@@ -19,16 +19,22 @@ struct pass_setup {
 
 struct pass;
 
-/* Takes the workspace from VRAM, and loads the vectors into it and into the share's. */
+/* Takes the least workspace from VRAM, and loads the vectors into it and into the share's. */
 struct pass *pass_new(const struct pass_setup *setup, struct err *err);
 void pass_free(struct pass *pass);
+
+/* The first goes back to the least workspace, unless the pass has that of `wanted` already. The
+ * second then makes it so. If it fails, the pass still has the least. */
+void pass_shrink(struct pass *pass, const struct workspace *wanted);
+int pass_grow(struct pass *pass, const struct workspace *wanted, struct err *err);
 
 /* Says where a kind of state starts on the device, before any sequence has some. */
 void pass_set_frames(struct pass *pass, enum state_kind kind, uint8_t *frames);
 
-/* Evaluates at most ws->n_tokens nodes, whose sequences have their pages and are all drafted or all
- * not. If `progress` cancels it, they stay unevaluated and the next pass is unharmed, but the
- * recurrent states that certain nodes were to advance are torn. */
+/* Evaluates as many nodes as the workspace has room for, or fewer; those beyond a usual pass must
+ * be of prompts. Their sequences have their pages, and are all drafted or all not. If `progress`
+ * cancels it, they stay unevaluated and the next pass is unharmed, but the recurrent states that
+ * certain nodes were to advance are torn. */
 int pass_eval(struct pass *pass, const struct batch_part *parts, uint32_t n_parts,
               const struct progress *progress, struct err *err);
 

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "gpuworker/pass/batch.h"
 #include "shared/trace/trace.h"
 #include "shared/trace/trace_ring.h"
 
@@ -243,12 +244,25 @@ static int mark(struct schedule *s, struct activity activity, struct err *err) {
     return stopwatch_mark(s->backend->stopwatch, BACKEND_COMPUTE, activity, err);
 }
 
+/* In slices of a usual pass: see batch_cut. */
+static int multiply(struct backend *b, struct kern_matmul op, struct err *err) {
+    size_t n_x_floats = op.n_heads ? (size_t)op.n_heads * op.x_stride : op.n_cols;
+    for (uint32_t n_left = op.n_tokens;; n_left -= op.n_tokens) {
+        op.n_tokens = batch_cut(n_left, b->ops->batch_tokens, b->ops->batch_tokens);
+        if (b->ops->matmul(b, &op, err) < 0) return -1;
+        if (op.n_tokens == n_left) return 0;
+        op.x += op.n_tokens * n_x_floats;
+        for (uint32_t i = 0; i < op.n_matrices; i++)
+            if (op.y[i]) op.y[i] += (size_t)op.n_tokens * op.w[i].n_rows;
+    }
+}
+
 static int launch(struct schedule *s, const struct step *step, struct err *err) {
     struct backend *b = s->backend;
     /* A mixture marks the several things that it may do before it mixes. */
     if (step->kind != STEP_MIX && mark(s, step->activity, err) < 0) return -1;
     switch (step->kind) {
-    case STEP_MATMUL: return b->ops->matmul(b, &step->matmul, err);
+    case STEP_MATMUL: return multiply(b, step->matmul, err);
     case STEP_ATTENTION: return b->ops->attention(b, &step->attention, err);
     case STEP_NORM: return b->ops->norm(b, &step->norm, err);
     case STEP_SOFTCAP: return b->ops->softcap(b, &step->softcap, err);

@@ -57,6 +57,11 @@ uint64_t machine_most_ram_bytes(const struct machine *machine, const struct plan
                       machine_has_gpu(machine) ? 0 : plan->vram_total_bytes);
 }
 
+/* Half of what even the largest RAM budget leaves to the system. */
+uint64_t machine_buffer_bytes(const struct machine *machine) {
+    return (machine->ram_available_bytes - usable_ram_bytes(machine->ram_available_bytes)) / 4;
+}
+
 void machine_explain(const struct machine *machine, const struct plan *plan,
                      struct budgets wanted) {
     if (machine->is_imagined) return;

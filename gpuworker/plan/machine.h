@@ -54,6 +54,9 @@ struct plan *machine_plan(const struct machine *machine, const struct demand *de
 /* The largest RAM budget that would not be cut, beside this plan's VRAM. */
 uint64_t machine_most_ram_bytes(const struct machine *machine, const struct plan *plan);
 
+/* Host memory that no budget counts, and that a buffer may take. */
+uint64_t machine_buffer_bytes(const struct machine *machine);
+
 /* Says where the machine gave less than was wanted, if that matters to the plan. */
 void machine_explain(const struct machine *machine, const struct plan *plan, struct budgets wanted);
 

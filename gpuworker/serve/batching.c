@@ -76,6 +76,25 @@ void batching_form(struct step_batch *batch, const struct job_list *stepping,
         if (!n_left_out(&batch->parts[i])) batch->parts[i].step = &batch->jobs[i]->request.step;
 }
 
+struct batching_queue batching_survey(const struct job_list *stepping) {
+    struct batching_queue queue = {0};
+    struct prompt_left foreground = {0}, background = {.must_yield = true};
+    for (const struct job *job = stepping->first; job; job = job->next, queue.n_steps++) {
+        const struct sequence *seq = job->seq;
+        if (!batching_is_prompt(job)) {
+            queue.n_other_nodes += sequence_n_unevaluated(seq);
+            continue;
+        }
+        struct prompt_left *prompts = seq->rank.is_background ? &background : &foreground;
+        prompts->must_yield |= prompts->n_tokens > 0;
+        prompts->n_tokens += sequence_n_unevaluated(seq);
+        prompts->position =
+            (uint32_t)max_u64(prompts->position, seq->n_committed + seq->n_evaluated);
+    }
+    queue.prompts = foreground.n_tokens ? foreground : background;
+    return queue;
+}
+
 /* On resident weights, each token of a prompt delays those who decode. The more is streamed, the
  * more tokens ride for nothing. Any chunk fetches nearly all that a mixture lacks, while each of
  * its tokens computes with a small part, so a few missing experts make cutting a loss. */

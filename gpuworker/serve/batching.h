@@ -3,6 +3,7 @@
 #define NTX_GPUWORKER_SERVE_BATCHING_H
 
 #include "gpuworker/pass/batch.h"
+#include "gpuworker/plan/prompt_cost.h"
 #include "gpuworker/serve/job.h"
 #include "shared/ipc/cost.h"
 
@@ -25,6 +26,14 @@ bool batching_is_prompt(const struct job *job);
  * The oldest prompt always has a share, so it cannot starve, and the rest goes to the shortest. */
 void batching_form(struct step_batch *batch, const struct job_list *stepping,
                    struct batching_rules rules);
+
+/* What the steps that wait ask of the coming passes. */
+struct batching_queue {
+    uint32_t n_steps, n_other_nodes; /* the latter are not of prompts */
+    struct prompt_left prompts;      /* the foreground's together, or else the background's */
+};
+
+struct batching_queue batching_survey(const struct job_list *stepping);
 
 /* For rules.n_prompt_nodes while somebody decodes. */
 uint32_t batching_chunk(const struct pass_load *load, uint32_t n_pass_nodes);

@@ -12,7 +12,7 @@ struct kv_cost demand_kv_cost(const struct runner *r, const struct demand *deman
     for (int role = 0; role < demand_n_caches(r, demand); role++) {
         const struct state_layout *state = &r->programs[role].state;
         uint64_t n_in_window =
-            state->window_size + max_u64(r->workspaces[role].n_tokens, WORK_ASSURED_NODES);
+            state->window_size + max_u64(r->workspaces[role].usual.n_tokens, WORK_ASSURED_NODES);
         cost.page_bytes += state_page_bytes(state, STATE_PAGED);
         cost.window_page_bytes += state_page_bytes(state, STATE_WINDOWED);
         cost.n_window_pages =
@@ -43,14 +43,19 @@ struct demand demand_at_rest(const struct runner *r, struct demand demand) {
     return demand;
 }
 
+struct demand demand_with_workspace(const struct runner *r, struct demand demand,
+                                    const struct workspace *ws) {
+    size_t page_bytes = r->machine.device->page_bytes;
+    demand.workspace_bytes = round_up(ws->size_bytes, page_bytes);
+    if (demand_n_caches(r, &demand) > 1)
+        demand.workspace_bytes += round_up(r->workspaces[WORK_DRAFT].usual.size_bytes, page_bytes);
+    return demand;
+}
+
 struct demand demand_with_draft(const struct runner *r, bool is_wanted) {
     struct demand demand = r->demand;
     demand.is_draft_unloaded = !is_wanted || r->draft == WORK_DRAFT_NONE;
-    demand.workspace_bytes = 0;
-    for (int role = 0; role < demand_n_caches(r, &demand); role++)
-        demand.workspace_bytes +=
-            round_up(r->workspaces[role].size_bytes, r->machine.device->page_bytes);
-    return demand;
+    return demand_with_workspace(r, demand, &r->workspaces[WORK_TARGET].usual);
 }
 
 struct demand demand_afresh(const struct runner *r, bool has_draft) {

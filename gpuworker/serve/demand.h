@@ -19,7 +19,11 @@ uint64_t demand_guest_bytes(const struct runner *runner, const struct demand *de
 /* The demand with just the KV that a short request needs, so that such a one moves nothing. */
 struct demand demand_at_rest(const struct runner *runner, struct demand demand);
 
-/* The present demand, with or without the draft. */
+/* The demand if the target had that workspace. */
+struct demand demand_with_workspace(const struct runner *runner, struct demand demand,
+                                    const struct workspace *ws);
+
+/* The present demand with the usual workspace, and with or without the draft. */
 struct demand demand_with_draft(const struct runner *runner, bool is_wanted);
 
 /* The same at rest, and within the user's budgets, whatever other programs have taken. */

@@ -8,6 +8,7 @@
 #include "gpuworker/serve/demand.h"
 #include "gpuworker/weights/cache_resize.h"
 #include "gpuworker/weights/use_counts.h"
+#include "shared/trace/trace.h"
 #include "shared/util.h"
 
 /* The KV caches take room from the weights in steps of this part of the memory in use. On a device
@@ -28,12 +29,44 @@ static uint64_t host_bytes_left(const struct runner *r, const struct plan *plan)
                        plan->ram_total_bytes);
 }
 
-static int apply(struct runner *r, const struct demand *demand, const struct plan *plan,
-                 const struct progress *progress, struct err *err) {
+struct proposal {
+    struct demand demand;
+    struct workspace ws; /* the target's */
+    struct plan *plan;   /* NULL if there is none */
+};
+
+static struct proposal propose_for(const struct runner *r, struct demand demand, uint32_t n_tokens,
+                                   struct err *err) {
+    struct proposal p = {.ws = workspaces_for(&r->workspaces[WORK_TARGET], n_tokens)};
+    p.demand = demand_with_workspace(r, demand, &p.ws);
+    p.demand.growth_bytes = sub_or_zero(r->peak_bytes, demand_guest_bytes(r, &p.demand));
+    p.plan = machine_plan(&r->machine, &p.demand, err);
+    return p;
+}
+
+/* There must be room for the usual workspace. It stays if that costs no weight its place, and a
+ * larger one gives way to the demand. */
+static struct proposal propose(const struct runner *r, struct demand demand, struct err *err) {
+    uint32_t n_usual = r->workspaces[WORK_TARGET].usual.n_tokens;
+    struct proposal usual = propose_for(r, demand, n_usual, err);
+    if (!usual.plan || (r->n_borrowing_tokens <= n_usual && !plan_is_streamed(usual.plan)))
+        return usual;
+    struct proposal other = propose_for(r, demand, r->n_borrowing_tokens, &(struct err){0});
+    free(other.plan ? usual.plan : NULL);
+    return other.plan ? other : usual;
+}
+
+static int apply(struct runner *r, const struct proposal *p, const struct progress *progress,
+                 struct err *err) {
     uint64_t start_ns = now_ns();
-    r->vram.limit_bytes = demand->workspace_bytes + plan->device_bytes;
+    const struct plan *plan = p->plan;
+    struct pass *pass = r->passes[WORK_TARGET];
+    if (pass) pass_shrink(pass, &p->ws);
+    r->vram.limit_bytes = p->demand.workspace_bytes + plan->device_bytes;
     r->spill.cap(r->spill.context, host_bytes_left(r, plan));
-    if (weights_apply(r->weights, plan, progress, err) < 0) return -1;
+    if (weights_apply(r->weights, plan, progress, err) < 0 ||
+        (pass && pass_grow(pass, &p->ws, err) < 0))
+        return -1;
     if (progress || !plan_has_same_vram(plan, r->plan))
         log_debug("placed the weights in %.2f s: %s on %s, %s streamed from RAM, %s from storage",
                   (double)(now_ns() - start_ns) * 1e-9,
@@ -43,12 +76,13 @@ static int apply(struct runner *r, const struct demand *demand, const struct pla
     return calibrate_on_weights(r, plan, err);
 }
 
-static void adopt(struct runner *r, const struct demand *demand, struct plan *plan) {
+static void adopt(struct runner *r, const struct proposal *p) {
     free(r->plan);
-    r->plan = plan;
+    r->plan = p->plan;
     r->n_plans++;
-    r->demand = *demand;
-    r->peak_bytes = demand_guest_bytes(r, demand) + demand->growth_bytes;
+    r->demand = p->demand;
+    r->n_workspace_tokens = p->ws.n_tokens;
+    r->peak_bytes = demand_guest_bytes(r, &p->demand) + p->demand.growth_bytes;
 
     /* The target's own draft goes on without a layer that has left VRAM. */
     if (r->draft == WORK_DRAFT_SELF && r->passes[WORK_DRAFT])
@@ -78,15 +112,14 @@ static bool cut_budget(struct runner *r, struct budgets *budgets) {
 /* Sets `*has_moved` once the old plan no longer holds. */
 static int settle(struct runner *r, struct demand demand, const struct progress *progress,
                   bool *has_moved, struct err *err) {
-    demand.growth_bytes = sub_or_zero(r->peak_bytes, demand_guest_bytes(r, &demand));
-    for (struct plan *plan; (plan = machine_plan(&r->machine, &demand, err));) {
+    for (struct proposal p; (p = propose(r, demand, err)).plan;) {
         *has_moved = true;
-        if (calibrate_storage(r, plan, err) == 0 &&
-            (!r->weights || apply(r, &demand, plan, progress, err) == 0)) {
-            adopt(r, &demand, plan);
+        if (calibrate_storage(r, p.plan, err) == 0 &&
+            (!r->weights || apply(r, &p, progress, err) == 0)) {
+            adopt(r, &p);
             return 0;
         }
-        free(plan);
+        free(p.plan);
         if (!cut_budget(r, &demand.budgets)) return -1;
     }
     if (demand.budgets.vram_bytes == r->budgets.vram_bytes) return -1;
@@ -95,7 +128,8 @@ static int settle(struct runner *r, struct demand demand, const struct progress 
 }
 
 static void measure_spare(struct runner *r) {
-    r->spare_kv_bytes = capacity_spare_bytes(&r->machine, demand_at_rest(r, r->demand));
+    struct demand usual = demand_with_workspace(r, r->demand, &r->workspaces[WORK_TARGET].usual);
+    r->spare_kv_bytes = capacity_spare_bytes(&r->machine, demand_at_rest(r, usual));
 }
 
 /* Every change of placement comes through here. */
@@ -106,8 +140,10 @@ static int meet(struct runner *r, struct demand demand, const struct progress *p
     bool has_moved = false;
     struct err again;
     int result = settle(r, demand, progress, &has_moved, err);
-    if (result < 0 && has_moved && r->passes[WORK_TARGET]) /* else it is loading, and unloads */
+    if (result < 0 && has_moved && r->passes[WORK_TARGET]) { /* else it is loading, and unloads */
+        r->n_borrowing_tokens = 0;
         r->is_broken = settle(r, r->demand, progress, &has_moved, &again) < 0;
+    }
     if (r->plan && r->demand.budgets.vram_bytes != budget_bytes) measure_spare(r);
     return result;
 }
@@ -140,6 +176,59 @@ int placement_rebalance(struct runner *r, struct err *err) {
     struct expert_cache *experts = weights_experts(r->weights);
     if (experts) use_counts_save_if_due(experts);
     return experts && cache_resize_rebalance(experts, err) < 0 ? placement_make_room(r, err) : 0;
+}
+
+/* The workspace */
+
+/* The host's side of the input is pinned, and must leave most of the limit to others. */
+static uint64_t most_input_bytes(const struct runner *r) {
+    return min_u64(machine_buffer_bytes(&r->machine), r->settings->pin_limit_bytes / 4);
+}
+
+/* Returns whether there is a plan with passes of `n_tokens`, whose windows keep them all. */
+static bool imagine_load(const struct runner *r, uint32_t n_tokens, struct pass_load *load) {
+    const struct workspaces *sizes = &r->workspaces[WORK_TARGET];
+    struct demand demand = r->demand;
+    demand.kv_bytes += state_pages_for(n_tokens - sizes->usual.n_tokens) *
+                       state_page_bytes(&sizes->program->state, STATE_WINDOWED);
+    struct proposal p = propose_for(r, demand, n_tokens, &(struct err){0});
+    if (!p.plan) return false;
+    *load = p.plan->load;
+    free(p.plan);
+    return n_tokens == sizes->usual.n_tokens || p.ws.input_bytes <= most_input_bytes(r);
+}
+
+uint32_t placement_pass_tokens(const struct runner *r, struct prompt_left prompt) {
+    const struct workspaces *sizes = &r->workspaces[WORK_TARGET];
+    uint32_t n_usual = sizes->usual.n_tokens;
+    uint64_t n_sizes = div_up(min_u64(prompt.n_tokens, sizes->most.n_tokens), n_usual);
+    if (n_sizes <= 1 || !plan_is_streamed(r->plan)) return n_usual;
+
+    struct pass_load loads[WORKSPACE_MOST_PASSES];
+    struct prompt_machine machine = {&r->machine.rates, machine_has_gpu(&r->machine),
+                                     sizes->slot_flop, n_usual, .loads = loads};
+    while (machine.n_loads < n_sizes &&
+           imagine_load(r, (machine.n_loads + 1) * n_usual, &loads[machine.n_loads]))
+        machine.n_loads++;
+    return prompt_cost_pass_tokens(&machine, prompt);
+}
+
+int placement_fit_workspace(struct runner *r, uint32_t n_tokens, struct err *err) {
+    const struct workspaces *sizes = &r->workspaces[WORK_TARGET];
+    uint32_t n_least = sizes->least.n_tokens;
+    if (n_tokens <= n_least ? r->n_borrowing_tokens == 0 : n_tokens <= r->n_workspace_tokens)
+        return 0;
+    r->n_borrowing_tokens =
+        n_tokens <= n_least ? 0
+                            : (uint32_t)min_u64(round_up(n_tokens, n_least), sizes->most.n_tokens);
+    uint64_t traced_ns = trace_begin(TRACE_LOAD), start_ns = now_ns();
+    int result = meet(r, r->demand, NULL, err);
+    trace_end(TRACE_LOAD, traced_ns, 0);
+    if (r->is_broken) return -1;
+    if (result < 0) log_debug("no room for a pass of %u tokens: %s", n_tokens, err->text);
+    log_debug("the workspace is for %u tokens now, which took %.1f ms", r->n_workspace_tokens,
+              (double)(now_ns() - start_ns) * 1e-6);
+    return 0;
 }
 
 /* The KV caches */

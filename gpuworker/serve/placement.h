@@ -8,6 +8,7 @@
 #ifndef NTX_GPUWORKER_SERVE_PLACEMENT_H
 #define NTX_GPUWORKER_SERVE_PLACEMENT_H
 
+#include "gpuworker/plan/prompt_cost.h"
 #include "gpuworker/serve/runner.h"
 
 /* For a change in anything but the size of the KV caches. Before loading, it only plans. */
@@ -23,6 +24,14 @@ int placement_probe(struct runner *runner, struct err *err);
 
 /* Before each pass of the target. */
 int placement_rebalance(struct runner *runner, struct err *err);
+
+/* The most tokens that the target's next pass should take. */
+uint32_t placement_pass_tokens(const struct runner *runner, struct prompt_left prompt);
+
+/* Before a pass of the target with `n_tokens`, or with 0 when none is to come. A prompt's workspace
+ * borrows VRAM from the weights, and the next small pass gives it back. This fails only if the
+ * runner is broken: n_workspace_tokens tells whether there is room. */
+int placement_fit_workspace(struct runner *runner, uint32_t n_tokens, struct err *err);
 
 /* Lets the role's KV cache map `size_bytes` from now on: ask before mapping more, and tell after
  * unmapping. Weights move out of the way or come back, in coarse steps, so most calls cost nothing.

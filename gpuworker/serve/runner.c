@@ -90,6 +90,19 @@ static void adopt_context(struct runner *r, uint32_t ctx_size) {
     if (n_tokens < ctx_size) r->draft_ctx_size = n_tokens < CAPACITY_LEAST_TOKENS ? 0 : n_tokens;
 }
 
+static void lay_out_workspaces(struct runner *r) {
+    uint32_t longest = capacity_longest(wanted_capacity(r), r->models->target);
+    for (int role = 0; role < runner_n_caches(r); role++)
+        r->workspaces[role] = workspaces_lay_out(&r->programs[role],
+                                                 role == WORK_TARGET ? r->settings->pass_tokens
+                                                                     : WORKSPACE_LEAST_TOKENS,
+                                                 longest, r->planned_ops);
+
+    /* The target's own draft would lose the layers that each prompt pushed out of VRAM. */
+    struct workspaces *sizes = &r->workspaces[WORK_TARGET];
+    if (r->draft == WORK_DRAFT_SELF) sizes->least = sizes->most = sizes->usual;
+}
+
 int runner_plan_with(struct runner *r, enum work_draft draft, const struct draft_file *file,
                      struct err *err) {
     const struct models *models = r->models;
@@ -101,10 +114,7 @@ int runner_plan_with(struct runner *r, enum work_draft draft, const struct draft
     if (draft == WORK_DRAFT_MODEL) make_program(r, WORK_DRAFT, r->draft_file.model, NULL);
     if (draft == WORK_DRAFT_MODEL || draft == WORK_DRAFT_MTP)
         r->demand.programs[WORK_DRAFT] = &r->programs[WORK_DRAFT];
-    uint32_t longest = capacity_longest(wanted_capacity(r), models->target);
-    for (int role = 0; role < runner_n_caches(r); role++)
-        r->workspaces[role] = workspace_lay_out(
-            &r->programs[role], role == WORK_TARGET ? longest : 0, longest, r->planned_ops);
+    lay_out_workspaces(r);
 
     struct capacity capacity;
     if (choose_capacity(r, &capacity, err) < 0) return -1;
@@ -204,6 +214,7 @@ void runner_unload(struct runner *r) {
     r->share = NULL;
     r->weights = NULL;
     r->is_share_calibrated = r->is_broken = false;
+    r->n_borrowing_tokens = 0;
     memset(r->kv_bytes, 0, sizeof r->kv_bytes);
 }
 
@@ -220,7 +231,7 @@ void runner_close(struct runner *r) {
 
 static int try_pass(struct runner *r, enum work_role role, struct err *err) {
     struct pass_setup setup = {.program = &r->programs[role],
-                               .ws = &r->workspaces[role],
+                               .sizes = &r->workspaces[role],
                                .n_vocab = r->n_vocab,
                                .vram = &r->vram,
                                .weights = r->weights};
@@ -232,7 +243,10 @@ static int try_pass(struct runner *r, enum work_role role, struct err *err) {
         make_program(r, role, r->models->target, runner_resident_layers(r).has);
     }
     if (!r->passes[role]) r->passes[role] = pass_new(&setup, err);
-    return r->passes[role] ? 0 : -1;
+    if (!r->passes[role]) return -1;
+    if (role == WORK_DRAFT) return 0;
+    struct workspace ws = workspaces_for(setup.sizes, r->n_workspace_tokens);
+    return pass_grow(r->passes[role], &ws, err);
 }
 
 static int start_pass(struct runner *r, enum work_role role, struct err *err) {
@@ -275,7 +289,7 @@ static int make_mixture(struct runner *r, struct err *err) {
     experts->is_fixed = settings->are_experts_fixed;
     if (settings->routing == WORK_ROUTING_MODEL && !experts->is_fixed) use_counts_load(experts);
     struct dispatch_options options = {
-        .n_tokens = r->workspaces[WORK_TARGET].n_tokens,
+        .n_tokens = r->workspaces[WORK_TARGET].most.n_tokens,
         .cpu = r->share ? r->share->cpu : NULL,
         .split = {&r->machine.rates, .fraction = settings->cpu_share},
         .routing = settings->routing,

@@ -28,8 +28,10 @@ struct runner {
     bool has_lost_draft;     /* its file could not be read, and draft_ctx_size stays 0 */
     bool fits_without_draft; /* the draft is optional, and the target alone would not be streamed */
     struct program programs[WORK_N_ROLES];
-    struct workspace workspaces[WORK_N_ROLES]; /* these two for each role that has a cache */
-    struct pass *passes[WORK_N_ROLES];         /* while it is loaded */
+    struct workspaces workspaces[WORK_N_ROLES]; /* these two for each role that has a cache */
+    struct pass *passes[WORK_N_ROLES];          /* while it is loaded */
+    uint32_t n_workspace_tokens; /* that the target's has room for in the present plan */
+    uint32_t n_borrowing_tokens; /* that it was made larger for, or 0 */
 
     struct backend *backend;
     const struct backend_ops *planned_ops; /* another's than its own, in a plan for elsewhere */

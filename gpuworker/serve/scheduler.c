@@ -418,11 +418,26 @@ static int catch_up(struct lane *lane, struct err *err) {
     return 0;
 }
 
+static const struct workspaces *workspaces_of(const struct lane *lane) {
+    return &lane->kv->runner->workspaces[lane->kv->role];
+}
+
 static void form_batch(struct lane *lane, const struct pass_load *load, struct step_batch *c) {
-    uint32_t n_nodes = lane->kv->runner->workspaces[lane->kv->role].n_tokens;
-    uint32_t n_prompt_nodes = is_any_decoding(lane) ? batching_chunk(load, n_nodes) : n_nodes;
-    bool mixes = takes_background(lane, load);
-    batching_form(c, &lane->stepping, (struct batching_rules){n_nodes, n_prompt_nodes, mixes});
+    struct batching_queue queue = batching_survey(&lane->stepping);
+    uint32_t n_usual =
+        lane->n_most_nodes ? lane->n_most_nodes : workspaces_of(lane)->usual.n_tokens;
+    bool is_decoding = is_any_decoding(lane);
+    uint32_t n_chunk = is_decoding ? batching_chunk(load, n_usual) : n_usual;
+
+    struct batching_rules rules = {n_usual, n_chunk, takes_background(lane, load)};
+    queue.prompts.must_yield |= is_decoding;
+    if (lane->role == WORK_TARGET && !lane->n_most_nodes && n_chunk == n_usual &&
+        queue.n_other_nodes <= n_usual)
+        rules.n_nodes = rules.n_prompt_nodes =
+            placement_pass_tokens(lane->kv->runner, queue.prompts);
+    if (queue.n_steps == 1 && queue.prompts.n_tokens)
+        rules.n_nodes = batch_cut(queue.prompts.n_tokens, rules.n_nodes, n_usual);
+    batching_form(c, &lane->stepping, rules);
 }
 
 static bool is_pass_wanted(void *context, uint64_t done, uint64_t total) {
@@ -460,10 +475,21 @@ static void end_pass(struct scheduler *s, const struct lane *lane, const struct 
     }
 }
 
-/* A long prompt gets its window's pages only now. If there are none, the batch is emptied, and
- * another is formed once somebody has made way or the prompt waits. */
+/* Empties a batch of which the first `n_begun` steps have begun their pass. */
+static void call_off(struct scheduler *s, const struct lane *lane, struct step_batch *c,
+                     uint32_t n_begun) {
+    c->count = n_begun;
+    end_pass(s, lane, c, false);
+    c->count = 0;
+}
+
+/* A long prompt gets its window's pages and its workspace only now. If memory is short, the batch
+ * is emptied. The next one is smaller, or is formed once somebody has made way or the prompt waits.
+ */
 static int begin_pass(struct scheduler *s, struct lane *lane, struct step_batch *c,
                       struct err *err) {
+    const struct workspaces *sizes = workspaces_of(lane);
+    bool is_large = c->n_nodes > sizes->usual.n_tokens;
     for (uint32_t i = 0; i < c->count; i++) {
         struct cache_limits limits = kv_budget_limits(lane->kv);
         struct job *job = c->jobs[i];
@@ -471,14 +497,20 @@ static int begin_pass(struct scheduler *s, struct lane *lane, struct step_batch 
         kv_budget_note_use(lane->kv);
         if (s->runner->is_broken) return -1;
         if (result == 0) continue;
-        c->count = i;
-        end_pass(s, lane, c, false);
-        c->count = 0;
-        if (evict_for(s, lane, job, err)) return 0;
+        call_off(s, lane, c, i);
+        if (is_large) lane->n_most_nodes = sizes->usual.n_tokens;
+        if (is_large || evict_for(s, lane, job, err)) return 0;
         job_remove(&lane->stepping, job);
         s->retry_ns = now_ns() + RETRY_NS;
         return wait_or_refuse(s, lane, job, err);
     }
+
+    /* The MTP layer's passes come between those of a prompt, and so give nothing back. */
+    if (lane->role == WORK_DRAFT && c->n_nodes <= sizes->least.n_tokens) return 0;
+    if (placement_fit_workspace(s->runner, c->n_nodes, err) < 0) return -1;
+    if (c->n_nodes <= s->runner->n_workspace_tokens) return 0;
+    lane->n_most_nodes = is_large ? sizes->usual.n_tokens : sizes->least.n_tokens;
+    call_off(s, lane, c, c->count);
     return 0;
 }
 
@@ -498,6 +530,7 @@ static int run_batch(struct scheduler *s, struct lane *lane, struct step_batch *
     struct job_list jobs = job_take_all(&lane->stepping);
     for (struct job *job; (job = job_pop(&jobs));)
         result = result < 0 ? break_down(s, job, err) : move_on(s, lane, job, err);
+    if (!lane->stepping.first) lane->n_most_nodes = 0;
     return result;
 }
 
@@ -546,7 +579,12 @@ void scheduler_fail_all(struct scheduler *s, const struct err *err) {
 
 /* Memory */
 
+static bool is_workspace_idle(const struct scheduler *s) {
+    return s->runner->n_borrowing_tokens && !s->lanes[WORK_TARGET].stepping.first;
+}
+
 uint64_t scheduler_tidy_ns(const struct scheduler *s) {
+    if (is_workspace_idle(s)) return 0;
     return min_u64(min_u64(s->budgets[WORK_TARGET].tidy_ns, s->budgets[WORK_DRAFT].tidy_ns),
                    s->runner->probe_ns);
 }
@@ -559,6 +597,7 @@ static int survive(const struct scheduler *s, int result, const struct err *err)
 }
 
 int scheduler_tidy(struct scheduler *s, struct err *err) {
+    if (is_workspace_idle(s) && placement_fit_workspace(s->runner, 0, err) < 0) return -1;
     FOR_EACH_BUDGET(kv, s) {
         if (now_ns() >= kv->tidy_ns && survive(s, kv_budget_tidy(kv, err), err) < 0) return -1;
     }

@@ -16,9 +16,10 @@
 /* The steps of one program. */
 struct lane {
     enum work_role role;
-    struct kv_budget *kv;                /* of the sequences that they run on */
-    struct job_list stepping;            /* in order of arrival */
-    uint32_t n_sat_out;                  /* passes that the background has waited through */
+    struct kv_budget *kv;     /* of the sequences that they run on */
+    struct job_list stepping; /* in order of arrival */
+    uint32_t n_sat_out;       /* passes that the background has waited through */
+    uint32_t n_most_nodes;    /* in a pass, if memory was short for a larger one; else 0 */
     uint64_t n_passes, pass_ns, n_nodes; /* totals */
 };
 

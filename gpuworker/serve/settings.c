@@ -27,6 +27,7 @@ static const char help[] =
     "  --cpu-share X          auto, or from 0 to 1: what the CPU computes of the weights in RAM\n"
     "  --threads N            for the CPU (one for each core)\n"
     "  -c, --ctx-size N       tokens in a sequence (the model's own, as far as memory holds it)\n"
+    "  --pass-tokens N        of a prompt in one pass (as many as pay)\n"
     "  --kv-type TYPE         f16, or q8_0 for a KV cache of half the size (f16)\n"
     "  --kv-size N            the most tokens of all sequences together (what memory holds)\n"
     "  --cache-ram SIZE       host memory for idle prefixes (some of what the weights leave)\n"
@@ -64,6 +65,7 @@ enum {
     OPT_PIN_LIMIT,
     OPT_CPU_SHARE,
     OPT_THREADS,
+    OPT_PASS_TOKENS,
     OPT_KV_TYPE,
     OPT_KV_SIZE,
     OPT_CACHE_RAM,
@@ -101,6 +103,7 @@ static const struct option options[] = {
     {"cpu-share", required_argument, NULL, OPT_CPU_SHARE},
     {"threads", required_argument, NULL, OPT_THREADS},
     {"ctx-size", required_argument, NULL, 'c'},
+    {"pass-tokens", required_argument, NULL, OPT_PASS_TOKENS},
     {"kv-type", required_argument, NULL, OPT_KV_TYPE},
     {"kv-size", required_argument, NULL, OPT_KV_SIZE},
     {"cache-ram", required_argument, NULL, OPT_CACHE_RAM},
@@ -223,6 +226,7 @@ static int take_option(struct settings *s, int option, const char *value, struct
     case OPT_CPU_SHARE: return parse_share(value, &s->cpu_share, err);
     case OPT_THREADS: return parse_count(value, 1024, &s->n_threads, err);
     case 'c': return parse_count(value, WORK_MAX_CTX, &s->ctx_size, err);
+    case OPT_PASS_TOKENS: return parse_count(value, WORK_MAX_PASS_NODES, &s->pass_tokens, err);
     case OPT_KV_TYPE: return parse_kv_type(s, value, err);
     case OPT_KV_SIZE: return parse_count(value, INT_MAX, &s->kv_size, err);
     case OPT_CACHE_RAM: return parse_size(value, &s->cache_ram_bytes, err);

@@ -22,8 +22,9 @@ struct settings {
     unsigned device, n_threads;
     struct budgets budgets;
     uint64_t vram_reserve_bytes, pin_limit_bytes;
-    double cpu_share;  /* of the RAM tier; negative: automatic */
-    uint32_t ctx_size; /* 0: automatic */
+    double cpu_share;     /* of the RAM tier; negative: automatic */
+    uint32_t ctx_size;    /* 0: automatic */
+    uint32_t pass_tokens; /* the most in a pass; 0: as many as pay */
     bool plan_only;
 
     enum work_kv_type kv_type;

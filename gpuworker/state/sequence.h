@@ -13,7 +13,8 @@
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
 
-enum { SEQUENCE_MAX_DUE = 6 }; /* checkpoints in one pass; marks.h chooses no more */
+/* Checkpoints in one pass. marks.h chooses one in 2,048 tokens, and a few for special places. */
+enum { SEQUENCE_MAX_DUE = WORK_MAX_PASS_NODES / 2048 + 5 };
 
 struct node {
     int32_t parent;

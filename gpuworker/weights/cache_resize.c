@@ -161,18 +161,19 @@ static bool take_one(uint32_t *count) {
 
 /* First come the hottest of those that no tier as fast has. If slots are left, they get second
  * copies of the coldest, which would be the first to leave VRAM. */
-static struct ranking list_newcomers(const struct expert_cache *x, enum work_tier tier) {
+static struct ranking list_newcomers(const struct expert_cache *x, enum work_tier tier,
+                                     enum work_tier slowest) {
     struct vacancies vacancies[LAYOUT_MAX_ROWS];
     for (uint32_t size = 0; size < x->layout.n_sizes; size++)
         vacancies[size] = count_vacancies(&x->pools[tier][size]);
     struct ranking all = rank(x), chosen = {0, xcalloc(x->n_all, sizeof(struct expert *))};
     for (uint32_t i = 0; i < all.count; i++) {
         struct vacancies *v = &vacancies[size_of(x, all.experts[i])];
-        if (expert_tier(all.experts[i]) > tier &&
+        if (expert_tier(all.experts[i]) > tier && expert_tier(all.experts[i]) <= slowest &&
             (take_one(&v->n_empty) || take_one(&v->n_second_copies)))
             chosen.experts[chosen.count++] = all.experts[i];
     }
-    for (uint32_t i = all.count; i-- > 0;) {
+    for (uint32_t i = all.count; slowest == WORK_TIER_STORAGE && i-- > 0;) {
         struct expert *expert = all.experts[i];
         if (expert_tier(expert) < tier && !expert_is_in(expert, tier) &&
             take_one(&vacancies[size_of(x, expert)].n_empty))
@@ -214,9 +215,22 @@ static uint64_t count_empty_bytes(const struct expert_cache *x) {
     return total;
 }
 
+/* While some experts stay on storage anyway, a pass that waits is not held up for guesses from
+ * there: its own misses fill the slots. */
+static enum work_tier slowest_source(const struct expert_cache *x, bool is_awaited) {
+    uint64_t n_stored = 0;
+    for (uint32_t size = 0; size < x->layout.n_sizes; size++)
+        n_stored += sub_or_zero(x->layout.sizes[size].n_experts,
+                                x->pools[WORK_TIER_VRAM][size].n_wanted_slots +
+                                    x->pools[WORK_TIER_RAM][size].n_wanted_slots);
+    bool has_run = x->clock > 0;
+    return n_stored && has_run && is_awaited ? WORK_TIER_RAM : WORK_TIER_STORAGE;
+}
+
 static int fill_tier(struct expert_cache *x, enum work_tier tier, uint64_t total_bytes,
                      const struct progress *progress, struct err *err) {
-    struct filling f = {.tier = tier, .newcomers = list_newcomers(x, tier)};
+    struct filling f = {.tier = tier,
+                        .newcomers = list_newcomers(x, tier, slowest_source(x, !progress))};
     int result = 0;
     while (result == 0 && f.n_done < f.newcomers.count) {
         if (progress && f.n_done % MAX_READS == 0)

@@ -13,7 +13,7 @@ int cache_resize_shrink(struct expert_cache *x, const uint64_t budget_bytes[WORK
                         const bool *runs, struct err *err);
 
 /* Then takes what they have room for, and fills it with the hottest experts that are missing.
- * Progress, which may be NULL, counts bytes. */
+ * Progress counts bytes. It is NULL in the course of serving, when the drive may be spared. */
 int cache_resize_fill(struct expert_cache *x, const struct progress *progress, struct err *err);
 
 /* Before each pass, which may run only if this succeeds. Now and then it moves memory between the

@@ -22,7 +22,8 @@ struct vram_block {
     bool is_filled;
 };
 
-/* Gives a zeroed block its address. */
+/* Gives a zeroed block its address. A block may also be a part of addresses that the caller has
+ * reserved, and is then only filled and emptied. */
 int vram_reserve(struct vram *vram, struct vram_block *block, size_t size_bytes, struct err *err);
 int vram_fill(struct vram *vram, struct vram_block *block, struct err *err);
 

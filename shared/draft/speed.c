@@ -5,7 +5,6 @@
 enum {
     MAX_WIDTH = 16,
     MAX_DEPTH = 16,
-    GPU_EVEN_TOKENS = 32, /* for so many, a GPU computes about as long as it reads the weights */
 };
 
 /* A level of w nodes holds the right token with w^0.3 times the odds of one node. With that, the
@@ -19,10 +18,10 @@ enum {
 /* cost_pass_s leaves out the arithmetic, which is what a large tree costs. */
 static double pass_s(const struct pass_load *load, const struct rates *rates, bool is_on_gpu,
                      uint32_t n_tokens) {
-    double work = is_on_gpu ? 1 + (n_tokens - 1.0) / GPU_EVEN_TOKENS : cost_cpu_work(n_tokens);
     double token_s =
         load->dense_gb / rates->device_gb_s + load->experts_gb * load->chosen / rates->experts_gb_s;
-    return fmax(cost_pass_s(load, rates, n_tokens), work * token_s);
+    return fmax(cost_pass_s(load, rates, n_tokens),
+                cost_device_work(is_on_gpu, n_tokens) * token_s);
 }
 
 double draft_tok_s(const struct draft_pair *pair, const struct rates *rates) {

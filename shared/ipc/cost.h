@@ -7,6 +7,7 @@
 #ifndef NTX_SHARED_IPC_COST_H
 #define NTX_SHARED_IPC_COST_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum {
@@ -75,6 +76,12 @@ void cost_follow_cpu(struct rates *rates, const struct pass_load *load, uint32_t
  * the arithmetic of the first token, and little of the others'. */
 static inline double cost_cpu_work(double n_tokens) {
     return 0.75 + 0.25 * n_tokens;
+}
+
+/* The same for any weights on the device. A GPU multiplies a 4-bit matrix with about 32 tokens in
+ * the time that reading it takes: 26 on an H100, and by their data sheets 25 to 55 on GeForces. */
+static inline double cost_device_work(bool is_gpu, double n_tokens) {
+    return is_gpu ? 1 + (n_tokens - 1) / 32 : cost_cpu_work(n_tokens);
 }
 
 #endif

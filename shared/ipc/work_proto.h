@@ -36,6 +36,7 @@ enum {
     /* A sequence that is alone has room for a tree so large, or a pass of so much of a prompt. A
      * larger tree needs memory that happens to be spare, if the model has a sliding window. */
     WORK_ASSURED_NODES = 512,
+    WORK_MAX_PASS_NODES = 16384,
     WORK_MAX_SEQUENCES = 256, /* that are open on one model */
     WORK_MAX_MARKS = 64,
     WORK_MAX_TOP = 1024, /* candidates in a row; ask for the whole row beyond that */

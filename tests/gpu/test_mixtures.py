@@ -49,6 +49,22 @@ def test_logits_equal_the_resident_ones(ntx, show):
     assert_same_bits(cached, resident)
 
 
+def test_a_long_prompt_takes_larger_passes_within_the_budget(ntx, show):
+    def run(*options):
+        model = model_in("NTX_TEST_LARGE_30B_A3B")
+        with serving(ntx, model, "--backend", BACKEND, "--cpu-share", 0, *options) as worker:
+            tokens = np.random.default_rng(5).integers(worker.describe()["n_vocab"], size=8300)
+            return worker.sequence().feed(tokens, n_rows=4), worker.stats()["passes"]
+
+    with watching(ntx, BACKEND == "cuda") as peaks:
+        cached, n_passes = run("--vram", VRAM)
+    resident, n_resident_passes = run()
+    show("passes, cached and resident", [n_passes, n_resident_passes])
+    assert n_passes < n_resident_passes
+    assert peaks["vram"] <= VRAM
+    assert_same_bits(cached, resident)
+
+
 def test_the_cache_beats_fixed_experts_when_the_favourites_shift(ntx, show):
     command = model_in("NTX_TEST_LARGE_30B_A3B"), 256, "--vram", VRAM, "--routing", "skewed"
     cached, fixed = decode(ntx, *command), decode(ntx, *command, "--fixed-experts")

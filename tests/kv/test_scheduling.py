@@ -33,7 +33,7 @@ def test_the_background_rides_along_before_a_long_foreground_ends(ntx, tmp_path)
     model = TinyModel(
         n_layers=4, hidden=32, ffn=32, n_heads=1, n_kv_heads=1, head_size=8, type="F16"
     )
-    options = "--backend", "cpu", "--ram", 0, "-c", 10000
+    options = "--backend", "cpu", "--ram", 0, "-c", 10000, "--pass-tokens", 512
     with serving(ntx, model.write(tmp_path / "model.gguf"), *options) as worker:
         long, short = worker.open()[0], worker.open(background=True)[0]
         with storage_stalled(worker):

@@ -173,7 +173,8 @@ def test_the_background_sits_out_the_passes_of_the_foreground(
     ntx, tiny_model, background, n_passes
 ):
     """The long prompt takes two passes of 512 tokens, which have room for the short one."""
-    with serving(ntx, tiny_model, *FROM_STORAGE, "--kv-size", 1024) as worker:
+    sizes = "--kv-size", 1024, "--pass-tokens", 512
+    with serving(ntx, tiny_model, *FROM_STORAGE, *sizes) as worker:
         expected = logits_after(worker, PROMPT)
         long, short = worker.open()[0], worker.open(background=background)[0]
         before = worker.stats()["passes"]

@@ -37,14 +37,15 @@ class Card:
         self._words[0] = self.mapped_bytes + free_bytes
 
 
+def compile_preload(name, folder):
+    path, source = folder / "preload.so", Path(__file__).with_name(name)
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", path, source], check=True)
+    return path
+
+
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    path, source = tmp_path_factory.mktemp("card") / "card.so", "small_card.c"
-    subprocess.run(
-        ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", path, Path(__file__).with_name(source)],
-        check=True,
-    )
-    return path
+    return compile_preload("small_card.c", tmp_path_factory.mktemp("card"))
 
 
 @pytest.fixture
