@@ -79,15 +79,16 @@ void cost_follow_cpu(struct rates *rates, const struct pass_load *load, uint32_t
 }
 
 /* n tokens that each choose the part p of a layer's experts touch 1 - (1 - p)^n of them. The device
- * computes those that it has while the link and the CPU share the others, once they are read. */
+ * computes those that it has while the link and the CPU share the others. A read hides none of
+ * that, since a layer's reads end at about the same time and their experts are computed after. */
 static double experts_s(const struct pass_load *load, const struct rates *rates,
                         uint32_t n_tokens) {
     double touched = 1 - pow(1 - load->chosen, n_tokens), miss_gb_s = rates->misses.link_gb_s;
     if (load->cpu_share != 0 && n_tokens <= RATES_MAX_CPU_TOKENS)
         miss_gb_s += rates->misses.cpu_gb_s / cost_cpu_work(n_tokens * load->chosen / touched);
-    return touched * fmax(time_s(load->experts_gb, rates->experts_gb_s),
-                          time_s(load->experts_streamed_gb, miss_gb_s) +
-                              time_s(load->experts_stored_gb, rates->storage_gb_s));
+    double near_s = fmax(time_s(load->experts_gb, rates->experts_gb_s),
+                         time_s(load->experts_streamed_gb, miss_gb_s));
+    return touched * (near_s + time_s(load->experts_stored_gb, rates->storage_gb_s));
 }
 
 double cost_pass_s(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens) {

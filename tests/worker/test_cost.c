@@ -155,6 +155,15 @@ static void the_share_follows_a_busy_spell_but_not_noise(void **state) {
     assert_float_equal(rates.cpu[0].gb_s, 40, 8);
 }
 
+static void a_cpu_computes_its_experts_after_it_has_waited_for_the_drive(void **state) {
+    (void)state;
+    struct rates cpu = {.device_gb_s = 20, .experts_gb_s = 20, .storage_gb_s = 3};
+    struct pass_load in_ram = thirty_b_load(0, 0), stored = in_ram;
+    stored.experts_stored_gb = 2.4;
+    assert_float_equal(cost_pass_s(&stored, &cpu, 1) - cost_pass_s(&in_ram, &cpu, 1), 2.4 / 16 / 3,
+                       1e-6);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(link_and_cpu_add_up_where_the_device_takes_no_time),
@@ -165,6 +174,7 @@ int main(void) {
         cmocka_unit_test(the_cpu_takes_less_of_more_tokens_and_none_of_many),
         cmocka_unit_test(a_pass_follows_the_rate_that_limits_it_and_no_other),
         cmocka_unit_test(only_a_large_pass_that_can_miss_waits_for_the_host),
+        cmocka_unit_test(a_cpu_computes_its_experts_after_it_has_waited_for_the_drive),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
