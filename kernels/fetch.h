@@ -55,9 +55,9 @@ struct kern_cache {
     uint32_t most_pending;            /* background copies that may be under way */
     uint32_t n_earlier_reads;         /* in the ring, before this pass */
     uint32_t n_reads, n_copies;
-    float owed;         /* to the CPU under a fixed fraction, in experts */
-    uint32_t n_planned; /* steps */
-    uint32_t n_landed;  /* background copies; the copy stream writes it after each */
+    float owed;       /* to the CPU under a fixed fraction, in experts */
+    uint32_t planned; /* how many steps are, and the latest one's moves, for a GPU's other blocks */
+    uint32_t n_landed; /* background copies; the copy stream writes it after each */
 };
 
 struct kern_move {

@@ -411,12 +411,14 @@ LANES void promote(struct fetching *f, const struct chosen *need) {
 
 /* The operation, in the order of its parts */
 
-/* This much reads nothing that routing writes. */
+/* By any one thread. */
+LANES void fetch_close_last_report(const struct kern_fetch *op) {
+    if (op->step) post(&op->report[-1].is_complete, 1);
+}
+
+/* Neither that nor this reads what routing writes. */
 LANES void fetch_prepare(const struct kern_fetch *op, struct fetch_room *room) {
-    if (lane_index() == 0) {
-        room->n_needs = room->n_misses = room->n_guessed_right = 0;
-        if (op->step) post(&op->report[-1].is_complete, 1);
-    }
+    if (lane_index() == 0) room->n_needs = room->n_misses = room->n_guessed_right = 0;
     FOR_LANES (i, sizeof room->terms / sizeof(uint32_t))
         room->term_words[i] = peek((const uint32_t *)op->terms + i);
     FOR_LANES (i, op->n_experts) room->n_uses[i] = 0;

@@ -23,6 +23,7 @@ void cpu_fetch(const struct kern_fetch *op) {
     struct fetch_room room;
     struct fetching f = {op, &room, *op->cache, 0};
     f.cache.n_landed = peek(&op->cache->n_landed);
+    fetch_close_last_report(op);
     fetch_prepare(op, &room);
     fetch_look_ahead(&f, fetch_decide(&f));
 

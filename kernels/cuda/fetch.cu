@@ -10,6 +10,8 @@ namespace {
 constexpr int N_THREADS = 256, N_MOVERS = 32;
 constexpr int BATCH = 4; /* loads in flight: 512 KiB in all, five times what hides the latency */
 
+constexpr int MOVES_BITS = 16;
+
 #define LANES DEVICE
 constexpr int N_LANES = WARP;
 
@@ -60,8 +62,9 @@ DEVICE void decide(const kern_fetch &op) {
     f.cache.n_landed = __shfl_sync(ALL_LANES, __ldcg(&op.cache->n_landed), 0);
     const chosen *first_for_cpu = fetch_decide(&f);
     if (lane_index() == 0) {
-        __threadfence(); /* pairs with the peek in `move` */
-        post_alone(&op.cache->n_planned, op.step + 1);
+        uint32_t n_moves = op.plan->n_moves;
+        if (n_moves) __threadfence(); /* pairs with the one in await_plan */
+        post_alone(&op.cache->planned, (op.step + 1) << MOVES_BITS | n_moves);
     }
     fetch_look_ahead(&f, first_for_cpu);
 }
@@ -82,11 +85,23 @@ DEVICE void copy_my_part(uint4 *to, const uint4 *from, uint32_t n_chunks) {
     }
 }
 
+/* Returns its number of moves. */
+DEVICE uint32_t await_plan(const kern_fetch &op) {
+    __shared__ uint32_t n_moves;
+    if (threadIdx.x == 0) {
+        uint32_t word;
+        do word = *(const volatile uint32_t *)&op.cache->planned;
+        while (word >> MOVES_BITS <= op.step);
+        n_moves = word % (1 << MOVES_BITS);
+        if (n_moves) __threadfence();
+    }
+    __syncthreads();
+    return n_moves;
+}
+
 DEVICE void move(const kern_fetch &op) {
     await_inputs();
-    while (threadIdx.x == 0 && peek(&op.cache->n_planned) <= op.step) idle();
-    __syncthreads();
-    uint32_t n_moves = __ldcg(&op.plan->n_moves), n_moved = 0;
+    uint32_t n_moves = await_plan(op), n_moved = 0;
     if (n_moves == 0) return;
 
     uint64_t start_ns = clock_ns(), read_wait_ns = 0;
@@ -106,6 +121,7 @@ KERNEL(N_THREADS, 4)
 void fetch(JOB(kern_fetch) op) {
     if (blockIdx.x > 0) return move(op);
     if (threadIdx.x < WARP) decide(op);
+    if (threadIdx.x == WARP) fetch_close_last_report(&op); /* its fence takes a round trip */
 }
 
 } // namespace

@@ -507,6 +507,7 @@ static int fetch(struct backend *b, const struct kern_fetch *op, struct err *err
     peek(&op->cache->n_landed);
     struct fetch_room room;
     struct fetching f = {op, &room, *op->cache, 0};
+    fetch_close_last_report(op);
     fetch_prepare(op, &room);
     fetch_look_ahead(&f, fetch_decide(&f));
     serve_until(m->seen.now_ns);
