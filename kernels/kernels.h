@@ -60,6 +60,10 @@ struct kern_limits {
     uint32_t n_slots;                      /* of a sequence, with its tree */
 };
 
+/* How a GPU multiplies quantized matrices by a batch: with x in halves, with x rounded to 8 bits as
+ * for a single token, or in the way that is faster on the card. */
+enum kern_matmul_mode { KERN_MATMUL_AUTO, KERN_MATMUL_F16, KERN_MATMUL_INT8 };
+
 enum kern_epilogue {
     KERN_STORE,  /* y[i] = w[i] x, for each matrix */
     KERN_ADD,    /* y[0] += w[0] x */

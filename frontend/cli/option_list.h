@@ -113,6 +113,8 @@ OPTION(backend, {"--backend"}, "auto|cuda|cpu", "what computes (auto)",
        GROUP_PLACEMENT, PLACING, CHOICE, FOR_WORKER)
 OPTION(device, {"--device"}, "N", "which GPU (0)",
        GROUP_PLACEMENT, PLACING, INTEGER(0, 255), FOR_WORKER)
+OPTION(matmul, {"--matmul"}, "auto|f16|int8", "the tensor cores that multiply batches (auto)",
+       GROUP_PLACEMENT, PLACING, CHOICE, FOR_WORKER)
 OPTION(vram, {"--vram"}, "SIZE", "the most GPU memory to use, such as 24G",
        GROUP_PLACEMENT, PLACING, SIZE, FOR_WORKER)
 OPTION(vram_reserve, {"--vram-reserve"}, "SIZE", "GPU memory to leave free without --vram (1G)",

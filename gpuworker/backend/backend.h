@@ -38,6 +38,7 @@ struct backend {
     bool pins_read_only;
     bool reaches_pinned; /* kernels can use a pinned range, at the host's address */
     bool has_watchdog;   /* it drives a display, and so ends any kernel that takes seconds */
+    bool narrow_in_int8, tiles_in_int8; /* a GPU multiplies batches so: of a few tokens; all */
 
     /* For memory.h. */
     uint64_t mapped_bytes;
@@ -144,7 +145,7 @@ extern const struct backend_ops backend_cpu_ops;
 
 #ifdef HAVE_CUDA
 /* Fails with ENODEV if the machine has no usable GPU at all. */
-struct backend *backend_cuda_open(unsigned device, struct err *err);
+struct backend *backend_cuda_open(unsigned device, enum kern_matmul_mode matmul, struct err *err);
 extern const struct backend_ops backend_cuda_ops;
 #endif
 

@@ -546,7 +546,7 @@ static double estimate_gb_s(int device) {
     return share_of_peak * transfers_s * attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8e9;
 }
 
-struct backend *backend_cuda_open(unsigned device, struct err *err) {
+struct backend *backend_cuda_open(unsigned device, enum kern_matmul_mode matmul, struct err *err) {
     struct cudaDeviceProp card;
     if (choose_device(device, &card, err) < 0) return NULL;
 
@@ -561,10 +561,14 @@ struct backend *backend_cuda_open(unsigned device, struct err *err) {
     b->reaches_pinned = attribute(cudaDevAttrCanUseHostPointerForRegisteredMem, (int)device);
     b->has_watchdog = attribute(cudaDevAttrKernelExecTimeout, (int)device);
     if (open_kernels(c, err) < 0 || open_virtual_memory(c, (int)device, err) < 0 ||
+        kern_cuda_choose_matmul(&c->kernels, matmul, err) < 0 ||
         measure_memory(c, &card, err) < 0) {
         err_prefix(err, "GPU %u, %s", device, b->device_name);
         cuda_close(b);
         return NULL;
     }
+    b->narrow_in_int8 = c->kernels.narrow_in_int8, b->tiles_in_int8 = c->kernels.tiles_in_int8;
+    log_debug("small batches are multiplied in %s, and large ones in %s",
+              b->narrow_in_int8 ? "int8" : "f16", b->tiles_in_int8 ? "int8" : "f16");
     return b;
 }

@@ -17,8 +17,9 @@ static const struct backend_ops *const gpu_ops = &backend_cuda_ops;
 #else
 static const struct backend_ops *const gpu_ops = &backend_cpu_ops;
 
-static struct backend *backend_cuda_open(unsigned device, struct err *err) {
-    (void)device;
+static struct backend *backend_cuda_open(unsigned device, enum kern_matmul_mode matmul,
+                                         struct err *err) {
+    (void)device, (void)matmul;
     err_format(err, ENODEV, "this ntx was built without CUDA");
     return NULL;
 }
@@ -27,7 +28,7 @@ static struct backend *backend_cuda_open(unsigned device, struct err *err) {
 static int open_backend(struct runner *r, struct err *err) {
     const struct settings *settings = r->settings;
     if (settings->backend != SETTINGS_CPU) {
-        r->backend = backend_cuda_open(settings->device, err);
+        r->backend = backend_cuda_open(settings->device, settings->matmul, err);
         if (r->backend) return 0;
         bool can_imagine = settings->plan_only && settings->budgets.vram_bytes != WORK_SIZE_AUTO;
         if (err->code != ENODEV || (settings->backend == SETTINGS_CUDA && !can_imagine)) return -1;

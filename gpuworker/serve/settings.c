@@ -20,6 +20,7 @@ static const char help[] =
     "  --group NAME           let this group's members attach too\n"
     "  --backend NAME         auto, cuda or cpu (auto)\n"
     "  --device N             which GPU (0)\n"
+    "  --matmul PATH          tensor cores for batches: f16, int8, or auto for the faster (auto)\n"
     "  --vram SIZE            all the VRAM that it may use (what is free, less the reserve)\n"
     "  --vram-reserve SIZE    left free when --vram is not given (1G)\n"
     "  --ram SIZE             host memory for weights and rings (most of what is available)\n"
@@ -59,6 +60,7 @@ enum {
     OPT_GROUP,
     OPT_BACKEND,
     OPT_DEVICE,
+    OPT_MATMUL,
     OPT_VRAM,
     OPT_VRAM_RESERVE,
     OPT_RAM,
@@ -96,6 +98,7 @@ static const struct option options[] = {
     {"group", required_argument, NULL, OPT_GROUP},
     {"backend", required_argument, NULL, OPT_BACKEND},
     {"device", required_argument, NULL, OPT_DEVICE},
+    {"matmul", required_argument, NULL, OPT_MATMUL},
     {"vram", required_argument, NULL, OPT_VRAM},
     {"vram-reserve", required_argument, NULL, OPT_VRAM_RESERVE},
     {"ram", required_argument, NULL, OPT_RAM},
@@ -141,6 +144,13 @@ static int parse_backend(struct settings *s, const char *name, struct err *err) 
     for (s->backend = SETTINGS_AUTO; s->backend <= SETTINGS_CPU; s->backend++)
         if (strcmp(name, names[s->backend]) == 0) return 0;
     return err_set(err, EINVAL, "'%s' is not auto, cuda or cpu", name);
+}
+
+static int parse_matmul(struct settings *s, const char *name, struct err *err) {
+    static const char *const names[] = {"auto", "f16", "int8"};
+    for (s->matmul = KERN_MATMUL_AUTO; s->matmul <= KERN_MATMUL_INT8; s->matmul++)
+        if (strcmp(name, names[s->matmul]) == 0) return 0;
+    return err_set(err, EINVAL, "'%s' is not auto, f16 or int8", name);
 }
 
 static int parse_kv_type(struct settings *s, const char *name, struct err *err) {
@@ -219,6 +229,7 @@ static int take_option(struct settings *s, int option, const char *value, struct
     case OPT_GROUP: s->group = value; return 0;
     case OPT_BACKEND: return parse_backend(s, value, err);
     case OPT_DEVICE: return parse_count(value, INT_MAX, &s->device, err);
+    case OPT_MATMUL: return parse_matmul(s, value, err);
     case OPT_VRAM: return parse_size(value, &s->budgets.vram_bytes, err);
     case OPT_VRAM_RESERVE: return parse_size(value, &s->vram_reserve_bytes, err);
     case OPT_RAM: return parse_size(value, &s->budgets.ram_bytes, err);

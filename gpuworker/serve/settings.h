@@ -8,6 +8,7 @@
 #include "gpuworker/arch/models.h"
 #include "gpuworker/pass/mixture_step.h"
 #include "gpuworker/plan/machine.h"
+#include "kernels/kernels.h"
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
 #include "shared/log.h"
@@ -20,6 +21,7 @@ struct settings {
 
     enum { SETTINGS_AUTO, SETTINGS_CUDA, SETTINGS_CPU } backend;
     unsigned device, n_threads;
+    enum kern_matmul_mode matmul;
     struct budgets budgets;
     uint64_t vram_reserve_bytes, pin_limit_bytes;
     double cpu_share;     /* of the RAM tier; negative: automatic */

@@ -70,6 +70,7 @@ int state_identity(const struct runner *r, struct archive_key *identity, struct 
     add_number(&hash, STATE_VERSION);
     add_bytes(&hash, PACKAGE_VERSION, strlen(PACKAGE_VERSION));
     add_bytes(&hash, device, strlen(device));
+    add_number(&hash, r->backend->narrow_in_int8 + r->backend->tiles_in_int8);
     add_number(&hash, r->settings->routing);
     add_number(&hash, r->settings->shift_position);
     add_program(&hash, &r->programs[WORK_TARGET]);

@@ -38,6 +38,7 @@ struct kern_cuda {
     struct kern_graphs *graphs;
 
     bool can_overlap;
+    bool narrow_in_int8, tiles_in_int8; /* for batches of a few tokens, and for larger ones */
     unsigned n_multiprocessors;
     size_t block_shared_bytes, multiprocessor_shared_bytes;
     size_t stack_bytes; /* the most that a thread of any kernel needs */
@@ -53,6 +54,9 @@ int kern_cuda_submit(struct kern_cuda *gpu, struct err *err);
 
 /* Gives the stream what is held. No later kernel overlaps an earlier one. */
 int kern_cuda_fence(struct kern_cuda *gpu, struct err *err);
+
+/* Once after kern_cuda_init. Timing the card takes less than a millisecond, and waits for it. */
+int kern_cuda_choose_matmul(struct kern_cuda *gpu, enum kern_matmul_mode mode, struct err *err);
 
 size_t kern_cuda_scratch_bytes(const struct kern_limits *limits);
 

@@ -169,6 +169,30 @@ DEVICE void mma_tf32(float (&c)[4], uint4 a, float2 b) {
           "r"(__float_as_uint(b.y)));
 }
 
+/* Half as deep. */
+DEVICE void mma_tf32(float (&c)[4], uint2 a, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(b));
+}
+
+/* c = start + a * b in integers, with four signed bytes in place of each pair of halves. */
+DEVICE void mma_bytes(uint32_t (&c)[4], uint4 a, uint2 b, uint32_t start) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+        : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(start));
+}
+
+/* Half as deep. */
+DEVICE void mma_bytes(uint32_t (&c)[4], uint2 a, uint32_t b, uint32_t start) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %7, %7, %7};"
+        : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(b), "r"(start));
+}
+
 /* Rounded to the nearest, in place of being cut. */
 DEVICE float to_tf32(float x) {
     uint32_t bits;

@@ -138,10 +138,11 @@ struct experts_scratch {
 
 /* One that all three types can take, or -1. Each tile decodes its matrix anew, and routing is
  * uneven, so a tile has room for more than the mean. */
-int choose_tile_size(const kern_experts &op, err *err) {
+int choose_tile_size(const kern_cuda *gpu, const kern_experts &op, err *err) {
     uint32_t wanted = div_up(3ull * op.n_tokens * op.n_choices, 2 * op.n_experts);
     int smallest = INT_MAX;
-    for (quant_type type : op.types) smallest = min(smallest, gemm_tile_size(type, wanted, err));
+    for (quant_type type : op.types)
+        smallest = min(smallest, gemm_tile_size(gpu, type, wanted, err));
     return smallest;
 }
 
@@ -166,7 +167,7 @@ int multiply_tiles(kern_cuda *gpu, const kern_experts &op, const group_job &grou
 }
 
 int batch(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, err *err) {
-    int tile_size = choose_tile_size(op, err);
+    int tile_size = choose_tile_size(gpu, op, err);
     if (tile_size < 0) return -1;
     bool has_caps = op.caps.gate > 0;
     experts_scratch layout(op.n_tokens, op.n_choices, op.n_embd, op.n_ffn, has_caps);
@@ -185,12 +186,17 @@ int batch(kern_cuda *gpu, const kern_experts &op, uint32_t n_present, err *err) 
     uint32_t ups_stride = has_caps ? op.n_ffn : stride;
     input down_input = {ups, nullptr, 0, op.n_ffn, ups_stride};
     packed_x x(scratch, op.n_tokens, op.n_embd), down_x(scratch, n_choices, op.n_ffn);
-    if (group_ranges(gpu, op, n_present, &job, err) < 0 ||
-        gemm_prepare(gpu, input_of(op), op.n_tokens, nullptr, x, err) < 0 ||
+    auto path = [&](kern_expert_matrix m) { return gemm_path_of(gpu, op.types[m]); };
+    auto pack_x = [&](kern_expert_matrix m) {
+        return gemm_prepare(gpu, path(m), input_of(op), op.n_tokens, nullptr, x, err);
+    };
+    if (group_ranges(gpu, op, n_present, &job, err) < 0 || pack_x(KERN_GATE) < 0 ||
         multiply_tiles(gpu, op, job, KERN_GATE, x, hidden, stride, err) < 0 ||
+        (path(KERN_UP) != path(KERN_GATE) && pack_x(KERN_UP) < 0) ||
         multiply_tiles(gpu, op, job, KERN_UP, x, ups, ups_stride, err) < 0 ||
         (has_caps && capped_gating(gpu, op, hidden, stride, ups, err) < 0) ||
-        gemm_prepare(gpu, down_input, n_choices, job.groups.order, down_x, err) < 0)
+        gemm_prepare(gpu, path(KERN_DOWN), down_input, n_choices, job.groups.order, down_x, err) <
+            0)
         return -1;
     return multiply_tiles(gpu, op, job, KERN_DOWN, down_x, op.outputs, op.n_embd, err);
 }

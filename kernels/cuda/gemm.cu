@@ -1,5 +1,6 @@
 /* Matrices times a batch of tokens, on tensor cores. Memory bandwidth limits it up to about 64
- * tokens, and the tensor cores beyond.
+ * tokens, and the tensor cores beyond. These kernels work in halves. For quantized types, the host
+ * side may launch those of gemm_int8.cu in the same way, or leave a few tokens to gemm_narrow.cu.
  *
  * `prepare` rounds x to halves, with a scale for each token. In `multiply`, a warp takes 32 rows
  * and a tile of tokens, 128 columns a step. A product does not care in which order columns come, so
@@ -7,30 +8,16 @@
  * If that gives too few blocks, they share the columns too, and `reduce` adds up their sums.
  *
  * For a mixture, each tile has a matrix of its own, and its tokens lie anywhere in x and y. */
-#include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/gemm_tile.cuh"
 
 #include <errno.h>
 
 namespace {
 
-constexpr int WARP_ROWS = 32;
-constexpr int LANE_ROWS = 4; /* lane 4g + t has rows g, g + 8, g + 16 and g + 24 */
-constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP, BLOCK_ROWS = N_WARPS * WARP_ROWS;
-constexpr int N_TILE_SIZES = 4;
-constexpr int TILE_SIZES[N_TILE_SIZES] = {MIN_TILE, 32, 64, 128}; /* tokens */
+constexpr int N_THREADS = ROW_WARPS * WARP;
 constexpr int MIN_SPLIT_STEPS = 4;
 constexpr int PREPARE_WARPS = 16, PREPARE_THREADS = PREPARE_WARPS * WARP;
 constexpr int REDUCE_THREADS = 256;
-
-struct prepare_job {
-    input in;
-    const uint32_t *rows;
-    packed_x x;
-};
-
-DEVICE float combine(const gemm_job &job, outcome result, float old, float product) {
-    return result == outcome::gate ? apply_gating(job.gating, old, product) : old + product;
-}
 
 /* One block a token. */
 KERNEL(PREPARE_THREADS, 3)
@@ -135,19 +122,14 @@ struct tile_tokens {
 
     /* By the whole block, before a barrier. */
     DEVICE void list(const gemm_job &job) {
-        uint32_t t = threadIdx.x, x_row = blockIdx.x * TILE + t;
+        uint32_t t = threadIdx.x;
         if (t >= TILE) return;
-        uint32_t y_row = x_row < job.n_tokens ? x_row : NO_ROW;
-        if (job.groups.tiles) {
-            const expert_tile *tile = job.groups.my_tile();
-            uint32_t first = __ldcg(&tile->first), n_choices = __ldcg(&tile->n_choices);
-            uint32_t choice = __ldcg(job.groups.order + first + min(t, n_choices - 1));
-            x_row = choice / job.groups.row_choices;
-            y_row = t < n_choices ? choice : NO_ROW;
-        }
-        places[t % 8][t / 8] = packed_x::place(x_row);
-        y_rows[t] = y_row;
+        token_rows rows(job, TILE, t);
+        places[t % 8][t / 8] = packed_x::place(rows.x);
+        y_rows[t] = rows.y;
     }
+
+    DEVICE uint32_t x_row(uint32_t t) const { return packed_x::token_at(places[t % 8][t / 8]); }
 
     /* A step of their x, eight tokens at a time. */
     DEVICE void fetch(uint4 *shared, const packed_x &x, uint32_t step) const {
@@ -192,90 +174,20 @@ DEVICE void multiply_step(float (&sums)[N][2][4], const Group (&w)[LANE_ROWS], c
     }
 }
 
-/* A lane's matrix and its first row. They are found again for the results, since the largest tiles
- * leave no registers to keep them in. */
-struct lane_rows {
-    uint32_t m = 0, in_block, first;
-
-    DEVICE lane_rows(const gemm_job &job) {
-        while (blockIdx.y >= job.w[m].end_tile) m++;
-        in_block = threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / 4;
-        first = (blockIdx.y - (m ? job.w[m - 1].end_tile : 0)) * BLOCK_ROWS + in_block;
-    }
-};
-
-/* Loads come in batches before the stores, past which the compiler could not move them. */
-template <class F, int N>
-DEVICE void store_sums(const gemm_job &job, const float (&sums)[N][2][4],
-                       const tile_tokens<8 * N> &tokens) {
-    constexpr int BATCH = N < 4 ? 2 * N : 8; /* tokens */
-    lane_rows mine(job);
-    uint32_t m = mine.m, first_row = mine.first;
-    uint32_t n_rows = job.w[m].n_rows, first_token = threadIdx.x % 4 * 2;
-    bool split = job.n_splits > 1;
-    outcome result = split ? outcome::store : job.result;
-    float *y = split ? job.w[m].partial + (size_t)blockIdx.z * job.n_tokens * n_rows : job.w[m].y;
-    const float *all_biases = blockIdx.z == 0 ? job.w[m].biases : nullptr; /* once in a sum */
-    if (all_biases && job.groups.tiles)
-        all_biases += __ldcg(&job.groups.my_tile()->expert) * n_rows;
-    float scale = 1;
-    if (F::has_matrix_scale && job.w[m].scales)
-        scale = job.w[m].scales[job.groups.tiles ? __ldcg(&job.groups.my_tile()->expert) : 0];
-    float biases[LANE_ROWS];
-#pragma unroll
-    for (int i = 0; i < LANE_ROWS; i++)
-        biases[i] = all_biases ? all_biases[min(first_row + 8 * i, n_rows - 1)] : 0;
-#pragma unroll
-    for (int first = 0; first < 2 * N; first += BATCH) {
-        float old[BATCH][LANE_ROWS], factors[BATCH];
-        uint32_t y_rows[BATCH];
-#pragma unroll
-        for (int t = 0; t < BATCH; t++) {
-            uint32_t token = first_token + (first + t) / 2 * 8 + t % 2;
-            factors[t] = job.x.factors[packed_x::token_at(tokens.places[token % 8][token / 8])];
-            factors[t] *= scale;
-            y_rows[t] = tokens.y_rows[token];
-        }
-        auto for_each_result = [&](auto visit) {
-#pragma unroll
-            for (int t = 0; t < BATCH; t++) {
-                float *rows = y + (size_t)y_rows[t] * job.w[m].y_stride + first_row;
-#pragma unroll
-                for (int i = 0; i < LANE_ROWS; i++)
-                    visit(t, i, rows + 8 * i, y_rows[t] != NO_ROW && first_row + 8 * i < n_rows);
-            }
-        };
-        for_each_result([&](int t, int i, const float *at, bool exists) {
-            old[t][i] = exists && result != outcome::store ? *at : 0;
-        });
-        for_each_result([&](int t, int i, float *at, bool exists) {
-            float product =
-                sums[(first + t) / 2][i / 2][i % 2 * 2 + t % 2] * factors[t] + biases[i];
-            float value = combine(job, result, old[t][i], product);
-            if (exists) *at = value;
-        });
-    }
-}
-
 /* The blocks that a multiprocessor's registers hold. */
 template <class F, int TILE>
 constexpr int N_RESIDENT = F::block_weights == 1 || TILE > 64 ? 2
                            : TILE > 32                        ? 3
                                                               : 4;
 
-/* The grid is [split][tile of rows][tile of tokens], so blocks that run together share weights. */
 template <class F, int TILE>
 KERNEL(N_THREADS, (N_RESIDENT<F, TILE>))
 void multiply(JOB(gemm_job) job) {
     constexpr int TILE_CHUNKS = TILE * packed_x::TOKEN_CHUNKS;
     extern __shared__ uint4 tiles[]; /* two of x, then tokens, the code table and the rows' slots */
     lane_rows mine(job);
-    const void *matrix = job.w[mine.m].data;
-    if (job.groups.tiles) {
-        const expert_tile *tile = job.groups.my_tile();
-        matrix = (const void *)__ldcg((const uintptr_t *)&tile->matrices[job.groups.matrix]);
-        if (!matrix) return await_inputs();
-    }
+    const void *matrix = block_matrix(job, mine.m);
+    if (!matrix) return await_inputs();
     auto &tokens = *(tile_tokens<TILE> *)(tiles + 2 * TILE_CHUNKS);
     uint8_t *table = (uint8_t *)(&tokens + 1);
     uint8_t *slots = table + F::table_bytes + mine.in_block * quad_rows<F>::SLOT_BYTES;
@@ -306,7 +218,7 @@ void multiply(JOB(gemm_job) job) {
         if (next < end_step && next % rows.PIECE_STEPS == 0) rows.fetch(next);
         multiply_step<F>(sums, w, tiles + step % 2 * TILE_CHUNKS);
     }
-    store_sums<F>(job, sums, tokens);
+    store_sums(job, sums, tokens, 0, F::has_matrix_scale);
 }
 
 /* The grid is [matrix][results / (REDUCE_RESULTS * REDUCE_THREADS)]. */
@@ -339,12 +251,6 @@ void reduce(JOB(gemm_job) job) {
     for (int i = 0; i < REDUCE_RESULTS; i++) *y[i] = combine(job, job.result, old[i], sums[i]);
 }
 
-struct gemm_variant {
-    void (*kernel)(gemm_job);
-    unsigned tile, n_resident;
-    size_t shared_bytes;
-};
-
 /* Formats without all_tiles have every other size. */
 constexpr int coarse_tile(int index) {
     return index | 1;
@@ -358,7 +264,7 @@ constexpr gemm_variant variant_of() {
     constexpr size_t SIZE = 2 * TILE * STEP * sizeof(half) + sizeof(tile_tokens<TILE>) +
                             F::table_bytes + BLOCK_ROWS * quad_rows<F>::SLOT_BYTES;
     static_assert(SIZE <= MIN_SHARED_BYTES);
-    return {multiply<F, TILE>, TILE, N_RESIDENT<F, TILE>, SIZE};
+    return {multiply<F, TILE>, TILE, N_THREADS, N_RESIDENT<F, TILE>, SIZE, {}};
 }
 
 struct format_kernels {
@@ -378,11 +284,21 @@ int tile_for(uint32_t n_tokens) {
     return tile;
 }
 
-const gemm_variant *find_variant(quant_type type, uint32_t n_tokens, err *err) {
-    for (const format_kernels &kernels : all_kernels)
-        if (kernels.type == type) return &kernels.variants[tile_for(n_tokens)];
-    err_set(err, ENOTSUP, "no GPU kernel for type %d", type);
-    return nullptr;
+int find_variant(const kern_cuda *gpu, quant_type type, uint32_t n_tokens, uint32_t n_cols,
+                 gemm_variant *v, err *err) {
+    for (const format_kernels &kernels : all_kernels) {
+        if (kernels.type != type) continue;
+        int tile = tile_for(n_tokens);
+        *v = gemm_path_of(gpu, type) == gemm_path::int8 ? gemm_int8_variant(type, n_cols, tile)
+                                                        : kernels.variants[tile];
+        return 0;
+    }
+    return err_set(err, ENOTSUP, "no GPU kernel for type %d", type);
+}
+
+int launch_variant(kern_cuda *gpu, const gemm_variant &v, dim3 grid, gemm_job job, err *err) {
+    job.format = v.format;
+    return launch(gpu, v.kernel, {grid, v.n_threads, v.shared_bytes}, job, err);
 }
 
 /* Offsets in scratch memory, which starts with the packed x. They grow with tokens and columns. */
@@ -459,12 +375,11 @@ int multiply_tiles(kern_cuda *gpu, const matrix_run &run, const gemm_variant &v,
     if (most_results == 0) return 0;
     plan_splits(gpu, v, grid.x * grid.y, op.scratch, &job);
     grid.z = job.n_splits;
-    if (job.n_splits == 1)
-        return launch(gpu, v.kernel, {grid, N_THREADS, v.shared_bytes}, job, err);
+    if (job.n_splits == 1) return launch_variant(gpu, v, grid, job, err);
 
     gemm_job parts = job;
     for (auto &w : parts.w) w.y_stride = w.n_rows;
-    if (launch(gpu, v.kernel, {grid, N_THREADS, v.shared_bytes}, parts, err) < 0) return -1;
+    if (launch_variant(gpu, v, grid, parts, err) < 0) return -1;
     dim3 reduce_grid(div_up(most_results, REDUCE_RESULTS * REDUCE_THREADS), n_parts);
     return launch(gpu, reduce, {reduce_grid, REDUCE_THREADS, 0}, job, err);
 }
@@ -485,14 +400,71 @@ uint32_t count_even_tiles(const kern_cuda *gpu, const kern_matmul &op, const gem
 }
 
 int multiply_matrices(kern_cuda *gpu, const matrix_run &run, const packed_x &x, err *err) {
-    const gemm_variant *v = find_variant(run.op.w[run.first].type, run.op.n_tokens, err);
-    if (!v) return -1;
+    gemm_variant v;
+    if (find_variant(gpu, run.op.w[run.first].type, run.op.n_tokens, run.op.n_cols, &v, err) < 0)
+        return -1;
     uint32_t n_tiles = 0;
     for (uint32_t m = run.first; m < run.end; m++)
         n_tiles += div_up(run.op.w[m].n_rows, BLOCK_ROWS);
-    uint32_t n_even = count_even_tiles(gpu, run.op, *v, n_tiles);
-    if (multiply_tiles(gpu, run, *v, x, 0, n_even, err) < 0) return -1;
-    return multiply_tiles(gpu, run, *v, x, n_even, n_tiles, err);
+    uint32_t n_even = count_even_tiles(gpu, run.op, v, n_tiles);
+    if (multiply_tiles(gpu, run, v, x, 0, n_even, err) < 0) return -1;
+    return multiply_tiles(gpu, run, v, x, n_even, n_tiles, err);
+}
+
+bool is_quantized(quant_type type) {
+    return quant_info(type)->block_weights > 1;
+}
+
+/* The matrices that gemm_narrow takes, or the others. */
+kern_matmul part_of(const kern_cuda *gpu, const kern_matmul &op, bool narrow) {
+    bool may_be_narrow = gpu->narrow_in_int8 && gemm_narrow_suits(op);
+    kern_matmul part = op;
+    part.n_matrices = 0;
+    for (uint32_t m = 0; m < op.n_matrices; m++) {
+        if (narrow != (may_be_narrow && is_quantized(op.w[m].type))) continue;
+        uint32_t to = part.n_matrices++;
+        part.w[to] = op.w[m], part.y[to] = op.y[m];
+        part.biases[to] = op.biases[m], part.scales[to] = op.scales[m];
+    }
+    return part;
+}
+
+/* One launch for both matrices of gating leaves fewer multiprocessors idle at its end. It cannot
+ * split columns, so it needs blocks enough without that. */
+bool suits_pair(const kern_cuda *gpu, const kern_matmul &op) {
+    if (op.epilogue != KERN_SWIGLU || op.w[0].type != op.w[1].type || op.scales[0] ||
+        op.scales[1] || gemm_path_of(gpu, op.w[0].type) != gemm_path::int8)
+        return false;
+    uint64_t n_columns = div_up(op.n_tokens, TILE_SIZES[tile_for(op.n_tokens)]);
+    return 2 * n_columns * div_up(op.w[0].n_rows, BLOCK_ROWS / 2) >= 3 * gpu->n_multiprocessors;
+}
+
+int multiply_pair(kern_cuda *gpu, const kern_matmul &op, const packed_x &x, err *err) {
+    gemm_variant v = gemm_int8_variant(op.w[0].type, op.n_cols, tile_for(op.n_tokens));
+    uint32_t n_rows = op.w[0].n_rows, n_steps = div_up(op.n_cols, STEP);
+    dim3 grid(div_up(op.n_tokens, v.tile), div_up(n_rows, BLOCK_ROWS / 2));
+    gemm_job job = {x, op.n_tokens, op.n_cols, outcome::gate_pair, op.gating, {}, 1, n_steps, {}};
+    for (int m = 0; m < 2; m++)
+        job.w[m] = {op.w[m].data, nullptr, nullptr, op.y[0], n_rows, n_rows, grid.y, nullptr};
+    return launch_variant(gpu, v, grid, job, err);
+}
+
+int multiply_runs(kern_cuda *gpu, const kern_matmul &op, const packed_x &x, err *err) {
+    for (uint32_t first = 0, end; first < op.n_matrices; first = end) {
+        quant_type type = op.w[first].type;
+        gemm_path path = gemm_path_of(gpu, type);
+        bool is_packed = first > 0 && path == gemm_path_of(gpu, op.w[first - 1].type);
+        if (!is_packed && gemm_prepare(gpu, path, input_of(op), op.n_tokens, nullptr, x, err) < 0)
+            return -1;
+        if (suits_pair(gpu, op)) return multiply_pair(gpu, op, x, err);
+        end = first + 1;
+        while (op.epilogue == KERN_STORE && end < op.n_matrices && op.w[end].type == type) end++;
+        outcome result = op.epilogue == KERN_ADD                    ? outcome::add
+                         : op.epilogue == KERN_SWIGLU && first == 1 ? outcome::gate
+                                                                    : outcome::store;
+        if (multiply_matrices(gpu, {op, first, end, result}, x, err) < 0) return -1;
+    }
+    return 0;
 }
 
 } // namespace
@@ -509,40 +481,36 @@ size_t gemm_scratch_bytes(const kern_limits *limits) {
     return layout.partial_at + layout.n_partial_sums * sizeof(float);
 }
 
-int gemm_prepare(kern_cuda *gpu, const input &in, uint32_t n_rows, const uint32_t *rows,
-                 const packed_x &x, err *err) {
+gemm_path gemm_path_of(const kern_cuda *gpu, quant_type type) {
+    return gpu->tiles_in_int8 && is_quantized(type) ? gemm_path::int8 : gemm_path::f16;
+}
+
+int gemm_prepare(kern_cuda *gpu, gemm_path path, const input &in, uint32_t n_rows,
+                 const uint32_t *rows, const packed_x &x, err *err) {
+    if (path == gemm_path::int8) return gemm_int8_prepare(gpu, n_rows, {in, rows, x}, err);
     unsigned n_warps = min_u64(div_up(in.n_cols, 8 * WARP), PREPARE_WARPS);
     return launch(gpu, prepare, {n_rows, n_warps * WARP, 0}, prepare_job{in, rows, x}, err);
 }
 
-int gemm_tile_size(quant_type type, uint32_t n_tokens, err *err) {
-    const gemm_variant *v = find_variant(type, n_tokens, err);
-    return v ? (int)v->tile : -1;
+int gemm_tile_size(const kern_cuda *gpu, quant_type type, uint32_t n_tokens, err *err) {
+    gemm_variant v;
+    return find_variant(gpu, type, n_tokens, 0, &v, err) < 0 ? -1 : (int)v.tile;
 }
 
 int gemm_groups(kern_cuda *gpu, quant_type type, gemm_job job, err *err) {
-    const gemm_variant *v = find_variant(type, job.n_tokens, err);
-    if (!v) return -1;
+    gemm_variant v;
+    if (find_variant(gpu, type, job.n_tokens, job.n_cols, &v, err) < 0) return -1;
     job.w[0].end_tile = div_up(job.w[0].n_rows, BLOCK_ROWS);
     job.n_splits = 1;
     job.split_steps = div_up(job.n_cols, STEP);
     dim3 grid(job.groups.n_tiles, job.w[0].end_tile);
-    return launch(gpu, v->kernel, {grid, N_THREADS, v->shared_bytes}, job, err);
+    return launch_variant(gpu, v, grid, job, err);
 }
 
 int gemm(kern_cuda *gpu, const kern_matmul *op, err *err) {
     gemm_scratch layout(op->n_tokens, op->n_cols);
     packed_x x(op->scratch, layout.n_padded_tokens, op->n_cols);
-    if (gemm_prepare(gpu, input_of(*op), op->n_tokens, nullptr, x, err) < 0) return -1;
-
-    for (uint32_t first = 0, end; first < op->n_matrices; first = end) {
-        quant_type type = op->w[first].type;
-        end = first + 1;
-        while (op->epilogue == KERN_STORE && end < op->n_matrices && op->w[end].type == type) end++;
-        outcome result = op->epilogue == KERN_ADD                    ? outcome::add
-                         : op->epilogue == KERN_SWIGLU && first == 1 ? outcome::gate
-                                                                     : outcome::store;
-        if (multiply_matrices(gpu, {*op, first, end, result}, x, err) < 0) return -1;
-    }
-    return 0;
+    kern_matmul narrow = part_of(gpu, *op, true);
+    if (narrow.n_matrices && gemm_narrow(gpu, narrow, x, err) < 0) return -1;
+    return multiply_runs(gpu, part_of(gpu, *op, false), x, err);
 }

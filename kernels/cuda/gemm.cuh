@@ -9,7 +9,8 @@ constexpr int MIN_TILE = 16;    /* tokens */
 constexpr uint32_t NO_ROW = UINT32_MAX;
 
 /* x for the tensor cores, in scratch memory. A token's chunk of columns 32t + 8j ... of a step is
- * chunks[step][token / 8][j][token % 8][t], so a tile is one run, and a warp reads it in order. */
+ * chunks[step][token / 8][j][token % 8][t], so a tile is one run, and a warp reads it in order.
+ * That is in halves; int8.cuh has the layout of bytes, which take less room. */
 struct packed_x {
     uint4 *chunks;
     float *factors;    /* [token]: undoes the scale and applies RMSNorm */
@@ -61,8 +62,23 @@ struct choice_groups {
     DEVICE const expert_tile *my_tile() const { return tiles + blockIdx.x; }
 };
 
-/* What becomes of a product: gating is one product stored, and a second one gated by it. */
-enum class outcome { store, add, gate };
+/* What becomes of a product: gating is one product stored, and a second one gated by it. Or, on
+ * the INT8 path, each block takes half as many rows of both matrices. */
+enum class outcome { store, add, gate, gate_pair };
+
+/* The INT8 kernels bring a row to shared memory a few steps at a time. */
+struct row_pieces {
+    uint32_t n_steps, size;
+    uint32_t slot_bytes; /* an odd number of chunks, to spread banks */
+};
+
+/* What they know of a type, since they are not compiled for each. */
+struct row_format {
+    quant_type type;
+    bool has_offset, has_two_scales, has_two_offsets;
+    uint32_t table_bytes, row_bytes;
+    row_pieces pieces;
+};
 
 /* Matrices of one type. */
 struct gemm_job {
@@ -80,17 +96,27 @@ struct gemm_job {
     } w[KERN_MAX_MATRICES];
     uint32_t n_splits, split_steps;
     choice_groups groups; /* all zeros, but for a mixture */
+    row_format format = {};
 };
 
+/* The tensor cores that multiply a type. Each path has its own packing of x. */
+enum class gemm_path { f16, int8 };
+gemm_path gemm_path_of(const kern_cuda *gpu, quant_type type);
+
 /* Packs the first n_rows rows of the input, or those that `rows` lists, each in its own place. */
-int gemm_prepare(kern_cuda *gpu, const input &in, uint32_t n_rows, const uint32_t *rows,
-                 const packed_x &x, err *err);
+int gemm_prepare(kern_cuda *gpu, gemm_path path, const input &in, uint32_t n_rows,
+                 const uint32_t *rows, const packed_x &x, err *err);
 
 /* The type's smallest tile that holds n_tokens, or its largest; or -1. */
-int gemm_tile_size(quant_type type, uint32_t n_tokens, err *err);
+int gemm_tile_size(const kern_cuda *gpu, quant_type type, uint32_t n_tokens, err *err);
 
 /* Multiplies job.groups, whose tiles hold at most job.n_tokens. Of w[0] it takes `scales` and
  * `biases`, which are those of all experts, y, n_rows and y_stride. */
 int gemm_groups(kern_cuda *gpu, quant_type type, gemm_job job, err *err);
+
+/* For few tokens. gemm_narrow takes only the quantized matrices of an operation that suits it. x is
+ * room to pack a power of two of tokens. */
+bool gemm_narrow_suits(const kern_matmul &op);
+int gemm_narrow(kern_cuda *gpu, const kern_matmul &op, const packed_x &x, err *err);
 
 #endif

@@ -51,7 +51,7 @@ size_t gemm_stack_scratch_bytes(const kern_limits *limits) {
 
 int gemm_stack(kern_cuda *gpu, const kern_matmul *op, err *err) {
     const kern_matrix &w = op->w[0];
-    int tile_size = gemm_tile_size(w.type, op->n_tokens, err);
+    int tile_size = gemm_tile_size(gpu, w.type, op->n_tokens, err);
     if (tile_size < 0) return -1;
     uint32_t n_rows = w.n_rows / op->n_heads, n_inputs = op->n_tokens * op->n_heads;
     dim3 grid(op->n_heads, ceil_div(op->n_tokens, tile_size));
@@ -66,7 +66,7 @@ int gemm_stack(kern_cuda *gpu, const kern_matmul *op, err *err) {
     packed_x x(scratch, n_inputs, op->n_cols);
     input in = {op->x, nullptr, 0, op->n_cols, op->x_stride};
     if (launch(gpu, list, {grid, N_THREADS, 0}, listing, err) < 0 ||
-        gemm_prepare(gpu, in, n_inputs, nullptr, x, err) < 0)
+        gemm_prepare(gpu, gemm_path_of(gpu, w.type), in, n_inputs, nullptr, x, err) < 0)
         return -1;
     gemm_job job = {x,     (uint32_t)tile_size, op->n_cols, outcome::store, op->gating, {}, 0, 0,
                     groups};

@@ -99,6 +99,9 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
     gpu->multiprocessor_shared_bytes = card.sharedMemPerMultiprocessor;
     for (auto load : {gemv_load,
                       gemm_load,
+                      matmul_load,
+                      gemm_int8_load,
+                      gemm_narrow_load,
                       gemm_stack_load,
                       route_load,
                       fetch_load,

@@ -10,9 +10,11 @@ cuda_headers = \
 	kernels/cuda/formats.cuh \
 	kernels/cuda/formats_coded.cuh \
 	kernels/cuda/gemm.cuh \
+	kernels/cuda/gemm_tile.cuh \
 	kernels/cuda/gemv.cuh \
 	kernels/cuda/graphs.cuh \
 	kernels/cuda/history.cuh \
+	kernels/cuda/int8.cuh \
 	kernels/cuda/launch.cuh \
 	kernels/cuda/matmul.cuh \
 	kernels/cuda/polling.cuh
@@ -39,6 +41,8 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/experts.cu \
 	kernels/cuda/fetch.cu \
 	kernels/cuda/gemm.cu \
+	kernels/cuda/gemm_int8.cu \
+	kernels/cuda/gemm_narrow.cu \
 	kernels/cuda/gemm_stack.cu \
 	kernels/cuda/gemv.cu \
 	kernels/cuda/graphs.cu \

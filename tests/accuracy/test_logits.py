@@ -44,8 +44,9 @@ MODELS = {
 
 @pytest.fixture
 def logits_of(ntx, backend, tmp_path):
-    def run(model):
-        with serving(ntx, model.write(tmp_path / "model.gguf"), "--backend", backend) as worker:
+    def run(model, *options):
+        path = model.write(tmp_path / "model.gguf")
+        with serving(ntx, path, "--backend", backend, *options) as worker:
             sequence = worker.sequence()
             steps = np.split(TOKENS, np.cumsum(STEPS)[:-1])
             return np.concatenate([sequence.feed(tokens) for tokens in steps])
@@ -62,6 +63,15 @@ def assert_right(logits, model):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_float64(logits_of, name):
     assert_right(logits_of(MODELS[name]), MODELS[name])
+
+
+def test_matmul_chooses_a_gpus_tensor_cores(logits_of, backend):
+    model = MODELS["Q4_K"]
+    f16, int8, auto = (logits_of(model, "--matmul", path) for path in ("f16", "int8", "auto"))
+    for logits in (f16, int8, auto):
+        assert_right(logits, model)
+    assert np.array_equal(f16, int8) == (backend == "cpu")
+    assert np.array_equal(auto, logits_of(model))
 
 
 def test_vectors_that_are_loaded_in_several_lots(logits_of):

@@ -14,7 +14,7 @@
 
 static const char usage[] =
     "usage: bench [-m MODEL] [-q TYPE,...] [-n TOKENS,...] [-d DEPTH,...] [-e EXPERTS,...]\n"
-    "             [-t THREADS] [-s MILLISECONDS] cpu|portable|cuda [PART...]\n"
+    "             [-t THREADS] [-s MILLISECONDS] cpu|portable|cuda|cuda-f16|cuda-int8 [PART...]\n"
     "MODEL    135m, 8b, 70b, qwen3-30b-a3b, gpt-oss-20b, qwen3.8-27b or qwen3.6-35b-a3b\n"
     "EXPERTS  how many of a token's experts are present\n"
     "PART     matmul, attention, delta, mixture or layer\n"

@@ -38,11 +38,12 @@ void *rig_require_new(const struct rig *rig, const char *what, void *made) {
     return made;
 }
 
-static struct backend *open_cuda(struct err *err) {
+static struct backend *open_cuda(enum kern_matmul_mode matmul, struct err *err) {
 #ifdef HAVE_CUDA
-    struct backend *backend = backend_cuda_open(0, err);
+    struct backend *backend = backend_cuda_open(0, matmul, err);
     if (backend || err->code != ENODEV) return backend;
 #else
+    (void)matmul;
     err_format(err, ENODEV, "built without CUDA");
 #endif
     printf("skipped: %s\n", err->text);
@@ -52,8 +53,10 @@ static struct backend *open_cuda(struct err *err) {
 static struct backend *open_backend(const char *name, unsigned n_threads, struct err *err) {
     if (strcmp(name, "cpu") == 0) return backend_cpu_open(n_threads, err);
     if (strcmp(name, "portable") == 0) return backend_cpu_open_portable(n_threads, err);
-    if (strcmp(name, "cuda") == 0) return open_cuda(err);
-    err_format(err, EINVAL, "the back ends are cpu, portable and cuda");
+    if (strcmp(name, "cuda") == 0) return open_cuda(KERN_MATMUL_AUTO, err);
+    if (strcmp(name, "cuda-f16") == 0) return open_cuda(KERN_MATMUL_F16, err);
+    if (strcmp(name, "cuda-int8") == 0) return open_cuda(KERN_MATMUL_INT8, err);
+    err_format(err, EINVAL, "the back ends are cpu, portable, cuda, cuda-f16 and cuda-int8");
     return NULL;
 }
 

@@ -23,7 +23,8 @@ struct rig {
     struct rig_memory *memory;
 };
 
-/* `name` is cpu, portable or cuda. Exits with RIG_SKIP if this build or machine lacks it. */
+/* `name` is cpu, portable or cuda, or cuda-f16 or cuda-int8 to force that path for batches. Exits
+ * with RIG_SKIP if this build or machine lacks it. */
 struct rig *rig_open(const char *name, unsigned n_threads);
 void rig_close(struct rig *rig);
 

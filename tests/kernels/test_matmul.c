@@ -23,7 +23,9 @@ static void types_epilogues_and_batches(void **state) {
     struct rig *rig = *state;
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
-            if (rig->is_quick && *n_tokens != 1 && *n_tokens != 5 && *n_tokens != 65) continue;
+            if (rig->is_quick && *n_tokens != 1 && *n_tokens != 5 && *n_tokens != 65 &&
+                (rig->is_cpu || (*n_tokens != 9 && *n_tokens != 17)))
+                continue;
             for (uint32_t variant = 0; variant < 6; variant++) {
                 if (!takes_variant(rig, variant, *type + *n_tokens)) continue;
                 struct matmul_spec spec = matmul_spec_of(*type, variant / 2, *n_tokens, 37, 328);
@@ -116,6 +118,29 @@ static void rows_left_over(void **state) {
         }
         run(rig, &spec);
     }
+    suite_finish();
+}
+
+/* A GPU shapes its blocks by how many there are, packs x apart unless a product is small, and may
+ * take both matrices of gating in one launch. */
+static void many_rows(void **state) {
+    static const struct shape {
+        uint32_t n_tokens, n_rows, n_cols;
+    } shapes[] = {
+        {7, 9001, 2208}, {16, 4000, 5152}, {27, 20003, 1184}, {50, 3001, 2080}, {300, 9001, 416}};
+    struct rig *rig = *state;
+    if (rig->is_cpu) skip();
+    uint32_t turn = 0;
+    foreach (type, matmul_types)
+        foreach (shape, shapes) {
+            bool is_common = *type == QUANT_Q4_K || *type == QUANT_Q6_K || *type == QUANT_Q8_0;
+            if (++turn % 11 && !is_common && rig->is_quick) continue;
+            struct matmul_spec spec =
+                matmul_spec_of(*type, shape->n_tokens > 64 ? KERN_SWIGLU : turn % 3,
+                               shape->n_tokens, shape->n_rows, shape->n_cols);
+            spec.has_norm = turn % 5 < 3;
+            run(rig, &spec);
+        }
     suite_finish();
 }
 
@@ -275,6 +300,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(mixed_types),
         cmocka_unit_test(four_matrices),
         cmocka_unit_test(rows_left_over),
+        cmocka_unit_test(many_rows),
         cmocka_unit_test(biases),
         cmocka_unit_test(hard_inputs),
         cmocka_unit_test(real_sizes),
