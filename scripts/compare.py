@@ -52,6 +52,7 @@ class Work:
         0  # the KV cache that FIT sets aside; ntx would lend it to weights, so gets less
     )
     n_cores: int = 0  # 0: all
+    is_busy: bool = False  # another process spins on each core
     ntx: str = ""
     llama: str = ""
     cache_mib: int = 0  # llama.cpp's cache of experts: what the rest of the model leaves
@@ -79,6 +80,10 @@ def with_six_cores(work: Work) -> Iterator[Work]:
     yield replace(work, where=f"{work.where}, 6 cores", n_cores=6)
 
 
+def while_busy(work: Work) -> Work:
+    return replace(work, where=f"{work.where}, all cores busy", prefills=(), is_busy=True)
+
+
 def dense_in(model: str, gib: int, kept_mib: int, n_decoded: int) -> Iterator[Work]:
     work = Work(model, f"{gib} GiB", repetitions=2, vram_gib=gib, kept_mib=kept_mib)
     yield from with_six_cores(replace(work, n_decoded=n_decoded, llama=FIT))
@@ -87,23 +92,49 @@ def dense_in(model: str, gib: int, kept_mib: int, n_decoded: int) -> Iterator[Wo
 
 def mixture_in(model: str, gib: int, cache_mib: int) -> Iterator[Work]:
     work = Work(model, f"{gib} GiB", repetitions=3, vram_gib=gib)
-    yield from with_six_cores(replace(work, n_decoded=128, llama=FIT, cache_mib=cache_mib))
-    yield replace(work, prefills=(512, 8192), llama=f"{EXPERTS_IN_RAM} -b 4096 -ub 4096")
+    decoding = replace(work, n_decoded=128, llama=FIT, cache_mib=cache_mib)
+    yield from with_six_cores(decoding)
+    yield while_busy(decoding)
+    yield replace(work, prefills=(8192,), llama=f"{EXPERTS_IN_RAM} -b 4096 -ub 4096")
 
 
+EIGHT_B = Work("llama-8b-Q4_K_M", "resident", (512,), 128)
 WORK = (
     *resident("qwen3.8-27b-Q4_K_M"),
     *dense_in("qwen3.8-27b-Q4_K_M", 12, kept_mib=256, n_decoded=24),
     *resident("qwen3.6-35b-a3b-Q4_K_M"),
     *mixture_in("qwen3.6-35b-a3b-Q4_K_M", 8, cache_mib=5200),
+    *resident("flash-next-Q2_0"),
+    *mixture_in("flash-next-Q2_0", 12, cache_mib=7200),
+    *resident("gemma4-31b-Q4_K_M"),
+    *resident("gemma4-26b-a4b-Q4_K_M"),
+    *mixture_in("gemma4-26b-a4b-Q4_K_M", 8, cache_mib=4700),
+    *resident("glm-4.7-flash-Q4_K_M"),
+    *mixture_in("glm-4.7-flash-Q4_K_M", 8, cache_mib=5500),
     *resident("qwen3-30b-a3b-Q4_K_M"),
     *mixture_in("qwen3-30b-a3b-Q4_K_M", 8, cache_mib=5900),
     *dense_in("llama-70b-Q4_K_M", 24, kept_mib=1280, n_decoded=12),
     Work("llama-70b-Q4_K_M", "resident", (), 48, repetitions=2),
-    *resident("llama-8b-Q4_K_M"),
-    Work("llama-8b-Q8_0", "resident", (512,), 128),
-    Work("llama-8b-Q4_K_M", "CPU", (), 24, repetitions=2, ntx="--backend cpu", llama="-dev none"),
+    *resident(EIGHT_B.model),
+    while_busy(EIGHT_B),
+    replace(EIGHT_B, where="resident, INT8", n_decoded=0, ntx="--matmul int8"),
+    *(
+        replace(EIGHT_B, model=f"llama-8b-{kind}")
+        for kind in ("Q8_0", "Q2_0", "IQ1_S", "IQ1_M", "NVFP4")
+    ),
+    Work(EIGHT_B.model, "CPU", (), 24, repetitions=2, ntx="--backend cpu", llama="-dev none"),
 )
+
+
+@contextlib.contextmanager
+def spinning(n_processes: int) -> Iterator[None]:
+    processes = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(n_processes)]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 @contextlib.contextmanager
@@ -141,7 +172,8 @@ def output_of(*command: object) -> str:
 
 def run(work: Work, *command: object) -> Any:
     """The JSON that a command prints on the cores of `work`."""
-    return json.loads(output_of("taskset", "-c", ",".join(map(str, work.cores())), *command))
+    with spinning(len(work.cores()) * work.is_busy):
+        return json.loads(output_of("taskset", "-c", ",".join(map(str, work.cores())), *command))
 
 
 def run_ntx(work: Work, model: Path) -> Iterator[tuple[str, dict[str, float]]]:
