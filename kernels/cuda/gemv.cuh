@@ -108,14 +108,18 @@ struct float_x {
     }
 };
 
-/* By the whole block. RMSNorm's factor is left for later, so one pass over x is enough. */
+/* By the whole block. RMSNorm's factor is left for later, so one pass over x is enough. Each
+ * token starts at another warp, so that short rows are loaded side by side. */
 template <class X>
 DEVICE void load_token(const block_part &part, uint32_t token, X &x, warp_squares &squares) {
     constexpr int BATCH = 2; /* loads in flight */
     uint32_t row = part.x_rows >> 8 * token & 0xff, n_cols = part.in.n_cols;
     uint32_t stride = blockDim.x * 8, lane = threadIdx.x % WARP;
+    uint32_t n_warps = blockDim.x / WARP,
+             warp = threadIdx.x / WARP + token * (n_warps / MAX_TOKENS);
+    if (warp >= n_warps) warp -= n_warps;
     square_sum sum = {};
-    for (uint32_t col = (threadIdx.x - lane) * 8; col < n_cols; col += BATCH * stride) {
+    for (uint32_t col = warp * WARP * 8; col < n_cols; col += BATCH * stride) {
         octet in[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) in[i].load(part.in, row, col + i * stride + lane * 8);
@@ -126,7 +130,7 @@ DEVICE void load_token(const block_part &part, uint32_t token, X &x, warp_square
     }
     if (!part.in.norm) return;
     sum = sum.over_lanes();
-    if (lane == 0) squares[token][threadIdx.x / WARP] = sum;
+    if (lane == 0) squares[token][warp] = sum;
 }
 
 DEVICE float norm_factor(const input &in, uint32_t token, const warp_squares &squares) {
