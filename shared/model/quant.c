@@ -26,69 +26,73 @@ static int five_bits(const uint8_t q[16], const uint8_t high[4], int i) {
     return nibble(q, i) | (high[i / 8] >> i % 8 & 1) << 4;
 }
 
-static void decode_q4_0(const void *block, float *weights) {
+static void decode_q4_0(const void *block, float *restrict weights) {
     const struct block_q4_0 *b = block;
     float scale = half_to_float(b->scale);
     for (int i = 0; i < 32; i++) weights[i] = scale * (float)(nibble(b->q, i) - 8);
 }
 
-static void decode_q4_1(const void *block, float *weights) {
+static void decode_q4_1(const void *block, float *restrict weights) {
     const struct block_q4_1 *b = block;
     float scale = half_to_float(b->scale), offset = half_to_float(b->offset);
     for (int i = 0; i < 32; i++) weights[i] = scale * (float)nibble(b->q, i) + offset;
 }
 
-static void decode_q5_0(const void *block, float *weights) {
+static void decode_q5_0(const void *block, float *restrict weights) {
     const struct block_q5_0 *b = block;
     float scale = half_to_float(b->scale);
     for (int i = 0; i < 32; i++) weights[i] = scale * (float)(five_bits(b->q, b->high, i) - 16);
 }
 
-static void decode_q5_1(const void *block, float *weights) {
+static void decode_q5_1(const void *block, float *restrict weights) {
     const struct block_q5_1 *b = block;
     float scale = half_to_float(b->scale), offset = half_to_float(b->offset);
     for (int i = 0; i < 32; i++) weights[i] = scale * (float)five_bits(b->q, b->high, i) + offset;
 }
 
-static void decode_q8_0(const void *block, float *weights) {
+static void decode_q8_0(const void *block, float *restrict weights) {
     const struct block_q8_0 *b = block;
     float scale = half_to_float(b->scale);
     for (int i = 0; i < 32; i++) weights[i] = scale * (float)b->q[i];
 }
 
-/* Q4_K is Q5_K without `high`. */
+/* Q4_K is Q5_K without high bits. A prompt's embeddings pass through here, so compilers should be
+ * able to vectorize the inner loops. */
 static void decode_k(uint16_t block_scale, uint16_t min_scale, const uint8_t *groups,
-                     const uint8_t *q, const uint8_t *high, float *weights) {
+                     const uint8_t *q, const uint8_t *high, float *restrict weights) {
     for (int g = 0; g < 8; g++) {
         int group_scale, group_min;
         quant_k_group(groups, g, &group_scale, &group_min);
         float scale = half_to_float(block_scale) * (float)group_scale;
         float min = half_to_float(min_scale) * (float)group_min;
         for (int i = 0; i < 32; i++) {
-            int value = (q[g / 2 * 32 + i] >> g % 2 * 4 & 15) | (high ? high[i] >> g & 1 : 0) << 4;
+            int value = (q[g / 2 * 32 + i] >> g % 2 * 4 & 15) | (high[i] >> g & 1) << 4;
             *weights++ = scale * (float)value - min;
         }
     }
 }
 
-static void decode_q4_k(const void *block, float *weights) {
+static void decode_q4_k(const void *block, float *restrict weights) {
     const struct block_q4_k *b = block;
-    decode_k(b->scale, b->min_scale, b->groups, b->q, NULL, weights);
+    decode_k(b->scale, b->min_scale, b->groups, b->q, (const uint8_t[32]){0}, weights);
 }
 
-static void decode_q5_k(const void *block, float *weights) {
+static void decode_q5_k(const void *block, float *restrict weights) {
     const struct block_q5_k *b = block;
     decode_k(b->scale, b->min_scale, b->groups, b->q, b->high, weights);
 }
 
-static void decode_q6_k(const void *block, float *weights) {
+static void decode_q6_k(const void *block, float *restrict weights) {
     const struct block_q6_k *b = block;
     float scale = half_to_float(b->scale);
-    for (int w = 0; w < 256; w++) {
-        int h = w / 128, j = w / 32 % 4, i = w % 32, g = w / 16;
-        int low = b->low[64 * h + 32 * (j % 2) + i] >> j / 2 * 4 & 15;
-        int high = b->high[32 * h + i] >> 2 * j & 3;
-        weights[w] = scale * (float)b->groups[g] * (float)((low | high << 4) - 32);
+    for (int g = 0; g < 16; g++) {
+        int h = g / 8, j = g / 2 % 4, first = g % 2 * 16;
+        const uint8_t *low = &b->low[64 * h + 32 * (j % 2) + first],
+                      *high = &b->high[32 * h + first];
+        for (int i = 0; i < 16; i++) {
+            int value = (low[i] >> j / 2 * 4 & 15) | (high[i] >> 2 * j & 3) << 4;
+            *weights++ = scale * (float)b->groups[g] * (float)(value - 32);
+        }
     }
 }
 
