@@ -150,9 +150,7 @@ void device_dispatch_guess(const struct device_dispatch *d, const struct mixture
     op->guess.choices = d->op.plan->guesses;
 }
 
-/* A failure of the ioserver's fails the ring, so the device runs on, and the pass's end tells of
- * it.
- */
+/* If the ioserver fails, so does the ring: the device runs on, and the pass's end reports it. */
 static int keep_transfers_going(struct device_dispatch *d, struct err *err) {
     struct err ignored;
     if (d->op.ring) transfers_poll(d->x->transfers, 0, &ignored);

@@ -37,8 +37,8 @@ struct io_ring {
     /* From the ioserver. A request has ended when nothing more will be written for it. */
     uint32_t ended[IO_RING_PLACES];
     uint64_t read_bytes;
-    uint32_t
-        has_failed; /* for good, and no more need end. If the ioserver dies, its peer sets it */
+    /* It stays set, and requests may then never end. If the ioserver dies, its peer sets it. */
+    uint32_t has_failed;
 };
 
 #endif
