@@ -179,11 +179,14 @@ LANES bool ask_for_read(struct fetching *f, const struct kern_layer *layer, uint
     return true;
 }
 
-/* The host starts it whenever it next runs, so both slots are kept until it has landed. */
+/* The host starts it whenever it next runs, so both slots are kept until it has landed. RAM's list
+ * must therefore be able to do without one, too. */
 LANES bool ask_for_copy(struct fetching *f, const struct kern_layer *layer, uint32_t expert,
                         double cost, bool is_guess) {
     const struct kern_fetch *op = f->op;
-    if (f->cache.n_copies == KERN_MAX_COPIES) return false;
+    if (f->cache.n_copies == KERN_MAX_COPIES ||
+        (layer->n_spares[KERN_RAM] && cheapest_spare(f, layer, KERN_RAM, true) == KERN_NO_SPARE))
+        return false;
     uint32_t found = cheapest_spare(f, layer, KERN_VRAM, true);
     if (found == KERN_NO_SPARE || (!is_guess && op->spares[found].cost >= cost)) return false;
     uint32_t copy = ++f->cache.n_copies;

@@ -349,6 +349,25 @@ static void no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late(void **st
     free(t.choices);
 }
 
+/* A background copy keeps its source in RAM, while the next layer may need every slot there. */
+static void copies_leave_ram_for_a_layer_whose_experts_are_all_on_storage(void **state) {
+    (void)state;
+    struct simulator *s =
+        simulator_new((struct simulated_model){3, 8, 2, 8 * MIB, 8 * MIB}, 0, DISPATCH_READS_AUTO);
+    s->wrong_guess_percent = 0;
+    load(s, 0.5, 2.5 / 24);
+    static const struct kern_choice choices[] = {{.expert = 0}, {.expert = 1}, {.expert = 6},
+                                                 {.expert = 7}, {.expert = 0}, {.expert = 3}};
+    static const enum work_tier tiers[] = {WORK_TIER_VRAM,    WORK_TIER_VRAM, WORK_TIER_STORAGE,
+                                           WORK_TIER_STORAGE, WORK_TIER_VRAM, WORK_TIER_RAM};
+    for (size_t i = 0; i < ARRAY_SIZE(choices); i++)
+        assert_int_equal(expert_tier(experts_of_layer(s->x, i / 2) + choices[i].expert), tiers[i]);
+    assert_int_equal(slot_pool_n_slots(experts_pool(s->x, WORK_TIER_RAM, 0)), 2);
+    simulator_run_pass(1, choices);
+    assert_int_equal(s->stats.guesses, 0);
+    simulator_free();
+}
+
 /* Starts */
 
 /* One life of a worker. Gives the misses of its first 64 tokens, and their mean over the rest. */
@@ -405,6 +424,7 @@ int main(void) {
         cmocka_unit_test(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
         DEVICE_TEST(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
         DEVICE_TEST(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
+        cmocka_unit_test(copies_leave_ram_for_a_layer_whose_experts_are_all_on_storage),
         cmocka_unit_test_setup_teardown(a_second_start_is_warm, make_state_folder,
                                         remove_state_folder),
     };
