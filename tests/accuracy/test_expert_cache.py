@@ -124,8 +124,9 @@ def test_any_size_and_any_history(ntx, subject, in_vram, in_ram, tiers):
     total = 3 * len(TOKENS) * n_layers * subject.tiny.n_choices
     assert sum(choices.values()) == total
     print({tier: round(count / total, 2) for tier, count in choices.items()})
-    # The least cache on a GPU, of three pages, holds an eighth.
-    assert {tier for tier, count in choices.items() if count > total / 6} == tiers
+    # The least cache on a GPU, of three pages, holds an eighth of these experts.
+    least = total / (8 if subject.backend == "cpu" else 6)
+    assert {tier for tier, count in choices.items() if count > least} == tiers
     assert (choices["storage"] > 0) == ("storage" in tiers)
 
 
