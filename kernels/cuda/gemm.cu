@@ -394,7 +394,7 @@ uint32_t count_even_tiles(const kern_cuda *gpu, const kern_matmul &op, const gem
     uint64_t n_columns = div_up(op.n_tokens, v.tile), n_blocks = n_tiles * n_columns;
     uint32_t n_even = round_down(n_blocks, gpu->n_multiprocessors) / n_columns;
     uint64_t n_left = (n_tiles - n_even) * n_columns;
-    bool pays = (uint64_t)v.tile * op.n_cols >= MIN_BLOCK_WORK &&
+    bool pays = (uint64_t)v.tile * op.n_cols > MIN_BLOCK_WORK &&
                 100 * n_left <= MAX_BUSY_PERCENT * gpu->n_multiprocessors;
     return pays ? n_even : n_tiles;
 }
