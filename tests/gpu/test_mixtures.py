@@ -50,8 +50,9 @@ def test_logits_equal_the_resident_ones(ntx, show):
 
 
 def test_a_long_prompt_takes_larger_passes_within_the_budget(ntx, show):
+    model = model_in("NTX_TEST_LARGE_30B_A3B")
+
     def run(*options):
-        model = model_in("NTX_TEST_LARGE_30B_A3B")
         with serving(ntx, model, "--backend", BACKEND, "--cpu-share", 0, *options) as worker:
             tokens = np.random.default_rng(5).integers(worker.describe()["n_vocab"], size=8300)
             return worker.sequence().feed(tokens, n_rows=4), worker.stats()["passes"]

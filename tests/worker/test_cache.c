@@ -31,8 +31,10 @@ enum { WINDOW = 100 };
     { .n_layers = 1, .n_kv_heads = 1, .head_size = 64, .type = QUANT_F16 }
 static struct state_layout paged = {.kv = {SMALL_KV}};
 static struct state_layout windowed = {.kv = {SMALL_KV, SMALL_KV}, .window_size = WINDOW};
-static struct state_layout recurrent = {
-    .kv = {SMALL_KV}, .delta_heads = {1, 1, false}, .n_delta_layers = 1, .n_hidden = 1};
+static struct state_layout recurrent = {.kv = {SMALL_KV},
+                                        .delta_heads = {.n_keys = 1, .n_values = 1},
+                                        .n_delta_layers = 1,
+                                        .n_hidden = 1};
 
 static struct {
     struct backend *backend;
