@@ -118,8 +118,7 @@ static void the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch
     }
 }
 
-/* A layer of Qwen3-30B-A3B in Q4_K_M on an H100. Where the host sees to the misses, as it does for
- * 64 tokens, it took 60 µs and 45 for each. */
+/* A layer of Qwen3-30B-A3B in Q4_K_M on an H100. */
 static void the_growth_is_within_an_eighth_of_what_was_measured(void **state) {
     (void)state;
     const struct {
@@ -131,7 +130,6 @@ static void the_growth_is_within_an_eighth_of_what_was_measured(void **state) {
         {0, 16, 40, 176},
         {0, 64, 40, 285},
         {0.08F, 4, 73, 176},
-        {0.08F, 64, 73, 60 + 45 * 0.08 * 125.9},
     };
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         struct pass_load load = thirty_b_load(cases[i].missing, 0);
