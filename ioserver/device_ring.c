@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "ioserver/queue.h"
 #include "shared/ipc/yield.h"
@@ -166,8 +165,8 @@ static void on_turn(uv_idle_t *handle) {
     if (now_ns() - ring->news_ns > QUIET_NS) {
         uv_idle_stop(handle);
         uv_timer_start(&ring->dozing, on_doze, 1, 1);
-    } else if (!yield_if_cheap(&backoff)) {
-        nanosleep(&(struct timespec){.tv_nsec = 1000}, NULL);
+    } else {
+        yield_or_sleep(&backoff, 1000);
     }
     serve(ring);
 }

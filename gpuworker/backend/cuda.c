@@ -9,7 +9,6 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "gpuworker/backend/stopwatch.h"
 #include "kernels/cuda/cuda.h"
@@ -237,8 +236,7 @@ static int cuda_sync(struct backend *b, struct backend_event *event, struct err 
     uint64_t start_ns = now_ns();
     int is_done;
     while ((is_done = cuda_query(b, event, err)) == 0)
-        if (now_ns() - start_ns > SPIN_NS && !yield_if_cheap(&cuda_of(b)->backoff))
-            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+        if (now_ns() - start_ns > SPIN_NS) yield_or_sleep(&cuda_of(b)->backoff, NAP_NS);
     return is_done < 0 ? -1 : 0;
 }
 

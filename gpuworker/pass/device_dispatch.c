@@ -265,8 +265,8 @@ static int follow(struct device_dispatch *d, struct err *err) {
         if (d->n_followed < d->n_launched &&
             __atomic_load_n(&d->reports[d->n_followed].is_complete, __ATOMIC_ACQUIRE))
             follow_step(d);
-        else if (!yield_if_cheap(&d->backoff))
-            nanosleep(&(struct timespec){.tv_nsec = 1000}, NULL);
+        else
+            yield_or_sleep(&d->backoff, 1000);
     }
     return is_idle < 0 ? -1 : 0;
 }

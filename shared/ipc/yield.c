@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "shared/util.h"
@@ -21,6 +22,10 @@ bool yield_if_cheap(struct yield_backoff *backoff) {
     if (away_ns > LOST_CORE_NS)
         backoff->until_ns = end_ns + min_u64(BACKOFF_FACTOR * away_ns, MAX_BACKOFF_NS);
     return true;
+}
+
+void yield_or_sleep(struct yield_backoff *backoff, long sleep_ns) {
+    if (!yield_if_cheap(backoff)) nanosleep(&(struct timespec){.tv_nsec = sleep_ns}, NULL);
 }
 
 void yield_ask_short_slices(void) {

@@ -18,6 +18,9 @@ struct yield_backoff {
 /* Returns false, without yielding, for a while after a yield that lost the core. */
 bool yield_if_cheap(struct yield_backoff *backoff);
 
+/* One turn of a poll that must go on: yields if that is cheap, and otherwise sleeps. */
+void yield_or_sleep(struct yield_backoff *backoff, long sleep_ns);
+
 /* Asks for short time slices, for this thread and those that it starts. From Linux 6.12 on, such a
  * thread takes a busy core as soon as it wakes, though it gets no more of it in all. */
 void yield_ask_short_slices(void);
