@@ -6,17 +6,21 @@
 
 enum { N_QUERIES = KERN_INDEX_HEADS * KERN_INDEX_SIZE };
 
-uint32_t indexer_read(struct builder *b) {
+uint32_t indexer_read_best(struct builder *b, uint32_t most_best, uint32_t n_counted) {
     static const char budget_key[] = "attention.indexer.top_k";
-    if (key_count(b, "attention.indexer.head_count", KERN_MAX_COLS, 0) != KERN_INDEX_HEADS)
-        key_refuse(b, "attention.indexer.head_count", "an indexer with other than 4 heads");
     if (key_count(b, "attention.indexer.key_length", KERN_MAX_COLS, 0) != KERN_INDEX_SIZE)
         key_refuse(b, "attention.indexer.key_length", "an indexer with keys of other than 128");
     if (2 * b->model->rope.n_pairs > KERN_INDEX_SIZE)
         key_refuse(b, "rope.dimension_count", "turning more than the indexer's keys hold");
-    uint32_t budget = key_count(b, budget_key, KERN_INDEX_MAX_BEST * KERN_INDEX_BLOCK, 0);
-    if (budget % KERN_INDEX_BLOCK) key_refuse(b, budget_key, "attending to a part of a block");
-    return (uint32_t)div_up(budget, KERN_INDEX_BLOCK);
+    uint32_t budget = key_count(b, budget_key, most_best * n_counted, 0);
+    if (budget % n_counted) key_refuse(b, budget_key, "attending to a part of a block");
+    return (uint32_t)div_up(budget, n_counted);
+}
+
+uint32_t indexer_read(struct builder *b) {
+    if (key_count(b, "attention.indexer.head_count", KERN_MAX_COLS, 0) != KERN_INDEX_HEADS)
+        key_refuse(b, "attention.indexer.head_count", "an indexer with other than 4 heads");
+    return indexer_read_best(b, KERN_INDEX_MAX_BEST, KERN_INDEX_BLOCK);
 }
 
 struct indexer indexer_take(struct builder *b, uint32_t n_best) {

@@ -14,6 +14,9 @@ struct indexer {
 /* Returns n_best. The model's RoPE must have been read. */
 uint32_t indexer_read(struct builder *b);
 
+/* The part of that which every kind of indexer shares. Its budget counts n_counted for a block. */
+uint32_t indexer_read_best(struct builder *b, uint32_t most_best, uint32_t n_counted);
+
 /* Adds its unit to the latest block. */
 struct indexer indexer_take(struct builder *b, uint32_t n_best);
 

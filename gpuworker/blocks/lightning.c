@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "gpuworker/blocks/indexer.h"
 #include "gpuworker/model/keys.h"
 #include "gpuworker/pass/forward.h"
 
@@ -12,18 +13,10 @@ enum { WEIGHTS, KEY, GATES };
 
 struct lightning_shape lightning_read(struct builder *b, uint32_t block_size,
                                       uint32_t counted_size) {
-    static const char budget_key[] = "attention.indexer.top_k";
-    uint32_t n_counted = block_size / counted_size; /* in a block */
     struct lightning_shape s = {.block_size = block_size, .chooser = BUILD_NO_LAYER};
     s.n_heads = key_count(b, "attention.indexer.head_count", KERN_SELECT_MAX_HEADS, 0);
     s.norm_eps = key_real(b, "attention.layer_norm_epsilon", KEY_NORM_EPS);
-    if (key_count(b, "attention.indexer.key_length", KERN_MAX_COLS, 0) != SIZE)
-        key_refuse(b, "attention.indexer.key_length", "an indexer with keys of other than 128");
-    if (2 * b->model->rope.n_pairs > SIZE)
-        key_refuse(b, "rope.dimension_count", "turning more than the indexer's keys hold");
-    uint32_t budget = key_count(b, budget_key, KERN_SELECT_MAX_BEST * n_counted, 0);
-    if (budget % n_counted) key_refuse(b, budget_key, "attending to a part of a block");
-    s.n_best = (uint32_t)div_up(budget, n_counted);
+    s.n_best = indexer_read_best(b, KERN_SELECT_MAX_BEST, block_size / counted_size);
     return s;
 }
 
