@@ -29,6 +29,16 @@ DEVICE To bit_cast(From from) {
     return to;
 }
 
+/* As unsigned numbers, these have the order of their floats, and -0 ties with 0. */
+DEVICE uint32_t ordered_bits(float value) {
+    uint32_t bits = value == 0 ? 0 : __float_as_uint(value);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+DEVICE float from_ordered_bits(uint32_t bits) {
+    return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
+}
+
 /* The largest power of two that is at most `magnitude`, but large enough to divide by. */
 DEVICE float power_of_two_below(float magnitude) {
     return __uint_as_float(__float_as_uint(fmaxf(magnitude, 0x1p-100f)) & 0x7f800000);

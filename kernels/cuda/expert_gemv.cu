@@ -131,7 +131,7 @@ DEVICE void make_plan(const expert_gemv_job &job, block_plan &plan) {
     __syncthreads();
 }
 
-/* In place of a plan, if each choice has blocks of its own. It takes a third of the time, and no
+/* In place of a plan, if each choice has blocks of its own. It needs no barrier, and no
  * block's pipeline drains between two groups. The blocks that are left over get an empty share. */
 DEVICE group_share only_share(const expert_gemv_job &job) {
     uint32_t lane = threadIdx.x % WARP;

@@ -24,12 +24,7 @@ struct route_job {
 
 /* Keys have the order of their scores, and a place for every NaN. None is 0. */
 DEVICE uint32_t key_of(float score) {
-    uint32_t bits = score == 0 ? 0 : __float_as_uint(score); /* -0 ties with 0 */
-    return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
-}
-
-DEVICE float score_of(uint32_t key) {
-    return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
+    return max(ordered_bits(score), 1u);
 }
 
 struct ranked {
@@ -66,7 +61,7 @@ DEVICE void choose_among(const kern_route &op, uint32_t token) {
         if (lane == c) my_key = best.key, my_expert = best.expert;
     }
 
-    float score = score_of(my_key), highest = __shfl_sync(ALL_LANES, score, 0);
+    float score = from_ordered_bits(my_key), highest = __shfl_sync(ALL_LANES, score, 0);
     float power = lane < op.n_choices ? expf(score - highest) : 0;
     kern_choice choice = {my_expert, power / lanes_sum<KERN_MAX_CHOICES>(power)};
     if (lane >= op.n_choices) return;
@@ -93,7 +88,8 @@ DEVICE void keep_best_groups(const kern_route &op, uint32_t (&keys)[N_KEYS]) {
         uint32_t members[N_KEYS];
 #pragma unroll
         for (int i = 0; i < N_KEYS; i++) members[i] = is_in(group, i) ? keys[i] : 0;
-        float first = score_of(take_best(members).key), second = score_of(take_best(members).key);
+        float first = from_ordered_bits(take_best(members).key),
+              second = from_ordered_bits(take_best(members).key);
         if (lane == group) group_key[0] = key_of(first + second);
     }
 #pragma unroll 1
@@ -112,12 +108,12 @@ template <int N_KEYS, weighing HOW>
 DEVICE void choose_by_sigmoid_among(const kern_route &op, uint32_t token) {
     const uint32_t *all_keys = (const uint32_t *)op.scratch + (size_t)token * op.n_experts;
     auto weight_of = [&](uint32_t expert) {
-        float score = score_of(__ldcg(all_keys + expert));
+        float score = from_ordered_bits(__ldcg(all_keys + expert));
         return HOW == BY_ROOT ? kern_root_weight(&op, token, expert, score) : sigmoid(score);
     };
     auto rank_of = [&](uint32_t expert) {
         if (HOW == BY_SIGMOID) return weight_of(expert) + op.rank_bias[expert];
-        return kern_root_rank(&op, token, expert, score_of(__ldcg(all_keys + expert)));
+        return kern_root_rank(&op, token, expert, from_ordered_bits(__ldcg(all_keys + expert)));
     };
     uint32_t lane = threadIdx.x % WARP, keys[N_KEYS], my_expert = 0;
 #pragma unroll

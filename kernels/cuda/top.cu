@@ -15,13 +15,7 @@ static_assert(KERN_MAX_TOP <= N_THREADS);
 using key = unsigned long long;
 
 DEVICE key key_of(float logit, uint32_t token) {
-    uint32_t bits = logit == 0 ? 0 : __float_as_uint(logit); /* -0 ties with 0 */
-    return (key)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~token;
-}
-
-DEVICE float logit_of(key k) {
-    uint32_t bits = k >> 32;
-    return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
+    return (key)ordered_bits(logit) << 32 | ~token;
 }
 
 DEVICE uint32_t token_of(key k) {
@@ -97,7 +91,7 @@ void top(JOB(kern_top) op) {
     for (bool has_all = false; !has_all; bar = sorted[op.n_top - 1]) {
         if (threadIdx.x == 0) n_found = 0;
         __syncthreads();
-        float least = logit_of(bar);
+        float least = from_ordered_bits(bar >> 32);
         if (key_of(most, 0) >= bar)
             for_my_logits(row, op.n_cols, [&](float logit, uint32_t token) {
                 if (logit < least || key_of(logit, token) < bar) return;
