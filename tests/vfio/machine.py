@@ -1,6 +1,7 @@
 """The guest's drives, and the ioserver on one of them."""
 
 import contextlib
+import json
 import random
 
 from tests.vfio.guest import Drive
@@ -91,3 +92,8 @@ def ioserver(guest, drive, options=""):
 
 
 VERIFY = f"verify_drive {ADDRESS} /tmp/pattern"
+
+
+def answer(output):
+    result = json.loads(output)
+    return result["output_ids"], result["logprobs"]

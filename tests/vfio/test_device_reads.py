@@ -16,6 +16,7 @@ from tests.vfio.machine import (
     MEMORY_ONLY,
     MIXTURE,
     POWER_STATE,
+    answer,
     count_resets,
     ioserver,
     watching,
@@ -27,11 +28,6 @@ CPU = "--backend cpu --threads 1 -c 64"
 # A prompt so short that it is one of the device's passes.
 PROMPT = "-p a --no-spec -n 8 -t 0 --ignore-eos --logprobs 3 --json"
 ASK = f"ntx -q --run-dir /tmp/ring {PROMPT}"
-
-
-def answer(output):
-    result = json.loads(output)
-    return result["output_ids"], result["logprobs"]
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +47,14 @@ def worker(guest):
     options = f"--ioserver {ADDRESS} --listen {socket} {CPU} --ram 6M --reads device"
     with guest.start(f"ntx-gpuworker {options}") as job:
         guest.ok(f"until [ -S {socket} ]; do kill -0 {job.pid}; sleep 0.1; done")
-        guest.ok("ntx plan --run-dir /tmp/ring")  # waits until it has loaded
+        guest.ok("ntx bench --run-dir /tmp/ring -p 0 -n 1 -r 1")  # a pass waits for the loading
         yield job
 
 
 @contextlib.contextmanager
 def asking_slowly(guest, trace):
     """Yields a client whose pass is reading an expert. That takes three commands, a token one."""
+    assert wait_until(lambda: trace.in_flight()[-1] == 0, TIMEOUT_S)  # so the next are its own
     guest.throttle(MIXTURE, 10)
     with guest.start(ASK) as client:
         assert wait_until(lambda: trace.in_flight()[-1] >= 3, TIMEOUT_S)
@@ -100,5 +97,5 @@ def test_a_reset_that_fails_ends_the_wait(guest, expected):
         write_config(guest, MIXTURE, COMMAND, MEMORY_ONLY)
         status = client.wait()
         write_config(guest, MIXTURE, POWER_STATE, D0)
-    assert status == 1
+    assert status == 1, client.log()
     assert "a reset has failed" in client.log()

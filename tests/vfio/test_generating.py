@@ -15,6 +15,7 @@ from tests.vfio.machine import (
     MODEL_4096,
     MODEL_BLOCK,
     PLAIN,
+    answer,
     block_device,
     ioserver,
     watching,
@@ -26,11 +27,6 @@ MODEL = TinyModel(n_layers=6, ffn=1024)
 ANSWER = "-n 4 -t 0 --ignore-eos --logprobs 3 --json"
 PROMPT = f"-p a --no-spec {ANSWER}"
 ON_DRIVE = f"--nvme {MODEL_512.address} --nvme-lba {MODEL_BLOCK}"
-
-
-def answer(output):
-    result = json.loads(output)
-    return result["output_ids"], result["logprobs"]
 
 
 @pytest.fixture(scope="module")
