@@ -1,6 +1,6 @@
 /* The back end for NVIDIA GPUs.
  *
- * It links only the static runtime, and gets the driver's functions for virtual memory from that,
+ * It links only the static runtime, and gets the driver's own functions from that,
  * so the program also starts on a machine with no driver. */
 #include "gpuworker/backend/backend.h"
 
@@ -35,7 +35,8 @@ enum {
     X(cuMemMap)                                                                                    \
     X(cuMemRelease)                                                                                \
     X(cuMemSetAccess)                                                                              \
-    X(cuMemUnmap)
+    X(cuMemUnmap)                                                                                  \
+    X(cuStreamWaitValue32)
 
 struct driver {
 #define DECLARE(name) __typeof__(name) *(name);
@@ -71,14 +72,18 @@ static int check(cudaError_t status, const char *what, struct err *err) {
                    cudaGetErrorString(status));
 }
 
+static const char *driver_error(const struct cuda_backend *c, CUresult status) {
+    const char *cause = NULL;
+    c->driver.cuGetErrorString(status, &cause);
+    return cause ? cause : "unknown error";
+}
+
 static int check_driver(const struct cuda_backend *c, CUresult status, const char *what,
                         size_t size, struct err *err) {
     if (status == CUDA_SUCCESS) return 0;
-    const char *cause = NULL;
-    c->driver.cuGetErrorString(status, &cause);
     return err_set(err, status == CUDA_ERROR_OUT_OF_MEMORY ? ENOMEM : EIO,
                    "cannot %s %s of GPU memory: %s", what, format_size(size).text,
-                   cause ? cause : "unknown error");
+                   driver_error(c, status));
 }
 
 static void *cuda_reserve(struct backend *b, size_t size, struct err *err) {
@@ -240,9 +245,15 @@ static int cuda_sync(struct backend *b, struct backend_event *event, struct err 
     return is_done < 0 ? -1 : 0;
 }
 
+/* No kernel runs meanwhile, so a display's watchdog lets it take any time. */
 static int cuda_await_host(struct backend *b, const _Atomic uint32_t *flag, uint32_t value,
                            struct err *err) {
-    return kern_cuda_await_host(&cuda_of(b)->kernels, flag, value, err);
+    struct cuda_backend *c = cuda_of(b);
+    if (fence(c, BACKEND_COMPUTE, err) < 0) return -1;
+    CUresult status = c->driver.cuStreamWaitValue32(c->streams[BACKEND_COMPUTE], (CUdeviceptr)flag,
+                                                    value, CU_STREAM_WAIT_VALUE_EQ);
+    if (status == CUDA_SUCCESS) return 0;
+    return err_set(err, EIO, "cannot make the GPU wait for the CPU: %s", driver_error(c, status));
 }
 
 /* A slow round trip may mean that this thread was not running when the event passed. */

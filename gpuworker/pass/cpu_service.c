@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels/cpu/pool.h"
 #include "shared/trace/trace_ring.h"
@@ -59,6 +60,11 @@ static void run_job(struct cpu_service *s, uint32_t step, uint64_t looked_ns) {
         for (int i = 0; i < KERN_EXPERT_MATRICES; i++)
             job->span.amount += job->layer.stacks[i].size_bytes;
     }
+
+    /* A device that gives up on the job goes on to overwrite them. */
+    struct kern_choice choices[KERN_MAX_NEEDS];
+    job->op.choices =
+        memcpy(choices, job->op.choices, sizeof *choices * job->op.n_tokens * job->op.n_choices);
 
     struct err ignored; /* the CPU's operations cannot fail */
     job->op.host_experts = table;

@@ -10,6 +10,7 @@
 #include "gpuworker/weights/device_table.h"
 #include "gpuworker/weights/prefetch.h"
 #include "shared/ipc/yield.h"
+#include "shared/log.h"
 #include "shared/trace/trace_ring.h"
 
 /* The device's lists of slots are made once a pass, and the host chooses anew for each expert. In
@@ -42,6 +43,7 @@ struct device_dispatch {
 
     /* One piece of host memory that the device can reach. */
     struct kern_terms *terms;
+    uint32_t *has_given_up; /* on the CPU, in this pass or the last */
     struct kern_report *reports;
     struct kern_need *needs; /* [step][most_needs] */
     uint32_t most_needs;
@@ -61,12 +63,14 @@ struct device_dispatch *device_dispatch_new(struct expert_cache *x,
     *d = (struct device_dispatch){.x = x, .device = b, .options = options};
     d->most_needs = min_u64((uint64_t)KERN_FETCH_MAX_TOKENS * model->n_choices, model->n_experts);
 
-    size_t needs_at = KERN_ALIGN + (most_steps + 1) * sizeof *d->reports;
+    size_t reports_at = 2 * (size_t)KERN_ALIGN;
+    size_t needs_at = reports_at + (most_steps + 1) * sizeof *d->reports;
     uint8_t *memory =
         memory_host_alloc(b, needs_at + sizeof *d->needs * most_steps * d->most_needs, err);
     if (!memory) goto fail;
     d->terms = memset(memory, 0, needs_at);
-    d->reports = (struct kern_report *)(memory + KERN_ALIGN);
+    d->has_given_up = (uint32_t *)(memory + KERN_ALIGN);
+    d->reports = (struct kern_report *)(memory + reports_at);
     d->needs = (struct kern_need *)(memory + needs_at);
     if (!(d->table = device_table_new(x, err)) || !(d->idle = b->ops->event_new(b, err))) goto fail;
     if (!options->cpu) return d;
@@ -113,6 +117,10 @@ static int leave_to_host(const struct device_dispatch *d, struct err *err) {
 
 int device_dispatch_begin(struct device_dispatch *d, uint32_t n_tokens, uint8_t *memory,
                           struct err *err) {
+    if (*d->has_given_up) { /* the host's waits have no limit, so it is sure to get on */
+        *d->has_given_up = false;
+        return 0;
+    }
     bool may_read = !experts_are_all_in_ram(d->x);
     if (n_tokens > KERN_FETCH_MAX_TOKENS || (may_read && !may_start_reads(d))) return 0;
     if (may_read && memory_reaches_all(d->device) && open_ring(d, err) < 0) return -1;
@@ -207,6 +215,7 @@ void device_dispatch_mix(const struct device_dispatch *d, const struct mixture *
     op->device_experts = d->op.plan->experts;
     op->is_host_done = &report->is_job_done;
     op->waited_ns = &report->cpu_wait_ns;
+    op->has_given_up = d->has_given_up;
 }
 
 /* Following */
@@ -297,6 +306,11 @@ int device_dispatch_end(struct device_dispatch *d, bool is_complete, struct err 
     while (is_good && d->n_followed < d->n_launched) follow_step(d);
     if (is_good) update_rates(d);
     if (d->op.ring) is_good &= io_ring_stop(d->x->transfers->io, is_good ? err : &later) == 0;
+    if (is_good && *d->has_given_up) {
+        err_format(err, ECANCELED, "the GPU gave up waiting for the CPU");
+        log_debug("%s, and the pass is run again", err->text);
+        is_good = false;
+    }
     /* A pass that was cut short leaves guesses half read. */
     is_good &= device_table_adopt(d->table, is_good && is_complete, is_good ? err : &later) == 0;
 

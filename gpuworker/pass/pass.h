@@ -33,8 +33,8 @@ void pass_set_frames(struct pass *pass, enum state_kind kind, uint8_t *frames);
 
 /* Evaluates as many nodes as the workspace has room for, or fewer; those beyond a usual pass must
  * be of prompts. Their sequences have their pages, and are all drafted or all not. If `progress`
- * cancels it, they stay unevaluated and the next pass is unharmed, but the recurrent states that
- * certain nodes were to advance are torn. */
+ * or the device cancels it (ECANCELED), they stay unevaluated and the next pass is unharmed, but
+ * the recurrent states that certain nodes were to advance are torn. */
 int pass_eval(struct pass *pass, const struct batch_part *parts, uint32_t n_parts,
               const struct progress *progress, struct err *err);
 

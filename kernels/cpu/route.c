@@ -122,7 +122,10 @@ static void await_host(const struct kern_mix *op) {
     uint64_t start_ns = now_ns();
     for (size_t row = 0; row < (size_t)op->n_tokens * op->n_choices; row++) {
         if (!is_on_host(op, op->choices[row].expert)) continue;
-        while (!__atomic_load_n(op->is_host_done, __ATOMIC_ACQUIRE)) sched_yield();
+        while (!__atomic_load_n(op->is_host_done, __ATOMIC_ACQUIRE) && !*op->has_given_up) {
+            *op->has_given_up = now_ns() - start_ns > KERN_MIX_PATIENCE_NS;
+            sched_yield();
+        }
         *op->waited_ns = now_ns() - start_ns;
         return;
     }

@@ -1,4 +1,4 @@
-/* Kernels that only move bytes, or wait for them. */
+/* Kernels that only move bytes. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launch.cuh"
 
@@ -69,23 +69,10 @@ int move_halves(kern_cuda *gpu, move_job job, size_t at, uint32_t n_planes, uint
     return launch_moves(gpu, job, err);
 }
 
-struct await_job {
-    const volatile uint32_t *flag;
-    uint32_t value;
-};
-
-/* One thread. Each look is a round trip over the link, which paces it. */
-__global__ void await_host(await_job job) {
-    await_inputs();
-    while (*job.flag != job.value) {
-    }
-    __threadfence_system();
-}
-
 } // namespace
 
 int copy_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, copy<uint32_t>, copy<uint4>, move_slots, await_host);
+    return load_kernels(gpu, err, copy<uint32_t>, copy<uint4>, move_slots);
 }
 
 int kern_cuda_copy(kern_cuda *gpu, void *to, const void *from, size_t size, err *err) {
@@ -96,10 +83,6 @@ int kern_cuda_copy(kern_cuda *gpu, void *to, const void *from, size_t size, err 
                         copy_job{to, from, size}, err);
     gpu->follows_operation = false; /* it may have written what operations read ahead in */
     return status;
-}
-
-int kern_cuda_await_host(kern_cuda *gpu, const void *flag, uint32_t value, err *err) {
-    return launch(gpu, await_host, {1, 1, 0}, await_job{(const uint32_t *)flag, value}, err);
 }
 
 int kern_cuda_kv_move(kern_cuda *gpu, const kern_kv_move *op, err *err) {

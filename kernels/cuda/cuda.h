@@ -97,9 +97,6 @@ int kern_cuda_mix(struct kern_cuda *gpu, const struct kern_mix *op, struct err *
  * Addresses and size are multiples of 4. */
 int kern_cuda_copy(struct kern_cuda *gpu, void *to, const void *from, size_t size, struct err *err);
 
-/* Holds back later kernels until a word of mapped host memory has this value. */
-int kern_cuda_await_host(struct kern_cuda *gpu, const void *flag, uint32_t value, struct err *err);
-
 #ifdef __cplusplus
 }
 #endif
