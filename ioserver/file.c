@@ -55,7 +55,7 @@ static bool can_read_direct(int fd, uint64_t size_bytes) {
 
 static int open_direct(const struct file *file) {
     /* Newer kernels accept O_DIRECT on tmpfs, but it is the same copy. */
-    if (is_in_memory(file)) return -1;
+    if (file->is_in_memory) return -1;
     struct stat status;
     struct err refusal;
     int fd = open_checked(file->path, O_DIRECT, &status, &refusal);
@@ -86,7 +86,7 @@ static enum file_method fall_back(const struct file *file, const char *refused) 
 
 static enum file_method choose_method(struct file *file, enum file_method wanted) {
     if (wanted == FILE_AUTO) {
-        double share = is_in_memory(file) ? 1 : page_cache_share(file->fd, file->size_bytes);
+        double share = file->is_in_memory ? 1 : page_cache_share(file->fd, file->size_bytes);
         log_debug("%.0f%% of %s is in the page cache", 100 * share, file->path);
         wanted = share >= MOSTLY_CACHED ? FILE_BUFFERED : FILE_DIRECT;
     }
@@ -109,6 +109,7 @@ int file_open(struct file *file, const char *path, enum file_method wanted, stru
         return -1;
     }
     file->size_bytes = (uint64_t)size;
+    file->is_in_memory = is_in_memory(file);
     file->method = choose_method(file, wanted);
     log_debug("reading %s: %s, %s", path, format_size(file->size_bytes).text,
               file_method_names[file->method]);
@@ -137,6 +138,12 @@ ssize_t file_read(const struct file *file, enum file_method method, void *data, 
     ssize_t count = method == FILE_MMAP ? copy_from_mapping(file, data, size, offset)
                                         : pread(fd, data, size, (off_t)offset);
     return count < 0 ? -errno : count;
+}
+
+bool file_read_cached(const struct file *file, void *data, size_t size, uint64_t offset) {
+    int flags = file->is_in_memory ? 0 : RWF_NOWAIT; /* which tmpfs refuses */
+    return file->method != FILE_DIRECT &&
+           preadv2(file->fd, &(struct iovec){data, size}, 1, (off_t)offset, flags) == (ssize_t)size;
 }
 
 int file_check_unchanged(const struct file *file, struct err *err) {

@@ -21,6 +21,7 @@ struct file {
     int direct_fd;          /* -1 where O_DIRECT is refused */
     const uint8_t *mapping; /* for FILE_MMAP */
     uint64_t size_bytes;
+    bool is_in_memory;
     struct stat status; /* when it was opened */
 };
 
@@ -31,6 +32,9 @@ void file_close(struct file *file);
 /* Like pread, but returns minus an errno on failure. Blocks. */
 ssize_t file_read(const struct file *file, enum file_method method, void *data, size_t size,
                   uint64_t offset);
+
+/* Whether all of it came from the page cache, which FILE_DIRECT leaves alone. Never blocks. */
+bool file_read_cached(const struct file *file, void *data, size_t size, uint64_t offset);
 
 /* Fails if the contents may have changed since file_open. Asked after a read, it vouches for the
  * bytes read, since the kernel stamps a file before it writes. Never blocks. */

@@ -63,13 +63,15 @@ static bool advance(struct file_read *transfer, ssize_t result) {
     return false;
 }
 
+/* A write that had put the time stamp back by the end of a read has been heard of by now. */
+static int check_watch(const struct file_source *from, struct err *err) {
+    if (!watch_has_heard(&from->readers->watch, from->watch_number)) return 0;
+    return file_blame_change(&from->file, "changed", err);
+}
+
 static void finish(struct file_read *transfer) {
-    /* A write that had put the time stamp back by the end of the read has been heard of by now. */
-    const struct file_source *from = transfer->from;
-    if (!transfer->has_failed && watch_has_heard(&from->readers->watch, from->watch_number)) {
-        file_blame_change(&from->file, "changed", &transfer->err);
-        transfer->has_failed = true;
-    }
+    if (!transfer->has_failed)
+        transfer->has_failed = check_watch(transfer->from, &transfer->err) < 0;
     transfer->read->on_done(transfer->read, transfer->has_failed ? &transfer->err : NULL);
     free(transfer);
 }
@@ -129,6 +131,16 @@ static void submit(struct source *source, struct source_read *read) {
         send_to_thread(transfer);
 }
 
+static bool read_cached(struct source *source, void *data, size_t size, uint64_t offset) {
+    const struct file_source *from = CONTAINER_OF(source, struct file_source, source);
+    return file_read_cached(&from->file, data, size, offset);
+}
+
+static int check_unchanged(struct source *source, struct err *err) {
+    const struct file_source *from = CONTAINER_OF(source, struct file_source, source);
+    return file_check_unchanged(&from->file, err) < 0 ? -1 : check_watch(from, err);
+}
+
 static int start(struct source *source, uv_loop_t *loop, struct err *err) {
     struct file_readers *readers = CONTAINER_OF(source, struct file_source, source)->readers;
     if (readers->pool) return 0;
@@ -153,7 +165,11 @@ static void close_source(struct source *source) {
     free(self);
 }
 
-static const struct source_ops file_ops = {.start = start, .submit = submit, .close = close_source};
+static const struct source_ops file_ops = {.start = start,
+                                           .submit = submit,
+                                           .read_cached = read_cached,
+                                           .check_unchanged = check_unchanged,
+                                           .close = close_source};
 
 static void describe(const struct file *file, struct io_source *info) {
     const char *name = file->path + sub_or_zero(strlen(file->path), sizeof info->name - 1);

@@ -8,6 +8,7 @@ ioserver_libioserver_a_SOURCES = \
 	ioserver/device_ring.c ioserver/device_ring.h \
 	ioserver/file.c ioserver/file.h \
 	ioserver/file_source.c ioserver/file_source.h \
+	ioserver/gather.c ioserver/gather.h \
 	ioserver/options.c ioserver/options.h \
 	ioserver/page_cache.c ioserver/page_cache.h \
 	ioserver/pool.c ioserver/pool.h \

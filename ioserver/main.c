@@ -23,6 +23,7 @@ enum { EXIT_USAGE = 2 };
 struct ioserver {
     uv_loop_t loop;
     struct server server; /* has a `loop` once that is made */
+    struct busy_poll gathers;
     char *address;
     struct daemon *daemon;
 };
@@ -77,6 +78,7 @@ static int start_listening(struct ioserver *self, const struct options *options,
     if (status < 0)
         return err_set(err, -status, "cannot start an event loop: %s", strerror(-status));
     self->server.loop = &self->loop;
+    busy_poll_init(self->server.gathers = &self->gathers, &self->loop);
 
     self->address = options->address ? xstrdup(options->address) : make_default_address(err);
     if (!self->address) return -1;
@@ -125,6 +127,7 @@ static void tear_down(struct ioserver *self) {
     pool_close(server->reservers);
     free(self->address);
     if (!server->loop) return;
+    busy_poll_close(&self->gathers);
     uv_run(&self->loop, UV_RUN_DEFAULT); /* frees what has been closed */
     uv_loop_close(&self->loop);
 }

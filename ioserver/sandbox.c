@@ -104,9 +104,10 @@ static const char serving_calls[] =
     "rt_sigreturn getpid gettid getuid geteuid exit exit_group "
     /* the loop, and its peers */
     "epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2 read write close accept4 getsockopt "
-    "sendmsg sendto "
+    "sendmsg sendto timerfd_settime "
     /* sources and regions */
-    "pread64 pwrite64 io_uring_enter lseek fstat lstat newfstatat statx statfs sysinfo "
+    "pread64 preadv preadv2 pwrite64 io_uring_enter lseek fstat lstat newfstatat statx statfs "
+    "sysinfo "
     "memfd_create ftruncate unlink unlinkat";
 
 static const char sanitizer_calls[] =

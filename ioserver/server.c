@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "ioserver/device_ring.h"
+#include "ioserver/gather.h"
 #include "ioserver/region.h"
 #include "shared/log.h"
 #include "shared/memory.h"
@@ -51,7 +52,10 @@ struct task {
     struct io_request request;
     struct io_reply reply;
     struct lease *lease; /* that a read goes into */
-    struct source_read read;
+    union {
+        struct source_read read;
+        struct gather_request gather;
+    };
     uint64_t read_start_ns;
     struct ring_read *ring_read; /* that it is a piece of, or NULL */
 };
@@ -270,6 +274,32 @@ static int start_read(struct task *task, struct err *err) {
     return 0;
 }
 
+static void on_gathered(struct gather_request *gather, const struct err *failure) {
+    struct task *task = CONTAINER_OF(gather, struct task, gather);
+    struct lease *lease = task->lease;
+    uint64_t size_bytes = (uint64_t)gather->rows.n_rows * gather->rows.row_bytes;
+    trace_ring_end(TRACE_READ, task->read_start_ns, failure ? 0 : size_bytes);
+    conclude(task, failure);
+    let_go(lease);
+}
+
+static int start_gather(struct task *task, struct err *err) {
+    const struct io_request *request = &task->request;
+    struct server *server = task->peer->server;
+    struct source *source = find_source(server, request->gather.source, err);
+    struct lease *lease = source ? find_lease(task->peer, request->gather.region, err) : NULL;
+    if (!lease) return -1;
+    task->gather = (struct gather_request){source, &lease->region, request->gather.rows,
+                                           &task->peer->is_gone, on_gathered};
+    if (gather_check(&task->gather, err) < 0) return -1;
+    lease->n_reads++;
+    task->lease = lease;
+    task->read_start_ns = trace_ring_begin();
+    gather_start(server->loop, &task->gather);
+    if (server->gathers) busy_poll_beat(server->gathers);
+    return 0;
+}
+
 /* Rings */
 
 static struct peer *peer_of(struct ring_owner *owner) {
@@ -335,6 +365,7 @@ static int dispatch(struct task *task, struct err *err) {
     case IO_READ: return start_read(task, err);
     case IO_RING_START: return start_ring(task, err);
     case IO_RING_STOP: return stop_ring(task, err);
+    case IO_GATHER: return start_gather(task, err);
     default: return err_set(err, EINVAL, "there is no request of kind %u", task->request.kind);
     }
 }

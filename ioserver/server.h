@@ -6,6 +6,7 @@
 
 #include "ioserver/pool.h"
 #include "ioserver/source.h"
+#include "shared/ipc/busy_poll.h"
 #include "shared/ipc/channel.h"
 
 /* The caller fills in and owns all but `peers`. */
@@ -14,7 +15,8 @@ struct server {
     struct pool *reservers; /* reserve and release regions */
     struct source *sources[IO_MAX_SOURCES];
     uint32_t n_sources;
-    struct source *device; /* the one of them that regions must be attached to, or NULL */
+    struct source *device;     /* the one of them that regions must be attached to, or NULL */
+    struct busy_poll *gathers; /* or NULL: in decoding, one comes with each token */
     struct peer *peers;
 };
 

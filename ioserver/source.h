@@ -37,6 +37,11 @@ struct source_ops {
      * within this call, when nothing will write to `data` any more. */
     void (*submit)(struct source *source, struct source_read *read);
 
+    /* Only a file has these. The first takes any alignment, and returns false rather than wait for
+     * a drive. The second then vouches for what it read. */
+    bool (*read_cached)(struct source *source, void *data, size_t size, uint64_t offset);
+    int (*check_unchanged)(struct source *source, struct err *err);
+
     /* Only a device that writes to regions by itself has these. They block; any thread may call
      * them. No read into a region may be unfinished when it is detached. */
     int (*attach)(struct source *source, struct region *region, struct err *err);

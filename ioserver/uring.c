@@ -16,13 +16,14 @@ enum {
      * kernel retries on threads and out of order. */
     MAX_BYTES_IN_FLIGHT = 64 << 20,
     MAX_READS_IN_FLIGHT = 128,
+    MAX_SMALL_BYTES = 8192,
     RETRY_MS = 1,
 };
 
 struct uring {
     struct io_uring ring;
     uv_poll_t completions;
-    uv_timer_t retry;
+    uv_timer_t timer; /* to submit */
     int n_handles;
     struct queue waiting;
     uint32_t n_in_flight;
@@ -33,7 +34,7 @@ static bool has_room(const struct uring *uring) {
     return uring->n_in_flight < MAX_READS_IN_FLIGHT && uring->bytes_in_flight < MAX_BYTES_IN_FLIGHT;
 }
 
-static void on_retry(uv_timer_t *timer);
+static void on_timer(uv_timer_t *timer);
 
 static void start_waiting_reads(struct uring *uring) {
     while (uring->waiting.first && has_room(uring)) {
@@ -48,7 +49,7 @@ static void start_waiting_reads(struct uring *uring) {
     }
     if (io_uring_sq_ready(&uring->ring) > 0) io_uring_submit(&uring->ring);
     /* A kernel that is short of memory leaves entries in the ring. */
-    if (io_uring_sq_ready(&uring->ring) > 0) uv_timer_start(&uring->retry, on_retry, RETRY_MS, 0);
+    if (io_uring_sq_ready(&uring->ring) > 0) uv_timer_start(&uring->timer, on_timer, RETRY_MS, 0);
 
     if (uring->n_in_flight > 0)
         uv_ref((uv_handle_t *)&uring->completions);
@@ -56,7 +57,7 @@ static void start_waiting_reads(struct uring *uring) {
         uv_unref((uv_handle_t *)&uring->completions);
 }
 
-static void on_retry(uv_timer_t *timer) {
+static void on_timer(uv_timer_t *timer) {
     start_waiting_reads(timer->data);
 }
 
@@ -74,9 +75,14 @@ static void on_completions(uv_poll_t *handle, int status, int events) {
     start_waiting_reads(uring);
 }
 
+/* A system call and a drive's doorbell cost more than the rest of a small read, so those of one
+ * turn of the loop share them. */
 void uring_submit(struct uring *uring, struct uring_read *read) {
     queue_push(&uring->waiting, &read->link);
-    start_waiting_reads(uring);
+    if (read->size_bytes > MAX_SMALL_BYTES)
+        start_waiting_reads(uring);
+    else
+        uv_timer_start(&uring->timer, on_timer, 0, 0);
 }
 
 /* Returns minus an errno, as do the next two. liburing exports no such function before 2.3. */
@@ -127,8 +133,8 @@ struct uring *uring_open(const int *fds, unsigned n_fds, struct err *err) {
 int uring_start(struct uring *uring, uv_loop_t *loop, struct err *err) {
     int status = uv_poll_init(loop, &uring->completions, uring->ring.ring_fd);
     if (status < 0) return err_set(err, -status, "cannot watch io_uring: %s", strerror(-status));
-    uv_timer_init(loop, &uring->retry);
-    uring->completions.data = uring->retry.data = uring;
+    uv_timer_init(loop, &uring->timer);
+    uring->completions.data = uring->timer.data = uring;
     uring->n_handles = 2;
     uv_unref((uv_handle_t *)&uring->completions);
     uv_poll_start(&uring->completions, UV_READABLE, on_completions);
@@ -152,7 +158,7 @@ void uring_close(struct uring *uring) {
     assert(uring->n_in_flight == 0);
     if (uring->n_handles > 0) {
         uv_close((uv_handle_t *)&uring->completions, on_closed);
-        uv_close((uv_handle_t *)&uring->retry, on_closed);
+        uv_close((uv_handle_t *)&uring->timer, on_closed);
     }
     free_if_unused(uring);
 }

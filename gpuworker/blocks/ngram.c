@@ -39,7 +39,11 @@ static void emit(const struct block *block, struct forward *f, uint32_t slot) {
     const struct ngram_block *n = ngram_of(block);
     const struct model *model = n->model;
     const struct batch *batch = f->batch;
-    struct kern_matmul product = {.x = forward_input(f, batch->ngrams_at)};
+    void *rows = f->memory + f->ws->input_at + batch->ngrams_at;
+    schedule_ngram_rows(f->schedule, block->layer, f->ngrams);
+    schedule_to_device(f->schedule, rows, batch_input(batch, batch->ngrams_at),
+                       sizeof(float) * f->n_tokens * model->n_embd);
+    struct kern_matmul product = {.x = rows};
     product.y[0] = forward_take(f, model_n_residual(model));
     product.y[1] = forward_take(f, model->n_embd);
     forward_matmul(f, block->first_unit, product);

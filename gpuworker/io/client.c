@@ -22,9 +22,9 @@ enum {
 /* A request that awaits its reply. Its id is its place in the client's table. */
 struct call {
     uint32_t kind; /* 0 while the place is free */
-    uint32_t size_bytes;
+    uint64_t size_bytes;
     union {
-        struct io_read *read;     /* IO_READ */
+        struct io_read *read;     /* IO_READ and IO_GATHER */
         struct io_region *region; /* IO_REGION_NEW */
         struct io_source *source; /* IO_SOURCE */
     };
@@ -80,8 +80,12 @@ static int check_alive(const struct io_client *io, struct err *err) {
     return -1;
 }
 
+static bool is_read(uint32_t kind) {
+    return kind == IO_READ || kind == IO_GATHER;
+}
+
 static uint32_t *count_of(struct io_client *io, uint32_t kind) {
-    return kind == IO_READ ? &io->n_read_calls : &io->n_control_calls;
+    return is_read(kind) ? &io->n_read_calls : &io->n_control_calls;
 }
 
 /* The caller has seen that there is room for one more of this kind. */
@@ -96,19 +100,29 @@ static int send_call(struct io_client *io, struct call call, struct io_request r
     return 0;
 }
 
+static int send_piece(struct io_client *io, struct io_read *read, struct err *err) {
+    uint64_t size = read->size_bytes - read->sent_bytes;
+    struct io_request request;
+    if (read->gather) {
+        request = (struct io_request){.gather = {read->source, read->region->id, *read->gather}};
+    } else {
+        size = min_u64(size, IO_MAX_READ_BYTES);
+        request = (struct io_request){.read = {.source = read->source,
+                                               .region = read->region->id,
+                                               .offset = read->offset + read->sent_bytes,
+                                               .at = read->at + read->sent_bytes,
+                                               .size_bytes = (uint32_t)round_up(size, IO_ALIGN),
+                                               .bypass_cache = read->bypass_cache}};
+    }
+    read->sent_bytes += size;
+    struct call call = {read->gather ? IO_GATHER : IO_READ, size, .read = read};
+    return send_call(io, call, request, err);
+}
+
 static int send_waiting_reads(struct io_client *io, struct err *err) {
     while (io->first_waiting && io->n_read_calls < MAX_READ_CALLS) {
         struct io_read *read = io->first_waiting;
-        uint32_t size = (uint32_t)min_u64(read->size_bytes - read->sent_bytes, IO_MAX_READ_BYTES);
-        struct io_request request = {.read = {.source = read->source,
-                                              .region = read->region->id,
-                                              .offset = read->offset + read->sent_bytes,
-                                              .at = read->at + read->sent_bytes,
-                                              .size_bytes = (uint32_t)round_up(size, IO_ALIGN),
-                                              .bypass_cache = read->bypass_cache}};
-        struct call call = {.kind = IO_READ, .size_bytes = size, .read = read};
-        if (send_call(io, call, request, err) < 0) return -1;
-        read->sent_bytes += size;
+        if (send_piece(io, read, err) < 0) return -1;
         if (read->sent_bytes == read->size_bytes) io->first_waiting = read->next;
     }
     return 0;
@@ -181,7 +195,7 @@ static int take_reply(struct io_client *io, const struct io_reply *reply, int fd
     --*count_of(io, call.kind);
 
     if (call.kind == IO_REGION_NEW) return take_region(io, call.region, reply, fd, err);
-    if (call.kind == IO_READ) return take_read(io, &call, reply, err);
+    if (is_read(call.kind)) return take_read(io, &call, reply, err);
     if (reply->has_failed) return err_adopt(err, &reply->err);
     if (call.kind == IO_DESCRIBE) return take_description(io, reply, fd, err);
     if (call.kind == IO_SOURCE) take_source(call.source, reply);
@@ -226,7 +240,7 @@ int io_poll(struct io_client *io, int64_t timeout_us, struct err *err) {
     return n_replies < 0 ? -1 : send_waiting_reads(io, err);
 }
 
-int io_submit(struct io_client *io, struct io_read *read, struct err *err) {
+static int enqueue(struct io_client *io, struct io_read *read, struct err *err) {
     if (check_alive(io, err) < 0) return -1;
     read->next = NULL;
     read->sent_bytes = read->done_bytes = 0;
@@ -238,6 +252,18 @@ int io_submit(struct io_client *io, struct io_read *read, struct err *err) {
         io->first_waiting = read;
     io->last_waiting = read;
     return send_waiting_reads(io, err);
+}
+
+int io_submit(struct io_client *io, struct io_read *read, struct err *err) {
+    read->gather = NULL;
+    return enqueue(io, read, err);
+}
+
+int io_submit_gather(struct io_client *io, struct io_read *read, const struct io_gather *gather,
+                     struct err *err) {
+    read->gather = gather;
+    read->size_bytes = (uint64_t)gather->n_rows * gather->row_bytes;
+    return enqueue(io, read, err);
 }
 
 int io_wait(struct io_client *io, const struct io_read *read, struct err *err) {

@@ -29,6 +29,7 @@ struct io_read {
     bool bypass_cache; /* O_DIRECT if the source allows it, whatever its method: for measuring */
     bool is_done;      /* set by io_poll */
     /* The client's own. */
+    const struct io_gather *gather; /* or NULL */
     struct io_read *next;
     uint64_t sent_bytes, done_bytes;
 };
@@ -67,6 +68,10 @@ void io_region_free(struct io_client *io, struct io_region *region);
 
 /* Never blocks. Reads start in the order submitted, and any number may wait. */
 int io_submit(struct io_client *io, struct io_read *read, struct err *err);
+
+/* The same for rows of a table. Of `read`, the caller fills in only the source and the region. */
+int io_submit_gather(struct io_client *io, struct io_read *read, const struct io_gather *gather,
+                     struct err *err);
 
 /* Collects finished reads and sends waiting ones. If nothing has arrived, it first waits for up to
  * `timeout_us`, or without limit if that is negative. */

@@ -22,6 +22,7 @@ struct forward {
 
     struct schedule *schedule;
     struct weights *weights;
+    struct ngram_rows *ngrams;     /* or NULL */
     const struct cpu_share *share; /* or NULL */
     struct backend *cpu;           /* in the view that forward_on_cpu gives */
 };

@@ -49,6 +49,7 @@ static struct forward forward_of(const struct pass *p, const struct sequence *se
                             .frames = p->frames,
                             .schedule = p->schedule,
                             .weights = p->setup.weights,
+                            .ngrams = p->ngrams,
                             .share = p->setup.share};
 }
 
@@ -119,8 +120,11 @@ static int take_memory(struct pass *p, struct err *err) {
     if (vram_fill(p->setup.vram, &p->least, err) < 0 || grow_host(p, &sizes->usual, err) < 0)
         return -1;
     use_workspace(p, &sizes->least);
-    p->logits = logits_new(p->setup.program->model, p->setup.n_vocab, b, err);
-    return p->logits ? 0 : -1;
+    const struct model *model = p->setup.program->model;
+    if (!(p->logits = logits_new(model, p->setup.n_vocab, b, err))) return -1;
+    if (model->ngrams.size == 0) return 0;
+    p->ngrams = ngram_rows_new(&model->ngrams, sizes->most.n_tokens, p->setup.transfers, err);
+    return p->ngrams ? 0 : -1;
 }
 
 void pass_shrink(struct pass *p, const struct workspace *wanted) {
@@ -148,8 +152,6 @@ struct pass *pass_new(const struct pass_setup *setup, struct err *err) {
     p->backend = setup->vram->backend;
     p->schedule = schedule_new(setup->weights, p->backend, setup->dispatch);
     p->tokens = xcalloc(setup->sizes->most.n_tokens, sizeof *p->tokens);
-    if (setup->program->model->ngrams.size)
-        p->ngrams = ngram_rows_new(&setup->program->model->ngrams, setup->sizes->most.n_tokens);
     if (take_memory(p, err) == 0 && load_rope(p, STATE_PAGED, err) == 0 &&
         load_rope(p, STATE_WINDOWED, err) == 0) {
         struct forward f = forward_of(p, NULL);
@@ -209,13 +211,13 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
 
     bool is_mtp = f->program == setup->mtp;
     bool reads_ngrams = !is_mtp && f->program->state.n_ngram_rows; /* their layer may be skipped */
+    if (reads_ngrams && ngram_rows_start(p->ngrams, batch, err) < 0) return -1;
     float *x = (float *)p->input;
     if (setup->share && !is_mtp)
         weights_share(setup->weights, share_gb(setup->share, batch->n_tokens));
     if (embed(p, f->program, batch->n_tokens, x, err) < 0 ||
         (!is_mtp && p->mtp_embeddings != x &&
          embed(p, setup->mtp, batch->n_tokens, p->mtp_embeddings, err) < 0) ||
-        (reads_ngrams && ngram_rows_embed(p->ngrams, setup->weights, batch, err) < 0) ||
         upload_input(p, batch->size_bytes, err) < 0)
         return -1;
     if (!setup->dispatch) return 0;

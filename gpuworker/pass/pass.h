@@ -13,6 +13,7 @@ struct pass_setup {
 
     struct vram *vram;
     struct weights *weights;
+    struct transfers *transfers;
     struct cpu_share *share;   /* or NULL */
     struct dispatch *dispatch; /* for a mixture */
 };

@@ -16,6 +16,7 @@ struct step {
         STEP_DELTA_COMMIT,
         STEP_HYPER,
         STEP_NGRAM,
+        STEP_NGRAM_ROWS,
         STEP_HISTORY_COMMIT,
         STEP_CLIP,
         STEP_CONVOLUTION,
@@ -45,6 +46,7 @@ struct step {
         struct kern_delta_commit delta_commit;
         struct kern_hyper hyper;
         struct kern_ngram ngram;
+        struct ngram_rows *ngram_rows;
         struct kern_history_commit history_commit;
         struct kern_clip clip;
         struct kern_convolution convolution;
@@ -156,6 +158,10 @@ void schedule_hyper(struct schedule *s, uint32_t layer, struct kern_hyper op) {
 
 void schedule_ngram(struct schedule *s, uint32_t layer, struct kern_ngram op) {
     append(s, STEP_NGRAM, TRACE_NGRAM, layer)->ngram = op;
+}
+
+void schedule_ngram_rows(struct schedule *s, uint32_t layer, struct ngram_rows *rows) {
+    append(s, STEP_NGRAM_ROWS, TRACE_WAIT_STORAGE, layer)->ngram_rows = rows;
 }
 
 void schedule_history_commit(struct schedule *s, uint32_t layer, struct kern_history_commit op) {
@@ -270,6 +276,8 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     case STEP_DELTA_COMMIT: return b->ops->delta_commit(b, &step->delta_commit, err);
     case STEP_HYPER: return b->ops->hyper(b, &step->hyper, err);
     case STEP_NGRAM: return b->ops->ngram(b, &step->ngram, err);
+    case STEP_NGRAM_ROWS: /* its mark was an event, so the device has the steps before it */
+        return ngram_rows_finish(step->ngram_rows, err);
     case STEP_HISTORY_COMMIT: return b->ops->history_commit(b, &step->history_commit, err);
     case STEP_CLIP: return b->ops->clip(b, &step->clip, err);
     case STEP_CONVOLUTION: return b->ops->convolution(b, &step->convolution, err);

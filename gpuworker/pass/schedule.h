@@ -2,11 +2,13 @@
  *
  * Most of them wait for nothing. Before a product whose unit is streamed, the compute stream waits
  * for that unit's copy, and after it the unit's room in the staging ring is given back. The host
- * itself waits only before a job of the CPU's, and for a router whose misses it has to see to. */
+ * itself waits only before a job of the CPU's, for a router whose misses it has to see to, and for
+ * the n-grams' rows. */
 #ifndef NTX_GPUWORKER_PASS_SCHEDULE_H
 #define NTX_GPUWORKER_PASS_SCHEDULE_H
 
 #include "gpuworker/pass/dispatch.h"
+#include "gpuworker/pass/ngram_rows.h"
 #include "gpuworker/weights/weights.h"
 
 struct schedule;
@@ -39,6 +41,9 @@ void schedule_compress(struct schedule *schedule, uint32_t layer, struct kern_co
 void schedule_select(struct schedule *schedule, uint32_t layer, struct kern_select op);
 void schedule_mhc(struct schedule *schedule, uint32_t layer, struct kern_mhc op);
 void schedule_indexer(struct schedule *schedule, uint32_t layer, struct kern_indexer op);
+
+/* As ngram_rows_finish. */
+void schedule_ngram_rows(struct schedule *schedule, uint32_t layer, struct ngram_rows *rows);
 
 /* As dispatch_route and dispatch_mix. */
 void schedule_route(struct schedule *schedule, const struct mixture *mixture);

@@ -235,7 +235,8 @@ static int try_pass(struct runner *r, enum work_role role, struct err *err) {
                                .sizes = &r->workspaces[role],
                                .n_vocab = r->n_vocab,
                                .vram = &r->vram,
-                               .weights = r->weights};
+                               .weights = r->weights,
+                               .transfers = &r->transfers};
     if (role == WORK_TARGET) {
         setup.mtp = r->draft == WORK_DRAFT_MTP ? &r->programs[WORK_DRAFT] : NULL;
         setup.share = r->share;

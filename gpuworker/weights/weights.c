@@ -240,14 +240,6 @@ int weights_time_link(struct weights *w, double *gb,
 
 /* Small reads */
 
-int weights_read(struct weights *w, const struct io_extent *extents, size_t count, void *out,
-                 struct err *err) {
-    uint64_t start_ns = stopwatch_begin_read(w->transfers->backend->stopwatch);
-    int result = reader_gather(w->reader, extents, count, out, err);
-    stopwatch_end_read(start_ns);
-    return result;
-}
-
 int weights_decode(struct weights *w, const struct tensor *tensors, size_t count, float *out,
                    struct err *err) {
     struct io_extent *extents = xcalloc(count, sizeof *extents);

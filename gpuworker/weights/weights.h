@@ -54,10 +54,6 @@ int weights_time_link(struct weights *weights, double *gb,
 int weights_embed(struct weights *weights, const struct unit *unit, const int32_t *tokens,
                   uint32_t n_tokens, float *rows, struct err *err);
 
-/* As reader_gather, for a pass that waits. */
-int weights_read(struct weights *weights, const struct io_extent *extents, size_t count, void *out,
-                 struct err *err);
-
 /* Decodes whole tensors from storage into host memory, one after the other. For small ones. */
 int weights_decode(struct weights *weights, const struct tensor *tensors, size_t count, float *out,
                    struct err *err);

@@ -12,12 +12,13 @@
 #include "shared/ipc/io_ring.h"
 
 enum {
-    IO_VERSION = 4,
+    IO_VERSION = 5,
     IO_ALIGN = 4096, /* of a read's offset, size and place in its region, and of a region's size */
     IO_MAX_SOURCES = 256,
     IO_MAX_REGIONS = 32768, /* of one peer; Linux allows a process 65,530 mappings */
     IO_MAX_READ_BYTES = 4 << 20,
     IO_MAX_IN_FLIGHT = CHANNEL_SLOTS,
+    IO_GATHER_WINDOW_BYTES = 1 << 20,
     IO_RING_BYTES = (sizeof(struct io_ring) + IO_ALIGN - 1) / IO_ALIGN * IO_ALIGN,
 };
 
@@ -34,7 +35,24 @@ enum io_request_kind {
     IO_READ,        /* read; it may end past the source's end by less than IO_ALIGN */
     IO_RING_START,  /* ring; the ioserver then polls it. Nonsense in it drops the peer. */
     IO_RING_STOP,   /* answered once its reads have ended, with the first that failed */
+    IO_GATHER,      /* gather */
 };
+
+/* Rows of a table, with any size and alignment. Their region is writable. It starts with a window
+ * that the ioserver works in, then has the list of their numbers, and then gets the rows. */
+struct io_gather {
+    uint64_t offset; /* of row 0 in the source */
+    uint32_t row_bytes, n_rows;
+};
+
+static inline uint32_t *io_gather_list(uint8_t *region) {
+    return (uint32_t *)(region + IO_GATHER_WINDOW_BYTES);
+}
+
+static inline uint64_t io_gather_row_at(const struct io_gather *gather, uint32_t index) {
+    return IO_GATHER_WINDOW_BYTES + sizeof(uint32_t) * gather->n_rows +
+           (uint64_t)index * gather->row_bytes;
+}
 
 struct io_request {
     uint32_t kind, id;
@@ -53,6 +71,10 @@ struct io_request {
         struct {
             uint32_t region, n_earlier; /* requests, which it leaves alone */
         } ring;
+        struct {
+            uint32_t source, region;
+            struct io_gather rows;
+        } gather;
     };
 };
 

@@ -12,6 +12,8 @@
 #include "tests/fuzz/target.h"
 
 enum { SOURCE_BYTES = (5 << 20) + 1, MAX_REGION_BYTES = 128 << 10, MAX_SLOW = 6 };
+enum { GATHER_BYTES = IO_GATHER_WINDOW_BYTES + 4 * IO_ALIGN }; /* the one larger region */
+enum { MAX_READS = IO_MAX_IN_FLIGHT * (IO_GATHER_WINDOW_BYTES / IO_ALIGN) };
 
 static uv_loop_t loop;
 static struct server server = {.loop = &loop};
@@ -19,7 +21,7 @@ static char *address;
 static int listener;
 static int n_slow;
 
-static struct source_read *reads[IO_MAX_IN_FLIGHT];
+static struct source_read *reads[MAX_READS];
 static uint32_t n_reads;
 
 static void submit(struct source *source, struct source_read *read) {
@@ -27,7 +29,7 @@ static void submit(struct source *source, struct source_read *read) {
     REQUIRE(read->size_bytes > 0 && read->size_bytes <= IO_MAX_READ_BYTES);
     REQUIRE(read->offset < source->info.size_bytes &&
             read->offset + read->size_bytes < source->info.size_bytes + IO_ALIGN);
-    REQUIRE(n_reads < IO_MAX_IN_FLIGHT);
+    REQUIRE(n_reads < MAX_READS);
     reads[n_reads++] = read;
 }
 
@@ -49,7 +51,7 @@ static bool vet(void *message) {
     uint64_t size_bytes = request->new_region.size_bytes;
     bool reserves = request->kind == IO_REGION_NEW && size_bytes > 0 &&
                     size_bytes <= IO_MAX_REGION_BYTES && size_bytes % IO_ALIGN == 0;
-    if (reserves && size_bytes > MAX_REGION_BYTES) return false;
+    if (reserves && size_bytes > MAX_REGION_BYTES && size_bytes != GATHER_BYTES) return false;
     return !(reserves || request->kind == IO_DESCRIBE) || ++n_slow <= MAX_SLOW;
 }
 

@@ -68,6 +68,10 @@ def ioserver_scripts():
     yield regions + reads + OWN + words(0, 0) + send(new, PAGE, times=3) + HANG_UP
     yield regions + send(read, 0, 0, 0, 0, 0, 0, PAGE, times=200) + OWN + words(0, 0) + reads * 20
     yield send(describe) + SCRIBBLE + words(4, 2000)
+    gather, room = 8, send(new, (1 << 20) + 4 * PAGE, 0, 1) + WAIT
+    rows = send(gather, 0, 0, PAGE - 1, 0, 90, 150)
+    yield room + rows + OWN + words(0, 0) + send(free, 0) + WAIT
+    yield room + rows + OWN + words(1, 1) + rows + HANG_UP
 
 
 def worker_scripts():

@@ -76,6 +76,11 @@ TEST(a_request_that_makes_no_sense_fails_alone) {
         {{IO_RING_START, .ring.region = 1}, "no region 1"},
         {{IO_RING_START, .ring.region = 0}, "needs a writable region"},
         {{.kind = IO_RING_STOP}, "no ring"},
+        {{IO_GATHER, .gather = {.source = 1}}, "no source 1"},
+        {{IO_GATHER, .gather = {.region = 1}}, "no region 1"},
+        {{IO_GATHER, .gather.rows = {.row_bytes = 0}}, "out of range"},
+        {{IO_GATHER, .gather.rows = {.row_bytes = IO_GATHER_WINDOW_BYTES}}, "out of range"},
+        {{IO_GATHER, .gather.rows = {.row_bytes = 90, .n_rows = 1}}, "need a writable region"},
     };
     start("mmap");
     struct io_region others[2]; /* so that region 1 exists, but is another peer's */

@@ -4,6 +4,7 @@
 #include <linux/loop.h>
 #include <linux/magic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
@@ -94,6 +95,66 @@ static void check_many_reads(const char *method) {
 
 TEST(more_reads_than_the_ring_holds_each_land_in_their_place) {
     with_each_method(check_many_reads);
+}
+
+/* The last of them ends the file. */
+static void gather_and_compare(uint32_t row_bytes, uint32_t n_rows) {
+    struct io_gather gather = {MODEL_BYTES % row_bytes, row_bytes, n_rows};
+    struct io_region region;
+    assert_ok(new_region(&region, round_up(io_gather_row_at(&gather, n_rows), IO_ALIGN), true) == 0);
+    uint32_t *list = io_gather_list(region.data), n_all = MODEL_BYTES / row_bytes;
+    for (uint32_t i = 0; i < n_rows; i++) list[i] = n_all - 1 - (n_rows - 1 - i) * 7919 % n_all;
+    struct io_read read = {.region = &region};
+    assert_ok(io_submit_gather(rig.io, &read, &gather, &error) == 0);
+    assert_ok(io_wait(rig.io, &read, &error) == 0);
+
+    int fd = open("copy", O_RDONLY | O_CLOEXEC);
+    uint8_t *expected = xcalloc(1, row_bytes);
+    for (uint32_t i = 0; i < n_rows; i++) {
+        off_t offset = (off_t)(gather.offset + (uint64_t)list[i] * row_bytes);
+        assert_int_equal(pread(fd, expected, row_bytes, offset), row_bytes);
+        assert_memory_equal(region.data + io_gather_row_at(&gather, i), expected, row_bytes);
+    }
+    free(expected);
+    close(fd);
+    io_region_free(rig.io, &region);
+}
+
+/* Of one row of 90 bytes. */
+static int gather_now(uint32_t number) {
+    struct io_region region;
+    assert_ok(new_region(&region, IO_GATHER_WINDOW_BYTES + IO_ALIGN, true) == 0);
+    *io_gather_list(region.data) = number;
+    struct io_gather gather = {0, 90, 1};
+    struct io_read read = {.region = &region};
+    assert_ok(io_submit_gather(rig.io, &read, &gather, &error) == 0);
+    int result = io_wait(rig.io, &read, &error);
+    io_region_free(rig.io, &region);
+    return result;
+}
+
+static void check_gathering(const char *method) {
+    make_model("model", MODEL_BYTES, 1);
+    make_model("copy", MODEL_BYTES, 1);
+    int fd = open("model", O_RDONLY | O_CLOEXEC);
+    fdatasync(fd);
+    posix_fadvise(fd, MODEL_BYTES / 2, 0, POSIX_FADV_DONTNEED); /* so that half are misses */
+    close(fd);
+    rig_start(ARGUMENTS("--io", method, "model"));
+    gather_and_compare(90, 2000);
+    gather_and_compare(3 * IO_ALIGN + 1, 100);
+    gather_and_compare(IO_GATHER_WINDOW_BYTES - IO_ALIGN, 3);
+    assert_error(gather_now(MODEL_BYTES / 90) < 0, EINVAL, "past its end");
+    rig_stop();
+
+    rig_start(ARGUMENTS("--io", method, "model"));
+    make_model("model", MODEL_BYTES, 2);
+    assert_error(gather_now(0) < 0, ESTALE, "model was changed while in use");
+    rig_stop();
+}
+
+TEST(rows_of_any_size_are_gathered_from_an_unchanged_file) {
+    with_each_method(check_gathering);
 }
 
 static void check_far_offsets(const char *method) {
@@ -314,6 +375,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(every_shard_arrives_whole_wherever_it_ends),
         RIG_TEST(more_reads_than_the_ring_holds_each_land_in_their_place),
+        RIG_TEST(rows_of_any_size_are_gathered_from_an_unchanged_file),
         RIG_TEST(offsets_have_64_bits),
         RIG_TEST(a_file_that_is_cut_or_overwritten_gives_an_error),
         RIG_TEST(a_file_that_is_replaced_by_renaming_goes_on_as_it_was),

@@ -52,3 +52,14 @@ def resident_bytes(ntx, path):
 def test_one_of_the_real_size_takes_only_its_cache_more_than_a_tiny_one(ntx, tmp_path):
     tiny, real = (resident_bytes(ntx, write(tmp_path / f"{n}.gguf", n)) for n in (400, 320001536))
     assert real < tiny + 12 * MIB
+
+
+def test_a_prompt_of_two_passes_reads_each_row_once(ntx, tmp_path):
+    tokens = np.tile(np.random.default_rng(1).integers(MIN_VOCAB, size=300), 2)
+    path = write(tmp_path / "model.gguf", 320001536)
+    with serving(ntx, path, "--backend", "cpu", "-c", 1024) as worker:
+        before = worker.stats()["read_bytes"]
+        worker.sequence().feed(tokens, 1)
+        n_rows = (worker.stats()["read_bytes"] - before) / ROW_BYTES
+    path.unlink()
+    assert 290 * N_HEADS < n_rows < 310 * N_HEADS
