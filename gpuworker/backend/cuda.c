@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "gpuworker/backend/nvml.h"
 #include "gpuworker/backend/stopwatch.h"
 #include "kernels/cuda/cuda.h"
 #include "shared/ipc/yield.h"
@@ -488,7 +489,7 @@ static int choose_device(unsigned device, struct cudaDeviceProp *card, struct er
             "the %s is newer than this build's kernels, so at its first start the driver "
             "compiles them, for about a minute; building with a newer CUDA Toolkit avoids that",
             card->name);
-    return check(cudaSetDevice((int)device), "cannot use the GPU", err);
+    return 0;
 }
 
 static int find_function(const char *name, void *function, struct err *err) {
@@ -535,18 +536,34 @@ static int attribute(enum cudaDeviceAttr which, int device) {
     return value;
 }
 
-/* What is in use now is ours, or also a desktop's, so a generous size for a context caps it. The
- * margin is for events and the like, which come later. Page tables for pinned memory are extra. */
+/* What is in use now may be a desktop's too. Ours is what came while we opened the card, or, as
+ * another program may have started meanwhile, at most a generous size for a context. The margin is
+ * for events and the like, which come later. Page tables for pinned memory are extra. */
 static int measure_memory(struct cuda_backend *c, const struct cudaDeviceProp *card,
-                          struct err *err) {
+                          uint64_t growth_bytes, struct err *err) {
     size_t free_bytes, total_bytes;
     if (check(cudaMemGetInfo(&free_bytes, &total_bytes), "cannot query its memory", err) < 0)
         return -1;
     uint64_t n_threads = (uint64_t)card->multiProcessorCount * card->maxThreadsPerMultiProcessor;
     uint64_t context_bytes = 320 * MIB + n_threads * (KIB + c->kernels.stack_bytes);
+    if (growth_bytes) context_bytes = min_u64(context_bytes, growth_bytes);
     c->base.free_bytes = free_bytes;
     c->base.overhead_bytes = min_u64(total_bytes - free_bytes, context_bytes) + 32 * MIB;
     return 0;
+}
+
+static int open_context(struct cuda_backend *c, int device, const struct cudaDeviceProp *card,
+                        enum kern_matmul_mode matmul, struct err *err) {
+    char bus_id[32];
+    if (check(cudaDeviceGetPCIBusId(bus_id, sizeof bus_id, device), "cannot query it", err) < 0)
+        return -1;
+    struct nvml *nvml = nvml_open(bus_id);
+    bool is_open = check(cudaSetDevice(device), "cannot use the GPU", err) == 0 &&
+                   open_kernels(c, err) == 0 && open_virtual_memory(c, device, err) == 0 &&
+                   kern_cuda_choose_matmul(&c->kernels, matmul, err) == 0 &&
+                   measure_memory(c, card, nvml_growth_bytes(nvml), err) == 0;
+    nvml_close(nvml);
+    return is_open ? 0 : -1;
 }
 
 static double estimate_gb_s(int device) {
@@ -569,9 +586,7 @@ struct backend *backend_cuda_open(unsigned device, enum kern_matmul_mode matmul,
     b->pins_read_only = attribute(cudaDevAttrHostRegisterReadOnlySupported, (int)device);
     b->reaches_pinned = attribute(cudaDevAttrCanUseHostPointerForRegisteredMem, (int)device);
     b->has_watchdog = attribute(cudaDevAttrKernelExecTimeout, (int)device);
-    if (open_kernels(c, err) < 0 || open_virtual_memory(c, (int)device, err) < 0 ||
-        kern_cuda_choose_matmul(&c->kernels, matmul, err) < 0 ||
-        measure_memory(c, &card, err) < 0) {
+    if (open_context(c, (int)device, &card, matmul, err) < 0) {
         err_prefix(err, "GPU %u, %s", device, b->device_name);
         cuda_close(b);
         return NULL;

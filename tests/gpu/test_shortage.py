@@ -3,11 +3,13 @@
 import time
 
 import numpy as np
+import pytest
 
 from scripts.compare import leaving_vram
+from tests.gpu.memory import vram_in_use
 from tests.gpu.models import model_in
 from tests.support.driver import assert_same_bits, serving
-from tests.support.programs import wait_until
+from tests.support.programs import Ntx, wait_until
 
 MIB, GIB = 1 << 20, 1 << 30
 N_TOKENS = 12_000
@@ -64,3 +66,15 @@ def test_a_streamed_70b_with_1_gib_of_pinned_memory(ntx, show):
     show("seconds a token", {"1 GiB pinned": limited_s, "all pinned": pinned_s})
     assert np.isfinite(expected).all()
     assert_same_bits(logits, expected)
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_another_programs_memory_is_not_taken_for_our_own(ntx, tmp_path, tiny_model, backend, show):
+    unused_bytes = vram_in_use()
+    with serving(ntx, tiny_model, "--backend", backend) as first, Ntx(tmp_path) as second:
+        alone, used_bytes = first.placement()["vram_total_bytes"], vram_in_use() - unused_bytes
+        with serving(second, tiny_model, "--backend", backend) as worker:
+            beside = worker.placement()["vram_total_bytes"]
+    show("VRAM", {"used": used_bytes, "planned alone": alone, "beside another": beside})
+    assert abs(beside - alone) <= 16 * MIB
+    assert used_bytes <= alone
