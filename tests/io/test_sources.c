@@ -101,7 +101,8 @@ TEST(more_reads_than_the_ring_holds_each_land_in_their_place) {
 static void gather_and_compare(uint32_t row_bytes, uint32_t n_rows) {
     struct io_gather gather = {MODEL_BYTES % row_bytes, row_bytes, n_rows};
     struct io_region region;
-    assert_ok(new_region(&region, round_up(io_gather_row_at(&gather, n_rows), IO_ALIGN), true) == 0);
+    assert_ok(new_region(&region, round_up(io_gather_row_at(&gather, n_rows), IO_ALIGN), true) ==
+              0);
     uint32_t *list = io_gather_list(region.data), n_all = MODEL_BYTES / row_bytes;
     for (uint32_t i = 0; i < n_rows; i++) list[i] = n_all - 1 - (n_rows - 1 - i) * 7919 % n_all;
     struct io_read read = {.region = &region};

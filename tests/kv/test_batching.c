@@ -138,6 +138,18 @@ static void the_growth_is_within_an_eighth_of_what_was_measured(void **state) {
     }
 }
 
+/* The CPU has no part in such a pass, so the link carries every miss, and that hides the hits. */
+static void a_large_pass_with_misses_takes_little_more_than_the_link(void **state) {
+    (void)state;
+    const double touched = 125.9 / 128; /* by 64 tokens */
+    for (int percent = 8; percent <= 64; percent *= 2) {
+        struct pass_load load = thirty_b_load(percent / 100.0, 0);
+        load.cpu_share = -1;
+        double link_s = touched * load.experts_streamed_gb / h100.link_gb_s;
+        assert_in_range(1000 * cost_pass_s(&load, &h100, 64) / link_s, 1000, 1125);
+    }
+}
+
 static void prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass(void **state) {
     (void)state;
     const struct {
@@ -178,6 +190,7 @@ int main(void) {
         cmocka_unit_test_setup(a_long_prompt_ends_in_a_crowd, set_up),
         cmocka_unit_test(the_growth_of_a_pass_is_that_of_the_experts_that_random_tokens_touch),
         cmocka_unit_test(the_growth_is_within_an_eighth_of_what_was_measured),
+        cmocka_unit_test(a_large_pass_with_misses_takes_little_more_than_the_link),
         cmocka_unit_test(prompts_are_cut_only_where_a_chunk_is_cheaper_than_a_whole_pass),
         cmocka_unit_test(the_backgrounds_experts_slow_the_foreground_by_about_an_eighth),
         cmocka_unit_test(company_saves_a_pass_but_in_a_mixture_only_what_is_shared),
