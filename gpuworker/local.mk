@@ -114,6 +114,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/weights/expert.c gpuworker/weights/expert.h \
 	gpuworker/weights/expert_cache.c gpuworker/weights/expert_cache.h \
 	gpuworker/weights/feed.c gpuworker/weights/feed.h \
+	gpuworker/weights/forecast.c gpuworker/weights/forecast.h \
 	gpuworker/weights/heap.c gpuworker/weights/heap.h \
 	gpuworker/weights/move.c gpuworker/weights/move.h \
 	gpuworker/weights/prefetch.c gpuworker/weights/prefetch.h \

@@ -223,8 +223,7 @@ static enum work_tier slowest_source(const struct expert_cache *x, bool is_await
         n_stored += sub_or_zero(x->layout.sizes[size].n_experts,
                                 x->pools[WORK_TIER_VRAM][size].n_wanted_slots +
                                     x->pools[WORK_TIER_RAM][size].n_wanted_slots);
-    bool has_run = x->clock > 0;
-    return n_stored && has_run && is_awaited ? WORK_TIER_RAM : WORK_TIER_STORAGE;
+    return n_stored && x->has_run && is_awaited ? WORK_TIER_RAM : WORK_TIER_STORAGE;
 }
 
 static int fill_tier(struct expert_cache *x, enum work_tier tier, uint64_t total_bytes,

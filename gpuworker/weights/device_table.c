@@ -258,7 +258,7 @@ int device_table_adopt(struct device_table *t, bool is_good, struct err *err) {
         if (expert_is_in(expert, t->slots[i]->tier)) continue; /* or the host is reading it too */
         expert_place(expert, t->slots[i], x->is_sweep);
         if (t->slots[i]->tier == WORK_TIER_VRAM) continue;
-        x->unclocked_bytes += expert->where->slot_bytes;
+        x->pass_read_bytes += expert->where->slot_bytes;
         t->sizes[x->layout.layers[expert->layer].size].n_reads++;
     }
     return result < 0 ? -1 : 0;

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#define EXPECTED_LEAD 1e3 /* outlasts any expiry */
+#define EXPECTED_LEAD 1e3 /* above any rate */
 
 struct kern_expert expert_matrices(const struct expert *expert, enum work_tier tier) {
     struct kern_expert found;
@@ -14,7 +14,7 @@ struct kern_expert expert_matrices(const struct expert *expert, enum work_tier t
 static double rank_in(const struct expert *expert, enum work_tier tier, enum slot_kind kind) {
     const struct occupancy *in = &expert->in[tier];
     if (in->is_held || (tier == WORK_TIER_RAM && expert->where->is_being_read)) return INFINITY;
-    if (kind == SLOT_ONLY_COPY) return expert->expiry + (expert->is_expected ? EXPECTED_LEAD : 0);
+    if (kind == SLOT_ONLY_COPY) return expert->rate + (expert->is_expected ? EXPECTED_LEAD : 0);
     /* Of its second copies, RAM can best spare the one that is least likely to leave VRAM. */
     if (tier == WORK_TIER_RAM) return -expert->heat;
     return in->is_transient ? EXPERT_TRANSIENT_FACTOR * expert->heat : expert->heat;

@@ -31,8 +31,7 @@ struct expert {
     struct kern_entry *entry; /* in the host's image of the device's table; or NULL */
     uint32_t layer, index;
     double heat;      /* its uses, of which older ones count less: what earns it VRAM */
-    double expiry;    /* on the cache's clock: the earliest goes back to storage first */
-    double n_uses;    /* over thousands of tokens: where the next start puts it */
+    double rate;      /* forecast.h's: the lowest goes back to storage first */
     bool is_expected; /* later in this sweep */
     struct occupancy {
         struct slot *slot; /* or NULL */

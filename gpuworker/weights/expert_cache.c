@@ -11,16 +11,11 @@
 #define MEAN_LIFE_TOKENS (HALF_LIFE_TOKENS / M_LN2)
 #define MOST_USE_HEAT 0x1p200
 
-/* The clock counts turnovers: it advances by 1 while as many experts are read as there are slots. A
- * use sets an expert's expiry to the clock plus a lead, which nears 1 as its rate grows. So of two
- * that were last used at about the same time the rarer leaves first, but after a change of topic no
- * old favourite stays for more than one turnover beyond LRU's time.
- *
- * The figures were chosen on tests/worker/test_replay.c. The bounds keep a tiny cache from
- * forgetting its favourites between two tokens, and a cache that never misses from never aging. */
-#define HALF_LEAD_RATE 0.5 /* as a part of the mean rate */
-#define LEAST_TURNOVER_TOKENS 32.0
-#define MOST_TURNOVER_TOKENS 256.0
+/* Ranking the experts anew takes about 40 ns for each. So the forecast is reviewed only once the
+ * reads have replaced this part of the caches, which takes a hundred times as long; or else after so
+ * many tokens. */
+#define REVIEW_TURNOVERS (1.0 / 128)
+#define REVIEW_TOKENS 32
 
 #define EXPECTED_USES 0.5 /* in a sweep, from which on an expert is kept for it */
 
@@ -29,10 +24,6 @@
 
 static double mean_use_rate(const struct expert_cache *x) {
     return (double)x->layout.model->n_choices / x->layout.model->n_experts;
-}
-
-static void renew(const struct expert_cache *x, struct expert *expert, double rate) {
-    expert->expiry = x->clock + rate / (rate + HALF_LEAD_RATE * mean_use_rate(x));
 }
 
 static void on_read(void *expert) {
@@ -59,7 +50,7 @@ void experts_assume_rate(const struct expert_cache *x, struct expert *expert, do
     double place = expert->index * x->layout.model->n_expert_rows + expert->layer;
     rate *= 1 - 1e-6 * place / x->n_all;
     expert->heat = MEAN_LIFE_TOKENS * rate;
-    renew(x, expert, rate);
+    expert->rate = forecast_rate(&x->forecast, expert - x->all);
 }
 
 /* They start as if all had been used alike. */
@@ -80,6 +71,7 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
     x->n_all = model_n_all_experts(model);
     x->all = xcalloc(x->n_all, sizeof *x->all);
     x->sweep_uses = xcalloc(x->n_all, sizeof *x->sweep_uses);
+    forecast_init(&x->forecast, x->n_all, x->n_all / model->n_experts * model->n_choices);
     for (uint32_t i = 0; i < x->n_all; i++)
         init_expert(x, &rows[i], model->n_leading_dense + i / model->n_experts,
                     i % model->n_experts);
@@ -88,7 +80,7 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
     for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
             x->pools[tier][size] = (struct slot_pool){
-                &x->layout, tier, size, vram, transfers, .other = &x->pools[!tier][size]};
+                &x->layout, tier, size, vram, transfers, .other = &x->pools[!tier][size], .heat_per_rate = MEAN_LIFE_TOKENS};
     return x;
 }
 
@@ -100,6 +92,7 @@ void experts_free(struct expert_cache *x) {
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
             slot_pool_fini(&x->pools[tier][size]);
     for (int tier = 0; tier < WORK_N_MEMORIES; tier++) free(x->pools[tier]);
+    forecast_fini(&x->forecast);
     free(x->sweep_uses);
     free(x->all);
     free(x);
@@ -119,19 +112,31 @@ static void rescale_heats(struct expert_cache *x) {
     x->use_heat = 1;
 }
 
-static void advance_clock(struct expert_cache *x, uint32_t n_tokens) {
+static bool has_one_copy(const struct expert *expert) {
+    return !expert->in[WORK_TIER_VRAM].slot != !expert->in[WORK_TIER_RAM].slot;
+}
+
+static void review_if_due(struct expert_cache *x) {
     uint64_t all_bytes = x->budget_bytes[WORK_TIER_VRAM] + x->budget_bytes[WORK_TIER_RAM];
-    double turnovers = x->last_turnovers = (double)x->unclocked_bytes / (double)all_bytes;
-    x->clock +=
-        fmin(fmax(turnovers, n_tokens / MOST_TURNOVER_TOKENS), n_tokens / LEAST_TURNOVER_TOKENS);
-    x->unclocked_bytes = 0;
+    x->last_turnovers = (double)x->pass_read_bytes / (double)all_bytes;
+    x->unreviewed_turnovers += x->last_turnovers;
+    x->pass_read_bytes = 0;
+    if (x->unreviewed_turnovers < REVIEW_TURNOVERS &&
+        x->forecast.n_new_uses < REVIEW_TOKENS * x->forecast.n_token_uses)
+        return;
+    x->unreviewed_turnovers = 0;
+    forecast_review(&x->forecast);
+    if (experts_are_all_in_ram(x)) return;
+    for (uint32_t i = 0; i < x->n_all; i++) {
+        x->all[i].rate = forecast_rate(&x->forecast, i);
+        if (has_one_copy(&x->all[i])) expert_appraise(&x->all[i]);
+    }
 }
 
 static void set_expected(struct expert *expert, bool is_expected) {
     if (expert->is_expected == is_expected) return;
     expert->is_expected = is_expected;
-    if (expert_is_in(expert, WORK_TIER_VRAM) != expert_is_in(expert, WORK_TIER_RAM))
-        expert_appraise(expert);
+    if (has_one_copy(expert)) expert_appraise(expert);
 }
 
 void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens) {
@@ -145,8 +150,10 @@ void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens) {
     x->pass_growth = exp(lives);
     /* A prompt reads nearly every expert wherever it is, so it must not outweigh the answers. */
     x->pass_use_weight = fmin(MEAN_LIFE_TOKENS / n_tokens, 1);
-    x->has_unsaved_uses = true;
-    advance_clock(x, n_tokens);
+    x->has_run = x->has_unsaved_uses = true;
+    review_if_due(x);
+    for (uint32_t size = 0; size < x->layout.n_sizes; size++)
+        x->pools[WORK_TIER_VRAM][size].heat_per_rate = x->use_heat * MEAN_LIFE_TOKENS;
     for (uint32_t i = 0; x->is_sweep && i < x->n_all; i++)
         set_expected(&x->all[i], n_tokens * experts_use_rate(x, &x->all[i]) >= EXPECTED_USES);
 }
@@ -156,13 +163,13 @@ void experts_count_uses(struct expert_cache *x, uint32_t layer, const uint32_t *
     for (uint32_t i = 0; !x->is_fixed && i < x->layout.model->n_experts; i++) {
         if (x->is_sweep) set_expected(&row[i], false);
         if (n_uses[i] == 0) continue;
-        row[i].n_uses += n_uses[i] * x->pass_use_weight;
-        double heat = row[i].heat + n_uses[i] * x->pass_use_heat;
+        uint32_t place = &row[i] - x->all;
         if (x->is_sweep)
-            x->sweep_uses[&row[i] - x->all] += n_uses[i];
+            x->sweep_uses[place] += n_uses[i];
         else
-            row[i].heat = heat;
-        renew(x, &row[i], heat / (x->use_heat * x->pass_growth * MEAN_LIFE_TOKENS));
+            row[i].heat += n_uses[i] * x->pass_use_heat;
+        forecast_count(&x->forecast, place, n_uses[i] * x->pass_use_weight);
+        row[i].rate = forecast_rate(&x->forecast, place);
         expert_appraise(&row[i]);
     }
 }
@@ -194,7 +201,7 @@ int experts_read(struct expert_cache *x, struct expert *expert, enum read_priori
     if (slot->expert && transfers_wait_for_copy(x->transfers, slot->expert->where->ticket, err) < 0)
         return -1;
     expert_place(expert, slot, x->is_sweep);
-    x->unclocked_bytes += expert->where->slot_bytes;
+    x->pass_read_bytes += expert->where->slot_bytes;
     int result = transfers_read(x->transfers, expert->where, slot->region, priority, err);
     expert_appraise(expert);
     return result < 0 ? -1 : 1;

@@ -3,6 +3,7 @@
 #ifndef NTX_GPUWORKER_WEIGHTS_EXPERT_CACHE_H
 #define NTX_GPUWORKER_WEIGHTS_EXPERT_CACHE_H
 
+#include "gpuworker/weights/forecast.h"
 #include "gpuworker/weights/slot_pool.h"
 
 struct expert_cache {
@@ -22,14 +23,18 @@ struct expert_cache {
     double use_heat;                   /* what one use adds, as of the last pass's end */
     double pass_use_heat, pass_growth; /* its mean in this pass, and the factor that it grows by */
     uint32_t *sweep_uses;              /* like `all` */
-    double clock;                      /* of expiries */
-    uint64_t unclocked_bytes;          /* read since it was advanced */
-    double last_turnovers;             /* by the last pass's reads */
+
+    struct forecast forecast;
+    double pass_use_weight; /* with which it counts a use in this pass */
+    uint64_t pass_read_bytes;
+    /* Reads, as a part of all that the caches hold: the last pass's, and since the forecast's last
+     * review. */
+    double last_turnovers, unreviewed_turnovers;
+    bool has_run;
 
     uint32_t next_to_warm; /* in `all`, for prefetch.h */
 
     /* For use_counts.h. */
-    double pass_use_weight;
     bool has_unsaved_uses;
     uint64_t record_id, saved_ns;
 };

@@ -68,18 +68,20 @@ static struct slot_offer cheapest_in_ram(const struct slot_pool *pool) {
 
 /* If an only copy leaves VRAM, there will be one more second copy, whose slot in RAM the next read
  * takes. That spares the only copy which RAM would have given up, so the loss is the difference. */
-static double cost_of_losing(const struct slot *only, struct slot_offer spared) {
-    if (!spared.slot || spared.slot->kind == SLOT_SECOND_COPY)
+static double cost_of_losing(const struct slot_pool *pool, const struct slot *only,
+                             const struct slot *spared) {
+    if (!spared || spared->kind == SLOT_SECOND_COPY)
         return KERN_STORAGE_FACTOR * only->expert->heat;
-    if (only->rank.key <= spared.slot->rank.key) return 0;
-    return only->expert->heat + KERN_STORAGE_FACTOR * fmax(only->expert->heat - spared.heat, 0);
+    if (only->rank.key <= spared->rank.key) return 0;
+    double lost_rate = fmax(only->expert->rate - (spared->expert ? spared->expert->rate : 0), 0);
+    return only->expert->heat + KERN_STORAGE_FACTOR * lost_rate * pool->heat_per_rate;
 }
 
 static struct slot_offer cheapest_in_vram(const struct slot_pool *pool, struct slot_offer spared) {
     struct slot *only = first_of(pool, SLOT_ONLY_COPY), *second = first_of(pool, SLOT_SECOND_COPY);
     struct slot_offer offer = {second, second ? second->rank.key : INFINITY};
     if (!only || (second && slot_is_expected(only))) return offer;
-    double cost = only->expert ? cost_of_losing(only, spared) : -INFINITY;
+    double cost = only->expert ? cost_of_losing(pool, only, spared.slot) : -INFINITY;
     return cost < offer.heat ? (struct slot_offer){only, cost} : offer;
 }
 

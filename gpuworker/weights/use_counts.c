@@ -19,7 +19,6 @@
 #define SAVE_PERIOD_NS UINT64_C(60000000000)
 
 enum {
-    MOST_TOKENS = 4096, /* that a layer's counts stand for: a few answers. Older uses fade */
     UNITS_PER_USE = 8,
     ASSUMED_TOKENS = 8, /* of uniform routing, so that a short record rules out no expert */
 };
@@ -65,21 +64,20 @@ static bool transfer(const struct expert_cache *x, struct record *record, bool i
     return (size_t)size_bytes == parts[0].iov_len + parts[1].iov_len + parts[2].iov_len;
 }
 
-static double count_tokens(const struct model *model, const struct expert *row) {
-    double n_uses = 0;
-    for (uint32_t i = 0; i < model->n_experts; i++) n_uses += row[i].n_uses;
-    return n_uses / model->n_choices;
+static double uses_in(const struct record *record, uint32_t expert) {
+    return (double)le16toh(record->counts[expert]) / UNITS_PER_USE;
 }
 
 static void adopt(struct expert_cache *x, const struct record *record) {
     const struct model *model = x->layout.model;
     double n_assumed = (double)ASSUMED_TOKENS * model->n_choices / model->n_experts;
-    for (uint32_t i = 0; i < x->n_all; i++)
-        x->all[i].n_uses = (double)le16toh(record->counts[i]) / UNITS_PER_USE;
-    for (struct expert *row = x->all; row < x->all + x->n_all; row += model->n_experts) {
-        double n_tokens = count_tokens(model, row) + ASSUMED_TOKENS;
-        for (uint32_t i = 0; i < model->n_experts; i++)
-            experts_assume_rate(x, &row[i], (row[i].n_uses + n_assumed) / n_tokens);
+    for (uint32_t i = 0; i < x->n_all; i++) forecast_recall(&x->forecast, i, uses_in(record, i));
+    for (uint32_t first = 0; first < x->n_all; first += model->n_experts) {
+        double n_tokens = ASSUMED_TOKENS;
+        for (uint32_t i = first; i < first + model->n_experts; i++)
+            n_tokens += uses_in(record, i) / model->n_choices;
+        for (uint32_t i = first; i < first + model->n_experts; i++)
+            experts_assume_rate(x, &x->all[i], (uses_in(record, i) + n_assumed) / n_tokens);
     }
 }
 
@@ -96,20 +94,13 @@ void use_counts_load(struct expert_cache *x) {
     free(record.counts);
 }
 
-static void fade(const struct model *model, struct expert *row) {
-    double kept = MOST_TOKENS / fmax(count_tokens(model, row), MOST_TOKENS);
-    for (uint32_t i = 0; i < model->n_experts; i++) row[i].n_uses *= kept;
-}
-
 void use_counts_save(struct expert_cache *x) {
     if (!x->record_id || !x->has_unsaved_uses) return;
     struct record record = {.counts = xcalloc(x->n_all, sizeof *record.counts)};
     memcpy(record.first_line, FIRST_LINE, sizeof record.first_line);
-    for (uint32_t i = 0; i < x->n_all; i += x->layout.model->n_experts)
-        fade(x->layout.model, &x->all[i]);
     for (uint32_t i = 0; i < x->n_all; i++)
         record.counts[i] =
-            htole16((uint16_t)fmin(round(x->all[i].n_uses * UNITS_PER_USE), UINT16_MAX));
+            htole16((uint16_t)fmin(round(x->forecast.uses[i][SPAN_LONG] * UNITS_PER_USE), UINT16_MAX));
     record.checksum = checksum(x, &record);
     if (!transfer(x, &record, true))
         log_debug("cannot save the experts' use counts: %s", strerror(errno));

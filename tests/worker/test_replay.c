@@ -2,6 +2,7 @@
  * possible. Those two have one cache with the slots of both tiers, as if VRAM could write back for
  * free. */
 #include <ftw.h>
+#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -63,6 +64,33 @@ static struct trace skewed(struct simulated_model shape, uint32_t n_tokens, uint
         synthetic_routing_choose(routing, i % shape.n_layers, i / shape.n_layers / period % 2, 1,
                                  t.choices + i * shape.n_choices);
     free(routing);
+    return t;
+}
+
+static double random_normal(uint64_t *seed) {
+    double a = (1.0 + random_below(seed, 1 << 24)) / (1 << 24);
+    return sqrt(-2 * log(a)) * cos(2 * M_PI * random_below(seed, 1 << 24) / (1 << 24));
+}
+
+/* Some experts are chosen often, some hardly ever, and there are all grades between: each has a
+ * random score, of a size that is its own. A third of them get 87% of the uses, as in the large
+ * trained models. */
+static struct trace graded(struct simulated_model shape, uint32_t n_tokens) {
+    struct trace t = trace_new(shape, n_tokens);
+    uint64_t seed = 1;
+    for (size_t layer = 0; layer < shape.n_layers; layer++) {
+        double sizes[KERN_MAX_EXPERTS], scores[KERN_MAX_EXPERTS];
+        for (uint32_t i = 0; i < shape.n_experts; i++)
+            sizes[i] = exp(8.6 / sqrt(shape.n_experts) * random_normal(&seed));
+        for (size_t token = 0; token < n_tokens; token++) {
+            for (uint32_t i = 0; i < shape.n_experts; i++)
+                scores[i] = sizes[i] * random_normal(&seed);
+            struct kern_choice *choice = t.choices + token * token_size(&t) + layer * shape.n_choices;
+            for (uint32_t n = 0; n < shape.n_choices; n++, scores[choice++->expert] = -INFINITY)
+                for (uint32_t i = 0; i < shape.n_experts; i++)
+                    if (scores[i] > scores[choice->expert]) choice->expert = i;
+        }
+    }
     return t;
 }
 

@@ -1,0 +1,40 @@
+/* Forecasts how often each expert will be chosen. Pure arithmetic.
+ *
+ * No one length of memory suits all texts. Telling a rare expert from a rarer one takes a thousand
+ * tokens, while a change of topic shows within a few. So uses are counted over several spans, and
+ * the forecast is a blend of those, weighted by how well each has foreseen the latest choices. It
+ * ranks as LFU does on a steady text, and as LRU does just after a change. */
+#ifndef NTX_GPUWORKER_WEIGHTS_FORECAST_H
+#define NTX_GPUWORKER_WEIGHTS_FORECAST_H
+
+#include <stdint.h>
+
+/* The last counts nothing. It takes the credit for choices that no span has foreseen. */
+enum forecast_span { SPAN_SHORT, SPAN_MEDIUM, SPAN_LONG, SPAN_EVEN, FORECAST_N_SPANS };
+
+struct forecast {
+    uint32_t n_experts;              /* in all layers */
+    double n_token_uses;             /* that one token makes of them */
+    float (*uses)[FORECAST_N_SPANS]; /* for each expert */
+    double totals[FORECAST_N_SPANS];
+    double weights[FORECAST_N_SPANS]; /* they add up to about 1 */
+
+    /* Since the last review. The uses are shared out among the spans as credit. */
+    double n_new_uses, credits[FORECAST_N_SPANS];
+};
+
+void forecast_init(struct forecast *f, uint32_t n_experts, uint32_t n_token_uses);
+void forecast_fini(struct forecast *f);
+
+/* Adds uses from an earlier start, to the long span alone. */
+void forecast_recall(struct forecast *f, uint32_t expert, double n_uses);
+
+void forecast_count(struct forecast *f, uint32_t expert, double n_uses);
+
+/* Lets old uses fade, and weighs the spans anew. This changes the rates of all experts. */
+void forecast_review(struct forecast *f);
+
+/* In uses a token. */
+double forecast_rate(const struct forecast *f, uint32_t expert);
+
+#endif
