@@ -10,6 +10,11 @@ NTX_TEST_LARGE_30B_A3B                            Qwen3-30B-A3B in Q4_K_M
 NTX_TEST_MIXTURE_VRAM_GIB                         its budget: 8
 NTX_TEST_LARGE_235B_A22B                          36 layers of Qwen3-235B-A22B in Q4_K_M, on a disk
 NTX_TEST_MIXTURE_EACH_GIB                         its --vram and its --ram: 16
+NTX_TEST_LARGE_FLASH_NEXT                         Flash-Next in Q2_0 with even routing, on a disk
+NTX_TEST_LARGE_GLM_5, ..._GLM_5_FLASH             some layers of GLM-5.2 and GLM-5.3-Flash, likewise
+NTX_TEST_LARGE_DEEPSEEK_V4                        and of DeepSeek-V4-Flash
+NTX_TEST_STORAGE_SCALE                            a factor on test_storage.py's sizes: 1
+NTX_TEST_LLAMA_BENCH                              llama.cpp's, as for scripts/compare.py
 NTX_TEST_LARGE_27B                                Qwen3.8-27B in Q4_K_M, with its MTP layer
 NTX_TEST_HYBRID_VRAM_GIB                          its budget: 12
 NTX_TEST_SPEC_TARGET, NTX_TEST_MODEL_Q8_0         SmolLM2-1.7B-Instruct and the 135M, in Q8_0

@@ -1,16 +1,14 @@
 """With less memory than it would like, ntx runs all the same and says what it did instead."""
 
 import json
-import os
 import re
 import subprocess
-import uuid
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.support.cgroup import memory_limit
 from tests.support.programs import assert_refused
 from tests.support.tiny import Tensor, TinyModel
 
@@ -46,43 +44,20 @@ def expected(ntx, model):
     return logprobs(generate(ntx, model, "--backend", "cpu"))
 
 
-@pytest.fixture
-def memory_cgroup():
-    """A child of this process's memory cgroup, as (its list of processes, its limit)."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, own = line.split(":", 2)
-        limit = {"memory": "memory.limit_in_bytes", "": "memory.max"}.get(controllers)
-        folder = Path(f"/sys/fs/cgroup/{controllers}{own}") / f"ntx-test-{uuid.uuid4().hex}"
-        if not limit or not os.access(folder.parent / "cgroup.procs", os.W_OK):
-            continue
-        folder.mkdir()
-        try:
-            if (folder / limit).exists():
-                yield folder / "cgroup.procs", folder / limit
-                return
-        finally:
-            folder.rmdir()
-    pytest.skip("cannot make a memory cgroup")
-
-
 @pytest.mark.parametrize("pool", [(), ("--vram", "80M")], ids=["plain", "with a device pool"])
-def test_a_cgroup_limit_far_below_the_free_memory(memory_cgroup, ntx, model, expected, pool):
-    processes, limit = memory_cgroup
-    limit.write_text(str(256 * MIB))
-    enter = "sh", "-c", 'echo $$ > "$0" && exec "$@"', processes
-    result = generate(ntx, model, "--backend", "cpu", *pool, prefix=enter)
+def test_a_cgroup_limit_far_below_the_free_memory(ntx, model, expected, pool):
+    with memory_limit(256 * MIB) as enter:
+        result = generate(ntx, model, "--backend", "cpu", *pool, prefix=enter)
     assert logprobs(result) == expected
     assert "read from storage" in result.stderr
 
 
-def test_the_automatic_context_can_be_filled_under_a_cgroup_limit(memory_cgroup, ntx, tmp_path):
-    processes, limit = memory_cgroup
-    limit.write_text(str(160 * MIB))
-    enter = "sh", "-c", 'echo $$ > "$0" && exec "$@"', processes
+def test_the_automatic_context_can_be_filled_under_a_cgroup_limit(ntx, tmp_path):
     wide = TinyModel(n_layers=32, hidden=32, ffn=32, n_heads=8, n_kv_heads=8, head_size=64)
     words = "-m", wide.write(tmp_path / "model.gguf"), "--backend", "cpu", "--ignore-eos"
-    n_tokens = ntx.json("plan", *words[:-1], prefix=enter)["ctx_size"] - 130  # two pages may go
-    answer = ntx.json(*words, "-p", "x" * n_tokens, "-n", -1, prefix=enter)
+    with memory_limit(160 * MIB) as enter:
+        n_tokens = ntx.json("plan", *words[:-1], prefix=enter)["ctx_size"] - 130  # two pages may go
+        answer = ntx.json(*words, "-p", "x" * n_tokens, "-n", -1, prefix=enter)
     assert answer["finish_reason"] == "length"
     assert 512 < len(answer["prompt_ids"] + answer["output_ids"]) < wide.ctx_size
 
