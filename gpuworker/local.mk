@@ -75,6 +75,7 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/plan/capacity.c gpuworker/plan/capacity.h \
 	gpuworker/plan/expert_layout.c gpuworker/plan/expert_layout.h \
 	gpuworker/plan/machine.c gpuworker/plan/machine.h \
+	gpuworker/plan/miss_curve.c gpuworker/plan/miss_curve.h \
 	gpuworker/plan/planner.c gpuworker/plan/planner.h \
 	gpuworker/plan/prompt_cost.c gpuworker/plan/prompt_cost.h \
 	gpuworker/serve/batching.c gpuworker/serve/batching.h \

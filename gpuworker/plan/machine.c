@@ -164,6 +164,7 @@ struct plan_input *machine_plan_input(const struct machine *machine, const struc
         .is_one_memory = machine_is_one_memory(machine, demand->budgets),
         .cpu_share = machine->cpu_share,
     };
+    in->mixture.misses = machine->misses;
     uint64_t whole_bytes = in->fixed_vram_bytes + in->mixture.vram.all_bytes;
     for (uint32_t i = 0; i < n_units; i++) whole_bytes += units[i].vram_bytes;
     uint64_t other_bytes = has_gpu             ? 0

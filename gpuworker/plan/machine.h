@@ -14,8 +14,9 @@ struct machine {
     const struct backend *device; /* only its figures are used, so it need not be real */
     uint64_t ram_available_bytes, vram_reserve_bytes;
     struct rates rates;
-    double cpu_share; /* as in the settings, but 0 without a GPU */
-    bool is_imagined; /* budgets may exceed what there is */
+    double cpu_share;         /* as in the settings, but 0 without a GPU */
+    bool is_imagined;         /* budgets may exceed what there is */
+    struct miss_curve misses; /* by the target's earlier uses here */
 };
 
 /* An RTX 4090 on PCIe 4 x16, for planning where there is no GPU. It has no ops. */

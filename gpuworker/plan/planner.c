@@ -289,6 +289,8 @@ static void add_up_experts(struct plan *plan, const struct plan_input *in) {
     load->experts_gb = 1e-9 * (double)mixture->weight_bytes;
     load->experts_streamed_gb = in->is_one_memory ? 0 : (1 - in_vram) * load->experts_gb;
     load->experts_stored_gb = 1e-9 * (double)bytes[WORK_TIER_STORAGE];
+    load->streamed_rarity = miss_curve_rarity(&mixture->misses, in_vram);
+    load->stored_rarity = miss_curve_rarity(&mixture->misses, 1 - stored);
 }
 
 struct plan *plan_new(const struct plan_input *in, struct err *err) {

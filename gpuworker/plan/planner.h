@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "gpuworker/plan/miss_curve.h"
 #include "shared/err.h"
 #include "shared/ipc/work_proto.h"
 
@@ -35,6 +36,7 @@ struct plan_mixture {
     struct {
         uint64_t least_bytes, all_bytes; /* for a cache that works, and for one that has them all */
     } vram, ram;
+    struct miss_curve misses;
 };
 
 struct plan_input {

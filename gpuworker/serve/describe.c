@@ -1,5 +1,6 @@
 #include "gpuworker/serve/describe.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -44,10 +45,15 @@ static void describe_experts(const struct runner *r, struct work_model *out) {
     out->are_experts_fixed = r->settings->are_experts_fixed;
     out->dense_bytes = program_weight_bytes(&r->programs[WORK_TARGET]) + model_vector_bytes(m);
     for (int tier = 0; tier < WORK_N_TIERS; tier++) out->expert_bytes += bytes[tier];
-    for (int tier = 0; tier < WORK_N_TIERS; tier++) {
-        out->weight_bytes[tier] += bytes[tier];
-        out->expected_hits[tier] = (float)((double)bytes[tier] / (double)out->expert_bytes);
-    }
+    for (int tier = 0; tier < WORK_N_TIERS; tier++) out->weight_bytes[tier] += bytes[tier];
+
+    const struct pass_load *load = &r->plan->load;
+    double all_bytes = (double)out->expert_bytes;
+    double missed = (1 - load->streamed_rarity) * (1 - (double)bytes[WORK_TIER_VRAM] / all_bytes);
+    double stored = (1 - load->stored_rarity) * (double)bytes[WORK_TIER_STORAGE] / all_bytes;
+    out->expected_hits[WORK_TIER_VRAM] = (float)(1 - missed);
+    out->expected_hits[WORK_TIER_RAM] = (float)fmax(missed - stored, 0);
+    out->expected_hits[WORK_TIER_STORAGE] = (float)fmin(stored, missed);
 }
 
 /* Returns the weights that would still be on storage. */

@@ -136,12 +136,19 @@ static int plan_for(struct runner *r, const struct backend *device, const struct
     return calibrate_machine(r, err) < 0 ? -1 : draft_choose_and_plan(r, err);
 }
 
+static bool has_use_counts(const struct runner *r) {
+    return r->models->target->n_experts && r->settings->routing == WORK_ROUTING_MODEL &&
+           !r->settings->are_experts_fixed;
+}
+
 static int make_first_plan(struct runner *r, struct err *err) {
     const struct settings *settings = r->settings;
     r->machine = (struct machine){.device = r->backend,
                                   .ram_available_bytes = io_memory_available(r->transfers.io),
                                   .vram_reserve_bytes = settings->vram_reserve_bytes,
                                   .is_imagined = settings->plan_only};
+    if (has_use_counts(r))
+        r->machine.misses = use_counts_misses(r->models->target, r->transfers.io);
     if (!machine_has_gpu(&r->machine) && settings->plan_only && settings->backend != SETTINGS_CPU &&
         settings->budgets.vram_bytes != WORK_SIZE_AUTO) {
         /* The question is about a GPU elsewhere, unless the budget is too small for any. */
@@ -289,7 +296,7 @@ static int make_mixture(struct runner *r, struct err *err) {
     struct expert_cache *experts = weights_experts(r->weights);
     if (!experts) return 0;
     experts->is_fixed = settings->are_experts_fixed;
-    if (settings->routing == WORK_ROUTING_MODEL && !experts->is_fixed) use_counts_load(experts);
+    if (has_use_counts(r)) use_counts_load(experts);
     struct dispatch_options options = {
         .n_tokens = r->workspaces[WORK_TARGET].most.n_tokens,
         .cpu = r->share ? r->share->cpu : NULL,

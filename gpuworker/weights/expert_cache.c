@@ -12,8 +12,8 @@
 #define MOST_USE_HEAT 0x1p200
 
 /* Ranking the experts anew takes about 40 ns for each. So the forecast is reviewed only once the
- * reads have replaced this part of the caches, which takes a hundred times as long; or else after so
- * many tokens. */
+ * reads have replaced this part of the caches, which takes a hundred times as long; or else after
+ * so many tokens. */
 #define REVIEW_TURNOVERS (1.0 / 128)
 #define REVIEW_TOKENS 32
 
@@ -79,8 +79,13 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
         x->pools[tier] = xcalloc(x->layout.n_sizes, sizeof(struct slot_pool));
     for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
         for (uint32_t size = 0; size < x->layout.n_sizes; size++)
-            x->pools[tier][size] = (struct slot_pool){
-                &x->layout, tier, size, vram, transfers, .other = &x->pools[!tier][size], .heat_per_rate = MEAN_LIFE_TOKENS};
+            x->pools[tier][size] = (struct slot_pool){&x->layout,
+                                                      tier,
+                                                      size,
+                                                      vram,
+                                                      transfers,
+                                                      .other = &x->pools[!tier][size],
+                                                      .heat_per_rate = MEAN_LIFE_TOKENS};
     return x;
 }
 

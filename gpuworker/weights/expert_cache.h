@@ -35,8 +35,8 @@ struct expert_cache {
     uint32_t next_to_warm; /* in `all`, for prefetch.h */
 
     /* For use_counts.h. */
-    bool has_unsaved_uses;
-    uint64_t record_id, saved_ns;
+    bool keeps_uses, has_unsaved_uses;
+    uint64_t saved_ns;
 };
 
 /* With no slots yet. It fills in `rows` of the residency table, one for each expert. */

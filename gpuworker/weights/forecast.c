@@ -43,7 +43,8 @@ double forecast_rate(const struct forecast *f, uint32_t expert) {
     return rate;
 }
 
-/* Crediting and reviewing are the two steps of expectation-maximization, for a mixture's weights. */
+/* Crediting and reviewing are the two steps of expectation-maximization, for a mixture's weights.
+ */
 void forecast_count(struct forecast *f, uint32_t expert, double n_uses) {
     double rate = forecast_rate(f, expert);
     for (int span = 0; span < FORECAST_N_SPANS; span++)

@@ -19,7 +19,7 @@ struct slot_pool {
     struct vram *vram;
     struct transfers *transfers;
     const struct slot_pool *other; /* of the same size, in the other tier */
-    double heat_per_rate; /* the heat of an expert that every token chooses */
+    double heat_per_rate;          /* the heat of an expert that every token chooses */
 
     uint32_t n_wanted_slots;
     struct heap slots[SLOT_N_KINDS];

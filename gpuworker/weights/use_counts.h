@@ -8,9 +8,13 @@
 #ifndef NTX_GPUWORKER_WEIGHTS_USE_COUNTS_H
 #define NTX_GPUWORKER_WEIGHTS_USE_COUNTS_H
 
+#include "gpuworker/plan/miss_curve.h"
 #include "gpuworker/weights/expert_cache.h"
 
-/* Before the caches are first filled. Without this call, the others do nothing. */
+/* What the saved counts promise. */
+struct miss_curve use_counts_misses(const struct model *model, const struct io_client *io);
+
+/* Before the caches are first filled. Without this call, the next two do nothing. */
 void use_counts_load(struct expert_cache *x);
 
 /* If there are new uses. A failure only loses them. */

@@ -78,17 +78,25 @@ void cost_follow_cpu(struct rates *rates, const struct pass_load *load, uint32_t
     for (int i = 0; i < RATES_N_SIZES; i++) rates->cpu[i].gb_s *= factor;
 }
 
-/* n tokens that each choose the part p of a layer's experts touch 1 - (1 - p)^n of them. The device
- * computes those that it has while the link and the CPU share the others. A read hides none of
- * that, since a layer's reads end at about the same time and their experts are computed after. */
+/* n tokens that each choose the part p of some experts touch 1 - (1 - p)^n of them. */
+static double touched_part(const struct pass_load *load, double rarity, uint32_t n_tokens) {
+    return 1 - pow(1 - load->chosen * (1 - rarity), n_tokens);
+}
+
+/* The device computes those that it has while the link and the CPU share the others. A read hides
+ * none of that, since a layer's reads end at about the same time and their experts are computed
+ * after. */
 static double experts_s(const struct pass_load *load, const struct rates *rates,
                         uint32_t n_tokens) {
-    double touched = 1 - pow(1 - load->chosen, n_tokens), miss_gb_s = rates->misses.link_gb_s;
+    double touched = touched_part(load, 0, n_tokens), miss_gb_s = rates->misses.link_gb_s;
     if (load->cpu_share != 0 && n_tokens <= RATES_MAX_CPU_TOKENS)
         miss_gb_s += rates->misses.cpu_gb_s / cost_cpu_work(n_tokens * load->chosen / touched);
-    double near_s = fmax(time_s(load->experts_gb, rates->experts_gb_s),
-                         time_s(load->experts_streamed_gb, miss_gb_s));
-    return touched * (near_s + time_s(load->experts_stored_gb, rates->storage_gb_s));
+    double streamed_gb =
+        touched_part(load, load->streamed_rarity, n_tokens) * load->experts_streamed_gb;
+    double stored_gb = touched_part(load, load->stored_rarity, n_tokens) * load->experts_stored_gb;
+    return fmax(time_s(touched * load->experts_gb, rates->experts_gb_s),
+                time_s(streamed_gb, miss_gb_s)) +
+           time_s(stored_gb, rates->storage_gb_s);
 }
 
 double cost_pass_s(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens) {

@@ -2,8 +2,9 @@
  * and of its number of tokens. The worker measures the rates and tells its frontends, so all that
  * weighs one pass against another asks the same function.
  *
- * It counts moving weights and waiting, and takes routing to be even. It leaves out attention and
- * the device's arithmetic, which doubles the time of 512 tokens on resident weights. */
+ * It counts moving weights and waiting, and takes tokens to choose experts independently. It leaves
+ * out attention and the device's arithmetic, which doubles the time of 512 tokens on resident
+ * weights. */
 #ifndef NTX_SHARED_IPC_COST_H
 #define NTX_SHARED_IPC_COST_H
 
@@ -47,6 +48,8 @@ struct pass_load {
     double chosen;                                 /* the part of the experts that a token takes */
     double experts_gb;                             /* all of them */
     double experts_streamed_gb, experts_stored_gb; /* those that need the link, and the storage */
+    /* How much less often than the mean those are chosen: from 0 to 1. */
+    float streamed_rarity, stored_rarity;
 
     uint32_t n_layers;
 };

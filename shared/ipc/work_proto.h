@@ -26,7 +26,7 @@
 #include "shared/ipc/cost.h"
 
 enum {
-    WORK_VERSION = 9,
+    WORK_VERSION = 10,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
@@ -209,7 +209,7 @@ struct work_model {
     struct work_memory need;    /* budgets with which its whole context displaces no weight */
     struct pass_load load;      /* the target's, for cost_pass_s */
     struct rates rates;         /* as they were when the weights last moved */
-    char backend[16], device[80], io_method[16], source_name[256];
+    char backend[8], device[80], io_method[16], source_name[256];
 
     uint64_t kv_tokens;        /* the most that all sequences together can hold */
     uint64_t context_kv_bytes; /* what is set aside for one sequence of ctx_size tokens */
@@ -224,10 +224,10 @@ struct work_model {
     uint8_t skipped_layers[WORK_MAX_LAYERS / 8]; /* see work_is_skipped */
 
     /* A mixture's; else all 0. Its weight_bytes count an expert in the fastest tier that has it. */
-    uint32_t n_experts, n_choices;     /* in a layer, and for a token */
-    uint64_t expert_bytes;             /* of all experts of the layers that run */
-    uint64_t dense_bytes;              /* what a pass reads besides experts */
-    float expected_hits[WORK_N_TIERS]; /* the share of choices found there, if all are as likely */
+    uint32_t n_experts, n_choices;       /* in a layer, and for a token */
+    uint64_t expert_bytes;               /* of all experts of the layers that run */
+    uint64_t dense_bytes;                /* what a pass reads besides experts */
+    float expected_hits[WORK_N_TIERS];   /* the share of choices that should be found there */
     uint32_t routing, are_experts_fixed; /* enum work_routing, and whether the caches never adapt */
 
     /* If passes read from storage; else all 0. */

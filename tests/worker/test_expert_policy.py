@@ -162,6 +162,22 @@ def test_a_start_has_at_hand_what_the_last_one_used(ntx, start, model, tmp_path)
     assert start(other)["storage"] > 0
 
 
+def test_a_plan_expects_the_favourites_of_earlier_runs(ntx, tmp_path):
+    """Every router chooses the same two."""
+    routers = {f"blk.{i}.ffn_gate_inp.weight": np.zeros((N_EXPERTS, 256)) for i in range(N_LAYERS)}
+    path = tiny(tensors=routers).write(tmp_path / "tiny.gguf")
+    with serving_in(ntx, path, PLENTY, PLENTY) as worker:
+        vram, ram = budgets_for(worker, 0.3, 0.2)
+    options = "-m", path, "--backend", "cpu", "-c", 256, "--vram", vram, "--ram", ram
+    before = ntx.json("plan", *options)
+    ntx.ok("run", *options, "-p", "a", "-n", 16, "--ignore-eos")
+    after = ntx.json("plan", *options)
+    assert before["experts"]["expected_hits"]["storage"] > 0.4
+    assert after["experts"]["expected_hits"]["vram"] == pytest.approx(1)
+    assert after["weight_bytes"] == before["weight_bytes"]
+    assert "projected from earlier runs" in ntx.ok("plan", *options).stdout
+
+
 def test_use_counts_that_cannot_be_trusted_are_ignored_and_replaced(ntx, start):
     cold = start()
     (record,) = records(ntx)

@@ -85,7 +85,8 @@ static struct trace graded(struct simulated_model shape, uint32_t n_tokens) {
         for (size_t token = 0; token < n_tokens; token++) {
             for (uint32_t i = 0; i < shape.n_experts; i++)
                 scores[i] = sizes[i] * random_normal(&seed);
-            struct kern_choice *choice = t.choices + token * token_size(&t) + layer * shape.n_choices;
+            struct kern_choice *choice =
+                t.choices + token * token_size(&t) + layer * shape.n_choices;
             for (uint32_t n = 0; n < shape.n_choices; n++, scores[choice++->expert] = -INFINITY)
                 for (uint32_t i = 0; i < shape.n_experts; i++)
                     if (scores[i] > scores[choice->expert]) choice->expert = i;
@@ -229,7 +230,7 @@ static void a_change_of_topic_is_learnt_as_fast_as_with_lru(void **state) {
     assert_in_range(compare("shifting", &t, QWEN_IN_VRAM, QWEN_IN_RAM, -1), 0, 100);
     /* Where only one set of favourites fits, dropping them all at once is just right. That is what
      * it costs to hold on to favourites, which pays on real routing. */
-    assert_in_range(compare("shifting", &t, 0.12, 0.18, -1), 0, 110);
+    assert_in_range(compare("shifting", &t, 0.12, 0.18, -1), 0, 106);
     free(t.choices);
 }
 
@@ -238,6 +239,13 @@ static void skewed_routing_misses_as_with_lru(void **state) {
     (void)state;
     struct trace t = skewed(qwen, 512, 512);
     assert_in_range(compare("skewed", &t, QWEN_IN_VRAM, QWEN_IN_RAM, -1), 0, 102);
+    free(t.choices);
+}
+
+static void rare_experts_are_told_from_rarer_ones(void **state) {
+    (void)state;
+    struct trace t = graded(qwen, 1024);
+    assert_in_range(compare("graded", &t, QWEN_IN_VRAM, QWEN_IN_RAM, -1), 0, 80);
     free(t.choices);
 }
 
@@ -424,6 +432,45 @@ static void a_second_start_is_warm(void **state) {
     free(t.choices);
 }
 
+/* Of a cache that holds the experts with the most uses, in the tokens from `first` on. */
+static double share_missed(const struct trace *t, const float *n_uses, uint32_t n_slots,
+                           uint32_t first) {
+    struct heap cache = {0};
+    struct heap_item *items = xcalloc(n_all(t), sizeof *items);
+    bool *is_out = xcalloc(n_all(t), sizeof *is_out);
+    for (uint32_t i = 0; i < n_all(t); i++) heap_add(&cache, &items[i], n_uses[i]);
+    for (; cache.n_items > n_slots; heap_remove(&cache, cache.items[0]))
+        is_out[cache.items[0] - items] = true;
+    double n_misses = 0;
+    for (size_t i = first * token_size(t); i < t->n_tokens * token_size(t); i++)
+        n_misses += is_out[expert_of(t, i)];
+    heap_fini(&cache);
+    free(items);
+    free(is_out);
+    return n_misses / (double)((t->n_tokens - first) * token_size(t));
+}
+
+/* Taken at their word, the counts of 32 tokens would promise the largest cache no miss at all. */
+static void even_a_short_record_foresees_the_misses_of_later_tokens(void **state) {
+    (void)state;
+    struct trace t = graded(qwen, 512);
+    for (uint32_t n_recorded = 32; n_recorded <= 256; n_recorded *= 8) {
+        float *n_uses = xcalloc(n_all(&t), sizeof *n_uses);
+        for (size_t i = 0; i < n_recorded * token_size(&t); i++) n_uses[expert_of(&t, i)]++;
+        const double parts[] = {0.1, 0.3, 0.6};
+        double missed[ARRAY_SIZE(parts)];
+        for (size_t i = 0; i < ARRAY_SIZE(parts); i++)
+            missed[i] = share_missed(&t, n_uses, (uint32_t)(parts[i] * n_all(&t)), n_recorded);
+        struct miss_curve curve = miss_curve_of(n_uses, n_all(&t));
+        for (size_t i = 0; i < ARRAY_SIZE(parts); i++) {
+            double foreseen = (1 - parts[i]) * (1 - miss_curve_rarity(&curve, parts[i]));
+            assert_in_range(100 * foreseen / missed[i], 85, 115);
+        }
+        free(n_uses);
+    }
+    free(t.choices);
+}
+
 static int make_state_folder(void **state) {
     *state = xstrdup("/tmp/ntx-test-XXXXXX");
     return mkdtemp(*state) ? setenv("XDG_STATE_HOME", *state, 1) : -1;
@@ -445,6 +492,7 @@ int main(void) {
         cmocka_unit_test(real_routing_misses_less_than_with_lru),
         cmocka_unit_test(a_change_of_topic_is_learnt_as_fast_as_with_lru),
         cmocka_unit_test(skewed_routing_misses_as_with_lru),
+        cmocka_unit_test(rare_experts_are_told_from_rarer_ones),
         cmocka_unit_test(the_device_starts_the_reads_where_that_is_faster),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
         cmocka_unit_test(wrong_guesses_are_cancelled),
@@ -453,6 +501,7 @@ int main(void) {
         DEVICE_TEST(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
         DEVICE_TEST(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
         cmocka_unit_test(copies_leave_ram_for_a_layer_whose_experts_are_all_on_storage),
+        cmocka_unit_test(even_a_short_record_foresees_the_misses_of_later_tokens),
         cmocka_unit_test_setup_teardown(a_second_start_is_warm, make_state_folder,
                                         remove_state_folder),
     };

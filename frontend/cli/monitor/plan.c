@@ -11,7 +11,9 @@ static void print_experts(const struct work_model *model) {
     printf("experts    %u of %u a layer, %s in all; a token reads %s of weights\n",
            model->n_choices, model->n_experts, format_size(model->expert_bytes).text,
            format_size(plan_token_bytes(model)).text);
-    printf("           projected for even routing: %s\n", hits_format(hits_expected(model)).text);
+    bool is_even = model->load.streamed_rarity == 0 && model->load.stored_rarity == 0;
+    printf("           projected %s: %s\n", is_even ? "for even routing" : "from earlier runs",
+           hits_format(hits_expected(model)).text);
 }
 
 static void print_draft(const struct work_model *model) {
