@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from gguf import GGMLQuantizationType, GGUFValueType
 
 from tests.support.budgets import MIB
-from tests.support.driver import serving
+from tests.support.driver import assert_same_bits, serving
 from tests.support.tensors import finish_with_hole, new_writer
 from tests.support.tiny import MIN_VOCAB, NGRAM_TABLE, TinyModel
 
@@ -16,12 +17,16 @@ MODEL = TinyModel(architecture="qwen4exp", hidden=640, ffn=32, head_size=64, n_e
 ROW_BYTES, N_HEADS = 90, 4  # 160 weights in IQ4_NL
 
 
-def write(path, n_rows):
-    """The table is a hole at the file's end."""
+def with_table(model, n_rows, table):
     share = n_rows // N_HEADS
     ranges = {"head_offsets": list(range(0, n_rows, share)), "head_vocab_sizes": [share] * N_HEADS}
     keys = {f"qwen4exp.ple.{key}": (v, GGUFValueType.UINT64) for key, v in ranges.items()}
-    model = replace(MODEL, metadata=keys, tensors={f"{NGRAM_TABLE}.weight": None})
+    return replace(model, metadata=keys, tensors={f"{NGRAM_TABLE}.weight": table})
+
+
+def write(path, n_rows):
+    """The table is a hole at the file's end."""
+    model = with_table(MODEL, n_rows, None)
     writer, tensors = new_writer(path, model.all_metadata()), model.all_tensors()
     for name, tensor in tensors.items():
         data, type = tensor.data, GGMLQuantizationType[tensor.type]
@@ -63,3 +68,17 @@ def test_a_prompt_of_two_passes_reads_each_row_once(ntx, tmp_path):
         n_rows = (worker.stats()["read_bytes"] - before) / ROW_BYTES
     path.unlink()
     assert 290 * N_HEADS < n_rows < 310 * N_HEADS
+
+
+@pytest.mark.parametrize("io", ["buffered", "direct"])
+def test_rows_that_were_read_ahead_give_the_same_bits(ntx, tmp_path, io):
+    rng, model = np.random.default_rng(1), TinyModel(architecture="qwen4exp")
+    table = rng.standard_normal((20000, model.hidden // N_HEADS), np.float32)
+    path = with_table(model, len(table), table).write(tmp_path / "model.gguf")
+    tokens, logits = rng.integers(MIN_VOCAB, size=800), {}
+    for size in (1024, 256):
+        options = "--backend", "cpu", "-c", 1024, "--io", io, "--pass-tokens", size
+        with serving(ntx, path, *options) as worker:
+            logits[size] = worker.sequence().feed(tokens, 1)
+            assert (worker.stats()["passes"] == 1) == (size == 1024)
+    assert_same_bits(logits[256], logits[1024])
