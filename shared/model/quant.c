@@ -96,11 +96,13 @@ static void decode_q6_k(const void *block, float *restrict weights) {
     }
 }
 
-static void decode_groups(enum quant_type type, const void *block, float *weights) {
+static void decode_groups(enum quant_type type, const void *block, float *restrict weights) {
     for (size_t g = 0; g < quant_info(type)->block_weights / 32; g++) {
         struct quant_group w;
         quant_unpack_group(type, block, g, &w);
-        for (int i = 0; i < 32; i++) *weights++ = w.scales[i / 16] * (float)w.q[i] - w.mins[i / 16];
+        for (int half = 0; half < 2; half++, weights += 16)
+            for (int i = 0; i < 16; i++)
+                weights[i] = w.scales[half] * (float)w.q[16 * half + i] - w.mins[half];
     }
 }
 
