@@ -39,10 +39,10 @@ def check_perplexity(request, ntx, backend, download_cache):
             log.write_text(run_llama_perplexity(llama_cpp, "-m", model, "-f", TEXT, *chunks))
         return float(re.search(PERPLEXITY, log.read_text())[1])
 
-    def check(model, chunks=CHUNKS):
+    def check(model, chunks=CHUNKS, options=()):
         theirs = llama_perplexity(model, chunks)
         command = ("perplexity", "-m", model, "-f", TEXT, *chunks, "--backend", backend)
-        ours = ntx.json(*command, timeout_s=600)["perplexity"]
+        ours = ntx.json(*command, *options, timeout_s=600)["perplexity"]
         print(f"ntx {ours:.4f}, llama.cpp {theirs:.4f}")
         assert ours == pytest.approx(theirs, rel=0.01)
         return ours
@@ -52,6 +52,12 @@ def check_perplexity(request, ntx, backend, download_cache):
 
 def test_perplexity_is_within_1_percent_of_llama_cpp(check_perplexity, model):
     check_perplexity(model)
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize("matmul", ["int8", "f16"])
+def test_perplexity_on_either_kind_of_tensor_core(check_perplexity, model, matmul):
+    check_perplexity(model, options=("--matmul", matmul))
 
 
 def named_by(variable):

@@ -1,15 +1,18 @@
 """A worker that unloads, has work in the background, loses its model, or is started by hand."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.support.budgets import squeeze
 from tests.support.driver import Worker, WorkerError, assert_same_bits, chain, serving
 from tests.support.programs import TIMEOUT_S, assert_refused, wait_until
 from tests.support.tiny import TinyModel
@@ -307,3 +310,30 @@ def test_an_unloaded_worker_replans_without_loading(ntx, tiny_model):
         assert worker.replan(ram=0)["weight_bytes"]["storage"] > 0
         assert not worker.stats()["is_loaded"]
         assert_same_bits(worker.sequence().feed([1, 300]), logits)
+
+
+def cpu_time_s(pid):
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
+
+
+def test_idle_daemons_use_no_cpu(ntx, tmp_path, backend):
+    """After passes in which every thread that can poll has done so."""
+    shape = {"hidden": 256, "ffn": 256, "n_layers": 8, "n_experts": 16}
+    path = TinyModel(architecture="qwen4exp", **shape).write(tmp_path / "model.gguf")
+    options = "--backend", backend, "-c", CTX, "--cpu-share", 0.5, "--reads", "device"
+    with serving(ntx, path, *options, "--vram", "2G", "--ram", "2G") as worker:
+        plan = worker.describe()
+        worker.replan(vram=plan["vram_total_bytes"] - plan["expert_bytes"] // 2)
+        worker.replan(ram=squeeze(worker, "ram") + plan["expert_bytes"] // 4)
+        worker.sequence().decode(PROMPT)
+        stats = worker.stats()
+        assert stats["cpu_choices"] > 0 < stats["choices"]["storage"]
+
+        def is_quiet():
+            before_s = sum(map(cpu_time_s, ntx.processes()))
+            time.sleep(0.5)
+            return sum(map(cpu_time_s, ntx.processes())) - before_s < 0.001
+
+        assert wait_until(is_quiet, 5)

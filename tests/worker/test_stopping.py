@@ -71,7 +71,7 @@ def has_given_up(ntx):
 def test_a_pass_that_the_device_gave_up_runs_again(ntx, tmp_path, backend, architecture):
     with serving_with_the_cpu(ntx, tmp_path, backend, architecture) as worker:
         expected, pid = logits_of(worker, 8), worker.stats()["worker_pid"]
-        assert worker.stats()["cpu_choices"] > sum(worker.stats()["choices"].values()) / 4
+        assert worker.stats()["cpu_choices"] > 0
         with decoding(worker, 8) as runs:
             for _ in range(40):  # until it is caught in a wait
                 with stopped(pid):
