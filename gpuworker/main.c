@@ -10,7 +10,7 @@
 struct worker {
     struct io_client *io;
     struct models *models;
-    struct server *server;
+    struct work_server *server;
 };
 
 /* The target checks every guess, so a draft's bytes cannot make an answer wrong. */

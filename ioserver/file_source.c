@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ioserver/pool.h"
+#include "ioserver/thread_pool.h"
 #include "ioserver/uring.h"
 #include "ioserver/watch.h"
 #include "shared/log.h"
@@ -14,8 +14,8 @@
 
 /* What all the files share. */
 struct file_readers {
-    struct pool *pool;   /* NULL until the first is started */
-    struct uring *uring; /* or NULL */
+    struct thread_pool *pool; /* NULL until the first is started */
+    struct uring *uring;      /* or NULL */
     struct watch watch;
     int n_holders;
 };
@@ -38,7 +38,7 @@ struct file_read {
     struct err err;
     union {
         struct uring_read in_ring;
-        struct pool_job on_thread;
+        struct thread_pool_job on_thread;
     };
 };
 
@@ -84,18 +84,18 @@ static ssize_t read_rest(const struct file_read *transfer) {
                      read->size_bytes - done, read->offset + done);
 }
 
-static void run_on_thread(struct pool_job *job) {
+static void run_on_thread(struct thread_pool_job *job) {
     struct file_read *transfer = CONTAINER_OF(job, struct file_read, on_thread);
     while (advance(transfer, read_rest(transfer))) continue;
 }
 
-static void on_thread_done(struct pool_job *job) {
+static void on_thread_done(struct thread_pool_job *job) {
     finish(CONTAINER_OF(job, struct file_read, on_thread));
 }
 
 static void send_to_thread(struct file_read *transfer) {
-    transfer->on_thread = (struct pool_job){.run = run_on_thread, .on_done = on_thread_done};
-    pool_submit(transfer->from->readers->pool, &transfer->on_thread);
+    transfer->on_thread = (struct thread_pool_job){.run = run_on_thread, .on_done = on_thread_done};
+    thread_pool_submit(transfer->from->readers->pool, &transfer->on_thread);
 }
 
 static void on_ring_done(struct uring_read *in_ring, int result) {
@@ -145,7 +145,7 @@ static int start(struct source *source, uv_loop_t *loop, struct err *err) {
     struct file_readers *readers = CONTAINER_OF(source, struct file_source, source)->readers;
     if (readers->pool) return 0;
     /* However few the cores: threads that wait for a drive are its queue depth. */
-    readers->pool = pool_open(loop, "ntx-read", POOL_MAX_THREADS, err);
+    readers->pool = thread_pool_open(loop, "ntx-read", THREAD_POOL_MAX_THREADS, err);
     if (!readers->pool) return -1;
     return readers->uring ? uring_start(readers->uring, loop, err) : 0;
 }
@@ -153,7 +153,7 @@ static int start(struct source *source, uv_loop_t *loop, struct err *err) {
 static void let_go(struct file_readers *readers) {
     if (--readers->n_holders > 0) return;
     uring_close(readers->uring);
-    pool_close(readers->pool);
+    thread_pool_close(readers->pool);
     watch_fini(&readers->watch);
     free(readers);
 }

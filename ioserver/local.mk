@@ -11,12 +11,12 @@ ioserver_libioserver_a_SOURCES = \
 	ioserver/gather.c ioserver/gather.h \
 	ioserver/options.c ioserver/options.h \
 	ioserver/page_cache.c ioserver/page_cache.h \
-	ioserver/pool.c ioserver/pool.h \
 	ioserver/queue.h \
 	ioserver/region.c ioserver/region.h \
 	ioserver/sandbox.c ioserver/sandbox.h \
 	ioserver/server.c ioserver/server.h \
 	ioserver/source.h \
+	ioserver/thread_pool.c ioserver/thread_pool.h \
 	ioserver/uring.c ioserver/uring.h \
 	ioserver/watch.c ioserver/watch.h
 

@@ -22,7 +22,7 @@ enum { EXIT_USAGE = 2 };
 
 struct ioserver {
     uv_loop_t loop;
-    struct server server; /* has a `loop` once that is made */
+    struct io_server server; /* has a `loop` once that is made */
     struct busy_poll gathers;
     char *address;
     struct daemon *daemon;
@@ -49,11 +49,11 @@ static void volunteer_for_oom_killer(void) {
 
 static int count_reservers(void) {
     cpu_set_t cpus;
-    if (sched_getaffinity(0, sizeof cpus, &cpus) < 0) return POOL_MAX_THREADS;
-    return (int)min_u64((uint64_t)CPU_COUNT(&cpus), POOL_MAX_THREADS);
+    if (sched_getaffinity(0, sizeof cpus, &cpus) < 0) return THREAD_POOL_MAX_THREADS;
+    return (int)min_u64((uint64_t)CPU_COUNT(&cpus), THREAD_POOL_MAX_THREADS);
 }
 
-static int open_sources(struct server *server, const struct options *options, struct err *err) {
+static int open_sources(struct io_server *server, const struct options *options, struct err *err) {
     if (options->has_drive) {
         server->device = drive_source_open(&options->drive, err);
         if (!server->device) return -1;
@@ -96,8 +96,8 @@ static int start_listening(struct ioserver *self, const struct options *options,
     return 0;
 }
 
-static int start_threads(struct server *server, struct err *err) {
-    server->reservers = pool_open(server->loop, "ntx-reserve", count_reservers(), err);
+static int start_threads(struct io_server *server, struct err *err) {
+    server->reservers = thread_pool_open(server->loop, "ntx-reserve", count_reservers(), err);
     if (!server->reservers) return -1;
     for (uint32_t i = 0; i < server->n_sources; i++)
         if (server->sources[i]->ops->start(server->sources[i], server->loop, err) < 0) return -1;
@@ -121,10 +121,10 @@ static int set_up(struct ioserver *self, const struct options *options, struct e
 }
 
 static void tear_down(struct ioserver *self) {
-    struct server *server = &self->server;
+    struct io_server *server = &self->server;
     for (uint32_t i = 0; i < server->n_sources; i++)
         server->sources[i]->ops->close(server->sources[i]);
-    pool_close(server->reservers);
+    thread_pool_close(server->reservers);
     free(self->address);
     if (!server->loop) return;
     busy_poll_close(&self->gathers);

@@ -16,7 +16,7 @@
 
 /* A peer outlives its channel for as long as it has handles, tasks or leases. */
 struct peer {
-    struct server *server;
+    struct io_server *server;
     struct peer *next;
     struct channel *channel;
     uv_poll_t poll;
@@ -43,7 +43,7 @@ struct lease {
     struct task *task; /* the request that waits for the state to change, if any */
     struct region region;
     int fd; /* from reserving until the reply */
-    struct pool_job job;
+    struct thread_pool_job job;
 };
 
 /* A request, until it is answered; or a piece of one in the ring. */
@@ -93,14 +93,14 @@ static void end_lease(struct lease *lease) {
     free_peer_if_unused(peer);
 }
 
-static void run_release(struct pool_job *job) {
+static void run_release(struct thread_pool_job *job) {
     struct lease *lease = CONTAINER_OF(job, struct lease, job);
     struct source *device = lease->peer->server->device;
     if (device) device->ops->detach(device, &lease->region);
     region_release(&lease->region);
 }
 
-static void on_released(struct pool_job *job) {
+static void on_released(struct thread_pool_job *job) {
     struct lease *lease = CONTAINER_OF(job, struct lease, job);
     if (lease->task) answer(lease->task, -1);
     end_lease(lease);
@@ -109,8 +109,8 @@ static void on_released(struct pool_job *job) {
 static void release_if_drained(struct lease *lease) {
     if (lease->state != LEASE_DRAINING || lease->n_reads > 0) return;
     lease->state = LEASE_RELEASING;
-    lease->job = (struct pool_job){.run = run_release, .on_done = on_released};
-    pool_submit(lease->peer->server->reservers, &lease->job);
+    lease->job = (struct thread_pool_job){.run = run_release, .on_done = on_released};
+    thread_pool_submit(lease->peer->server->reservers, &lease->job);
 }
 
 static void close_lease(struct lease *lease, struct task *task) {
@@ -119,7 +119,7 @@ static void close_lease(struct lease *lease, struct task *task) {
     release_if_drained(lease);
 }
 
-static void run_reserve(struct pool_job *job) {
+static void run_reserve(struct thread_pool_job *job) {
     struct lease *lease = CONTAINER_OF(job, struct lease, job);
     struct source *device = lease->peer->server->device;
     struct err *err = &lease->task->reply.err;
@@ -131,7 +131,7 @@ static void run_reserve(struct pool_job *job) {
     lease->fd = -1;
 }
 
-static void on_reserved(struct pool_job *job) {
+static void on_reserved(struct thread_pool_job *job) {
     struct lease *lease = CONTAINER_OF(job, struct lease, job);
     if (lease->fd < 0) {
         refuse(lease->task);
@@ -169,7 +169,7 @@ static int new_region(struct task *task, struct err *err) {
     peer->leases[lease->id] = lease;
     peer->n_ids = (uint32_t)max_u64(peer->n_ids, lease->id + 1);
     peer->n_leases++;
-    pool_submit(peer->server->reservers, &lease->job);
+    thread_pool_submit(peer->server->reservers, &lease->job);
     return 0;
 }
 
@@ -189,7 +189,7 @@ static int free_region(struct task *task, struct err *err) {
 
 /* Sources */
 
-static struct source *find_source(const struct server *server, uint32_t index, struct err *err) {
+static struct source *find_source(const struct io_server *server, uint32_t index, struct err *err) {
     if (index < server->n_sources) return server->sources[index];
     err_format(err, EINVAL, "there is no source %u", index);
     return NULL;
@@ -285,7 +285,7 @@ static void on_gathered(struct gather_request *gather, const struct err *failure
 
 static int start_gather(struct task *task, struct err *err) {
     const struct io_request *request = &task->request;
-    struct server *server = task->peer->server;
+    struct io_server *server = task->peer->server;
     struct source *source = find_source(server, request->gather.source, err);
     struct lease *lease = source ? find_lease(task->peer, request->gather.region, err) : NULL;
     if (!lease) return -1;
@@ -438,7 +438,7 @@ static void drop_peer(struct peer *peer, const struct err *why) {
             close_lease(peer->leases[id], NULL);
 }
 
-void server_add_peer(struct server *server, struct channel *channel) {
+void server_add_peer(struct io_server *server, struct channel *channel) {
     struct peer *peer = xcalloc(1, sizeof *peer);
     int status = uv_poll_init(server->loop, &peer->poll, channel_poll_fd(channel));
     if (status < 0) {
@@ -457,6 +457,6 @@ void server_add_peer(struct server *server, struct channel *channel) {
     uv_poll_start(&peer->poll, UV_READABLE, on_readable);
 }
 
-void server_drop_peers(struct server *server) {
+void server_drop_peers(struct io_server *server) {
     while (server->peers) drop_peer(server->peers, NULL);
 }

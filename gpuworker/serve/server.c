@@ -16,7 +16,7 @@
 enum { MAX_PEERS = TRACE_RING_PEERS, PROGRESS_PERIOD_MS = 100, REQUESTS_A_TURN = 32 };
 
 struct peer {
-    struct server *server;
+    struct work_server *server;
     struct peer *next;
     struct cache_owner owner;
     struct channel *channel;
@@ -31,7 +31,7 @@ struct peer {
     } jobs[WORK_MAX_IN_FLIGHT];
 };
 
-struct server {
+struct work_server {
     uv_loop_t *loop;
     const struct settings *settings;
     struct io_client *io;
@@ -60,7 +60,7 @@ struct server {
 
 static void stop(void *context);
 
-static void finish_stopping(struct server *server) {
+static void finish_stopping(struct work_server *server) {
     if (!server->is_stopping || server->peers || uv_is_closing((uv_handle_t *)&server->engine_news))
         return;
     engine_free(server->engine);
@@ -73,7 +73,7 @@ static void finish_stopping(struct server *server) {
 
 static void on_peer_closed(uv_handle_t *handle) {
     struct peer *peer = handle->data, **link = &peer->server->peers;
-    struct server *server = peer->server;
+    struct work_server *server = peer->server;
     if (!server->is_stopping)
         engine_submit(server->engine, job_new(&(struct work_request){.kind = JOB_RELEASE},
                                               peer->owner, NULL, 0, NULL));
@@ -105,7 +105,7 @@ static void reply(struct peer *peer, const struct work_reply *message, int fd) {
         drop(peer, &err);
 }
 
-static void describe(struct server *server, struct work_model *model) {
+static void describe(struct work_server *server, struct work_model *model) {
     uint32_t count;
     const struct io_source *source = io_sources(server->io, &count);
     engine_describe(server->engine, model);
@@ -119,7 +119,7 @@ static void describe(struct server *server, struct work_model *model) {
     snprintf(model->source_name, sizeof model->source_name, "%s", source->name);
 }
 
-static void take_stats(struct server *server, struct work_stats *stats) {
+static void take_stats(struct work_server *server, struct work_stats *stats) {
     struct engine_state state;
     engine_state(server->engine, &state);
     *stats = state.stats;
@@ -133,7 +133,7 @@ static void take_stats(struct server *server, struct work_stats *stats) {
 /* At most a hundred messages for a job, so that a frontend suspended with Ctrl-Z keeps its place.
  */
 static void on_progress_due(uv_timer_t *timer) {
-    struct server *server = timer->data;
+    struct work_server *server = timer->data;
     struct engine_state state;
     engine_state(server->engine, &state);
     for (struct peer *peer = server->peers; peer; peer = peer->next) {
@@ -154,7 +154,7 @@ static void on_progress_due(uv_timer_t *timer) {
 }
 
 static int submit(struct peer *peer, const struct work_request *request, struct err *err) {
-    struct server *server = peer->server;
+    struct work_server *server = peer->server;
     if (peer->n_jobs == WORK_MAX_IN_FLIGHT)
         return err_set(err, EAGAIN, "%d requests are under way, which is the limit",
                        WORK_MAX_IN_FLIGHT);
@@ -186,7 +186,7 @@ static int lend_trace_ring(struct peer *peer, const struct work_request *request
 }
 
 static void serve_request(struct peer *peer, const struct work_request *request) {
-    struct server *server = peer->server;
+    struct work_server *server = peer->server;
     struct work_reply answer = {.kind = WORK_DONE, .id = request->id, .err = {0}};
     int fd = -1;
     switch (request->kind) {
@@ -231,7 +231,7 @@ static void take_turn(struct peer *peer) {
 }
 
 static void on_next_turn(uv_idle_t *handle) {
-    struct server *server = handle->data;
+    struct work_server *server = handle->data;
     uv_idle_stop(handle);
     for (struct peer *peer = server->peers; peer; peer = peer->next)
         if (peer->has_more) take_turn(peer);
@@ -243,7 +243,7 @@ static void on_peer_readable(uv_poll_t *handle, int status, int events) {
 }
 
 static void on_peer(void *context, struct channel *channel) {
-    struct server *server = context;
+    struct work_server *server = context;
     struct peer *peer = xcalloc(1, sizeof *peer);
     if (server->n_peers == MAX_PEERS ||
         uv_poll_init(server->loop, &peer->poll, channel_poll_fd(channel)) < 0) {
@@ -265,7 +265,7 @@ static void on_peer(void *context, struct channel *channel) {
     uv_poll_start(&peer->poll, UV_READABLE, on_peer_readable);
 }
 
-static void announce_context(struct server *server, const struct peer *cause,
+static void announce_context(struct work_server *server, const struct peer *cause,
                              const struct work_model *model) {
     if (model->ctx_size == server->ctx_size && model->kv_tokens == server->kv_tokens &&
         model->draft_ctx_size == server->draft_ctx_size)
@@ -279,7 +279,7 @@ static void announce_context(struct server *server, const struct peer *cause,
         if (peer != cause) reply(peer, &news, -1);
 }
 
-static void deliver(struct server *server, struct job *job) {
+static void deliver(struct work_server *server, struct job *job) {
     struct peer *peer = server->peers;
     while (peer->owner.peer != job->owner.peer) peer = peer->next;
     bool has_new_plan = job->request.kind == WORK_REPLAN || job->request.kind == WORK_AWAIT;
@@ -299,7 +299,7 @@ static void deliver(struct server *server, struct job *job) {
 }
 
 static void on_engine_news(uv_async_t *handle) {
-    struct server *server = handle->data;
+    struct work_server *server = handle->data;
     struct job_list jobs = engine_collect(server->engine);
     if (!server->is_stopping) server->is_broken = engine_failure(server->engine, &server->failure);
     for (struct job *job; (job = job_pop(&jobs)); job_free(job))
@@ -313,14 +313,14 @@ static void on_engine_news(uv_async_t *handle) {
 /* An engine that is idle, or has all its weights, would not notice. */
 static void on_ioserver_gone(uv_poll_t *handle, int status, int events) {
     (void)status, (void)events;
-    struct server *server = handle->data;
+    struct work_server *server = handle->data;
     server->is_broken = true;
     err_format(&server->failure, EPIPE, "ntx-ioserver (process %d) has gone",
                io_peer(server->io).pid);
     stop(server);
 }
 
-static int watch_ioserver(struct server *server, struct err *err) {
+static int watch_ioserver(struct work_server *server, struct err *err) {
     int status = uv_poll_init(server->loop, &server->ioserver, io_socket(server->io));
     if (status == 0) server->ioserver.data = server;
     if (status == 0) status = uv_poll_start(&server->ioserver, UV_DISCONNECT, on_ioserver_gone);
@@ -329,11 +329,11 @@ static int watch_ioserver(struct server *server, struct err *err) {
 }
 
 static void notify(void *context) {
-    uv_async_send(&((struct server *)context)->engine_news);
+    uv_async_send(&((struct work_server *)context)->engine_news);
 }
 
 static void stop(void *context) {
-    struct server *server = context;
+    struct work_server *server = context;
     if (server->is_stopping) return;
     server->is_stopping = true;
     daemon_close(server->daemon);
@@ -345,10 +345,11 @@ static void stop(void *context) {
     finish_stopping(server);
 }
 
-struct server *server_open(uv_loop_t *loop, const struct settings *settings, struct io_client *io,
-                           const struct models *models, struct err *err) {
-    struct server *server = xcalloc(1, sizeof *server);
-    *server = (struct server){
+struct work_server *server_open(uv_loop_t *loop, const struct settings *settings,
+                                struct io_client *io, const struct models *models,
+                                struct err *err) {
+    struct work_server *server = xcalloc(1, sizeof *server);
+    *server = (struct work_server){
         .loop = loop, .settings = settings, .io = io, .n_vocab = models->target->n_vocab};
     const void *header = gguf_header(shards_metadata(models->shards), &server->header_bytes);
     server->header_fd = shm_seal_copy(header, server->header_bytes, err);
@@ -388,7 +389,7 @@ struct server *server_open(uv_loop_t *loop, const struct settings *settings, str
     return NULL;
 }
 
-int server_close(struct server *server) {
+int server_close(struct work_server *server) {
     /* A launcher knows better than we do why the ioserver has gone. */
     if (server->failure.code == EPIPE && server->settings->launcher_fd >= 0)
         server->is_broken = false;

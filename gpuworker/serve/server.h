@@ -9,13 +9,13 @@
 #include "gpuworker/io/client.h"
 #include "gpuworker/serve/settings.h"
 
-struct server;
+struct work_server;
 
 /* Starts the engine and listens. The loop then runs until the server is told to stop. */
-struct server *server_open(uv_loop_t *loop, const struct settings *settings, struct io_client *io,
-                           const struct models *models, struct err *err);
+struct work_server *server_open(uv_loop_t *loop, const struct settings *settings,
+                                struct io_client *io, const struct models *models, struct err *err);
 
 /* For when the loop has run out. If the engine broke, it logs why and fails. */
-int server_close(struct server *server);
+int server_close(struct work_server *server);
 
 #endif

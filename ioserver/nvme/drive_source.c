@@ -12,7 +12,7 @@
 
 #include "ioserver/nvme/controller.h"
 #include "ioserver/nvme/status.h"
-#include "ioserver/pool.h"
+#include "ioserver/thread_pool.h"
 #include "shared/log.h"
 #include "shared/util.h"
 
@@ -54,8 +54,8 @@ struct drive {
     size_t n_transfers;
 
     enum { DRIVE_UP, DRIVE_RESETTING, DRIVE_DOWN } state;
-    struct pool *pool;
-    struct pool_job reset; /* has the controller and `trouble` to itself while it runs */
+    struct thread_pool *pool;
+    struct thread_pool_job reset; /* has the controller and `trouble` to itself while it runs */
     bool has_recovered;
     struct err trouble; /* why the controller is reset, and then why that failed */
 };
@@ -212,7 +212,7 @@ static int check_deadlines(struct drive *drive, uint64_t now, struct err *err) {
 
 /* Resets */
 
-static void run_reset(struct pool_job *job) {
+static void run_reset(struct thread_pool_job *job) {
     struct drive *drive = CONTAINER_OF(job, struct drive, reset);
     struct err failure;
     drive->has_recovered = controller_reset(drive->controller, &failure) == 0;
@@ -220,7 +220,7 @@ static void run_reset(struct pool_job *job) {
         err_format(&drive->trouble, failure.code, "a reset has failed: %s", failure.text);
 }
 
-static void on_reset(struct pool_job *job) {
+static void on_reset(struct thread_pool_job *job) {
     struct drive *drive = CONTAINER_OF(job, struct drive, reset);
     drive->state = drive->has_recovered ? DRIVE_UP : DRIVE_DOWN;
     FOR_EACH_SLOT(slot, drive) {
@@ -236,8 +236,8 @@ static void on_reset(struct pool_job *job) {
 static void start_reset(struct drive *drive) {
     log_note("%s: %s; resetting it", drive->source.info.name, drive->trouble.text);
     drive->state = DRIVE_RESETTING;
-    drive->reset = (struct pool_job){.run = run_reset, .on_done = on_reset};
-    pool_submit(drive->pool, &drive->reset);
+    drive->reset = (struct thread_pool_job){.run = run_reset, .on_done = on_reset};
+    thread_pool_submit(drive->pool, &drive->reset);
 }
 
 /* Events */
@@ -304,7 +304,7 @@ static void detach(struct source *source, struct region *region) {
 
 static int start(struct source *source, uv_loop_t *loop, struct err *err) {
     struct drive *drive = CONTAINER_OF(source, struct drive, source);
-    drive->pool = pool_open(loop, "ntx-reset", 1, err);
+    drive->pool = thread_pool_open(loop, "ntx-reset", 1, err);
     if (!drive->pool) return -1;
     int status = uv_poll_init(loop, &drive->interrupt, vfio_interrupt_fd(vfio_of(source)));
     if (status < 0)
@@ -332,7 +332,7 @@ static void on_closed(uv_handle_t *handle) {
 
 static void close_source(struct source *source) {
     struct drive *drive = CONTAINER_OF(source, struct drive, source);
-    pool_close(drive->pool);
+    thread_pool_close(drive->pool);
     if (drive->n_handles > 0) {
         uv_close((uv_handle_t *)&drive->interrupt, on_closed);
         uv_close((uv_handle_t *)&drive->kick, on_closed);

@@ -27,14 +27,15 @@ struct counter {
     char padding[CACHE_LINE];
 };
 
-struct task {
+struct pool_task {
     void (*work)(const void *job, uint32_t begin, uint32_t end); /* NULL: the pool closes */
     const void *job;
     uint32_t n_items, n_ranges;
 };
 
 struct pool {
-    struct task task; /* written before `unclaimed` is raised; read only with a range unfinished */
+    struct pool_task
+        task; /* written before `unclaimed` is raised; read only with a range unfinished */
     struct counter unclaimed, unfinished; /* ranges; claims that come too late go below zero */
     unsigned n_threads, n_started;
     pthread_t threads[];
@@ -89,7 +90,7 @@ static uint32_t count_ranges(uint32_t n_left, unsigned n_threads) {
     return count + n_left;
 }
 
-static void work_on_range(const struct task *task, unsigned n_threads, uint32_t index) {
+static void work_on_range(const struct pool_task *task, unsigned n_threads, uint32_t index) {
     uint32_t n_left = task->n_items;
     for (; index >= n_threads; index -= n_threads)
         n_left -= n_threads * range_length(n_left, n_threads);
@@ -104,7 +105,7 @@ static void work_on_range(const struct task *task, unsigned n_threads, uint32_t 
 static bool work_while_unclaimed(struct pool *pool) {
     int claim = pool->unclaimed.value--, n_done = 0;
     if (claim <= 0) return true;
-    struct task task = pool->task;
+    struct pool_task task = pool->task;
     if (!task.work) return false;
     for (; claim > 0; claim = pool->unclaimed.value--, n_done++)
         work_on_range(&task, pool->n_threads, task.n_ranges - (uint32_t)claim);
@@ -120,7 +121,7 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-static void announce(struct pool *pool, struct task task) {
+static void announce(struct pool *pool, struct pool_task task) {
     pool->task = task;
     pool->unfinished.value = (int)task.n_ranges;
     pool->unclaimed.value = (int)task.n_ranges;
@@ -133,14 +134,14 @@ void pool_run(struct pool *pool, uint32_t n_items,
         work(job, 0, n_items);
         return;
     }
-    announce(pool, (struct task){work, job, n_items, count_ranges(n_items, pool->n_threads)});
+    announce(pool, (struct pool_task){work, job, n_items, count_ranges(n_items, pool->n_threads)});
     work_while_unclaimed(pool);
     await(&pool->unfinished, false);
 }
 
 void pool_start(struct pool *pool, void (*work)(const void *job, uint32_t begin, uint32_t end),
                 const void *job) {
-    announce(pool, (struct task){work, job, 1, 1});
+    announce(pool, (struct pool_task){work, job, 1, 1});
     wake(&pool->unclaimed, 1);
 }
 
@@ -168,7 +169,7 @@ struct pool *pool_new(unsigned n_threads, struct err *err) {
 
 void pool_free(struct pool *pool) {
     if (!pool) return;
-    announce(pool, (struct task){.n_ranges = pool->n_threads});
+    announce(pool, (struct pool_task){.n_ranges = pool->n_threads});
     for (unsigned i = 0; i < pool->n_started; i++) pthread_join(pool->threads[i], NULL);
     free(pool);
 }

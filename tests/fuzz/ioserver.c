@@ -16,7 +16,7 @@ enum { GATHER_BYTES = IO_GATHER_WINDOW_BYTES + 4 * IO_ALIGN }; /* the one larger
 enum { MAX_READS = IO_MAX_IN_FLIGHT * (IO_GATHER_WINDOW_BYTES / IO_ALIGN) };
 
 static uv_loop_t loop;
-static struct server server = {.loop = &loop};
+static struct io_server server = {.loop = &loop};
 static char *address;
 static int listener;
 static int n_slow;
@@ -104,7 +104,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     struct err err;
     log_init("ioserver", LOG_QUIET);
     REQUIRE(uv_loop_init(&loop) == 0);
-    server.reservers = pool_open(&loop, "reserve", 2, &err);
+    server.reservers = thread_pool_open(&loop, "reserve", 2, &err);
     server.sources[server.n_sources++] = &source;
     address = xasprintf("@ntx-fuzz-ioserver-%d", getpid());
     listener = socket_listen(address, &err);

@@ -15,8 +15,8 @@
 enum { LOOKAHEAD = 16 };
 
 /* A line that is being answered. */
-struct task {
-    LIST_ENTRY(task) link;
+struct batch_task {
+    LIST_ENTRY(batch_task) link;
     struct batch *batch;
     struct api_request *request;
     struct api_answer *answer;
@@ -33,7 +33,7 @@ struct batch {
     struct job job;
     struct results *results;
 
-    LIST_HEAD(, task) tasks;
+    LIST_HEAD(, batch_task) tasks;
     bool is_input_spent;
     struct err failure; /* code 0 while the job can go on */
     const struct client_progress *bar;
@@ -86,7 +86,7 @@ static int prepare(struct batch *batch, struct err *err) {
 
 /* Answering */
 
-static void free_task(struct task *task) {
+static void free_task(struct batch_task *task) {
     LIST_REMOVE(task, link);
     api_answer_free(task->answer);
     api_request_free(task->request);
@@ -99,7 +99,7 @@ static bool is_engine_at_fault(const struct api_error *failure) {
     return failure->status >= API_SERVER_ERROR && failure->err.code != EDOM;
 }
 
-static int record(const struct task *task, json_t *response, const struct api_error *failure,
+static int record(const struct batch_task *task, json_t *response, const struct api_error *failure,
                   struct err *err) {
     struct results *results = task->batch->results;
     if (!failure) return results_add_response(results, task->line, task->custom_id, response, err);
@@ -114,7 +114,7 @@ static void show_progress(const struct batch *batch) {
 }
 
 static void on_end(void *context, const struct api_error *failure) {
-    struct task *task = context;
+    struct batch_task *task = context;
     struct batch *batch = task->batch;
     struct err err;
     json_t *response = failure ? NULL : api_answer_json(task->answer);
@@ -125,8 +125,8 @@ static void on_end(void *context, const struct api_error *failure) {
 }
 
 static void start_task(struct batch *batch, const struct input_line *line) {
-    struct task *task = xcalloc(1, sizeof *task);
-    *task = (struct task){.batch = batch, .line = job_line_of(line)};
+    struct batch_task *task = xcalloc(1, sizeof *task);
+    *task = (struct batch_task){.batch = batch, .line = job_line_of(line)};
     LIST_INSERT_HEAD(&batch->tasks, task, link);
     struct api_error error;
     struct api_sink sink = {.on_end = on_end, .context = task, .is_background = true};
@@ -166,7 +166,7 @@ static int answer_all(struct batch *batch, struct err *err) {
         if (batch->failure.code) status = err_adopt(err, &batch->failure);
     }
     session_end_progress(batch->session);
-    for (struct task *task = LIST_FIRST(&batch->tasks), *next; task; task = next) {
+    for (struct batch_task *task = LIST_FIRST(&batch->tasks), *next; task; task = next) {
         next = LIST_NEXT(task, link);
         free_task(task);
     }

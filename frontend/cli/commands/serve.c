@@ -22,7 +22,7 @@ struct serve {
     struct model *model; /* or else the next two */
     struct registry *registry;
     struct status_socket *status_socket;
-    struct server *server;
+    struct http_server *server;
 
     bool has_failed;
     struct err failure;
@@ -156,7 +156,7 @@ int command_serve(struct session *session, const struct options *options, struct
     struct serve serve = {.session = session, .options = options};
     int status = run(&serve, err);
 
-    struct server *server = serve.server;
+    struct http_server *server = serve.server;
     serve.server = NULL; /* closing runs the loop, and with it our callbacks */
     server_close(server);
     status_socket_close(serve.status_socket);

@@ -17,7 +17,7 @@ enum { FAREWELL_MS = 500 }; /* for the last errors to be sent */
 
 enum phase { LOADING, SERVING, DRAINING, STOPPED };
 
-struct server {
+struct http_server {
     struct server_config config;
     enum phase phase;
     time_t started;
@@ -30,7 +30,7 @@ struct server {
     uint64_t n_requests[HTTP_STATUS_END];
 };
 
-static bool has_experts(const struct server *server) {
+static bool has_experts(const struct http_server *server) {
     return server->config.model && client_model(server->config.model->client)->n_experts > 0;
 }
 
@@ -40,7 +40,8 @@ static int fail_as_stopping(struct api_error *error) {
     return api_fail(error, HTTP_UNAVAILABLE, "shutting_down", NULL, "the server is stopping");
 }
 
-static int get_health(struct server *server, struct exchange *exchange, struct api_error *error) {
+static int get_health(struct http_server *server, struct exchange *exchange,
+                      struct api_error *error) {
     if (server->config.model && server->phase == LOADING)
         return api_fail(error, HTTP_UNAVAILABLE, "loading", NULL, "the model is loading");
     int status = server->config.model ? health_check(server->health, error)
@@ -50,12 +51,14 @@ static int get_health(struct server *server, struct exchange *exchange, struct a
 }
 
 /* It is left to on_body, where an exchange can wait. */
-static int get_status(struct server *server, struct exchange *exchange, struct api_error *error) {
+static int get_status(struct http_server *server, struct exchange *exchange,
+                      struct api_error *error) {
     (void)server, (void)exchange, (void)error;
     return 0;
 }
 
-static int get_metrics(struct server *server, struct exchange *exchange, struct api_error *error) {
+static int get_metrics(struct http_server *server, struct exchange *exchange,
+                       struct api_error *error) {
     struct metrics metrics = {
         .n_requests = server->n_requests,
         .n_connections = transport_n_connections(server->transport),
@@ -76,20 +79,22 @@ static int get_metrics(struct server *server, struct exchange *exchange, struct 
     return 0;
 }
 
-static int get_props(struct server *server, struct exchange *exchange, struct api_error *error) {
+static int get_props(struct http_server *server, struct exchange *exchange,
+                     struct api_error *error) {
     (void)error;
     exchange_respond_json(exchange, api_describe_server(server->config.model));
     return 0;
 }
 
-static json_t *describe_model(const struct server *server, const struct exchange *exchange) {
+static json_t *describe_model(const struct http_server *server, const struct exchange *exchange) {
     const struct model *model = server->config.model;
     bool is_loaded = server->phase != LOADING && !unloader_is_unloaded(server->queue.unloader);
     struct api_listing listing = {model->name, model->ctx_size, is_loaded, server->started};
     return api_describe_model(&listing, exchange_dialect(exchange));
 }
 
-static int get_models(struct server *server, struct exchange *exchange, struct api_error *error) {
+static int get_models(struct http_server *server, struct exchange *exchange,
+                      struct api_error *error) {
     (void)error;
     exchange_respond_json(exchange,
                           api_describe_models(json_pack("[o]", describe_model(server, exchange))));
@@ -100,7 +105,8 @@ static const char *id_in_path(const struct exchange *exchange) {
     return strstr(exchange_path(exchange), "/models/") + strlen("/models/");
 }
 
-static int get_model(struct server *server, struct exchange *exchange, struct api_error *error) {
+static int get_model(struct http_server *server, struct exchange *exchange,
+                     struct api_error *error) {
     const char *id = id_in_path(exchange);
     const char *name = server->config.model->name;
     if (strcmp(id, name) != 0)
@@ -112,7 +118,7 @@ static int get_model(struct server *server, struct exchange *exchange, struct ap
 
 static const struct get_route {
     const char *path; /* a last slash stands for all below it */
-    int (*get)(struct server *server, struct exchange *exchange, struct api_error *error);
+    int (*get)(struct http_server *server, struct exchange *exchange, struct api_error *error);
     enum inquiry_kind inquiry; /* what takes its place, in on_body, if there are several models */
 } pages[] = {
     {"/health", get_health, INQUIRY_NONE},  {"/metrics", get_metrics, INQUIRY_NONE},
@@ -139,7 +145,7 @@ static int check_method(struct exchange *exchange, const char *wanted, struct ap
 }
 
 /* Leaves a request with a body unanswered, to wait for that. */
-static int route(struct server *server, struct exchange *exchange, struct api_error *error) {
+static int route(struct http_server *server, struct exchange *exchange, struct api_error *error) {
     const char *path = exchange_path(exchange);
     const struct web_file *file = web_find(path); /* public, since the page asks for the key */
     if (file) {
@@ -161,7 +167,7 @@ static int route(struct server *server, struct exchange *exchange, struct api_er
                     path);
 }
 
-static int admit(struct server *server, struct exchange *exchange, struct api_error *error) {
+static int admit(struct http_server *server, struct exchange *exchange, struct api_error *error) {
     if (access_check_source(server->config.access, exchange, error) < 0) return -1;
     if (server->phase >= DRAINING) {
         exchange_add_header(exchange, "Connection", "close");
@@ -178,7 +184,7 @@ static void on_head(void *context, struct exchange *exchange) {
 }
 
 static void on_body(void *context, struct exchange *exchange, struct buffer body) {
-    struct server *server = context;
+    struct http_server *server = context;
     enum api_route route;
     if (api_find_route(exchange_path(exchange), &route)) {
         queue_add(&server->queue, exchange, route, body,
@@ -214,7 +220,7 @@ static void log_record(const struct exchange_record *record) {
 }
 
 static void on_done(void *context, const struct exchange_record *record) {
-    struct server *server = context;
+    struct http_server *server = context;
     server->n_requests[record->status]++;
     log_record(record);
     /* After each request, so that /metrics never waits for the worker. */
@@ -228,8 +234,8 @@ static void on_deadline(uv_timer_t *timer) {
     server_stop(timer->data);
 }
 
-struct server *server_open(const struct server_config *config, struct err *err) {
-    struct server *server = xcalloc(1, sizeof *server);
+struct http_server *server_open(const struct server_config *config, struct err *err) {
+    struct http_server *server = xcalloc(1, sizeof *server);
     server->config = *config;
     server->started = time(NULL);
     struct exchange_handler handler = {on_head, on_body, on_done, server};
@@ -254,17 +260,17 @@ struct server *server_open(const struct server_config *config, struct err *err) 
     return server;
 }
 
-static void run_until_stopped(struct server *server) {
+static void run_until_stopped(struct http_server *server) {
     while (server->phase != STOPPED) uv_run(server->config.loop, UV_RUN_DEFAULT);
 }
 
-void server_run(struct server *server) {
+void server_run(struct http_server *server) {
     if (server->phase == LOADING) server->phase = SERVING;
     if (server->queue.unloader) unloader_release(server->queue.unloader);
     run_until_stopped(server);
 }
 
-static void drain_for(struct server *server, uint64_t limit_ms) {
+static void drain_for(struct http_server *server, uint64_t limit_ms) {
     transport_stop_accepting(server->transport);
     listener_close(server->config.listener);
     server->phase = DRAINING;
@@ -272,7 +278,7 @@ static void drain_for(struct server *server, uint64_t limit_ms) {
     uv_timer_start(&server->deadline, on_deadline, is_idle ? 0 : limit_ms, 0);
 }
 
-void server_drain(struct server *server) {
+void server_drain(struct http_server *server) {
     if (server->phase >= DRAINING) return;
     unsigned n_exchanges = transport_n_exchanges(server->transport);
     if (n_exchanges)
@@ -281,21 +287,21 @@ void server_drain(struct server *server) {
     drain_for(server, SERVER_DRAIN_S * 1000);
 }
 
-void server_stop(struct server *server) {
+void server_stop(struct http_server *server) {
     if (server->phase == STOPPED) return;
     server->phase = STOPPED;
     uv_timer_stop(&server->deadline);
     uv_stop(server->config.loop);
 }
 
-static void fail_requests(struct server *server) {
+static void fail_requests(struct http_server *server) {
     struct api_error error;
     fail_as_stopping(&error);
     queue_fail(&server->queue, &error);
     inquiries_fail(&server->inquiries, &error);
 }
 
-void server_close(struct server *server) {
+void server_close(struct http_server *server) {
     if (!server) return;
     uv_loop_t *loop = server->config.loop;
     fail_requests(server);

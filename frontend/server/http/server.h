@@ -22,20 +22,20 @@ struct server_config {
     uint64_t idle_unload_s;    /* for the only one; 0 is never */
 };
 
-struct server;
+struct http_server;
 
-struct server *server_open(const struct server_config *config, struct err *err);
+struct http_server *server_open(const struct server_config *config, struct err *err);
 
 /* Call it once the weights are loaded. Runs the loop until server_stop, or the end of a drain. */
-void server_run(struct server *server);
+void server_run(struct http_server *server);
 
 /* For callbacks on the loop; either may be repeated. A drain takes no new requests, and gives those
  * under way SERVER_DRAIN_S to finish. */
-void server_drain(struct server *server);
-void server_stop(struct server *server);
+void server_drain(struct http_server *server);
+void server_stop(struct http_server *server);
 
 /* Accepts NULL. Gives an error to every client that still waits, and runs the loop until that has
  * been sent, but for no more than a moment. */
-void server_close(struct server *server);
+void server_close(struct http_server *server);
 
 #endif

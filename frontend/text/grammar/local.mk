@@ -5,11 +5,11 @@ frontend_text_grammar_libgrammar_a_SOURCES = \
 	frontend/text/grammar/formats.c frontend/text/grammar/formats.h \
 	frontend/text/grammar/grammar.c frontend/text/grammar/grammar.h \
 	frontend/text/grammar/graph.c frontend/text/grammar/graph.h \
+	frontend/text/grammar/interner.c frontend/text/grammar/interner.h \
 	frontend/text/grammar/lark.c frontend/text/grammar/lark.h \
 	frontend/text/grammar/matcher.c frontend/text/grammar/matcher.h \
 	frontend/text/grammar/number.c frontend/text/grammar/number.h \
 	frontend/text/grammar/pattern.c frontend/text/grammar/pattern.h \
-	frontend/text/grammar/pool.c frontend/text/grammar/pool.h \
 	frontend/text/grammar/property.c frontend/text/grammar/property.h \
 	frontend/text/grammar/quoted.c frontend/text/grammar/quoted.h \
 	frontend/text/grammar/regex.c frontend/text/grammar/regex.h \

@@ -8,7 +8,7 @@ _Static_assert(STACKS_MAX *(RULE_MAX_DEPTH + 2) < MATCHER_MAX_FRAMES, "forgettin
 
 static uint32_t add_place(struct matcher *matcher, const struct stacks *stacks) {
     uint32_t n_known = matcher->places.count;
-    uint32_t place = pool_add(&matcher->places, stacks->at, stacks->count * sizeof *stacks->at);
+    uint32_t place = interner_add(&matcher->places, stacks->at, stacks->count * sizeof *stacks->at);
     if (place < n_known) return place;
     if (place >= matcher->capacity) {
         matcher->capacity = place + place / 4 + 16;
@@ -28,7 +28,7 @@ static uint32_t add_place(struct matcher *matcher, const struct stacks *stacks) 
 }
 
 static void get_place(const struct matcher *matcher, uint32_t place, struct stacks *stacks) {
-    struct span bytes = pool_get(&matcher->places, place);
+    struct span bytes = interner_get(&matcher->places, place);
     stacks->count = bytes.size / sizeof *stacks->at;
     memcpy(stacks->at, bytes.data, bytes.size);
 }
@@ -46,8 +46,8 @@ uint32_t matcher_init(struct matcher *matcher, const struct graph *graph) {
 }
 
 void matcher_fini(struct matcher *matcher) {
-    pool_fini(&matcher->frames);
-    pool_fini(&matcher->places);
+    interner_fini(&matcher->frames);
+    interner_fini(&matcher->places);
     free(matcher->moves);
     free(matcher->positions);
 }
@@ -77,11 +77,11 @@ bool matcher_is_whole(const struct matcher *matcher, uint32_t place) {
 uint32_t matcher_forget(struct matcher *matcher, uint32_t place) {
     struct stacks stacks;
     get_place(matcher, place, &stacks);
-    struct pool frames = {0};
+    struct interner frames = {0};
     for (uint32_t i = 0; i < stacks.count; i++)
         stacks.at[i] = stack_copy(&frames, &matcher->frames, stacks.at[i]);
-    pool_fini(&matcher->frames);
-    pool_fini(&matcher->places);
+    interner_fini(&matcher->frames);
+    interner_fini(&matcher->places);
     matcher->frames = frames;
     reserve_places(matcher);
     return add_place(matcher, &stacks);

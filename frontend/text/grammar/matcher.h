@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "frontend/text/grammar/pool.h"
+#include "frontend/text/grammar/interner.h"
 #include "frontend/text/grammar/stack.h"
 
 enum {
@@ -22,7 +22,7 @@ enum {
 struct matcher {
     const struct graph *graph;
     uint64_t n_steps; /* of work, since its owner last set this to 0 */
-    struct pool frames, places;
+    struct interner frames, places;
     uint32_t (*moves)[256];     /* [place][byte] */
     struct position *positions; /* [place]: of its stacks', the one that says most */
     uint32_t capacity;          /* of both */

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "frontend/text/grammar/pool.h"
+#include "frontend/text/grammar/interner.h"
 #include "frontend/text/grammar/regex.h"
 #include "frontend/text/utf8.h"
 #include "shared/util.h"
@@ -32,7 +32,7 @@ struct look {
 
 struct thread {
     uint32_t step;
-    uint32_t duties; /* a list in the builder's pool */
+    uint32_t duties; /* a list in the builder's interner */
 };
 
 enum { NO_DUTIES = 0, FAILED = INT32_MAX, NO_STEP = INT32_MAX };
@@ -45,7 +45,7 @@ struct builder {
     struct arena *arena;
     struct err *err;
 
-    struct pool subsets, duty_lists;
+    struct interner subsets, duty_lists;
     struct buffer looks, states, edges;
     struct buffer reached, subset; /* scratch lists of threads */
     struct buffer cuts, duties;    /* and of code points, and of duties */
@@ -97,12 +97,12 @@ static bool takes_everything(const struct pattern *pattern, uint32_t index) {
 /* The number of the list in `b->duties`. */
 static uint32_t keep_duties(struct builder *b) {
     make_set(b, &b->duties, sizeof(struct duty));
-    return pool_add(&b->duty_lists, b->duties.data, b->duties.size);
+    return interner_add(&b->duty_lists, b->duties.data, b->duties.size);
 }
 
 static uint32_t duties_after(struct builder *b, uint32_t duties, int32_t code) {
     if (duties == NO_DUTIES) return NO_DUTIES;
-    struct span list = pool_get(&b->duty_lists, duties);
+    struct span list = interner_get(&b->duty_lists, duties);
     b->duties.size = 0;
     for (size_t i = 0; i < LIST_COUNT(&list, struct duty); i++) {
         struct duty duty = LIST_ITEMS(&list, const struct duty)[i];
@@ -120,7 +120,7 @@ static uint32_t duties_after(struct builder *b, uint32_t duties, int32_t code) {
 }
 
 static bool duties_are_met(const struct builder *b, uint32_t duties) {
-    struct span list = pool_get(&b->duty_lists, duties);
+    struct span list = interner_get(&b->duty_lists, duties);
     for (size_t i = 0; i < LIST_COUNT(&list, struct duty); i++) {
         struct duty duty = LIST_ITEMS(&list, const struct duty)[i];
         if (pattern_of(b, duty)->states[duty.state].distance != 0) return false;
@@ -160,7 +160,7 @@ static int pass_lookahead(struct builder *b, struct thread thread, bool at_start
     struct duty duty = {0};
     if (find_look(b, thread.step, at_start, &duty.look) < 0) return -1;
     b->duties.size = 0;
-    buffer_append(&b->duties, pool_get(&b->duty_lists, thread.duties));
+    buffer_append(&b->duties, interner_get(&b->duty_lists, thread.duties));
     LIST_PUSH(&b->duties, duty);
     reach(b, (struct thread){thread.step + b->regex->steps[thread.step].offset, keep_duties(b)});
     return 0;
@@ -171,7 +171,7 @@ static int close_over(struct builder *b, uint32_t state, bool at_end) {
     bool at_start = state == 0 && b->at_start;
     b->visit++;
     b->reached.size = 0;
-    struct span subset = pool_get(&b->subsets, state);
+    struct span subset = interner_get(&b->subsets, state);
     for (size_t i = 0; i < LIST_COUNT(&subset, struct thread); i++)
         reach(b, LIST_ITEMS(&subset, const struct thread)[i]);
     for (size_t i = 0; i < LIST_COUNT(&b->reached, struct thread); i++) {
@@ -195,7 +195,7 @@ static void add_cuts(struct builder *b, int32_t first, int32_t last) {
 }
 
 static void add_cuts_of_duties(struct builder *b, uint32_t duties) {
-    struct span list = pool_get(&b->duty_lists, duties);
+    struct span list = interner_get(&b->duty_lists, duties);
     for (size_t i = 0; i < LIST_COUNT(&list, struct duty); i++) {
         struct duty duty = LIST_ITEMS(&list, const struct duty)[i];
         const struct pattern *pattern = pattern_of(b, duty);
@@ -252,7 +252,7 @@ static uint32_t state_after(struct builder *b, int32_t code) {
     }
     if (has_duties) make_set(b, &b->subset, sizeof(struct thread));
     b->arena->n_steps += 16 + b->subset.size;
-    return pool_add(&b->subsets, b->subset.data, b->subset.size);
+    return interner_add(&b->subsets, b->subset.data, b->subset.size);
 }
 
 static void add_edge(struct builder *b, struct pattern_state *state, struct pattern_edge edge) {
@@ -341,7 +341,8 @@ static int add_states(struct builder *b, const struct pattern *also) {
         LIST_PUSH(&b->looks, look);
         LIST_PUSH(&b->duties, duty);
     }
-    pool_add(&b->subsets, &(struct thread){b->first_step, keep_duties(b)}, sizeof(struct thread));
+    interner_add(&b->subsets, &(struct thread){b->first_step, keep_duties(b)},
+                 sizeof(struct thread));
     for (uint32_t id = 0; id < b->subsets.count && id < MAX_STATES; id++)
         if (add_state(b, id) < 0) return -1;
     if (measure_distances(b) < 0) return -1;
@@ -359,8 +360,8 @@ static const struct pattern *build(struct builder b, const struct pattern *also)
             arena_copy(b.arena, buffer_span(&b.states)), arena_copy(b.arena, buffer_span(&b.edges)),
             LIST_COUNT(&b.states, struct pattern_state), LIST_COUNT(&b.edges, struct pattern_edge)};
     }
-    pool_fini(&b.subsets);
-    pool_fini(&b.duty_lists);
+    interner_fini(&b.subsets);
+    interner_fini(&b.duty_lists);
     buffer_fini(&b.looks);
     buffer_fini(&b.states);
     buffer_fini(&b.edges);

@@ -10,7 +10,7 @@
 #include "shared/util.h"
 
 void scalars_fini(struct scalars *scalars) {
-    pool_fini(&scalars->expressions);
+    interner_fini(&scalars->expressions);
     buffer_fini(&scalars->patterns);
 }
 
@@ -107,7 +107,7 @@ static const struct pattern *intersect(struct scalars *scalars, const struct pat
     uintptr_t address = (uintptr_t)known;
     LIST_PUSH(&key, address);
     buffer_append(&key, source);
-    uint32_t id = pool_add(&scalars->expressions, key.data, key.size);
+    uint32_t id = interner_add(&scalars->expressions, key.data, key.size);
     buffer_fini(&key);
     if (id == LIST_COUNT(&scalars->patterns, const void *)) {
         const void *made = pattern_new(source, false, known, scalars->arena, err);

@@ -4,14 +4,14 @@
 #define NTX_FRONTEND_TEXT_GRAMMAR_SCALARS_H
 
 #include "frontend/text/grammar/arena.h"
-#include "frontend/text/grammar/pool.h"
+#include "frontend/text/grammar/interner.h"
 #include "frontend/text/grammar/rules.h"
 #include "frontend/text/grammar/terms.h"
 
 /* Keeps each expression's automaton, as schemas tend to repeat a few. Start from {arena}. */
 struct scalars {
     struct arena *arena;
-    struct pool expressions;
+    struct interner expressions;
     struct buffer patterns; /* of const void *, one for each expression */
 };
 

@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <errno.h>
 
-#include "frontend/text/grammar/pool.h"
+#include "frontend/text/grammar/interner.h"
 #include "frontend/text/grammar/scalars.h"
 #include "frontend/text/grammar/terms.h"
 #include "shared/util.h"
@@ -21,8 +21,8 @@ struct branch {
 struct compiler {
     struct arena *arena;
     struct scalars scalars;
-    struct pool identities; /* of the terms of each rule, which is how recursion ends */
-    struct buffer rules;    /* of struct rule *, one for each identity */
+    struct interner identities; /* of the terms of each rule, which is how recursion ends */
+    struct buffer rules;        /* of struct rule *, one for each identity */
     struct buffer branches;
     struct buffer path; /* of the value at hand, such as $.user.tags[]; a failure leaves it there */
     int nesting;
@@ -349,7 +349,7 @@ static const struct rule *compile(struct compiler *c, struct terms *terms) {
     if (arena_spend(c->arena, STEPS_PER_TERM * (terms->count + 1), c->err) < 0) return NULL;
     struct buffer identity = {0};
     terms_identify(terms, &identity);
-    uint32_t id = pool_add(&c->identities, identity.data, identity.size);
+    uint32_t id = interner_add(&c->identities, identity.data, identity.size);
     buffer_fini(&identity);
     if (id < LIST_COUNT(&c->rules, void *)) return LIST_ITEMS(&c->rules, struct rule *)[id];
 
@@ -411,7 +411,7 @@ const struct rule *schema_compile(json_t *schema, struct arena *arena, struct er
     if (!root) err_prefix(err, "the schema for %.*s", (int)c.path.size, c.path.data);
     json_decref(c.own_schemas);
     scalars_fini(&c.scalars);
-    pool_fini(&c.identities);
+    interner_fini(&c.identities);
     buffer_fini(&c.rules);
     buffer_fini(&c.branches);
     buffer_fini(&c.path);

@@ -49,15 +49,15 @@ _Static_assert(sizeof(struct frame) == 2 * sizeof(void *) + 8 + sizeof(struct nu
                "padding");
 
 struct transition {
-    struct pool *frames;
+    struct interner *frames;
     const struct graph *graph;
     struct stacks *next;
     uint8_t byte;
 };
 
-static struct frame frame_at(const struct pool *frames, uint32_t stack) {
+static struct frame frame_at(const struct interner *frames, uint32_t stack) {
     struct frame frame;
-    memcpy(&frame, pool_get(frames, stack).data, sizeof frame);
+    memcpy(&frame, interner_get(frames, stack).data, sizeof frame);
     return frame;
 }
 
@@ -74,7 +74,7 @@ static void keep_stack(const struct transition *step, uint32_t stack) {
 
 static uint32_t add_frame(const struct transition *step, const struct frame *frame) {
     step->next->n_steps++;
-    return pool_add(step->frames, frame, sizeof *frame);
+    return interner_add(step->frames, frame, sizeof *frame);
 }
 
 static void keep(const struct transition *step, const struct frame *frame) {
@@ -443,12 +443,12 @@ static bool node_is_whole(const struct graph *graph, uint32_t index, uint64_t bi
     return is_whole;
 }
 
-uint32_t stack_start(struct pool *frames) {
+uint32_t stack_start(struct interner *frames) {
     struct frame frame = frame_of_node(GRAPH_START, 0);
-    return pool_add(frames, &frame, sizeof frame);
+    return interner_add(frames, &frame, sizeof frame);
 }
 
-void stack_step(struct pool *frames, const struct graph *graph, uint32_t stack, uint8_t byte,
+void stack_step(struct interner *frames, const struct graph *graph, uint32_t stack, uint8_t byte,
                 struct stacks *next) {
     struct transition step = {frames, graph, next, byte};
     struct frame frame = frame_at(frames, stack);
@@ -459,12 +459,12 @@ void stack_step(struct pool *frames, const struct graph *graph, uint32_t stack, 
         step_node(&step, frame);
 }
 
-bool stack_is_whole(const struct pool *frames, const struct graph *graph, uint32_t stack) {
+bool stack_is_whole(const struct interner *frames, const struct graph *graph, uint32_t stack) {
     struct frame frame = frame_at(frames, stack);
     return !frame.shape && node_is_whole(graph, frame.index, frame.seen);
 }
 
-struct position stack_position(const struct pool *frames, uint32_t stack) {
+struct position stack_position(const struct interner *frames, uint32_t stack) {
     struct frame frame = frame_at(frames, stack);
     if (!frame.shape) return (struct position){0};
     const struct shape *shape = frame.shape;
@@ -480,8 +480,8 @@ struct position stack_position(const struct pool *frames, uint32_t stack) {
     return position;
 }
 
-uint32_t stack_copy(struct pool *to, const struct pool *from, uint32_t stack) {
+uint32_t stack_copy(struct interner *to, const struct interner *from, uint32_t stack) {
     struct frame frame = frame_at(from, stack);
     if (frame.shape) frame.below = stack_copy(to, from, frame.below);
-    return pool_add(to, &frame, sizeof frame);
+    return interner_add(to, &frame, sizeof frame);
 }

@@ -1,5 +1,5 @@
 /* One way of reading an answer: a stack with a frame for each value that is open, above one for the
- * place in the graph. Frames never change and are kept once each in a pool, so a stack is one
+ * place in the graph. Frames never change and are kept once each in an interner, so a stack is one
  * number, and stacks share what they have in common. Every stack can be carried on to a whole
  * answer. */
 #ifndef NTX_FRONTEND_TEXT_GRAMMAR_STACK_H
@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 #include "frontend/text/grammar/graph.h"
-#include "frontend/text/grammar/pool.h"
+#include "frontend/text/grammar/interner.h"
 
 enum { STACKS_MAX = RULE_MAX_SHAPES };
 
@@ -21,13 +21,13 @@ struct stacks {
     uint64_t n_steps; /* of work that went into them, each about one frame */
 };
 
-uint32_t stack_start(struct pool *frames);
+uint32_t stack_start(struct interner *frames);
 
 /* Adds to `next` what the stack can become by taking a byte. */
-void stack_step(struct pool *frames, const struct graph *graph, uint32_t stack, uint8_t byte,
+void stack_step(struct interner *frames, const struct graph *graph, uint32_t stack, uint8_t byte,
                 struct stacks *next);
 
-bool stack_is_whole(const struct pool *frames, const struct graph *graph, uint32_t stack);
+bool stack_is_whole(const struct interner *frames, const struct graph *graph, uint32_t stack);
 
 /* Where a stack stands among arrays and objects. */
 enum position_kind {
@@ -42,8 +42,8 @@ struct position {
     uint8_t depth; /* how many are open */
 };
 
-struct position stack_position(const struct pool *frames, uint32_t stack);
+struct position stack_position(const struct interner *frames, uint32_t stack);
 
-uint32_t stack_copy(struct pool *to, const struct pool *from, uint32_t stack);
+uint32_t stack_copy(struct interner *to, const struct interner *from, uint32_t stack);
 
 #endif

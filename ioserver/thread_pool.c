@@ -1,4 +1,4 @@
-#include "ioserver/pool.h"
+#include "ioserver/thread_pool.h"
 
 #include <assert.h>
 #include <pthread.h>
@@ -10,11 +10,11 @@
 
 enum { STACK_BYTES = 512 << 10 };
 
-struct pool {
+struct thread_pool {
     const char *name;
     uv_async_t wake_loop;
     size_t n_unfinished;
-    pthread_t threads[POOL_MAX_THREADS];
+    pthread_t threads[THREAD_POOL_MAX_THREADS];
     int n_threads;
 
     pthread_mutex_t lock; /* guards the rest */
@@ -24,7 +24,7 @@ struct pool {
 };
 
 static void *work(void *argument) {
-    struct pool *pool = argument;
+    struct thread_pool *pool = argument;
     pthread_setname_np(pthread_self(), pool->name); /* naming another takes a write to /proc */
     pthread_mutex_lock(&pool->lock);
     while (!pool->is_closing) {
@@ -34,7 +34,7 @@ static void *work(void *argument) {
             continue;
         }
         pthread_mutex_unlock(&pool->lock);
-        struct pool_job *job = CONTAINER_OF(link, struct pool_job, link);
+        struct thread_pool_job *job = CONTAINER_OF(link, struct thread_pool_job, link);
         job->run(job);
         pthread_mutex_lock(&pool->lock);
         queue_push(&pool->finished, link);
@@ -45,20 +45,20 @@ static void *work(void *argument) {
 }
 
 static void on_finished(uv_async_t *handle) {
-    struct pool *pool = handle->data;
+    struct thread_pool *pool = handle->data;
     pthread_mutex_lock(&pool->lock);
     struct queue finished = pool->finished;
     pool->finished = (struct queue){0};
     pthread_mutex_unlock(&pool->lock);
 
     for (struct queue_link *link; (link = queue_pop(&finished));) {
-        struct pool_job *job = CONTAINER_OF(link, struct pool_job, link);
+        struct thread_pool_job *job = CONTAINER_OF(link, struct thread_pool_job, link);
         if (--pool->n_unfinished == 0) uv_unref((uv_handle_t *)handle);
         job->on_done(job);
     }
 }
 
-void pool_submit(struct pool *pool, struct pool_job *job) {
+void thread_pool_submit(struct thread_pool *pool, struct thread_pool_job *job) {
     if (pool->n_unfinished++ == 0) uv_ref((uv_handle_t *)&pool->wake_loop);
     pthread_mutex_lock(&pool->lock);
     queue_push(&pool->waiting, &job->link);
@@ -67,7 +67,7 @@ void pool_submit(struct pool *pool, struct pool_job *job) {
 }
 
 /* Returns an errno. Under a limit on threads, fewer than were asked for still do the work. */
-static int start_threads(struct pool *pool, int n_threads) {
+static int start_threads(struct thread_pool *pool, int n_threads) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
@@ -80,9 +80,10 @@ static int start_threads(struct pool *pool, int n_threads) {
     return pool->n_threads > 0 ? 0 : code;
 }
 
-struct pool *pool_open(uv_loop_t *loop, const char *name, int n_threads, struct err *err) {
-    assert(n_threads > 0 && n_threads <= POOL_MAX_THREADS);
-    struct pool *pool = xcalloc(1, sizeof *pool);
+struct thread_pool *thread_pool_open(uv_loop_t *loop, const char *name, int n_threads,
+                                     struct err *err) {
+    assert(n_threads > 0 && n_threads <= THREAD_POOL_MAX_THREADS);
+    struct thread_pool *pool = xcalloc(1, sizeof *pool);
     int code = -uv_async_init(loop, &pool->wake_loop, on_finished);
     if (code == 0) {
         pool->name = name;
@@ -92,7 +93,7 @@ struct pool *pool_open(uv_loop_t *loop, const char *name, int n_threads, struct 
         pthread_cond_init(&pool->has_work, NULL);
         code = start_threads(pool, n_threads);
         if (code == 0) return pool;
-        pool_close(pool);
+        thread_pool_close(pool);
     } else {
         free(pool);
     }
@@ -104,7 +105,7 @@ static void on_closed(uv_handle_t *handle) {
     free(handle->data);
 }
 
-void pool_close(struct pool *pool) {
+void thread_pool_close(struct thread_pool *pool) {
     if (!pool) return;
     assert(pool->n_unfinished == 0);
     pthread_mutex_lock(&pool->lock);
