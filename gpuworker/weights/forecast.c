@@ -6,7 +6,7 @@
 #include "shared/util.h"
 
 /* The most tokens that each span holds. On the traces of tests/worker/test_replay.c, half or twice
- * as many change the misses by under 3%, and more spans gain nothing. */
+ * as many change the misses by under 4%, and more spans gain nothing. */
 static const double span_tokens[SPAN_EVEN] = {6, 96, 2048};
 
 /* From which a span that has become right again takes the lead within a few reviews. */

@@ -87,6 +87,19 @@ def test_bench_counts_each_part_apart(ntx, mixture, tight):
     assert re.match(f"prefill{part}decode{part}routing +uniform", ntx.ok(*command).stdout)
 
 
+def test_bench_sets_each_parts_reads_beside_the_ceiling(ntx, mixture, tight):
+    said = ntx.ok(
+        "bench", "-m", mixture, *tight, "--ram", ALL_EXPERT_BYTES // 4, "-p", 64, "-n", 4, "-r", 1
+    ).stdout
+    lines = re.findall(r"storage +([\d.]+) GB/s (.*), (\d+)% of the ([\d.]+) GB/s ceiling", said)
+    assert [when for _, when, _, _ in lines] == ["in prefill", "while decoding"]
+    for gb_s, _, percent, ceiling in lines:
+        assert float(gb_s) == pytest.approx(
+            int(percent) / 100 * float(ceiling),
+            abs=0.01 + float(ceiling) / 100 + int(percent) / 1e4,
+        )
+
+
 def test_bench_tells_of_a_text_that_runs_in_circles(ntx, mixture):
     def repeats(*sampling):
         command = "bench", "-m", mixture, *CPU, "-p", 0, "-n", 100, "-r", 1, "-s", 1, *sampling

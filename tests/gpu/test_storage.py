@@ -40,6 +40,10 @@ def share_of_ceiling(run, part):
     return run[f"{part}_tok_s"] * read_gb / run["storage_ceiling_gb_s"]
 
 
+def device_seconds(ntx):
+    return ntx.json("status", "--interval", 0.01)["device_total_s"]
+
+
 def brief(plan):
     keys = "expected_decode_tok_s", "storage", "experts", "weight_bytes"
     return {key: plan[key] for key in keys}
@@ -59,9 +63,11 @@ def test_favourites_stay_in_memory_and_a_restart_is_warm(ntx, show):
     model, budgets = model_in("NTX_TEST_LARGE_235B_A22B"), within(16, 16)
     with watching(ntx, BACKEND == "cuda") as peaks, ntx.up(model, *budgets):
         cold = ntx.json("run", "-p", "a", "-n", 256, "--ignore-eos", "--no-spec")["stats"]
+        before = device_seconds(ntx)
         warm = bench(ntx, 0, 128)
+        spent = {kind: total - before[kind] for kind, total in device_seconds(ntx).items()}
     show("cold", cold)
-    show("warm", warm | {"peaks": peaks})
+    show("warm", warm | {"peaks": peaks, "seconds": spent})
     plan = ntx.json("plan", "-m", model, *budgets)
     show("plan", brief(plan))
     restarted = bench(ntx, 0, 64, "-m", model, *budgets)
@@ -103,6 +109,7 @@ def test_reads_that_the_device_starts_give_the_same_bits_no_later(ntx, show):
     logits, pass_ms = {}, {}
     for reads in "host", "device":
         options = *within(5, 1), "-c", 256, "--cpu-share", 0, "--reads", reads
+        ntx.env["XDG_STATE_HOME"] = str(ntx.home / reads)  # so that both start cold
         with serving(ntx, model, *options) as worker:
             sequence = worker.sequence()
             sequence.decode([300, 301])

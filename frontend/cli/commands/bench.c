@@ -356,15 +356,15 @@ static void print_part(const struct bench *bench, const struct bench_part *part)
     if (client_model(bench->client)->n_experts) print_traffic(tally);
 }
 
-static void print_path(const char *name, double gb_s, double ceiling_gb_s) {
+static void print_path(const char *name, const char *when, double gb_s, double ceiling_gb_s) {
     if (isnan(ceiling_gb_s)) {
-        if (gb_s >= 0.005) printf("%-8s %10.2f GB/s while decoding\n", name, gb_s);
+        if (gb_s >= 0.005) printf("%-8s %10.2f GB/s %s\n", name, gb_s, when);
         return;
     }
     if (isnan(gb_s))
         printf("%-8s %10.2f GB/s ceiling\n", name, ceiling_gb_s);
     else
-        printf("%-8s %10.2f GB/s while decoding, %.0f%% of the %.2f GB/s ceiling\n", name, gb_s,
+        printf("%-8s %10.2f GB/s %s, %.0f%% of the %.2f GB/s ceiling\n", name, gb_s, when,
                100 * gb_s / ceiling_gb_s, ceiling_gb_s);
 }
 
@@ -414,8 +414,13 @@ static int report(const struct bench *bench, struct err *err) {
             "%-8s %10.2f ms with drafting: %.2f tokens from %.1f nodes, after %.1f draft steps\n",
             "pass", pass_ms, per_pass(bench, decode->tokens), per_pass(bench, decode->nodes),
             per_pass(bench, decode->draft_passes));
-    print_path("H2D", h2d, h2d_ceiling);
-    print_path("storage", storage, storage_ceiling);
+    print_path("H2D", "while decoding", h2d, h2d_ceiling);
+    const struct tally *prefill = &bench->prefill.tally;
+    if (prefill->read_bytes)
+        print_path("storage", "in prefill", ratio((double)prefill->read_bytes, prefill->whole_ns),
+                   storage_ceiling);
+    if (!prefill->read_bytes || decode->n_repetitions)
+        print_path("storage", "while decoding", storage, storage_ceiling);
     return output_flush(err);
 }
 
