@@ -288,7 +288,10 @@ static void add_up_experts(struct plan *plan, const struct plan_input *in) {
     load->chosen = mixture->chosen;
     load->experts_gb = 1e-9 * (double)mixture->weight_bytes;
     load->experts_streamed_gb = in->is_one_memory ? 0 : (1 - in_vram) * load->experts_gb;
-    load->experts_stored_gb = 1e-9 * (double)bytes[WORK_TIER_STORAGE];
+    /* Some of RAM goes to second copies; see slot_pool_n_spare_copies. */
+    double in_both = (double)mixture->token_slots_bytes / (double)mixture->vram.all_bytes;
+    stored += fmin(fmin(in_both, in_vram), fmin(in_ram / 2, stored));
+    load->experts_stored_gb = bytes[WORK_TIER_STORAGE] ? stored * load->experts_gb : 0;
     load->streamed_rarity = miss_curve_rarity(&mixture->misses, in_vram);
     load->stored_rarity = miss_curve_rarity(&mixture->misses, 1 - stored);
 }

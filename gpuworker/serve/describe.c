@@ -50,7 +50,7 @@ static void describe_experts(const struct runner *r, struct work_model *out) {
     const struct pass_load *load = &r->plan->load;
     double all_bytes = (double)out->expert_bytes;
     double missed = (1 - load->streamed_rarity) * (1 - (double)bytes[WORK_TIER_VRAM] / all_bytes);
-    double stored = (1 - load->stored_rarity) * (double)bytes[WORK_TIER_STORAGE] / all_bytes;
+    double stored = (1 - load->stored_rarity) * 1e9 * load->experts_stored_gb / all_bytes;
     out->expected_hits[WORK_TIER_VRAM] = (float)(1 - missed);
     out->expected_hits[WORK_TIER_RAM] = (float)fmax(missed - stored, 0);
     out->expected_hits[WORK_TIER_STORAGE] = (float)fmin(stored, missed);

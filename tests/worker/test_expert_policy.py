@@ -93,7 +93,8 @@ def test_short_memory_holds_no_expert_twice(ntx, model):
     with caching(ntx, model, 0.35, 0.35) as (worker, _), counting(worker) as counts:
         worker.sequence().decode(random_tokens(0, 60))
         expected = worker.placement()["expected_hits"]["storage"]
-    assert 0 < counts["storage"] <= expected < 1 - 0.7 / PADDED
+    second_copies = N_CHOICES / (N_LAYERS * N_EXPERTS)
+    assert 0 < counts["storage"] <= expected - second_copies < 1 - 0.7 / PADDED
 
 
 def test_layers_of_other_types_give_up_what_they_do_not_use(ntx, tmp_path):
