@@ -80,7 +80,7 @@ def test_favourites_stay_in_memory_and_a_restart_is_warm(ntx, show):
     assert 0 < read_gb <= 0.1 * SCALE
     assert 1 / token_s >= 20
     assert restarted["decode_tok_s"] >= 0.8 * warm["decode_tok_s"]
-    assert_foreseen(plan, warm)
+    assert_foreseen(plan, restarted)
     assert_budgets_held(peaks, 16, 16)
 
 
