@@ -72,7 +72,7 @@ int calibrate_machine(struct runner *r, struct err *err) {
 int calibrate_storage(struct runner *r, const struct plan *plan, struct err *err) {
     double *gb_s = &r->machine.rates.storage_gb_s;
     if (*gb_s > 0 || plan_tier_bytes(plan, WORK_TIER_STORAGE) == 0) return 0;
-    if (ceiling_probe_storage(r->transfers.io, gb_s, err) < 0) return -1;
+    if (ceiling_probe_storage(r->transfers.io, r->models->target, gb_s, err) < 0) return -1;
     r->is_storage_assumed = *gb_s == 0;
     if (r->is_storage_assumed) *gb_s = TYPICAL_STORAGE_GB_S;
     return 0;

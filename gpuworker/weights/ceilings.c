@@ -9,7 +9,7 @@
 
 /* A probe of storage outlasts the start of the reads and a turn of another process on the core. It
  * reads no more than this part of the source, so that a small model starts no later for it. */
-#define PROBE_S 0.1
+#define PROBE_S 0.3
 enum { PROBE_DIVISOR = 16 };
 
 /* Where it starts. A header may just have been written, and reading it would then wait for
@@ -66,7 +66,16 @@ uint32_t ceiling_largest_source(const struct io_client *io, uint64_t *size_bytes
 struct stretch {
     double seconds;
     uint64_t from_bytes, most_bytes;
+    uint64_t
+        scatter_bytes; /* the reads are spread over so many from there; or 0 if they are in order */
 };
+
+/* Counted in reads. Multiples of the golden ratio, modulo 1, are spread evenly. */
+static uint64_t place_of(struct stretch stretch, uint64_t size_bytes, uint64_t n_earlier) {
+    if (!stretch.scatter_bytes) return stretch.from_bytes / size_bytes + n_earlier;
+    double along = fmod(0.6180339887 * (double)n_earlier, 1);
+    return (stretch.from_bytes + (uint64_t)(along * (double)stretch.scatter_bytes)) / size_bytes;
+}
 
 /* A read that ends is replaced at once, until the time or the bytes are up. */
 static int time_reads(struct io_client *io, const struct io_region *ring, struct stretch stretch,
@@ -85,8 +94,7 @@ static int time_reads(struct io_client *io, const struct io_region *ring, struct
         for (; n_sent < N_READS ||
                (n_sent - n_done < N_READS && n_sent < n_most && now_ns() < end_ns);
              n_sent++) {
-            read.offset =
-                (stretch.from_bytes / read.size_bytes + n_sent) % n_places * read.size_bytes;
+            read.offset = place_of(stretch, read.size_bytes, n_sent) % n_places * read.size_bytes;
             read.at = n_sent % N_READS * read.size_bytes;
             reads[n_sent % N_READS] = read;
             if (io_submit(io, &reads[n_sent % N_READS], err) < 0) return -1;
@@ -99,7 +107,7 @@ static int time_reads(struct io_client *io, const struct io_region *ring, struct
 
 int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
                     double *gb_s, struct err *err) {
-    struct stretch whole = {seconds, 0, UINT64_MAX};
+    struct stretch whole = {seconds, .most_bytes = UINT64_MAX};
     if (ring) return time_reads(io, ring, whole, gb_s, err);
     struct io_region own = {.size_bytes = (size_t)N_READS * IO_MAX_READ_BYTES};
     if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
@@ -113,14 +121,32 @@ static bool is_all_zero(const struct io_region *region) {
            memcmp(region->data, region->data + 1, region->size_bytes - 1) == 0;
 }
 
-int ceiling_probe_storage(struct io_client *io, double *gb_s, struct err *err) {
+/* Where the last of the experts in that source ends, or 0. */
+static uint64_t end_of_experts(const struct model *model, uint32_t source) {
+    uint64_t end = 0;
+    for (uint32_t layer = model->n_leading_dense; layer < model->n_expert_rows; layer++) {
+        const struct expert_row *row = &model->experts[layer];
+        if (row->tensors->extent.source == source)
+            end =
+                max_u64(end, row->tensors->extent.offset + model->n_experts * row->stride_bytes[0]);
+    }
+    return end;
+}
+
+int ceiling_probe_storage(struct io_client *io, const struct model *model, double *gb_s,
+                          struct err *err) {
     uint64_t source_bytes;
-    ceiling_largest_source(io, &source_bytes);
-    struct io_region own = {.size_bytes = round_up(min_u64(source_bytes, CEILING_PROBE_BYTES),
-                                                   (uint64_t)N_READS * IO_ALIGN)};
+    uint32_t source = ceiling_largest_source(io, &source_bytes);
+    uint64_t matrix_bytes =
+        model->n_experts ? model->experts[model->n_leading_dense].stride_bytes[0] : 0;
+    uint64_t queue_bytes = max_u64(CEILING_PROBE_BYTES, N_READS * min_u64(matrix_bytes, MIB));
+    struct io_region own = {
+        .size_bytes = round_up(min_u64(source_bytes, queue_bytes), (uint64_t)N_READS * IO_ALIGN)};
     if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
     uint64_t part_bytes = source_bytes / PROBE_DIVISOR;
-    struct stretch part = {PROBE_S, min_u64(part_bytes, PAST_HEADER_BYTES), part_bytes};
+    struct stretch part = {PROBE_S, min_u64(part_bytes, PAST_HEADER_BYTES),
+                           .most_bytes = part_bytes};
+    part.scatter_bytes = sub_or_zero(end_of_experts(model, source), part.from_bytes);
     int result = time_reads(io, &own, part, gb_s, err);
     if (result == 0 && is_all_zero(&own)) *gb_s = 0;
     io_region_free(io, &own);

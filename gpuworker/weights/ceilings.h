@@ -2,6 +2,7 @@
 #ifndef NTX_GPUWORKER_WEIGHTS_CEILINGS_H
 #define NTX_GPUWORKER_WEIGHTS_CEILINGS_H
 
+#include "gpuworker/model/model.h"
 #include "gpuworker/weights/transfer.h"
 #include "gpuworker/weights/vram.h"
 #include "shared/ipc/cost.h"
@@ -11,7 +12,7 @@
 #define CEILING_H2D_S 0.25
 #define CEILING_STORAGE_S 3.0
 
-#define CEILING_PROBE_BYTES (8 * MIB) /* in flight during a probe, and the least that it reads */
+#define CEILING_PROBE_BYTES (8 * MIB) /* the least that a probe has in flight, and reads */
 
 /* Copies from `from`, or from a region of its own if that is NULL, into `device`, whose contents
  * are lost. It tries pieces of several sizes for about `seconds` each, and gives the best rate. The
@@ -25,8 +26,10 @@ int ceiling_storage(struct io_client *io, const struct io_region *ring, double s
                     double *gb_s, struct err *err);
 
 /* The same in a moment, from a small part of the source. The rate is 0 if that part is a hole, as
- * in a stub, since no drive takes part in reading one. */
-int ceiling_probe_storage(struct io_client *io, double *gb_s, struct err *err);
+ * in a stub, since no drive takes part in reading one. For a mixture the reads are scattered, as
+ * its misses are. */
+int ceiling_probe_storage(struct io_client *io, const struct model *model, double *gb_s,
+                          struct err *err);
 
 uint32_t ceiling_largest_source(const struct io_client *io, uint64_t *size_bytes);
 
