@@ -96,6 +96,16 @@ static bool is_at_hand(const struct expert_cache *x, const struct expert *expert
                                    : !expert->where->is_being_read);
 }
 
+static uint32_t most_used(const struct mixture *m) {
+    return min_u64((uint64_t)m->route.n_tokens * m->route.n_choices, m->route.n_experts);
+}
+
+static int launch_all(struct host_dispatch *d, const struct mixture *m, struct err *err) {
+    const struct expert_cache *x = d->x;
+    d->options->stats->choices[experts_near(x)] += (uint64_t)m->route.n_tokens * m->route.n_choices;
+    return launch(d, m, x->matrices + (experts_of_layer(x, m->layer) - x->all), most_used(m), err);
+}
+
 /* The device knows the choices before the host does, so it is given every expert that it has. */
 static int launch_hits(struct host_dispatch *d, const struct mixture *m, struct err *err) {
     const struct expert *row = experts_of_layer(d->x, m->layer);
@@ -107,19 +117,15 @@ static int launch_hits(struct host_dispatch *d, const struct mixture *m, struct 
             d->is_hit[i] ? expert_matrices(&row[i], experts_near(d->x)) : (struct kern_expert){0};
     }
     if (count == 0) return 0;
-    uint64_t most_used = min_u64((uint64_t)d->n_tokens * m->experts.n_choices, n_experts);
-    return launch(d, m, table, div_up(most_used * count, n_experts), err); /* a guess, for traces */
+    uint32_t n_used = div_up((uint64_t)most_used(m) * count, n_experts); /* a guess, for traces */
+    return launch(d, m, table, n_used, err);
 }
 
 int host_dispatch_hits(struct host_dispatch *d, const struct mixture *m, struct err *err) {
     struct backend *b = d->device;
+    if (d->x->is_whole) return launch_all(d, m, err);
     d->n_tokens = m->route.n_tokens;
-    if (d->x->is_whole)
-        d->options->stats->choices[experts_near(d->x)] +=
-            (uint64_t)d->n_tokens * m->route.n_choices;
-    else if (b->ops->record(b, BACKEND_COMPUTE, d->idle, err) < 0)
-        return -1;
-    return launch_hits(d, m, err);
+    return b->ops->record(b, BACKEND_COMPUTE, d->idle, err) < 0 ? -1 : launch_hits(d, m, err);
 }
 
 static int compare_needs(const void *left, const void *right) {

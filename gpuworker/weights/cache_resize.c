@@ -254,9 +254,12 @@ int cache_resize_fill(struct expert_cache *x, const struct progress *progress, s
             return -1;
 
     x->is_filled = x->is_whole = true;
-    for (const struct expert *expert = x->all; expert < x->all + x->n_all; expert++)
-        x->is_whole &=
-            !x->layout.layers[expert->layer].runs || expert_is_in(expert, experts_near(x));
+    for (uint32_t i = 0; x->is_whole && i < x->n_all; i++) {
+        const struct expert *expert = &x->all[i];
+        if (!x->layout.layers[expert->layer].runs) continue;
+        x->is_whole = expert_is_in(expert, experts_near(x));
+        if (x->is_whole) x->matrices[i] = expert_matrices(expert, experts_near(x));
+    }
     return 0;
 }
 

@@ -70,6 +70,7 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
     x->use_heat = x->pass_growth = 1;
     x->n_all = model_n_all_experts(model);
     x->all = xcalloc(x->n_all, sizeof *x->all);
+    x->matrices = xcalloc(x->n_all, sizeof *x->matrices);
     x->sweep_uses = xcalloc(x->n_all, sizeof *x->sweep_uses);
     forecast_init(&x->forecast, x->n_all, x->n_all / model->n_experts * model->n_choices);
     for (uint32_t i = 0; i < x->n_all; i++)
@@ -99,6 +100,7 @@ void experts_free(struct expert_cache *x) {
     for (int tier = 0; tier < WORK_N_MEMORIES; tier++) free(x->pools[tier]);
     forecast_fini(&x->forecast);
     free(x->sweep_uses);
+    free(x->matrices);
     free(x->all);
     free(x);
 }

@@ -16,7 +16,8 @@ struct expert_cache {
     uint64_t n_unranked_tokens; /* since the pools were last measured against the heats */
     uint64_t latest_ticket;     /* of a copy of an expert */
     uint32_t n_all;
-    struct expert *all; /* [layer][index] */
+    struct expert *all;           /* [layer][index] */
+    struct kern_expert *matrices; /* like `all`: where they lie, if it is whole and so none moves */
 
     bool is_fixed; /* heats never change, so the first placement stays */
     bool is_sweep;
