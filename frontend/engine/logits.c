@@ -60,9 +60,15 @@ static void sort_all(struct work_candidate *candidates, uint32_t count) {
     free(spare);
 }
 
+static bool is_sorted(const struct work_candidate *candidates, uint32_t count) {
+    for (uint32_t i = 1; i < count; i++)
+        if (!is_better(candidates[i - 1], candidates[i])) return false;
+    return true;
+}
+
 void logits_keep_best(struct work_candidate *candidates, uint32_t n_all, uint32_t n_best) {
-    if (n_best == 0) return;
-    if (n_best > WORK_MAX_TOP && n_best > n_all / 16) { /* as top-p does with a flat row */
+    if (n_best == 0 || is_sorted(candidates, n_all)) return; /* as the worker's candidates are */
+    if (n_best > WORK_MAX_TOP && n_best > n_all / 16) {      /* as top-p does with a flat row */
         sort_all(candidates, n_all);
         return;
     }

@@ -173,6 +173,8 @@ struct sampler *sampler_new(const struct sampler_params *params, uint32_t n_voca
         sampler->params.top_k = 1;
         sampler->params.temperature = 1;
     }
+    if (params->repeat_penalty == 1 && !params->frequency_penalty && !params->presence_penalty)
+        sampler->params.penalty_window = 0;
     sampler->n_candidates = count_candidates(sampler);
     return sampler;
 }
@@ -220,11 +222,12 @@ static float penalize(const struct sampler_params *params, float logit, unsigned
     return logit - ((float)n_seen * params->frequency_penalty + params->presence_penalty);
 }
 
-/* With bias and penalties. */
+/* With bias and penalties. A look into either table is a cache miss, so an empty one gets none. */
 static float adjusted_logit(const struct sampler *sampler, struct work_candidate candidate) {
     if (!sampler->pool) return candidate.logit; /* a forecast before any token */
-    float logit = candidate.logit + sampler->biases[candidate.token];
-    unsigned n_seen = sampler->n_in_window[candidate.token];
+    float logit = candidate.logit;
+    if (sampler->n_listed || sampler->banned.count) logit += sampler->biases[candidate.token];
+    unsigned n_seen = sampler->window.count ? sampler->n_in_window[candidate.token] : 0;
     if (n_seen) logit = penalize(&sampler->params, logit, n_seen);
     return logit > FLT_MAX ? FLT_MAX : logit;
 }
