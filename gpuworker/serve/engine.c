@@ -219,9 +219,10 @@ static bool take_inbox(struct engine *e, const struct scheduler *s, struct job_l
     return goes_on;
 }
 
-/* While decoding, the next step is back sooner than a sleeping thread would wake. */
-static void linger(struct engine *e) {
-    uint64_t until_ns = now_ns() + LINGER_NS;
+/* While decoding, the next step is back sooner than a sleeping thread would wake. So is each
+ * further one, while a batch gathers until `due_ns`. */
+static void linger(struct engine *e, uint64_t due_ns) {
+    uint64_t until_ns = min_u64(now_ns() + LINGER_NS, due_ns);
     while (!atomic_load_explicit(&e->has_mail, memory_order_relaxed) && now_ns() < until_ns)
         if (!yield_if_cheap(&e->backoff)) return;
 }
@@ -247,7 +248,8 @@ static void serve(struct engine *e, struct scheduler *s) {
         bool is_pass_due = now_ns() >= scheduler_due_ns(s);
         if (is_pass_due) run_pass(e, s);
         if (disk_tier_save(s->disk, &s->finished)) publish(e, s); /* while the frontend samples */
-        if (is_pass_due && scheduler_due_ns(s) == UINT64_MAX) linger(e);
+        uint64_t due_ns = scheduler_due_ns(s);
+        if (is_pass_due || due_ns != UINT64_MAX) linger(e, due_ns);
     }
 }
 
