@@ -272,10 +272,13 @@ static int follow(struct device_dispatch *d, struct err *err) {
         if (keep_transfers_going(d, err) < 0) return -1;
         count_stall(d);
         if (d->n_followed < d->n_launched &&
-            __atomic_load_n(&d->reports[d->n_followed].is_complete, __ATOMIC_ACQUIRE))
+            __atomic_load_n(&d->reports[d->n_followed].is_complete, __ATOMIC_ACQUIRE)) {
             follow_step(d);
-        else
+            /* Each copy leaves two marks, which would else be read while the device is idle. */
+            if (stopwatch_collect(b->stopwatch, err) < 0) return -1;
+        } else {
             yield_or_sleep(&d->backoff, 1000);
+        }
     }
     return is_idle < 0 ? -1 : 0;
 }
