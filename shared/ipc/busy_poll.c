@@ -17,12 +17,20 @@ static void poll_for(struct busy_poll *busy_poll, uint64_t duration_ns) {
     uv_idle_start(&busy_poll->polling, on_polled);
 }
 
+static uint64_t early_ns(const struct busy_poll *busy_poll) {
+    return BUSY_POLL_EARLY_NS + busy_poll->jitter_ns;
+}
+
+static uint64_t late_ns(const struct busy_poll *busy_poll) {
+    return BUSY_POLL_LATE_NS + 2 * busy_poll->jitter_ns;
+}
+
 static void on_alarm(uv_poll_t *handle, int status, int events) {
     (void)status, (void)events;
     struct busy_poll *busy_poll = handle->data;
     uint64_t count;
     if (read(busy_poll->timer, &count, sizeof count) > 0)
-        poll_for(busy_poll, BUSY_POLL_EARLY_NS + BUSY_POLL_LATE_NS);
+        poll_for(busy_poll, early_ns(busy_poll) + late_ns(busy_poll));
 }
 
 void busy_poll_init(struct busy_poll *busy_poll, uv_loop_t *loop) {
@@ -54,11 +62,14 @@ void busy_poll_beat(struct busy_poll *busy_poll) {
     uint64_t now = now_ns(), period_ns = now - busy_poll->beat_ns;
     /* One late beat says little about the next. */
     uint64_t expected_ns = min_u64(period_ns, busy_poll->period_ns);
+    uint64_t change_ns = max_u64(period_ns, busy_poll->period_ns) - expected_ns;
+    busy_poll->jitter_ns =
+        (7 * busy_poll->jitter_ns + min_u64(change_ns, BUSY_POLL_MOST_JITTER_NS)) / 8;
     busy_poll->beat_ns = now;
     busy_poll->period_ns = period_ns;
     if (busy_poll->timer < 0 || expected_ns > BUSY_POLL_SLOWEST_NS) return;
 
-    long sleep_ns = (long)max_u64(sub_or_zero(expected_ns, BUSY_POLL_EARLY_NS), 1);
+    long sleep_ns = (long)max_u64(sub_or_zero(expected_ns, early_ns(busy_poll)), 1);
     timerfd_settime(busy_poll->timer, 0, &(struct itimerspec){.it_value.tv_nsec = sleep_ns}, NULL);
     poll_for(busy_poll, BUSY_POLL_LINGER_NS);
 }

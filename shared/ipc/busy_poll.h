@@ -2,7 +2,8 @@
  *
  * A resident model answers every few milliseconds, at a steady beat. A core that has slept that
  * long takes some 100 us to wake, and a token passes three such sleepers. So after quick beats the
- * loop wakes a little before the next one, and polls, unless the machine is busy. */
+ * loop wakes a little before the next one, and polls, unless the machine is busy. Passes that
+ * miss experts vary in length, and the polling widens with that jitter. */
 #ifndef NTX_SHARED_IPC_BUSY_POLL_H
 #define NTX_SHARED_IPC_BUSY_POLL_H
 
@@ -12,10 +13,11 @@
 #include "shared/ipc/yield.h"
 
 enum {
-    BUSY_POLL_SLOWEST_NS = 20000000, /* slower beats lose under 2% to sleeping */
-    BUSY_POLL_EARLY_NS = 400000,     /* it polls from so long before a beat is due */
-    BUSY_POLL_LATE_NS = 600000,      /* until so long after */
-    BUSY_POLL_LINGER_NS = 200000,    /* and after each beat, for what that sets off */
+    BUSY_POLL_SLOWEST_NS = 20000000,    /* slower beats lose under 2% to sleeping */
+    BUSY_POLL_EARLY_NS = 400000,        /* it polls from so long before a beat is due */
+    BUSY_POLL_LATE_NS = 600000,         /* until so long after */
+    BUSY_POLL_MOST_JITTER_NS = 1000000, /* it widens by at most this before, and twice this after */
+    BUSY_POLL_LINGER_NS = 200000,       /* and after each beat, for what that sets off */
 };
 
 struct busy_poll {
@@ -23,6 +25,7 @@ struct busy_poll {
     uv_poll_t alarm;
     uv_idle_t polling;
     uint64_t beat_ns, period_ns, until_ns;
+    uint64_t jitter_ns; /* a running mean of the difference between two periods */
     struct yield_backoff backoff;
 };
 

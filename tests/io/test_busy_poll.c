@@ -54,6 +54,16 @@ TEST(after_quick_beats_it_polls_around_the_next_and_then_sleeps) {
     assert_stays_asleep();
 }
 
+TEST(after_uneven_beats_it_polls_for_longer) {
+    for (int i = 0; i < 32; i++) beat_after(QUICK_NS, SLOW_NS);
+    assert_in_range(busy_poll.jitter_ns, BUSY_POLL_MOST_JITTER_NS / 2, BUSY_POLL_MOST_JITTER_NS);
+    uint64_t lingering_ns = busy_poll.until_ns;
+    uv_ref((uv_handle_t *)&busy_poll.alarm);
+    while (busy_poll.until_ns == lingering_ns) uv_run(&loop, UV_RUN_ONCE);
+    assert_true(busy_poll.until_ns >=
+                busy_poll.beat_ns + QUICK_NS + BUSY_POLL_LATE_NS + 2 * busy_poll.jitter_ns);
+}
+
 TEST(it_never_polls_after_a_first_beat_or_slow_ones) {
     busy_poll_beat(&busy_poll);
     assert_stays_asleep();
@@ -103,6 +113,7 @@ TEST(a_thread_that_shares_its_core_stops_yielding) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         BUSY_POLL_TEST(after_quick_beats_it_polls_around_the_next_and_then_sleeps),
+        BUSY_POLL_TEST(after_uneven_beats_it_polls_for_longer),
         BUSY_POLL_TEST(it_never_polls_after_a_first_beat_or_slow_ones),
         BUSY_POLL_TEST(a_loop_with_only_a_busy_poll_ends),
         BUSY_POLL_TEST(it_sleeps_while_it_backs_off),
