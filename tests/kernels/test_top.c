@@ -7,7 +7,7 @@
 
 enum { N_ROWS = 3 };
 
-enum shape { NORMAL, FEW_VALUES, RISING, STRIPED, N_SHAPES };
+enum shape { NORMAL, FEW_VALUES, RISING, STRIPED, MASKED, N_SHAPES };
 
 static float logit_of(enum shape shape, uint32_t token, uint64_t *seed) {
     static const float few[] = {-INFINITY, -1, -0.0f, 0};
@@ -15,6 +15,7 @@ static float logit_of(enum shape shape, uint32_t token, uint64_t *seed) {
     case NORMAL: return 4 * random_normal(seed);
     case FEW_VALUES: return few[random_next(seed) % ARRAY_SIZE(few)];
     case RISING: return (float)token / 1024;
+    case MASKED: return token % 16384 < 16 ? random_normal(seed) : -INFINITY;
     default: /* all that is large falls to the same few of a GPU's threads */
         return random_normal(seed) + (token % 1024 < 64 ? 20.0f : 0);
     }
@@ -81,9 +82,9 @@ static void candidates_are_the_start_of_the_sorted_row(void **state) {
 }
 
 static void a_nan_marks_its_row(void **state) {
-    enum { N_COLS = 3000, N_TOP = 5 };
+    enum { N_COLS = 30000, N_TOP = 5 };
     static float logits[N_ROWS][N_COLS];
-    logits[0][2999] = NAN;
+    logits[0][N_COLS - 1] = NAN;
     logits[2][1] = -NAN;
     double *out =
         run_top(*state, &(struct kern_top){N_ROWS, N_COLS, N_TOP, .wants_log_sum = 1}, *logits);
