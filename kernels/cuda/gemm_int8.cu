@@ -37,6 +37,8 @@ void prepare(JOB(prepare_job) job) {
     __shared__ square_sum warp_squares[PREPARE_WARPS];
     uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     uint32_t end = ceil_div(job.in.n_cols, STEP) * STEP, stride = blockDim.x * 8;
+    if (job.in.norm && blockIdx.x == 0 && warp == 0)
+        prefetch(job.in.norm, job.in.n_cols * sizeof(float));
     await_inputs();
     uint32_t token = job.rows ? job.rows[blockIdx.x] : blockIdx.x;
     if (token == NO_ROW) return;
