@@ -168,6 +168,10 @@ struct kern_experts {
 
     /* Or NULL. It replaces host_experts: [KERN_MAX_EXPERTS], of which the chosen ones are good. */
     const struct kern_expert *device_experts;
+
+    /* Both NULL, or a shared expert's products in host memory, valid during the call: gate and up,
+     * then down. They are computed too, with the bits that they would have on their own. */
+    const struct kern_matmul *shared[2];
 };
 
 /* The host may have been stopped, and a display's watchdog ends a kernel after 2 s. */

@@ -33,6 +33,7 @@ struct step {
         STEP_TO_HOST,
         STEP_TO_DEVICE,
         STEP_MOVE,
+        STEP_JOINED, /* a product that an earlier step takes along */
     } kind;
     struct activity activity;
     struct backend *cpu;         /* if it runs there */
@@ -266,7 +267,8 @@ static int multiply(struct backend *b, struct kern_matmul op, struct err *err) {
 static int launch(struct schedule *s, const struct step *step, struct err *err) {
     struct backend *b = s->backend;
     /* A mixture marks the several things that it may do before it mixes. */
-    if (step->kind != STEP_MIX && mark(s, step->activity, err) < 0) return -1;
+    if (step->kind != STEP_MIX && step->kind != STEP_JOINED && mark(s, step->activity, err) < 0)
+        return -1;
     switch (step->kind) {
     case STEP_MATMUL: return multiply(b, step->matmul, err);
     case STEP_ATTENTION: return b->ops->attention(b, &step->attention, err);
@@ -295,6 +297,7 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
         return b->ops->upload(b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err);
     case STEP_MOVE:
         return b->ops->move(b, step->hand_off.to, step->hand_off.from, step->hand_off.size, err);
+    case STEP_JOINED: return 0;
     case STEP_TO_HOST: break;
     }
     s->tally.n_hand_offs++;
@@ -323,8 +326,26 @@ static int acquire(struct schedule *s, struct step *step, struct err *err) {
     return 0;
 }
 
+static bool is_resident_product(const struct step *step) {
+    return step->kind == STEP_MATMUL && !step->streamed && !step->cpu;
+}
+
+/* A shared expert's products come right after the route. For a few tokens they join the other
+ * experts, unless the host waits for the router: then they keep the device busy meanwhile. */
+static void join_shared_expert(struct schedule *s, struct step *route) {
+    struct kern_experts *experts = &route->mixture.experts;
+    if (experts->n_tokens > KERN_FETCH_MAX_TOKENS || dispatch_waits(s->dispatch) ||
+        !is_resident_product(route + 1) || !is_resident_product(route + 2))
+        return;
+    for (int i = 0; i < 2; i++) {
+        experts->shared[i] = &route[1 + i].matmul;
+        route[1 + i].kind = STEP_JOINED;
+    }
+}
+
 static int run_step(struct schedule *s, struct step *step, struct err *err) {
     if ((step->streamed ? acquire(s, step, err) : weights_pump(s->weights, err)) < 0) return -1;
+    if (step->kind == STEP_ROUTE) join_shared_expert(s, step);
     trace_push(step->activity.kind, step->activity.layer);
     int result = step->cpu ? run_on_cpu(s, step, err) : launch(s, step, err);
     trace_pop();

@@ -242,4 +242,5 @@ void cpu_experts(const struct cpu *cpu, const struct kern_experts *op) {
             add_group(&batch, expert, sorted + at, count);
         }
     compute_batch(cpu->pool, &batch);
+    for (int i = 0; i < 2 && op->shared[i]; i++) cpu_matmul(cpu, op->shared[i]);
 }

@@ -34,6 +34,7 @@ struct kern_cuda {
     void *stream;
     bool follows_operation;
     const void *written_states; /* a delta net's, or a KV cache, if the last kernel writes it */
+    bool has_just_routed;       /* the last kernel chose or fetched experts, so it wrote no x */
     bool is_holding;
     struct kern_graphs *graphs;
 
@@ -64,7 +65,6 @@ int kern_cuda_matmul(struct kern_cuda *gpu, const struct kern_matmul *op, struct
 int kern_cuda_norm(struct kern_cuda *gpu, const struct kern_norm *op, struct err *err);
 int kern_cuda_softcap(struct kern_cuda *gpu, const struct kern_softcap *op, struct err *err);
 int kern_cuda_attention(struct kern_cuda *gpu, const struct kern_attention *op, struct err *err);
-int kern_cuda_top(struct kern_cuda *gpu, const struct kern_top *op, struct err *err);
 int kern_cuda_kv_move(struct kern_cuda *gpu, const struct kern_kv_move *op, struct err *err);
 int kern_cuda_delta_net(struct kern_cuda *gpu, const struct kern_delta_net *op, struct err *err);
 int kern_cuda_delta_commit(struct kern_cuda *gpu, const struct kern_delta_commit *op,
@@ -86,9 +86,10 @@ int kern_cuda_select(struct kern_cuda *gpu, const struct kern_select *op, struct
 int kern_cuda_mhc(struct kern_cuda *gpu, const struct kern_mhc *op, struct err *err);
 int kern_cuda_indexer(struct kern_cuda *gpu, const struct kern_indexer *op, struct err *err);
 
-/* Routing has counters that all streams share, so only one stream of a process may route at a time.
- */
+/* These two have memory that all streams share, so only one stream of a process may use them. */
+int kern_cuda_top(struct kern_cuda *gpu, const struct kern_top *op, struct err *err);
 int kern_cuda_route(struct kern_cuda *gpu, const struct kern_route *op, struct err *err);
+
 int kern_cuda_fetch(struct kern_cuda *gpu, const struct kern_fetch *op, struct err *err);
 int kern_cuda_experts(struct kern_cuda *gpu, const struct kern_experts *op, struct err *err);
 int kern_cuda_mix(struct kern_cuda *gpu, const struct kern_mix *op, struct err *err);

@@ -62,6 +62,12 @@ DEVICE uint32_t unhoisted(uint32_t value, uint32_t counter) {
     return select_bits(1u << 31, counter, value);
 }
 
+/* __dp4a for unsigned bytes times signed ones. */
+DEVICE int dp4a_unsigned(uint32_t a, int b, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
 /* exp2f without its detour for results that are all but zero. */
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

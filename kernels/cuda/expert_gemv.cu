@@ -1,42 +1,19 @@
 /* A mixture's experts for a few tokens, in two launches: gate and up, then down. Memory bandwidth
- * limits it, and latency for one token.
+ * limits it. One token usually goes to expert_token.cu.
  *
  * A group is up to four choices of one expert, which share a pass over its matrix. The host does
  * not know the choices, so each block forms the groups for itself, lays all their rows end to end,
- * and takes its stretch of them. gemv.cuh has what it does with those. */
-#include "kernels/cuda/experts.cuh"
-#include "kernels/cuda/gemv.cuh"
+ * and takes its stretch of them. gemv.cuh has what it does with those. The last blocks may take a
+ * shared expert instead. */
+#include "kernels/cuda/expert_gemv.cuh"
 
 namespace {
 
 constexpr int MIN_WARPS = 8;
 constexpr int MAX_CHOICES = 256; /* of all tokens: each has a thread, and a byte names it */
 static_assert(MAX_CHOICES <= MIN_WARPS * WARP);
-constexpr int MAX_MEAN_CHOICES = 3;  /* for each expert; with more, tensor cores are faster */
-constexpr int MIN_CHOICE_BLOCKS = 4; /* with fewer, too many blocks could be left over */
-constexpr uint32_t MATRIX_COST = 6;  /* of reading a matrix, if each token's products cost 1 */
-
-/* The experts of a launch, with a matrix for each of the two rows of a pair. They travel in the
- * kernel's parameters, which have room for 4 KiB. So an address takes 48 bits, and the second
- * matrix lies at the same distance from the first in all of them, as it does in any usual layout.
- */
-struct expert_table {
-    ptrdiff_t distance;
-    uint32_t low[KERN_MAX_EXPERTS]; /* of the address, in units of KERN_EXPERT_ALIGN; or 0 */
-    uint16_t high[KERN_MAX_EXPERTS];
-
-    void put(uint32_t expert, const void *matrix) {
-        uint64_t units = (uintptr_t)matrix / KERN_EXPERT_ALIGN;
-        low[expert] = (uint32_t)units, high[expert] = (uint16_t)(units >> 32);
-    }
-
-    DEVICE bool has(uint32_t expert) const { return low[expert] | high[expert]; }
-
-    DEVICE const uint8_t *matrix(uint32_t expert, uint32_t which) const {
-        uint64_t units = (uint64_t)high[expert] << 32 | low[expert];
-        return (const uint8_t *)(units * KERN_EXPERT_ALIGN + which * distance);
-    }
-};
+constexpr int MAX_MEAN_CHOICES = 3; /* for each expert; with more, tensor cores are faster */
+constexpr uint32_t MATRIX_COST = 6; /* of reading a matrix, if each token's products cost 1 */
 
 struct expert_gemv_job {
     const kern_choice *choices;
@@ -47,23 +24,13 @@ struct expert_gemv_job {
     quant_type type;
     uint32_t n_rows;
     bool gated;
-    bool has_own_blocks; /* each choice does, and they are at most WARP */
-    bool has_all;        /* of the experts */
     kern_gating gating;
     const float *scales[2], *biases[2];
-    float *y;                          /* [n_choices][n_rows] */
-    const kern_expert *device_experts; /* or NULL; it replaces `experts` */
-    kern_expert_matrix pair[2];
+    float *y;                   /* [n_choices][n_rows] */
+    kern_expert_matrix pair[2]; /* for the two rows of a pair */
+    uint32_t n_routed_blocks;
+    kern_matmul shared; /* for the other blocks */
     expert_table experts;
-
-    DEVICE const uint8_t *matrix(uint32_t expert, uint32_t which) const {
-        if (!device_experts) return experts.matrix(expert, which);
-        return (const uint8_t *)__ldcg((const uint64_t *)&device_experts[expert] + pair[which]);
-    }
-
-    DEVICE bool has(uint32_t expert) const {
-        return device_experts ? matrix(expert, 0) != nullptr : experts.has(expert);
-    }
 };
 static_assert(sizeof(expert_gemv_job) <= 4096);
 
@@ -87,7 +54,7 @@ template <int N_TOKENS>
 DEVICE group_share my_group(const expert_gemv_job &job, block_plan &plan) {
     uint32_t me = threadIdx.x;
     uint32_t expert = me < job.n_choices ? __ldcg(&job.choices[me].expert) : 0;
-    group_share group = {me, (uint16_t)expert, me < job.n_choices && job.has(expert), 0, 0};
+    group_share group = {me, (uint16_t)expert, me < job.n_choices && job.experts.has(expert), 0, 0};
     if constexpr (N_TOKENS > 1) {
         if (me < job.n_choices) plan.experts[me] = expert;
         __syncthreads();
@@ -115,7 +82,7 @@ DEVICE void make_plan(const expert_gemv_job &job, block_plan &plan) {
     __syncthreads();
 
     if (cost) {
-        uint32_t before = 0, total = 0, n_blocks = gridDim.x;
+        uint32_t before = 0, total = 0, n_blocks = job.n_routed_blocks;
         for (uint32_t other = 0; other < job.n_choices; other++) {
             total += plan.costs[other];
             if (other < me) before += plan.costs[other];
@@ -131,23 +98,6 @@ DEVICE void make_plan(const expert_gemv_job &job, block_plan &plan) {
     __syncthreads();
 }
 
-/* In place of a plan, if each choice has blocks of its own. It needs no barrier, and no
- * block's pipeline drains between two groups. The blocks that are left over get an empty share. */
-DEVICE group_share only_share(const expert_gemv_job &job) {
-    uint32_t lane = threadIdx.x % WARP;
-    uint32_t expert = __ldcg(&job.choices[min(lane, job.n_choices - 1)].expert);
-    bool is_due = lane < job.n_choices && (job.has_all || job.has(expert));
-    uint32_t due = __ballot_sync(ALL_LANES, is_due);
-    if (!due) return {};
-    uint32_t n_blocks = gridDim.x / __popc(due), place = blockIdx.x / n_blocks;
-    uint32_t mine = __ballot_sync(ALL_LANES, is_due && __popc(due & ((1u << lane) - 1)) == place);
-    if (!mine) return {};
-    uint32_t choice = __ffs(mine) - 1, n_pairs = row_pairs::count(job.n_rows, job.gated);
-    uint32_t length = ceil_div(n_pairs, n_blocks), first = (blockIdx.x - place * n_blocks) * length;
-    return {choice, (uint16_t)__shfl_sync(ALL_LANES, expert, choice), 1, first,
-            min(first + length, n_pairs)};
-}
-
 template <int N_TOKENS>
 DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     auto member = [&](uint32_t token) { return share.members >> token % N_TOKENS * 8 & 0xff; };
@@ -158,7 +108,7 @@ DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     part.x_rows = 0;
 #pragma unroll
     for (int t = 0; t < N_TOKENS; t++) part.x_rows |= member(t) / job.row_choices << 8 * t;
-    part.pairs.data = job.matrix(share.expert, lane_which());
+    part.pairs.data = job.experts.matrix(share.expert, job.pair[lane_which()]);
     part.pairs.n_rows = job.n_rows;
     part.pairs.first = share.first + threadIdx.x / WARP;
     part.pairs.step = blockDim.x / WARP;
@@ -172,66 +122,33 @@ DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     return part;
 }
 
-template <class F, int N_TOKENS>
-DEVICE void multiply_shares(const expert_gemv_job &job, group_share share, uint32_t n_shares,
-                            const block_plan &plan, void *shared) {
-#pragma unroll 1
-    for (uint32_t i = 1;; share = plan.shares[i++]) {
-        multiply_part<F, N_TOKENS>(part_of<N_TOKENS>(job, share), shared);
-        if (i == n_shares) return;
-        __syncthreads();
-    }
-}
-
-/* For one token, the bound lets a block start beside one of routing. */
 template <int N_TOKENS>
-KERNEL(N_TOKENS == 1 ? MAX_THREADS * 5 / 4 : MAX_THREADS, 1)
+KERNEL(MAX_THREADS, 1)
 void multiply(JOB(expert_gemv_job) job) {
     extern __shared__ uint4 memory[];
     __shared__ block_plan plan;
-    /* Down starts only once gate and up have the choices, so it can plan and fetch ahead. */
-    if (job.gated) await_inputs();
-    group_share first;
-    uint32_t n_shares;
-    if (N_TOKENS == 1 && job.has_own_blocks) {
-        first = only_share(job), n_shares = first.first < first.end;
-    } else {
+    bool is_routed = blockIdx.x < job.n_routed_blocks;
+    if (is_routed) {
+        /* Down starts only once gate and up have the choices, so it can plan and fetch ahead. */
+        if (job.gated) await_inputs();
         make_plan<N_TOKENS>(job, plan);
-        first = plan.shares[0], n_shares = plan.n_shares;
+        if (plan.n_shares == 0) return await_inputs();
     }
-    if (n_shares == 0) return await_inputs();
-#define CASE(TYPE, F)                                                                              \
-    if (job.type == TYPE) return multiply_shares<F, N_TOKENS>(job, first, n_shares, plan, memory);
-    INT_FORMATS(CASE)
-    FLOAT_FORMATS(CASE)
-#undef CASE
+#pragma unroll 1
+    for (uint32_t i = 0;; i++) {
+        block_part part = is_routed ? part_of<N_TOKENS>(job, plan.shares[i])
+                                    : product_part(job.shared, 0, blockIdx.x - job.n_routed_blocks,
+                                                   gridDim.x - job.n_routed_blocks);
+        multiply_part<N_TOKENS>(is_routed ? job.type : job.shared.w[0].type, part, memory);
+        if (!is_routed || i + 1 == plan.n_shares) return;
+        __syncthreads();
+    }
 }
 
 bool fits(const kern_cuda *gpu, quant_type type, uint32_t group_size, uint32_t n_cols,
           unsigned n_warps) {
     size_t plan_bytes = round_up(sizeof(block_plan), CHUNK);
     return plan_bytes + block_bytes(type, group_size, n_cols, n_warps) <= gpu->block_shared_bytes;
-}
-
-/* With the experts that are not done and have the first one's distance, which then are done too.
- * Returns false if there are none. */
-bool fill_table(const kern_experts &op, const kern_expert_matrix (&pair)[2], bool *is_done,
-                expert_gemv_job *job, bool *has_more) {
-    expert_table *table = &job->experts;
-    bool has_any = *has_more = false;
-    job->has_all = true;
-    for (uint32_t i = 0; i < op.n_experts; i++) {
-        const void *const *matrices = op.host_experts[i].matrices;
-        ptrdiff_t distance = (intptr_t)matrices[pair[1]] - (intptr_t)matrices[pair[0]];
-        bool is_due = matrices[pair[0]] && !is_done[i];
-        if (is_due && !has_any) table->distance = distance, has_any = true;
-        bool fits = is_due && distance == table->distance;
-        table->put(i, fits ? matrices[pair[0]] : nullptr);
-        is_done[i] |= fits;
-        job->has_all &= fits;
-        *has_more |= is_due && !fits;
-    }
-    return has_any;
 }
 
 /* Gate and up together, or the same matrix twice for that one alone. */
@@ -244,6 +161,7 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_ma
     while (!fits(gpu, type, group_size, in.n_cols, n_warps)) n_warps--;
 
     uint32_t n_choices = op.n_tokens * op.n_choices;
+    const kern_matmul *shared = op.shared[is_down];
     expert_gemv_job job = {op.choices,
                            n_choices,
                            is_down ? 1 : op.n_choices,
@@ -252,24 +170,20 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_ma
                            type,
                            is_down ? op.n_embd : op.n_ffn,
                            gated,
-                           group_size == 1 && n_choices <= WARP &&
-                               MIN_CHOICE_BLOCKS * n_choices <= gpu->n_multiprocessors,
-                           false,
                            op.gating,
                            {op.scales[pair[0]], op.scales[pair[1]]},
                            {op.biases[pair[0]], op.biases[pair[1]]},
                            y,
-                           op.device_experts,
                            {pair[0], pair[1]},
+                           count_routed_blocks(gpu, op),
+                           shared ? *shared : kern_matmul{},
                            {}};
     size_t size = block_bytes(type, group_size, in.n_cols, n_warps);
+    if (shared)
+        size = max_u64(size, block_bytes(shared->w[0].type, op.n_tokens, shared->n_cols, n_warps));
     launch_shape shape = lone_blocks(gpu, gpu->n_multiprocessors, n_warps, size);
     auto kernel = group_size == 1 ? multiply<1> : multiply<MAX_TOKENS>;
-    if (op.device_experts) return launch(gpu, kernel, shape, job, err);
-    bool is_done[KERN_MAX_EXPERTS] = {}, has_more = true;
-    while (has_more && fill_table(op, pair, is_done, &job, &has_more))
-        if (launch(gpu, kernel, shape, job, err) < 0) return -1;
-    return 0;
+    return job.experts.for_each_set(op, [&] { return launch(gpu, kernel, shape, job, err); });
 }
 
 int multiply_capped(kern_cuda *gpu, const kern_experts &op, float *hidden, err *err) {
@@ -302,7 +216,22 @@ bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op) {
            fits(gpu, op.types[KERN_DOWN], 1, op.n_ffn, MIN_WARPS);
 }
 
+/* Only if no bit changes, for which both must keep their kernels and all their warps. */
+bool expert_gemv_takes_shared(const kern_cuda *gpu, const kern_experts &op) {
+    auto is_plain = [&](quant_type type, uint32_t n_cols) {
+        return quant_info(type)->block_weights > 1 &&
+               fits(gpu, type, op.n_tokens, n_cols, MAX_WARPS);
+    };
+    for (const kern_matmul *shared : op.shared)
+        if (shared->n_tokens != op.n_tokens || !gemv_suits(gpu, shared) ||
+            !is_plain(shared->w[0].type, shared->n_cols))
+            return false;
+    return op.caps.gate == 0 && gpu->n_multiprocessors > op.n_choices &&
+           is_plain(op.types[KERN_GATE], op.n_embd) && is_plain(op.types[KERN_DOWN], op.n_ffn);
+}
+
 int expert_gemv(kern_cuda *gpu, const kern_experts &op, err *err) {
+    if (expert_token_suits(gpu, op)) return expert_token(gpu, op, err);
     float *hidden = (float *)op.scratch;
     int result = op.caps.gate > 0
                      ? multiply_capped(gpu, op, hidden, err)

@@ -215,8 +215,16 @@ size_t experts_scratch_bytes(const kern_limits *limits) {
 
 int kern_cuda_experts(kern_cuda *gpu, const kern_experts *op, err *err) {
     if (op->n_tokens == 0) return 0;
-    if (expert_gemv_suits(gpu, *op)) return expert_gemv(gpu, *op, err);
+    kern_experts routed = *op;
     uint32_t n_present = 0;
     for (uint32_t e = 0; e < op->n_experts; e++) n_present += may_be_present(*op, e);
-    return n_present ? batch(gpu, *op, n_present, err) : 0;
+    bool is_few = expert_gemv_suits(gpu, *op);
+    if (op->shared[0] && !(is_few && n_present && expert_gemv_takes_shared(gpu, *op))) {
+        if (kern_cuda_matmul(gpu, op->shared[0], err) < 0 ||
+            kern_cuda_matmul(gpu, op->shared[1], err) < 0)
+            return -1;
+        routed.shared[0] = routed.shared[1] = nullptr;
+    }
+    if (n_present == 0) return 0;
+    return is_few ? expert_gemv(gpu, routed, err) : batch(gpu, routed, n_present, err);
 }

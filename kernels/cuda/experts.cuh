@@ -11,6 +11,7 @@ inline input input_of(const kern_experts &op) {
 /* expert_gemv is for one token or a few. Whether it suits does not depend on which experts are
  * present. */
 bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op);
+bool expert_gemv_takes_shared(const kern_cuda *gpu, const kern_experts &op);
 int expert_gemv(kern_cuda *gpu, const kern_experts &op, err *err);
 size_t expert_gemv_scratch_bytes(const kern_limits *limits);
 

@@ -132,5 +132,7 @@ int fetch_load(kern_cuda *gpu, err *err) {
 
 int kern_cuda_fetch(kern_cuda *gpu, const kern_fetch *op, err *err) {
     unsigned n_blocks = 1 + min_u64(N_MOVERS, gpu->n_multiprocessors);
-    return launch(gpu, fetch, {n_blocks, N_THREADS, 0}, *op, err);
+    int status = launch(gpu, fetch, {n_blocks, N_THREADS, 0}, *op, err);
+    gpu->has_just_routed = true;
+    return status;
 }

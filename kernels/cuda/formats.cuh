@@ -248,4 +248,16 @@ struct f32 : float_format<float> {
     X(QUANT_F16, f16)                                                                              \
     X(QUANT_BF16, bf16)
 
+/* Calls visit(F()) for the format of a quantized type. */
+template <class Visit>
+DEVICE void visit_format(quant_type type, Visit visit) {
+    switch (type) {
+#define CASE(TYPE, F)                                                                              \
+    case TYPE: return visit(F());
+        INT_FORMATS(CASE)
+#undef CASE
+    default: __builtin_unreachable();
+    }
+}
+
 #endif

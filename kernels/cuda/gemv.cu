@@ -14,28 +14,14 @@ struct gemv_job {
     uint32_t n_heads, x_stride, head_bytes;
 };
 
-/* The blocks of matrix m take its pairs of rows in turn. */
 DEVICE block_part my_part(const gemv_job &job, uint32_t m) {
     const kern_matmul &op = job.op;
-    uint32_t n_rows = op.w[m].n_rows, n_blocks = job.first_block[m + 1] - job.first_block[m];
-    bool gated = op.epilogue == KERN_SWIGLU;
-    block_part part;
-    part.in = {op.x + blockIdx.y * job.x_stride, op.norm, op.norm_eps, op.n_cols,
-               job.n_heads * job.x_stride};
-    part.n_tokens = op.n_tokens;
-    part.x_rows = 0x03020100;
-    part.pairs.data =
-        (const uint8_t *)op.w[gated ? lane_which() : m].data + (size_t)blockIdx.y * job.head_bytes;
-    part.pairs.n_rows = n_rows;
-    part.pairs.first = threadIdx.x / WARP * n_blocks + blockIdx.x - job.first_block[m];
-    part.pairs.step = blockDim.x / WARP * n_blocks;
-    part.pairs.end = row_pairs::count(n_rows, gated);
-    part.pairs.gated = gated;
-    part.scale = op.scales[gated ? lane_which() : m];
-    part.biases = op.biases[m];
-    part.gating = op.gating;
-    part.adds = op.epilogue == KERN_ADD;
-    part.y = op.y[m] + (size_t)(lane_token() * job.n_heads + blockIdx.y) * n_rows;
+    block_part part = product_part(op, m, blockIdx.x - job.first_block[m],
+                                   job.first_block[m + 1] - job.first_block[m]);
+    part.in.x += blockIdx.y * job.x_stride;
+    part.in.stride = job.n_heads * job.x_stride;
+    part.pairs.data += (size_t)blockIdx.y * job.head_bytes;
+    part.y = op.y[m] + (size_t)(lane_token() * job.n_heads + blockIdx.y) * op.w[m].n_rows;
     return part;
 }
 
@@ -50,12 +36,7 @@ void multiply(JOB(gemv_job) job) {
 
     uint32_t m = 0;
     while (blockIdx.x >= job.first_block[m + 1]) m++;
-    block_part part = my_part(job, m);
-#define CASE(TYPE, F)                                                                              \
-    if (op.w[m].type == TYPE) return multiply_part<F, N_TOKENS>(part, memory);
-    INT_FORMATS(CASE)
-    FLOAT_FORMATS(CASE)
-#undef CASE
+    multiply_part<N_TOKENS>(op.w[m].type, my_part(job, m), memory);
 }
 
 size_t shared_bytes(const kern_matmul &op, unsigned n_warps) {

@@ -1,4 +1,4 @@
-/* A block's part of a matrix times a few tokens, for gemv.cu and expert_gemv.cu.
+/* A block's part of a matrix times a few tokens, for gemv.cu and the experts' kernels.
  *
  * The block rounds x to bytes in shared memory, with a scale for each group. Each warp then takes
  * two rows at a time (for gating, one of each matrix) and streams them through a ring of its own,
@@ -7,11 +7,15 @@
  *
  * For unquantized matrices x stays in floats, and they need no rings.
  *
- * On an H100, more warps, deeper rings and prefetching further into L2 all measured no faster. */
+ * On an H100 the integer units limit this nearly as much as memory does. More warps and deeper
+ * rings measured no faster. Prefetching the next product into L2 gained a dense model 2%, and cost
+ * a mixture more than that. */
 #ifndef NTX_KERNELS_CUDA_GEMV_CUH
 #define NTX_KERNELS_CUDA_GEMV_CUH
 
 #include "kernels/cuda/matmul.cuh"
+
+#include <type_traits>
 
 constexpr int MAX_TOKENS = 4;
 constexpr int MAX_WARPS = 16, MAX_THREADS = MAX_WARPS * WARP;
@@ -57,6 +61,29 @@ struct block_part {
     float *y; /* of this lane's token */
 };
 
+/* Of matrix m, whose n_blocks take its pairs of rows in turn. */
+DEVICE block_part product_part(const kern_matmul &op, uint32_t m, uint32_t block,
+                               uint32_t n_blocks) {
+    uint32_t n_rows = op.w[m].n_rows;
+    bool gated = op.epilogue == KERN_SWIGLU;
+    block_part part;
+    part.in = input_of(op);
+    part.n_tokens = op.n_tokens;
+    part.x_rows = 0x03020100;
+    part.pairs.data = (const uint8_t *)op.w[gated ? lane_which() : m].data;
+    part.pairs.n_rows = n_rows;
+    part.pairs.first = threadIdx.x / WARP * n_blocks + block;
+    part.pairs.step = blockDim.x / WARP * n_blocks;
+    part.pairs.end = row_pairs::count(n_rows, gated);
+    part.pairs.gated = gated;
+    part.scale = op.scales[gated ? lane_which() : m];
+    part.biases = op.biases[m];
+    part.gating = op.gating;
+    part.adds = op.epilogue == KERN_ADD;
+    part.y = op.y[m] + (size_t)lane_token() * n_rows;
+    return part;
+}
+
 /* Each warp's sum of squares for each token. */
 using warp_squares = square_sum[MAX_TOKENS][MAX_WARPS];
 
@@ -66,14 +93,18 @@ struct rounded_x {
     float2 *scales; /* [token][group]: the scale, and the sum of the bytes */
     uint32_t n_groups;
 
-    static size_t size(uint32_t n_tokens, uint32_t n_cols) {
-        return n_tokens * (n_cols / GROUP) * (GROUP + sizeof(float2));
+    __host__ __device__ static uint32_t size(uint32_t n_tokens, uint32_t n_cols) {
+        return ceil_div(n_tokens * (n_cols / GROUP) * (GROUP + sizeof(float2)), CHUNK) * CHUNK;
     }
 
     DEVICE rounded_x(uint32_t n_tokens, uint32_t n_cols, uint8_t *shared) {
         n_groups = n_cols / GROUP;
         bytes = (int4 *)shared;
         scales = (float2 *)(bytes + n_tokens * 2 * n_groups);
+    }
+
+    DEVICE int4 &half(uint32_t token, uint32_t which, uint32_t g) const {
+        return bytes[(2 * token + which) * n_groups + g];
     }
 
     /* Four neighbouring lanes bring a group. */
@@ -89,8 +120,7 @@ struct rounded_x {
 
         uint32_t g = col / GROUP;
         if (g >= n_groups) return;
-        int4 *sixteen = &bytes[(token * 2 + col / 16 % 2) * n_groups + g];
-        ((uint2 *)sixteen)[col / 8 % 2] = {words[0], words[1]};
+        ((uint2 *)&half(token, col / 16 % 2, g))[col / 8 % 2] = {words[0], words[1]};
         if (col % GROUP == 0) scales[token * n_groups + g] = {scale, (float)sum};
     }
 };
@@ -111,9 +141,10 @@ struct float_x {
 /* By the whole block. RMSNorm's factor is left for later, so one pass over x is enough. Each
  * token starts at another warp, so that short rows are loaded side by side. */
 template <class X>
-DEVICE void load_token(const block_part &part, uint32_t token, X &x, warp_squares &squares) {
+DEVICE void load_token(const input &source, uint32_t row, uint32_t token, X x,
+                       warp_squares &squares) {
     constexpr int BATCH = 2; /* loads in flight */
-    uint32_t row = part.x_rows >> 8 * token & 0xff, n_cols = part.in.n_cols;
+    uint32_t n_cols = source.n_cols;
     uint32_t stride = blockDim.x * 8, lane = threadIdx.x % WARP;
     uint32_t n_warps = blockDim.x / WARP,
              warp = threadIdx.x / WARP + token * (n_warps / MAX_TOKENS);
@@ -122,13 +153,13 @@ DEVICE void load_token(const block_part &part, uint32_t token, X &x, warp_square
     for (uint32_t col = warp * WARP * 8; col < n_cols; col += BATCH * stride) {
         octet in[BATCH];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) in[i].load(part.in, row, col + i * stride + lane * 8);
+        for (int i = 0; i < BATCH; i++) in[i].load(source, row, col + i * stride + lane * 8);
 #pragma unroll
         for (int i = 0; i < BATCH; i++)
             if (col + i * stride < n_cols)
                 x.store(token, col + i * stride + lane * 8, in[i].x, in[i].apply_gain(sum));
     }
-    if (!part.in.norm) return;
+    if (!source.norm) return;
     sum = sum.over_lanes();
     if (lane == 0) squares[token][warp] = sum;
 }
@@ -140,65 +171,134 @@ DEVICE float norm_factor(const input &in, uint32_t token, const warp_squares &sq
     return sum.over_lanes().norm_factor(in);
 }
 
-/* A warp's pieces on their way, in the order in which it multiplies them. */
-template <class F>
+/* A block's shared memory for quantized matrices: then come the rings, x and the code table. */
+struct int_memory {
+    warp_squares &squares;
+    uint8_t *ring; /* this warp's */
+    rounded_x x;
+    uint8_t *table;
+
+    DEVICE int_memory(void *shared, uint32_t n_tokens, uint32_t n_cols)
+        : squares(*(warp_squares *)shared),
+          ring((uint8_t *)(&squares + 1) + threadIdx.x / WARP * RING_BYTES),
+          x(n_tokens, n_cols, (uint8_t *)(&squares + 1) + blockDim.x / WARP * RING_BYTES),
+          table((uint8_t *)x.bytes + rounded_x::size(n_tokens, n_cols)) {}
+};
+
+/* A warp's pieces on their way, in the order in which it multiplies them. A ring is
+ * [N_STAGES][2][SLOT_BYTES]. */
 struct piece_ring {
+    template <class F>
     static constexpr int SLOT_BYTES = F::chunks(PIECE) * CHUNK;
-    static constexpr int N_STAGES = RING_BYTES / (2 * SLOT_BYTES);
-    static_assert(N_STAGES >= 2);
+    template <class F>
+    static constexpr int N_STAGES = RING_BYTES / (2 * SLOT_BYTES<F>);
 
-    uint8_t *slots; /* [N_STAGES][2][SLOT_BYTES] */
-    uint32_t row_bytes;
-    uint32_t next_pair, next_at = 0; /* what to fetch, and its offset in the rows */
-    uint32_t stage = 0;              /* the oldest */
+    uint32_t oldest; /* that stage's offset */
+    uint32_t next_pair;
+    const uint8_t *from; /* this lane's first chunk of the next piece, but for its skew */
+    int n_left;          /* bytes of that row */
 
-    /* Replaces the oldest stage. */
-    DEVICE void fetch(const row_pairs &pairs) {
-        if (next_pair < pairs.end) {
-            uint32_t which = lane_which(), mine = threadIdx.x % ROW_LANES * CHUNK;
-            size_t start = (size_t)pairs.row(next_pair, which) * row_bytes + next_at;
-            uint32_t skew = F::aligned ? 0 : start % CHUNK;
-            uint32_t size = skew + min(F::bytes(PIECE), row_bytes - next_at);
-            const uint8_t *from = pairs.data + start - skew + mine;
-            uint8_t *to = slots + (2 * stage + which) * SLOT_BYTES + mine;
-#pragma unroll
-            for (int at = 0; at < SLOT_BYTES; at += ROW_LANES * CHUNK)
-                if (mine + at < size) fetch_chunk(to + at, from + at);
-            next_at += F::bytes(PIECE);
-            if (next_at >= row_bytes) next_at = 0, next_pair += pairs.step;
-        }
-        fetch_commit();
-        stage = stage == N_STAGES - 1 ? 0 : stage + 1;
+    static DEVICE int my_offset() { return threadIdx.x % ROW_LANES * CHUNK; }
+
+    template <class F>
+    DEVICE void seek(const block_part &part, uint32_t pair) {
+        uint32_t row_bytes = F::bytes(part.in.n_cols);
+        next_pair = pair;
+        from =
+            part.pairs.data + my_offset() + (size_t)part.pairs.row(pair, lane_which()) * row_bytes;
+        n_left = pair < part.pairs.end ? (int)row_bytes : -CHUNK;
     }
 
+    /* Replaces the oldest stage. */
+    template <class F>
+    DEVICE void fetch(const block_part &part, uint8_t *ring) {
+        static_assert(N_STAGES<F> >= EARLY_STAGES);
+        constexpr int PIECE_BYTES = F::bytes(PIECE), STAGE_BYTES = 2 * SLOT_BYTES<F>;
+        int skew = F::aligned ? 0 : (uintptr_t)from % CHUNK;
+        int size = min(n_left, PIECE_BYTES) + skew - my_offset();
+        uint8_t *to = ring + lane_which() * SLOT_BYTES<F> + my_offset() + oldest;
+#pragma unroll
+        for (int at = 0; at < SLOT_BYTES<F>; at += ROW_LANES * CHUNK)
+            if (at < size) fetch_chunk(to + at, from - skew + at);
+        fetch_commit();
+        oldest = oldest == (N_STAGES<F> - 1) * STAGE_BYTES ? 0 : oldest + STAGE_BYTES;
+        from += PIECE_BYTES, n_left -= PIECE_BYTES;
+        if (n_left <= 0) seek<F>(part, next_pair + part.pairs.step);
+    }
+
+    /* By the whole block. The code table comes with the first stage. */
+    DEVICE void start(quant_type type, const block_part &part, const int_memory &memory) {
+        visit_format(type, [&](auto f) {
+            using F = decltype(f);
+            fetch_table<F>(memory.table);
+            oldest = 0;
+            seek<F>(part, part.pairs.first);
+#pragma unroll 1
+            for (int i = 0; i < EARLY_STAGES; i++) fetch<F>(part, memory.ring);
+        });
+    }
+
+    template <class F>
     DEVICE void wait() const {
-        fetch_wait<N_STAGES - 1>();
+        fetch_wait<N_STAGES<F> - 1>();
         __syncwarp();
     }
 
     /* This lane's group in the oldest stage, which holds `row` from column `col` on. */
-    DEVICE int_group unpack(uint32_t which, uint32_t row, uint32_t col, const void *table) const {
-        uint32_t skew = F::aligned ? 0 : (row * row_bytes + F::bytes(col)) % CHUNK;
-        const uint8_t *piece = slots + (2 * stage + which) * SLOT_BYTES + skew;
-        return ::unpack<F>(piece, threadIdx.x % WARP, table);
+    template <class F>
+    DEVICE int_group unpack(const int_memory &memory, uint32_t which, uint32_t row_at,
+                            uint32_t col) const {
+        uint32_t skew = F::aligned ? 0 : (row_at + F::bytes(col)) % CHUNK;
+        const uint8_t *piece = memory.ring + which * SLOT_BYTES<F> + oldest + skew;
+        return ::unpack<F>(piece, threadIdx.x % WARP, memory.table);
     }
 };
 
+/* The commonest type with half the integer instructions, for a lane that always has the same g. An
+ * odd group's nibbles stay where they are, as unsigned bytes, and its scale makes up for that. */
+struct q4_k_in_place : q4_k {
+    static DEVICE int_group unpack(const block *blocks, uint32_t g) {
+        const block &b = blocks[g / 8];
+        uint32_t head[4], byte = g % 4; /* as in unpack_k */
+        load_chunks(head, &b);
+        bool is_whole = g % 8 < 4, is_odd = g % 2;
+        /* The scale goes to the low half, and the min to the high one. */
+        uint32_t high = __byte_perm(head[1], head[2], 0x400 + 0x101 * byte) >> (is_whole ? 0 : 2);
+        uint32_t low = __byte_perm(head[3], 0, is_whole ? 0x4444 : 0x4440 + byte) * 0x1001;
+        uint32_t bits = select_bits(is_whole ? 0x003f003f : 0x00300030, high, low & 0x000f000f);
+        /* Under the byte 0x64, an unsigned byte u is the half 1024 + u. */
+        float size = is_odd ? 1.0f / 16 : 1;
+        float2 own =
+            __half22float2(__hfma2(bit_cast<half2>(bits | 0x64006400), __floats2half2_rn(size, -1),
+                                   __floats2half2_rn(-1024 * size, 1024)));
+        float2 common = __half22float2(bit_cast<half2>(head[0]));
+
+        int_group group = {{}, {common.x * own.x}, {common.y * own.y}};
+        load_chunks(group.q, b.q + g % 8 / 2 * 32);
+#pragma unroll
+        for (uint32_t &q : group.q) q &= 15 * EACH_BYTE << 4 * is_odd;
+        return group;
+    }
+};
+
+template <class F>
 DEVICE int dot16(const uint32_t *q, int4 x, int sum) {
-    sum = __dp4a((int)q[0], x.x, sum);
-    sum = __dp4a((int)q[1], x.y, sum);
-    sum = __dp4a((int)q[2], x.z, sum);
-    return __dp4a((int)q[3], x.w, sum);
+    int words[] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        sum = std::is_same_v<F, q4_k_in_place> ? dp4a_unsigned(q[i], words[i], sum)
+                                               : __dp4a((int)q[i], words[i], sum);
+    return sum;
 }
 
 template <class F>
 DEVICE float dot(const int_group &w, int4 first, int4 last, float x_sum) {
     float sum = F::has_two_scales
-                    ? w.scale[0] * dot16(w.q, first, 0) + w.scale[1] * dot16(w.q + 4, last, 0)
-                    : w.scale[0] * dot16(w.q + 4, last, dot16(w.q, first, 0));
+                    ? w.scale[0] * dot16<F>(w.q, first, 0) + w.scale[1] * dot16<F>(w.q + 4, last, 0)
+                    : w.scale[0] * dot16<F>(w.q + 4, last, dot16<F>(w.q, first, 0));
     if (F::has_two_offsets) {
         const uint32_t ones[] = {EACH_BYTE, EACH_BYTE, EACH_BYTE, EACH_BYTE};
-        float first_sum = dot16(ones, first, 0);
+        float first_sum = dot16<F>(ones, first, 0);
         return sum + w.offset[0] * first_sum + w.offset[1] * (x_sum - first_sum);
     }
     return F::has_offset ? sum + w.offset[0] * x_sum : sum;
@@ -243,49 +343,40 @@ struct lane_result {
     }
 };
 
+/* By the whole block, once it has started the ring and stored x. */
 template <class F, int N_TOKENS>
-DEVICE void multiply_ints(const block_part &part, uint8_t *shared, warp_squares &squares) {
-    const input &in = part.in;
+DEVICE void multiply_pieces(const block_part &part, const int_memory &memory, piece_ring weights) {
     const row_pairs &pairs = part.pairs;
-    uint32_t lane = threadIdx.x % WARP, n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens;
-    uint8_t *table = shared, *rings = table + F::table_bytes;
-    piece_ring<F> weights = {rings + threadIdx.x / WARP * RING_BYTES, F::bytes(in.n_cols),
-                             pairs.first};
-    fetch_table<F>(table);
+    const rounded_x &x = memory.x;
+    uint32_t n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens, row_bytes = F::bytes(part.in.n_cols);
 #pragma unroll 1
-    for (int i = 0; i < EARLY_STAGES; i++) weights.fetch(pairs);
-    await_inputs();
-
-    rounded_x x(n_tokens, in.n_cols, rings + blockDim.x / WARP * RING_BYTES);
-#pragma unroll 1
-    for (uint32_t t = 0; t < n_tokens; t++) load_token(part, t, x, squares);
-#pragma unroll 1
-    for (int i = EARLY_STAGES; i < weights.N_STAGES; i++) weights.fetch(pairs);
-    if (F::table_bytes) weights.wait(); /* it comes with the first stage */
+    for (int i = EARLY_STAGES; i < piece_ring::N_STAGES<F>; i++)
+        weights.fetch<F>(part, memory.ring);
+    if (F::table_bytes) weights.wait<F>();
     __syncthreads();
     float factors[N_TOKENS];
 #pragma unroll
-    for (int t = 0; t < N_TOKENS; t++) factors[t] = t < n_tokens ? norm_factor(in, t, squares) : 0;
+    for (int t = 0; t < N_TOKENS; t++)
+        factors[t] = t < n_tokens ? norm_factor(part.in, t, memory.squares) : 0;
     float matrix_scale = F::has_matrix_scale && part.scale ? *part.scale : 1;
 
     for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
-        uint32_t rows[2] = {pairs.row(pair, 0), pairs.row(pair, 1)};
+        uint32_t rows_at[2] = {pairs.row(pair, 0) * row_bytes, pairs.row(pair, 1) * row_bytes};
         lane_result result(part, pair);
         float sums[N_TOKENS][2] = {};
 #pragma unroll 1
-        for (uint32_t col = 0; col < in.n_cols; col += PIECE) {
-            weights.wait();
-            int_group w[2] = {weights.unpack(0, rows[0], col, table),
-                              weights.unpack(1, rows[1], col, table)};
+        for (uint32_t col = 0; col < part.in.n_cols; col += PIECE) {
+            weights.wait<F>();
+            int_group w[2] = {weights.unpack<F>(memory, 0, rows_at[0], col),
+                              weights.unpack<F>(memory, 1, rows_at[1], col)};
             __syncwarp();
-            weights.fetch(pairs);
+            weights.fetch<F>(part, memory.ring);
 
-            uint32_t g = col / GROUP + lane;
+            uint32_t g = col / GROUP + threadIdx.x % WARP;
 #pragma unroll
             for (int t = 0; t < N_TOKENS; t++) {
                 if (t >= n_tokens || g >= x.n_groups) break;
-                int4 first = x.bytes[2 * t * x.n_groups + g];
-                int4 last = x.bytes[(2 * t + 1) * x.n_groups + g];
+                int4 first = x.half(t, 0, g), last = x.half(t, 1, g);
                 float2 scale = x.scales[t * x.n_groups + g];
                 sums[t][0] += scale.x * factors[t] * dot<F>(w[0], first, last, scale.y);
                 sums[t][1] += scale.x * factors[t] * dot<F>(w[1], first, last, scale.y);
@@ -293,6 +384,15 @@ DEVICE void multiply_ints(const block_part &part, uint8_t *shared, warp_squares 
         }
         result.store(part, matrix_scale * gather(sums, n_tokens));
     }
+}
+
+template <int N_TOKENS>
+DEVICE void multiply_rounded(quant_type type, const block_part &part, const int_memory &memory,
+                             const piece_ring &weights) {
+    visit_format(type, [&](auto f) {
+        using F = std::conditional_t<std::is_same_v<decltype(f), q4_k>, q4_k_in_place, decltype(f)>;
+        multiply_pieces<F, N_TOKENS>(part, memory, weights);
+    });
 }
 
 template <class F>
@@ -307,7 +407,8 @@ DEVICE float dot_chunk(uint4 chunk, const float *x, float sum) {
 
 /* Here half a warp takes each row, a chunk a lane. */
 template <class F, int N_TOKENS>
-DEVICE void multiply_floats(const block_part &part, uint8_t *shared, warp_squares &squares) {
+DEVICE void multiply_floats(const block_part &part, void *shared) {
+    warp_squares &squares = *(warp_squares *)shared;
     const input &in = part.in;
     const row_pairs &pairs = part.pairs;
     constexpr int BATCH = 8, CHUNK_WEIGHTS = CHUNK / F::block_bytes;
@@ -325,9 +426,10 @@ DEVICE void multiply_floats(const block_part &part, uint8_t *shared, warp_square
             prefetch_line(row(pairs.first) + at);
     await_inputs();
 
-    float_x x = {(float *)shared, in.n_cols};
+    float_x x = {(float *)(&squares + 1), in.n_cols};
 #pragma unroll 1
-    for (uint32_t t = 0; t < n_tokens; t++) load_token(part, t, x, squares);
+    for (uint32_t t = 0; t < n_tokens; t++)
+        load_token(in, part.x_rows >> 8 * t & 0xff, t, x, squares);
     __syncthreads();
     float factor = 0; /* of this lane's token */
 #pragma unroll 1
@@ -364,14 +466,21 @@ DEVICE void multiply_floats(const block_part &part, uint8_t *shared, warp_square
 }
 
 /* `shared` has block_bytes, and is free again after a barrier. */
-template <class F, int N_TOKENS>
-DEVICE void multiply_part(const block_part &part, void *shared) {
-    warp_squares &squares = *(warp_squares *)shared;
-    uint8_t *rest = (uint8_t *)shared + sizeof squares;
-    if constexpr (F::block_weights > 1)
-        multiply_ints<F, N_TOKENS>(part, rest, squares);
-    else
-        multiply_floats<F, N_TOKENS>(part, rest, squares);
+template <int N_TOKENS>
+DEVICE void multiply_part(quant_type type, const block_part &part, void *shared) {
+#define CASE(TYPE, F)                                                                              \
+    if (type == TYPE) return multiply_floats<F, N_TOKENS>(part, shared);
+    FLOAT_FORMATS(CASE)
+#undef CASE
+    uint32_t n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens;
+    int_memory memory(shared, n_tokens, part.in.n_cols);
+    piece_ring weights;
+    weights.start(type, part, memory);
+    await_inputs();
+#pragma unroll 1
+    for (uint32_t t = 0; t < n_tokens; t++)
+        load_token(part.in, part.x_rows >> 8 * t & 0xff, t, memory.x, memory.squares);
+    multiply_rounded<N_TOKENS>(type, part, memory, weights);
 }
 
 /* With more, tensor cores are faster. */
@@ -379,14 +488,20 @@ inline uint32_t most_tokens(quant_type type) {
     return quant_info(type)->block_weights > 1 ? MAX_TOKENS : 1;
 }
 
-/* Of shared memory. */
-inline size_t block_bytes(quant_type type, uint32_t n_tokens, uint32_t n_cols, unsigned n_warps) {
-    size_t for_ints = n_warps * RING_BYTES + rounded_x::size(n_tokens, n_cols);
+inline size_t table_bytes_of(quant_type type) {
 #define CASE(TYPE, F)                                                                              \
-    if (type == TYPE) return sizeof(warp_squares) + F::table_bytes + for_ints;
+    if (type == TYPE) return F::table_bytes;
     INT_FORMATS(CASE)
 #undef CASE
-    return sizeof(warp_squares) + n_tokens * n_cols * sizeof(float);
+    return 0;
+}
+
+/* Of shared memory. */
+inline size_t block_bytes(quant_type type, uint32_t n_tokens, uint32_t n_cols, unsigned n_warps) {
+    size_t for_ints =
+        table_bytes_of(type) + n_warps * RING_BYTES + rounded_x::size(n_tokens, n_cols);
+    size_t for_floats = n_tokens * n_cols * sizeof(float);
+    return sizeof(warp_squares) + (quant_info(type)->block_weights > 1 ? for_ints : for_floats);
 }
 
 /* No two blocks may share a multiprocessor, or it would hold up the rest. This also keeps the next

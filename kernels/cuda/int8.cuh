@@ -172,18 +172,6 @@ DEVICE void unpack_rows(unpacked_rows &to, const slot_step &from, uint32_t row_b
     if (F::has_two_scales) to.scales[1][t][g] = {w[0].scale[1], w[1].scale[1]};
 }
 
-/* Calls visit(F()) for the format of a quantized type. */
-template <class Visit>
-DEVICE void visit_format(quant_type type, Visit visit) {
-    switch (type) {
-#define CASE(TYPE, F)                                                                              \
-    case TYPE: return visit(F());
-        INT_FORMATS(CASE)
-#undef CASE
-    default: __builtin_unreachable();
-    }
-}
-
 /* One group of MMA_ROWS rows. */
 template <bool TWO_SCALES>
 struct group_operand {

@@ -53,6 +53,7 @@ int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const 
     kernel_launch launch = {kernel, shape, gpu->can_overlap && gpu->follows_operation, job_bytes};
     gpu->follows_operation = true;
     gpu->written_states = nullptr;
+    gpu->has_just_routed = false;
     return check(gpu->is_holding ? graphs_hold(gpu, launch, job) : launch_now(gpu, launch, job),
                  "launch", err);
 }
@@ -106,6 +107,7 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
                       route_load,
                       fetch_load,
                       expert_gemv_load,
+                      expert_token_load,
                       experts_load,
                       mix_load,
                       attention_load,

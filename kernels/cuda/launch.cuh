@@ -39,6 +39,7 @@ int gemm_stack_load(kern_cuda *gpu, err *err);
 int route_load(kern_cuda *gpu, err *err);
 int fetch_load(kern_cuda *gpu, err *err);
 int expert_gemv_load(kern_cuda *gpu, err *err);
+int expert_token_load(kern_cuda *gpu, err *err);
 int experts_load(kern_cuda *gpu, err *err);
 int mix_load(kern_cuda *gpu, err *err);
 int attention_load(kern_cuda *gpu, err *err);

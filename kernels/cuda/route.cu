@@ -247,6 +247,7 @@ int route_tiles(kern_cuda *gpu, const kern_route *op, err *err) {
         kern_route_become_guess(&job.ops[1]);
         job.ops[1].scratch = (uint32_t *)op->scratch + op->n_tokens * op->n_experts;
         if (launch(gpu, kernel, {grid, N_WARPS<TILE> * WARP, 0}, job, err) < 0) return -1;
+        gpu->has_just_routed = true;
     }
     return 0;
 }

@@ -56,6 +56,56 @@ static void experts_of_each_type(void **state) {
     suite_finish();
 }
 
+/* Runs a shared expert's products on their own or with the experts, and returns all outputs. */
+static float *run_with_shared(struct rig *rig, const struct mixture_case *c,
+                              struct matmul_case *const *products, bool joins, size_t *count) {
+    struct kern_expert experts[KERN_MAX_EXPERTS];
+    struct kern_experts op = mixture_case_place(c, rig, experts);
+    struct kern_matmul first = matmul_case_place(products[0], rig),
+                       second = matmul_case_place(products[1], rig);
+    size_t n_routed = mixture_output_count(&op);
+    *count = n_routed + (size_t)op.n_tokens * second.w[0].n_rows;
+    op.outputs = rig_put(rig, NULL, *count * sizeof(float));
+    second.x = first.y[0];
+    second.y[0] = op.outputs + n_routed;
+    if (joins) {
+        op.shared[0] = &first, op.shared[1] = &second;
+    } else {
+        RIG_DO(rig, matmul, &first);
+        RIG_DO(rig, matmul, &second);
+    }
+    RIG_DO(rig, experts, &op);
+    return rig_get(rig, op.outputs, *count * sizeof(float));
+}
+
+static void a_shared_expert_changes_no_bit(void **state) {
+    static const uint32_t batches[] = {1, 1, 3, 9};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (type, matmul_types)
+        foreach (n_tokens, batches) {
+            if (++turn % 7 && rig->is_quick) continue;
+            struct mixture_spec spec = spec_of(
+                type_at(turn), (struct mixture_shape){*n_tokens, 256, 96, 12, 1 + turn % 10}, turn);
+            struct matmul_spec first = matmul_spec_of(*type, KERN_SWIGLU, *n_tokens, 512, 2560);
+            struct matmul_spec second = matmul_spec_of(*type, KERN_STORE, *n_tokens, 301, 512);
+            first.has_norm = true, first.input = INPUT_NORMAL;
+            struct mixture_case *c = mixture_case_new(&spec);
+            struct matmul_case *products[] = {matmul_case_new(&first), matmul_case_new(&second)};
+            size_t count;
+            float *apart = run_with_shared(rig, c, products, false, &count);
+            float *joined = run_with_shared(rig, c, products, true, &count);
+            bool passed = same_bits("outputs", joined, apart, count);
+            suite_count(rig_clear(rig) && passed, matmul_case_name(products[0]));
+            free(joined);
+            free(apart);
+            matmul_case_free(products[1]);
+            matmul_case_free(products[0]);
+            mixture_case_free(c);
+        }
+    suite_finish();
+}
+
 static void experts_with_gelu(void **state) {
     static const uint32_t batches[] = {1, 3, 40};
     foreach (n_tokens, batches) {
@@ -659,6 +709,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(route_of_real_sizes),
         cmocka_unit_test(mix_from_device_and_host),
         cmocka_unit_test(experts_of_each_type),
+        cmocka_unit_test(a_shared_expert_changes_no_bit),
         cmocka_unit_test(experts_with_gelu),
         cmocka_unit_test(experts_with_caps),
         cmocka_unit_test(gate_with_hard_caps),
