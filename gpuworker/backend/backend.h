@@ -116,7 +116,8 @@ struct backend_ops {
     int (*attention)(struct backend *b, const struct kern_attention *op, struct err *err);
     int (*delta_net)(struct backend *b, const struct kern_delta_net *op, struct err *err);
     int (*delta_commit)(struct backend *b, const struct kern_delta_commit *op, struct err *err);
-    int (*hyper)(struct backend *b, const struct kern_hyper *op, struct err *err);
+    int (*hyper_read)(struct backend *b, const struct kern_hyper_read *op, struct err *err);
+    int (*hyper_write)(struct backend *b, const struct kern_hyper_write *op, struct err *err);
     int (*ngram)(struct backend *b, const struct kern_ngram *op, struct err *err);
     int (*history_commit)(struct backend *b, const struct kern_history_commit *op, struct err *err);
     int (*clip)(struct backend *b, const struct kern_clip *op, struct err *err);

@@ -213,9 +213,15 @@ static int run_softcap(struct backend *b, const struct kern_softcap *op, struct 
     return 0;
 }
 
-static int run_hyper(struct backend *b, const struct kern_hyper *op, struct err *err) {
+static int run_hyper_read(struct backend *b, const struct kern_hyper_read *op, struct err *err) {
     (void)err;
-    cpu_hyper(&self(b)->cpu, op);
+    cpu_hyper_read(&self(b)->cpu, op);
+    return 0;
+}
+
+static int run_hyper_write(struct backend *b, const struct kern_hyper_write *op, struct err *err) {
+    (void)err;
+    cpu_hyper_write(&self(b)->cpu, op);
     return 0;
 }
 
@@ -370,7 +376,8 @@ const struct backend_ops backend_cpu_ops = {
     .delta_net = run_delta_net,
     .delta_commit = run_delta_commit,
     .softcap = run_softcap,
-    .hyper = run_hyper,
+    .hyper_read = run_hyper_read,
+    .hyper_write = run_hyper_write,
     .ngram = run_ngram,
     .history_commit = run_history_commit,
     .clip = run_clip,

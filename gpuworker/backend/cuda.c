@@ -308,8 +308,12 @@ static int cuda_softcap(struct backend *b, const struct kern_softcap *op, struct
     return kern_cuda_softcap(&cuda_of(b)->kernels, op, err);
 }
 
-static int cuda_hyper(struct backend *b, const struct kern_hyper *op, struct err *err) {
-    return kern_cuda_hyper(&cuda_of(b)->kernels, op, err);
+static int cuda_hyper_read(struct backend *b, const struct kern_hyper_read *op, struct err *err) {
+    return kern_cuda_hyper_read(&cuda_of(b)->kernels, op, err);
+}
+
+static int cuda_hyper_write(struct backend *b, const struct kern_hyper_write *op, struct err *err) {
+    return kern_cuda_hyper_write(&cuda_of(b)->kernels, op, err);
 }
 
 static int cuda_ngram(struct backend *b, const struct kern_ngram *op, struct err *err) {
@@ -434,7 +438,8 @@ const struct backend_ops backend_cuda_ops = {
     .delta_net = cuda_delta_net,
     .delta_commit = cuda_delta_commit,
     .softcap = cuda_softcap,
-    .hyper = cuda_hyper,
+    .hyper_read = cuda_hyper_read,
+    .hyper_write = cuda_hyper_write,
     .ngram = cuda_ngram,
     .history_commit = cuda_history_commit,
     .clip = cuda_clip,

@@ -28,7 +28,7 @@ static size_t measure(const struct block *block, struct kern_limits *limits) {
 }
 
 /* Makes `f` the inner block's view, and returns the step that adds its output to the streams. */
-static struct kern_hyper read_streams(const struct hyper_block *h, struct forward *f) {
+static struct kern_hyper_write read_streams(const struct hyper_block *h, struct forward *f) {
     uint32_t layer = f->program->model->units[h->down].layer;
     size_t n_channels = (size_t)h->n_streams * h->n_embd;
     float *streams = f->x, *injections = forward_take(f, h->n_streams);
@@ -48,21 +48,18 @@ static struct kern_hyper read_streams(const struct hyper_block *h, struct forwar
                                      .y_stride = h->n_embd,
                                      .n_streams = h->n_streams});
     forward_matmul(f, h->down, (struct kern_matmul){.x = normed, .y = {low, injections}});
-    schedule_hyper(
-        f->schedule, layer,
-        (struct kern_hyper){KERN_HYPER_SILU, f->n_tokens, h->n_streams, h->rank, .row = low});
-    forward_matmul(f, h->up, (struct kern_matmul){.x = low, .y = {gates}});
-    schedule_hyper(f->schedule, layer,
-                   (struct kern_hyper){KERN_HYPER_READ, f->n_tokens, h->n_streams, h->n_embd,
-                                       normed, gates, f->x, f->update});
-    return (struct kern_hyper){KERN_HYPER_WRITE, f->n_tokens, h->n_streams,       h->n_embd,
-                               streams,          injections,  .update = f->update};
+    struct kern_matmul up = forward_product(f, h->up, (struct kern_matmul){.x = low, .y = {gates}});
+    schedule_hyper_read(
+        f->schedule, &f->program->model->units[h->up],
+        (struct kern_hyper_read){up, h->n_streams, h->n_embd, normed, f->x, f->update});
+    return (struct kern_hyper_write){f->n_tokens, h->n_streams, h->n_embd, streams,
+                                     f->update,   injections,   {0}};
 }
 
 static void emit(const struct block *block, struct forward *f, uint32_t slot) {
-    struct kern_hyper write = read_streams(hyper_of(block), f);
+    struct kern_hyper_write write = read_streams(hyper_of(block), f);
     block->inner->ops->emit(block->inner, f, slot);
-    if (!hyper_of(block)->is_head) schedule_hyper(f->schedule, block->layer, write);
+    if (!hyper_of(block)->is_head) schedule_hyper_write(f->schedule, block->layer, write);
 }
 
 uint32_t hyper_add_state(const struct block *block, struct state_layout *layout) {

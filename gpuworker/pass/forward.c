@@ -56,14 +56,19 @@ void forward_add_normed(const struct forward *f, uint32_t layer, const float *x,
     schedule_norm(f->schedule, layer, op);
 }
 
-void forward_matmul(const struct forward *f, uint32_t unit, struct kern_matmul op) {
+struct kern_matmul forward_product(const struct forward *f, uint32_t unit, struct kern_matmul op) {
     op.n_tokens = f->n_tokens;
     op.scratch = forward_scratch(f);
     const struct unit *matrices = &f->program->model->units[unit];
     if (op.n_matrices == 0) op.n_matrices = matrices->n_tensors;
     const struct tensor *tensors = matrices->tensors + (matrices->n_tensors - op.n_matrices);
     for (uint32_t i = 0; i < op.n_matrices; i++) op.scales[i] = forward_vector(f, tensors[i].scale);
-    schedule_matmul(f->schedule, f->cpu, matrices, op);
+    return op;
+}
+
+void forward_matmul(const struct forward *f, uint32_t unit, struct kern_matmul op) {
+    schedule_matmul(f->schedule, f->cpu, &f->program->model->units[unit],
+                    forward_product(f, unit, op));
 }
 
 struct forward forward_on_cpu(const struct forward *f) {

@@ -78,7 +78,9 @@ struct kern_matmul forward_block_result(struct forward *f, const float *x,
 void forward_add_normed(const struct forward *f, uint32_t layer, const float *x,
                         const struct vector *gain, const struct vector *scale);
 
-/* Appends `op` with the unit's matrices; with just the last ones if it has an n_matrices. */
+/* Completes `op` for the unit's matrices; for just the last ones if it has an n_matrices. The
+ * second also appends it. */
+struct kern_matmul forward_product(const struct forward *f, uint32_t unit, struct kern_matmul op);
 void forward_matmul(const struct forward *f, uint32_t unit, struct kern_matmul op);
 
 /* Whether the CPU computes that unit in this pass. */

@@ -14,7 +14,8 @@ struct step {
         STEP_SOFTCAP,
         STEP_DELTA_NET,
         STEP_DELTA_COMMIT,
-        STEP_HYPER,
+        STEP_HYPER_READ,
+        STEP_HYPER_WRITE,
         STEP_NGRAM,
         STEP_NGRAM_ROWS,
         STEP_HISTORY_COMMIT,
@@ -45,7 +46,8 @@ struct step {
         struct kern_softcap softcap;
         struct kern_delta_net delta_net;
         struct kern_delta_commit delta_commit;
-        struct kern_hyper hyper;
+        struct kern_hyper_read hyper_read; /* starts with a matmul */
+        struct kern_hyper_write hyper_write;
         struct kern_ngram ngram;
         struct ngram_rows *ngram_rows;
         struct kern_history_commit history_commit;
@@ -138,7 +140,13 @@ void schedule_attention(struct schedule *s, uint32_t layer, struct kern_attentio
 }
 
 void schedule_norm(struct schedule *s, uint32_t layer, struct kern_norm op) {
-    append(s, STEP_NORM, TRACE_NORM, layer)->norm = op;
+    struct step *last = s->n_steps ? &s->steps[s->n_steps - 1] : NULL;
+    struct kern_hyper_write *write =
+        last && last->kind == STEP_HYPER_WRITE ? &last->hyper_write : NULL;
+    if (write && kern_hyper_can_precede(write, &op))
+        write->next = op;
+    else
+        append(s, STEP_NORM, TRACE_NORM, layer)->norm = op;
 }
 
 void schedule_softcap(struct schedule *s, struct kern_softcap op) {
@@ -153,8 +161,16 @@ void schedule_delta_commit(struct schedule *s, uint32_t layer, struct kern_delta
     append(s, STEP_DELTA_COMMIT, TRACE_DELTA_NET, layer)->delta_commit = op;
 }
 
-void schedule_hyper(struct schedule *s, uint32_t layer, struct kern_hyper op) {
-    append(s, STEP_HYPER, TRACE_HYPER, layer)->hyper = op;
+void schedule_hyper_read(struct schedule *s, const struct unit *up, struct kern_hyper_read op) {
+    schedule_matmul(s, NULL, up, op.up);
+    struct step *step = &s->steps[s->n_steps - 1];
+    op.up = step->matmul;
+    step->kind = STEP_HYPER_READ;
+    step->hyper_read = op;
+}
+
+void schedule_hyper_write(struct schedule *s, uint32_t layer, struct kern_hyper_write op) {
+    append(s, STEP_HYPER_WRITE, TRACE_HYPER, layer)->hyper_write = op;
 }
 
 void schedule_ngram(struct schedule *s, uint32_t layer, struct kern_ngram op) {
@@ -264,6 +280,19 @@ static int multiply(struct backend *b, struct kern_matmul op, struct err *err) {
     }
 }
 
+static int read_streams(struct backend *b, struct kern_hyper_read op, struct err *err) {
+    for (uint32_t n_left = op.up.n_tokens;; n_left -= op.up.n_tokens) {
+        size_t count = op.up.n_tokens =
+            batch_cut(n_left, b->ops->batch_tokens, b->ops->batch_tokens);
+        if (b->ops->hyper_read(b, &op, err) < 0) return -1;
+        if (count == n_left) return 0;
+        op.up.x += count * op.up.n_cols;
+        op.normed += count * op.n_streams * op.n_cols;
+        op.input += count * op.n_cols;
+        op.update += count * op.n_cols;
+    }
+}
+
 static int launch(struct schedule *s, const struct step *step, struct err *err) {
     struct backend *b = s->backend;
     /* A mixture marks the several things that it may do before it mixes. */
@@ -276,7 +305,8 @@ static int launch(struct schedule *s, const struct step *step, struct err *err) 
     case STEP_SOFTCAP: return b->ops->softcap(b, &step->softcap, err);
     case STEP_DELTA_NET: return b->ops->delta_net(b, &step->delta_net, err);
     case STEP_DELTA_COMMIT: return b->ops->delta_commit(b, &step->delta_commit, err);
-    case STEP_HYPER: return b->ops->hyper(b, &step->hyper, err);
+    case STEP_HYPER_READ: return read_streams(b, step->hyper_read, err);
+    case STEP_HYPER_WRITE: return b->ops->hyper_write(b, &step->hyper_write, err);
     case STEP_NGRAM: return b->ops->ngram(b, &step->ngram, err);
     case STEP_NGRAM_ROWS: /* its mark was an event, so the device has the steps before it */
         return ngram_rows_finish(step->ngram_rows, err);

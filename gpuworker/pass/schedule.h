@@ -27,7 +27,9 @@ void schedule_norm(struct schedule *schedule, uint32_t layer, struct kern_norm o
 void schedule_softcap(struct schedule *schedule, struct kern_softcap op);
 void schedule_delta_net(struct schedule *schedule, uint32_t layer, struct kern_delta_net op);
 void schedule_delta_commit(struct schedule *schedule, uint32_t layer, struct kern_delta_commit op);
-void schedule_hyper(struct schedule *schedule, uint32_t layer, struct kern_hyper op);
+void schedule_hyper_read(struct schedule *schedule, const struct unit *up,
+                         struct kern_hyper_read op);
+void schedule_hyper_write(struct schedule *schedule, uint32_t layer, struct kern_hyper_write op);
 void schedule_ngram(struct schedule *schedule, uint32_t layer, struct kern_ngram op);
 void schedule_history_commit(struct schedule *schedule, uint32_t layer,
                              struct kern_history_commit op);

@@ -69,7 +69,9 @@ int kern_cuda_kv_move(struct kern_cuda *gpu, const struct kern_kv_move *op, stru
 int kern_cuda_delta_net(struct kern_cuda *gpu, const struct kern_delta_net *op, struct err *err);
 int kern_cuda_delta_commit(struct kern_cuda *gpu, const struct kern_delta_commit *op,
                            struct err *err);
-int kern_cuda_hyper(struct kern_cuda *gpu, const struct kern_hyper *op, struct err *err);
+int kern_cuda_hyper_read(struct kern_cuda *gpu, const struct kern_hyper_read *op, struct err *err);
+int kern_cuda_hyper_write(struct kern_cuda *gpu, const struct kern_hyper_write *op,
+                          struct err *err);
 int kern_cuda_ngram(struct kern_cuda *gpu, const struct kern_ngram *op, struct err *err);
 int kern_cuda_history_commit(struct kern_cuda *gpu, const struct kern_history_commit *op,
                              struct err *err);

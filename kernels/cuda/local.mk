@@ -18,6 +18,7 @@ cuda_headers = \
 	kernels/cuda/int8.cuh \
 	kernels/cuda/launch.cuh \
 	kernels/cuda/matmul.cuh \
+	kernels/cuda/norm.cuh \
 	kernels/cuda/polling.cuh
 
 SUFFIXES = .cu
