@@ -32,6 +32,7 @@ FIT = "-fitt 256 -fitc 4096"  # as many weights in VRAM as leave 256 MiB and 4,0
 PINNED = "-lm none"  # weights in pinned memory rather than mapped; `-mmp 0` in older builds
 EXPERTS_IN_RAM = f"-ncmoe 99 {PINNED}"
 CACHE_MIB, CACHE_CPU_SHARE = "LLAMA_ARG_MOE_CACHE_MIB", "LLAMA_ARG_MOE_CACHE_CPU_SHARE"
+CACHE_WARMING_TOKENS = 128  # the repetitions that take so many do not count
 CPU_SHARES = 0, 0.6, 0.95  # of the cache's misses; the best counts
 
 # By row and engine, in tokens a second. A mixture's row also has ntx's shares of HITS.
@@ -95,6 +96,7 @@ def mixture_in(model: str, gib: int, cache_mib: int) -> Iterator[Work]:
     decoding = replace(work, n_decoded=128, llama=FIT, cache_mib=cache_mib)
     yield from with_six_cores(decoding)
     yield while_busy(decoding)
+    yield replace(decoding, prefills=(4,), n_decoded=0, repetitions=64)
     yield replace(work, prefills=(8192,), llama=f"{EXPERTS_IN_RAM} -b 4096 -ub 4096")
 
 
@@ -194,7 +196,7 @@ def run_llama(work: Work, model: Path, program: Path) -> Iterator[tuple[str, flo
     usage, options, environments = output_of(program, "--help"), work.llama, [list[str]()]
     n_warmups = 0
     if work.cache_mib and CACHE_MIB in usage:
-        options, n_warmups = EXPERTS_IN_RAM, 1  # the first repetition fills the cache
+        options, n_warmups = EXPERTS_IN_RAM, CACHE_WARMING_TOKENS // sum(work.sizes()[0])
         size = f"{CACHE_MIB}={work.cache_mib}"
         environments = [[size, f"{CACHE_CPU_SHARE}={share}"] for share in CPU_SHARES]
     elif work.cache_mib:
