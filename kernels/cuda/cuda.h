@@ -88,12 +88,12 @@ int kern_cuda_select(struct kern_cuda *gpu, const struct kern_select *op, struct
 int kern_cuda_mhc(struct kern_cuda *gpu, const struct kern_mhc *op, struct err *err);
 int kern_cuda_indexer(struct kern_cuda *gpu, const struct kern_indexer *op, struct err *err);
 
-/* These two have memory that all streams share, so only one stream of a process may use them. */
+/* These three have memory that all streams share, so only one stream of a process may use them. */
 int kern_cuda_top(struct kern_cuda *gpu, const struct kern_top *op, struct err *err);
 int kern_cuda_route(struct kern_cuda *gpu, const struct kern_route *op, struct err *err);
+int kern_cuda_experts(struct kern_cuda *gpu, const struct kern_experts *op, struct err *err);
 
 int kern_cuda_fetch(struct kern_cuda *gpu, const struct kern_fetch *op, struct err *err);
-int kern_cuda_experts(struct kern_cuda *gpu, const struct kern_experts *op, struct err *err);
 int kern_cuda_mix(struct kern_cuda *gpu, const struct kern_mix *op, struct err *err);
 
 /* Copies without a copy engine, between device memory and mapped host memory in either direction.

@@ -2,7 +2,8 @@
  *
  * Each expert has a team of blocks, and so may a shared one. A team multiplies by gate and up,
  * meets at a barrier while down's first rows arrive, and multiplies by those. It can wait like that
- * since each block has a multiprocessor to itself. x is rounded while the router still chooses. */
+ * since each block has a multiprocessor to itself, which only MPS could deny it. x is rounded while
+ * the router still chooses. */
 #include "kernels/cuda/expert_gemv.cuh"
 #include "kernels/cuda/polling.cuh"
 

@@ -119,6 +119,7 @@ void recur(const kern_cuda *gpu, known_segment *known, const segment &held, size
         is_good = held.all_changes(known->last, [&](size_t i, const void *job) {
             return update_node(*known, i, held.launches[i], job);
         });
+    if (!is_good) known->n_repeats = 0;
     if (n_changed) known->last = held;
     if (++known->n_repeats == MIN_REPEATS) is_good = make_graph(gpu, known) == cudaSuccess;
     if (is_good) return;

@@ -162,6 +162,7 @@ void join_parts(JOB(top_job) job) {
     float largest;
     kern_candidate mine = find_best(part_logits + first, count, job.op.n_top, &largest);
     if (mine.token >= 0) mine.token = part_tokens[first + mine.token];
+    largest = fmaxf(largest, -FLT_MAX);
     if (job.op.wants_log_sum && threadIdx.x < WARP)
         log_sum = largest + log(lanes_sum(exp(log_sum - largest)));
     store_row(job.op, mine, log_sum);
