@@ -140,11 +140,10 @@ void schedule_attention(struct schedule *s, uint32_t layer, struct kern_attentio
 }
 
 void schedule_norm(struct schedule *s, uint32_t layer, struct kern_norm op) {
-    struct step *last = s->n_steps ? &s->steps[s->n_steps - 1] : NULL;
-    struct kern_hyper_write *write =
-        last && last->kind == STEP_HYPER_WRITE ? &last->hyper_write : NULL;
-    if (write && kern_hyper_can_precede(write, &op))
-        write->next = op;
+    uint32_t last = s->n_steps - 1;
+    if (s->n_steps && s->steps[last].kind == STEP_HYPER_WRITE &&
+        kern_hyper_can_precede(&s->steps[last].hyper_write, &op))
+        s->steps[last].hyper_write.next = op;
     else
         append(s, STEP_NORM, TRACE_NORM, layer)->norm = op;
 }
