@@ -240,6 +240,19 @@ static void emit(struct forward f, struct program_block each) {
     each.block->ops->emit(each.block, &f, each.slot);
 }
 
+/* Emitting takes a few percent of a short pass, so the device starts on its first quarter. */
+static int run_blocks(struct pass *p, const struct forward *f, const struct progress *progress,
+                      struct err *err) {
+    const struct program *program = f->program;
+    bool is_short = f->n_tokens <= KERN_FETCH_MAX_TOKENS;
+    for (uint32_t i = 0; i < program->n_blocks; i++) {
+        if (is_short && i == program->n_blocks / 4 && schedule_start(p->schedule, err) < 0)
+            return -1;
+        emit(*f, program->blocks[i]);
+    }
+    return schedule_run(p->schedule, progress, err);
+}
+
 /* Hidden states come back to the rows of `input` that their embeddings left from, a run of them at
  * a time. */
 static int download_hidden(struct pass *p, const struct forward *f, struct err *err) {
@@ -280,8 +293,7 @@ int pass_eval(struct pass *p, const struct batch_part *parts, uint32_t n_parts,
     struct forward f = forward_of(p, parts->seq);
     struct batch batch = {.parts = parts, .n_parts = n_parts};
     if (begin(p, &f, &batch, err) < 0) return -1;
-    for (uint32_t i = 0; i < f.program->n_blocks; i++) emit(f, f.program->blocks[i]);
-    int result = schedule_run(p->schedule, progress, err);
+    int result = run_blocks(p, &f, progress, err);
     struct schedule_tally tally = schedule_tally(p->schedule);
     if (result == 0 && p->setup.share && f.program != p->setup.mtp)
         share_note_pass(p->setup.share, batch.n_tokens, tally.cpu, tally.n_hand_offs);

@@ -74,7 +74,7 @@ struct schedule {
     struct weights *weights;
     struct backend *backend;
     struct dispatch *dispatch;
-    uint32_t n_steps, capacity;
+    uint32_t n_steps, n_run, capacity;
     struct step *steps;
     struct schedule_tally tally;
 };
@@ -389,18 +389,44 @@ static bool needs_host(const struct schedule *s) {
 }
 
 /* On the CPU back end a launch is the work itself, so each step is a chance to stop. */
+static int run_until(struct schedule *s, uint32_t end, const struct progress *progress,
+                     struct err *err) {
+    for (; s->n_run < end; s->n_run++)
+        if ((progress && progress_report(progress, s->n_run, s->n_steps, err) < 0) ||
+            run_step(s, &s->steps[s->n_run], err) < 0)
+            return -1;
+    return 0;
+}
+
+/* Takes the result so far, and returns the schedule's. */
+static int finish(struct schedule *s, int result, struct err *err) {
+    s->n_steps = s->n_run = 0;
+    struct err later;
+    return s->backend->ops->submit(s->backend, result < 0 ? &later : err) < 0 ? -1 : result;
+}
+
+/* Appending may yet change the last step, and the routes that have no later router. */
+static uint32_t count_settled(const struct schedule *s) {
+    uint32_t count = 0;
+    for (const struct step *step = s->steps; count + 1 < s->n_steps; step++, count++)
+        if (step->kind == STEP_ROUTE && !step->mixture.later_router.router) break;
+    return count;
+}
+
+int schedule_start(struct schedule *s, struct err *err) {
+    if (needs_host(s)) return 0;
+    s->backend->ops->hold(s->backend);
+    return run_until(s, count_settled(s), NULL, err) < 0 ? finish(s, -1, err) : 0;
+}
+
 int schedule_run(struct schedule *s, const struct progress *progress, struct err *err) {
     struct backend *b = s->backend;
     s->tally = (struct schedule_tally){0};
-    if (!needs_host(s)) b->ops->hold(b);
-    int result = 0;
-    for (uint32_t i = 0; result == 0 && i < s->n_steps; i++)
-        result = progress && progress_report(progress, i, s->n_steps, err) < 0
-                     ? -1
-                     : run_step(s, &s->steps[i], err);
-    s->n_steps = 0;
-    struct err later;
-    return b->ops->submit(b, result < 0 ? &later : err) < 0 ? -1 : result;
+    if (!needs_host(s))
+        b->ops->hold(b);
+    else if (b->ops->submit(b, err) < 0) /* what schedule_start has held */
+        return finish(s, -1, err);
+    return finish(s, run_until(s, s->n_steps, progress, err), err);
 }
 
 struct schedule_tally schedule_tally(const struct schedule *s) {

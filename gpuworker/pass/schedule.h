@@ -56,6 +56,10 @@ void schedule_to_host(struct schedule *schedule, void *host, const void *device,
 void schedule_to_device(struct schedule *schedule, void *device, const void *host, size_t size);
 void schedule_move(struct schedule *schedule, void *to, const void *from, size_t size);
 
+/* Launches the first steps, unless they need the host, so that the device is at work while the
+ * others are appended. A failure leaves the schedule empty. */
+int schedule_start(struct schedule *schedule, struct err *err);
+
 /* Gives it all to the compute stream, and leaves the schedule empty. Progress, which may be NULL,
  * counts steps. */
 int schedule_run(struct schedule *schedule, const struct progress *progress, struct err *err);
