@@ -139,9 +139,7 @@ static void make_tables(struct sampler *sampler) {
 static uint32_t count_candidates(const struct sampler *sampler) {
     const struct sampler_params *p = &sampler->params;
     if (p->repeat_penalty < 1 || p->frequency_penalty < 0 || p->presence_penalty < 0) return 0;
-    uint64_t count = p->top_k + sampler->banned.count;
-    if (p->repeat_penalty > 1 || p->frequency_penalty > 0 || p->presence_penalty > 0)
-        count += p->penalty_window;
+    uint64_t count = p->top_k + sampler->banned.count + p->penalty_window;
     for (size_t i = 0; i < sampler->n_listed; i++) {
         if (sampler->listed[i].bias > 0) return 0;
         count += sampler->listed[i].bias < 0;
