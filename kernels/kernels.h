@@ -8,6 +8,7 @@
 #define NTX_KERNELS_KERNELS_H
 
 #include <math.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -84,6 +85,10 @@ enum kern_gating {
 KERN_INLINE float kern_gelu_slope(float gate) {
     float slope = 1.5957691f + 0.071354816f * gate * gate;
     return slope < 64 ? slope : 64;
+}
+
+static inline bool is_quantized(enum quant_type type) {
+    return quant_info(type)->block_weights > 1;
 }
 
 struct kern_matrix {

@@ -192,7 +192,7 @@ static void take_biases(struct builder *b, struct attention_block *a) {
         return;
     }
     struct tensor all = build_take(b, "attn_qkv.bias", a->n_rows[Q] + 2 * a->n_rows[K], 1);
-    if (!b->has_failed && quant_info(all.type)->block_weights > 1)
+    if (!b->has_failed && is_quantized(all.type))
         build_fail(b, ENOTSUP, "a quantized attn_qkv.bias is not supported");
     all.n_rows = all.n_cols; /* so that it can be cut between any two values */
     all.n_cols = 1;

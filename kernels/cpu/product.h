@@ -17,10 +17,6 @@ struct token_slab {
     struct tile *tiles; /* for each ISA_TOKENS as in dots; NULL if no matrix is quantized */
 };
 
-static inline bool is_quantized(enum quant_type type) {
-    return quant_info(type)->block_weights > 1;
-}
-
 /* slab_at lays a slab out in that many bytes, which are a multiple of KERN_ALIGN. */
 size_t slab_bytes(size_t n_tokens, uint32_t n_cols);
 struct token_slab slab_at(void *memory, uint32_t n_tokens, uint32_t n_cols, bool has_tiles);

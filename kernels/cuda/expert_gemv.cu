@@ -219,8 +219,7 @@ bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op) {
 /* Only if no bit changes, for which both must keep their kernels and all their warps. */
 bool expert_gemv_takes_shared(const kern_cuda *gpu, const kern_experts &op) {
     auto is_plain = [&](quant_type type, uint32_t n_cols) {
-        return quant_info(type)->block_weights > 1 &&
-               fits(gpu, type, op.n_tokens, n_cols, MAX_WARPS);
+        return is_quantized(type) && fits(gpu, type, op.n_tokens, n_cols, MAX_WARPS);
     };
     for (const kern_matmul *shared : op.shared)
         if (shared->n_tokens != op.n_tokens || !gemv_suits(gpu, shared) ||

@@ -131,7 +131,7 @@ int expert_token_load(kern_cuda *gpu, err *err) {
 
 bool expert_token_suits(const kern_cuda *gpu, const kern_experts &op) {
     auto fits = [&](quant_type type, uint32_t n_cols) {
-        return quant_info(type)->block_weights > 1 &&
+        return is_quantized(type) &&
                block_bytes(type, 1, n_cols, MAX_WARPS) <= gpu->block_shared_bytes;
     };
     return op.n_tokens == 1 && op.caps.gate == 0 &&

@@ -411,10 +411,6 @@ int multiply_matrices(kern_cuda *gpu, const matrix_run &run, const packed_x &x, 
     return multiply_tiles(gpu, run, v, x, n_even, n_tiles, err);
 }
 
-bool is_quantized(quant_type type) {
-    return quant_info(type)->block_weights > 1;
-}
-
 /* The matrices that gemm_narrow takes, or the others. */
 kern_matmul part_of(const kern_cuda *gpu, const kern_matmul &op, bool narrow) {
     bool may_be_narrow = gpu->narrow_in_int8 && gemm_narrow_suits(op);

@@ -485,7 +485,7 @@ DEVICE void multiply_part(quant_type type, const block_part &part, void *shared)
 
 /* With more, tensor cores are faster. */
 inline uint32_t most_tokens(quant_type type) {
-    return quant_info(type)->block_weights > 1 ? MAX_TOKENS : 1;
+    return is_quantized(type) ? MAX_TOKENS : 1;
 }
 
 inline size_t table_bytes_of(quant_type type) {
@@ -501,7 +501,7 @@ inline size_t block_bytes(quant_type type, uint32_t n_tokens, uint32_t n_cols, u
     size_t for_ints =
         table_bytes_of(type) + n_warps * RING_BYTES + rounded_x::size(n_tokens, n_cols);
     size_t for_floats = n_tokens * n_cols * sizeof(float);
-    return sizeof(warp_squares) + (quant_info(type)->block_weights > 1 ? for_ints : for_floats);
+    return sizeof(warp_squares) + (is_quantized(type) ? for_ints : for_floats);
 }
 
 /* No two blocks may share a multiprocessor, or it would hold up the rest. This also keeps the next
