@@ -19,7 +19,8 @@ cuda_headers = \
 	kernels/cuda/launch.cuh \
 	kernels/cuda/matmul.cuh \
 	kernels/cuda/norm.cuh \
-	kernels/cuda/polling.cuh
+	kernels/cuda/polling.cuh \
+	kernels/cuda/route.cuh
 
 SUFFIXES = .cu
 

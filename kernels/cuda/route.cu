@@ -2,155 +2,32 @@
  *
  * A block scores a tile of tokens against a tile of experts, with the columns shared out among its
  * threads. The last block to finish with those tokens then chooses for them, a warp a token. */
-#include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/route.cuh"
 
 namespace {
 
 constexpr int MAX_TOKEN_TILES = 256; /* in a launch */
 constexpr int FEW_TOKENS = 4, BATCH_TILE = 8;
 template <int TILE>
-constexpr int N_WARPS = TILE == 1 ? 8 : 4;
+constexpr int N_WARPS = TILE == 1 ? SCORE_WARPS : 4;
 
 /* Of the blocks for each tile of tokens. They are back at 0 when a launch ends, which spares it a
  * kernel to clear them. */
 __device__ uint32_t n_finished[MAX_TOKEN_TILES];
-
-enum weighing { BY_SOFTMAX, BY_SIGMOID, BY_ROOT };
 
 struct route_job {
     kern_route ops[2]; /* the second is the guess */
     size_t first_token;
 };
 
-/* Keys have the order of their scores, and a place for every NaN. None is 0. */
-DEVICE uint32_t key_of(float score) {
-    return max(ordered_bits(score), 1u);
-}
-
-struct ranked {
-    uint32_t key, expert;
-};
-
-/* By one warp, in which a lane holds the keys of every 32nd expert. The best one's becomes 0. */
-template <int N_KEYS>
-DEVICE ranked take_best(uint32_t (&keys)[N_KEYS]) {
-    uint32_t lane = threadIdx.x % WARP, key = 0, expert = 0;
-#pragma unroll
-    for (int i = 0; i < N_KEYS; i++)
-        if (keys[i] > key) key = keys[i], expert = i * WARP + lane;
-    uint32_t best = __reduce_max_sync(ALL_LANES, key);
-    expert = __reduce_min_sync(ALL_LANES, key == best ? expert : UINT32_MAX);
-#pragma unroll
-    for (int i = 0; i < N_KEYS; i++)
-        if (expert == i * WARP + lane) keys[i] = 0;
-    return {best, expert};
-}
-
-/* By one warp. Lane c gets choice c. */
-template <int N_KEYS>
-DEVICE void choose_among(const kern_route &op, uint32_t token) {
-    const uint32_t *all_keys = (const uint32_t *)op.scratch + (size_t)token * op.n_experts;
-    uint32_t lane = threadIdx.x % WARP, keys[N_KEYS], my_key = 0, my_expert = 0;
-#pragma unroll
-    for (int i = 0; i < N_KEYS; i++)
-        keys[i] = i * WARP + lane < op.n_experts ? __ldcg(all_keys + i * WARP + lane) : 0;
-
-#pragma unroll 1
-    for (uint32_t c = 0; c < op.n_choices; c++) {
-        ranked best = take_best(keys);
-        if (lane == c) my_key = best.key, my_expert = best.expert;
-    }
-
-    float score = from_ordered_bits(my_key), highest = __shfl_sync(ALL_LANES, score, 0);
-    float power = lane < op.n_choices ? expf(score - highest) : 0;
-    kern_choice choice = {my_expert, power / lanes_sum<KERN_MAX_CHOICES>(power)};
-    if (lane >= op.n_choices) return;
-    if (op.expert_scales) choice.weight *= op.expert_scales[my_expert];
-    op.choices[token * op.n_choices + lane] = choice;
-    if (op.host_choices) op.host_choices[token * op.n_choices + lane] = choice;
-}
-
-DEVICE void choose(const kern_route &op, uint32_t token) {
-    if (op.n_experts <= 4 * WARP) return choose_among<4>(op, token);
-    if (op.n_experts <= 8 * WARP) return choose_among<8>(op, token);
-    choose_among<KERN_MAX_EXPERTS / WARP>(op, token);
-}
-
-/* Lane g ranks group g, and the keys in all but the best groups become 0. */
-template <int N_KEYS>
-DEVICE void keep_best_groups(const kern_route &op, uint32_t (&keys)[N_KEYS]) {
-    static_assert(KERN_MAX_GROUPS <= WARP);
-    uint32_t lane = threadIdx.x % WARP, size = op.n_experts / op.sigmoid.n_groups;
-    uint32_t group_key[1] = {0}, kept[N_KEYS] = {};
-    auto is_in = [&](uint32_t group, int i) { return i * WARP + lane - group * size < size; };
-#pragma unroll 1
-    for (uint32_t group = 0; group < op.sigmoid.n_groups; group++) {
-        uint32_t members[N_KEYS];
-#pragma unroll
-        for (int i = 0; i < N_KEYS; i++) members[i] = is_in(group, i) ? keys[i] : 0;
-        float first = from_ordered_bits(take_best(members).key),
-              second = from_ordered_bits(take_best(members).key);
-        if (lane == group) group_key[0] = key_of(first + second);
-    }
-#pragma unroll 1
-    for (uint32_t place = 0; place < op.sigmoid.n_best_groups; place++) {
-        uint32_t group = take_best(group_key).expert;
-#pragma unroll
-        for (int i = 0; i < N_KEYS; i++)
-            if (is_in(group, i)) kept[i] = keys[i];
-    }
-#pragma unroll
-    for (int i = 0; i < N_KEYS; i++) keys[i] = kept[i];
-}
-
-/* As choose_among. Past the last expert, that one is loaded again, so that no load waits. */
-template <int N_KEYS, weighing HOW>
-DEVICE void choose_by_sigmoid_among(const kern_route &op, uint32_t token) {
-    const uint32_t *all_keys = (const uint32_t *)op.scratch + (size_t)token * op.n_experts;
-    auto weight_of = [&](uint32_t expert) {
-        float score = from_ordered_bits(__ldcg(all_keys + expert));
-        return HOW == BY_ROOT ? kern_root_weight(&op, token, expert, score) : sigmoid(score);
-    };
-    auto rank_of = [&](uint32_t expert) {
-        if (HOW == BY_SIGMOID) return weight_of(expert) + op.rank_bias[expert];
-        return kern_root_rank(&op, token, expert, from_ordered_bits(__ldcg(all_keys + expert)));
-    };
-    uint32_t lane = threadIdx.x % WARP, keys[N_KEYS], my_expert = 0;
-#pragma unroll
-    for (int i = 0; i < N_KEYS; i++) {
-        uint32_t expert = min(i * WARP + lane, op.n_experts - 1);
-        uint32_t key = key_of(rank_of(expert));
-        keys[i] = i * WARP + lane < op.n_experts ? key : 0;
-    }
-    if (op.sigmoid.n_groups) keep_best_groups(op, keys);
-
-#pragma unroll 1
-    for (uint32_t c = 0; c < op.n_choices; c++) {
-        uint32_t expert = take_best(keys).expert;
-        if (lane == c) my_expert = expert;
-    }
-
-    float weight = lane < op.n_choices ? weight_of(my_expert) : 0;
-    float total = lanes_sum<KERN_MAX_CHOICES>(weight);
-    float factor =
-        op.sigmoid.scale / (op.sigmoid.normalizes ? fmaxf(total, kern_least_sum(&op.sigmoid)) : 1);
-    kern_choice choice = {my_expert, weight * factor};
-    if (lane >= op.n_choices) return;
-    op.choices[token * op.n_choices + lane] = choice;
-    if (op.host_choices) op.host_choices[token * op.n_choices + lane] = choice;
-}
-
 template <weighing HOW>
-DEVICE void choose_by_sigmoid(const kern_route &op, uint32_t token) {
-    if (op.n_experts <= 4 * WARP) return choose_by_sigmoid_among<4, HOW>(op, token);
-    if (op.n_experts <= 8 * WARP) return choose_by_sigmoid_among<8, HOW>(op, token);
-    choose_by_sigmoid_among<KERN_MAX_EXPERTS / WARP, HOW>(op, token);
-}
-
-/* A shared expert counts as one after the others. Past the last expert, that one repeats. */
-DEVICE const float *router_row(const kern_route &op, uint32_t expert) {
-    if (expert >= op.n_experts && op.shared_router) return op.shared_router;
-    return op.router + min(expert, op.n_experts - 1) * op.n_embd;
+DEVICE void store_choices(const kern_route &op, uint32_t token) {
+    uint32_t lane = threadIdx.x % WARP;
+    kern_choice choice =
+        choose<HOW>(op, token, (const uint32_t *)op.scratch + (size_t)token * op.n_experts);
+    if (lane >= op.n_choices) return;
+    op.choices[token * op.n_choices + lane] = choice;
+    if (op.host_choices) op.host_choices[token * op.n_choices + lane] = choice;
 }
 
 /* Leaves the tile's keys in scratch memory. Past the last token, that one repeats. */
@@ -225,7 +102,7 @@ void route(JOB(route_job) job) {
         is_last = count_arrival(&n_finished[blockIdx.z * gridDim.y + blockIdx.y], gridDim.x);
     if (__syncthreads_or(is_last))
         for (uint32_t token = first_token + warp; token < end_token; token += N_WARPS<TILE>)
-            HOW == BY_SOFTMAX ? choose(op, token) : choose_by_sigmoid<HOW>(op, token);
+            store_choices<HOW>(op, token);
 
     if (!op.host_x || blockIdx.x != 0) return;
     size_t row_chunks = row_bytes / CHUNK;
