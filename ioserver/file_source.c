@@ -141,6 +141,10 @@ static int check_unchanged(struct source *source, struct err *err) {
     return file_check_unchanged(&from->file, err) < 0 ? -1 : check_watch(from, err);
 }
 
+static void run_aside(struct source *source, struct thread_pool_job *job) {
+    thread_pool_submit(CONTAINER_OF(source, struct file_source, source)->readers->pool, job);
+}
+
 static int start(struct source *source, uv_loop_t *loop, struct err *err) {
     struct file_readers *readers = CONTAINER_OF(source, struct file_source, source)->readers;
     if (readers->pool) return 0;
@@ -169,6 +173,7 @@ static const struct source_ops file_ops = {.start = start,
                                            .submit = submit,
                                            .read_cached = read_cached,
                                            .check_unchanged = check_unchanged,
+                                           .run_aside = run_aside,
                                            .close = close_source};
 
 static void describe(const struct file *file, struct io_source *info) {

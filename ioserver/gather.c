@@ -9,7 +9,9 @@
 
 enum {
     MAX_SLOTS = IO_GATHER_WINDOW_BYTES / (2 * IO_ALIGN), /* a row may cross a block's edge */
-    ROWS_A_TURN = 256, /* of the loop: other requests wait about 200 us for them */
+    ROWS_A_TURN = 256,       /* of the loop: other requests wait about 200 us for them */
+    MAX_STRETCHES = 8,       /* half of the readers' threads */
+    MIN_STRETCH_ROWS = 1024, /* a millisecond's work, which is worth waking one for */
 };
 
 /* A part of the window, and the read into it. */
@@ -19,10 +21,19 @@ struct window_slot {
     uint32_t index, lead_bytes; /* the row's, in the list and in the read */
 };
 
+/* Those of a run of the list that have yet to be begun. */
+struct stretch {
+    struct thread_pool_job job;
+    struct gather *gather;
+    uint32_t next, end;
+};
+
 struct gather {
     struct gather_request *request;
     uv_idle_t next_turn;
-    uint32_t n_begun; /* rows */
+    struct stretch stretches[MAX_STRETCHES];
+    uint32_t n_on_threads; /* stretches */
+    uint32_t n_left;       /* rows to begin, as of the stretches that are back */
     uint32_t slot_bytes, n_slots, n_free;
     struct window_slot *free[MAX_SLOTS], slots[MAX_SLOTS];
     bool has_failed;
@@ -61,9 +72,9 @@ static void read_into_window(struct gather *g, uint32_t index, uint64_t offset) 
     r->source->ops->submit(r->source, &slot->read);
 }
 
-static int begin_row(struct gather *g, uint32_t index, struct err *err) {
-    const struct gather_request *r = g->request;
-    struct source *source = r->source;
+static int find_row(const struct gather_request *r, uint32_t index, uint64_t *offset,
+                    struct err *err) {
+    const struct source *source = r->source;
     if (*r->is_abandoned) return err_set(err, ECANCELED, "cancelled");
     /* The peer may change the list at any time, so it is read once. */
     uint32_t number = __atomic_load_n(io_gather_list(r->region->data) + index, __ATOMIC_RELAXED);
@@ -71,7 +82,15 @@ static int begin_row(struct gather *g, uint32_t index, struct err *err) {
     if (at + r->rows.row_bytes > sub_or_zero(source->info.size_bytes, r->rows.offset))
         return err_set(err, EINVAL, "cannot read row %u of a table in %s: that is past its end",
                        number, source->info.name);
-    at += r->rows.offset;
+    *offset = r->rows.offset + at;
+    return 0;
+}
+
+static int begin_row(struct gather *g, uint32_t index, struct err *err) {
+    const struct gather_request *r = g->request;
+    struct source *source = r->source;
+    uint64_t at;
+    if (find_row(r, index, &at, err) < 0) return -1;
     if (!source->ops->read_cached ||
         !source->ops->read_cached(source, row_of(g, index), r->rows.row_bytes, at))
         read_into_window(g, index, at);
@@ -91,7 +110,14 @@ static void finish(struct gather *g) {
 }
 
 static bool can_begin_row(const struct gather *g) {
-    return !g->has_failed && g->n_begun < g->request->rows.n_rows && g->n_free > 0;
+    return !g->has_failed && g->n_left > 0 && g->n_free > 0;
+}
+
+static uint32_t take_row(struct gather *g) {
+    struct stretch *s = g->stretches;
+    while (s->next == s->end) s++;
+    g->n_left--;
+    return s->next++;
 }
 
 static void on_next_turn(uv_idle_t *handle) {
@@ -100,13 +126,32 @@ static void on_next_turn(uv_idle_t *handle) {
 
 static void advance(struct gather *g) {
     for (int i = 0; i < ROWS_A_TURN && can_begin_row(g); i++)
-        g->has_failed = begin_row(g, g->n_begun++, &g->failure) < 0;
+        g->has_failed = begin_row(g, take_row(g), &g->failure) < 0;
     if (can_begin_row(g))
         uv_idle_start(&g->next_turn, on_next_turn);
     else if (g->n_free < g->n_slots)
         uv_idle_stop(&g->next_turn);
     else
         finish(g);
+}
+
+/* Whatever stops it, the loop will meet again. */
+static void copy_cached_rows(struct thread_pool_job *job) {
+    struct stretch *s = CONTAINER_OF(job, struct stretch, job);
+    const struct gather_request *r = s->gather->request;
+    struct err ignored;
+    uint32_t next = s->next; /* apart from the neighbours' cache line */
+    for (uint64_t at; next < s->end; next++)
+        if (find_row(r, next, &at, &ignored) < 0 ||
+            !r->source->ops->read_cached(r->source, row_of(s->gather, next), r->rows.row_bytes, at))
+            break;
+    s->next = next;
+}
+
+static void on_stretch_back(struct thread_pool_job *job) {
+    struct stretch *s = CONTAINER_OF(job, struct stretch, job);
+    s->gather->n_left += s->end - s->next;
+    if (--s->gather->n_on_threads == 0) advance(s->gather);
 }
 
 /* A writable region is a memfd, which the peer cannot shrink under us. */
@@ -128,5 +173,21 @@ void gather_start(uv_loop_t *loop, struct gather_request *request) {
     for (uint32_t i = 0; i < g->n_slots; i++) g->free[i] = &g->slots[i];
     uv_idle_init(loop, &g->next_turn);
     g->next_turn.data = g;
-    advance(g);
+
+    struct source *source = request->source;
+    uint64_t n_rows = request->rows.n_rows;
+    uint32_t count = source->ops->run_aside ? min_u64(n_rows / MIN_STRETCH_ROWS, MAX_STRETCHES) : 0;
+    if (count < 2) {
+        g->stretches->end = g->n_left = n_rows;
+        advance(g);
+        return;
+    }
+    g->n_on_threads = count;
+    for (uint32_t i = 0; i < count; i++) {
+        g->stretches[i] = (struct stretch){{.run = copy_cached_rows, .on_done = on_stretch_back},
+                                           g,
+                                           n_rows * i / count,
+                                           n_rows * (i + 1) / count};
+        source->ops->run_aside(source, &g->stretches[i].job);
+    }
 }

@@ -1,7 +1,8 @@
 /* Reads many small rows of a table for one request (IO_GATHER). Only the loop's thread may use it.
  *
  * A row that is in the page cache is copied at once. For any other, the source reads whole blocks
- * into the region's window, from which the row is cut. */
+ * into the region's window, from which the row is cut. Each copy is a system call, so a prompt's
+ * many rows are first shared among threads, each of which stops at one that is not cached. */
 #ifndef NTX_IOSERVER_GATHER_H
 #define NTX_IOSERVER_GATHER_H
 

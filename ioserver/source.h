@@ -8,6 +8,7 @@
 #include <uv.h>
 
 #include "ioserver/region.h"
+#include "ioserver/thread_pool.h"
 #include "shared/err.h"
 #include "shared/ipc/io_proto.h"
 
@@ -37,10 +38,11 @@ struct source_ops {
      * within this call, when nothing will write to `data` any more. */
     void (*submit)(struct source *source, struct source_read *read);
 
-    /* Only a file has these. The first takes any alignment, and returns false rather than wait for
-     * a drive. The second then vouches for what it read. */
+    /* Only a file has these. The first takes any alignment and any thread, and returns false rather
+     * than wait for a drive. The second then vouches for what it read. The third lends a thread. */
     bool (*read_cached)(struct source *source, void *data, size_t size, uint64_t offset);
     int (*check_unchanged)(struct source *source, struct err *err);
+    void (*run_aside)(struct source *source, struct thread_pool_job *job);
 
     /* Only a device that writes to regions by itself has these. They block; any thread may call
      * them. No read into a region may be unfinished when it is detached. */

@@ -142,6 +142,8 @@ static void check_gathering(const char *method) {
     posix_fadvise(fd, MODEL_BYTES / 2, 0, POSIX_FADV_DONTNEED); /* so that half are misses */
     close(fd);
     rig_start(ARGUMENTS("--io", method, "model"));
+    gather_and_compare(90, 9001); /* enough for threads, which meet the misses */
+    gather_and_compare(90, 9001);
     gather_and_compare(90, 2000);
     gather_and_compare(3 * IO_ALIGN + 1, 100);
     gather_and_compare(IO_GATHER_WINDOW_BYTES - IO_ALIGN, 3);
