@@ -441,3 +441,7 @@ struct backend *backend_cpu_open(unsigned n_threads, struct err *err) {
 struct backend *backend_cpu_open_portable(unsigned n_threads, struct err *err) {
     return open_with(&isa_portable, n_threads, err);
 }
+
+struct pool *backend_cpu_pool(struct backend *cpu) {
+    return self(cpu)->cpu.pool;
+}

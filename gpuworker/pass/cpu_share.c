@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "gpuworker/backend/cpu.h"
 #include "gpuworker/backend/memory.h"
 #include "shared/log.h"
 
@@ -44,6 +45,14 @@ void share_note_pass(struct cpu_share *share, uint32_t n_tokens, struct cpu_work
     if (share->fraction >= 0 || n_tokens > SHARE_MAX_TOKENS) return;
     work.seconds += n_jobs * HAND_OFF_S;
     cost_follow_cpu(share->rates, &share->load, n_tokens, work, &share->lateness);
+}
+
+void share_run(const struct cpu_share *share, uint32_t n_tokens, uint32_t n_items,
+               void (*work)(const void *job, uint32_t begin, uint32_t end), const void *job) {
+    if (share && n_tokens > SHARE_MAX_TOKENS)
+        pool_run(backend_cpu_pool(share->cpu), n_items, work, job);
+    else
+        work(job, 0, n_items);
 }
 
 /* The CPU's side of a trial: slice after slice of the matrices that it could be given. */

@@ -35,6 +35,12 @@ int share_calibrate(struct cpu_share *share, struct weights *weights, struct err
 void share_note_pass(struct cpu_share *share, uint32_t n_tokens, struct cpu_work work,
                      uint32_t n_jobs);
 
+/* pool_run, for the host's part in a pass of `n_tokens`. The share's threads have nothing else to
+ * do in a pass that is too large for them. In any other, or if `share` is NULL, the caller does
+ * all. */
+void share_run(const struct cpu_share *share, uint32_t n_tokens, uint32_t n_items,
+               void (*work)(const void *job, uint32_t begin, uint32_t end), const void *job);
+
 /* What the CPU should take of a pass, for weights_share. */
 static inline double share_gb(const struct cpu_share *share, uint32_t n_tokens) {
     return cost_cpu_gb(&share->load, share->rates, n_tokens);

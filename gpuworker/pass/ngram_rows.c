@@ -15,6 +15,7 @@ enum { POLL_NS = 1000000 }; /* a token's rows come sooner, and waking would take
 struct ngram_rows {
     const struct ngram_table *table;
     struct transfers *transfers;
+    const struct cpu_share *share;
     struct yield_backoff backoff;
 
     /* The cache. Row r can only be in slot r % n_slots, which will do since rows are hashes. */
@@ -30,14 +31,17 @@ struct ngram_rows {
     /* The present batch, each of its tokens' rows, and which of those are not yet in its input. */
     const struct batch *batch;
     uint32_t *wanted, *missing, n_missing;
+    const uint8_t **found; /* for each of the missing: its bytes, or NULL */
 };
 
 struct ngram_rows *ngram_rows_new(const struct ngram_table *table, uint32_t n_tokens,
-                                  struct transfers *transfers, struct err *err) {
+                                  struct transfers *transfers, const struct cpu_share *share,
+                                  struct err *err) {
     struct ngram_rows *r = xcalloc(1, sizeof *r);
     struct io_extent first_row = tensor_rows(table->tensor, 0, 1).extent;
     uint32_t n_most = n_tokens * table->n_heads, row_bytes = (uint32_t)first_row.size_bytes;
-    *r = (struct ngram_rows){table, transfers, .gather = {first_row.offset, row_bytes, n_most},
+    *r = (struct ngram_rows){table, transfers, share,
+                             .gather = {first_row.offset, row_bytes, n_most},
                              .read = {first_row.source, .region = &r->region, .is_done = true}};
     r->n_slots = (uint32_t)min_u64(CACHE_BYTES / row_bytes, table->tensor.n_rows);
     r->held = xcalloc(r->n_slots, sizeof *r->held);
@@ -46,6 +50,7 @@ struct ngram_rows *ngram_rows_new(const struct ngram_table *table, uint32_t n_to
     r->places = xcalloc(2 * (size_t)n_most, sizeof *r->places);
     r->wanted = xcalloc(n_most, sizeof *r->wanted);
     r->missing = xcalloc(n_most, sizeof *r->missing);
+    r->found = xcalloc(n_most, sizeof *r->found);
     r->region.size_bytes = round_up(io_gather_row_at(&r->gather, n_most), IO_ALIGN);
     r->gather.n_rows = 0;
     if (io_regions_new(transfers->io, &(struct io_region *){&r->region}, 1, true, err) == 0)
@@ -59,6 +64,7 @@ void ngram_rows_free(struct ngram_rows *r) {
     struct err ignored; /* a failure is kept in the client for its next call */
     io_wait(r->transfers->io, &r->read, &ignored);
     io_region_free(r->transfers->io, &r->region);
+    free(r->found);
     free(r->missing);
     free(r->wanted);
     free(r->places);
@@ -102,18 +108,20 @@ static int await_gather(struct ngram_rows *r, struct err *err) {
 
 /* These two return the row's bytes, or NULL. */
 
-static const uint8_t *from_cache(struct ngram_rows *r, uint32_t row) {
+static const uint8_t *from_cache(const struct ngram_rows *r, uint32_t row) {
     size_t slot = row % r->n_slots;
     return r->held[slot] == row ? r->slots + slot * r->gather.row_bytes : NULL;
 }
 
-static const uint8_t *from_gather(struct ngram_rows *r, uint32_t row) {
+static const uint8_t *from_gather(const struct ngram_rows *r, uint32_t row) {
     uint32_t place = r->gather.n_rows ? *place_of(r, row) : NO_ROW;
-    if (place == NO_ROW) return NULL;
+    return place == NO_ROW ? NULL : r->region.data + io_gather_row_at(&r->gather, place);
+}
+
+static void add_to_cache(struct ngram_rows *r, uint32_t row, const uint8_t *bytes) {
     size_t slot = row % r->n_slots;
     r->held[slot] = row;
-    return memcpy(r->slots + slot * r->gather.row_bytes,
-                  r->region.data + io_gather_row_at(&r->gather, place), r->gather.row_bytes);
+    memcpy(r->slots + slot * r->gather.row_bytes, bytes, r->gather.row_bytes);
 }
 
 /* Batches */
@@ -144,19 +152,33 @@ static uint32_t list_wanted(struct ngram_rows *r, bool is_next) {
     return count;
 }
 
-/* Decodes into the batch's input those of the missing rows that `find` has. */
-static void take_rows(struct ngram_rows *r,
-                      const uint8_t *(*find)(struct ngram_rows *r, uint32_t row)) {
+struct search {
+    const struct ngram_rows *rows;
+    const uint8_t *(*find)(const struct ngram_rows *r, uint32_t row);
+};
+
+static void decode_found(const void *job, uint32_t begin, uint32_t end) {
+    const struct search *search = job;
+    const struct ngram_rows *r = search->rows;
     const struct tensor *tensor = &r->table->tensor;
     float *out = (float *)(r->batch->input + r->batch->ngrams_at);
+    for (uint32_t i = begin; i < end; i++) {
+        size_t at = r->missing[i];
+        if ((r->found[i] = search->find(r, r->wanted[at])))
+            quant_decode(tensor->type, r->found[i], out + at * tensor->n_cols, tensor->n_cols);
+    }
+}
+
+/* Decodes into the batch's input those of the missing rows that `find` has. */
+static void take_rows(struct ngram_rows *r,
+                      const uint8_t *(*find)(const struct ngram_rows *r, uint32_t row)) {
+    share_run(r->share, r->batch->n_tokens, r->n_missing, decode_found, &(struct search){r, find});
     uint32_t n_left = 0;
     for (uint32_t i = 0; i < r->n_missing; i++) {
-        uint32_t at = r->missing[i];
-        const uint8_t *bytes = find(r, r->wanted[at]);
-        if (bytes)
-            quant_decode(tensor->type, bytes, out + (size_t)at * tensor->n_cols, tensor->n_cols);
-        else
-            r->missing[n_left++] = at;
+        if (!r->found[i])
+            r->missing[n_left++] = r->missing[i];
+        else if (find != from_cache)
+            add_to_cache(r, r->wanted[r->missing[i]], r->found[i]);
     }
     r->n_missing = n_left;
 }

@@ -6,13 +6,15 @@
 #define NTX_GPUWORKER_PASS_NGRAM_ROWS_H
 
 #include "gpuworker/pass/batch.h"
+#include "gpuworker/pass/cpu_share.h"
 #include "gpuworker/weights/transfer.h"
 
 struct ngram_rows;
 
-/* For batches of up to `n_tokens`. */
+/* For batches of up to `n_tokens`. `share` lends its threads, and may be NULL. */
 struct ngram_rows *ngram_rows_new(const struct ngram_table *table, uint32_t n_tokens,
-                                  struct transfers *transfers, struct err *err);
+                                  struct transfers *transfers, const struct cpu_share *share,
+                                  struct err *err);
 void ngram_rows_free(struct ngram_rows *rows);
 
 /* After the second, each token's embedding is in the batch's input. The batch must have been

@@ -123,7 +123,8 @@ static int take_memory(struct pass *p, struct err *err) {
     const struct model *model = p->setup.program->model;
     if (!(p->logits = logits_new(model, p->setup.n_vocab, b, err))) return -1;
     if (model->ngrams.size == 0) return 0;
-    p->ngrams = ngram_rows_new(&model->ngrams, sizes->most.n_tokens, p->setup.transfers, err);
+    p->ngrams = ngram_rows_new(&model->ngrams, sizes->most.n_tokens, p->setup.transfers,
+                               p->setup.share, err);
     return p->ngrams ? 0 : -1;
 }
 
@@ -181,21 +182,45 @@ void pass_set_frames(struct pass *p, enum state_kind kind, uint8_t *frames) {
 
 /* Evaluating */
 
+struct embedding {
+    struct weights *weights;
+    const struct model *model;
+    const struct unit *table; /* or NULL, if each token's first stream has its row already */
+    const int32_t *tokens;
+    float *x;
+};
+
+/* Each stream starts as a copy. */
+static void embed_tokens(const void *job, uint32_t begin, uint32_t end) {
+    const struct embedding *e = job;
+    size_t n_embd = e->model->n_embd;
+    float scale = e->model->embedding_scale;
+    struct err ignored; /* a table in RAM cannot fail */
+    for (size_t token = begin; token < end; token++) {
+        float *x = e->x + token * model_n_residual(e->model);
+        if (e->table) weights_embed(e->weights, e->table, e->tokens + token, 1, x, &ignored);
+        for (size_t i = 0; scale != 1 && i < n_embd; i++) x[i] *= scale;
+        for (size_t s = 1; s < e->model->n_streams; s++)
+            memcpy(x + s * n_embd, x, sizeof *x * n_embd);
+    }
+}
+
 static int embed(struct pass *p, const struct program *program, uint32_t n_tokens, float *x,
                  struct err *err) {
     const struct model *model = program->model;
     /* Only a draft can meet a token that it lacks, and then merely drafts worse. */
     for (uint32_t i = 0; i < n_tokens; i++)
         if ((uint32_t)p->tokens[i] >= model->n_vocab) p->tokens[i] = 0;
-    if (weights_embed(p->setup.weights, &model->units[program->embedding], p->tokens, n_tokens, x,
-                      err) < 0)
-        return -1;
-    for (size_t i = 0; model->embedding_scale != 1 && i < (size_t)n_tokens * model->n_embd; i++)
-        x[i] *= model->embedding_scale;
-    /* Each stream starts as a copy. The last goes first, so that no source is overwritten. */
-    for (size_t row = (size_t)n_tokens * model->n_streams; model->n_streams > 1 && row-- > 1;)
-        memcpy(x + row * model->n_embd, x + row / model->n_streams * model->n_embd,
-               sizeof *x * model->n_embd);
+    struct embedding e = {p->setup.weights, model, &model->units[program->embedding], p->tokens, x};
+    if (!residency_is_in(weights_where(e.weights, e.table), WORK_TIER_RAM)) {
+        if (weights_embed(e.weights, e.table, p->tokens, n_tokens, x, err) < 0) return -1;
+        /* The last goes first, so that no source is overwritten. */
+        for (size_t token = n_tokens; model->n_streams > 1 && token-- > 1;)
+            memcpy(x + token * model_n_residual(model), x + token * model->n_embd,
+                   sizeof *x * model->n_embd);
+        e.table = NULL;
+    }
+    share_run(p->setup.share, n_tokens, n_tokens, embed_tokens, &e);
     return 0;
 }
 
