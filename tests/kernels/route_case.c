@@ -114,13 +114,14 @@ static struct true_scores score(const struct kern_route *host, const float *x) {
     size_t n = host->n_embd;
     double squares = 0;
     for (size_t i = 0; i < n; i++) squares += (double)x[i] * x[i];
-    double factor = 1 / sqrt(squares / (double)n + host->norm_eps);
+    double factor = host->norm ? 1 / sqrt(squares / (double)n + host->norm_eps) : 1;
 
     struct true_scores s = {0};
     for (size_t e = 0; e < host->n_experts; e++) {
         double sum = 0, term_squares = 0, bias = host->bias ? host->bias[e] : 0;
         for (size_t i = 0; i < n; i++) {
-            double term = x[i] * factor * host->norm[i] * host->router[e * n + i];
+            double term =
+                x[i] * factor * (host->norm ? host->norm[i] : 1) * host->router[e * n + i];
             sum += term;
             term_squares += term * term;
         }
@@ -271,7 +272,7 @@ bool route_passes(struct rig *rig, const struct kern_route *op) {
     size_t choices_bytes = sizeof *op->choices * op->n_tokens * op->n_choices;
     struct kern_route host = *op;
     host.x = rig_get(rig, op->x, op->n_tokens * row_bytes);
-    host.norm = rig_get(rig, op->norm, row_bytes);
+    if (op->norm) host.norm = rig_get(rig, op->norm, row_bytes);
     host.router = rig_get(rig, op->router, op->n_experts * row_bytes);
     if (op->bias) host.bias = rig_get(rig, op->bias, op->n_experts * sizeof(float));
     if (op->rank_bias) host.rank_bias = rig_get(rig, op->rank_bias, op->n_experts * sizeof(float));

@@ -571,12 +571,33 @@ static void route_by_sigmoids(void **state) {
     suite_finish();
 }
 
+/* A GPU scores so many tokens as a tiled product. */
+static void route_long_prompts(void **state) {
+    static const struct mixture_shape shapes[] = {
+        {389, 96, 32, 512, 10}, {1027, 64, 32, 70, 4}, {770, 32, 32, 256, 8}};
+    static const struct kern_sigmoid_routing groups = {8, 4, true, 2.5f};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (shape, shapes)
+        for (enum scores scores = 0; scores < SCORES_END; scores++)
+            if (++turn % 5 == 1 || !rig->is_cpu)
+                run_route(rig, shape, scores, shape->n_experts == 256 ? &groups : NULL, turn);
+
+    struct kern_route op = route_case_place(rig, shapes, SCORES_PLAIN, false);
+    route_case_share(rig, &op);
+    route_case_use_sigmoid(rig, &op, (struct kern_sigmoid_routing){0, 0, true, 1.5f}, SCORES_PLAIN);
+    route_case_use_roots(rig, &op, false);
+    op.norm = NULL;
+    count_case(rig, route_passes(rig, &op), shapes, "roots without a norm");
+    suite_finish();
+}
+
 static void route_of_real_sizes(void **state) {
-    static const struct mixture_shape shapes[] = {{1, 2048, 768, 128, 8},  {1, 2880, 2880, 32, 4},
-                                                  {5, 2880, 32, 5, 2},     {1, 7168, 2048, 256, 8},
-                                                  {9, 4096, 1536, 128, 8}, {131, 2880, 2880, 32, 4},
-                                                  {512, 256, 768, 128, 8}, {2049, 288, 32, 8, 2},
-                                                  {1, 2048, 512, 512, 10}, {40, 2048, 512, 256, 8}};
+    static const struct mixture_shape shapes[] = {
+        {1, 2048, 768, 128, 8},  {1, 2880, 2880, 32, 4},  {5, 2880, 32, 5, 2},
+        {1, 7168, 2048, 256, 8}, {9, 4096, 1536, 128, 8}, {131, 2880, 2880, 32, 4},
+        {512, 256, 768, 128, 8}, {2049, 288, 32, 8, 2},   {1, 2048, 512, 512, 10},
+        {40, 2048, 512, 256, 8}, {3, 2560, 640, 512, 10}, {1024, 2560, 32, 64, 4}};
     struct rig *rig = *state;
     if (rig->is_quick) skip();
     foreach (shape, shapes) run_route(rig, shape, SCORES_PLAIN, NULL, (uint64_t)(shape - shapes));
@@ -706,6 +727,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(route_with_any_scores),
         cmocka_unit_test(route_by_sigmoids),
         cmocka_unit_test(route_by_roots),
+        cmocka_unit_test(route_long_prompts),
         cmocka_unit_test(route_of_real_sizes),
         cmocka_unit_test(mix_from_device_and_host),
         cmocka_unit_test(experts_of_each_type),
