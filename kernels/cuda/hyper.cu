@@ -152,11 +152,36 @@ void take_silu(JOB(kern_hyper_read) op) {
     if (col < op.up.n_cols) *low = kern_hyper_silu(&op, *low);
 }
 
+/* Memory limits it, so a thread has four columns, and the loads of four streams in flight. */
 KERNEL(BATCH_THREADS, 8)
 void take_mean(JOB(kern_hyper_read) op) {
-    uint32_t col = blockIdx.y * BATCH_THREADS + threadIdx.x;
+    constexpr int BATCH = 4;
+    uint32_t col = (blockIdx.y * BATCH_THREADS + threadIdx.x) * 4;
+    size_t token = blockIdx.x;
     await_inputs();
-    if (col < op.n_cols) kern_hyper_mean(&op, blockIdx.x, col);
+    if (col >= op.n_cols) return;
+
+    float4 sum = {};
+#pragma unroll 1
+    for (uint32_t first = 0; first < op.n_streams; first += BATCH) {
+        float4 normed[BATCH] = {}, gates[BATCH] = {};
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            if (first + i >= op.n_streams) continue;
+            size_t at = (token * op.n_streams + first + i) * op.n_cols + col;
+            normed[i] = *(const float4 *)(op.normed + at);
+            gates[i] = *(const float4 *)(op.up.y[0] + at);
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            sum.x += normed[i].x * sigmoid(gates[i].x), sum.y += normed[i].y * sigmoid(gates[i].y);
+            sum.z += normed[i].z * sigmoid(gates[i].z), sum.w += normed[i].w * sigmoid(gates[i].w);
+        }
+    }
+    float share = 1.0f / op.n_streams;
+    size_t at = token * op.n_cols + col;
+    *(float4 *)(op.input + at) = {share * sum.x, share * sum.y, share * sum.z, share * sum.w};
+    *(float4 *)(op.update + at) = {};
 }
 
 int read_batch(kern_cuda *gpu, const kern_hyper_read &op, err *err) {
@@ -167,7 +192,7 @@ int read_batch(kern_cuda *gpu, const kern_hyper_read &op, err *err) {
     if (launch(gpu, take_silu, by_column(op.up.n_cols), op, err) < 0 ||
         kern_cuda_matmul(gpu, &op.up, err) < 0)
         return -1;
-    return launch(gpu, take_mean, by_column(op.n_cols), op, err);
+    return launch(gpu, take_mean, by_column(op.n_cols / 4), op, err);
 }
 
 /* A block for each stream of each token. */
@@ -188,7 +213,7 @@ void write_streams(JOB(kern_hyper_write) op) {
         ((float4 *)(stream + col))[1] = {x[4], x[5], x[6], x[7]};
     };
     if (gain) return normalize_row(op.next, gain, add_update);
-    for (uint32_t col = threadIdx.x * 8; col < op.n_cols; col += NORM_THREADS * 8) {
+    for (uint32_t col = threadIdx.x * 8; col < op.n_cols; col += blockDim.x * 8) {
         float x[8];
         load_eight(x, stream + col);
         add_update(x, col);
@@ -221,5 +246,6 @@ int kern_cuda_hyper_read(kern_cuda *gpu, const kern_hyper_read *op, err *err) {
 
 int kern_cuda_hyper_write(kern_cuda *gpu, const kern_hyper_write *op, err *err) {
     if (op->n_tokens == 0) return 0;
-    return launch(gpu, write_streams, {op->n_tokens * op->n_streams, NORM_THREADS, 0}, *op, err);
+    launch_shape shape = {op->n_tokens * op->n_streams, norm_threads(op->n_cols), 0};
+    return launch(gpu, write_streams, shape, *op, err);
 }

@@ -26,5 +26,6 @@ int norm_load(kern_cuda *gpu, err *err) {
 
 int kern_cuda_norm(kern_cuda *gpu, const kern_norm *op, err *err) {
     if (op->n_rows == 0) return 0;
-    return launch(gpu, op->gain ? normalize : copy_rows, {op->n_rows, NORM_THREADS, 0}, *op, err);
+    if (!op->gain) return launch(gpu, copy_rows, {op->n_rows, NORM_THREADS, 0}, *op, err);
+    return launch(gpu, normalize, {op->n_rows, norm_threads(op->n_cols), 0}, *op, err);
 }

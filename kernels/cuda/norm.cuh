@@ -6,6 +6,11 @@
 
 constexpr int NORM_WARPS = 16, NORM_THREADS = NORM_WARPS * WARP;
 
+/* No warp is idle, so that a multiprocessor holds more short rows. */
+inline unsigned norm_threads(uint32_t n_cols) {
+    return min_u64(round_up(div_up(n_cols, 8), WARP), NORM_THREADS);
+}
+
 /* Before await_inputs, since a gain comes from memory and x from L2. */
 DEVICE const float *prefetch_gain(const kern_norm &op) {
     const float *gain = op.gain + kern_norm_stream(&op, blockIdx.x) * op.n_cols;
@@ -18,7 +23,7 @@ DEVICE const float *prefetch_gain(const kern_norm &op) {
 template <class Change>
 DEVICE void normalize_row(const kern_norm &op, const float *gain, Change change) {
     __shared__ square_sum warp_squares[NORM_WARPS];
-    constexpr uint32_t STRIDE = NORM_THREADS * 8;
+    uint32_t stride = blockDim.x * 8;
     input in = {op.x, gain, op.norm_eps, op.n_cols, op.n_cols};
     uint32_t lane = threadIdx.x % WARP, row = kern_norm_source(&op, blockIdx.x);
     float scale = op.scale ? *op.scale : 1, *y = op.y + (size_t)blockIdx.x * op.y_stride;
@@ -31,7 +36,7 @@ DEVICE void normalize_row(const kern_norm &op, const float *gain, Change change)
     };
     square_sum squares = {};
     uint32_t col = threadIdx.x * 8;
-    for (; col < op.n_cols; col += STRIDE) {
+    for (; col < op.n_cols; col += stride) {
         load(col);
         change(mine.x, col);
 #pragma unroll
@@ -41,14 +46,14 @@ DEVICE void normalize_row(const kern_norm &op, const float *gain, Change change)
     if (lane == 0) warp_squares[threadIdx.x / WARP] = squares;
     __syncthreads();
     float factor =
-        (lane < NORM_WARPS ? warp_squares[lane] : square_sum{}).over_lanes().norm_factor(in);
+        (lane < blockDim.x / WARP ? warp_squares[lane] : square_sum{}).over_lanes().norm_factor(in);
 
-    while (col >= STRIDE) {
-        col -= STRIDE;
+    while (col >= stride) {
+        col -= stride;
         auto result = [&](int i) { return (old[i] + mine.x[i] * factor * mine.gain[i]) * scale; };
         ((float4 *)(y + col))[0] = {result(0), result(1), result(2), result(3)};
         ((float4 *)(y + col))[1] = {result(4), result(5), result(6), result(7)};
-        if (col >= STRIDE) load(col - STRIDE);
+        if (col >= stride) load(col - stride);
     }
 }
 
