@@ -7,6 +7,8 @@
  * shared expert instead. */
 #include "kernels/cuda/expert_gemv.cuh"
 
+#include "kernels/cuda/gemv_long.cuh"
+
 namespace {
 
 constexpr int MIN_WARPS = 8;
@@ -223,7 +225,7 @@ bool expert_gemv_takes_shared(const kern_cuda *gpu, const kern_experts &op) {
     };
     for (const kern_matmul *shared : op.shared)
         if (shared->n_tokens != op.n_tokens || !gemv_suits(gpu, shared) ||
-            !is_plain(shared->w[0].type, shared->n_cols))
+            gemv_long_suits(gpu, shared) || !is_plain(shared->w[0].type, shared->n_cols))
             return false;
     return op.caps.gate == 0 && gpu->n_multiprocessors > op.n_choices &&
            is_plain(op.types[KERN_GATE], op.n_embd) && is_plain(op.types[KERN_DOWN], op.n_ffn);

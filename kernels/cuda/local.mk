@@ -13,6 +13,7 @@ cuda_headers = \
 	kernels/cuda/gemm.cuh \
 	kernels/cuda/gemm_tile.cuh \
 	kernels/cuda/gemv.cuh \
+	kernels/cuda/gemv_long.cuh \
 	kernels/cuda/graphs.cuh \
 	kernels/cuda/history.cuh \
 	kernels/cuda/int8.cuh \
@@ -49,6 +50,7 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/gemm_narrow.cu \
 	kernels/cuda/gemm_stack.cu \
 	kernels/cuda/gemv.cu \
+	kernels/cuda/gemv_long.cu \
 	kernels/cuda/graphs.cu \
 	kernels/cuda/hyper.cu \
 	kernels/cuda/indexer.cu \

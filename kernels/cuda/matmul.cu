@@ -1,4 +1,5 @@
 /* Chooses a product's kernels, and which tensor cores multiply batches on this card. */
+#include "kernels/cuda/gemv_long.cuh"
 #include "kernels/cuda/int8.cuh"
 
 #include <errno.h>
@@ -68,7 +69,7 @@ int time_paths(kern_cuda *gpu, probe_result *result, err *err) {
 } // namespace
 
 int matmul_load(kern_cuda *gpu, err *err) {
-    return load_kernels(gpu, err, probe);
+    return gemv_long_load(gpu, err) < 0 ? -1 : load_kernels(gpu, err, probe);
 }
 
 int kern_cuda_choose_matmul(kern_cuda *gpu, kern_matmul_mode mode, err *err) {
@@ -88,6 +89,7 @@ int kern_cuda_choose_matmul(kern_cuda *gpu, kern_matmul_mode mode, err *err) {
 
 int kern_cuda_matmul(kern_cuda *gpu, const kern_matmul *op, err *err) {
     if (op->n_tokens == 0) return 0;
+    if (gemv_long_suits(gpu, op)) return gemv_long(gpu, op, err);
     if (gemv_suits(gpu, op)) return gemv(gpu, op, err);
     return op->n_heads ? gemm_stack(gpu, op, err) : gemm(gpu, op, err);
 }

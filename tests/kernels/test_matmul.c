@@ -144,6 +144,28 @@ static void many_rows(void **state) {
     suite_finish();
 }
 
+/* A GPU shares each of so few and so long rows among a whole block. The first shape is that of a
+ * hyper-connection, and the others leave threads and rows over. */
+static void few_long_rows(void **state) {
+    static const struct shape {
+        uint32_t n_tokens, n_rows, n_cols;
+    } shapes[] = {{4, 320, 10240}, {1, 320, 10240}, {1, 7, 8224}, {3, 501, 8480}, {2, 1, 19232}};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (type, matmul_types)
+        foreach (shape, shapes) {
+            bool is_brief = rig->is_cpu || (rig->is_quick && *type != QUANT_Q4_K);
+            if (++turn % 4 && is_brief) continue;
+            struct matmul_spec spec = matmul_spec_of(
+                *type, KERN_STORE, shape->n_tokens, rig->is_cpu ? 3 : shape->n_rows, shape->n_cols);
+            spec.input = turn % 3 ? INPUT_EXACT : turn / 3 % INPUT_END;
+            spec.n_matrices = 2;
+            spec.w[1] = (struct kern_matrix){.type = turn % 3 ? *type : QUANT_Q8_0, .n_rows = 4};
+            run(rig, &spec);
+        }
+    suite_finish();
+}
+
 /* Some rows are long enough for a GPU to split their sums, and a bias must still count once. */
 static void biases(void **state) {
     static const uint32_t batches[] = {1, 3, 8, 20, 130};
@@ -301,6 +323,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(four_matrices),
         cmocka_unit_test(rows_left_over),
         cmocka_unit_test(many_rows),
+        cmocka_unit_test(few_long_rows),
         cmocka_unit_test(biases),
         cmocka_unit_test(hard_inputs),
         cmocka_unit_test(real_sizes),
