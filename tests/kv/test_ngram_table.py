@@ -76,9 +76,9 @@ def test_rows_that_were_read_ahead_give_the_same_bits(ntx, tmp_path, io):
     table = rng.standard_normal((20000, model.hidden // N_HEADS), np.float32)
     path = with_table(model, len(table), table).write(tmp_path / "model.gguf")
     tokens, logits = rng.integers(MIN_VOCAB, size=800), {}
-    for size in (1024, 256):
+    for size, share in (1024, 0.5), (256, 0):  # a share lends its threads to decode the rows
         options = "--backend", "cpu", "-c", 1024, "--io", io, "--pass-tokens", size
-        with serving(ntx, path, *options) as worker:
+        with serving(ntx, path, *options, "--cpu-share", share, "--threads", 3) as worker:
             logits[size] = worker.sequence().feed(tokens, 1)
             assert (worker.stats()["passes"] == 1) == (size == 1024)
     assert_same_bits(logits[256], logits[1024])
