@@ -98,6 +98,10 @@ OPTION(depth, {"-d", "--n-depth"}, "N", "tokens in the context before each part 
 OPTION(repetitions, {"-r", "--repetitions"}, "N",
        "of each part (5, or as many as begin within 10 s)",
        GROUP_COMMAND, BENCH, INTEGER(1, 1000000))
+OPTION(n_warmups, {"--warmup"}, "N", "repetitions before those, which do not count (0)",
+       GROUP_COMMAND, BENCH, INTEGER(0, 1000000))
+OPTION(no_ceilings, {"--no-ceilings"}, NULL, "do not measure PCIe and storage afterwards",
+       GROUP_COMMAND, BENCH, FLAG)
 OPTION(parallel, {"--parallel"}, "N", "sequences at once (1)",
        GROUP_COMMAND, BENCH, INTEGER(1, WORK_MAX_IN_FLIGHT))
 OPTION(chunk_size, {"-c", "--ctx-size"}, "N", "tokens in a chunk (512)",

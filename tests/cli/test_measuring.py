@@ -37,6 +37,16 @@ def test_a_second_bench_does_not_replay_the_first_ones_tokens(ntx, tiny_model):
         assert 2 * idle_tokens_after_bench() == idle_tokens_after_bench() == 512
 
 
+def test_warming_up_runs_but_does_not_count_and_ceilings_can_be_left_out(ntx, tiny_model):
+    with ntx.up(tiny_model, *CPU, "--ram", 0):
+        options = "bench", "-p", 64, "-n", 0, "-r", 1
+        text = ntx.ok(*options, "--warmup", 2, "--no-ceilings").stdout
+        assert ntx.json("status", "--interval", 0.01)["gpuworker"]["kv_idle_tokens"] == 4 * 64
+        assert "ceiling" in ntx.ok(*options).stdout
+    assert "(-r 1, 64 tokens)" in text
+    assert "ceiling" not in text
+
+
 @pytest.mark.parametrize("switch", [("--routing", "uniform"), ("--fixed-experts",)])
 def test_the_switches_for_experts_need_bench_a_mixture_and_private_daemons(ntx, tiny_model, switch):
     for command in ("run", "serve", "up", "perplexity"):

@@ -248,7 +248,10 @@ static int run_part(struct bench *bench, struct bench_part *part, struct err *er
     struct bench_part warm_up = *part;
     warm_up.name = "warming up";
     warm_up.n_steps = part->n_warm_up_steps;
-    if (repeat_once(bench, &warm_up, err) < 0) return -1;
+    for (int64_t i = 0; i <= integer_or(bench->options->n_warmups, 0); i++) {
+        if (repeat_once(bench, &warm_up, err) < 0) return -1;
+        warm_up.n_steps = part->n_steps;
+    }
 
     struct setting repetitions = bench->options->repetitions;
     /* A second repetition would meet the same two sets of favourites, and find them cached. */
@@ -444,7 +447,7 @@ int command_bench(struct session *session, const struct options *options, struct
     if (status == 0) status = session_await(session, err);
     if (status == 0) status = run_part(&bench, &bench.prefill, err);
     if (status == 0) status = run_part(&bench, &bench.decode, err);
-    if (status == 0) status = measure_ceilings(&bench, err);
+    if (status == 0 && !is_given(options->no_ceilings)) status = measure_ceilings(&bench, err);
     if (status == 0) status = report(&bench, err);
     generator_free(bench.generator);
     for (uint32_t i = 0; i < bench.n_lanes; i++) free(bench.prompts[i]);
