@@ -9,7 +9,8 @@ are added to those in the file.
 
 llama.cpp has a VRAM cache of experts, but its llama-bench has no option for it. A mixture that
 does not fit is measured with that cache if `llama-bench --help` names LLAMA_ARG_MOE_CACHE_MIB. Such
-a build must take that variable and LLAMA_ARG_MOE_CACHE_CPU_SHARE as llama-server does.
+a build must take that variable and LLAMA_ARG_MOE_CACHE_CPU_SHARE as llama-server does. Both
+engines then start with no knowledge of the favourite experts, and warm up on as many tokens.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from html import escape
@@ -65,6 +67,9 @@ class Work:
     def sizes(self) -> list[tuple[int, int]]:
         """The tokens that each row prefills and decodes."""
         return [(n, 0) for n in self.prefills] + [(0, self.n_decoded)] * bool(self.n_decoded)
+
+    def count_warmups(self) -> int:
+        return CACHE_WARMING_TOKENS // sum(self.sizes()[0]) if self.cache_mib else 0
 
     def cores(self) -> list[int]:
         return sorted(os.sched_getaffinity(0))[: self.n_cores or None]
@@ -179,12 +184,15 @@ def run(work: Work, *command: object) -> Any:
 
 
 def run_ntx(work: Work, model: Path) -> Iterator[tuple[str, dict[str, float]]]:
-    options = ["--draft-model", "none", *work.ntx.split()]
+    options = ["--draft-model", "none", "--no-ceilings", "--warmup", str(work.count_warmups())]
+    options += work.ntx.split()
     if work.vram_gib:
         options += ["--vram", f"{1024 * work.vram_gib - work.kept_mib}M"]
     for n_prefilled, n_decoded in work.sizes():
         counts = "-p", n_prefilled, "-n", n_decoded, "-d", work.depth, "-r", work.repetitions
-        answer = run(work, NTX, "bench", "--json", "-m", model, *counts, *options)
+        with tempfile.TemporaryDirectory() as state:  # without the use counts of earlier runs
+            bench = "env", f"XDG_STATE_HOME={state}", NTX, "bench", "--json"
+            answer = run(work, *bench, "-m", model, *counts, *options)
         part, experts = "prefill" if n_prefilled else "decode", answer["experts"]
         if experts:
             print(json.dumps(experts), file=sys.stderr)
@@ -196,7 +204,7 @@ def run_llama(work: Work, model: Path, program: Path) -> Iterator[tuple[str, flo
     usage, options, environments = output_of(program, "--help"), work.llama, [list[str]()]
     n_warmups = 0
     if work.cache_mib and CACHE_MIB in usage:
-        options, n_warmups = EXPERTS_IN_RAM, CACHE_WARMING_TOKENS // sum(work.sizes()[0])
+        options, n_warmups = EXPERTS_IN_RAM, work.count_warmups()
         size = f"{CACHE_MIB}={work.cache_mib}"
         environments = [[size, f"{CACHE_CPU_SHARE}={share}"] for share in CPU_SHARES]
     elif work.cache_mib:
