@@ -30,12 +30,19 @@ static void rank_slot(struct slot *slot, enum slot_kind kind, double key) {
     slot->kind = kind;
 }
 
+/* A sweep's experts only pass through VRAM. If RAM gave up their slots for that, even the
+ * favourites would be lost a layer later. */
+static enum slot_kind kind_in(const struct expert *expert, enum work_tier tier) {
+    if (tier == WORK_TIER_RAM && expert->in[WORK_TIER_VRAM].is_transient) return SLOT_ONLY_COPY;
+    return expert_is_in(expert, !tier) ? SLOT_SECOND_COPY : SLOT_ONLY_COPY;
+}
+
 void expert_appraise(struct expert *expert) {
-    bool is_in_both = expert_is_in(expert, WORK_TIER_VRAM) && expert_is_in(expert, WORK_TIER_RAM);
-    enum slot_kind kind = is_in_both ? SLOT_SECOND_COPY : SLOT_ONLY_COPY;
-    for (int tier = 0; tier < WORK_N_MEMORIES; tier++)
-        if (expert->in[tier].slot)
-            rank_slot(expert->in[tier].slot, kind, rank_in(expert, tier, kind));
+    for (int tier = 0; tier < WORK_N_MEMORIES; tier++) {
+        if (!expert->in[tier].slot) continue;
+        enum slot_kind kind = kind_in(expert, tier);
+        rank_slot(expert->in[tier].slot, kind, rank_in(expert, tier, kind));
+    }
 
     const struct residency *where = expert->where;
     uint8_t *in_ram = where->is_being_read ? NULL : where->data[WORK_TIER_RAM];

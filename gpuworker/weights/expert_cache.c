@@ -72,7 +72,7 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
     x->all = xcalloc(x->n_all, sizeof *x->all);
     x->matrices = xcalloc(x->n_all, sizeof *x->matrices);
     x->sweep_uses = xcalloc(x->n_all, sizeof *x->sweep_uses);
-    forecast_init(&x->forecast, x->n_all, x->n_all / model->n_experts * model->n_choices);
+    forecast_init(&x->forecast, x->n_all / model->n_experts, model->n_experts, model->n_choices);
     for (uint32_t i = 0; i < x->n_all; i++)
         init_expert(x, &rows[i], model->n_leading_dense + i / model->n_experts,
                     i % model->n_experts);
@@ -129,7 +129,7 @@ static void review_if_due(struct expert_cache *x) {
     x->unreviewed_turnovers += x->last_turnovers;
     x->pass_read_bytes = 0;
     if (x->unreviewed_turnovers < REVIEW_TURNOVERS &&
-        x->forecast.n_new_uses < REVIEW_TOKENS * x->forecast.n_token_uses)
+        forecast_n_new_tokens(&x->forecast) < REVIEW_TOKENS)
         return;
     x->unreviewed_turnovers = 0;
     forecast_review(&x->forecast);
@@ -146,9 +146,15 @@ static void set_expected(struct expert *expert, bool is_expected) {
     if (has_one_copy(expert)) expert_appraise(expert);
 }
 
+static void set_sweep(struct expert_cache *x, bool is_sweep) {
+    x->is_sweep = is_sweep;
+    for (uint32_t size = 0; size < x->layout.n_sizes; size++)
+        x->pools[WORK_TIER_VRAM][size].is_sweep = is_sweep;
+}
+
 void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens) {
     if (x->is_whole) return; /* no use is counted, so none may fade */
-    x->is_sweep = n_tokens > 1 && pow(1 - mean_use_rate(x), n_tokens) < 0.5;
+    set_sweep(x, n_tokens > 1 && pow(1 - mean_use_rate(x), n_tokens) < 0.5);
     if (x->use_heat > MOST_USE_HEAT) rescale_heats(x);
     double lives = n_tokens / MEAN_LIFE_TOKENS;
     if (x->is_fixed) return;
@@ -166,16 +172,18 @@ void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens) {
 }
 
 void experts_count_uses(struct expert_cache *x, uint32_t layer, const uint32_t *n_uses) {
+    if (x->is_fixed) return;
+    const struct model *model = x->layout.model;
     struct expert *row = experts_of_layer(x, layer);
-    for (uint32_t i = 0; !x->is_fixed && i < x->layout.model->n_experts; i++) {
-        if (x->is_sweep) set_expected(&row[i], false);
-        if (n_uses[i] == 0) continue;
+    forecast_count(&x->forecast, layer - model->n_leading_dense, n_uses, x->pass_use_weight);
+    for (uint32_t i = 0; i < model->n_experts; i++) {
+        if (n_uses[i] == 0 && !x->is_sweep) continue;
+        row[i].is_expected = false;
         uint32_t place = &row[i] - x->all;
         if (x->is_sweep)
             x->sweep_uses[place] += n_uses[i];
         else
             row[i].heat += n_uses[i] * x->pass_use_heat;
-        forecast_count(&x->forecast, place, n_uses[i] * x->pass_use_weight);
         row[i].rate = forecast_rate(&x->forecast, place);
         expert_appraise(&row[i]);
     }
@@ -192,7 +200,7 @@ void experts_end_pass(struct expert_cache *x, bool is_complete) {
     }
     if (is_complete) x->use_heat *= x->pass_growth;
     x->pass_growth = 1;
-    x->is_sweep = false;
+    set_sweep(x, false);
 }
 
 double experts_use_rate(const struct expert_cache *x, const struct expert *expert) {

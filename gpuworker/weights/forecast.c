@@ -15,25 +15,29 @@ static const double span_tokens[SPAN_EVEN] = {6, 96, 2048};
 /* A count below this is dropped, before it becomes a denormal number, which is slow. */
 #define LEAST_USES 1e-20f
 
-void forecast_init(struct forecast *f, uint32_t n_experts, uint32_t n_token_uses) {
-    *f = (struct forecast){n_experts, n_token_uses, xcalloc(n_experts, sizeof *f->uses),
-                           .totals[SPAN_EVEN] = n_experts};
-    for (uint32_t i = 0; i < n_experts; i++) f->uses[i][SPAN_EVEN] = 1;
+void forecast_init(struct forecast *f, uint32_t n_layers, uint32_t n_experts, uint32_t n_choices) {
+    size_t n_all = (size_t)n_layers * n_experts;
+    *f = (struct forecast){n_layers, n_experts, n_choices, .uses = xcalloc(n_all, sizeof *f->uses),
+                           .n_tokens = xcalloc(n_layers, sizeof *f->n_tokens)};
+    for (size_t i = 0; i < n_all; i++) f->uses[i][SPAN_EVEN] = 1;
+    for (uint32_t layer = 0; layer < n_layers; layer++)
+        f->n_tokens[layer][SPAN_EVEN] = (double)n_experts / n_choices;
     for (int span = 0; span < FORECAST_N_SPANS; span++) f->weights[span] = 1.0 / FORECAST_N_SPANS;
 }
 
 void forecast_fini(struct forecast *f) {
+    free(f->n_tokens);
     free(f->uses);
 }
 
 void forecast_recall(struct forecast *f, uint32_t expert, double n_uses) {
     f->uses[expert][SPAN_LONG] += (float)n_uses;
-    f->totals[SPAN_LONG] += n_uses;
+    f->n_tokens[expert / f->n_experts][SPAN_LONG] += n_uses / f->n_choices;
 }
 
 /* What a span adds to the expert's rate. */
 static double part_of_rate(const struct forecast *f, uint32_t expert, int span) {
-    double n_tokens = f->totals[span] / f->n_token_uses;
+    double n_tokens = f->n_tokens[expert / f->n_experts][span];
     return f->weights[span] * f->uses[expert][span] / (n_tokens > 1 ? n_tokens : 1);
 }
 
@@ -45,29 +49,38 @@ double forecast_rate(const struct forecast *f, uint32_t expert) {
 
 /* Crediting and reviewing are the two steps of expectation-maximization, for a mixture's weights.
  */
-void forecast_count(struct forecast *f, uint32_t expert, double n_uses) {
-    double rate = forecast_rate(f, expert);
-    for (int span = 0; span < FORECAST_N_SPANS; span++)
-        f->credits[span] += n_uses * part_of_rate(f, expert, span) / rate;
-    for (int span = 0; span < SPAN_EVEN; span++) {
-        f->uses[expert][span] += (float)n_uses;
-        f->totals[span] += n_uses;
+void forecast_count(struct forecast *f, uint32_t layer, const uint32_t *n_uses, double weight) {
+    double total = 0;
+    for (uint32_t i = 0; i < f->n_experts; i++) {
+        if (n_uses[i] == 0) continue;
+        uint32_t expert = layer * f->n_experts + i;
+        double count = weight * n_uses[i], rate = forecast_rate(f, expert);
+        for (int span = 0; span < FORECAST_N_SPANS; span++)
+            f->credits[span] += count * part_of_rate(f, expert, span) / rate;
+        for (int span = 0; span < SPAN_EVEN; span++) f->uses[expert][span] += (float)count;
+        total += count;
     }
-    f->n_new_uses += n_uses;
+    for (int span = 0; span < SPAN_EVEN; span++) f->n_tokens[layer][span] += total / f->n_choices;
+    f->n_new_uses += total;
+}
+
+static void fade(struct forecast *f, size_t layer) {
+    float kept[FORECAST_N_SPANS] = {[SPAN_EVEN] = 1};
+    for (int span = 0; span < SPAN_EVEN; span++) {
+        kept[span] = (float)(span_tokens[span] / fmax(f->n_tokens[layer][span], span_tokens[span]));
+        f->n_tokens[layer][span] *= kept[span];
+    }
+    for (size_t i = layer * f->n_experts; i < (layer + 1) * f->n_experts; i++)
+        for (int span = 0; span < FORECAST_N_SPANS; span++)
+            f->uses[i][span] = f->uses[i][span] < LEAST_USES ? 0 : f->uses[i][span] * kept[span];
 }
 
 void forecast_review(struct forecast *f) {
     if (f->n_new_uses == 0) return;
-    float kept[FORECAST_N_SPANS] = {[SPAN_EVEN] = 1};
     for (int span = 0; span < FORECAST_N_SPANS; span++) {
-        if (span != SPAN_EVEN)
-            kept[span] = (float)fmin(span_tokens[span] * f->n_token_uses / f->totals[span], 1);
-        f->totals[span] *= kept[span];
         f->weights[span] = fmax(f->credits[span] / f->n_new_uses, LEAST_WEIGHT);
         f->credits[span] = 0;
     }
     f->n_new_uses = 0;
-    for (uint32_t i = 0; i < f->n_experts; i++)
-        for (int span = 0; span < FORECAST_N_SPANS; span++)
-            f->uses[i][span] = f->uses[i][span] < LEAST_USES ? 0 : f->uses[i][span] * kept[span];
+    for (uint32_t layer = 0; layer < f->n_layers; layer++) fade(f, layer);
 }

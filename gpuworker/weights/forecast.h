@@ -13,23 +13,28 @@
 enum forecast_span { SPAN_SHORT, SPAN_MEDIUM, SPAN_LONG, SPAN_EVEN, FORECAST_N_SPANS };
 
 struct forecast {
-    uint32_t n_experts;              /* in all layers */
-    double n_token_uses;             /* that one token makes of them */
-    float (*uses)[FORECAST_N_SPANS]; /* for each expert */
-    double totals[FORECAST_N_SPANS];
+    uint32_t n_layers, n_experts, n_choices; /* the last two are of one layer */
+    float (*uses)[FORECAST_N_SPANS];         /* [layer][index] */
+    /* That each layer has counted: within a pass, the first are ahead of the last. */
+    double (*n_tokens)[FORECAST_N_SPANS];
     double weights[FORECAST_N_SPANS]; /* they add up to about 1 */
 
     /* Since the last review. The uses are shared out among the spans as credit. */
     double n_new_uses, credits[FORECAST_N_SPANS];
 };
 
-void forecast_init(struct forecast *f, uint32_t n_experts, uint32_t n_token_uses);
+void forecast_init(struct forecast *f, uint32_t n_layers, uint32_t n_experts, uint32_t n_choices);
 void forecast_fini(struct forecast *f);
 
 /* Adds uses from an earlier start, to the long span alone. */
 void forecast_recall(struct forecast *f, uint32_t expert, double n_uses);
 
-void forecast_count(struct forecast *f, uint32_t expert, double n_uses);
+/* One pass's uses of each of a layer's experts, of which each counts as `weight`. */
+void forecast_count(struct forecast *f, uint32_t layer, const uint32_t *n_uses, double weight);
+
+static inline double forecast_n_new_tokens(const struct forecast *f) {
+    return f->n_new_uses / f->n_layers / f->n_choices;
+}
 
 /* Lets old uses fade, and weighs the spans anew. This changes the rates of all experts. */
 void forecast_review(struct forecast *f);

@@ -81,7 +81,8 @@ static double cost_of_losing(const struct slot_pool *pool, const struct slot *on
 static struct slot_offer cheapest_in_vram(const struct slot_pool *pool, struct slot_offer spared) {
     struct slot *only = first_of(pool, SLOT_ONLY_COPY), *second = first_of(pool, SLOT_SECOND_COPY);
     struct slot_offer offer = {second, second ? second->rank.key : INFINITY};
-    if (!only || (second && slot_is_expected(only))) return offer;
+    /* In a sweep RAM does not give up its copy in return, so the caches would hold ever fewer. */
+    if (!only || (second && only->expert && pool->is_sweep)) return offer;
     double cost = only->expert ? cost_of_losing(pool, only, spared.slot) : -INFINITY;
     return cost < offer.heat ? (struct slot_offer){only, cost} : offer;
 }

@@ -20,6 +20,7 @@ struct slot_pool {
     struct transfers *transfers;
     const struct slot_pool *other; /* of the same size, in the other tier */
     double heat_per_rate;          /* the heat of an expert that every token chooses */
+    bool is_sweep;
 
     uint32_t n_wanted_slots;
     struct heap slots[SLOT_N_KINDS];
