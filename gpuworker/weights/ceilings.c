@@ -9,7 +9,7 @@
 
 /* A probe of storage outlasts the start of the reads and a turn of another process on the core. It
  * reads no more than this part of the source, so that a small model starts no later for it. */
-#define PROBE_S 0.3
+#define PROBE_S 0.5
 enum { PROBE_DIVISOR = 16 };
 
 /* Where it starts. A header may just have been written, and reading it would then wait for
@@ -17,6 +17,9 @@ enum { PROBE_DIVISOR = 16 };
 #define PAST_HEADER_BYTES (32 * MIB)
 
 enum { N_READS = PLAN_RING_SLOTS };
+
+/* Those in flight may end in any order, so they must be a small part of a count. */
+enum { LEAST_TIMED_READS = 8 * N_READS };
 
 static uint64_t deadline_ns(double seconds) {
     return now_ns() + (uint64_t)(seconds * 1e9);
@@ -68,6 +71,7 @@ struct stretch {
     uint64_t from_bytes, most_bytes;
     uint64_t
         scatter_bytes; /* the reads are spread over so many from there; or 0 if they are in order */
+    bool is_probe;
 };
 
 /* Counted in reads. Multiples of the golden ratio, modulo 1, are spread evenly. */
@@ -75,6 +79,17 @@ static uint64_t place_of(struct stretch stretch, uint64_t size_bytes, uint64_t n
     if (!stretch.scatter_bytes) return stretch.from_bytes / size_bytes + n_earlier;
     double along = fmod(0.6180339887 * (double)n_earlier, 1);
     return (stretch.from_bytes + (uint64_t)(along * (double)stretch.scatter_bytes)) / size_bytes;
+}
+
+struct tally {
+    uint64_t n_done, time_ns;
+};
+
+/* A drive that has rested may be faster at first: a virtual one spends the allowance that it has
+ * saved up. So a probe leaves out its first half, unless the rest is too short to be timed. */
+static double reads_per_ns(struct tally start, struct tally half, struct tally end) {
+    if (half.n_done > 0 && end.n_done - half.n_done >= LEAST_TIMED_READS) start = half;
+    return (double)(end.n_done - start.n_done) / (double)(end.time_ns - start.time_ns);
 }
 
 /* A read that ends is replaced at once, until the time or the bytes are up. */
@@ -90,6 +105,7 @@ static int time_reads(struct io_client *io, const struct io_region *ring, struct
     uint64_t n_places = source_bytes / read.size_bytes,
              n_most = stretch.most_bytes / read.size_bytes;
     uint64_t start_ns = now_ns(), end_ns = deadline_ns(stretch.seconds), n_sent = 0, n_done = 0;
+    struct tally half = {0};
     do {
         for (; n_sent < N_READS ||
                (n_sent - n_done < N_READS && n_sent < n_most && now_ns() < end_ns);
@@ -100,8 +116,11 @@ static int time_reads(struct io_client *io, const struct io_region *ring, struct
             if (io_submit(io, &reads[n_sent % N_READS], err) < 0) return -1;
         }
         if (io_wait(io, &reads[n_done++ % N_READS], err) < 0) return -1;
+        if (stretch.is_probe && 2 * n_done <= n_most && 2 * now_ns() <= start_ns + end_ns)
+            half = (struct tally){n_done, now_ns()};
     } while (n_done < n_sent);
-    *gb_s = (double)(n_done * read.size_bytes) / (double)(now_ns() - start_ns);
+    *gb_s = (double)read.size_bytes *
+            reads_per_ns((struct tally){0, start_ns}, half, (struct tally){n_done, now_ns()});
     return 0;
 }
 
@@ -145,7 +164,7 @@ int ceiling_probe_storage(struct io_client *io, const struct model *model, doubl
     if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
     uint64_t part_bytes = source_bytes / PROBE_DIVISOR;
     struct stretch part = {PROBE_S, min_u64(part_bytes, PAST_HEADER_BYTES),
-                           .most_bytes = part_bytes};
+                           .most_bytes = part_bytes, .is_probe = true};
     part.scatter_bytes = sub_or_zero(end_of_experts(model, source), part.from_bytes);
     int result = time_reads(io, &own, part, gb_s, err);
     if (result == 0 && is_all_zero(&own)) *gb_s = 0;
