@@ -85,3 +85,16 @@ uint64_t layout_total_bytes(const struct expert_layout *layout, enum work_tier t
             layout_bytes(layout, tier, size, min_u64(layout->sizes[size].n_experts, most_slots));
     return total;
 }
+
+struct plan_mixture layout_mixture(const struct expert_layout *layout) {
+    const struct model *model = layout->model;
+    return (struct plan_mixture){.weight_bytes = layout->weight_bytes,
+                                 .n_experts = model->n_experts,
+                                 .chosen = (double)model->n_choices / model->n_experts,
+                                 .token_slots_bytes =
+                                     layout_total_bytes(layout, WORK_TIER_VRAM, model->n_choices),
+                                 .vram = {layout_total_bytes(layout, WORK_TIER_VRAM, 1),
+                                          layout_total_bytes(layout, WORK_TIER_VRAM, UINT32_MAX)},
+                                 .ram = {layout_total_bytes(layout, WORK_TIER_RAM, 1),
+                                         layout_total_bytes(layout, WORK_TIER_RAM, UINT32_MAX)}};
+}

@@ -7,7 +7,7 @@
 #define NTX_GPUWORKER_PLAN_EXPERT_LAYOUT_H
 
 #include "gpuworker/model/model.h"
-#include "shared/ipc/work_proto.h"
+#include "gpuworker/plan/planner.h"
 
 enum { LAYOUT_MAX_ROWS = WORK_MAX_LAYERS + 1 }; /* with an MTP layer */
 
@@ -50,5 +50,8 @@ uint64_t layout_bytes(const struct expert_layout *layout, enum work_tier tier, u
 /* The memory for all experts, but at most `most_slots` of each size. */
 uint64_t layout_total_bytes(const struct expert_layout *layout, enum work_tier tier,
                             uint32_t most_slots);
+
+/* What the planner needs to know of them, if routing is even. */
+struct plan_mixture layout_mixture(const struct expert_layout *layout);
 
 #endif

@@ -130,14 +130,7 @@ static struct plan_mixture describe_mixture(const struct demand *demand, size_t 
     if (model->n_experts == 0) return (struct plan_mixture){0};
     struct expert_layout layout;
     layout_init(&layout, model, runs, page_bytes);
-    return (struct plan_mixture){.weight_bytes = layout.weight_bytes,
-                                 .chosen = (double)model->n_choices / model->n_experts,
-                                 .token_slots_bytes =
-                                     layout_total_bytes(&layout, WORK_TIER_VRAM, model->n_choices),
-                                 .vram = {layout_total_bytes(&layout, WORK_TIER_VRAM, 1),
-                                          layout_total_bytes(&layout, WORK_TIER_VRAM, UINT32_MAX)},
-                                 .ram = {layout_total_bytes(&layout, WORK_TIER_RAM, 1),
-                                         layout_total_bytes(&layout, WORK_TIER_RAM, UINT32_MAX)}};
+    return layout_mixture(&layout);
 }
 
 struct plan_input *machine_plan_input(const struct machine *machine, const struct demand *demand) {

@@ -286,6 +286,7 @@ static void add_up_experts(struct plan *plan, const struct plan_input *in) {
 
     struct pass_load *load = &plan->load;
     load->chosen = mixture->chosen;
+    load->n_experts = mixture->n_experts;
     load->experts_gb = 1e-9 * (double)mixture->weight_bytes;
     load->experts_streamed_gb = in->is_one_memory ? 0 : (1 - in_vram) * load->experts_gb;
     /* Some of RAM goes to second copies; see slot_pool_n_spare_copies. */

@@ -31,6 +31,7 @@ struct plan_unit {
 /* A mixture's experts, which get what the units leave; all 0 for a dense model. */
 struct plan_mixture {
     uint64_t weight_bytes;
+    uint32_t n_experts;         /* of a layer */
     double chosen;              /* the part of them that one token takes */
     uint64_t token_slots_bytes; /* of VRAM, in which a layer's misses for a token take one round */
     struct {

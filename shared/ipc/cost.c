@@ -83,19 +83,24 @@ static double touched_part(const struct pass_load *load, double rarity, uint32_t
     return 1 - pow(1 - load->chosen * (1 - rarity), n_tokens);
 }
 
+/* An expert is not split, so in each layer one of the two ends about half an expert late. */
+static double misses_s(const struct pass_load *load, const struct rates *rates, uint32_t n_tokens) {
+    double gb = touched_part(load, load->streamed_rarity, n_tokens) * load->experts_streamed_gb;
+    double link_s = time_s(gb, rates->misses.link_gb_s);
+    if (load->cpu_share == 0 || n_tokens > RATES_MAX_CPU_TOKENS) return link_s;
+    double n_uses = n_tokens * load->chosen / touched_part(load, 0, n_tokens);
+    double both_gb_s = rates->misses.link_gb_s + rates->misses.cpu_gb_s / cost_cpu_work(n_uses);
+    return fmin(link_s, time_s(gb + load->experts_gb / load->n_experts / 2, both_gb_s));
+}
+
 /* The device computes those that it has while the link and the CPU share the others. A read hides
  * none of that, since a layer's reads end at about the same time and their experts are computed
  * after. */
 static double experts_s(const struct pass_load *load, const struct rates *rates,
                         uint32_t n_tokens) {
-    double touched = touched_part(load, 0, n_tokens), miss_gb_s = rates->misses.link_gb_s;
-    if (load->cpu_share != 0 && n_tokens <= RATES_MAX_CPU_TOKENS)
-        miss_gb_s += rates->misses.cpu_gb_s / cost_cpu_work(n_tokens * load->chosen / touched);
-    double streamed_gb =
-        touched_part(load, load->streamed_rarity, n_tokens) * load->experts_streamed_gb;
     double stored_gb = touched_part(load, load->stored_rarity, n_tokens) * load->experts_stored_gb;
-    return fmax(time_s(touched * load->experts_gb, rates->experts_gb_s),
-                time_s(streamed_gb, miss_gb_s)) +
+    return fmax(time_s(touched_part(load, 0, n_tokens) * load->experts_gb, rates->experts_gb_s),
+                misses_s(load, rates, n_tokens)) +
            time_s(stored_gb, rates->storage_gb_s);
 }
 

@@ -52,6 +52,7 @@ struct pass_load {
     float streamed_rarity, stored_rarity;
 
     uint32_t n_layers;
+    uint32_t n_experts; /* of a layer */
 };
 
 /* A draft's: dense, and all in the device's memory. */

@@ -26,7 +26,7 @@
 #include "shared/ipc/cost.h"
 
 enum {
-    WORK_VERSION = 10,
+    WORK_VERSION = 11,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,

@@ -87,8 +87,11 @@ static void a_long_prompt_ends_in_a_crowd(void **state) {
 
 /* With that share of its experts in RAM. */
 static struct pass_load mixture(double missing) {
-    return (struct pass_load){
-        .dense_gb = 2, .chosen = 8.0 / 128, .experts_gb = 16, .experts_streamed_gb = 16 * missing};
+    return (struct pass_load){.dense_gb = 2,
+                              .chosen = 8.0 / 128,
+                              .experts_gb = 16,
+                              .experts_streamed_gb = 16 * missing,
+                              .n_experts = 128};
 }
 
 static double growth(struct pass_load load, uint32_t n_tokens) {

@@ -22,7 +22,8 @@ static inline struct pass_load thirty_b_load(double in_ram, double stored) {
                               .experts_gb = experts_gb,
                               .experts_streamed_gb = (in_ram + stored) * experts_gb,
                               .experts_stored_gb = stored * experts_gb,
-                              .n_layers = 48};
+                              .n_layers = 48,
+                              .n_experts = 128};
 }
 
 #endif

@@ -643,6 +643,16 @@ void simulator_load(uint64_t vram_bytes, uint64_t ram_bytes) {
     m->seen.read_bytes = m->seen.copied_bytes = 0;
 }
 
+/* Launches stand for all that a layer takes beside its experts: cost_pass_s counts 11. */
+struct rates simulator_rates(void) {
+    return (struct rates){.device_gb_s = DEVICE_GB_S,
+                          .experts_gb_s = DEVICE_GB_S,
+                          .launch_s = 1e-9 * (LAYER_NS + TOKEN_NS) / 11,
+                          .link_gb_s = LINK_GB_S,
+                          .storage_gb_s = SIMULATED_DRIVE_GB_S,
+                          .misses = {CPU_GB_S, LINK_GB_S, 0}};
+}
+
 void simulator_free(void) {
     dispatch_free(m->dispatch);
     experts_free(m->seen.x);

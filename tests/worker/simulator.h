@@ -38,6 +38,9 @@ struct simulator *simulator_new(struct simulated_model model, double cpu_share,
 void simulator_load(uint64_t vram_bytes, uint64_t ram_bytes);
 void simulator_free(void);
 
+/* What a worker would measure of this machine. */
+struct rates simulator_rates(void);
+
 /* `choices` is [n_layers][n_tokens][n_choices]. */
 void simulator_run_pass(uint32_t n_tokens, const struct kern_choice *choices);
 

@@ -239,9 +239,9 @@ static struct plan_input mixture(uint64_t vram_bytes, uint64_t ram_bytes) {
     struct plan_input in = seventy_b(vram_bytes, ram_bytes);
     for (uint32_t i = 0; i < N_UNITS; i++)
         units[i] = (struct plan_unit){2 * MIB, 2 * MIB, 2 * MIB, i / 4, .kind = PLAN_RESIDENT};
-    in.mixture =
-        (struct plan_mixture){EXPERT_BYTES, 1.0 / 16, .vram = {LEAST_CACHE_BYTES, EXPERT_BYTES},
-                              .ram = {LEAST_CACHE_BYTES, EXPERT_BYTES}};
+    in.mixture = (struct plan_mixture){EXPERT_BYTES, 128, 1.0 / 16,
+                                       .vram = {LEAST_CACHE_BYTES, EXPERT_BYTES},
+                                       .ram = {LEAST_CACHE_BYTES, EXPERT_BYTES}};
     return in;
 }
 

@@ -95,11 +95,44 @@ static struct trace graded(struct simulated_model shape, uint32_t n_tokens) {
     return t;
 }
 
+/* Each expert has a chance of its own, whose logarithm has that deviation. */
+static struct trace biased(struct simulated_model shape, uint32_t n_tokens, double deviation) {
+    enum { N_LOTS = 1 << 16 };
+    struct trace t = trace_new(shape, n_tokens);
+    uint16_t *lots = xcalloc(N_LOTS, sizeof *lots);
+    uint64_t seed = 1;
+    for (size_t layer = 0; layer < shape.n_layers; layer++) {
+        double ends[KERN_MAX_EXPERTS], total = 0;
+        for (uint32_t i = 0; i < shape.n_experts; i++)
+            ends[i] = total += exp(deviation * random_normal(&seed));
+        for (uint32_t lot = 0, i = 0; i < shape.n_experts; i++)
+            for (; lot < N_LOTS * (ends[i] / total); lot++) lots[lot] = (uint16_t)i;
+        for (size_t token = 0; token < n_tokens; token++) {
+            struct kern_choice *choices =
+                t.choices + token * token_size(&t) + layer * shape.n_choices;
+            bool is_taken[KERN_MAX_EXPERTS] = {0};
+            for (uint32_t n = 0; n < shape.n_choices; is_taken[choices[n++].expert] = true) {
+                do choices[n].expert = lots[random_below(&seed, N_LOTS)];
+                while (is_taken[choices[n].expert]);
+            }
+        }
+    }
+    free(lots);
+    return t;
+}
+
 /* Qwen3-235B-A22B in Q4_K_M, cut down to 36 layers. With --vram 16G --ram 16G, about these parts of
  * its experts fit beside the rest. */
 static const struct simulated_model qwen = {36, 128, 8, 3538944, 5160960};
 #define QWEN_IN_VRAM 0.26
 #define QWEN_IN_RAM 0.32
+
+/* Flash-Next in Q2_0, with --vram 8G --ram 12G. A long prompt's workspace takes most of that VRAM.
+ */
+static const struct simulated_model flash_next = {48, 512, 10, 458752, 458752};
+#define FLASH_IN_VRAM 0.12
+#define FLASH_IN_VRAM_BESIDE_PROMPT 0.04
+#define FLASH_IN_RAM 0.37
 
 /* Other policies */
 
@@ -471,6 +504,75 @@ static void even_a_short_record_foresees_the_misses_of_later_tokens(void **state
     free(t.choices);
 }
 
+/* Plans */
+
+/* The time of a token by `ntx plan`, from the saved use counts, with the caches as they are. */
+static double planned_token_s(const struct simulator *s) {
+    struct plan_input input = {.n_layers = s->model.n_layers,
+                               .mixture = layout_mixture(&s->x->layout),
+                               .vram_budget_bytes = s->x->budget_bytes[WORK_TIER_VRAM],
+                               .ram_budget_bytes = s->x->budget_bytes[WORK_TIER_RAM],
+                               .cpu_share = -1};
+    input.mixture.misses = use_counts_misses(&s->model, NULL);
+    struct plan *plan = plan_new(&input, &(struct err){0});
+    struct rates rates = simulator_rates();
+    double token_s = cost_pass_s(&plan->load, &rates, 1);
+    free(plan);
+    return token_s;
+}
+
+static struct simulator *start(const struct trace *t, double in_vram, double in_ram) {
+    struct simulator *s = simulator_new(t->model, -1, DISPATCH_READS_AUTO);
+    s->wrong_guess_percent = 8;
+    use_counts_load(s->x);
+    load(s, in_vram, in_ram);
+    return s;
+}
+
+static double decoded_token_s(const struct simulator *s, const struct trace *t, uint32_t first,
+                              uint32_t n_tokens) {
+    uint64_t start_ns = s->now_ns;
+    decode(t, first, n_tokens);
+    return 1e-9 * (double)(s->now_ns - start_ns) / n_tokens;
+}
+
+static uint64_t planned_percent_of_speed(const struct simulator *s, double token_s) {
+    double planned_s = planned_token_s(s);
+    print_message("%.1f ms a token, planned %.1f\n", 1e3 * token_s, 1e3 * planned_s);
+    return (uint64_t)(100 * token_s / planned_s);
+}
+
+static void a_plan_foresees_the_speed_after_a_restart(void **state) {
+    (void)state;
+    struct trace t = graded(qwen, 512);
+    const struct simulator *s = start(&t, QWEN_IN_VRAM, QWEN_IN_RAM);
+    decode(&t, 0, 384);
+    use_counts_save(s->x);
+    simulator_free();
+    static const double in_ram[] = {0.1, QWEN_IN_RAM, 1.1};
+    for (size_t i = 0; i < ARRAY_SIZE(in_ram); i++) {
+        s = start(&t, QWEN_IN_VRAM, in_ram[i]);
+        assert_in_range(planned_percent_of_speed(s, decoded_token_s(s, &t, 384, 128)), 90, 110);
+        simulator_free();
+    }
+    free(t.choices);
+}
+
+/* As in `ntx bench`. The random weights of this shape have such favourites after a few layers. */
+static void long_prompts_leave_the_favourites_that_a_plan_expects(void **state) {
+    (void)state;
+    struct trace t = biased(flash_next, 2 * 1024 + 32, 1.2);
+    const struct simulator *s = start(&t, FLASH_IN_VRAM_BESIDE_PROMPT, FLASH_IN_RAM);
+    prefill(s, &t, 0, 1024);
+    prefill(s, &t, 1024, 1024);
+    load(s, FLASH_IN_VRAM, FLASH_IN_RAM);
+    double token_s = decoded_token_s(s, &t, 2 * 1024, 32);
+    use_counts_save(s->x);
+    assert_in_range(planned_percent_of_speed(s, token_s), 75, 125);
+    simulator_free();
+    free(t.choices);
+}
+
 static int make_state_folder(void **state) {
     *state = xstrdup("/tmp/ntx-test-XXXXXX");
     return mkdtemp(*state) ? setenv("XDG_STATE_HOME", *state, 1) : -1;
@@ -486,6 +588,9 @@ static int remove_state_folder(void **state) {
     free(*state);
     return result;
 }
+
+#define STATE_TEST(name)                                                                           \
+    cmocka_unit_test_setup_teardown(name, make_state_folder, remove_state_folder)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
@@ -503,8 +608,9 @@ int main(void) {
         DEVICE_TEST(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
         cmocka_unit_test(copies_leave_ram_for_a_layer_whose_experts_are_all_on_storage),
         cmocka_unit_test(even_a_short_record_foresees_the_misses_of_later_tokens),
-        cmocka_unit_test_setup_teardown(a_second_start_is_warm, make_state_folder,
-                                        remove_state_folder),
+        STATE_TEST(a_second_start_is_warm),
+        STATE_TEST(a_plan_foresees_the_speed_after_a_restart),
+        STATE_TEST(long_prompts_leave_the_favourites_that_a_plan_expects),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
