@@ -138,7 +138,8 @@ KERN_INLINE struct kern_expert kern_expert_in(const struct kern_layer *layer, ui
  *
  * Each list in use must have as many slots as the layer can need. Without a list for VRAM, the
  * device computes in RAM. Without one for RAM, there must be no expert on storage. If the ring has
- * failed, nothing waits for it, and slots hold arbitrary bytes. */
+ * failed, nothing waits for it, and slots hold arbitrary bytes. So it is too once `has_given_up` is
+ * set, as it is by a wait of KERN_PATIENCE_NS for one read. */
 struct kern_fetch {
     uint32_t step; /* in the pass, from 0 */
     uint32_t n_tokens, n_experts, n_choices;
@@ -156,6 +157,7 @@ struct kern_fetch {
     struct kern_need *needs;
     uint32_t *copies; /* [KERN_MAX_COPIES], which start as zeros */
     struct io_ring *ring;
+    uint32_t *has_given_up; /* as kern_mix's */
 };
 
 #endif

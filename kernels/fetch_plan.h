@@ -67,8 +67,19 @@ LANES bool has_ended(const struct io_ring *ring, uint32_t number) {
            peek(&ring->has_failed);
 }
 
-LANES void await_read(const struct io_ring *ring, uint32_t number) {
-    while (!has_ended(ring, number)) idle();
+LANES void await_read(const struct kern_fetch *op, uint32_t number) {
+    uint64_t start_ns = clock_ns();
+    while (!has_ended(op->ring, number) && !peek(op->has_given_up)) {
+        if (clock_ns() - start_ns > KERN_PATIENCE_NS) post_alone(op->has_given_up, true);
+        idle();
+    }
+}
+
+/* Whether that read of this pass can be posted. Once one cannot, no later one can. */
+LANES bool await_place(const struct kern_fetch *op, uint32_t read, uint32_t number) {
+    if (read <= IO_RING_PLACES) return true;
+    await_read(op, number - IO_RING_PLACES);
+    return !peek(op->has_given_up);
 }
 
 LANES void write_request(struct io_ring_request *request, const struct kern_layer *layer,
@@ -170,10 +181,13 @@ LANES bool ask_for_read(struct fetching *f, const struct kern_layer *layer, uint
         struct kern_spare *spare = &op->spares[found];
         assign(f, spare, KERN_RAM, layer->first_expert + expert, latest_cost(f), is_guess);
         op->entries[layer->first_expert + expert].read = read;
-        spare->guessed_read = is_guess ? read : 0;
-        if (read > IO_RING_PLACES) await_read(op->ring, number - IO_RING_PLACES);
-        write_request(&op->ring->requests[number % IO_RING_PLACES], layer, expert, spare, is_guess);
-        post(&op->ring->n_posted, number);
+        bool has_place = await_place(op, read, number);
+        spare->guessed_read = is_guess && has_place ? read : 0;
+        if (has_place) {
+            write_request(&op->ring->requests[number % IO_RING_PLACES], layer, expert, spare,
+                          is_guess);
+            post(&op->ring->n_posted, number);
+        }
     }
     lanes_meet();
     return true;
@@ -471,7 +485,7 @@ LANES void fetch_look_ahead(struct fetching *f, const struct chosen *first_for_c
 LANES bool fetch_await(const struct kern_fetch *op, struct kern_move move, uint64_t *read_wait_ns) {
     uint64_t start_ns = clock_ns();
     if (move.read) {
-        await_read(op->ring, op->cache->n_earlier_reads + move.read);
+        await_read(op, op->cache->n_earlier_reads + move.read);
         *read_wait_ns += clock_ns() - start_ns;
     }
     while (move.copy && clock_ns() - start_ns < move.patience_ns) {

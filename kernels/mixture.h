@@ -174,8 +174,8 @@ struct kern_experts {
     const struct kern_matmul *shared[2];
 };
 
-/* The host may have been stopped, and a display's watchdog ends a kernel after 2 s. */
-enum { KERN_MIX_PATIENCE_NS = 1000000000 };
+/* A daemon may have been stopped, and a display's watchdog ends a kernel after 2 s. */
+enum { KERN_PATIENCE_NS = 1000000000 };
 
 /* Adds to each token's y the sum of its weighted outputs, taken in the order of its choices. */
 struct kern_mix {
@@ -191,7 +191,7 @@ struct kern_mix {
     uint32_t overwrites;         /* y becomes the sum, whatever it held */
 
     /* Or NULL. It replaces is_on_host: those that it leaves out are the host's. If there are any,
-     * it waits until `is_host_done` is not 0, and says for how long. After KERN_MIX_PATIENCE_NS it
+     * it waits until `is_host_done` is not 0, and says for how long. After KERN_PATIENCE_NS it
      * sets `has_given_up`, which ends every wait and leaves y arbitrary. All are in host memory. */
     const struct kern_expert *device_experts;
     const uint32_t *is_host_done;

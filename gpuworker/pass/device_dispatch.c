@@ -43,7 +43,7 @@ struct device_dispatch {
 
     /* One piece of host memory that the device can reach. */
     struct kern_terms *terms;
-    uint32_t *has_given_up; /* on the CPU, in this pass or the last */
+    uint32_t *has_given_up; /* on the CPU or the drive, in this pass or the last */
     struct kern_report *reports;
     struct kern_need *needs; /* [step][most_needs] */
     uint32_t most_needs;
@@ -94,8 +94,8 @@ void device_dispatch_free(struct device_dispatch *d) {
 
 /* Beginning */
 
-/* A drive may stall for longer than a display lets a kernel run. And the CPU back end gains more by
- * computing its hits while the drive reads. */
+/* A slow drive may keep a kernel for longer than a display lets one run. And the CPU back end gains
+ * more by computing its hits while the drive reads. */
 static bool may_start_reads(struct device_dispatch *d) {
     d->turnovers += (fmin(d->x->last_turnovers, 4 * MOST_TURNOVERS) - d->turnovers) / 16;
     if (d->options->reads != DISPATCH_READS_AUTO) return d->options->reads == DISPATCH_READS_DEVICE;
@@ -135,7 +135,8 @@ int device_dispatch_begin(struct device_dispatch *d, uint32_t n_tokens, uint8_t 
     d->op = (struct kern_fetch){.n_tokens = n_tokens,
                                 .n_experts = model->n_experts,
                                 .n_choices = model->n_choices,
-                                .terms = d->terms};
+                                .terms = d->terms,
+                                .has_given_up = d->has_given_up};
     *d->terms = (struct kern_terms){.link_s = (float)(1 / rates->misses.link_gb_s),
                                     .device_s = (float)(1 / rates->experts_gb_s)};
     if (device_table_upload(d->table, memory, may_read ? d->ring : NULL, &d->op, err) < 0 ||
@@ -310,7 +311,7 @@ int device_dispatch_end(struct device_dispatch *d, bool is_complete, struct err 
     if (is_good) update_rates(d);
     if (d->op.ring) is_good &= io_ring_stop(d->x->transfers->io, is_good ? err : &later) == 0;
     if (is_good && *d->has_given_up) {
-        err_format(err, ECANCELED, "the GPU gave up waiting for the CPU");
+        err_format(err, ECANCELED, "the GPU gave up waiting for the CPU or the drive");
         log_debug("%s, and the pass is run again", err->text);
         is_good = false;
     }

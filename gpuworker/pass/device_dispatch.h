@@ -29,8 +29,9 @@ int device_dispatch_experts(struct device_dispatch *d, const struct mixture *m,
 void device_dispatch_mix(const struct device_dispatch *d, const struct mixture *m,
                          struct kern_mix *op);
 
-/* Waits until the device is idle. Fails with ECANCELED if that gave up waiting for the CPU, as it
- * does while the process is stopped. The next pass is then left to the host. */
+/* Waits until the device is idle. Fails with ECANCELED if that gave up waiting for the CPU or a
+ * read, as it does while this process or the ioserver is stopped. The next pass is then left to the
+ * host. */
 int device_dispatch_end(struct device_dispatch *d, bool is_complete, struct err *err);
 
 #endif

@@ -124,7 +124,7 @@ static void await_host(const struct kern_mix *op) {
         if (!is_on_host(op, op->choices[row].expert)) continue;
         while (!__atomic_load_n(op->is_host_done, __ATOMIC_ACQUIRE) && !*op->has_given_up) {
             sched_yield();
-            *op->has_given_up = now_ns() - start_ns > KERN_MIX_PATIENCE_NS;
+            *op->has_given_up = now_ns() - start_ns > KERN_PATIENCE_NS;
         }
         *op->waited_ns = now_ns() - start_ns;
         return;

@@ -26,7 +26,7 @@ DEVICE void await_host(const kern_mix &op) {
     if (threadIdx.x == 0) {
         uint64_t start_ns = clock_ns();
         while (!peek(op.is_host_done) && !peek(op.has_given_up))
-            if (clock_ns() - start_ns > KERN_MIX_PATIENCE_NS)
+            if (clock_ns() - start_ns > KERN_PATIENCE_NS)
                 *(volatile uint32_t *)op.has_given_up = true;
         if (blockIdx.y == 0) *op.waited_ns = clock_ns() - start_ns;
     }

@@ -1,4 +1,4 @@
-"""A worker that is stopped while the device waits for the CPU's experts carries on unharmed."""
+"""A daemon that is stopped while the device waits for it carries on unharmed."""
 
 import contextlib
 import errno
@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from tests.accuracy.reference import distance
+from tests.support.budgets import squeeze
 from tests.support.driver import WorkerError, assert_same_bits, serving
 from tests.support.programs import stopped
 from tests.support.tiny import TinyModel
 
-PAST_PATIENCE_S = 1.2  # see KERN_MIX_PATIENCE_NS
+PAST_PATIENCE_S = 1.2  # see KERN_PATIENCE_NS
 TOKENS = np.random.default_rng(3).integers(512, size=48)
 
 
@@ -67,21 +68,41 @@ def has_given_up(ntx):
     return "gave up waiting for the CPU" in (ntx.run_dir / "ntx.log").read_text()
 
 
+def stop_until_given_up(ntx, pid, stop_s=PAST_PATIENCE_S):
+    for _ in range(40):  # until it is caught in a wait
+        with stopped(pid):
+            time.sleep(stop_s)
+        time.sleep(0.2)
+        if has_given_up(ntx):
+            return
+    pytest.fail("the device never gave up")
+
+
 @pytest.mark.parametrize("architecture", ["qwen3moe", "qwen35moe"])
 def test_a_pass_that_the_device_gave_up_runs_again(ntx, tmp_path, backend, architecture):
     with serving_with_the_cpu(ntx, tmp_path, backend, architecture) as worker:
         expected, pid = logits_of(worker, 8), worker.stats()["worker_pid"]
         assert worker.stats()["cpu_choices"] > 0
         with decoding(worker, 8) as runs:
-            for _ in range(40):  # until it is caught in a wait
-                with stopped(pid):
-                    time.sleep(PAST_PATIENCE_S)
-                time.sleep(0.2)
-                if has_given_up(ntx):
-                    break
-        assert has_given_up(ntx)
+            stop_until_given_up(ntx, pid)
     for logits in runs:
         if backend == "cpu":
             assert_same_bits(logits, expected)
         else:  # the cache decides which experts the CPU computes, and that rounds differently
             assert max(map(distance, logits, expected)) < 0.05
+
+
+def test_the_device_gives_up_on_a_stopped_ioserver(ntx, tmp_path, backend):
+    """A pass asks for more reads than the ring has places, which must not be overrun."""
+    shape = {"n_layers": 120, "hidden": 64, "ffn": 32, "n_heads": 2, "type": "Q8_0"}
+    tiny = TinyModel(**shape, architecture="qwen3moe", n_experts=128, n_choices=8)
+    options = "--backend", backend, "-c", 256, "--cpu-share", 0, "--reads", "device", "-v"
+    with serving(ntx, tiny.write(tmp_path / "tiny.gguf"), *options, "--vram", "2G") as worker:
+        expected, cache_bytes = logits_of(worker, 16), worker.describe()["expert_bytes"] // 2
+        worker.replan(squeeze(worker, "vram") + cache_bytes, 2 << 30)
+        worker.replan(worker.placement()["vram_total_bytes"], squeeze(worker, "ram") + cache_bytes)
+        pid = worker.stats()["ioserver_pid"]
+        with decoding(worker, 16) as runs:
+            stop_until_given_up(ntx, pid, PAST_PATIENCE_S + 1)  # for the rest of the pass
+    for logits in runs:
+        assert_same_bits(logits, expected)
