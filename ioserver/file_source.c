@@ -51,6 +51,7 @@ static bool advance(struct file_read *transfer, ssize_t result) {
     uint64_t reached = read->offset + transfer->done_bytes;
     if (result > 0 && transfer->done_bytes < read->size_bytes && reached < file->size_bytes)
         return true;
+    if (result > 0 && read->is_checked_later) return false;
 
     /* A change comes first, since it explains any other failure. */
     if (file_check_unchanged(file, &transfer->err) == 0) {
@@ -70,7 +71,7 @@ static int check_watch(const struct file_source *from, struct err *err) {
 }
 
 static void finish(struct file_read *transfer) {
-    if (!transfer->has_failed)
+    if (!transfer->has_failed && !transfer->read->is_checked_later)
         transfer->has_failed = check_watch(transfer->from, &transfer->err) < 0;
     transfer->read->on_done(transfer->read, transfer->has_failed ? &transfer->err : NULL);
     free(transfer);

@@ -66,6 +66,7 @@ static void read_into_window(struct gather *g, uint32_t index, uint64_t offset) 
                                .size_bytes = round_up(lead_bytes + r->rows.row_bytes, IO_ALIGN),
                                .data = r->region->data + at,
                                .dma_address = r->region->dma_address + at,
+                               .is_checked_later = true,
                                .is_abandoned = r->is_abandoned,
                                .on_done = on_read};
     *slot = (struct window_slot){read, g, index, lead_bytes};

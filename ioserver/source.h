@@ -20,6 +20,7 @@ struct source_read {
     uint8_t *data;
     uint64_t dma_address; /* of `data`, if its region is attached to the source */
     bool bypass_cache;
+    bool is_checked_later;           /* by the caller, with check_unchanged */
     const atomic_bool *is_abandoned; /* once true, the source may skip the read and fail it */
     void (*on_done)(struct source_read *read, const struct err *failure); /* NULL on success */
 };

@@ -103,7 +103,7 @@ static int await_gather(struct ngram_rows *r, struct err *err) {
     for (uint64_t end_ns = now_ns() + POLL_NS;
          !r->read.is_done && now_ns() < end_ns && yield_if_cheap(&r->backoff);)
         if (io_poll(io, 0, err) < 0) return -1;
-    return io_wait(io, &r->read, err);
+    return transfers_wait_for_io(r->transfers, &r->read, err);
 }
 
 /* These two return the row's bytes, or NULL. */

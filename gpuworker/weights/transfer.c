@@ -163,6 +163,12 @@ int transfers_wait_for_read(struct transfers *t, const struct residency *r, stru
     return 0;
 }
 
+int transfers_wait_for_io(struct transfers *t, const struct io_read *read, struct err *err) {
+    while (!read->is_done && t->guesses && t->being_read)
+        if (transfers_poll(t, -1, err) < 0) return -1;
+    return io_wait(t->io, read, err);
+}
+
 int transfers_poll_guesses(struct transfers *t, struct backend_event *event, struct err *err) {
     int is_done = 0;
     while (t->guesses && (is_done = t->backend->ops->query(t->backend, event, err)) == 0)

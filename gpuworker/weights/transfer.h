@@ -63,6 +63,8 @@ uint64_t transfers_backlog_bytes(const struct transfers *t, enum read_priority p
 /* Notes the units that have arrived. If none has, it first waits as io_poll does. */
 int transfers_poll(struct transfers *t, int64_t timeout_us, struct err *err);
 int transfers_wait_for_read(struct transfers *t, const struct residency *r, struct err *err);
+/* As io_wait, for a read that is not a unit's. Guesses go on meanwhile. */
+int transfers_wait_for_io(struct transfers *t, const struct io_read *read, struct err *err);
 /* Guesses move on only in a poll, so call this before blocking for the device. It returns once
  * `event` is done, or no guess is left waiting. */
 int transfers_poll_guesses(struct transfers *t, struct backend_event *event, struct err *err);
