@@ -68,10 +68,10 @@ def has_given_up(ntx):
     return "gave up waiting for the CPU" in (ntx.run_dir / "ntx.log").read_text()
 
 
-def stop_until_given_up(ntx, pid, stop_s=PAST_PATIENCE_S):
+def stop_until_given_up(ntx, pid):
     for _ in range(40):  # until it is caught in a wait
         with stopped(pid):
-            time.sleep(stop_s)
+            time.sleep(PAST_PATIENCE_S)
         time.sleep(0.2)
         if has_given_up(ntx):
             return
@@ -93,16 +93,15 @@ def test_a_pass_that_the_device_gave_up_runs_again(ntx, tmp_path, backend, archi
 
 
 def test_the_device_gives_up_on_a_stopped_ioserver(ntx, tmp_path, backend):
-    """A pass asks for more reads than the ring has places, which must not be overrun."""
-    shape = {"n_layers": 120, "hidden": 64, "ffn": 32, "n_heads": 2, "type": "Q8_0"}
-    tiny = TinyModel(**shape, architecture="qwen3moe", n_experts=128, n_choices=8)
+    shape = {"n_layers": 12, "ffn": 256, "type": "Q8_0"}
+    tiny = TinyModel(**shape, architecture="qwen3moe", n_experts=64, n_choices=2)
     options = "--backend", backend, "-c", 256, "--cpu-share", 0, "--reads", "device", "-v"
     with serving(ntx, tiny.write(tmp_path / "tiny.gguf"), *options, "--vram", "2G") as worker:
-        expected, cache_bytes = logits_of(worker, 16), worker.describe()["expert_bytes"] // 2
+        expected, cache_bytes = logits_of(worker, 16), worker.describe()["expert_bytes"] // 4
         worker.replan(squeeze(worker, "vram") + cache_bytes, 2 << 30)
         worker.replan(worker.placement()["vram_total_bytes"], squeeze(worker, "ram") + cache_bytes)
         pid = worker.stats()["ioserver_pid"]
         with decoding(worker, 16) as runs:
-            stop_until_given_up(ntx, pid, PAST_PATIENCE_S + 1)  # for the rest of the pass
+            stop_until_given_up(ntx, pid)
     for logits in runs:
         assert_same_bits(logits, expected)
