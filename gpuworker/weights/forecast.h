@@ -3,7 +3,8 @@
  * No one length of memory suits all texts. Telling a rare expert from a rarer one takes a thousand
  * tokens, while a change of topic shows within a few. So uses are counted over several spans, and
  * the forecast is a blend of those, weighted by how well each has foreseen the latest choices. It
- * ranks as LFU does on a steady text, and as LRU does just after a change. */
+ * ranks as LFU does on a steady text, and as LRU does just after a change. If the latest
+ * choices refute it outright, it starts over from those. */
 #ifndef NTX_GPUWORKER_WEIGHTS_FORECAST_H
 #define NTX_GPUWORKER_WEIGHTS_FORECAST_H
 
@@ -21,6 +22,8 @@ struct forecast {
 
     /* Since the last review. The uses are shared out among the spans as credit. */
     double n_new_uses, credits[FORECAST_N_SPANS];
+    float *new_uses;      /* like `uses` */
+    double log_foresight; /* summed over them: of their rate, over that of even routing */
 };
 
 void forecast_init(struct forecast *f, uint32_t n_layers, uint32_t n_experts, uint32_t n_choices);

@@ -196,6 +196,12 @@ static int let_device_read(void **state) {
     return 0;
 }
 
+static int let_worker_choose(void **state) {
+    (void)state;
+    reads = DISPATCH_READS_AUTO;
+    return 0;
+}
+
 static int let_host_read(void **state) {
     (void)state;
     reads = DISPATCH_READS_HOST;
@@ -249,7 +255,7 @@ static uint64_t compare(const char *name, const struct trace *t, double in_vram,
 static void real_routing_misses_less_than_with_lru(void **state) {
     (void)state;
     struct trace t = granite();
-    assert_in_range(compare("Granite", &t, 0.1, 0.2, -1), 0, 100);
+    assert_in_range(compare("Granite", &t, 0.1, 0.2, -1), 0, 90);
     assert_in_range(compare("Granite", &t, 0.26, 0.32, -1), 0, 85);
     assert_in_range(compare("Granite", &t, 0.15, 0.7, -1), 0, 85);
     assert_in_range(compare("Granite", &t, 0.55, 0.1, 0), 0, 85);
@@ -261,17 +267,18 @@ static void a_change_of_topic_is_learnt_as_fast_as_with_lru(void **state) {
     (void)state;
     struct trace t = skewed(qwen, 1024, 256);
     assert_in_range(compare("shifting", &t, QWEN_IN_VRAM, QWEN_IN_RAM, -1), 0, 100);
-    /* Where only one set of favourites fits, dropping them all at once is just right. That is what
-     * it costs to hold on to favourites, which pays on real routing. */
-    assert_in_range(compare("shifting", &t, 0.12, 0.18, -1), 0, 106);
+    /* Where only one set of favourites fits, dropping them all at once is just right. */
+    assert_in_range(compare("shifting", &t, 0.12, 0.18, -1), 0, 100);
+    assert_in_range(compare("shifting", &t, 0.16, 0.24, -1), 0, 100);
     free(t.choices);
 }
 
-/* All but the favourites are equally likely, so that no policy can do better without foresight. */
+/* All but the favourites are equally likely, so that no policy can do better without foresight.
+ * And RAM's second copies leave 0.8% more experts on storage than LRU's one cache does. */
 static void skewed_routing_misses_as_with_lru(void **state) {
     (void)state;
     struct trace t = skewed(qwen, 512, 512);
-    assert_in_range(compare("skewed", &t, QWEN_IN_VRAM, QWEN_IN_RAM, -1), 0, 102);
+    assert_in_range(compare("skewed", &t, QWEN_IN_VRAM, QWEN_IN_RAM, -1), 0, 101);
     free(t.choices);
 }
 
@@ -596,6 +603,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(real_routing_misses_less_than_with_lru),
         cmocka_unit_test(a_change_of_topic_is_learnt_as_fast_as_with_lru),
+        cmocka_unit_test_setup_teardown(a_change_of_topic_is_learnt_as_fast_as_with_lru,
+                                        let_worker_choose, let_host_read),
         cmocka_unit_test(skewed_routing_misses_as_with_lru),
         cmocka_unit_test(rare_experts_are_told_from_rarer_ones),
         DEVICE_TEST(rare_experts_are_told_from_rarer_ones),
