@@ -9,10 +9,10 @@
 
 enum {
     MOST_PIECES = 128, /* at the source at once */
-    /* A drive cannot take back what it has been given. So this much is what a needed read may find
-     * ahead of it: 0.4 ms of a 2.7 GB/s drive, and about enough to keep one at work. */
+    /* A drive that has less than this to do is about to idle, so guesses top it up. It cannot take
+     * them back, so this is also what a needed read may find ahead of it: 0.3 ms at 3 GB/s. */
+    GUESS_WINDOW_BYTES = 1 << 20,
     GUESS_PIECE_BYTES = 512 << 10,
-    MOST_GUESS_PIECES = 2,
     /* After so long without news, the peer is stopped or the drive has stalled, and the loop looks
      * only once a millisecond. */
     QUIET_NS = 100000000,
@@ -35,7 +35,8 @@ struct device_ring {
     int n_handles;
     uint64_t news_ns;
 
-    uint32_t n_taken, n_open, n_pieces, n_needed;
+    uint32_t n_taken, n_open, n_pieces;
+    uint64_t reading_bytes;       /* of those pieces */
     struct queue needed, guesses; /* with pieces not yet sent */
     bool is_stopping, has_failed;
     struct err failure;
@@ -65,15 +66,23 @@ static void end_if_done(struct ring_read *read) {
     /* Release: the device then sees the bytes, or that the ring has failed. */
     __atomic_store_n(&ring->memory->ended[read->number % IO_RING_PLACES], read->number,
                      __ATOMIC_RELEASE);
-    ring->n_needed -= !read->request.is_guess;
     ring->n_open--;
     free(read);
 }
 
+/* A queue is in the order of its ranks, and then of its arrivals. */
 static void enqueue(struct device_ring *ring, struct ring_read *read) {
-    ring->n_needed += !read->request.is_guess;
+    uint32_t rank = read->request.rank;
+    struct queue *queue = rank ? &ring->guesses : &ring->needed;
     read->is_queued = true;
-    queue_push(read->request.is_guess ? &ring->guesses : &ring->needed, &read->link);
+    if (!queue->first || read_of(queue->last)->request.rank <= rank) {
+        queue_push(queue, &read->link);
+        return;
+    }
+    struct queue_link **link = &queue->first;
+    while (read_of(*link)->request.rank <= rank) link = &(*link)->next;
+    read->link.next = *link;
+    *link = &read->link;
 }
 
 static void dequeue(struct ring_read *read) {
@@ -101,8 +110,8 @@ static void judge_guesses(struct device_ring *ring) {
     ring->guesses = (struct queue){0};
     for (struct ring_read *read; (read = read_of(queue_pop(&guesses)));) {
         uint32_t place = read->number % IO_RING_PLACES;
-        read->request.is_guess = peek(&ring->memory->needed[place]) != read->number;
-        if (read->request.is_guess && peek(&ring->memory->dropped[place]) == read->number)
+        if (peek(&ring->memory->needed[place]) == read->number) read->request.rank = 0;
+        if (read->request.rank && peek(&ring->memory->dropped[place]) == read->number)
             dequeue(read);
         else
             enqueue(ring, read);
@@ -120,6 +129,7 @@ static int send_piece(struct device_ring *ring, struct queue *queue, uint32_t mo
                                           extent->at + read->sent_bytes, size_bytes, false}};
     if (ring->owner->read(ring->owner, &request, read, err) < 0) return -1;
     ring->n_pieces++;
+    ring->reading_bytes += size_bytes;
     read->n_pieces++;
     read->sent_bytes += size_bytes;
     if (read->sent_bytes < extent->size_bytes) return 0;
@@ -135,8 +145,8 @@ static void serve(struct device_ring *ring) {
     judge_guesses(ring);
     while (result == 0 && ring->needed.first && ring->n_pieces < MOST_PIECES)
         result = send_piece(ring, &ring->needed, IO_MAX_READ_BYTES, &why);
-    while (result == 0 && ring->guesses.first && !ring->n_needed &&
-           ring->n_pieces < MOST_GUESS_PIECES)
+    while (result == 0 && ring->guesses.first && ring->n_pieces < MOST_PIECES &&
+           ring->reading_bytes + GUESS_PIECE_BYTES <= GUESS_WINDOW_BYTES)
         result = send_piece(ring, &ring->guesses, GUESS_PIECE_BYTES, &why);
     if (result == 0) return;
     fail(ring, &why);
@@ -201,6 +211,7 @@ void device_ring_on_read(struct ring_read *read, uint32_t size_bytes, const stru
     if (!failure) ring->memory->read_bytes += size_bytes;
     ring->news_ns = now_ns();
     ring->n_pieces--;
+    ring->reading_bytes -= size_bytes;
     read->n_pieces--;
     end_if_done(read);
     close_if_drained(ring);

@@ -83,9 +83,9 @@ LANES bool await_place(const struct kern_fetch *op, uint32_t read, uint32_t numb
 }
 
 LANES void write_request(struct io_ring_request *request, const struct kern_layer *layer,
-                         uint32_t expert, const struct kern_spare *slot, bool is_guess) {
+                         uint32_t expert, const struct kern_spare *slot, uint32_t rank) {
     request->region = slot->region;
-    request->is_guess = is_guess;
+    request->rank = rank;
     for (int i = 0; i < KERN_EXPERT_MATRICES; i++) {
         const struct kern_stored_matrix *stack = &layer->stacks[i];
         uint64_t offset = stack->offset + expert * stack->stride;
@@ -171,8 +171,9 @@ LANES double newcomer_cost(const struct fetching *f, double heat, uint32_t n_use
 /* Transfers. Each returns whether there was a slot for it. */
 
 LANES bool ask_for_read(struct fetching *f, const struct kern_layer *layer, uint32_t expert,
-                        bool is_guess) {
+                        uint32_t rank) {
     const struct kern_fetch *op = f->op;
+    bool is_guess = rank > 0;
     uint32_t found = cheapest_spare(f, layer, KERN_RAM, is_guess);
     if (found == KERN_NO_SPARE) return false;
     uint32_t read = ++f->cache.n_reads, number = f->cache.n_earlier_reads + read;
@@ -184,8 +185,7 @@ LANES bool ask_for_read(struct fetching *f, const struct kern_layer *layer, uint
         bool has_place = await_place(op, read, number);
         spare->guessed_read = is_guess && has_place ? read : 0;
         if (has_place) {
-            write_request(&op->ring->requests[number % IO_RING_PLACES], layer, expert, spare,
-                          is_guess);
+            write_request(&op->ring->requests[number % IO_RING_PLACES], layer, expert, spare, rank);
             post(&op->ring->n_posted, number);
         }
     }
@@ -375,7 +375,7 @@ LANES void plan_move(struct fetching *f, struct chosen *need, struct kern_move *
     const struct kern_fetch *op = f->op;
     uint32_t expert = op->layer.first_expert + need->expert, found = KERN_NO_SPARE;
     struct kern_entry *entry = &op->entries[expert];
-    if (!need->entry.slots[KERN_RAM]) ask_for_read(f, &op->layer, need->expert, false);
+    if (!need->entry.slots[KERN_RAM]) ask_for_read(f, &op->layer, need->expert, 0);
     if (!need->entry.slots[KERN_VRAM] && near_tier(op) == KERN_VRAM)
         found = cheapest_spare(f, &op->layer, KERN_VRAM, false);
     lanes_meet();

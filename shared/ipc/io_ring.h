@@ -4,8 +4,8 @@
  * It reuses a place only when the request before it there has ended. The ioserver looks at the ring
  * between IO_RING_START and IO_RING_STOP, and checks its own copy of each request.
  *
- * A request is needed at once, or it is a guess. Guesses are read while nothing else is, in small
- * pieces, until the device says that one is needed after all or drops it.
+ * A request is needed at once, or it is a guess. Guesses go to the drive in small pieces when it is
+ * about to run out of work, until the device says that one is needed after all or drops it.
  *
  * CUDA includes this too, so the words that one side writes for the other are not _Atomic. Each is
  * stored with release and loaded with acquire. */
@@ -23,7 +23,8 @@ struct io_ring_extent {
 
 /* Each extent is as the read of an io_request, but of any size. */
 struct io_ring_request {
-    uint32_t region, is_guess;
+    uint32_t region;
+    uint32_t rank; /* 0 if it is needed; of guesses, the lowest is the likeliest and goes first */
     struct io_ring_extent extents[IO_RING_EXTENTS];
 };
 

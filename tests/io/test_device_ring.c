@@ -1,10 +1,10 @@
 /* The real ioserver serving the ring of io_ring.h, with this process in the device's place. */
 #include <errno.h>
 #include <signal.h>
-#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "ioserver/device_ring.h"
 #include "shared/util.h"
 #include "tests/io/rig.h"
 
@@ -35,10 +35,10 @@ static void close_device(struct device *d) {
 
 /* For that part of the model, to the same place in the region. */
 static struct io_ring_request request_for(const struct device *d, uint64_t offset,
-                                          uint32_t first_bytes, bool is_guess) {
+                                          uint32_t first_bytes, uint32_t rank) {
     uint64_t second = offset + first_bytes, third = second + IO_ALIGN;
     return (struct io_ring_request){d->region.id,
-                                    is_guess,
+                                    rank,
                                     {{offset, offset, 0, first_bytes},
                                      {second, second, 0, IO_ALIGN},
                                      {third, third, 0, IO_ALIGN}}};
@@ -74,7 +74,7 @@ TEST(reads_of_any_size_arrive_pass_after_pass) {
             await_end(&d, post(&d, request_for(&d, offset, pass ? MIB : size, pass)));
             assert_model_bytes(d.region.data + offset, offset, (pass ? MIB : size) + 8192, SEED);
             for (uint32_t i = 0; pass && i < IO_RING_PLACES; i++)
-                post(&d, request_for(&d, 0, IO_ALIGN, false));
+                post(&d, request_for(&d, 0, IO_ALIGN, 0));
             for (uint32_t i = 0; pass && i < IO_RING_PLACES; i++)
                 await_end(&d, d.ring->n_posted - i);
             assert_ok(io_ring_stop(d.io, &error) == 0);
@@ -86,23 +86,74 @@ TEST(reads_of_any_size_arrive_pass_after_pass) {
     }
 }
 
-TEST(a_guess_waits_for_what_is_needed_and_can_be_dropped) {
-    start_server("buffered");
-    struct device d = open_device();
-    assert_ok(io_ring_start(d.io, &error) == 0);
-    assert_int_equal(kill(rig.server, SIGSTOP), 0);
-    assert_int_equal(waitpid(rig.server, NULL, WUNTRACED), rig.server);
-    uint32_t dropped = post(&d, request_for(&d, 0, MIB, true));
-    uint32_t kept = post(&d, request_for(&d, 2 * MIB, IO_ALIGN, true));
-    uint32_t needed = post(&d, request_for(&d, 4 * MIB, 7 * MIB, false));
-    d.ring->dropped[dropped] = dropped;
-    assert_int_equal(kill(rig.server, SIGCONT), 0);
+/* A drive that ends its reads one at a time, when it is told to. */
+static struct {
+    struct {
+        struct ring_read *read;
+        uint32_t region, size_bytes;
+    } pieces[64];
+    uint32_t n_begun, n_ended;
+} drive;
 
-    await_end(&d, kept);
-    assert_true(has_ended(&d, needed) && has_ended(&d, dropped));
-    assert_ok(io_ring_stop(d.io, &error) == 0);
-    assert_int_equal(io_read_bytes(d.io), 7 * MIB + 5 * IO_ALIGN);
-    close_device(&d);
+static int begin_piece(struct ring_owner *owner, const struct io_request *request,
+                       struct ring_read *read, struct err *err) {
+    (void)owner, (void)err;
+    drive.pieces[drive.n_begun++] =
+        (__typeof__(*drive.pieces)){read, request->read.region, request->read.size_bytes};
+    return 0;
+}
+
+static void on_stopped(struct ring_owner *owner, const struct err *failure) {
+    (void)owner;
+    assert_null(failure);
+}
+
+static void end_pieces(uv_loop_t *loop, uint32_t count) {
+    for (; count > 0; count--, drive.n_ended++)
+        device_ring_on_read(drive.pieces[drive.n_ended].read,
+                            drive.pieces[drive.n_ended].size_bytes, NULL);
+    uv_run(loop, UV_RUN_NOWAIT);
+}
+
+/* Its region tells its pieces from the others'. */
+static uint32_t post_expert(const struct device *d, uint32_t rank) {
+    struct io_ring_extent matrix = {.size_bytes = 448 << 10};
+    return post(d, (struct io_ring_request){d->ring->n_posted + 1, rank, {matrix, matrix, matrix}});
+}
+
+TEST(the_likeliest_guesses_top_up_a_drive_that_is_about_to_idle) {
+    static struct io_ring memory;
+    struct device d = {.ring = &memory};
+    struct ring_owner owner = {begin_piece, NULL, on_stopped};
+    uv_loop_t loop;
+    uv_loop_init(&loop);
+    struct device_ring *ring = device_ring_start(&loop, &memory, 0, &owner);
+
+    uint32_t dropped = post_expert(&d, 1), unlikely = post_expert(&d, 9);
+    uint32_t likely = post_expert(&d, 2), needed = post_expert(&d, 0);
+    memory.dropped[dropped] = dropped;
+    end_pieces(&loop, 0);
+    assert_true(has_ended(&d, dropped));
+    assert_int_equal(drive.n_begun, 3);
+    end_pieces(&loop, 1);
+    assert_int_equal(drive.n_begun, 3);
+    for (int i = 0; i < 2; i++) { /* never fewer pieces, and never more ahead of the next miss */
+        end_pieces(&loop, 1);
+        assert_int_equal(drive.n_begun - drive.n_ended, 2);
+    }
+    memory.needed[unlikely] = unlikely;
+    end_pieces(&loop, 0);
+    end_pieces(&loop, 5);
+    end_pieces(&loop, 1);
+
+    const uint32_t order[] = {needed,   needed,   needed,   likely, likely,
+                              unlikely, unlikely, unlikely, likely};
+    assert_int_equal(drive.n_begun, ARRAY_SIZE(order));
+    for (size_t i = 0; i < ARRAY_SIZE(order); i++)
+        assert_int_equal(drive.pieces[i].region, order[i]);
+    device_ring_stop(ring, false);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    assert_int_equal(uv_loop_close(&loop), 0);
 }
 
 static uint64_t server_time_ns(void) {
@@ -117,10 +168,10 @@ TEST(the_ring_is_polled_only_during_a_pass) {
     struct device d = open_device();
     assert_ok(io_ring_start(d.io, &error) == 0);
     usleep(150000); /* a peer that has been stopped still gets its reads */
-    await_end(&d, post(&d, request_for(&d, 0, IO_ALIGN, false)));
+    await_end(&d, post(&d, request_for(&d, 0, IO_ALIGN, 0)));
     assert_ok(io_ring_stop(d.io, &error) == 0);
 
-    uint32_t late = post(&d, request_for(&d, 0, IO_ALIGN, false));
+    uint32_t late = post(&d, request_for(&d, 0, IO_ALIGN, 0));
     uint64_t before_ns = server_time_ns();
     usleep(200000);
     assert_in_range(server_time_ns() - before_ns, 0, 1000000);
@@ -146,7 +197,7 @@ TEST(nonsense_costs_only_its_channel) {
     start_server("direct");
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         struct device d = open_device();
-        struct io_ring_request request = request_for(&d, 0, MIB, false);
+        struct io_ring_request request = request_for(&d, 0, MIB, 0);
         request.extents[IO_RING_EXTENTS - 1] = cases[i].last;
         if (cases[i].region) request.region = cases[i].region;
         assert_ok(io_ring_start(d.io, &error) == 0);
@@ -169,7 +220,7 @@ TEST(a_failed_read_ends_the_wait_and_is_named) {
     struct device d = open_device();
     assert_int_equal(truncate("model", MIB), 0);
     assert_ok(io_ring_start(d.io, &error) == 0);
-    await_end(&d, post(&d, request_for(&d, 2 * MIB, MIB, false)));
+    await_end(&d, post(&d, request_for(&d, 2 * MIB, MIB, 0)));
     assert_true(has_failed(&d));
     assert_true(io_ring_stop(d.io, &error) < 0);
     assert_contains(error.text, "model");
@@ -191,7 +242,7 @@ TEST(a_dead_ioserver_fails_the_ring) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(reads_of_any_size_arrive_pass_after_pass),
-        RIG_TEST(a_guess_waits_for_what_is_needed_and_can_be_dropped),
+        RIG_TEST(the_likeliest_guesses_top_up_a_drive_that_is_about_to_idle),
         RIG_TEST(the_ring_is_polled_only_during_a_pass),
         RIG_TEST(nonsense_costs_only_its_channel),
         RIG_TEST(a_failed_read_ends_the_wait_and_is_named),
