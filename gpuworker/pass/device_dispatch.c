@@ -254,10 +254,8 @@ static void follow_step(struct device_dispatch *d) {
     uint32_t n_uses[KERN_MAX_EXPERTS] = {0};
     for (const struct kern_need *need = needs; need < needs + report->n_needs; need++) {
         n_uses[need->expert] = need->n_uses;
-        stats->choices[need->origin] += need->n_uses;
+        dispatch_count_need(d->options, d->x, step->layer, need->origin, need->n_uses);
         if (need->for_cpu) stats->cpu_choices += need->n_uses;
-        if (need->origin != experts_near(d->x))
-            stats->missed_bytes += layout_expert_bytes(d->x->layout.model, step->layer);
     }
     stats->guesses += report->n_guessed;
     stats->right_guesses += report->n_guessed_right;

@@ -150,7 +150,6 @@ static void list_needs(struct host_dispatch *d, const struct mixture *m,
     release_needs(d);
     d->n_unlaunched = d->n_to_read = d->n_read = 0;
 
-    struct work_expert_stats *stats = d->options->stats;
     for (uint32_t i = 0; i < m->route.n_experts; i++) {
         if (n_uses[i] == 0) continue;
         enum work_tier tier = expert_tier(&row[i]), origin = max_u64(tier, origins[i]);
@@ -161,9 +160,7 @@ static void list_needs(struct host_dispatch *d, const struct mixture *m,
         d->needs[d->n_needs++] =
             (struct need){&row[i], n_uses[i], d->is_hit[i] ? NEED_LAUNCHED : NEED_WAITING};
         d->n_unlaunched += !d->is_hit[i];
-        stats->choices[origin] += n_uses[i];
-        if (origin != experts_near(d->x))
-            stats->missed_bytes += layout_expert_bytes(d->x->layout.model, m->layer);
+        dispatch_count_need(d->options, d->x, m->layer, origin, n_uses[i]);
     }
     experts_count_uses(d->x, m->layer, n_uses);
     qsort(d->needs, d->n_needs, sizeof *d->needs, compare_needs);

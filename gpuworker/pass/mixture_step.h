@@ -36,4 +36,16 @@ struct dispatch_options {
     struct work_expert_stats *stats; /* to add to */
 };
 
+/* Counts an expert that a layer's tokens have chosen, and that the pass found in `origin`. */
+static inline void dispatch_count_need(const struct dispatch_options *options,
+                                       const struct expert_cache *x, uint32_t layer,
+                                       enum work_tier origin, uint32_t n_uses) {
+    struct work_expert_stats *stats = options->stats;
+    stats->choices[origin] += n_uses;
+    if (origin == experts_near(x)) return;
+    uint64_t size_bytes = layout_expert_bytes(x->layout.model, layer);
+    stats->missed_bytes += size_bytes;
+    if (origin == WORK_TIER_STORAGE) stats->missed_storage_bytes += size_bytes;
+}
+
 #endif

@@ -26,7 +26,7 @@
 #include "shared/ipc/cost.h"
 
 enum {
-    WORK_VERSION = 11,
+    WORK_VERSION = 12,
     WORK_ARENA_BYTES = 32 << 20,
     WORK_MAX_CTX = 1 << 20,
     WORK_MAX_VOCAB = 1 << 20,
@@ -249,6 +249,7 @@ struct work_expert_stats {
     uint64_t choices[WORK_N_TIERS];  /* by the fastest tier that had the expert before the pass */
     uint64_t cpu_choices;            /* those of the misses in VRAM that the CPU computed */
     uint64_t missed_bytes;           /* of experts outside the fastest tier, once a pass */
+    uint64_t missed_storage_bytes;   /* those of them on storage */
     uint64_t guesses, right_guesses; /* transfers that later layers' routers started; those used */
 };
 

@@ -56,6 +56,7 @@ def test_the_plan_projects_what_uniform_routing_then_finds(ntx, mixture, tight):
     for tier in TIERS:  # of 2,400 choices, so the standard error is at most 0.01
         assert 0.1 < hits[tier] == pytest.approx(plan["expected_hits"][tier], abs=0.06)
     assert found["missed_bytes_per_token"] == pytest.approx((1 - hits["vram"]) * TOKEN_BYTES)
+    assert found["missed_storage_bytes_per_token"] == pytest.approx(hits["storage"] * TOKEN_BYTES)
     # Reads are widened to whole blocks.
     assert found["h2d_bytes_per_token"] == pytest.approx(found["missed_bytes_per_token"], rel=0.1)
     assert found["storage_bytes_per_token"] == pytest.approx(hits["storage"] * TOKEN_BYTES, rel=0.1)

@@ -36,8 +36,9 @@ def bench(ntx, n_prefilled, n_decoded, *options):
 
 
 def share_of_ceiling(run, part):
-    read_gb = run["experts"][part]["storage_bytes_per_token"] / 1e9
-    return run[f"{part}_tok_s"] * read_gb / run["storage_ceiling_gb_s"]
+    """Only the chosen experts count, and not what was read for a wrong guess."""
+    needed_gb = run["experts"][part]["missed_storage_bytes_per_token"] / 1e9
+    return run[f"{part}_tok_s"] * needed_gb / run["storage_ceiling_gb_s"]
 
 
 def device_seconds(ntx):

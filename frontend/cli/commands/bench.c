@@ -320,9 +320,11 @@ static void print_routing(const struct bench *bench) {
 static json_t *traffic_json(const struct tally *tally) {
     if (tally->n_repetitions == 0) return json_null();
     /* clang-format off */
-    return json_pack("{s:o,s:o,s:o,s:o,s:o,s:o}",
+    return json_pack("{s:o,s:o,s:o,s:o,s:o,s:o,s:o}",
         "hits", hits_json(hits_counted(&tally->experts)),
         "missed_bytes_per_token", output_json_number(per_token(tally, tally->experts.missed_bytes)),
+        "missed_storage_bytes_per_token",
+            output_json_number(per_token(tally, tally->experts.missed_storage_bytes)),
         "h2d_bytes_per_token", output_json_number(per_token(tally, tally->h2d_bytes)),
         "storage_bytes_per_token", output_json_number(per_token(tally, tally->read_bytes)),
         "prefetches_per_token", output_json_number(per_token(tally, tally->experts.guesses)),

@@ -11,6 +11,8 @@ void hits_add(struct work_expert_stats *sum, const struct work_expert_stats *bef
         sum->choices[tier] += sub_or_zero(after->choices[tier], before->choices[tier]);
     sum->cpu_choices += sub_or_zero(after->cpu_choices, before->cpu_choices);
     sum->missed_bytes += sub_or_zero(after->missed_bytes, before->missed_bytes);
+    sum->missed_storage_bytes +=
+        sub_or_zero(after->missed_storage_bytes, before->missed_storage_bytes);
     sum->guesses += sub_or_zero(after->guesses, before->guesses);
     sum->right_guesses += sub_or_zero(after->right_guesses, before->right_guesses);
 }
