@@ -45,6 +45,9 @@ MODELS = {  # each has slots of two sizes
 TOKENS = np.random.default_rng(3).integers(512, size=84)
 OTHER_TOKENS = np.random.default_rng(4).integers(512, size=84)
 PLENTY = 2 << 30
+# A page for each size of slot, and what is left of one. That holds an eighth of these experts, and
+# the favourite eighth of qwen35moe's gets up to 30% of the choices.
+LEAST_GPU_CACHE_BYTES = 3 * (2 << 20)
 
 
 def generate(worker, tokens=TOKENS):
@@ -120,13 +123,15 @@ def test_any_size_and_any_history(ntx, subject, in_vram, in_ram, tiers):
             plan = worker.describe()
             cached_bytes = plan["expected_hits"]["vram"] * subject.expert_bytes
             assert plan["weight_bytes"]["vram"] - cached_bytes < subject.dense_bytes / 2
+            assert cached_bytes < LEAST_GPU_CACHE_BYTES
     n_layers = subject.tiny.n_layers - subject.tiny.n_dense_layers
     total = 3 * len(TOKENS) * n_layers * subject.tiny.n_choices
     assert sum(choices.values()) == total
     print({tier: round(count / total, 2) for tier, count in choices.items()})
-    # The least cache on a GPU, of three pages, holds an eighth of these experts.
-    least = total / (8 if subject.backend == "cpu" else 6)
-    assert {tier for tier, count in choices.items() if count > least} == tiers
+    busy = {tier for tier, count in choices.items() if count > total / 8}
+    if subject.backend != "cpu" and not in_vram:
+        busy.discard("vram")  # its size is checked above; its hits depend on the routers' skew
+    assert busy == tiers
     assert (choices["storage"] > 0) == ("storage" in tiers)
 
 
