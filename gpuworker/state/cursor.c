@@ -158,6 +158,8 @@ static void finish_page(struct prefix_cursor *c) {
 void cursor_publish(struct prefix_cursor *c) {
     const struct sequence *seq = c->seq;
     uint32_t n_stored = sequence_n_stored(seq);
+    /* So few get no checkpoint, without which their page would only be spilled for nothing. */
+    if (n_stored < least_gain(&c->pool->layout)) return;
     while (n_stored > c->n_resumed && !c->is_private &&
            n_stored > prefix_n_pages(c->whole) * KERN_PAGE_SLOTS) {
         uint32_t index = prefix_n_pages(c->whole), first = index * KERN_PAGE_SLOTS;
