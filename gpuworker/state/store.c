@@ -11,7 +11,7 @@
 
 enum { PIECE_PAGES = 4, MOST_COPIERS = 10 };
 
-#define SLICE_BYTES (2 * MIB) /* a huge page */
+#define HUGE_PAGE_BYTES (2 * MIB)
 /* Above the keys and values of a 70B, and below recurrent states. */
 #define LARGE_PAGE_BYTES (24 * MIB)
 
@@ -126,16 +126,22 @@ struct host_copy {
     size_t size_bytes;
 };
 
+/* What one thread copies at least. Two would get in each other's way in one huge page, but what is
+ * too small for any takes a fault for every 4 KiB, and those are worth sharing. */
+static size_t slice_bytes(size_t size_bytes) {
+    return size_bytes < HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES / 16 : HUGE_PAGE_BYTES;
+}
+
 static void copy_slices(const void *job, uint32_t begin, uint32_t end) {
     const struct host_copy *copy = job;
-    size_t at = begin * SLICE_BYTES;
-    memcpy(copy->to + at, copy->from + at, min_u64(end * SLICE_BYTES, copy->size_bytes) - at);
+    size_t each_bytes = slice_bytes(copy->size_bytes), at = begin * each_bytes;
+    memcpy(copy->to + at, copy->from + at, min_u64(end * each_bytes, copy->size_bytes) - at);
 }
 
 /* A prompt may be waiting for the frame, and one thread fills fresh memory at only 2 GB/s. */
 static void copy_on_host(struct store *s, void *to, const void *from, size_t size_bytes) {
     struct host_copy copy = {to, from, size_bytes};
-    pool_run(s->copiers, (uint32_t)div_up(size_bytes, SLICE_BYTES), copy_slices, &copy);
+    pool_run(s->copiers, (uint32_t)div_up(size_bytes, slice_bytes(size_bytes)), copy_slices, &copy);
 }
 
 /* Of the part of a page that starts at `at`. */
@@ -144,7 +150,8 @@ static size_t part_bytes(const struct store *s, size_t at) {
 }
 
 static int prepare_to_copy(struct store *s, struct err *err) {
-    uint64_t n_threads = min_u64(div_up(part_bytes(s, 0), SLICE_BYTES), MOST_COPIERS);
+    uint64_t n_threads =
+        min_u64(div_up(part_bytes(s, 0), slice_bytes(part_bytes(s, 0))), MOST_COPIERS);
     if (!s->copiers)
         s->copiers = pool_new((unsigned)min_u64(n_threads, backend_cpu_threads()), err);
     if (s->copiers && !s->bounce) s->bounce = memory_host_alloc(s->backend, part_bytes(s, 0), err);
