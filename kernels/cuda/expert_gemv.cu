@@ -1,5 +1,5 @@
 /* A mixture's experts for a few tokens, in two launches: gate and up, then down. Memory bandwidth
- * limits it. One token usually goes to expert_token.cu.
+ * limits it. One token usually goes to expert_token.cu, and short rows to expert_strips.cu.
  *
  * A group is up to four choices of one expert, which share a pass over its matrix. The host does
  * not know the choices, so each block forms the groups for itself, lays all their rows end to end,
@@ -7,6 +7,7 @@
  * shared expert instead. */
 #include "kernels/cuda/expert_gemv.cuh"
 
+#include "kernels/cuda/expert_strips.cuh"
 #include "kernels/cuda/gemv_long.cuh"
 
 namespace {
@@ -201,6 +202,7 @@ int multiply_capped(kern_cuda *gpu, const kern_experts &op, float *hidden, err *
 } // namespace
 
 int expert_gemv_load(kern_cuda *gpu, err *err) {
+    if (expert_strips_load(gpu, err) < 0) return -1;
     return load_kernels(gpu, err, multiply<1>, multiply<MAX_TOKENS>);
 }
 
@@ -220,6 +222,7 @@ bool expert_gemv_suits(const kern_cuda *gpu, const kern_experts &op) {
 
 /* Only if no bit changes, for which both must keep their kernels and all their warps. */
 bool expert_gemv_takes_shared(const kern_cuda *gpu, const kern_experts &op) {
+    if (expert_strips_suits(gpu, op)) return false;
     auto is_plain = [&](quant_type type, uint32_t n_cols) {
         return is_quantized(type) && fits(gpu, type, op.n_tokens, n_cols, MAX_WARPS);
     };
@@ -233,6 +236,7 @@ bool expert_gemv_takes_shared(const kern_cuda *gpu, const kern_experts &op) {
 
 int expert_gemv(kern_cuda *gpu, const kern_experts &op, err *err) {
     if (expert_token_suits(gpu, op)) return expert_token(gpu, op, err);
+    if (expert_strips_suits(gpu, op)) return expert_strips(gpu, op, err);
     float *hidden = (float *)op.scratch;
     int result = op.caps.gate > 0
                      ? multiply_capped(gpu, op, hidden, err)

@@ -6,6 +6,7 @@ cuda_headers = \
 	kernels/cuda/delta_tiles.cuh \
 	kernels/cuda/device.cuh \
 	kernels/cuda/expert_gemv.cuh \
+	kernels/cuda/expert_strips.cuh \
 	kernels/cuda/experts.cuh \
 	kernels/cuda/format.cuh \
 	kernels/cuda/formats.cuh \
@@ -42,6 +43,7 @@ kernels_cuda_libcuda_kernels_a_SOURCES = $(cuda_headers) \
 	kernels/cuda/delta_steps.cu \
 	kernels/cuda/depth.cu \
 	kernels/cuda/expert_gemv.cu \
+	kernels/cuda/expert_strips.cu \
 	kernels/cuda/expert_token.cu \
 	kernels/cuda/experts.cu \
 	kernels/cuda/fetch.cu \

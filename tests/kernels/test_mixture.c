@@ -371,6 +371,26 @@ static void experts_in_subsets_give_the_same_bits(void **state) {
     suite_finish();
 }
 
+/* A GPU takes these in strips of whole rows, with one, two or four lanes for each. The first shape
+ * is Flash-Next's, and the others leave rows over and give an expert more choices than a group. */
+static void experts_with_short_rows(void **state) {
+    static const struct mixture_shape shapes[] = {{4, 2560, 640, 24, 10},
+                                                  {2, 768, 416, 19, 16},
+                                                  {6, 416, 608, 11, 10},
+                                                  {4, 160, 480, 16, 16}};
+    struct rig *rig = *state;
+    uint32_t turn = 0;
+    foreach (type, matmul_types)
+        foreach (shape, shapes) {
+            if (!is_quantized(*type) || (shape == shapes && *type != QUANT_Q2_0)) continue;
+            if (++turn % 4 && rig->is_quick && *type != QUANT_Q2_0) continue;
+            struct mixture_spec spec = spec_of(*type, *shape, turn);
+            if (turn % 3 == 0 && shape != shapes) spec.types[KERN_DOWN] = QUANT_Q5_0;
+            run_in_subsets(rig, &spec);
+        }
+    suite_finish();
+}
+
 /* No layout is promised, though a GPU takes the usual ones in fewer launches. */
 static void experts_may_lie_anywhere(void **state) {
     static const uint32_t batches[] = {1, 3, 40};
@@ -742,6 +762,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(experts_of_real_sizes),
         cmocka_unit_test(experts_below_the_limit_of_tokens),
         cmocka_unit_test(experts_in_subsets_give_the_same_bits),
+        cmocka_unit_test(experts_with_short_rows),
         cmocka_unit_test(experts_may_lie_anywhere),
         cmocka_unit_test(layers_need_no_waits),
         cmocka_unit_test(cpu_experts_ignore_batching_and_threads),
