@@ -138,10 +138,84 @@ AVX2_INLINE void dot_type(struct form f, const struct dots *d) {
     }
 }
 
+/* Putting Q2_0's bits in the order of x takes longer than reading them from RAM. So for one token,
+ * x is put in their order, once for all rows: byte b of a lane of planes[4h + j] is that group's
+ * column 16h + 4b + j. The integer sums are the same, and so are all bits of the result. */
+enum { MAX_PLANE_TILES = 64 };
+
+AVX2_INLINE void make_planes(const struct tile *x, __m256i planes[8]) {
+    UNROLL
+    for (size_t h = 0; h < 2; h++) {
+        const int8_t *q = x->q + 128 * h;
+        __m256i a = _mm256_unpacklo_epi8(load(q), load(q + 32)),
+                b = _mm256_unpacklo_epi8(load(q + 64), load(q + 96));
+        __m256i c = _mm256_unpackhi_epi8(load(q), load(q + 32)),
+                d = _mm256_unpackhi_epi8(load(q + 64), load(q + 96));
+        __m256i *v = planes + 4 * h;
+        v[0] = _mm256_unpacklo_epi16(a, b);
+        v[1] = _mm256_unpackhi_epi16(a, b);
+        v[2] = _mm256_unpacklo_epi16(c, d);
+        v[3] = _mm256_unpackhi_epi16(c, d);
+        transpose(v);
+    }
+}
+
+/* The odd pairs of bits stay where they are in their nibbles, and so count four times. */
+AVX2_INLINE __m256 accumulate_planes(const uint8_t *tile, size_t n_groups, const struct tile *x,
+                                     const __m256i planes[8], __m256 sums) {
+    struct unpacked_weights w;
+    __m256i words[2], runs[2] = {_mm256_setzero_si256(), _mm256_setzero_si256()};
+    gather_q2_0((struct blocks){tile, sizeof(struct block_q2_0), n_groups / 2}, words, &w);
+    UNROLL
+    for (int k = 0; k < 8; k++) {
+        __m256i nibbles = k & 2 ? _mm256_srli_epi16(words[k / 4], 4) : words[k / 4];
+        __m256i q = mask_bytes(nibbles, k % 2 ? 12 : 3);
+        runs[k % 2] = _mm256_add_epi16(runs[k % 2], _mm256_maddubs_epi16(q, planes[k]));
+    }
+    __m256i totals = _mm256_madd_epi16(_mm256_add_epi16(runs[0], _mm256_srai_epi16(runs[1], 2)),
+                                       _mm256_set1_epi16(1));
+    sums = _mm256_fmadd_ps(w.offsets, _mm256_loadu_ps(x->sums), sums);
+    return _mm256_fmadd_ps(_mm256_cvtepi32_ps(totals),
+                           _mm256_mul_ps(w.scales, _mm256_loadu_ps(x->scales)), sums);
+}
+
+AVX2_INLINE void dot_planes(struct form f, const struct dots *d) {
+    size_t n_whole = d->n_cols / TILE_COLS, n_last_groups = d->n_cols % TILE_COLS / GROUP_COLS;
+    __m256i planes[MAX_PLANE_TILES][8];
+    for (size_t i = 0; i < n_whole + (n_last_groups > 0); i++) make_planes(&d->tiles[i], planes[i]);
+
+    const uint8_t *tile = d->rows;
+    for (size_t first = 0; first < d->n_rows; first += 4) {
+        __m256 s[4] = {0};
+        for (size_t r = 0; r < min_u64(4, d->n_rows - first); r++) {
+            __m256 sums = _mm256_setzero_ps();
+            for (size_t i = 0; i < n_whole; i++, tile += f.tile_bytes) {
+                prefetch_tile(f, d, tile);
+                sums = accumulate_planes(tile, TILE_GROUPS, &d->tiles[i], planes[i], sums);
+            }
+            if (n_last_groups) {
+                prefetch_tile(f, d, tile);
+                sums = accumulate_planes(tile, n_last_groups, &d->tiles[n_whole], planes[n_whole],
+                                         sums);
+                tile += n_last_groups * f.tile_bytes / TILE_GROUPS;
+            }
+            s[r] = sums;
+        }
+        _mm_storeu_ps(&d->out[0][first], avx2_sum_four(s[0], s[1], s[2], s[3]));
+    }
+}
+
+AVX2_INLINE void dot_any(struct form f, const struct dots *d) {
+    if (f.type == QUANT_Q2_0 && d->n_tokens == 1 && d->n_cols <= MAX_PLANE_TILES * TILE_COLS)
+        dot_planes(f, d);
+    else
+        dot_type(f, d);
+}
+
 /* A function for each type, so that none disturbs another's use of registers. */
 #define DEFINE(type, block, ...)                                                                   \
     static AVX2 void dot_##block(const struct dots *d) {                                           \
-        dot_type(FORM(type, block, __VA_ARGS__), d);                                               \
+        dot_any(FORM(type, block, __VA_ARGS__), d);                                                \
     }
 #define LIST(type, block, ...) [type] = dot_##block,
 

@@ -194,19 +194,35 @@ AVX2_INLINE void spread_pairs(__m256i words, __m256i q[4]) {
     q[3] = _mm256_unpackhi_epi16(c, d);
 }
 
-/* Here a block is two groups, of two words each. */
-AVX2_INLINE void unpack_q2_0(struct blocks b, struct unpacked_weights *w) {
+/* Here a block is two groups, of two words each. Lane g of words[h] becomes word h of group g. */
+AVX2_INLINE void gather_q2_0(struct blocks b, __m256i words[2], struct unpacked_weights *w) {
     const struct block_q2_0 *each[4];
     UNROLL
     for (size_t i = 0; i < 4; i++) each[i] = (const void *)block_at(b, i);
     __m256 even = _mm256_castsi256_ps(load_pair(each[0]->q, each[2]->q));
     __m256 odd = _mm256_castsi256_ps(load_pair(each[1]->q, each[3]->q));
-    spread_pairs(_mm256_castps_si256(_mm256_shuffle_ps(even, odd, 0x88)), w->q);
-    spread_pairs(_mm256_castps_si256(_mm256_shuffle_ps(even, odd, 0xdd)), w->q + 4);
-    __m128i scales = _mm_setr_epi16((int16_t)each[0]->scale, (int16_t)each[1]->scale,
-                                    (int16_t)each[2]->scale, (int16_t)each[3]->scale, 0, 0, 0, 0);
-    w->scales = _mm256_cvtph_ps(_mm_unpacklo_epi16(scales, scales));
+    words[0] = _mm256_castps_si256(_mm256_shuffle_ps(even, odd, 0x88));
+    words[1] = _mm256_castps_si256(_mm256_shuffle_ps(even, odd, 0xdd));
+
+    /* Block i's scale begins word i of loads[i]. A missing block's is 0. */
+    __m128i loads[4];
+    UNROLL
+    for (size_t i = 0; i < 4; i++)
+        loads[i] = i < b.count ? _mm_loadu_si128((const void *)((const uint8_t *)each[i] - 4 * i))
+                               : _mm_setzero_si128();
+    __m128i scales = _mm_blend_epi32(_mm_blend_epi32(loads[0], loads[1], 2),
+                                     _mm_blend_epi32(loads[2], loads[3], 8), 12);
+    scales =
+        _mm_shuffle_epi8(scales, _mm_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c));
+    w->scales = _mm256_cvtph_ps(scales);
     w->offsets = _mm256_sub_ps(_mm256_setzero_ps(), w->scales);
+}
+
+AVX2_INLINE void unpack_q2_0(struct blocks b, struct unpacked_weights *w) {
+    __m256i words[2];
+    gather_q2_0(b, words, w);
+    spread_pairs(words[0], w->q);
+    spread_pairs(words[1], w->q + 4);
 }
 
 /* Each half of words[k] becomes word k of that half of a, twice, and then that of b, twice. */
