@@ -80,6 +80,15 @@ def test_a_missing_token_would_be_noticed(serve):
     assert min(distance(a[None], e[None]) for a, e in zip(wrong, expected, strict=True)) > ROUNDING
 
 
+def test_a_prompt_too_short_for_a_checkpoint_leaves_no_page(serve):
+    with serve() as worker:
+        for n_tokens, is_kept in (15, False), (16, True):
+            sequence = worker.sequence()
+            sequence.feed(TOKENS[:n_tokens], 1)
+            sequence.close()
+            assert (worker.stats()["kv_idle_tokens"] > 0) == is_kept
+
+
 def test_steps_and_batches(serve, assert_same):
     with serve() as worker:
         expected = whole(worker, TOKENS[:700], n_rows=700)
