@@ -138,28 +138,6 @@ AVX2_INLINE void dot_type(struct form f, const struct dots *d) {
     }
 }
 
-/* Putting Q2_0's bits in the order of x takes longer than reading them from RAM. So for one token,
- * x is put in their order, once for all rows: byte b of a lane of planes[4h + j] is that group's
- * column 16h + 4b + j. The integer sums are the same, and so are all bits of the result. */
-enum { MAX_PLANE_TILES = 64 };
-
-AVX2_INLINE void make_planes(const struct tile *x, __m256i planes[8]) {
-    UNROLL
-    for (size_t h = 0; h < 2; h++) {
-        const int8_t *q = x->q + 128 * h;
-        __m256i a = _mm256_unpacklo_epi8(load(q), load(q + 32)),
-                b = _mm256_unpacklo_epi8(load(q + 64), load(q + 96));
-        __m256i c = _mm256_unpackhi_epi8(load(q), load(q + 32)),
-                d = _mm256_unpackhi_epi8(load(q + 64), load(q + 96));
-        __m256i *v = planes + 4 * h;
-        v[0] = _mm256_unpacklo_epi16(a, b);
-        v[1] = _mm256_unpackhi_epi16(a, b);
-        v[2] = _mm256_unpacklo_epi16(c, d);
-        v[3] = _mm256_unpackhi_epi16(c, d);
-        transpose(v);
-    }
-}
-
 /* The odd pairs of bits stay where they are in their nibbles, and so count four times. */
 AVX2_INLINE __m256 accumulate_planes(const uint8_t *tile, size_t n_groups, const struct tile *x,
                                      const __m256i planes[8], __m256 sums) {
@@ -206,7 +184,7 @@ AVX2_INLINE void dot_planes(struct form f, const struct dots *d) {
 }
 
 AVX2_INLINE void dot_any(struct form f, const struct dots *d) {
-    if (f.type == QUANT_Q2_0 && d->n_tokens == 1 && d->n_cols <= MAX_PLANE_TILES * TILE_COLS)
+    if (f.type == QUANT_Q2_0 && takes_planes(d))
         dot_planes(f, d);
     else
         dot_type(f, d);

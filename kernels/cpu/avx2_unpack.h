@@ -225,6 +225,32 @@ AVX2_INLINE void unpack_q2_0(struct blocks b, struct unpacked_weights *w) {
     spread_pairs(words[1], w->q + 4);
 }
 
+/* Putting Q2_0's bits in the order of x takes longer than reading them from RAM. So for one token,
+ * x is put in their order, once for all rows: byte b of a lane of planes[4h + j] is that group's
+ * column 16h + 4b + j. The integer sums are the same, and so are all bits of the result. */
+enum { MAX_PLANE_TILES = 64 };
+
+AVX2_INLINE void make_planes(const struct tile *x, __m256i planes[8]) {
+    UNROLL
+    for (size_t h = 0; h < 2; h++) {
+        const int8_t *q = x->q + 128 * h;
+        __m256i a = _mm256_unpacklo_epi8(load(q), load(q + 32)),
+                b = _mm256_unpacklo_epi8(load(q + 64), load(q + 96));
+        __m256i c = _mm256_unpackhi_epi8(load(q), load(q + 32)),
+                d = _mm256_unpackhi_epi8(load(q + 64), load(q + 96));
+        __m256i *v = planes + 4 * h;
+        v[0] = _mm256_unpacklo_epi16(a, b);
+        v[1] = _mm256_unpackhi_epi16(a, b);
+        v[2] = _mm256_unpacklo_epi16(c, d);
+        v[3] = _mm256_unpackhi_epi16(c, d);
+        transpose(v);
+    }
+}
+
+static inline bool takes_planes(const struct dots *d) {
+    return d->type == QUANT_Q2_0 && d->n_tokens == 1 && d->n_cols <= MAX_PLANE_TILES * TILE_COLS;
+}
+
 /* Each half of words[k] becomes word k of that half of a, twice, and then that of b, twice. */
 AVX2_INLINE void pair_words(__m256i a, __m256i b, __m256i words[4]) {
     __m256 first = _mm256_castsi256_ps(a), second = _mm256_castsi256_ps(b);

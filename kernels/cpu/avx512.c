@@ -139,10 +139,82 @@ AVX512_INLINE void dot_type(struct form f, const struct dots *d) {
 
 EACH_TYPE(DEFINE)
 
-/* One token is limited by memory or by unpacking, and wider products help with neither. */
+/* One token times Q2_0, as in avx2_tiles.c. */
+
+enum { Q2_0_TILE_BYTES = TILE_GROUPS / 2 * sizeof(struct block_q2_0) };
+
+/* From byte `at` of a tile that has `size`, and zeros past that. */
+AVX512_INLINE __m512i load_within(const uint8_t *tile, size_t at, size_t size) {
+    if (at + sizeof(__m512i) <= size) return _mm512_loadu_si512(tile + at);
+    return _mm512_maskz_loadu_epi8((UINT64_C(1) << (size - at)) - 1, tile + at);
+}
+
+/* The first words of its groups, and then the second ones. Those of the even blocks lie a whole
+ * number of words from byte 2, and the others from byte 8. */
+AVX512_INLINE __m512i q2_0_words(const uint8_t *tile, size_t size) {
+    const __m512i places =
+        _mm512_setr_epi32(0, 2, 19, 21, 9, 11, 28, 30, 1, 3, 20, 22, 10, 12, 29, 31);
+    return _mm512_permutex2var_epi32(load_within(tile, 2, size), places,
+                                     load_within(tile, 8, size));
+}
+
+AVX512_INLINE __m512 accumulate_planes(const uint8_t *first, const uint8_t *second, size_t size,
+                                       const struct tile *x, const __m256i planes[8], __m512 sums) {
+    __m512i a = q2_0_words(first, size), b = q2_0_words(second, size);
+    __m512i words[2] = {_mm512_shuffle_i64x2(a, b, 0x44), _mm512_shuffle_i64x2(a, b, 0xee)};
+    __m512i runs[2] = {_mm512_setzero_si512(), _mm512_setzero_si512()};
+    UNROLL
+    for (int k = 0; k < 8; k++) {
+        __m512i nibbles = k & 2 ? _mm512_srli_epi16(words[k / 4], 4) : words[k / 4];
+        __m512i q = _mm512_and_si512(nibbles, _mm512_set1_epi8(k % 2 ? 12 : 3));
+        runs[k % 2] = _mm512_dpbusd_epi32(runs[k % 2], q, load_twice(&planes[k]));
+    }
+    __m512 totals = _mm512_cvtepi32_ps(_mm512_add_epi32(runs[0], _mm512_srai_epi32(runs[1], 2)));
+
+    const __m512i places = _mm512_zextsi256_si512(
+        _mm256_setr_epi16(0, 0, 9, 9, 18, 18, 27, 27, 32, 32, 41, 41, 50, 50, 59, 59));
+    __m512 scales = _mm512_cvtph_ps(_mm512_castsi512_si256(_mm512_permutex2var_epi16(
+        load_within(first, 0, size), places, load_within(second, 0, size))));
+    __m512 offsets = _mm512_sub_ps(_mm512_setzero_ps(), scales);
+    sums = _mm512_fmadd_ps(offsets, _mm512_castsi512_ps(load_twice(x->sums)), sums);
+    return _mm512_fmadd_ps(totals,
+                           _mm512_mul_ps(scales, _mm512_castsi512_ps(load_twice(x->scales))), sums);
+}
+
+/* Past the last row, that one repeats. */
+AVX512_INLINE __m512 dot_two_rows(const struct dots *d, size_t row, __m256i (*planes)[8]) {
+    const struct form f = {.tile_bytes = Q2_0_TILE_BYTES};
+    size_t row_bytes = d->n_cols / GROUP_COLS * f.tile_bytes / TILE_GROUPS, at = 0;
+    const uint8_t *first = (const uint8_t *)d->rows + min_u64(row, d->n_rows - 1) * row_bytes;
+    const uint8_t *second = row + 1 < d->n_rows ? first + row_bytes : first;
+    const struct tile *x = d->tiles;
+    __m512 sums = _mm512_setzero_ps();
+    for (; at + f.tile_bytes <= row_bytes; at += f.tile_bytes) {
+        prefetch_tile(f, d, first + at);
+        prefetch_tile(f, d, second + at);
+        sums = accumulate_planes(first + at, second + at, f.tile_bytes, x++, *planes++, sums);
+    }
+    if (at == row_bytes) return sums;
+    return accumulate_planes(first + at, second + at, row_bytes - at, x, *planes, sums);
+}
+
+static AVX512 void dot_planes(const struct dots *d) {
+    __m256i planes[MAX_PLANE_TILES][8];
+    for (size_t i = 0; i < div_up(d->n_cols, TILE_COLS); i++) make_planes(&d->tiles[i], planes[i]);
+    for (size_t row = 0; row < d->n_rows; row += 4) {
+        __m512 upper = dot_two_rows(d, row, planes), lower = dot_two_rows(d, row + 2, planes);
+        _mm_storeu_ps(&d->out[0][row], sum_four(upper, lower));
+    }
+}
+
+/* In other types, one token is limited by memory or by unpacking, and wider products help with
+ * neither. */
 static void dot_tiles(const struct dots *dots) {
     static void (*const kernels[])(const struct dots *) = {EACH_TYPE(LIST)};
-    (dots->n_tokens == 1 ? avx2_dot_tiles : kernels[dots->type])(dots);
+    if (takes_planes(dots))
+        dot_planes(dots);
+    else
+        (dots->n_tokens == 1 ? avx2_dot_tiles : kernels[dots->type])(dots);
 }
 
 static struct isa isa;

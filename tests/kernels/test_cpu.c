@@ -234,7 +234,7 @@ static void avx512_gives_the_bits_of_avx2(void **state) {
     if (!isa_avx512()) skip();
     struct pool *pool = pool_new(2, &rig->err);
     foreach (type, matmul_types)
-        for (uint32_t n_tokens = 2; n_tokens < 40; n_tokens += 11) {
+        for (uint32_t n_tokens = 1; n_tokens < 40; n_tokens += 11) {
             struct matmul_spec spec = matmul_spec_of(*type, KERN_STORE, n_tokens, 77, 800);
             spec.input = INPUT_NORMAL;
             struct matmul_case *c = matmul_case_new(&spec);
