@@ -266,6 +266,7 @@ static void follow_step(struct device_dispatch *d) {
 static int follow(struct device_dispatch *d, struct err *err) {
     struct backend *b = d->device;
     int is_idle;
+    experts_review_if_due(d->x); /* before the pass, the drive and the device would wait for it */
     d->news_ns = now_ns();
     while ((is_idle = b->ops->query(b, d->idle, err)) == 0) {
         if (keep_transfers_going(d, err) < 0) return -1;

@@ -57,6 +57,7 @@ int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position
     int is_taken =
         memory && !d->x->is_whole ? device_dispatch_begin(d->on_device, n_tokens, memory, err) : 0;
     d->is_on_device = is_taken > 0;
+    if (is_taken == 0) experts_review_if_due(d->x);
     if (is_taken < 0) experts_end_pass(d->x, false);
     return is_taken < 0 ? -1 : 0;
 }

@@ -123,11 +123,15 @@ static bool has_one_copy(const struct expert *expert) {
     return !expert->in[WORK_TIER_VRAM].slot != !expert->in[WORK_TIER_RAM].slot;
 }
 
-static void review_if_due(struct expert_cache *x) {
+static void count_turnovers(struct expert_cache *x) {
     uint64_t all_bytes = x->budget_bytes[WORK_TIER_VRAM] + x->budget_bytes[WORK_TIER_RAM];
     x->last_turnovers = (double)x->pass_read_bytes / (double)all_bytes;
     x->unreviewed_turnovers += x->last_turnovers;
     x->pass_read_bytes = 0;
+}
+
+void experts_review_if_due(struct expert_cache *x) {
+    if (x->is_whole || x->is_fixed) return;
     if (x->unreviewed_turnovers < REVIEW_TURNOVERS &&
         forecast_n_new_tokens(&x->forecast) < REVIEW_TOKENS)
         return;
@@ -164,7 +168,7 @@ void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens) {
     /* A prompt reads nearly every expert wherever it is, so it must not outweigh the answers. */
     x->pass_use_weight = fmin(MEAN_LIFE_TOKENS / n_tokens, 1);
     x->has_run = x->has_unsaved_uses = true;
-    review_if_due(x);
+    count_turnovers(x);
     for (uint32_t size = 0; size < x->layout.n_sizes; size++)
         x->pools[WORK_TIER_VRAM][size].heat_per_rate = x->use_heat * MEAN_LIFE_TOKENS;
     for (uint32_t i = 0; x->is_sweep && i < x->n_all; i++)

@@ -71,6 +71,9 @@ void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens);
 void experts_count_uses(struct expert_cache *x, uint32_t layer, const uint32_t *n_uses);
 void experts_end_pass(struct expert_cache *x, bool is_complete);
 
+/* Ranks the experts anew by the forecast. Call it once in each pass, before any use is counted. */
+void experts_review_if_due(struct expert_cache *x);
+
 /* How often a token has lately chosen it. */
 double experts_use_rate(const struct expert_cache *x, const struct expert *expert);
 
