@@ -3,15 +3,15 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "ioserver/pace.h"
 #include "ioserver/queue.h"
 #include "shared/ipc/yield.h"
 #include "shared/util.h"
 
 enum {
     MOST_PIECES = 128, /* at the source at once */
-    /* A drive that has less than this to do is about to idle, so guesses top it up. It cannot take
-     * them back, so this is also what a needed read may find ahead of it: 0.3 ms at 3 GB/s. */
-    GUESS_WINDOW_BYTES = 1 << 20,
+    /* A needed read may find one ahead of it. Reads of this size came within 4% of a disk's best
+     * rate. */
     GUESS_PIECE_BYTES = 512 << 10,
     /* After so long without news, the peer is stopped or the drive has stalled, and the loop looks
      * only once a millisecond. */
@@ -36,7 +36,7 @@ struct device_ring {
     uint64_t news_ns;
 
     uint32_t n_taken, n_open, n_pieces;
-    uint64_t reading_bytes;       /* of those pieces */
+    struct pace pace;
     struct queue needed, guesses; /* with pieces not yet sent */
     bool is_stopping, has_failed;
     struct err failure;
@@ -129,7 +129,7 @@ static int send_piece(struct device_ring *ring, struct queue *queue, uint32_t mo
                                           extent->at + read->sent_bytes, size_bytes, false}};
     if (ring->owner->read(ring->owner, &request, read, err) < 0) return -1;
     ring->n_pieces++;
-    ring->reading_bytes += size_bytes;
+    pace_begin_read(&ring->pace, size_bytes, read->request.rank > 0);
     read->n_pieces++;
     read->sent_bytes += size_bytes;
     if (read->sent_bytes < extent->size_bytes) return 0;
@@ -143,10 +143,11 @@ static void serve(struct device_ring *ring) {
     struct err why;
     int result = take_requests(ring, &why);
     judge_guesses(ring);
+    pace_update(&ring->pace);
     while (result == 0 && ring->needed.first && ring->n_pieces < MOST_PIECES)
         result = send_piece(ring, &ring->needed, IO_MAX_READ_BYTES, &why);
     while (result == 0 && ring->guesses.first && ring->n_pieces < MOST_PIECES &&
-           ring->reading_bytes + GUESS_PIECE_BYTES <= GUESS_WINDOW_BYTES)
+           pace_wants_read(&ring->pace, GUESS_PIECE_BYTES))
         result = send_piece(ring, &ring->guesses, GUESS_PIECE_BYTES, &why);
     if (result == 0) return;
     fail(ring, &why);
@@ -211,7 +212,7 @@ void device_ring_on_read(struct ring_read *read, uint32_t size_bytes, const stru
     if (!failure) ring->memory->read_bytes += size_bytes;
     ring->news_ns = now_ns();
     ring->n_pieces--;
-    ring->reading_bytes -= size_bytes;
+    pace_end_read(&ring->pace, size_bytes);
     read->n_pieces--;
     end_if_done(read);
     close_if_drained(ring);

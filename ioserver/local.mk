@@ -10,6 +10,7 @@ ioserver_libioserver_a_SOURCES = \
 	ioserver/file_source.c ioserver/file_source.h \
 	ioserver/gather.c ioserver/gather.h \
 	ioserver/options.c ioserver/options.h \
+	ioserver/pace.c ioserver/pace.h \
 	ioserver/page_cache.c ioserver/page_cache.h \
 	ioserver/queue.h \
 	ioserver/region.c ioserver/region.h \

@@ -411,7 +411,7 @@ LANES uint32_t follow_guesses(struct fetching *f) {
             struct kern_entry entry = op->entries[op->later.first_expert + expert];
             if (entry.slots[near_tier(op)] || entry.read) continue;
             if (!entry.slots[KERN_RAM])
-                count += ask_for_read(f, &op->later, expert, true);
+                count += ask_for_read(f, &op->later, expert, 1 + choice);
             else if (count_pending(f) < f->cache.most_pending)
                 count += ask_for_copy(f, &op->later, expert, newcomer_cost(f, entry.heat, 0), true);
         }

@@ -121,7 +121,7 @@ static uint32_t post_expert(const struct device *d, uint32_t rank) {
     return post(d, (struct io_ring_request){d->ring->n_posted + 1, rank, {matrix, matrix, matrix}});
 }
 
-TEST(the_likeliest_guesses_top_up_a_drive_that_is_about_to_idle) {
+TEST(guesses_go_by_rank_after_what_is_needed_and_can_be_dropped) {
     static struct io_ring memory;
     struct device d = {.ring = &memory};
     struct ring_owner owner = {begin_piece, NULL, on_stopped};
@@ -135,19 +135,18 @@ TEST(the_likeliest_guesses_top_up_a_drive_that_is_about_to_idle) {
     end_pieces(&loop, 0);
     assert_true(has_ended(&d, dropped));
     assert_int_equal(drive.n_begun, 3);
-    end_pieces(&loop, 1);
+    end_pieces(&loop, 2);
     assert_int_equal(drive.n_begun, 3);
-    for (int i = 0; i < 2; i++) { /* never fewer pieces, and never more ahead of the next miss */
-        end_pieces(&loop, 1);
-        assert_int_equal(drive.n_begun - drive.n_ended, 2);
-    }
+    end_pieces(&loop, 1);
+    assert_int_equal(drive.n_begun, 4);
     memory.needed[unlikely] = unlikely;
     end_pieces(&loop, 0);
-    end_pieces(&loop, 5);
+    end_pieces(&loop, 4);
+    end_pieces(&loop, 1);
     end_pieces(&loop, 1);
 
-    const uint32_t order[] = {needed,   needed,   needed,   likely, likely,
-                              unlikely, unlikely, unlikely, likely};
+    const uint32_t order[] = {needed,   needed,   needed, likely, unlikely,
+                              unlikely, unlikely, likely, likely};
     assert_int_equal(drive.n_begun, ARRAY_SIZE(order));
     for (size_t i = 0; i < ARRAY_SIZE(order); i++)
         assert_int_equal(drive.pieces[i].region, order[i]);
@@ -242,7 +241,7 @@ TEST(a_dead_ioserver_fails_the_ring) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(reads_of_any_size_arrive_pass_after_pass),
-        RIG_TEST(the_likeliest_guesses_top_up_a_drive_that_is_about_to_idle),
+        RIG_TEST(guesses_go_by_rank_after_what_is_needed_and_can_be_dropped),
         RIG_TEST(the_ring_is_polled_only_during_a_pass),
         RIG_TEST(nonsense_costs_only_its_channel),
         RIG_TEST(a_failed_read_ends_the_wait_and_is_named),

@@ -184,7 +184,7 @@ static void note_read(uint64_t offset) {
 static void start_read(struct record to, struct io_read *read, struct ring_read *in_ring) {
     assert_true(m->n_submitted - m->n_ended < MAX_READS);
     occupy(&m->drive_free_ns, (uint64_t)((double)to.size_bytes / SIMULATED_DRIVE_GB_S));
-    to.ready_ns = m->drive_free_ns + DRIVE_LATENCY_NS;
+    to.ready_ns = m->drive_free_ns + m->seen.drive_latency_ns;
     write_to(to, m->seen.now_ns);
     m->reads[m->n_submitted++ % MAX_READS] =
         (__typeof__(*m->reads)){read, in_ring, to.size_bytes, to.ready_ns};
@@ -452,7 +452,9 @@ static int route(struct backend *b, const struct kern_route *op, struct err *err
     for (size_t i = 0; i < count; i++) m->is_owed[m->choices[i].expert] = true;
     for (size_t i = 0; op->guess.choices && i < count; i++) {
         op->guess.choices[i] = m->choices[KERN_GUESS_DISTANCE * count + i];
-        if (random_below(&m->seed, 100) < m->seen.wrong_guess_percent)
+        uint32_t rank = i % op->n_choices;
+        if (random_below(&m->seed, 100 * op->n_choices) <
+            m->seen.wrong_guess_percent * (2 * rank + 1))
             op->guess.choices[i].expert = random_below(&m->seed, op->n_experts);
     }
     return 0;
@@ -618,6 +620,7 @@ struct simulator *simulator_new(struct simulated_model model, double cpu_share,
     m->cpu_share = cpu_share;
     m->seed = 1;
     m->seen.wrong_guess_percent = 20;
+    m->seen.drive_latency_ns = DRIVE_LATENCY_NS;
     if (reads != DISPATCH_READS_HOST)
         m->table_memory = xcalloc(1, device_table_bytes(&m->seen.model));
     uv_loop_init(&m->loop);

@@ -24,7 +24,9 @@ struct simulator {
 
     uint64_t now_ns;
 
-    uint32_t wrong_guess_percent; /* the caller's to set. A wrong guess is of any expert. */
+    /* The caller's to set. A wrong guess is of any expert, and more often one of the last. */
+    uint32_t wrong_guess_percent;
+    uint64_t drive_latency_ns;
 
     /* Since loading. */
     uint64_t read_bytes, copied_bytes;

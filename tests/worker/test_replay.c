@@ -325,6 +325,33 @@ static void the_device_starts_the_reads_where_that_is_faster(void **state) {
     free(real.choices);
 }
 
+/* The share of the drive's rate that goes to experts which are then chosen. */
+static double useful_share(const struct trace *t, uint64_t latency_ns) {
+    struct simulator *s = simulator_new(t->model, -1, DISPATCH_READS_AUTO);
+    s->drive_latency_ns = latency_ns;
+    s->wrong_guess_percent = 45; /* as of Flash-Next's guesses that lead to reads */
+    load(s, 0.12, 0.6);
+    uint64_t start_ns = s->now_ns;
+    decode(t, 0, t->n_tokens);
+    double most_bytes = SIMULATED_DRIVE_GB_S * (double)(s->now_ns - start_ns);
+    double share = (double)s->stats.missed_storage_bytes / most_bytes;
+    print_message("latency %d us: the drive is at %.3f, and at %.3f with chosen experts\n",
+                  (int)(latency_ns / 1000), (double)s->read_bytes / most_bytes, share);
+    simulator_free();
+    return share;
+}
+
+/* Each layer misses a few small experts, so the drive would drain and start again for each. No
+ * fixed number of guesses under way suits both drives. */
+static void guesses_hide_a_drives_latency_and_go_no_further(void **state) {
+    (void)state;
+    struct trace t = biased(flash_next, 32, 0);
+    double quick = useful_share(&t, 20000), slow = useful_share(&t, 400000);
+    assert_true(quick > 0.955);
+    assert_true(slow > 0.87);
+    free(t.choices);
+}
+
 /* Prompts */
 
 /* Runs those tokens as one pass. Returns the size of the experts that they need from storage. */
@@ -609,6 +636,7 @@ int main(void) {
         cmocka_unit_test(rare_experts_are_told_from_rarer_ones),
         DEVICE_TEST(rare_experts_are_told_from_rarer_ones),
         cmocka_unit_test(the_device_starts_the_reads_where_that_is_faster),
+        cmocka_unit_test(guesses_hide_a_drives_latency_and_go_no_further),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
         cmocka_unit_test(wrong_guesses_are_cancelled),
         cmocka_unit_test(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
