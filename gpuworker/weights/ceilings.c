@@ -16,7 +16,7 @@ enum { PROBE_DIVISOR = 16 };
  * writeback. Far beyond, a raw drive may hold no model. */
 #define PAST_HEADER_BYTES (32 * MIB)
 
-enum { N_READS = PLAN_RING_SLOTS };
+enum { N_READS = PLAN_RING_SLOTS, N_BLOCK_READS = IO_MAX_IN_FLIGHT };
 
 /* Those in flight may end in any order, so they must be a small part of a count. */
 enum { LEAST_TIMED_READS = 8 * N_READS };
@@ -72,6 +72,7 @@ struct stretch {
     uint64_t
         scatter_bytes; /* the reads are spread over so many from there; or 0 if they are in order */
     bool is_probe;
+    uint32_t depth; /* reads at a time, if not N_READS */
 };
 
 /* Counted in reads. Multiples of the golden ratio, modulo 1, are spread evenly. */
@@ -95,27 +96,26 @@ static double reads_per_ns(struct tally start, struct tally half, struct tally e
 /* A read that ends is replaced at once, until the time or the bytes are up. */
 static int time_reads(struct io_client *io, const struct io_region *ring, struct stretch stretch,
                       double *gb_s, struct err *err) {
-    uint64_t source_bytes;
+    uint64_t source_bytes, depth = stretch.depth ? stretch.depth : N_READS;
     struct io_read read = {
         .source = ceiling_largest_source(io, &source_bytes), .region = ring, .bypass_cache = true};
     source_bytes = round_up(source_bytes, IO_ALIGN);
-    read.size_bytes = min_u64(ring->size_bytes / N_READS, source_bytes);
+    read.size_bytes = min_u64(ring->size_bytes / depth, source_bytes);
 
-    struct io_read reads[N_READS];
+    struct io_read reads[N_BLOCK_READS];
     uint64_t n_places = source_bytes / read.size_bytes,
              n_most = stretch.most_bytes / read.size_bytes;
     uint64_t start_ns = now_ns(), end_ns = deadline_ns(stretch.seconds), n_sent = 0, n_done = 0;
     struct tally half = {0};
     do {
-        for (; n_sent < N_READS ||
-               (n_sent - n_done < N_READS && n_sent < n_most && now_ns() < end_ns);
+        for (; n_sent < depth || (n_sent - n_done < depth && n_sent < n_most && now_ns() < end_ns);
              n_sent++) {
             read.offset = place_of(stretch, read.size_bytes, n_sent) % n_places * read.size_bytes;
-            read.at = n_sent % N_READS * read.size_bytes;
-            reads[n_sent % N_READS] = read;
-            if (io_submit(io, &reads[n_sent % N_READS], err) < 0) return -1;
+            read.at = n_sent % depth * read.size_bytes;
+            reads[n_sent % depth] = read;
+            if (io_submit(io, &reads[n_sent % depth], err) < 0) return -1;
         }
-        if (io_wait(io, &reads[n_done++ % N_READS], err) < 0) return -1;
+        if (io_wait(io, &reads[n_done++ % depth], err) < 0) return -1;
         if (stretch.is_probe && 2 * n_done <= n_most && 2 * now_ns() <= start_ns + end_ns)
             half = (struct tally){n_done, now_ns()};
     } while (n_done < n_sent);
@@ -131,6 +131,18 @@ int ceiling_storage(struct io_client *io, const struct io_region *ring, double s
     struct io_region own = {.size_bytes = (size_t)N_READS * IO_MAX_READ_BYTES};
     if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
     int result = time_reads(io, &own, whole, gb_s, err);
+    io_region_free(io, &own);
+    return result;
+}
+
+int ceiling_storage_blocks(struct io_client *io, double *blocks_s, struct err *err) {
+    struct stretch whole = {PROBE_S, .most_bytes = UINT64_MAX, .depth = N_BLOCK_READS};
+    ceiling_largest_source(io, &whole.scatter_bytes);
+    struct io_region own = {.size_bytes = (size_t)N_BLOCK_READS * IO_ALIGN};
+    if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
+    double gb_s = 0;
+    int result = time_reads(io, &own, whole, &gb_s, err);
+    *blocks_s = 1e9 * gb_s / IO_ALIGN;
     io_region_free(io, &own);
     return result;
 }

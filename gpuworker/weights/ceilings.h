@@ -31,6 +31,9 @@ int ceiling_storage(struct io_client *io, const struct io_region *ring, double s
 int ceiling_probe_storage(struct io_client *io, const struct model *model, double *gb_s,
                           struct err *err);
 
+/* How many scattered reads of one block it serves in a second. Each n-gram row takes one. */
+int ceiling_storage_blocks(struct io_client *io, double *blocks_s, struct err *err);
+
 uint32_t ceiling_largest_source(const struct io_client *io, uint64_t *size_bytes);
 
 /* Sets launch_s and round_trip_s, with kernels that copy a word within `device`. */

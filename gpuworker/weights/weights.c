@@ -207,6 +207,9 @@ int weights_measure(struct weights *w, const struct plan *plan, struct work_ceil
          ceiling_storage(w->transfers->io, w->experts ? NULL : ring, CEILING_STORAGE_S,
                          &ceilings->storage_gb_s, err) < 0))
         return -1;
+    if (ceilings->storage_gb_s > 0 && w->experts && w->experts->layout.model->ngrams.size &&
+        ceiling_storage_blocks(w->transfers->io, &ceilings->storage_blocks_s, err) < 0)
+        return -1;
     if (w->staging.is_filled)
         return ceiling_h2d(w->transfers, ring, &w->staging, CEILING_H2D_S, &ceilings->h2d_gb_s,
                            err);

@@ -270,6 +270,7 @@ struct work_stats {
 
 struct work_ceilings { /* 0 where this set-up has no such path */
     double h2d_gb_s, storage_gb_s;
+    double storage_blocks_s; /* scattered reads of 4 KiB, if n-gram rows share the drive */
 };
 
 enum work_reply_kind {

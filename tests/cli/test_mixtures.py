@@ -101,6 +101,13 @@ def test_bench_sets_each_parts_reads_beside_the_ceiling(ntx, mixture, tight):
         )
 
 
+def test_bench_times_small_reads_where_n_gram_rows_share_the_drive(ntx, tmp_path):
+    options = "bench", "-p", 0, "-n", 2, "-r", 1, "--backend", "cpu", "-c", 256, "--ram"
+    model = TinyModel(architecture="qwen4exp", n_experts=16).write(tmp_path / "ngrams.gguf")
+    assert ntx.json(*options, "32M", "-m", model)["storage_ceiling_blocks_s"] > 0
+    assert ntx.json(*options, "2G", "-m", model)["storage_ceiling_blocks_s"] is None
+
+
 def test_bench_tells_of_a_text_that_runs_in_circles(ntx, mixture):
     def repeats(*sampling):
         command = "bench", "-m", mixture, *CPU, "-p", 0, "-n", 100, "-r", 1, "-s", 1, *sampling

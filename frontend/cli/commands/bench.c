@@ -383,6 +383,8 @@ static int report(const struct bench *bench, struct err *err) {
         is_plain ? pass_ms - ratio((double)decode->pass_ns / 1e6, decode->passes) : NAN;
     double h2d_ceiling = bench->ceilings.h2d_gb_s > 0 ? bench->ceilings.h2d_gb_s : NAN;
     double storage_ceiling = bench->ceilings.storage_gb_s > 0 ? bench->ceilings.storage_gb_s : NAN;
+    double blocks_ceiling =
+        bench->ceilings.storage_blocks_s > 0 ? bench->ceilings.storage_blocks_s : NAN;
 
     if (is_given(bench->options->json)) {
         json_t *result = json_object();
@@ -402,6 +404,7 @@ static int report(const struct bench *bench, struct err *err) {
             {"h2d_ceiling_gb_s", h2d_ceiling},
             {"storage_gb_s", storage},
             {"storage_ceiling_gb_s", storage_ceiling},
+            {"storage_ceiling_blocks_s", blocks_ceiling},
         };
         for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
             json_object_set_new(result, fields[i].key, output_json_number(fields[i].value));
