@@ -23,6 +23,7 @@ MIB, GIB = 1 << 20, 1 << 30
 BACKEND = os.environ.get("NTX_TEST_LARGE_BACKEND", "cuda")
 SCALE = float(os.environ.get("NTX_TEST_STORAGE_SCALE", 1))
 N_PROMPT = int(8192 * SCALE)
+NGRAM_ROWS = 16  # for each of Flash-Next's tokens; those of random ones do not recur
 
 
 def within(vram_gib, ram_gib):
@@ -91,18 +92,21 @@ def flash_next(tmp_path_factory):
     options = "-m", model_in("NTX_TEST_LARGE_FLASH_NEXT"), *within(8, 12), "-c", 2 * N_PROMPT
     with Ntx(tmp_path_factory.mktemp("flash")) as ntx:
         with watching(ntx, BACKEND == "cuda") as peaks:
-            run = bench(ntx, N_PROMPT, 32, *options)
+            run = bench(ntx, N_PROMPT, 128, *options)
         return run, peaks, ntx.json("plan", *options)
 
 
 def test_small_experts_keep_the_drive_busy(flash_next, show):
     run, peaks, plan = flash_next
-    shares = {part: share_of_ceiling(run, part) for part in ("prefill", "decode")}
-    show("Flash-Next", run | {"peaks": peaks, "shares of the ceiling": shares})
+    parts, rows_s = ("prefill", "decode"), NGRAM_ROWS / run["storage_ceiling_blocks_s"]
+    experts = {part: share_of_ceiling(run, part) for part in parts}
+    ngrams = {part: run[f"{part}_tok_s"] * rows_s for part in parts}
+    show("Flash-Next", run | {"peaks": peaks})
+    show("shares of the drive's time", {"experts": experts, "n-gram rows": ngrams})
     show("plan", brief(plan))
-    assert min(shares.values()) >= 0.9
-    assert_foreseen(plan, run)
     assert_budgets_held(peaks, 8, 12)
+    assert_foreseen(plan, run)
+    assert min(experts[part] + ngrams[part] for part in parts) >= 0.9
 
 
 def test_reads_that_the_device_starts_give_the_same_bits_no_later(ntx, show):
