@@ -147,7 +147,7 @@ def test_llama_cpp_is_slower_in_as_much_memory(flash_next, show, part):
     ram_bytes = int(12 * SCALE * GIB)
     options, settings = {
         "decode": ("-p 0 -n 8 -r 2", {"LLAMA_ARG_MOE_CACHE_MIB": "3100"}),  # fills 8 GiB
-        "prefill": (f"-p {N_PROMPT} -n 0 -r 1 -b 4096 -ub 4096", {}),
+        "prefill": (f"-p {N_PROMPT} -n 0 -r 1 -b {N_PROMPT} -ub {N_PROMPT}", {}),
     }[part]
     command = (
         program,
