@@ -78,11 +78,11 @@ static float *shared_expert(const struct moe_block *moe, struct forward *f) {
 /* The shared expert and the others' sum are normed apart, and then together. */
 static void mix_with_post_norms(const struct moe_block *moe, struct forward *f, struct mixture m) {
     float *sum = shared_expert(moe, f);
-    schedule_norm(f->schedule, m.layer, forward_norm(f, sum, moe->shared_post_norm, sum));
     m.y = forward_take(f, moe->model->n_embd);
     m.overwrites = true;
     schedule_mix(f->schedule, &m);
 
+    schedule_norm(f->schedule, m.layer, forward_norm(f, sum, moe->shared_post_norm, sum));
     struct kern_norm routed = forward_norm(f, m.y, moe->post_norm, sum);
     routed.adds = true;
     schedule_norm(f->schedule, m.layer, routed);

@@ -49,7 +49,8 @@ struct kern_cuda {
 int kern_cuda_init(struct kern_cuda *gpu, void *stream, struct err *err);
 void kern_cuda_fini(struct kern_cuda *gpu);
 
-/* Between these two, operations may be held back, and replayed as graphs if they recur. */
+/* Between these two, operations may be held back. Then neighbours may share a launch, which changes
+ * no bit, and launches that recur are replayed as graphs. */
 void kern_cuda_hold(struct kern_cuda *gpu);
 int kern_cuda_submit(struct kern_cuda *gpu, struct err *err);
 
@@ -61,7 +62,6 @@ int kern_cuda_choose_matmul(struct kern_cuda *gpu, enum kern_matmul_mode mode, s
 
 size_t kern_cuda_scratch_bytes(const struct kern_limits *limits);
 
-int kern_cuda_matmul(struct kern_cuda *gpu, const struct kern_matmul *op, struct err *err);
 int kern_cuda_norm(struct kern_cuda *gpu, const struct kern_norm *op, struct err *err);
 int kern_cuda_softcap(struct kern_cuda *gpu, const struct kern_softcap *op, struct err *err);
 int kern_cuda_attention(struct kern_cuda *gpu, const struct kern_attention *op, struct err *err);
@@ -88,7 +88,8 @@ int kern_cuda_select(struct kern_cuda *gpu, const struct kern_select *op, struct
 int kern_cuda_mhc(struct kern_cuda *gpu, const struct kern_mhc *op, struct err *err);
 int kern_cuda_indexer(struct kern_cuda *gpu, const struct kern_indexer *op, struct err *err);
 
-/* These three have memory that all streams share, so only one stream of a process may use them. */
+/* These have memory that all streams share, so only one stream of a process may use them. */
+int kern_cuda_matmul(struct kern_cuda *gpu, const struct kern_matmul *op, struct err *err);
 int kern_cuda_top(struct kern_cuda *gpu, const struct kern_top *op, struct err *err);
 int kern_cuda_route(struct kern_cuda *gpu, const struct kern_route *op, struct err *err);
 int kern_cuda_experts(struct kern_cuda *gpu, const struct kern_experts *op, struct err *err);

@@ -78,6 +78,12 @@ DEVICE float sigmoid(float x) {
     return __fdividef(1, 1 + __expf(-x));
 }
 
+/* threadIdx.x / WARP, for all lanes at once. The compiler then knows that they agree, and needs
+ * neither a register in each for what follows from it, nor code for their parting. */
+DEVICE uint32_t warp_index() {
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+}
+
 /* Over each N neighbouring lanes, all of which get the same bits. */
 template <int N = WARP, class T>
 DEVICE T lanes_sum(T value) {
@@ -132,6 +138,15 @@ DEVICE void prefetch(const void *data, uint32_t size) {
 
 DEVICE uint32_t shared_address(const void *shared) {
     return (uint32_t)__cvta_generic_to_shared(shared);
+}
+
+/* The same pointer, which the compiler will keep in a register, and not work out again and again.
+ */
+template <class T>
+DEVICE T *kept_shared(T *shared) {
+    uint32_t address = shared_address(shared);
+    asm("" : "+r"(address));
+    return (T *)__cvta_shared_to_generic(address);
 }
 
 /* Copies to shared memory move aligned chunks, and run in the background. A thread closes a batch

@@ -113,7 +113,7 @@ DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     for (int t = 0; t < N_TOKENS; t++) part.x_rows |= member(t) / job.row_choices << 8 * t;
     part.pairs.data = job.experts.matrix(share.expert, job.pair[lane_which()]);
     part.pairs.n_rows = job.n_rows;
-    part.pairs.first = share.first + threadIdx.x / WARP;
+    part.pairs.first = share.first + warp_index();
     part.pairs.step = blockDim.x / WARP;
     part.pairs.end = share.end;
     part.pairs.gated = job.gated;
@@ -121,7 +121,7 @@ DEVICE block_part part_of(const expert_gemv_job &job, group_share share) {
     part.biases = biases ? biases + share.expert * job.n_rows : nullptr;
     part.gating = job.gating;
     part.adds = false;
-    part.y = job.y + member(lane_token()) * job.n_rows;
+    part.y = job.y + member(lane_token<N_TOKENS>()) * job.n_rows;
     return part;
 }
 
@@ -139,9 +139,11 @@ void multiply(JOB(expert_gemv_job) job) {
     }
 #pragma unroll 1
     for (uint32_t i = 0;; i++) {
-        block_part part = is_routed ? part_of<N_TOKENS>(job, plan.shares[i])
-                                    : product_part(job.shared, 0, blockIdx.x - job.n_routed_blocks,
-                                                   gridDim.x - job.n_routed_blocks);
+        block_part part =
+            is_routed
+                ? part_of<N_TOKENS>(job, plan.shares[i])
+                : product_part<N_TOKENS>(job.shared, 0, blockIdx.x - job.n_routed_blocks,
+                                         gridDim.x - job.n_routed_blocks, job.shared.w[0].n_rows);
         multiply_part<N_TOKENS>(is_routed ? job.type : job.shared.w[0].type, part, memory);
         if (!is_routed || i + 1 == plan.n_shares) return;
         __syncthreads();
@@ -165,6 +167,8 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_ma
 
     uint32_t n_choices = op.n_tokens * op.n_choices;
     const kern_matmul *shared = op.shared[is_down];
+    uint32_t n_routed_blocks = gpu->n_multiprocessors * routed_share(op);
+    if (shared) n_routed_blocks = max_u64(n_routed_blocks, op.n_choices);
     expert_gemv_job job = {op.choices,
                            n_choices,
                            is_down ? 1 : op.n_choices,
@@ -178,7 +182,7 @@ int multiply_groups(kern_cuda *gpu, const kern_experts &op, const kern_expert_ma
                            {op.biases[pair[0]], op.biases[pair[1]]},
                            y,
                            {pair[0], pair[1]},
-                           count_routed_blocks(gpu, op),
+                           n_routed_blocks,
                            shared ? *shared : kern_matmul{},
                            {}};
     size_t size = block_bytes(type, group_size, in.n_cols, n_warps);

@@ -92,8 +92,8 @@ template <class F>
 DEVICE void multiply_row(float (&sums)[MAX_TOKENS], const uint8_t *row, uint32_t row_lanes,
                          const rounded_x &x, uint32_t n_tokens, const void *table) {
     auto add = [&](const int_group &w, uint32_t t, uint32_t g) {
-        float2 scale = x.scales[t * x.n_groups + g];
-        sums[t] = fmaf(scale.x, dot<F>(w, x.half(t, 0, g), x.half(t, 1, g), scale.y), sums[t]);
+        rounded_group mine = x.at(t, g);
+        sums[t] = fmaf(mine.scale.x, dot<F>(w, mine), sums[t]);
     };
 #pragma unroll 2
     for (uint32_t g = threadIdx.x & (row_lanes - 1); g < x.n_groups; g += row_lanes) {
@@ -115,7 +115,7 @@ void multiply(JOB(strips_job) job) {
     choice_group group(job);
     if (group.n_members == 0) return await_inputs();
 
-    rounded_x x(job.group_size, job.in.n_cols, (uint8_t *)memory);
+    rounded_x x(job.in.n_cols, (uint8_t *)memory);
     uint8_t *slots = (uint8_t *)memory + rounded_x::size(job.group_size, job.in.n_cols);
     uint8_t *table = slots + job.n_matrices * job.slot_bytes;
     uint32_t row_bytes = 0;

@@ -15,6 +15,14 @@ bool expert_gemv_takes_shared(const kern_cuda *gpu, const kern_experts &op);
 int expert_gemv(kern_cuda *gpu, const kern_experts &op, err *err);
 size_t expert_gemv_scratch_bytes(const kern_limits *limits);
 
+/* expert_token is for one token. It gives the bits of expert_gemv, and of a shared expert's
+ * products on their own. */
+bool expert_token_suits(const kern_cuda *gpu, const kern_experts &op); /* with any shared expert */
+int expert_token(kern_cuda *gpu, const kern_experts &op, err *err);
+
+/* Returns whether a held launch of it will mix too. */
+bool expert_token_takes_mix(kern_cuda *gpu, const kern_mix &op);
+
 /* The results take the place of the ups. Rows of experts that are left out may hold anything. */
 struct capped_job {
     kern_caps caps;

@@ -160,6 +160,12 @@ struct q5_k : int_format<block_q5_k, 256, with_offset> {
 
 struct q6_k : int_format<block_q6_k, 256, no_offset> {
     static constexpr bool has_two_scales = true;
+
+    /* Six bits at the top of a byte, with the highest flipped, are 4 * (q - 32). */
+    static DEVICE uint32_t join(uint32_t high, uint32_t low) {
+        return (select_bits(0xc0 * EACH_BYTE, high, low) & 0xfc * EACH_BYTE) ^ 0x80 * EACH_BYTE;
+    }
+
     static DEVICE int_group unpack(const block *blocks, uint32_t g) {
         const block &b = blocks[g / 8];
         int h = g / 4 % 2, j = g % 4;
@@ -167,13 +173,10 @@ struct q6_k : int_format<block_q6_k, 256, no_offset> {
         load_words(low, b.low + 64 * h + 32 * (j % 2), j / 2 * 4 - 2);
         load_words(high, b.high + 32 * h, 2 * j - 6);
 
-        /* Six bits at the top of a byte, with the highest flipped, are 4 * (q - 32). */
         float scale = from_half(b.scale) / 4;
         int_group group = {{}, {scale * b.groups[g % 8 * 2], scale * b.groups[g % 8 * 2 + 1]}, {}};
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            group.q[i] = (select_bits(0xc0 * EACH_BYTE, high[i], low[i]) & 0xfc * EACH_BYTE) ^
-                         0x80 * EACH_BYTE;
+        for (int i = 0; i < 8; i++) group.q[i] = join(high[i], low[i]);
         return group;
     }
 };
@@ -251,9 +254,14 @@ struct f32 : float_format<float> {
 /* Calls visit(F()) for the format of a quantized type. */
 template <class Visit>
 DEVICE void visit_format(quant_type type, Visit visit) {
+    if (__builtin_expect(type == QUANT_Q4_K, true)) return visit(q4_k()); /* spares it the jumps */
     switch (type) {
 #define CASE(TYPE, F)                                                                              \
-    case TYPE: return visit(F());
+    case TYPE:                                                                                     \
+        if constexpr (TYPE == QUANT_Q4_K)                                                          \
+            __builtin_unreachable();                                                               \
+        else                                                                                       \
+            return visit(F());
         INT_FORMATS(CASE)
 #undef CASE
     default: __builtin_unreachable();

@@ -8,17 +8,14 @@
  * For unquantized matrices x stays in floats, and they need no rings.
  *
  * On an H100 the integer units limit this nearly as much as memory does. More warps and deeper
- * rings measured no faster. Prefetching the next product into L2 gained a dense model 2%, and cost
- * a mixture more than that. */
+ * rings measured no faster. */
 #ifndef NTX_KERNELS_CUDA_GEMV_CUH
 #define NTX_KERNELS_CUDA_GEMV_CUH
 
-#include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/gemv_input.cuh"
 
 #include <type_traits>
 
-constexpr int MAX_TOKENS = 4;
-constexpr int MAX_WARPS = 16, MAX_THREADS = MAX_WARPS * WARP;
 constexpr int PIECE = WARP * GROUP; /* weights */
 constexpr int RING_BYTES = 4608;    /* a warp's: two pieces of two Q8_0 rows, four of Q4_K */
 constexpr int EARLY_STAGES = 2;     /* of a ring: more would hold up x, which queues behind them */
@@ -40,31 +37,58 @@ struct row_pairs {
     }
 };
 
-/* Lane ROW_LANES * which + token stores the results of that row of a pair, for that token. */
+/* A warp stores the results of several pairs together. A lane has one row of a pair, for one token,
+ * and the pair's turn among those. */
 DEVICE uint32_t lane_which() {
     return threadIdx.x / ROW_LANES % 2;
 }
 
+template <int N_TOKENS>
 DEVICE uint32_t lane_token() {
-    return threadIdx.x % ROW_LANES;
+    return threadIdx.x % N_TOKENS;
 }
 
-/* What a block multiplies, as one of its lanes sees it. */
+template <int N_TOKENS>
+DEVICE uint32_t lane_turn() {
+    return threadIdx.x % ROW_LANES / N_TOKENS;
+}
+
+/* What a block multiplies, as one of its lanes sees it. The loops for quantized matrices take any
+ * type that has its first three members and its functions. */
 struct block_part {
     input in;
     uint32_t n_tokens;
-    uint32_t x_rows; /* a byte for each token */
     row_pairs pairs;
+    uint32_t x_rows;             /* a byte for each token */
     const float *scale, *biases; /* of pairs.data, or NULL */
     kern_gating gating;
     bool adds;
     float *y; /* of this lane's token */
+
+    DEVICE const uint8_t *matrix(uint32_t) const { return pairs.data; }
+    DEVICE float matrix_scale(uint32_t) const { return scale ? *scale : 1; }
+    DEVICE uint32_t first_group(uint32_t) const { return 0; } /* of x */
+
+    /* Returns what takes this lane's sum for a pair, which may lie past the end. It is made before
+     * the products, which hide its loads. */
+    DEVICE auto result_of(uint32_t pair, bool has_token) const {
+        uint32_t row = pairs.row(min(pair, pairs.end - 1), lane_which());
+        bool exists = has_token && pair < pairs.end && !(lane_which() && row == pairs.row(pair, 0));
+        float residual = exists && adds ? y[row] : 0, bias = biases ? biases[row] : 0;
+        return [=](float sum) {
+            sum += bias;
+            if (pairs.gated)
+                sum = apply_gating(gating, sum, __shfl_xor_sync(ALL_LANES, sum, ROW_LANES));
+            if (exists) y[row] = residual + sum;
+        };
+    }
 };
 
-/* Of matrix m, whose n_blocks take its pairs of rows in turn. */
-DEVICE block_part product_part(const kern_matmul &op, uint32_t m, uint32_t block,
-                               uint32_t n_blocks) {
-    uint32_t n_rows = op.w[m].n_rows;
+/* Of matrix m, whose n_blocks take its pairs of rows in turn. In y, tokens lie y_rows apart. */
+template <int N_TOKENS>
+DEVICE block_part product_part(const kern_matmul &op, uint32_t m, uint32_t block, uint32_t n_blocks,
+                               uint32_t y_rows) {
+    uint32_t n_rows = op.w[m].n_rows, token = lane_token<N_TOKENS>();
     bool gated = op.epilogue == KERN_SWIGLU;
     block_part part;
     part.in = input_of(op);
@@ -72,7 +96,7 @@ DEVICE block_part product_part(const kern_matmul &op, uint32_t m, uint32_t block
     part.x_rows = 0x03020100;
     part.pairs.data = (const uint8_t *)op.w[gated ? lane_which() : m].data;
     part.pairs.n_rows = n_rows;
-    part.pairs.first = threadIdx.x / WARP * n_blocks + block;
+    part.pairs.first = warp_index() * n_blocks + block;
     part.pairs.step = blockDim.x / WARP * n_blocks;
     part.pairs.end = row_pairs::count(n_rows, gated);
     part.pairs.gated = gated;
@@ -80,95 +104,8 @@ DEVICE block_part product_part(const kern_matmul &op, uint32_t m, uint32_t block
     part.biases = op.biases[m];
     part.gating = op.gating;
     part.adds = op.epilogue == KERN_ADD;
-    part.y = op.y[m] + (size_t)lane_token() * n_rows;
+    part.y = op.y[m] + (size_t)token * y_rows;
     return part;
-}
-
-/* Each warp's sum of squares for each token. */
-using warp_squares = square_sum[MAX_TOKENS][MAX_WARPS];
-
-/* x for quantized matrices. It is split so that neighbouring groups lie in different banks. */
-struct rounded_x {
-    int4 *bytes;    /* [token][first 16, last 16][group] */
-    float2 *scales; /* [token][group]: the scale, and the sum of the bytes */
-    uint32_t n_groups;
-
-    __host__ __device__ static uint32_t size(uint32_t n_tokens, uint32_t n_cols) {
-        return ceil_div(n_tokens * (n_cols / GROUP) * (GROUP + sizeof(float2)), CHUNK) * CHUNK;
-    }
-
-    DEVICE rounded_x(uint32_t n_tokens, uint32_t n_cols, uint8_t *shared) {
-        n_groups = n_cols / GROUP;
-        bytes = (int4 *)shared;
-        scales = (float2 *)(bytes + n_tokens * 2 * n_groups);
-    }
-
-    DEVICE int4 &half(uint32_t token, uint32_t which, uint32_t g) const {
-        return bytes[(2 * token + which) * n_groups + g];
-    }
-
-    /* Four neighbouring lanes bring a group. */
-    DEVICE void store(uint32_t token, uint32_t col, const float (&x)[8], float largest) {
-        float scale = fmaxf(lanes_max<4>(largest), 0x1p-100f) * (1.0f / 127);
-        float inverse = __frcp_rn(scale);
-        uint32_t words[2] = {};
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            words[i / 4] |= (uint32_t)(__float2int_rn(x[i] * inverse) & 0xff) << i % 4 * 8;
-        int ones = EACH_BYTE;
-        int sum = lanes_sum<4>(__dp4a((int)words[0], ones, __dp4a((int)words[1], ones, 0)));
-
-        uint32_t g = col / GROUP;
-        if (g >= n_groups) return;
-        ((uint2 *)&half(token, col / 16 % 2, g))[col / 8 % 2] = {words[0], words[1]};
-        if (col % GROUP == 0) scales[token * n_groups + g] = {scale, (float)sum};
-    }
-};
-
-struct float_x {
-    float *values;
-    uint32_t n_cols;
-
-    DEVICE float *at(uint32_t token, uint32_t col) const { return values + token * n_cols + col; }
-
-    DEVICE void store(uint32_t token, uint32_t col, const float (&x)[8], float) {
-        if (col >= n_cols) return;
-        ((float4 *)at(token, col))[0] = {x[0], x[1], x[2], x[3]};
-        ((float4 *)at(token, col))[1] = {x[4], x[5], x[6], x[7]};
-    }
-};
-
-/* By the whole block. RMSNorm's factor is left for later, so one pass over x is enough. Each
- * token starts at another warp, so that short rows are loaded side by side. */
-template <class X>
-DEVICE void load_token(const input &source, uint32_t row, uint32_t token, X x,
-                       warp_squares &squares) {
-    constexpr int BATCH = 2; /* loads in flight */
-    uint32_t n_cols = source.n_cols;
-    uint32_t stride = blockDim.x * 8, lane = threadIdx.x % WARP;
-    uint32_t n_warps = blockDim.x / WARP,
-             warp = threadIdx.x / WARP + token * (n_warps / MAX_TOKENS);
-    if (warp >= n_warps) warp -= n_warps;
-    square_sum sum = {};
-    for (uint32_t col = warp * WARP * 8; col < n_cols; col += BATCH * stride) {
-        octet in[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) in[i].load(source, row, col + i * stride + lane * 8);
-#pragma unroll
-        for (int i = 0; i < BATCH; i++)
-            if (col + i * stride < n_cols)
-                x.store(token, col + i * stride + lane * 8, in[i].x, in[i].apply_gain(sum));
-    }
-    if (!source.norm) return;
-    sum = sum.over_lanes();
-    if (lane == 0) squares[token][warp] = sum;
-}
-
-DEVICE float norm_factor(const input &in, uint32_t token, const warp_squares &squares) {
-    if (!in.norm) return 1;
-    uint32_t lane = threadIdx.x % WARP;
-    square_sum sum = lane < blockDim.x / WARP ? squares[token][lane] : square_sum{};
-    return sum.over_lanes().norm_factor(in);
 }
 
 /* A block's shared memory for quantized matrices: then come the rings, x and the code table. */
@@ -179,10 +116,10 @@ struct int_memory {
     uint8_t *table;
 
     DEVICE int_memory(void *shared, uint32_t n_tokens, uint32_t n_cols)
-        : squares(*(warp_squares *)shared),
+        : squares(*kept_shared((warp_squares *)shared)),
           ring((uint8_t *)(&squares + 1) + threadIdx.x / WARP * RING_BYTES),
-          x(n_tokens, n_cols, (uint8_t *)(&squares + 1) + blockDim.x / WARP * RING_BYTES),
-          table((uint8_t *)x.bytes + rounded_x::size(n_tokens, n_cols)) {}
+          x(n_cols, (uint8_t *)(&squares + 1) + blockDim.x / WARP * RING_BYTES),
+          table((uint8_t *)x.groups + rounded_x::size(n_tokens, n_cols)) {}
 };
 
 /* A warp's pieces on their way, in the order in which it multiplies them. A ring is
@@ -196,45 +133,49 @@ struct piece_ring {
     uint32_t oldest; /* that stage's offset */
     uint32_t next_pair;
     const uint8_t *from; /* this lane's first chunk of the next piece, but for its skew */
+    uint8_t *to;         /* that chunk's place in the first stage */
     int n_left;          /* bytes of that row */
 
     static DEVICE int my_offset() { return threadIdx.x % ROW_LANES * CHUNK; }
 
-    template <class F>
-    DEVICE void seek(const block_part &part, uint32_t pair) {
+    template <class F, class Part>
+    DEVICE void seek(const Part &part, uint32_t pair) {
         uint32_t row_bytes = F::bytes(part.in.n_cols);
         next_pair = pair;
-        from =
-            part.pairs.data + my_offset() + (size_t)part.pairs.row(pair, lane_which()) * row_bytes;
+        from = part.matrix(pair) + my_offset() +
+               (size_t)part.pairs.row(pair, lane_which()) * row_bytes;
         n_left = pair < part.pairs.end ? (int)row_bytes : -CHUNK;
     }
 
     /* Replaces the oldest stage. */
-    template <class F>
-    DEVICE void fetch(const block_part &part, uint8_t *ring) {
+    template <class F, class Part>
+    DEVICE void fetch(const Part &part) {
         static_assert(N_STAGES<F> >= EARLY_STAGES);
         constexpr int PIECE_BYTES = F::bytes(PIECE), STAGE_BYTES = 2 * SLOT_BYTES<F>;
         int skew = F::aligned ? 0 : (uintptr_t)from % CHUNK;
         int size = min(n_left, PIECE_BYTES) + skew - my_offset();
-        uint8_t *to = ring + lane_which() * SLOT_BYTES<F> + my_offset() + oldest;
+        uint8_t *mine = kept_shared(to + oldest);
 #pragma unroll
         for (int at = 0; at < SLOT_BYTES<F>; at += ROW_LANES * CHUNK)
-            if (at < size) fetch_chunk(to + at, from - skew + at);
+            if (at < size) fetch_chunk(mine + at, from - skew + at);
         fetch_commit();
         oldest = oldest == (N_STAGES<F> - 1) * STAGE_BYTES ? 0 : oldest + STAGE_BYTES;
         from += PIECE_BYTES, n_left -= PIECE_BYTES;
         if (n_left <= 0) seek<F>(part, next_pair + part.pairs.step);
     }
 
-    /* By the whole block. The code table comes with the first stage. */
-    DEVICE void start(quant_type type, const block_part &part, const int_memory &memory) {
+    /* The code table comes with the first stage, if the whole block calls this for it. */
+    template <class Part>
+    DEVICE void start(quant_type type, const Part &part, const int_memory &memory,
+                      bool with_table = true) {
         visit_format(type, [&](auto f) {
             using F = decltype(f);
-            fetch_table<F>(memory.table);
+            if (with_table) fetch_table<F>(memory.table);
             oldest = 0;
+            to = kept_shared(memory.ring + lane_which() * SLOT_BYTES<F> + my_offset());
             seek<F>(part, part.pairs.first);
 #pragma unroll 1
-            for (int i = 0; i < EARLY_STAGES; i++) fetch<F>(part, memory.ring);
+            for (int i = 0; i < EARLY_STAGES; i++) fetch<F>(part);
         });
     }
 
@@ -244,13 +185,14 @@ struct piece_ring {
         __syncwarp();
     }
 
-    /* This lane's group in the oldest stage, which holds `row` from column `col` on. */
+    /* This lane's group in the oldest stage, which holds `row` from column `col` on. `block` is
+     * where that group's would lie in the first, without a skew. */
     template <class F>
-    DEVICE int_group unpack(const int_memory &memory, uint32_t which, uint32_t row_at,
-                            uint32_t col) const {
+    DEVICE int_group unpack(const uint8_t *block, const uint8_t *table, uint32_t which,
+                            uint32_t row_at, uint32_t col) const {
         uint32_t skew = F::aligned ? 0 : (row_at + F::bytes(col)) % CHUNK;
-        const uint8_t *piece = memory.ring + which * SLOT_BYTES<F> + oldest + skew;
-        return ::unpack<F>(piece, threadIdx.x % WARP, memory.table);
+        return ::unpack<F>(block + which * SLOT_BYTES<F> + oldest + skew,
+                           threadIdx.x % (F::block_weights / GROUP), table);
     }
 };
 
@@ -282,29 +224,31 @@ struct q4_k_in_place : q4_k {
 };
 
 template <class F>
-DEVICE int dot16(const uint32_t *q, int4 x, int sum) {
-    int words[] = {x.x, x.y, x.z, x.w};
+DEVICE int dot16(const uint32_t *q, const uint2 *x, int sum) {
+    uint32_t words[] = {x[0].x, x[0].y, x[1].x, x[1].y};
 #pragma unroll
     for (int i = 0; i < 4; i++)
         sum = std::is_same_v<F, q4_k_in_place> ? dp4a_unsigned(q[i], words[i], sum)
-                                               : __dp4a((int)q[i], words[i], sum);
+                                               : __dp4a((int)q[i], (int)words[i], sum);
     return sum;
 }
 
+/* But for x's scale. */
 template <class F>
-DEVICE float dot(const int_group &w, int4 first, int4 last, float x_sum) {
+DEVICE float dot(const int_group &w, const rounded_group &x) {
+    const uint2 *first = x.bytes, *last = x.bytes + 2;
     float sum = F::has_two_scales
                     ? w.scale[0] * dot16<F>(w.q, first, 0) + w.scale[1] * dot16<F>(w.q + 4, last, 0)
                     : w.scale[0] * dot16<F>(w.q + 4, last, dot16<F>(w.q, first, 0));
     if (F::has_two_offsets) {
         const uint32_t ones[] = {EACH_BYTE, EACH_BYTE, EACH_BYTE, EACH_BYTE};
         float first_sum = dot16<F>(ones, first, 0);
-        return sum + w.offset[0] * first_sum + w.offset[1] * (x_sum - first_sum);
+        return sum + w.offset[0] * first_sum + w.offset[1] * (x.scale.y - first_sum);
     }
-    return F::has_offset ? sum + w.offset[0] * x_sum : sum;
+    return F::has_offset ? sum + w.offset[0] * x.scale.y : sum;
 }
 
-/* Adds up the lanes' sums. Each lane gets the one that it stores. */
+/* Adds up the lanes' sums. Each lane gets that of its row and its token. */
 template <int N_TOKENS>
 DEVICE float gather(const float (&sums)[N_TOKENS][2], uint32_t n_tokens) {
     bool second = lane_which();
@@ -314,80 +258,74 @@ DEVICE float gather(const float (&sums)[N_TOKENS][2], uint32_t n_tokens) {
         if (t > 0 && t >= n_tokens) break;
         float mine = second ? sums[t][1] : sums[t][0], theirs = second ? sums[t][0] : sums[t][1];
         float sum = lanes_sum<ROW_LANES>(mine + __shfl_xor_sync(ALL_LANES, theirs, ROW_LANES));
-        if (N_TOKENS == 1 || lane_token() == t) result = sum;
+        if (lane_token<N_TOKENS>() == t) result = sum;
     }
     return result;
 }
 
-/* The result of a pair of rows that `gather` gives this lane. It is made before the products, which
- * hide its loads. */
-struct lane_result {
-    float *y;
-    float residual, bias;
-    bool exists;
-
-    DEVICE lane_result(const block_part &part, uint32_t pair) {
-        const row_pairs &pairs = part.pairs;
-        uint32_t row = pairs.row(pair, lane_which());
-        exists = lane_token() < part.n_tokens && !(lane_which() && row == pairs.row(pair, 0));
-        y = part.y + row;
-        residual = exists && part.adds ? *y : 0;
-        bias = part.biases ? part.biases[row] : 0;
-    }
-
-    DEVICE void store(const block_part &part, float sum) const {
-        sum += bias;
-        if (part.pairs.gated)
-            sum = apply_gating(part.gating, sum, __shfl_xor_sync(ALL_LANES, sum, ROW_LANES));
-        if (exists) *y = residual + sum;
-    }
-};
-
-/* By the whole block, once it has started the ring and stored x. */
-template <class F, int N_TOKENS>
-DEVICE void multiply_pieces(const block_part &part, const int_memory &memory, piece_ring weights) {
-    const row_pairs &pairs = part.pairs;
-    const rounded_x &x = memory.x;
-    uint32_t n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens, row_bytes = F::bytes(part.in.n_cols);
+/* multiply(pair) returns the sum of this lane's row and token. */
+template <int N_TOKENS, bool HAS_SCALE, class Part, class Multiply>
+DEVICE void for_my_pairs(const Part &part, Multiply multiply) {
+    const auto &pairs = part.pairs;
 #pragma unroll 1
-    for (int i = EARLY_STAGES; i < piece_ring::N_STAGES<F>; i++)
-        weights.fetch<F>(part, memory.ring);
+    for (uint32_t pair = pairs.first; pair < pairs.end;) {
+        uint32_t mine = pair + lane_turn<N_TOKENS>() * pairs.step;
+        uint32_t end = min(pair + ROW_LANES / N_TOKENS * pairs.step, pairs.end);
+        auto store = part.result_of(mine, N_TOKENS == 1 || lane_token<N_TOKENS>() < part.n_tokens);
+        float result = 0, scale = HAS_SCALE ? part.matrix_scale(min(mine, end - 1)) : 1;
+#pragma unroll 1
+        do {
+            float sum = multiply(pair);
+            if (pair == mine) result = sum;
+        } while ((pair += pairs.step) < end);
+        store(HAS_SCALE ? __fmul_rn(scale, result) : result);
+    }
+}
+
+/* By the whole block, once it has started the ring and stored x. Warps may differ in F. */
+template <class F, int N_TOKENS, class Part>
+DEVICE void multiply_pieces(const Part &part, const int_memory &memory, piece_ring weights) {
+    uint32_t n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens, n_cols = part.in.n_cols;
+    uint32_t lane = threadIdx.x % WARP, row_bytes = F::bytes(n_cols);
+#pragma unroll 1
+    for (int i = EARLY_STAGES; i < piece_ring::N_STAGES<F>; i++) weights.fetch<F>(part);
     if (F::table_bytes) weights.wait<F>();
-    __syncthreads();
+    __barrier_sync(0);
     float factors[N_TOKENS];
 #pragma unroll
     for (int t = 0; t < N_TOKENS; t++)
         factors[t] = t < n_tokens ? norm_factor(part.in, t, memory.squares) : 0;
-    float matrix_scale = F::has_matrix_scale && part.scale ? *part.scale : 1;
+    const uint8_t *block = kept_shared(memory.ring + F::bytes(lane * GROUP));
+    const rounded_group *my_x = kept_shared(&memory.x.at(0, lane));
 
-    for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
-        uint32_t rows_at[2] = {pairs.row(pair, 0) * row_bytes, pairs.row(pair, 1) * row_bytes};
-        lane_result result(part, pair);
+    for_my_pairs<N_TOKENS, F::has_matrix_scale>(part, [&](uint32_t pair) {
+        uint32_t rows_at[2] = {part.pairs.row(pair, 0) * row_bytes,
+                               part.pairs.row(pair, 1) * row_bytes};
+        const rounded_group *groups = my_x + part.first_group(pair);
         float sums[N_TOKENS][2] = {};
+        uint32_t col = 0;
 #pragma unroll 1
-        for (uint32_t col = 0; col < part.in.n_cols; col += PIECE) {
+        do {
             weights.wait<F>();
-            int_group w[2] = {weights.unpack<F>(memory, 0, rows_at[0], col),
-                              weights.unpack<F>(memory, 1, rows_at[1], col)};
+            int_group w[2] = {weights.unpack<F>(block, memory.table, 0, rows_at[0], col),
+                              weights.unpack<F>(block, memory.table, 1, rows_at[1], col)};
             __syncwarp();
-            weights.fetch<F>(part, memory.ring);
-
-            uint32_t g = col / GROUP + threadIdx.x % WARP;
+            weights.fetch<F>(part);
 #pragma unroll
             for (int t = 0; t < N_TOKENS; t++) {
-                if (t >= n_tokens || g >= x.n_groups) break;
-                int4 first = x.half(t, 0, g), last = x.half(t, 1, g);
-                float2 scale = x.scales[t * x.n_groups + g];
-                sums[t][0] += scale.x * factors[t] * dot<F>(w[0], first, last, scale.y);
-                sums[t][1] += scale.x * factors[t] * dot<F>(w[1], first, last, scale.y);
+                if (t >= n_tokens || col + lane * GROUP >= n_cols) break;
+                rounded_group x = groups[t * memory.x.n_groups];
+                sums[t][0] += x.scale.x * factors[t] * dot<F>(w[0], x);
+                sums[t][1] += x.scale.x * factors[t] * dot<F>(w[1], x);
             }
-        }
-        result.store(part, matrix_scale * gather(sums, n_tokens));
-    }
+            groups += WARP;
+        } while ((col += PIECE) < n_cols);
+        return gather(sums, n_tokens);
+    });
 }
 
-template <int N_TOKENS>
-DEVICE void multiply_rounded(quant_type type, const block_part &part, const int_memory &memory,
+template <int N_TOKENS, class Part>
+DEVICE void multiply_rounded(quant_type type, const Part &part, const int_memory &memory,
                              const piece_ring &weights) {
     visit_format(type, [&](auto f) {
         using F = std::conditional_t<std::is_same_v<decltype(f), q4_k>, q4_k_in_place, decltype(f)>;
@@ -406,8 +344,8 @@ DEVICE float dot_chunk(uint4 chunk, const float *x, float sum) {
 }
 
 /* Here half a warp takes each row, a chunk a lane. */
-template <class F, int N_TOKENS>
-DEVICE void multiply_floats(const block_part &part, void *shared) {
+template <class F, int N_TOKENS, class Await>
+DEVICE void multiply_floats(const block_part &part, void *shared, Await await_x) {
     warp_squares &squares = *(warp_squares *)shared;
     const input &in = part.in;
     const row_pairs &pairs = part.pairs;
@@ -424,7 +362,7 @@ DEVICE void multiply_floats(const block_part &part, void *shared) {
         for (uint32_t at = threadIdx.x % ROW_LANES * LINE_CHUNKS; at < n_chunks;
              at += ROW_LANES * LINE_CHUNKS)
             prefetch_line(row(pairs.first) + at);
-    await_inputs();
+    await_x();
 
     float_x x = {(float *)(&squares + 1), in.n_cols};
 #pragma unroll 1
@@ -435,11 +373,10 @@ DEVICE void multiply_floats(const block_part &part, void *shared) {
 #pragma unroll 1
     for (uint32_t t = 0; t < n_tokens; t++) {
         float found = norm_factor(in, t, squares);
-        if (N_TOKENS == 1 || t == lane_token()) factor = found;
+        if (N_TOKENS == 1 || t == lane_token<N_TOKENS>()) factor = found;
     }
 
-    for (uint32_t pair = pairs.first; pair < pairs.end; pair += pairs.step) {
-        lane_result result(part, pair);
+    for_my_pairs<N_TOKENS, false>(part, [&](uint32_t pair) {
         const uint4 *chunks = row(pair);
         float sums[N_TOKENS] = {}, mine = 0;
 #pragma unroll 1
@@ -459,28 +396,35 @@ DEVICE void multiply_floats(const block_part &part, void *shared) {
 #pragma unroll
         for (int t = 0; t < N_TOKENS; t++) {
             float sum = lanes_sum<ROW_LANES>(sums[t]);
-            if (N_TOKENS == 1 || t == lane_token()) mine = sum;
+            if (N_TOKENS == 1 || t == lane_token<N_TOKENS>()) mine = sum;
         }
-        result.store(part, factor * mine);
-    }
+        return factor * mine;
+    });
 }
 
-/* `shared` has block_bytes, and is free again after a barrier. */
-template <int N_TOKENS>
-DEVICE void multiply_part(quant_type type, const block_part &part, void *shared) {
+/* `shared` has block_bytes, and is free again after a barrier. Before await_x(), each warp writes
+ * only its own ring there, and the code table. */
+template <int N_TOKENS, class Await>
+DEVICE void multiply_part(quant_type type, const block_part &part, void *shared, Await await_x) {
 #define CASE(TYPE, F)                                                                              \
-    if (type == TYPE) return multiply_floats<F, N_TOKENS>(part, shared);
+    if (__builtin_expect(type == TYPE, false))                                                     \
+        return multiply_floats<F, N_TOKENS>(part, shared, await_x);
     FLOAT_FORMATS(CASE)
 #undef CASE
     uint32_t n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens;
     int_memory memory(shared, n_tokens, part.in.n_cols);
     piece_ring weights;
     weights.start(type, part, memory);
-    await_inputs();
+    await_x();
 #pragma unroll 1
     for (uint32_t t = 0; t < n_tokens; t++)
         load_token(part.in, part.x_rows >> 8 * t & 0xff, t, memory.x, memory.squares);
     multiply_rounded<N_TOKENS>(type, part, memory, weights);
+}
+
+template <int N_TOKENS>
+DEVICE void multiply_part(quant_type type, const block_part &part, void *shared) {
+    multiply_part<N_TOKENS>(type, part, shared, [] { await_inputs(); });
 }
 
 /* With more, tensor cores are faster. */

@@ -14,16 +14,21 @@
 
 namespace {
 
-constexpr size_t FIRST_LAUNCHES = 16, MAX_DOUBLINGS = 5; /* in a segment */
+constexpr size_t FIRST_LAUNCHES = 16, MAX_DOUBLINGS = 5; /* in a segment, replaced ones too */
 constexpr size_t MIN_LAUNCHES = 8;                       /* fewer gain nothing */
 constexpr uint64_t MIN_REPEATS = 2;
 constexpr size_t N_GRAPHS = 64; /* for a few sizes of pass, of the model and of its draft */
-constexpr size_t MAX_CHANGED_PERCENT = 25;
+constexpr size_t MAX_CHANGED_PERCENT = 60; /* every other launch may be attention's */
 
 struct segment {
     size_t place = 0;
     std::vector<kernel_launch> launches;
     std::vector<uint8_t> jobs; /* end to end */
+
+    void add(const kernel_launch &launch, const void *job) {
+        launches.push_back(launch);
+        jobs.insert(jobs.end(), (const uint8_t *)job, (const uint8_t *)job + launch.job_bytes);
+    }
 
     bool has_kernels_of(const segment &other) const {
         auto same = [](auto &a, auto &b) {
@@ -131,6 +136,7 @@ void recur(const kern_cuda *gpu, known_segment *known, const segment &held, size
 
 struct kern_graphs {
     segment held;
+    size_t n_replaced = 0; /* launches of that */
     known_segment known[N_GRAPHS];
     uint64_t n_uses = 0;
 };
@@ -168,7 +174,7 @@ static cudaError_t submit_segment(kern_cuda *gpu, size_t next_place) {
     segment &held = gpu->graphs->held;
     cudaError_t status = cudaSuccess;
     if (!held.launches.empty()) {
-        held.launches.front().overlaps = gpu->follows_operation = false;
+        held.launches.front().overlaps = false;
         cudaGraphExec_t graph =
             held.launches.size() < MIN_LAUNCHES ? nullptr : find_graph(gpu, held);
         status = graph ? cudaGraphLaunch(graph, (cudaStream_t)gpu->stream) : held.launch_each(gpu);
@@ -176,18 +182,39 @@ static cudaError_t submit_segment(kern_cuda *gpu, size_t next_place) {
     held.launches.clear();
     held.jobs.clear();
     held.place = next_place;
+    gpu->graphs->n_replaced = 0;
     return status;
 }
 
+/* A full segment waits for the next launch, since its last may yet be replaced. */
 cudaError_t graphs_hold(kern_cuda *gpu, const kernel_launch &launch, const void *job) {
     segment &held = gpu->graphs->held;
-    held.launches.push_back(launch);
-    held.jobs.insert(held.jobs.end(), (const uint8_t *)job,
-                     (const uint8_t *)job + launch.job_bytes);
-    bool is_full = held.launches.size() == FIRST_LAUNCHES << std::min(held.place, MAX_DOUBLINGS);
-    return is_full ? submit_segment(gpu, held.place + 1) : cudaSuccess;
+    size_t most = FIRST_LAUNCHES << std::min(held.place, MAX_DOUBLINGS);
+    bool is_full = held.launches.size() + gpu->graphs->n_replaced >= most;
+    cudaError_t status = is_full ? submit_segment(gpu, held.place + 1) : cudaSuccess;
+    held.add(launch, job);
+    return status;
+}
+
+const kernel_launch *held_launch(const kern_cuda *gpu, const void **job) {
+    const segment &held = gpu->graphs->held;
+    if (held.launches.empty()) return nullptr;
+    *job = &*(held.jobs.end() - held.launches.back().job_bytes);
+    return &held.launches.back();
+}
+
+void replace_launch(kern_cuda *gpu, const void *kernel, launch_shape shape, const void *job,
+                    size_t job_bytes) {
+    segment &held = gpu->graphs->held;
+    kernel_launch last = held.launches.back();
+    held.launches.pop_back();
+    held.jobs.resize(held.jobs.size() - last.job_bytes);
+    held.add({kernel, shape, last.overlaps, job_bytes}, job);
+    gpu->graphs->n_replaced++;
+    gpu->has_just_routed = false;
 }
 
 cudaError_t graphs_submit(kern_cuda *gpu) {
+    if (!gpu->graphs->held.launches.empty()) gpu->follows_operation = false;
     return submit_segment(gpu, 0);
 }

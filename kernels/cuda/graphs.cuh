@@ -4,13 +4,6 @@
 
 #include "kernels/cuda/launch.cuh"
 
-struct kernel_launch {
-    const void *kernel;
-    launch_shape shape;
-    bool overlaps; /* it may start before the one before it has ended */
-    size_t job_bytes;
-};
-
 cudaError_t launch_now(const kern_cuda *gpu, const kernel_launch &launch, const void *job);
 
 kern_graphs *graphs_new();

@@ -56,14 +56,11 @@ DEVICE void load_silu(const kern_hyper_read &op, X &x) {
 #pragma unroll 1
     for (uint32_t i = threadIdx.x / WARP; i < op.up.n_tokens * n_runs; i += blockDim.x / WARP) {
         uint32_t token = i / n_runs, col = (i % n_runs * WARP + threadIdx.x % WARP) * 8;
-        float low[8], largest = 0, share = 1.0f / op.n_streams;
+        float low[8], share = 1.0f / op.n_streams;
         load_eight(low, op.up.x + token * op.up.n_cols + col, col < op.up.n_cols);
 #pragma unroll
-        for (float &value : low) {
-            value *= share * sigmoid(share * value);
-            largest = fmaxf(largest, fabsf(value));
-        }
-        x.store(token, col, low, largest);
+        for (float &value : low) value *= share * sigmoid(share * value);
+        x.store(token, col, low);
     }
     fetch_wait<0>();
     __syncthreads();
@@ -83,16 +80,14 @@ DEVICE float2 multiply_row(const read_job &job, const quad_row &mine, uint8_t *s
     float normed = job.op.normed[stream * job.op.n_cols + mine.first_col + mine.col];
     float sums[MAX_TOKENS] = {}, gate = 0;
     if constexpr (F::block_weights > 1) {
-        rounded_x x(up.n_tokens, up.n_cols, x_memory);
+        rounded_x x(up.n_cols, x_memory);
         load_silu(job.op, x);
 #pragma unroll 1
         for (uint32_t g = lane; g < x.n_groups; g += QUAD) {
             int_group w = unpack<F>(row, g, shared);
 #pragma unroll
-            for (int t = 0; t < MAX_TOKENS && t < up.n_tokens; t++) {
-                float2 scale = x.scales[t * x.n_groups + g];
-                sums[t] += scale.x * dot<F>(w, x.half(t, 0, g), x.half(t, 1, g), scale.y);
-            }
+            for (int t = 0; t < MAX_TOKENS && t < up.n_tokens; t++)
+                sums[t] += x.at(t, g).scale.x * dot<F>(w, x.at(t, g));
         }
     } else {
         constexpr int CHUNK_WEIGHTS = CHUNK / F::block_bytes;

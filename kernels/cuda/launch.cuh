@@ -5,6 +5,8 @@
 #include "kernels/cuda/cuda.h"
 #include "shared/util.h"
 
+#include <string.h>
+
 constexpr size_t MIN_SHARED_BYTES = 99 << 10;     /* that every supported card gives a block */
 constexpr size_t RESERVED_SHARED_BYTES = 1 << 10; /* that CUDA adds to each block's */
 
@@ -12,6 +14,13 @@ struct launch_shape {
     dim3 grid;
     unsigned n_threads;
     size_t shared_bytes;
+};
+
+struct kernel_launch {
+    const void *kernel;
+    launch_shape shape;
+    bool overlaps; /* it may start before the one before it has ended */
+    size_t job_bytes;
 };
 
 /* A kernel that is launched must have been loaded, and must call await_inputs. */
@@ -22,6 +31,28 @@ int launch_kernel(kern_cuda *gpu, const void *kernel, launch_shape shape, const 
 template <class Job>
 int launch(kern_cuda *gpu, void (*kernel)(Job), launch_shape shape, const Job &job, err *err) {
     return launch_kernel(gpu, (const void *)kernel, shape, &job, sizeof job, err);
+}
+
+/* While launches are held, an operation may join the one before it, by replacing that one's launch
+ * with another that does both. This returns the last launch if it is still held, or NULL. */
+const kernel_launch *held_launch(const kern_cuda *gpu, const void **job);
+void replace_launch(kern_cuda *gpu, const void *kernel, launch_shape shape, const void *job,
+                    size_t job_bytes);
+
+/* Whether the last launch is held and of this kernel. If so, it is copied. */
+template <class Job>
+bool is_held(const kern_cuda *gpu, void (*kernel)(Job), launch_shape *shape, Job *job) {
+    const void *held_job;
+    const kernel_launch *held = held_launch(gpu, &held_job);
+    if (!held || held->kernel != (const void *)kernel) return false;
+    *shape = held->shape;
+    memcpy(job, held_job, sizeof *job);
+    return true;
+}
+
+template <class Job>
+void relaunch(kern_cuda *gpu, void (*kernel)(Job), launch_shape shape, const Job &job) {
+    replace_launch(gpu, (const void *)kernel, shape, &job, sizeof job);
 }
 
 template <class... Jobs>

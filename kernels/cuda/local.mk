@@ -14,11 +14,13 @@ cuda_headers = \
 	kernels/cuda/gemm.cuh \
 	kernels/cuda/gemm_tile.cuh \
 	kernels/cuda/gemv.cuh \
+	kernels/cuda/gemv_input.cuh \
 	kernels/cuda/gemv_long.cuh \
 	kernels/cuda/graphs.cuh \
 	kernels/cuda/history.cuh \
 	kernels/cuda/int8.cuh \
 	kernels/cuda/launch.cuh \
+	kernels/cuda/mailbox.cuh \
 	kernels/cuda/matmul.cuh \
 	kernels/cuda/norm.cuh \
 	kernels/cuda/polling.cuh \

@@ -39,8 +39,8 @@ struct square_sum {
     /* What RMSNorm multiplies by; 1 for an input without it. */
     DEVICE float norm_factor(const input &in) const {
         if (!in.norm) return 1;
-        return isinf(plain) ? rsqrtf(shrunk / in.n_cols) * SHRINK
-                            : rsqrtf(plain / in.n_cols + in.norm_eps);
+        return isinf(plain) ? rsqrtf(__fdividef(shrunk, in.n_cols)) * SHRINK
+                            : rsqrtf(fmaf(plain, __fdividef(1, in.n_cols), in.norm_eps));
     }
 };
 
@@ -74,6 +74,35 @@ struct octet {
             largest = fmaxf(largest, fabsf(x[i]));
         }
         return largest;
+    }
+};
+
+/* A float from 2^23 to 2^24 counts in ones. So an integer sum that starts from the bits of
+ * DOT_BIAS is the float DOT_BIAS + dot, with no conversion. No scale has so many bits that
+ * DOT_BIAS * scale would be rounded, so the FMA that scales a sum removes the bias exactly. */
+constexpr float DOT_BIAS = 3 << 22;
+
+/* Eight values of a group of x as bytes. Four neighbouring lanes have the rest of the group. */
+struct rounded_octet {
+    uint32_t words[2] = {};
+    float scale;
+
+    DEVICE rounded_octet(const float (&x)[8], float largest) {
+        scale = fmaxf(lanes_max<4>(largest), 0x1p-100f) * (1.0f / 127);
+        float inverse = __fdividef(1, scale);
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            auto rounded = [&](int j) {
+                return __float_as_uint(fmaf(x[4 * i + j], inverse, DOT_BIAS));
+            };
+            words[i] = __byte_perm(__byte_perm(rounded(0), rounded(1), 0x40),
+                                   __byte_perm(rounded(2), rounded(3), 0x40), 0x5410);
+        }
+    }
+
+    DEVICE int sum() const {
+        int ones = EACH_BYTE;
+        return __dp4a((int)words[0], ones, __dp4a((int)words[1], ones, 0));
     }
 };
 

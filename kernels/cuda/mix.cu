@@ -1,6 +1,6 @@
 /* The weighted sum of the experts' outputs. A thread takes four columns of a token. Latency limits
  * it, so a thread's loads come in batches. */
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/experts.cuh"
 #include "kernels/cuda/polling.cuh"
 
 #include <string.h>
@@ -84,6 +84,7 @@ int mix_load(kern_cuda *gpu, err *err) {
 int kern_cuda_mix(kern_cuda *gpu, const kern_mix *op, err *err) {
     if (op->n_tokens == 0) return 0;
     bool uses_host = op->device_experts || memchr(op->is_on_host, true, sizeof op->is_on_host);
+    if (!uses_host && expert_token_takes_mix(gpu, *op)) return 0;
     dim3 grid(op->n_tokens, div_up(op->n_embd, 4 * N_THREADS));
     auto kernel = uses_host ? mix<true> : mix<false>;
     if (op->shared && !op->shared_weights)

@@ -11,22 +11,45 @@ DEVICE uint32_t peek(const uint32_t *word) {
     return value;
 }
 
-/* A barrier among n_blocks that run at once, in two halves. One thread of each block calls them,
- * after one __syncthreads and before another. The word starts at 0, and each barrier flips its top
- * bit and leaves the others as they were. */
-DEVICE uint32_t arrive_at_barrier(uint32_t *word, uint32_t block, uint32_t n_blocks) {
-    uint32_t ticket, step = block ? 1 : (1u << 31) - (n_blocks - 1);
-    asm volatile("atom.release.gpu.add.u32 %0, [%1], %2;"
-                 : "=r"(ticket)
-                 : "l"(word), "r"(step)
-                 : "memory");
-    return ticket;
+/* A barrier for a grid whose blocks all run at once, in two halves. The word starts at 0, and each
+ * barrier flips its top bit and leaves the others as they were. */
+struct grid_barrier {
+    uint32_t *word, ticket;
+
+    /* Only the first warp waits, for the rest of its block. */
+    DEVICE void arrive() {
+        if (threadIdx.x >= WARP) {
+            asm volatile("barrier.arrive 1, %0;" ::"r"(blockDim.x) : "memory");
+            return;
+        }
+        asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+        if (threadIdx.x == 0)
+            asm volatile("atom.release.gpu.add.u32 %0, [%1], %2;"
+                         : "=r"(ticket)
+                         : "l"(word), "r"(blockIdx.x ? 1 : (1u << 31) - (gridDim.x - 1))
+                         : "memory");
+    }
+
+    DEVICE void await() const {
+        for (uint32_t value = ticket; threadIdx.x == 0 && (value ^ ticket) >> 31 == 0;)
+            asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+        __syncthreads();
+    }
+};
+
+/* These two read past L1, and order nothing. */
+DEVICE uint32_t peek_one(const uint32_t *word) {
+    uint32_t value;
+    asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word));
+    return value;
 }
 
-DEVICE void await_barrier(const uint32_t *word, uint32_t ticket) {
-    uint32_t value;
-    do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-    while ((value ^ ticket) >> 31 == 0);
+DEVICE uint4 peek_four(const uint32_t *words) {
+    uint4 four;
+    asm volatile("ld.relaxed.gpu.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(four.x), "=r"(four.y), "=r"(four.z), "=r"(four.w)
+                 : "l"(words));
+    return four;
 }
 
 /* It ticks once a microsecond on most cards. */

@@ -78,7 +78,7 @@ DEVICE void score(const kern_route &op, uint32_t first_token, uint32_t first_exp
     float factor = all_squares.norm_factor(in);
     if (expert < op.n_experts)
         ((uint32_t *)op.scratch)[(size_t)token * op.n_experts + expert] =
-            key_of(sum * factor + bias);
+            key_of(fmaf(sum, factor, bias));
     else if (op.shared_router)
         op.shared_weights[token] = sigmoid(sum * factor);
 }
@@ -294,6 +294,14 @@ int route_load(kern_cuda *gpu, err *err) {
     for (auto load : {load_all<BY_SOFTMAX>, load_all<BY_SIGMOID>, load_all<BY_ROOT>})
         if (load(gpu, err) < 0) return -1;
     return load_kernels(gpu, err, score_wide);
+}
+
+bool is_route_held(const kern_cuda *gpu, kern_route *op) {
+    route_job job;
+    launch_shape shape;
+    for (auto kernel : {route<1, BY_SOFTMAX>, route<1, BY_SIGMOID>, route<1, BY_ROOT>})
+        if (is_held(gpu, kernel, &shape, &job)) return *op = job.ops[0], true;
+    return false;
 }
 
 size_t route_scratch_bytes(const kern_limits *limits) {

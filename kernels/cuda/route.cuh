@@ -33,12 +33,31 @@ DEVICE ranked take_best(uint32_t (&keys)[N_KEYS]) {
     return {best, expert};
 }
 
+/* Lane c has choice c, and gets its weight. So it is with weigh_by_share. */
+DEVICE float weigh_by_softmax(const kern_route &op, uint32_t expert, float score) {
+    float highest = __shfl_sync(ALL_LANES, score, 0);
+    float power = threadIdx.x % WARP < op.n_choices ? expf(score - highest) : 0;
+    float weight = power / lanes_sum<KERN_MAX_CHOICES>(power);
+    return op.expert_scales ? weight * op.expert_scales[expert] : weight;
+}
+
+DEVICE float weigh_by_share(const kern_route &op, float weight) {
+    float total = lanes_sum<KERN_MAX_CHOICES>(threadIdx.x % WARP < op.n_choices ? weight : 0);
+    float divisor = op.sigmoid.normalizes ? fmaxf(total, kern_least_sum(&op.sigmoid)) : 1;
+    return weight * (op.sigmoid.scale / divisor);
+}
+
+/* Without contraction, so that every kernel ranks alike. */
+DEVICE float sigmoid_rank(float score, float bias) {
+    return __fadd_rn(sigmoid(score), bias);
+}
+
 template <int N_KEYS>
-DEVICE kern_choice choose_by_softmax(const kern_route &op, const volatile uint32_t *all_keys) {
+DEVICE kern_choice choose_by_softmax(const kern_route &op, const uint32_t *all_keys) {
     uint32_t lane = threadIdx.x % WARP, keys[N_KEYS], my_key = 0, my_expert = 0;
 #pragma unroll
     for (int i = 0; i < N_KEYS; i++)
-        keys[i] = i * WARP + lane < op.n_experts ? all_keys[i * WARP + lane] : 0;
+        keys[i] = i * WARP + lane < op.n_experts ? __ldcg(all_keys + i * WARP + lane) : 0;
 
 #pragma unroll 1
     for (uint32_t c = 0; c < op.n_choices; c++) {
@@ -46,11 +65,7 @@ DEVICE kern_choice choose_by_softmax(const kern_route &op, const volatile uint32
         if (lane == c) my_key = best.key, my_expert = best.expert;
     }
 
-    float score = from_ordered_bits(my_key), highest = __shfl_sync(ALL_LANES, score, 0);
-    float power = lane < op.n_choices ? expf(score - highest) : 0;
-    kern_choice choice = {my_expert, power / lanes_sum<KERN_MAX_CHOICES>(power)};
-    if (op.expert_scales) choice.weight *= op.expert_scales[my_expert];
-    return choice;
+    return {my_expert, weigh_by_softmax(op, my_expert, from_ordered_bits(my_key))};
 }
 
 /* Lane g ranks group g, and the keys in all but the best groups become 0. */
@@ -83,14 +98,15 @@ DEVICE void keep_best_groups(const kern_route &op, uint32_t (&keys)[N_KEYS]) {
 /* Past the last expert, that one is loaded again, so that no load waits. */
 template <int N_KEYS, weighing HOW>
 DEVICE kern_choice choose_by_sigmoid(const kern_route &op, uint32_t token,
-                                     const volatile uint32_t *all_keys) {
+                                     const uint32_t *all_keys) {
     auto weight_of = [&](uint32_t expert) {
-        float score = from_ordered_bits(all_keys[expert]);
+        float score = from_ordered_bits(__ldcg(all_keys + expert));
         return HOW == BY_ROOT ? kern_root_weight(&op, token, expert, score) : sigmoid(score);
     };
     auto rank_of = [&](uint32_t expert) {
-        if (HOW == BY_SIGMOID) return weight_of(expert) + op.rank_bias[expert];
-        return kern_root_rank(&op, token, expert, from_ordered_bits(all_keys[expert]));
+        float score = from_ordered_bits(__ldcg(all_keys + expert));
+        return HOW == BY_ROOT ? kern_root_rank(&op, token, expert, score)
+                              : sigmoid_rank(score, op.rank_bias[expert]);
     };
     uint32_t lane = threadIdx.x % WARP, keys[N_KEYS], my_expert = 0;
 #pragma unroll
@@ -107,16 +123,12 @@ DEVICE kern_choice choose_by_sigmoid(const kern_route &op, uint32_t token,
         if (lane == c) my_expert = expert;
     }
 
-    float weight = lane < op.n_choices ? weight_of(my_expert) : 0;
-    float total = lanes_sum<KERN_MAX_CHOICES>(weight);
-    float factor =
-        op.sigmoid.scale / (op.sigmoid.normalizes ? fmaxf(total, kern_least_sum(&op.sigmoid)) : 1);
-    return {my_expert, weight * factor};
+    return {my_expert, weigh_by_share(op, weight_of(my_expert))};
 }
 
 /* By one warp. Lane c gets choice c. */
 template <weighing HOW, int N_KEYS = 4>
-DEVICE kern_choice choose(const kern_route &op, uint32_t token, const volatile uint32_t *all_keys) {
+DEVICE kern_choice choose(const kern_route &op, uint32_t token, const uint32_t *all_keys) {
     if constexpr (N_KEYS * WARP < KERN_MAX_EXPERTS)
         if (op.n_experts > N_KEYS * WARP) return choose<HOW, 2 * N_KEYS>(op, token, all_keys);
     if constexpr (HOW == BY_SOFTMAX)
@@ -130,5 +142,8 @@ DEVICE const float *router_row(const kern_route &op, uint32_t expert) {
     if (expert >= op.n_experts && op.shared_router) return op.shared_router;
     return op.router + min(expert, op.n_experts - 1) * op.n_embd;
 }
+
+/* Whether the last launch is held, and routes a few tokens. If so, its operation is copied. */
+bool is_route_held(const kern_cuda *gpu, kern_route *op);
 
 #endif

@@ -12,7 +12,7 @@ kernel_suite_sources = $(kernel_rig_sources) tests/kernels/suite.c tests/kernels
 kernel_rig_libs = $(BACKEND_LIBS) shared/libshared.a
 
 kernel_tests = tests/kernels/test_attention tests/kernels/test_cpu tests/kernels/test_delta \
-	tests/kernels/test_depth \
+	tests/kernels/test_depth tests/kernels/test_held \
 	tests/kernels/test_hyper tests/kernels/test_indexer tests/kernels/test_ngram \
 	tests/kernels/test_matmul tests/kernels/test_mixture tests/kernels/test_norm \
 	tests/kernels/test_select tests/kernels/test_stack tests/kernels/test_streams tests/kernels/test_top
@@ -37,6 +37,9 @@ tests_kernels_test_ngram_SOURCES = tests/kernels/test_ngram.c $(kernel_suite_sou
 tests_kernels_test_ngram_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_matmul_SOURCES = tests/kernels/test_matmul.c $(kernel_suite_sources)
 tests_kernels_test_matmul_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
+tests_kernels_test_held_SOURCES = tests/kernels/test_held.c $(kernel_mixture_sources) \
+	$(kernel_suite_sources)
+tests_kernels_test_held_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)
 tests_kernels_test_mixture_SOURCES = tests/kernels/test_mixture.c $(kernel_mixture_sources) \
 	$(kernel_suite_sources)
 tests_kernels_test_mixture_LDADD = $(kernel_rig_libs) $(CMOCKA_LIBS)

@@ -197,14 +197,18 @@ static void place_matrices(const struct mixture_case *c, struct rig *rig, enum k
                            struct kern_expert *experts) {
     const struct matrix *w = &c->w[m];
     const size_t gap = KERN_EXPERT_ALIGN, n_experts = c->spec.shape.n_experts;
-    size_t stride = round_up(w->n_rows * w->row_bytes, 2 * gap) + gap;
+    size_t size = w->n_rows * w->row_bytes, lead_step = c->spec.is_as_in_cache ? 2 * gap * m : 0;
+    for (int other = 0; c->spec.is_as_in_cache && other < KERN_EXPERT_MATRICES; other++)
+        size = max_u64(size, c->w[other].n_rows * c->w[other].row_bytes + 16 * gap);
+    size_t stride = round_up(size, 2 * gap) + gap;
     char *host = memset(xcalloc(n_experts, stride), RIG_POISON, n_experts * stride);
     for (uint32_t e = 0; e < n_experts; e++)
         for (uint32_t r = 0; r < w->n_rows; r++)
-            memcpy(host + e * stride + gap + r * w->row_bytes,
+            memcpy(host + e * stride + gap + e % 4 * lead_step + r * w->row_bytes,
                    w->kinds + row_kind(m, e, r) * w->row_bytes, w->row_bytes);
     const char *device = rig_put(rig, host, n_experts * stride);
-    for (uint32_t e = 0; e < n_experts; e++) experts[e].matrices[m] = device + e * stride + gap;
+    for (uint32_t e = 0; e < n_experts; e++)
+        experts[e].matrices[m] = device + e * stride + gap + e % 4 * lead_step;
     free(host);
 }
 

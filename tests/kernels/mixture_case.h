@@ -32,6 +32,7 @@ struct mixture_spec {
     enum routing routing;
     enum matmul_input input; /* if huge, the hidden values are beyond a half's range too */
     struct kern_caps caps;
+    bool is_as_in_cache; /* the distances between an expert's matrices are nearly the same in all */
 };
 
 struct mixture_case;

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Runs the back ends' test programs on CUDA. Start it in the build directory.
 status=0
-for subject in streams matmul stack norm mixture attention delta top hyper ngram indexer select depth; do
+for subject in streams matmul stack norm mixture held attention delta top hyper ngram indexer select depth; do
     case $subject in
     matmul | stack | mixture) backends="cuda-f16 cuda-int8" ;;
     *) backends=cuda ;;

@@ -29,6 +29,7 @@ static struct mixture_spec spec_of(enum quant_type type, struct mixture_shape sh
         .gating = bits & 1 ? KERN_GATING_CLAMPED : KERN_GATING_SILU,
         .biased = bits & 2 ? ALL_BIASED : 0,
         .routing = (bits >> 2) % ROUTING_END,
+        .is_as_in_cache = bits >> 63,
     };
 }
 
@@ -88,7 +89,8 @@ static void a_shared_expert_changes_no_bit(void **state) {
             struct mixture_spec spec = spec_of(
                 type_at(turn), (struct mixture_shape){*n_tokens, 256, 96, 12, 1 + turn % 10}, turn);
             struct matmul_spec first = matmul_spec_of(*type, KERN_SWIGLU, *n_tokens, 512, 2560);
-            struct matmul_spec second = matmul_spec_of(*type, KERN_STORE, *n_tokens, 301, 512);
+            struct matmul_spec second =
+                matmul_spec_of(*type, KERN_STORE, *n_tokens, turn % 2 ? 256 : 301, 512);
             first.has_norm = true, first.input = INPUT_NORMAL;
             struct mixture_case *c = mixture_case_new(&spec);
             struct matmul_case *products[] = {matmul_case_new(&first), matmul_case_new(&second)};
