@@ -8,9 +8,8 @@
 
 namespace {
 
-constexpr int PREPARE_WARPS = 8, PREPARE_THREADS = PREPARE_WARPS * WARP;
+constexpr int PREPARE_OCTETS = 16 * WARP;         /* that a block loads at once */
 constexpr int SECTOR_BYTES = 32, QUAD_ROUNDS = 4; /* in which a quad fetches a piece of a row */
-constexpr int PREPARE_BATCH = 2;                  /* loads in flight */
 
 /* Four neighbouring lanes bring a group. */
 DEVICE void pack_octet(const packed_x &x, uint32_t token, uint32_t col, const float (&values)[8],
@@ -31,10 +30,12 @@ DEVICE void pack_octet(const packed_x &x, uint32_t token, uint32_t col, const fl
                                                           tf32_bits(scale * other_half)};
 }
 
-/* The grid is [part of the columns][token], with one part if there is RMSNorm. */
-KERNEL(PREPARE_THREADS, 4)
+/* The grid is [part of the columns][token], with one part if there is RMSNorm. A thread takes BATCH
+ * octets at a time. */
+template <int BATCH>
+KERNEL(PREPARE_OCTETS / BATCH, 2 * BATCH)
 void prepare(JOB(prepare_job) job) {
-    __shared__ square_sum warp_squares[PREPARE_WARPS];
+    __shared__ square_sum warp_squares[PREPARE_OCTETS / BATCH / WARP];
     uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     uint32_t end = ceil_div(job.in.n_cols, STEP) * STEP, stride = blockDim.x * 8;
     if (job.in.norm && blockIdx.x == 0 && warp == 0)
@@ -44,14 +45,13 @@ void prepare(JOB(prepare_job) job) {
     if (token == NO_ROW) return;
 
     square_sum squares = {};
-    for (uint32_t first = blockIdx.y * PREPARE_BATCH * stride + warp * WARP * 8; first < end;
-         first += gridDim.y * PREPARE_BATCH * stride) {
-        octet in[PREPARE_BATCH];
+    for (uint32_t first = blockIdx.y * BATCH * stride + warp * WARP * 8; first < end;
+         first += gridDim.y * BATCH * stride) {
+        octet in[BATCH];
 #pragma unroll
-        for (int i = 0; i < PREPARE_BATCH; i++)
-            in[i].load(job.in, token, first + i * stride + lane * 8);
+        for (int i = 0; i < BATCH; i++) in[i].load(job.in, token, first + i * stride + lane * 8);
 #pragma unroll
-        for (int i = 0; i < PREPARE_BATCH; i++) {
+        for (int i = 0; i < BATCH; i++) {
             uint32_t col = first + i * stride + lane * 8;
             pack_octet(job.x, token, col, in[i].x, in[i].apply_gain(squares), col < end);
         }
@@ -241,14 +241,15 @@ const gemm_variant variants[N_TILE_SIZES] = {variant_of<0, 1, 4>(), variant_of<1
 int gemm_int8_load(kern_cuda *gpu, err *err) {
     for (const gemm_variant &v : variants)
         if (load_kernels(gpu, err, v.kernel) < 0) return -1;
-    return load_kernels(gpu, err, prepare);
+    return load_kernels(gpu, err, prepare<1>, prepare<2>);
 }
 
+/* While the blocks cannot fill the card, only a thread's latency counts. */
 int gemm_int8_prepare(kern_cuda *gpu, uint32_t n_rows, const prepare_job &job, err *err) {
-    unsigned n_warps = div_up(job.in.n_cols, PREPARE_BATCH * 8 * WARP);
-    dim3 grid(n_rows, job.in.norm ? 1 : div_up(n_warps, PREPARE_WARPS));
-    return launch(gpu, prepare, {grid, (unsigned)min_u64(n_warps, PREPARE_WARPS) * WARP, 0}, job,
-                  err);
+    unsigned n_octets = job.in.n_cols / 8, batch = n_rows < gpu->n_multiprocessors / 2 ? 1 : 2;
+    dim3 grid(n_rows, job.in.norm ? 1 : div_up(n_octets, PREPARE_OCTETS));
+    unsigned n_warps = div_up(min_u64(n_octets, PREPARE_OCTETS), batch * WARP);
+    return launch(gpu, batch == 1 ? prepare<1> : prepare<2>, {grid, n_warps * WARP, 0}, job, err);
 }
 
 gemm_variant gemm_int8_variant(quant_type type, uint32_t n_cols, int tile_index) {

@@ -7,6 +7,8 @@
  * product each warp rounds its own x, which spares the launch that would pack it. */
 #include "kernels/cuda/int8.cuh"
 
+#include <type_traits>
+
 namespace {
 
 constexpr int BLOCK_ROWS = 2 * MMA_ROWS;
@@ -123,7 +125,7 @@ DEVICE void add_groups(float (&sums)[N][2][4], const unpacked_rows *w, const lan
 struct q4_k_nibbles {
     uint4 pairs[2][2];
 
-    DEVICE q4_k_nibbles(const slot_step &from) {
+    DEVICE q4_k_nibbles(const slot_step &from, uint32_t) {
         uint32_t lane = threadIdx.x % WARP;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -142,12 +144,50 @@ struct q4_k_nibbles {
     }
 };
 
-/* A warp's steps of the block's rows. Q4_K has a copy of the loop to itself. */
-template <bool IS_Q4_K, int N>
+/* The same for the type that comes with it. Its blocks are only even, so each lane loads its own
+ * words, of rows g and g + 8. The bytes are those of q6_k::unpack. */
+struct q6_k_bits {
+    uint32_t low[2][2][4], high[2][4]; /* [h], for `low` [group % 2], and as in an operand */
+
+    DEVICE q6_k_bits(const slot_step &from, uint32_t row_bytes) {
+        uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+        uint32_t skew = (g * row_bytes + from.piece * from.pieces.size) % CHUNK; /* every 8 rows */
+        const auto &b =
+            ((const block_q6_k *)(from.slots + g * from.pieces.slot_bytes + skew))[from.step / 2];
+        uint32_t shift = shared_address(&b) % 4;
+        auto word = [&](const uint8_t *run, int h, int i) {
+            const uint32_t *at = (const uint32_t *)(run - shift + i / 2 * CHUNK +
+                                                    (2 * h + i % 2) * 8 * from.pieces.slot_bytes) +
+                                 t;
+            return __funnelshift_r(at[0], shift ? at[1] : 0, 8 * shift);
+        };
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            high[i / 4][i % 4] = word(b.high + from.step % 2 * 32, i / 4, i % 4);
+            for (int j = 0; j < 2; j++)
+                low[i / 4][j][i % 4] = word(b.low + from.step % 2 * 64 + j * 32, i / 4, i % 4);
+        }
+    }
+
+    DEVICE uint4 operator()(int h, int group) const {
+        auto mine = [&](int i) {
+            uint32_t nibbles = low[h][group % 2][i];
+            return q6_k::join(high[h][i] << (6 - 2 * group),
+                              group / 2 ? nibbles >> 2 : nibbles << 2);
+        };
+        return {mine(0), mine(1), mine(2), mine(3)};
+    }
+};
+
+/* A warp's steps of the block's rows. Those two types have a copy of the loop to themselves, and
+ * all others share that of QUANT_F32. */
+template <quant_type TYPE, int N>
 DEVICE void add_steps(float (&sums)[N][2][4], const narrow_job &job, uint32_t m, uint32_t first_row,
                       uint32_t warp, warp_memory *warps) {
     const kern_matmul &op = job.op;
-    row_format format = IS_Q4_K ? row_format_of<q4_k>(QUANT_Q4_K, op.n_cols, 1) : job.formats[m];
+    constexpr bool IS_Q4_K = TYPE == QUANT_Q4_K, IS_KNOWN = TYPE != QUANT_F32;
+    using F = std::conditional_t<IS_Q4_K, q4_k, q6_k>;
+    row_format format = IS_KNOWN ? row_format_of<F>(TYPE, op.n_cols, 1) : job.formats[m];
     format.pieces = job.formats[m].pieces;
     uint32_t n_steps = ceil_div(op.n_cols, STEP), n_warps = blockDim.x / WARP;
     uint32_t half_bytes = MMA_ROWS * format.pieces.slot_bytes;
@@ -196,13 +236,13 @@ DEVICE void add_steps(float (&sums)[N][2][4], const narrow_job &job, uint32_t m,
         slot_step from = {stage(piece), format.pieces, piece, warp};
         if (step >= n_steps) continue;
 
-        if constexpr (IS_Q4_K) {
-            q4_k_nibbles nibbles(from);
+        if constexpr (IS_KNOWN) {
+            std::conditional_t<IS_Q4_K, q4_k_nibbles, q6_k_bits> bytes(from, format.row_bytes);
 #pragma unroll
             for (int h = 0; h < 2; h++, from.slots += half_bytes)
-                unpack_rows<q4_k, false>(mine.w[h], from, format.row_bytes, table);
+                unpack_rows<F, false>(mine.w[h], from, format.row_bytes, table);
             __syncwarp();
-            add_groups<false>(sums, mine.w, x, nibbles);
+            add_groups<F::has_two_scales>(sums, mine.w, x, bytes);
         } else {
             from.step = unhoisted(warp, piece); /* to spare registers */
             visit_format(format.type, [&](auto f) {
@@ -267,13 +307,15 @@ void multiply(JOB(narrow_job) job) {
     uint32_t m = 0;
     while (blockIdx.y >= job.end_block[m]) m++;
     uint32_t first_row = (blockIdx.y - (m ? job.end_block[m - 1] : 0)) * rows_per_block(job.op);
-    uint32_t warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); /* for uniform registers */
+    uint32_t warp = warp_index();
 
     float sums[N][2][4] = {};
     if (job.formats[m].type == QUANT_Q4_K)
-        add_steps<true>(sums, job, m, first_row, warp, warps);
+        add_steps<QUANT_Q4_K>(sums, job, m, first_row, warp, warps);
+    else if (job.formats[m].type == QUANT_Q6_K)
+        add_steps<QUANT_Q6_K>(sums, job, m, first_row, warp, warps);
     else
-        add_steps<false>(sums, job, m, first_row, warp, warps);
+        add_steps<QUANT_F32>(sums, job, m, first_row, warp, warps);
 
     __syncwarp();
     uint32_t g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
