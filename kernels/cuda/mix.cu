@@ -25,9 +25,12 @@ DEVICE uint32_t find_host_rows(const kern_mix &op, size_t first_row) {
 DEVICE void await_host(const kern_mix &op) {
     if (threadIdx.x == 0) {
         uint64_t start_ns = clock_ns();
-        while (!peek(op.is_host_done) && !peek(op.has_given_up))
-            if (clock_ns() - start_ns > KERN_PATIENCE_NS)
-                *(volatile uint32_t *)op.has_given_up = true;
+        volatile uint32_t *has_given_up = op.has_given_up;
+        for (;;) { /* both words share a round trip over the link */
+            bool is_late = *has_given_up;
+            if (peek(op.is_host_done) | is_late) break;
+            if (clock_ns() - start_ns > KERN_PATIENCE_NS) *has_given_up = true;
+        }
         if (blockIdx.y == 0) *op.waited_ns = clock_ns() - start_ns;
     }
     __syncthreads();
