@@ -1,8 +1,8 @@
-/* A few tokens' experts whose rows are short, as they are at 2 or 3 bits a weight, in two launches:
- * gate and up, then down. Unpacking limits it about as much as memory does.
+/* A few tokens' experts whose rows take at most 2 KiB, in two launches: gate and up, then down.
+ * Unpacking limits it about as much as memory does.
  *
  * A warp of gemv.cuh would spend more on fetching such a row and on adding up its lanes than on the
- * products. Here a block copies a strip of whole rows at once, and a row has one to four lanes.
+ * products. Here a block copies a strip of whole rows at once, and a row has one to eight lanes.
  * Several blocks share a multiprocessor, so some compute while others wait for their strips. */
 #include "kernels/cuda/expert_strips.cuh"
 
@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int N_THREADS = 4 * WARP, MAX_ROW_LANES = 4;
+constexpr int N_THREADS = 4 * WARP, MAX_ROW_LANES = 8;
 constexpr uint32_t MAX_CHOICES = 2 * WARP;   /* of all tokens */
 constexpr size_t MAX_STRIP_BYTES = 32 << 10; /* so that any card's multiprocessor holds two */
 

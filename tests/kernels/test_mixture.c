@@ -373,13 +373,14 @@ static void experts_in_subsets_give_the_same_bits(void **state) {
     suite_finish();
 }
 
-/* A GPU takes these in strips of whole rows, with one, two or four lanes for each. The first shape
+/* A GPU takes these in strips of whole rows, with one to eight lanes for each. The first shape
  * is Flash-Next's, and the others leave rows over and give an expert more choices than a group. */
 static void experts_with_short_rows(void **state) {
     static const struct mixture_shape shapes[] = {{4, 2560, 640, 24, 10},
                                                   {2, 768, 416, 19, 16},
                                                   {6, 416, 608, 11, 10},
-                                                  {4, 160, 480, 16, 16}};
+                                                  {4, 160, 480, 16, 16},
+                                                  {3, 2304, 224, 10, 8}};
     struct rig *rig = *state;
     uint32_t turn = 0;
     foreach (type, matmul_types)
