@@ -400,19 +400,23 @@ LANES uint32_t count_pending(const struct fetching *f) {
     return f->cache.n_copies - f->cache.n_landed;
 }
 
-/* Each token's likeliest go first. Returns how many transfers that starts. */
+/* Each token's likeliest go first. The last quarter is so often wrong that it is not copied: the
+ * link cannot take a copy back, whereas a drive's guesses wait their turn. Returns how many
+ * transfers that starts. */
 LANES uint32_t follow_guesses(struct fetching *f) {
     const struct kern_fetch *op = f->op;
-    uint32_t count = 0;
+    uint32_t count = 0, n_likely = op->n_choices - op->n_choices / 4;
     for (uint32_t choice = 0; op->guesses && choice < op->n_choices; choice++)
         for (uint32_t token = 0; token < op->n_tokens; token++) {
+            bool may_copy = choice < n_likely && count_pending(f) < f->cache.most_pending;
+            if (!may_copy && !op->ring) return count;
             uint32_t expert = f->room->absent[token * op->n_choices + choice];
             if (expert == KERN_MAX_EXPERTS) continue;
             struct kern_entry entry = op->entries[op->later.first_expert + expert];
             if (entry.slots[near_tier(op)] || entry.read) continue;
             if (!entry.slots[KERN_RAM])
                 count += ask_for_read(f, &op->later, expert, 1 + choice);
-            else if (count_pending(f) < f->cache.most_pending)
+            else if (may_copy)
                 count += ask_for_copy(f, &op->later, expert, newcomer_cost(f, entry.heat, 0), true);
         }
     return count;

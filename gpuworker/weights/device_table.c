@@ -168,7 +168,7 @@ int device_table_upload(struct device_table *t, uint8_t *device, struct io_ring 
     *t->cache = (struct kern_cache){.use_heat = x->is_sweep || x->is_fixed ? 0 : x->pass_use_heat,
                                     .newcomer_factor = x->is_sweep ? EXPERT_TRANSIENT_FACTOR : 1,
                                     /* About what the link carries until a guess is due. */
-                                    .most_pending = KERN_GUESS_DISTANCE + t->n_tokens,
+                                    .most_pending = KERN_GUESS_DISTANCE + div_up(t->n_tokens, 2),
                                     .n_earlier_reads = ring ? ring->n_posted : 0};
     op->plan = (struct kern_fetch_plan *)device;
     op->entries = (struct kern_entry *)(device + t->at.entries);
