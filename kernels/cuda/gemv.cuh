@@ -40,17 +40,17 @@ struct row_pairs {
 /* A warp stores the results of several pairs together. A lane has one row of a pair, for one token,
  * and the pair's turn among those. */
 DEVICE uint32_t lane_which() {
-    return threadIdx.x / ROW_LANES % 2;
+    return thread_index() / ROW_LANES % 2;
 }
 
 template <int N_TOKENS>
 DEVICE uint32_t lane_token() {
-    return threadIdx.x % N_TOKENS;
+    return thread_index() % N_TOKENS;
 }
 
 template <int N_TOKENS>
 DEVICE uint32_t lane_turn() {
-    return threadIdx.x % ROW_LANES / N_TOKENS;
+    return thread_index() % ROW_LANES / N_TOKENS;
 }
 
 /* What a block multiplies, as one of its lanes sees it. The loops for quantized matrices take any
@@ -117,7 +117,7 @@ struct int_memory {
 
     DEVICE int_memory(void *shared, uint32_t n_tokens, uint32_t n_cols)
         : squares(*kept_shared((warp_squares *)shared)),
-          ring((uint8_t *)(&squares + 1) + threadIdx.x / WARP * RING_BYTES),
+          ring((uint8_t *)(&squares + 1) + thread_index() / WARP * RING_BYTES),
           x(n_cols, (uint8_t *)(&squares + 1) + blockDim.x / WARP * RING_BYTES),
           table((uint8_t *)x.groups + rounded_x::size(n_tokens, n_cols)) {}
 };
@@ -136,7 +136,7 @@ struct piece_ring {
     uint8_t *to;         /* that chunk's place in the first stage */
     int n_left;          /* bytes of that row */
 
-    static DEVICE int my_offset() { return threadIdx.x % ROW_LANES * CHUNK; }
+    static DEVICE int my_offset() { return thread_index() % ROW_LANES * CHUNK; }
 
     template <class F, class Part>
     DEVICE void seek(const Part &part, uint32_t pair) {
@@ -192,7 +192,7 @@ struct piece_ring {
                             uint32_t row_at, uint32_t col) const {
         uint32_t skew = F::aligned ? 0 : (row_at + F::bytes(col)) % CHUNK;
         return ::unpack<F>(block + which * SLOT_BYTES<F> + oldest + skew,
-                           threadIdx.x % (F::block_weights / GROUP), table);
+                           thread_index() % (F::block_weights / GROUP), table);
     }
 };
 
@@ -286,7 +286,7 @@ DEVICE void for_my_pairs(const Part &part, Multiply multiply) {
 template <class F, int N_TOKENS, class Part>
 DEVICE void multiply_pieces(const Part &part, const int_memory &memory, piece_ring weights) {
     uint32_t n_tokens = N_TOKENS == 1 ? 1 : part.n_tokens, n_cols = part.in.n_cols;
-    uint32_t lane = threadIdx.x % WARP, row_bytes = F::bytes(n_cols);
+    uint32_t lane = thread_index() % WARP, row_bytes = F::bytes(n_cols);
 #pragma unroll 1
     for (int i = EARLY_STAGES; i < piece_ring::N_STAGES<F>; i++) weights.fetch<F>(part);
     if (F::table_bytes) weights.wait<F>();
@@ -359,7 +359,7 @@ DEVICE void multiply_floats(const block_part &part, void *shared, Await await_x)
      */
     constexpr int LINE_CHUNKS = CACHE_LINE_BYTES / CHUNK;
     if (pairs.first < pairs.end && pairs.step >= pairs.end)
-        for (uint32_t at = threadIdx.x % ROW_LANES * LINE_CHUNKS; at < n_chunks;
+        for (uint32_t at = thread_index() % ROW_LANES * LINE_CHUNKS; at < n_chunks;
              at += ROW_LANES * LINE_CHUNKS)
             prefetch_line(row(pairs.first) + at);
     await_x();
@@ -380,7 +380,7 @@ DEVICE void multiply_floats(const block_part &part, void *shared, Await await_x)
         const uint4 *chunks = row(pair);
         float sums[N_TOKENS] = {}, mine = 0;
 #pragma unroll 1
-        for (uint32_t at = threadIdx.x % ROW_LANES; at < n_chunks; at += BATCH * ROW_LANES) {
+        for (uint32_t at = thread_index() % ROW_LANES; at < n_chunks; at += BATCH * ROW_LANES) {
             uint4 w[BATCH];
 #pragma unroll
             for (int i = 0; i < BATCH; i++)

@@ -8,6 +8,16 @@
 constexpr int MAX_TOKENS = 4;
 constexpr int MAX_WARPS = 16, MAX_THREADS = MAX_WARPS * WARP;
 
+/* threadIdx.x. Where a launch has several products, the compiler would else keep all that follows
+ * from it, for every format, from one to the next, and spill registers for that. */
+DEVICE uint32_t thread_index() {
+    uint32_t index = threadIdx.x;
+#if __CUDA_ARCH__ < 900
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+#endif
+    return index;
+}
+
 /* Each warp's sum of squares for each token. */
 using warp_squares = square_sum[MAX_TOKENS][MAX_WARPS];
 
@@ -42,7 +52,7 @@ struct rounded_x {
         float2 scale = {mine.scale, (float)lanes_sum<4>(mine.sum())};
         if (col / GROUP >= n_groups) return;
         rounded_group &group = at(token, col / GROUP);
-        group.bytes[threadIdx.x % 4] = {mine.words[0], mine.words[1]};
+        group.bytes[thread_index() % 4] = {mine.words[0], mine.words[1]};
         group.scale = scale;
     }
 };
@@ -70,7 +80,7 @@ DEVICE float load_columns(const input &in, const float *row, uint32_t first, uin
 #pragma unroll 1
     for (; first < in.n_cols; first += BATCH * stride) {
         float x[BATCH][8], gains[BATCH][8];
-        auto col = [&](int i) { return first + i * stride + threadIdx.x % WARP * 8; };
+        auto col = [&](int i) { return first + i * stride + thread_index() % WARP * 8; };
 #pragma unroll
         for (int i = 0; i < BATCH && (i == 0 || first + i * stride < in.n_cols); i++) {
             load_eight(x[i], row + min(col(i), in.n_cols - 8));
@@ -105,7 +115,7 @@ DEVICE void load_token(const input &in, uint32_t row_index, uint32_t token, cons
     if (__builtin_expect(isinf(plain), false)) {
         sum = {};
 #pragma unroll 1
-        for (uint32_t col = threadIdx.x % WARP; col < in.n_cols; col += WARP)
+        for (uint32_t col = thread_index() % WARP; col < in.n_cols; col += WARP)
             if (col / (WARP * 8) % n_warps == warp) sum.add(row[col]);
         sum = {plain, lanes_sum(sum.shrunk)};
     }
@@ -115,7 +125,7 @@ DEVICE void load_token(const input &in, uint32_t row_index, uint32_t token, cons
 /* After a barrier. */
 DEVICE float norm_factor(const input &in, uint32_t token, const warp_squares &squares) {
     if (!in.norm) return 1;
-    uint32_t warp = threadIdx.x % MAX_WARPS;
+    uint32_t warp = thread_index() % MAX_WARPS;
     square_sum sum = warp < blockDim.x / WARP ? squares[token][warp] : square_sum{};
     sum.plain = lanes_sum<MAX_WARPS>(sum.plain);
     if (__builtin_expect(isinf(sum.plain), false)) sum.shrunk = lanes_sum<MAX_WARPS>(sum.shrunk);
