@@ -206,7 +206,6 @@ int multiply_capped(kern_cuda *gpu, const kern_experts &op, float *hidden, err *
 } // namespace
 
 int expert_gemv_load(kern_cuda *gpu, err *err) {
-    if (expert_strips_load(gpu, err) < 0) return -1;
     return load_kernels(gpu, err, multiply<1>, multiply<MAX_TOKENS>);
 }
 

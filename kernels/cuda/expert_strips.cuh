@@ -5,7 +5,6 @@
 
 #include "kernels/cuda/launch.cuh"
 
-int expert_strips_load(kern_cuda *gpu, err *err);
 bool expert_strips_suits(const kern_cuda *gpu, const kern_experts &op);
 int expert_strips(kern_cuda *gpu, const kern_experts &op, err *err);
 

@@ -1,4 +1,4 @@
-/* What the two ways to compute a mixture's experts share. */
+/* What the ways to compute a mixture's experts share. */
 #ifndef NTX_KERNELS_CUDA_EXPERTS_CUH
 #define NTX_KERNELS_CUDA_EXPERTS_CUH
 

@@ -4,7 +4,6 @@
 
 #include "kernels/cuda/launch.cuh"
 
-int gemv_long_load(kern_cuda *gpu, err *err);
 bool gemv_long_suits(const kern_cuda *gpu, const kern_matmul *op);
 int gemv_long(kern_cuda *gpu, const kern_matmul *op, err *err);
 

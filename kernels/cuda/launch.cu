@@ -99,6 +99,7 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
     gpu->block_shared_bytes = card.sharedMemPerBlockOptin;
     gpu->multiprocessor_shared_bytes = card.sharedMemPerMultiprocessor;
     for (auto load : {gemv_load,
+                      gemv_long_load,
                       gemm_load,
                       matmul_load,
                       gemm_int8_load,
@@ -107,6 +108,7 @@ int kern_cuda_init(kern_cuda *gpu, void *stream, err *err) {
                       route_load,
                       fetch_load,
                       expert_gemv_load,
+                      expert_strips_load,
                       expert_token_load,
                       experts_load,
                       mix_load,

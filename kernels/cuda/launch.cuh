@@ -62,6 +62,7 @@ int load_kernels(kern_cuda *gpu, err *err, void (*...kernels)(Jobs)) {
 
 /* What each file with kernels adds to kern_cuda_init and kern_cuda_scratch_bytes. */
 int gemv_load(kern_cuda *gpu, err *err);
+int gemv_long_load(kern_cuda *gpu, err *err);
 int gemm_load(kern_cuda *gpu, err *err);
 int matmul_load(kern_cuda *gpu, err *err);
 int gemm_int8_load(kern_cuda *gpu, err *err);
@@ -70,6 +71,7 @@ int gemm_stack_load(kern_cuda *gpu, err *err);
 int route_load(kern_cuda *gpu, err *err);
 int fetch_load(kern_cuda *gpu, err *err);
 int expert_gemv_load(kern_cuda *gpu, err *err);
+int expert_strips_load(kern_cuda *gpu, err *err);
 int expert_token_load(kern_cuda *gpu, err *err);
 int experts_load(kern_cuda *gpu, err *err);
 int mix_load(kern_cuda *gpu, err *err);

@@ -69,7 +69,7 @@ int time_paths(kern_cuda *gpu, probe_result *result, err *err) {
 } // namespace
 
 int matmul_load(kern_cuda *gpu, err *err) {
-    return gemv_long_load(gpu, err) < 0 ? -1 : load_kernels(gpu, err, probe);
+    return load_kernels(gpu, err, probe);
 }
 
 int kern_cuda_choose_matmul(kern_cuda *gpu, kern_matmul_mode mode, err *err) {
