@@ -6,11 +6,16 @@
 #include "tests/kernels/route_case.h"
 #include "tests/kernels/suite.h"
 
-enum { MAX_ARRAYS = 16, N_REPEATS = 4 }; /* from the third on, the launches are a graph */
+enum {
+    MAX_ARRAYS = 16,
+    N_REPEATS = 4, /* from the third on, the launches are a graph, */
+    N_LAYERS = 24, /* if there are enough of them even when they are shared */
+};
 
 struct written {
     size_t count, sizes[MAX_ARRAYS]; /* in floats */
     const float *arrays[MAX_ARRAYS];
+    bool may_have_nans;
 };
 
 static void note(struct written *w, const void *array, size_t size) {
@@ -25,7 +30,8 @@ static bool are_the_same(struct rig *rig, const struct written *held, const stru
         float *got = rig_get(rig, held->arrays[i], held->sizes[i] * sizeof *got);
         float *wanted = rig_get(rig, apart->arrays[i], apart->sizes[i] * sizeof *wanted);
         passed &= same_bits("an output", got, wanted, held->sizes[i]);
-        for (size_t k = 0; k < held->sizes[i]; k++) passed &= isfinite(wanted[k]) != 0;
+        for (size_t k = 0; k < held->sizes[i] && !held->may_have_nans; k++)
+            passed &= isfinite(wanted[k]) != 0;
         free(wanted);
         free(got);
     }
@@ -69,7 +75,7 @@ static struct written run_layers(struct rig *rig, struct matmul_case *const *cas
     }
     for (int repeat = 0; repeat < N_REPEATS; repeat++) {
         hold_if(rig, holds);
-        for (int i = 0; i < (rig->is_cpu ? 1 : 9) * N_PRODUCTS + 1; i++)
+        for (int i = 0; i < (rig->is_cpu ? 1 : N_LAYERS) * N_PRODUCTS + 1; i++)
             RIG_DO(rig, matmul, &ops[i % N_PRODUCTS]);
         submit(rig);
     }
@@ -108,8 +114,13 @@ struct layer_case {
     uint32_t turn;
 };
 
+static enum scores scores_of(const struct layer_case *c) {
+    if (c->turn % 13 == 7) return c->turn % 2 ? SCORES_BAD_TOKENS : SCORES_BAD_EXPERTS;
+    return c->turn % 5 ? SCORES_PLAIN : SCORES_TIED;
+}
+
 static struct kern_route place_route(struct rig *rig, const struct layer_case *c) {
-    enum scores scores = c->turn % 5 ? SCORES_PLAIN : SCORES_TIED;
+    enum scores scores = scores_of(c);
     struct kern_route op = route_case_place(rig, &c->shape, scores, c->turn % 3 == 0);
     struct kern_sigmoid_routing sigmoid = {.normalizes = true, .scale = 2.5f};
     if (op.n_experts % 16 == 0 && c->turn % 7 == 5) sigmoid.n_groups = 4, sigmoid.n_best_groups = 3;
@@ -144,14 +155,14 @@ static struct written run_mixtures(struct rig *rig, const struct layer_case *c, 
 
     for (int repeat = 0; repeat < N_REPEATS; repeat++) {
         hold_if(rig, holds);
-        for (int layer = 0; layer < (rig->is_cpu ? 1 : 3); layer++) {
+        for (int layer = 0; layer < (rig->is_cpu ? 1 : N_LAYERS); layer++) {
             RIG_DO(rig, route, &route);
             RIG_DO(rig, experts, &experts);
             RIG_DO(rig, mix, &mix);
         }
         submit(rig);
     }
-    struct written written = {0};
+    struct written written = {.may_have_nans = scores_of(c) >= SCORES_BAD_TOKENS};
     note(&written, route.choices, route.n_choices * sizeof *route.choices / sizeof(float));
     note(&written, experts.outputs, mixture_output_count(&experts));
     if (sharing != UNSHARED) note(&written, first.y[0], first.w[0].n_rows);
@@ -162,8 +173,11 @@ static struct written run_mixtures(struct rig *rig, const struct layer_case *c, 
 }
 
 static void a_mixture_of_one_token(void **state) {
-    static const struct mixture_shape shapes[] = {
-        {1, 256, 256, 5, 3}, {1, 2304, 256, 16, 8}, {1, 256, 1280, 16, 10}, {1, 256, 256, 512, 2}};
+    static const struct mixture_shape shapes[] = {{1, 256, 256, 5, 3},
+                                                  {1, 2304, 256, 16, 8},
+                                                  {1, 256, 1280, 16, 10},
+                                                  {1, 256, 256, 512, 2},
+                                                  {1, 256, 256, 20, 16}};
     struct rig *rig = *state;
     uint32_t turn = 0;
     foreach (shape, shapes)
