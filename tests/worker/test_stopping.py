@@ -97,9 +97,16 @@ def test_the_device_gives_up_on_a_stopped_ioserver(ntx, tmp_path, backend):
     tiny = TinyModel(**shape, architecture="qwen3moe", n_experts=64, n_choices=2)
     options = "--backend", backend, "-c", 256, "--cpu-share", 0, "--reads", "device", "-v"
     with serving(ntx, tiny.write(tmp_path / "tiny.gguf"), *options, "--vram", "2G") as worker:
-        expected, cache_bytes = logits_of(worker, 16), worker.describe()["expert_bytes"] // 4
-        worker.replan(squeeze(worker, "vram") + cache_bytes, 2 << 30)
-        worker.replan(worker.placement()["vram_total_bytes"], squeeze(worker, "ram") + cache_bytes)
+        expected, all_bytes = logits_of(worker, 16), worker.describe()["expert_bytes"]
+        # Enough for the device to see to a pass, but not for all the experts of these tokens.
+        vram = worker.placement()["vram_total_bytes"] - all_bytes * 9 // 10
+        worker.replan(vram, 2 << 30)
+        worker.replan(vram, squeeze(worker, "ram") + all_bytes // 12)
+        n_misses = []
+        for _ in range(4):
+            assert_same_bits(logits_of(worker, 16), expected)
+            n_misses.append(worker.stats()["choices"]["storage"])
+        assert n_misses[-1] > n_misses[-2]
         pid = worker.stats()["ioserver_pid"]
         with decoding(worker, 16) as runs:
             stop_until_given_up(ntx, pid)
