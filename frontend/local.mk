@@ -52,16 +52,16 @@ ntx_frontend_SOURCES = \
 	frontend/cli/commands/placement.c \
 	frontend/cli/commands/run.c \
 	frontend/cli/commands/serve.c \
-	frontend/cli/commands/setup.c frontend/cli/commands/setup.h \
 	frontend/cli/commands/status.c \
 	frontend/cli/commands/template.c \
 	frontend/cli/commands/tokenize.c \
 	frontend/cli/main.c \
-	frontend/cli/session.c frontend/cli/session.h
+	frontend/cli/session.c frontend/cli/session.h \
+	frontend/cli/setup.c frontend/cli/setup.h
 
 # Each of these may use those after it.
 ntx_frontend_LDADD = $(CHAT_LIBS) $(BATCH_LIBS) $(REPORT_LIBS) frontend/cli/libcli.a \
-	$(HTTP_LIBS) $(WEB_LIBS) $(MODELS_LIBS) $(API_LIBS) $(MONITOR_LIBS) $(TURN_LIBS) \
+	$(HTTP_LIBS) $(MODELS_LIBS) $(API_LIBS) $(MONITOR_LIBS) $(TURN_LIBS) \
 	shared/libshared.a $(UV_LIBS) -lm
 
 include frontend/text/jinja/local.mk

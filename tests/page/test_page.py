@@ -60,7 +60,7 @@ def test_each_file_is_served_as_it_is_without_the_key(ticking):
             assert response.headers["Content-Security-Policy"].startswith("default-src 'none';")
             assert f"web/{path.name}" in (FILES / "local.mk").read_text()
         server.post("/", {}).assert_error(405)
-        server.get("/web/web.c", {"Authorization": "Bearer k"}).assert_error(404)
+        server.get("/web/local.mk", {"Authorization": "Bearer k"}).assert_error(404)
 
 
 def test_a_conversation_with_reasoning_retry_reload_and_a_new_start(browser, scripted):

@@ -3,10 +3,10 @@
 #include <stdio.h>
 
 #include "frontend/cli/chat/conversation.h"
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "frontend/cli/result.h"
+#include "frontend/cli/setup.h"
 #include "shared/util.h"
 
 struct answer {

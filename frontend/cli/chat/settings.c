@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/foreign.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/setup.h"
 #include "shared/util.h"
 
 #define SEPARATORS " \t="

@@ -6,9 +6,9 @@
 #include "frontend/cli/batch/line.h"
 #include "frontend/cli/batch/results.h"
 #include "frontend/cli/commands/commands.h"
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/setup.h"
 #include "shared/util.h"
 
 /* Generations kept waiting, so that room is taken the moment it is free. */

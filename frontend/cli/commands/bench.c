@@ -8,9 +8,9 @@
 #include <stdlib.h>
 
 #include "frontend/cli/commands/commands.h"
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/setup.h"
 #include "frontend/engine/generation/generate.h"
 #include "frontend/engine/monitor/hits.h"
 #include "shared/util.h"

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "frontend/cli/commands/commands.h"
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/setup.h"
 #include "frontend/engine/logits.h"
 #include "frontend/text/input.h"
 #include "shared/util.h"

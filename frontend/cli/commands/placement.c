@@ -1,8 +1,8 @@
 /* `ntx plan`, `replan` and `up`: the commands that say where things are. */
 #include "frontend/cli/commands/commands.h"
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/monitor/plan.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/setup.h"
 #include "frontend/engine/monitor/plan.h"
 #include "shared/log.h"
 

@@ -5,11 +5,11 @@
 #include <string.h>
 
 #include "frontend/cli/commands/commands.h"
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
 #include "frontend/cli/question.h"
 #include "frontend/cli/result.h"
+#include "frontend/cli/setup.h"
 #include "frontend/engine/turn/turn.h"
 #include "frontend/text/stream.h"
 #include "shared/util.h"

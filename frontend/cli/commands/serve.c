@@ -4,9 +4,9 @@
 #include <unistd.h>
 
 #include "frontend/cli/commands/commands.h"
-#include "frontend/cli/commands/setup.h"
 #include "frontend/cli/outcome.h"
 #include "frontend/cli/output.h"
+#include "frontend/cli/setup.h"
 #include "frontend/server/http/server.h"
 #include "frontend/server/models/status_socket.h"
 #include "shared/ipc/notify.h"

@@ -12,5 +12,6 @@ frontend_server_http_libhttp_a_SOURCES = \
 	frontend/server/http/server.c frontend/server/http/server.h \
 	frontend/server/http/status.c frontend/server/http/status.h \
 	frontend/server/http/transport.c frontend/server/http/transport.h \
-	frontend/server/http/unloader.c frontend/server/http/unloader.h
+	frontend/server/http/unloader.c frontend/server/http/unloader.h \
+	frontend/server/http/web.c frontend/server/http/web.h
 HTTP_LIBS = frontend/server/http/libhttp.a $(MHD_LIBS)

@@ -9,7 +9,7 @@
 #include "frontend/server/http/queue.h"
 #include "frontend/server/http/status.h"
 #include "frontend/server/http/transport.h"
-#include "frontend/server/web/web.h"
+#include "frontend/server/http/web.h"
 #include "shared/log.h"
 #include "shared/util.h"
 

@@ -1,7 +1,3 @@
-noinst_LIBRARIES += frontend/server/web/libweb.a
-frontend_server_web_libweb_a_SOURCES = frontend/server/web/web.c frontend/server/web/web.h
-WEB_LIBS = frontend/server/web/libweb.a
-
 web_files = \
 	frontend/server/web/index.html \
 	frontend/server/web/icon.svg \
@@ -21,5 +17,5 @@ EXTRA_DIST += $(web_files)
 
 # The compiler does not know what the assembler reads. The variable keeps automake from taking
 # this for the rule that compiles the object.
-web_object = frontend/server/web/web.$(OBJEXT)
+web_object = frontend/server/http/web.$(OBJEXT)
 $(web_object): $(web_files)

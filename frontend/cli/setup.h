@@ -1,6 +1,6 @@
 /* What several commands derive from the options and the model before they start. */
-#ifndef NTX_FRONTEND_CLI_COMMANDS_SETUP_H
-#define NTX_FRONTEND_CLI_COMMANDS_SETUP_H
+#ifndef NTX_FRONTEND_CLI_SETUP_H
+#define NTX_FRONTEND_CLI_SETUP_H
 
 #include <stdint.h>
 

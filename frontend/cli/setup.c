@@ -1,4 +1,4 @@
-#include "frontend/cli/commands/setup.h"
+#include "frontend/cli/setup.h"
 
 #include <errno.h>
 #include <inttypes.h>

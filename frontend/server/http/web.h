@@ -1,6 +1,6 @@
-/* The page at /. The files beside this one are built into the program as they are. */
-#ifndef NTX_FRONTEND_SERVER_WEB_WEB_H
-#define NTX_FRONTEND_SERVER_WEB_WEB_H
+/* The page at /. The files in ../web are built into the program as they are. */
+#ifndef NTX_FRONTEND_SERVER_HTTP_WEB_H
+#define NTX_FRONTEND_SERVER_HTTP_WEB_H
 
 #include "frontend/server/http/exchange.h"
 

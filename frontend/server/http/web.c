@@ -1,8 +1,8 @@
-#include "frontend/server/web/web.h"
+#include "frontend/server/http/web.h"
 
 #include "shared/util.h"
 
-/* The assembler copies the file into a string. local.mk has to list it too. */
+/* The assembler copies the file into a string. Its local.mk has to list it too. */
 #define EMBED(symbol, name)                                                                        \
     __asm__(".pushsection .rodata\n"                                                               \
             ".globl " #symbol "\n"                                                                 \
