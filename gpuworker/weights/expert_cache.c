@@ -119,7 +119,7 @@ static void rescale_heats(struct expert_cache *x) {
     x->use_heat = 1;
 }
 
-/* One that only passes through VRAM does not count. */
+/* A copy that only passes through VRAM is not counted. */
 static bool has_one_copy(const struct expert *expert) {
     return expert->in[WORK_TIER_VRAM].is_transient ||
            !expert->in[WORK_TIER_VRAM].slot != !expert->in[WORK_TIER_RAM].slot;

@@ -11,8 +11,10 @@
 namespace {
 
 constexpr int N_THREADS = 4 * WARP, MAX_ROW_LANES = 8;
-constexpr uint32_t MAX_CHOICES = 2 * WARP;   /* of all tokens */
-constexpr size_t MAX_STRIP_BYTES = 32 << 10; /* so that any card's multiprocessor holds two */
+constexpr uint32_t MAX_CHOICES = 2 * WARP; /* of all tokens */
+/* With these, any card's multiprocessor holds a block, and usually several. */
+constexpr size_t MAX_STRIP_BYTES = 32 << 10;
+constexpr uint32_t MAX_COLS = 4096;
 
 struct strips_job {
     const kern_choice *choices;
@@ -203,7 +205,8 @@ int expert_strips_load(kern_cuda *gpu, err *err) {
 bool expert_strips_suits(const kern_cuda *gpu, const kern_experts &op) {
     constexpr uint32_t MIN_BLOCKS_EACH = 3;
     auto is_short = [](quant_type type, uint32_t n_cols) {
-        return is_quantized(type) && count_row_lanes(type, n_cols) <= MAX_ROW_LANES;
+        return is_quantized(type) && n_cols <= MAX_COLS &&
+               count_row_lanes(type, n_cols) <= MAX_ROW_LANES;
     };
     uint64_t n_choices = (uint64_t)op.n_tokens * op.n_choices;
     if (op.n_tokens == 1 || n_choices > MAX_CHOICES || op.caps.gate > 0 ||
