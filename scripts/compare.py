@@ -249,7 +249,7 @@ def draw(results: Results) -> str:
     """A pair of bars for each row, scaled to the longer one."""
     left, width, pitch = 370, 300, 38
     colours = {"llama.cpp": "#9aa0a6", "ntx": "#1a73e8"}
-    shapes = ['<text x="10" y="20">tokens a second</text>']
+    shapes = ['<text x="10" y="20">tokens a second; each pair has a scale of its own</text>']
     for i, (row, rates) in enumerate(results.items()):
         y = 36 + i * pitch
         shapes.append(f'<text x="{left - 10}" y="{y + 18}" text-anchor="end">{escape(row)}</text>')
