@@ -542,7 +542,9 @@ static void even_a_short_record_foresees_the_misses_of_later_tokens(void **state
 
 /* The time of a token by `ntx plan`, from the saved use counts, with the caches as they are. */
 static double planned_token_s(const struct simulator *s) {
-    struct plan_input input = {.n_layers = s->model.n_layers,
+    struct plan_unit none[1] = {0};
+    struct plan_input input = {.units = none,
+                               .n_layers = s->model.n_layers,
                                .mixture = layout_mixture(&s->x->layout),
                                .vram_budget_bytes = s->x->budget_bytes[WORK_TIER_VRAM],
                                .ram_budget_bytes = s->x->budget_bytes[WORK_TIER_RAM],
