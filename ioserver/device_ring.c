@@ -36,7 +36,7 @@ struct device_ring {
     uint64_t news_ns;
 
     uint32_t n_taken, n_open, n_pieces;
-    struct pace pace;
+    struct drive_pace pace;
     struct queue needed, guesses; /* with pieces not yet sent */
     bool is_stopping, has_failed;
     struct err failure;

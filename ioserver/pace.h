@@ -13,7 +13,7 @@ struct pace_span {
     uint64_t size_bytes, time_ns;
 };
 
-struct pace { /* it starts as zeros */
+struct drive_pace { /* it starts as zeros */
     uint64_t reading_bytes;
     struct pace_span done, probe, best_probe; /* the first is of all the time with any read */
     uint64_t counted_ns;                      /* until when */
@@ -22,13 +22,13 @@ struct pace { /* it starts as zeros */
 };
 
 /* Reads that come in a burst may share the drive, and so make no good probes. */
-void pace_begin_read(struct pace *pace, uint32_t size_bytes, bool comes_alone);
-void pace_end_read(struct pace *pace, uint32_t size_bytes);
+void pace_begin_read(struct drive_pace *pace, uint32_t size_bytes, bool comes_alone);
+void pace_end_read(struct drive_pace *pace, uint32_t size_bytes);
 
 /* Call it once all the reads that have ended have been told. */
-void pace_update(struct pace *pace);
+void pace_update(struct drive_pace *pace);
 
 /* Whether it is about to idle, to the nearest read of that size. */
-bool pace_wants_read(const struct pace *pace, uint32_t size_bytes);
+bool pace_wants_read(const struct drive_pace *pace, uint32_t size_bytes);
 
 #endif
