@@ -40,6 +40,10 @@ const enum quant_type matmul_types[] = {
     QUANT_IQ4_XS,  QUANT_IQ3_S, QUANT_IQ3_XXS, QUANT_IQ2_S, QUANT_IQ2_XS,
     QUANT_IQ2_XXS, QUANT_Q2_0,  QUANT_IQ1_S,   QUANT_IQ1_M, QUANT_NVFP4};
 
+enum quant_type matmul_type_at(uint32_t turn) {
+    return matmul_types[turn % ARRAY_SIZE(matmul_types)];
+}
+
 struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,
                                   uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols) {
     return (struct matmul_spec){

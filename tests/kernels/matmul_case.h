@@ -24,6 +24,7 @@ struct matmul_spec {
 };
 
 extern const enum quant_type matmul_types[25];
+enum quant_type matmul_type_at(uint32_t turn); /* each of those in turn */
 
 /* With exact input and no norm. Columns are rounded up to whole blocks. */
 struct matmul_spec matmul_spec_of(enum quant_type type, enum kern_epilogue epilogue,

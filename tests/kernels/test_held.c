@@ -46,10 +46,6 @@ static void submit(struct rig *rig) {
     rig_require(rig, "submit", rig->backend->ops->submit(rig->backend, &rig->err) == 0);
 }
 
-static enum quant_type type_at(uint32_t turn) {
-    return matmul_types[turn % ARRAY_SIZE(matmul_types)];
-}
-
 static struct matmul_case *new_product(enum quant_type type, enum kern_epilogue epilogue,
                                        uint32_t n_tokens, uint32_t n_rows, uint32_t n_cols,
                                        bool has_norm) {
@@ -92,8 +88,8 @@ static void products_that_follow_each_other(void **state) {
             uint32_t n_embd = turn % 2 ? 256 : 1280, n_ffn = turn % 4 ? 512 : 5120;
             struct matmul_case *cases[] = {
                 new_product(*type, KERN_ADD, *n_tokens, n_embd, 512, false),
-                new_product(type_at(turn), KERN_SWIGLU, *n_tokens, n_ffn, n_embd, true),
-                new_product(type_at(turn * 7), KERN_ADD, *n_tokens, n_embd, n_ffn, false),
+                new_product(matmul_type_at(turn), KERN_SWIGLU, *n_tokens, n_ffn, n_embd, true),
+                new_product(matmul_type_at(turn * 7), KERN_ADD, *n_tokens, n_embd, n_ffn, false),
                 new_product(*type, KERN_STORE, *n_tokens, 77 * (turn % 9 + 1), n_embd, true)};
             struct written apart = run_layers(rig, cases, false);
             struct written held = run_layers(rig, cases, true);
@@ -185,7 +181,7 @@ static void a_mixture_of_one_token(void **state) {
             bool is_sparse = rig->is_quick || rig->is_cpu;
             if (++turn % (is_sparse ? 23 : shape->n_experts > 16 ? 5 : 1)) continue;
             struct mixture_spec spec = {.shape = *shape,
-                                        .types = {*type, *type, type_at(turn * 3)},
+                                        .types = {*type, *type, matmul_type_at(turn * 3)},
                                         .biased = turn % 6 ? 0 : ALL_BIASED,
                                         .input = INPUT_NORMAL,
                                         .is_as_in_cache = turn % 9 > 0};
@@ -193,7 +189,7 @@ static void a_mixture_of_one_token(void **state) {
             struct layer_case c = {
                 *shape,
                 mixture_case_new(&spec),
-                {new_product(type_at(turn * 2), KERN_SWIGLU, 1, width, shape->n_embd, true),
+                {new_product(matmul_type_at(turn * 2), KERN_SWIGLU, 1, width, shape->n_embd, true),
                  new_product(turn % 5 ? QUANT_Q6_K : spec.types[KERN_DOWN], KERN_STORE, 1,
                              shape->n_embd, width, false)},
                 turn};

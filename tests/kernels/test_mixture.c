@@ -15,10 +15,6 @@ static const struct fan {
 } fans[] = {{1, 1},   {2, 1},  {2, 2},   {8, 2},    {5, 3},   {32, 4},  {16, 16},
             {128, 8}, {60, 6}, {256, 1}, {256, 16}, {161, 9}, {512, 10}};
 
-static enum quant_type type_at(uint32_t turn) {
-    return matmul_types[turn % ARRAY_SIZE(matmul_types)];
-}
-
 /* What a test does not set changes with its turn. */
 static struct mixture_spec spec_of(enum quant_type type, struct mixture_shape shape,
                                    uint64_t turn) {
@@ -86,8 +82,9 @@ static void a_shared_expert_changes_no_bit(void **state) {
     foreach (type, matmul_types)
         foreach (n_tokens, batches) {
             if (++turn % 7 && rig->is_quick) continue;
-            struct mixture_spec spec = spec_of(
-                type_at(turn), (struct mixture_shape){*n_tokens, 256, 96, 12, 1 + turn % 10}, turn);
+            struct mixture_spec spec =
+                spec_of(matmul_type_at(turn),
+                        (struct mixture_shape){*n_tokens, 256, 96, 12, 1 + turn % 10}, turn);
             struct matmul_spec first = matmul_spec_of(*type, KERN_SWIGLU, *n_tokens, 512, 2560);
             struct matmul_spec second =
                 matmul_spec_of(*type, KERN_STORE, *n_tokens, turn % 2 ? 256 : 301, 512);
@@ -167,8 +164,8 @@ static void experts_with_mixed_types_and_biases(void **state) {
             if (++turn % 7 && rig->is_quick) continue;
             struct mixture_spec spec =
                 spec_of(*type, (struct mixture_shape){*n_tokens, 64, 96, 3, 2}, turn);
-            if (turn % 2) spec.types[KERN_UP] = type_at(turn);
-            spec.types[KERN_DOWN] = type_at(turn / 2 + 5);
+            if (turn % 2) spec.types[KERN_UP] = matmul_type_at(turn);
+            spec.types[KERN_DOWN] = matmul_type_at(turn / 2 + 5);
             spec.biased = turn % (ALL_BIASED + 1);
             run(rig, &spec);
         }
@@ -204,7 +201,7 @@ static void experts_of_awkward_widths(void **state) {
         foreach (n_tokens, batches)
             for (int i = 0; i < (rig->is_quick ? 1 : 4); i++, turn++) {
                 struct mixture_spec spec =
-                    spec_of(type_at(turn),
+                    spec_of(matmul_type_at(turn),
                             (struct mixture_shape){*n_tokens, w->n_embd, w->n_ffn, 3, 2}, turn);
                 run(rig, &spec);
             }
