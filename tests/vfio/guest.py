@@ -22,7 +22,7 @@ CPU = "max,la57=off,erms=off,fsrm=off"
 THRIFT = "mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests"
 PROGRAMS = (
     *("ntx", "ntx-ioserver", "ntx-gpuworker", "ntx-frontend"),
-    *("tests/vfio/lose_pages", "tests/vfio/verify_drive"),
+    *("tests/vfio/lose_pages", "tests/vfio/verify_drive", "tests/vfio/watch_ring"),
 )
 EVENTS = (
     *("admin_cmd", "io_cmd", "read", "enqueue_req_completion", "irq_msix"),
@@ -38,7 +38,6 @@ class Drive:
     block_bytes: int = 512
     mdts: int = 7
     contents: dict = field(default_factory=dict)  # bytes, by offset
-    faults: dict = field(default_factory=dict)  # by offset: whether a read there fails only once
     namespace: int = 1
     metadata_bytes: int = 0
 
@@ -58,27 +57,18 @@ class Drive:
 
     def create(self, folder):
         """Writes the image, and returns QEMU's options."""
-        self.image = file = folder / f"{self.name}.img"
+        self.image = folder / f"{self.name}.img"
         with self.image.open("wb") as image:
             image.truncate(self.size_bytes)
             for offset, data in self.contents.items():
                 os.pwrite(image.fileno(), data, offset)
-        if self.faults:
-            rules = folder / f"{self.name}.faults"
-            rules.write_text(
-                "".join(
-                    f'[inject-error]\nevent = "read_aio"\nerrno = "5"\nsector = "{offset // 512}"\n'
-                    f'once = "{"on" if once else "off"}"\n'
-                    for offset, once in self.faults.items()
-                )
-            )
-            file = f"blkdebug:{rules}:{self.image}"
         return (
-            *("-drive", f"file={file},format=raw,if=none,id={self.name}"),
+            *("-blockdev", f"file,node-name={self.name}-image,filename={self.image}"),
+            *("-blockdev", f"raw,node-name={self.name},file={self.name}-image"),
             "-device",
             f"nvme,id={self.name},serial={self.name},addr={self.slot:x}.0,mdts={self.mdts}",
             "-device",
-            f"nvme-ns,bus={self.name},drive={self.name},nsid={self.namespace},"
+            f"nvme-ns,id={self.name}-ns,bus={self.name},drive={self.name},nsid={self.namespace},"
             f"logical_block_size={self.block_bytes},physical_block_size={self.block_bytes},"
             f"ms={self.metadata_bytes}",
         )
@@ -256,7 +246,36 @@ class Guest:
     def throttle(self, drive, reads_a_second):
         """0 lifts the limit."""
         limits = dict.fromkeys(("bps", "bps_rd", "bps_wr", "iops", "iops_wr"), 0)
-        self._ask_qemu("block_set_io_throttle", device=drive.name, iops_rd=reads_a_second, **limits)
+        limits["iops_rd"] = reads_a_second
+        self._ask_qemu("block_set_io_throttle", id=f"{drive.name}-ns", **limits)
+
+    @contextlib.contextmanager
+    def _reading_from(self, drive, node):
+        """Meanwhile that block node of QEMU's stands in for the drive's image."""
+
+        def connect(file):
+            options = {"driver": "raw", "node-name": drive.name, "file": file}
+            self._ask_qemu("blockdev-reopen", options=[options])
+
+        name = {"node-name": f"{drive.name}-fault"}
+        self._ask_qemu("blockdev-add", **name, **node)
+        connect(name["node-name"])
+        try:
+            yield
+        finally:
+            connect(f"{drive.name}-image")
+            self._ask_qemu("blockdev-del", **name)
+
+    def bad_blocks(self, drive, offsets, once=False):
+        """A context in which reads of these bytes fail: always, or only the first of each."""
+        rules = [{"event": "read_aio", "sector": at // 512, "once": once} for at in offsets]
+        node = {"driver": "blkdebug", "image": f"{drive.name}-image", "inject-error": rules}
+        return self._reading_from(drive, node)
+
+    def losing_data(self, drive):
+        """A context in which reads succeed and write nothing."""
+        node = {"driver": "null-co", "size": drive.size_bytes, "read-zeroes": False}
+        return self._reading_from(drive, node)
 
     def trace(self):
         return Trace(self._trace)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 
 from tests.vfio.guest import Drive
 
@@ -12,7 +13,6 @@ ADDRESS = "@io"
 # No two blocks are alike, and it ends neither with a page nor with a drive's largest command.
 PATTERN = random.Random(1).randbytes(10 * MIB + 1536)
 FAR_BLOCK = (1 << 32) + 3
-BAD_ONCE, BAD_ALWAYS = 5 * MIB, 23 * MIB
 MODEL_BLOCK = 2051
 
 # This takes commands of 4 MiB, and the pattern ends where it does.
@@ -21,11 +21,7 @@ SMALL_MDTS = Drive("narrow", 9, 12 * MIB, 4096, mdts=1, contents={4096: PATTERN}
 HUGE = Drive(
     "huge", 10, FAR_BLOCK * 512 + 12 * MIB - 1536, mdts=0, contents={FAR_BLOCK * 512: PATTERN}
 )
-FAULTY = Drive(
-    *("faulty", 11, 32 * MIB),
-    contents={0: PATTERN, 20 * MIB: PATTERN},
-    faults={BAD_ONCE: True, BAD_ALWAYS: False},
-)
+FAULTY = Drive("faulty", 11, 32 * MIB, contents={0: PATTERN, 20 * MIB: PATTERN})
 METADATA = Drive("metadata", 12, MIB, metadata_bytes=8)
 # These are blank until a test writes to them.
 MODEL_512 = Drive("model512", 13, 32 * MIB, mdts=2)
@@ -36,6 +32,7 @@ DRIVES = (PLAIN, SMALL_MDTS, HUGE, FAULTY, METADATA, MODEL_512, MODEL_4096, SPAR
 
 # Delete and Create I/O Submission and Completion Queue, Identify, Set Features; and Read.
 ADMIN_OPCODES, IO_OPCODES = {0x00, 0x01, 0x04, 0x05, 0x06, 0x09}, {0x02}
+UNRECOVERED_READ_ERROR = 0x281
 # In the configuration space of QEMU's controller.
 COMMAND, MEMORY_ONLY = 0x04, 2
 POWER_STATE, D0, D3 = 0x64, 0, 3
@@ -48,6 +45,20 @@ def bind(guest, drive):
 
 def count_resets(trace):
     return len(trace.all("mmio_start_success")) - 1
+
+
+def count_read_errors(trace):
+    completions = trace.all("enqueue_req_completion")
+    return sum(completion["status"] == UNRECOVERED_READ_ERROR for completion in completions)
+
+
+def count_reads_of(trace, offset):
+    """On a drive with blocks of 512 bytes."""
+    return sum(0 <= offset // 512 - read["lba"] < read["nlb"] for read in trace.all("read"))
+
+
+def failed_byte(message):
+    return int(re.search(r"at byte (\d+):", message)[1])
 
 
 def write_config(guest, drive, at, byte):

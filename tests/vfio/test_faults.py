@@ -4,8 +4,6 @@ from tests.support.programs import assert_refused, wait_until
 from tests.vfio.guest import TIMEOUT_S
 from tests.vfio.machine import (
     ADDRESS,
-    BAD_ALWAYS,
-    BAD_ONCE,
     COMMAND,
     D0,
     D3,
@@ -16,44 +14,45 @@ from tests.vfio.machine import (
     POWER_STATE,
     SMALL_MDTS,
     VERIFY,
+    count_read_errors,
+    count_reads_of,
     count_resets,
+    failed_byte,
     ioserver,
     watching,
     write_config,
 )
 
-UNRECOVERED_READ_ERROR = 0x281
-
-
-def count_read_errors(trace):
-    completions = trace.all("enqueue_req_completion")
-    return sum(completion["status"] == UNRECOVERED_READ_ERROR for completion in completions)
+BAD_ONCE, BAD_ALWAYS = 5 * MIB, 23 * MIB
 
 
 def test_a_read_that_fails_once_is_tried_again(guest):
-    with watching(guest, FAULTY) as trace, ioserver(guest, FAULTY) as server:
+    with (
+        watching(guest, FAULTY) as trace,
+        ioserver(guest, FAULTY) as server,
+        guest.bad_blocks(FAULTY, [BAD_ONCE], once=True),
+    ):
         guest.ok(VERIFY)
     assert count_read_errors(trace) == 1
     assert count_resets(trace) == 0
     assert "unrecovered read error" in server.log()
-    assert (
-        sum(
-            read["lba"] <= BAD_ONCE // 512 < read["lba"] + read["nlb"] for read in trace.all("read")
-        )
-        == 2
-    )
+    assert count_reads_of(trace, BAD_ONCE) == 2
 
 
 def test_a_block_that_never_reads_is_reported_and_the_rest_still_reads(guest):
     start = 20 * MIB
-    with watching(guest, FAULTY) as trace, ioserver(guest, FAULTY, f"--nvme-lba {start // 512}"):
+    with (
+        watching(guest, FAULTY) as trace,
+        ioserver(guest, FAULTY, f"--nvme-lba {start // 512}"),
+        guest.bad_blocks(FAULTY, [BAD_ALWAYS]),
+    ):
         line = assert_refused(
             guest.run(VERIFY), FAULTY.address, "unrecovered read error", "4 tries"
         )
         guest.ok(f"head -c {BAD_ALWAYS - start} /tmp/pattern >/tmp/part")
         guest.ok(f"verify_drive {ADDRESS} /tmp/part")
     assert count_read_errors(trace) == 4
-    assert 0 <= BAD_ALWAYS - start - int(line.split("at byte ")[1].split(":")[0]) < MIB // 2
+    assert 0 <= BAD_ALWAYS - start - failed_byte(line) < MIB // 2
 
 
 def test_success_without_data_is_an_error(guest):
