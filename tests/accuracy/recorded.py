@@ -169,10 +169,10 @@ FIELDS = {  # of each layout
     "companion": {"mtp": "companion"},
 }
 LAYOUTS = {
-    "glm-dsa": ("apart", "companion"),
-    "glm5-next": ("apart", "companion"),
+    "glm-dsa": ("apart", "as converted", "companion"),
+    "glm5-next": ("apart", "as converted", "companion"),
     "glm5-next-softplus": ("apart",),
-    "deepseek4": ("apart", "companion"),
+    "deepseek4": ("apart", "as converted", "companion"),
     "inkling2": ("joined experts",),
     "inkling2-loop": ("joined experts",),
     "gemma4": ("apart", "joined"),
@@ -196,9 +196,39 @@ LAYOUTS = {
     "qwen4exp": ("apart", "joined streams", "companion"),
 }
 
+CONVERTED_KEYS = {  # where llama.cpp's converter differs from our files; None for a key it omits
+    "glm-dsa": {"vocab_size": PRECISE["n_vocab"]},
+    "glm5-next": {
+        "vocab_size": PRECISE["n_vocab"],
+        "attention.indexer.kpool_select_tail": True,
+        "rope.freq_base": None,
+    },
+    "deepseek4": {
+        "rope.scaling.yarn_beta_fast": 32.0,
+        "rope.scaling.yarn_beta_slow": 1.0,
+        "feed_forward_length": None,
+        "leading_dense_block_count": None,
+        "expert_group_count": None,
+        "expert_group_used_count": None,
+    },
+}
+
+
+def sparse_as_converted(model):
+    """The converter keeps GLM's indexer's gates in F32, and V4's MTP block in a file of its own."""
+    family = model.architecture
+    metadata = {f"{family}.{key}": value for key, value in CONVERTED_KEYS[family].items()}
+    if family == "deepseek4":
+        return replace(model, metadata=metadata, mtp="companion")
+    roles = ("indexer.proj.weight", "indexer_compressor_gate.weight")
+    gates = {name: t.values() for name, t in model.weights().items() if name.endswith(roles)}
+    return replace(model, metadata=metadata, tensors=gates)
+
 
 def as_converted(model):
-    """The converter lists the recurrent layers, and writes a shared expert's gate as a matrix."""
+    """The converter lists Qwen's recurrent layers, and makes a shared expert's gate a matrix."""
+    if model.architecture in CONVERTED_KEYS:
+        return sparse_as_converted(model)
     gates = {n: t.data[None] for n, t in model.weights().items() if "ffn_gate_inp_shexp" in n}
     listed = tuple(map(model.is_recurrent, range(model.n_layers)))
     return replace(model, tensors=gates, recurrent_layers=listed)

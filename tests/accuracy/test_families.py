@@ -127,12 +127,18 @@ def with_repeated_experts():
 
 
 CHOOSING_ALL = {"n_experts": 2, "index_budget": 512}  # so that nothing can tie
+CONVERTED_V4_TYPES = {  # from a checkpoint in FP4, BF16 and FP8, of which the last becomes Q8_0
+    **{f"ffn_{role}_exps": "MXFP4" for role in ("gate", "up", "down")},
+    **{f"{of}_compressor_{role}": "BF16" for of in ("attn", "indexer") for role in ("kv", "gate")},
+    **dict.fromkeys(("token_embd", "output", "ffn_gate_inp", "proj"), "BF16"),
+}
 SHAPES = {
     "quantized GLM-5.3-Flash": glm_flash(type="Q8_0", types={"fn": "Q8_0"}, **CHOOSING_ALL),
     "compressed keys with every delay": deepseek4(n_layers=5, block_sizes=(4,), **CHOOSING_ALL),
     "the heads and window of V4, quantized": deepseek4(
         type="Q8_0", block_sizes=(128,), head_size=512, rope_size=64, window=128, **CHOOSING_ALL
     ),
+    "V4 in the converter's types": deepseek4(type="Q8_0", types=CONVERTED_V4_TYPES, **CHOOSING_ALL),
     "V4 with an MTP block that is only counted": deepseek4(
         **CHOOSING_ALL, metadata={"deepseek4.nextn_predict_layers": 1}
     ),
