@@ -124,32 +124,36 @@ static int time_reads(struct io_client *io, const struct io_region *ring, struct
     return 0;
 }
 
+static bool is_all_zero(const struct io_region *region) {
+    return region->data[0] == 0 &&
+           memcmp(region->data, region->data + 1, region->size_bytes - 1) == 0;
+}
+
+/* Into a region of its own, of that size. */
+static int time_own_reads(struct io_client *io, size_t size_bytes, struct stretch stretch,
+                          double *gb_s, struct err *err) {
+    struct io_region own = {.size_bytes = size_bytes};
+    if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
+    int result = time_reads(io, &own, stretch, gb_s, err);
+    if (result == 0 && stretch.is_probe && is_all_zero(&own)) *gb_s = 0;
+    io_region_free(io, &own);
+    return result;
+}
+
 int ceiling_storage(struct io_client *io, const struct io_region *ring, double seconds,
                     double *gb_s, struct err *err) {
     struct stretch whole = {seconds, .most_bytes = UINT64_MAX};
     if (ring) return time_reads(io, ring, whole, gb_s, err);
-    struct io_region own = {.size_bytes = (size_t)N_READS * IO_MAX_READ_BYTES};
-    if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
-    int result = time_reads(io, &own, whole, gb_s, err);
-    io_region_free(io, &own);
-    return result;
+    return time_own_reads(io, (size_t)N_READS * IO_MAX_READ_BYTES, whole, gb_s, err);
 }
 
 int ceiling_storage_blocks(struct io_client *io, double *blocks_s, struct err *err) {
     struct stretch whole = {PROBE_S, .most_bytes = UINT64_MAX, .depth = N_BLOCK_READS};
     ceiling_largest_source(io, &whole.scatter_bytes);
-    struct io_region own = {.size_bytes = (size_t)N_BLOCK_READS * IO_ALIGN};
-    if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
     double gb_s = 0;
-    int result = time_reads(io, &own, whole, &gb_s, err);
+    int result = time_own_reads(io, (size_t)N_BLOCK_READS * IO_ALIGN, whole, &gb_s, err);
     *blocks_s = 1e9 * gb_s / IO_ALIGN;
-    io_region_free(io, &own);
     return result;
-}
-
-static bool is_all_zero(const struct io_region *region) {
-    return region->data[0] == 0 &&
-           memcmp(region->data, region->data + 1, region->size_bytes - 1) == 0;
 }
 
 /* Where the last of the experts in that source ends, or 0. */
@@ -171,17 +175,12 @@ int ceiling_probe_storage(struct io_client *io, const struct model *model, doubl
     uint64_t matrix_bytes =
         model->n_experts ? model->experts[model->n_leading_dense].stride_bytes[0] : 0;
     uint64_t queue_bytes = max_u64(CEILING_PROBE_BYTES, N_READS * min_u64(matrix_bytes, MIB));
-    struct io_region own = {
-        .size_bytes = round_up(min_u64(source_bytes, queue_bytes), (uint64_t)N_READS * IO_ALIGN)};
-    if (io_regions_new(io, &(struct io_region *){&own}, 1, false, err) < 0) return -1;
+    queue_bytes = round_up(min_u64(source_bytes, queue_bytes), (uint64_t)N_READS * IO_ALIGN);
     uint64_t part_bytes = source_bytes / PROBE_DIVISOR;
     struct stretch part = {PROBE_S, min_u64(part_bytes, PAST_HEADER_BYTES),
                            .most_bytes = part_bytes, .is_probe = true};
     part.scatter_bytes = sub_or_zero(end_of_experts(model, source), part.from_bytes);
-    int result = time_reads(io, &own, part, gb_s, err);
-    if (result == 0 && is_all_zero(&own)) *gb_s = 0;
-    io_region_free(io, &own);
-    return result;
+    return time_own_reads(io, queue_bytes, part, gb_s, err);
 }
 
 /* The best of several tries, since noise only ever adds time. */
