@@ -142,7 +142,7 @@ int device_dispatch_begin(struct device_dispatch *d, uint32_t n_tokens, uint8_t 
     if (device_table_upload(d->table, memory, may_read ? d->ring : NULL, &d->op, err) < 0 ||
         (may_read && io_ring_start(d->x->transfers->io, err) < 0))
         return -1;
-    if (d->service) cpu_service_start(d->service);
+    if (d->service && split_is_worthwhile(&d->options->split)) cpu_service_start(d->service);
     return 1;
 }
 
@@ -289,14 +289,18 @@ static void update_rates(struct device_dispatch *d) {
     struct split *split = &d->options->split;
     double measured_gb_s = stopwatch_link_gb_s(d->device->stopwatch);
     if (measured_gb_s > 0) split->rates->misses.link_gb_s = measured_gb_s;
+    double shareable_gb = 0, read_gb = 0;
     for (uint32_t i = 0; d->service && i < d->n_launched; i++) {
         const struct kern_need *needs = d->needs + (size_t)i * d->most_needs;
-        uint32_t n_misses = 0;
-        for (uint32_t k = 0; k < d->reports[i].n_needs; k++)
-            n_misses += needs[k].origin != KERN_VRAM;
+        uint32_t n_from[WORK_N_TIERS] = {0};
+        for (uint32_t k = 0; k < d->reports[i].n_needs; k++) n_from[needs[k].origin]++;
+        uint32_t n_misses = n_from[KERN_RAM] + n_from[KERN_STORAGE];
         double gb = 1e-9 * (double)layout_expert_bytes(d->x->layout.model, d->steps[i].layer);
         if (n_misses) split_note_layer(split, n_misses * gb, d->reports[i].has_job);
+        if (n_from[KERN_STORAGE] == 0) shareable_gb += n_misses * gb;
+        read_gb += n_from[KERN_STORAGE] * gb;
     }
+    split_note_pass(split, shareable_gb, read_gb);
 }
 
 int device_dispatch_end(struct device_dispatch *d, bool is_complete, struct err *err) {

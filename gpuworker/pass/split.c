@@ -16,6 +16,12 @@
 #define MOST_STALL_S 10e-3   /* that one job is charged */
 #define STALL_BURST_S 20e-3  /* is free, as an idle machine has a hiccup now and then */
 
+/* The CPU spares the link about half of what it may share. But its threads, which spin between
+ * jobs, hold up reads: on a virtual disk, by a third. So it must spare this part of the drive's
+ * time. */
+#define LEAST_GAIN_BESIDE_READS 0.05
+#define PASS_WEIGHT (1.0 / 8)
+
 static double blend(double mean, double sample, double weight) {
     return mean + weight * (sample - mean);
 }
@@ -46,6 +52,17 @@ bool split_note_delay(struct split *s, double seconds) {
     if (seconds <= LEAST_STALL_S) return false;
     s->stalled_s = fmin(s->stalled_s, STALL_BURST_S) + fmin(seconds, MOST_STALL_S);
     return true;
+}
+
+void split_note_pass(struct split *s, double shareable_gb, double read_gb) {
+    const struct rates *r = s->rates;
+    double drive_s = r->storage_gb_s > 0 ? read_gb / r->storage_gb_s : 0;
+    double gain_s = shareable_gb / r->misses.link_gb_s / 2;
+    s->surplus_s = blend(s->surplus_s, gain_s - LEAST_GAIN_BESIDE_READS * drive_s, PASS_WEIGHT);
+}
+
+bool split_is_worthwhile(const struct split *s) {
+    return s->fraction >= 0 || s->surplus_s >= 0;
 }
 
 uint32_t split_misses(struct split *s, const uint32_t *n_uses, uint32_t count, double expert_gb,

@@ -13,6 +13,7 @@ struct split {
     double fraction;     /* of the misses for the CPU, or negative to follow the rates */
     double owed;         /* to the CPU under that rule, in experts */
     double stalled_s;    /* lately lost to jobs whose threads had to wait for a core */
+    double surplus_s;    /* a running mean of what the CPU could spare a pass, beyond its price */
 };
 
 /* Returns how many of the first misses go over the link, which is still busy for `backlog_s`. Each
@@ -28,5 +29,10 @@ bool split_may_use_cpu(const struct split *split);
 void split_offer(const struct split *split, struct kern_terms *terms);
 void split_note_layer(struct split *split, double missed_gb, bool has_job);
 bool split_note_delay(struct split *split, double seconds);
+
+/* It also tells of each pass: the misses of the layers that read nothing, and what the others read.
+ * The second function says whether the CPU is then worth starting for the next. */
+void split_note_pass(struct split *split, double shareable_gb, double read_gb);
+bool split_is_worthwhile(const struct split *split);
 
 #endif

@@ -352,6 +352,29 @@ static void guesses_hide_a_drives_latency_and_go_no_further(void **state) {
     free(t.choices);
 }
 
+/* Of the choices that miss VRAM, once the first tokens have shown the pace. */
+static double cpus_share(const struct trace *t, double in_vram, double in_ram) {
+    struct simulator *s = simulator_new(t->model, -1, DISPATCH_READS_DEVICE);
+    load(s, in_vram, in_ram);
+    decode(t, 0, t->n_tokens / 2);
+    s->stats = (struct work_expert_stats){0};
+    decode(t, t->n_tokens / 2, t->n_tokens / 2);
+    uint64_t n_misses = s->stats.choices[WORK_TIER_RAM] + s->stats.choices[WORK_TIER_STORAGE];
+    double share = (double)s->stats.cpu_choices / (double)n_misses;
+    print_message("the CPU took %.3f of the misses\n", share);
+    simulator_free();
+    return share;
+}
+
+static void the_cpu_rests_where_nearly_every_layer_reads(void **state) {
+    (void)state;
+    struct trace many = biased(flash_next, 128, 1), few = graded(qwen, 512);
+    assert_true(cpus_share(&many, FLASH_IN_VRAM, FLASH_IN_RAM) == 0);
+    assert_true(cpus_share(&few, QWEN_IN_VRAM, QWEN_IN_RAM) > 0.25);
+    free(few.choices);
+    free(many.choices);
+}
+
 /* Prompts */
 
 /* Runs those tokens as one pass. Returns the size of the experts that they need from storage. */
@@ -639,6 +662,7 @@ int main(void) {
         DEVICE_TEST(rare_experts_are_told_from_rarer_ones),
         cmocka_unit_test(the_device_starts_the_reads_where_that_is_faster),
         cmocka_unit_test(guesses_hide_a_drives_latency_and_go_no_further),
+        cmocka_unit_test(the_cpu_rests_where_nearly_every_layer_reads),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
         cmocka_unit_test(wrong_guesses_are_cancelled),
         cmocka_unit_test(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
