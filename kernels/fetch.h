@@ -34,10 +34,10 @@ enum kern_tier { KERN_VRAM, KERN_RAM, KERN_STORAGE, KERN_N_MEMORIES = KERN_STORA
 
 struct kern_entry {
     uint8_t *slots[KERN_N_MEMORIES]; /* or NULL */
-    double heat;
-    uint32_t read;     /* that fills its slot in RAM */
-    uint16_t copy;     /* that fills its slot in VRAM */
-    uint16_t is_guess; /* that began as one */
+    double heat, rate;               /* what earns it VRAM, and RAM */
+    uint32_t read;                   /* that fills its slot in RAM */
+    uint16_t copy;                   /* that fills its slot in VRAM */
+    uint16_t is_guess;               /* that began as one */
 };
 
 struct kern_spare {
@@ -52,6 +52,7 @@ struct kern_spare {
 
 struct kern_cache {
     double use_heat, newcomer_factor; /* a newcomer costs (heat + n_uses * use_heat) * factor */
+    double use_rate;                  /* in RAM it costs rate + n_uses * use_rate */
     uint32_t most_pending;            /* background copies that may be under way */
     uint32_t n_earlier_reads;         /* in the ring, before this pass */
     uint32_t n_reads, n_copies;

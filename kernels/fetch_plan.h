@@ -133,17 +133,12 @@ LANES uint32_t cheapest_spare(const struct fetching *f, const struct kern_layer 
     return first + lanes_least(least) % KERN_MAX_SPARES;
 }
 
-/* In RAM, what was used last leaves last. */
-LANES double latest_cost(const struct fetching *f) {
-    return KERN_MAX_SPARES + f->cache.n_reads;
-}
-
 LANES void vacate(const struct fetching *f, struct kern_spare *spare, enum kern_tier tier) {
     if (spare->expert == KERN_NO_EXPERT) return;
     struct kern_entry *entry = &f->op->entries[spare->expert];
     if (spare->twin != KERN_NO_SPARE) { /* which is now the only copy */
         struct kern_spare *twin = &f->op->spares[spare->twin];
-        twin->cost = tier == KERN_RAM ? KERN_STORAGE_FACTOR * twin->cost : latest_cost(f);
+        twin->cost = tier == KERN_RAM ? KERN_STORAGE_FACTOR * twin->cost : entry->rate;
         twin->twin = spare->twin = KERN_NO_SPARE;
     }
     entry->slots[tier] = NULL;
@@ -180,8 +175,11 @@ LANES bool ask_for_read(struct fetching *f, const struct kern_layer *layer, uint
     lanes_meet();
     if (lane_index() == 0) {
         struct kern_spare *spare = &op->spares[found];
-        assign(f, spare, KERN_RAM, layer->first_expert + expert, latest_cost(f), is_guess);
-        op->entries[layer->first_expert + expert].read = read;
+        struct kern_entry *entry = &op->entries[layer->first_expert + expert];
+        double n_uses = is_guess ? 0 : f->room->n_uses[expert];
+        assign(f, spare, KERN_RAM, layer->first_expert + expert,
+               entry->rate + n_uses * f->cache.use_rate, is_guess);
+        entry->read = read;
         bool has_place = await_place(op, read, number);
         spare->guessed_read = is_guess && has_place ? read : 0;
         if (has_place) {
@@ -193,8 +191,14 @@ LANES bool ask_for_read(struct fetching *f, const struct kern_layer *layer, uint
     return true;
 }
 
+LANES bool loses_nothing(const struct kern_fetch *op, uint32_t spare) {
+    uint32_t expert = op->spares[spare].expert;
+    return expert == KERN_NO_EXPERT || op->entries[expert].slots[KERN_RAM];
+}
+
 /* The host starts it whenever it next runs, so both slots are kept until it has landed. RAM's list
- * must therefore be able to do without one, too. */
+ * must therefore be able to do without one, too. A guess may displace a hotter expert, unless that
+ * would then have to be read again. */
 LANES bool ask_for_copy(struct fetching *f, const struct kern_layer *layer, uint32_t expert,
                         double cost, bool is_guess) {
     const struct kern_fetch *op = f->op;
@@ -202,7 +206,8 @@ LANES bool ask_for_copy(struct fetching *f, const struct kern_layer *layer, uint
         (layer->n_spares[KERN_RAM] && cheapest_spare(f, layer, KERN_RAM, true) == KERN_NO_SPARE))
         return false;
     uint32_t found = cheapest_spare(f, layer, KERN_VRAM, true);
-    if (found == KERN_NO_SPARE || (!is_guess && op->spares[found].cost >= cost)) return false;
+    if (found == KERN_NO_SPARE) return false;
+    if (op->spares[found].cost >= cost && !(is_guess && loses_nothing(op, found))) return false;
     uint32_t copy = ++f->cache.n_copies;
     expert += layer->first_expert;
     lanes_meet();
@@ -348,13 +353,15 @@ LANES void review_vram(const struct fetching *f) {
     }
 }
 
-/* The chosen experts go to the end of RAM's list. The reads that were guessed for this step are
+/* The chosen experts are worth more to RAM. The reads that were guessed for this step are
  * needed now, or give up their slots. */
 LANES void review_ram(const struct fetching *f) {
     const struct kern_fetch *op = f->op;
     FOR_LANES (i, op->layer.n_spares[KERN_RAM]) {
         struct kern_spare *spare = &op->spares[op->layer.first_spare[KERN_RAM] + i];
-        if (is_chosen(f, spare->expert)) spare->cost = latest_cost(f);
+        if (is_chosen(f, spare->expert))
+            spare->cost +=
+                f->room->n_uses[spare->expert - op->layer.first_expert] * f->cache.use_rate;
         if (!spare->guessed_read || spare->expert == KERN_NO_EXPERT) continue;
         uint32_t number = f->cache.n_earlier_reads + spare->guessed_read;
         if (is_chosen(f, spare->expert)) {

@@ -1,7 +1,6 @@
 #include "gpuworker/pass/device_dispatch.h"
 
 #include <errno.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,11 +11,6 @@
 #include "shared/ipc/yield.h"
 #include "shared/log.h"
 #include "shared/trace/trace_ring.h"
-
-/* The device's lists of slots are made once a pass, and the host chooses anew for each expert. In
- * tests/worker/test_replay.c that is worth more than the host's waits, once a pass reads this part
- * of all that the caches hold. */
-#define MOST_TURNOVERS (1.0 / 64)
 
 enum {
     WARMED_A_PASS = 4,   /* experts: about what a drive reads in that time */
@@ -39,7 +33,6 @@ struct device_dispatch {
     struct backend_event *idle;
     struct io_ring *ring; /* once a pass has needed it */
     struct yield_backoff backoff;
-    double turnovers; /* a running mean, for a pass */
 
     /* One piece of host memory that the device can reach. */
     struct kern_terms *terms;
@@ -96,10 +89,9 @@ void device_dispatch_free(struct device_dispatch *d) {
 
 /* A slow drive may keep a kernel for longer than a display lets one run. And the CPU back end gains
  * more by computing its hits while the drive reads. */
-static bool may_start_reads(struct device_dispatch *d) {
-    d->turnovers += (fmin(d->x->last_turnovers, 4 * MOST_TURNOVERS) - d->turnovers) / 16;
+static bool may_start_reads(const struct device_dispatch *d) {
     if (d->options->reads != DISPATCH_READS_AUTO) return d->options->reads == DISPATCH_READS_DEVICE;
-    return !d->device->has_watchdog && d->device->memory_gb_s > 0 && d->turnovers <= MOST_TURNOVERS;
+    return !d->device->has_watchdog && d->device->memory_gb_s > 0;
 }
 
 static int open_ring(struct device_dispatch *d, struct err *err) {
@@ -255,6 +247,7 @@ static void follow_step(struct device_dispatch *d) {
     for (const struct kern_need *need = needs; need < needs + report->n_needs; need++) {
         n_uses[need->expert] = need->n_uses;
         dispatch_count_need(d->options, d->x, step->layer, need->origin, need->n_uses);
+        if (need->origin == KERN_STORAGE) device_table_count_read(d->table, step->layer);
         if (need->for_cpu) stats->cpu_choices += need->n_uses;
     }
     stats->guesses += report->n_guessed;

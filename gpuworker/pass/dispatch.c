@@ -54,6 +54,8 @@ int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position
                         struct err *err) {
     d->is_shifted = position >= d->options.shift_position;
     experts_begin_pass(d->x, n_tokens);
+    /* The device's passes hide a review behind their work, but this one cannot wait a pass. */
+    if (forecast_is_refuted(&d->x->forecast)) experts_review_if_due(d->x);
     int is_taken =
         memory && !d->x->is_whole ? device_dispatch_begin(d->on_device, n_tokens, memory, err) : 0;
     d->is_on_device = is_taken > 0;

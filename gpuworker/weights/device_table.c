@@ -33,7 +33,7 @@ struct device_table {
     struct slot *slots[KERN_MAX_ALL_SPARES]; /* of `spares`; NULL for the unused */
     struct {
         uint32_t first_spare[WORK_N_MEMORIES], n_spares[WORK_N_MEMORIES];
-        uint32_t n_reads; /* of the last pass, as far as they stayed */
+        uint32_t n_reads; /* of the last pass */
     } sizes[LAYOUT_MAX_ROWS];
 
     struct copy_queue { /* in host memory that the device can reach */
@@ -103,11 +103,13 @@ static struct kern_spare describe_spare(const struct expert_cache *x, const stru
 
 /* It is filled up to its `length`, so that the operations stay the same from pass to pass. */
 static void add_list(struct device_table *t, const struct slot_list *list, uint32_t length) {
+    double rate = 0; /* rises along RAM's list, where second copies rank below 0 */
     for (uint32_t i = 0; i < length; i++, t->n_spares++) {
         struct slot *slot = t->slots[t->n_spares] = i < list->count ? list->offers[i].slot : NULL;
         t->spares[t->n_spares] = (struct kern_spare){.expert = KERN_NO_EXPERT};
         if (!slot) continue;
-        double cost = slot->tier == WORK_TIER_RAM ? i : fmax(list->offers[i].heat, 0);
+        rate = fmax(rate, slot->rank.key);
+        double cost = slot->tier == WORK_TIER_RAM ? rate : fmax(list->offers[i].heat, 0);
         t->spares[t->n_spares] = describe_spare(t->x, slot, cost);
     }
 }
@@ -167,6 +169,7 @@ int device_table_upload(struct device_table *t, uint8_t *device, struct io_ring 
     t->device = device;
     *t->cache = (struct kern_cache){.use_heat = x->is_sweep || x->is_fixed ? 0 : x->pass_use_heat,
                                     .newcomer_factor = x->is_sweep ? EXPERT_TRANSIENT_FACTOR : 1,
+                                    .use_rate = forecast_rate_of_use(&x->forecast),
                                     /* About what the link carries until a guess is due. */
                                     .most_pending = KERN_GUESS_DISTANCE + div_up(t->n_tokens, 2),
                                     .n_earlier_reads = ring ? ring->n_posted : 0};
@@ -229,6 +232,11 @@ int device_table_start_copies(struct device_table *t, struct err *err) {
     return (int)t->n_started;
 }
 
+void device_table_count_read(struct device_table *t, uint32_t layer) {
+    t->x->pass_read_bytes += layout_slot_bytes(t->x->layout.model, layer);
+    t->sizes[t->x->layout.layers[layer].size].n_reads++;
+}
+
 /* After it */
 
 int device_table_download(struct device_table *t, struct err *err) {
@@ -257,9 +265,6 @@ int device_table_adopt(struct device_table *t, bool is_good, struct err *err) {
         struct expert *expert = &x->all[t->spares[i].expert];
         if (expert_is_in(expert, t->slots[i]->tier)) continue; /* or the host is reading it too */
         expert_place(expert, t->slots[i], x->is_sweep);
-        if (t->slots[i]->tier == WORK_TIER_VRAM) continue;
-        x->pass_read_bytes += expert->where->slot_bytes;
-        t->sizes[x->layout.layers[expert->layer].size].n_reads++;
     }
     return result < 0 ? -1 : 0;
 }

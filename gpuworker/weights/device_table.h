@@ -29,6 +29,9 @@ struct kern_layer device_table_layer(const struct device_table *table, uint32_t 
 /* Starts the background copies that the device has asked for. Returns how many it has in all. */
 int device_table_start_copies(struct device_table *table, struct err *err);
 
+/* For each chosen expert that came from storage. The next pass is expected to read as many. */
+void device_table_count_read(struct device_table *table, uint32_t layer);
+
 /* Once the download has ended: waits for the copies, and enters what the spare slots now hold. If
  * that is not known to be good, they are emptied. */
 int device_table_adopt(struct device_table *table, bool is_good, struct err *err);

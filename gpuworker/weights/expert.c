@@ -47,8 +47,8 @@ void expert_appraise(struct expert *expert) {
     const struct residency *where = expert->where;
     uint8_t *in_ram = where->is_being_read ? NULL : where->data[WORK_TIER_RAM];
     if (expert->entry)
-        *expert->entry =
-            (struct kern_entry){{where->data[WORK_TIER_VRAM], in_ram}, .heat = expert->heat};
+        *expert->entry = (struct kern_entry){
+            {where->data[WORK_TIER_VRAM], in_ram}, .heat = expert->heat, .rate = expert->rate};
 }
 
 void expert_hold(struct expert *expert, enum work_tier tier, bool is_held) {

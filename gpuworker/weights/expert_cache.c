@@ -127,8 +127,7 @@ static bool has_one_copy(const struct expert *expert) {
 
 static void count_turnovers(struct expert_cache *x) {
     uint64_t all_bytes = x->budget_bytes[WORK_TIER_VRAM] + x->budget_bytes[WORK_TIER_RAM];
-    x->last_turnovers = (double)x->pass_read_bytes / (double)all_bytes;
-    x->unreviewed_turnovers += x->last_turnovers;
+    x->unreviewed_turnovers += (double)x->pass_read_bytes / (double)all_bytes;
     x->pass_read_bytes = 0;
 }
 
@@ -142,7 +141,7 @@ void experts_review_if_due(struct expert_cache *x) {
     if (experts_are_all_in_ram(x)) return;
     for (uint32_t i = 0; i < x->n_all; i++) {
         x->all[i].rate = forecast_rate(&x->forecast, i);
-        if (has_one_copy(&x->all[i])) expert_appraise(&x->all[i]);
+        expert_appraise(&x->all[i]);
     }
 }
 

@@ -28,9 +28,8 @@ struct expert_cache {
     struct forecast forecast;
     double pass_use_weight; /* with which it counts a use in this pass */
     uint64_t pass_read_bytes;
-    /* Reads, as a part of all that the caches hold: the last pass's, and since the forecast's last
-     * review. */
-    double last_turnovers, unreviewed_turnovers;
+    /* Reads since the forecast's last review, as a part of all that the caches hold. */
+    double unreviewed_turnovers;
     bool has_run;
 
     uint32_t next_to_warm; /* in `all`, for prefetch.h */
@@ -71,7 +70,7 @@ void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens);
 void experts_count_uses(struct expert_cache *x, uint32_t layer, const uint32_t *n_uses);
 void experts_end_pass(struct expert_cache *x, bool is_complete);
 
-/* Ranks the experts anew by the forecast. Call it once in each pass, before any use is counted. */
+/* Ranks the experts anew by the forecast. Call it in each pass, before any use is counted. */
 void experts_review_if_due(struct expert_cache *x);
 
 /* How often a token has lately chosen it. */

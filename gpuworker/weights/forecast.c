@@ -62,6 +62,13 @@ double forecast_rate(const struct forecast *f, uint32_t expert) {
     return rate;
 }
 
+double forecast_rate_of_use(const struct forecast *f) {
+    double rate = 0;
+    for (int span = 0; span < SPAN_EVEN; span++)
+        rate += f->weights[span] / (f->n_tokens[0][span] + 1);
+    return rate;
+}
+
 /* Of a layer's experts. A span that is still empty adds nothing to it. */
 static double mean_rate(const struct forecast *f, uint32_t layer) {
     double weight = 0;
@@ -100,6 +107,10 @@ static void fade(struct forecast *f, size_t layer) {
             f->uses[i][span] = f->uses[i][span] < LEAST_USES ? 0 : f->uses[i][span] * kept[span];
 }
 
+bool forecast_is_refuted(const struct forecast *f) {
+    return f->log_foresight < f->n_new_uses * log(LEAST_FORESIGHT);
+}
+
 /* Fading and crediting would take ten tokens to unseat the old favourites, and until then each
  * newcomer would push out another. The longer spans stay, in case the old topic returns. */
 static void start_over(struct forecast *f) {
@@ -119,7 +130,7 @@ void forecast_review(struct forecast *f) {
         f->weights[span] = fmax(f->credits[span] / f->n_new_uses, LEAST_WEIGHT);
         f->credits[span] = 0;
     }
-    if (f->log_foresight < f->n_new_uses * log(LEAST_FORESIGHT)) start_over(f);
+    if (forecast_is_refuted(f)) start_over(f);
     f->n_new_uses = f->log_foresight = 0;
     memset(f->new_uses, 0, (size_t)f->n_layers * f->n_experts * sizeof *f->new_uses);
     for (uint32_t layer = 0; layer < f->n_layers; layer++) fade(f, layer);

@@ -8,6 +8,7 @@
 #ifndef NTX_GPUWORKER_WEIGHTS_FORECAST_H
 #define NTX_GPUWORKER_WEIGHTS_FORECAST_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* The last counts nothing. It takes the credit for choices that no span has foreseen. */
@@ -39,10 +40,16 @@ static inline double forecast_n_new_tokens(const struct forecast *f) {
     return f->n_new_uses / f->n_layers / f->n_choices;
 }
 
+/* By the uses since the last review, so that the next will start over. */
+bool forecast_is_refuted(const struct forecast *f);
+
 /* Lets old uses fade, and weighs the spans anew. This changes the rates of all experts. */
 void forecast_review(struct forecast *f);
 
 /* In uses a token. */
 double forecast_rate(const struct forecast *f, uint32_t expert);
+
+/* What one more use would add to that, between passes. */
+double forecast_rate_of_use(const struct forecast *f);
 
 #endif

@@ -121,6 +121,7 @@ def test_reads_that_the_device_starts_give_the_same_bits_no_later(ntx, show):
             before, start_ns = worker.stats(), time.monotonic_ns()
             logits[reads] = sequence.decode(np.arange(400, 408))
             time_ns, after = time.monotonic_ns() - start_ns, worker.stats()
+        assert (after["guesses"] > before["guesses"]) == (reads == "device")  # it was that path
         pass_ms[reads] = time_ns / 1e6 / len(logits[reads])
         gb_s = (after["read_bytes"] - before["read_bytes"]) / time_ns
         show(f"--reads {reads}", {"pass_ms": pass_ms[reads], "storage_gb_s": gb_s})

@@ -196,12 +196,6 @@ static int let_device_read(void **state) {
     return 0;
 }
 
-static int let_worker_choose(void **state) {
-    (void)state;
-    reads = DISPATCH_READS_AUTO;
-    return 0;
-}
-
 static int let_host_read(void **state) {
     (void)state;
     reads = DISPATCH_READS_HOST;
@@ -263,6 +257,16 @@ static void real_routing_misses_less_than_with_lru(void **state) {
     free(t.choices);
 }
 
+/* It chooses among slots that were listed before the pass, and its guesses take some. */
+static void so_it_does_if_the_device_starts_the_reads(void **state) {
+    (void)state;
+    struct trace t = granite();
+    assert_in_range(compare("Granite", &t, 0.1, 0.2, -1), 0, 92);
+    assert_in_range(compare("Granite", &t, 0.26, 0.32, -1), 0, 85);
+    assert_in_range(compare("Granite", &t, 0.15, 0.7, -1), 0, 92);
+    free(t.choices);
+}
+
 static void a_change_of_topic_is_learnt_as_fast_as_with_lru(void **state) {
     (void)state;
     struct trace t = skewed(qwen, 1024, 256);
@@ -305,7 +309,7 @@ static double time_tokens(const struct trace *t, double in_vram, double in_ram,
     return token_ms;
 }
 
-static void the_device_starts_the_reads_where_that_is_faster(void **state) {
+static void reads_that_the_device_starts_keep_up_with_the_hosts(void **state) {
     (void)state;
     struct trace real = granite(), large = skewed(qwen, 256, 256);
     const struct {
@@ -654,13 +658,13 @@ static int remove_state_folder(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(real_routing_misses_less_than_with_lru),
+        DEVICE_TEST(so_it_does_if_the_device_starts_the_reads),
         cmocka_unit_test(a_change_of_topic_is_learnt_as_fast_as_with_lru),
-        cmocka_unit_test_setup_teardown(a_change_of_topic_is_learnt_as_fast_as_with_lru,
-                                        let_worker_choose, let_host_read),
+        DEVICE_TEST(a_change_of_topic_is_learnt_as_fast_as_with_lru),
         cmocka_unit_test(skewed_routing_misses_as_with_lru),
         cmocka_unit_test(rare_experts_are_told_from_rarer_ones),
         DEVICE_TEST(rare_experts_are_told_from_rarer_ones),
-        cmocka_unit_test(the_device_starts_the_reads_where_that_is_faster),
+        cmocka_unit_test(reads_that_the_device_starts_keep_up_with_the_hosts),
         cmocka_unit_test(guesses_hide_a_drives_latency_and_go_no_further),
         cmocka_unit_test(the_cpu_rests_where_nearly_every_layer_reads),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
