@@ -353,8 +353,8 @@ LANES void review_vram(const struct fetching *f) {
     }
 }
 
-/* The chosen experts are worth more to RAM. The reads that were guessed for this step are
- * needed now, or give up their slots. */
+/* The chosen experts are worth more to RAM. The reads that were guessed for this step are needed
+ * now, or give up their slots. */
 LANES void review_ram(const struct fetching *f) {
     const struct kern_fetch *op = f->op;
     FOR_LANES (i, op->layer.n_spares[KERN_RAM]) {
