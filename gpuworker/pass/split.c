@@ -17,7 +17,7 @@
 #define STALL_BURST_S 20e-3  /* is free, as an idle machine has a hiccup now and then */
 
 /* The CPU spares the link about half of what it may share. But its threads, which spin between
- * jobs, hold up reads: on a virtual disk, by a third. So it must spare this part of the drive's
+ * jobs, hold up reads: on one virtual disk, by a third. So it must spare this part of the drive's
  * time. */
 #define LEAST_GAIN_BESIDE_READS 0.05
 #define PASS_WEIGHT (1.0 / 8)
@@ -54,10 +54,11 @@ bool split_note_delay(struct split *s, double seconds) {
     return true;
 }
 
+/* Not at the link's rate on misses, since copies are slower while the device waits for a read. */
 void split_note_pass(struct split *s, double shareable_gb, double read_gb) {
     const struct rates *r = s->rates;
     double drive_s = r->storage_gb_s > 0 ? read_gb / r->storage_gb_s : 0;
-    double gain_s = shareable_gb / r->misses.link_gb_s / 2;
+    double gain_s = shareable_gb / r->link_gb_s / 2;
     s->surplus_s = blend(s->surplus_s, gain_s - LEAST_GAIN_BESIDE_READS * drive_s, PASS_WEIGHT);
 }
 
