@@ -32,8 +32,9 @@ def within(vram_gib, ram_gib):
     return "--backend", BACKEND, "--vram", vram, "--ram", ram, "--io", "direct"
 
 
-def bench(ntx, n_prefilled, n_decoded, *options):
-    return ntx.json("bench", "-p", n_prefilled, "-n", n_decoded, "-r", 1, *options, timeout_s=300)
+def bench(ntx, n_prefilled, n_decoded, *options, n_repetitions=1):
+    sizes = "-p", n_prefilled, "-n", n_decoded, "-r", n_repetitions
+    return ntx.json("bench", *sizes, *options, timeout_s=300)
 
 
 def share_of_ceiling(run, part):
@@ -72,8 +73,11 @@ def test_favourites_stay_in_memory_and_a_restart_is_warm(ntx, show):
     show("warm", warm | {"peaks": peaks, "seconds": spent})
     plan = ntx.json("plan", "-m", model, *budgets)
     show("plan", brief(plan))
-    restarted = bench(ntx, 0, 64, "-m", model, *budgets)
+    with ntx.up(model, *budgets):
+        restarted = bench(ntx, 0, 64, "--no-ceilings")
+        later = bench(ntx, 0, 128, n_repetitions=3)  # long enough to outlast a disk's slow spell
     show("restarted", restarted)
+    show("later", later)
 
     # Its reads are charged at 2.7 GB/s, whatever the disk at hand.
     read_gb = warm["experts"]["decode"]["storage_bytes_per_token"] / 1e9
@@ -82,31 +86,37 @@ def test_favourites_stay_in_memory_and_a_restart_is_warm(ntx, show):
     assert 0 < read_gb <= 0.1 * SCALE
     assert 1 / token_s >= 20
     assert restarted["decode_tok_s"] >= 0.8 * warm["decode_tok_s"]
-    assert_foreseen(plan, restarted)
+    assert_foreseen(plan, later)
     assert_budgets_held(peaks, 16, 16)
 
 
 @pytest.fixture(scope="module")
 def flash_next(tmp_path_factory):
-    """Its bench in 8 GiB of VRAM and 12 of RAM, the peaks of memory in that, and its plan."""
-    options = "-m", model_in("NTX_TEST_LARGE_FLASH_NEXT"), *within(8, 12), "-c", 2 * N_PROMPT
+    """Its benches in 8 GiB of VRAM and 12 of RAM, the peaks of memory in those, and its plan. A
+    disk's rate drifts, so there are three, each with its own ceiling."""
+    model, options = model_in("NTX_TEST_LARGE_FLASH_NEXT"), (*within(8, 12), "-c", 2 * N_PROMPT)
     with Ntx(tmp_path_factory.mktemp("flash")) as ntx:
-        with watching(ntx, BACKEND == "cuda") as peaks:
-            run = bench(ntx, N_PROMPT, 128, *options)
-        return run, peaks, ntx.json("plan", *options)
+        with watching(ntx, BACKEND == "cuda") as peaks, ntx.up(model, *options):
+            runs = [bench(ntx, N_PROMPT, 128) for _ in range(3)]
+        return runs, peaks, ntx.json("plan", "-m", model, *options)
+
+
+def share_of_time(run, part):
+    """The drive's, for the chosen experts and the n-gram rows."""
+    rows_s = NGRAM_ROWS / run["storage_ceiling_blocks_s"]
+    return share_of_ceiling(run, part) + run[f"{part}_tok_s"] * rows_s
 
 
 def test_small_experts_keep_the_drive_busy(flash_next, show):
-    run, peaks, plan = flash_next
-    parts, rows_s = ("prefill", "decode"), NGRAM_ROWS / run["storage_ceiling_blocks_s"]
-    experts = {part: share_of_ceiling(run, part) for part in parts}
-    ngrams = {part: run[f"{part}_tok_s"] * rows_s for part in parts}
-    show("Flash-Next", run | {"peaks": peaks})
-    show("shares of the drive's time", {"experts": experts, "n-gram rows": ngrams})
-    show("plan", brief(plan))
+    runs, peaks, plan = flash_next
+    shares = {part: [share_of_time(run, part) for run in runs] for part in ("prefill", "decode")}
+    for run in runs:
+        show("Flash-Next", run)
+    show("shares of the drive's time", shares)
+    show("plan", brief(plan) | {"peaks": peaks})
     assert_budgets_held(peaks, 8, 12)
-    assert_foreseen(plan, run)
-    assert min(experts[part] + ngrams[part] for part in parts) >= 0.9
+    assert_foreseen(plan, runs[-1])
+    assert min(map(np.mean, shares.values())) >= 0.9
 
 
 def test_reads_that_the_device_starts_give_the_same_bits_no_later(ntx, show):
@@ -142,7 +152,7 @@ def test_the_largest_families_decode_at_the_drives_rate(ntx, show, family):
 
 @pytest.mark.parametrize("part", ["decode", "prefill"])
 def test_llama_cpp_is_slower_in_as_much_memory(flash_next, show, part):
-    """It starts with its page cache full, and has a minute."""
+    """It starts with its page cache full, and has three minutes."""
     model = model_in("NTX_TEST_LARGE_FLASH_NEXT")
     program = os.environ.get("NTX_TEST_LLAMA_BENCH") or pytest.skip("there is no llama-bench")
     ram_bytes = int(12 * SCALE * GIB)
@@ -163,7 +173,7 @@ def test_llama_cpp_is_slower_in_as_much_memory(flash_next, show, part):
         last_bytes = f"skip={os.path.getsize(model) - ram_bytes}", "iflag=skip_bytes"
         fill = "dd", f"if={model}", "of=/dev/null", "bs=16M", *last_bytes, "status=none"
         subprocess.run([*enter, *fill], check=True)
-        output = subprocess.check_output([*enter, *command], env=os.environ | settings, timeout=60)
+        output = subprocess.check_output([*enter, *command], env=os.environ | settings, timeout=180)
         rate = json.loads(output)[0]["samples_ts"][-1]
     show(f"llama.cpp's {part}", rate or "unfinished")
-    assert rate is None or rate < flash_next[0][f"{part}_tok_s"]
+    assert rate is None or all(rate < run[f"{part}_tok_s"] for run in flash_next[0])
