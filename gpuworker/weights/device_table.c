@@ -108,7 +108,7 @@ static void add_list(struct device_table *t, const struct slot_list *list, uint3
         struct slot *slot = t->slots[t->n_spares] = i < list->count ? list->offers[i].slot : NULL;
         t->spares[t->n_spares] = (struct kern_spare){.expert = KERN_NO_EXPERT};
         if (!slot) continue;
-        rate = fmax(rate, slot->rank.key);
+        if (slot->rank.key > rate) rate = slot->rank.key; /* fmax could give -0, which sorts last */
         double cost = slot->tier == WORK_TIER_RAM ? rate : fmax(list->offers[i].heat, 0);
         t->spares[t->n_spares] = describe_spare(t->x, slot, cost);
     }
