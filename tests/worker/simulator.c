@@ -614,11 +614,8 @@ struct simulator *simulator_new(struct simulated_model model, double cpu_share,
                                  .reaches_pinned = true,
                                  .pins.limit_bytes = UINT64_MAX};
     m->vram = (struct vram){.backend = &m->device};
-    m->rates = (struct rates){.experts_gb_s = DEVICE_GB_S,
-                              .link_gb_s = LINK_GB_S,
-                              .storage_gb_s = SIMULATED_DRIVE_GB_S,
-                              .cpu = {{.gb_s = CPU_GB_S}},
-                              .misses = {CPU_GB_S, LINK_GB_S, 0}};
+    m->rates = simulator_rates();
+    m->rates.cpu[0].gb_s = CPU_GB_S;
     m->cpu_share = cpu_share;
     m->seed = 1;
     m->seen.wrong_guess_percent = 20;
