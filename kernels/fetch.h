@@ -72,6 +72,7 @@ struct kern_move {
 struct kern_fetch_plan {
     struct kern_expert experts[KERN_MAX_EXPERTS]; /* the chosen ones; the CPU's are left out */
     struct kern_choice guesses[KERN_MAX_NEEDS];   /* room for routing to leave them in */
+    uint64_t deadline_ns;                         /* for all its reads, by the device's clock */
     uint32_t n_moves;
     struct kern_move moves[KERN_MAX_NEEDS];
 };
@@ -140,7 +141,7 @@ KERN_INLINE struct kern_expert kern_expert_in(const struct kern_layer *layer, ui
  * Each list in use must have as many slots as the layer can need. Without a list for VRAM, the
  * device computes in RAM. Without one for RAM, there must be no expert on storage. If the ring has
  * failed, nothing waits for it, and slots hold arbitrary bytes. So it is too once `has_given_up` is
- * set, as it is by a wait of KERN_PATIENCE_NS for one read. */
+ * set, as it is if the step's reads take more than KERN_PATIENCE_NS in all. */
 struct kern_fetch {
     uint32_t step; /* in the pass, from 0 */
     uint32_t n_tokens, n_experts, n_choices;

@@ -68,9 +68,8 @@ LANES bool has_ended(const struct io_ring *ring, uint32_t number) {
 }
 
 LANES void await_read(const struct kern_fetch *op, uint32_t number) {
-    uint64_t start_ns = clock_ns();
     while (!has_ended(op->ring, number) && !peek(op->has_given_up)) {
-        if (clock_ns() - start_ns > KERN_PATIENCE_NS) post_alone(op->has_given_up, true);
+        if (clock_ns() > op->plan->deadline_ns) post_alone(op->has_given_up, true);
         idle();
     }
 }
@@ -457,6 +456,7 @@ LANES void fetch_prepare(const struct kern_fetch *op, struct fetch_room *room) {
 LANES const struct chosen *fetch_decide(struct fetching *f) {
     const struct kern_fetch *op = f->op;
     struct fetch_room *room = f->room;
+    if (op->ring && lane_index() == 0) op->plan->deadline_ns = clock_ns() + KERN_PATIENCE_NS;
     f->expert_gb = 1e-9f * (float)op->layer.slot_bytes;
     list_needs(f);
 

@@ -36,8 +36,7 @@ struct backend {
     uint64_t overhead_bytes; /* device memory that this process holds without mapping any */
     double memory_gb_s;      /* at which a GPU's decoding pass should read weights; 0 for a CPU */
     bool pins_read_only;
-    bool reaches_pinned; /* kernels can use a pinned range, at the host's address */
-    bool has_watchdog;   /* it drives a display, and so ends any kernel that takes seconds */
+    bool reaches_pinned;                /* kernels can use a pinned range, at the host's address */
     bool narrow_in_int8, tiles_in_int8; /* a GPU multiplies batches so: of a few tokens; all */
 
     /* For memory.h. */

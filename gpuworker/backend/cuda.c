@@ -590,7 +590,6 @@ struct backend *backend_cuda_open(unsigned device, enum kern_matmul_mode matmul,
     b->memory_gb_s = estimate_gb_s((int)device);
     b->pins_read_only = attribute(cudaDevAttrHostRegisterReadOnlySupported, (int)device);
     b->reaches_pinned = attribute(cudaDevAttrCanUseHostPointerForRegisteredMem, (int)device);
-    b->has_watchdog = attribute(cudaDevAttrKernelExecTimeout, (int)device);
     if (open_context(c, (int)device, &card, matmul, err) < 0) {
         err_prefix(err, "GPU %u, %s", device, b->device_name);
         cuda_close(b);

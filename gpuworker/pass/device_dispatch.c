@@ -87,11 +87,23 @@ void device_dispatch_free(struct device_dispatch *d) {
 
 /* Beginning */
 
-/* A slow drive may keep a kernel for longer than a display lets one run. And the CPU back end gains
- * more by computing its hits while the drive reads. */
-static bool may_start_reads(const struct device_dispatch *d) {
+/* If all of a layer's choices miss; or 0 if the drive has not been timed. */
+static double longest_wait_ns(const struct device_dispatch *d, uint32_t n_tokens) {
+    const struct expert_layout *layout = &d->x->layout;
+    uint64_t slot_bytes = 0;
+    for (uint32_t size = 0; size < layout->n_sizes; size++)
+        if (layout->sizes[size].n_experts)
+            slot_bytes = max_u64(slot_bytes, layout->sizes[size].slot_bytes);
+    uint64_t count = min_u64((uint64_t)n_tokens * layout->model->n_choices, d->most_needs);
+    double gb_s = d->options->split.rates->storage_gb_s;
+    return gb_s > 0 ? (double)(count * slot_bytes) / gb_s : 0;
+}
+
+/* A kernel that gives up wastes its pass. And the CPU back end gains more by computing its hits
+ * while the drive reads. */
+static bool may_start_reads(const struct device_dispatch *d, uint32_t n_tokens) {
     if (d->options->reads != DISPATCH_READS_AUTO) return d->options->reads == DISPATCH_READS_DEVICE;
-    return !d->device->has_watchdog && d->device->memory_gb_s > 0;
+    return d->device->memory_gb_s > 0 && longest_wait_ns(d, n_tokens) <= KERN_PATIENCE_NS / 2.0;
 }
 
 static int open_ring(struct device_dispatch *d, struct err *err) {
@@ -114,7 +126,7 @@ int device_dispatch_begin(struct device_dispatch *d, uint32_t n_tokens, uint8_t 
         return 0;
     }
     bool may_read = !experts_are_all_in_ram(d->x);
-    if (n_tokens > KERN_FETCH_MAX_TOKENS || (may_read && !may_start_reads(d))) return 0;
+    if (n_tokens > KERN_FETCH_MAX_TOKENS || (may_read && !may_start_reads(d, n_tokens))) return 0;
     if (may_read && memory_reaches_all(d->device) && open_ring(d, err) < 0) return -1;
     if (!memory_reaches_all(d->device)) return leave_to_host(d, err);
     if (may_read && (transfers_poll(d->x->transfers, 0, err) < 0 ||

@@ -1,6 +1,7 @@
 worker_tests = tests/worker/test_cost tests/worker/test_cache tests/worker/test_experts \
-	tests/worker/test_pins tests/worker/test_planner tests/worker/test_probe \
-	tests/worker/test_prompt_cost tests/worker/test_replay tests/worker/test_staging
+	tests/worker/test_patience tests/worker/test_pins tests/worker/test_planner \
+	tests/worker/test_probe tests/worker/test_prompt_cost tests/worker/test_replay \
+	tests/worker/test_staging
 check_PROGRAMS += $(worker_tests)
 TESTS += $(worker_tests)
 EXTRA_DIST += tests/worker/random.h tests/worker/rates.h tests/worker/slow_drive.c \
@@ -9,6 +10,7 @@ EXTRA_DIST += tests/worker/random.h tests/worker/rates.h tests/worker/slow_drive
 tests_worker_test_cost_LDADD = shared/libshared.a $(CMOCKA_LIBS) -lm
 tests_worker_test_cache_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_experts_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
+tests_worker_test_patience_LDADD = $(CMOCKA_LIBS) -lm
 tests_worker_test_pins_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_planner_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_probe_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=now_ns,--wrap=io_sources \

@@ -329,6 +329,25 @@ static void reads_that_the_device_starts_keep_up_with_the_hosts(void **state) {
     free(real.choices);
 }
 
+static bool device_reads_for(struct simulated_model model, uint32_t n_tokens) {
+    struct trace t = biased(model, n_tokens, 0);
+    const struct simulator *s = simulator_new(model, 0, DISPATCH_READS_AUTO);
+    load(s, 0.4, 0.4);
+    simulator_run_pass(n_tokens, t.choices);
+    bool has_guessed = s->stats.guesses > 0; /* as the host does not */
+    simulator_free();
+    free(t.choices);
+    return has_guessed;
+}
+
+/* A token's experts of a layer take the drive 75 ms. */
+static void the_host_starts_reads_that_could_outlast_a_kernels_patience(void **state) {
+    (void)state;
+    struct simulated_model large = {12, 256, 8, 8 * MIB, 8 * MIB};
+    assert_true(device_reads_for(large, 6));
+    assert_false(device_reads_for(large, 7));
+}
+
 /* The share of the drive's rate that goes to experts which are then chosen. */
 static double useful_share(const struct trace *t, uint64_t latency_ns) {
     struct simulator *s = simulator_new(t->model, -1, DISPATCH_READS_AUTO);
@@ -665,6 +684,7 @@ int main(void) {
         cmocka_unit_test(rare_experts_are_told_from_rarer_ones),
         DEVICE_TEST(rare_experts_are_told_from_rarer_ones),
         cmocka_unit_test(reads_that_the_device_starts_keep_up_with_the_hosts),
+        cmocka_unit_test(the_host_starts_reads_that_could_outlast_a_kernels_patience),
         cmocka_unit_test(guesses_hide_a_drives_latency_and_go_no_further),
         cmocka_unit_test(the_cpu_rests_where_nearly_every_layer_reads),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
