@@ -56,8 +56,9 @@ struct kern_cache {
     uint32_t most_pending;            /* background copies that may be under way */
     uint32_t n_earlier_reads;         /* in the ring, before this pass */
     uint32_t n_reads, n_copies;
-    float owed;       /* to the CPU under a fixed fraction, in experts */
-    uint32_t planned; /* how many steps are, and the latest one's moves, for a GPU's other blocks */
+    float owed; /* to the CPU under a fixed fraction, in experts */
+    /* For a GPU's other blocks: a count of steps, with one of the latest step's moves. */
+    uint32_t planned, arrived;
     uint32_t n_landed; /* background copies; the copy stream writes it after each */
 };
 

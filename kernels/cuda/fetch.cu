@@ -99,6 +99,21 @@ DEVICE uint32_t await_plan(const kern_fetch &op) {
     return n_moves;
 }
 
+/* Only the first mover polls the ring, since polls compete with copies for the link. */
+DEVICE bool await_move(const kern_fetch &op, uint32_t index, kern_move move, uint64_t *wait_ns) {
+    uint32_t word = (op.step + 1) << MOVES_BITS | index;
+    if (blockIdx.x > 1) {
+        while (move.read && peek(&op.cache->arrived) < word) continue;
+        move.read = 0;
+    }
+    bool must_copy = fetch_await(&op, move, wait_ns);
+    if (move.read) {
+        __threadfence();
+        post_alone(&op.cache->arrived, word);
+    }
+    return must_copy;
+}
+
 DEVICE void move(const kern_fetch &op) {
     await_inputs();
     uint32_t n_moves = await_plan(op), n_moved = 0;
@@ -107,7 +122,7 @@ DEVICE void move(const kern_fetch &op) {
     uint64_t start_ns = clock_ns(), read_wait_ns = 0;
     for (uint32_t i = 0; i < n_moves; i++) {
         kern_move move = op.plan->moves[i];
-        if (!__syncthreads_or(threadIdx.x == 0 && fetch_await(&op, move, &read_wait_ns))) continue;
+        if (!__syncthreads_or(threadIdx.x == 0 && await_move(op, i, move, &read_wait_ns))) continue;
         copy_my_part((uint4 *)move.to, (const uint4 *)move.from, op.layer.slot_bytes / CHUNK);
         n_moved++;
     }
