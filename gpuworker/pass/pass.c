@@ -236,13 +236,17 @@ static int begin(struct pass *p, struct forward *f, struct batch *batch, struct 
 
     bool is_mtp = f->program == setup->mtp;
     bool reads_ngrams = !is_mtp && f->program->state.n_ngram_rows; /* their layer may be skipped */
-    if (reads_ngrams && ngram_rows_start(p->ngrams, batch, err) < 0) return -1;
+    /* The embeddings may be on the drive too. A few are needed sooner than the n-grams' rows, and
+     * decoding many would leave the drive idle. */
+    bool is_short = batch->n_tokens <= KERN_FETCH_MAX_TOKENS;
+    if (reads_ngrams && !is_short && ngram_rows_start(p->ngrams, batch, err) < 0) return -1;
     float *x = (float *)p->input;
     if (setup->share && !is_mtp)
         weights_share(setup->weights, share_gb(setup->share, batch->n_tokens));
     if (embed(p, f->program, batch->n_tokens, x, err) < 0 ||
         (!is_mtp && p->mtp_embeddings != x &&
          embed(p, setup->mtp, batch->n_tokens, p->mtp_embeddings, err) < 0) ||
+        (reads_ngrams && is_short && ngram_rows_start(p->ngrams, batch, err) < 0) ||
         upload_input(p, batch->size_bytes, err) < 0)
         return -1;
     if (!setup->dispatch) return 0;
