@@ -22,6 +22,9 @@
 /* A sweep gives up such an expert only to keep the drive at work, for which this much will do. */
 #define AMPLE_BACKLOG_BYTES (64 * MIB)
 
+/* Copying so much takes a millisecond or more, beside which the host's part of a round is small. */
+#define AMPLE_ROUND_BYTES (64 * MIB)
+
 static double mean_use_rate(const struct expert_cache *x) {
     return (double)x->layout.model->n_choices / x->layout.model->n_experts;
 }
@@ -227,6 +230,24 @@ int experts_read(struct expert_cache *x, struct expert *expert, enum read_priori
     return result < 0 ? -1 : 1;
 }
 
+/* A slot more lets each later layer copy one more expert while the device computes. That is worth a
+ * read if many layers are to come, and none of them would wait for the drive instead. */
+static bool is_room_worth_a_read(const struct expert_cache *x, uint32_t layer) {
+    return layer + KERN_STORAGE_FACTOR <= x->layout.model->n_layers &&
+           transfers_backlog_bytes(x->transfers, READ_NEEDED) < AMPLE_BACKLOG_BYTES;
+}
+
+/* Better another round than another read, in this sweep or after it, as long as the present layer
+ * gets on. `round_bytes` are on their way already. */
+static bool should_wait(const struct expert_cache *x, const struct expert *expert,
+                        const struct slot *slot, uint64_t round_bytes) {
+    if (slot_is_expected(slot)) return expert->is_expected || round_bytes > 0;
+    bool would_lose = x->is_sweep && slot->expert && slot->kind == SLOT_ONLY_COPY &&
+                      !slot->expert->in[WORK_TIER_VRAM].is_transient;
+    return would_lose && !is_room_worth_a_read(x, expert->layer) &&
+           (expert->is_expected || round_bytes >= AMPLE_ROUND_BYTES);
+}
+
 int experts_send(struct expert_cache *x, struct expert *const *batch, uint32_t count,
                  struct err *err) {
     if (count == 0) return 0;
@@ -234,8 +255,7 @@ int experts_send(struct expert_cache *x, struct expert *const *batch, uint32_t c
     struct slot_pool *pool = experts_pool(x, WORK_TIER_VRAM, layer);
     for (struct slot *slot; n_placed < count && (slot = slot_pool_cheapest(pool).slot);
          n_placed++) {
-        /* Better another round than another read, as long as the present layer gets on. */
-        if (slot_is_expected(slot) && (n_placed > 0 || batch[0]->is_expected)) break;
+        if (should_wait(x, batch[0], slot, n_placed * batch[0]->where->slot_bytes)) break;
         expert_place(batch[n_placed], slot, x->is_sweep);
         expert_hold(batch[n_placed], WORK_TIER_VRAM, true);
     }

@@ -444,6 +444,21 @@ static void a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_paus
     free(t.choices);
 }
 
+/* What passes through VRAM leaves second copies there, in place of what RAM lacks. The second
+ * prompt finds the last layers in RAM, and so has nothing to read for them. */
+static void a_prompt_that_waits_for_the_drive_takes_little_of_vram(void **state) {
+    (void)state;
+    struct trace t = biased(flash_next, 2 * 1024, 0.5);
+    const struct simulator *s = simulator_new(t.model, -1, reads);
+    load(s, FLASH_IN_VRAM, FLASH_IN_RAM);
+    uint32_t n_stored = count_stored(s->x);
+    prefill(s, &t, 0, 1024);
+    prefill(s, &t, 1024, 1024);
+    assert_in_range(count_stored(s->x) - n_stored, 0, t.model.n_experts / 4);
+    simulator_free();
+    free(t.choices);
+}
+
 /* Even layers use all their experts, which bears out the guess that odd ones will. Those use eight.
  */
 static void wrong_guesses_are_cancelled(void **state) {
@@ -688,6 +703,7 @@ int main(void) {
         cmocka_unit_test(guesses_hide_a_drives_latency_and_go_no_further),
         cmocka_unit_test(the_cpu_rests_where_nearly_every_layer_reads),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
+        cmocka_unit_test(a_prompt_that_waits_for_the_drive_takes_little_of_vram),
         cmocka_unit_test(wrong_guesses_are_cancelled),
         cmocka_unit_test(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
         cmocka_unit_test(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
