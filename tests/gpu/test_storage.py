@@ -107,16 +107,26 @@ def share_of_time(run, part):
     return share_of_ceiling(run, part) + run[f"{part}_tok_s"] * rows_s
 
 
-def test_small_experts_keep_the_drive_busy(flash_next, show):
+def test_small_experts_keep_to_the_budgets_and_the_plan(flash_next, show):
     runs, peaks, plan = flash_next
-    shares = {part: [share_of_time(run, part) for run in runs] for part in ("prefill", "decode")}
     for run in runs:
         show("Flash-Next", run)
-    show("shares of the drive's time", shares)
     show("plan", brief(plan) | {"peaks": peaks})
     assert_budgets_held(peaks, 8, 12)
     assert_foreseen(plan, runs[-1])
-    assert min(map(np.mean, shares.values())) >= 0.9
+
+
+def test_small_experts_keep_the_drive_busy_in_decoding(flash_next, show):
+    shares = [run["storage_gb_s"] / run["storage_ceiling_gb_s"] for run in flash_next[0]]
+    show("shares of the drive's rate", shares)
+    assert np.mean(shares) >= 0.9
+
+
+@pytest.mark.parametrize("part", ["prefill", "decode"])
+def test_small_experts_keep_the_drive_busy_with_what_is_needed(flash_next, show, part):
+    shares = [share_of_time(run, part) for run in flash_next[0]]
+    show(f"shares of the drive's time in {part}", shares)
+    assert np.mean(shares) >= 0.9
 
 
 def test_reads_that_the_device_starts_give_the_same_bits_no_later(ntx, show):
