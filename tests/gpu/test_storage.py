@@ -162,12 +162,13 @@ def test_the_largest_families_decode_at_the_drives_rate(ntx, show, family):
 
 @pytest.mark.parametrize("part", ["decode", "prefill"])
 def test_llama_cpp_is_slower_in_as_much_memory(flash_next, show, part):
-    """It starts with its page cache full, and has three minutes."""
+    """It starts with its page cache full, and has three minutes. It decodes fastest with the disk's
+    read-ahead at Linux's usual 128 KiB."""
     model = model_in("NTX_TEST_LARGE_FLASH_NEXT")
     program = os.environ.get("NTX_TEST_LLAMA_BENCH") or pytest.skip("there is no llama-bench")
     ram_bytes = int(12 * SCALE * GIB)
     options, settings = {
-        "decode": ("-p 0 -n 8 -r 2", {"LLAMA_ARG_MOE_CACHE_MIB": "3100"}),  # fills 8 GiB
+        "decode": ("-p 0 -n 32 -r 3", {"LLAMA_ARG_MOE_CACHE_MIB": "4600"}),  # fills 8 GiB
         "prefill": (f"-p {N_PROMPT} -n 0 -r 1 -b {N_PROMPT} -ub {N_PROMPT}", {}),
     }[part]
     command = (
