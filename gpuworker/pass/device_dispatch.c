@@ -103,7 +103,8 @@ static double longest_wait_ns(const struct device_dispatch *d, uint32_t n_tokens
  * while the drive reads. */
 static bool may_start_reads(const struct device_dispatch *d, uint32_t n_tokens) {
     if (d->options->reads != DISPATCH_READS_AUTO) return d->options->reads == DISPATCH_READS_DEVICE;
-    return d->device->memory_gb_s > 0 && longest_wait_ns(d, n_tokens) <= KERN_PATIENCE_NS / 2.0;
+    return d->device->memory_gb_s > 0 && longest_wait_ns(d, n_tokens) <= KERN_PATIENCE_NS / 2.0 &&
+           path_is_device_quicker(&d->options->path, n_tokens, d->x->is_sweep);
 }
 
 static int open_ring(struct device_dispatch *d, struct err *err) {
@@ -121,10 +122,9 @@ static int leave_to_host(const struct device_dispatch *d, struct err *err) {
 
 int device_dispatch_begin(struct device_dispatch *d, uint32_t n_tokens, uint8_t *memory,
                           struct err *err) {
-    if (*d->has_given_up) { /* the host's waits have no limit, so it is sure to get on */
-        *d->has_given_up = false;
-        return 0;
-    }
+    if (*d->has_given_up) path_note_give_up(&d->options->path);
+    *d->has_given_up = false;
+    if (path_rests_device(&d->options->path)) return 0; /* the host's waits have no limit */
     bool may_read = !experts_are_all_in_ram(d->x);
     if (n_tokens > KERN_FETCH_MAX_TOKENS || (may_read && !may_start_reads(d, n_tokens))) return 0;
     if (may_read && memory_reaches_all(d->device) && open_ring(d, err) < 0) return -1;

@@ -17,7 +17,10 @@ struct dispatch {
     struct synthetic_routing *synthetic; /* or NULL */
     struct kern_choice *choices; /* the host's copy; if they are synthetic, one for each layer */
 
-    bool is_shifted, is_on_device; /* in this pass */
+    /* In this pass. */
+    bool is_shifted, is_on_device;
+    uint32_t n_short_tokens;     /* its tokens, if the device might have taken it; else 0 */
+    uint64_t earlier_read_bytes; /* of needed experts, before it */
 };
 
 static size_t n_layer_choices(const struct dispatch *d) {
@@ -53,6 +56,8 @@ void dispatch_free(struct dispatch *d) {
 int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position, uint8_t *memory,
                         struct err *err) {
     d->is_shifted = position >= d->options.shift_position;
+    d->n_short_tokens = memory && n_tokens <= KERN_FETCH_MAX_TOKENS ? n_tokens : 0;
+    d->earlier_read_bytes = d->options.stats->missed_storage_bytes;
     experts_begin_pass(d->x, n_tokens);
     /* The device's passes hide a review behind their work, but this one cannot wait a pass. */
     if (forecast_is_refuted(&d->x->forecast)) experts_review_if_due(d->x);
@@ -64,6 +69,13 @@ int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position
     return is_taken < 0 ? -1 : 0;
 }
 
+static void note_reads(struct dispatch *d) {
+    double gb = 1e-9 * (double)(d->options.stats->missed_storage_bytes - d->earlier_read_bytes);
+    double gb_s = d->options.split.rates->storage_gb_s; /* 0 if it has not been timed */
+    double layer_s = gb_s > 0 ? gb / gb_s / d->x->layout.model->n_layers : 0;
+    path_note_reads(&d->options.path, d->n_short_tokens, layer_s);
+}
+
 int dispatch_end_pass(struct dispatch *d, bool is_complete, struct err *err) {
     int result = 0;
     if (d->is_on_device)
@@ -71,6 +83,7 @@ int dispatch_end_pass(struct dispatch *d, bool is_complete, struct err *err) {
     else
         host_dispatch_end(d->on_host);
     experts_end_pass(d->x, is_complete && result == 0);
+    if (d->n_short_tokens) note_reads(d);
     return result;
 }
 

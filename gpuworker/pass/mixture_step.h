@@ -2,6 +2,7 @@
 #ifndef NTX_GPUWORKER_PASS_MIXTURE_STEP_H
 #define NTX_GPUWORKER_PASS_MIXTURE_STEP_H
 
+#include "gpuworker/pass/path_choice.h"
 #include "gpuworker/pass/split.h"
 #include "gpuworker/weights/expert_cache.h"
 
@@ -30,6 +31,7 @@ struct dispatch_options {
     uint32_t n_tokens;   /* the most in a pass */
     struct backend *cpu; /* or NULL */
     struct split split;
+    struct path_choice path;
     enum work_routing routing;
     uint32_t shift_position;
     enum dispatch_reads reads;

@@ -89,7 +89,8 @@ struct expert_cache *experts_new(const struct model *model, struct residency *ro
                                                       vram,
                                                       transfers,
                                                       .other = &x->pools[!tier][size],
-                                                      .heat_per_rate = MEAN_LIFE_TOKENS};
+                                                      .heat_per_rate = MEAN_LIFE_TOKENS,
+                                                      .n_wanted_copies = model->n_choices};
     return x;
 }
 
@@ -160,9 +161,21 @@ static void set_sweep(struct expert_cache *x, bool is_sweep) {
         x->pools[WORK_TIER_VRAM][size].is_sweep = is_sweep;
 }
 
+/* RAM keeps enough for a layer's usual misses and the guesses beside them: a token's choices, and a
+ * quarter of the further experts that a pass touches. With fewer, those push only copies out of
+ * VRAM; in tests/worker/test_replay.c more only cost reads. A sweep goes in rounds instead. */
+static void want_second_copies(struct expert_cache *x, double touched_part) {
+    const struct model *model = x->layout.model;
+    double n_further = x->is_sweep ? 0 : touched_part * model->n_experts - model->n_choices;
+    for (uint32_t size = 0; size < x->layout.n_sizes; size++)
+        x->pools[WORK_TIER_RAM][size].n_wanted_copies = model->n_choices + lround(n_further / 4);
+}
+
 void experts_begin_pass(struct expert_cache *x, uint32_t n_tokens) {
     if (x->is_whole) return; /* no use is counted, so none may fade */
-    set_sweep(x, n_tokens > 1 && pow(1 - mean_use_rate(x), n_tokens) < 0.5);
+    double touched_part = 1 - pow(1 - mean_use_rate(x), n_tokens);
+    set_sweep(x, n_tokens > 1 && touched_part > 0.5);
+    want_second_copies(x, touched_part);
     if (x->use_heat > MOST_USE_HEAT) rescale_heats(x);
     double lives = n_tokens / MEAN_LIFE_TOKENS;
     if (x->is_fixed) return;
@@ -231,10 +244,10 @@ int experts_read(struct expert_cache *x, struct expert *expert, enum read_priori
 }
 
 /* A slot more lets each later layer copy one more expert while the device computes. That is worth a
- * read if many layers are to come, and none of them would wait for the drive instead. */
+ * read if many layers are to come, and the present one is not waiting for the drive instead. */
 static bool is_room_worth_a_read(const struct expert_cache *x, uint32_t layer) {
     return layer + KERN_STORAGE_FACTOR <= x->layout.model->n_layers &&
-           transfers_backlog_bytes(x->transfers, READ_NEEDED) < AMPLE_BACKLOG_BYTES;
+           transfers_backlog_bytes(x->transfers, READ_NEEDED) == 0;
 }
 
 /* Better another round than another read, in this sweep or after it, as long as the present layer

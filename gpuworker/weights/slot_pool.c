@@ -39,12 +39,10 @@ static int64_t surplus(const struct slot_pool *pool) {
            pool->layout->sizes[pool->size].n_experts;
 }
 
-/* Enough are kept for a layer's usual misses and the guesses beside them. With fewer, those push
- * only copies out of VRAM; in tests/worker/test_replay.c more only cost reads.
- * If the tiers can hold all experts between them, the copies leave room for that. If they nearly
+/* If the tiers can hold all experts between them, the copies leave room for that. If they nearly
  * can, the copies at most double what is on storage. */
 uint32_t slot_pool_n_spare_copies(const struct slot_pool *pool) {
-    uint64_t n_kept = min_u64(pool->layout->model->n_choices, pool->n_wanted_slots / 2);
+    uint64_t n_kept = min_u64(pool->n_wanted_copies, pool->n_wanted_slots / 2);
     return sub_or_zero(pool->slots[SLOT_SECOND_COPY].n_items,
                        min_u64(n_kept, llabs(surplus(pool))));
 }

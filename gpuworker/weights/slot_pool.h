@@ -21,6 +21,7 @@ struct slot_pool {
     const struct slot_pool *other; /* of the same size, in the other tier */
     double heat_per_rate;          /* the heat of an expert that every token chooses */
     bool is_sweep;
+    uint32_t n_wanted_copies; /* in RAM: the second copies that it should keep */
 
     uint32_t n_wanted_slots;
     struct heap slots[SLOT_N_KINDS];

@@ -10,6 +10,7 @@ EXTRA_DIST += tests/worker/random.h tests/worker/rates.h tests/worker/slow_drive
 tests_worker_test_cost_LDADD = shared/libshared.a $(CMOCKA_LIBS) -lm
 tests_worker_test_cache_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_experts_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
+tests_worker_test_patience_SOURCES = tests/worker/test_patience.c gpuworker/pass/path_choice.c
 tests_worker_test_patience_LDADD = $(CMOCKA_LIBS) -lm
 tests_worker_test_pins_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)
 tests_worker_test_planner_LDADD = $(WORKER_LIBS) $(CMOCKA_LIBS)

@@ -1,4 +1,5 @@
-/* How long kernels/fetch.h's operation waits for a drive, on a clock of the test's. */
+/* How long kernels/fetch.h's operation waits for a drive, on a clock of the test's, and what
+ * follows if it gives up. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -7,16 +8,17 @@
 
 #include <cmocka.h>
 
+#include "gpuworker/pass/path_choice.h"
 #include "kernels/cpu/one_lane.h"
 #include "shared/ipc/io_ring.h"
 
 enum { N_MISSES = 4, TICK_NS = 1000000 };
 
 static struct io_ring drive;
-static uint64_t time_ns, read_ns;
+static uint64_t epoch_ns, time_ns, read_ns; /* the second counts from the first */
 
 uint64_t now_ns(void) {
-    return time_ns;
+    return epoch_ns + time_ns;
 }
 
 static uint32_t peek(const uint32_t *word) {
@@ -38,6 +40,7 @@ static void idle(void) {
 /* For a layer whose choices are all on storage. */
 static bool gives_up(uint64_t each_read_ns) {
     drive = (struct io_ring){0};
+    epoch_ns += time_ns;
     time_ns = 0;
     read_ns = each_read_ns;
 
@@ -87,10 +90,28 @@ static void a_slow_drive_keeps_a_kernel_no_longer_than_a_stopped_one(void **stat
     assert_in_range(time_ns, KERN_PATIENCE_NS, KERN_PATIENCE_NS + 2 * TICK_NS);
 }
 
+static int count_rest(struct path_choice *path) {
+    path_note_give_up(path);
+    int n_passes = 0;
+    while (path_rests_device(path)) n_passes++;
+    return n_passes;
+}
+
+static void a_device_that_keeps_giving_up_is_seldom_tried(void **state) {
+    (void)state;
+    struct path_choice path = {0};
+    assert_false(path_rests_device(&path));
+    static const int rests[] = {1, 16, 256, 4096, 4096};
+    for (size_t i = 0; i < ARRAY_SIZE(rests); i++) assert_int_equal(count_rest(&path), rests[i]);
+    for (int i = 0; i < 2000; i++) assert_false(path_rests_device(&path));
+    assert_int_equal(count_rest(&path), 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reads_that_end_in_time_are_awaited),
         cmocka_unit_test(a_slow_drive_keeps_a_kernel_no_longer_than_a_stopped_one),
+        cmocka_unit_test(a_device_that_keeps_giving_up_is_seldom_tried),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

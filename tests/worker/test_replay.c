@@ -228,6 +228,30 @@ static void decode(const struct trace *t, uint32_t first, uint32_t n_tokens) {
         simulator_run_pass(1, t->choices + i * token_size(t));
 }
 
+/* Runs those tokens as one pass. Returns the size of the experts that they need from storage. */
+static uint64_t prefill(const struct simulator *s, const struct trace *t, uint32_t first,
+                        uint32_t n_tokens) {
+    size_t n_choices = t->model.n_choices;
+    struct kern_choice *by_layer = xcalloc(n_tokens * token_size(t), sizeof *by_layer),
+                       *next = by_layer;
+    bool *is_needed = xcalloc(n_all(t), sizeof *is_needed);
+    for (size_t layer = 0; layer < t->model.n_layers; layer++)
+        for (size_t token = first; token < first + n_tokens; token++)
+            for (size_t i = 0; i < n_choices; i++) {
+                size_t at = token * token_size(t) + layer * n_choices + i;
+                *next++ = t->choices[at];
+                is_needed[expert_of(t, at)] = true;
+            }
+    uint64_t missing_bytes = 0;
+    for (uint32_t i = 0; i < n_all(t); i++)
+        if (is_needed[i] && expert_tier(&s->x->all[i]) == WORK_TIER_STORAGE)
+            missing_bytes += layout_expert_bytes(&s->model, s->x->all[i].layer);
+    simulator_run_pass(n_tokens, by_layer);
+    free(is_needed);
+    free(by_layer);
+    return missing_bytes;
+}
+
 /* Returns our misses in percent of LRU's. */
 static uint64_t compare(const char *name, const struct trace *t, double in_vram, double in_ram,
                         double cpu_share) {
@@ -293,18 +317,25 @@ static void rare_experts_are_told_from_rarer_ones(void **state) {
     free(t.choices);
 }
 
+struct workload {
+    const struct trace *trace;
+    uint32_t n_pass_tokens;
+    double in_vram, in_ram;
+};
+
 /* Gives the time of a token. One guess in twelve is of any expert: of the guesses that lead to
  * reads about six in ten are then right, as of Granite's. */
-static double time_tokens(const struct trace *t, double in_vram, double in_ram,
-                          enum dispatch_reads who) {
-    struct simulator *s = simulator_new(t->model, -1, who);
+static double time_tokens(struct workload w, enum dispatch_reads who) {
+    struct simulator *s = simulator_new(w.trace->model, -1, who);
     s->wrong_guess_percent = 8;
-    load(s, in_vram, in_ram);
+    load(s, w.in_vram, w.in_ram);
     uint64_t start_ns = s->now_ns;
-    decode(t, 0, 256);
+    for (uint32_t first = 0; first < 256; first += w.n_pass_tokens)
+        prefill(s, w.trace, first, w.n_pass_tokens);
     double token_ms = 1e-6 * (double)(s->now_ns - start_ns) / 256;
-    print_message("in %.2f + %.2f, reads %d: %.1f ms and %.0f MB a token\n", in_vram, in_ram, who,
-                  token_ms, 1e-6 * (double)s->read_bytes / 256);
+    print_message("%u a pass in %.2f + %.2f, reads %d: %.1f ms and %.0f MB a token\n",
+                  w.n_pass_tokens, w.in_vram, w.in_ram, who, token_ms,
+                  1e-6 * (double)s->read_bytes / 256);
     simulator_free();
     return token_ms;
 }
@@ -313,39 +344,45 @@ static void reads_that_the_device_starts_keep_up_with_the_hosts(void **state) {
     (void)state;
     struct trace real = granite(), large = skewed(qwen, 256, 256);
     const struct {
-        const struct trace *trace;
-        double in_vram, in_ram, most; /* of the time that it takes if the host starts them */
-    } cases[] = {{&real, 0.3, 1.1, 0.9},
-                 {&real, 0.15, 0.7, 1},
-                 {&real, 0.1, 0.2, 1.02},
-                 {&large, QWEN_IN_VRAM, QWEN_IN_RAM, 1}};
+        struct workload workload;
+        double most; /* of the time that it takes if the host starts them */
+    } cases[] = {{{&real, 1, 0.3, 1.1}, 0.9},   {{&real, 1, 0.15, 0.7}, 1},
+                 {{&real, 1, 0.1, 0.2}, 1.02},  {{&large, 1, QWEN_IN_VRAM, QWEN_IN_RAM}, 1},
+                 {{&real, 2, 0.3, 0.6}, 0.95},  {{&real, 4, 0.12, 0.37}, 1.02},
+                 {{&real, 8, 0.3, 0.75}, 0.95}, {{&real, 16, 0.12, 0.75}, 1.02}};
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
-        const struct trace *t = cases[i].trace;
-        double by_host = time_tokens(t, cases[i].in_vram, cases[i].in_ram, DISPATCH_READS_HOST);
-        assert_true(time_tokens(t, cases[i].in_vram, cases[i].in_ram, DISPATCH_READS_AUTO) <=
-                    cases[i].most * by_host);
+        double by_host = time_tokens(cases[i].workload, DISPATCH_READS_HOST);
+        assert_true(time_tokens(cases[i].workload, DISPATCH_READS_AUTO) <= cases[i].most * by_host);
     }
     free(large.choices);
     free(real.choices);
 }
 
-static bool device_reads_for(struct simulated_model model, uint32_t n_tokens) {
-    struct trace t = biased(model, n_tokens, 0);
+/* Each layer sends VRAM more experts than one token would. */
+static void tokens_that_share_a_pass_take_less_time(void **state) {
+    (void)state;
+    struct trace t = biased(flash_next, 256, 1.2);
+    assert_true(time_tokens((struct workload){&t, 32, FLASH_IN_VRAM, 0.75}, DISPATCH_READS_HOST) <
+                time_tokens((struct workload){&t, 4, FLASH_IN_VRAM, 0.75}, DISPATCH_READS_HOST));
+    free(t.choices);
+}
+
+static bool device_reads_for(struct simulated_model model) {
+    struct trace t = biased(model, 1, 0);
     const struct simulator *s = simulator_new(model, 0, DISPATCH_READS_AUTO);
     load(s, 0.4, 0.4);
-    simulator_run_pass(n_tokens, t.choices);
+    decode(&t, 0, 1);
     bool has_guessed = s->stats.guesses > 0; /* as the host does not */
     simulator_free();
     free(t.choices);
     return has_guessed;
 }
 
-/* A token's experts of a layer take the drive 75 ms. */
+/* A token's experts of a layer take the drive 450 ms, or 520. */
 static void the_host_starts_reads_that_could_outlast_a_kernels_patience(void **state) {
     (void)state;
-    struct simulated_model large = {12, 256, 8, 8 * MIB, 8 * MIB};
-    assert_true(device_reads_for(large, 6));
-    assert_false(device_reads_for(large, 7));
+    assert_true(device_reads_for((struct simulated_model){6, 64, 8, 48 * MIB, 48 * MIB}));
+    assert_false(device_reads_for((struct simulated_model){6, 64, 8, 56 * MIB, 56 * MIB}));
 }
 
 /* The share of the drive's rate that goes to experts which are then chosen. */
@@ -400,30 +437,6 @@ static void the_cpu_rests_where_nearly_every_layer_reads(void **state) {
 
 /* Prompts */
 
-/* Runs those tokens as one pass. Returns the size of the experts that they need from storage. */
-static uint64_t prefill(const struct simulator *s, const struct trace *t, uint32_t first,
-                        uint32_t n_tokens) {
-    size_t n_choices = t->model.n_choices;
-    struct kern_choice *by_layer = xcalloc(n_tokens * token_size(t), sizeof *by_layer),
-                       *next = by_layer;
-    bool *is_needed = xcalloc(n_all(t), sizeof *is_needed);
-    for (size_t layer = 0; layer < t->model.n_layers; layer++)
-        for (size_t token = first; token < first + n_tokens; token++)
-            for (size_t i = 0; i < n_choices; i++) {
-                size_t at = token * token_size(t) + layer * n_choices + i;
-                *next++ = t->choices[at];
-                is_needed[expert_of(t, at)] = true;
-            }
-    uint64_t missing_bytes = 0;
-    for (uint32_t i = 0; i < n_all(t); i++)
-        if (is_needed[i] && expert_tier(&s->x->all[i]) == WORK_TIER_STORAGE)
-            missing_bytes += layout_expert_bytes(&s->model, s->x->all[i].layer);
-    simulator_run_pass(n_tokens, by_layer);
-    free(is_needed);
-    free(by_layer);
-    return missing_bytes;
-}
-
 /* The experts are small, so that computing takes a good part of the time that reading does. */
 static void a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause(void **state) {
     (void)state;
@@ -455,6 +468,19 @@ static void a_prompt_that_waits_for_the_drive_takes_little_of_vram(void **state)
     prefill(s, &t, 0, 1024);
     prefill(s, &t, 1024, 1024);
     assert_in_range(count_stored(s->x) - n_stored, 0, t.model.n_experts / 4);
+    simulator_free();
+    free(t.choices);
+}
+
+static void a_prompt_that_reads_nothing_keeps_the_link_busy(void **state) {
+    (void)state;
+    struct trace t = biased(flash_next, 2048, 1.2);
+    const struct simulator *s = simulator_new(t.model, -1, reads);
+    load(s, 0.3, 0.72);
+    uint64_t start_ns = s->now_ns;
+    assert_int_equal(prefill(s, &t, 0, t.n_tokens), 0);
+    double most_bytes = simulator_rates().link_gb_s * (double)(s->now_ns - start_ns);
+    assert_in_range(100 * (double)s->copied_bytes / most_bytes, 85, 100);
     simulator_free();
     free(t.choices);
 }
@@ -699,11 +725,13 @@ int main(void) {
         cmocka_unit_test(rare_experts_are_told_from_rarer_ones),
         DEVICE_TEST(rare_experts_are_told_from_rarer_ones),
         cmocka_unit_test(reads_that_the_device_starts_keep_up_with_the_hosts),
+        cmocka_unit_test(tokens_that_share_a_pass_take_less_time),
         cmocka_unit_test(the_host_starts_reads_that_could_outlast_a_kernels_patience),
         cmocka_unit_test(guesses_hide_a_drives_latency_and_go_no_further),
         cmocka_unit_test(the_cpu_rests_where_nearly_every_layer_reads),
         cmocka_unit_test(a_long_prompt_reads_what_is_missing_once_in_order_and_without_a_pause),
         cmocka_unit_test(a_prompt_that_waits_for_the_drive_takes_little_of_vram),
+        cmocka_unit_test(a_prompt_that_reads_nothing_keeps_the_link_busy),
         cmocka_unit_test(wrong_guesses_are_cancelled),
         cmocka_unit_test(what_a_prompt_pushes_out_of_memory_returns_while_the_drive_idles),
         cmocka_unit_test(no_size_of_cache_or_pass_uses_a_slot_too_early_or_too_late),
