@@ -1,7 +1,8 @@
 #include "gpuworker/pass/path_choice.h"
 
-/* The device spares a layer about so much: for Flash-Next on an H100, 15 ms in 48 layers. */
-#define LAYER_GAIN_S 0.3e-3
+/* The device spares a layer about so much. For one token of Flash-Next on an H100, it was 0.25 ms
+ * where a layer read 2 MB, and 0.7 ms where it read 13. */
+#define LAYER_GAIN_S 0.5e-3
 
 /* But it needs slots for all of a layer's misses at once, where the host takes them in rounds. For
  * several tokens it therefore reads this part more, on the traces of tests/worker/test_replay.c. */
