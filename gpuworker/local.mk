@@ -67,8 +67,8 @@ gpuworker_libworker_a_SOURCES = \
 	gpuworker/pass/mixture_step.h \
 	gpuworker/pass/ngram_rows.c gpuworker/pass/ngram_rows.h \
 	gpuworker/pass/pass.c gpuworker/pass/pass.h \
-	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
 	gpuworker/pass/path_choice.c gpuworker/pass/path_choice.h \
+	gpuworker/pass/schedule.c gpuworker/pass/schedule.h \
 	gpuworker/pass/split.c gpuworker/pass/split.h \
 	gpuworker/pass/synthetic_routing.c gpuworker/pass/synthetic_routing.h \
 	gpuworker/pass/vectors.c gpuworker/pass/vectors.h \
