@@ -456,7 +456,8 @@ LANES void fetch_prepare(const struct kern_fetch *op, struct fetch_room *room) {
 LANES const struct chosen *fetch_decide(struct fetching *f) {
     const struct kern_fetch *op = f->op;
     struct fetch_room *room = f->room;
-    if (op->ring && lane_index() == 0) op->plan->deadline_ns = clock_ns() + KERN_PATIENCE_NS;
+    bool may_read = op->layer.n_spares[KERN_RAM] > 0;
+    if (may_read && lane_index() == 0) op->plan->deadline_ns = clock_ns() + KERN_PATIENCE_NS;
     f->expert_gb = 1e-9f * (float)op->layer.slot_bytes;
     list_needs(f);
 
