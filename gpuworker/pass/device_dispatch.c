@@ -87,7 +87,7 @@ void device_dispatch_free(struct device_dispatch *d) {
 
 /* Beginning */
 
-/* If all of a layer's choices miss; or 0 if the drive has not been timed. */
+/* If all of a layer's choices miss. */
 static double longest_wait_ns(const struct device_dispatch *d, uint32_t n_tokens) {
     const struct expert_layout *layout = &d->x->layout;
     uint64_t slot_bytes = 0;
@@ -95,8 +95,7 @@ static double longest_wait_ns(const struct device_dispatch *d, uint32_t n_tokens
         if (layout->sizes[size].n_experts)
             slot_bytes = max_u64(slot_bytes, layout->sizes[size].slot_bytes);
     uint64_t count = min_u64((uint64_t)n_tokens * layout->model->n_choices, d->most_needs);
-    double gb_s = d->options->split.rates->storage_gb_s;
-    return gb_s > 0 ? (double)(count * slot_bytes) / gb_s : 0;
+    return 1e9 * cost_read_s(d->options->split.rates, 1e-9 * (double)(count * slot_bytes));
 }
 
 /* A kernel that gives up wastes its pass. And the CPU back end gains more by computing its hits

@@ -71,8 +71,7 @@ int dispatch_begin_pass(struct dispatch *d, uint32_t n_tokens, uint32_t position
 
 static void note_reads(struct dispatch *d) {
     double gb = 1e-9 * (double)(d->options.stats->missed_storage_bytes - d->earlier_read_bytes);
-    double gb_s = d->options.split.rates->storage_gb_s; /* 0 if it has not been timed */
-    double layer_s = gb_s > 0 ? gb / gb_s / d->x->layout.model->n_layers : 0;
+    double layer_s = cost_read_s(d->options.split.rates, gb) / d->x->layout.model->n_layers;
     path_note_reads(&d->options.path, d->n_short_tokens, layer_s);
 }
 

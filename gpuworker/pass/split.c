@@ -54,11 +54,9 @@ bool split_note_delay(struct split *s, double seconds) {
     return true;
 }
 
-/* Not at the link's rate on misses, since copies are slower while the device waits for a read. */
 void split_note_pass(struct split *s, double shareable_gb, double read_gb) {
-    const struct rates *r = s->rates;
-    double drive_s = r->storage_gb_s > 0 ? read_gb / r->storage_gb_s : 0;
-    double gain_s = shareable_gb / r->link_gb_s / 2;
+    double drive_s = cost_read_s(s->rates, read_gb);
+    double gain_s = shareable_gb / s->rates->link_gb_s / 2;
     s->surplus_s = blend(s->surplus_s, gain_s - LEAST_GAIN_BESIDE_READS * drive_s, PASS_WEIGHT);
 }
 

@@ -76,6 +76,11 @@ struct cpu_work {
 void cost_follow_cpu(struct rates *rates, const struct pass_load *load, uint32_t n_tokens,
                      struct cpu_work work, double *lateness);
 
+/* The drive's time for so much, or 0 if it has not been timed. */
+static inline double cost_read_s(const struct rates *rates, double gb) {
+    return rates->storage_gb_s > 0 ? gb / rates->storage_gb_s : 0;
+}
+
 /* What an expert of 1 GB costs the CPU for so many tokens, in GB for one. Reading the weights hides
  * the arithmetic of the first token, and little of the others'. */
 static inline double cost_cpu_work(double n_tokens) {
